@@ -1,0 +1,164 @@
+//! Copies out of the rings, and keeps the events running. It never waits for a decoder.
+
+use std::os::fd::AsFd;
+use std::time::{Duration, Instant};
+
+use anyhow::{Context, Result};
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
+
+use super::events::{Events, Station};
+use super::supervise::{Ending, Supervisor};
+use super::sys::{PerfEvent, read_tsc};
+use super::{Batches, Request, Scope, synthesize};
+use crate::stream::bytes::Fields;
+use crate::stream::wire::{self, Layout};
+use crate::stream::{Aux, Chunk, Event, Record, Ring, Side};
+use crate::units::{Nanos, Thread, Tid, TraceOffset};
+
+/// Side-band records wake nobody until their ring is a quarter full, yet code has to be opened before it vanishes.
+const LONGEST_SLEEP: Duration = Duration::from_millis(20);
+
+/// Traces until the supervisor, which is made once tracing is on, says to stop or the targets are gone.
+pub fn run(
+    events: Events,
+    request: &Request,
+    batches: &Batches,
+    supervisor: impl FnOnce() -> Supervisor,
+) -> Result<Ending> {
+    let mut taps: Vec<Tap> = events.stations.into_iter().map(Tap::new).collect();
+
+    // Tracking starts before /proc is read, so that nothing falls between the two.
+    let mut trackers = taps.iter().flat_map(|tap| &tap.station.trackers);
+    trackers.try_for_each(PerfEvent::enable).context("cannot enable the side-band events")?;
+    let _ = batches.send(synthesize::existing(&request.scope).into_iter().map(Record::Side).collect());
+    if request.scope != Scope::Command {
+        taps.iter().flat_map(Tap::traces).try_for_each(PerfEvent::enable).context("cannot enable tracing")?;
+    }
+
+    let mut supervisor = supervisor();
+    let (period, mut flushed) = (request.flush_period(), Instant::now());
+    let ending = loop {
+        let is_deserted = wait(&mut taps, period.min(LONGEST_SLEEP));
+        if let Some(ending) = supervisor.poll(is_deserted) {
+            break ending;
+        }
+        if flushed.elapsed() >= period {
+            flushed = Instant::now();
+            taps.iter().for_each(Tap::flush);
+        }
+        // A consumer that has gone has asked the supervisor to stop.
+        let _ = batches.send(pass(&mut taps));
+        taps.iter_mut().for_each(Tap::revive);
+    };
+    // Disabling publishes the rest.
+    taps.iter().flat_map(Tap::traces).for_each(|trace| _ = trace.disable());
+    let _ = batches.send(pass(&mut taps));
+    Ok(ending)
+}
+
+/// Sleeps until a ring wants draining. True if every traced thread has exited.
+fn wait(taps: &mut [Tap], timeout: Duration) -> bool {
+    let mut watched: Vec<&mut Tap> = taps.iter_mut().filter(|tap| tap.watched < tap.station.trackers.len()).collect();
+    let mut fds: Vec<PollFd<'_>> =
+        watched.iter().map(|tap| PollFd::new(tap.station.trackers[tap.watched].as_fd(), PollFlags::POLLIN)).collect();
+    // Being interrupted only makes the next pass come sooner.
+    let _ = poll(&mut fds, PollTimeout::try_from(timeout).unwrap_or(PollTimeout::ZERO));
+    let hung_up: Vec<bool> =
+        fds.iter().map(|fd| fd.revents().is_some_and(|events| events.contains(PollFlags::POLLHUP))).collect();
+    for (tap, hung_up) in watched.iter_mut().zip(hung_up) {
+        tap.watched += usize::from(hung_up);
+    }
+    taps.iter().all(|tap| tap.watched == tap.station.trackers.len())
+}
+
+/// Reads the trace first, so that the side-band which concerns it is in this round at the latest.
+fn pass(taps: &mut [Tap]) -> Vec<Record> {
+    let mut batch: Vec<Record> = taps.iter_mut().filter_map(Tap::take_chunk).map(Record::Trace).collect();
+    taps.iter_mut().for_each(|tap| tap.take_records(&mut batch));
+    batch.push(Record::Round);
+    batch
+}
+
+/// A station and the state of its draining.
+struct Tap {
+    station: Station,
+    /// Which tracker is polled. Any will do while its thread, or one that inherited it, lives.
+    watched: usize,
+    running: Option<Tid>,
+    /// For how many more passes to enable the trace. A full ring disables it, possibly after we have enabled it.
+    revivals: u8,
+    /// Where the ring was seen full, until a record says so too.
+    full_at: Option<TraceOffset>,
+}
+
+impl Tap {
+    fn new(station: Station) -> Tap {
+        Tap { station, watched: 0, running: None, revivals: 0, full_at: None }
+    }
+
+    fn traces(&self) -> impl Iterator<Item = &PerfEvent> {
+        self.station.traces.iter().map(|(_, trace)| trace)
+    }
+
+    /// Of several threads' events, only that of the one on the CPU has anything unpublished.
+    fn flush(&self) {
+        let traces = &self.station.traces;
+        if let Some((_, trace)) = traces.iter().find(|(thread, _)| traces.len() == 1 || *thread == self.running) {
+            // It fails only for a thread that has exited, which published everything.
+            let _ = trace.flush();
+        }
+    }
+
+    fn revive(&mut self) {
+        if self.revivals > 0 {
+            self.revivals -= 1;
+            self.traces().for_each(|trace| _ = trace.enable());
+        }
+    }
+
+    fn take_chunk(&mut self) -> Option<Chunk> {
+        let published = self.station.rings.take_trace()?;
+        self.full_at = published.full_at;
+        // With many threads it costs too much to do this on the off chance.
+        if self.full_at.is_some() || self.station.traces.len() == 1 {
+            self.revivals = 2;
+        }
+        Some(Chunk {
+            ring: Ring::Cpu(self.station.cpu),
+            offset: published.offset,
+            reference: read_tsc(),
+            bytes: published.bytes,
+        })
+    }
+
+    fn take_records(&mut self, batch: &mut Vec<Record>) {
+        let bytes = self.station.rings.take_records();
+        let mut fields = Fields(&bytes);
+        while let Some(header) = wire::Header::read(&mut fields)
+            && let Some(body) = header.body_size().and_then(|size| fields.take(size))
+        {
+            let Ok(Some(mut side)) = wire::decode(header, body, Layout::OURS) else { continue };
+            match &mut side.event {
+                Event::Switch { out: false, .. } | Event::TraceStart(_) => self.running = Some(side.thread.tid),
+                Event::Switch { out: true, .. } => self.running = None,
+                Event::Aux(aux) => {
+                    if self.full_at.take_if(|full_at| *full_at == aux.end()).is_some() {
+                        aux.flags |= Aux::TRUNCATED;
+                    }
+                    if aux.has(Aux::TRUNCATED) {
+                        self.revivals = 2;
+                    }
+                }
+                _ => {}
+            }
+            batch.push(Record::Side(side));
+        }
+        // The record for that range went out in an earlier pass, or was lost.
+        if let Some(offset) = self.full_at.take() {
+            let time = self.station.rings.conversion().and_then(|conversion| conversion.nanos(read_tsc()));
+            let event = Event::Aux(Aux { offset, size: 0, flags: Aux::TRUNCATED });
+            let (time, cpu) = (time.unwrap_or(Nanos(1)), Some(self.station.cpu));
+            batch.push(Record::Side(Side { time, cpu, thread: Thread::UNKNOWN, event }));
+        }
+    }
+}

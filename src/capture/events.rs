@@ -1,0 +1,225 @@
+//! Opens the events that a target needs, with one pair of rings for each CPU.
+//!
+//! Each thread, or each whole CPU, has two events: the trace, and a dummy for side-band records,
+//! which must go on while a full ring keeps the trace disabled.
+
+use std::collections::BTreeSet;
+
+use anyhow::{Context, Result, bail};
+use nix::errno::Errno;
+use perf_event_open_sys::bindings::{self as abi, perf_event_attr};
+
+use super::ring::{PAGE_SIZE, Rings};
+use super::sys::PerfEvent;
+use super::{Request, Scope, synthesize};
+use crate::host::{Host, Pmu};
+use crate::pt::config::Config;
+use crate::stream::wire::Layout;
+use crate::stream::{Setup, Source, Switches};
+use crate::units::{Cpu, Pid, Tid};
+
+const DEFAULT_AUX_SIZE: usize = 16 << 20;
+/// The default shrinks to keep all rings within this, and further if the kernel refuses.
+const MAX_DEFAULT_TOTAL: usize = 512 << 20;
+const MIN_DEFAULT_AUX_SIZE: usize = 32 << 10;
+
+/// The kernel refused a step.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
+pub enum Refusal {
+    #[error("perf_event_open failed: {0}")]
+    Open(Errno),
+    #[error("mapping the trace buffers failed: {0}")]
+    Map(Errno),
+}
+
+/// The events on one CPU.
+#[derive(Debug)]
+pub struct Station {
+    pub cpu: Cpu,
+    pub rings: Rings,
+    /// With the thread that each follows. Empty on a CPU that is only watched for mappings.
+    pub traces: Vec<(Option<Tid>, PerfEvent)>,
+    pub trackers: Vec<PerfEvent>,
+}
+
+#[derive(Debug)]
+pub struct Events {
+    pub stations: Vec<Station>,
+}
+
+/// What to open, at one size of ring.
+struct Plan {
+    trace: perf_event_attr,
+    tracker: perf_event_attr,
+    data_size: usize,
+    aux_size: usize,
+    online: Vec<Cpu>,
+    traced: Vec<Cpu>,
+}
+
+impl Events {
+    /// Everything is left disabled. `child` is the launched command, held before its exec.
+    pub fn open(request: &Request, child: Option<Pid>) -> Result<(Setup, Events)> {
+        let host = Host::this_machine();
+        let processor = host.processor().unwrap_or_default();
+        let Some(pmu) = host.pmu() else {
+            let reason = match (processor.is_intel(), processor.has("hypervisor")) {
+                (false, _) => format!("its processor ({}) is not Intel's", processor.name),
+                (true, true) => "it is a virtual machine that hides it".to_owned(),
+                (true, false) => "the kernel has no intel_pt device".to_owned(),
+            };
+            bail!(
+                "this machine has no Intel PT: {reason}. To try ptscope by single-stepping a command, add --software"
+            );
+        };
+        let online = host.online_cpus().context("cannot read the list of CPUs; mount /sys")?;
+        let traced = match &request.scope {
+            Scope::Cpus(Some(cpus)) => cpus.clone(),
+            _ => online.clone(),
+        };
+        if let Some(cpu) = traced.iter().find(|cpu| !online.contains(cpu)) {
+            bail!("CPU {cpu} is not online; see /sys/devices/system/cpu/online for those that are");
+        }
+
+        let share = 1 << (MAX_DEFAULT_TOTAL / traced.len()).ilog2();
+        let mut aux_size = request.aux_size.unwrap_or(DEFAULT_AUX_SIZE.min(share));
+        let (config, stations) = loop {
+            let config = Config::choose(&request.terms, &pmu.caps, aux_size)?;
+            match Plan::new(request, &pmu, config, aux_size, &online, &traced).open(&request.scope, child) {
+                Err(Refusal::Map(_)) if request.aux_size.is_none() && aux_size > MIN_DEFAULT_AUX_SIZE => aux_size /= 2,
+                result => break (config, result?),
+            }
+        };
+        tracing::debug!(
+            "opened intel_pt/{config}/ with {aux_size} bytes of trace buffer for each of {} CPUs",
+            traced.len()
+        );
+        let setup = Setup {
+            source: Source::Hardware,
+            pmu_type: pmu.kind,
+            config,
+            conversion: stations.first().and_then(|station| station.rings.conversion()),
+            rates: pmu.rates,
+            switches: if matches!(request.scope, Scope::Cpus(_)) { Switches::CpuWide } else { Switches::PerTask },
+            per_cpu: true,
+            cpu_id: processor.id(),
+            target: request.describe_target(),
+        };
+        Ok((setup, Events { stations }))
+    }
+}
+
+impl Plan {
+    fn new(request: &Request, pmu: &Pmu, config: Config, aux_size: usize, online: &[Cpu], traced: &[Cpu]) -> Plan {
+        let data_size = aux_size.clamp(128 << 10, 1 << 20);
+        let mut common = perf_event_attr { sample_type: Layout::OURS.0, ..Default::default() };
+        common.sample_period = 1;
+        common.wakeup_watermark = data_size as u32 / 4;
+        common.set_watermark(1);
+        common.set_sample_id_all(1);
+        common.set_exclude_kernel(1);
+        common.set_exclude_hv(1);
+        common.set_disabled(1);
+        common.set_inherit(matches!(request.scope, Scope::Command | Scope::Processes(_)).into());
+
+        // No flush reaches an inherited event, so a live view depends on a small watermark.
+        let longest_wait = if request.interval.is_some() { 128 << 10 } else { 1 << 20 };
+        let aux_watermark = (aux_size / 4).clamp(PAGE_SIZE, longest_wait) as u32;
+        let mut trace = perf_event_attr { type_: pmu.kind, config: config.0, aux_watermark, ..common };
+        trace.set_enable_on_exec((request.scope == Scope::Command).into());
+
+        let mut tracker =
+            perf_event_attr { type_: abi::PERF_TYPE_SOFTWARE, config: abi::PERF_COUNT_SW_DUMMY.into(), ..common };
+        tracker.set_mmap(1);
+        tracker.set_mmap2(1);
+        tracker.set_build_id(1);
+        tracker.set_comm(1);
+        tracker.set_comm_exec(1);
+        tracker.set_task(1);
+        Plan { trace, tracker, data_size, aux_size, online: online.to_vec(), traced: traced.to_vec() }
+    }
+
+    fn open(&self, scope: &Scope, child: Option<Pid>) -> Result<Vec<Station>, Refusal> {
+        let mut stations = Vec::new();
+        match scope {
+            Scope::Command => self.attach(&mut stations, child.map(|pid| Tid(pid.0)), false)?,
+            Scope::Cpus(_) => self.attach(&mut stations, None, false)?,
+            Scope::Threads(tids) => tids.iter().try_for_each(|&tid| self.attach(&mut stations, Some(tid), false))?,
+            Scope::Processes(pids) => self.attach_processes(&mut stations, pids)?,
+        }
+        Ok(stations)
+    }
+
+    /// Goes over the threads until no new one turns up, since one may be born while the others are attached.
+    fn attach_processes(&self, stations: &mut Vec<Station>, pids: &[Pid]) -> Result<(), Refusal> {
+        const MAX_PASSES: usize = 16;
+        let mut seen = BTreeSet::new();
+        for pass in 0..MAX_PASSES {
+            let threads = pids.iter().flat_map(|&pid| synthesize::threads_of(pid));
+            let new: Vec<Tid> = threads.filter(|&tid| seen.insert(tid)).collect();
+            if new.is_empty() {
+                break;
+            }
+            for tid in new {
+                match self.attach(stations, Some(tid), pass > 0) {
+                    Err(Refusal::Open(Errno::ESRCH)) => {}
+                    result => result?,
+                }
+            }
+        }
+        if stations.is_empty() { Err(Refusal::Open(Errno::ESRCH)) } else { Ok(()) }
+    }
+
+    /// Opens the events of `thread` on every CPU. One that `may_have_inherited` them is left alone where it has.
+    fn attach(
+        &self,
+        stations: &mut Vec<Station>,
+        thread: Option<Tid>,
+        may_have_inherited: bool,
+    ) -> Result<(), Refusal> {
+        for &cpu in &self.online {
+            let is_traced = self.traced.contains(&cpu);
+            let trace = match is_traced.then(|| PerfEvent::open(&self.trace, thread, Some(cpu))).transpose() {
+                Err(Errno::EBUSY) if may_have_inherited => continue,
+                result => result.map_err(Refusal::Open)?,
+            };
+            let tracker = self.open_tracker(thread, cpu, is_traced).map_err(Refusal::Open)?;
+            let index = match stations.iter().position(|station| station.cpu == cpu) {
+                Some(index) => index,
+                None => {
+                    let rings = Rings::map(
+                        trace.as_ref().unwrap_or(&tracker),
+                        self.data_size,
+                        is_traced.then_some(self.aux_size),
+                    );
+                    let rings =
+                        rings.map_err(|error| Refusal::Map(Errno::from_raw(error.raw_os_error().unwrap_or(0))))?;
+                    stations.push(Station { cpu, rings, traces: Vec::new(), trackers: Vec::new() });
+                    stations.len() - 1
+                }
+            };
+            let station = &mut stations[index];
+            if let Some(trace) = trace {
+                if let Some((_, owner)) = station.traces.first() {
+                    trace.share_rings(owner).map_err(Refusal::Open)?;
+                }
+                tracker
+                    .share_rings(station.traces.first().map_or(&trace, |(_, owner)| owner))
+                    .map_err(Refusal::Open)?;
+                station.traces.push((thread, trace));
+            }
+            station.trackers.push(tracker);
+        }
+        Ok(())
+    }
+
+    fn open_tracker(&self, thread: Option<Tid>, cpu: Cpu, with_switches: bool) -> nix::Result<PerfEvent> {
+        let mut attr = self.tracker;
+        attr.set_context_switch(with_switches.into());
+        PerfEvent::open(&attr, thread, Some(cpu)).or_else(|errno| {
+            // Before Linux 5.12, mappings are known by their inode alone.
+            attr.set_build_id(0);
+            if errno == Errno::EINVAL { PerfEvent::open(&attr, thread, Some(cpu)) } else { Err(errno) }
+        })
+    }
+}

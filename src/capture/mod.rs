@@ -1,0 +1,193 @@
+//! Makes a stream from running code: by the processor's trace unit, or by single-stepping.
+
+mod collect;
+mod drain;
+mod events;
+mod launch;
+mod ring;
+mod software;
+mod supervise;
+mod synthesize;
+mod sys;
+mod user;
+
+use std::collections::BTreeSet;
+use std::ffi::OsString;
+use std::thread::JoinHandle;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use crossbeam::channel::{Receiver, Sender, bounded};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
+
+pub use collect::Collector;
+pub use launch::{CannotRun, Streams};
+pub use supervise::{Ending, Stop};
+pub use sys::{ignore_hangup, is_hangup_ignored};
+pub use user::User;
+
+use crate::pt::config::Terms;
+use crate::stream::{Record, Setup, printable};
+use crate::units::{Cpu, Pid, Tid};
+use events::Events;
+use launch::Child;
+use supervise::Supervisor;
+
+/// How many passes over the rings may wait for the disk. After that, the rings fill and say so.
+const MAX_WAITING_PASSES: usize = 256;
+
+/// Whose code to trace.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Scope {
+    /// The launched command, its threads and its children.
+    Command,
+    /// These processes, with the threads and children that they go on to start.
+    Processes(Vec<Pid>),
+    Threads(Vec<Tid>),
+    /// Everything that runs on these CPUs, or on all.
+    Cpus(Option<Vec<Cpu>>),
+}
+
+impl Scope {
+    /// Checks that the targets exist, and names each once. A thread's id given for a process stands for that process.
+    fn resolve(&mut self) -> Result<()> {
+        let process_of = |id: u32, kind: &str| {
+            synthesize::process_of(Tid(id))
+                .with_context(|| format!("there is no {kind} {id}; see `ps -eL` for those that run"))
+        };
+        match self {
+            Scope::Processes(pids) => {
+                let unique: BTreeSet<Pid> =
+                    pids.iter().map(|pid| process_of(pid.0, "process")).collect::<Result<_>>()?;
+                *pids = unique.into_iter().collect();
+            }
+            Scope::Threads(tids) => {
+                tids.sort();
+                tids.dedup();
+                tids.iter().try_for_each(|tid| process_of(tid.0, "thread").map(drop))?;
+            }
+            Scope::Command | Scope::Cpus(_) => {}
+        }
+        Ok(())
+    }
+}
+
+#[derive(Debug)]
+pub struct Request {
+    pub scope: Scope,
+    /// Empty if there is none to launch.
+    pub command: Vec<OsString>,
+    pub terms: Terms,
+    pub aux_size: Option<usize>,
+    pub duration: Option<Duration>,
+    pub software: bool,
+    pub run_as: Option<User>,
+    pub streams: Streams,
+    /// How often a live view is redrawn; `None` if there is none.
+    pub interval: Option<Duration>,
+}
+
+impl Request {
+    fn describe_target(&self) -> String {
+        const MAX_LENGTH: usize = 200;
+        fn list<T: ToString>(items: &[T]) -> String {
+            items.iter().map(T::to_string).collect::<Vec<_>>().join(",")
+        }
+        let text = match &self.scope {
+            Scope::Command => printable(self.command.join(" ".as_ref()).as_encoded_bytes()),
+            Scope::Processes(pids) => format!("pid {}", list(pids)),
+            Scope::Threads(tids) => format!("tid {}", list(tids)),
+            Scope::Cpus(Some(cpus)) => format!("CPU {}", list(cpus)),
+            Scope::Cpus(None) => "all CPUs".to_owned(),
+        };
+        text.chars().take(MAX_LENGTH).collect()
+    }
+
+    /// How long trace may sit unpublished.
+    fn flush_period(&self) -> Duration {
+        const LONGEST: Duration = Duration::from_millis(50);
+        self.interval.map_or(LONGEST, |interval| interval.min(LONGEST))
+    }
+}
+
+/// The records of one pass over the rings.
+type Batches = Sender<Vec<Record>>;
+
+/// Ready to trace. A launched command has yet to run.
+pub struct Capture {
+    pub setup: Setup,
+    request: Request,
+    child: Option<Child>,
+    /// `None` for single-stepping.
+    events: Option<Events>,
+}
+
+impl Capture {
+    pub fn open(mut request: Request) -> Result<Capture> {
+        request.scope.resolve()?;
+        let streams = std::mem::take(&mut request.streams);
+        let launch = || Child::hold(&request.command, request.run_as.as_ref(), streams);
+        let child = (!request.command.is_empty()).then(launch).transpose()?;
+        // After the fork, so that the command keeps the limit that it was meant to have.
+        raise_descriptor_limit();
+        let (setup, events) = match request.software {
+            true => (software::setup(request.describe_target()), None),
+            false => {
+                Events::open(&request, child.as_ref().map(Child::pid)).map(|(setup, events)| (setup, Some(events)))?
+            }
+        };
+        Ok(Capture { setup, request, child, events })
+    }
+
+    /// Starts tracing and lets the command run.
+    pub fn start(self, stop: Stop) -> Result<Running> {
+        let Capture { request, child, events, .. } = self;
+        let (batches, records) = bounded(MAX_WAITING_PASSES);
+        let (ready, is_ready) = bounded(1);
+        let pid = child.as_ref().map(Child::pid);
+        let thread = std::thread::Builder::new().name("pt-drain".into()).spawn(move || {
+            let supervisor = || {
+                let _ = ready.send(());
+                Supervisor::new(stop, request.duration, pid)
+            };
+            match events {
+                Some(events) => drain::run(events, &request, &batches, supervisor),
+                None => software::run(pid.context("--software needs a command")?, &request, &batches, supervisor),
+            }
+        })?;
+        let running = Running { records, thread };
+        if is_ready.recv().is_err() {
+            return Err(running.finish().expect_err("only a failure ends the thread before it is ready"));
+        }
+        match child.map(Child::release) {
+            Some(Err(error)) => running.finish().and(Err(error)),
+            _ => Ok(running),
+        }
+    }
+}
+
+/// A capture under way.
+pub struct Running {
+    records: Receiver<Vec<Record>>,
+    thread: JoinHandle<Result<Ending>>,
+}
+
+impl Running {
+    /// Ends when the capture does.
+    pub fn records(&self) -> impl Iterator<Item = Record> + Send {
+        self.records.iter().flatten()
+    }
+
+    /// Waits for the end, and drops whatever records are left.
+    pub fn finish(self) -> Result<Ending> {
+        drop(self.records);
+        self.thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+}
+
+/// Attaching takes two descriptors for each thread on each CPU, and each object takes one.
+pub fn raise_descriptor_limit() {
+    if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
+        let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);
+    }
+}

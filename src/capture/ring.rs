@@ -1,0 +1,115 @@
+//! The rings that an event shares with the kernel.
+//!
+//! The kernel writes to this memory at any time, so no ordinary reference to it is ever made:
+//! control fields are atomics, and bytes are copied out of the range that the kernel has given up.
+#![allow(unsafe_code)]
+
+use std::io;
+use std::mem::offset_of;
+use std::os::fd::{AsFd, AsRawFd};
+use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, Ordering, fence};
+
+use memmap2::{MmapOptions, MmapRaw};
+use perf_event_open_sys::bindings::perf_event_mmap_page as Page;
+
+use super::sys::PerfEvent;
+use crate::pt::clock::Conversion;
+use crate::units::TraceOffset;
+
+pub const PAGE_SIZE: usize = 4096;
+
+/// What one read of the trace ring found.
+#[derive(Debug)]
+pub struct Published {
+    pub offset: TraceOffset,
+    pub bytes: Vec<u8>,
+    /// Where the ring was full, if it was. The kernel then disables the event, not always with a record.
+    pub full_at: Option<TraceOffset>,
+}
+
+#[derive(Debug)]
+pub struct Rings {
+    /// The control page, followed by the ring of records.
+    data: MmapRaw,
+    aux: Option<MmapRaw>,
+}
+
+impl Rings {
+    /// Both sizes are powers of two, and a page or more.
+    pub fn map(event: &PerfEvent, data_size: usize, aux_size: Option<usize>) -> io::Result<Rings> {
+        let fd = event.as_fd().as_raw_fd();
+        let mut rings = Rings { data: MmapOptions::new().len(PAGE_SIZE + data_size).map_raw(fd)?, aux: None };
+        if let Some(size) = aux_size {
+            let offset = rings.data.len() as u64;
+            rings.word(offset_of!(Page, aux_offset)).store(offset, Ordering::Relaxed);
+            rings.word(offset_of!(Page, aux_size)).store(size as u64, Ordering::Relaxed);
+            // A writable mapping tells the kernel not to overwrite what we have yet to read.
+            rings.aux = Some(MmapOptions::new().offset(offset).len(size).map_raw(fd)?);
+        }
+        Ok(rings)
+    }
+
+    /// The control field at `offset`, as the atomic integer `A`.
+    fn field<A: Sync>(&self, offset: usize) -> &A {
+        assert!(offset + size_of::<A>() <= PAGE_SIZE && offset.is_multiple_of(align_of::<A>()));
+        // SAFETY: the field is aligned and lies in the control page, which lives as long as `self`.
+        // `A` is an atomic integer, for which any bits are valid and concurrent writes are expected.
+        unsafe { &*self.data.as_ptr().add(offset).cast::<A>() }
+    }
+
+    fn word(&self, offset: usize) -> &AtomicU64 {
+        self.field(offset)
+    }
+
+    /// Takes the bytes from the tail to the head of the ring that is `area` from byte `skip` on.
+    fn consume(&self, area: &MmapRaw, skip: usize, head: usize, tail: usize) -> (u64, Vec<u8>) {
+        let (head, tail, size) = (self.word(head), self.word(tail), area.len() - skip);
+        let (end, start) = (head.load(Ordering::Acquire), tail.load(Ordering::Relaxed));
+        let (length, first) = ((end.wrapping_sub(start) as usize).min(size), start as usize % size);
+        let before_wrap = length.min(size - first);
+        let mut bytes = Vec::<u8>::with_capacity(length);
+        // SAFETY: both source ranges lie within the ring, and the kernel leaves them alone until
+        // the tail moves. Together they initialise the `length` bytes that `bytes` has room for.
+        unsafe {
+            let ring = area.as_ptr().add(skip);
+            ring.add(first).copy_to_nonoverlapping(bytes.as_mut_ptr(), before_wrap);
+            ring.copy_to_nonoverlapping(bytes.as_mut_ptr().add(before_wrap), length - before_wrap);
+            bytes.set_len(length);
+        }
+        tail.store(end, Ordering::SeqCst);
+        (start, bytes)
+    }
+
+    /// Whole records, in the order in which they were written.
+    pub fn take_records(&self) -> Vec<u8> {
+        self.consume(&self.data, PAGE_SIZE, offset_of!(Page, data_head), offset_of!(Page, data_tail)).1
+    }
+
+    /// `None` if no trace has been published since the last call.
+    pub fn take_trace(&self) -> Option<Published> {
+        let aux = self.aux.as_ref()?;
+        let (start, bytes) = self.consume(aux, 0, offset_of!(Page, aux_head), offset_of!(Page, aux_tail));
+        // Until the tail moved, the kernel could go on filling the ring.
+        let head = self.word(offset_of!(Page, aux_head)).load(Ordering::SeqCst);
+        let full_at = (head.wrapping_sub(start) >= aux.len() as u64 - 1).then_some(TraceOffset(head));
+        (!bytes.is_empty()).then_some(Published { offset: TraceOffset(start), bytes, full_at })
+    }
+
+    /// `None` where the kernel's clock does not follow the time-stamp counter.
+    pub fn conversion(&self) -> Option<Conversion> {
+        const CAP_USER_TIME_ZERO: u64 = 1 << 4;
+        let sequence: &AtomicU32 = self.field(offset_of!(Page, lock));
+        loop {
+            let before = sequence.load(Ordering::Acquire);
+            let capabilities = self.word(offset_of!(Page, __bindgen_anon_1)).load(Ordering::Relaxed);
+            let shift = self.field::<AtomicU16>(offset_of!(Page, time_shift)).load(Ordering::Relaxed);
+            let mult = self.field::<AtomicU32>(offset_of!(Page, time_mult)).load(Ordering::Relaxed);
+            let zero = self.word(offset_of!(Page, time_zero)).load(Ordering::Relaxed);
+            fence(Ordering::Acquire);
+            if before.is_multiple_of(2) && before == sequence.load(Ordering::Relaxed) {
+                return Conversion::new(shift.into(), mult.into(), zero)
+                    .filter(|_| capabilities & CAP_USER_TIME_ZERO != 0);
+            }
+        }
+    }
+}

@@ -1,0 +1,264 @@
+//! Traces without a trace unit, by single-stepping a command and everything that it starts.
+//!
+//! One thread at a time runs user code, so that their flow fits the trace of a single CPU. A
+//! thread in the kernel may block, and meanwhile the others take their turns.
+
+mod tracee;
+mod unit;
+
+use std::collections::{BTreeMap, VecDeque};
+use std::time::{Duration, Instant};
+
+use anyhow::{Result, anyhow};
+use nix::errno::Errno;
+use nix::sys::ptrace::{self, Options};
+
+use super::supervise::{Ending, Supervisor};
+use super::sys::{Resume, resume, wait_any};
+use super::{Batches, Request, synthesize};
+use crate::pt::clock::{Conversion, Rates};
+use crate::pt::config::Config;
+use crate::pt::scan::Position;
+use crate::stream::{Event, Map, Setup, Source, Switches};
+use crate::units::{Pid, Thread, Tid};
+use tracee::{Cause, Next, nix_pid};
+use unit::Unit;
+
+/// How many steps a thread takes before the next has its turn.
+const QUANTUM: u32 = 2000;
+const LONGEST_SLEEP: Duration = Duration::from_millis(5);
+
+pub fn setup(target: String) -> Setup {
+    Setup {
+        source: Source::Software,
+        // Any number will do that the kernel's fixed types do not use.
+        pmu_type: 8,
+        config: Config::minimal(),
+        conversion: Some(Conversion::IDENTITY),
+        rates: Rates::default(),
+        switches: Switches::PerTask,
+        per_cpu: true,
+        // No real model, so that no decoder works around errata.
+        cpu_id: "GenuineIntel,6,0,0".to_owned(),
+        target,
+    }
+}
+
+/// Steps `command`, which is held before its exec, until it ends or the supervisor says to stop.
+pub fn run(
+    command: Pid,
+    request: &Request,
+    batches: &Batches,
+    supervisor: impl FnOnce() -> Supervisor,
+) -> Result<Ending> {
+    let root = Thread::leader(command);
+    let follow = Options::PTRACE_O_TRACEFORK | Options::PTRACE_O_TRACEVFORK | Options::PTRACE_O_TRACECLONE;
+    // Were we killed, a thread left stepping would die of SIGTRAP anyway.
+    ptrace::seize(nix_pid(root.tid), follow | Options::PTRACE_O_TRACEEXEC | Options::PTRACE_O_EXITKILL).map_err(|errno| {
+        anyhow!("--software needs ptrace, which was refused ({errno}); check kernel.yama.ptrace_scope, any seccomp profile, and that ptscope is not itself being debugged")
+    })?;
+    let mut stepper = Stepper { tasks: BTreeMap::from([(root.tid, Task::new(root))]), ..Stepper::default() };
+    let (mut supervisor, mut published, mut idle) = (supervisor(), Instant::now(), Instant::now());
+    let ending = loop {
+        if published.elapsed() >= request.flush_period() / 2 {
+            published = Instant::now();
+            let _ = batches.send(stepper.unit.publish());
+            if let Some(ending) = supervisor.check() {
+                break ending;
+            }
+        }
+        stepper.schedule();
+        match wait_any(stepper.stepping.is_some()) {
+            Ok(Some((tid, status))) => {
+                idle = Instant::now();
+                stepper.handle(tid, status);
+                if tid == root.tid && !libc::WIFSTOPPED(status) {
+                    break supervisor.exited(status);
+                }
+            }
+            Ok(None) if stepper.ready.is_empty() => std::thread::sleep((idle.elapsed() / 4).min(LONGEST_SLEEP)),
+            Ok(None) | Err(Errno::EINTR) => {}
+            Err(_) => break Ending::Detached,
+        }
+    };
+    let _ = batches.send(stepper.unit.publish());
+    stepper.detach();
+    Ok(ending)
+}
+
+#[derive(Debug)]
+struct Task {
+    thread: Thread,
+    /// Where it is stopped; `None` while it runs.
+    stopped_at: Option<Position>,
+    /// The step that it has been told to take, until it is known to have taken it.
+    attempt: Option<(Position, Next)>,
+    /// To deliver with the next step.
+    signal: i32,
+}
+
+impl Task {
+    fn new(thread: Thread) -> Task {
+        Task { thread, stopped_at: None, attempt: None, signal: 0 }
+    }
+}
+
+#[derive(Debug, Default)]
+struct Stepper {
+    unit: Unit,
+    tasks: BTreeMap<Tid, Task>,
+    /// Stopped threads, in the order of their turns.
+    ready: VecDeque<Tid>,
+    /// The thread that is executing an instruction which cannot block.
+    stepping: Option<Tid>,
+    steps_in_turn: u32,
+    /// New threads that stopped before their parent reported them.
+    early: BTreeMap<Tid, i32>,
+    maps: BTreeMap<Pid, Vec<Map>>,
+    has_execed: bool,
+}
+
+impl Stepper {
+    fn schedule(&mut self) {
+        if self.stepping.is_none()
+            && let Some(tid) = self.ready.pop_front()
+            && let Some(task) = self.tasks.get_mut(&tid)
+            && let Some(position) = task.stopped_at.take()
+        {
+            let next = tracee::next(tid, position);
+            task.attempt = Some((position, next));
+            // A thread that has been killed reports its exit.
+            let is_resumed = resume(tid, Resume::Step, std::mem::take(&mut task.signal)).is_ok();
+            self.stepping = (is_resumed && matches!(next, Next::Instruction(_))).then_some(tid);
+        }
+    }
+
+    fn handle(&mut self, tid: Tid, status: i32) {
+        self.stepping.take_if(|stepping| *stepping == tid);
+        let Some(thread) = self.tasks.get(&tid).map(|task| task.thread) else {
+            self.early.insert(tid, status);
+            return;
+        };
+        if !libc::WIFSTOPPED(status) {
+            return self.exited(thread);
+        }
+        let signal = libc::WSTOPSIG(status);
+        // ptrace fails only for a thread that has been killed since, whose exit comes next.
+        let _ = match status >> 16 {
+            libc::PTRACE_EVENT_EXEC => self.execed(thread),
+            libc::PTRACE_EVENT_FORK | libc::PTRACE_EVENT_VFORK | libc::PTRACE_EVENT_CLONE => self.forked(thread),
+            libc::PTRACE_EVENT_STOP if signal != libc::SIGTRAP => resume(tid, Resume::Listen, 0),
+            event if !self.has_execed => resume(tid, Resume::Continue, if event == 0 { signal } else { 0 }),
+            libc::PTRACE_EVENT_STOP => self.stopped(thread, Cause::Handler, 0),
+            _ => tracee::cause(tid, signal).and_then(|cause| self.stopped(thread, cause, signal)),
+        };
+    }
+
+    /// The thread is in the kernel, so a system call that it attempted has been executed.
+    fn confirm_system_call(&mut self, thread: Thread) {
+        if let Some((at, Next::SystemCall)) = self.tasks.get_mut(&thread.tid).and_then(|task| task.attempt.take()) {
+            self.unit.system_call(thread, at);
+        }
+    }
+
+    fn stopped(&mut self, thread: Thread, cause: Cause, signal: i32) -> nix::Result<()> {
+        let registers = tracee::registers(thread.tid)?;
+        let Some(task) = self.tasks.get_mut(&thread.tid) else { return Ok(()) };
+        (task.stopped_at, task.signal) = (Some(registers.position), if cause == Cause::Signal { signal } else { 0 });
+        let attempt = task.attempt.take();
+        match (attempt, cause) {
+            (Some((at, Next::Instruction(insn))), Cause::Step) => {
+                self.unit.execute(thread, at, insn, registers.position)
+            }
+            (Some((at, Next::SystemCall)), Cause::SystemCall) => self.unit.system_call(thread, at),
+            // A SIGTRAP that the thread sent itself hides the one that reports its system call.
+            (Some((at, Next::SystemCall)), Cause::Signal) if at != registers.position => {
+                self.unit.system_call(thread, at)
+            }
+            _ => {}
+        }
+        if cause == Cause::SystemCall && registers.may_have_mapped {
+            self.announce_maps(thread);
+        }
+        let has_turn = matches!(attempt, Some((_, Next::Instruction(_)))) && self.steps_in_turn < QUANTUM;
+        self.steps_in_turn = if has_turn { self.steps_in_turn + 1 } else { 0 };
+        if has_turn {
+            self.ready.push_front(thread.tid)
+        } else {
+            self.ready.push_back(thread.tid)
+        }
+        Ok(())
+    }
+
+    fn forked(&mut self, parent: Thread) -> nix::Result<()> {
+        let tid = Tid(ptrace::getevent(nix_pid(parent.tid))? as u32);
+        let child = Thread { pid: synthesize::process_of(tid).unwrap_or(Pid(tid.0)), tid };
+        self.confirm_system_call(parent);
+        self.unit.side(parent, Event::Fork { child, parent, existing: false });
+        self.tasks.insert(tid, Task::new(child));
+        if let Some(status) = self.early.remove(&tid) {
+            self.handle(tid, status);
+        }
+        resume(parent.tid, Resume::Step, 0)
+    }
+
+    /// Whichever thread made the call, it is the leader now.
+    fn execed(&mut self, leader: Thread) -> nix::Result<()> {
+        let caller = Thread { tid: Tid(ptrace::getevent(nix_pid(leader.tid))? as u32), ..leader };
+        self.confirm_system_call(caller);
+        if caller != leader {
+            self.exited(caller);
+        }
+        self.has_execed = true;
+        self.tasks.insert(leader.tid, Task::new(leader));
+        self.maps.remove(&leader.pid);
+        self.unit.side(leader, Event::Comm { thread: leader, name: synthesize::name_of(leader.tid), exec: true });
+        self.announce_maps(leader);
+        resume(leader.tid, Resume::Step, 0)
+    }
+
+    fn exited(&mut self, thread: Thread) {
+        self.confirm_system_call(thread);
+        self.tasks.remove(&thread.tid);
+        if thread == Thread::leader(thread.pid) {
+            self.maps.remove(&thread.pid);
+        }
+        self.unit.side(thread, Event::Exit(thread));
+    }
+
+    fn announce_maps(&mut self, thread: Thread) {
+        let current = synthesize::executable_maps(thread);
+        let known = self.maps.insert(thread.pid, current.clone()).unwrap_or_default();
+        let is_known = |map: &Map| {
+            known.iter().any(|old| (old.start, old.length, old.identity) == (map.start, map.length, map.identity))
+        };
+        current.into_iter().filter(|map| !is_known(map)).for_each(|map| self.unit.side(thread, Event::Map(map)));
+    }
+
+    /// Lets the threads that outlive the capture run on at full speed.
+    fn detach(mut self) {
+        const PATIENCE: Duration = Duration::from_secs(1);
+        self.tasks.retain(|&tid, task| match task.stopped_at {
+            Some(_) => resume(tid, Resume::Detach, task.signal).is_err(),
+            None => ptrace::interrupt(nix_pid(tid)).is_ok(),
+        });
+        self.early.keys().for_each(|&tid| _ = resume(tid, Resume::Detach, 0));
+        let started = Instant::now();
+        while !self.tasks.is_empty() && started.elapsed() < PATIENCE {
+            let Ok(change) = wait_any(false) else { return };
+            let Some((tid, status)) = change else {
+                std::thread::sleep(Duration::from_millis(1));
+                continue;
+            };
+            let (signal, event) = (libc::WSTOPSIG(status), status >> 16);
+            // The trap of a step in progress is still to come, and would kill a thread that had been let go.
+            if event != 0 && self.tasks.contains_key(&tid) && tracee::has_pending_trap(tid) {
+                let _ = resume(tid, Resume::Step, 0);
+                continue;
+            }
+            let is_own = event == 0 && tracee::cause(tid, signal) == Ok(Cause::Signal);
+            let _ = resume(tid, Resume::Detach, if is_own { signal } else { 0 });
+            self.tasks.remove(&tid);
+        }
+    }
+}

@@ -1,0 +1,136 @@
+//! One imaginary CPU with a trace unit: turns what the stepper sees into the records that a kernel would give.
+
+use nix::time::{ClockId, clock_gettime};
+
+use crate::pt::encode::Encoder;
+use crate::pt::scan::Position;
+use crate::stream::{Aux, Chunk, Event, Record, Ring, Side};
+use crate::units::{Cpu, Nanos, Thread, TraceOffset, Tsc};
+use crate::x86::{Class, Insn};
+
+const CPU: Cpu = Cpu(0);
+const PSB_PERIOD: usize = 4096;
+const INSTRUCTIONS_PER_TIMESTAMP: u32 = 32;
+
+#[derive(Debug, Default)]
+pub struct Unit {
+    encoder: Encoder,
+    records: Vec<Record>,
+    offset: TraceOffset,
+    /// The counter counts nanoseconds, and never shows a value twice.
+    last_time: u64,
+    unstamped: u32,
+    running: Option<Thread>,
+    /// Where the flow stands, while tracing is on.
+    position: Option<Position>,
+}
+
+impl Unit {
+    fn now(&mut self) -> u64 {
+        let now =
+            clock_gettime(ClockId::CLOCK_MONOTONIC).map_or(0, |time| Nanos::from(std::time::Duration::from(time)).0);
+        self.last_time = now.max(self.last_time + 1);
+        self.last_time
+    }
+
+    fn stamp(&mut self) {
+        let now = Tsc(self.now());
+        match self.encoder.since_psb() >= PSB_PERIOD {
+            true => self.encoder.psb(now, self.position.map(|position| (position.address, position.mode))),
+            false => self.encoder.time(now),
+        }
+        self.unstamped = 0;
+    }
+
+    fn record(&mut self, thread: Thread, event: Event) {
+        let time = Nanos(self.now());
+        self.records.push(Record::Side(Side { time, cpu: Some(CPU), thread, event }));
+    }
+
+    fn pause(&mut self) {
+        if let Some(position) = self.position {
+            self.stamp();
+            self.encoder.interrupt(position.address);
+            self.position = None;
+        }
+    }
+
+    fn switch_to(&mut self, thread: Thread) {
+        if self.running == Some(thread) {
+            return;
+        }
+        self.pause();
+        if let Some(previous) = self.running.replace(thread) {
+            self.record(previous, Event::Switch { out: true, other: None });
+        }
+        let is_first = self.last_time == 0;
+        self.record(
+            thread,
+            if is_first { Event::TraceStart(thread) } else { Event::Switch { out: false, other: None } },
+        );
+    }
+
+    /// `thread` did something in the kernel.
+    pub fn side(&mut self, thread: Thread, event: Event) {
+        self.switch_to(thread);
+        self.pause();
+        self.running = self.running.filter(|_| !matches!(event, Event::Exit(_)));
+        self.record(thread, event);
+    }
+
+    fn stand_at(&mut self, thread: Thread, position: Position) {
+        self.switch_to(thread);
+        if self.position != Some(position) {
+            self.pause();
+            self.stamp();
+            self.encoder.enable(position.address, position.mode);
+            self.position = Some(position);
+        }
+    }
+
+    /// `thread` executed `insn` at `at`, and next stood at `to`.
+    pub fn execute(&mut self, thread: Thread, at: Position, insn: Insn, to: Position) {
+        // Each round of a repeated string instruction is a step, but only the last completes it.
+        if insn.class == Class::Plain && to == at {
+            return;
+        }
+        self.stand_at(thread, at);
+        self.unstamped += 1;
+        if self.unstamped >= INSTRUCTIONS_PER_TIMESTAMP {
+            self.stamp();
+        }
+        // The kernel can move a thread at any step. That shows when it next executes something.
+        let next = at.address.plus(insn.length.into());
+        let target = next.plus(i64::from(insn.displacement) as u64);
+        let address = match insn.class {
+            Class::Conditional if to.address != target => next,
+            Class::Plain | Class::CallNext | Class::Conditional | Class::Jump | Class::Call => target,
+            Class::IndirectJump | Class::IndirectCall | Class::Return | Class::Far => to.address,
+        };
+        self.encoder.branch(insn.class, next, address, to.mode);
+        self.position = Some(Position { address, mode: to.mode });
+    }
+
+    /// `thread` executed the system call instruction at `at`.
+    pub fn system_call(&mut self, thread: Thread, at: Position) {
+        self.stand_at(thread, at);
+        self.stamp();
+        self.encoder.disable();
+        self.position = None;
+    }
+
+    /// Everything since the last call, as one round.
+    pub fn publish(&mut self) -> Vec<Record> {
+        self.pause();
+        let (offset, bytes) = (self.offset, self.encoder.take());
+        if !bytes.is_empty() {
+            let aux = Aux { offset, size: bytes.len() as u64, flags: 0 };
+            self.offset = aux.end();
+            self.record(self.running.unwrap_or(Thread::UNKNOWN), Event::Aux(aux));
+            let reference = Tsc(self.now());
+            self.records.push(Record::Trace(Chunk { ring: Ring::Cpu(CPU), offset, reference, bytes }));
+        }
+        self.records.push(Record::Round);
+        std::mem::take(&mut self.records)
+    }
+}

@@ -1,0 +1,115 @@
+//! Decides when a capture ends, and ends a launched command.
+
+use std::os::unix::process::ExitStatusExt;
+use std::process::ExitStatus;
+use std::sync::{Arc, OnceLock};
+use std::time::{Duration, Instant};
+
+use nix::sys::signal::{Signal, kill};
+
+use super::sys::wait_any;
+use crate::units::Pid;
+
+/// Ctrl-C reaches the command too, which may end by itself.
+const SIGNAL_GRACE: Duration = Duration::from_millis(200);
+/// How long a command is traced after SIGTERM.
+const TERM_GRACE: Duration = Duration::from_secs(3);
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Reason {
+    Signal,
+    /// The user quit, the time is up, or the output has failed.
+    Done,
+}
+
+/// Asks a capture or a replay to end, from any thread. The first request counts.
+#[derive(Clone, Debug, Default)]
+pub struct Stop(Arc<OnceLock<(Reason, Instant)>>);
+
+impl Stop {
+    pub fn request(&self) {
+        self.0.get_or_init(|| (Reason::Done, Instant::now()));
+    }
+
+    /// We were sent a signal that asks us to end.
+    pub fn signal(&self) {
+        self.0.get_or_init(|| (Reason::Signal, Instant::now()));
+    }
+
+    pub fn is_requested(&self) -> bool {
+        self.0.get().is_some()
+    }
+}
+
+/// How a capture ended.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Ending {
+    /// The launched command ended, and not because we were done with it.
+    Exited(ExitStatus),
+    /// We were done, or the targets were gone.
+    Detached,
+    /// The launched command outlived SIGTERM.
+    LeftRunning(Pid),
+}
+
+impl Ending {
+    /// As a shell would give it.
+    pub fn exit_code(self) -> u8 {
+        match self {
+            Ending::Exited(status) => status.code().or(status.signal().map(|signal| 128 + signal)).unwrap_or(0) as u8,
+            Ending::Detached | Ending::LeftRunning(_) => 0,
+        }
+    }
+}
+
+#[derive(Debug)]
+pub struct Supervisor {
+    stop: Stop,
+    deadline: Option<Instant>,
+    child: Option<Pid>,
+    terminated: Option<Instant>,
+}
+
+impl Supervisor {
+    pub fn new(stop: Stop, duration: Option<Duration>, child: Option<Pid>) -> Supervisor {
+        let deadline = duration.and_then(|duration| Instant::now().checked_add(duration));
+        Supervisor { stop, deadline, child, terminated: None }
+    }
+
+    /// `Some` when it is time to end. Reaps the launched command, so a tracer uses `check` instead.
+    pub fn poll(&mut self, targets_are_gone: bool) -> Option<Ending> {
+        match self.child {
+            Some(child) => match wait_any(false) {
+                Ok(Some((tid, status))) if tid.0 == child.0 => Some(self.exited(status)),
+                // With SIGCHLD ignored, the kernel keeps no status.
+                Err(nix::errno::Errno::ECHILD) => Some(Ending::Detached),
+                _ => self.check(),
+            },
+            None if targets_are_gone => Some(Ending::Detached),
+            None => self.check(),
+        }
+    }
+
+    /// The launched command has ended with the raw `status`.
+    pub fn exited(&self, status: i32) -> Ending {
+        match (self.stop.0.get(), self.terminated) {
+            (Some((Reason::Done, _)), Some(_)) => Ending::Detached,
+            _ => Ending::Exited(ExitStatus::from_raw(status)),
+        }
+    }
+
+    /// `Some` when it is time to end although the launched command, if any, has not.
+    pub fn check(&mut self) -> Option<Ending> {
+        if self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
+            self.stop.request();
+        }
+        let &(reason, asked) = self.stop.0.get()?;
+        let Some(child) = self.child else { return Some(Ending::Detached) };
+        if self.terminated.is_none() && (reason == Reason::Done || asked.elapsed() >= SIGNAL_GRACE) {
+            // It cannot be gone: we have yet to reap it.
+            let _ = kill(nix::unistd::Pid::from_raw(child.0 as i32), Signal::SIGTERM);
+            self.terminated = Some(Instant::now());
+        }
+        (self.terminated?.elapsed() >= TERM_GRACE).then_some(Ending::LeftRunning(child))
+    }
+}

@@ -1,0 +1,123 @@
+//! Records for threads and mappings that were there before tracing began, from `/proc`.
+//!
+//! Tasks can vanish at any moment, so what cannot be read is passed over.
+
+use std::ffi::OsString;
+use std::os::unix::ffi::OsStringExt;
+
+use super::Scope;
+use crate::stream::{Event, Identity, Map, Side};
+use crate::units::{Address, FileOffset, Pid, Thread, Tid};
+
+/// Everything in `scope` as it is now. A launched command announces itself at its exec.
+pub fn existing(scope: &Scope) -> Vec<Side> {
+    let whole = |pid: Pid| (pid, threads_of(pid));
+    let processes: Vec<(Pid, Vec<Tid>)> = match scope {
+        Scope::Command => Vec::new(),
+        Scope::Processes(pids) => pids.iter().copied().map(whole).collect(),
+        Scope::Threads(tids) => tids.iter().filter_map(|&tid| Some((process_of(tid)?, vec![tid]))).collect(),
+        Scope::Cpus(_) => numbered_entries("/proc").map(Pid).map(whole).collect(),
+    };
+    let mut sides = Vec::new();
+    for (pid, tids) in processes {
+        for thread in tids.iter().map(|&tid| Thread { pid, tid }) {
+            let leader = Thread::leader(pid);
+            let parent_pid = || status_field(thread.tid, "PPid:").and_then(|pid| pid.parse().ok()).unwrap_or(0);
+            let parent = if thread == leader { Thread::leader(Pid(parent_pid())) } else { leader };
+            sides.push(Side::existing(thread, Event::Fork { child: thread, parent, existing: true }));
+            sides.push(Side::existing(thread, Event::Comm { thread, name: name_of(thread.tid), exec: false }));
+        }
+        // A leader that has exited before its threads has no mappings.
+        let maps = tids.iter().take(2).map(|&tid| executable_maps(Thread { pid, tid })).find(|maps| !maps.is_empty());
+        sides.extend(maps.into_iter().flatten().map(|map| Side::existing(map.thread, Event::Map(map))));
+    }
+    sides
+}
+
+pub fn threads_of(pid: Pid) -> Vec<Tid> {
+    numbered_entries(&format!("/proc/{pid}/task")).map(Tid).collect()
+}
+
+pub fn process_of(tid: Tid) -> Option<Pid> {
+    status_field(tid, "Tgid:")?.parse().ok().map(Pid)
+}
+
+pub fn name_of(tid: Tid) -> Vec<u8> {
+    let mut name = std::fs::read(format!("/proc/{tid}/comm")).unwrap_or_default();
+    name.pop();
+    name
+}
+
+fn numbered_entries(directory: &str) -> impl Iterator<Item = u32> + use<> {
+    std::fs::read_dir(directory)
+        .into_iter()
+        .flatten()
+        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
+}
+
+pub fn status_field(tid: Tid, label: &str) -> Option<String> {
+    let status = std::fs::read(format!("/proc/{tid}/status")).ok()?;
+    String::from_utf8_lossy(&status)
+        .lines()
+        .find_map(|line| line.strip_prefix(label))
+        .map(|value| value.trim().to_owned())
+}
+
+pub fn executable_maps(thread: Thread) -> Vec<Map> {
+    let text = std::fs::read(format!("/proc/{}/maps", thread.tid)).unwrap_or_default();
+    text.split(|&byte| byte == b'\n').filter_map(|line| parse_map(line, thread)).collect()
+}
+
+/// `None` unless the line is of an executable mapping. The path is the rest of the line, whatever its bytes.
+fn parse_map(line: &[u8], thread: Thread) -> Option<Map> {
+    let mut fields = line.splitn(6, |&byte| byte == b' ');
+    let mut field = || str::from_utf8(fields.next()?).ok();
+    let (range, permissions, offset, device, inode) = (field()?, field()?, field()?, field()?, field()?);
+    let hex = |text: &str| u64::from_str_radix(text, 16).ok();
+    let pair = |text: &str, separator: char| text.split_once(separator).and_then(|(a, b)| hex(a).zip(hex(b)));
+    let ((start, end), (major, minor)) = (pair(range, '-')?, pair(device, ':')?);
+    let bit = |letter: char, bit: i32| if permissions.contains(letter) { bit as u32 } else { 0 };
+
+    // The kernel escapes a newline, and nothing else.
+    let mut path = fields.next().unwrap_or_default().trim_ascii_start().to_vec();
+    while let Some(at) = memchr::memmem::find(&path, br"\012") {
+        path.splice(at..at + 4, *b"\n");
+    }
+    let is_anonymous = path.is_empty() || path.starts_with(b"[anon");
+    permissions.contains('x').then_some(Map {
+        thread,
+        start: Address(start),
+        length: end.checked_sub(start)?,
+        offset: FileOffset(hex(offset)?),
+        identity: Identity::Inode {
+            major: major as u32,
+            minor: minor as u32,
+            inode: inode.parse().ok()?,
+            generation: 0,
+        },
+        protection: bit('r', libc::PROT_READ) | bit('w', libc::PROT_WRITE) | bit('x', libc::PROT_EXEC),
+        flags: bit('p', libc::MAP_PRIVATE) | bit('s', libc::MAP_SHARED),
+        path: if is_anonymous { Map::ANONYMOUS.into() } else { OsString::from_vec(path).into() },
+    })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn a_path_is_the_rest_of_its_line() {
+        let line = b"7f00a000-7f00c000 r-xp 00003000 fd:01 1234                       /a b/\xff\\012c (deleted)";
+        let map = parse_map(line, Thread::UNKNOWN).unwrap();
+        assert_eq!(map.path.as_os_str().as_encoded_bytes(), b"/a b/\xff\nc (deleted)");
+        assert_eq!((map.start, map.length, map.offset), (Address(0x7f00a000), 0x2000, FileOffset(0x3000)));
+        assert_eq!(map.identity, Identity::Inode { major: 0xfd, minor: 1, inode: 1234, generation: 0 });
+    }
+
+    #[test]
+    fn only_executable_mappings_count() {
+        assert_eq!(parse_map(b"1000-2000 rw-p 00000000 00:00 0 ", Thread::UNKNOWN), None);
+        let anonymous = parse_map(b"1000-2000 rwxp 00000000 00:00 0 ", Thread::UNKNOWN).unwrap();
+        assert_eq!(anonymous.path.to_str(), Some("//anon"));
+    }
+}

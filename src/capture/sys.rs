@@ -1,0 +1,118 @@
+//! The system calls and instructions for which no safe wrapper exists.
+#![allow(unsafe_code)]
+
+use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
+
+use nix::errno::Errno;
+use nix::unistd::Gid;
+use perf_event_open_sys::bindings::{self as abi, perf_event_attr};
+
+use crate::units::{Cpu, Tid, Tsc};
+
+/// An open perf event.
+#[derive(Debug)]
+pub struct PerfEvent(OwnedFd);
+
+impl PerfEvent {
+    /// Without a `thread`, the event covers everything on `cpu`.
+    pub fn open(attr: &perf_event_attr, thread: Option<Tid>, cpu: Option<Cpu>) -> nix::Result<PerfEvent> {
+        // The kernel reads no further than `size`, and takes zero to mean its oldest layout.
+        let mut attr = perf_event_attr { size: size_of::<perf_event_attr>() as u32, ..*attr };
+        let (thread, cpu) = (thread.map_or(-1, |tid| tid.0 as i32), cpu.map_or(-1, |cpu| cpu.0 as i32));
+        // SAFETY: `attr` is valid for the `size` bytes that the kernel may read or write.
+        let fd = unsafe {
+            perf_event_open_sys::perf_event_open(&mut attr, thread, cpu, -1, abi::PERF_FLAG_FD_CLOEXEC.into())
+        };
+        // SAFETY: the descriptor is new, so nothing else owns it.
+        Errno::result(fd).map(|fd| PerfEvent(unsafe { OwnedFd::from_raw_fd(fd) }))
+    }
+
+    /// Reaches inherited events too, as `disable` does.
+    pub fn enable(&self) -> nix::Result<()> {
+        self.control(abi::ENABLE, 0)
+    }
+
+    pub fn disable(&self) -> nix::Result<()> {
+        self.control(abi::DISABLE, 0)
+    }
+
+    /// Sends this event's output to the rings of `owner`.
+    pub fn share_rings(&self, owner: &PerfEvent) -> nix::Result<()> {
+        self.control(abi::SET_OUTPUT, owner.0.as_raw_fd())
+    }
+
+    /// Publishes what the trace unit has written. Setting the period stops and restarts the event
+    /// in one call on its own CPU, so, unlike disabling and enabling, it loses no instruction.
+    pub fn flush(&self) -> nix::Result<()> {
+        let period: u64 = 1;
+        // SAFETY: this request reads one u64, which outlives the call.
+        Errno::result(unsafe { libc::ioctl(self.0.as_raw_fd(), abi::PERIOD as _, &raw const period) }).map(drop)
+    }
+
+    fn control(&self, request: abi::perf_event_ioctls, argument: libc::c_int) -> nix::Result<()> {
+        // SAFETY: the requests made through here take an integer and touch none of our memory.
+        Errno::result(unsafe { libc::ioctl(self.0.as_raw_fd(), request as _, libc::c_long::from(argument)) }).map(drop)
+    }
+}
+
+impl AsFd for PerfEvent {
+    fn as_fd(&self) -> BorrowedFd<'_> {
+        self.0.as_fd()
+    }
+}
+
+pub fn read_tsc() -> Tsc {
+    // SAFETY: every x86-64 processor has the instruction, and it touches no memory.
+    Tsc(unsafe { std::arch::x86_64::_rdtsc() })
+}
+
+/// Sets the supplementary groups of this thread alone; the C library would set every thread's.
+pub fn set_thread_groups(groups: &[Gid]) -> nix::Result<()> {
+    let groups: Vec<libc::gid_t> = groups.iter().map(|gid| gid.as_raw()).collect();
+    // SAFETY: the kernel reads `groups.len()` ids from the pointer.
+    Errno::result(unsafe { libc::syscall(libc::SYS_setgroups, groups.len(), groups.as_ptr()) }).map(drop)
+}
+
+/// Whether we were started by something like `nohup`.
+pub fn is_hangup_ignored() -> bool {
+    // SAFETY: all zeros is a valid `sigaction`, and a null new action only reads the current one.
+    unsafe {
+        let mut action: libc::sigaction = std::mem::zeroed();
+        libc::sigaction(libc::SIGHUP, std::ptr::null(), &mut action) == 0 && action.sa_sigaction == libc::SIG_IGN
+    }
+}
+
+pub fn ignore_hangup() {
+    // SAFETY: no handler is installed, so no code of ours runs in a signal's context.
+    unsafe { libc::signal(libc::SIGHUP, libc::SIG_IGN) };
+}
+
+/// The state changes of any child or tracee. Real-time signals make nix's `waitpid` fail, so this is the raw status.
+pub fn wait_any(block: bool) -> nix::Result<Option<(Tid, libc::c_int)>> {
+    let (mut status, flags) = (0, libc::__WALL | if block { 0 } else { libc::WNOHANG });
+    // SAFETY: the kernel writes one int to `status`.
+    let tid = Errno::result(unsafe { libc::waitpid(-1, &mut status, flags) })?;
+    Ok((tid != 0).then_some((Tid(tid as u32), status)))
+}
+
+/// How a stopped tracee is to go on.
+#[derive(Clone, Copy, Debug)]
+pub enum Resume {
+    Step,
+    Continue,
+    /// Stay in a job-control stop until a signal ends it.
+    Listen,
+    Detach,
+}
+
+/// Resumes a tracee and delivers `signal`, which may be a real-time one, or zero for none.
+pub fn resume(tid: Tid, how: Resume, signal: libc::c_int) -> nix::Result<()> {
+    let request = match how {
+        Resume::Step => libc::PTRACE_SINGLESTEP,
+        Resume::Continue => libc::PTRACE_CONT,
+        Resume::Listen => libc::PTRACE_LISTEN,
+        Resume::Detach => libc::PTRACE_DETACH,
+    };
+    // SAFETY: these requests take a signal number and touch none of our memory.
+    Errno::result(unsafe { libc::ptrace(request, tid.0, 0_usize, signal as usize) }).map(drop)
+}

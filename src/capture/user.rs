@@ -1,0 +1,48 @@
+//! The user on whose behalf ptscope runs under sudo.
+
+use std::ffi::CString;
+
+use anyhow::{Context, Result};
+use nix::unistd::{Gid, Uid, getgrouplist, setfsgid, setfsuid};
+
+use super::sys::set_thread_groups;
+
+#[derive(Clone, Debug)]
+pub struct User {
+    pub(super) uid: Uid,
+    pub(super) gid: Gid,
+    pub(super) groups: Vec<Gid>,
+    /// `HOME`, `USER` and `LOGNAME`, which sudo has set to root's.
+    pub(super) environment: Vec<(&'static str, std::ffi::OsString)>,
+}
+
+impl User {
+    /// `None` unless we are root by way of another user's sudo.
+    pub fn invoking() -> Option<User> {
+        let id = |name: &str| std::env::var(name).ok()?.parse::<u32>().ok();
+        let uid = Uid::from_raw(id("SUDO_UID").filter(|&uid| uid != 0 && Uid::effective().is_root())?);
+        let account = nix::unistd::User::from_uid(uid).ok().flatten();
+        let gid = id("SUDO_GID").map(Gid::from_raw).or(account.as_ref().map(|account| account.gid));
+        let gid = gid.unwrap_or(Gid::from_raw(uid.as_raw()));
+        let groups =
+            account.as_ref().and_then(|account| getgrouplist(&CString::new(account.name.as_str()).ok()?, gid).ok());
+        let environment = account.map_or_else(Vec::new, |account| {
+            vec![("HOME", account.dir.into()), ("USER", account.name.clone().into()), ("LOGNAME", account.name.into())]
+        });
+        Some(User { uid, gid, groups: groups.unwrap_or_else(|| vec![gid]), environment })
+    }
+
+    /// Runs `work` with the rights over files that `user` has, which threads that it starts keep.
+    pub fn act<T: Send>(user: Option<&User>, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
+        let Some(user) = user else { return work() };
+        let as_user = || {
+            set_thread_groups(&user.groups).with_context(|| format!("cannot act as user {}", user.uid))?;
+            setfsgid(user.gid);
+            setfsuid(user.uid);
+            // The call reports no failure, only the id that was in force.
+            anyhow::ensure!(setfsuid(user.uid) == user.uid, "cannot act as user {}", user.uid);
+            work()
+        };
+        std::thread::scope(|scope| scope.spawn(as_user).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+    }
+}

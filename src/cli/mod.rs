@@ -1,0 +1,105 @@
+//! The command line: one file for each command. Arguments become validated types before work starts.
+
+mod arguments;
+mod export;
+mod live;
+mod record;
+mod report;
+mod script;
+
+use std::io::{self, Write};
+use std::process::ExitCode;
+
+use anyhow::{Result, ensure};
+use clap::{Parser, Subcommand};
+use nix::unistd::{Gid, Uid};
+
+use crate::session::CannotRun;
+use crate::stream::{Gap, Source};
+use crate::view::{source_label, table};
+
+/// Keeps the statuses of `record` and `live` apart from those of the command that they run.
+const TRACING_FAILED: u8 = 125;
+const FAILED: u8 = 1;
+const BAD_USAGE: u8 = 2;
+
+/// Record Intel Processor Trace, and decode it exactly, while it runs or afterwards.
+#[derive(Debug, Parser)]
+#[command(name = "ptscope", version, max_term_width = 100)]
+struct Cli {
+    #[command(subcommand)]
+    command: Command,
+}
+
+#[derive(Debug, Subcommand)]
+enum Command {
+    Record(record::Arguments),
+    Live(live::Arguments),
+    Report(report::Arguments),
+    Script(script::Arguments),
+    Export(export::Arguments),
+}
+
+/// Runs the `ptscope` program.
+pub fn main() -> ExitCode {
+    let is_tracing = std::env::args_os().nth(1).is_some_and(|command| command == "record" || command == "live");
+    let cli = match Cli::try_parse() {
+        Ok(cli) => cli,
+        Err(error) => {
+            let _ = error.print();
+            let failure = if is_tracing { TRACING_FAILED } else { BAD_USAGE };
+            return if error.use_stderr() { failure.into() } else { ExitCode::SUCCESS };
+        }
+    };
+    match run(cli.command) {
+        Ok(status) => status.into(),
+        Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
+        Err(error) => {
+            say(format_args!("{error:#}"));
+            let failure = if is_tracing { TRACING_FAILED } else { FAILED };
+            error.downcast_ref().map_or(failure, CannotRun::exit_code).into()
+        }
+    }
+}
+
+fn run(command: Command) -> Result<u8> {
+    ensure!(
+        Uid::current() == Uid::effective() && Gid::current() == Gid::effective(),
+        "ptscope is not safe to install setuid or setgid; remove the bit and use sudo"
+    );
+    if std::env::var_os("PTSCOPE_DEBUG").is_some() {
+        tracing_subscriber::fmt().with_writer(io::stderr).with_max_level(tracing::Level::DEBUG).init();
+    }
+    match command {
+        Command::Record(arguments) => record::run(arguments),
+        Command::Live(arguments) => live::run(arguments),
+        Command::Report(arguments) => report::run(&arguments).map(|()| 0),
+        Command::Script(arguments) => script::run(&arguments).map(|()| 0),
+        Command::Export(arguments) => export::run(&arguments).map(|()| 0),
+    }
+}
+
+/// A reader such as `head` has had enough, which is no failure.
+fn is_closed_pipe(error: &anyhow::Error) -> bool {
+    error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
+}
+
+/// A message for the user. Unlike `eprintln!`, it does not panic when nobody is there to read it.
+fn say(message: impl std::fmt::Display) {
+    let _ = writeln!(io::stderr(), "ptscope: {message}");
+}
+
+fn stdout() -> io::BufWriter<io::StdoutLock<'static>> {
+    io::BufWriter::with_capacity(1 << 16, io::stdout().lock())
+}
+
+/// For output whose format has no place for them.
+fn tell_caveats(source: Source, gaps: &[Gap]) {
+    if source == Source::Software {
+        say(format_args!("source: {}", source_label(source)));
+    }
+    if !gaps.is_empty() {
+        say("the trace has gaps:");
+        let _ = table::write_gaps(&mut io::stderr(), gaps);
+    }
+}

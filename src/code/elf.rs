@@ -1,0 +1,256 @@
+//! Reads the few parts of an ELF file that decoding needs. Files are read and never mapped,
+//! because their owner could truncate them.
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+
+use gimli::{BaseAddresses, CieOrFde, EhFrame, UnwindSection};
+use object::elf::{self, FileHeader32, FileHeader64};
+use object::read::elf::{FileHeader, ProgramHeader, Rel, Rela, SectionHeader, Sym};
+use object::read::{ReadCache, ReadCacheOps};
+use object::{FileKind, LittleEndian, Pod};
+
+use crate::stream::BuildId;
+use crate::stream::bytes::Fields;
+use crate::units::{FileOffset, ObjectAddress};
+use crate::x86::Mode;
+
+type Elf32 = FileHeader32<LittleEndian>;
+type Elf64 = FileHeader64<LittleEndian>;
+const LE: LittleEndian = LittleEndian;
+
+/// A range of the file and where it is loaded.
+#[derive(Clone, Copy, Debug)]
+pub struct Extent {
+    pub offset: FileOffset,
+    pub address: ObjectAddress,
+    pub size: u64,
+}
+
+impl Extent {
+    pub fn addresses(self) -> Range<ObjectAddress> {
+        self.address..ObjectAddress(self.address.0.saturating_add(self.size))
+    }
+
+    /// `None` if the file is shorter than its headers claim.
+    pub fn read(self, file: &File) -> Option<Vec<u8>> {
+        if self.offset.0.checked_add(self.size)? > file.metadata().ok()?.len() {
+            return None;
+        }
+        let mut bytes = vec![0; self.size as usize];
+        file.read_exact_at(&mut bytes, self.offset.0).ok().map(|()| bytes)
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Section {
+    pub name: Vec<u8>,
+    pub extent: Extent,
+    pub executable: bool,
+    pub entry_size: u64,
+    kind: elf::SectionType,
+    link: usize,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Symbol {
+    /// An offset into the table's names.
+    pub name: u32,
+    pub address: ObjectAddress,
+    pub size: u64,
+    pub global: bool,
+    /// Whether it marks code in this file.
+    pub is_code: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct SymbolTable {
+    pub symbols: Vec<Symbol>,
+    pub names: Vec<u8>,
+}
+
+impl SymbolTable {
+    pub fn name(&self, offset: u32) -> &[u8] {
+        Fields(self.names.get(offset as usize..).unwrap_or_default()).text()
+    }
+}
+
+/// What the loader puts into a slot of the global offset table.
+#[derive(Clone, Copy, Debug)]
+pub struct Relocation {
+    pub slot: u64,
+    /// An index into the dynamic symbols; zero where `addend` is the address of a resolver.
+    pub symbol: usize,
+    pub addend: ObjectAddress,
+}
+
+#[derive(Debug)]
+pub struct Headers {
+    pub mode: Mode,
+    pub build_id: Option<BuildId>,
+    /// The executable segments.
+    pub segments: Vec<Extent>,
+    pub sections: Vec<Section>,
+}
+
+impl Headers {
+    pub fn read(file: &File) -> Option<Headers> {
+        let data = ReadCache::new(Positioned { file, position: 0 });
+        match FileKind::parse(&data).ok()? {
+            FileKind::Elf32 => Headers::parse::<Elf32>(&data, file, Mode::Bits32),
+            FileKind::Elf64 => Headers::parse::<Elf64>(&data, file, Mode::Bits64),
+            _ => None,
+        }
+    }
+
+    fn parse<Elf: FileHeader<Endian = LittleEndian>>(
+        data: &ReadCache<Positioned<'_>>,
+        file: &File,
+        mode: Mode,
+    ) -> Option<Headers> {
+        let extent = |offset: Elf::Word, address: Elf::Word, size: Elf::Word| Extent {
+            offset: FileOffset(offset.into()),
+            address: ObjectAddress(address.into()),
+            size: size.into(),
+        };
+        let header = Elf::parse(data).ok()?;
+        let (mut build_id, mut segments) = (None, Vec::new());
+        for segment in header.program_headers(LE, data).ok()? {
+            if segment.p_type(LE) == elf::PT_LOAD && segment.p_flags(LE).contains(elf::PF_X) {
+                segments.push(extent(segment.p_offset(LE), segment.p_vaddr(LE), segment.p_filesz(LE)));
+            }
+            let Ok(Some(mut notes)) = segment.notes(LE, data) else { continue };
+            while let Ok(Some(note)) = notes.next() {
+                if note.name() == elf::ELF_NOTE_GNU && note.n_type(LE) == elf::NT_GNU_BUILD_ID {
+                    build_id = BuildId::new(note.desc());
+                }
+            }
+        }
+
+        // Code runs without sections, so damage to them costs only names.
+        let table = header.section_headers(LE, data).unwrap_or_default();
+        let extent_of =
+            |section: &Elf::SectionHeader| extent(section.sh_offset(LE), section.sh_addr(LE), section.sh_size(LE));
+        let names = header.shstrndx(LE, data).ok().and_then(|index| extent_of(table.get(index as usize)?).read(file));
+        let names = SymbolTable { symbols: Vec::new(), names: names.unwrap_or_default() };
+        let section = |section: &Elf::SectionHeader| Section {
+            name: names.name(section.sh_name(LE)).iter().copied().take(256).collect(),
+            extent: extent_of(section),
+            executable: section.sh_flags(LE).contains(elf::SHF_EXECINSTR),
+            entry_size: section.sh_entsize(LE).into(),
+            kind: section.sh_type(LE),
+            link: section.sh_link(LE) as usize,
+        };
+        Some(Headers { mode, build_id, segments, sections: table.iter().map(section).collect() })
+    }
+
+    pub fn section(&self, name: &str) -> Option<&Section> {
+        self.sections.iter().find(|section| section.name == name.as_bytes())
+    }
+
+    /// The full symbol table if `dynamic` is false; empty if the file has none.
+    pub fn symbols(&self, file: &File, dynamic: bool) -> SymbolTable {
+        let kind = if dynamic { elf::SHT_DYNSYM } else { elf::SHT_SYMTAB };
+        let read = || {
+            let section = self.sections.iter().find(|section| section.kind == kind)?;
+            let (entries, names) = (section.extent.read(file)?, self.sections.get(section.link)?.extent.read(file)?);
+            let symbols = match self.mode {
+                Mode::Bits64 => self.parse_symbols::<Elf64>(&entries),
+                _ => self.parse_symbols::<Elf32>(&entries),
+            };
+            Some(SymbolTable { symbols, names })
+        };
+        read().unwrap_or_default()
+    }
+
+    fn parse_symbols<Elf: FileHeader<Endian = LittleEndian>>(&self, bytes: &[u8]) -> Vec<Symbol> {
+        let symbol = |symbol: &Elf::Sym| {
+            let section = self.sections.get(usize::from(symbol.st_shndx(LE).0));
+            Symbol {
+                name: symbol.st_name(LE),
+                address: ObjectAddress(symbol.st_value(LE).into()),
+                size: symbol.st_size(LE).into(),
+                global: symbol.st_bind() == elf::STB_GLOBAL,
+                is_code: matches!(symbol.st_type(), elf::STT_FUNC | elf::STT_GNU_IFUNC | elf::STT_NOTYPE)
+                    && symbol.st_name(LE) != 0
+                    && section.is_some_and(|section| section.executable),
+            }
+        };
+        entries(bytes).iter().map(symbol).collect()
+    }
+
+    /// The relocations of the section called `name`.
+    pub fn relocations(&self, file: &File, name: &str) -> Vec<Relocation> {
+        let Some(section) = self.section(name) else { return Vec::new() };
+        let bytes = section.extent.read(file).unwrap_or_default();
+        let relocation = |slot: u64, symbol: u32, addend: i64| Relocation {
+            slot,
+            symbol: symbol as usize,
+            addend: ObjectAddress(addend as u64),
+        };
+        match self.mode {
+            Mode::Bits64 => entries::<<Elf64 as FileHeader>::Rela>(&bytes)
+                .iter()
+                .map(|rela| {
+                    relocation(Rela::r_offset(rela, LE), Rela::r_sym(rela, LE, false), Rela::r_addend(rela, LE))
+                })
+                .collect(),
+            _ => entries::<<Elf32 as FileHeader>::Rel>(&bytes)
+                .iter()
+                .map(|rel| relocation(Rel::r_offset(rel, LE).into(), Rel::r_sym(rel, LE), 0))
+                .collect(),
+        }
+    }
+
+    /// The functions that `.eh_frame` describes, which stripping leaves in place.
+    pub fn unwind_ranges(&self, file: &File) -> Vec<Range<ObjectAddress>> {
+        let Some(section) = self.section(".eh_frame") else { return Vec::new() };
+        let bytes = section.extent.read(file).unwrap_or_default();
+        let mut frames = EhFrame::new(&bytes, gimli::LittleEndian);
+        frames.set_address_size(self.mode.bits() as u8 / 8);
+        let bases = BaseAddresses::default().set_eh_frame(section.extent.address.0);
+        let (mut entries, mut ranges) = (frames.entries(&bases), Vec::new());
+        while let Ok(Some(entry)) = entries.next() {
+            if let CieOrFde::Fde(partial) = entry
+                && let Ok(fde) = partial.parse(EhFrame::cie_from_offset)
+            {
+                ranges.push(ObjectAddress(fde.initial_address())..ObjectAddress(fde.end_address()));
+            }
+        }
+        ranges
+    }
+}
+
+fn entries<T: Pod>(bytes: &[u8]) -> &[T] {
+    object::slice_from_bytes(bytes, bytes.len() / size_of::<T>()).map_or(&[], |(entries, _)| entries)
+}
+
+/// A cursor of our own, since threads share the file's.
+struct Positioned<'a> {
+    file: &'a File,
+    position: u64,
+}
+
+impl ReadCacheOps for Positioned<'_> {
+    fn len(&mut self) -> Result<u64, ()> {
+        self.file.metadata().map(|metadata| metadata.len()).map_err(drop)
+    }
+
+    fn seek(&mut self, position: u64) -> Result<u64, ()> {
+        self.position = position;
+        Ok(position)
+    }
+
+    fn read(&mut self, buffer: &mut [u8]) -> Result<usize, ()> {
+        let length = self.file.read_at(buffer, self.position).map_err(drop)?;
+        self.position += length as u64;
+        Ok(length)
+    }
+
+    fn read_exact(&mut self, buffer: &mut [u8]) -> Result<(), ()> {
+        self.file.read_exact_at(buffer, self.position).map_err(drop)?;
+        self.position += buffer.len() as u64;
+        Ok(())
+    }
+}

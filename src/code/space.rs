@@ -1,0 +1,157 @@
+//! The executable mappings of a process.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::image::{Library, Object, ObjectId};
+use crate::stream::{Identity, Map};
+use crate::units::{Address, FileOffset};
+
+/// Stays the same for as long as every address that had a meaning keeps it.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct SpaceId(pub u32);
+
+impl SpaceId {
+    /// Leaves two bits for the users of ids.
+    pub const MAX: u32 = (1 << 30) - 1;
+}
+
+/// An object as one process has loaded it. Processes that load it once share the placement,
+/// whatever the address, and with it everything that has been worked out about its code.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Placement {
+    object: ObjectId,
+    /// Tells apart several loads in one process.
+    instance: u32,
+}
+
+#[derive(Clone, Debug)]
+pub struct Mapping {
+    start: Address,
+    end: Address,
+    /// Where the file's first byte would be.
+    base: Address,
+    pub path: Arc<Path>,
+    /// `None` where the bytes are not to be had.
+    pub code: Option<(Arc<Object>, Placement)>,
+}
+
+impl Mapping {
+    pub fn offset_of(&self, address: Address) -> FileOffset {
+        FileOffset(address.0.wrapping_sub(self.base.0))
+    }
+
+    fn placement(&self) -> Option<Placement> {
+        self.code.as_ref().map(|&(_, placement)| placement)
+    }
+}
+
+#[derive(Clone, Debug, Default)]
+pub struct AddressSpace {
+    pub id: SpaceId,
+    /// Ascending and disjoint.
+    mappings: Vec<Mapping>,
+}
+
+impl AddressSpace {
+    pub fn mapping(&self, address: Address) -> Option<&Mapping> {
+        let index = self.mappings.partition_point(|mapping| mapping.end <= address);
+        self.mappings.get(index).filter(|mapping| mapping.start <= address)
+    }
+
+    /// Where the first byte of a placed object's file would be.
+    pub fn base(&self, placement: Placement) -> Option<Address> {
+        self.mappings.iter().find(|mapping| mapping.placement() == Some(placement)).map(|mapping| mapping.base)
+    }
+
+    /// What `map` would add to this space.
+    pub fn resolve(&self, map: &Map, library: &Library) -> Mapping {
+        let base = Address(map.start.0.wrapping_sub(map.offset.0));
+        let object = match map.identity {
+            Identity::Build(id) => library.get(id),
+            Identity::Inode { .. } => None,
+        };
+        let code = object.map(|object| {
+            let mut placements = (0..).map(|instance| Placement { object: object.id, instance });
+            let free = placements.find(|&placement| self.base(placement).is_none_or(|taken| taken == base));
+            (object, free.expect("there are fewer mappings than instances"))
+        });
+        let end = Address(map.start.0.saturating_add(map.length));
+        Mapping { start: map.start, end, base, path: map.path.as_path().into(), code }
+    }
+
+    fn overlapped(&self, new: &Mapping) -> std::ops::Range<usize> {
+        let first = self.mappings.partition_point(|old| old.end <= new.start);
+        first..first + self.mappings[first..].partition_point(|old| old.start < new.end)
+    }
+
+    /// Whether `new` puts something else where code could have run.
+    pub fn is_changed_by(&self, new: &Mapping) -> bool {
+        let differs =
+            |old: &Mapping| old.placement() != new.placement() || (old.code.is_some() && old.base != new.base);
+        self.mappings[self.overlapped(new)].iter().any(differs)
+    }
+
+    pub fn insert(&mut self, new: Mapping) {
+        if new.start == new.end {
+            return;
+        }
+        let range = self.overlapped(&new);
+        let old = &self.mappings[range.clone()];
+        let before =
+            old.first().filter(|old| old.start < new.start).map(|old| Mapping { end: new.start, ..old.clone() });
+        let after = old.last().filter(|old| old.end > new.end).map(|old| Mapping { start: new.end, ..old.clone() });
+        self.mappings.splice(range, before.into_iter().chain([new]).chain(after));
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::stream::{BuildId, Code};
+    use crate::units::Thread;
+
+    fn map(space: &mut AddressSpace, library: &mut Library, name: &str, start: u64, length: u64) -> bool {
+        let id = BuildId::new(name.as_bytes()).unwrap();
+        library.add(Code { id, path: name.into(), file: None });
+        let map = Map {
+            thread: Thread::UNKNOWN,
+            start: Address(start),
+            length,
+            offset: FileOffset(0),
+            identity: Identity::Build(id),
+            protection: 0,
+            flags: 0,
+            path: name.into(),
+        };
+        let mapping = space.resolve(&map, library);
+        let changed = space.is_changed_by(&mapping);
+        space.insert(mapping);
+        changed
+    }
+
+    #[test]
+    fn a_later_mapping_replaces_only_what_it_overlaps() {
+        let (mut space, mut library) = Default::default();
+        assert!(!map(&mut space, &mut library, "a", 0x1000, 0x3000));
+        assert!(!map(&mut space, &mut library, "a", 0x1000, 0x3000));
+        assert!(map(&mut space, &mut library, "b", 0x2000, 0x1000));
+        let at = |address| {
+            space.mapping(Address(address)).map(|m| (m.path.to_str().unwrap(), m.offset_of(Address(address)).0))
+        };
+        assert_eq!(
+            [at(0xfff), at(0x1fff), at(0x2000), at(0x3000), at(0x4000)],
+            [None, Some(("a", 0xfff)), Some(("b", 0)), Some(("a", 0x2000)), None]
+        );
+    }
+
+    #[test]
+    fn an_object_loaded_twice_has_two_placements() {
+        let (mut space, mut library) = Default::default();
+        map(&mut space, &mut library, "a", 0x1000, 0x1000);
+        map(&mut space, &mut library, "a", 0x8000, 0x1000);
+        for start in [Address(0x1000), Address(0x8000)] {
+            assert_eq!(space.base(space.mapping(start).unwrap().placement().unwrap()), Some(start));
+        }
+    }
+}

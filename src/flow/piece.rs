@@ -1,0 +1,50 @@
+//! A stretch of one ring's trace, with all that is needed to decode it on its own.
+
+use std::sync::Arc;
+
+use crate::code::AddressSpace;
+use crate::pt::clock::Clock;
+use crate::units::{Cpu, Thread, Tsc};
+
+/// A span of time in which one thread had the ring to itself and its code stood still.
+#[derive(Clone, Debug)]
+pub struct Slice {
+    pub thread: Thread,
+    pub space: Arc<AddressSpace>,
+    pub start: Tsc,
+    pub end: Tsc,
+    /// Whether the thread is one of those that decode, which must not chase their own trace.
+    pub is_ours: bool,
+}
+
+#[derive(Clone, Debug)]
+pub struct Piece {
+    /// `None` for a ring that follows one thread.
+    pub cpu: Option<Cpu>,
+    /// They start at a packet, as a rule a PSB. They end where tracing stopped or after the next piece's PSB+.
+    pub bytes: Vec<u8>,
+    /// How many of them an earlier piece has covered. They are decoded again only to restore the
+    /// decoder's state, so that no piece has to wait for another.
+    pub replay: usize,
+    pub clock: Clock,
+    /// Whether timestamps are too far apart to tell by them alone which thread runs.
+    pub coarse_time: bool,
+    /// In order of time, and never empty. The last slice has no end.
+    pub timeline: Arc<[Slice]>,
+    /// When the buffer filled, if these are the first bytes after that.
+    pub full_since: Option<Tsc>,
+}
+
+impl Piece {
+    /// The slice to which trace stamped `time` belongs. Stamps lag, so the time between two
+    /// slices goes to the later one.
+    pub fn slice_at(&self, time: Tsc) -> usize {
+        self.timeline.partition_point(|slice| slice.end <= time).min(self.timeline.len() - 1)
+    }
+
+    /// The slices that overlap a span of time.
+    pub fn slices_during(&self, start: Tsc, end: Tsc) -> &[Slice] {
+        let later = &self.timeline[self.slice_at(start)..];
+        &later[..later.partition_point(|slice| slice.start <= end)]
+    }
+}

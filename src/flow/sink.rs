@@ -1,0 +1,128 @@
+//! What a decoder reports.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use super::piece::Slice;
+use crate::code::{FunctionId, Place};
+use crate::units::{Address, Cpu, FileOffset, Thread, Tsc};
+use crate::x86::{Class, Mode};
+
+/// How the flow came to the start of a run.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Arrival {
+    /// Tracing or decoding took the thread up here.
+    Resume,
+    /// By a return that the calls of the previous run do not account for.
+    Return,
+    /// By an indirect jump into the middle of another function.
+    Jump { same_object: bool },
+}
+
+/// The start of a run: one thread's flow for as long as calls and returns nest in plain sight.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Opening {
+    pub thread: Thread,
+    pub time: Tsc,
+    /// Sorts the run after the side-band records that precede it, which its lagging `time` may not.
+    pub order: Tsc,
+    pub how: Arrival,
+    pub at: Place,
+}
+
+/// Why the flow could not be followed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Loss {
+    /// Nothing is known to be mapped in this page.
+    Unmapped(Address),
+    NoBytes(Arc<Path>),
+    WrongBuild(Arc<Path>),
+    Mismatch(Arc<Path>),
+    UnknownInstruction(Arc<Path>, FileOffset),
+    /// The thread is one of the decoder's own.
+    Ours,
+    Overflow,
+    Corrupt,
+    BufferFull,
+}
+
+impl Loss {
+    /// Whether it can hide a switch to another thread.
+    pub fn spans_threads(&self) -> bool {
+        matches!(self, Loss::Overflow | Loss::Corrupt | Loss::BufferFull)
+    }
+}
+
+/// A span of time in which the flow was not followed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Outage {
+    pub loss: Loss,
+    pub cpu: Option<Cpu>,
+    pub start: Tsc,
+    pub end: Tsc,
+    /// False if it only continues one that has been reported.
+    pub is_new: bool,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum BranchKind {
+    Instruction(Class),
+    Interrupt,
+    /// Tracing came on.
+    Begin,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Site {
+    pub address: Address,
+    pub place: Option<Place>,
+}
+
+/// A transfer of control. An end that lies outside the traced code is `None`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Branch {
+    pub kind: BranchKind,
+    pub cpu: Option<Cpu>,
+    pub thread: Thread,
+    pub time: Tsc,
+    pub from: Option<Site>,
+    pub to: Option<Site>,
+}
+
+/// Receives the flow as runs. Within a run, each `back` undoes one `call`.
+pub trait Sink {
+    /// Whether `execute` and `branch` are wanted. Only the walker gives them.
+    const LISTS: bool = false;
+
+    fn open(&mut self, _opening: Opening) {}
+
+    /// The current function ran more instructions, and the clock has reached `now`.
+    fn retire(&mut self, _instructions: u64, _now: Tsc) {}
+
+    /// Tracing was off until `now`, and the run goes on.
+    fn resume(&mut self, _now: Tsc) {}
+
+    fn call(&mut self, _callee: FunctionId) {}
+
+    /// The flow passed to another function without a call instruction.
+    fn tail(&mut self, _to: FunctionId, _enters: bool) {}
+
+    fn back(&mut self, _to: FunctionId) {}
+
+    /// The run ends. `at` is where the thread should go on, and `returns` are the return addresses
+    /// of the calls still open, outermost first.
+    fn close(&mut self, _at: Option<Place>, _returns: impl Iterator<Item = Place>) {}
+
+    /// Comes between runs. `affected` are the slices whose flow was lost.
+    fn lose(&mut self, _outage: Outage, _affected: &[Slice]) {}
+
+    /// The instructions in `bytes` ran.
+    fn execute(&mut self, _thread: Thread, _address: Address, _bytes: &[u8], _mode: Mode) {}
+
+    fn branch(&mut self, _branch: Branch) {}
+}
+
+/// Takes the part of a piece that has been reported before.
+pub(super) struct Discard;
+
+impl Sink for Discard {}

@@ -1,0 +1,60 @@
+//! Facts about this machine, read from `/proc` and `/sys` under a root that tests can replace.
+
+mod cpu;
+mod pmu;
+
+use std::path::{Path, PathBuf};
+
+pub use pmu::Pmu;
+
+use crate::units::Cpu;
+
+#[derive(Clone, Debug)]
+pub struct Host {
+    root: PathBuf,
+}
+
+impl Host {
+    pub fn this_machine() -> Host {
+        Host { root: "/".into() }
+    }
+
+    fn path(&self, path: impl AsRef<Path>) -> PathBuf {
+        self.root.join(path)
+    }
+
+    /// The text of a file, without its final newline.
+    fn read(&self, path: impl AsRef<Path>) -> Option<String> {
+        Some(String::from_utf8_lossy(&std::fs::read(self.path(path)).ok()?).trim_end().to_owned())
+    }
+
+    pub fn online_cpus(&self) -> Option<Vec<Cpu>> {
+        parse_cpu_list(&self.read("sys/devices/system/cpu/online")?)
+    }
+}
+
+/// Reads the kernel's notation for sets of CPUs: `0-3,8`.
+pub fn parse_cpu_list(text: &str) -> Option<Vec<Cpu>> {
+    const MAX_CPU: u64 = 1 << 16;
+    let mut cpus = std::collections::BTreeSet::new();
+    for item in text.split(',') {
+        let (first, last) = item.split_once('-').unwrap_or((item, item));
+        let [first, last] = [first, last].map(|number| crate::units::parse_number(number.trim()));
+        let range = Some(first?..=last?).filter(|range| !range.is_empty() && *range.end() < MAX_CPU)?;
+        cpus.extend(range.map(|cpu| Cpu(cpu as u32)));
+    }
+    Some(cpus.into_iter().collect())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn cpu_lists_hold_numbers_and_ranges() {
+        assert_eq!(parse_cpu_list("8,0-2,1"), Some([0, 1, 2, 8].map(Cpu).to_vec()));
+        for bad in ["", "2-1", "1-", "one", "0-99999999"] {
+            assert_eq!(parse_cpu_list(bad), None, "{bad}");
+        }
+    }
+}

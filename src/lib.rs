@@ -1,0 +1,29 @@
+//! Reads Intel Processor Trace recordings, exactly.
+//!
+//! Open a [`Recording`], then [`profile`](Recording::profile) it or [`walk`](Recording::walk)
+//! through its instructions. Recording itself is done by the `ptscope` program.
+
+#[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
+compile_error!("ptscope runs on x86-64 Linux only");
+
+mod capture;
+mod cli;
+mod code;
+mod flow;
+mod host;
+mod pipeline;
+mod profile;
+mod pt;
+mod recording;
+mod session;
+mod stream;
+mod units;
+mod view;
+mod x86;
+
+#[doc(hidden)]
+pub use cli::main;
+pub use profile::{FunctionTotals, Report, Space, ThreadTotals, Totals};
+pub use session::{Error, Recording};
+pub use stream::{Cause, Gap, Holder, Source};
+pub use units::{Address, Cpu, Nanos, ObjectAddress, Pid, Thread, Tid};

@@ -1,0 +1,232 @@
+//! One ring on its way to the decoders: who ran on it when, and its bytes, cut into pieces.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+use std::rc::Rc;
+use std::sync::Arc;
+
+use super::processes::Epoch;
+use super::sequence::{Job, Unit};
+use crate::flow::{Piece, Slice};
+use crate::profile::Notice;
+use crate::pt::clock::{Clock, whole_tsc};
+use crate::pt::config::Term;
+use crate::pt::sync::PsbPlus;
+use crate::stream::{Aux, Cause, Chunk, Gap, Ring, Setup, Switches};
+use crate::units::{Nanos, Pid, Thread, TraceOffset, Tsc};
+
+/// Larger pieces mean less merging; smaller ones keep a worker's contexts in its cache.
+const PIECE_SIZE: usize = 512 << 10;
+/// No processor goes this long without a PSB.
+const MAX_PIECE_SIZE: usize = 8 << 20;
+/// Bounds the history of a ring on which threads run but no trace appears.
+const MAX_STAYS: usize = 1 << 18;
+
+/// A span of time in which one thread ran with one set of mappings.
+#[derive(Debug)]
+struct Stay {
+    thread: Thread,
+    epoch: Epoch,
+    start: Nanos,
+    end: Nanos,
+}
+
+#[derive(Debug)]
+pub struct Lane<'a> {
+    setup: &'a Setup,
+    ring: Ring,
+    /// The process whose trace is not to be decoded.
+    ours: Option<Pid>,
+    stays: VecDeque<Stay>,
+    /// AUX records whose bytes have yet to come.
+    announced: VecDeque<(Aux, Nanos)>,
+    received: TraceOffset,
+    /// Up to when the received bytes reach; `None` while nothing shows that the ring is traced.
+    published: Option<Nanos>,
+    reference: Tsc,
+    /// From the start of the next piece on.
+    bytes: Vec<u8>,
+    /// How many of `bytes` have been handed out, and up to when they reach.
+    replay: usize,
+    handed_out_until: Tsc,
+    full_since: Option<Nanos>,
+}
+
+impl<'a> Lane<'a> {
+    pub fn new(setup: &'a Setup, ring: Ring, ours: Option<Pid>) -> Lane<'a> {
+        Lane {
+            setup,
+            ring,
+            ours,
+            stays: VecDeque::new(),
+            announced: VecDeque::new(),
+            received: TraceOffset(0),
+            published: None,
+            reference: Tsc(0),
+            bytes: Vec::new(),
+            replay: 0,
+            handed_out_until: Tsc(0),
+            full_since: None,
+        }
+    }
+
+    pub fn running(&self) -> Option<Thread> {
+        self.stays.back().filter(|stay| stay.end == Nanos::NEVER).map(|stay| stay.thread)
+    }
+
+    /// Ends the current stay, if there is one, and begins another.
+    pub fn enter(&mut self, thread: Thread, epoch: &Epoch, time: Nanos) {
+        self.leave(time);
+        if self.stays.len() == MAX_STAYS {
+            self.stays.pop_front();
+        }
+        let start = self.stays.back().map_or(time, |before| before.end.max(time));
+        self.stays.push_back(Stay { thread, epoch: Rc::clone(epoch), start, end: Nanos::NEVER });
+    }
+
+    pub fn leave(&mut self, time: Nanos) {
+        if let Some(stay) = self.stays.back_mut().filter(|stay| stay.end == Nanos::NEVER) {
+            stay.end = time.max(stay.start);
+        }
+    }
+
+    pub fn start_tracing(&mut self, time: Nanos) {
+        if self.published.is_none() {
+            (self.published, self.handed_out_until) = (Some(time), self.tsc(time));
+        }
+    }
+
+    pub fn announce(&mut self, aux: Aux, time: Nanos) {
+        self.announced.push_back((aux, time));
+    }
+
+    /// Takes in `chunk`, whose side-band records must all have been applied.
+    pub fn receive(&mut self, chunk: &Chunk, out: &mut Vec<Unit>) {
+        self.reference = chunk.reference;
+        self.received = chunk.offset;
+        self.published.get_or_insert_default();
+        let mut end = chunk.offset.0.saturating_add(chunk.bytes.len() as u64);
+        // A file pads each chunk to eight bytes, and only an AUX record tells padding from PAD.
+        if let Some(last) = self.announced.iter().map(|(aux, _)| aux.end().0).take_while(|&last| last <= end).last()
+            && last > chunk.offset.0
+            && end - last < 8
+        {
+            end = last;
+        }
+        while self.received.0 < end {
+            self.acknowledge(out);
+            let until = self.announced.front().map_or(end, |(aux, _)| aux.end().0.min(end));
+            self.bytes
+                .extend(&chunk.bytes[(self.received.0 - chunk.offset.0) as usize..(until - chunk.offset.0) as usize]);
+            self.received = TraceOffset(until);
+        }
+        self.acknowledge(out);
+        if self.bytes.len() > self.replay + 2 * PIECE_SIZE {
+            self.hand_out(false, out);
+        }
+    }
+
+    /// Takes note of the AUX records whose bytes have all come.
+    fn acknowledge(&mut self, out: &mut Vec<Unit>) {
+        while let Some(&(aux, time)) = self.announced.front().filter(|(aux, _)| aux.end() <= self.received) {
+            self.announced.pop_front();
+            self.published = self.published.max(Some(time));
+            if aux.has(Aux::TRUNCATED) {
+                self.hand_out(true, out);
+                self.full_since = self.full_since.filter(|_| self.bytes.is_empty()).or(Some(time));
+                (self.bytes, self.replay) = (Vec::new(), 0);
+            }
+        }
+    }
+
+    /// Hands out everything received. Returns the time before which nothing more will happen on this ring.
+    pub fn settle(&mut self, out: &mut Vec<Unit>) -> Nanos {
+        self.acknowledge(out);
+        self.hand_out(true, out);
+        // The kernel publishes a thread's own ring when it stops running.
+        let is_idle = self.setup.switches == Switches::PerTask && self.running().is_none() && self.announced.is_empty();
+        let Some(published) = self.published.filter(|_| !is_idle) else { return Nanos::NEVER };
+        let unpublished = self.stays.get(self.stays.partition_point(|stay| stay.end <= published));
+        unpublished.map_or(Nanos::NEVER, |stay| stay.start.max(published))
+    }
+
+    /// The stream has ended, at `end`.
+    pub fn finish(&mut self, end: Nanos, out: &mut Vec<Unit>) {
+        self.settle(out);
+        if let Some(start) = self.full_since.filter(|_| self.bytes.is_empty()) {
+            let gap = Gap::buffer_full().on(self.ring.cpu()).during(Some(start), Some(end));
+            out.push(Unit::Notice(self.tsc(start), Notice::Gap(gap)));
+        }
+    }
+
+    /// Cuts the bytes at PSBs. What follows the last cut goes out too if `with_tail`, and is kept to be replayed.
+    fn hand_out(&mut self, with_tail: bool, out: &mut Vec<Unit>) {
+        if self.bytes.len() == self.replay {
+            return;
+        }
+        let (timeline, mut kept) = (self.timeline(), None::<PsbPlus>);
+        let start_of = |kept: Option<PsbPlus>| kept.map_or(0, |psb| psb.start);
+        while let Some(psb) = PsbPlus::first(&self.bytes, start_of(kept) + self.replay + PIECE_SIZE) {
+            let until = psb.tsc.map_or(self.handed_out_until, |tsc| whole_tsc(tsc, self.reference));
+            out.push(self.piece(start_of(kept)..psb.end, psb.start, until, &timeline));
+            (kept, self.replay, self.full_since) = (Some(psb), 0, None);
+        }
+        if with_tail {
+            let (start, end) = (start_of(kept), self.bytes.len());
+            out.push(self.piece(start..end, end, self.tsc(self.published.unwrap_or_default()), &timeline));
+            if let Some(psb) = PsbPlus::last(&self.bytes).filter(|psb| psb.start > start) {
+                (kept, self.full_since) = (Some(psb), None);
+            }
+            self.replay = end - start_of(kept);
+        }
+        self.bytes.drain(..start_of(kept));
+        if self.replay > MAX_PIECE_SIZE {
+            (self.bytes, self.replay) = (Vec::new(), 0);
+        }
+        let needed_from = kept.and_then(|psb| self.setup.clock()?.nanos(whole_tsc(psb.tsc?, self.reference)));
+        let outdated = self.stays.partition_point(|stay| Some(stay.end) < needed_from.min(self.published));
+        self.stays.drain(..outdated);
+    }
+
+    /// The piece in `range`, whose own bytes end at `own_end` and at the time `until`.
+    fn piece(&mut self, range: Range<usize>, own_end: usize, until: Tsc, timeline: &Arc<[Slice]>) -> Unit {
+        let span = std::mem::replace(&mut self.handed_out_until, until)..until;
+        if range.len() > MAX_PIECE_SIZE {
+            let gap = Gap::new(Cause::Corrupt, "megabytes of the trace hold no PSB to decode from", "record again");
+            return Unit::Notice(span.start, Notice::Gap(gap.on(self.ring.cpu())));
+        }
+        let config = self.setup.config;
+        let piece = Piece {
+            cpu: self.ring.cpu(),
+            bytes: self.bytes[range.clone()].to_vec(),
+            replay: self.replay,
+            clock: Clock::new(self.setup.rates, config.get(Term::MTC_PERIOD) as u32, self.reference),
+            coarse_time: !config.has(Term::MTC) || self.setup.clock().is_none(),
+            timeline: Arc::clone(timeline),
+            full_since: self.full_since.map(|time| self.tsc(time)),
+        };
+        Unit::Piece(Job { ring: self.ring, piece, new_bytes: (own_end - range.start - self.replay) as u64, span })
+    }
+
+    fn timeline(&self) -> Arc<[Slice]> {
+        let slice = |stay: &Stay| Slice {
+            thread: stay.thread,
+            space: Arc::clone(&stay.epoch.borrow()),
+            start: self.tsc(stay.start),
+            end: self.setup.clock().map_or(Tsc::NEVER, |clock| clock.tsc(stay.end)),
+            is_ours: Some(stay.thread.pid) == self.ours,
+        };
+        let nobody = self.running().is_none().then(|| Slice {
+            thread: Thread::UNKNOWN,
+            space: Arc::default(),
+            start: self.tsc(self.stays.back().map_or(Nanos(0), |stay| stay.end)),
+            end: Tsc::NEVER,
+            is_ours: false,
+        });
+        self.stays.iter().map(slice).chain(nobody).collect()
+    }
+
+    fn tsc(&self, time: Nanos) -> Tsc {
+        self.setup.tsc(time)
+    }
+}

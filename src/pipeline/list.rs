@@ -1,0 +1,86 @@
+//! Walks all rings on one thread, taking turns by time, for a listener that wants every branch.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use super::Pace;
+use super::sequence::{self, Unit};
+use crate::flow::{Blocks, Piece, Walk};
+use crate::profile::{Listener, Notice};
+use crate::pt::scan::Engine;
+use crate::stream::{Record, Ring, Setup};
+use crate::units::Tsc;
+
+/// How many bytes of trace may wait for a ring that lags, before they are listed out of turn.
+const MAX_WAITING: usize = 256 << 20;
+
+pub fn list(setup: &Setup, records: impl Iterator<Item = Record>, listener: &mut impl Listener) {
+    let mut lister = Lister::default();
+    sequence::run(setup, records, Pace::File, |unit| {
+        match unit {
+            Unit::Piece(job) => {
+                lister.waiting_bytes += job.piece.bytes.len();
+                lister.rings.entry(job.ring).or_default().pieces.push_back(job.piece);
+            }
+            Unit::Notice(_, notice @ Notice::Object(_)) => listener.notice(notice),
+            Unit::Notice(time, notice) => {
+                lister.notices.insert(lister.notices.partition_point(|&(other, _)| other <= time), (time, notice));
+            }
+            Unit::Settled(_) if lister.waiting_bytes > MAX_WAITING => lister.advance(Tsc::NEVER, listener),
+            Unit::Settled(time) => lister.advance(time, listener),
+        }
+        listener.wants_more()
+    });
+}
+
+#[derive(Default)]
+struct Queue {
+    walk: Option<Walk>,
+    pieces: VecDeque<Piece>,
+}
+
+#[derive(Default)]
+struct Lister {
+    blocks: Blocks,
+    rings: BTreeMap<Ring, Queue>,
+    notices: VecDeque<(Tsc, Notice)>,
+    waiting_bytes: usize,
+}
+
+impl Lister {
+    fn advance(&mut self, limit: Tsc, listener: &mut impl Listener) {
+        while listener.wants_more() {
+            self.open_walks();
+            let turns =
+                self.rings.values_mut().filter_map(|queue| Some((queue.walk.as_ref()?.next_time(), &mut queue.walk)));
+            let mut turns: Vec<_> = turns.collect();
+            turns.sort_by_key(|&(time, _)| time);
+            let now = turns.first().map_or(limit, |&(time, _)| time.min(limit));
+            while let Some((_, notice)) = self.notices.pop_front_if(|(time, _)| *time <= now) {
+                listener.notice(notice);
+            }
+
+            let until = turns.get(1).map_or(limit, |&(time, _)| time.min(limit));
+            let notice_due = self.notices.front().map(|&(time, _)| time);
+            let Some((_, turn)) = turns.into_iter().next().filter(|&(time, _)| time <= limit) else { return };
+            let has_turn =
+                |walk: &&mut Walk| walk.next_time() <= until && notice_due.is_none_or(|due| walk.next_time() < due);
+            while let Some(walk) = turn.as_mut().filter(has_turn) {
+                if !walk.step(&mut self.blocks, listener) {
+                    *turn = None;
+                }
+            }
+        }
+    }
+
+    fn open_walks(&mut self) {
+        self.rings.retain(|_, queue| {
+            if queue.walk.is_none()
+                && let Some(piece) = queue.pieces.pop_front()
+            {
+                self.waiting_bytes -= piece.bytes.len();
+                queue.walk.insert(Walk::new(piece, Engine::best())).replay(&mut self.blocks);
+            }
+            queue.walk.is_some()
+        });
+    }
+}

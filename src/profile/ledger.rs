@@ -1,0 +1,117 @@
+//! The ledger of gaps: words for each loss, and one entry for gaps that repeat.
+
+use rustc_hash::FxHashMap;
+
+use crate::flow::{Loss, Outage, Slice};
+use crate::pt::clock::Conversion;
+use crate::stream::{Cause, Gap, Map, printable_path};
+use crate::units::{Cpu, Nanos, Pid};
+
+/// Past this many entries, further gaps are told apart only by their cause.
+const MAX_ENTRIES: usize = 1000;
+
+/// Puts an outage of the flow into words.
+pub fn describe(outage: &Outage, affected: &[Slice], conversion: Option<Conversion>) -> Gap {
+    const SUPPLY: &str = "put the build that ran into a build-id cache and name that with --buildid-dir";
+    let gap = match &outage.loss {
+        Loss::Unmapped(page) => Gap::new(
+            Cause::MissingCode,
+            format!("code ran in the page at {page}, where the recording has no mapping"),
+            "record user code only, and check for lost side-band records",
+        ),
+        Loss::NoBytes(path) if path.as_os_str() == Map::ANONYMOUS => Gap::new(
+            Cause::MissingCode,
+            "code ran in anonymous memory (//anon), as a JIT compiler's does, and no file holds its bytes",
+            "switch the JIT compiler off; only code that is mapped from a file can be followed",
+        ),
+        Loss::NoBytes(path) => Gap::new(
+            Cause::MissingCode,
+            format!("the code of {} was not found; supply it with --buildid-dir", printable_path(path)),
+            SUPPLY,
+        ),
+        Loss::WrongBuild(path) => Gap::new(
+            Cause::CodeMismatch,
+            format!("{} has another build-id than the file that ran", printable_path(path)),
+            SUPPLY,
+        ),
+        Loss::Mismatch(path) => Gap::new(
+            Cause::CodeMismatch,
+            format!("the code of {} contradicts the trace", printable_path(path)),
+            "record again without breakpoints, probes or anything else that changes code in memory",
+        ),
+        Loss::UnknownInstruction(path, offset) => Gap::new(
+            Cause::UnknownInstruction,
+            format!("the bytes at offset {offset} of {} are no instruction that ptscope knows", printable_path(path)),
+            "if the file is the one that ran, report those bytes as a bug in ptscope",
+        ),
+        Loss::Ours => Gap::new(
+            Cause::Skipped,
+            "ptscope's own threads are not decoded, since that would make ever more trace",
+            "record with -o and run `ptscope report` to see them",
+        ),
+        Loss::Overflow => Gap::new(
+            Cause::Overflow,
+            "the processor made packets faster than it could store them",
+            "ask for fewer packets: leave out `cyc` and `noretcomp`, or raise `mtc_period`",
+        ),
+        Loss::Corrupt => Gap::new(
+            Cause::Corrupt,
+            "the trace holds bytes that are not packets, or packets that contradict each other",
+            "if the file was copied, compare it with the original; otherwise record again",
+        ),
+        Loss::BufferFull => Gap::buffer_full(),
+    };
+    let thread = affected.first().filter(|_| !outage.loss.spans_threads()).and_then(|slice| slice.thread.known());
+    let nanos = |time| conversion.and_then(|conversion| conversion.nanos(time));
+    let gap = gap.on(outage.cpu).of(thread).during(nanos(outage.start), nanos(outage.end));
+    Gap { count: outage.is_new.into(), ..gap }
+}
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct Key {
+    cause: Cause,
+    cpu: Option<Cpu>,
+    pid: Option<Pid>,
+    detail: String,
+}
+
+#[derive(Debug, Default, PartialEq)]
+pub struct Ledger {
+    entries: Vec<Gap>,
+    index: FxHashMap<Key, usize>,
+}
+
+impl Ledger {
+    pub fn add(&mut self, mut gap: Gap) {
+        let key_of = |gap: &Gap| Key { cause: gap.cause, cpu: gap.cpu, pid: gap.pid, detail: gap.detail.clone() };
+        let mut key = key_of(&gap);
+        if self.entries.len() >= MAX_ENTRIES && !self.index.contains_key(&key) {
+            gap = Gap { detail: "more gaps of this cause than can be listed".into(), ..gap.on(None).of(None) };
+            key = key_of(&gap);
+        }
+        let index = *self.index.entry(key).or_insert(self.entries.len());
+        let Some(entry) = self.entries.get_mut(index) else { return self.entries.push(gap) };
+        let either =
+            |a: Option<Nanos>, b: Option<Nanos>, pick: fn(Nanos, Nanos) -> Nanos| a.into_iter().chain(b).reduce(pick);
+        entry.tid = entry.tid.filter(|_| entry.tid == gap.tid);
+        entry.start_ns = either(entry.start_ns, gap.start_ns, Ord::min);
+        entry.end_ns = either(entry.end_ns, gap.end_ns, Ord::max);
+        entry.duration_ns = either(entry.duration_ns, gap.duration_ns, |a, b| a + b);
+        entry.count = entry.count.saturating_add(gap.count);
+    }
+
+    /// In order of their start.
+    pub fn gaps(&self) -> Vec<Gap> {
+        // An entry made only of the continuation of an earlier gap still stands for one.
+        let mut gaps: Vec<Gap> =
+            self.entries.iter().map(|gap| Gap { count: gap.count.max(1), ..gap.clone() }).collect();
+        gaps.sort_by_key(|gap| (gap.start_ns, gap.cpu));
+        gaps
+    }
+
+    /// Empties the ledger, to add its entries to another.
+    pub fn drain(&mut self) -> impl Iterator<Item = Gap> {
+        self.index.clear();
+        self.entries.drain(..)
+    }
+}

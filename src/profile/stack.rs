@@ -1,0 +1,272 @@
+//! One thread's call stack, and its repair when the flow does not simply nest.
+//!
+//! After each arrival the stack is right, or shows [`Marker::Uncertain`] where frames may be missing.
+
+use std::collections::VecDeque;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::tree::{Edge, Marker, Node, Tree};
+use crate::code::{FunctionId, Place};
+use crate::flow::Arrival;
+
+/// Past this many frames, the older half is forgotten.
+const MAX_FRAMES: usize = 1 << 18;
+/// How many switched-out stacks a thread keeps, and how much of each.
+const MAX_PARKED: usize = 256;
+const MAX_PARKED_FRAMES: usize = 1024;
+/// How far below the top of a parked stack a return may take it up again.
+const PARKED_REACH: usize = 16;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Kind {
+    Call {
+        returns_to: Place,
+    },
+    /// `returning` is set once the handler has returned into the code that calls `sigreturn`.
+    Signal {
+        interrupted: Option<Place>,
+        returning: bool,
+    },
+    /// Frames that were not seen. The context is the marker itself.
+    Unknown,
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Frame {
+    /// What was running when the frame was pushed.
+    context: Node,
+    kind: Kind,
+}
+
+impl Frame {
+    fn returns_to(&self, place: Place) -> bool {
+        self.kind == Kind::Call { returns_to: place }
+    }
+
+    fn unknown(under: Node, tree: &mut Tree) -> Frame {
+        Frame { context: tree.child(under, Edge::marker(Marker::Uncertain)), kind: Kind::Unknown }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub struct Stack {
+    root: Node,
+    frames: Vec<Frame>,
+    /// The running function, or the root or a marker before there is one.
+    current: Node,
+    /// Where the last run expected the thread to go on.
+    left_at: Option<Place>,
+    /// Stacks that the thread left by something like `swapcontext`, the oldest first.
+    parked: VecDeque<Vec<Frame>>,
+}
+
+impl Stack {
+    /// Of a thread that has yet to run its first instruction.
+    pub fn new(root: Node) -> Stack {
+        Stack { root, frames: Vec::new(), current: root, left_at: None, parked: VecDeque::new() }
+    }
+
+    /// Of a thread whose callers were not seen.
+    pub fn uncertain(root: Node, tree: &mut Tree) -> Stack {
+        let frame = Frame::unknown(root, tree);
+        Stack { frames: vec![frame], current: frame.context, ..Stack::new(root) }
+    }
+
+    pub fn root(&self) -> Node {
+        self.root
+    }
+
+    /// The thread has a new name.
+    pub fn move_to(&mut self, root: Node, tree: &mut Tree) {
+        let mut moved = FxHashMap::from_iter([(self.root, root)]);
+        self.map_nodes(|node| tree.graft(node, None, &mut moved));
+    }
+
+    pub fn map_nodes(&mut self, mut map: impl FnMut(Node) -> Node) {
+        let frames = self.frames.iter_mut().chain(self.parked.iter_mut().flatten());
+        for node in frames.map(|frame| &mut frame.context).chain([&mut self.root, &mut self.current]) {
+            *node = map(*node);
+        }
+    }
+
+    /// A run ended in `current`, with `calls` (the caller and the return address) still open.
+    pub fn depart(
+        &mut self,
+        calls: impl Iterator<Item = (Node, Place)>,
+        current: Node,
+        at: Option<Place>,
+        tree: &mut Tree,
+    ) {
+        self.frames.extend(calls.map(|(context, returns_to)| Frame { context, kind: Kind::Call { returns_to } }));
+        (self.current, self.left_at) = (current, at);
+        if self.frames.len() > MAX_FRAMES {
+            self.frames.splice(..self.frames.len() - MAX_FRAMES / 2, [Frame::unknown(self.root, tree)]);
+        }
+    }
+
+    /// A run starts at `at`. Returns its context, and counts a call if the function is entered.
+    pub fn arrive(&mut self, how: Arrival, at: Place, tree: &mut Tree) -> Node {
+        match how {
+            _ if tree.function(self.current).is_none() => self.enter(self.current, at, tree),
+            Arrival::Resume => self.resume(at, tree),
+            Arrival::Return => self.return_to(at, tree),
+            Arrival::Jump { same_object } => self.jump(at, same_object, tree),
+        }
+        if tree.function(self.current) != Some(at.function) {
+            self.current = tree.child(self.current, Edge::tail(at.function));
+        }
+        self.current
+    }
+
+    fn enter(&mut self, parent: Node, at: Place, tree: &mut Tree) {
+        self.current = tree.child(parent, Edge::call(at.function));
+        tree.counts(self.current).calls += u64::from(at.is_entry());
+    }
+
+    fn pop_through(&mut self, index: usize) {
+        self.current = self.frames[index].context;
+        self.frames.truncate(index);
+    }
+
+    fn resume(&mut self, at: Place, tree: &mut Tree) {
+        if self.left_at != Some(at)
+            && let Some(&Frame { kind: Kind::Signal { interrupted, returning: true }, .. }) = self.frames.last()
+        {
+            self.pop_through(self.frames.len() - 1);
+            self.left_at = interrupted;
+        }
+        // A restarted system call, or the instruction after a trap, is close by.
+        let is_close = tree.function(self.current) == Some(at.function) && !at.is_entry();
+        if self.left_at == Some(at) || is_close {
+            return;
+        }
+        if !at.is_entry() {
+            return self.land(at, false, tree);
+        }
+        let kind = Kind::Signal { interrupted: self.left_at, returning: false };
+        self.frames.push(Frame { context: self.current, kind });
+        let marker = tree.child(self.current, Edge::marker(Marker::Signal));
+        self.enter(marker, at, tree);
+    }
+
+    fn return_to(&mut self, at: Place, tree: &mut Tree) {
+        let top = self.frames.len().wrapping_sub(1);
+        match self.frames.last_mut() {
+            Some(frame) if frame.returns_to(at) => return self.pop_through(top),
+            Some(Frame { context, kind: Kind::Signal { returning: returning @ false, .. } }) => {
+                *returning = true;
+                let marker = tree.child(*context, Edge::marker(Marker::Signal));
+                return self.current = tree.child(marker, Edge::call(at.function));
+            }
+            // A retpoline: a call within the function, whose return address is then replaced by a target.
+            Some(Frame { kind: Kind::Call { returns_to }, .. })
+                if tree.function(self.current) == Some(returns_to.function) =>
+            {
+                self.pop_through(top);
+                return self.jump(at, true, tree);
+            }
+            _ => {}
+        }
+        if self.unpark(at, 1, tree) {
+            return;
+        }
+        if let Some(index) = self.frames.iter().rposition(|frame| frame.returns_to(at)) {
+            return self.pop_through(index);
+        }
+        if self.unpark(at, PARKED_REACH, tree) {
+            return;
+        }
+        match self.frames.last().copied() {
+            Some(Frame { context, kind: Kind::Unknown }) => self.current = tree.child(context, Edge::call(at.function)),
+            // A coroutine starts on a stack of its own.
+            _ if at.is_entry() => {
+                self.park();
+                self.enter(self.root, at, tree);
+            }
+            _ => self.land(at, false, tree),
+        }
+    }
+
+    fn jump(&mut self, at: Place, same_object: bool, tree: &mut Tree) {
+        if self.frames.last().is_some_and(|frame| frame.returns_to(at)) {
+            self.pop_through(self.frames.len() - 1);
+        } else if at.is_entry() {
+            self.current = tree.child(self.current, Edge::tail(at.function));
+            tree.counts(self.current).calls += 1;
+        } else if tree.in_tail_chain(self.current, at.function).is_none() && !self.unpark(at, 1, tree) {
+            self.land(at, same_object, tree);
+        }
+    }
+
+    /// The flow came down in the middle of a function, as after `longjmp` or an exception.
+    /// `may_be_part` allows for a jump table that leads into a cold part of the current function.
+    fn land(&mut self, at: Place, may_be_part: bool, tree: &mut Tree) {
+        let holds = |frame: &Frame| tree.in_tail_chain(frame.context, at.function).is_some();
+        let is_unknown = |frame: &Frame| frame.kind == Kind::Unknown;
+        match self.frames.iter().position(holds) {
+            Some(index) if self.frames[index + 1..].iter().any(|frame| holds(frame) || is_unknown(frame)) => {
+                self.forget_recursion(index, at.function, tree);
+            }
+            Some(index) => self.pop_through(index),
+            None if may_be_part && self.parked.is_empty() && !self.frames.iter().any(is_unknown) => {}
+            None => self.lose_track(at.function, tree),
+        }
+    }
+
+    /// `function` is on the stack at `outermost` and again above it, and the trace does not say which one runs.
+    fn forget_recursion(&mut self, outermost: usize, function: FunctionId, tree: &mut Tree) {
+        // A frame that stays must not be mistaken for one that is forgotten, when a return next comes to it.
+        let function_at = |index: usize| tree.function(self.frames[index].context);
+        let mut forgotten: FxHashSet<_> = (outermost..self.frames.len()).map(function_at).collect();
+        let mut cut = outermost;
+        for index in (0..outermost).rev() {
+            if function_at(index).is_some() && forgotten.contains(&function_at(index)) {
+                forgotten.extend((index..cut).map(function_at));
+                cut = index;
+            }
+        }
+        self.frames.truncate(cut);
+        let under = self.frames.last().map_or(self.root, |frame| frame.context);
+        if !self.frames.last().is_some_and(|frame| frame.kind == Kind::Unknown) {
+            self.frames.push(Frame::unknown(under, tree));
+        }
+        self.current = tree.child(self.frames[self.frames.len() - 1].context, Edge::call(function));
+    }
+
+    /// Keeps the stack for a return that may come back to it, and goes on without known callers.
+    fn lose_track(&mut self, function: FunctionId, tree: &mut Tree) {
+        self.park();
+        let frame = Frame::unknown(self.root, tree);
+        self.frames.push(frame);
+        self.current = tree.child(frame.context, Edge::call(function));
+    }
+
+    fn park(&mut self) {
+        let frames = std::mem::take(&mut self.frames);
+        if frames.len() <= MAX_PARKED_FRAMES && frames.iter().any(|frame| frame.kind != Kind::Unknown) {
+            if self.parked.len() == MAX_PARKED {
+                self.parked.pop_front();
+            }
+            self.parked.push_back(frames);
+        }
+    }
+
+    /// Switches to a parked stack that has a call returning to `at` among its top `reach` frames.
+    fn unpark(&mut self, at: Place, reach: usize, tree: &mut Tree) -> bool {
+        let mut candidates = self.parked.iter().enumerate().filter_map(|(stack, frames)| {
+            let (index, frame) = frames.iter().enumerate().rev().take(reach).find(|(_, frame)| frame.returns_to(at))?;
+            Some((stack, index, frame.context))
+        });
+        let Some((stack, index, context)) = candidates.next() else { return false };
+        if candidates.any(|(.., other)| other != context) {
+            // Several coroutines left through one function. A later return will tell them apart.
+            self.lose_track(at.function, tree);
+        } else if let Some(frames) = self.parked.remove(stack) {
+            self.park();
+            self.frames = frames;
+            self.pop_through(index);
+        }
+        true
+    }
+}

@@ -1,0 +1,339 @@
+//! The calling-context tree: one node for each distinct stack.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use crate::code::FunctionId;
+use crate::units::Ticks;
+
+/// Stacks deeper than this are folded.
+pub const MAX_DEPTH: u16 = 1024;
+/// Once the tree has this many nodes, new stacks are folded.
+pub const MAX_NODES: usize = 1 << 21;
+/// Of a longer chain of tail calls, only the latest function is added.
+pub const MAX_TAILS: u8 = 8;
+
+/// A frame that is not a function.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Marker {
+    /// Any number of frames that were not seen.
+    Uncertain,
+    /// The kernel started a signal handler.
+    Signal,
+    /// Frames that were left out to bound the tree.
+    Folded,
+}
+
+impl Marker {
+    const ALL: [Marker; 3] = [Marker::Uncertain, Marker::Signal, Marker::Folded];
+
+    pub fn name(self) -> &'static str {
+        match self {
+            Marker::Uncertain => "[uncertain]",
+            Marker::Signal => "[signal]",
+            Marker::Folded => "[folded]",
+        }
+    }
+}
+
+pub enum Label {
+    Function(FunctionId),
+    Marker(Marker),
+    Thread(Arc<str>),
+}
+
+/// How a context is reached from its parent, packed for use as a key.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Edge(u32);
+
+impl Edge {
+    /// Set for markers and, after those, the names of threads.
+    const OTHER: u32 = FunctionId::LIMIT;
+    const TAIL: u32 = FunctionId::LIMIT << 1;
+
+    #[inline]
+    pub fn call(function: FunctionId) -> Edge {
+        Edge(function.0)
+    }
+
+    /// Without a frame of its own, so that it is left together with its parent.
+    #[inline]
+    pub fn tail(function: FunctionId) -> Edge {
+        Edge(function.0 | Edge::TAIL)
+    }
+
+    pub fn marker(marker: Marker) -> Edge {
+        Edge(Edge::OTHER | marker as u32)
+    }
+
+    #[inline]
+    pub fn function(self) -> Option<FunctionId> {
+        (self.0 & Edge::OTHER == 0).then_some(FunctionId(self.0 & !Edge::TAIL))
+    }
+
+    pub fn is_tail(self) -> bool {
+        self.0 & Edge::TAIL != 0
+    }
+}
+
+/// What a context has earned itself.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Counts {
+    pub instructions: u64,
+    pub calls: u64,
+    pub ticks: Ticks,
+}
+
+impl Counts {
+    pub fn add(&mut self, more: Counts) {
+        self.instructions += more.instructions;
+        self.calls += more.calls;
+        self.ticks += more.ticks;
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Node(u32);
+
+impl Node {
+    /// The parent of every thread's root.
+    pub const TOP: Node = Node(0);
+
+    pub fn index(self) -> usize {
+        self.0 as usize
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+struct Context {
+    parent: Node,
+    edge: Edge,
+    depth: u16,
+    /// How many tail edges lead here since the last call.
+    tails: u8,
+    counts: Counts,
+}
+
+/// A parent always has a lower index than its children.
+#[derive(Debug)]
+pub struct Tree {
+    contexts: Vec<Context>,
+    edges: FxHashMap<(Node, Edge), Node>,
+    thread_names: Vec<Arc<str>>,
+    roots: FxHashMap<Arc<str>, Node>,
+}
+
+impl Default for Tree {
+    fn default() -> Tree {
+        let edge = Edge::marker(Marker::Folded);
+        Tree {
+            contexts: vec![Context { parent: Node::TOP, edge, depth: 0, tails: 0, counts: Counts::default() }],
+            edges: FxHashMap::default(),
+            thread_names: Vec::new(),
+            roots: FxHashMap::default(),
+        }
+    }
+}
+
+impl Tree {
+    pub fn len(&self) -> usize {
+        self.contexts.len()
+    }
+
+    /// The root that threads called `name` share.
+    pub fn root(&mut self, name: &Arc<str>) -> Node {
+        if let Some(&root) = self.roots.get(name) {
+            return root;
+        }
+        let root = self.push(Node::TOP, Edge(Edge::OTHER + (Marker::ALL.len() + self.thread_names.len()) as u32));
+        self.thread_names.push(Arc::clone(name));
+        self.roots.insert(Arc::clone(name), root);
+        root
+    }
+
+    pub fn counts(&mut self, node: Node) -> &mut Counts {
+        &mut self.contexts[node.index()].counts
+    }
+
+    pub fn function(&self, node: Node) -> Option<FunctionId> {
+        self.contexts[node.index()].edge.function()
+    }
+
+    pub fn label(&self, node: Node) -> Label {
+        let edge = self.contexts[node.index()].edge;
+        let index = (edge.0 & !Edge::OTHER) as usize;
+        match (edge.function(), Marker::ALL.get(index)) {
+            (Some(function), _) => Label::Function(function),
+            (None, Some(&marker)) => Label::Marker(marker),
+            (None, None) => Label::Thread(Arc::clone(&self.thread_names[index - Marker::ALL.len()])),
+        }
+    }
+
+    /// The context reached from `parent` by `edge`. Its function is always that of the edge.
+    #[inline]
+    pub fn child(&mut self, parent: Node, edge: Edge) -> Node {
+        match self.edges.get(&(parent, edge)) {
+            Some(&child) => child,
+            None => self.new_child(parent, edge),
+        }
+    }
+
+    fn new_child(&mut self, parent: Node, edge: Edge) -> Node {
+        let (above, folded) = (self.contexts[parent.index()], Edge::marker(Marker::Folded));
+        let as_call = edge.function().map_or(edge, Edge::call);
+        let is_fold = edge == folded || above.edge == folded;
+        if self.edges.len() >= MAX_NODES && !(is_fold && above.depth <= 1) {
+            let fold = self.child(Node::TOP, folded);
+            return self.child(fold, as_call);
+        }
+        let again =
+            edge.function().filter(|_| edge.is_tail()).and_then(|function| self.in_tail_chain(parent, function));
+        let child = match again {
+            // A loop of tail calls, or a jump back from a function's cold part.
+            Some(earlier) => earlier,
+            None if edge.is_tail() && above.tails == MAX_TAILS => self.child(above.parent, edge),
+            None if above.depth == MAX_DEPTH && !is_fold => {
+                let fold = self.child(parent, folded);
+                self.child(fold, as_call)
+            }
+            None if above.depth > MAX_DEPTH && above.edge != folded => self.child(above.parent, as_call),
+            None => return self.push(parent, edge),
+        };
+        self.edges.insert((parent, edge), child);
+        child
+    }
+
+    fn push(&mut self, parent: Node, edge: Edge) -> Node {
+        let (above, child) = (self.contexts[parent.index()], Node(self.contexts.len() as u32));
+        let tails = if edge.is_tail() { above.tails + 1 } else { 0 };
+        self.contexts.push(Context { parent, edge, depth: above.depth + 1, tails, counts: Counts::default() });
+        self.edges.insert((parent, edge), child);
+        child
+    }
+
+    /// The context of `function` among `node` and those that share its frame.
+    pub fn in_tail_chain(&self, mut node: Node, function: FunctionId) -> Option<Node> {
+        loop {
+            let context = &self.contexts[node.index()];
+            if context.edge.function() == Some(function) {
+                return Some(node);
+            }
+            node = context.edge.is_tail().then_some(context.parent)?;
+        }
+    }
+
+    /// Builds the stack of `node` anew. `moved` maps nodes to their counterparts, and must hold the thread's root.
+    /// The nodes are those of `from`, or else of this tree.
+    pub fn graft(&mut self, mut node: Node, from: Option<&Tree>, moved: &mut FxHashMap<Node, Node>) -> Node {
+        let mut path = Vec::new();
+        while node != Node::TOP && !moved.contains_key(&node) {
+            let context = from.unwrap_or(self).contexts[node.index()];
+            path.push((node, context.edge));
+            node = context.parent;
+        }
+        path.into_iter().rev().fold(moved.get(&node).copied().unwrap_or(Node::TOP), |parent, (old, edge)| {
+            let new = self.child(parent, edge);
+            moved.insert(old, new);
+            new
+        })
+    }
+
+    pub fn children(&self) -> Children {
+        let mut ends = vec![0; self.len()];
+        for context in &self.contexts[1..] {
+            ends[context.parent.index()] += 1;
+        }
+        let mut total = 0;
+        for end in &mut ends {
+            (*end, total) = (total, total + *end);
+        }
+        let mut nodes = vec![Node::TOP; self.len() - 1];
+        for (index, context) in self.contexts.iter().enumerate().skip(1) {
+            let end = &mut ends[context.parent.index()];
+            nodes[*end as usize] = Node(index as u32);
+            *end += 1;
+        }
+        Children { ends, nodes }
+    }
+
+    /// For each function: what it earned itself, and the time for which it was on a stack.
+    pub fn by_function(&self) -> FxHashMap<FunctionId, (Counts, Ticks)> {
+        let mut inclusive: Vec<Ticks> = self.contexts.iter().map(|context| context.counts.ticks).collect();
+        for (index, context) in self.contexts.iter().enumerate().skip(1).rev() {
+            let ticks = inclusive[index];
+            inclusive[context.parent.index()] += ticks;
+        }
+
+        // Only the outermost frame of a recursive function adds to its total.
+        let mut totals = FxHashMap::<FunctionId, (Counts, Ticks, u32)>::default();
+        let (children, mut pending) = (self.children(), vec![(Node::TOP, true)]);
+        while let Some((node, entering)) = pending.pop() {
+            let context = &self.contexts[node.index()];
+            if let Some(function) = context.edge.function() {
+                let (own, total, open) = totals.entry(function).or_default();
+                if !entering {
+                    *open -= 1;
+                    continue;
+                }
+                own.add(context.counts);
+                if *open == 0 {
+                    *total += inclusive[node.index()];
+                }
+                *open += 1;
+                pending.push((node, false));
+            }
+            pending.extend(children.of(node).iter().map(|&child| (child, true)));
+        }
+        totals.into_iter().map(|(function, (own, total, _))| (function, (own, total))).collect()
+    }
+}
+
+/// The children of every node.
+pub struct Children {
+    ends: Vec<u32>,
+    nodes: Vec<Node>,
+}
+
+impl Children {
+    pub fn of(&self, node: Node) -> &[Node] {
+        let start = node.index().checked_sub(1).map_or(0, |before| self.ends[before]);
+        &self.nodes[start as usize..self.ends[node.index()] as usize]
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn endless_recursion_and_tail_loops_make_a_finite_tree() {
+        let mut tree = Tree::default();
+        let root = tree.root(&"thread".into());
+        let descend = |tree: &mut Tree, edge: fn(FunctionId) -> Edge, functions: u32| {
+            let start = tree.child(root, Edge::call(FunctionId(0)));
+            let end = (1..=100_000).fold(start, |node, n| tree.child(node, edge(FunctionId(n % functions))));
+            assert_eq!(tree.function(end), Some(FunctionId(100_000 % functions)));
+        };
+        descend(&mut tree, Edge::tail, 3);
+        assert_eq!(tree.len(), 2 + 3);
+        descend(&mut tree, Edge::tail, 30);
+        assert_eq!(tree.len(), 2 + 30);
+        descend(&mut tree, Edge::call, 3);
+        assert_eq!(tree.len(), 2 + 30 + (usize::from(MAX_DEPTH) - 2) + 1 + 3);
+    }
+
+    #[test]
+    fn a_full_tree_still_keeps_functions_apart() {
+        let mut tree = Tree::default();
+        let root = tree.root(&"thread".into());
+        let callers: Vec<Node> = (0..3000).map(|n| tree.child(root, Edge::call(FunctionId(n)))).collect();
+        for (caller, callee) in callers.into_iter().flat_map(|caller| (0..1000).map(move |callee| (caller, callee))) {
+            let node = tree.child(caller, Edge::call(FunctionId(callee)));
+            tree.counts(node).calls += 1;
+        }
+        assert!(tree.len() <= MAX_NODES + 1002);
+        let totals = tree.by_function();
+        assert!((0..1000).all(|callee| totals[&FunctionId(callee)].0.calls == 3000));
+    }
+}

@@ -1,0 +1,218 @@
+//! Time: from timing packets to the time-stamp counter, and from there to perf's clock.
+
+use crate::units::{Nanos, Ticks, Tsc};
+
+/// The kernel's linear map from the time-stamp counter to perf's clock.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Conversion {
+    shift: u32,
+    mult: u32,
+    zero: u64,
+}
+
+impl Conversion {
+    /// For a counter that counts nanoseconds.
+    pub const IDENTITY: Conversion = Conversion { shift: 0, mult: 1, zero: 0 };
+
+    /// `None` for values that no kernel gives.
+    pub fn new(shift: u64, mult: u64, zero: u64) -> Option<Conversion> {
+        let mult = u32::try_from(mult).ok().filter(|&mult| mult != 0)?;
+        (shift < 64).then_some(Conversion { shift: shift as u32, mult, zero })
+    }
+
+    /// `[shift, mult, zero]`.
+    pub fn parts(self) -> [u64; 3] {
+        [self.shift.into(), self.mult.into(), self.zero]
+    }
+
+    pub fn span(self, ticks: Ticks) -> Nanos {
+        Nanos(((u128::from(ticks.0) * u128::from(self.mult)) >> self.shift) as u64)
+    }
+
+    pub fn nanos(self, tsc: Tsc) -> Option<Nanos> {
+        let known = tsc != Tsc(0) && tsc != Tsc::NEVER;
+        known.then(|| Nanos(self.zero.wrapping_add(self.span(Ticks(tsc.0)).0)))
+    }
+
+    pub fn tsc(self, time: Nanos) -> Tsc {
+        match time {
+            Nanos(0) => Tsc(0),
+            Nanos::NEVER => Tsc::NEVER,
+            _ => {
+                let scaled = u128::from(time.0.wrapping_sub(self.zero)) << self.shift;
+                Tsc((scaled / u128::from(self.mult)) as u64)
+            }
+        }
+    }
+}
+
+/// What it takes to turn MTC and CYC packets into time-stamp counter ticks.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Rates {
+    /// Ticks per crystal tick, as numerator and denominator; zero where unknown.
+    pub tsc_per_ctc: (u32, u32),
+    /// The core:bus ratio at which a cycle lasts one tick; zero where unknown.
+    pub max_nonturbo_ratio: u8,
+}
+
+/// A TSC packet lacks the top byte: this picks the one that lands nearest `reference`.
+pub fn whole_tsc(payload: u64, reference: Tsc) -> Tsc {
+    let distance = (payload.wrapping_sub(reference.0) << 8) as i64 >> 8;
+    Tsc(reference.0.checked_add_signed(distance).unwrap_or(payload))
+}
+
+/// Fractions of a tick are kept in this many bits.
+const FRACTION: u32 = 32;
+
+/// Follows the timing packets of one trace. Its time never runs backwards.
+#[derive(Clone, Copy, Debug)]
+pub struct Clock {
+    now: Tsc,
+    reference: Tsc,
+    /// The time of the last TSC or MTC packet, from which cycles count.
+    anchor: u64,
+    cycles: u64,
+    /// When the MTC period began in which the last TMA fell.
+    base: u64,
+    periods: u64,
+    last_mtc: u8,
+    /// The bits of `last_mtc` that are known; none until a TMA has followed the last TSC.
+    known_mtc_bits: u8,
+    mtc_period: u32,
+    ticks_per_ctc: u64,
+    ticks_per_cycle: u64,
+    max_nonturbo_ratio: u8,
+}
+
+fn scale(count: u64, factor: u64, more_bits: u32) -> u64 {
+    ((u128::from(count) * u128::from(factor)) >> (FRACTION - more_bits)) as u64
+}
+
+impl Clock {
+    /// `mtc_period` is the term of that name. `reference` is a counter reading near the trace's times.
+    pub fn new(rates: Rates, mtc_period: u32, reference: Tsc) -> Clock {
+        let (numerator, denominator) = rates.tsc_per_ctc;
+        let ticks_per_ctc = (u64::from(numerator) << FRACTION).checked_div(denominator.into());
+        Clock {
+            now: Tsc(0),
+            reference,
+            anchor: 0,
+            cycles: 0,
+            base: 0,
+            periods: 0,
+            last_mtc: 0,
+            known_mtc_bits: 0,
+            mtc_period: mtc_period & 15,
+            ticks_per_ctc: ticks_per_ctc.unwrap_or(0),
+            ticks_per_cycle: 0,
+            max_nonturbo_ratio: rates.max_nonturbo_ratio,
+        }
+    }
+
+    #[inline]
+    pub fn now(&self) -> Tsc {
+        self.now
+    }
+
+    #[inline]
+    fn anchor_at(&mut self, ticks: u64) {
+        (self.anchor, self.cycles) = (ticks, 0);
+        self.now = self.now.max(Tsc(ticks));
+    }
+
+    pub fn tsc(&mut self, payload: u64) {
+        self.known_mtc_bits = 0;
+        self.anchor_at(whole_tsc(payload, self.reference).0);
+    }
+
+    pub fn tma(&mut self, ctc: u16, fast_counter: u16) {
+        if self.anchor == 0 || self.ticks_per_ctc == 0 {
+            return;
+        }
+        let into_period = u64::from(ctc) & ((1 << self.mtc_period) - 1);
+        let past = u64::from(fast_counter) + scale(into_period, self.ticks_per_ctc, 0);
+        (self.base, self.periods) = (self.anchor.saturating_sub(past), 0);
+        self.last_mtc = (ctc >> self.mtc_period) as u8;
+        // TMA holds sixteen bits, which with a long period do not reach the top of an MTC.
+        self.known_mtc_bits = (u16::MAX >> self.mtc_period) as u8;
+    }
+
+    #[inline]
+    pub fn mtc(&mut self, ctc: u8) {
+        if self.known_mtc_bits == 0 {
+            return;
+        }
+        // A repeated payload means that a whole round has passed.
+        let elapsed = ctc.wrapping_sub(self.last_mtc).wrapping_sub(1) & self.known_mtc_bits;
+        self.periods += u64::from(elapsed) + 1;
+        (self.last_mtc, self.known_mtc_bits) = (ctc, u8::MAX);
+        self.anchor_at(self.base.wrapping_add(scale(self.periods, self.ticks_per_ctc, self.mtc_period)));
+    }
+
+    pub fn cbr(&mut self, ratio: u8) {
+        if self.anchor != 0 {
+            self.anchor_at(self.anchor.wrapping_add(scale(self.cycles, self.ticks_per_cycle, 0)));
+        }
+        let nominal = u64::from(self.max_nonturbo_ratio) << FRACTION;
+        self.ticks_per_cycle = nominal.checked_div(ratio.into()).unwrap_or(0);
+    }
+
+    #[inline]
+    pub fn cyc(&mut self, cycles: u64) {
+        if self.anchor != 0 {
+            self.cycles = self.cycles.wrapping_add(cycles);
+            let ticks = self.anchor.wrapping_add(scale(self.cycles, self.ticks_per_cycle, 0));
+            self.now = self.now.max(Tsc(ticks));
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    const RATES: Rates = Rates { tsc_per_ctc: (200, 2), max_nonturbo_ratio: 24 };
+
+    #[test]
+    fn mtc_counts_from_the_crystal_tick_that_tma_names() {
+        let mut clock = Clock::new(RATES, 3, Tsc(1));
+        clock.tsc(1_000_000);
+        clock.mtc(9);
+        assert_eq!(clock.now(), Tsc(1_000_000), "an MTC before TMA says nothing");
+        // Crystal tick 0x7fd is 5 ticks into period 0xff, and the TSC is 30 past that tick.
+        clock.tma(0x7fd, 30);
+        clock.mtc(0x00);
+        assert_eq!(clock.now(), Tsc(1_000_000 - 30 - 500 + 800));
+        clock.mtc(0x03);
+        assert_eq!(clock.now(), Tsc(1_000_270 + 3 * 800));
+        clock.mtc(0x03);
+        assert_eq!(clock.now(), Tsc(1_002_670 + 256 * 800));
+    }
+
+    #[test]
+    fn cycles_last_as_long_as_the_core_ratio_says() {
+        let mut clock = Clock::new(RATES, 0, Tsc(1));
+        clock.tsc(5000);
+        clock.cbr(12);
+        clock.cyc(100);
+        clock.cbr(48);
+        clock.cyc(100);
+        assert_eq!(clock.now(), Tsc(5000 + 200 + 50));
+        clock.tsc(5100);
+        assert_eq!(clock.now(), Tsc(5250), "time does not run backwards");
+    }
+
+    #[test]
+    fn the_top_byte_comes_from_the_reference() {
+        let reference = Tsc(0x0300_0000_0000_0010);
+        assert_eq!(whole_tsc(0x20, reference), Tsc(0x0300_0000_0000_0020));
+        assert_eq!(whole_tsc(0xff_ffff_ffff_fff0, reference), Tsc(0x02ff_ffff_ffff_fff0));
+    }
+
+    #[test]
+    fn perf_time_wraps_around_a_negative_zero() {
+        let conversion = Conversion::new(31, 1 << 30, (-1000i64) as u64).unwrap();
+        assert_eq!(conversion.nanos(Tsc(5000)), Some(Nanos(1500)));
+        assert_eq!(conversion.tsc(Nanos(1500)), Tsc(5000));
+    }
+}

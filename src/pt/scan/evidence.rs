@@ -1,0 +1,201 @@
+//! A stretch of trace as arrays that the flow of control can be read from without parsing.
+
+use crate::units::{Address, Tsc};
+use crate::x86::Mode;
+
+/// Where code runs, and in which width.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Position {
+    pub address: Address,
+    pub mode: Mode,
+}
+
+/// Anything that moves the flow other than a branch result or a plain target.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Event {
+    /// Tracing came on, or went on after an overflow.
+    Start(Position),
+    /// Tracing went off at the next branch that needs a packet, or at a direct one that goes to `to`.
+    Stop {
+        to: Option<Address>,
+    },
+    /// The flow left `from` before executing it; tracing went off unless there is a `to`.
+    Async {
+        from: Address,
+        to: Option<Position>,
+    },
+    /// The target of a far branch that changed the mode.
+    Far(Position),
+    /// A PSB+, and where the flow stood if tracing was on.
+    Sync(Option<Position>),
+    /// The processor dropped packets.
+    Overflow,
+    /// The bytes were not packets, and everything up to the next PSB was passed over.
+    Corrupt,
+    /// The bytes up to here have been decoded before.
+    Cut,
+    End,
+}
+
+/// An event or an indirect branch's target, and its place among the branch results.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Entry {
+    /// The target's address, or the event's index.
+    value: u64,
+    /// How many results came before it. A deferred TIP belongs earlier, so for a target this is an upper bound.
+    pub bit: u32,
+    /// Code may run without regard to this entry while it has used fewer results than this. An
+    /// event can strike anywhere after the last result, so for one it is no more than `bit`.
+    pub horizon: u32,
+}
+
+impl Entry {
+    #[inline]
+    pub fn target(self) -> Option<Address> {
+        (self.horizon != self.bit).then_some(Address(self.value))
+    }
+}
+
+/// How much of the evidence has been used.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Cursor {
+    pub bit: u32,
+    pub entry: u32,
+}
+
+/// What the scanner found from one PSB+ to the end of the next. The last entry is always an event.
+#[derive(Debug, Default)]
+pub struct Evidence {
+    /// Branch results, the oldest in the highest bit of the first byte, and room to read past them.
+    bits: Vec<u8>,
+    /// The latest results, some of which share a byte with those to come.
+    recent: u64,
+    end: Cursor,
+    entries: Vec<Entry>,
+    events: Vec<(Event, Tsc)>,
+    /// The times that the clock took, each with its ordinal: how many results and entries preceded
+    /// it, plus one. The first is the time at the start.
+    marks: Vec<(u32, Tsc)>,
+    /// For each 32 ordinals, a bitmap of those with a mark, and the index of the last mark before them.
+    mark_index: Vec<(u32, u32)>,
+}
+
+impl Evidence {
+    /// Room for `Evidence::window` and for one turn of the vector scanner.
+    const SLACK: usize = 128;
+
+    pub(super) fn clear(&mut self, now: Tsc) {
+        self.end = Cursor::default();
+        self.entries.clear();
+        self.events.clear();
+        self.marks.clear();
+        self.marks.push((0, now));
+        self.reserve_bits();
+    }
+
+    #[inline]
+    pub(super) fn reserve_bits(&mut self) {
+        let needed = self.end.bit as usize / 8 + Evidence::SLACK;
+        if self.bits.len() < needed {
+            self.bits.resize(2 * needed, 0);
+        }
+    }
+
+    #[inline]
+    pub(super) fn end(&self) -> Cursor {
+        self.end
+    }
+
+    /// Appends up to 56 results, for which there must be room.
+    #[inline]
+    pub(super) fn push_bits(&mut self, bits: u64, count: u32) {
+        self.recent = self.recent << count | bits;
+        let aligned = self.recent.rotate_right((self.end.bit & 7) + count);
+        let byte = self.end.bit as usize / 8;
+        self.bits[byte..byte + 8].copy_from_slice(&aligned.to_be_bytes());
+        self.end.bit += count;
+    }
+
+    #[inline]
+    pub(super) fn push_target(&mut self, bit: u32, target: Address) {
+        self.entries.push(Entry { value: target.0, bit, horizon: bit + 1 });
+        self.end.entry += 1;
+    }
+
+    pub(super) fn push_event(&mut self, event: Event, now: Tsc) {
+        let bit = self.end.bit;
+        self.entries.push(Entry { value: self.events.len() as u64, bit, horizon: bit });
+        self.events.push((event, now));
+        self.end.entry += 1;
+    }
+
+    /// Notes that the clock showed `now` when the evidence reached `at`.
+    #[inline]
+    pub(super) fn push_time(&mut self, at: Cursor, now: Tsc) {
+        let ordinal = at.bit + at.entry + 1;
+        match self.marks.last_mut() {
+            Some(last) if last.0 == ordinal => last.1 = now,
+            _ => self.marks.push((ordinal, now)),
+        }
+    }
+
+    pub(super) fn index_times(&mut self) {
+        self.mark_index.clear();
+        self.mark_index.resize((self.end.bit + self.end.entry + 1) as usize / 32 + 1, (0, 0));
+        for &(ordinal, _) in &self.marks[1..] {
+            self.mark_index[ordinal as usize / 32].0 |= 1 << (ordinal % 32);
+        }
+        let mut earlier = 0;
+        for (bitmap, before) in &mut self.mark_index {
+            *before = earlier;
+            earlier += bitmap.count_ones();
+        }
+    }
+
+    /// The 57 or more results from `bit` on, the oldest highest. Past the last one they are arbitrary.
+    #[inline]
+    pub fn window(&self, bit: u32) -> u64 {
+        let word = self.bits.get(bit as usize / 8..).and_then(<[u8]>::first_chunk);
+        word.map_or(0, |&word| u64::from_be_bytes(word) << (bit & 7))
+    }
+
+    /// The next entry, or `None` when all have been used.
+    #[inline]
+    pub fn entry(&self, at: Cursor) -> Option<Entry> {
+        self.entries.get(at.entry as usize).copied()
+    }
+
+    /// The event that `entry` stands for, and its time.
+    pub fn event(&self, entry: Entry) -> Option<(Event, Tsc)> {
+        entry.target().is_none().then(|| self.events[entry.value as usize])
+    }
+
+    #[inline]
+    fn mark_before(&self, at: Cursor) -> usize {
+        let ordinal = at.bit + at.entry;
+        let (bitmap, before) = self.mark_index[ordinal as usize / 32];
+        (before + (bitmap << (31 - ordinal % 32)).count_ones()) as usize
+    }
+
+    /// The time of the last result or entry used.
+    #[inline]
+    pub fn time(&self, at: Cursor) -> Tsc {
+        self.marks[self.mark_before(at)].1
+    }
+
+    /// The first time in the evidence that is later than that of `at`.
+    pub fn next_time(&self, at: Cursor) -> Option<Tsc> {
+        let (now, later) = (self.time(at), &self.marks[self.mark_before(at)..]);
+        later.iter().map(|&(_, time)| time).find(|&time| time > now)
+    }
+}
+
+#[cfg(test)]
+impl PartialEq for Evidence {
+    fn eq(&self, other: &Evidence) -> bool {
+        let same_bits = (0..self.end.bit).all(|bit| self.window(bit) >> 63 == other.window(bit) >> 63);
+        same_bits
+            && (self.end, &self.entries, &self.events, &self.marks)
+                == (other.end, &other.entries, &other.events, &other.marks)
+    }
+}

@@ -1,0 +1,57 @@
+//! What ptscope knows beyond perf, in records that perf passes over.
+
+use serde::{Deserialize, Serialize};
+
+use super::format::RECORD_FACT;
+use crate::stream::bytes::{Fields, Put};
+use crate::stream::{Gap, Source, wire};
+
+/// Raised only when an older reader could not make sense of a recording.
+pub const FORMAT_VERSION: u32 = 1;
+
+const MAGIC: &[u8; 8] = b"ptscope\0";
+/// perf expects a record of this type to have 80 bytes or more.
+const MIN_TEXT: usize = 64;
+/// With room to spare, since a record's size has sixteen bits.
+const MAX_TEXT: usize = 65_000;
+
+#[derive(Debug, PartialEq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case", tag = "kind")]
+pub enum Fact {
+    /// The first record of a recording.
+    Origin {
+        source: Source,
+        target: String,
+    },
+    Gap(Gap),
+    /// One that a later release added.
+    #[serde(other)]
+    Unknown,
+}
+
+/// Why a fact cannot be read.
+#[derive(Debug)]
+pub enum BadFact {
+    NewerFormat(u32),
+    Damaged,
+}
+
+impl Fact {
+    pub fn encode(&self, out: &mut Vec<u8>) {
+        let mut text = serde_json::to_vec(self).expect("a fact is plain data");
+        assert!(text.len() <= MAX_TEXT, "the texts in a fact are bounded where they are made");
+        text.resize(text.len().max(MIN_TEXT), b' ');
+        wire::put_record(out, RECORD_FACT, 0, |out| _ = out.put(MAGIC).u32(FORMAT_VERSION).u32(0).text(&text));
+    }
+
+    pub fn decode(body: &[u8]) -> Result<Fact, BadFact> {
+        let mut fields = Fields(body);
+        if fields.take(MAGIC.len()) != Some(MAGIC) {
+            return Ok(Fact::Unknown);
+        }
+        match fields.u64().ok_or(BadFact::Damaged)? as u32 {
+            version if version > FORMAT_VERSION => Err(BadFact::NewerFormat(version)),
+            _ => serde_json::from_slice(fields.text()).map_err(|_| BadFact::Damaged),
+        }
+    }
+}

@@ -1,0 +1,106 @@
+//! The parts of perf.data that the writer and the reader share.
+
+use std::path::PathBuf;
+
+use crate::pt::clock::{Conversion, Rates};
+use crate::pt::config::Term;
+use crate::stream::bytes::{Fields, Put};
+use crate::stream::{BuildId, Setup, Switches};
+
+/// The file and the build-id cache within a recording.
+pub const DATA_FILE: &str = "data";
+pub const CODE_DIR: &str = "buildid";
+
+pub const MAGIC: &[u8; 8] = b"PERFILE2";
+pub const HEADER_SIZE: u64 = 104;
+
+/// Types from here on are perf's own, and have no trailer.
+pub const FIRST_USER_RECORD: u32 = 64;
+/// A retired type that perf passes over, which carries our own facts.
+pub const RECORD_FACT: u32 = 65;
+pub const RECORD_FINISHED_ROUND: u32 = 68;
+pub const RECORD_AUXTRACE_INFO: u32 = 70;
+pub const RECORD_AUXTRACE: u32 = 71;
+pub const RECORD_TIME_CONV: u32 = 79;
+pub const RECORD_COMPRESSED: [u32; 2] = [81, 83];
+
+pub const FEATURE_BUILD_ID: u32 = 2;
+pub const FEATURE_HOSTNAME: u32 = 3;
+pub const FEATURE_OS_RELEASE: u32 = 4;
+pub const FEATURE_VERSION: u32 = 5;
+pub const FEATURE_ARCH: u32 = 6;
+pub const FEATURE_CPU_COUNT: u32 = 7;
+pub const FEATURE_CPU_ID: u32 = 9;
+pub const FEATURE_COMMAND_LINE: u32 = 11;
+pub const FEATURE_EVENTS: u32 = 12;
+pub const FEATURE_PMUS: u32 = 16;
+pub const FEATURE_AUXTRACE: u32 = 18;
+
+/// In a build-id entry's `misc`: the byte after the id holds its length.
+pub const BUILD_ID_HAS_LENGTH: u16 = 0x8000;
+
+/// Bits of `perf_event_attr`'s flags.
+pub const ATTR_EXCLUDE_KERNEL: u64 = 1 << 5;
+pub const ATTR_SAMPLE_ID_ALL: u64 = 1 << 18;
+
+const AUXTRACE_INTEL_PT: u32 = 1;
+
+/// Where a build-id cache keeps the file with `id`.
+pub fn cache_path(id: BuildId, is_vdso: bool) -> PathBuf {
+    let hex = id.to_string();
+    [".build-id", &hex[..2], &hex[2..], if is_vdso { "vdso" } else { "elf" }].iter().collect()
+}
+
+/// The body of the AUXTRACE_INFO record.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct TraceInfo {
+    pub pmu_type: u32,
+    pub conversion: Option<Conversion>,
+    pub switches: Switches,
+    pub per_cpu: bool,
+    pub rates: Rates,
+}
+
+impl TraceInfo {
+    pub fn of(setup: &Setup) -> TraceInfo {
+        let &Setup { pmu_type, conversion, switches, per_cpu, rates, .. } = setup;
+        TraceInfo { pmu_type, conversion, switches, per_cpu, rates }
+    }
+
+    pub fn encode(self, out: &mut Vec<u8>) {
+        let [shift, mult, zero] = self.conversion.map_or([0; 3], Conversion::parts);
+        let switches = match self.switches {
+            Switches::None => 0,
+            Switches::PerTask => 2,
+            Switches::CpuWide => 3,
+        };
+        let (numerator, denominator) = self.rates.tsc_per_ctc;
+        out.u32(AUXTRACE_INTEL_PT).u32(0).u64(self.pmu_type.into());
+        out.u64(shift).u64(mult).u64(zero).u64(self.conversion.is_some().into());
+        out.u64(Term::TSC.mask()).u64(Term::NORETCOMP.mask());
+        out.u64(switches).u64(0).u64(self.per_cpu.into());
+        out.u64(Term::MTC.mask()).u64(Term::MTC_PERIOD.mask()).u64(numerator.into()).u64(denominator.into());
+        // No address filter follows, and no event trace is claimed.
+        out.u64(Term::CYC.mask()).u64(self.rates.max_nonturbo_ratio.into()).u64(0).u64(0);
+    }
+
+    /// `None` for another kind of trace. Older files have fewer words; the rest read as zero.
+    pub fn decode(body: &[u8]) -> Option<TraceInfo> {
+        let mut fields = Fields(body);
+        if fields.u64()? as u32 != AUXTRACE_INTEL_PT {
+            return None;
+        }
+        let word: [u64; 16] = std::array::from_fn(|_| fields.u64().unwrap_or(0));
+        Some(TraceInfo {
+            pmu_type: word[0] as u32,
+            conversion: Conversion::new(word[1], word[2], word[3]).filter(|_| word[4] != 0),
+            switches: match word[7] {
+                2 => Switches::PerTask,
+                3 => Switches::CpuWide,
+                _ => Switches::None,
+            },
+            per_cpu: word[9] != 0,
+            rates: Rates { tsc_per_ctc: (word[12] as u32, word[13] as u32), max_nonturbo_ratio: word[15] as u8 },
+        })
+    }
+}

@@ -1,0 +1,255 @@
+//! Writes a stream as a recording.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::ffi::{OsStrExt, OsStringExt};
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::thread::{self, JoinHandle};
+
+use crossbeam::channel::{Receiver, Sender, unbounded};
+use perf_event_open_sys::bindings as abi;
+
+use super::destination::{Destination, create_file, make_directories};
+use super::facts::Fact;
+use super::format::*;
+use crate::stream::bytes::Put;
+use crate::stream::wire::{self, Layout, put_record};
+use crate::stream::{BuildId, Chunk, Code, Event, Map, Record, Ring, Setup, Switches};
+
+/// The size of `perf_event_attr` in the file. perf refuses one that is larger than its own.
+const ATTR_SIZE: u32 = 128;
+/// The ids of the two events: the trace, and the side-band that goes on when the trace stops.
+const IDS: [u64; 2] = [1, 2];
+const AUXTRACE_SIZE: u64 = 48;
+
+/// What a finished recording holds.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Written {
+    pub trace_bytes: u64,
+    pub objects: usize,
+    pub code_bytes: u64,
+}
+
+/// Until it is finished, the file reads as a recording that was cut short.
+#[derive(Debug)]
+pub struct Writer {
+    setup: Setup,
+    file: BufWriter<File>,
+    buffer: Vec<u8>,
+    data_start: u64,
+    position: u64,
+    round_start: u64,
+    chunk_positions: Vec<u64>,
+    trace_bytes: u64,
+    objects: Vec<(BuildId, PathBuf)>,
+    /// Code is copied on a thread of its own, so that a large file does not hold up the trace.
+    to_copy: Sender<Code>,
+    copier: JoinHandle<io::Result<u64>>,
+}
+
+impl Writer {
+    /// Everything in the recording is created with the rights of the calling thread.
+    pub fn create(destination: &Destination, setup: &Setup) -> io::Result<Writer> {
+        let directory = destination.directory()?;
+        let cache = make_directories(&directory, Path::new(CODE_DIR))?;
+        let (to_copy, queue) = unbounded();
+        let mut writer = Writer {
+            setup: setup.clone(),
+            file: BufWriter::with_capacity(1 << 16, create_file(&directory, Path::new(DATA_FILE))?),
+            buffer: Vec::new(),
+            data_start: HEADER_SIZE + IDS.len() as u64 * (8 + u64::from(ATTR_SIZE) + 16),
+            position: 0,
+            round_start: 0,
+            chunk_positions: Vec::new(),
+            trace_bytes: 0,
+            objects: Vec::new(),
+            to_copy,
+            copier: thread::Builder::new().name("pt-copy".into()).spawn(move || copy_code(&cache, &queue))?,
+        };
+        writer.buffer = writer.file_header(0, &[]);
+        writer.put_preamble();
+        writer.write_buffer()?;
+        writer.file.flush()?;
+        Ok(writer)
+    }
+
+    pub fn write(&mut self, record: &Record) -> io::Result<()> {
+        match record {
+            Record::Trace(chunk) => return self.write_chunk(chunk),
+            Record::Side(side) => {
+                let of_trace = matches!(side.event, Event::Aux(_) | Event::TraceStart(_));
+                wire::encode(side, if of_trace { IDS[0] } else { IDS[1] }, &mut self.buffer);
+            }
+            Record::Code(code) => {
+                self.objects.push((code.id, code.path.clone()));
+                // A copier that has failed says so at the end.
+                let _ = self.to_copy.send(code.clone());
+            }
+            Record::Gap(gap) => Fact::Gap(gap.clone()).encode(&mut self.buffer),
+            Record::Round if self.position == self.round_start => {}
+            Record::Round => {
+                put_record(&mut self.buffer, RECORD_FINISHED_ROUND, 0, |_| {});
+                self.write_buffer()?;
+                self.round_start = self.position;
+                return self.file.flush();
+            }
+        }
+        self.write_buffer()
+    }
+
+    pub fn finish(mut self) -> io::Result<Written> {
+        let (data_size, features) = (self.position - self.data_start, self.features());
+        let mut offset = self.position + 16 * features.len() as u64;
+        for (_, body) in &features {
+            self.buffer.u64(offset).u64(body.len() as u64);
+            offset += body.len() as u64;
+        }
+        features.iter().for_each(|(_, body)| self.buffer.extend(body));
+        self.write_buffer()?;
+        self.file.flush()?;
+        self.file.get_ref().write_all_at(&self.file_header(data_size, &features), 0)?;
+
+        drop(self.to_copy);
+        let code_bytes = self.copier.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
+        Ok(Written { trace_bytes: self.trace_bytes, objects: self.objects.len(), code_bytes })
+    }
+
+    fn write_buffer(&mut self) -> io::Result<()> {
+        self.position += self.buffer.len() as u64;
+        let result = self.file.write_all(&self.buffer);
+        self.buffer.clear();
+        result
+    }
+
+    fn write_chunk(&mut self, chunk: &Chunk) -> io::Result<()> {
+        let (size, padded) = (chunk.bytes.len(), chunk.bytes.len().next_multiple_of(8));
+        let (index, tid, cpu) = match chunk.ring {
+            Ring::Cpu(cpu) => (cpu.0, u32::MAX, cpu.0),
+            Ring::Thread(tid) => (0, tid.0, u32::MAX),
+        };
+        self.chunk_positions.push(self.position);
+        put_record(&mut self.buffer, RECORD_AUXTRACE, 0, |out| {
+            out.u64(padded as u64).u64(chunk.offset.0).u64(chunk.reference.0).u32(index).u32(tid).u32(cpu).u32(0);
+        });
+        self.write_buffer()?;
+        self.file.write_all(&chunk.bytes)?;
+        self.position += size as u64;
+        self.trace_bytes += size as u64;
+        self.buffer.resize(padded - size, 0);
+        self.write_buffer()
+    }
+
+    fn file_header(&self, data_size: u64, features: &[(u32, Vec<u8>)]) -> Vec<u8> {
+        let (entry_size, count) = (u64::from(ATTR_SIZE) + 16, IDS.len() as u64);
+        let mut out = MAGIC.to_vec();
+        out.u64(HEADER_SIZE).u64(entry_size).u64(HEADER_SIZE + 8 * count).u64(entry_size * count);
+        out.u64(self.data_start).u64(data_size).u64(0).u64(0);
+        out.u64(features.iter().map(|&(bit, _)| 1 << bit).sum()).put(&[0; 24]);
+        out
+    }
+
+    /// The events, and the records that must precede all others.
+    fn put_preamble(&mut self) {
+        let (attrs, out) = (self.attrs(), &mut self.buffer);
+        IDS.iter().for_each(|&id| _ = out.u64(id));
+        for (index, attr) in (0..).zip(attrs) {
+            out.put(&attr).u64(HEADER_SIZE + 8 * index).u64(8);
+        }
+        Fact::Origin { source: self.setup.source, target: self.setup.target.clone() }.encode(out);
+        if let Some([shift, mult, zero]) = self.setup.conversion.map(|conversion| conversion.parts()) {
+            put_record(out, RECORD_TIME_CONV, 0, |out| _ = out.u64(shift).u64(mult).u64(zero));
+        }
+        put_record(out, RECORD_AUXTRACE_INFO, 0, |out| TraceInfo::of(&self.setup).encode(out));
+    }
+
+    fn attrs(&self) -> [Vec<u8>; 2] {
+        const EXCLUDE_HYPERVISOR: u64 = 1 << 6;
+        /// `mmap`, `comm`, `task`, `mmap2` and `comm_exec`.
+        const TRACKING: u64 = 1 << 8 | 1 << 9 | 1 << 13 | 1 << 23 | 1 << 24;
+        const CONTEXT_SWITCH: u64 = 1 << 26;
+        let attr = |kind: u32, config: u64, flags: u64| {
+            let mut out = Vec::new();
+            out.u32(kind).u32(ATTR_SIZE).u64(config).u64(1).u64(Layout::OURS.0).u64(abi::PERF_FORMAT_ID.into());
+            out.u64(flags | ATTR_SAMPLE_ID_ALL | ATTR_EXCLUDE_KERNEL | EXCLUDE_HYPERVISOR)
+                .resize(ATTR_SIZE as usize, 0);
+            out
+        };
+        let switches = if self.setup.switches == Switches::None { 0 } else { CONTEXT_SWITCH };
+        [
+            attr(self.setup.pmu_type, self.setup.config.0, 0),
+            attr(abi::PERF_TYPE_SOFTWARE, abi::PERF_COUNT_SW_DUMMY.into(), TRACKING | switches),
+        ]
+    }
+
+    /// In ascending order of their bits.
+    fn features(&self) -> Vec<(u32, Vec<u8>)> {
+        let string = |text: &[u8]| {
+            let mut out = Vec::new();
+            out.u32((text.len() + 1).next_multiple_of(8) as u32).text(text);
+            out
+        };
+        let list = |items: Vec<Vec<u8>>| [(items.len() as u32).to_le_bytes().to_vec(), items.concat()].concat();
+        let system = nix::sys::utsname::uname().ok();
+        let cpus = |name| nix::unistd::sysconf(name).ok().flatten().unwrap_or(1) as u32;
+
+        let mut build_ids = Vec::new();
+        for (id, path) in &self.objects {
+            put_record(&mut build_ids, 0, abi::PERF_RECORD_MISC_USER as u16 | BUILD_ID_HAS_LENGTH, |out| {
+                out.u32(u32::MAX).put(&id.padded()).u32(id.as_bytes().len() as u32).text(path.as_os_str().as_bytes());
+            });
+        }
+        let mut cpu_count = Vec::new();
+        cpu_count
+            .u32(cpus(nix::unistd::SysconfVar::_NPROCESSORS_CONF))
+            .u32(cpus(nix::unistd::SysconfVar::_NPROCESSORS_ONLN));
+        let mut events = Vec::new();
+        events.u32(IDS.len() as u32).u32(ATTR_SIZE);
+        let names = [format!("intel_pt/{}/u", self.setup.config), "dummy:u".to_owned()];
+        for ((attr, name), id) in self.attrs().iter().zip(names).zip(IDS) {
+            events.put(attr).u32(1).put(&string(name.as_bytes())).u64(id);
+        }
+        let pmu = |kind: u32, name: &[u8]| [kind.to_le_bytes().to_vec(), string(name)].concat();
+        let mut index = Vec::new();
+        index.u64(self.chunk_positions.len() as u64);
+        self.chunk_positions.iter().for_each(|&position| _ = index.u64(position).u64(AUXTRACE_SIZE));
+
+        vec![
+            (FEATURE_BUILD_ID, build_ids),
+            (FEATURE_HOSTNAME, string(system.as_ref().map_or(b"", |system| system.nodename().as_bytes()))),
+            (FEATURE_OS_RELEASE, string(system.as_ref().map_or(b"", |system| system.release().as_bytes()))),
+            (FEATURE_VERSION, string(concat!("ptscope ", env!("CARGO_PKG_VERSION")).as_bytes())),
+            (FEATURE_ARCH, string(b"x86_64")),
+            (FEATURE_CPU_COUNT, cpu_count),
+            (FEATURE_CPU_ID, string(self.setup.cpu_id.as_bytes())),
+            (FEATURE_COMMAND_LINE, list(std::env::args_os().map(|argument| string(&argument.into_vec())).collect())),
+            (FEATURE_EVENTS, events),
+            (
+                FEATURE_PMUS,
+                list(vec![pmu(abi::PERF_TYPE_SOFTWARE, b"software"), pmu(self.setup.pmu_type, b"intel_pt")]),
+            ),
+            (FEATURE_AUXTRACE, index),
+        ]
+    }
+}
+
+/// Copies, and never links: the original's owner could change it. Returns the bytes copied.
+fn copy_code(cache: &OwnedFd, queue: &Receiver<Code>) -> io::Result<u64> {
+    let (mut total, mut buffer) = (0, vec![0; 1 << 20]);
+    for code in queue {
+        let Some(original) = code.file else { continue };
+        let mut copy = create_file(cache, &cache_path(code.id, code.path.as_os_str() == Map::VDSO))?;
+        let (mut offset, size) = (0, original.metadata()?.len());
+        while offset < size {
+            let length = original.read_at(&mut buffer, offset)?;
+            if length == 0 {
+                break;
+            }
+            copy.write_all(&buffer[..length])?;
+            offset += length as u64;
+        }
+        total += offset;
+    }
+    Ok(total)
+}

@@ -1,0 +1,156 @@
+//! A stretch that was not traced or not decoded.
+
+use std::fmt;
+
+use serde::{Deserialize, Serialize};
+
+use crate::units::{Cpu, Nanos, Pid, Thread, Tid};
+
+/// Why there is a gap.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Cause {
+    /// VMX was on, and this processor cannot trace under it.
+    Vmx,
+    /// The kernel flagged a gap for another or an unknown reason.
+    Paused,
+    /// ptscope or the user stopped tracing.
+    Stopped,
+    /// The trace buffer filled.
+    BufferFull,
+    /// The processor dropped packets.
+    Overflow,
+    /// Side-band records were lost.
+    LostRecords,
+    /// There are no bytes for an address that ran.
+    MissingCode,
+    /// The bytes contradict the trace, or have the wrong build-id.
+    CodeMismatch,
+    /// The bytes are an instruction that ptscope cannot decode.
+    UnknownInstruction,
+    /// The trace or the file is damaged or cut short.
+    Corrupt,
+    /// `live` fell behind.
+    Skipped,
+}
+
+impl Cause {
+    /// The name in JSON.
+    pub fn name(self) -> &'static str {
+        match self {
+            Cause::Vmx => "vmx",
+            Cause::Paused => "paused",
+            Cause::Stopped => "stopped",
+            Cause::BufferFull => "buffer-full",
+            Cause::Overflow => "overflow",
+            Cause::LostRecords => "lost-records",
+            Cause::MissingCode => "missing-code",
+            Cause::CodeMismatch => "code-mismatch",
+            Cause::UnknownInstruction => "unknown-instruction",
+            Cause::Corrupt => "corrupt",
+            Cause::Skipped => "skipped",
+        }
+    }
+}
+
+impl fmt::Display for Cause {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(self.name())
+    }
+}
+
+/// A process that kept VMX on.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Holder {
+    /// Its id.
+    pub pid: Pid,
+    /// Its name.
+    pub comm: String,
+}
+
+/// A stretch that was not traced or not decoded, or several that differ only in time.
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[non_exhaustive]
+pub struct Gap {
+    /// Why it is there.
+    pub cause: Cause,
+    /// The CPU, unless the trace is per thread or the gap concerns all of them.
+    pub cpu: Option<Cpu>,
+    /// The process, if the gap concerns only one.
+    pub pid: Option<Pid>,
+    /// The thread, if the gap concerns only one.
+    pub tid: Option<Tid>,
+    /// When the first stretch began.
+    pub start_ns: Option<Nanos>,
+    /// When the last stretch ended.
+    pub end_ns: Option<Nanos>,
+    /// The length of the stretches, without the time between them.
+    pub duration_ns: Option<Nanos>,
+    /// How many stretches there were.
+    pub count: u64,
+    /// The processes that caused it.
+    pub holders: Vec<Holder>,
+    /// What happened.
+    pub detail: String,
+    /// What to do about it.
+    pub remedy: String,
+}
+
+impl Gap {
+    pub(crate) fn new(cause: Cause, detail: impl Into<String>, remedy: impl Into<String>) -> Gap {
+        Gap {
+            cause,
+            cpu: None,
+            pid: None,
+            tid: None,
+            start_ns: None,
+            end_ns: None,
+            duration_ns: None,
+            count: 1,
+            holders: Vec::new(),
+            detail: detail.into(),
+            remedy: remedy.into(),
+        }
+    }
+
+    pub(crate) fn buffer_full() -> Gap {
+        Gap::new(
+            Cause::BufferFull,
+            "the trace buffer filled before it could be drained",
+            "give a larger --aux-size, or write the recording to a faster disk",
+        )
+    }
+
+    pub(crate) fn lost_records(count: u64, cpu: Option<Cpu>, noticed: Nanos) -> Gap {
+        let gap = Gap::new(
+            Cause::LostRecords,
+            "the kernel dropped side-band records, so mappings and thread switches may be wrong after this",
+            "trace fewer processes, or give ptscope more CPU time (run it with `nice -n -10`)",
+        );
+        Gap { count, cpu, end_ns: Some(noticed), ..gap }
+    }
+
+    /// For a gap that comes from a file.
+    pub(crate) fn made_printable(mut self) -> Gap {
+        let names = self.holders.iter_mut().map(|holder| &mut holder.comm);
+        for text in names.chain([&mut self.detail, &mut self.remedy]) {
+            *text = super::printable(text.as_bytes());
+        }
+        self
+    }
+
+    pub(crate) fn on(self, cpu: Option<Cpu>) -> Gap {
+        Gap { cpu, ..self }
+    }
+
+    pub(crate) fn of(self, thread: Option<Thread>) -> Gap {
+        Gap { pid: thread.map(|thread| thread.pid), tid: thread.map(|thread| thread.tid), ..self }
+    }
+
+    pub(crate) fn during(self, start: Option<Nanos>, end: Option<Nanos>) -> Gap {
+        let end = end.map(|end| end.max(start.unwrap_or(end)));
+        Gap { start_ns: start, end_ns: end, duration_ns: start.zip(end).map(|(start, end)| end - start), ..self }
+    }
+}

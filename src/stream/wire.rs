@@ -1,0 +1,193 @@
+//! Side-band records as the kernel writes them into a ring, and perf into a file.
+
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
+
+use perf_event_open_sys::bindings as abi;
+
+use super::bytes::{Fields, Put};
+use super::{Aux, BuildId, Event, Identity, Map, Side};
+use crate::units::{Address, Cpu, FileOffset, Nanos, Pid, Thread, Tid, TraceOffset};
+
+const MISC_USER: u16 = abi::PERF_RECORD_MISC_USER as u16;
+const MISC_CPUMODE: u16 = abi::PERF_RECORD_MISC_CPUMODE_MASK as u16;
+const MISC_BUILD_ID: u16 = abi::PERF_RECORD_MISC_MMAP_BUILD_ID as u16;
+/// One bit, whose meaning depends on the type: a data mapping, an exec, an existing thread, a switch out.
+const MISC_VARIANT: u16 = abi::PERF_RECORD_MISC_COMM_EXEC as u16;
+
+/// The start of every record.
+#[derive(Clone, Copy, Debug)]
+pub struct Header {
+    pub kind: u32,
+    pub misc: u16,
+    /// With the header itself.
+    pub size: u16,
+}
+
+impl Header {
+    pub const SIZE: usize = 8;
+
+    pub fn read(fields: &mut Fields<'_>) -> Option<Header> {
+        Some(Header { kind: fields.u32()?, misc: fields.u16()?, size: fields.u16()? })
+    }
+
+    /// `None` if the record claims to be shorter than its header.
+    pub fn body_size(self) -> Option<usize> {
+        usize::from(self.size).checked_sub(Header::SIZE)
+    }
+}
+
+/// Appends a record whose body `fill` writes. The body must fit a record, as any path does.
+pub fn put_record(out: &mut Vec<u8>, kind: u32, misc: u16, fill: impl FnOnce(&mut Vec<u8>)) {
+    let start = out.len();
+    fill(out.u32(kind).u16(misc).u16(0));
+    let size = (out.len() - start) as u16;
+    out[start + 6..start + Header::SIZE].copy_from_slice(&size.to_le_bytes());
+}
+
+/// Which fields end an event's side-band records: its `sample_type`, or zero without `sample_id_all`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Layout(pub u64);
+
+impl Layout {
+    /// That of every event that ptscope opens or writes.
+    pub const OURS: Layout = Layout(
+        (abi::PERF_SAMPLE_IP | abi::PERF_SAMPLE_TID | abi::PERF_SAMPLE_TIME | abi::PERF_SAMPLE_CPU) as u64
+            | abi::PERF_SAMPLE_IDENTIFIER as u64,
+    );
+
+    const TRAILER: [u64; 6] = [
+        abi::PERF_SAMPLE_TID as u64,
+        abi::PERF_SAMPLE_TIME as u64,
+        abi::PERF_SAMPLE_ID as u64,
+        abi::PERF_SAMPLE_STREAM_ID as u64,
+        abi::PERF_SAMPLE_CPU as u64,
+        abi::PERF_SAMPLE_IDENTIFIER as u64,
+    ];
+
+    /// Whether a record's last eight bytes are its event's id.
+    pub fn ends_in_id(self) -> bool {
+        self.0 & abi::PERF_SAMPLE_IDENTIFIER as u64 != 0
+    }
+
+    /// Parts a record's body from the fields of `TRAILER`.
+    fn split(self, body: &[u8]) -> Option<(Fields<'_>, [Option<u64>; 6])> {
+        let count = Layout::TRAILER.iter().filter(|&&field| self.0 & field != 0).count();
+        let (body, trailer) = body.split_at(body.len().checked_sub(8 * count)?);
+        let mut trailer = Fields(trailer);
+        Some((Fields(body), Layout::TRAILER.map(|field| if self.0 & field != 0 { trailer.u64() } else { None })))
+    }
+}
+
+/// A record is shorter than its type needs.
+#[derive(Debug)]
+pub struct Malformed;
+
+/// `None` for the kinds of record that decoding has no use for.
+pub fn decode(header: Header, body: &[u8], layout: Layout) -> Result<Option<Side>, Malformed> {
+    if header.kind == abi::PERF_RECORD_SAMPLE {
+        return Ok(None);
+    }
+    let (fields, [thread, time, _, _, cpu, _]) = layout.split(body).ok_or(Malformed)?;
+    let Some(event) = decode_event(header, fields).ok_or(Malformed)? else { return Ok(None) };
+    let time = Nanos(time.unwrap_or(0));
+    Ok(Some(Side {
+        time,
+        // perf zeroes the trailer of what it synthesizes.
+        cpu: cpu.filter(|&cpu| cpu as u32 != u32::MAX && (time.0, cpu) != (0, 0)).map(|cpu| Cpu(cpu as u32)),
+        thread: thread.map_or(Thread::UNKNOWN, |ids| Thread { pid: Pid(ids as u32), tid: Tid((ids >> 32) as u32) }),
+        event,
+    }))
+}
+
+fn decode_event(header: Header, mut fields: Fields<'_>) -> Option<Option<Event>> {
+    let variant = header.misc & MISC_VARIANT != 0;
+    Some(Some(match header.kind {
+        abi::PERF_RECORD_MMAP | abi::PERF_RECORD_MMAP2 if !variant && header.misc & MISC_CPUMODE == MISC_USER => {
+            Event::Map(decode_map(header, fields)?)
+        }
+        abi::PERF_RECORD_COMM => Event::Comm { thread: fields.thread()?, name: fields.text().to_vec(), exec: variant },
+        abi::PERF_RECORD_FORK | abi::PERF_RECORD_EXIT => {
+            let (pids, tids) = ([fields.u32()?, fields.u32()?], [fields.u32()?, fields.u32()?]);
+            let [child, parent] = [0, 1].map(|index| Thread { pid: Pid(pids[index]), tid: Tid(tids[index]) });
+            match header.kind {
+                abi::PERF_RECORD_FORK => Event::Fork { child, parent, existing: variant },
+                _ => Event::Exit(child),
+            }
+        }
+        abi::PERF_RECORD_SWITCH => Event::Switch { out: variant, other: None },
+        abi::PERF_RECORD_SWITCH_CPU_WIDE => Event::Switch { out: variant, other: Some(fields.thread()?) },
+        abi::PERF_RECORD_ITRACE_START => Event::TraceStart(fields.thread()?),
+        abi::PERF_RECORD_AUX => {
+            Event::Aux(Aux { offset: TraceOffset(fields.u64()?), size: fields.u64()?, flags: fields.u64()? })
+        }
+        abi::PERF_RECORD_LOST => Event::Lost { records: fields.u64().and(fields.u64())? },
+        _ => return Some(None),
+    }))
+}
+
+fn decode_map(header: Header, mut fields: Fields<'_>) -> Option<Map> {
+    let (thread, start) = (fields.thread()?, Address(fields.u64()?));
+    let (length, offset) = (fields.u64()?, FileOffset(fields.u64()?));
+    let (mut identity, mut protection, mut flags) = (Identity::UNKNOWN, libc::PROT_EXEC as u32, 0);
+    if header.kind == abi::PERF_RECORD_MMAP2 {
+        identity = if header.misc & MISC_BUILD_ID != 0 {
+            let (length, id) = (fields.u32()? as u8, fields.take(BuildId::MAX_LENGTH)?);
+            BuildId::new(id.get(..length.into())?).map_or(Identity::UNKNOWN, Identity::Build)
+        } else {
+            let (major, minor) = (fields.u32()?, fields.u32()?);
+            Identity::Inode { major, minor, inode: fields.u64()?, generation: fields.u64()? }
+        };
+        (protection, flags) = (fields.u32()?, fields.u32()?);
+    }
+    let path = OsStr::from_bytes(fields.text()).into();
+    Some(Map { thread, start, length, offset, identity, protection, flags, path })
+}
+
+/// Appends `side` in [`Layout::OURS`], as a record of the event called `id`.
+pub fn encode(side: &Side, id: u64, out: &mut Vec<u8>) {
+    let variant = |set: bool| if set { MISC_VARIANT } else { 0 };
+    let (kind, misc) = match side.event {
+        Event::Map(Map { identity: Identity::Build(_), .. }) => (abi::PERF_RECORD_MMAP2, MISC_USER | MISC_BUILD_ID),
+        Event::Map(_) => (abi::PERF_RECORD_MMAP2, MISC_USER),
+        Event::Comm { exec, .. } => (abi::PERF_RECORD_COMM, variant(exec)),
+        Event::Fork { existing, .. } => (abi::PERF_RECORD_FORK, variant(existing)),
+        Event::Exit(_) => (abi::PERF_RECORD_EXIT, 0),
+        Event::Switch { out, other: None } => (abi::PERF_RECORD_SWITCH, variant(out)),
+        Event::Switch { out, other: Some(_) } => (abi::PERF_RECORD_SWITCH_CPU_WIDE, variant(out)),
+        Event::TraceStart(_) => (abi::PERF_RECORD_ITRACE_START, 0),
+        Event::Aux(_) => (abi::PERF_RECORD_AUX, 0),
+        Event::Lost { .. } => (abi::PERF_RECORD_LOST, 0),
+    };
+    put_record(out, kind, misc, |out| {
+        encode_event(side, id, out).thread(side.thread).u64(side.time.0);
+        out.u32(side.cpu.map_or(0, |cpu| cpu.0)).u32(0).u64(id);
+    });
+}
+
+fn encode_event<'a>(side: &Side, id: u64, out: &'a mut Vec<u8>) -> &'a mut Vec<u8> {
+    let mut task = |child: Thread, parent: Thread| {
+        out.u32(child.pid.0).u32(parent.pid.0).u32(child.tid.0).u32(parent.tid.0).u64(side.time.0);
+    };
+    match side.event {
+        Event::Fork { child, parent, .. } => task(child, parent),
+        Event::Exit(thread) => task(thread, thread),
+        Event::Map(ref map) => encode_map(map, out),
+        Event::Comm { thread, ref name, .. } => _ = out.thread(thread).text(name),
+        Event::Switch { other: None, .. } => {}
+        Event::Switch { other: Some(thread), .. } | Event::TraceStart(thread) => _ = out.thread(thread),
+        Event::Aux(aux) => _ = out.u64(aux.offset.0).u64(aux.size).u64(aux.flags),
+        Event::Lost { records } => _ = out.u64(id).u64(records),
+    }
+    out
+}
+
+fn encode_map(map: &Map, out: &mut Vec<u8>) {
+    out.thread(map.thread).u64(map.start.0).u64(map.length).u64(map.offset.0);
+    match map.identity {
+        Identity::Build(id) => out.u32(id.as_bytes().len() as u32).put(&id.padded()),
+        Identity::Inode { major, minor, inode, generation } => out.u32(major).u32(minor).u64(inode).u64(generation),
+    };
+    let path = map.path.as_os_str().as_bytes();
+    out.u32(map.protection).u32(map.flags).text(&path[..path.len().min(libc::PATH_MAX as usize - 1)]);
+}

@@ -1,0 +1,152 @@
+//! Quantities that must not be mixed up, each with a type of its own.
+
+use std::fmt;
+use std::ops::{Add, AddAssign, Sub};
+
+use serde::{Deserialize, Serialize};
+
+macro_rules! unit {
+    ($(#[$doc:meta])* $name:ident($inner:ty), $format:literal) => {
+        $(#[$doc])*
+        #[derive(Clone, Copy, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+        #[serde(transparent)]
+        pub struct $name(pub $inner);
+
+        impl fmt::Display for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(&format!($format, self.0))
+            }
+        }
+
+        impl fmt::Debug for $name {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                fmt::Display::fmt(self, f)
+            }
+        }
+    };
+}
+
+unit! {
+    /// An address in a running program.
+    Address(u64), "{:#x}"
+}
+unit! {
+    /// An address as an object's headers and symbols give it, before loading moves it.
+    ObjectAddress(u64), "{:#x}"
+}
+unit! {
+    /// A position in a file.
+    FileOffset(u64), "{:#x}"
+}
+unit! {
+    /// A position in the endless stream of bytes that passes through one trace buffer.
+    TraceOffset(u64), "{:#x}"
+}
+unit! {
+    /// A reading of the time-stamp counter. Zero stands for a time that is not known.
+    Tsc(u64), "{:#x}"
+}
+unit! {
+    /// A span of time-stamp counter ticks.
+    Ticks(u64), "{}"
+}
+unit! {
+    /// A time on perf's clock, or a span of it, in nanoseconds.
+    Nanos(u64), "{}"
+}
+unit! {
+    /// A process id.
+    Pid(u32), "{}"
+}
+unit! {
+    /// A thread id.
+    Tid(u32), "{}"
+}
+unit! {
+    /// A CPU, as the kernel numbers them.
+    Cpu(u32), "{}"
+}
+
+/// A thread and the process it belongs to.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
+pub struct Thread {
+    /// The process.
+    pub pid: Pid,
+    /// The thread.
+    pub tid: Tid,
+}
+
+impl Thread {
+    /// Stands in where the records do not say what ran.
+    pub(crate) const UNKNOWN: Thread = Thread { pid: Pid(u32::MAX), tid: Tid(u32::MAX) };
+
+    /// The first thread of `pid`.
+    pub(crate) fn leader(pid: Pid) -> Thread {
+        Thread { pid, tid: Tid(pid.0) }
+    }
+
+    pub(crate) fn known(self) -> Option<Thread> {
+        (self.tid != Thread::UNKNOWN.tid).then_some(self)
+    }
+}
+
+impl Address {
+    /// Wraps as the processor does.
+    pub(crate) fn plus(self, bytes: u64) -> Address {
+        Address(self.0.wrapping_add(bytes))
+    }
+}
+
+impl Tsc {
+    pub(crate) const NEVER: Tsc = Tsc(u64::MAX);
+}
+
+impl Nanos {
+    pub(crate) const NEVER: Nanos = Nanos(u64::MAX);
+}
+
+impl From<std::time::Duration> for Nanos {
+    fn from(duration: std::time::Duration) -> Nanos {
+        Nanos(duration.as_nanos().try_into().unwrap_or(u64::MAX))
+    }
+}
+
+// Times come from files, so their arithmetic saturates instead of overflowing.
+
+impl Sub for Tsc {
+    type Output = Ticks;
+
+    fn sub(self, earlier: Tsc) -> Ticks {
+        Ticks(self.0.saturating_sub(earlier.0))
+    }
+}
+
+impl AddAssign for Ticks {
+    fn add_assign(&mut self, more: Ticks) {
+        self.0 = self.0.saturating_add(more.0);
+    }
+}
+
+impl Add for Nanos {
+    type Output = Nanos;
+
+    fn add(self, more: Nanos) -> Nanos {
+        Nanos(self.0.saturating_add(more.0))
+    }
+}
+
+impl Sub for Nanos {
+    type Output = Nanos;
+
+    fn sub(self, earlier: Nanos) -> Nanos {
+        Nanos(self.0.saturating_sub(earlier.0))
+    }
+}
+
+/// Reads a number as the command line and perf's terms write them: decimal, or hexadecimal after `0x`.
+pub(crate) fn parse_number(text: &str) -> Option<u64> {
+    match text.strip_prefix("0x") {
+        Some(digits) => u64::from_str_radix(digits, 16).ok(),
+        None => text.parse().ok(),
+    }
+}

@@ -1,0 +1,19 @@
+//! Folded stacks, which flame graph tools read: `comm;outer;inner INSTRUCTIONS`.
+
+use std::io::{self, Write};
+
+use crate::profile::Profile;
+
+pub fn write(out: &mut impl Write, profile: &mut Profile) -> io::Result<()> {
+    profile.for_each_stack(|frames, instructions| {
+        for (index, frame) in frames.iter().enumerate() {
+            out.write_all(if index == 0 { b"" } else { b";" })?;
+            // The format has no escape for its separator, which Rust's array types hold.
+            match frame.contains(';') {
+                true => out.write_all(frame.replace(';', ":").as_bytes())?,
+                false => out.write_all(frame.as_bytes())?,
+            }
+        }
+        writeln!(out, " {instructions}")
+    })
+}

@@ -1,0 +1,61 @@
+//! Numbers as people read them.
+
+use crate::units::Nanos;
+
+/// `1,234,567`: counts are exact, so they are never rounded.
+pub fn count(value: u64) -> String {
+    let digits = value.to_string();
+    let groups = digits.as_bytes().rchunks(3).rev().map(String::from_utf8_lossy);
+    groups.collect::<Vec<_>>().join(",")
+}
+
+/// `3 threads`, `1 thread`.
+pub fn counted(value: u64, noun: &str) -> String {
+    format!("{} {noun}{}", count(value), if value == 1 { "" } else { "s" })
+}
+
+/// Three significant digits in the largest of `units`, each a thousand of the one before, that fits.
+fn scaled(value: u64, units: &[&str]) -> String {
+    let (mut scaled, mut unit) = (value as f64, 0);
+    while scaled >= 999.5 && unit + 1 < units.len() {
+        (scaled, unit) = (scaled / 1000.0, unit + 1);
+    }
+    let decimals = if unit == 0 { 0 } else { usize::from(scaled < 99.95) + usize::from(scaled < 9.995) };
+    format!("{scaled:.decimals$} {}", units[unit])
+}
+
+pub fn bytes(value: u64) -> String {
+    scaled(value, &["B", "kB", "MB", "GB", "TB"])
+}
+
+pub fn duration(span: Nanos) -> String {
+    scaled(span.0, &["ns", "µs", "ms", "s"])
+}
+
+/// A time on perf's clock, as listings and `--time` write it.
+pub fn seconds(time: Nanos) -> String {
+    format!("{}.{:09}", time.0 / 1_000_000_000, time.0 % 1_000_000_000)
+}
+
+/// Never rounds a part up to the whole.
+pub fn percent(part: u64, whole: u64) -> String {
+    let share = 100.0 * part as f64 / whole.max(1) as f64;
+    format!("{:.1}%", if part < whole { share.min(99.9) } else { share })
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn numbers_read_naturally() {
+        assert_eq!([0, 999, 1000, 49_380, 1_234_567].map(count), ["0", "999", "1,000", "49,380", "1,234,567"]);
+        assert_eq!(
+            [999, 1000, 99_960, 999_600, 31_400_000].map(bytes),
+            ["999 B", "1.00 kB", "100 kB", "1.00 MB", "31.4 MB"]
+        );
+        assert_eq!(duration(Nanos(7_200_000_000_000)), "7200 s");
+        assert_eq!(seconds(Nanos(12_000_000_345)), "12.000000345");
+        assert_eq!([percent(99_999, 100_000), percent(5, 5), percent(0, 0)], ["99.9%", "100.0%", "0.0%"]);
+    }
+}

@@ -1,0 +1,105 @@
+//! A report as lines of plain text, which the live screen shares.
+
+use std::io::{self, Write};
+
+use super::format::{bytes, count, counted, duration, percent, seconds};
+use super::source_label;
+use crate::profile::{FunctionTotals, Report};
+use crate::stream::Gap;
+
+/// More gaps than this are left to the JSON.
+const MAX_GAPS: usize = 20;
+
+/// The totals, in one line.
+pub fn totals_line(report: &Report) -> String {
+    let totals = report.totals;
+    let decoded = if totals.trace_bytes == 0 {
+        String::new()
+    } else {
+        format!(", {} decoded", percent(totals.decoded_bytes, totals.trace_bytes))
+    };
+    format!(
+        "{} in {}; {} of trace{decoded}; {}",
+        counted(totals.instructions, "instruction"),
+        counted(report.threads.len() as u64, "thread"),
+        bytes(totals.trace_bytes),
+        match report.gaps.iter().fold(0, |sum: u64, gap| sum.saturating_add(gap.count)) {
+            0 => "no gaps".to_owned(),
+            gaps => counted(gaps, "gap"),
+        },
+    )
+}
+
+/// The heading and a line for each of the `limit` busiest functions.
+pub fn function_lines(report: &Report, limit: usize) -> Vec<String> {
+    let time = |span: Option<_>| span.map_or("-".to_owned(), duration);
+    let cells = |function: &FunctionTotals| {
+        let share = percent(function.instructions, report.totals.instructions);
+        [share, count(function.instructions), count(function.calls), time(function.self_ns), time(function.total_ns)]
+    };
+    let shown = &report.functions[..limit.min(report.functions.len())];
+    let heading = ["share", "instructions", "calls", "self", "total"].map(str::to_owned);
+    let rows: Vec<[String; 5]> = [heading].into_iter().chain(shown.iter().map(cells)).collect();
+    // Minimum widths keep the columns of a live view still.
+    let widths = rows.iter().fold([6, 12, 9, 7, 7], |widths, row| {
+        std::array::from_fn(|column| widths[column].max(row[column].chars().count()))
+    });
+    let names = ["function".to_owned()].into_iter().chain(shown.iter().map(name));
+    let line = |(row, name): (&[String; 5], String)| {
+        row.iter().zip(widths).map(|(cell, width)| format!("{cell:>width$}  ")).chain([name]).collect()
+    };
+    rows.iter().zip(names).map(line).collect()
+}
+
+fn name(function: &FunctionTotals) -> String {
+    let file = function.object.rsplit('/').next().unwrap_or_default();
+    // A function without a symbol is named after its object already.
+    match function.name.strip_prefix(file).is_some_and(|rest| rest.starts_with("+0x")) {
+        true => function.name.clone(),
+        false => format!("{}  ({file})", function.name),
+    }
+}
+
+/// What a gap is, where and when, in one line.
+pub fn gap_line(gap: &Gap) -> String {
+    let facts = [
+        (gap.count > 1).then(|| format!("{} times", count(gap.count))),
+        gap.cpu.map(|cpu| format!("CPU {cpu}")),
+        gap.pid.map(|pid| format!("pid {pid}")),
+        gap.duration_ns.map(duration),
+        gap.start_ns.map(|start| format!("from {}", seconds(start))),
+    ];
+    let facts = facts.into_iter().flatten().collect::<Vec<_>>().join(", ");
+    match facts.is_empty() {
+        true => format!("{}: {}", gap.cause, gap.detail),
+        false => format!("{}: {} ({facts})", gap.cause, gap.detail),
+    }
+}
+
+/// Each gap, and each remedy once.
+pub fn write_gaps(out: &mut impl Write, gaps: &[Gap]) -> io::Result<()> {
+    let mut shown: Vec<&Gap> = gaps.iter().take(MAX_GAPS).collect();
+    shown.sort_by_key(|gap| (gap.cause, &gap.remedy));
+    for group in shown.chunk_by(|a, b| a.remedy == b.remedy) {
+        group.iter().try_for_each(|gap| writeln!(out, "  {}", gap_line(gap)))?;
+        writeln!(out, "    remedy: {}", group[0].remedy)?;
+    }
+    if gaps.len() > MAX_GAPS {
+        writeln!(out, "  and {} more, which `ptscope report --json` lists", gaps.len() - MAX_GAPS)?;
+    }
+    Ok(())
+}
+
+/// The whole of `report`, with its `limit` busiest functions. Gaps come before the table that they qualify.
+pub fn write(out: &mut impl Write, title: &str, report: &Report, limit: usize) -> io::Result<()> {
+    writeln!(out, "{title}\nsource: {}\n{}", source_label(report.source), totals_line(report))?;
+    write_gaps(out, &report.gaps)?;
+    if !report.functions.is_empty() {
+        writeln!(out)?;
+        function_lines(report, limit).iter().try_for_each(|line| writeln!(out, "{line}"))?;
+    }
+    if report.functions.len() > limit {
+        writeln!(out, "and {}", counted((report.functions.len() - limit) as u64, "more function"))?;
+    }
+    Ok(())
+}
