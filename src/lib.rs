@@ -17,6 +17,8 @@ mod pt;
 mod recording;
 mod session;
 mod stream;
+#[cfg(test)]
+mod testing;
 mod units;
 mod view;
 mod x86;

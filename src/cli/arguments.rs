@@ -79,7 +79,9 @@ impl Capture {
             _ => bail!("there is nothing to trace; give `-- COMMAND`, -p PID, -t TID or -a (see --help)"),
         };
         if self.software {
-            super::say("--software single-steps the command, which makes it tens of thousands of times slower");
+            super::say(
+                "--software single-steps the command, so it runs some 100,000 times slower: tens of thousands of instructions a second",
+            );
         }
         Ok(Request {
             scope,

@@ -3,6 +3,7 @@
 //! One thread at a time runs user code, so that their flow fits the trace of a single CPU. A
 //! thread in the kernel may block, and meanwhile the others take their turns.
 
+mod pin;
 mod tracee;
 mod unit;
 
@@ -21,6 +22,7 @@ use crate::pt::config::Config;
 use crate::pt::scan::Position;
 use crate::stream::{Event, Map, Setup, Source, Switches};
 use crate::units::{Pid, Thread, Tid};
+use pin::{Home, Pin};
 use tracee::{Cause, Next, nix_pid};
 use unit::Unit;
 
@@ -57,7 +59,8 @@ pub fn run(
     ptrace::seize(nix_pid(root.tid), follow | Options::PTRACE_O_TRACEEXEC | Options::PTRACE_O_EXITKILL).map_err(|errno| {
         anyhow!("--software needs ptrace, which was refused ({errno}); check kernel.yama.ptrace_scope, any seccomp profile, and that ptscope is not itself being debugged")
     })?;
-    let mut stepper = Stepper { tasks: BTreeMap::from([(root.tid, Task::new(root))]), ..Stepper::default() };
+    let mut stepper =
+        Stepper { tasks: BTreeMap::from([(root.tid, Task::new(root))]), home: Home::settle(), ..Stepper::default() };
     let (mut supervisor, mut published, mut idle) = (supervisor(), Instant::now(), Instant::now());
     let ending = loop {
         if published.elapsed() >= request.flush_period() / 2 {
@@ -95,17 +98,20 @@ struct Task {
     attempt: Option<(Position, Next)>,
     /// To deliver with the next step.
     signal: i32,
+    /// `None` until it steps after a system call.
+    pin: Option<Option<Pin>>,
 }
 
 impl Task {
     fn new(thread: Thread) -> Task {
-        Task { thread, stopped_at: None, attempt: None, signal: 0 }
+        Task { thread, stopped_at: None, attempt: None, signal: 0, pin: None }
     }
 }
 
 #[derive(Debug, Default)]
 struct Stepper {
     unit: Unit,
+    home: Option<Home>,
     tasks: BTreeMap<Tid, Task>,
     /// Stopped threads, in the order of their turns.
     ready: VecDeque<Tid>,
@@ -127,6 +133,10 @@ impl Stepper {
         {
             let next = tracee::next(tid, position);
             task.attempt = Some((position, next));
+            match next {
+                Next::Instruction(_) => _ = task.pin.get_or_insert_with(|| self.home?.pin(tid)),
+                Next::SystemCall | Next::Trap => task.pin = None,
+            }
             // A thread that has been killed reports its exit.
             let is_resumed = resume(tid, Resume::Step, std::mem::take(&mut task.signal)).is_ok();
             self.stepping = (is_resumed && matches!(next, Next::Instruction(_))).then_some(tid);
@@ -238,6 +248,7 @@ impl Stepper {
     /// Lets the threads that outlive the capture run on at full speed.
     fn detach(mut self) {
         const PATIENCE: Duration = Duration::from_secs(1);
+        self.tasks.values_mut().for_each(|task| task.pin = None);
         self.tasks.retain(|&tid, task| match task.stopped_at {
             Some(_) => resume(tid, Resume::Detach, task.signal).is_err(),
             None => ptrace::interrupt(nix_pid(tid)).is_ok(),

@@ -1,1 +1,119 @@
+use proptest::prelude::*;
+use proptest::test_runner::RngSeed;
 
+use super::*;
+use crate::pt::clock::Rates;
+use crate::pt::packet::PSB;
+use crate::units::Tsc;
+
+/// PSB, TSC, TMA, CBR, PSBEND.
+fn start() -> Vec<u8> {
+    [&PSB[..], &[0x19, 0, 0, 1, 0, 0, 0, 0, 0x02, 0x73, 0, 0, 0, 0, 0, 0x02, 0x03, 20, 0, 0x02, 0x23]].concat()
+}
+
+fn scanner(engine: Engine) -> Scanner {
+    Scanner::new(engine, Clock::new(Rates { tsc_per_ctc: (100, 1), max_nonturbo_ratio: 20 }, 0, Tsc(1)), None)
+}
+
+/// The events and targets that follow the opening PSB+.
+fn scan(packets: &[&[u8]]) -> Vec<Result<Event, Address>> {
+    let (bytes, mut scanner, mut evidence) =
+        ([start(), packets.concat()].concat(), scanner(Engine::Scalar), Evidence::default());
+    scanner.scan(&bytes, &mut evidence);
+    scanner.scan(&bytes, &mut evidence);
+    let entries = (0..).map_while(|entry| evidence.entry(Cursor { bit: 0, entry }));
+    entries.map(|entry| evidence.event(entry).map(|(event, _)| event).ok_or_else(|| entry.target().unwrap())).collect()
+}
+
+fn at(address: u64) -> Position {
+    Position { address: Address(address), mode: Mode::Bits64 }
+}
+
+#[test]
+fn addresses_expand_against_the_last_one() {
+    let targets = scan(&[
+        &[0x6d, 0x11, 0x22, 0x33, 0x44, 0x55, 0x86], // six bytes, sign-extended
+        &[0x2d, 0xaa, 0xbb],                         // the low two
+        &[0x01],                                     // TIP.PGD without an address keeps the last
+        &[0x4d, 1, 2, 3, 4],                         // the low four
+        &[0x8d, 1, 0, 0, 0, 0, 0],                   // the low six
+    ]);
+    let target = |address| Err(Address(address));
+    assert_eq!(
+        targets,
+        [
+            target(0xffff_8655_4433_2211),
+            target(0xffff_8655_4433_bbaa),
+            Ok(Event::Stop { to: None }),
+            target(0xffff_8655_0403_0201),
+            target(0xffff_0000_0000_0001),
+            Ok(Event::End),
+        ]
+    );
+}
+
+#[test]
+fn a_fup_means_what_the_packet_before_it_says() {
+    let (fup, tip, pgd): (&[u8], &[u8], &[u8]) = (&[0x3d, 0x10, 0], &[0x2d, 0x20, 0], &[0x01]);
+    let first = |packets: &[&[u8]]| scan(packets)[0];
+    assert_eq!(first(&[fup, &[0x00, 0x59, 1], tip]), Ok(Event::Async { from: Address(0x10), to: Some(at(0x20)) }));
+    assert_eq!(first(&[fup, pgd]), Ok(Event::Async { from: Address(0x10), to: None }));
+    // A transaction begins; a PTWRITE gives its address.
+    assert_eq!(first(&[&[0x99, 0x21], fup, tip]), Err(Address(0x20)));
+    assert_eq!(first(&[&[0x02, 0x92, 1, 2, 3, 4], fup, tip]), Err(Address(0x20)));
+    // A transaction aborts.
+    assert_eq!(first(&[&[0x99, 0x22], fup, tip]), Ok(Event::Async { from: Address(0x10), to: Some(at(0x20)) }));
+    assert_eq!(scan(&[&[0x02, 0xf3], fup])[..2], [Ok(Event::Overflow), Ok(Event::Start(at(0x10)))]);
+}
+
+#[test]
+fn after_bad_bytes_the_next_psb_is_found() {
+    let events = scan(&[&[0x02, 0xff, 0x2d, 1, 2], &start()]);
+    assert_eq!(events, [Ok(Event::Corrupt), Ok(Event::Sync(None))]);
+}
+
+/// Mostly the packets that the vector scanner reads, with payloads that look like headers.
+fn packet() -> impl Strategy<Value = Vec<u8>> {
+    let payload = |length: usize| {
+        let headers = prop::sample::select(vec![0x02, 0x59, 0x2d, 0x4d, 0x6d, 0xcd, 0x07, 0x01, 0x00]);
+        prop::collection::vec(prop_oneof![any::<u8>(), headers], length)
+    };
+    let with = move |header: u8, length| payload(length).prop_map(move |payload| [vec![header], payload].concat());
+    let cyc = (any::<u8>(), prop::collection::vec(any::<u8>(), 0..4)).prop_map(|(first, rest)| {
+        let more = |index: usize| u8::from(index < rest.len());
+        let tail = rest.iter().enumerate().map(|(index, byte)| byte & !1 | more(index + 1));
+        [first & !7 | more(0) << 2 | 3].into_iter().chain(tail).collect()
+    });
+    prop_oneof![
+        200 => (2..128_u8).prop_map(|bits| vec![bits << 1]),
+        20 => Just(vec![0]),
+        60 => prop_oneof![with(0x2d, 2), with(0x4d, 4), with(0x6d, 6), with(0x8d, 6), with(0xcd, 8)],
+        40 => with(0x59, 1),
+        40 => cyc,
+        4 => prop_oneof![with(0x31, 2), with(0x01, 0), with(0x19, 7), Just(vec![0x3d, 1, 2, 0x01]), Just(start())],
+        1 => payload(2),
+    ]
+}
+
+proptest! {
+    #![proptest_config(ProptestConfig { cases: 500, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
+
+    #[test]
+    fn the_vector_scanner_equals_the_scalar_one(packets in prop::collection::vec(packet(), 0..600)) {
+        let Some(avx2) = avx2::Available::detect() else {
+            crate::testing::skip("this processor has no AVX2");
+            return Ok(());
+        };
+        let bytes = [start(), packets.concat()].concat();
+        let [mut scalar, mut vector] = [Engine::Scalar, Engine::Vector(avx2)].map(|engine| (scanner(engine), Evidence::default()));
+        loop {
+            scalar.0.scan(&bytes, &mut scalar.1);
+            vector.0.scan(&bytes, &mut vector.1);
+            prop_assert_eq!(&scalar.1, &vector.1);
+            let last = scalar.1.entry(Cursor { bit: 0, entry: scalar.1.end().entry - 1 }).unwrap();
+            if scalar.1.event(last).unwrap().0 == Event::End {
+                break;
+            }
+        }
+    }
+}

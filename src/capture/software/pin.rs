@@ -1,0 +1,43 @@
+//! Keeps a stepped thread on the stepper's CPU. Waking another CPU twice for every instruction
+//! would be most of the cost, above all in a virtual machine.
+
+use nix::sched::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
+
+use super::tracee::nix_pid;
+use crate::units::Tid;
+
+/// The CPU to which the calling thread has been bound.
+#[derive(Clone, Copy, Debug)]
+pub struct Home(usize);
+
+impl Home {
+    pub fn settle() -> Option<Home> {
+        let home = Home(sched_getcpu().ok()?);
+        sched_setaffinity(nix_pid(Tid(0)), &home.alone()?).ok().map(|()| home)
+    }
+
+    fn alone(self) -> Option<CpuSet> {
+        let mut set = CpuSet::new();
+        set.set(self.0).ok().map(|()| set)
+    }
+
+    /// `None` if the thread may not run here.
+    pub fn pin(self, tid: Tid) -> Option<Pin> {
+        let own = sched_getaffinity(nix_pid(tid)).ok().filter(|own| own.is_set(self.0) == Ok(true))?;
+        sched_setaffinity(nix_pid(tid), &self.alone()?).ok().map(|()| Pin { tid, own })
+    }
+}
+
+/// Gives the thread its own CPUs back when dropped, which must happen before any system call that could see or pass them on.
+#[derive(Debug)]
+pub struct Pin {
+    tid: Tid,
+    own: CpuSet,
+}
+
+impl Drop for Pin {
+    fn drop(&mut self) {
+        // It fails only for a thread that is gone.
+        let _ = sched_setaffinity(nix_pid(self.tid), &self.own);
+    }
+}

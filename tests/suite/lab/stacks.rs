@@ -1,0 +1,62 @@
+//! Call stacks, against what the test programs' sources say they are.
+
+use super::START_PHASES;
+use crate::support::{HAZARD_FLAGS, HAZARD_STACKS, Scratch, probes};
+
+#[test]
+fn stacks_hold_through_every_hazard() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    scratch.build("hazards", "hazards.cc", HAZARD_FLAGS).lab("", "ptscope record -- ./hazards").succeeded();
+    let stacks = scratch.stacks("");
+    assert_eq!(probes(&stacks, "main"), HAZARD_STACKS);
+    assert_eq!(stacks.values().sum::<u64>(), scratch.truth("instructions"));
+    let endings = |name: &str| stacks.keys().filter(|stack| stack.ends_with(name)).count();
+    assert_eq!((endings(";ping"), endings(";pong"), endings(";[folded];dive")), (1, 1, 1));
+
+    let report = scratch.report("");
+    let calls = ["tail_second", "ping", "pong", "dive", "on_signal", "hazard::thrower(int)"]
+        .map(|name| report.of(name, "calls"));
+    assert_eq!(calls, [1, 1501, 1500, 3001, 1, 1]);
+    // It calls only itself, so 3,001 frames deep its total is still its own time.
+    assert_eq!(report.of("dive", "total_ns"), report.of("dive", "self_ns"));
+    assert!(report.of("dive", "self_ns") > 0 && report.of("recursion", "total_ns") >= report.of("dive", "total_ns"));
+}
+
+#[test]
+fn a_rust_panic_unwinds_to_where_it_is_caught() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    scratch.build("panics", "panics.rs", "").lab("", "ptscope record -- ./panics").succeeded();
+    let found = probes(&scratch.stacks(""), "panics::main");
+    let stacks: Vec<&str> = found.iter().map(|probe| probe.split(' ').next().unwrap()).collect();
+    assert_eq!(stacks, ["panics::catcher;panics::at_caught", "panics::catcher;panics::unwound;panics::at_cleanup"]);
+}
+
+#[test]
+fn after_attaching_mid_call_the_unseen_callers_are_marked() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    let script = format!(
+        "{START_PHASES}
+        ptscope record -p $target 2>/tmp/ready & read line </tmp/ready
+        for phase in 1 2 3; do sleep 0.3; kill -USR1 $target; done; wait"
+    );
+    scratch.build("phases", "phases.c", "").lab("", &script).succeeded();
+    let stacks = scratch.stacks("");
+    for expected in ["first_phase", "first_phase;[signal];advance", "main;second_phase", "main;idle_tick"] {
+        assert!(stacks.contains_key(&format!("phases;[uncertain];{expected}")), "{expected} is not in {stacks:#?}");
+    }
+    let report = scratch.report("");
+    assert_eq!((report.of("first_phase", "calls"), report.of("second_phase", "calls")), (0, 1));
+    assert_eq!(report.exact_instructions(), scratch.truth("instructions"));
+}
+
+#[test]
+fn code_in_no_file_is_a_gap_that_leaves_the_stack_marked() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    scratch.build("generated", "generated.c", "").lab("", "ptscope record -- ./generated").succeeded();
+    let report = scratch.report("");
+    let [gap] = report.list("gaps") else { panic!("{:?}", report.list("gaps")) };
+    assert_eq!((&gap["cause"], &gap["count"]), (&"missing-code".into(), &3.into()));
+    assert!(gap["detail"].as_str().unwrap().contains("anonymous memory"));
+    assert_eq!(report.instructions(), scratch.truth("instructions") - 3 * 2);
+    assert_eq!(scratch.stacks("").get("generated;[uncertain];main;afterwards"), Some(&3));
+}

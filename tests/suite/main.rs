@@ -1,0 +1,11 @@
+//! Tests of the `ptscope` program as its users run it. Those in `lab` run on an emulated trace unit.
+
+mod commands;
+mod destination;
+mod lab;
+mod rooms;
+mod screen;
+mod software;
+mod support;
+#[path = "../../src/testing.rs"]
+mod testing;

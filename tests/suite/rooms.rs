@@ -1,0 +1,42 @@
+//! Holds the source to the table of rooms in docs/architecture.md.
+
+use std::collections::{BTreeMap, BTreeSet};
+use std::fs;
+use std::path::{Path, PathBuf};
+
+use crate::support::ROOT;
+
+/// Every room may use these.
+const OPEN: [&str; 2] = ["units", "x86"];
+
+fn sources(folder: &Path) -> Vec<PathBuf> {
+    let paths = fs::read_dir(folder).unwrap().map(|entry| entry.unwrap().path());
+    paths.flat_map(|path| if path.is_dir() { sources(&path) } else { vec![path] }).collect()
+}
+
+#[test]
+fn imports_run_one_way() {
+    let document = fs::read_to_string(format!("{ROOT}/docs/architecture.md")).unwrap();
+    let rows: Vec<(&str, &str)> = document
+        .lines()
+        .filter_map(|line| Some((line.strip_prefix("| `")?.split_once("/` |")?.0, line.rsplit('|').nth(1)?.trim())))
+        .collect();
+    let mut allowed = BTreeMap::new();
+    for (index, &(room, uses)) in rows.iter().enumerate() {
+        let below = rows[index + 1..].iter().map(|&(room, _)| room);
+        let uses: BTreeSet<&str> =
+            below.filter(|room| uses == "all below" || uses.split(", ").any(|used| used == *room)).collect();
+        allowed.insert(room, uses);
+    }
+
+    let src = Path::new(ROOT).join("src");
+    for path in sources(&src).into_iter().filter(|path| path.parent() != Some(&src) && !path.ends_with("tests.rs")) {
+        let room = path.strip_prefix(&src).unwrap().iter().next().unwrap().to_str().unwrap();
+        let text = fs::read_to_string(&path).unwrap();
+        for rest in text.split("#[cfg(test)]\nmod tests {").next().unwrap().split("crate::").skip(1) {
+            let used = rest.split(|character: char| !character.is_alphanumeric()).next().unwrap();
+            let is_allowed = used == room || OPEN.contains(&used) || allowed[room].contains(used);
+            assert!(is_allowed, "{} may not use crate::{used}", path.display());
+        }
+    }
+}
