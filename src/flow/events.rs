@@ -44,6 +44,12 @@ impl Walk {
             Event::End => {
                 self.close_paused_run(blocks, sink);
                 self.recover(time, sink);
+                // The kernel notices a loss late, so the trace's own last time is where it starts.
+                if let Some((loss, end)) = self.piece.breaks.after.take() {
+                    let start = if time == Tsc(0) { end } else { time.min(end) };
+                    self.state = State::Lost(Outage { loss, cpu: self.piece.cpu, start, end, is_new: true });
+                    self.recover(end, sink);
+                }
                 return self.state = State::Done;
             }
             _ => {}

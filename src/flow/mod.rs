@@ -13,7 +13,7 @@ mod tests;
 mod walk;
 
 pub use blocks::Blocks;
-pub use piece::{Piece, Slice};
+pub use piece::{Breaks, Piece, Slice};
 pub use sink::{Arrival, Branch, BranchKind, Loss, Opening, Outage, Sink, Site};
 pub use walk::Walk;
 

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::sink::Loss;
 use crate::code::AddressSpace;
 use crate::pt::clock::Clock;
 use crate::units::{Cpu, Thread, Tsc};
@@ -31,8 +32,16 @@ pub struct Piece {
     pub coarse_time: bool,
     /// In order of time, and never empty. The last slice has no end.
     pub timeline: Arc<[Slice]>,
-    /// When the buffer filled, if these are the first bytes after that.
-    pub full_since: Option<Tsc>,
+    pub breaks: Breaks,
+}
+
+/// Where the ring's trace is known not to be continuous.
+#[derive(Clone, Debug, Default)]
+pub struct Breaks {
+    /// These are the first bytes after a loss, which has been reported up to this time.
+    pub before: Option<(Loss, Tsc)>,
+    /// These are the last bytes before a loss, which was noticed at this time.
+    pub after: Option<(Loss, Tsc)>,
 }
 
 impl Piece {

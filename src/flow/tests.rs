@@ -119,7 +119,7 @@ fn piece(bytes: &[u8], replay: usize) -> Piece {
         clock,
         coarse_time: false,
         timeline: [slice].into(),
-        full_since: None,
+        breaks: Breaks::default(),
     }
 }
 
@@ -146,7 +146,13 @@ fn assert_fast_equals_plain(trace: &[u8]) {
     let plain = tally.take();
     for pass in 0..6 {
         decoder.decode(piece(trace, 0), &mut tally);
-        assert!(tally.take() == plain, "pass {pass} differs from the walker");
+        let fast = tally.take();
+        if fast != plain {
+            let (fast, plain) = (format!("{fast:#?}"), format!("{plain:#?}"));
+            
+            let difference = fast.lines().zip(plain.lines()).enumerate().find(|(_, (fast, plain))| fast != plain);
+            panic!("pass {pass} differs from the walker at {difference:?}");
+        }
     }
 }
 

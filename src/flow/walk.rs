@@ -65,13 +65,9 @@ pub struct Walk {
 impl Walk {
     pub fn new(piece: Piece, engine: Engine) -> Walk {
         let is_replaying = piece.replay != 0;
-        let after_loss = piece.full_since.map(|start| Outage {
-            loss: Loss::BufferFull,
-            cpu: piece.cpu,
-            start,
-            end: start,
-            is_new: true,
-        });
+        let after_loss = piece.breaks.before.clone();
+        let after_loss =
+            after_loss.map(|(loss, start)| Outage { loss, cpu: piece.cpu, start, end: start, is_new: false });
         let mut walk = Walk {
             scanner: Scanner::new(engine, piece.clock, is_replaying.then_some(piece.replay)),
             piece,

@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use super::processes::Epoch;
 use super::sequence::{Job, Unit};
-use crate::flow::{Piece, Slice};
+use crate::flow::{Breaks, Loss, Piece, Slice};
 use crate::profile::Notice;
 use crate::pt::clock::{Clock, whole_tsc};
 use crate::pt::config::Term;
@@ -49,7 +49,8 @@ pub struct Lane<'a> {
     /// How many of `bytes` have been handed out, and up to when they reach.
     replay: usize,
     handed_out_until: Tsc,
-    full_since: Option<Nanos>,
+    /// Those of the next piece.
+    breaks: Breaks,
 }
 
 impl<'a> Lane<'a> {
@@ -66,7 +67,7 @@ impl<'a> Lane<'a> {
             bytes: Vec::new(),
             replay: 0,
             handed_out_until: Tsc(0),
-            full_since: None,
+            breaks: Breaks::default(),
         }
     }
 
@@ -132,11 +133,20 @@ impl<'a> Lane<'a> {
             self.announced.pop_front();
             self.published = self.published.max(Some(time));
             if aux.has(Aux::TRUNCATED) {
-                self.hand_out(true, out);
-                self.full_since = self.full_since.filter(|_| self.bytes.is_empty()).or(Some(time));
-                (self.bytes, self.replay) = (Vec::new(), 0);
+                self.break_off(Loss::BufferFull, time, out);
             }
         }
+    }
+
+    /// The bytes to come do not continue those received, as was noticed at `time`.
+    fn break_off(&mut self, loss: Loss, time: Nanos, out: &mut Vec<Unit>) {
+        if self.bytes.is_empty() && self.breaks.before.is_some() {
+            return;
+        }
+        let noticed = Some((loss, self.tsc(time)));
+        self.breaks.after = noticed.clone();
+        self.hand_out(true, out);
+        (self.bytes, self.replay, self.breaks) = (Vec::new(), 0, Breaks { before: noticed, ..Breaks::default() });
     }
 
     /// Hands out everything received. Returns the time before which nothing more will happen on this ring.
@@ -153,15 +163,17 @@ impl<'a> Lane<'a> {
     /// The stream has ended, at `end`.
     pub fn finish(&mut self, end: Nanos, out: &mut Vec<Unit>) {
         self.settle(out);
-        if let Some(start) = self.full_since.filter(|_| self.bytes.is_empty()) {
-            let gap = Gap::buffer_full().on(self.ring.cpu()).during(Some(start), Some(end));
-            out.push(Unit::Notice(self.tsc(start), Notice::Gap(gap)));
+        if let Some((Loss::BufferFull, start)) = self.breaks.before.take().filter(|_| self.bytes.is_empty()) {
+            let since = self.setup.clock().and_then(|clock| clock.nanos(start));
+            let gap = Gap::buffer_full().on(self.ring.cpu()).during(since, Some(end));
+            out.push(Unit::Notice(start, Notice::Gap(Gap { count: 0, ..gap })));
         }
     }
 
     /// Cuts the bytes at PSBs. What follows the last cut goes out too if `with_tail`, and is kept to be replayed.
     fn hand_out(&mut self, with_tail: bool, out: &mut Vec<Unit>) {
-        if self.bytes.len() == self.replay {
+        let after = self.breaks.after.take();
+        if self.bytes.len() == self.replay && after.is_none() {
             return;
         }
         let (timeline, mut kept) = (self.timeline(), None::<PsbPlus>);
@@ -169,13 +181,14 @@ impl<'a> Lane<'a> {
         while let Some(psb) = PsbPlus::first(&self.bytes, start_of(kept) + self.replay + PIECE_SIZE) {
             let until = psb.tsc.map_or(self.handed_out_until, |tsc| whole_tsc(tsc, self.reference));
             out.push(self.piece(start_of(kept)..psb.end, psb.start, until, &timeline));
-            (kept, self.replay, self.full_since) = (Some(psb), 0, None);
+            (kept, self.replay, self.breaks.before) = (Some(psb), 0, None);
         }
         if with_tail {
             let (start, end) = (start_of(kept), self.bytes.len());
+            self.breaks.after = after;
             out.push(self.piece(start..end, end, self.tsc(self.published.unwrap_or_default()), &timeline));
             if let Some(psb) = PsbPlus::last(&self.bytes).filter(|psb| psb.start > start) {
-                (kept, self.full_since) = (Some(psb), None);
+                (kept, self.breaks.before) = (Some(psb), None);
             }
             self.replay = end - start_of(kept);
         }
@@ -203,7 +216,7 @@ impl<'a> Lane<'a> {
             clock: Clock::new(self.setup.rates, config.get(Term::MTC_PERIOD) as u32, self.reference),
             coarse_time: !config.has(Term::MTC) || self.setup.clock().is_none(),
             timeline: Arc::clone(timeline),
-            full_since: self.full_since.map(|time| self.tsc(time)),
+            breaks: self.breaks.clone(),
         };
         Unit::Piece(Job { ring: self.ring, piece, new_bytes: (own_end - range.start - self.replay) as u64, span })
     }

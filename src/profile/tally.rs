@@ -148,7 +148,9 @@ impl Tally {
 impl Sink for Tally {
     fn open(&mut self, opening: Opening) {
         self.opening = Some((opening, self.runs.visits.len()));
-        self.current = self.push_visit(Edge::call(opening.at.function));
+        // The first visit is its own parent.
+        self.current = self.runs.visits.len() as u32;
+        self.push_visit(Edge::call(opening.at.function));
         self.clock = opening.time;
     }
 
