@@ -23,7 +23,7 @@ pub struct FunctionId(pub u32);
 
 impl FunctionId {
     /// Users of ids may put the bits from here up to other use.
-    pub const LIMIT: u32 = 1 << 30;
+    pub const LIMIT: u32 = 1 << 26;
 }
 
 /// A point in the code, wherever it is loaded.

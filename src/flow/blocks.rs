@@ -131,17 +131,22 @@ impl Blocks {
     }
 
     /// The block that starts at `position`.
-    #[inline]
     pub fn locate(&mut self, position: Position, space: &AddressSpace) -> Result<BlockId, Loss> {
+        self.find(position, space).map_or_else(|| self.locate_uncached(position, space), Ok)
+    }
+
+    /// As [`Blocks::locate`], without the reason for a failure.
+    #[inline(always)]
+    pub fn find(&mut self, position: Position, space: &AddressSpace) -> Option<BlockId> {
         let slot = (position.address.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - TARGET_CACHE_BITS)) as usize;
         let space_and_mode = space.id.0 << 2 | position.mode as u32;
         let cached = self.targets[slot];
         if cached.address == position.address && cached.space_and_mode == space_and_mode {
-            return Ok(cached.block);
+            return Some(cached.block);
         }
-        let block = self.locate_uncached(position, space)?;
+        let block = self.locate_uncached(position, space).ok()?;
         self.targets[slot] = CachedTarget { address: position.address, space_and_mode, block };
-        Ok(block)
+        Some(block)
     }
 
     #[cold]

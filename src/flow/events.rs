@@ -3,6 +3,7 @@
 use super::blocks::{BlockId, Blocks};
 use super::sink::{Arrival, BranchKind, Loss, Opening, Outage, Sink, Site};
 use super::walk::{State, Walk};
+use crate::pt::clock::Stamp;
 use crate::pt::encode::RETURN_STACK_DEPTH;
 use crate::pt::scan::{Event, Position};
 use crate::units::Tsc;
@@ -32,7 +33,7 @@ impl Walk {
 
     /// Handles the event that is due. `standing` is where the flow had got to, if tracing was on.
     pub(super) fn handle_event(&mut self, standing: Option<Position>, blocks: &mut Blocks, sink: &mut impl Sink) {
-        let Some((event, time)) = self.due_event() else { return };
+        let Some((event, Stamp { time, .. })) = self.due_event() else { return };
         match event {
             // Tracing went off without a word. A repeated address is erratum BDM70, and harmless.
             Event::Start(position) if standing.is_some_and(|standing| standing != position) => {
@@ -126,6 +127,7 @@ impl Walk {
         if slice != self.slice {
             self.close_paused_run(blocks, sink);
             self.recover(self.now(), sink);
+            self.resolved = 0;
         }
         (self.slice, self.mode) = (slice, position.mode);
         let located = if self.slice().is_ours { Err(Loss::Ours) } else { self.locate(position, blocks) };
@@ -133,7 +135,7 @@ impl Walk {
             (Err(loss), _) => self.lose(loss, blocks, sink),
             // A system call can end a function, and the one that follows has yet to be entered.
             (Ok(id), &State::Off(Some(paused))) if id == paused && !blocks[id].place.is_entry() => {
-                sink.resume(self.now());
+                sink.resume(self.stamp());
                 self.state = State::At(id);
             }
             (Ok(id), _) => {
@@ -145,20 +147,22 @@ impl Walk {
     }
 
     pub(super) fn open_run(&mut self, how: Arrival, id: BlockId, blocks: &Blocks, sink: &mut impl Sink) {
-        let (slice, time) = (self.slice(), self.now());
-        sink.open(Opening { thread: slice.thread, time, order: time.max(slice.start), how, at: blocks[id].place });
+        let (slice, stamp) = (self.slice(), self.stamp());
+        let order = stamp.time.max(slice.start);
+        sink.open(Opening { thread: slice.thread, stamp, order, how, at: blocks[id].place });
         self.state = State::At(id);
     }
 
     pub(super) fn close_run(&mut self, at: Option<BlockId>, blocks: &mut Blocks, sink: &mut impl Sink) {
-        sink.close(at.map(|id| blocks[id].place), self.returns.iter().map(|&id| blocks[id].place));
-        for index in self.returns.len().saturating_sub(RETURN_STACK_DEPTH)..self.returns.len() {
+        let open = self.returns.open();
+        sink.close(at.map(|id| blocks[id].place), open.iter().map(|call| blocks[call.block].place));
+        for call in &open[open.len().saturating_sub(RETURN_STACK_DEPTH)..] {
             if self.older_returns.len() == RETURN_STACK_DEPTH {
                 self.older_returns.pop_front();
             }
-            self.older_returns.push_back(self.position(self.returns[index], blocks).address);
+            self.older_returns.push_back(self.position(call.block, blocks).address);
         }
-        self.returns.clear();
+        self.returns.depth = 0;
         self.state = State::Off(None);
     }
 

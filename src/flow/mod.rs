@@ -1,12 +1,14 @@
 //! From packets and code to the flow of control. No I/O.
 //!
-//! [`Walk`] knows every rule and goes block by block. [`Steps`] memoises its common cases and
+//! [`Walk`] knows every rule and goes block by block. [`Sprinter`] memoises its common cases and
 //! hands anything else back to it. Both tell a [`Sink`] the same things.
 
 mod blocks;
 mod events;
 mod piece;
+mod returns;
 mod sink;
+mod sprint;
 mod steps;
 #[cfg(test)]
 mod tests;
@@ -14,27 +16,27 @@ mod walk;
 
 pub use blocks::Blocks;
 pub use piece::{Breaks, Piece, Slice};
-pub use sink::{Arrival, Branch, BranchKind, Loss, Opening, Outage, Sink, Site};
+pub use sink::{Arrival, Branch, BranchKind, Loss, Opening, Outage, Sink, Site, Turn};
 pub use walk::Walk;
 
 use crate::pt::scan::Engine;
-use steps::Steps;
+use sprint::Sprinter;
 
 /// Decodes whole pieces on the fast path, and keeps what it learns about their code.
 #[derive(Debug)]
 pub struct Decoder {
     engine: Engine,
     blocks: Blocks,
-    steps: Steps,
+    sprinter: Sprinter,
 }
 
 impl Decoder {
     pub fn new(engine: Engine) -> Decoder {
-        Decoder { engine, blocks: Blocks::default(), steps: Steps::default() }
+        Decoder { engine, blocks: Blocks::default(), sprinter: Sprinter::default() }
     }
 
     pub fn decode(&mut self, piece: Piece, sink: &mut impl Sink) {
-        if self.blocks.is_full() || self.steps.is_full() {
+        if self.blocks.is_full() || self.sprinter.steps.is_full() {
             *self = Decoder::new(self.engine);
         }
         let mut walk = Walk::new(piece, self.engine);
@@ -43,7 +45,11 @@ impl Decoder {
     }
 
     fn advance(&mut self, walk: &mut Walk, sink: &mut impl Sink) -> bool {
-        self.steps.run(walk, &mut self.blocks, sink);
+        let Decoder { engine, blocks, sprinter } = self;
+        engine.with_features(
+            #[inline(always)]
+            || sprinter.run(walk, blocks, sink),
+        );
         walk.step(&mut self.blocks, sink)
     }
 }

@@ -5,6 +5,8 @@ use std::sync::Arc;
 
 use super::piece::Slice;
 use crate::code::{FunctionId, Place};
+use crate::pt::clock::Stamp;
+use crate::pt::scan::Evidence;
 use crate::units::{Address, Cpu, FileOffset, Thread, Tsc};
 use crate::x86::{Class, Mode};
 
@@ -23,8 +25,8 @@ pub enum Arrival {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Opening {
     pub thread: Thread,
-    pub time: Tsc,
-    /// Sorts the run after the side-band records that precede it, which its lagging `time` may not.
+    pub stamp: Stamp,
+    /// Sorts the run after the side-band records that precede it, which its lagging `stamp` may not.
     pub order: Tsc,
     pub how: Arrival,
     pub at: Place,
@@ -89,6 +91,52 @@ pub struct Branch {
     pub to: Option<Site>,
 }
 
+/// Instructions of the current function, and then a call, a return to the caller or a move to another function.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Turn {
+    /// With those of the turns before it in its batch.
+    pub instructions: u64,
+    /// Where in the evidence it happened.
+    pub ordinal: u32,
+    /// The function that runs next, beneath the flags.
+    pub tag: u32,
+}
+
+impl Turn {
+    pub const FUNCTION: u32 = FunctionId::LIMIT - 1;
+    /// Arriving by a jump counts as a call.
+    pub const ENTERS: u32 = 1 << 29;
+    /// A call, unless it returns.
+    pub const NESTS: u32 = 1 << 30;
+    pub const RETURNS: u32 = 1 << 31;
+
+    pub fn function(self) -> FunctionId {
+        FunctionId(self.tag & Turn::FUNCTION)
+    }
+
+    /// The two highest flags, read as a signed number.
+    #[inline]
+    pub fn depth_change(tag: u32) -> isize {
+        (tag as i32 >> 30) as isize
+    }
+
+    /// Tells `sink` what it would hear from the walker.
+    pub fn tell(turns: &[Turn], evidence: &Evidence, sink: &mut (impl Sink + ?Sized)) {
+        let mut retired = 0;
+        for turn in turns {
+            sink.retire(
+                turn.instructions - std::mem::replace(&mut retired, turn.instructions),
+                evidence.stamp(turn.ordinal),
+            );
+            match Turn::depth_change(turn.tag) {
+                1 => sink.call(turn.function()),
+                0 => sink.tail(turn.function(), turn.tag & Turn::ENTERS != 0),
+                _ => sink.back(),
+            }
+        }
+    }
+}
+
 /// Receives the flow as runs. Within a run, each `back` undoes one `call`.
 pub trait Sink {
     /// Whether `execute` and `branch` are wanted. Only the walker gives them.
@@ -97,17 +145,22 @@ pub trait Sink {
     fn open(&mut self, _opening: Opening) {}
 
     /// The current function ran more instructions, and the clock has reached `now`.
-    fn retire(&mut self, _instructions: u64, _now: Tsc) {}
+    fn retire(&mut self, _instructions: u64, _now: Stamp) {}
 
     /// Tracing was off until `now`, and the run goes on.
-    fn resume(&mut self, _now: Tsc) {}
+    fn resume(&mut self, _now: Stamp) {}
 
     fn call(&mut self, _callee: FunctionId) {}
 
     /// The flow passed to another function without a call instruction.
     fn tail(&mut self, _to: FunctionId, _enters: bool) {}
 
-    fn back(&mut self, _to: FunctionId) {}
+    fn back(&mut self) {}
+
+    /// The fast path's way of saying the above.
+    fn turns(&mut self, turns: &[Turn], evidence: &Evidence) {
+        Turn::tell(turns, evidence, self);
+    }
 
     /// The run ends. `at` is where the thread should go on, and `returns` are the return addresses
     /// of the calls still open, outermost first.

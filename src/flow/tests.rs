@@ -149,7 +149,7 @@ fn assert_fast_equals_plain(trace: &[u8]) {
         let fast = tally.take();
         if fast != plain {
             let (fast, plain) = (format!("{fast:#?}"), format!("{plain:#?}"));
-            
+
             let difference = fast.lines().zip(plain.lines()).enumerate().find(|(_, (fast, plain))| fast != plain);
             panic!("pass {pass} differs from the walker at {difference:?}");
         }

@@ -4,8 +4,10 @@ use std::collections::VecDeque;
 
 use super::blocks::{BlockId, Blocks, Exit};
 use super::piece::{Piece, Slice};
+use super::returns::{Kind, Return, Returns};
 use super::sink::{Arrival, Branch, BranchKind, Discard, Loss, Outage, Sink, Site};
 use crate::code::Place;
+use crate::pt::clock::Stamp;
 use crate::pt::scan::{Cursor, Engine, Entry, Event, Evidence, Position, Scanner};
 use crate::units::{Address, Tsc};
 use crate::x86::{Class, Mode, Undecodable};
@@ -52,8 +54,9 @@ pub struct Walk {
     pub(super) is_replaying: bool,
     pub(super) slice: usize,
     pub(super) mode: Mode,
-    /// Where the open run's calls return to.
-    pub(super) returns: Vec<BlockId>,
+    /// Up to which entry the fast path has looked up targets, for this slice and mode.
+    pub(super) resolved: u32,
+    pub(super) returns: Returns,
     /// What the processor remembers beneath those. Its stack belongs to the ring, not to a thread.
     pub(super) older_returns: VecDeque<Address>,
     /// The latest loss since the last PSB, which explains a return whose call went unseen.
@@ -78,7 +81,8 @@ impl Walk {
             is_replaying,
             slice: 0,
             mode: Mode::Bits64,
-            returns: Vec::new(),
+            resolved: 0,
+            returns: Returns::default(),
             older_returns: VecDeque::new(),
             idle: (Cursor::default(), 0),
         };
@@ -98,7 +102,9 @@ impl Walk {
     /// The time of whatever comes next, by which the walks of several rings can take turns.
     pub fn next_time(&self) -> Tsc {
         match (&self.state, self.evidence.event(self.entry())) {
-            (State::Off(_), Some((_, time))) => time.max(self.piece.timeline[self.piece.slice_at(time)].start),
+            (State::Off(_), Some((_, Stamp { time, .. }))) => {
+                time.max(self.piece.timeline[self.piece.slice_at(time)].start)
+            }
             _ => self.now().max(self.slice().start),
         }
     }
@@ -119,7 +125,7 @@ impl Walk {
 
     fn scan(&mut self) {
         self.scanner.scan(&self.piece.bytes, &mut self.evidence);
-        (self.cursor, self.idle) = Default::default();
+        (self.cursor, self.idle, self.resolved) = Default::default();
     }
 
     pub(super) fn entry(&self) -> Entry {
@@ -135,13 +141,17 @@ impl Walk {
     }
 
     /// The next event, if no branch result comes before it.
-    pub(super) fn due_event(&self) -> Option<(Event, Tsc)> {
+    pub(super) fn due_event(&self) -> Option<(Event, Stamp)> {
         let entry = self.entry();
         self.evidence.event(entry).filter(|_| entry.bit == self.cursor.bit)
     }
 
     pub(super) fn now(&self) -> Tsc {
-        self.evidence.time(self.cursor)
+        self.stamp().time
+    }
+
+    pub(super) fn stamp(&self) -> Stamp {
+        self.evidence.stamp(self.cursor.ordinal())
     }
 
     pub(super) fn slice(&self) -> &Slice {
@@ -174,12 +184,12 @@ impl Walk {
             Exit::By(_) | Exit::Outside => return self.lose(Loss::Mismatch(blocks.origin(id).0), blocks, sink),
         };
         let Some(way) = self.choose_way(id, class, blocks) else { return self.dead_end(id, blocks, sink) };
-        self.execute(id, block.length.into(), block.instructions, self.now(), blocks, sink);
+        self.execute(id, block.length.into(), block.instructions, self.stamp(), blocks, sink);
         self.follow(id, class, way, blocks, sink);
     }
 
     /// Stops in block `id` if `event` strikes there, and handles the event.
-    fn interrupt(&mut self, id: BlockId, event: Event, time: Tsc, blocks: &mut Blocks, sink: &mut impl Sink) -> bool {
+    fn interrupt(&mut self, id: BlockId, event: Event, time: Stamp, blocks: &mut Blocks, sink: &mut impl Sink) -> bool {
         let start = self.position(id, blocks);
         let address = match event {
             Event::Stop { .. } | Event::Far(_) => return false,
@@ -191,7 +201,7 @@ impl Walk {
         };
         let length = address.0.wrapping_sub(start.address.0);
         let Some(instructions) = blocks.instructions_before(id, length) else { return false };
-        let time = if matches!(event, Event::Async { .. } | Event::Sync(Some(_))) { time } else { self.now() };
+        let time = if matches!(event, Event::Async { .. } | Event::Sync(Some(_))) { time } else { self.stamp() };
         self.execute(id, length as usize, instructions, time, blocks, sink);
         let position = Position { address, ..start };
         self.state = State::Off(Some(self.locate(position, blocks).unwrap_or(id)));
@@ -256,7 +266,7 @@ impl Walk {
         id: BlockId,
         length: usize,
         instructions: u8,
-        now: Tsc,
+        now: Stamp,
         blocks: &mut Blocks,
         sink: &mut S,
     ) {
@@ -274,8 +284,8 @@ impl Walk {
                 let next = blocks.successor(from, taken);
                 self.position(next, blocks)
             }
-            Way::Compressed => match (self.returns.last(), self.older_returns.back()) {
-                (Some(&back), _) => self.position(back, blocks),
+            Way::Compressed => match (self.returns.top(), self.older_returns.back()) {
+                (Some(back), _) => self.position(back.block, blocks),
                 (None, Some(&address)) => Position { address, mode: self.mode },
                 (None, None) => return self.lose_unseen_call(from, blocks, sink),
             },
@@ -310,16 +320,22 @@ impl Walk {
         self.state = State::At(to);
         match class {
             Class::Call | Class::IndirectCall => {
-                self.returns.push(blocks.successor(from, false));
+                let back = blocks.successor(from, false);
+                let is_astray =
+                    blocks[back].exit == Exit::Outside || blocks[back].place.function != blocks[from].place.function;
+                self.returns.push(Return::new(if is_astray { Kind::Astray } else { Kind::Near }, back));
                 sink.call(function);
-                if self.returns.len() >= MAX_OPEN_CALLS {
+                if self.returns.depth >= MAX_OPEN_CALLS {
                     self.close_run(Some(to), blocks, sink);
                     self.open_run(Arrival::Resume, to, blocks, sink);
                 }
             }
-            Class::Return if self.returns.last() == Some(&to) => {
-                self.returns.pop();
-                sink.back(function);
+            Class::Return if let Some(call) = self.returns.top().filter(|call| call.block == to) => {
+                self.returns.depth -= 1;
+                sink.back();
+                if call.kind == Kind::Astray {
+                    sink.tail(function, false);
+                }
             }
             Class::Return => {
                 self.close_run(None, blocks, sink);

@@ -22,7 +22,7 @@ use crate::flow::Sink;
 use crate::stream::{Gap, Setup, printable};
 use crate::units::{Thread, Tid};
 use stack::Stack;
-use tally::{Item, Run};
+use tally::{Item, Run, Visit};
 use tree::{Label, Node, Tree};
 
 /// A change in a thread's life that concerns its stack or its name.
@@ -71,8 +71,8 @@ pub struct Profile {
     threads: FxHashMap<Thread, (Arc<str>, u64)>,
     ledger: Ledger,
     totals: Totals,
-    /// The node of each visit of the run in hand.
-    nodes: Vec<Node>,
+    /// The node and the path of each visit of the run in hand.
+    nodes: Vec<(Node, u32)>,
 }
 
 impl Profile {
@@ -143,16 +143,23 @@ impl Profile {
         let Profile { tasks, tree, nodes, .. } = self;
         let Task { name, stack } = task(tasks, tree, run.opening.thread.tid);
         nodes.clear();
-        nodes.push(stack.arrive(run.opening.how, run.opening.at, tree));
+        let start = stack.arrive(run.opening.how, run.opening.at, tree);
+        nodes.push((start, tree.path(start)));
+        let (visits, parent) =
+            (&runs.visits[run.visits.clone()], |visit: &Visit| visit.parent as usize - run.visits.start);
+        for visit in &visits[1..] {
+            let path = visit.edge.hash(nodes[parent(visit)].1);
+            nodes.push((tree.first_on(path), path));
+        }
         let mut instructions = 0;
-        for (index, visit) in runs.visits[run.visits.clone()].iter().enumerate() {
+        for (index, visit) in visits.iter().enumerate() {
             if index != 0 {
-                nodes.push(tree.child(nodes[visit.parent as usize - run.visits.start], visit.edge));
+                nodes[index].0 = tree.child_or(nodes[index].0, nodes[parent(visit)].0, visit.edge);
             }
-            tree.counts(nodes[index]).add(visit.counts);
+            tree.counts(nodes[index].0).add(visit.counts);
             instructions += visit.counts.instructions;
         }
-        let node = |visit: u32| nodes[visit as usize - run.visits.start];
+        let node = |visit: u32| nodes[visit as usize - run.visits.start].0;
         let calls = runs.open_calls[run.open_calls.clone()].iter().map(|&(caller, back)| (node(caller), back));
         stack.depart(calls, node(run.last), run.left_at, tree);
 

@@ -1,5 +1,6 @@
 //! Sums up one piece by calling context, without knowing the stacks that it starts on.
 
+use std::hint::select_unpredictable as select;
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
@@ -7,8 +8,9 @@ use rustc_hash::FxHashMap;
 use super::ledger::{Ledger, describe};
 use super::tree::{Counts, Edge, MAX_TAILS};
 use crate::code::{FunctionId, Place};
-use crate::flow::{Opening, Outage, Sink, Slice};
-use crate::pt::clock::Conversion;
+use crate::flow::{Opening, Outage, Sink, Slice, Turn};
+use crate::pt::clock::{Conversion, Stamp};
+use crate::pt::scan::Evidence;
 use crate::stream::Gap;
 use crate::units::{Thread, Tsc};
 
@@ -17,8 +19,6 @@ use crate::units::{Thread, Tsc};
 pub(super) struct Visit {
     pub parent: u32,
     pub edge: Edge,
-    /// Saves a look-up when a caller calls the same function again.
-    last_child: (Edge, u32),
     pub counts: Counts,
 }
 
@@ -77,59 +77,140 @@ impl Runs {
     }
 }
 
+const BUCKET_BITS: u32 = 15;
+const NO_VISIT: u32 = u32::MAX;
+
 /// The sink that makes [`Runs`].
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub struct Tally {
     runs: Runs,
     conversion: Option<Conversion>,
     opening: Option<(Opening, usize)>,
     current: u32,
+    /// Those from 1 to `depth` are in use.
     callers: Vec<u32>,
-    children: FxHashMap<(u32, Edge), u32>,
-    clock: Tsc,
+    depth: usize,
+    /// Visits by the hash of their parent and edge, the last one used first, and for each visit the next in its bucket.
+    buckets: Box<[u32; 1 << BUCKET_BITS]>,
+    links: Vec<u32>,
+    /// Where the tail edges lead that close a loop.
+    loops: FxHashMap<(u32, Edge), u32>,
+    clock: Stamp,
+}
+
+#[inline]
+fn bucket(parent: u32, edge: Edge) -> usize {
+    (edge.hash(parent) >> (32 - BUCKET_BITS)) as usize
+}
+
+/// Charges `counts` with the instructions, and with the time since `clock`, which is never later than `now`.
+#[inline]
+fn charge(counts: &mut Counts, instructions: u64, clock: &mut Stamp, now: Stamp) {
+    counts.instructions += instructions;
+    counts.ticks.0 = counts.ticks.0.wrapping_add(now.time.0.wrapping_sub(clock.time.0));
+    counts.cycles = counts.cycles.wrapping_add(now.cycles.wrapping_sub(clock.cycles));
+    *clock = now;
 }
 
 impl Tally {
     pub fn new(conversion: Option<Conversion>) -> Tally {
-        Tally { conversion, ..Tally::default() }
+        Tally {
+            runs: Runs::default(),
+            conversion,
+            opening: None,
+            current: 0,
+            callers: vec![0],
+            depth: 0,
+            buckets: vec![NO_VISIT; 1 << BUCKET_BITS].try_into().expect("the lengths agree"),
+            links: Vec::new(),
+            loops: FxHashMap::default(),
+            clock: Stamp::default(),
+        }
     }
 
     /// What has been reported since the last call.
     pub fn take(&mut self) -> Runs {
-        self.children.clear();
-        let visits = Vec::with_capacity(self.runs.visits.len());
-        let mut runs = std::mem::replace(&mut self.runs, Runs { visits, ..Runs::default() });
-        runs.visits.shrink_to(2 * runs.visits.len());
-        runs
+        self.runs.visits.iter().for_each(|visit| self.buckets[bucket(visit.parent, visit.edge)] = NO_VISIT);
+        self.links.clear();
+        self.loops.clear();
+        // The copy fits, and the original stays warm.
+        let mut visits = std::mem::take(&mut self.runs.visits);
+        let copy = visits.clone();
+        visits.clear();
+        Runs { visits: copy, ..std::mem::replace(&mut self.runs, Runs { visits, ..Runs::default() }) }
     }
 
     fn push_visit(&mut self, edge: Edge) -> u32 {
-        let last_child = (Edge::marker(super::tree::Marker::Folded), 0);
-        self.runs.visits.push(Visit { parent: self.current, edge, last_child, counts: Counts::default() });
-        self.runs.visits.len() as u32 - 1
+        self.runs.visits.push(Visit { parent: self.current, edge, counts: Counts::default() });
+        self.links.push(NO_VISIT);
+        self.links.len() as u32 - 1
     }
 
-    #[inline]
     fn descend(&mut self, edge: Edge, is_call: bool) {
-        self.current = match self.runs.visits[self.current as usize].last_child {
-            (last, child) if last == edge => child,
-            _ => {
-                let child = match self.children.get(&(self.current, edge)) {
-                    Some(&child) => child,
-                    None => self.new_child(edge),
-                };
-                self.runs.visits[self.current as usize].last_child = (edge, child);
-                child
-            }
-        };
+        self.current = self.child(edge);
         self.runs.visits[self.current as usize].counts.calls += u64::from(is_call);
     }
 
-    #[cold]
-    fn new_child(&mut self, edge: Edge) -> u32 {
-        let child = self.closed_loop(edge).unwrap_or_else(|| self.push_visit(edge));
-        self.children.insert((self.current, edge), child);
+    #[inline(never)]
+    fn child(&mut self, edge: Edge) -> u32 {
+        let bucket = bucket(self.current, edge);
+        let (first, mut before) = (self.buckets[bucket], NO_VISIT);
+        let mut child = first;
+        while let Some(visit) = self.runs.visits.get(child as usize)
+            && (visit.parent, visit.edge) != (self.current, edge)
+        {
+            (before, child) = (child, self.links[child as usize]);
+        }
+        if child == NO_VISIT {
+            if edge.is_tail()
+                && let Some(earlier) = self.loops.get(&(self.current, edge)).copied().or_else(|| self.closed_loop(edge))
+            {
+                return *self.loops.entry((self.current, edge)).or_insert(earlier);
+            }
+            child = self.push_visit(edge);
+        } else if before == NO_VISIT {
+            return child;
+        } else {
+            self.links[before as usize] = self.links[child as usize];
+        }
+        (self.buckets[bucket], self.links[child as usize]) = (child, first);
         child
+    }
+
+    /// Takes turns without branching on their kind, up to and with the first whose visit is not first in its bucket.
+    #[inline(always)]
+    fn take_turns(&mut self, turns: &mut std::slice::Iter<'_, Turn>, retired: &mut u64, evidence: &Evidence) {
+        let (visits, callers) = (&mut self.runs.visits[..], &mut self.callers[..]);
+        let (mut current, mut depth, mut clock) = (self.current, self.depth, self.clock);
+        let missed = loop {
+            let Some(turn) = turns.next() else { break None };
+            let instructions = turn.instructions - std::mem::replace(retired, turn.instructions);
+            charge(&mut visits[current as usize].counts, instructions, &mut clock, evidence.stamp(turn.ordinal));
+            let [caller, above] = &mut callers[depth..depth + 2] else { unreachable!("there are two") };
+            (*above, depth) = (current, depth.wrapping_add_signed(Turn::depth_change(turn.tag)));
+
+            let returns = turn.tag & Turn::RETURNS != 0;
+            let edge = select(turn.tag & Turn::NESTS != 0, Edge::call(turn.function()), Edge::tail(turn.function()));
+            let enters = (turn.tag as i32) >= Turn::ENTERS as i32;
+            let next = select(returns, *caller, self.buckets[bucket(current, edge)]);
+            match visits.get_mut(next as usize) {
+                Some(visit)
+                    if select(returns, 0, (visit.parent ^ current) | (visit.edge.bits() ^ edge.bits())) == 0 =>
+                {
+                    visit.counts.calls += u64::from(enters);
+                    current = next;
+                }
+                _ => break Some((edge, enters)),
+            }
+        };
+        (self.current, self.depth, self.clock) = (current, depth, clock);
+        if let Some((edge, enters)) = missed {
+            self.descend(edge, enters);
+        }
+    }
+
+    fn reserve_callers(&mut self, calls: usize) {
+        self.callers.resize(self.callers.len().max(self.depth + calls + 2), 0);
     }
 
     /// The tree folds loops of tail calls. Once one has plainly settled, so can we, and save a visit a turn.
@@ -151,49 +232,53 @@ impl Sink for Tally {
         // The first visit is its own parent.
         self.current = self.runs.visits.len() as u32;
         self.push_visit(Edge::call(opening.at.function));
-        self.clock = opening.time;
+        self.clock = opening.stamp;
     }
 
-    #[inline]
-    fn retire(&mut self, instructions: u64, now: Tsc) {
-        let counts = &mut self.runs.visits[self.current as usize].counts;
-        counts.instructions += instructions;
+    fn retire(&mut self, instructions: u64, now: Stamp) {
         // Until the first timestamp of a trace there is nothing to measure from.
-        if self.clock != Tsc(0) {
-            counts.ticks += now - self.clock;
+        if self.clock.time == Tsc(0) {
+            self.clock.time = now.time;
         }
+        charge(&mut self.runs.visits[self.current as usize].counts, instructions, &mut self.clock, now);
+    }
+
+    fn resume(&mut self, now: Stamp) {
         self.clock = now;
     }
 
-    fn resume(&mut self, now: Tsc) {
-        self.clock = now;
+    #[inline(always)]
+    fn turns(&mut self, turns: &[Turn], evidence: &Evidence) {
+        if self.clock.time == Tsc(0) && turns.last().is_some_and(|turn| evidence.stamp(turn.ordinal).time != Tsc(0)) {
+            return Turn::tell(turns, evidence, self);
+        }
+        self.reserve_callers(turns.len());
+        let (mut turns, mut retired) = (turns.iter(), 0);
+        while turns.len() != 0 {
+            self.take_turns(&mut turns, &mut retired, evidence);
+        }
     }
 
-    #[inline]
     fn call(&mut self, callee: FunctionId) {
-        self.callers.push(self.current);
+        self.reserve_callers(1);
+        self.depth += 1;
+        self.callers[self.depth] = self.current;
         self.descend(Edge::call(callee), true);
     }
 
-    #[inline]
     fn tail(&mut self, to: FunctionId, enters: bool) {
         self.descend(Edge::tail(to), enters);
     }
 
-    #[inline]
-    fn back(&mut self, to: FunctionId) {
-        self.current = self.callers.pop().unwrap_or(self.current);
-        // The call was its function's last instruction.
-        if self.runs.visits[self.current as usize].edge.function() != Some(to) {
-            self.tail(to, false);
-        }
+    fn back(&mut self) {
+        (self.current, self.depth) = (self.callers[self.depth], self.depth - 1);
     }
 
     fn close(&mut self, at: Option<Place>, returns: impl Iterator<Item = Place>) {
         let Some((opening, first_visit)) = self.opening.take() else { return };
         let Runs { items, visits, open_calls, .. } = &mut self.runs;
         let first_call = open_calls.len();
-        open_calls.extend(self.callers.drain(..).zip(returns));
+        open_calls.extend(self.callers[1..=std::mem::take(&mut self.depth)].iter().copied().zip(returns));
         let (visits, open_calls) = (first_visit..visits.len(), first_call..open_calls.len());
         items.push((opening.order, Item::Run(Run { opening, visits, open_calls, last: self.current, left_at: at })));
     }

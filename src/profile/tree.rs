@@ -49,8 +49,8 @@ pub struct Edge(u32);
 
 impl Edge {
     /// Set for markers and, after those, the names of threads.
-    const OTHER: u32 = FunctionId::LIMIT;
-    const TAIL: u32 = FunctionId::LIMIT << 1;
+    const OTHER: u32 = 1 << 29;
+    const TAIL: u32 = 1 << 30;
 
     #[inline]
     pub fn call(function: FunctionId) -> Edge {
@@ -63,6 +63,12 @@ impl Edge {
         Edge(function.0 | Edge::TAIL)
     }
 
+    /// Spreads the edges from a context that `parent` stands for over all bits, the high ones best.
+    #[inline]
+    pub fn hash(self, parent: u32) -> u32 {
+        self.0.wrapping_mul(0x85eb_ca6b).wrapping_add(parent.rotate_left(5).wrapping_mul(0x9e37_79b1))
+    }
+
     pub fn marker(marker: Marker) -> Edge {
         Edge(Edge::OTHER | marker as u32)
     }
@@ -70,6 +76,11 @@ impl Edge {
     #[inline]
     pub fn function(self) -> Option<FunctionId> {
         (self.0 & Edge::OTHER == 0).then_some(FunctionId(self.0 & !Edge::TAIL))
+    }
+
+    #[inline]
+    pub fn bits(self) -> u32 {
+        self.0
     }
 
     pub fn is_tail(self) -> bool {
@@ -83,6 +94,7 @@ pub struct Counts {
     pub instructions: u64,
     pub calls: u64,
     pub ticks: Ticks,
+    pub cycles: u64,
 }
 
 impl Counts {
@@ -90,6 +102,7 @@ impl Counts {
         self.instructions += more.instructions;
         self.calls += more.calls;
         self.ticks += more.ticks;
+        self.cycles = self.cycles.saturating_add(more.cycles);
     }
 }
 
@@ -112,6 +125,10 @@ struct Context {
     depth: u16,
     /// How many tail edges lead here since the last call.
     tails: u8,
+    /// The next in its bucket, or [`Node::TOP`].
+    next: Node,
+    /// A hash of the edges that lead here.
+    path: u32,
     counts: Counts,
 }
 
@@ -119,7 +136,10 @@ struct Context {
 #[derive(Debug)]
 pub struct Tree {
     contexts: Vec<Context>,
-    edges: FxHashMap<(Node, Edge), Node>,
+    /// The contexts by their path.
+    buckets: Vec<Node>,
+    /// Where the edges lead that were folded.
+    folds: FxHashMap<(Node, Edge), Node>,
     thread_names: Vec<Arc<str>>,
     roots: FxHashMap<Arc<str>, Node>,
 }
@@ -128,8 +148,17 @@ impl Default for Tree {
     fn default() -> Tree {
         let edge = Edge::marker(Marker::Folded);
         Tree {
-            contexts: vec![Context { parent: Node::TOP, edge, depth: 0, tails: 0, counts: Counts::default() }],
-            edges: FxHashMap::default(),
+            contexts: vec![Context {
+                parent: Node::TOP,
+                edge,
+                depth: 0,
+                tails: 0,
+                next: Node::TOP,
+                path: 0,
+                counts: Counts::default(),
+            }],
+            buckets: vec![Node::TOP; 1 << 10],
+            folds: FxHashMap::default(),
             thread_names: Vec::new(),
             roots: FxHashMap::default(),
         }
@@ -173,17 +202,49 @@ impl Tree {
     /// The context reached from `parent` by `edge`. Its function is always that of the edge.
     #[inline]
     pub fn child(&mut self, parent: Node, edge: Edge) -> Node {
-        match self.edges.get(&(parent, edge)) {
-            Some(&child) => child,
-            None => self.new_child(parent, edge),
+        let mut node = self.first_on(edge.hash(self.path(parent)));
+        while node != Node::TOP {
+            let context = &self.contexts[node.index()];
+            if (context.parent, context.edge) == (parent, edge) {
+                return node;
+            }
+            node = context.next;
         }
+        self.folds.get(&(parent, edge)).copied().unwrap_or_else(|| self.new_child(parent, edge))
+    }
+
+    pub fn path(&self, node: Node) -> u32 {
+        self.contexts[node.index()].path
+    }
+
+    /// The likeliest context with `path`. Paths need no look-up of the parent, so many of these can be under way at once.
+    #[inline]
+    pub fn first_on(&self, path: u32) -> Node {
+        self.buckets[self.bucket(path)]
+    }
+
+    /// As [`Tree::child`], but faster if it is `guess`.
+    #[inline]
+    pub fn child_or(&mut self, guess: Node, parent: Node, edge: Edge) -> Node {
+        let context = &self.contexts[guess.index()];
+        if (context.parent, context.edge) == (parent, edge) { guess } else { self.child(parent, edge) }
+    }
+
+    #[inline]
+    fn bucket(&self, path: u32) -> usize {
+        (path as usize * self.buckets.len()) >> 32
+    }
+
+    fn link(&mut self, node: Node) {
+        let bucket = self.bucket(self.path(node));
+        self.contexts[node.index()].next = std::mem::replace(&mut self.buckets[bucket], node);
     }
 
     fn new_child(&mut self, parent: Node, edge: Edge) -> Node {
         let (above, folded) = (self.contexts[parent.index()], Edge::marker(Marker::Folded));
         let as_call = edge.function().map_or(edge, Edge::call);
         let is_fold = edge == folded || above.edge == folded;
-        if self.edges.len() >= MAX_NODES && !(is_fold && above.depth <= 1) {
+        if self.len() + self.folds.len() >= MAX_NODES && !(is_fold && above.depth <= 1) {
             let fold = self.child(Node::TOP, folded);
             return self.child(fold, as_call);
         }
@@ -200,15 +261,27 @@ impl Tree {
             None if above.depth > MAX_DEPTH && above.edge != folded => self.child(above.parent, as_call),
             None => return self.push(parent, edge),
         };
-        self.edges.insert((parent, edge), child);
+        self.folds.insert((parent, edge), child);
         child
     }
 
     fn push(&mut self, parent: Node, edge: Edge) -> Node {
         let (above, child) = (self.contexts[parent.index()], Node(self.contexts.len() as u32));
         let tails = if edge.is_tail() { above.tails + 1 } else { 0 };
-        self.contexts.push(Context { parent, edge, depth: above.depth + 1, tails, counts: Counts::default() });
-        self.edges.insert((parent, edge), child);
+        self.contexts.push(Context {
+            parent,
+            edge,
+            depth: above.depth + 1,
+            tails,
+            next: Node::TOP,
+            path: edge.hash(above.path),
+            counts: Counts::default(),
+        });
+        self.link(child);
+        if self.len() > self.buckets.len() / 2 {
+            self.buckets = vec![Node::TOP; 4 * self.buckets.len()];
+            (1..=child.0).for_each(|node| self.link(Node(node)));
+        }
         child
     }
 

@@ -61,6 +61,14 @@ pub fn whole_tsc(payload: u64, reference: Tsc) -> Tsc {
     Tsc(reference.0.checked_add_signed(distance).unwrap_or(payload))
 }
 
+/// A moment in a trace.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Stamp {
+    pub time: Tsc,
+    /// The sum of the CYC packets so far.
+    pub cycles: u64,
+}
+
 /// Fractions of a tick are kept in this many bits.
 const FRACTION: u32 = 32;
 
@@ -68,6 +76,7 @@ const FRACTION: u32 = 32;
 #[derive(Clone, Copy, Debug)]
 pub struct Clock {
     now: Tsc,
+    all_cycles: u64,
     reference: Tsc,
     /// The time of the last TSC or MTC packet, from which cycles count.
     anchor: u64,
@@ -95,6 +104,7 @@ impl Clock {
         let ticks_per_ctc = (u64::from(numerator) << FRACTION).checked_div(denominator.into());
         Clock {
             now: Tsc(0),
+            all_cycles: 0,
             reference,
             anchor: 0,
             cycles: 0,
@@ -110,8 +120,8 @@ impl Clock {
     }
 
     #[inline]
-    pub fn now(&self) -> Tsc {
-        self.now
+    pub fn now(&self) -> Stamp {
+        Stamp { time: self.now, cycles: self.all_cycles }
     }
 
     #[inline]
@@ -159,6 +169,7 @@ impl Clock {
 
     #[inline]
     pub fn cyc(&mut self, cycles: u64) {
+        self.all_cycles = self.all_cycles.wrapping_add(cycles);
         if self.anchor != 0 {
             self.cycles = self.cycles.wrapping_add(cycles);
             let ticks = self.anchor.wrapping_add(scale(self.cycles, self.ticks_per_cycle, 0));
@@ -178,15 +189,15 @@ mod tests {
         let mut clock = Clock::new(RATES, 3, Tsc(1));
         clock.tsc(1_000_000);
         clock.mtc(9);
-        assert_eq!(clock.now(), Tsc(1_000_000), "an MTC before TMA says nothing");
+        assert_eq!(clock.now().time, Tsc(1_000_000), "an MTC before TMA says nothing");
         // Crystal tick 0x7fd is 5 ticks into period 0xff, and the TSC is 30 past that tick.
         clock.tma(0x7fd, 30);
         clock.mtc(0x00);
-        assert_eq!(clock.now(), Tsc(1_000_000 - 30 - 500 + 800));
+        assert_eq!(clock.now().time, Tsc(1_000_000 - 30 - 500 + 800));
         clock.mtc(0x03);
-        assert_eq!(clock.now(), Tsc(1_000_270 + 3 * 800));
+        assert_eq!(clock.now().time, Tsc(1_000_270 + 3 * 800));
         clock.mtc(0x03);
-        assert_eq!(clock.now(), Tsc(1_002_670 + 256 * 800));
+        assert_eq!(clock.now().time, Tsc(1_002_670 + 256 * 800));
     }
 
     #[test]
@@ -197,9 +208,9 @@ mod tests {
         clock.cyc(100);
         clock.cbr(48);
         clock.cyc(100);
-        assert_eq!(clock.now(), Tsc(5000 + 200 + 50));
+        assert_eq!(clock.now().time, Tsc(5000 + 200 + 50));
         clock.tsc(5100);
-        assert_eq!(clock.now(), Tsc(5250), "time does not run backwards");
+        assert_eq!(clock.now().time, Tsc(5250), "time does not run backwards");
     }
 
     #[test]

@@ -31,6 +31,16 @@ impl Available {
         // SAFETY: `self` exists only where `detect` found every feature that `scan` enables.
         unsafe { scan(bytes, last_ip, clock, out) }
     }
+
+    #[inline]
+    pub(super) fn run<T>(self, work: impl FnOnce() -> T) -> T {
+        #[target_feature(enable = "avx2,bmi1,bmi2,popcnt")]
+        fn enabled<T>(work: impl FnOnce() -> T) -> T {
+            work()
+        }
+        // SAFETY: as for `scan`.
+        unsafe { enabled(work) }
+    }
 }
 
 /// False on AMD processors before Zen 3, where PEXT is microcode and the scalar parser wins.

@@ -1,5 +1,6 @@
 //! A stretch of trace as arrays that the flow of control can be read from without parsing.
 
+use crate::pt::clock::Stamp;
 use crate::units::{Address, Tsc};
 use crate::x86::Mode;
 
@@ -63,19 +64,26 @@ pub struct Cursor {
     pub entry: u32,
 }
 
+impl Cursor {
+    /// How many results and entries precede it.
+    #[inline]
+    pub fn ordinal(self) -> u32 {
+        self.bit + self.entry
+    }
+}
+
 /// What the scanner found from one PSB+ to the end of the next. The last entry is always an event.
 #[derive(Debug, Default)]
 pub struct Evidence {
-    /// Branch results, the oldest in the highest bit of the first byte, and room to read past them.
     bits: Vec<u8>,
     /// The latest results, some of which share a byte with those to come.
     recent: u64,
     end: Cursor,
     entries: Vec<Entry>,
-    events: Vec<(Event, Tsc)>,
+    events: Vec<(Event, Stamp)>,
     /// The times that the clock took, each with its ordinal: how many results and entries preceded
     /// it, plus one. The first is the time at the start.
-    marks: Vec<(u32, Tsc)>,
+    marks: Vec<(u32, Stamp)>,
     /// For each 32 ordinals, a bitmap of those with a mark, and the index of the last mark before them.
     mark_index: Vec<(u32, u32)>,
 }
@@ -84,7 +92,7 @@ impl Evidence {
     /// Room for `Evidence::window` and for one turn of the vector scanner.
     const SLACK: usize = 128;
 
-    pub(super) fn clear(&mut self, now: Tsc) {
+    pub(super) fn clear(&mut self, now: Stamp) {
         self.end = Cursor::default();
         self.entries.clear();
         self.events.clear();
@@ -122,7 +130,7 @@ impl Evidence {
         self.end.entry += 1;
     }
 
-    pub(super) fn push_event(&mut self, event: Event, now: Tsc) {
+    pub(super) fn push_event(&mut self, event: Event, now: Stamp) {
         let bit = self.end.bit;
         self.entries.push(Entry { value: self.events.len() as u64, bit, horizon: bit });
         self.events.push((event, now));
@@ -131,15 +139,17 @@ impl Evidence {
 
     /// Notes that the clock showed `now` when the evidence reached `at`.
     #[inline]
-    pub(super) fn push_time(&mut self, at: Cursor, now: Tsc) {
-        let ordinal = at.bit + at.entry + 1;
+    pub(super) fn push_time(&mut self, at: Cursor, now: Stamp) {
+        let ordinal = at.ordinal() + 1;
         match self.marks.last_mut() {
             Some(last) if last.0 == ordinal => last.1 = now,
             _ => self.marks.push((ordinal, now)),
         }
     }
 
+    #[inline(always)]
     pub(super) fn index_times(&mut self) {
+        self.reserve_bits();
         self.mark_index.clear();
         self.mark_index.resize((self.end.bit + self.end.entry + 1) as usize / 32 + 1, (0, 0));
         for &(ordinal, _) in &self.marks[1..] {
@@ -152,11 +162,19 @@ impl Evidence {
         }
     }
 
+    /// The branch results, the oldest in the highest bit of the first byte, and eight bytes or more after the last.
+    pub fn results(&self) -> &[u8] {
+        &self.bits
+    }
+
     /// The 57 or more results from `bit` on, the oldest highest. Past the last one they are arbitrary.
-    #[inline]
     pub fn window(&self, bit: u32) -> u64 {
         let word = self.bits.get(bit as usize / 8..).and_then(<[u8]>::first_chunk);
         word.map_or(0, |&word| u64::from_be_bytes(word) << (bit & 7))
+    }
+
+    pub fn entries(&self) -> &[Entry] {
+        &self.entries
     }
 
     /// The next entry, or `None` when all have been used.
@@ -166,34 +184,34 @@ impl Evidence {
     }
 
     /// The event that `entry` stands for, and its time.
-    pub fn event(&self, entry: Entry) -> Option<(Event, Tsc)> {
+    pub fn event(&self, entry: Entry) -> Option<(Event, Stamp)> {
         entry.target().is_none().then(|| self.events[entry.value as usize])
     }
 
     #[inline]
-    fn mark_before(&self, at: Cursor) -> usize {
-        let ordinal = at.bit + at.entry;
+    fn mark_before(&self, ordinal: u32) -> usize {
         let (bitmap, before) = self.mark_index[ordinal as usize / 32];
         (before + (bitmap << (31 - ordinal % 32)).count_ones()) as usize
     }
 
-    /// The time of the last result or entry used.
+    /// The time of the last of the first `ordinal` results and entries.
     #[inline]
-    pub fn time(&self, at: Cursor) -> Tsc {
-        self.marks[self.mark_before(at)].1
+    pub fn stamp(&self, ordinal: u32) -> Stamp {
+        self.marks[self.mark_before(ordinal)].1
     }
 
     /// The first time in the evidence that is later than that of `at`.
     pub fn next_time(&self, at: Cursor) -> Option<Tsc> {
-        let (now, later) = (self.time(at), &self.marks[self.mark_before(at)..]);
-        later.iter().map(|&(_, time)| time).find(|&time| time > now)
+        let mut times = self.marks[self.mark_before(at.ordinal())..].iter().map(|(_, stamp)| stamp.time);
+        let now = times.next()?;
+        times.find(|&time| time > now)
     }
 }
 
 #[cfg(test)]
 impl PartialEq for Evidence {
     fn eq(&self, other: &Evidence) -> bool {
-        let same_bits = (0..self.end.bit).all(|bit| self.window(bit) >> 63 == other.window(bit) >> 63);
+        let same_bits = (0..self.end.bit).all(|bit| (self.window(bit) ^ other.window(bit)) >> 63 == 0);
         same_bits
             && (self.end, &self.entries, &self.events, &self.marks)
                 == (other.end, &other.entries, &other.events, &other.marks)

@@ -25,6 +25,15 @@ impl Engine {
     pub fn best() -> Engine {
         avx2::Available::detect().filter(|_| avx2::is_fast()).map_or(Engine::Scalar, Engine::Vector)
     }
+
+    /// Runs `work`, which, if it is inlined, may use the instructions that this engine does.
+    #[inline]
+    pub fn with_features<T>(self, work: impl FnOnce() -> T) -> T {
+        match self {
+            Engine::Scalar => work(),
+            Engine::Vector(avx2) => avx2.run(work),
+        }
+    }
 }
 
 /// What the next IP packet means, given the packets before it.
@@ -95,7 +104,7 @@ impl Scanner {
             let Some(event) = event else { continue };
             out.push_event(event, self.clock.now());
             match event {
-                Event::Sync(_) | Event::End => return out.index_times(),
+                Event::Sync(_) | Event::End => return self.engine.with_features(|| out.index_times()),
                 Event::Corrupt => {
                     self.offset += find_psb(&bytes[self.offset..]).unwrap_or(bytes.len() - self.offset);
                     self.pending = Pending::FirstAddress;

@@ -1,0 +1,69 @@
+//! The calls that are open in a run.
+
+use super::blocks::BlockId;
+use super::steps::Table;
+
+/// Where an open call returns to. The walker knows it by block, and the fast path by table.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C, align(8))]
+pub(super) struct Return {
+    /// None until the fast path first meets it.
+    pub table: Table,
+    pub kind: Kind,
+    pub block: BlockId,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(u32)]
+pub(super) enum Kind {
+    /// Pushed by the fast path, which has yet to fill in the block.
+    Fresh,
+    Near,
+    /// The call was its function's last instruction, and so returns into another.
+    Astray,
+    /// Beneath the first call.
+    Bottom,
+}
+
+impl Return {
+    const BOTTOM: Return = Return::new(Kind::Bottom, BlockId(0));
+
+    pub const fn new(kind: Kind, block: BlockId) -> Return {
+        Return { table: Table::NONE, kind, block }
+    }
+}
+
+/// A stack whose slots outlast their values, so that it can be pushed and popped without branching.
+#[derive(Debug)]
+pub(super) struct Returns {
+    /// The first is the bottom, whose table is none.
+    pub slots: Vec<Return>,
+    pub depth: usize,
+}
+
+impl Default for Returns {
+    fn default() -> Returns {
+        Returns { slots: vec![Return::BOTTOM], depth: 0 }
+    }
+}
+
+impl Returns {
+    /// Outermost first.
+    pub fn open(&self) -> &[Return] {
+        &self.slots[1..=self.depth]
+    }
+
+    pub fn top(&self) -> Option<Return> {
+        self.open().last().copied()
+    }
+
+    pub fn reserve(&mut self, calls: usize) {
+        self.slots.resize(self.slots.len().max(self.depth + calls + 2), Return::BOTTOM);
+    }
+
+    pub fn push(&mut self, call: Return) {
+        self.reserve(1);
+        self.depth += 1;
+        self.slots[self.depth] = call;
+    }
+}
