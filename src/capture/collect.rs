@@ -11,7 +11,7 @@ use std::sync::Arc;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::code::{identify, open_regular, own_vdso};
-use crate::stream::{BuildId, Code, Event, Identity, Map, Record, Side};
+use crate::stream::{BuildId, Code, Content, Event, Identity, Map, Record, Side};
 
 /// Changes when a file is replaced or written to.
 type Version = (u64, u64, u64, i64, i64);
@@ -52,7 +52,7 @@ impl Collector {
             return None;
         };
         map.identity = Identity::Build(id);
-        self.collected.insert(id).then(|| Code { id, path: map.path.clone(), file: Some(Arc::new(file)) })
+        self.collected.insert(id).then(|| Code { id, path: map.path.clone(), content: Content::Elf(Arc::new(file)) })
     }
 
     fn verify(&mut self, file: File, identity: Identity) -> Option<(BuildId, File)> {

@@ -1,6 +1,7 @@
 //! Copies out of the rings, and keeps the events running. It never waits for a decoder.
 
 use std::os::fd::AsFd;
+use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
@@ -9,11 +10,10 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use super::events::{Events, Station};
 use super::supervise::{Ending, Supervisor};
 use super::sys::{PerfEvent, read_tsc};
+use super::vmx::VmxWatch;
 use super::{Batches, Request, Scope, synthesize};
-use crate::stream::bytes::Fields;
-use crate::stream::wire::{self, Layout};
-use crate::stream::{Aux, Chunk, Event, Record, Ring, Side};
-use crate::units::{Nanos, Thread, Tid, TraceOffset};
+use crate::stream::{Aux, Chunk, Coverage, Event, Record, Ring, Setup, Side, wire};
+use crate::units::{Nanos, Thread, Tid, TraceOffset, Tsc};
 
 /// Side-band records wake nobody until their ring is a quarter full, yet code has to be opened before it vanishes.
 const LONGEST_SLEEP: Duration = Duration::from_millis(20);
@@ -21,11 +21,12 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(20);
 /// Traces until the supervisor, which is made once tracing is on, says to stop or the targets are gone.
 pub fn run(
     events: Events,
+    setup: Setup,
     request: &Request,
     batches: &Batches,
     supervisor: impl FnOnce() -> Supervisor,
 ) -> Result<Ending> {
-    let mut taps: Vec<Tap> = events.stations.into_iter().map(Tap::new).collect();
+    let (taps, vmx): (Vec<Tap>, _) = (events.stations.into_iter().map(Tap::new).collect(), VmxWatch::start());
 
     // Tracking starts before /proc is read, so that nothing falls between the two.
     let mut trackers = taps.iter().flat_map(|tap| &tap.station.trackers);
@@ -35,25 +36,86 @@ pub fn run(
         taps.iter().flat_map(Tap::traces).try_for_each(PerfEvent::enable).context("cannot enable tracing")?;
     }
 
+    let mut drain = Drain { taps, coverage: Coverage::new(setup.clone()), setup, vmx };
     let mut supervisor = supervisor();
     let (period, mut flushed) = (request.flush_period(), Instant::now());
     let ending = loop {
-        let is_deserted = wait(&mut taps, period.min(LONGEST_SLEEP));
+        let is_deserted = wait(&mut drain.taps, period.min(LONGEST_SLEEP));
         if let Some(ending) = supervisor.poll(is_deserted) {
             break ending;
         }
+        if supervisor.control.toggle().swap(false, Ordering::Relaxed) {
+            let _ = batches.send(drain.toggle());
+        }
         if flushed.elapsed() >= period {
             flushed = Instant::now();
-            taps.iter().for_each(Tap::flush);
+            drain.taps.iter().for_each(Tap::flush);
         }
         // A consumer that has gone has asked the supervisor to stop.
-        let _ = batches.send(pass(&mut taps));
-        taps.iter_mut().for_each(Tap::revive);
+        let _ = batches.send(drain.pass(false));
+        if !drain.coverage.is_stopped {
+            drain.taps.iter_mut().for_each(Tap::revive);
+        }
     };
     // Disabling publishes the rest.
-    taps.iter().flat_map(Tap::traces).for_each(|trace| _ = trace.disable());
-    let _ = batches.send(pass(&mut taps));
+    drain.traces().for_each(|trace| _ = trace.disable());
+    let _ = batches.send(drain.pass(true));
     Ok(ending)
+}
+
+struct Drain {
+    setup: Setup,
+    taps: Vec<Tap>,
+    coverage: Coverage,
+    vmx: Option<VmxWatch>,
+}
+
+impl Drain {
+    fn traces(&self) -> impl Iterator<Item = &PerfEvent> {
+        self.taps.iter().flat_map(Tap::traces)
+    }
+
+    /// Stops tracing, or lets it go on.
+    fn toggle(&mut self) -> Vec<Record> {
+        if !self.coverage.is_stopped {
+            self.traces().for_each(|trace| _ = trace.disable());
+        }
+        let batch = self.pass(false);
+        self.coverage.is_stopped ^= true;
+        if !self.coverage.is_stopped {
+            self.traces().for_each(|trace| _ = trace.enable());
+        }
+        batch
+    }
+
+    /// Reads the trace first, so that the side-band which concerns it is in this round at the latest.
+    fn pass(&mut self, is_last: bool) -> Vec<Record> {
+        let Drain { setup, taps, coverage, vmx } = self;
+        let newest = coverage.newest().max(Nanos(1));
+        let nanos = |time: Tsc| setup.conversion.and_then(|conversion| conversion.nanos(time)).unwrap_or(newest);
+        let now = nanos(read_tsc());
+        let mut batch: Vec<Record> = taps.iter_mut().filter_map(Tap::take_chunk).map(Record::Trace).collect();
+        let mut sides = Vec::new();
+        for tap in taps {
+            tap.take_records(&mut sides, now);
+            // The kernel flags no stop that was asked for, nor a loss that no record follows.
+            if coverage.is_stopped && !tap.station.traces.is_empty() {
+                let offset = tap.station.rings.trace_tail();
+                sides.push(tap.side(now, Event::Aux(Aux { offset, size: 0, flags: Aux::PARTIAL })));
+            }
+            if is_last && tap.may_have_lost {
+                sides.push(tap.side(now, Event::Lost { records: 1 }));
+            }
+        }
+        vmx.iter().for_each(|vmx| vmx.update(&mut coverage.tenures, nanos));
+        sides.iter().for_each(|side| coverage.observe(side));
+        batch.extend(sides.into_iter().map(Record::Side).chain(coverage.advance(now)));
+        if is_last {
+            coverage.finish();
+        }
+        batch.extend(coverage.gaps.drain(..).map(Record::Gap).chain([Record::Round]));
+        batch
+    }
 }
 
 /// Sleeps until a ring wants draining. True if every traced thread has exited.
@@ -71,14 +133,6 @@ fn wait(taps: &mut [Tap], timeout: Duration) -> bool {
     taps.iter().all(|tap| tap.watched == tap.station.trackers.len())
 }
 
-/// Reads the trace first, so that the side-band which concerns it is in this round at the latest.
-fn pass(taps: &mut [Tap]) -> Vec<Record> {
-    let mut batch: Vec<Record> = taps.iter_mut().filter_map(Tap::take_chunk).map(Record::Trace).collect();
-    taps.iter_mut().for_each(|tap| tap.take_records(&mut batch));
-    batch.push(Record::Round);
-    batch
-}
-
 /// A station and the state of its draining.
 struct Tap {
     station: Station,
@@ -89,11 +143,17 @@ struct Tap {
     revivals: u8,
     /// Where the ring was seen full, until a record says so too.
     full_at: Option<TraceOffset>,
+    /// Whether the ring of records was full when it last held any.
+    may_have_lost: bool,
 }
 
 impl Tap {
     fn new(station: Station) -> Tap {
-        Tap { station, watched: 0, running: None, revivals: 0, full_at: None }
+        Tap { station, watched: 0, running: None, revivals: 0, full_at: None, may_have_lost: false }
+    }
+
+    fn side(&self, time: Nanos, event: Event) -> Side {
+        Side { time, cpu: Some(self.station.cpu), thread: Thread::UNKNOWN, event }
     }
 
     fn traces(&self) -> impl Iterator<Item = &PerfEvent> {
@@ -131,13 +191,12 @@ impl Tap {
         })
     }
 
-    fn take_records(&mut self, batch: &mut Vec<Record>) {
+    fn take_records(&mut self, sides: &mut Vec<Side>, now: Nanos) {
         let bytes = self.station.rings.take_records();
-        let mut fields = Fields(&bytes);
-        while let Some(header) = wire::Header::read(&mut fields)
-            && let Some(body) = header.body_size().and_then(|size| fields.take(size))
-        {
-            let Ok(Some(mut side)) = wire::decode(header, body, Layout::OURS) else { continue };
+        if !bytes.is_empty() {
+            self.may_have_lost = self.station.rings.is_filled_by(bytes.len());
+        }
+        for mut side in wire::decode_ring(&bytes) {
             match &mut side.event {
                 Event::Switch { out: false, .. } | Event::TraceStart(_) => self.running = Some(side.thread.tid),
                 Event::Switch { out: true, .. } => self.running = None,
@@ -151,14 +210,11 @@ impl Tap {
                 }
                 _ => {}
             }
-            batch.push(Record::Side(side));
+            sides.push(side);
         }
         // The record for that range went out in an earlier pass, or was lost.
         if let Some(offset) = self.full_at.take() {
-            let time = self.station.rings.conversion().and_then(|conversion| conversion.nanos(read_tsc()));
-            let event = Event::Aux(Aux { offset, size: 0, flags: Aux::TRUNCATED });
-            let (time, cpu) = (time.unwrap_or(Nanos(1)), Some(self.station.cpu));
-            batch.push(Record::Side(Side { time, cpu, thread: Thread::UNKNOWN, event }));
+            sides.push(self.side(now, Event::Aux(Aux { offset, size: 0, flags: Aux::TRUNCATED })));
         }
     }
 }

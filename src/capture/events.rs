@@ -5,14 +5,14 @@
 
 use std::collections::BTreeSet;
 
-use anyhow::{Context, Result, bail};
+use anyhow::{Result, bail};
 use nix::errno::Errno;
 use perf_event_open_sys::bindings::{self as abi, perf_event_attr};
 
 use super::ring::{PAGE_SIZE, Rings};
 use super::sys::PerfEvent;
 use super::{Request, Scope, synthesize};
-use crate::host::{Host, Pmu};
+use crate::host::{Host, Pmu, Refusal};
 use crate::pt::config::Config;
 use crate::stream::wire::Layout;
 use crate::stream::{Setup, Source, Switches};
@@ -22,15 +22,6 @@ const DEFAULT_AUX_SIZE: usize = 16 << 20;
 /// The default shrinks to keep all rings within this, and further if the kernel refuses.
 const MAX_DEFAULT_TOTAL: usize = 512 << 20;
 const MIN_DEFAULT_AUX_SIZE: usize = 32 << 10;
-
-/// The kernel refused a step.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, thiserror::Error)]
-pub enum Refusal {
-    #[error("perf_event_open failed: {0}")]
-    Open(Errno),
-    #[error("mapping the trace buffers failed: {0}")]
-    Map(Errno),
-}
 
 /// The events on one CPU.
 #[derive(Debug)]
@@ -45,6 +36,7 @@ pub struct Station {
 #[derive(Debug)]
 pub struct Events {
     pub stations: Vec<Station>,
+    pub aux_size: usize,
 }
 
 /// What to open, at one size of ring.
@@ -58,21 +50,11 @@ struct Plan {
 }
 
 impl Events {
-    /// Everything is left disabled. `child` is the launched command, held before its exec.
+    /// Everything is left disabled. The error may be a [`Refusal`]. `child` is the launched command, held before its exec.
     pub fn open(request: &Request, child: Option<Pid>) -> Result<(Setup, Events)> {
         let host = Host::this_machine();
         let processor = host.processor().unwrap_or_default();
-        let Some(pmu) = host.pmu() else {
-            let reason = match (processor.is_intel(), processor.has("hypervisor")) {
-                (false, _) => format!("its processor ({}) is not Intel's", processor.name),
-                (true, true) => "it is a virtual machine that hides it".to_owned(),
-                (true, false) => "the kernel has no intel_pt device".to_owned(),
-            };
-            bail!(
-                "this machine has no Intel PT: {reason}. To try ptscope by single-stepping a command, add --software"
-            );
-        };
-        let online = host.online_cpus().context("cannot read the list of CPUs; mount /sys")?;
+        let (pmu, online) = host.pmu().zip(host.online_cpus()).ok_or(Refusal::NoDevice)?;
         let traced = match &request.scope {
             Scope::Cpus(Some(cpus)) => cpus.clone(),
             _ => online.clone(),
@@ -105,7 +87,7 @@ impl Events {
             cpu_id: processor.id(),
             target: request.describe_target(),
         };
-        Ok((setup, Events { stations }))
+        Ok((setup, Events { stations, aux_size }))
     }
 }
 
@@ -191,9 +173,8 @@ impl Plan {
                         trace.as_ref().unwrap_or(&tracker),
                         self.data_size,
                         is_traced.then_some(self.aux_size),
-                    );
-                    let rings =
-                        rings.map_err(|error| Refusal::Map(Errno::from_raw(error.raw_os_error().unwrap_or(0))))?;
+                    )?;
+
                     stations.push(Station { cpu, rings, traces: Vec::new(), trackers: Vec::new() });
                     stations.len() - 1
                 }

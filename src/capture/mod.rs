@@ -4,12 +4,14 @@ mod collect;
 mod drain;
 mod events;
 mod launch;
+pub mod probe;
 mod ring;
 mod software;
 mod supervise;
 mod synthesize;
 mod sys;
 mod user;
+mod vmx;
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
@@ -21,15 +23,16 @@ use crossbeam::channel::{Receiver, Sender, bounded};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 pub use collect::Collector;
+pub use events::Events;
 pub use launch::{CannotRun, Streams};
-pub use supervise::{Ending, Stop};
+pub use supervise::{Control, Ending};
 pub use sys::{ignore_hangup, is_hangup_ignored};
 pub use user::User;
 
+use crate::host::Demand;
 use crate::pt::config::Terms;
 use crate::stream::{Record, Setup, printable};
 use crate::units::{Cpu, Pid, Tid};
-use events::Events;
 use launch::Child;
 use supervise::Supervisor;
 
@@ -37,9 +40,10 @@ use supervise::Supervisor;
 const MAX_WAITING_PASSES: usize = 256;
 
 /// Whose code to trace.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub enum Scope {
     /// The launched command, its threads and its children.
+    #[default]
     Command,
     /// These processes, with the threads and children that they go on to start.
     Processes(Vec<Pid>),
@@ -50,7 +54,7 @@ pub enum Scope {
 
 impl Scope {
     /// Checks that the targets exist, and names each once. A thread's id given for a process stands for that process.
-    fn resolve(&mut self) -> Result<()> {
+    pub fn resolve(&mut self) -> Result<()> {
         let process_of = |id: u32, kind: &str| {
             synthesize::process_of(Tid(id))
                 .with_context(|| format!("there is no {kind} {id}; see `ps -eL` for those that run"))
@@ -72,7 +76,7 @@ impl Scope {
     }
 }
 
-#[derive(Debug)]
+#[derive(Debug, Default)]
 pub struct Request {
     pub scope: Scope,
     /// Empty if there is none to launch.
@@ -85,9 +89,29 @@ pub struct Request {
     pub streams: Streams,
     /// How often a live view is redrawn; `None` if there is none.
     pub interval: Option<Duration>,
+    pub if_blind: IfBlind,
+}
+
+/// What to do if the trace unit is blind from the start.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum IfBlind {
+    #[default]
+    Warn,
+    Fail,
+    /// Do not look.
+    Ignore,
 }
 
 impl Request {
+    pub fn demand(&self) -> Demand {
+        let processes = match &self.scope {
+            Scope::Processes(pids) => pids.clone(),
+            Scope::Threads(tids) => tids.iter().filter_map(|&tid| synthesize::process_of(tid)).collect(),
+            Scope::Command | Scope::Cpus(_) => Vec::new(),
+        };
+        Demand { all_cpus: matches!(self.scope, Scope::Cpus(_)), kernel: false, processes, aux_size: self.aux_size }
+    }
+
     fn describe_target(&self) -> String {
         const MAX_LENGTH: usize = 200;
         fn list<T: ToString>(items: &[T]) -> String {
@@ -140,18 +164,18 @@ impl Capture {
     }
 
     /// Starts tracing and lets the command run.
-    pub fn start(self, stop: Stop) -> Result<Running> {
-        let Capture { request, child, events, .. } = self;
+    pub fn start(self, control: Control) -> Result<Running> {
+        let Capture { setup, request, child, events } = self;
         let (batches, records) = bounded(MAX_WAITING_PASSES);
         let (ready, is_ready) = bounded(1);
         let pid = child.as_ref().map(Child::pid);
         let thread = std::thread::Builder::new().name("pt-drain".into()).spawn(move || {
             let supervisor = || {
                 let _ = ready.send(());
-                Supervisor::new(stop, request.duration, pid)
+                Supervisor::new(control, request.duration, pid)
             };
             match events {
-                Some(events) => drain::run(events, &request, &batches, supervisor),
+                Some(events) => drain::run(events, setup, &request, &batches, supervisor),
                 None => software::run(pid.context("--software needs a command")?, &request, &batches, supervisor),
             }
         })?;

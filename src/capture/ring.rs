@@ -10,9 +10,11 @@ use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, Ordering, fence};
 
 use memmap2::{MmapOptions, MmapRaw};
+use nix::errno::Errno;
 use perf_event_open_sys::bindings::perf_event_mmap_page as Page;
 
 use super::sys::PerfEvent;
+use crate::host::Refusal;
 use crate::pt::clock::Conversion;
 use crate::units::TraceOffset;
 
@@ -36,15 +38,17 @@ pub struct Rings {
 
 impl Rings {
     /// Both sizes are powers of two, and a page or more.
-    pub fn map(event: &PerfEvent, data_size: usize, aux_size: Option<usize>) -> io::Result<Rings> {
+    pub fn map(event: &PerfEvent, data_size: usize, aux_size: Option<usize>) -> Result<Rings, Refusal> {
         let fd = event.as_fd().as_raw_fd();
-        let mut rings = Rings { data: MmapOptions::new().len(PAGE_SIZE + data_size).map_raw(fd)?, aux: None };
+        let refusal = |error: io::Error| Refusal::Map(Errno::from_raw(error.raw_os_error().unwrap_or(0)));
+        let mut rings =
+            Rings { data: MmapOptions::new().len(PAGE_SIZE + data_size).map_raw(fd).map_err(refusal)?, aux: None };
         if let Some(size) = aux_size {
             let offset = rings.data.len() as u64;
             rings.word(offset_of!(Page, aux_offset)).store(offset, Ordering::Relaxed);
             rings.word(offset_of!(Page, aux_size)).store(size as u64, Ordering::Relaxed);
             // A writable mapping tells the kernel not to overwrite what we have yet to read.
-            rings.aux = Some(MmapOptions::new().offset(offset).len(size).map_raw(fd)?);
+            rings.aux = Some(MmapOptions::new().offset(offset).len(size).map_raw(fd).map_err(refusal)?);
         }
         Ok(rings)
     }
@@ -83,6 +87,16 @@ impl Rings {
     /// Whole records, in the order in which they were written.
     pub fn take_records(&self) -> Vec<u8> {
         self.consume(&self.data, PAGE_SIZE, offset_of!(Page, data_head), offset_of!(Page, data_tail)).1
+    }
+
+    /// Whether so many bytes of records leave the ring too full for one more.
+    pub fn is_filled_by(&self, records: usize) -> bool {
+        records + libc::PATH_MAX as usize + 256 > self.data.len() - PAGE_SIZE
+    }
+
+    /// Up to where the trace has been taken.
+    pub fn trace_tail(&self) -> TraceOffset {
+        TraceOffset(self.word(offset_of!(Page, aux_tail)).load(Ordering::Relaxed))
     }
 
     /// `None` if no trace has been published since the last call.

@@ -2,6 +2,7 @@
 
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
+use std::sync::atomic::AtomicBool;
 use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
@@ -22,22 +23,34 @@ enum Reason {
     Done,
 }
 
-/// Asks a capture or a replay to end, from any thread. The first request counts.
+/// Carries what keys and signals ask of a capture or a replay, from any thread.
 #[derive(Clone, Debug, Default)]
-pub struct Stop(Arc<OnceLock<(Reason, Instant)>>);
+pub struct Control(Arc<Requests>);
 
-impl Stop {
-    pub fn request(&self) {
-        self.0.get_or_init(|| (Reason::Done, Instant::now()));
+#[derive(Debug, Default)]
+struct Requests {
+    /// The first request counts.
+    stop: OnceLock<(Reason, Instant)>,
+    toggle: Arc<AtomicBool>,
+}
+
+impl Control {
+    /// Setting this stops tracing, or lets it go on again.
+    pub fn toggle(&self) -> &Arc<AtomicBool> {
+        &self.0.toggle
+    }
+
+    pub fn stop(&self) {
+        self.0.stop.get_or_init(|| (Reason::Done, Instant::now()));
     }
 
     /// We were sent a signal that asks us to end.
     pub fn signal(&self) {
-        self.0.get_or_init(|| (Reason::Signal, Instant::now()));
+        self.0.stop.get_or_init(|| (Reason::Signal, Instant::now()));
     }
 
-    pub fn is_requested(&self) -> bool {
-        self.0.get().is_some()
+    pub fn is_stopping(&self) -> bool {
+        self.0.stop.get().is_some()
     }
 }
 
@@ -64,16 +77,16 @@ impl Ending {
 
 #[derive(Debug)]
 pub struct Supervisor {
-    stop: Stop,
+    pub control: Control,
     deadline: Option<Instant>,
     child: Option<Pid>,
     terminated: Option<Instant>,
 }
 
 impl Supervisor {
-    pub fn new(stop: Stop, duration: Option<Duration>, child: Option<Pid>) -> Supervisor {
+    pub fn new(control: Control, duration: Option<Duration>, child: Option<Pid>) -> Supervisor {
         let deadline = duration.and_then(|duration| Instant::now().checked_add(duration));
-        Supervisor { stop, deadline, child, terminated: None }
+        Supervisor { control, deadline, child, terminated: None }
     }
 
     /// `Some` when it is time to end. Reaps the launched command, so a tracer uses `check` instead.
@@ -92,7 +105,7 @@ impl Supervisor {
 
     /// The launched command has ended with the raw `status`.
     pub fn exited(&self, status: i32) -> Ending {
-        match (self.stop.0.get(), self.terminated) {
+        match (self.control.0.stop.get(), self.terminated) {
             (Some((Reason::Done, _)), Some(_)) => Ending::Detached,
             _ => Ending::Exited(ExitStatus::from_raw(status)),
         }
@@ -101,9 +114,9 @@ impl Supervisor {
     /// `Some` when it is time to end although the launched command, if any, has not.
     pub fn check(&mut self) -> Option<Ending> {
         if self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
-            self.stop.request();
+            self.control.stop();
         }
-        let &(reason, asked) = self.stop.0.get()?;
+        let &(reason, asked) = self.control.0.stop.get()?;
         let Some(child) = self.child else { return Some(Ending::Detached) };
         if self.terminated.is_none() && (reason == Reason::Done || asked.elapsed() >= SIGNAL_GRACE) {
             // It cannot be gone: we have yet to reap it.

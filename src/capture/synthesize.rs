@@ -6,6 +6,7 @@ use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
 
 use super::Scope;
+use crate::host::Host;
 use crate::stream::{Event, Identity, Map, Side};
 use crate::units::{Address, FileOffset, Pid, Thread, Tid};
 
@@ -16,7 +17,7 @@ pub fn existing(scope: &Scope) -> Vec<Side> {
         Scope::Command => Vec::new(),
         Scope::Processes(pids) => pids.iter().copied().map(whole).collect(),
         Scope::Threads(tids) => tids.iter().filter_map(|&tid| Some((process_of(tid)?, vec![tid]))).collect(),
-        Scope::Cpus(_) => numbered_entries("/proc").map(Pid).map(whole).collect(),
+        Scope::Cpus(_) => Host::this_machine().numbered_entries("").map(Pid).map(whole).collect(),
     };
     let mut sides = Vec::new();
     for (pid, tids) in processes {
@@ -35,7 +36,7 @@ pub fn existing(scope: &Scope) -> Vec<Side> {
 }
 
 pub fn threads_of(pid: Pid) -> Vec<Tid> {
-    numbered_entries(&format!("/proc/{pid}/task")).map(Tid).collect()
+    Host::this_machine().numbered_entries(&format!("{pid}/task")).map(Tid).collect()
 }
 
 pub fn process_of(tid: Tid) -> Option<Pid> {
@@ -48,19 +49,8 @@ pub fn name_of(tid: Tid) -> Vec<u8> {
     name
 }
 
-fn numbered_entries(directory: &str) -> impl Iterator<Item = u32> + use<> {
-    std::fs::read_dir(directory)
-        .into_iter()
-        .flatten()
-        .filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
-}
-
 pub fn status_field(tid: Tid, label: &str) -> Option<String> {
-    let status = std::fs::read(format!("/proc/{tid}/status")).ok()?;
-    String::from_utf8_lossy(&status)
-        .lines()
-        .find_map(|line| line.strip_prefix(label))
-        .map(|value| value.trim().to_owned())
+    Host::this_machine().status_field(tid, label)
 }
 
 pub fn executable_maps(thread: Thread) -> Vec<Map> {

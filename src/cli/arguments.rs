@@ -10,7 +10,7 @@ use clap::Args;
 
 use crate::host::parse_cpu_list;
 use crate::pt::config::Terms;
-use crate::session::{Recording, Request, Scope, Streams, User};
+use crate::session::{IfBlind, Recording, Request, Scope, Streams, User};
 use crate::units::{Cpu, Pid, Tid, parse_number};
 
 pub const DEFAULT_RECORDING: &str = "ptscope.data";
@@ -66,6 +66,14 @@ pub struct Capture {
     /// Under sudo, run the command as root instead of as the invoking user
     #[arg(long)]
     as_root: bool,
+
+    /// Refuse to start if the trace unit is blind, as a virtual machine makes it on Broadwell
+    #[arg(long, conflicts_with = "software")]
+    fail_if_blind: bool,
+
+    /// Do not test at the start whether the trace unit is blind
+    #[arg(long, conflicts_with = "fail_if_blind")]
+    no_probe: bool,
 }
 
 impl Capture {
@@ -93,6 +101,11 @@ impl Capture {
             run_as: User::invoking().filter(|_| !self.as_root),
             streams,
             interval,
+            if_blind: match (self.fail_if_blind, self.no_probe) {
+                (true, _) => IfBlind::Fail,
+                (_, true) => IfBlind::Ignore,
+                _ => IfBlind::Warn,
+            },
         })
     }
 }
@@ -140,7 +153,7 @@ impl Decoding {
     }
 }
 
-fn id(text: &str) -> Result<u32, &'static str> {
+pub fn id(text: &str) -> Result<u32, &'static str> {
     let id = parse_number(text).and_then(|id| i32::try_from(id).ok()).filter(|&id| id > 0);
     id.map(|id| id as u32).ok_or("expected the number of a process or thread")
 }

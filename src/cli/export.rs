@@ -54,6 +54,6 @@ pub fn run(arguments: &Arguments) -> Result<()> {
         None => write(&mut io::stdout().lock())?,
     }
     let report = profile.report();
-    tell_caveats(report.source, &report.gaps);
+    tell_caveats(report.source, &report.gaps, report.totals.target_ns);
     Ok(())
 }

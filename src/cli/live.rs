@@ -11,9 +11,9 @@ use clap::Args;
 use crossbeam::channel::{Receiver, TryRecvError, bounded};
 
 use super::arguments::{self, Capture, Decoding, Input, Target};
-use super::record::tell_ending;
+use super::record::{exit_code, tell_ending, tell_start};
 use crate::profile::Report;
-use crate::session::{Session, Stop, Streams, stop_on_signals};
+use crate::session::{Control, Session, Streams, listen_to_signals};
 use crate::stream::Setup;
 use crate::view::screen::{self, Screen};
 use crate::view::{table, write_json};
@@ -72,7 +72,7 @@ enum Mode {
 struct Display {
     mode: Mode,
     interval: Duration,
-    stop: Stop,
+    control: Control,
     /// Where the command writes while the screen has the terminal.
     held_output: Option<File>,
 }
@@ -86,24 +86,26 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     } else {
         Mode::Frames
     };
-    let (interval, stop) = (arguments.interval.max(Duration::from_millis(1)), Stop::default());
-    let mut display = Display { mode, interval, stop: stop.clone(), held_output: None };
+    let (interval, control) = (arguments.interval.max(Duration::from_millis(1)), Control::default());
+    let mut display = Display { mode, interval, control: control.clone(), held_output: None };
 
     if arguments.input.input.is_some() {
         let (recording, jobs) = (arguments.input.open()?, arguments.decoding.jobs());
-        stop_on_signals(&stop)?;
-        display
-            .show(&recording.setup.clone(), true, |on_interval| recording.replay(jobs, interval, &stop, on_interval))?;
+        listen_to_signals(&control)?;
+        display.show(&recording.setup.clone(), true, |on_interval| {
+            recording.replay(jobs, interval, &control, on_interval)
+        })?;
         return Ok(0);
     }
     let streams = display.command_streams().context("cannot set aside the command's output")?;
     let request = arguments.capture.request(arguments.target, streams, Some(interval))?;
     let (session, jobs) =
-        (Session::start(request, arguments.output.as_deref(), &stop)?, arguments.decoding.jobs_while_tracing());
+        (Session::start(request, arguments.output.as_deref(), &control)?, arguments.decoding.jobs_while_tracing());
+    tell_start(&session);
     let finished =
         display.show(&session.setup.clone(), false, |on_interval| session.watch(jobs, interval, on_interval))??;
     tell_ending(&finished);
-    Ok(finished.ending.exit_code())
+    exit_code(&finished)
 }
 
 impl Display {
@@ -137,7 +139,7 @@ impl Display {
                 Mode::Screen => self.on_screen(setup, is_replay, &queue),
                 Mode::Json | Mode::Frames => self.print(setup, &queue),
             };
-            self.stop.request();
+            self.control.stop();
             drop(queue);
             let produced = producer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
             match shown {
@@ -169,7 +171,7 @@ impl Display {
         let mut screen = Screen::open(setup.target.clone(), self.interval)?;
         let (mut due, mut is_stale) = (Instant::now(), true);
         loop {
-            let is_due = !is_replay || self.stop.is_requested() || Instant::now() >= due;
+            let is_due = !is_replay || self.control.is_stopping() || Instant::now() >= due;
             match if is_due { queue.try_recv() } else { Err(TryRecvError::Empty) } {
                 Ok(report) => {
                     whole.absorb(&report);
@@ -185,7 +187,7 @@ impl Display {
             let input = screen.poll(KEY_WAIT.min(self.interval))?;
             is_stale = input.is_some();
             if input == Some(screen::Input::Quit) {
-                self.stop.request();
+                self.control.stop();
             }
         }
         drop(screen);

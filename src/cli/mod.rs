@@ -1,6 +1,7 @@
 //! The command line: one file for each command. Arguments become validated types before work starts.
 
 mod arguments;
+mod check;
 mod export;
 mod live;
 mod record;
@@ -16,6 +17,7 @@ use nix::unistd::{Gid, Uid};
 
 use crate::session::CannotRun;
 use crate::stream::{Gap, Source};
+use crate::units::Nanos;
 use crate::view::{source_label, table};
 
 /// Keeps the statuses of `record` and `live` apart from those of the command that they run.
@@ -33,6 +35,7 @@ struct Cli {
 
 #[derive(Debug, Subcommand)]
 enum Command {
+    Check(check::Arguments),
     Record(record::Arguments),
     Live(live::Arguments),
     Report(report::Arguments),
@@ -71,6 +74,7 @@ fn run(command: Command) -> Result<u8> {
         tracing_subscriber::fmt().with_writer(io::stderr).with_max_level(tracing::Level::DEBUG).init();
     }
     match command {
+        Command::Check(arguments) => check::run(&arguments),
         Command::Record(arguments) => record::run(arguments),
         Command::Live(arguments) => live::run(arguments),
         Command::Report(arguments) => report::run(&arguments).map(|()| 0),
@@ -94,12 +98,12 @@ fn stdout() -> io::BufWriter<io::StdoutLock<'static>> {
 }
 
 /// For output whose format has no place for them.
-fn tell_caveats(source: Source, gaps: &[Gap]) {
+fn tell_caveats(source: Source, gaps: &[Gap], target: Option<Nanos>) {
     if source == Source::Software {
         say(format_args!("source: {}", source_label(source)));
     }
     if !gaps.is_empty() {
         say("the trace has gaps:");
-        let _ = table::write_gaps(&mut io::stderr(), gaps);
+        let _ = table::write_gaps(&mut io::stderr(), gaps, target);
     }
 }

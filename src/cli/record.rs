@@ -2,13 +2,14 @@
 
 use std::path::PathBuf;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 use clap::Args;
 
 use super::arguments::{Capture, DEFAULT_RECORDING, Decoding, Target};
 use super::{say, tell_caveats};
-use crate::session::{Ending, Finished, Session, Stop, Streams};
+use crate::session::{Control, Ending, Finished, Session, Streams};
 use crate::view::format::{bytes, counted, duration};
+use crate::view::table::gap_line;
 
 /// Trace into a recording that holds its own code and that perf can read
 #[derive(Debug, Args)]
@@ -35,15 +36,30 @@ pub struct Arguments {
 pub fn run(arguments: Arguments) -> Result<u8> {
     let request = arguments.capture.request(arguments.target, Streams::default(), None)?;
     let runs_until_stopped = request.command.is_empty() && request.duration.is_none();
-    let session = Session::start(request, Some(&arguments.output), &Stop::default())?;
+    let session = Session::start(request, Some(&arguments.output), &Control::default())?;
+    tell_start(&session);
     if runs_until_stopped {
         say(format_args!("recording {}; press Ctrl-C to stop", session.setup.target));
     }
     let source = session.setup.source;
     let finished = session.record()?;
     tell_ending(&finished);
-    tell_caveats(source, &finished.gaps);
-    Ok(finished.ending.exit_code())
+    tell_caveats(source, &finished.gaps, finished.totals.target_ns);
+    exit_code(&finished)
+}
+
+pub fn tell_start(session: &Session) {
+    if let Some(gap) = &session.blindness {
+        say(format_args!("warning: {}\n  trace will appear when that ends; remedy: {}", gap_line(gap), gap.remedy));
+    }
+}
+
+/// The command's, unless nothing could be traced.
+pub fn exit_code(finished: &Finished) -> Result<u8> {
+    match &finished.blindness {
+        Some(gap) => bail!("nothing was traced, from start to end: {}\n  fix: {}", gap.detail, gap.remedy),
+        None => Ok(finished.ending.exit_code()),
+    }
 }
 
 /// Says what was recorded, and what was left behind.
@@ -60,7 +76,7 @@ pub fn tell_ending(finished: &Finished) {
             counted(written.objects as u64, "object"),
             bytes(written.code_bytes),
         ));
-        if written.trace_bytes == 0 {
+        if written.trace_bytes == 0 && finished.gaps.is_empty() {
             say("the trace is empty, because the target did not run in that time");
         }
     }

@@ -55,6 +55,6 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             result.and_then(|()| out.flush()).map(|()| gaps)?
         }
     };
-    tell_caveats(source, &gaps);
+    tell_caveats(source, &gaps, None);
     Ok(())
 }

@@ -9,7 +9,7 @@ use rustc_hash::FxHashMap;
 
 use super::elf::{Extent, Headers, Section};
 use super::functions::Functions;
-use crate::stream::{BuildId, Code};
+use crate::stream::{BuildId, Code, Content, Memory};
 use crate::units::{FileOffset, ObjectAddress};
 
 /// Tells objects apart within one stream.
@@ -73,10 +73,21 @@ impl Image {
             segments.push((extent, extent.read(file)?));
         }
         let functions = Functions::read(file, &headers);
-        let count = u32::try_from(functions.len()).ok()?;
-        let reserve = |first: u32| first.checked_add(count).filter(|&end| end <= FunctionId::LIMIT);
-        let first_function = ids.fetch_update(Ordering::Relaxed, Ordering::Relaxed, reserve).ok()?;
+        let first_function = reserve(ids, &functions)?;
         Some(Image { segments, sections: headers.sections, functions, first_function, build_id: headers.build_id })
+    }
+
+    fn of_memory(memory: &Memory, ids: &AtomicU32) -> Option<Image> {
+        let extent = Extent { offset: FileOffset(0), address: ObjectAddress(0), size: memory.bytes.len() as u64 };
+        let functions = Functions::unknown();
+        let first_function = reserve(ids, &functions)?;
+        Some(Image {
+            segments: vec![(extent, memory.bytes.clone())],
+            sections: Vec::new(),
+            functions,
+            first_function,
+            build_id: None,
+        })
     }
 
     fn segment(&self, offset: FileOffset) -> Option<&(Extent, Vec<u8>)> {
@@ -105,14 +116,21 @@ impl Image {
     }
 }
 
+/// The first of as many new ids as there are `functions`.
+fn reserve(ids: &AtomicU32, functions: &Functions) -> Option<u32> {
+    let count = u32::try_from(functions.len()).ok()?;
+    let after = |first: u32| first.checked_add(count).filter(|&end| end <= FunctionId::LIMIT);
+    ids.fetch_update(Ordering::Relaxed, Ordering::Relaxed, after).ok()
+}
+
 /// An executable file, shared by every process that maps the same content.
 #[derive(Debug)]
 pub struct Object {
     pub id: ObjectId,
     /// The path under which it was first mapped.
     pub path: PathBuf,
-    content: BuildId,
-    file: Option<Arc<File>>,
+    build: BuildId,
+    content: Content,
     image: OnceLock<Option<Image>>,
     function_ids: Arc<AtomicU32>,
 }
@@ -120,7 +138,12 @@ pub struct Object {
 impl Object {
     /// Reads the file on first use. `None` if it is damaged or another build.
     pub fn image(&self) -> Option<&Image> {
-        self.image.get_or_init(|| Image::read(self.file.as_ref()?, self.content, &self.function_ids)).as_ref()
+        let load = || match &self.content {
+            Content::Elf(file) => Image::read(file, self.build, &self.function_ids),
+            Content::Memory(memory) => Image::of_memory(memory, &self.function_ids),
+            Content::WrongBuild => None,
+        };
+        self.image.get_or_init(load).as_ref()
     }
 
     pub(super) fn loaded_image(&self) -> Option<&Image> {
@@ -128,7 +151,7 @@ impl Object {
     }
 
     pub fn is_wrong_build(&self) -> bool {
-        self.file.is_none()
+        matches!(self.content, Content::WrongBuild)
     }
 }
 
@@ -148,8 +171,8 @@ impl Library {
         let object = Arc::new(Object {
             id: ObjectId(self.objects.len() as u32),
             path: code.path,
-            content: code.id,
-            file: code.file,
+            build: code.id,
+            content: code.content,
             image: OnceLock::new(),
             function_ids: Arc::clone(&self.function_ids),
         });

@@ -108,22 +108,14 @@ impl AddressSpace {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::stream::{BuildId, Code};
+    use crate::stream::{BuildId, Code, Content};
     use crate::units::Thread;
 
     fn map(space: &mut AddressSpace, library: &mut Library, name: &str, start: u64, length: u64) -> bool {
         let id = BuildId::new(name.as_bytes()).unwrap();
-        library.add(Code { id, path: name.into(), file: None });
-        let map = Map {
-            thread: Thread::UNKNOWN,
-            start: Address(start),
-            length,
-            offset: FileOffset(0),
-            identity: Identity::Build(id),
-            protection: 0,
-            flags: 0,
-            path: name.into(),
-        };
+        let code = Code { id, path: name.into(), content: Content::WrongBuild };
+        let map = Map::of(&code, Thread::UNKNOWN, Address(start), length);
+        library.add(code);
         let mapping = space.resolve(&map, library);
         let changed = space.is_changed_by(&mapping);
         space.insert(mapping);

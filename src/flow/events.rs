@@ -35,6 +35,13 @@ impl Walk {
     pub(super) fn handle_event(&mut self, standing: Option<Position>, blocks: &mut Blocks, sink: &mut impl Sink) {
         let Some((event, Stamp { time, .. })) = self.due_event() else { return };
         match event {
+            Event::Start(_) | Event::Sync(_) if self.piece.breaks.within && !self.is_replaying => {
+                if !matches!((event, standing), (Event::Sync(Some(_)), Some(_)))
+                    && !matches!(self.state, State::Lost(_))
+                {
+                    self.lose(Loss::Announced, blocks, sink);
+                }
+            }
             // Tracing went off without a word. A repeated address is erratum BDM70, and harmless.
             Event::Start(position) if standing.is_some_and(|standing| standing != position) => {
                 self.lose(Loss::Corrupt, blocks, sink);
@@ -177,10 +184,14 @@ impl Walk {
         match self.state {
             State::Lost(ref outage) if outage.loss == loss => return,
             State::Lost(_) => self.recover(self.now(), sink),
-            State::At(_) | State::Off(Some(_)) => self.close_run(None, blocks, sink),
+            State::At(_) => self.close_run(None, blocks, sink),
+            State::Off(Some(_)) => self.close_paused_run(blocks, sink),
             State::Off(None) | State::Replayed(_) | State::Done => {}
         }
-        self.older_returns.clear();
+        // Trace that may be missing must not cost the calls that were seen.
+        if loss != Loss::Announced {
+            self.older_returns.clear();
+        }
         self.last_loss = Some(loss.clone());
         self.state =
             State::Lost(Outage { loss, cpu: self.piece.cpu, start: self.now(), end: self.now(), is_new: true });

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::sink::Loss;
 use crate::code::AddressSpace;
-use crate::pt::clock::Clock;
+use crate::pt::clock::{Clock, Rates};
 use crate::units::{Cpu, Thread, Tsc};
 
 /// A span of time in which one thread had the ring to itself and its code stood still.
@@ -42,9 +42,26 @@ pub struct Breaks {
     pub before: Option<(Loss, Tsc)>,
     /// These are the last bytes before a loss, which was noticed at this time.
     pub after: Option<(Loss, Tsc)>,
+    /// Trace may be missing wherever it starts anew.
+    pub within: bool,
 }
 
 impl Piece {
+    /// A trace in which one unknown thread runs in `space`.
+    pub fn whole(bytes: Vec<u8>, space: Arc<AddressSpace>) -> Piece {
+        let slice = Slice { thread: Thread::UNKNOWN, space, start: Tsc(0), end: Tsc::NEVER, is_ours: false };
+        let clock = Clock::new(Rates::default(), 0, Tsc(1));
+        Piece {
+            cpu: None,
+            bytes,
+            replay: 0,
+            clock,
+            coarse_time: false,
+            timeline: [slice].into(),
+            breaks: Breaks::default(),
+        }
+    }
+
     /// The slice to which trace stamped `time` belongs. Stamps lag, so the time between two
     /// slices goes to the later one.
     pub fn slice_at(&self, time: Tsc) -> usize {

@@ -46,12 +46,14 @@ pub enum Loss {
     Overflow,
     Corrupt,
     BufferFull,
+    /// One that the stream has a gap for, though not its place in the trace.
+    Announced,
 }
 
 impl Loss {
     /// Whether it can hide a switch to another thread.
     pub fn spans_threads(&self) -> bool {
-        matches!(self, Loss::Overflow | Loss::Corrupt | Loss::BufferFull)
+        matches!(self, Loss::Overflow | Loss::Corrupt | Loss::BufferFull | Loss::Announced)
     }
 }
 

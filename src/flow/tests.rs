@@ -11,11 +11,11 @@ use proptest::test_runner::{RngAlgorithm, RngSeed, TestRng};
 use super::*;
 use crate::code::{AddressSpace, Library, identify};
 use crate::profile::Tally;
-use crate::pt::clock::{Clock, Conversion, Rates};
+use crate::pt::clock::Conversion;
 use crate::pt::encode::Encoder;
 use crate::pt::sync::PsbPlus;
-use crate::stream::{Code, Identity, Map};
-use crate::units::{Address, FileOffset, Thread, Tsc};
+use crate::stream::{Code, Content, Map};
+use crate::units::{Address, Thread, Tsc};
 use crate::x86::{self, Class, Mode, Reader};
 
 const BASE: u64 = 0x5555_0000_0000;
@@ -37,10 +37,9 @@ static PROGRAM: LazyLock<Program> = LazyLock::new(|| {
     let functions = functions.map(|symbol| Address(BASE + symbol.address() - shift)).collect();
 
     let (id, mut library, mut space) = (identify(&file).unwrap(), Library::default(), AddressSpace::default());
-    library.add(Code { id, path: path.clone(), file: Some(Arc::new(file)) });
-    let (start, length, identity) = (Address(BASE), bytes.len() as u64, Identity::Build(id));
-    let map =
-        Map { thread: Thread::UNKNOWN, start, length, offset: FileOffset(0), identity, protection: 0, flags: 0, path };
+    let code = Code { id, path, content: Content::Elf(Arc::new(file)) };
+    let map = Map::of(&code, Thread::UNKNOWN, Address(BASE), bytes.len() as u64);
+    library.add(code);
     space.insert(space.resolve(&map, &library));
     Program { bytes, functions, space: Arc::new(space) }
 });
@@ -104,23 +103,7 @@ fn generate(seed: [u8; 32]) -> (Vec<u8>, Vec<Address>, Vec<usize>) {
 }
 
 fn piece(bytes: &[u8], replay: usize) -> Piece {
-    let slice = Slice {
-        thread: Thread::UNKNOWN,
-        space: Arc::clone(&PROGRAM.space),
-        start: Tsc(0),
-        end: Tsc::NEVER,
-        is_ours: false,
-    };
-    let clock = Clock::new(Rates::default(), 0, Tsc(1));
-    Piece {
-        cpu: None,
-        bytes: bytes.to_vec(),
-        replay,
-        clock,
-        coarse_time: false,
-        timeline: [slice].into(),
-        breaks: Breaks::default(),
-    }
+    Piece { replay, ..Piece::whole(bytes.to_vec(), Arc::clone(&PROGRAM.space)) }
 }
 
 fn walk(piece: Piece, sink: &mut impl Sink) {

@@ -21,6 +21,15 @@ impl Processor {
         self.flags.iter().any(|other| other == flag)
     }
 
+    /// Everything before Broadwell, and the Atoms and Xeon Phis that came after it without a trace unit.
+    pub fn predates_pt(&self) -> bool {
+        const LATER_MODELS: [u32; 11] = [0x3e, 0x3f, 0x45, 0x46, 0x4a, 0x4c, 0x4d, 0x57, 0x5a, 0x5d, 0x85];
+        match self.family {
+            6 => self.model < 0x3d || LATER_MODELS.contains(&self.model),
+            family => family <= 15,
+        }
+    }
+
     /// As perf writes it.
     pub fn id(&self) -> String {
         format!("{},{},{},{}", self.vendor, self.family, self.model, self.stepping)

@@ -1,11 +1,19 @@
-//! Facts about this machine, read from `/proc` and `/sys` under a root that tests can replace.
+//! Facts about this machine, read from `/proc` and `/sys` under a root that tests can replace, and the
+//! diagnosis drawn from them.
 
 mod cpu;
+mod diagnosis;
 mod pmu;
+mod processes;
+mod rights;
+mod vmx;
 
 use std::path::{Path, PathBuf};
 
+pub use diagnosis::{Demand, Diagnosis, Finding, Proof, Refusal, Status, Trial};
 pub use pmu::Pmu;
+pub use processes::Process;
+pub use vmx::VmxUser;
 
 use crate::units::Cpu;
 
@@ -26,6 +34,14 @@ impl Host {
     /// The text of a file, without its final newline.
     fn read(&self, path: impl AsRef<Path>) -> Option<String> {
         Some(String::from_utf8_lossy(&std::fs::read(self.path(path)).ok()?).trim_end().to_owned())
+    }
+
+    fn number<T: std::str::FromStr>(&self, path: impl AsRef<Path>) -> Option<T> {
+        self.read(path)?.parse().ok()
+    }
+
+    fn has(&self, path: impl AsRef<Path>) -> bool {
+        self.path(path).exists()
     }
 
     pub fn online_cpus(&self) -> Option<Vec<Cpu>> {

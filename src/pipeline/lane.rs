@@ -22,6 +22,9 @@ const MAX_PIECE_SIZE: usize = 8 << 20;
 /// Bounds the history of a ring on which threads run but no trace appears.
 const MAX_STAYS: usize = 1 << 18;
 
+/// A full ring disables each thread's event on its own, so some may still be off this long after trace has resumed.
+const REVIVAL: Nanos = Nanos(200_000_000);
+
 /// A span of time in which one thread ran with one set of mappings.
 #[derive(Debug)]
 struct Stay {
@@ -51,6 +54,8 @@ pub struct Lane<'a> {
     handed_out_until: Tsc,
     /// Those of the next piece.
     breaks: Breaks,
+    /// Up to when threads may run untraced without the kernel saying so.
+    doubtful_until: Nanos,
 }
 
 impl<'a> Lane<'a> {
@@ -68,6 +73,7 @@ impl<'a> Lane<'a> {
             replay: 0,
             handed_out_until: Tsc(0),
             breaks: Breaks::default(),
+            doubtful_until: Nanos(0),
         }
     }
 
@@ -116,6 +122,10 @@ impl<'a> Lane<'a> {
         }
         while self.received.0 < end {
             self.acknowledge(out);
+            if !self.breaks.within && self.announced.front().is_some_and(|&(aux, _)| self.is_doubtful(aux)) {
+                self.hand_out(true, out);
+                self.breaks.within = true;
+            }
             let until = self.announced.front().map_or(end, |(aux, _)| aux.end().0.min(end));
             self.bytes
                 .extend(&chunk.bytes[(self.received.0 - chunk.offset.0) as usize..(until - chunk.offset.0) as usize]);
@@ -131,11 +141,25 @@ impl<'a> Lane<'a> {
     fn acknowledge(&mut self, out: &mut Vec<Unit>) {
         while let Some(&(aux, time)) = self.announced.front().filter(|(aux, _)| aux.end() <= self.received) {
             self.announced.pop_front();
+            let (is_doubtful, since) = (self.is_doubtful(aux), self.published.unwrap_or(time).min(time));
             self.published = self.published.max(Some(time));
             if aux.has(Aux::TRUNCATED) {
                 self.break_off(Loss::BufferFull, time, out);
+                self.doubtful_until = if self.setup.switches == Switches::PerTask { Nanos::NEVER } else { Nanos(0) };
+            } else if is_doubtful {
+                self.doubtful_until = self.doubtful_until.min(time + REVIVAL);
+                self.hand_out(true, out);
+                let stays = self.stays.range(self.stays.partition_point(|stay| stay.end <= since)..);
+                let affected = stays.take_while(|stay| stay.start < time).map(|stay| self.slice(stay)).collect();
+                out.push(Unit::Lost { ring: self.ring, start: self.tsc(since), affected });
             }
+            self.breaks.within = false;
         }
+    }
+
+    /// Whether trace may be missing anywhere since the record before `aux`.
+    fn is_doubtful(&self, aux: Aux) -> bool {
+        aux.has(Aux::PARTIAL) || self.published.unwrap_or_default() < self.doubtful_until
     }
 
     /// The bytes to come do not continue those received, as was noticed at `time`.
@@ -221,14 +245,17 @@ impl<'a> Lane<'a> {
         Unit::Piece(Job { ring: self.ring, piece, new_bytes: (own_end - range.start - self.replay) as u64, span })
     }
 
-    fn timeline(&self) -> Arc<[Slice]> {
-        let slice = |stay: &Stay| Slice {
+    fn slice(&self, stay: &Stay) -> Slice {
+        Slice {
             thread: stay.thread,
             space: Arc::clone(&stay.epoch.borrow()),
             start: self.tsc(stay.start),
             end: self.setup.clock().map_or(Tsc::NEVER, |clock| clock.tsc(stay.end)),
             is_ours: Some(stay.thread.pid) == self.ours,
-        };
+        }
+    }
+
+    fn timeline(&self) -> Arc<[Slice]> {
         let nobody = self.running().is_none().then(|| Slice {
             thread: Thread::UNKNOWN,
             space: Arc::default(),
@@ -236,7 +263,7 @@ impl<'a> Lane<'a> {
             end: Tsc::NEVER,
             is_ours: false,
         });
-        self.stays.iter().map(slice).chain(nobody).collect()
+        self.stays.iter().map(|stay| self.slice(stay)).chain(nobody).collect()
     }
 
     fn tsc(&self, time: Nanos) -> Tsc {

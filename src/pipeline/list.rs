@@ -21,6 +21,7 @@ pub fn list(setup: &Setup, records: impl Iterator<Item = Record>, listener: &mut
                 lister.waiting_bytes += job.piece.bytes.len();
                 lister.rings.entry(job.ring).or_default().pieces.push_back(job.piece);
             }
+            Unit::Lost { .. } | Unit::Notice(_, Notice::Exposure(_)) => {}
             Unit::Notice(_, notice @ Notice::Object(_)) => listener.notice(notice),
             Unit::Notice(time, notice) => {
                 lister.notices.insert(lister.notices.partition_point(|&(other, _)| other <= time), (time, notice));

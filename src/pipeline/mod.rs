@@ -101,6 +101,11 @@ impl Dispatcher<'_> {
     fn send(&self, unit: Unit) -> bool {
         let message = match unit {
             Unit::Piece(job) => self.dispatch(job),
+            Unit::Lost { ring, start, affected } => {
+                let (result, runs) = bounded(1);
+                let _ = result.send(Runs::lost(None, start, &affected));
+                Message::Piece { ring, traced: 0, decoded: 0, runs }
+            }
             Unit::Notice(time, notice) => Message::Notice(time, notice),
             Unit::Settled(time) => Message::Settled(time),
         };
@@ -129,6 +134,6 @@ impl Dispatcher<'_> {
         );
         let nanos = |time| self.setup.clock().and_then(|clock| clock.nanos(time));
         let gap = gap.on(job.ring.cpu()).during(nanos(job.span.start), nanos(job.span.end));
-        Runs::lost(gap, job.span.start, job.piece.slices_during(job.span.start, job.span.end))
+        Runs::lost(Some(gap), job.span.start, job.piece.slices_during(job.span.start, job.span.end))
     }
 }

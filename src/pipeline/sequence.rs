@@ -8,9 +8,9 @@ use super::Pace;
 use super::lane::Lane;
 use super::processes::Processes;
 use crate::code::Library;
-use crate::flow::Piece;
+use crate::flow::{Piece, Slice};
 use crate::profile::{Change, Notice};
-use crate::stream::{Chunk, Event, Gap, Record, Ring, Setup, Side};
+use crate::stream::{Chunk, Event, Record, Ring, Setup, Side};
 use crate::units::{Nanos, Pid, Thread, Tid, Tsc};
 
 /// How much of a file is handed out before quiet rings are brought up to date. It bounds what the merger holds.
@@ -32,6 +32,12 @@ pub struct Job {
 #[derive(Debug)]
 pub enum Unit {
     Piece(Job),
+    /// These may have run untraced from `start` on, in a gap that is noticed on its own.
+    Lost {
+        ring: Ring,
+        start: Tsc,
+        affected: Vec<Slice>,
+    },
     /// Changes to threads come in order of their times.
     Notice(Tsc, Notice),
     /// Everything that happened up to this time has been handed on.
@@ -93,7 +99,7 @@ impl<'a> Sequencer<'a> {
             }
             Record::Side(side) => {
                 self.newest = self.newest.max(side.time);
-                match (&side.event, self.ring_of(&side)) {
+                match (&side.event, self.setup.ring_of(&side)) {
                     (&Event::Aux(aux), Some(ring)) => self.lane(ring).announce(aux, side.time),
                     _ => self.sides.push(side),
                 }
@@ -103,6 +109,7 @@ impl<'a> Sequencer<'a> {
                 self.out.extend(object.map(|object| Unit::Notice(Tsc(0), Notice::Object(object))));
             }
             Record::Gap(gap) => self.notice(gap.start_ns.unwrap_or_default(), Notice::Gap(gap)),
+            Record::Exposure(span) => self.notice(Nanos(0), Notice::Exposure(span)),
             Record::Round => {
                 let limit = std::mem::replace(&mut self.limit, self.newest);
                 self.release(limit);
@@ -145,10 +152,6 @@ impl<'a> Sequencer<'a> {
         self.out.push(Unit::Settled(Tsc::NEVER));
     }
 
-    fn ring_of(&self, side: &Side) -> Option<Ring> {
-        if self.setup.per_cpu { side.cpu.map(Ring::Cpu) } else { Some(Ring::Thread(side.thread.tid)) }
-    }
-
     fn lane(&mut self, ring: Ring) -> &mut Lane<'a> {
         let ours = (self.pace == Pace::Live).then(|| Pid(std::process::id()));
         self.lanes.entry(ring).or_insert_with(|| Lane::new(self.setup, ring, ours))
@@ -159,7 +162,7 @@ impl<'a> Sequencer<'a> {
     }
 
     fn apply(&mut self, side: Side) {
-        let (ring, time) = (self.ring_of(&side), side.time);
+        let (ring, time) = (self.setup.ring_of(&side), side.time);
         match side.event {
             Event::Map(map) => {
                 let Some(epoch) = self.processes.map(&map, &self.library) else { return };
@@ -201,8 +204,7 @@ impl<'a> Sequencer<'a> {
                 self.switch(ring, Some(thread), time);
                 ring.into_iter().for_each(|ring| self.lane(ring).start_tracing(time));
             }
-            Event::Lost { records } => self.notice(time, Notice::Gap(Gap::lost_records(records, side.cpu, time))),
-            Event::Aux(_) => {}
+            Event::Lost { .. } | Event::Aux(_) => {}
         }
     }
 

@@ -9,9 +9,11 @@ use crate::units::{Cpu, Nanos, Pid};
 
 /// Past this many entries, further gaps are told apart only by their cause.
 const MAX_ENTRIES: usize = 1000;
+/// Up to this many entries, each pause is listed with its own start and end.
+const MAX_SEPARATE_PAUSES: usize = 200;
 
-/// Puts an outage of the flow into words.
-pub fn describe(outage: &Outage, affected: &[Slice], conversion: Option<Conversion>) -> Gap {
+/// Puts an outage of the flow into words, unless the stream has a gap for it already.
+pub fn describe(outage: &Outage, affected: &[Slice], conversion: Option<Conversion>) -> Option<Gap> {
     const SUPPLY: &str = "put the build that ran into a build-id cache and name that with --buildid-dir";
     let gap = match &outage.loss {
         Loss::Unmapped(page) => Gap::new(
@@ -60,11 +62,12 @@ pub fn describe(outage: &Outage, affected: &[Slice], conversion: Option<Conversi
             "if the file was copied, compare it with the original; otherwise record again",
         ),
         Loss::BufferFull => Gap::buffer_full(),
+        Loss::Announced => return None,
     };
     let thread = affected.first().filter(|_| !outage.loss.spans_threads()).and_then(|slice| slice.thread.known());
     let nanos = |time| conversion.and_then(|conversion| conversion.nanos(time));
     let gap = gap.on(outage.cpu).of(thread).during(nanos(outage.start), nanos(outage.end));
-    Gap { count: outage.is_new.into(), ..gap }
+    Some(Gap { count: outage.is_new.into(), ..gap })
 }
 
 #[derive(Debug, PartialEq, Eq, Hash)]
@@ -85,6 +88,11 @@ impl Ledger {
     pub fn add(&mut self, mut gap: Gap) {
         let key_of = |gap: &Gap| Key { cause: gap.cause, cpu: gap.cpu, pid: gap.pid, detail: gap.detail.clone() };
         let mut key = key_of(&gap);
+        if std::mem::take(&mut gap.is_continuation) {
+            gap.count -= 1;
+        } else if gap.cause.is_pause() && gap.count != 0 && self.entries.len() < MAX_SEPARATE_PAUSES {
+            self.index.remove(&key);
+        }
         if self.entries.len() >= MAX_ENTRIES && !self.index.contains_key(&key) {
             gap = Gap { detail: "more gaps of this cause than can be listed".into(), ..gap.on(None).of(None) };
             key = key_of(&gap);
@@ -100,11 +108,18 @@ impl Ledger {
         entry.count = entry.count.saturating_add(gap.count);
     }
 
+    pub fn is_empty(&self) -> bool {
+        self.entries.is_empty()
+    }
+
     /// In order of their start.
     pub fn gaps(&self) -> Vec<Gap> {
         // An entry made only of the continuation of an earlier gap still stands for one.
-        let mut gaps: Vec<Gap> =
-            self.entries.iter().map(|gap| Gap { count: gap.count.max(1), ..gap.clone() }).collect();
+        let mut gaps: Vec<Gap> = self
+            .entries
+            .iter()
+            .map(|gap| Gap { count: gap.count.max(1), is_continuation: gap.count == 0, ..gap.clone() })
+            .collect();
         gaps.sort_by_key(|gap| (gap.start_ns, gap.cpu));
         gaps
     }

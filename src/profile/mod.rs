@@ -20,7 +20,7 @@ pub use tally::{Runs, Tally};
 use crate::code::{Catalog, Object};
 use crate::flow::Sink;
 use crate::stream::{Gap, Setup, printable};
-use crate::units::{Thread, Tid};
+use crate::units::{Nanos, Thread, Tid};
 use stack::Stack;
 use tally::{Item, Run, Visit};
 use tree::{Label, Node, Tree};
@@ -45,6 +45,8 @@ pub enum Notice {
     Object(Arc<Object>),
     Change(Thread, Change),
     Gap(Gap),
+    /// The target has been on a traced CPU for this much longer.
+    Exposure(Nanos),
 }
 
 /// A sink for the flow of a whole stream, in order of time.
@@ -94,6 +96,7 @@ impl Profile {
             Notice::Object(object) => self.catalog.add(object),
             Notice::Change(thread, change) => self.change(thread, change),
             Notice::Gap(gap) => self.ledger.add(gap),
+            Notice::Exposure(span) => self.totals.expose(span),
         }
     }
 
@@ -108,7 +111,7 @@ impl Profile {
                 let Profile { tasks, tree, .. } = self;
                 let Task { name, stack } = task(tasks, tree, parent.tid);
                 // A new process returns from its parent's call; a new thread starts a stack of its own.
-                let stack = if parent.pid == thread.pid { Stack::new(stack.root()) } else { stack.clone() };
+                let stack = if parent.pid == thread.pid { stack.sibling(tree) } else { stack.clone() };
                 let child = Task { name: Arc::clone(name), stack };
                 tasks.insert(thread.tid, child);
             }
@@ -133,7 +136,7 @@ impl Profile {
             Some(Item::Run(run)) => self.add_run(runs, run),
             Some(Item::Lost(thread)) => {
                 if let Some(task) = self.tasks.get_mut(&thread.tid) {
-                    task.stack = Stack::uncertain(task.stack.root(), &mut self.tree);
+                    task.stack.forget(&mut self.tree);
                 }
             }
         }

@@ -35,6 +35,14 @@ pub struct Totals {
     pub trace_bytes: u64,
     /// The bytes of trace that were not skipped.
     pub decoded_bytes: u64,
+    /// For how long the target was on a traced CPU, summed over CPUs. The gaps are part of this time.
+    pub target_ns: Option<Nanos>,
+}
+
+impl Totals {
+    pub(crate) fn expose(&mut self, span: Nanos) {
+        self.target_ns = Some(self.target_ns.unwrap_or_default() + span);
+    }
 }
 
 /// What one thread ran.
@@ -104,6 +112,7 @@ impl Report {
         self.totals.instructions += later.totals.instructions;
         self.totals.trace_bytes += later.totals.trace_bytes;
         self.totals.decoded_bytes += later.totals.decoded_bytes;
+        later.totals.target_ns.into_iter().for_each(|span| self.totals.expose(span));
 
         let threads: FxHashMap<_, usize> =
             self.threads.iter().map(|thread| (thread.pid, thread.tid)).zip(0..).collect();

@@ -73,6 +73,19 @@ impl Stack {
         Stack { frames: vec![frame], current: frame.context, ..Stack::new(root) }
     }
 
+    /// Of a thread that `self` has started, which begins where `self` stopped.
+    pub fn sibling(&self, tree: &mut Tree) -> Stack {
+        match self.left_at {
+            None => Stack::uncertain(self.root, tree),
+            left_at => Stack { left_at, ..Stack::new(self.root) },
+        }
+    }
+
+    /// Part of the thread's flow is missing.
+    pub fn forget(&mut self, tree: &mut Tree) {
+        *self = Stack { left_at: self.left_at, ..Stack::uncertain(self.root, tree) };
+    }
+
     pub fn root(&self) -> Node {
         self.root
     }
@@ -107,6 +120,9 @@ impl Stack {
 
     /// A run starts at `at`. Returns its context, and counts a call if the function is entered.
     pub fn arrive(&mut self, how: Arrival, at: Place, tree: &mut Tree) -> Node {
+        if self.current == self.root && self.left_at.is_some_and(|expected| expected != at) {
+            self.forget(tree);
+        }
         match how {
             _ if tree.function(self.current).is_none() => self.enter(self.current, at, tree),
             Arrival::Resume => self.resume(at, tree),
@@ -121,7 +137,7 @@ impl Stack {
 
     fn enter(&mut self, parent: Node, at: Place, tree: &mut Tree) {
         self.current = tree.child(parent, Edge::call(at.function));
-        tree.counts(self.current).calls += u64::from(at.is_entry());
+        tree.counts(self.current).calls += u64::from(at.is_entry() && self.left_at != Some(at));
     }
 
     fn pop_through(&mut self, index: usize) {
@@ -144,7 +160,13 @@ impl Stack {
         if !at.is_entry() {
             return self.land(at, false, tree);
         }
-        let kind = Kind::Signal { interrupted: self.left_at, returning: false };
+        // What runs here in the ordinary way is no handler. Trace is missing, or went to another thread.
+        if tree.function(self.current) == Some(at.function)
+            || tree.find(self.current, Edge::call(at.function)).is_some()
+        {
+            return self.lose_track(at.function, tree);
+        }
+        let kind = Kind::Signal { interrupted: self.left_at.take(), returning: false };
         self.frames.push(Frame { context: self.current, kind });
         let marker = tree.child(self.current, Edge::marker(Marker::Signal));
         self.enter(marker, at, tree);

@@ -51,15 +51,15 @@ pub struct Runs {
 }
 
 impl Runs {
-    /// A gap in place of the flow of `affected` from `start` on.
-    pub fn lost(gap: Gap, start: Tsc, affected: &[Slice]) -> Runs {
+    /// The flow of `affected` is missing from `start` on.
+    pub fn lost(gap: Option<Gap>, start: Tsc, affected: &[Slice]) -> Runs {
         let mut runs = Runs::default();
         runs.add_gap(gap, start, affected);
         runs
     }
 
-    fn add_gap(&mut self, gap: Gap, start: Tsc, affected: &[Slice]) {
-        self.ledger.add(gap);
+    fn add_gap(&mut self, gap: Option<Gap>, start: Tsc, affected: &[Slice]) {
+        gap.into_iter().for_each(|gap| self.ledger.add(gap));
         self.items.extend(affected.iter().map(|slice| (start.max(slice.start), Item::Lost(slice.thread))));
     }
 

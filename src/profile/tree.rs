@@ -202,15 +202,20 @@ impl Tree {
     /// The context reached from `parent` by `edge`. Its function is always that of the edge.
     #[inline]
     pub fn child(&mut self, parent: Node, edge: Edge) -> Node {
+        self.find(parent, edge).unwrap_or_else(|| self.new_child(parent, edge))
+    }
+
+    #[inline]
+    pub fn find(&self, parent: Node, edge: Edge) -> Option<Node> {
         let mut node = self.first_on(edge.hash(self.path(parent)));
         while node != Node::TOP {
             let context = &self.contexts[node.index()];
             if (context.parent, context.edge) == (parent, edge) {
-                return node;
+                return Some(node);
             }
             node = context.next;
         }
-        self.folds.get(&(parent, edge)).copied().unwrap_or_else(|| self.new_child(parent, edge))
+        self.folds.get(&(parent, edge)).copied()
     }
 
     pub fn path(&self, node: Node) -> u32 {

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::format::cache_path;
 use crate::code::{identify, open_regular, own_vdso};
-use crate::stream::{BuildId, Code, Identity, Map};
+use crate::stream::{BuildId, Code, Content, Identity, Map};
 
 #[derive(Debug)]
 pub struct Finder {
@@ -41,7 +41,11 @@ impl Finder {
     }
 
     fn search(&self, wanted: Option<BuildId>, map: &Map) -> Option<Code> {
-        let found = |id: BuildId, file: Option<File>| Code { id, path: map.path.clone(), file: file.map(Arc::new) };
+        let found = |id: BuildId, file: Option<File>| Code {
+            id,
+            path: map.path.clone(),
+            content: file.map_or(Content::WrongBuild, |file| Content::Elf(Arc::new(file))),
+        };
         let at_path = || map.is_file().then(|| open_regular(&map.path)).flatten();
         let Some(id) = wanted else {
             // Nothing says which vDSO ran, and another kernel's would decode to nonsense.

@@ -13,7 +13,7 @@ use super::format::*;
 use super::header::FileHeader;
 use crate::pt::config::Config;
 use crate::stream::bytes::Fields;
-use crate::stream::{Cause, Chunk, Event, Gap, Record, Ring, Setup, Source, printable, wire};
+use crate::stream::{Cause, Chunk, Coverage, Event, Gap, Record, Ring, Setup, Source, printable, wire};
 use crate::units::{Cpu, Nanos, Tid, TraceOffset, Tsc};
 
 /// Why reading stopped early.
@@ -47,7 +47,10 @@ pub struct Reader {
     ready: VecDeque<Record>,
     info: Option<TraceInfo>,
     origin: Option<(Source, String)>,
-    newest: Option<Nanos>,
+    /// `None` until the setup is known.
+    coverage: Option<Coverage>,
+    /// Whether the recorder stored the gaps that follow from the side-band, with more evidence than we have.
+    has_gaps: bool,
     is_done: bool,
 }
 
@@ -71,10 +74,12 @@ impl Reader {
             ready: VecDeque::new(),
             info: None,
             origin: None,
-            newest: None,
+            coverage: None,
+            has_gaps: false,
             is_done: false,
         };
         let setup = reader.read_setup().map_err(|error| anyhow!("cannot decode {name}: {error}"))?;
+        reader.coverage = Some(Coverage::new(setup.clone()));
         Ok((setup, reader))
     }
 
@@ -85,6 +90,7 @@ impl Reader {
         let (Some(info), Some(attr)) = (self.info, attr) else {
             bail!("it holds no Intel PT trace; make one with `ptscope record` or `perf record -e intel_pt//u`");
         };
+        self.has_gaps = self.origin.is_some();
         let command_line = || printable(&self.header.command_line.join(&b' '));
         let (source, target) = self.origin.take().unwrap_or_else(|| (Source::Hardware, command_line()));
         let TraceInfo { pmu_type, conversion, switches, per_cpu, rates } = info;
@@ -111,11 +117,14 @@ impl Reader {
                 if let Event::Map(map) = &mut side.event {
                     self.ready.extend(self.finder.resolve(map).map(Record::Code));
                 }
-                self.newest = self.newest.max(Some(side.time).filter(|&time| time != Nanos(0)));
+                self.coverage.iter_mut().for_each(|coverage| coverage.observe(&side));
                 self.ready.push_back(Record::Side(side));
             }
             RECORD_AUXTRACE => self.read_chunk()?,
-            RECORD_FINISHED_ROUND => self.ready.push_back(Record::Round),
+            RECORD_FINISHED_ROUND => {
+                self.take_stock();
+                self.ready.push_back(Record::Round);
+            }
             RECORD_AUXTRACE_INFO => self.info = TraceInfo::decode(&self.body),
             RECORD_FACT => match Fact::decode(&self.body) {
                 Ok(Fact::Origin { source, target }) => self.origin = Some((source, target)),
@@ -128,6 +137,14 @@ impl Reader {
             _ => {}
         }
         Ok(true)
+    }
+
+    /// Adds what follows from the side-band so far.
+    fn take_stock(&mut self) {
+        let Some(coverage) = &mut self.coverage else { return };
+        self.ready.extend(coverage.advance(coverage.newest()));
+        coverage.finish();
+        self.ready.extend(coverage.gaps.drain(..).filter(|_| !self.has_gaps).map(Record::Gap));
     }
 
     fn read_chunk(&mut self) -> Result<(), Damage> {
@@ -153,10 +170,14 @@ impl Iterator for Reader {
             self.is_done = self.read_record().map(|more| !more).unwrap_or_else(|damage| {
                 let remedy =
                     "end a recording with Ctrl-C or SIGTERM, and keep room on its disk; what came before is intact";
-                let gap = Gap::new(Cause::Corrupt, damage.to_string(), remedy).during(self.newest, None);
+                let newest = self.coverage.as_ref().map(Coverage::newest).filter(|&time| time != Nanos(0));
+                let gap = Gap::new(Cause::Corrupt, damage.to_string(), remedy).during(newest, None);
                 self.ready.push_back(Record::Gap(gap));
                 true
             });
+            if self.is_done {
+                self.take_stock();
+            }
         }
         self.ready.pop_front()
     }

@@ -16,7 +16,7 @@ use super::facts::Fact;
 use super::format::*;
 use crate::stream::bytes::Put;
 use crate::stream::wire::{self, Layout, put_record};
-use crate::stream::{BuildId, Chunk, Code, Event, Map, Record, Ring, Setup, Switches};
+use crate::stream::{BuildId, Chunk, Code, Content, Event, Map, Record, Ring, Setup, Switches};
 
 /// The size of `perf_event_attr` in the file. perf refuses one that is larger than its own.
 const ATTR_SIZE: u32 = 128;
@@ -88,6 +88,7 @@ impl Writer {
                 let _ = self.to_copy.send(code.clone());
             }
             Record::Gap(gap) => Fact::Gap(gap.clone()).encode(&mut self.buffer),
+            Record::Exposure(_) => {}
             Record::Round if self.position == self.round_start => {}
             Record::Round => {
                 put_record(&mut self.buffer, RECORD_FINISHED_ROUND, 0, |_| {});
@@ -238,7 +239,7 @@ impl Writer {
 fn copy_code(cache: &OwnedFd, queue: &Receiver<Code>) -> io::Result<u64> {
     let (mut total, mut buffer) = (0, vec![0; 1 << 20]);
     for code in queue {
-        let Some(original) = code.file else { continue };
+        let Content::Elf(original) = code.content else { continue };
         let mut copy = create_file(cache, &cache_path(code.id, code.path.as_os_str() == Map::VDSO))?;
         let (mut offset, size) = (0, original.metadata()?.len());
         while offset < size {

@@ -5,7 +5,7 @@ use std::ops::ControlFlow;
 use std::path::{Path, PathBuf};
 use std::time::Duration;
 
-use super::Stop;
+use super::Control;
 use crate::capture::raise_descriptor_limit;
 use crate::flow::{Outage, Sink, Slice};
 use crate::pipeline::{self, Cadence, Options, Pace};
@@ -73,11 +73,11 @@ impl Recording {
         self,
         jobs: NonZeroUsize,
         interval: Duration,
-        stop: &Stop,
+        control: &Control,
         mut on_interval: impl FnMut(Report),
     ) {
         let options = Options { jobs, pace: Pace::File, cadence: Cadence::Recorded(interval) };
-        let records = self.reader.take_while(|_| !stop.is_requested());
+        let records = self.reader.take_while(|_| !control.is_stopping());
         let rest = pipeline::profile(&self.setup, records, options, &mut on_interval).report();
         on_interval(rest);
     }
@@ -104,7 +104,7 @@ impl<F: FnMut(Thread, Address) -> ControlFlow<()>> Sink for Visitor<F> {
     }
 
     fn lose(&mut self, outage: Outage, affected: &[Slice]) {
-        self.ledger.add(describe(&outage, affected, self.setup.clock()));
+        describe(&outage, affected, self.setup.clock()).into_iter().for_each(|gap| self.ledger.add(gap));
     }
 }
 

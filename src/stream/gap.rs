@@ -36,6 +36,11 @@ pub enum Cause {
 }
 
 impl Cause {
+    /// Whether the trace unit was not running at all.
+    pub(crate) fn is_pause(self) -> bool {
+        matches!(self, Cause::Vmx | Cause::Paused | Cause::Stopped)
+    }
+
     /// The name in JSON.
     pub fn name(self) -> &'static str {
         match self {
@@ -96,6 +101,9 @@ pub struct Gap {
     pub detail: String,
     /// What to do about it.
     pub remedy: String,
+    /// Whether an earlier report has counted it.
+    #[serde(skip)]
+    pub(crate) is_continuation: bool,
 }
 
 impl Gap {
@@ -112,6 +120,7 @@ impl Gap {
             holders: Vec::new(),
             detail: detail.into(),
             remedy: remedy.into(),
+            is_continuation: false,
         }
     }
 
@@ -121,15 +130,6 @@ impl Gap {
             "the trace buffer filled before it could be drained",
             "give a larger --aux-size, or write the recording to a faster disk",
         )
-    }
-
-    pub(crate) fn lost_records(count: u64, cpu: Option<Cpu>, noticed: Nanos) -> Gap {
-        let gap = Gap::new(
-            Cause::LostRecords,
-            "the kernel dropped side-band records, so mappings and thread switches may be wrong after this",
-            "trace fewer processes, or give ptscope more CPU time (run it with `nice -n -10`)",
-        );
-        Gap { count, cpu, end_ns: Some(noticed), ..gap }
     }
 
     /// For a gap that comes from a file.

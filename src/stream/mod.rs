@@ -1,6 +1,7 @@
 //! The records that every source yields and everything downstream consumes.
 
 pub mod bytes;
+mod coverage;
 mod gap;
 pub mod wire;
 
@@ -11,6 +12,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
+pub use coverage::{Coverage, Tenure};
 pub use gap::{Cause, Gap, Holder};
 
 use crate::pt::clock::{Conversion, Rates};
@@ -60,6 +62,11 @@ impl Setup {
         self.conversion.filter(|_| self.config.has(Term::TSC))
     }
 
+    /// The ring on whose CPU or in whose thread `side` happened.
+    pub fn ring_of(&self, side: &Side) -> Option<Ring> {
+        if self.per_cpu { side.cpu.map(Ring::Cpu) } else { Some(Ring::Thread(side.thread.tid)) }
+    }
+
     /// `time` as the trace would stamp it; unknown without a [`Setup::clock`].
     pub fn tsc(&self, time: Nanos) -> Tsc {
         self.clock().map_or(Tsc(0), |clock| clock.tsc(time))
@@ -74,6 +81,8 @@ pub enum Record {
     /// Comes before the first mapping that names it.
     Code(Code),
     Gap(Gap),
+    /// The target has been on a traced CPU for this much longer. It follows from the side-band, and is not stored.
+    Exposure(Nanos),
     /// Every ring has been read once. No later side-band record is older than the newest record of
     /// the round before this one.
     Round,
@@ -161,6 +170,8 @@ pub struct Aux {
 impl Aux {
     /// The buffer was full, and tracing stopped at the end of the range.
     pub const TRUNCATED: u64 = 1;
+    /// Tracing was off for some or all of the time since the record before.
+    pub const PARTIAL: u64 = 4;
 
     pub fn end(self) -> TraceOffset {
         TraceOffset(self.offset.0.saturating_add(self.size))
@@ -187,6 +198,21 @@ pub struct Map {
 impl Map {
     pub const ANONYMOUS: &str = "//anon";
     pub const VDSO: &str = "[vdso]";
+
+    /// Of `code` from its first byte on.
+    pub fn of(code: &Code, thread: Thread, start: Address, length: u64) -> Map {
+        let (offset, identity, path) = (FileOffset(0), Identity::Build(code.id), code.path.clone());
+        Map {
+            thread,
+            start,
+            length,
+            offset,
+            identity,
+            protection: (libc::PROT_READ | libc::PROT_EXEC) as u32,
+            flags: libc::MAP_PRIVATE as u32,
+            path,
+        }
+    }
 
     pub fn is_vdso(&self) -> bool {
         self.path.as_os_str() == Map::VDSO
@@ -254,8 +280,31 @@ pub struct Code {
     pub id: BuildId,
     /// The path under which it was first mapped.
     pub path: PathBuf,
-    /// `None` if the only file to be found is another build.
-    pub file: Option<Arc<File>>,
+    pub content: Content,
+}
+
+impl Code {
+    /// It goes by the hash of its name and its bytes.
+    pub fn of_memory(path: PathBuf, memory: Memory) -> Code {
+        let mut hash = sha1_smol::Sha1::from(path.as_os_str().as_encoded_bytes());
+        hash.update(&memory.bytes);
+        let id = BuildId { bytes: hash.digest().bytes(), length: BuildId::MAX_LENGTH as u8 };
+        Code { id, path, content: Content::Memory(Arc::new(memory)) }
+    }
+}
+
+#[derive(Clone, Debug)]
+pub enum Content {
+    Elf(Arc<File>),
+    /// Bytes that are in no ELF file. A mapping's offset counts from the first of them.
+    Memory(Arc<Memory>),
+    /// The only file to be found is another build.
+    WrongBuild,
+}
+
+#[derive(Debug, Default)]
+pub struct Memory {
+    pub bytes: Vec<u8>,
 }
 
 /// Text from the traced side, made safe to print: control characters and stray bytes are escaped.

@@ -83,6 +83,16 @@ impl Layout {
 #[derive(Debug)]
 pub struct Malformed;
 
+/// The side-band among the records that an event of ours has written to its ring.
+pub fn decode_ring(bytes: &[u8]) -> impl Iterator<Item = Side> {
+    let mut fields = Fields(bytes);
+    let records = std::iter::from_fn(move || {
+        let header = Header::read(&mut fields)?;
+        Some(decode(header, fields.take(header.body_size()?)?, Layout::OURS))
+    });
+    records.flatten().flatten()
+}
+
 /// `None` for the kinds of record that decoding has no use for.
 pub fn decode(header: Header, body: &[u8], layout: Layout) -> Result<Option<Side>, Malformed> {
     if header.kind == abi::PERF_RECORD_SAMPLE {

@@ -9,7 +9,7 @@ use super::format::seconds;
 use super::table::gap_line;
 use crate::code::Catalog;
 use crate::flow::{Branch, BranchKind, Outage, Sink, Site, Slice};
-use crate::profile::{Change, Listener, Notice, describe};
+use crate::profile::{Change, Ledger, Listener, Notice, describe};
 use crate::pt::clock::Conversion;
 use crate::stream::{Gap, printable};
 use crate::units::Tid;
@@ -21,15 +21,25 @@ pub struct Branches<W> {
     result: io::Result<()>,
     clock: Option<Conversion>,
     catalog: Catalog,
+    /// A pause comes in many parts, which are added up until something else happens.
+    pauses: Ledger,
     names: FxHashMap<Tid, Arc<str>>,
 }
 
 impl<W: Write> Branches<W> {
     pub fn new(out: W, clock: Option<Conversion>) -> Branches<W> {
-        Branches { out, result: Ok(()), clock, catalog: Catalog::default(), names: FxHashMap::default() }
+        Branches {
+            out,
+            result: Ok(()),
+            clock,
+            catalog: Catalog::default(),
+            pauses: Ledger::default(),
+            names: FxHashMap::default(),
+        }
     }
 
     pub fn finish(mut self) -> io::Result<()> {
+        self.end_pauses();
         self.result.and_then(|()| self.out.flush())
     }
 
@@ -58,6 +68,12 @@ impl<W: Write> Branches<W> {
         }
     }
 
+    fn end_pauses(&mut self) {
+        if !self.pauses.is_empty() {
+            std::mem::take(&mut self.pauses).gaps().iter().for_each(|gap| self.gap(gap));
+        }
+    }
+
     fn gap(&mut self, gap: &Gap) {
         if self.result.is_ok() {
             self.result = writeln!(self.out, "# gap {}", gap_line(gap));
@@ -83,13 +99,14 @@ impl<W: Write> Sink for Branches<W> {
     const LISTS: bool = true;
 
     fn branch(&mut self, branch: Branch) {
+        self.end_pauses();
         if self.result.is_ok() {
             self.result = self.write_branch(branch);
         }
     }
 
     fn lose(&mut self, outage: Outage, affected: &[Slice]) {
-        self.gap(&describe(&outage, affected, self.clock));
+        describe(&outage, affected, self.clock).iter().for_each(|gap| self.gap(gap));
     }
 }
 
@@ -97,6 +114,7 @@ impl<W: Write> Listener for Branches<W> {
     fn notice(&mut self, notice: Notice) {
         match notice {
             Notice::Object(object) => self.catalog.add(object),
+            Notice::Gap(gap) if gap.cause.is_pause() => self.pauses.add(gap),
             Notice::Gap(gap) => self.gap(&gap),
             Notice::Change(thread, Change::Named(name) | Change::Execed(name)) => {
                 self.names.insert(thread.tid, printable(&name).into());
@@ -105,7 +123,7 @@ impl<W: Write> Listener for Branches<W> {
                 self.names.extend(self.names.get(&parent.tid).cloned().map(|name| (thread.tid, name)));
             }
             Notice::Change(thread, Change::Exited) => _ = self.names.remove(&thread.tid),
-            Notice::Change(_, Change::Found) => {}
+            Notice::Change(_, Change::Found) | Notice::Exposure(_) => {}
         }
     }
 

@@ -1,5 +1,6 @@
 //! What people and programs read: the live screen, tables, listings and exports.
 
+pub mod diagnosis;
 pub mod folded;
 pub mod format;
 pub mod listing;

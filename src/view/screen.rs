@@ -13,6 +13,7 @@ use ratatui::{DefaultTerminal, Frame};
 use super::source_label;
 use super::table::{function_lines, gap_line, totals_line};
 use crate::profile::Report;
+use crate::stream::Gap;
 
 const MAX_GAP_LINES: usize = 3;
 
@@ -71,8 +72,12 @@ fn render(frame: &mut Frame<'_>, title: &str, status: &str, report: &Report) {
         Line::raw(format!("source: {}", source_label(report.source))),
         Line::raw(status),
     ];
-    let gaps = report.gaps.iter().take(MAX_GAP_LINES);
-    header.extend(gaps.map(|gap| Line::styled(gap_line(gap), Style::new().fg(Color::Yellow))));
+    // A pause is the same on every CPU, and comes first.
+    let mut gaps: Vec<&Gap> = report.gaps.iter().collect();
+    gaps.sort_by_key(|gap| (gap.cause, &gap.detail));
+    gaps.dedup_by_key(|gap| &gap.detail);
+    header
+        .extend(gaps.iter().take(MAX_GAP_LINES).map(|gap| Line::styled(gap_line(gap), Style::new().fg(Color::Yellow))));
     let rows = [
         Constraint::Length(header.len() as u16 + 1),
         Constraint::Length(1),

@@ -1,11 +1,13 @@
 //! A report as lines of plain text, which the live screen shares.
 
+use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use super::format::{bytes, count, counted, duration, percent, seconds};
 use super::source_label;
 use crate::profile::{FunctionTotals, Report};
-use crate::stream::Gap;
+use crate::stream::{Cause, Gap};
+use crate::units::Nanos;
 
 /// More gaps than this are left to the JSON.
 const MAX_GAPS: usize = 20;
@@ -67,17 +69,36 @@ pub fn gap_line(gap: &Gap) -> String {
         gap.cpu.map(|cpu| format!("CPU {cpu}")),
         gap.pid.map(|pid| format!("pid {pid}")),
         gap.duration_ns.map(duration),
-        gap.start_ns.map(|start| format!("from {}", seconds(start))),
+        gap.start_ns.map(|start| match gap.end_ns.filter(|_| gap.cause.is_pause()) {
+            Some(end) => format!("from {} to {}", seconds(start), seconds(end)),
+            None => format!("from {}", seconds(start)),
+        }),
     ];
     let facts = facts.into_iter().flatten().collect::<Vec<_>>().join(", ");
+    let label = if gap.cause.is_pause() { format!("PAUSED, {}", gap.cause) } else { gap.cause.to_string() };
     match facts.is_empty() {
-        true => format!("{}: {}", gap.cause, gap.detail),
-        false => format!("{}: {} ({facts})", gap.cause, gap.detail),
+        true => format!("{label}: {}", gap.detail),
+        false => format!("{label}: {} ({facts})", gap.detail),
     }
 }
 
+/// What share of the target's time lies outside the gaps, and what each cause took. `None` if that is not known.
+pub fn coverage_line(gaps: &[Gap], target: Option<Nanos>) -> Option<String> {
+    let mut by_cause = BTreeMap::<Cause, u64>::new();
+    for gap in gaps {
+        let lost = by_cause.entry(gap.cause).or_default();
+        *lost = lost.saturating_add(gap.duration_ns?.0);
+    }
+    let (target, lost) =
+        (target.filter(|_| !gaps.is_empty())?.0, by_cause.values().fold(0, |sum: u64, &lost| sum.saturating_add(lost)));
+    let causes = by_cause.iter().map(|(cause, &lost)| format!("{cause} {}", percent(lost.min(target), target)));
+    let covered = percent(target.saturating_sub(lost.max(1)), target);
+    Some(format!("covered {covered} of the target's time; lost to {}", causes.collect::<Vec<_>>().join(", ")))
+}
+
 /// Each gap, and each remedy once.
-pub fn write_gaps(out: &mut impl Write, gaps: &[Gap]) -> io::Result<()> {
+pub fn write_gaps(out: &mut impl Write, gaps: &[Gap], target: Option<Nanos>) -> io::Result<()> {
+    coverage_line(gaps, target).into_iter().try_for_each(|line| writeln!(out, "  {line}"))?;
     let mut shown: Vec<&Gap> = gaps.iter().take(MAX_GAPS).collect();
     shown.sort_by_key(|gap| (gap.cause, &gap.remedy));
     for group in shown.chunk_by(|a, b| a.remedy == b.remedy) {
@@ -93,7 +114,7 @@ pub fn write_gaps(out: &mut impl Write, gaps: &[Gap]) -> io::Result<()> {
 /// The whole of `report`, with its `limit` busiest functions. Gaps come before the table that they qualify.
 pub fn write(out: &mut impl Write, title: &str, report: &Report, limit: usize) -> io::Result<()> {
     writeln!(out, "{title}\nsource: {}\n{}", source_label(report.source), totals_line(report))?;
-    write_gaps(out, &report.gaps)?;
+    write_gaps(out, &report.gaps, report.totals.target_ns)?;
     if !report.functions.is_empty() {
         writeln!(out)?;
         function_lines(report, limit).iter().try_for_each(|line| writeln!(out, "{line}"))?;

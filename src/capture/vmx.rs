@@ -1,0 +1,125 @@
+//! Watches virtual machines come and go, on a processor that cannot trace while there is one.
+//!
+//! KVM announces each in a uevent. A thread of its own waits for those, so that even a process that
+//! lives for a moment can be named. Whatever makes no announcement is found by looking now and then.
+
+use std::os::fd::{AsFd, AsRawFd, OwnedFd};
+use std::time::{Duration, Instant};
+
+use crossbeam::channel::{Receiver, Sender, unbounded};
+use nix::poll::{PollFd, PollFlags, poll};
+use nix::sys::socket::{AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType, bind, recv, socket};
+
+use super::sys::read_tsc;
+use crate::host::{Host, Process, VmxUser};
+use crate::stream::Tenure;
+use crate::units::{Nanos, Pid, Tid, Tsc};
+
+const WAKE_MILLISECONDS: u16 = 100;
+
+/// All who hold VMX on from this time.
+type Change = (Tsc, Vec<VmxUser>);
+
+#[derive(Debug)]
+pub struct VmxWatch(Receiver<Change>);
+
+impl VmxWatch {
+    /// `None` on a processor that traces under VMX.
+    pub fn start() -> Option<VmxWatch> {
+        let host = Host::this_machine();
+        let (changes, queue) = host.is_blind_under_vmx().0.then(unbounded)?;
+        // Listening starts before looking, so that nothing falls between the two.
+        let (uevents, users) = (listen().ok(), host.vmx_users());
+        changes.send((Tsc(0), users.clone())).ok()?;
+        let watcher = Watcher { host, uevents, users, machines: Vec::new(), changes };
+        std::thread::Builder::new().name("pt-vmx".into()).spawn(|| watcher.run()).ok()?;
+        Some(VmxWatch(queue))
+    }
+
+    pub fn update(&self, tenures: &mut Vec<Tenure>, nanos: impl Fn(Tsc) -> Nanos) {
+        for (time, users) in self.0.try_iter() {
+            let time = if time == Tsc(0) { Nanos(0) } else { nanos(time) };
+            let mut new: Vec<Tenure> = users.iter().map(|user| user.tenure(time)).collect();
+            for tenure in tenures.iter_mut().filter(|tenure| tenure.time.end == Nanos::NEVER) {
+                match new.iter().position(|other| other.description == tenure.description) {
+                    Some(index) => _ = new.remove(index),
+                    None => tenure.time.end = time,
+                }
+            }
+            tenures.extend(new);
+        }
+    }
+}
+
+fn listen() -> nix::Result<OwnedFd> {
+    const KERNEL_EVENTS: u32 = 1;
+    let fd =
+        socket(AddressFamily::Netlink, SockType::Datagram, SockFlag::SOCK_CLOEXEC, SockProtocol::NetlinkKObjectUEvent)?;
+    bind(fd.as_raw_fd(), &NetlinkAddr::new(0, KERNEL_EVENTS)).map(|()| fd)
+}
+
+struct Watcher {
+    host: Host,
+    uevents: Option<OwnedFd>,
+    /// As of the last look.
+    users: Vec<VmxUser>,
+    /// Those that were announced, by the thread that made each.
+    machines: Vec<(Tid, VmxUser)>,
+    changes: Sender<Change>,
+}
+
+impl Watcher {
+    /// Ends when nobody listens.
+    fn run(mut self) {
+        let mut next_look = Instant::now();
+        loop {
+            let mut fds: Vec<_> = self.uevents.iter().map(|fd| PollFd::new(fd.as_fd(), PollFlags::POLLIN)).collect();
+            let has_event = poll(&mut fds, WAKE_MILLISECONDS).is_ok_and(|ready| ready > 0);
+            let (time, started) = (read_tsc(), Instant::now());
+            if has_event {
+                self.read_uevent();
+            } else if started >= next_look {
+                self.users = self.host.vmx_users();
+                // Looking at every process must stay a small part of our time.
+                next_look = started + (50 * started.elapsed()).max(Duration::from_millis(200));
+            }
+            let mut users: Vec<VmxUser> = self.machines.iter().map(|(_, user)| user.clone()).collect();
+            let is_announced = |user: &VmxUser| match user {
+                VmxUser::Machine { process, .. } => {
+                    self.machines.iter().any(|(_, other)| other.pid() == Some(process.pid))
+                }
+                VmxUser::Hidden { hypervisor, .. } => *hypervisor == "KVM" && !self.machines.is_empty(),
+                VmxUser::Module(_) => false,
+            };
+            users.extend(self.users.iter().filter(|user| !is_announced(user)).cloned());
+            users.dedup();
+            if self.changes.send((time, users)).is_err() {
+                return;
+            }
+        }
+    }
+
+    fn read_uevent(&mut self) -> Option<()> {
+        let mut buffer = [0; 4096];
+        let length = recv(self.uevents.as_ref()?.as_raw_fd(), &mut buffer, MsgFlags::MSG_DONTWAIT).ok()?;
+        let text = str::from_utf8(&buffer[..length]).ok()?;
+        let field = |name: &str| text.split('\0').find_map(|field| field.strip_prefix(name));
+        field("DEVNAME=").filter(|&name| name == "kvm")?;
+        let creator = Tid(field("PID=")?.parse().ok()?);
+        if field("EVENT=")? == "create" {
+            let gone = || Process { pid: Pid(creator.0), name: "a process that has ended".into() };
+            self.machines.push((creator, VmxUser::kvm(self.host.process_of(creator).unwrap_or_else(gone))));
+            return Some(());
+        }
+        let ended =
+            self.machines.iter().position(|&(tid, _)| tid == creator).map(|index| self.machines.remove(index).1);
+        let pid = ended.and_then(|user| user.pid()).unwrap_or(Pid(creator.0));
+        let is_last = field("COUNT=") == Some("0");
+        self.users.retain(|user| match user {
+            VmxUser::Machine { hypervisor, .. } | VmxUser::Hidden { hypervisor, .. } if is_last => *hypervisor != "KVM",
+            user => user.pid() != Some(pid),
+        });
+        self.machines.retain(|_| !is_last);
+        Some(())
+    }
+}

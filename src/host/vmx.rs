@@ -1,0 +1,130 @@
+//! Whether this processor can trace while VMX is on, and who keeps it on.
+
+use std::fmt;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+
+use super::{Host, Process};
+use crate::stream::{Holder, Tenure};
+use crate::units::{Nanos, Pid};
+
+const KVM_VM: &str = "anon_inode:kvm-vm";
+const KVM_MODULES: [&str; 2] = ["kvm_intel", "kvm_amd"];
+/// Each other hypervisor's name, device and module.
+const OTHERS: [(&str, &str, &str); 2] = [("VirtualBox", "/dev/vboxdrv", "vboxdrv"), ("VMware", "/dev/vmmon", "vmmon")];
+
+/// Something that keeps VMX on.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum VmxUser {
+    Machine {
+        hypervisor: &'static str,
+        process: Process,
+    },
+    /// The hypervisor's module is in use, by a process whose descriptors we may not read.
+    Hidden {
+        hypervisor: &'static str,
+        module: &'static str,
+    },
+    /// KVM keeps VMX on for as long as this module is loaded.
+    Module(&'static str),
+}
+
+impl VmxUser {
+    pub fn kvm(process: Process) -> VmxUser {
+        VmxUser::Machine { hypervisor: "KVM", process }
+    }
+
+    pub fn pid(&self) -> Option<Pid> {
+        if let VmxUser::Machine { process, .. } = self { Some(process.pid) } else { None }
+    }
+
+    pub fn fix(&self) -> String {
+        match self {
+            VmxUser::Machine { process, .. } => format!("kill {}  # or shut that virtual machine down", process.pid),
+            VmxUser::Hidden { .. } => {
+                "sudo ptscope check  # names the process; then shut its virtual machine down".into()
+            }
+            VmxUser::Module(module) => format!(
+                "sudo modprobe -r {module} kvm && sudo modprobe kvm enable_virt_at_load=0 && sudo modprobe {module}  \
+                 # or boot with kvm.enable_virt_at_load=0"
+            ),
+        }
+    }
+
+    /// From `start` until further notice.
+    pub fn tenure(&self, start: Nanos) -> Tenure {
+        let (holder, remedy) = match self {
+            VmxUser::Machine { process, .. } => (
+                Some(Holder { pid: process.pid, comm: process.name.clone() }),
+                "shut the virtual machines down while you trace, or trace on a processor later than Broadwell".into(),
+            ),
+            _ => (None, self.fix()),
+        };
+        Tenure { time: start..Nanos::NEVER, holder, description: self.to_string(), remedy }
+    }
+}
+
+impl fmt::Display for VmxUser {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            VmxUser::Machine { hypervisor, process } => write!(f, "{process} holds a {hypervisor} virtual machine"),
+            VmxUser::Hidden { hypervisor, module } => {
+                write!(f, "another user's process holds a {hypervisor} virtual machine ({module} is in use)")
+            }
+            VmxUser::Module(module) => write!(f, "{module} is loaded with kvm.enable_virt_at_load=Y"),
+        }
+    }
+}
+
+impl Host {
+    /// Whether VMX stops the trace, and how that is known.
+    pub fn is_blind_under_vmx(&self) -> (bool, String) {
+        const VMX_MISC: u64 = 0x485;
+        const TRACES_UNDER_VMX: u64 = 1 << 14;
+        const BROADWELL: [u32; 4] = [0x3d, 0x47, 0x4f, 0x56];
+        let (processor, mut value) = (self.processor().unwrap_or_default(), [0; 8]);
+        let msr = File::open(self.path("dev/cpu/0/msr")).and_then(|file| file.read_exact_at(&mut value, VMX_MISC));
+        if msr.is_ok() {
+            let is_set = u64::from_le_bytes(value) & TRACES_UNDER_VMX != 0;
+            return (!is_set, format!("bit 14 of MSR IA32_VMX_MISC is {}", u8::from(is_set)));
+        }
+        let is_broadwell = processor.family == 6 && BROADWELL.contains(&processor.model);
+        let is = if is_broadwell { "is" } else { "is not" };
+        (
+            is_broadwell,
+            format!(
+                "model {:#x} {is} Broadwell; the MSR that would say needs root and the msr module",
+                processor.model
+            ),
+        )
+    }
+
+    /// The KVM module, if being loaded is enough for it to keep VMX on.
+    pub fn eager_kvm(&self) -> Option<VmxUser> {
+        self.read("sys/module/kvm/parameters/enable_virt_at_load").filter(|value| value == "Y")?;
+        KVM_MODULES.into_iter().find(|module| self.has(format!("sys/module/{module}"))).map(VmxUser::Module)
+    }
+
+    /// Virtual machines first, since they must go before a module can.
+    pub fn vmx_users(&self) -> Vec<VmxUser> {
+        let hypervisors = KVM_MODULES.map(|module| ("KVM", KVM_VM, module)).into_iter().chain(OTHERS);
+        let loaded: Vec<_> = hypervisors.filter(|(.., module)| self.has(format!("sys/module/{module}"))).collect();
+        if loaded.is_empty() {
+            return Vec::new();
+        }
+        let census = self.census(&loaded.iter().map(|&(_, file, _)| file).collect::<Vec<_>>());
+        let mut users = Vec::new();
+        for (hypervisor, file, module) in loaded {
+            let (before, holders) = (users.len(), census.found.iter().filter(|&&(_, held)| held == file));
+            users.extend(holders.map(|(process, _)| VmxUser::Machine { hypervisor, process: process.clone() }));
+            // Other modules count among its users.
+            let modules = self.path(format!("sys/module/{module}/holders")).read_dir().map_or(0, Iterator::count);
+            let is_used = self.number(format!("sys/module/{module}/refcnt")).is_some_and(|uses: usize| uses > modules);
+            if users.len() == before && census.hidden != 0 && is_used {
+                users.push(VmxUser::Hidden { hypervisor, module });
+            }
+        }
+        users.extend(self.eager_kvm());
+        users
+    }
+}
