@@ -34,14 +34,11 @@ impl Walk {
     /// Handles the event that is due. `standing` is where the flow had got to, if tracing was on.
     pub(super) fn handle_event(&mut self, standing: Option<Position>, blocks: &mut Blocks, sink: &mut impl Sink) {
         let Some((event, Stamp { time, .. })) = self.due_event() else { return };
+        let may_have_missed = self.piece.breaks.within && !self.is_replaying;
         match event {
-            Event::Start(_) | Event::Sync(_) if self.piece.breaks.within && !self.is_replaying => {
-                if !matches!((event, standing), (Event::Sync(Some(_)), Some(_)))
-                    && !matches!(self.state, State::Lost(_))
-                {
-                    self.lose(Loss::Announced, blocks, sink);
-                }
-            }
+            Event::Sync(Some(_)) if standing.is_some() => {}
+            Event::Start(_) | Event::Sync(_) if may_have_missed && matches!(self.state, State::Lost(_)) => {}
+            Event::Start(_) | Event::Sync(_) if may_have_missed => self.lose(Loss::Announced, blocks, sink),
             // Tracing went off without a word. A repeated address is erratum BDM70, and harmless.
             Event::Start(position) if standing.is_some_and(|standing| standing != position) => {
                 self.lose(Loss::Corrupt, blocks, sink);

@@ -99,6 +99,20 @@ fn code_is_found_by_build_id_and_another_build_is_never_used() {
 }
 
 #[test]
+fn stored_code_that_is_no_instruction_or_another_one_is_a_gap_that_says_which() {
+    let scratch = with_recording();
+    let path = scratch.sh("grep -rl spin ptscope.data/buildid").stdout;
+    let whole = fs::read(scratch.path(path.trim())).unwrap();
+    // The loop's `jnz`, as an opcode that 64-bit code lacks, and as `jmp *%rax`.
+    let at = whole.windows(3).position(|bytes| bytes == [0x75, 0xf7, 0xc3]).unwrap();
+    for (bytes, cause) in [([0x06, 0x06], "unknown-instruction"), ([0xff, 0xe0], "code-mismatch")] {
+        fs::write(scratch.path(path.trim()), [&whole[..at], &bytes, &whole[at + 2..]].concat()).unwrap();
+        let report = scratch.report("");
+        assert!(report.gaps(cause)[0]["detail"].as_str().unwrap().contains("/loop"), "{report:?}");
+    }
+}
+
+#[test]
 fn damage_anywhere_gives_an_error_or_a_report_but_no_panic() {
     let scratch = with_recording();
     let (path, mut decoded_after_a_cut) = (scratch.path("ptscope.data/data"), 0);

@@ -27,7 +27,7 @@ fn assert_branches_are_true(scratch: &Scratch, input: &str) {
 fn our_recordings_decode_to_the_truth_here_and_in_perf() {
     let Some(scratch) = Scratch::with_lab() else { return };
     for workload in WORKLOADS {
-        scratch.lab("--branches=branches.txt", &format!("ptscope record -- {workload}")).succeeded();
+        scratch.lab("--branches=branches.txt", &format!("ptscope record --no-probe -- {workload}")).succeeded();
         let report = scratch.report("");
         assert_eq!(report.exact_instructions(), scratch.truth("instructions"), "{workload}");
         assert_eq!(report.0["source"], "hardware");

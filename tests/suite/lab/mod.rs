@@ -1,6 +1,8 @@
 //! Recording through the kernel's own PT driver, held to the lab's truth.
 
+mod check;
 mod exact;
+mod gaps;
 mod live;
 mod running;
 mod stacks;

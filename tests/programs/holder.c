@@ -1,0 +1,32 @@
+/* Holds a KVM virtual machine, and prints its pid and from when to when, on perf's clock. Usage: holder MILLISECONDS */
+#include <err.h>
+#include <fcntl.h>
+#include <linux/kvm.h>
+#include <linux/perf_event.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <sys/ioctl.h>
+#include <sys/mman.h>
+#include <sys/syscall.h>
+#include <unistd.h>
+#include <x86intrin.h>
+
+static unsigned long now(const struct perf_event_mmap_page *page)
+{
+	return page->time_zero + ((unsigned __int128)__rdtsc() * page->time_mult >> page->time_shift);
+}
+
+int main(int argc, char **argv)
+{
+	struct perf_event_attr attr = { .type = PERF_TYPE_SOFTWARE, .size = sizeof(attr), .config = PERF_COUNT_SW_DUMMY };
+	void *page = mmap(NULL, 4096, PROT_READ, MAP_SHARED, syscall(SYS_perf_event_open, &attr, 0, -1, -1, 0), 0);
+	int vm = ioctl(open("/dev/kvm", O_RDWR), KVM_CREATE_VM, 0);
+
+	if (page == MAP_FAILED || vm < 0)
+		err(1, "cannot start");
+	unsigned long start = now(page);
+	usleep(1000 * atoi(argv[1]));
+	close(vm);
+	printf("%d %lu %lu\n", getpid(), start, now(page));
+	return 0;
+}

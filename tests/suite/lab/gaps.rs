@@ -1,0 +1,123 @@
+//! Blind spots, and the causes of gaps that only a kernel can provoke.
+
+use serde_json::Value;
+
+use super::START_PHASES;
+use crate::support::{Report, Scratch};
+
+const BROADWELL: &str = "--model=broadwell --kvm";
+const START_VM: &str = "mkfifo /tmp/vm; $PTLAB_BIN/kvm-guest 200 >/tmp/vm & vm=$!; read line </tmp/vm";
+
+fn number(gap: &Value, field: &str) -> u64 {
+    gap[field].as_u64().unwrap()
+}
+
+/// The causes of the gaps, each once.
+fn causes(report: &Report) -> Vec<&str> {
+    let mut causes: Vec<&str> = report.list("gaps").iter().map(|gap| gap["cause"].as_str().unwrap()).collect();
+    causes.sort();
+    causes.dedup();
+    causes
+}
+
+#[test]
+fn a_vm_in_the_middle_of_a_recording_is_a_gap_that_names_it_on_broadwell_alone() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    scratch.build("holder", "holder.c", "").build("calls", "calls.c", "").build("loop", "loop.S", "-DROUNDS=1000");
+    let script = "ptscope record -a -- sh -c './calls; sleep 0.5; ./holder 1500; sleep 0.5; ./loop'";
+    let output = scratch.lab(BROADWELL, script).succeeded().said("PAUSED, vmx: holder (pid");
+    let truth: Vec<u64> = output.stdout.split_whitespace().map(|word| word.parse().unwrap()).collect();
+    let report = scratch.report("");
+    assert_eq!((causes(&report), report.gaps("vmx").len()), (vec!["vmx"], 2), "{:?}", report.list("gaps"));
+    for gap in report.gaps("vmx") {
+        assert_eq!(gap["holders"], serde_json::json!([{"pid": truth[0], "comm": "holder"}]));
+        let errors = [number(gap, "start_ns").abs_diff(truth[1]), number(gap, "end_ns").abs_diff(truth[2])];
+        assert!(errors.iter().all(|&error| error < 200_000_000), "{errors:?} in {gap}");
+    }
+    assert_eq!((report.of("counted", "calls"), report.of("spin", "instructions")), (49_380, 3001));
+    scratch
+        .sh("ptscope report | grep 'PAUSED, vmx'; ptscope script --show branches | grep '# gap PAUSED, vmx'")
+        .succeeded();
+    scratch.sh("perf --buildid-dir ptscope.data/buildid script -i ptscope.data --itrace=b | grep -q spin").succeeded();
+
+    scratch.lab("--kvm", script).succeeded();
+    assert_eq!(scratch.report("").exact_instructions(), scratch.truth("instructions"));
+}
+
+#[test]
+fn a_vm_that_lives_for_a_moment_is_named_too() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    scratch.build("holder", "holder.c", "");
+    let output = scratch.lab(BROADWELL, "ptscope record -a -- sh -c './holder 30; sleep 0.5'").succeeded();
+    let (report, pid) = (scratch.report(""), output.stdout.split(' ').next().unwrap());
+    assert_eq!(causes(&report), ["vmx"]);
+    assert!(report.gaps("vmx").iter().all(|gap| gap["holders"][0]["pid"].to_string() == pid));
+}
+
+#[test]
+fn blind_from_the_start_warns_goes_on_and_fails_only_if_it_stays_so() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    scratch.build("calls", "calls.c", "");
+    // The VM ends only once the view has shown it.
+    let script = format!(
+        "{START_VM}
+        ptscope live -o kept -- sh -c \"until grep -q 'PAUSED, vmx: kvm-guest' frames; do sleep 0.2; done
+            kill $vm; sleep 1; ./calls\" >frames"
+    );
+    scratch.lab(BROADWELL, &script).succeeded().said("warning: PAUSED, vmx: kvm-guest (pid");
+    let report = scratch.report("-i kept");
+    assert_eq!((causes(&report), report.of("counted", "calls")), (vec!["vmx"], 49_380));
+
+    let blind = scratch.lab(BROADWELL, &format!("{START_VM}; ptscope record -- ./calls")).exited(125);
+    blind.said("nothing was traced").said("kvm-guest (pid");
+    assert_eq!(causes(&scratch.report("")), ["vmx"]);
+    scratch.lab(BROADWELL, &format!("{START_VM}; ptscope record --fail-if-blind -- touch ran")).exited(125);
+    assert!(!scratch.path("ran").exists());
+}
+
+#[test]
+fn a_pause_without_evidence_blames_nobody() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    let script =
+        "ptscope record -a -- sh -c 'vmx=/sys/module/ptlab/parameters/vmx; echo 1 >$vmx; sleep 1; echo 0 >$vmx; ls'";
+    scratch.lab("--model=broadwell", script).succeeded().said("reason unknown");
+    let report = scratch.report("");
+    assert_eq!(causes(&report), ["paused"]);
+    assert!(report.gaps("paused").iter().all(|gap| number(gap, "duration_ns") >= 1_000_000_000));
+}
+
+#[test]
+fn sigusr1_stops_tracing_and_no_call_is_timed_across_the_stop() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    let script = format!(
+        "{START_PHASES}; ptscope record -p $target 2>/tmp/ready & exec 3</tmp/ready; read line <&3
+        sleep 0.3; kill -USR1 $!; sleep 2; kill -USR1 $!; sleep 0.3; kill -INT $!; cat <&3 >&2"
+    );
+    scratch.build("phases", "phases.c", "").lab("", &script).succeeded().said("PAUSED, stopped");
+    let report = scratch.report("");
+    assert_eq!((causes(&report), report.instructions()), (vec!["stopped"], scratch.truth("instructions")));
+    let stopped: u64 = report.gaps("stopped").iter().map(|gap| number(gap, "duration_ns")).sum();
+    assert!(stopped > 1_000_000_000);
+    assert!(report.of("first_phase", "total_ns") + stopped <= number(&report.0["totals"], "target_ns") + 100_000_000);
+}
+
+#[test]
+fn decoding_goes_on_after_each_overflow() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    scratch.build("calls", "calls.c", "").lab("--overflow=3000", "ptscope record --no-probe -- ./calls").succeeded();
+    let report = scratch.report("");
+    assert_eq!(causes(&report), ["overflow"]);
+    assert!(report.of("counted", "calls") > 49_380 / 2 && report.instructions() < scratch.truth("instructions"));
+    let text = scratch.sh("ptscope report").stdout;
+    assert!(text.contains("of the target's time; lost to overflow") && text.contains("remedy: "), "{text}");
+}
+
+#[test]
+fn records_that_the_kernel_drops_are_reported() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    // The target renames itself more often than the ring can hold while we are stopped.
+    let script = "ptscope record --aux-size 128K -- sh -c 'kill -STOP $PPID
+        for n in $(seq 4000); do echo name >/proc/$$/comm; done; kill -CONT $PPID; sleep 0.3'";
+    scratch.lab("--cpus=1", script).succeeded().said("lost-records");
+    assert!(number(scratch.report("").gaps("lost-records")[0], "count") > 100);
+}
