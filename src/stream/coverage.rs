@@ -147,7 +147,7 @@ impl Coverage {
         }
     }
 
-    /// Makes gaps of the pauses that have a reason, and of those that began before `deadline` and have none.
+    /// Makes gaps of the pauses that have a reason, and of those that were flagged before `deadline` and have none.
     fn explain(&mut self, ring: Ring, deadline: Nanos) {
         let state = self.rings.entry(ring).or_default();
         while let Some(span) = state.unexplained.front().cloned() {
@@ -155,7 +155,7 @@ impl Coverage {
                 _ if span.start == Nanos::NEVER => None,
                 _ if self.is_stopped => Some(stopped().on(ring.cpu()).during(Some(span.start), Some(span.end))),
                 Some(gap) => Some(gap),
-                None if span.start > deadline && state.pause.is_none() => return,
+                None if span.end > deadline && state.pause.is_none() => return,
                 None => Some(Gap::paused().on(ring.cpu()).during(Some(span.start), Some(span.end))),
             };
             state.unexplained.pop_front();

@@ -38,7 +38,7 @@ fn a_vm_in_the_middle_of_a_recording_is_a_gap_that_names_it_on_broadwell_alone()
     scratch
         .sh("ptscope report | grep 'PAUSED, vmx'; ptscope script --show branches | grep '# gap PAUSED, vmx'")
         .succeeded();
-    scratch.sh("perf --buildid-dir ptscope.data/buildid script -i ptscope.data --itrace=b | grep -q spin").succeeded();
+    scratch.sh("perf --buildid-dir ptscope.data/buildid script -i ptscope.data --itrace=b | grep -q counted").succeeded();
 
     scratch.lab("--kvm", script).succeeded();
     assert_eq!(scratch.report("").exact_instructions(), scratch.truth("instructions"));
@@ -91,7 +91,7 @@ fn sigusr1_stops_tracing_and_no_call_is_timed_across_the_stop() {
     let Some(scratch) = Scratch::with_lab() else { return };
     let script = format!(
         "{START_PHASES}; ptscope record -p $target 2>/tmp/ready & exec 3</tmp/ready; read line <&3
-        sleep 0.3; kill -USR1 $!; sleep 2; kill -USR1 $!; sleep 0.3; kill -INT $!; cat <&3 >&2"
+        sleep 0.3; kill -USR1 $!; sleep 2; kill -USR1 $!; sleep 0.3; kill -INT $!; wait $!; kill $target; cat <&3 >&2"
     );
     scratch.build("phases", "phases.c", "").lab("", &script).succeeded().said("PAUSED, stopped");
     let report = scratch.report("");
