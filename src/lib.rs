@@ -25,7 +25,8 @@ mod x86;
 
 #[doc(hidden)]
 pub use cli::main;
-pub use profile::{FunctionTotals, Report, Space, ThreadTotals, Totals};
+pub use code::Space;
+pub use profile::{FunctionTotals, Report, ThreadTotals, Totals};
 pub use session::{Error, Recording};
 pub use stream::{Cause, Gap, Holder, Source};
 pub use units::{Address, Cpu, Nanos, ObjectAddress, Pid, Thread, Tid};

@@ -91,6 +91,11 @@ impl Thread {
 }
 
 impl Address {
+    /// Whether it lies in the upper half, which is the kernel's.
+    pub(crate) fn is_kernel(self) -> bool {
+        self.0 >> 63 != 0
+    }
+
     /// Wraps as the processor does.
     pub(crate) fn plus(self, bytes: u64) -> Address {
         Address(self.0.wrapping_add(bytes))

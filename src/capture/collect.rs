@@ -6,12 +6,18 @@
 use std::fs::File;
 use std::os::unix::fs::MetadataExt;
 use std::path::PathBuf;
-use std::sync::Arc;
 
+use nix::time::{ClockId, clock_gettime};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::code::{identify, open_regular, own_vdso};
-use crate::stream::{BuildId, Code, Content, Event, Identity, Map, Record, Side};
+use super::generated::Generated;
+use super::kernel::KernelWatch;
+use super::{User, sys};
+use crate::code::jit::JitTime;
+use crate::code::{find_debug_file, identify, open_regular, own_vdso};
+use crate::pt::clock::Conversion;
+use crate::stream::{BuildId, Code, Content, Event, Identity, Map, Record, Setup, Side, Source};
+use crate::units::{Nanos, Thread};
 
 /// Changes when a file is replaced or written to.
 type Version = (u64, u64, u64, i64, i64);
@@ -21,38 +27,117 @@ pub struct Collector {
     collected: FxHashSet<BuildId>,
     /// Saves hashing a file without a build-id once for every process that maps it.
     identified: FxHashMap<Version, Option<BuildId>>,
-    vdso: Option<BuildId>,
+    /// That of 64-bit and of 32-bit processes, once it has been looked for.
+    vdsos: [Option<Option<BuildId>>; 2],
+    generated: Generated,
+    kernel: Option<KernelWatch>,
+    /// `None` where records go by the monotonic clock, or by one that we cannot read.
+    conversion: Option<Conversion>,
+    newest: Nanos,
 }
 
 impl Collector {
-    /// Gives a mapping the id of its code, and puts the code before the first mapping of it.
-    pub fn process(&mut self, mut record: Record) -> impl Iterator<Item = Record> + use<> {
-        let code = match &mut record {
-            Record::Side(Side { event: Event::Map(map), .. }) => self.collect(map),
-            _ => None,
-        };
-        code.map(Record::Code).into_iter().chain([record])
+    pub(super) fn new(setup: &Setup, kernel: Option<KernelWatch>) -> Collector {
+        Collector {
+            kernel,
+            conversion: setup.conversion.filter(|_| setup.source == Source::Hardware),
+            ..Collector::default()
+        }
     }
 
-    fn collect(&mut self, map: &mut Map) -> Option<Code> {
-        // A process whose vDSO lies this low is a 32-bit one, and has another.
-        let has_our_vdso = map.is_vdso() && map.start.0 > u32::MAX.into();
-        if let Some(id) = self.vdso.filter(|_| has_our_vdso) {
-            map.identity = Identity::Build(id);
+    /// Gives each mapping of a round the id of its code, and puts the code before the first mapping of it.
+    pub fn process(&mut self, round: Vec<Record>) -> Vec<Record> {
+        let mut out = Vec::with_capacity(round.len());
+        for mut record in round {
+            match &mut record {
+                Record::Side(side) => self.observe(side, &mut out),
+                Record::Round => self.look(false, &mut out),
+                _ => {}
+            }
+            out.push(record);
         }
-        if matches!(map.identity, Identity::Build(id) if self.collected.contains(&id)) {
-            return None;
+        out
+    }
+
+    /// What is still to be had once tracing has ended.
+    pub fn finish(&mut self) -> Vec<Record> {
+        let mut out = Vec::new();
+        self.look(true, &mut out);
+        out
+    }
+
+    fn look(&mut self, is_last: bool, out: &mut Vec<Record>) {
+        let (now, nanos) = self.clock();
+        self.kernel.iter_mut().for_each(|kernel| kernel.update(now, out));
+        self.generated.update(now, is_last, nanos, out);
+    }
+
+    /// The time, and what turns a JIT compiler's times into ours.
+    fn clock(&self) -> (Nanos, impl Fn(JitTime) -> Nanos + use<>) {
+        let (conversion, monotonic) = (
+            self.conversion,
+            clock_gettime(ClockId::CLOCK_MONOTONIC).map_or(Nanos(0), |time| std::time::Duration::from(time).into()),
+        );
+        let now = conversion.and_then(|conversion| conversion.nanos(sys::read_tsc())).unwrap_or(self.newest);
+        (now, move |time| match time {
+            JitTime::Monotonic(time) => now - (monotonic - time),
+            JitTime::Counter(tsc) => {
+                conversion.and_then(|conversion| conversion.nanos(tsc)).unwrap_or_default().min(now)
+            }
+        })
+    }
+
+    fn observe(&mut self, side: &mut Side, out: &mut Vec<Record>) {
+        self.newest = self.newest.max(side.time);
+        self.kernel.iter_mut().for_each(|kernel| kernel.observe(side, out));
+        match &mut side.event {
+            Event::Map(map) if !map.start.is_kernel() => {
+                let is_found = if map.is_vdso() { self.collect_vdso(map, out) } else { self.collect(map, out) };
+                if is_found.is_none() {
+                    self.generated.add(map, side.time);
+                }
+            }
+            &mut (Event::Exit(thread) | Event::Comm { thread, exec: true, .. })
+                if thread == Thread::leader(thread.pid) =>
+            {
+                let (now, nanos) = self.clock();
+                self.generated.end(thread.pid, now, nanos, out);
+            }
+            _ => {}
         }
-        let (id, file) = if has_our_vdso {
-            let file = own_vdso()?;
-            (*self.vdso.insert(identify(&file)?), file)
-        } else if map.is_file() {
-            candidates(map).iter().find_map(|path| self.verify(open_regular(path)?, map.identity))?
-        } else {
-            return None;
+    }
+
+    fn collect_vdso(&mut self, map: &mut Map, out: &mut Vec<Record>) -> Option<()> {
+        let first = || {
+            let file = own_vdso(map.start)?;
+            let id = identify(&file)?;
+            out.push(Record::Code(Code { id, path: map.path.clone(), content: Content::elf(file, None) }));
+            Some(id)
         };
+        map.identity =
+            Identity::Build((*self.vdsos[usize::from(map.start.0 <= u32::MAX.into())].get_or_insert_with(first))?);
+        Some(())
+    }
+
+    /// `None` if no file with its code can be opened.
+    fn collect(&mut self, map: &mut Map, out: &mut Vec<Record>) -> Option<()> {
+        if matches!(map.identity, Identity::Build(id) if self.collected.contains(&id)) {
+            return Some(());
+        }
+        let (id, file) =
+            map.is_file().then(|| candidates(map))?.find_map(|path| self.verify(open_regular(&path)?, map.identity))?;
         map.identity = Identity::Build(id);
-        self.collected.insert(id).then(|| Code { id, path: map.path.clone(), content: Content::Elf(Arc::new(file)) })
+        if self.collected.insert(id) {
+            let roots = [format!("/proc/{}/root", map.thread.tid).into(), "/".into()];
+            let debug =
+                User::act(User::behind(map.thread.tid).as_ref(), || Ok(find_debug_file(&file, &map.path, &roots)));
+            out.push(Record::Code(Code {
+                id,
+                path: map.path.clone(),
+                content: Content::elf(file, debug.ok().flatten()),
+            }));
+        }
+        Some(())
     }
 
     fn verify(&mut self, file: File, identity: Identity) -> Option<(BuildId, File)> {
@@ -68,9 +153,17 @@ impl Collector {
 }
 
 /// The mapping itself needs privilege; the path may be in another mount namespace, or deleted; the process may be gone.
-fn candidates(map: &Map) -> [PathBuf; 4] {
+fn candidates(map: &Map) -> impl Iterator<Item = PathBuf> + use<> {
     let process = PathBuf::from(format!("/proc/{}", map.thread.tid));
     let mapping = format!("map_files/{:x}-{:x}", map.start.0, map.start.0.wrapping_add(map.length));
     let beneath_root = process.join("root").join(map.path.strip_prefix("/").unwrap_or(&map.path));
-    [process.join(mapping), beneath_root, process.join("exe"), map.path.clone()]
+    let is_deleted = map.path.as_os_str().as_encoded_bytes().ends_with(b" (deleted)");
+    let open = is_deleted
+        .then(|| process.join("fd").read_dir())
+        .into_iter()
+        .flatten()
+        .flatten()
+        .flatten()
+        .map(|entry| entry.path());
+    [process.join(mapping), beneath_root, process.join("exe"), map.path.clone()].into_iter().chain(open)
 }

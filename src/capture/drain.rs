@@ -8,30 +8,33 @@ use anyhow::{Context, Result};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::events::{Events, Station};
+use super::ring::Published;
 use super::supervise::{Ending, Supervisor};
 use super::sys::{PerfEvent, read_tsc};
 use super::vmx::VmxWatch;
-use super::{Batches, Request, Scope, synthesize};
-use crate::stream::{Aux, Chunk, Coverage, Event, Record, Ring, Setup, Side, wire};
+use super::{Batches, Request, Scope};
+use crate::stream::{Aux, Cause, Chunk, Coverage, Event, Gap, Joint, Record, Ring, Setup, Side, wire};
 use crate::units::{Nanos, Thread, Tid, TraceOffset, Tsc};
 
 /// Side-band records wake nobody until their ring is a quarter full, yet code has to be opened before it vanishes.
 const LONGEST_SLEEP: Duration = Duration::from_millis(20);
 
 /// Traces until the supervisor, which is made once tracing is on, says to stop or the targets are gone.
+/// `first` gives the records of how things stand.
 pub fn run(
     events: Events,
     setup: Setup,
     request: &Request,
+    first: impl FnOnce() -> Result<Vec<Record>>,
     batches: &Batches,
     supervisor: impl FnOnce() -> Supervisor,
 ) -> Result<Ending> {
     let (taps, vmx): (Vec<Tap>, _) = (events.stations.into_iter().map(Tap::new).collect(), VmxWatch::start());
 
-    // Tracking starts before /proc is read, so that nothing falls between the two.
-    let mut trackers = taps.iter().flat_map(|tap| &tap.station.trackers);
+    // Tracking starts before /proc is read and the kernel copied, so that nothing falls between the two.
+    let mut trackers = taps.iter().flat_map(|tap| tap.station.trackers.iter().chain(&tap.station.watchers));
     trackers.try_for_each(PerfEvent::enable).context("cannot enable the side-band events")?;
-    let _ = batches.send(synthesize::existing(&request.scope).into_iter().map(Record::Side).collect());
+    let _ = batches.send(first()?);
     if request.scope != Scope::Command {
         taps.iter().flat_map(Tap::traces).try_for_each(PerfEvent::enable).context("cannot enable tracing")?;
     }
@@ -47,20 +50,30 @@ pub fn run(
         if supervisor.control.toggle().swap(false, Ordering::Relaxed) {
             let _ = batches.send(drain.toggle());
         }
-        if flushed.elapsed() >= period {
+        if supervisor.control.snapshot().swap(false, Ordering::Relaxed) && request.snapshot {
+            let _ = batches.send(drain.snapshot());
+        }
+        if flushed.elapsed() >= period && !request.snapshot {
             flushed = Instant::now();
             drain.taps.iter().for_each(Tap::flush);
         }
         // A consumer that has gone has asked the supervisor to stop.
-        let _ = batches.send(drain.pass(false));
+        let _ = batches.send(drain.pass(Pass::Routine));
         if !drain.coverage.is_stopped {
             drain.taps.iter_mut().for_each(Tap::revive);
         }
     };
     // Disabling publishes the rest.
     drain.traces().for_each(|trace| _ = trace.disable());
-    let _ = batches.send(drain.pass(true));
+    let _ = batches.send(drain.pass(Pass::Last));
     Ok(ending)
+}
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Pass {
+    Routine,
+    Snapshot,
+    Last,
 }
 
 struct Drain {
@@ -80,7 +93,7 @@ impl Drain {
         if !self.coverage.is_stopped {
             self.traces().for_each(|trace| _ = trace.disable());
         }
-        let batch = self.pass(false);
+        let batch = self.pass(Pass::Routine);
         self.coverage.is_stopped ^= true;
         if !self.coverage.is_stopped {
             self.traces().for_each(|trace| _ = trace.enable());
@@ -88,13 +101,36 @@ impl Drain {
         batch
     }
 
+    /// Rings that overwrite themselves can be read only while tracing is off.
+    fn snapshot(&mut self) -> Vec<Record> {
+        let (conversion, start) = (self.setup.conversion, read_tsc());
+        self.traces().for_each(|trace| _ = trace.disable());
+        let mut batch = self.pass(Pass::Snapshot);
+        if !self.coverage.is_stopped {
+            self.traces().for_each(|trace| _ = trace.enable());
+        }
+        let [start, end] = [start, read_tsc()].map(|time| conversion.and_then(|conversion| conversion.nanos(time)));
+        let gap = Gap::new(
+            Cause::Stopped,
+            "tracing was stopped to take a snapshot",
+            "a smaller --aux-size makes the stop shorter",
+        );
+        batch.insert(0, Record::Gap(gap.during(start, end)));
+        batch
+    }
+
     /// Reads the trace first, so that the side-band which concerns it is in this round at the latest.
-    fn pass(&mut self, is_last: bool) -> Vec<Record> {
-        let Drain { setup, taps, coverage, vmx } = self;
+    fn pass(&mut self, pass: Pass) -> Vec<Record> {
+        let (Drain { setup, taps, coverage, vmx }, is_last) = (self, pass == Pass::Last);
         let newest = coverage.newest().max(Nanos(1));
         let nanos = |time: Tsc| setup.conversion.and_then(|conversion| conversion.nanos(time)).unwrap_or(newest);
         let now = nanos(read_tsc());
-        let mut batch: Vec<Record> = taps.iter_mut().filter_map(Tap::take_chunk).map(Record::Trace).collect();
+        let take = |tap: &mut Tap| match (setup.is_excerpts, pass) {
+            (false, _) => tap.take_chunk(),
+            (true, Pass::Routine) => None,
+            (true, _) => tap.station.rings.take_snapshot().map(|published| tap.chunk(published)),
+        };
+        let mut batch: Vec<Record> = taps.iter_mut().filter_map(take).map(Record::Trace).collect();
         let mut sides = Vec::new();
         for tap in taps {
             tap.take_records(&mut sides, now);
@@ -183,12 +219,11 @@ impl Tap {
         if self.full_at.is_some() || self.station.traces.len() == 1 {
             self.revivals = 2;
         }
-        Some(Chunk {
-            ring: Ring::Cpu(self.station.cpu),
-            offset: published.offset,
-            reference: read_tsc(),
-            bytes: published.bytes,
-        })
+        Some(self.chunk(published))
+    }
+
+    fn chunk(&self, Published { offset, bytes, .. }: Published) -> Chunk {
+        Chunk { ring: Ring::Cpu(self.station.cpu), offset, reference: read_tsc(), bytes, joint: Joint::Continues }
     }
 
     fn take_records(&mut self, sides: &mut Vec<Side>, now: Nanos) {

@@ -4,21 +4,24 @@
 //! which must go on while a full ring keeps the trace disabled.
 
 use std::collections::BTreeSet;
+use std::os::fd::AsRawFd;
 
 use anyhow::{Result, bail};
 use nix::errno::Errno;
 use perf_event_open_sys::bindings::{self as abi, perf_event_attr};
 
 use super::ring::{PAGE_SIZE, Rings};
-use super::sys::PerfEvent;
-use super::{Request, Scope, synthesize};
+use super::sys::{PerfEvent, mount_tracefs};
+use super::{Request, Scope, filter, synthesize};
 use crate::host::{Host, Pmu, Refusal};
 use crate::pt::config::Config;
 use crate::stream::wire::Layout;
-use crate::stream::{Setup, Source, Switches};
+use crate::stream::{Setup, Switches};
 use crate::units::{Cpu, Pid, Tid};
 
 const DEFAULT_AUX_SIZE: usize = 16 << 20;
+/// The most that Broadwell allows.
+const DEFAULT_SNAPSHOT_SIZE: usize = 4 << 20;
 /// The default shrinks to keep all rings within this, and further if the kernel refuses.
 const MAX_DEFAULT_TOTAL: usize = 512 << 20;
 const MIN_DEFAULT_AUX_SIZE: usize = 32 << 10;
@@ -31,12 +34,16 @@ pub struct Station {
     /// With the thread that each follows. Empty on a CPU that is only watched for mappings.
     pub traces: Vec<(Option<Tid>, PerfEvent)>,
     pub trackers: Vec<PerfEvent>,
+    /// Those for changes to the kernel's code, whoever makes them.
+    pub watchers: Vec<PerfEvent>,
 }
 
 #[derive(Debug)]
 pub struct Events {
     pub stations: Vec<Station>,
     pub aux_size: usize,
+    /// Whether modules are announced as they come and go.
+    pub has_module_events: bool,
 }
 
 /// What to open, at one size of ring.
@@ -47,6 +54,7 @@ struct Plan {
     aux_size: usize,
     online: Vec<Cpu>,
     traced: Vec<Cpu>,
+    overwrites: bool,
 }
 
 impl Events {
@@ -64,8 +72,9 @@ impl Events {
         }
 
         let share = 1 << (MAX_DEFAULT_TOTAL / traced.len()).ilog2();
-        let mut aux_size = request.aux_size.unwrap_or(DEFAULT_AUX_SIZE.min(share));
-        let (config, stations) = loop {
+        let default_size = if request.snapshot { DEFAULT_SNAPSHOT_SIZE } else { DEFAULT_AUX_SIZE };
+        let mut aux_size = request.aux_size.unwrap_or(default_size.min(share));
+        let (config, mut stations) = loop {
             let config = Config::choose(&request.terms, &pmu.caps, aux_size)?;
             match Plan::new(request, &pmu, config, aux_size, &online, &traced).open(&request.scope, child) {
                 Err(Refusal::Map(_)) if request.aux_size.is_none() && aux_size > MIN_DEFAULT_AUX_SIZE => aux_size /= 2,
@@ -76,19 +85,65 @@ impl Events {
             "opened intel_pt/{config}/ with {aux_size} bytes of trace buffer for each of {} CPUs",
             traced.len()
         );
+        let filters = filter::resolve(request, &pmu.caps)?;
+        filter::apply(&filters, stations.iter().flat_map(|station| &station.traces).map(|(_, trace)| trace))?;
+        let has_module_events = request.kernel && watch_kernel(&mut stations)?;
         let setup = Setup {
-            source: Source::Hardware,
             pmu_type: pmu.kind,
-            config,
             conversion: stations.first().and_then(|station| station.rings.conversion()),
             rates: pmu.rates,
             switches: if matches!(request.scope, Scope::Cpus(_)) { Switches::CpuWide } else { Switches::PerTask },
-            per_cpu: true,
             cpu_id: processor.id(),
-            target: request.describe_target(),
+            traces_kernel: request.kernel,
+            is_excerpts: request.snapshot,
+            filters,
+            guest_code: request.guest_code,
+            ..Setup::new(config, request.describe_target())
         };
-        Ok((setup, Events { stations, aux_size }))
+        Ok((setup, Events { stations, aux_size, has_module_events }))
     }
+}
+
+/// Adds the events that follow the kernel's own code. False if those for modules are not to be had.
+fn watch_kernel(stations: &mut [Station]) -> Result<bool, Refusal> {
+    let mut common = perf_event_attr { sample_type: Layout::OURS.0, ..Default::default() };
+    common.sample_period = 1;
+    common.set_sample_id_all(1);
+    common.set_disabled(1);
+    let mut pokes =
+        perf_event_attr { type_: abi::PERF_TYPE_SOFTWARE, config: abi::PERF_COUNT_SW_DUMMY.into(), ..common };
+    pokes.set_ksymbol(1);
+    pokes.set_text_poke(1);
+    let mount = std::cell::LazyCell::new(|| mount_tracefs().ok());
+    let tracepoint = |name: &str| {
+        let read = |root: String| std::fs::read_to_string(format!("{root}/events/module/{name}/id")).ok();
+        let id = read("/sys/kernel/tracing".into())
+            .or_else(|| read(format!("/proc/self/fd/{}", mount.as_ref()?.as_raw_fd())))?;
+        let sample_type = Layout::OURS.0 | u64::from(abi::PERF_SAMPLE_RAW);
+        Some(perf_event_attr {
+            type_: abi::PERF_TYPE_TRACEPOINT,
+            config: id.trim().parse().ok()?,
+            sample_type,
+            ..common
+        })
+    };
+    let (modules, mut has_modules) = (["module_load", "module_free"].map(tracepoint), true);
+    for station in stations {
+        let open = |attr: &perf_event_attr| {
+            let event = PerfEvent::open(attr, None, Some(station.cpu))?;
+            event.share_rings(station.traces.first().map_or(&station.trackers[0], |(_, owner)| owner)).map(|()| event)
+        };
+        let mut watchers: Vec<PerfEvent> = modules.iter().flatten().flat_map(open).collect();
+        has_modules &= watchers.len() == modules.len();
+        // Before Linux 5.9, the kernel keeps its patches to itself.
+        watchers.extend(
+            open(&pokes)
+                .map(Some)
+                .or_else(|errno| if errno == Errno::EINVAL { Ok(None) } else { Err(Refusal::Open(errno)) })?,
+        );
+        station.watchers = watchers;
+    }
+    Ok(has_modules)
 }
 
 impl Plan {
@@ -108,6 +163,7 @@ impl Plan {
         let longest_wait = if request.interval.is_some() { 128 << 10 } else { 1 << 20 };
         let aux_watermark = (aux_size / 4).clamp(PAGE_SIZE, longest_wait) as u32;
         let mut trace = perf_event_attr { type_: pmu.kind, config: config.0, aux_watermark, ..common };
+        trace.set_exclude_kernel((!request.kernel).into());
         trace.set_enable_on_exec((request.scope == Scope::Command).into());
 
         let mut tracker =
@@ -118,7 +174,15 @@ impl Plan {
         tracker.set_comm(1);
         tracker.set_comm_exec(1);
         tracker.set_task(1);
-        Plan { trace, tracker, data_size, aux_size, online: online.to_vec(), traced: traced.to_vec() }
+        Plan {
+            trace,
+            tracker,
+            data_size,
+            aux_size,
+            online: online.to_vec(),
+            traced: traced.to_vec(),
+            overwrites: request.snapshot,
+        }
     }
 
     fn open(&self, scope: &Scope, child: Option<Pid>) -> Result<Vec<Station>, Refusal> {
@@ -173,9 +237,16 @@ impl Plan {
                         trace.as_ref().unwrap_or(&tracker),
                         self.data_size,
                         is_traced.then_some(self.aux_size),
+                        self.overwrites,
                     )?;
 
-                    stations.push(Station { cpu, rings, traces: Vec::new(), trackers: Vec::new() });
+                    stations.push(Station {
+                        cpu,
+                        rings,
+                        traces: Vec::new(),
+                        trackers: Vec::new(),
+                        watchers: Vec::new(),
+                    });
                     stations.len() - 1
                 }
             };

@@ -3,6 +3,9 @@
 mod collect;
 mod drain;
 mod events;
+mod filter;
+mod generated;
+mod kernel;
 mod launch;
 pub mod probe;
 mod ring;
@@ -15,6 +18,7 @@ mod vmx;
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
+use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
 
@@ -22,8 +26,8 @@ use anyhow::{Context, Result};
 use crossbeam::channel::{Receiver, Sender, bounded};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-pub use collect::Collector;
 pub use events::Events;
+pub use kernel::Survey;
 pub use launch::{CannotRun, Streams};
 pub use supervise::{Control, Ending};
 pub use sys::{ignore_hangup, is_hangup_ignored};
@@ -31,8 +35,10 @@ pub use user::User;
 
 use crate::host::Demand;
 use crate::pt::config::Terms;
-use crate::stream::{Record, Setup, printable};
-use crate::units::{Cpu, Pid, Tid};
+use crate::stream::{Event, KernelCopy, Record, Setup, Side, Whose, printable};
+use crate::units::{Cpu, Pid, Thread, Tid};
+use collect::Collector;
+use kernel::KernelWatch;
 use launch::Child;
 use supervise::Supervisor;
 
@@ -82,6 +88,13 @@ pub struct Request {
     /// Empty if there is none to launch.
     pub command: Vec<OsString>,
     pub terms: Terms,
+    pub kernel: bool,
+    /// The names of functions and objects to limit the trace to.
+    pub filters: Vec<String>,
+    /// Whether to keep only the last stretch, in rings that overwrite themselves.
+    pub snapshot: bool,
+    pub guest_code: bool,
+    pub guest_kernels: Vec<(Whose, Arc<KernelCopy>)>,
     pub aux_size: Option<usize>,
     pub duration: Option<Duration>,
     pub software: bool,
@@ -109,7 +122,12 @@ impl Request {
             Scope::Threads(tids) => tids.iter().filter_map(|&tid| synthesize::process_of(tid)).collect(),
             Scope::Command | Scope::Cpus(_) => Vec::new(),
         };
-        Demand { all_cpus: matches!(self.scope, Scope::Cpus(_)), kernel: false, processes, aux_size: self.aux_size }
+        Demand {
+            all_cpus: matches!(self.scope, Scope::Cpus(_)),
+            kernel: self.kernel,
+            processes,
+            aux_size: self.aux_size,
+        }
     }
 
     fn describe_target(&self) -> String {
@@ -144,6 +162,7 @@ pub struct Capture {
     child: Option<Child>,
     /// `None` for single-stepping.
     events: Option<Events>,
+    survey: Option<Survey>,
 }
 
 impl Capture {
@@ -160,29 +179,37 @@ impl Capture {
                 Events::open(&request, child.as_ref().map(Child::pid)).map(|(setup, events)| (setup, Some(events)))?
             }
         };
-        Ok(Capture { setup, request, child, events })
+        let survey = request.kernel.then(Survey::take).transpose()?;
+        Ok(Capture { setup, request, child, events, survey })
     }
 
     /// Starts tracing and lets the command run.
     pub fn start(self, control: Control) -> Result<Running> {
-        let Capture { setup, request, child, events } = self;
+        let Capture { setup, request, child, events, survey } = self;
+        let has_module_events = events.as_ref().is_some_and(|events| events.has_module_events);
+        let kept_setup = setup.clone();
         let (batches, records) = bounded(MAX_WAITING_PASSES);
         let (ready, is_ready) = bounded(1);
         let pid = child.as_ref().map(Child::pid);
         let thread = std::thread::Builder::new().name("pt-drain".into()).spawn(move || {
+            // The survey goes back once the kernel has been copied, to follow it from there.
+            let survey = std::cell::RefCell::new(survey);
+            let first = || starting_records(&request, pid, survey.borrow().as_ref());
             let supervisor = || {
-                let _ = ready.send(());
+                let _ = ready.send(survey.take());
                 Supervisor::new(control, request.duration, pid)
             };
             match events {
-                Some(events) => drain::run(events, setup, &request, &batches, supervisor),
+                Some(events) => drain::run(events, setup, &request, first, &batches, supervisor),
                 None => software::run(pid.context("--software needs a command")?, &request, &batches, supervisor),
             }
         })?;
-        let running = Running { records, thread };
-        if is_ready.recv().is_err() {
+        let mut running = Running { records, thread, collector: Collector::default() };
+        let Ok(survey) = is_ready.recv() else {
             return Err(running.finish().expect_err("only a failure ends the thread before it is ready"));
-        }
+        };
+        running.collector =
+            Collector::new(&kept_setup, survey.map(|survey| KernelWatch::new(survey, has_module_events)));
         match child.map(Child::release) {
             Some(Err(error)) => running.finish().and(Err(error)),
             _ => Ok(running),
@@ -190,16 +217,47 @@ impl Capture {
     }
 }
 
+/// What was there before tracing began.
+fn starting_records(request: &Request, child: Option<Pid>, survey: Option<&Survey>) -> Result<Vec<Record>> {
+    let mut records: Vec<Record> =
+        request.guest_kernels.iter().map(|(whose, copy)| Record::Kernel(*whose, Arc::clone(copy))).collect();
+    if let Some(survey) = survey {
+        records.push(Record::Kernel(Whose::Host, survey.copy()?.into()));
+        records.extend(survey.sections().cloned().map(Record::Section));
+        // In the kernel, a command is traced from shortly before it gets its name.
+        if let Some((thread, program)) =
+            child.map(Thread::leader).zip(request.command.first()).filter(|_| request.scope == Scope::Command)
+        {
+            let name = std::path::Path::new(program)
+                .file_name()
+                .unwrap_or_default()
+                .as_encoded_bytes()
+                .iter()
+                .copied()
+                .take(15)
+                .collect();
+            records.push(Record::Side(Side::existing(thread, Event::Comm { thread, name, exec: false })));
+        }
+    }
+    records.extend(synthesize::existing(&request.scope).into_iter().map(Record::Side));
+    Ok(records)
+}
+
 /// A capture under way.
 pub struct Running {
     records: Receiver<Vec<Record>>,
     thread: JoinHandle<Result<Ending>>,
+    collector: Collector,
 }
 
 impl Running {
-    /// Ends when the capture does.
-    pub fn records(&self) -> impl Iterator<Item = Record> + Send {
-        self.records.iter().flatten()
+    /// With the code that they need. Ends when the capture does.
+    pub fn records(&mut self) -> impl Iterator<Item = Record> + Send {
+        let (rounds, collector) = (self.records.iter().map(Some).chain([None]), &mut self.collector);
+        rounds.flat_map(|round| match round {
+            Some(round) => collector.process(round),
+            None => collector.finish(),
+        })
     }
 
     /// Waits for the end, and drops whatever records are left.

@@ -38,7 +38,12 @@ pub struct Rings {
 
 impl Rings {
     /// Both sizes are powers of two, and a page or more.
-    pub fn map(event: &PerfEvent, data_size: usize, aux_size: Option<usize>) -> Result<Rings, Refusal> {
+    pub fn map(
+        event: &PerfEvent,
+        data_size: usize,
+        aux_size: Option<usize>,
+        overwrites: bool,
+    ) -> Result<Rings, Refusal> {
         let fd = event.as_fd().as_raw_fd();
         let refusal = |error: io::Error| Refusal::Map(Errno::from_raw(error.raw_os_error().unwrap_or(0)));
         let mut rings =
@@ -48,7 +53,10 @@ impl Rings {
             rings.word(offset_of!(Page, aux_offset)).store(offset, Ordering::Relaxed);
             rings.word(offset_of!(Page, aux_size)).store(size as u64, Ordering::Relaxed);
             // A writable mapping tells the kernel not to overwrite what we have yet to read.
-            rings.aux = Some(MmapOptions::new().offset(offset).len(size).map_raw(fd).map_err(refusal)?);
+            let mut options = MmapOptions::new();
+            options.offset(offset).len(size);
+            rings.aux =
+                Some(if overwrites { options.map_raw_read_only(fd) } else { options.map_raw(fd) }.map_err(refusal)?);
         }
         Ok(rings)
     }
@@ -69,19 +77,25 @@ impl Rings {
     fn consume(&self, area: &MmapRaw, skip: usize, head: usize, tail: usize) -> (u64, Vec<u8>) {
         let (head, tail, size) = (self.word(head), self.word(tail), area.len() - skip);
         let (end, start) = (head.load(Ordering::Acquire), tail.load(Ordering::Relaxed));
-        let (length, first) = ((end.wrapping_sub(start) as usize).min(size), start as usize % size);
-        let before_wrap = length.min(size - first);
-        let mut bytes = Vec::<u8>::with_capacity(length);
-        // SAFETY: both source ranges lie within the ring, and the kernel leaves them alone until
-        // the tail moves. Together they initialise the `length` bytes that `bytes` has room for.
-        unsafe {
-            let ring = area.as_ptr().add(skip);
-            ring.add(first).copy_to_nonoverlapping(bytes.as_mut_ptr(), before_wrap);
-            ring.copy_to_nonoverlapping(bytes.as_mut_ptr().add(before_wrap), length - before_wrap);
-            bytes.set_len(length);
-        }
+        let bytes = copy(area, skip, start, (end.wrapping_sub(start) as usize).min(size));
         tail.store(end, Ordering::SeqCst);
         (start, bytes)
+    }
+
+    /// All that a ring which overwrites itself holds, the oldest first. Its events must be disabled.
+    pub fn take_snapshot(&self) -> Option<Published> {
+        let aux = self.aux.as_ref()?;
+        let head = self.word(offset_of!(Page, aux_head)).load(Ordering::Acquire) % aux.len() as u64;
+        let mut bytes = copy(aux, 0, head, aux.len());
+        // Nothing says that it has wrapped but for what lies beyond the head.
+        let unused = aux.len() - head as usize;
+        let has_wrapped = bytes[..unused].iter().any(|&byte| byte != 0);
+        bytes.drain(..if has_wrapped { 0 } else { unused });
+        (!bytes.is_empty()).then_some(Published {
+            offset: TraceOffset(if has_wrapped { head + 8 } else { 0 }),
+            bytes,
+            full_at: None,
+        })
     }
 
     /// Whole records, in the order in which they were written.
@@ -126,4 +140,21 @@ impl Rings {
             }
         }
     }
+}
+
+/// `length` bytes from position `start` of the ring that is `area` from byte `skip` on.
+fn copy(area: &MmapRaw, skip: usize, start: u64, length: usize) -> Vec<u8> {
+    let size = area.len() - skip;
+    let (first, length) = (start as usize % size, length.min(size));
+    let before_wrap = length.min(size - first);
+    let mut bytes = Vec::<u8>::with_capacity(length);
+    // SAFETY: both source ranges lie within the ring, and the kernel leaves them alone until the tail
+    // moves or the event is enabled. Together they initialise the `length` bytes that `bytes` has room for.
+    unsafe {
+        let ring = area.as_ptr().add(skip);
+        ring.add(first).copy_to_nonoverlapping(bytes.as_mut_ptr(), before_wrap);
+        ring.copy_to_nonoverlapping(bytes.as_mut_ptr().add(before_wrap), length - before_wrap);
+        bytes.set_len(length);
+    }
+    bytes
 }

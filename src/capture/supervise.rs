@@ -32,12 +32,18 @@ struct Requests {
     /// The first request counts.
     stop: OnceLock<(Reason, Instant)>,
     toggle: Arc<AtomicBool>,
+    snapshot: Arc<AtomicBool>,
 }
 
 impl Control {
     /// Setting this stops tracing, or lets it go on again.
     pub fn toggle(&self) -> &Arc<AtomicBool> {
         &self.0.toggle
+    }
+
+    /// Setting this saves what the rings of a flight recorder hold.
+    pub fn snapshot(&self) -> &Arc<AtomicBool> {
+        &self.0.snapshot
     }
 
     pub fn stop(&self) {

@@ -1,6 +1,7 @@
 //! The system calls and instructions for which no safe wrapper exists.
 #![allow(unsafe_code)]
 
+use std::ffi::CStr;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use nix::errno::Errno;
@@ -41,6 +42,12 @@ impl PerfEvent {
         self.control(abi::SET_OUTPUT, owner.0.as_raw_fd())
     }
 
+    /// Limits the trace to the ranges of `filters`, in the kernel's notation.
+    pub fn set_filter(&self, filters: &CStr) -> nix::Result<()> {
+        // SAFETY: this request reads one string, which outlives the call.
+        Errno::result(unsafe { libc::ioctl(self.0.as_raw_fd(), abi::SET_FILTER as _, filters.as_ptr()) }).map(drop)
+    }
+
     /// Publishes what the trace unit has written. Setting the period stops and restarts the event
     /// in one call on its own CPU, so, unlike disabling and enabling, it loses no instruction.
     pub fn flush(&self) -> nix::Result<()> {
@@ -64,6 +71,21 @@ impl AsFd for PerfEvent {
 pub fn read_tsc() -> Tsc {
     // SAFETY: every x86-64 processor has the instruction, and it touches no memory.
     Tsc(unsafe { std::arch::x86_64::_rdtsc() })
+}
+
+/// A mount of tracefs that is attached nowhere, and goes when it is closed.
+pub fn mount_tracefs() -> nix::Result<OwnedFd> {
+    const CLOEXEC: libc::c_uint = 1;
+    const CREATE: libc::c_uint = 6;
+    // SAFETY: the calls read one string, which is static. Each descriptor is new, so nothing else owns it.
+    unsafe {
+        let context =
+            OwnedFd::from_raw_fd(Errno::result(libc::syscall(libc::SYS_fsopen, c"tracefs".as_ptr(), CLOEXEC))? as i32);
+        Errno::result(libc::syscall(libc::SYS_fsconfig, context.as_raw_fd(), CREATE, 0_usize, 0_usize, 0))?;
+        Ok(OwnedFd::from_raw_fd(
+            Errno::result(libc::syscall(libc::SYS_fsmount, context.as_raw_fd(), CLOEXEC, 0))? as i32
+        ))
+    }
 }
 
 /// Sets the supplementary groups of this thread alone; the C library would set every thread's.

@@ -1,11 +1,14 @@
 //! The user on whose behalf ptscope runs under sudo.
 
 use std::ffi::CString;
+use std::path::PathBuf;
 
 use anyhow::{Context, Result};
 use nix::unistd::{Gid, Uid, getgrouplist, setfsgid, setfsuid};
 
+use super::synthesize::status_field;
 use super::sys::set_thread_groups;
+use crate::units::Tid;
 
 #[derive(Clone, Debug)]
 pub struct User {
@@ -30,6 +33,25 @@ impl User {
             vec![("HOME", account.dir.into()), ("USER", account.name.clone().into()), ("LOGNAME", account.name.into())]
         });
         Some(User { uid, gid, groups: groups.unwrap_or_else(|| vec![gid]), environment })
+    }
+
+    /// Whose rights to take when following what `tid` names. `None` if they are our own; nobody's if it is gone.
+    pub(super) fn behind(tid: Tid) -> Option<User> {
+        const NOBODY: u32 = 65534;
+        let ids = |label: &str| -> Vec<u32> {
+            status_field(tid, label).iter().flat_map(|ids| ids.split_whitespace()).flat_map(str::parse).collect()
+        };
+        let [uid, gid] = Uid::effective()
+            .is_root()
+            .then(|| ["Uid:", "Gid:"].map(|label| ids(label).last().copied().unwrap_or(NOBODY)))?;
+        let groups = ids("Groups:").into_iter().map(Gid::from_raw).collect();
+        (uid != 0).then(|| User { uid: Uid::from_raw(uid), gid: Gid::from_raw(gid), groups, environment: Vec::new() })
+    }
+
+    /// The build-id cache of the user on whose behalf we run.
+    pub fn cache() -> Option<PathBuf> {
+        let home = User::invoking().and_then(|user| Some(user.environment.into_iter().next()?.1.into()));
+        Some(home.or_else(std::env::home_dir)?.join(".debug"))
     }
 
     /// Runs `work` with the rights over files that `user` has, which threads that it starts keep.

@@ -5,7 +5,7 @@ use std::io::Write;
 use anyhow::Result;
 use clap::Args;
 
-use super::arguments;
+use super::values;
 use crate::session::{Scope, check};
 use crate::units::Pid;
 use crate::view::{diagnosis, write_json};
@@ -24,7 +24,7 @@ pub struct Arguments {
     all_cpus: bool,
 
     /// Ask about tracing this running process
-    #[arg(short, long, value_name = "PID[,PID]", value_delimiter = ',', value_parser = arguments::id, conflicts_with = "all_cpus")]
+    #[arg(short, long, value_name = "PID[,PID]", value_delimiter = ',', value_parser = values::id, conflicts_with = "all_cpus")]
     pid: Vec<u32>,
 
     /// Ask about tracing the kernel too

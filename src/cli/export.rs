@@ -7,15 +7,23 @@ use std::path::PathBuf;
 use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 
-use super::arguments::{Decoding, Input};
-use super::tell_caveats;
-use crate::view::folded;
+use super::input::{Input, Spaces, clock};
+use super::{say, tell_caveats, values};
+use crate::profile::Observer;
+use crate::units::Nanos;
+use crate::view::export::perfetto::{Dropped, Timeline};
+use crate::view::export::{flame, folded, pprof};
+use crate::view::format::{bytes, counted, duration};
+use crate::view::source_label;
+use crate::view::table::{gap_line, totals_line};
 
-/// Write a recording's profile for another tool
+/// Write a recording's profile or timeline for another tool
 #[derive(Debug, Args)]
 #[command(after_help = "\
-Example:
-  ptscope export --format folded -o stacks.txt")]
+Examples:
+  ptscope export --format svg -o flame.svg
+  ptscope export --format perfetto --min-duration 1us -o trace.pftrace
+  ptscope export --format pprof -o profile.pb.gz")]
 pub struct Arguments {
     /// The format to write
     #[arg(long)]
@@ -25,25 +33,53 @@ pub struct Arguments {
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
 
+    /// Leave calls shorter than this out of a timeline
+    #[arg(long, value_name = "DURATION", default_value = "0", value_parser = values::span)]
+    min_duration: Nanos,
+
+    /// Keep a timeline within this size, by dropping its shortest calls
+    #[arg(long, value_name = "SIZE", default_value = "100MB", value_parser = values::file_size)]
+    max_size: u64,
+
+    #[command(flatten)]
+    spaces: Spaces,
+
     #[command(flatten)]
     input: Input,
-
-    #[command(flatten)]
-    decoding: Decoding,
 }
 
-#[derive(Clone, Copy, Debug, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 enum Format {
+    /// A timeline for ui.perfetto.dev: a track for each thread, with calls and gaps as slices
+    Perfetto,
+    /// A profile of instructions, calls and time for `go tool pprof`
+    Pprof,
     /// A line for each stack, with its instructions, as flame graph tools read it
     Folded,
+    /// A flame graph of instructions that a browser can zoom and search
+    Svg,
 }
 
-pub fn run(arguments: &Arguments) -> Result<()> {
-    let mut profile = arguments.input.open()?.decode(arguments.decoding.jobs());
-    let mut write = |out: &mut dyn Write| -> io::Result<()> {
+pub fn run(mut arguments: Arguments) -> Result<()> {
+    arguments.input.spaces = std::mem::take(&mut arguments.spaces.space);
+    let recording = arguments.input.open_flow()?;
+    let timeline = (arguments.format == Format::Perfetto).then(|| clock(&recording, "a timeline")).transpose()?;
+    let mut timeline = timeline.map(|clock| Timeline::new(clock, arguments.min_duration, arguments.max_size));
+    let mut profile =
+        arguments.input.decode(recording, timeline.as_mut().map(|timeline| timeline as &mut dyn Observer));
+    let report = profile.report();
+    let summary = format!("source: {}; {}", source_label(report.source), totals_line(&report));
+    let write = |out: &mut dyn Write| -> io::Result<()> {
         let mut out = BufWriter::new(out);
-        match arguments.format {
-            Format::Folded => folded::write(&mut out, &mut profile)?,
+        match (timeline, arguments.format) {
+            (Some(timeline), _) => tell_dropped(timeline.write(&mut out)?, &arguments),
+            (_, Format::Pprof) => pprof::write(
+                &mut out,
+                &mut profile,
+                &[summary].into_iter().chain(report.gaps.iter().map(gap_line)).collect::<Vec<_>>(),
+            )?,
+            (_, Format::Svg) => flame::write(&mut out, &mut profile, report.totals.instructions, &summary)?,
+            _ => folded::write(&mut out, &mut profile)?,
         }
         out.flush()
     };
@@ -53,7 +89,19 @@ pub fn run(arguments: &Arguments) -> Result<()> {
             .with_context(|| format!("cannot write {} (choose another place with -o FILE)", path.display()))?,
         None => write(&mut io::stdout().lock())?,
     }
-    let report = profile.report();
-    tell_caveats(report.source, &report.gaps, report.totals.target_ns);
+    tell_caveats(&report);
     Ok(())
+}
+
+fn tell_dropped(Dropped { too_short, for_size, longest }: Dropped, arguments: &Arguments) {
+    if too_short != 0 {
+        say(format_args!("dropped {} shorter than {}", counted(too_short, "call"), duration(arguments.min_duration)));
+    }
+    if for_size != 0 {
+        let (calls, size) = (counted(for_size, "call"), bytes(arguments.max_size));
+        say(format_args!(
+            "dropped the shortest {calls}, of up to {}, to keep within {size}; narrow it with --time or --tid to see them",
+            duration(longest)
+        ));
+    }
 }

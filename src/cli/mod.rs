@@ -2,11 +2,18 @@
 
 mod arguments;
 mod check;
+mod dump;
+mod explain;
 mod export;
+mod input;
+mod kcore;
 mod live;
+mod manual;
+mod progress;
 mod record;
 mod report;
 mod script;
+mod values;
 
 use std::io::{self, Write};
 use std::process::ExitCode;
@@ -15,9 +22,10 @@ use anyhow::{Result, ensure};
 use clap::{Parser, Subcommand};
 use nix::unistd::{Gid, Uid};
 
+use crate::code::Pattern;
+use crate::profile::Report;
 use crate::session::CannotRun;
-use crate::stream::{Gap, Source};
-use crate::units::Nanos;
+use crate::stream::Source;
 use crate::view::{source_label, table};
 
 /// Keeps the statuses of `record` and `live` apart from those of the command that they run.
@@ -28,6 +36,9 @@ const BAD_USAGE: u8 = 2;
 /// Record Intel Processor Trace, and decode it exactly, while it runs or afterwards.
 #[derive(Debug, Parser)]
 #[command(name = "ptscope", version, max_term_width = 100)]
+#[command(
+    after_help = "Examples:\n  ptscope check\n  ptscope live --software -- ls -lR /usr/include\n  ptscope record -- gzip big.txt && ptscope report"
+)]
 struct Cli {
     #[command(subcommand)]
     command: Command,
@@ -40,7 +51,12 @@ enum Command {
     Live(live::Arguments),
     Report(report::Arguments),
     Script(script::Arguments),
+    Dump(dump::Arguments),
     Export(export::Arguments),
+    Explain(explain::Arguments),
+    Kcore(kcore::Arguments),
+    Man(manual::Man),
+    Completions(manual::Completions),
 }
 
 /// Runs the `ptscope` program.
@@ -77,9 +93,14 @@ fn run(command: Command) -> Result<u8> {
         Command::Check(arguments) => check::run(&arguments),
         Command::Record(arguments) => record::run(arguments),
         Command::Live(arguments) => live::run(arguments),
-        Command::Report(arguments) => report::run(&arguments).map(|()| 0),
+        Command::Report(arguments) => report::run(arguments).map(|()| 0),
         Command::Script(arguments) => script::run(&arguments).map(|()| 0),
-        Command::Export(arguments) => export::run(&arguments).map(|()| 0),
+        Command::Dump(arguments) => dump::run(&arguments).map(|()| 0),
+        Command::Export(arguments) => export::run(arguments).map(|()| 0),
+        Command::Explain(arguments) => explain::run(&arguments).map(|()| 0),
+        Command::Kcore(arguments) => kcore::run(arguments).map(|()| 0),
+        Command::Man(arguments) => manual::man(&arguments).map(|()| 0),
+        Command::Completions(arguments) => manual::completions(&arguments).map(|()| 0),
     }
 }
 
@@ -98,12 +119,25 @@ fn stdout() -> io::BufWriter<io::StdoutLock<'static>> {
 }
 
 /// For output whose format has no place for them.
-fn tell_caveats(source: Source, gaps: &[Gap], target: Option<Nanos>) {
-    if source == Source::Software {
-        say(format_args!("source: {}", source_label(source)));
+fn tell_caveats(Report { source, gaps, warnings, totals, .. }: &Report) {
+    if *source == Source::Software {
+        say(format_args!("source: {}", source_label(*source)));
     }
+    warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
     if !gaps.is_empty() {
         say("the trace has gaps:");
-        let _ = table::write_gaps(&mut io::stderr(), gaps, target);
+        let _ = table::write_gaps(&mut io::stderr(), gaps, totals.target_ns);
     }
+}
+
+fn no_such_function(pattern: &Pattern, report: &Report) -> String {
+    let wanted = pattern.text.trim_matches('*').to_lowercase();
+    let names = report.functions.iter().map(|function| function.name.as_str());
+    let near: Vec<&str> = names.filter(|name| name.to_lowercase().contains(&wanted)).take(5).collect();
+    let hint = if near.is_empty() {
+        "`ptscope report` lists those that did".into()
+    } else {
+        format!("did you mean {}?", near.join(" or "))
+    };
+    format!("no function called {} ran in this trace; {hint}", pattern.text)
 }

@@ -1,14 +1,17 @@
 //! `ptscope record`
 
 use std::path::PathBuf;
+use std::time::Duration;
 
 use anyhow::{Result, bail};
 use clap::Args;
 
 use super::arguments::{Capture, DEFAULT_RECORDING, Decoding, Target};
-use super::{say, tell_caveats};
-use crate::session::{Control, Ending, Finished, Session, Streams};
-use crate::view::format::{bytes, counted, duration};
+use super::{say, tell_caveats, values};
+use crate::profile::{Report, SingleCall};
+use crate::session::{Condition, Control, Ending, Finished, Request, Session, Streams, Watched, Written};
+use crate::view::format::{bytes, counted, duration, percent};
+use crate::view::latency::flags;
 use crate::view::table::gap_line;
 
 /// Trace into a recording that holds its own code and that perf can read
@@ -17,11 +20,26 @@ use crate::view::table::gap_line;
 Examples:
   ptscope record -- gzip big.txt
   sudo ptscope record -a --duration 100ms -o system.data
+  sudo ptscope record --kernel -- cat /etc/passwd
+  ptscope record --snapshot -- ./crashes-now-and-then
+  ptscope record --when 'handle_request > 2ms' -p $(pidof server)
   ptscope record --software -- ls")]
 pub struct Arguments {
     /// The directory to create; a recording that is already there is kept as DIR.old
     #[arg(short, long, value_name = "DIR", default_value = DEFAULT_RECORDING)]
     output: PathBuf,
+
+    /// Keep only the last stretch, and save it on SIGUSR2, at the end and on a crash; --aux-size says how much [default: 4M]
+    #[arg(long, conflicts_with_all = ["when", "software"])]
+    snapshot: bool,
+
+    /// Decode while tracing, and save only the trace around a call of FUNCTION, or one that takes longer than DURATION
+    #[arg(long, value_name = "FUNCTION [> DURATION]", value_parser = values::condition)]
+    when: Option<Condition>,
+
+    /// How many such calls to save, the second and later at DIR.2, DIR.3 and so on
+    #[arg(long, value_name = "N", default_value = "1", requires = "when", value_parser = clap::value_parser!(u32).range(1..))]
+    hits: u32,
 
     #[command(flatten)]
     target: Target,
@@ -33,19 +51,66 @@ pub struct Arguments {
     decoding: Decoding,
 }
 
-pub fn run(arguments: Arguments) -> Result<u8> {
-    let request = arguments.capture.request(arguments.target, Streams::default(), None)?;
+pub fn run(Arguments { output, snapshot, when, hits, target, capture, decoding }: Arguments) -> Result<u8> {
+    // A trigger decodes as the trace comes, as a live view does.
+    let interval = when.as_ref().map(|_| Duration::from_secs(1));
+    let request = Request { snapshot, ..capture.request(target, &decoding, Streams::default(), interval)? };
     let runs_until_stopped = request.command.is_empty() && request.duration.is_none();
-    let session = Session::start(request, Some(&arguments.output), &Control::default())?;
+    if when.is_some() {
+        Session::check_output(&output)?;
+    }
+    let session = Session::start(request, Some(&*output).filter(|_| when.is_none()), &Control::default())?;
     tell_start(&session);
-    if runs_until_stopped {
+    if snapshot {
+        say(format_args!(
+            "keeping the last stretch of {}; `kill -USR2 {}` saves it",
+            session.setup.target,
+            std::process::id()
+        ));
+    } else if runs_until_stopped {
         say(format_args!("recording {}; press Ctrl-C to stop", session.setup.target));
     }
-    let source = session.setup.source;
-    let finished = session.record()?;
+    let mut caveats = Report::empty(session.setup.source);
+    let finished = match when {
+        None => session.record()?,
+        Some(condition) => {
+            let name = condition.function.text.clone();
+            let (finished, watched) =
+                session.catch(decoding.jobs_while_tracing(), condition, hits, &output, &tell_hit)?;
+            tell_watched(&name, &watched);
+            anyhow::ensure!(!watched.has_failed, "a hit could not be saved; see above");
+            finished
+        }
+    };
     tell_ending(&finished);
-    tell_caveats(source, &finished.gaps, finished.totals.target_ns);
+    (caveats.gaps, caveats.totals) = (finished.gaps.clone(), finished.totals);
+    tell_caveats(&caveats);
     exit_code(&finished)
+}
+
+fn tell_hit(call: &SingleCall, saved: &Result<(PathBuf, Written)>) {
+    let caught = format!("caught {} taking {} in {}", call.function, duration(call.duration_ns), call.comm);
+    match saved {
+        Ok((path, written)) => {
+            say(format_args!("{caught}; saved {} of trace to {}", bytes(written.trace_bytes), path.display()));
+            say(format_args!("see it with: ptscope script -i {} --show calls {}", path.display(), flags(call)));
+        }
+        Err(error) => say(format_args!("{caught}, but {error:#}")),
+    }
+}
+
+fn tell_watched(name: &str, &Watched { hits, calls, slowest, totals, .. }: &Watched) {
+    let share = percent(totals.decoded_bytes.max(1), totals.trace_bytes);
+    say(format_args!(
+        "examined {share} of {} of trace, with {} of {name}",
+        bytes(totals.trace_bytes),
+        counted(calls, "call")
+    ));
+    match (hits, calls) {
+        (0, 0) => say("nothing was saved, since it was never called; `ptscope live` shows the names of what runs"),
+        (0, _) => say(format_args!("nothing was saved, since the slowest took {}", duration(slowest))),
+        _ => {}
+    }
 }
 
 pub fn tell_start(session: &Session) {

@@ -1,43 +1,172 @@
 //! `ptscope report`
 
-use std::io::Write;
+use std::io::{self, Write};
 
-use anyhow::Result;
-use clap::Args;
+use anyhow::{Result, ensure};
+use clap::{Args, ValueEnum};
+use serde::Serialize;
 
-use super::arguments::{Decoding, Input};
-use crate::view::{table, write_json};
+use super::input::{Input, Spaces, clock};
+use super::progress::Bar;
+use crate::code::Pattern;
+use crate::profile::{
+    Annotation, FunctionTotals, Instructions, Latencies, Latency, LineTotals, Observer, Relative, Report,
+};
+use crate::view::format::counted;
+use crate::view::{annotation, latency, table, write_json};
 
 /// Show exact instructions, calls and time for each function of a recording
 #[derive(Debug, Args)]
 #[command(after_help = "\
+FUNCTION is a symbol, a demangled name with or without its parameters, or a glob.
+
 Examples:
   ptscope report | less -S
-  ptscope report -i perf.data --json | jq '.functions[0]'")]
+  ptscope report -i perf.data --json | jq '.functions[0]'
+  ptscope report --latency 'handle_*'
+  ptscope report --annotate crc32 --callers crc32
+  ptscope report --raw trace.pt --elf a.out")]
 pub struct Arguments {
     /// Print one JSON object instead of a table
     #[arg(long)]
     json: bool,
 
-    /// Show only the N busiest functions in the table
+    /// Show only the N busiest rows of each table
     #[arg(long, value_name = "N", conflicts_with = "json")]
     top: Option<usize>,
 
+    /// What to add up by [default: function]
+    #[arg(long, value_name = "WHAT")]
+    by: Option<Grouping>,
+
+    /// Show how long its calls take: percentiles, a histogram and the slowest
+    #[arg(long, value_name = "FUNCTION")]
+    latency: Option<Pattern>,
+
+    /// Disassemble it, with a count for each instruction and a taken rate for each branch
+    #[arg(long, value_name = "FUNCTION")]
+    annotate: Option<Pattern>,
+
+    /// Show what calls it
+    #[arg(long, value_name = "FUNCTION")]
+    callers: Option<Pattern>,
+
+    /// Show what it calls
+    #[arg(long, value_name = "FUNCTION")]
+    callees: Option<Pattern>,
+
+    #[command(flatten)]
+    spaces: Spaces,
+
     #[command(flatten)]
     input: Input,
-
-    #[command(flatten)]
-    decoding: Decoding,
 }
 
-pub fn run(arguments: &Arguments) -> Result<()> {
-    let recording = arguments.input.open()?;
-    let title = format!("target: {}", recording.setup.target);
-    let report = recording.profile(arguments.decoding.jobs());
-    let mut out = super::stdout();
-    match arguments.json {
-        true => write_json(&mut out, &report)?,
-        false => table::write(&mut out, &title, &report, arguments.top.unwrap_or(usize::MAX))?,
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+enum Grouping {
+    Function,
+    Object,
+    Thread,
+    /// Source lines, which take debug information and far longer
+    Line,
+}
+
+/// The report, and whatever else was asked for.
+#[derive(Serialize)]
+struct Findings {
+    #[serde(flatten)]
+    report: Report,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    objects: Option<Vec<FunctionTotals>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    lines: Option<Vec<LineTotals>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    latency: Option<Vec<Latency>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    annotations: Option<Vec<Annotation>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    callers: Option<Vec<Relative>>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    callees: Option<Vec<Relative>>,
+}
+
+pub fn run(mut arguments: Arguments) -> Result<()> {
+    arguments.input.spaces = std::mem::take(&mut arguments.spaces.space);
+    if arguments.annotate.is_some() || arguments.by == Some(Grouping::Line) {
+        arguments.input.keep()?;
     }
+    let (input, recording) = (&arguments.input, arguments.input.open_flow()?);
+    let title = format!("target: {}", recording.setup.target);
+    let latencies = arguments
+        .latency
+        .clone()
+        .map(|pattern| clock(&recording, "--latency").map(|clock| Latencies::new(pattern, clock)));
+    let mut latencies = latencies.transpose()?;
+    let mut profile = input.decode(recording, latencies.as_mut().map(|latencies| latencies as &mut dyn Observer));
+    let report = profile.report();
+    for pattern in
+        [&arguments.latency, &arguments.annotate, &arguments.callers, &arguments.callees].into_iter().flatten()
+    {
+        ensure!(profile.has_function(pattern), super::no_such_function(pattern, &report));
+    }
+    let count = |pattern: Pattern| -> Result<Instructions> {
+        let recording = input.open()?;
+        let (mut instructions, _bar) = (Instructions::new(pattern, recording.selection.clone()), Bar::show(&recording));
+        recording.list(&mut instructions);
+        Ok(instructions)
+    };
+    let findings = Findings {
+        objects: (arguments.by == Some(Grouping::Object)).then(|| report.objects()),
+        lines: (arguments.by == Some(Grouping::Line))
+            .then(|| count("*".into()))
+            .transpose()?
+            .map(|mut counts| counts.lines()),
+        latency: latencies.map(|latencies| latencies.summary()),
+        annotations: arguments.annotate.clone().map(count).transpose()?.map(|mut counts| counts.annotations()),
+        callers: arguments.callers.as_ref().map(|pattern| profile.relatives(pattern).callers),
+        callees: arguments.callees.as_ref().map(|pattern| profile.relatives(pattern).callees),
+        report,
+    };
+    // Freeing a large profile piece by piece takes longer than printing it.
+    std::mem::forget(profile);
+    let mut out = super::stdout();
+    if arguments.json { write_json(&mut out, &findings) } else { write(&mut out, &title, &findings, &arguments) }?;
     Ok(out.flush()?)
+}
+
+fn write(out: &mut impl Write, title: &str, findings: &Findings, arguments: &Arguments) -> io::Result<()> {
+    let (Findings { report, objects, lines, latency, annotations, callers, callees }, limit) =
+        (findings, arguments.top.unwrap_or(usize::MAX));
+    table::write_heading(out, title, report)?;
+    let has_focus = latency.is_some() || annotations.is_some() || callers.is_some() || callees.is_some();
+    let rows = match arguments.by {
+        None if has_focus => Vec::new(),
+        None | Some(Grouping::Function) => table::function_lines(report, report.functions.iter(), "function"),
+        Some(Grouping::Object) => table::function_lines(report, objects.iter().flatten(), "object"),
+        Some(Grouping::Thread) => table::thread_lines(report, report.threads.iter()),
+        Some(Grouping::Line) => table::source_lines(report, lines.as_deref().unwrap_or_default()),
+    };
+    table::write_lines(out, &rows, limit)?;
+    for (relatives, noun) in [(callers, "caller"), (callees, "callee")] {
+        match relatives.as_deref() {
+            None => {}
+            Some([]) => writeln!(out, "\nit has no {noun}s")?,
+            Some(relatives) => table::write_lines(out, &table::relative_lines(relatives, noun), limit)?,
+        }
+    }
+    for latency in latency.iter().flatten().take(limit) {
+        writeln!(out, "\n{}", latency::spread_lines(latency).join("\n"))?;
+        table::write_lines(out, &latency::slowest_lines(latency), limit)?;
+    }
+    for annotation in annotations.iter().flatten() {
+        write!(
+            out,
+            "\n{} in {}: {}",
+            annotation.function,
+            annotation.object,
+            counted(annotation.total, "instruction")
+        )?;
+        table::write_lines(out, &annotation::lines(annotation, annotation.instructions.iter()), usize::MAX)?;
+    }
+    Ok(())
 }

@@ -6,55 +6,79 @@ use std::ops::ControlFlow;
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 
-use super::arguments::{Decoding, Input};
+use super::input::Input;
+use super::progress::Bar;
 use super::tell_caveats;
-use crate::view::listing::Branches;
+use crate::profile::Report;
+use crate::view::listing::{self, Calls, Listing};
 
 /// List what was executed, in order of time
 #[derive(Debug, Args)]
 #[command(after_help = "\
 Examples:
-  ptscope script --show branches | less -S
-  ptscope script --show addresses | wc -l")]
+  ptscope script --show calls --tid 4711 --time 812.5,812.6 | less -S
+  ptscope script --show insns --source | less -S
+  ptscope script --show addresses --raw trace.pt --map a.out:0x1000:0x27:0x401000")]
 pub struct Arguments {
-    /// What to list
-    #[arg(long, value_name = "WHAT", default_value = "branches")]
-    show: Show,
+    /// What to list [default: calls, or insns with --source]
+    #[arg(long, value_name = "WHAT")]
+    show: Option<Show>,
+
+    /// Among instructions, name the source lines and the inlined functions that they come from
+    #[arg(long = "source")]
+    with_source: bool,
 
     #[command(flatten)]
     input: Input,
-
-    #[command(flatten)]
-    decoding: Decoding,
 }
 
-#[derive(Clone, Copy, Debug, ValueEnum)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
 enum Show {
+    /// Each call, indented, with its duration
+    Calls,
     /// Each transfer of control, with its thread, CPU and time
     Branches,
+    /// Each instruction, disassembled
+    Insns,
     /// The address of each instruction, and nothing else
     Addresses,
+    /// The address and the value of each PTWRITE, in hexadecimal
+    Ptwrite,
 }
 
-pub fn run(arguments: &Arguments) -> Result<()> {
-    let recording = arguments.input.open()?;
-    let (source, mut out) = (recording.setup.source, super::stdout());
-    let gaps = match arguments.show {
-        Show::Branches => {
-            let mut listing = Branches::new(out, recording.setup.clock());
-            recording.list(&mut listing);
-            // The listing shows its gaps where they fall.
-            listing.finish().map(|()| Vec::new())?
+pub fn run(&Arguments { show, with_source, ref input }: &Arguments) -> Result<()> {
+    let show = show.unwrap_or(if with_source { Show::Insns } else { Show::Calls });
+    anyhow::ensure!(!with_source || show == Show::Insns, "--source goes with --show insns; leave one of them out");
+    let recording = if show == Show::Ptwrite { input.open()? } else { input.open_flow()? };
+    let (mut caveats, clock, mut out) =
+        (Report::empty(recording.setup.source), recording.setup.clock(), super::stdout());
+    let bar = Bar::beside_output(&recording);
+    match show {
+        Show::Calls => {
+            let mut calls = Calls::new(out, clock);
+            caveats.warnings = recording.decode(input.decoding.jobs(), Some(&mut calls)).report().warnings;
+            calls.finish()?;
         }
         Show::Addresses => {
             let mut result = Ok(());
-            let gaps = recording.walk(|_, address| {
+            caveats.gaps = recording.walk(|_, address| {
                 result = writeln!(out, "{:x}", address.0);
                 if result.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
             });
-            result.and_then(|()| out.flush()).map(|()| gaps)?
+            result.and_then(|()| out.flush())?;
         }
-    };
-    tell_caveats(source, &gaps, None);
+        Show::Branches | Show::Insns | Show::Ptwrite => {
+            let show = match show {
+                Show::Branches => listing::Show::Branches,
+                Show::Insns => listing::Show::Instructions { with_source },
+                _ => listing::Show::Writes,
+            };
+            let mut listing = Listing::new(out, show, clock, recording.selection.clone());
+            recording.list(&mut listing);
+            caveats.gaps = listing.finish()?;
+        }
+    }
+    drop(bar);
+    tell_caveats(&caveats);
     Ok(())
 }

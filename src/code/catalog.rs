@@ -1,23 +1,69 @@
 //! Finds what a function id stands for.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
+use wildmatch::WildMatch;
 
-use super::image::{FunctionId, Object};
-use crate::stream::{BuildId, printable, printable_path};
-use crate::units::ObjectAddress;
+use super::image::{FunctionId, Image, Object, ObjectId, Place, Role, Space};
+use super::lines::{Lines, SourceFrame};
+use crate::stream::{BuildId, Fidelity, Patchable, printable, printable_path};
+use crate::units::{FileOffset, ObjectAddress};
+use crate::x86::Mode;
 
 /// A function as people know it. All text is safe to print.
-#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+#[derive(Debug, PartialEq, Eq)]
 pub struct Function {
     /// `object+offset` where there is no symbol.
-    pub name: String,
+    pub name: Arc<str>,
+    symbol: Option<String>,
     pub object: String,
     pub build_id: Option<BuildId>,
     pub address: ObjectAddress,
     pub section: Option<String>,
+    pub space: Space,
+    pub role: Role,
+    pub fidelity: Fidelity,
+}
+
+impl Function {
+    /// The name, with the space unless that is the host's user space.
+    pub fn label(&self) -> String {
+        match self.space {
+            Space::User => self.name.to_string(),
+            space => format!("{} [{}]", self.name, space.name()),
+        }
+    }
+}
+
+/// Names functions as a user would: by symbol, demangled with or without parameters, or by a glob of any of these.
+#[derive(Clone, Debug)]
+pub struct Pattern {
+    pub text: String,
+    /// `None` if wildcards stand for themselves.
+    glob: Option<WildMatch>,
+}
+
+impl From<&str> for Pattern {
+    fn from(text: &str) -> Pattern {
+        Pattern { text: text.to_owned(), glob: Some(WildMatch::new(text)) }
+    }
+}
+
+impl Pattern {
+    pub fn exact(name: &str) -> Pattern {
+        Pattern { text: name.to_owned(), glob: None }
+    }
+
+    pub fn matches(&self, function: &Function) -> bool {
+        let bare = function.name.rsplit_once('(').map(|(bare, _)| bare);
+        [Some(&*function.name), function.symbol.as_deref(), bare]
+            .into_iter()
+            .flatten()
+            .any(|name| name == self.text || self.glob.as_ref().is_some_and(|glob| glob.matches(name)))
+    }
 }
 
 /// Describes functions on demand, since few of an object's ever run.
@@ -26,6 +72,14 @@ pub struct Catalog {
     unloaded: Vec<Arc<Object>>,
     by_first_function: BTreeMap<u32, Arc<Object>>,
     described: FxHashMap<FunctionId, Arc<Function>>,
+    lines: FxHashMap<ObjectId, Option<Lines>>,
+}
+
+/// A function within its object.
+struct Located<'a> {
+    object: &'a Object,
+    image: &'a Image,
+    index: usize,
 }
 
 impl Catalog {
@@ -36,39 +90,103 @@ impl Catalog {
     /// `id` must come from an object that has been added.
     pub fn function(&mut self, id: FunctionId) -> &Arc<Function> {
         if !self.described.contains_key(&id) {
-            let function = self.describe(id).unwrap_or_else(|| {
-                self.index_loaded();
-                self.describe(id).expect("objects are announced before their code runs")
-            });
+            let function = self.locate(id).describe(id.space());
             self.described.insert(id, Arc::new(function));
         }
         &self.described[&id]
     }
 
-    fn index_loaded(&mut self) {
-        self.unloaded.retain(|object| {
-            let Some(image) = object.loaded_image() else { return true };
-            self.by_first_function.insert(image.first_function, Arc::clone(object));
-            false
-        });
+    /// The function's bytes, as they were copied.
+    pub fn text(&mut self, id: FunctionId) -> (&[u8], Mode) {
+        let located = self.locate(id);
+        let text = located.offsets().and_then(|offsets| located.image.text(offsets.start));
+        (text.map_or(&[], |text| &text.bytes[..text.function_bytes.min(text.bytes.len())]), located.image.mode)
     }
 
-    fn describe(&self, id: FunctionId) -> Option<Function> {
-        let (first, object) = self.by_first_function.range(..=id.0).next_back()?;
-        let (image, index) = (object.loaded_image()?, (id.0 - first) as usize);
-        if index >= image.functions.len() {
-            return None;
+    pub fn origin(&mut self, place: Place) -> Option<(ObjectId, FileOffset)> {
+        let located = self.locate(place.function);
+        Some((located.object.id, FileOffset(located.offsets()?.start.0 + u64::from(place.offset))))
+    }
+
+    /// Why the kernel may rewrite the instruction at `place`, as far as its tables say.
+    pub fn patchable(&mut self, place: Place) -> Option<Patchable> {
+        let Located { image, index, .. } = self.locate(place.function);
+        let (sites, offset) =
+            (&image.memory()?.patchable, image.functions.range(index).start.0 + u64::from(place.offset));
+        let listed = sites.binary_search_by_key(&offset, |(site, _)| site.0).ok().map(|found| sites[found].1);
+        // The table of ftrace's sites is freed at boot, but each is a five-byte NOP that opens a function.
+        let start = image.text(FileOffset(offset - u64::from(place.offset)))?.bytes;
+        let first = start.strip_prefix(b"\xf3\x0f\x1e\xfa").unwrap_or(start);
+        let is_ftrace = place.offset as usize == start.len() - first.len() && first.starts_with(b"\x0f\x1f\x44\0\0");
+        listed.or((is_ftrace && place.function.space().is_kernel()).then_some(Patchable::Ftrace))
+    }
+
+    /// The innermost first; none without debug information.
+    pub fn source(&mut self, place: Place) -> Vec<SourceFrame> {
+        self.locate(place.function);
+        let Some(Located { object, image, index }) = find(&self.by_first_function, place.function) else {
+            return Vec::new();
+        };
+        let address = ObjectAddress(image.functions.range(index).start.0.wrapping_add(place.offset.into()));
+        let lines = self.lines.entry(object.id).or_insert_with(|| Lines::read(object.debug_file()?));
+        lines.as_ref().map_or_else(Vec::new, |lines| lines.frames(address))
+    }
+
+    fn locate(&mut self, id: FunctionId) -> Located<'_> {
+        if find(&self.by_first_function, id).is_none() {
+            self.unloaded.retain(|object| {
+                let Some(image) = object.loaded_image() else { return true };
+                self.by_first_function.insert(image.first_function, Arc::clone(object));
+                false
+            });
         }
-        let address = image.functions.range(index).start;
-        let file_name = object.path.file_name().unwrap_or_default().as_encoded_bytes();
-        let mut sections = image.sections.iter().filter(|section| section.executable);
-        let section = sections.find(|section| section.extent.addresses().contains(&address));
-        Some(Function {
-            name: image.functions.name(index).unwrap_or_else(|| format!("{}+{address}", printable(file_name))),
-            object: printable_path(&object.path),
-            build_id: image.build_id,
+        find(&self.by_first_function, id).expect("objects are announced before their code runs")
+    }
+}
+
+fn find(objects: &BTreeMap<u32, Arc<Object>>, id: FunctionId) -> Option<Located<'_>> {
+    let (first, object) = objects.range(..=id.index()).next_back()?;
+    let (image, index) = (object.loaded_image()?, (id.index() - first) as usize);
+    (index < image.functions.len()).then_some(Located { object, image, index })
+}
+
+impl Object {
+    /// The functions that `pattern` names, each with its bytes' place in the file.
+    pub fn search(&self, pattern: &Pattern) -> Vec<Range<FileOffset>> {
+        let Some(image) = self.image() else { return Vec::new() };
+        let all = (0..image.functions.len()).map(|index| Located { object: self, image, index });
+        all.filter(|located| pattern.matches(&located.describe(Space::User)))
+            .filter_map(|located| located.offsets())
+            .collect()
+    }
+}
+
+impl Located<'_> {
+    fn offsets(&self) -> Option<Range<FileOffset>> {
+        let range = self.image.functions.range(self.index);
+        let start = self.image.offset_of(range.start)?;
+        Some(start..FileOffset(start.0.saturating_add(range.end.0 - range.start.0)))
+    }
+
+    fn describe(&self, space: Space) -> Function {
+        let Located { object, image, index } = *self;
+        let start = image.functions.range(index).start;
+        let owner = image.owners.iter().find(|(extent, _)| extent.addresses().contains(&start));
+        let address = owner
+            .map_or(start, |(extent, owner)| ObjectAddress(owner.address.0.wrapping_add(start.0 - extent.address.0)));
+        let owner = owner.map(|(_, owner)| owner);
+        let object = owner.map_or_else(|| printable_path(&object.path), |owner| printable(owner.object.as_bytes()));
+        let nameless = || format!("{}+{address}", object.rsplit('/').next().unwrap_or_default());
+        Function {
+            name: image.functions.name(index).unwrap_or_else(nameless).into(),
+            symbol: image.functions.raw_name(index),
+            object,
+            build_id: owner.map_or(image.build_id, |owner| owner.build_id),
             address,
-            section: section.map(|section| printable(&section.name)),
-        })
+            section: owner.and_then(|owner| Some(printable(owner.section.as_ref()?.as_bytes()))),
+            space,
+            role: image.functions.role(index),
+            fidelity: image.fidelity(),
+        }
     }
 }

@@ -2,6 +2,7 @@
 //! because their owner could truncate them.
 
 use std::fs::File;
+use std::io::Read;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 
@@ -49,6 +50,7 @@ pub struct Section {
     pub extent: Extent,
     pub executable: bool,
     pub entry_size: u64,
+    is_compressed: bool,
     kind: elf::SectionType,
     link: usize,
 }
@@ -71,6 +73,11 @@ pub struct SymbolTable {
 }
 
 impl SymbolTable {
+    pub fn push(&mut self, symbol: Symbol, name: &[u8]) {
+        self.symbols.push(Symbol { name: self.names.len() as u32, ..symbol });
+        self.names.extend(name.iter().chain(&[0]));
+    }
+
     pub fn name(&self, offset: u32) -> &[u8] {
         Fields(self.names.get(offset as usize..).unwrap_or_default()).text()
     }
@@ -91,10 +98,16 @@ pub struct Headers {
     pub build_id: Option<BuildId>,
     /// The executable segments.
     pub segments: Vec<Extent>,
+    /// Where the first segment of any kind is loaded.
+    pub lowest: ObjectAddress,
     pub sections: Vec<Section>,
+    /// What ptscope has noted in a file that it wrote.
+    pub own_note: Vec<u8>,
 }
 
 impl Headers {
+    pub const OWN_NOTE: &[u8] = b"ptscope";
+
     pub fn read(file: &File) -> Option<Headers> {
         let data = ReadCache::new(Positioned { file, position: 0 });
         match FileKind::parse(&data).ok()? {
@@ -115,8 +128,12 @@ impl Headers {
             size: size.into(),
         };
         let header = Elf::parse(data).ok()?;
-        let (mut build_id, mut segments) = (None, Vec::new());
+        let (mut build_id, mut segments, mut lowest) = (None, Vec::new(), ObjectAddress(u64::MAX));
+        let mut own_note = Vec::new();
         for segment in header.program_headers(LE, data).ok()? {
+            if segment.p_type(LE) == elf::PT_LOAD {
+                lowest = lowest.min(ObjectAddress(segment.p_vaddr(LE).into()));
+            }
             if segment.p_type(LE) == elf::PT_LOAD && segment.p_flags(LE).contains(elf::PF_X) {
                 segments.push(extent(segment.p_offset(LE), segment.p_vaddr(LE), segment.p_filesz(LE)));
             }
@@ -124,6 +141,8 @@ impl Headers {
             while let Ok(Some(note)) = notes.next() {
                 if note.name() == elf::ELF_NOTE_GNU && note.n_type(LE) == elf::NT_GNU_BUILD_ID {
                     build_id = BuildId::new(note.desc());
+                } else if note.name() == Headers::OWN_NOTE {
+                    own_note = note.desc().to_vec();
                 }
             }
         }
@@ -139,14 +158,25 @@ impl Headers {
             extent: extent_of(section),
             executable: section.sh_flags(LE).contains(elf::SHF_EXECINSTR),
             entry_size: section.sh_entsize(LE).into(),
+            is_compressed: section.sh_flags(LE).contains(elf::SHF_COMPRESSED),
             kind: section.sh_type(LE),
             link: section.sh_link(LE) as usize,
         };
-        Some(Headers { mode, build_id, segments, sections: table.iter().map(section).collect() })
+        Some(Headers { mode, build_id, segments, lowest, own_note, sections: table.iter().map(section).collect() })
     }
 
     pub fn section(&self, name: &str) -> Option<&Section> {
         self.sections.iter().find(|section| section.name == name.as_bytes())
+    }
+
+    /// The bytes of the section called `name`, unpacked if need be.
+    pub fn content(&self, file: &File, name: &str) -> Option<Vec<u8>> {
+        let section = self.section(name).filter(|section| section.kind != elf::SHT_NOBITS)?;
+        let bytes = section.extent.read(file)?;
+        if !section.is_compressed {
+            return Some(bytes);
+        }
+        unpack(bytes.get(if self.mode == Mode::Bits64 { 24 } else { 12 }..)?)
     }
 
     /// The full symbol table if `dynamic` is false; empty if the file has none.
@@ -220,6 +250,20 @@ impl Headers {
         }
         ranges
     }
+}
+
+/// Decompresses xz, zstd, gzip or zlib, to no more than any real code or debug information needs.
+pub fn unpack(packed: &[u8]) -> Option<Vec<u8>> {
+    const MAX_RATIO: u64 = 200;
+    const MAX_SIZE: u64 = 2 << 30;
+    let reader: Box<dyn Read + '_> = match packed {
+        [0xfd, b'7', b'z', ..] => Box::new(lzma_rust2::XzReader::new(packed, false)),
+        [0x28, 0xb5, ..] => Box::new(zstd::Decoder::with_buffer(packed).ok()?),
+        [0x1f, 0x8b, ..] => Box::new(flate2::bufread::GzDecoder::new(packed)),
+        _ => Box::new(flate2::bufread::ZlibDecoder::new(packed)),
+    };
+    let (limit, mut bytes) = ((MAX_RATIO * packed.len() as u64).clamp(1 << 20, MAX_SIZE), Vec::new());
+    reader.take(limit).read_to_end(&mut bytes).ok().filter(|&size| (size as u64) < limit).map(|_| bytes)
 }
 
 fn entries<T: Pod>(bytes: &[u8]) -> &[T] {

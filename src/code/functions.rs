@@ -6,8 +6,10 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use super::elf::{Headers, Relocation, Symbol, SymbolTable};
-use crate::stream::printable;
+use super::elf::{Extent, Headers, Relocation, Symbol, SymbolTable, unpack};
+use super::identify::memory_file;
+use super::image::Role;
+use crate::stream::{self, printable};
 use crate::units::ObjectAddress;
 use crate::x86;
 
@@ -35,23 +37,43 @@ pub struct Functions {
 }
 
 impl Functions {
-    /// One nameless function that covers everything.
-    pub fn unknown() -> Functions {
-        let (starts, names) = (vec![ObjectAddress(0)], vec![Name::None]);
-        Functions { starts, names, symbols: None, imports: SymbolTable::default() }
-    }
-
-    pub fn read(file: &File, headers: &Headers) -> Functions {
-        let symbols = Some(headers.symbols(file, false)).filter(|table| !table.symbols.is_empty());
-        let mut functions = Functions { symbols, imports: headers.symbols(file, true), ..Functions::unknown() };
-        let named = best_symbols(functions.table());
-
+    pub fn read(file: &File, headers: &Headers, debug: Option<&File>) -> Functions {
+        let imports = headers.symbols(file, true);
+        let full =
+            |file: &File| Some(Headers::read(file)?.symbols(file, false)).filter(|table| !table.symbols.is_empty());
+        // MiniDebugInfo leaves out what the dynamic symbols have.
+        let mini = || {
+            let mut table = full(&memory_file(&unpack(&headers.content(file, ".gnu_debugdata")?)?)?)?;
+            imports.symbols.iter().for_each(|&symbol| table.push(symbol, imports.name(symbol.name)));
+            Some(table)
+        };
+        let symbols = debug.and_then(full).or_else(|| full(file)).or_else(mini);
         let sections = headers.sections.iter().filter(|section| section.executable).map(|section| section.extent);
         let ranges = sections.chain(headers.segments.iter().copied()).map(|extent| extent.addresses());
-        let ranges = ranges.chain(headers.unwind_ranges(file));
+        let stubs = stubs(file, headers, &imports).collect();
+        Functions::divide(symbols, imports, ranges.chain(headers.unwind_ranges(file)), stubs)
+    }
+
+    pub fn of_memory(parts: &[Extent], symbols: &[stream::Symbol]) -> Functions {
+        let mut table = SymbolTable::default();
+        for stream::Symbol { offset, size, name } in symbols {
+            let symbol = Symbol { name: 0, address: ObjectAddress(offset.0), size: *size, global: true, is_code: true };
+            table.push(symbol, name.as_bytes());
+        }
+        Functions::divide(Some(table), SymbolTable::default(), parts.iter().map(|part| part.addresses()), Vec::new())
+    }
+
+    fn divide(
+        symbols: Option<SymbolTable>,
+        imports: SymbolTable,
+        ranges: impl Iterator<Item = Range<ObjectAddress>>,
+        stubs: Vec<(ObjectAddress, Name)>,
+    ) -> Functions {
+        let mut functions = Functions { starts: Vec::new(), names: Vec::new(), symbols, imports };
+        let named = best_symbols(functions.table());
         let mut bounds: Vec<(ObjectAddress, Name, u64)> = vec![(ObjectAddress(0), Name::None, 0)];
         bounds.extend(ranges.flat_map(|range| [range.start, range.end]).map(|address| (address, Name::None, 0)));
-        bounds.extend(stubs(file, headers, &functions.imports).map(|(address, name)| (address, name, 0)));
+        bounds.extend(stubs.into_iter().map(|(address, name)| (address, name, 0)));
         for symbol in &named {
             bounds.push((symbol.address, Name::Symbol(symbol.name), symbol.size));
             bounds.push((ObjectAddress(symbol.address.0.saturating_add(symbol.size)), Name::None, 0));
@@ -98,6 +120,22 @@ impl Functions {
     /// Whether the compiler split this off another function, which jumps to it without calling it.
     pub fn is_cold_part(&self, index: usize) -> bool {
         self.symbol_name(index).is_some_and(|name| name.split(|&byte| byte == b'.').skip(1).any(|part| part == b"cold"))
+    }
+
+    pub fn role(&self, index: usize) -> Role {
+        let name = self.symbol_name(index).unwrap_or_default();
+        let is_thunk = [&b"__x86_indirect_"[..], b"__llvm_retpoline_"].iter().any(|start| name.starts_with(start))
+            || [&b"_return_thunk"[..], b"_safe_ret"].iter().any(|end| name.ends_with(end));
+        match name {
+            b"__switch_to" => Role::Switch,
+            _ if is_thunk => Role::Thunk,
+            _ => Role::Ordinary,
+        }
+    }
+
+    /// As the symbol table has it.
+    pub fn raw_name(&self, index: usize) -> Option<String> {
+        self.symbol_name(index).map(printable)
     }
 
     /// Demangled and safe to print.
@@ -155,9 +193,10 @@ fn stubs(file: &File, headers: &Headers, imports: &SymbolTable) -> impl Iterator
     found.into_iter().map(move |(address, slot)| (address, slot.map_or(Name::None, |slot| slots[&slot])))
 }
 
-fn demangle(symbol: &[u8]) -> String {
+pub(super) fn demangle(symbol: &[u8]) -> String {
     // A full symbol table may append the version: `memcpy@@GLIBC_2.14`.
-    let symbol = symbol.split(|&byte| byte == b'@').next().filter(|name| !name.is_empty()).unwrap_or(symbol);
+    let is_plain = |name: &&[u8]| !name.is_empty() && !name.contains(&b' ');
+    let symbol = symbol.split(|&byte| byte == b'@').next().filter(is_plain).unwrap_or(symbol);
     let demangled = str::from_utf8(symbol).ok().and_then(|text| match rustc_demangle::try_demangle(text) {
         // A C++ name in a namespace looks like a Rust one until its parameters follow.
         Ok(rust) => Some(format!("{rust:#}")),

@@ -4,16 +4,17 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::image::{Library, Object, ObjectId};
+use super::patches::Patches;
 use crate::stream::{Identity, Map};
-use crate::units::{Address, FileOffset};
+use crate::units::{Address, FileOffset, Tsc};
 
 /// Stays the same for as long as every address that had a meaning keeps it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct SpaceId(pub u32);
 
 impl SpaceId {
-    /// Leaves two bits for the users of ids.
-    pub const MAX: u32 = (1 << 30) - 1;
+    /// Leaves three bits for the users of ids.
+    pub const MAX: u32 = (1 << 29) - 1;
 }
 
 /// An object as one process has loaded it. Processes that load it once share the placement,
@@ -32,11 +33,16 @@ pub struct Mapping {
     /// Where the file's first byte would be.
     base: Address,
     pub path: Arc<Path>,
+    is_file: bool,
     /// `None` where the bytes are not to be had.
     pub code: Option<(Arc<Object>, Placement)>,
 }
 
 impl Mapping {
+    pub fn base(&self) -> Address {
+        self.base
+    }
+
     pub fn offset_of(&self, address: Address) -> FileOffset {
         FileOffset(address.0.wrapping_sub(self.base.0))
     }
@@ -53,7 +59,46 @@ pub struct AddressSpace {
     mappings: Vec<Mapping>,
 }
 
+/// The two halves of what a thread, or the guest that it runs, can address.
+#[derive(Clone, Copy, Debug)]
+pub struct View<'a> {
+    pub user: &'a AddressSpace,
+    pub kernel: &'a AddressSpace,
+}
+
+impl<'a> View<'a> {
+    #[inline]
+    pub fn half(self, is_kernel: bool) -> &'a AddressSpace {
+        if is_kernel { self.kernel } else { self.user }
+    }
+}
+
 impl AddressSpace {
+    pub const EMPTY: &AddressSpace = &AddressSpace { id: SpaceId(0), mappings: Vec::new() };
+
+    pub fn is_empty(&self) -> bool {
+        self.mappings.is_empty()
+    }
+
+    /// Notes that the bytes at `address` changed, and returns where they are.
+    pub fn poke(
+        &self,
+        patches: &mut Patches,
+        address: Address,
+        time: Tsc,
+        old: &[u8],
+        new: &[u8],
+    ) -> Option<(ObjectId, FileOffset)> {
+        let mapping = self.mapping(address)?;
+        let (object, offset) = (mapping.code.as_ref()?.0.id, mapping.offset_of(address));
+        patches.add(object, offset, time, old, new);
+        Some((object, offset))
+    }
+
+    pub fn remove_anonymous(&mut self) {
+        self.mappings.retain(|mapping| mapping.path.as_os_str() != Map::ANONYMOUS);
+    }
+
     pub fn mapping(&self, address: Address) -> Option<&Mapping> {
         let index = self.mappings.partition_point(|mapping| mapping.end <= address);
         self.mappings.get(index).filter(|mapping| mapping.start <= address)
@@ -77,7 +122,7 @@ impl AddressSpace {
             (object, free.expect("there are fewer mappings than instances"))
         });
         let end = Address(map.start.0.saturating_add(map.length));
-        Mapping { start: map.start, end, base, path: map.path.as_path().into(), code }
+        Mapping { start: map.start, end, base, path: map.path.as_path().into(), is_file: map.is_file(), code }
     }
 
     fn overlapped(&self, new: &Mapping) -> std::ops::Range<usize> {
@@ -87,8 +132,11 @@ impl AddressSpace {
 
     /// Whether `new` puts something else where code could have run.
     pub fn is_changed_by(&self, new: &Mapping) -> bool {
-        let differs =
-            |old: &Mapping| old.placement() != new.placement() || (old.code.is_some() && old.base != new.base);
+        // Bytes for anonymous memory only tell more of the same thing.
+        let is_filled_in = |old: &Mapping| old.code.is_none() && old.path.as_os_str() == Map::ANONYMOUS && !new.is_file;
+        let differs = |old: &Mapping| {
+            !is_filled_in(old) && (old.placement() != new.placement() || (old.code.is_some() && old.base != new.base))
+        };
         self.mappings[self.overlapped(new)].iter().any(differs)
     }
 

@@ -9,17 +9,19 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::sink::Loss;
-use crate::code::{AddressSpace, Image, Object, Place, Placement, SpaceId};
+use crate::code::{Image, Object, Patches, Place, Placement, Role, Space, SpaceId, View};
+
 use crate::pt::scan::Position;
-use crate::units::{Address, FileOffset};
-use crate::x86::{Class, Mode, Reader, Undecodable};
+use crate::units::{Address, FileOffset, Tsc};
+use crate::x86::{Class, Insn, Mode, Reader, Undecodable};
 
 const MAX_INSTRUCTIONS: u8 = 100;
+const MAX_INSTRUCTION_LENGTH: usize = 15;
 /// Past this many blocks, a decoder starts afresh.
 const MAX_BLOCKS: usize = 1 << 20;
 const TARGET_CACHE_BITS: u32 = 14;
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct BlockId(pub u32);
 
 impl BlockId {
@@ -35,6 +37,8 @@ pub enum Exit {
     Undecodable(Undecodable),
     /// The block is empty, and stands for a target outside its object, which only an address space can resolve.
     Outside,
+    /// The block is empty, and stands for an instruction that is not the same at all times.
+    Patched,
 }
 
 /// Instructions of one function, of which only the last can branch.
@@ -54,16 +58,26 @@ pub struct Block {
     pub is_entry: bool,
     /// Whether the flow from here loops without ever needing a packet.
     pub is_endless: bool,
+    /// Only the first block of a function switches.
+    pub role: Role,
 }
 
 impl Block {
     /// Whether the flow must take the branch or must fall through; `None` if the trace decides.
     pub fn fixed_way(&self) -> Option<bool> {
         match self.exit {
-            Exit::By(Class::Plain | Class::CallNext) => Some(false),
-            Exit::By(Class::Jump | Class::Call) => Some(true),
+            Exit::By(Class::Plain | Class::CallNext | Class::PageSwitch) => Some(false),
+            Exit::By(Class::Jump | Class::Call | Class::CallOver) => Some(true),
             _ => None,
         }
+    }
+
+    fn extend(&mut self, insn: Insn) {
+        self.length += u16::from(insn.length);
+        self.instructions += 1;
+        (self.last_length, self.displacement) = (insn.length, insn.displacement);
+        self.exit =
+            Exit::By(if (self.role, insn.class) == (Role::Thunk, Class::Call) { Class::CallOver } else { insn.class });
     }
 
     pub fn in_same_object(&self, other: &Block) -> bool {
@@ -77,6 +91,7 @@ struct Region {
     object: Arc<Object>,
     placement: Placement,
     mode: Mode,
+    space: Space,
     /// Where it lies in the address space that asked last.
     base: Option<(SpaceId, Address)>,
 }
@@ -94,12 +109,18 @@ struct CachedTarget {
     block: BlockId,
 }
 
+type InstructionBytes = [u8; MAX_INSTRUCTION_LENGTH];
+
 #[derive(Debug)]
 pub struct Blocks {
     blocks: Vec<Block>,
     by_offset: FxHashMap<(u32, u32), BlockId>,
     regions: Vec<Region>,
-    by_placement: FxHashMap<(Placement, Mode), u32>,
+    by_placement: FxHashMap<(Placement, Mode, Space), u32>,
+    patches: Arc<Patches>,
+    /// Each form that a patched instruction has taken, by the block that stands for it, and the other way round.
+    variants: FxHashMap<(BlockId, InstructionBytes), BlockId>,
+    variant_bytes: FxHashMap<BlockId, InstructionBytes>,
     targets: Box<[CachedTarget; 1 << TARGET_CACHE_BITS]>,
 }
 
@@ -111,6 +132,9 @@ impl Default for Blocks {
             by_offset: FxHashMap::default(),
             regions: Vec::new(),
             by_placement: FxHashMap::default(),
+            patches: Arc::default(),
+            variants: FxHashMap::default(),
+            variant_bytes: FxHashMap::default(),
             targets: vec![empty; 1 << TARGET_CACHE_BITS].try_into().expect("the lengths agree"),
         }
     }
@@ -126,34 +150,47 @@ impl Index<BlockId> for Blocks {
 }
 
 impl Blocks {
-    pub fn is_full(&self) -> bool {
-        self.blocks.len() > MAX_BLOCKS
+    /// Takes in newer patches. False if it had to start afresh, for that or for being full.
+    pub fn prepare(&mut self, patches: &Arc<Patches>) -> bool {
+        let is_kept = self.blocks.len() <= MAX_BLOCKS && patches.extent <= self.patches.extent;
+        if !is_kept {
+            *self = Blocks::default();
+        }
+        if patches.version > self.patches.version {
+            self.patches = Arc::clone(patches);
+        }
+        is_kept
     }
 
     /// The block that starts at `position`.
-    pub fn locate(&mut self, position: Position, space: &AddressSpace) -> Result<BlockId, Loss> {
-        self.find(position, space).map_or_else(|| self.locate_uncached(position, space), Ok)
+    pub fn locate(&mut self, position: Position, view: View<'_>) -> Result<BlockId, Loss> {
+        self.find(position, view).map_or_else(|| self.locate_uncached(position, view), Ok)
     }
 
     /// As [`Blocks::locate`], without the reason for a failure.
     #[inline(always)]
-    pub fn find(&mut self, position: Position, space: &AddressSpace) -> Option<BlockId> {
+    pub fn find(&mut self, position: Position, view: View<'_>) -> Option<BlockId> {
         let slot = (position.address.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - TARGET_CACHE_BITS)) as usize;
-        let space_and_mode = space.id.0 << 2 | position.mode as u32;
+        let space = view.half(position.address.is_kernel()).id.0;
+        let space_and_mode = space << 3 | u32::from(position.guest.is_some()) << 2 | position.mode as u32;
         let cached = self.targets[slot];
         if cached.address == position.address && cached.space_and_mode == space_and_mode {
             return Some(cached.block);
         }
-        let block = self.locate_uncached(position, space).ok()?;
+        let block = self.locate_uncached(position, view).ok()?;
         self.targets[slot] = CachedTarget { address: position.address, space_and_mode, block };
         Some(block)
     }
 
     #[cold]
-    fn locate_uncached(&mut self, position: Position, space: &AddressSpace) -> Result<BlockId, Loss> {
-        let page = Address(position.address.0 & !0xfff);
-        let mapping = space.mapping(position.address).ok_or(Loss::Unmapped(page))?;
-        let (no_bytes, offset) = (|| Loss::NoBytes(mapping.path.clone()), mapping.offset_of(position.address));
+    fn locate_uncached(&mut self, position: Position, view: View<'_>) -> Result<BlockId, Loss> {
+        let Position { address, mode, guest } = position;
+        let (half, space) = (view.half(address.is_kernel()), Space::of(address.is_kernel(), guest.is_some()));
+        let mapping = half.mapping(address).ok_or_else(|| match space {
+            Space::Kernel | Space::GuestUser | Space::GuestKernel if half.is_empty() => Loss::NoImage(space),
+            _ => Loss::Unmapped(Address(address.0 & !0xfff), space),
+        })?;
+        let (no_bytes, offset) = (|| Loss::NoBytes(mapping.path.clone()), mapping.offset_of(address));
         let (object, placement) = mapping.code.as_ref().ok_or_else(no_bytes)?;
         if object.is_wrong_build() {
             return Err(Loss::WrongBuild(mapping.path.clone()));
@@ -161,15 +198,40 @@ impl Blocks {
         if !object.image().is_some_and(|image| image.holds_together(offset, offset)) || offset.0 > u32::MAX.into() {
             return Err(no_bytes());
         }
-        let region = *self.by_placement.entry((*placement, position.mode)).or_insert_with(|| {
-            let object = Arc::clone(object);
-            self.regions.push(Region { object, placement: *placement, mode: position.mode, base: None });
+        let region = *self.by_placement.entry((*placement, mode, space)).or_insert_with(|| {
+            self.regions.push(Region { object: Arc::clone(object), placement: *placement, mode, space, base: None });
             self.regions.len() as u32 - 1
         });
+        self.regions[region as usize].base = Some((half.id, mapping.base()));
         let known = self.blocks.len();
         let id = self.block_at(region, offset);
         self.mark_endless(known);
         Ok(id)
+    }
+
+    /// The block of the one instruction that the patched block `id` stood for at `time`.
+    pub fn variant(&mut self, id: BlockId, time: Tsc) -> BlockId {
+        let (patched, mut bytes) = (self[id], [0; MAX_INSTRUCTION_LENGTH]);
+        let region = &self.regions[patched.region as usize];
+        let copied = region.image().text(patched.offset).map_or(&[][..], |text| text.bytes);
+        bytes.iter_mut().zip(copied).for_each(|(byte, &copied)| *byte = copied);
+        self.patches.apply(region.object.id, patched.offset, &mut bytes, time);
+        if let Some(&variant) = self.variants.get(&(id, bytes)) {
+            return variant;
+        }
+        let mut block = patched;
+        match Reader::new(&bytes, region.mode).read() {
+            Ok(insn) => block.extend(insn),
+            Err(why) => block.exit = Exit::Undecodable(why),
+        }
+        let variant = self.push(block);
+        self.variants.insert((id, bytes), variant);
+        self.variant_bytes.insert(variant, bytes);
+        variant
+    }
+
+    pub fn is_variant(&self, id: BlockId) -> bool {
+        !self.variant_bytes.is_empty() && self.variant_bytes.contains_key(&id)
     }
 
     /// The block reached by taking the direct branch that ends `id`, or else by falling through.
@@ -191,7 +253,10 @@ impl Blocks {
         let distance = i64::from(from.length) + if taken { from.displacement.into() } else { 0 };
         let offset = FileOffset(from.offset.0.wrapping_add_signed(distance));
         let image = self.regions[from.region as usize].image();
-        let next = if image.holds_together(from.offset, offset) && offset.0 <= u32::MAX.into() {
+        // The rest of an instruction at the end of a snapshot is in the next.
+        let is_at_edge =
+            image.has_holes() && image.text(offset).is_none_or(|text| text.bytes.len() <= MAX_INSTRUCTION_LENGTH);
+        let next = if !is_at_edge && image.holds_together(from.offset, offset) && offset.0 <= u32::MAX.into() {
             self.block_at(from.region, offset)
         } else {
             let place = Place { offset: u32::MAX, ..from.place };
@@ -229,24 +294,30 @@ impl Blocks {
         BlockId(self.blocks.len() as u32 - 1)
     }
 
-    fn disassemble(&self, region: u32, offset: FileOffset) -> Block {
-        let (image, mode) = (self.regions[region as usize].image(), self.regions[region as usize].mode);
-        let Some(text) = image.text(offset) else {
-            return empty_block(region, offset, Place::default(), Exit::Undecodable(Undecodable::OutOfBytes));
+    fn disassemble(&self, index: u32, offset: FileOffset) -> Block {
+        let region = &self.regions[index as usize];
+        let Some(text) = region.image().text(offset) else {
+            return empty_block(index, offset, Place::default(), Exit::Undecodable(Undecodable::OutOfBytes));
         };
-        let mut block = empty_block(region, offset, text.place, Exit::By(Class::Plain));
+        let place = Place { function: text.place.function.in_space(region.space), ..text.place };
+        let mut block = empty_block(index, offset, place, Exit::By(Class::Plain));
         block.is_entry = text.is_entry;
-        let mut reader = Reader::new(text.bytes, mode);
+        if text.role != Role::Switch || (text.is_entry && region.space == Space::Kernel) {
+            block.role = text.role;
+        }
+        let (untouched, has_holes) = (self.patches.untouched(region.object.id, offset), region.image().has_holes());
+        let mut reader = Reader::new(text.bytes, region.mode);
         loop {
-            match reader.read() {
-                Ok(insn) => {
-                    block.length += u16::from(insn.length);
-                    block.instructions += 1;
-                    (block.last_length, block.displacement) = (insn.length, insn.displacement);
-                    block.exit = Exit::By(insn.class);
-                }
-                Err(why) if block.instructions == 0 => return Block { exit: Exit::Undecodable(why), ..block },
-                Err(_) => return block,
+            let is_hole = has_holes && text.bytes[block.length.into()..].starts_with(&[0, 0]);
+            let insn = if is_hole { Err(Undecodable::OutOfBytes) } else { reader.read() };
+            let end = u64::from(block.length) + insn.map_or(MAX_INSTRUCTION_LENGTH as u64, |insn| insn.length.into());
+            match insn
+                .map_err(Exit::Undecodable)
+                .and_then(|insn| if end > untouched { Err(Exit::Patched) } else { Ok(insn) })
+            {
+                Ok(insn) => block.extend(insn),
+                Err(_) if block.instructions != 0 => return block,
+                Err(exit) => return Block { exit: if end > untouched { Exit::Patched } else { exit }, ..block },
             }
             let leaves_function = usize::from(block.length) >= text.function_bytes;
             if block.exit != Exit::By(Class::Plain) || leaves_function || block.instructions == MAX_INSTRUCTIONS {
@@ -255,23 +326,26 @@ impl Blocks {
         }
     }
 
-    /// Where `id` lies in `space`, from which it must have been reached.
-    pub fn position(&mut self, id: BlockId, space: &AddressSpace) -> Position {
+    /// Where `id` lies in `view`, from which it must have been reached.
+    pub fn address(&mut self, id: BlockId, view: View<'_>) -> Address {
         let Block { region, offset, .. } = self[id];
         let region = &mut self.regions[region as usize];
+        let space = view.half(region.space.is_kernel());
         let base = match region.base {
             Some((asked, base)) if asked == space.id => base,
             _ => region.base.insert((space.id, space.base(region.placement).unwrap_or_default())).1,
         };
-        let address = match region.mode {
+        match region.mode {
             Mode::Bits64 => base.plus(offset.0),
             Mode::Bits32 | Mode::Bits16 => Address(base.plus(offset.0).0 & u64::from(u32::MAX)),
-        };
-        Position { address, mode: region.mode }
+        }
     }
 
     pub fn bytes(&self, id: BlockId) -> &[u8] {
         let block = &self[id];
+        if self.is_variant(id) {
+            return &self.variant_bytes[&id][..block.length.into()];
+        }
         let text = self.regions[block.region as usize].image().text(block.offset);
         text.map_or(&[], |text| &text.bytes[..block.length.into()])
     }
@@ -308,5 +382,6 @@ fn empty_block(region: u32, offset: FileOffset, place: Place, exit: Exit) -> Blo
         exit,
         is_entry: false,
         is_endless: false,
+        role: Role::Ordinary,
     }
 }

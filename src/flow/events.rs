@@ -1,7 +1,7 @@
 //! The walker's rules for when tracing starts, stops, changes thread or breaks off.
 
 use super::blocks::{BlockId, Blocks};
-use super::sink::{Arrival, BranchKind, Loss, Opening, Outage, Sink, Site};
+use super::sink::{Arrival, BranchKind, Loss, OpenCall, Opening, Outage, Pause, Sink, Site};
 use super::walk::{State, Walk};
 use crate::pt::clock::Stamp;
 use crate::pt::encode::RETURN_STACK_DEPTH;
@@ -16,7 +16,9 @@ impl Walk {
             self.lose(Loss::Corrupt, blocks, sink);
         }
         if matches!(self.state, State::Lost(Outage { loss: Loss::Ours, .. })) {
-            while self.entry().target().is_some() {
+            let until = self.piece.timeline.get(self.slice + 1).map_or(Tsc::NEVER, |next| next.start);
+            while self.entry().target().is_some() && self.now() < until {
+                self.cursor.bit = self.entry().bit;
                 self.take_entry();
             }
         }
@@ -25,14 +27,14 @@ impl Walk {
         match entry.target() {
             Some(address) => {
                 self.take_entry();
-                self.start(Position { address, mode: self.mode }, blocks, sink);
+                self.start(self.here.moved_to(address), blocks, sink);
             }
             None => self.handle_event(None, blocks, sink),
         }
     }
 
     /// Handles the event that is due. `standing` is where the flow had got to, if tracing was on.
-    pub(super) fn handle_event(&mut self, standing: Option<Position>, blocks: &mut Blocks, sink: &mut impl Sink) {
+    pub(super) fn handle_event<S: Sink>(&mut self, standing: Option<Position>, blocks: &mut Blocks, sink: &mut S) {
         let Some((event, Stamp { time, .. })) = self.due_event() else { return };
         let may_have_missed = self.piece.breaks.within && !self.is_replaying;
         match event {
@@ -52,7 +54,8 @@ impl Walk {
                 // The kernel notices a loss late, so the trace's own last time is where it starts.
                 if let Some((loss, end)) = self.piece.breaks.after.take() {
                     let start = if time == Tsc(0) { end } else { time.min(end) };
-                    self.state = State::Lost(Outage { loss, cpu: self.piece.cpu, start, end, is_new: true });
+                    self.state =
+                        State::Lost(Outage { loss, cpu: self.piece.cpu, guest: None, start, end, is_new: true });
                     self.recover(end, sink);
                 }
                 return self.state = State::Done;
@@ -63,25 +66,50 @@ impl Walk {
         match event {
             Event::Start(position) => {
                 self.start(position, blocks, sink);
-                self.list_event(BranchKind::Begin, None, Some(position), blocks, sink);
+                self.list_arrival(BranchKind::Begin, None, Some(position), blocks, sink);
             }
             Event::Far(position) => self.start(position, blocks, sink),
-            Event::Async { from, to } => {
-                let from = Position { address: from, mode: self.mode };
-                self.list_event(BranchKind::Interrupt, Some(from), to, blocks, sink);
-                match to {
-                    Some(position) => self.start(position, blocks, sink),
-                    None => self.recover(time, sink),
+            Event::Note(note) => self.pass_note(note, time, blocks, sink),
+            Event::Async { from, to, is_abort } => {
+                let from = S::LISTS.then(|| self.site(self.here.moved_to(from), blocks));
+                let is_exit = self.here.guest.is_some() && to.is_some_and(|to| to.guest.is_none());
+                match (to, &self.state) {
+                    (Some(position), _) if is_abort => {
+                        self.take_up(position, self.slice, Arrival::Resume, blocks, sink)
+                    }
+                    (Some(position), &State::Off(Some(paused))) if standing.is_some() => {
+                        self.divert(paused, position, blocks, sink)
+                    }
+                    (Some(position), _) => self.start(position, blocks, sink),
+                    (None, State::Off(Some(_))) => sink.pause(Pause::Interrupt),
+                    (None, _) => self.recover(time, sink),
                 }
+                let kind = if is_exit {
+                    BranchKind::VmExit
+                } else if is_abort {
+                    BranchKind::Abort
+                } else {
+                    BranchKind::Interrupt
+                };
+                self.list_arrival(kind, from, to, blocks, sink);
             }
             Event::Stop { .. } => self.recover(time, sink),
             Event::Sync(position) => {
                 self.older_returns.clear();
                 self.last_loss = None;
+                let by_time = self.piece.slice_at(time);
+                // Between the records of a switch, only the flow knows which thread runs.
+                let is_switching = self.piece.rules.traces_kernel && self.piece.timeline[by_time].start > time;
                 match position {
                     // The next piece starts at this PSB+.
                     _ if matches!(self.due_event(), Some((Event::End, _))) => {}
-                    Some(position) => self.take_up(position, self.piece.slice_at(time), blocks, sink),
+                    Some(position) if standing.is_some() && (is_switching || position.guest.is_some()) => {
+                        self.take_up(position, self.slice, Arrival::Resume, blocks, sink);
+                    }
+                    Some(position) => {
+                        self.is_slice_early = is_switching;
+                        self.take_up(position, by_time, Arrival::Resume, blocks, sink);
+                    }
                     None => self.recover(time, sink),
                 }
             }
@@ -103,10 +131,23 @@ impl Walk {
     }
 
     /// Tracing is on at `position`, perhaps in another thread.
-    fn start(&mut self, position: Position, blocks: &mut Blocks, sink: &mut impl Sink) {
-        let by_time = self.piece.slice_at(self.now()).max(self.slice);
-        let slice = if self.piece.coarse_time { self.guess_slice(by_time, position, blocks) } else { by_time };
-        self.take_up(position, slice, blocks, sink);
+    pub(super) fn start(&mut self, position: Position, blocks: &mut Blocks, sink: &mut impl Sink) {
+        let (rules, by_time) = (&self.piece.rules, self.piece.slice_at(self.now()).max(self.slice));
+        let how = match (self.here.guest, position.guest) {
+            (Some(_), None) => Arrival::VmExit,
+            _ if !rules.filters.is_empty() => Arrival::Unfiltered,
+            _ => Arrival::Resume,
+        };
+        let slice = match how {
+            // The thread that entered a guest is the one that comes out of it.
+            _ if matches!(self.state, State::Lost(Outage { guest: Some(_), ref loss, .. }) if !loss.spans_threads()) => {
+                self.slice
+            }
+            _ if rules.coarse_time && !position.address.is_kernel() => self.guess_slice(by_time, position, blocks),
+            _ => by_time,
+        };
+        self.is_slice_early = self.piece.timeline[slice].start > self.now();
+        self.take_up(position, slice, how, blocks, sink);
     }
 
     /// With few timestamps, a switch that is due before the next of them shows only in where the flow resumes.
@@ -114,7 +155,11 @@ impl Walk {
         const MAX_CANDIDATES: usize = 256;
         let deadline = self.evidence.next_time(self.cursor).unwrap_or(Tsc::NEVER);
         let first = match self.state {
-            State::Off(Some(paused)) if by_time == self.slice && self.position(paused, blocks) != position => {
+            State::Off(Some(paused))
+                if by_time == self.slice
+                    && self.piece.rules.filters.is_empty()
+                    && self.address(paused, blocks) != position.address =>
+            {
                 by_time + 1
             }
             _ => by_time,
@@ -123,18 +168,29 @@ impl Walk {
         let mut candidates = (first..timeline.len())
             .take(MAX_CANDIDATES)
             .take_while(|&index| index == by_time || timeline[index].start <= deadline);
-        candidates.find(|&index| timeline[index].space.mapping(position.address).is_some()).unwrap_or(by_time)
+        let has_code = |&index: &usize| timeline[index].space.mapping(position.address).is_some();
+        // Without any clock, an earlier guess may have gone too far.
+        let mut passed = (0..by_time).rev().take(MAX_CANDIDATES).filter(|&index| timeline[index].end == Tsc::NEVER);
+        candidates.find(has_code).or_else(|| passed.find(has_code)).unwrap_or(by_time)
     }
 
     /// Follows the flow from `position` in the thread of `slice`.
-    pub(super) fn take_up(&mut self, position: Position, slice: usize, blocks: &mut Blocks, sink: &mut impl Sink) {
-        if slice != self.slice {
+    pub(super) fn take_up(
+        &mut self,
+        position: Position,
+        slice: usize,
+        how: Arrival,
+        blocks: &mut Blocks,
+        sink: &mut impl Sink,
+    ) {
+        let leaves_guest = position.guest != self.here.guest;
+        if slice != self.slice || leaves_guest {
             self.close_paused_run(blocks, sink);
             self.recover(self.now(), sink);
-            self.resolved = 0;
+            (self.slice, self.resolved) = (slice, 0);
         }
-        (self.slice, self.mode) = (slice, position.mode);
-        let located = if self.slice().is_ours { Err(Loss::Ours) } else { self.locate(position, blocks) };
+        self.move_to(position);
+        let located = if self.slice().is_ours { Err(Loss::Ours) } else { self.locate(position.address, blocks) };
         match (located, &self.state) {
             (Err(loss), _) => self.lose(loss, blocks, sink),
             // A system call can end a function, and the one that follows has yet to be entered.
@@ -145,7 +201,7 @@ impl Walk {
             (Ok(id), _) => {
                 self.close_paused_run(blocks, sink);
                 self.recover(self.now(), sink);
-                self.open_run(Arrival::Resume, id, blocks, sink);
+                self.open_run(how, id, blocks, sink);
             }
         }
     }
@@ -153,18 +209,28 @@ impl Walk {
     pub(super) fn open_run(&mut self, how: Arrival, id: BlockId, blocks: &Blocks, sink: &mut impl Sink) {
         let (slice, stamp) = (self.slice(), self.stamp());
         let order = stamp.time.max(slice.start);
-        sink.open(Opening { thread: slice.thread, stamp, order, how, at: blocks[id].place });
+        sink.open(Opening {
+            thread: slice.thread,
+            cpu: self.piece.cpu,
+            guest: self.here.guest,
+            stamp,
+            order,
+            how,
+            at: blocks[id].place,
+        });
         self.state = State::At(id);
     }
 
     pub(super) fn close_run(&mut self, at: Option<BlockId>, blocks: &mut Blocks, sink: &mut impl Sink) {
         let open = self.returns.open();
-        sink.close(at.map(|id| blocks[id].place), open.iter().map(|call| blocks[call.block].place));
-        for call in &open[open.len().saturating_sub(RETURN_STACK_DEPTH)..] {
+        let calls =
+            open.iter().map(|call| OpenCall { returns_to: blocks[call.block].place, is_system: call.is_system() });
+        sink.close(at.map(|id| blocks[id].place), calls);
+        for call in open[open.len().saturating_sub(2 * RETURN_STACK_DEPTH)..].iter().filter(|call| !call.is_system()) {
             if self.older_returns.len() == RETURN_STACK_DEPTH {
                 self.older_returns.pop_front();
             }
-            self.older_returns.push_back(self.position(call.block, blocks).address);
+            self.older_returns.push_back(self.address(call.block, blocks));
         }
         self.returns.depth = 0;
         self.state = State::Off(None);
@@ -185,13 +251,19 @@ impl Walk {
             State::Off(Some(_)) => self.close_paused_run(blocks, sink),
             State::Off(None) | State::Replayed(_) | State::Done => {}
         }
-        // Trace that may be missing must not cost the calls that were seen.
-        if loss != Loss::Announced {
+        // Trace that may be missing must not cost the calls that were seen, nor must code of another privilege.
+        if !matches!(loss, Loss::Announced | Loss::NoImage(_)) {
             self.older_returns.clear();
         }
         self.last_loss = Some(loss.clone());
-        self.state =
-            State::Lost(Outage { loss, cpu: self.piece.cpu, start: self.now(), end: self.now(), is_new: true });
+        self.state = State::Lost(Outage {
+            loss,
+            cpu: self.piece.cpu,
+            guest: self.here.guest,
+            start: self.now(),
+            end: self.now(),
+            is_new: true,
+        });
     }
 
     /// The return at the end of `id` is compressed, but its call is not on the stack.
@@ -217,20 +289,21 @@ impl Walk {
         }
     }
 
-    fn list_event<S: Sink>(
+    fn site(&self, position: Position, blocks: &mut Blocks) -> Site {
+        Site { address: position.address, place: blocks.find(position, self.view()).map(|id| blocks[id].place) }
+    }
+
+    /// Lists a transfer that has been followed to `to`.
+    pub(super) fn list_arrival<S: Sink>(
         &self,
         kind: BranchKind,
-        from: Option<Position>,
+        from: Option<Site>,
         to: Option<Position>,
         blocks: &mut Blocks,
         sink: &mut S,
     ) {
         if S::LISTS {
-            let mut site = |position: Position| {
-                let place = self.locate(position, blocks).ok().map(|id| blocks[id].place);
-                Site { address: position.address, place }
-            };
-            self.list(kind, from.map(&mut site), to.map(&mut site), sink);
+            self.list(kind, from, to.map(|to| self.site(to, blocks)), sink);
         }
     }
 }

@@ -4,7 +4,9 @@
 //! hands anything else back to it. Both tell a [`Sink`] the same things.
 
 mod blocks;
+mod crossing;
 mod events;
+mod notes;
 mod piece;
 mod returns;
 mod sink;
@@ -15,8 +17,10 @@ mod tests;
 mod walk;
 
 pub use blocks::Blocks;
-pub use piece::{Breaks, Piece, Slice};
-pub use sink::{Arrival, Branch, BranchKind, Loss, Opening, Outage, Sink, Site, Turn};
+pub use piece::{Breaks, Piece, Rules, Slice};
+pub use sink::{
+    Arrival, Branch, BranchKind, Executed, Loss, Occasion, OpenCall, Opening, Outage, Pause, Sink, Site, Turn,
+};
 pub use walk::Walk;
 
 use crate::pt::scan::Engine;
@@ -36,8 +40,11 @@ impl Decoder {
     }
 
     pub fn decode(&mut self, piece: Piece, sink: &mut impl Sink) {
-        if self.blocks.is_full() || self.sprinter.steps.is_full() {
+        if self.sprinter.steps.is_full() {
             *self = Decoder::new(self.engine);
+        }
+        if !self.blocks.prepare(&piece.patches) {
+            self.sprinter = Sprinter::default();
         }
         let mut walk = Walk::new(piece, self.engine);
         while walk.is_replaying() && self.advance(&mut walk, &mut sink::Discard) {}

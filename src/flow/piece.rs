@@ -1,17 +1,53 @@
 //! A stretch of one ring's trace, with all that is needed to decode it on its own.
 
+use std::ops::Range;
 use std::sync::Arc;
 
 use super::sink::Loss;
-use crate::code::AddressSpace;
+use crate::code::{AddressSpace, Patches};
 use crate::pt::clock::{Clock, Rates};
-use crate::units::{Cpu, Thread, Tsc};
+use crate::pt::config::Filter;
+use crate::pt::scan::Dialect;
+use crate::units::{Cpu, Thread, Tid, Tsc};
+
+/// What holds for every piece of a stream.
+#[derive(Clone, Debug)]
+pub struct Rules {
+    pub dialect: Dialect,
+    pub filters: Vec<Filter>,
+    /// Whether timestamps are too far apart to tell by them alone which thread runs.
+    pub coarse_time: bool,
+    pub traces_kernel: bool,
+    /// Whether guests run their hypervisor's own code.
+    pub guest_code: bool,
+    /// Only what happens in this time is to be reported.
+    pub window: Range<Tsc>,
+    /// Only these threads are to be listed, if there are any.
+    pub tids: Vec<Tid>,
+}
+
+impl Default for Rules {
+    fn default() -> Rules {
+        let (dialect, window) = (Dialect::default(), Tsc(0)..Tsc::NEVER);
+        Rules {
+            dialect,
+            filters: Vec::new(),
+            coarse_time: false,
+            traces_kernel: false,
+            guest_code: false,
+            window,
+            tids: Vec::new(),
+        }
+    }
+}
 
 /// A span of time in which one thread had the ring to itself and its code stood still.
 #[derive(Clone, Debug)]
 pub struct Slice {
     pub thread: Thread,
     pub space: Arc<AddressSpace>,
+    pub kernel: Arc<AddressSpace>,
+    pub guest_kernel: Option<Arc<AddressSpace>>,
     pub start: Tsc,
     pub end: Tsc,
     /// Whether the thread is one of those that decode, which must not chase their own trace.
@@ -28,8 +64,8 @@ pub struct Piece {
     /// decoder's state, so that no piece has to wait for another.
     pub replay: usize,
     pub clock: Clock,
-    /// Whether timestamps are too far apart to tell by them alone which thread runs.
-    pub coarse_time: bool,
+    pub rules: Arc<Rules>,
+    pub patches: Arc<Patches>,
     /// In order of time, and never empty. The last slice has no end.
     pub timeline: Arc<[Slice]>,
     pub breaks: Breaks,
@@ -49,14 +85,23 @@ pub struct Breaks {
 impl Piece {
     /// A trace in which one unknown thread runs in `space`.
     pub fn whole(bytes: Vec<u8>, space: Arc<AddressSpace>) -> Piece {
-        let slice = Slice { thread: Thread::UNKNOWN, space, start: Tsc(0), end: Tsc::NEVER, is_ours: false };
+        let slice = Slice {
+            thread: Thread::UNKNOWN,
+            space,
+            kernel: Arc::default(),
+            guest_kernel: None,
+            start: Tsc(0),
+            end: Tsc::NEVER,
+            is_ours: false,
+        };
         let clock = Clock::new(Rates::default(), 0, Tsc(1));
         Piece {
             cpu: None,
             bytes,
             replay: 0,
             clock,
-            coarse_time: false,
+            rules: Arc::default(),
+            patches: Arc::default(),
             timeline: [slice].into(),
             breaks: Breaks::default(),
         }

@@ -21,11 +21,19 @@ pub(super) enum Kind {
     Near,
     /// The call was its function's last instruction, and so returns into another.
     Astray,
+    /// A system call or an interrupt, which the processor does not remember.
+    System,
+    /// A system call that was its function's last instruction.
+    SystemAstray,
     /// Beneath the first call.
     Bottom,
 }
 
 impl Return {
+    pub fn is_system(self) -> bool {
+        matches!(self.kind, Kind::System | Kind::SystemAstray)
+    }
+
     const BOTTOM: Return = Return::new(Kind::Bottom, BlockId(0));
 
     pub const fn new(kind: Kind, block: BlockId) -> Return {

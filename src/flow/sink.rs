@@ -4,9 +4,9 @@ use std::path::Path;
 use std::sync::Arc;
 
 use super::piece::Slice;
-use crate::code::{FunctionId, Place};
+use crate::code::{FunctionId, Place, Space};
 use crate::pt::clock::Stamp;
-use crate::pt::scan::Evidence;
+use crate::pt::scan::{Evidence, Guest};
 use crate::units::{Address, Cpu, FileOffset, Thread, Tsc};
 use crate::x86::{Class, Mode};
 
@@ -18,13 +18,65 @@ pub enum Arrival {
     /// By a return that the calls of the previous run do not account for.
     Return,
     /// By an indirect jump into the middle of another function.
-    Jump { same_object: bool },
+    Jump {
+        same_object: bool,
+    },
+    /// By a return from a system call or an interrupt that the previous run does not account for.
+    SystemReturn,
+    /// From code that an address filter leaves out.
+    Unfiltered,
+    /// The kernel has switched to this thread, or a guest to this address space.
+    Switch,
+    VmEntry,
+    VmExit,
+}
+
+/// Why tracing went off.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Pause {
+    SystemCall,
+    /// A fault too.
+    Interrupt,
+    /// A call or a jump out of an address filter's range.
+    Filtered,
+    /// A return out of the traced code.
+    Return,
+}
+
+/// A call that is open when its run ends.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct OpenCall {
+    pub returns_to: Place,
+    /// Whether it is a system call or an interrupt.
+    pub is_system: bool,
+}
+
+/// Who ran, where and when.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Occasion {
+    pub thread: Thread,
+    pub cpu: Option<Cpu>,
+    pub time: Tsc,
+}
+
+/// Instructions of one function that ran one after the other.
+#[derive(Clone, Copy, Debug)]
+pub struct Executed<'a> {
+    pub occasion: Occasion,
+    pub address: Address,
+    pub place: Place,
+    pub bytes: &'a [u8],
+    pub mode: Mode,
+    /// Whether this is one instruction that the kernel rewrote during the recording.
+    pub is_patched: bool,
 }
 
 /// The start of a run: one thread's flow for as long as calls and returns nest in plain sight.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Opening {
     pub thread: Thread,
+    pub cpu: Option<Cpu>,
+    pub guest: Option<Guest>,
     pub stamp: Stamp,
     /// Sorts the run after the side-band records that precede it, which its lagging `stamp` may not.
     pub order: Tsc,
@@ -36,7 +88,9 @@ pub struct Opening {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Loss {
     /// Nothing is known to be mapped in this page.
-    Unmapped(Address),
+    Unmapped(Address, Space),
+    /// No code at all is known for this space.
+    NoImage(Space),
     NoBytes(Arc<Path>),
     WrongBuild(Arc<Path>),
     Mismatch(Arc<Path>),
@@ -46,6 +100,7 @@ pub enum Loss {
     Overflow,
     Corrupt,
     BufferFull,
+
     /// One that the stream has a gap for, though not its place in the trace.
     Announced,
 }
@@ -62,6 +117,8 @@ impl Loss {
 pub struct Outage {
     pub loss: Loss,
     pub cpu: Option<Cpu>,
+    /// The guest whose flow was lost, if not the host's.
+    pub guest: Option<Guest>,
     pub start: Tsc,
     pub end: Tsc,
     /// False if it only continues one that has been reported.
@@ -72,6 +129,8 @@ pub struct Outage {
 pub enum BranchKind {
     Instruction(Class),
     Interrupt,
+    Abort,
+    VmExit,
     /// Tracing came on.
     Begin,
 }
@@ -86,9 +145,7 @@ pub struct Site {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Branch {
     pub kind: BranchKind,
-    pub cpu: Option<Cpu>,
-    pub thread: Thread,
-    pub time: Tsc,
+    pub occasion: Occasion,
     pub from: Option<Site>,
     pub to: Option<Site>,
 }
@@ -141,13 +198,15 @@ impl Turn {
 
 /// Receives the flow as runs. Within a run, each `back` undoes one `call`.
 pub trait Sink {
-    /// Whether `execute` and `branch` are wanted. Only the walker gives them.
+    /// Whether `execute`, `branch` and `write` are wanted. Only the walker gives them.
     const LISTS: bool = false;
 
     fn open(&mut self, _opening: Opening) {}
 
     /// The current function ran more instructions, and the clock has reached `now`.
     fn retire(&mut self, _instructions: u64, _now: Stamp) {}
+
+    fn pause(&mut self, _why: Pause) {}
 
     /// Tracing was off until `now`, and the run goes on.
     fn resume(&mut self, _now: Stamp) {}
@@ -164,15 +223,17 @@ pub trait Sink {
         Turn::tell(turns, evidence, self);
     }
 
-    /// The run ends. `at` is where the thread should go on, and `returns` are the return addresses
-    /// of the calls still open, outermost first.
-    fn close(&mut self, _at: Option<Place>, _returns: impl Iterator<Item = Place>) {}
+    /// The run ends. `at` is where the thread should go on, and `calls` are those still open,
+    /// outermost first.
+    fn close(&mut self, _at: Option<Place>, _calls: impl Iterator<Item = OpenCall>) {}
 
     /// Comes between runs. `affected` are the slices whose flow was lost.
     fn lose(&mut self, _outage: Outage, _affected: &[Slice]) {}
 
-    /// The instructions in `bytes` ran.
-    fn execute(&mut self, _thread: Thread, _address: Address, _bytes: &[u8], _mode: Mode) {}
+    fn execute(&mut self, _executed: Executed<'_>) {}
+
+    /// A PTWRITE, with its address if the trace or the code gives it.
+    fn write(&mut self, _occasion: Occasion, _at: Option<Address>, _value: u64) {}
 
     fn branch(&mut self, _branch: Branch) {}
 }

@@ -12,7 +12,7 @@ use super::returns::Kind;
 use super::sink::{Sink, Turn};
 use super::steps::{Head, Step, Steps, Table};
 use super::walk::{MAX_OPEN_CALLS, State, Walk};
-use crate::pt::scan::{Cursor, Position};
+use crate::pt::scan::Cursor;
 
 /// How many turns are gathered before the sink gets them.
 const BATCH: usize = 256;
@@ -55,7 +55,7 @@ impl Sprinter {
     #[inline(always)]
     pub fn run(&mut self, walk: &mut Walk, blocks: &mut Blocks, sink: &mut impl Sink) {
         let State::At(start) = walk.state else { return };
-        if self.steps.is_exhausted() {
+        if self.steps.is_exhausted() || walk.is_at_window_edge {
             return;
         }
         if walk.cursor.entry >= walk.resolved {
@@ -101,13 +101,13 @@ impl Sprinter {
     #[inline(always)]
     fn resolve_targets(&mut self, walk: &mut Walk, blocks: &mut Blocks) {
         let none = Target { head: Head::NONE, block: BlockId(0), horizon: 0 };
-        let (space, mode, entries) = (&*walk.slice().space, walk.mode, walk.evidence.entries());
+        let (view, here, entries) = (walk.view(), walk.here, walk.evidence.entries());
         self.targets.resize(self.targets.len().max(entries.len()), none);
         let mut resolved = walk.cursor.entry;
         for (entry, target) in entries.iter().zip(&mut self.targets).skip(resolved as usize) {
             (*target, resolved) = (Target { horizon: entry.horizon, ..none }, resolved + 1);
             let Some(address) = entry.target() else { break };
-            let Some(block) = blocks.find(Position { address, mode }, space) else { break };
+            let Some(block) = blocks.find(here.moved_to(address), view) else { break };
             (target.head, target.block) = (self.steps.head(block, blocks), block);
         }
         walk.resolved = resolved;

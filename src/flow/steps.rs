@@ -7,7 +7,7 @@
 
 use super::blocks::{BlockId, Blocks, Exit};
 use super::sink::Turn;
-use crate::code::FunctionId;
+use crate::code::{FunctionId, Role};
 use crate::x86::Class;
 
 /// Past this many steps, a decoder starts afresh.
@@ -113,8 +113,10 @@ impl Steps {
 
     #[cold]
     fn first_table(&mut self, id: BlockId, blocks: &Blocks) -> Head {
-        let goes_on =
-            matches!(blocks[id].exit, Exit::By(Class::Conditional | Class::Plain | Class::Jump | Class::CallNext));
+        let goes_on = matches!(
+            blocks[id].exit,
+            Exit::By(Class::Conditional | Class::Plain | Class::Jump | Class::CallNext | Class::CallOver)
+        );
         self.new_table(id, if goes_on { 2 } else { 0 }, blocks)
     }
 
@@ -161,7 +163,7 @@ impl Steps {
         let mut step = Step { countdown: 64 << (width / 2), ..Step::UNFILLED };
         loop {
             let block = blocks[id];
-            let (Exit::By(class), false) = (block.exit, block.is_endless) else { break };
+            let (Exit::By(class), false) = (block.exit, block.is_endless || block.role == Role::Switch) else { break };
             let Some(instructions) = step.instructions.checked_add(block.instructions) else { break };
             let mut longer = Step { instructions, ..step };
             let taken = match (class, block.fixed_way()) {

@@ -37,7 +37,7 @@ static PROGRAM: LazyLock<Program> = LazyLock::new(|| {
     let functions = functions.map(|symbol| Address(BASE + symbol.address() - shift)).collect();
 
     let (id, mut library, mut space) = (identify(&file).unwrap(), Library::default(), AddressSpace::default());
-    let code = Code { id, path, content: Content::Elf(Arc::new(file)) };
+    let code = Code { id, path, content: Content::elf(file, None) };
     let map = Map::of(&code, Thread::UNKNOWN, Address(BASE), bytes.len() as u64);
     library.add(code);
     space.insert(space.resolve(&map, &library));
@@ -80,18 +80,20 @@ fn generate(seed: [u8; 32]) -> (Vec<u8>, Vec<Address>, Vec<usize>) {
             Class::Conditional if at.0.is_multiple_of(3) == (below(8) == 0) => next,
             Class::Return if below(30) != 0 => stack.pop().unwrap_or(functions[0]),
             Class::IndirectJump if below(4) == 0 => stack.first().copied().unwrap_or(next),
-            Class::Return | Class::IndirectJump | Class::IndirectCall | Class::Far => functions[below(4)],
+            class if class == Class::Return || class.is_indirect() => functions[below(4)],
             _ => target,
         };
         if matches!(insn.class, Class::Call | Class::IndirectCall) {
             stack.push(next);
         }
         match insn.class {
-            Class::Plain | Class::Jump | Class::Call | Class::CallNext if since_evidence.contains(&to) => {
+            Class::Plain | Class::Jump | Class::Call | Class::CallNext | Class::CallOver
+                if since_evidence.contains(&to) =>
+            {
                 since_evidence.resize(1000, at);
                 continue;
             }
-            Class::Plain | Class::Jump | Class::Call | Class::CallNext => since_evidence.push(at),
+            Class::Plain | Class::Jump | Class::Call | Class::CallNext | Class::CallOver => since_evidence.push(at),
             _ => since_evidence.clear(),
         }
         encoder.branch(insn.class, next, to, Mode::Bits64);
@@ -118,13 +120,14 @@ struct Listing(Vec<Address>);
 impl Sink for Listing {
     const LISTS: bool = true;
 
-    fn execute(&mut self, _: Thread, start: Address, bytes: &[u8], mode: Mode) {
-        self.0.extend(x86::addresses(start, bytes, mode));
+    fn execute(&mut self, Executed { address, bytes, mode, .. }: Executed<'_>) {
+        self.0.extend(x86::instructions(address, bytes, mode).map(|(address, _)| address));
     }
 }
 
 fn assert_fast_equals_plain(trace: &[u8]) {
-    let (mut tally, mut decoder) = (Tally::new(Some(Conversion::IDENTITY)), Decoder::new(Engine::best()));
+    let (mut tally, mut decoder) =
+        (Tally::new(Some(Conversion::IDENTITY), Tsc(0)..Tsc::NEVER, true), Decoder::new(Engine::best()));
     walk(piece(trace, 0), &mut tally);
     let plain = tally.take();
     for pass in 0..6 {
@@ -167,7 +170,7 @@ proptest! {
         prop_assert!(listed(&[(&trace, 0)]) == executed);
 
         let head = *cut.get(&heads);
-        let psb = PsbPlus::last(&trace[..head]).unwrap();
+        let psb = PsbPlus::backwards(&trace[..head]).next().unwrap();
         let pieces = [(&trace[..psb.end], 0), (&trace[psb.start..head], 0), (&trace[psb.start..], head - psb.start)];
         prop_assert!(listed(&pieces) == executed);
     }

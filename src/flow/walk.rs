@@ -1,16 +1,17 @@
-//! The plain walker: follows the code one block at a time. `events` holds its other half.
+//! The plain walker: follows the code one block at a time. `events`, `crossing` and `notes` hold its rarer rules.
 
 use std::collections::VecDeque;
 
 use super::blocks::{BlockId, Blocks, Exit};
 use super::piece::{Piece, Slice};
 use super::returns::{Kind, Return, Returns};
-use super::sink::{Arrival, Branch, BranchKind, Discard, Loss, Outage, Sink, Site};
-use crate::code::Place;
+use super::sink::{Arrival, Branch, BranchKind, Discard, Executed, Loss, Occasion, Outage, Pause, Sink, Site};
+use crate::code::{AddressSpace, Place, Role, View};
 use crate::pt::clock::Stamp;
+use crate::pt::config::Filter;
 use crate::pt::scan::{Cursor, Engine, Entry, Event, Evidence, Position, Scanner};
 use crate::units::{Address, Tsc};
-use crate::x86::{Class, Mode, Undecodable};
+use crate::x86::{Class, Undecodable};
 
 /// A run ends when this many of its calls are open, to bound a decoder's memory.
 pub(super) const MAX_OPEN_CALLS: usize = 1 << 16;
@@ -31,7 +32,7 @@ pub(super) enum State {
 }
 
 /// Where the branch that ends a block leads.
-enum Way {
+pub(super) enum Way {
     /// To a successor of the block: its branch's target, or else the next instruction.
     Direct {
         taken: bool,
@@ -53,7 +54,12 @@ pub struct Walk {
     pub(super) state: State,
     pub(super) is_replaying: bool,
     pub(super) slice: usize,
-    pub(super) mode: Mode,
+    /// Whether the slice was chosen by time before the kernel had switched to it.
+    pub(super) is_slice_early: bool,
+    /// The mode and the guest in which the flow is. Its address means nothing.
+    pub(super) here: Position,
+    /// Whether only part of the evidence lies in the window, so that each block's time matters.
+    pub(super) is_at_window_edge: bool,
     /// Up to which entry the fast path has looked up targets, for this slice and mode.
     pub(super) resolved: u32,
     pub(super) returns: Returns,
@@ -69,10 +75,16 @@ impl Walk {
     pub fn new(piece: Piece, engine: Engine) -> Walk {
         let is_replaying = piece.replay != 0;
         let after_loss = piece.breaks.before.clone();
-        let after_loss =
-            after_loss.map(|(loss, start)| Outage { loss, cpu: piece.cpu, start, end: start, is_new: false });
+        let after_loss = after_loss.map(|(loss, start)| Outage {
+            loss,
+            cpu: piece.cpu,
+            guest: None,
+            start,
+            end: start,
+            is_new: false,
+        });
         let mut walk = Walk {
-            scanner: Scanner::new(engine, piece.clock, is_replaying.then_some(piece.replay)),
+            scanner: Scanner::new(engine, piece.rules.dialect, piece.clock, is_replaying.then_some(piece.replay)),
             piece,
             evidence: Evidence::default(),
             cursor: Cursor::default(),
@@ -80,7 +92,9 @@ impl Walk {
             state: after_loss.map_or(State::Off(None), State::Lost),
             is_replaying,
             slice: 0,
-            mode: Mode::Bits64,
+            is_slice_early: false,
+            here: Position::default(),
+            is_at_window_edge: false,
             resolved: 0,
             returns: Returns::default(),
             older_returns: VecDeque::new(),
@@ -116,7 +130,7 @@ impl Walk {
             State::Off(_) | State::Lost(_) => self.seek(blocks, sink),
             State::Replayed(position) => {
                 self.state = State::Off(None);
-                self.take_up(position, self.slice, blocks, sink);
+                self.take_up(position, self.slice, Arrival::Resume, blocks, sink);
             }
             State::Done => return false,
         }
@@ -126,6 +140,9 @@ impl Walk {
     fn scan(&mut self) {
         self.scanner.scan(&self.piece.bytes, &mut self.evidence);
         (self.cursor, self.idle, self.resolved) = Default::default();
+        let (times, window) = (self.evidence.times(), &self.piece.rules.window);
+        self.is_at_window_edge =
+            [window.start, window.end].iter().any(|edge| times.start() < edge && edge <= times.end());
     }
 
     pub(super) fn entry(&self) -> Entry {
@@ -158,54 +175,86 @@ impl Walk {
         &self.piece.timeline[self.slice]
     }
 
-    pub(super) fn locate(&self, position: Position, blocks: &mut Blocks) -> Result<BlockId, Loss> {
-        blocks.locate(position, &self.slice().space)
+    #[inline]
+    pub(super) fn view(&self) -> View<'_> {
+        let slice = self.slice();
+        match self.here.guest {
+            None => View { user: &slice.space, kernel: &slice.kernel },
+            Some(_) => View {
+                user: if self.piece.rules.guest_code { &slice.space } else { AddressSpace::EMPTY },
+                kernel: slice.guest_kernel.as_deref().unwrap_or(AddressSpace::EMPTY),
+            },
+        }
     }
 
-    pub(super) fn position(&self, id: BlockId, blocks: &mut Blocks) -> Position {
-        blocks.position(id, &self.slice().space)
+    pub(super) fn locate(&self, address: Address, blocks: &mut Blocks) -> Result<BlockId, Loss> {
+        blocks.locate(self.here.moved_to(address), self.view())
+    }
+
+    pub(super) fn address(&self, id: BlockId, blocks: &mut Blocks) -> Address {
+        blocks.address(id, self.view())
     }
 
     fn walk(&mut self, id: BlockId, blocks: &mut Blocks, sink: &mut impl Sink) {
-        let (block, due) = (blocks[id], self.due_event());
+        let (is_patched, due) = (blocks[id].exit == Exit::Patched, self.due_event());
+        let id = if is_patched { blocks.variant(id, self.now()) } else { id };
         if let Some((event, time)) = due
             && self.interrupt(id, event, time, blocks, sink)
         {
             return;
         }
+        let block = blocks[id];
         let class = match block.exit {
-            Exit::By(class) if !block.is_endless || (due.is_some() && self.may_idle()) => class,
+            Exit::By(class) if !block.is_endless && !is_patched => class,
+            Exit::By(class) if (is_patched || due.is_some()) && self.may_idle() => class,
             Exit::Undecodable(why) => {
                 let (path, offset) = blocks.origin(id);
                 let is_unknown = why == Undecodable::Unknown;
                 let loss = if is_unknown { Loss::UnknownInstruction(path, offset) } else { Loss::NoBytes(path) };
                 return self.lose(loss, blocks, sink);
             }
-            Exit::By(_) | Exit::Outside => return self.lose(Loss::Mismatch(blocks.origin(id).0), blocks, sink),
+            _ => return self.lose(Loss::Mismatch(blocks.origin(id).0), blocks, sink),
         };
         let Some(way) = self.choose_way(id, class, blocks) else { return self.dead_end(id, blocks, sink) };
         self.execute(id, block.length.into(), block.instructions, self.stamp(), blocks, sink);
         self.follow(id, class, way, blocks, sink);
+        if block.role == Role::Switch && self.slice().is_ours {
+            self.lose(Loss::Ours, blocks, sink);
+        }
     }
 
     /// Stops in block `id` if `event` strikes there, and handles the event.
     fn interrupt(&mut self, id: BlockId, event: Event, time: Stamp, blocks: &mut Blocks, sink: &mut impl Sink) -> bool {
-        let start = self.position(id, blocks);
+        let (start, block, errata) = (self.address(id, blocks), blocks[id], self.piece.rules.dialect.errata);
         let address = match event {
             Event::Stop { .. } | Event::Far(_) => return false,
+            Event::Note(note) => return self.reach_note(id, note, time, blocks, sink),
             Event::Async { from, .. } | Event::Sync(Some(Position { address: from, .. })) => from,
             // Nothing says that any more was executed.
-            Event::Start(_) | Event::Sync(None) | Event::Overflow | Event::Corrupt | Event::Cut | Event::End => {
-                start.address
-            }
+            Event::Start(_) | Event::Sync(None) | Event::Overflow | Event::Corrupt | Event::Cut | Event::End => start,
         };
-        let length = address.0.wrapping_sub(start.address.0);
+        let (mut length, last) =
+            (address.0.wrapping_sub(start.0), u64::from(block.length - u16::from(block.last_length)));
+        match (event, block.exit) {
+            (Event::Async { to: None, .. }, Exit::By(Class::VmEntry)) if errata.skd022 && length == last => {
+                self.take_entry();
+                self.execute(id, block.length.into(), block.instructions, time, blocks, sink);
+                self.follow(id, Class::VmEntry, Way::Off(None), blocks, sink);
+                return true;
+            }
+            (Event::Async { .. }, Exit::By(class))
+                if errata.late_fup && class.is_indirect() && length == u64::from(block.length) =>
+            {
+                length = last;
+            }
+            _ => {}
+        }
         let Some(instructions) = blocks.instructions_before(id, length) else { return false };
         let time = if matches!(event, Event::Async { .. } | Event::Sync(Some(_))) { time } else { self.stamp() };
         self.execute(id, length as usize, instructions, time, blocks, sink);
-        let position = Position { address, ..start };
-        self.state = State::Off(Some(self.locate(position, blocks).unwrap_or(id)));
-        self.handle_event(Some(position), blocks, sink);
+        let address = start.plus(length);
+        self.state = State::Off(Some(self.locate(address, blocks).unwrap_or(id)));
+        self.handle_event(Some(self.here.moved_to(address)), blocks, sink);
         true
     }
 
@@ -219,12 +268,12 @@ impl Walk {
         let entry = self.entry();
         let result = (self.cursor.bit < entry.bit).then(|| self.evidence.window(self.cursor.bit) >> 63 != 0);
         let way = match (class, result, self.due_event().map(|(event, _)| event)) {
-            // An address filter can end the trace at a direct branch.
-            (Class::Jump | Class::Call, _, Some(Event::Stop { to: Some(to) })) if self.target(id, blocks) == to => {
-                Way::Off(Some(to))
+            (Class::Jump | Class::Call, _, Some(Event::Stop { to, .. })) if self.leaves_filter(id, to, blocks) => {
+                Way::Off(to)
             }
-            (Class::Jump | Class::Call, ..) => return Some(Way::Direct { taken: true }),
-            (Class::Plain | Class::CallNext, ..) => return Some(Way::Direct { taken: false }),
+            (Class::PageSwitch, _, Some(Event::Stop { to: None, after_paging: false })) => Way::Off(None),
+            (Class::Jump | Class::Call | Class::CallOver, ..) => return Some(Way::Direct { taken: true }),
+            (Class::Plain | Class::CallNext | Class::PageSwitch, ..) => return Some(Way::Direct { taken: false }),
             (Class::Conditional, Some(taken), _) => {
                 self.cursor.bit += 1;
                 return Some(Way::Direct { taken });
@@ -234,19 +283,31 @@ impl Walk {
                 self.cursor.bit += u32::from(taken);
                 return taken.then_some(Way::Compressed);
             }
-            (_, _, Some(Event::Stop { to })) => Way::Off(to),
+            (_, _, Some(Event::Stop { to, .. })) => Way::Off(to),
             (Class::Conditional, ..) => return None,
             (_, _, Some(Event::Far(position))) => Way::Target(position),
             // Results may remain: the target can be deferred until after those of later branches.
-            _ => Way::Target(Position { address: entry.target()?, mode: self.mode }),
+            _ => Way::Target(self.here.moved_to(entry.target()?)),
         };
         self.take_entry();
         Some(way)
     }
 
-    fn target(&self, id: BlockId, blocks: &mut Blocks) -> Address {
+    /// Whether the direct branch that ends `id` is what ended the trace, with a packet that gave `to`.
+    fn leaves_filter(&self, id: BlockId, to: Option<Address>, blocks: &mut Blocks) -> bool {
         let target = blocks.successor(id, true);
-        self.position(target, blocks).address
+        let (target, rules) = (self.address(target, blocks), &self.piece.rules);
+        let holds = |filter: &Filter| match (&filter.path, self.view().half(target.is_kernel()).mapping(target)) {
+            (None, _) => filter.range.contains(&target.0),
+            (Some(path), Some(mapping)) => {
+                **path == *mapping.path && filter.range.contains(&mapping.offset_of(target).0)
+            }
+            (Some(_), None) => false,
+        };
+        to.map_or_else(
+            || rules.dialect.errata.skl014 && !rules.filters.is_empty() && !rules.filters.iter().any(holds),
+            |to| to == target,
+        )
     }
 
     /// The evidence does not fit the branch at the end of `id`.
@@ -257,12 +318,19 @@ impl Walk {
             Some((Event::Overflow | Event::Corrupt | Event::End, _)) if blocks[id].exit != Exit::By(Class::Return) => {
                 self.cursor.bit = entry.bit;
             }
+            // A note that is never reached takes nothing away from the flow.
+            Some((Event::Note(_), _)) if entry.bit == self.cursor.bit => self.handle_event(None, blocks, sink),
+            Some((Event::Async { is_abort: true, .. }, _)) if self.piece.rules.dialect.errata.bdm64 => {
+                (self.cursor.bit, self.state) = (entry.bit, State::Off(Some(id)));
+                self.handle_event(None, blocks, sink);
+            }
             _ => self.lose(Loss::Mismatch(blocks.origin(id).0), blocks, sink),
         }
     }
 
-    fn execute<S: Sink>(
-        &self,
+    /// The first `length` bytes of `id` ran.
+    pub(super) fn execute<S: Sink>(
+        &mut self,
         id: BlockId,
         length: usize,
         instructions: u8,
@@ -270,48 +338,123 @@ impl Walk {
         blocks: &mut Blocks,
         sink: &mut S,
     ) {
-        if S::LISTS {
-            let Position { address, mode } = self.position(id, blocks);
-            sink.execute(self.slice().thread, address, &blocks.bytes(id)[..length], mode);
+        if blocks[id].role == Role::Switch && instructions != 0 {
+            self.switch_thread(id, blocks, sink);
+        }
+        if S::LISTS
+            && instructions != 0
+            && let Some(occasion) = self.occasion(self.slice, now.time)
+        {
+            let (address, place, is_patched) = (self.address(id, blocks), blocks[id].place, blocks.is_variant(id));
+            sink.execute(Executed {
+                occasion,
+                address,
+                place,
+                bytes: &blocks.bytes(id)[..length],
+                mode: self.here.mode,
+                is_patched,
+            });
         }
         sink.retire(instructions.into(), now);
     }
 
-    fn follow<S: Sink>(&mut self, from: BlockId, class: Class, way: Way, blocks: &mut Blocks, sink: &mut S) {
+    pub(super) fn follow<S: Sink>(&mut self, from: BlockId, class: Class, way: Way, blocks: &mut Blocks, sink: &mut S) {
         let is_listed = S::LISTS && (class == Class::CallNext || !matches!(way, Way::Direct { taken: false }));
-        let position = match way {
-            Way::Direct { taken } => {
-                let next = blocks.successor(from, taken);
-                self.position(next, blocks)
-            }
-            Way::Compressed => match (self.returns.top(), self.older_returns.back()) {
-                (Some(back), _) => self.position(back.block, blocks),
-                (None, Some(&address)) => Position { address, mode: self.mode },
-                (None, None) => return self.lose_unseen_call(from, blocks, sink),
-            },
-            Way::Target(position) => position,
-            Way::Off(to) => {
-                self.list_branch(from, class, to.map(|address| Site { address, place: None }), blocks, sink);
-                return self.state = State::Off(Some(blocks.successor(from, false)));
-            }
-        };
         let to = match way {
             Way::Direct { taken } => match blocks.successor(from, taken) {
                 next if blocks[next].exit != Exit::Outside => Ok(next),
-                _ if self.may_idle() => self.locate(position, blocks),
-                _ => Err(Loss::Mismatch(blocks.origin(from).0)),
+                next if self.may_idle() => Err(self.address(next, blocks)),
+                _ => return self.lose(Loss::Mismatch(blocks.origin(from).0), blocks, sink),
             },
-            _ => self.locate(position, blocks),
+            Way::Compressed => {
+                match (self.returns.open().iter().rfind(|call| !call.is_system()), self.older_returns.back()) {
+                    (Some(back), _) if blocks[back.block].exit != Exit::Outside => Ok(back.block),
+                    (Some(back), _) => Err(self.address(back.block, blocks)),
+                    (None, Some(&address)) => Err(address),
+                    (None, None) => return self.lose_unseen_call(from, blocks, sink),
+                }
+            }
+            Way::Target(position)
+                if matches!(class, Class::SystemCall | Class::SystemReturn) || position.guest != self.here.guest =>
+            {
+                return self.cross(from, class, position, blocks, sink);
+            }
+            Way::Target(position) => {
+                self.move_to(position);
+                Err(position.address)
+            }
+            Way::Off(to) => return self.leave(from, class, to, blocks, sink),
         };
+        let found = to.or_else(|address| self.locate(address, blocks));
         if is_listed {
-            let place = to.as_ref().ok().map(|&to| blocks[to].place);
-            self.list_branch(from, class, Some(Site { address: position.address, place }), blocks, sink);
+            let address = to.map_or_else(|address| address, |to| self.address(to, blocks));
+            let (from, place) = (self.last_site(from, blocks), found.as_ref().ok().map(|&to| blocks[to].place));
+            self.list(BranchKind::Instruction(class), Some(from), Some(Site { address, place }), sink);
         }
-        self.mode = position.mode;
-        match to {
+        match found {
             Ok(to) => self.transfer(from, class, to, blocks, sink),
             Err(loss) => self.lose(loss, blocks, sink),
         }
+    }
+
+    /// Takes on the mode and the guest of `position`.
+    pub(super) fn move_to(&mut self, position: Position) {
+        if self.here.moved_to(position.address) != position {
+            (self.here, self.resolved) = (position, 0);
+        }
+    }
+
+    /// The branch that ends `from` turned tracing off.
+    fn leave<S: Sink>(&mut self, from: BlockId, class: Class, to: Option<Address>, blocks: &mut Blocks, sink: &mut S) {
+        if S::LISTS {
+            let from = self.last_site(from, blocks);
+            self.list(
+                BranchKind::Instruction(class),
+                Some(from),
+                to.map(|address| Site { address, place: None }),
+                sink,
+            );
+        }
+        if matches!(class, Class::Return | Class::SystemReturn) {
+            if class == Class::Return && self.returns.top().is_some_and(|call| !call.is_system()) {
+                self.returns.depth -= 1;
+                sink.back();
+            }
+            sink.pause(Pause::Return);
+            return self.close_run(None, blocks, sink);
+        }
+        sink.pause(if class == Class::SystemCall { Pause::SystemCall } else { Pause::Filtered });
+        self.state = State::Off(Some(blocks.successor(from, false)));
+    }
+
+    /// Enters `to` in a frame of its own, from which the flow should come `back`.
+    pub(super) fn push_frame(&mut self, back: Return, to: BlockId, blocks: &mut Blocks, sink: &mut impl Sink) {
+        self.state = State::At(to);
+        self.returns.push(back);
+        sink.call(blocks[to].place.function);
+        if self.returns.depth >= MAX_OPEN_CALLS {
+            self.close_run(Some(to), blocks, sink);
+            self.open_run(Arrival::Resume, to, blocks, sink);
+        }
+    }
+
+    /// What follows the call that ends `from`, and whether that lies in another function.
+    pub(super) fn after_call(from: BlockId, blocks: &mut Blocks) -> (BlockId, bool) {
+        let back = blocks.successor(from, false);
+        (back, blocks[back].exit == Exit::Outside || blocks[back].place.function != blocks[from].place.function)
+    }
+
+    /// Leaves the top frame if it returns to `to`, and is of the kind that `is_system` says.
+    pub(super) fn pop_frame(&mut self, to: BlockId, is_system: bool, blocks: &Blocks, sink: &mut impl Sink) -> bool {
+        let Some(call) = self.returns.top().filter(|call| call.block == to && call.is_system() == is_system) else {
+            return false;
+        };
+        (self.state, self.returns.depth) = (State::At(to), self.returns.depth - 1);
+        sink.back();
+        if matches!(call.kind, Kind::Astray | Kind::SystemAstray) {
+            sink.tail(blocks[to].place.function, false);
+        }
+        true
     }
 
     /// Tells the sink what a branch means for the call stack.
@@ -320,30 +463,19 @@ impl Walk {
         self.state = State::At(to);
         match class {
             Class::Call | Class::IndirectCall => {
-                let back = blocks.successor(from, false);
-                let is_astray =
-                    blocks[back].exit == Exit::Outside || blocks[back].place.function != blocks[from].place.function;
-                self.returns.push(Return::new(if is_astray { Kind::Astray } else { Kind::Near }, back));
-                sink.call(function);
-                if self.returns.depth >= MAX_OPEN_CALLS {
-                    self.close_run(Some(to), blocks, sink);
-                    self.open_run(Arrival::Resume, to, blocks, sink);
-                }
+                let (back, is_astray) = Walk::after_call(from, blocks);
+                self.push_frame(Return::new(if is_astray { Kind::Astray } else { Kind::Near }, back), to, blocks, sink);
             }
-            Class::Return if let Some(call) = self.returns.top().filter(|call| call.block == to) => {
-                self.returns.depth -= 1;
-                sink.back();
-                if call.kind == Kind::Astray {
-                    sink.tail(function, false);
-                }
-            }
+            Class::Return if self.pop_frame(to, false, blocks, sink) => {}
+            // A retpoline returns to where its indirect branch was to go.
+            Class::Return if blocks[from].role == Role::Thunk && blocks[to].is_entry => sink.tail(function, true),
             Class::Return => {
                 self.close_run(None, blocks, sink);
                 self.older_returns.pop_back();
                 self.open_run(Arrival::Return, to, blocks, sink);
             }
             _ if function == blocks[from].place.function => {}
-            Class::IndirectJump | Class::Far if !blocks[to].place.is_entry() => {
+            _ if class.is_indirect() && !blocks[to].place.is_entry() => {
                 self.close_run(None, blocks, sink);
                 self.open_run(
                     Arrival::Jump { same_object: blocks[from].in_same_object(&blocks[to]) },
@@ -356,17 +488,24 @@ impl Walk {
         }
     }
 
-    fn list_branch<S: Sink>(&self, from: BlockId, class: Class, to: Option<Site>, blocks: &mut Blocks, sink: &mut S) {
-        if S::LISTS {
-            let block = blocks[from];
-            let into_block = block.length - u16::from(block.last_length);
-            let address = self.position(from, blocks).address.plus(into_block.into());
-            let place = Place { offset: block.place.offset.wrapping_add(into_block.into()), ..block.place };
-            self.list(BranchKind::Instruction(class), Some(Site { address, place: Some(place) }), to, sink);
-        }
+    /// The last instruction of `id`.
+    pub(super) fn last_site(&self, id: BlockId, blocks: &mut Blocks) -> Site {
+        let block = blocks[id];
+        let into_block = block.length - u16::from(block.last_length);
+        let place = Place { offset: block.place.offset.wrapping_add(into_block.into()), ..block.place };
+        Site { address: self.address(id, blocks).plus(into_block.into()), place: Some(place) }
+    }
+
+    /// `None` if what `slice` does at `time` is not to be listed.
+    pub(super) fn occasion(&self, slice: usize, time: Tsc) -> Option<Occasion> {
+        let (thread, rules) = (self.piece.timeline[slice].thread, &self.piece.rules);
+        let is_wanted = rules.window.contains(&time) && (rules.tids.is_empty() || rules.tids.contains(&thread.tid));
+        is_wanted.then_some(Occasion { thread, cpu: self.piece.cpu, time })
     }
 
     pub(super) fn list(&self, kind: BranchKind, from: Option<Site>, to: Option<Site>, sink: &mut impl Sink) {
-        sink.branch(Branch { kind, cpu: self.piece.cpu, thread: self.slice().thread, time: self.now(), from, to });
+        if let Some(occasion) = self.occasion(self.slice, self.now()) {
+            sink.branch(Branch { kind, occasion, from, to });
+        }
     }
 }

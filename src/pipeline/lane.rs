@@ -2,18 +2,18 @@
 
 use std::collections::VecDeque;
 use std::ops::Range;
-use std::rc::Rc;
 use std::sync::Arc;
 
-use super::processes::Epoch;
-use super::sequence::{Job, Unit};
+use super::processes::Epochs;
+use super::sequence::{Common, Job, Unit};
 use crate::flow::{Breaks, Loss, Piece, Slice};
 use crate::profile::Notice;
 use crate::pt::clock::{Clock, whole_tsc};
 use crate::pt::config::Term;
+use crate::pt::scan::{Engine, Scanner};
 use crate::pt::sync::PsbPlus;
-use crate::stream::{Aux, Cause, Chunk, Gap, Ring, Setup, Switches};
-use crate::units::{Nanos, Pid, Thread, TraceOffset, Tsc};
+use crate::stream::{Aux, Cause, Chunk, Gap, Joint, Ring, Setup, Switches};
+use crate::units::{Nanos, Thread, TraceOffset, Tsc};
 
 /// Larger pieces mean less merging; smaller ones keep a worker's contexts in its cache.
 const PIECE_SIZE: usize = 512 << 10;
@@ -29,7 +29,7 @@ const REVIVAL: Nanos = Nanos(200_000_000);
 #[derive(Debug)]
 struct Stay {
     thread: Thread,
-    epoch: Epoch,
+    epochs: Epochs,
     start: Nanos,
     end: Nanos,
 }
@@ -37,9 +37,8 @@ struct Stay {
 #[derive(Debug)]
 pub struct Lane<'a> {
     setup: &'a Setup,
+    common: &'a Common,
     ring: Ring,
-    /// The process whose trace is not to be decoded.
-    ours: Option<Pid>,
     stays: VecDeque<Stay>,
     /// AUX records whose bytes have yet to come.
     announced: VecDeque<(Aux, Nanos)>,
@@ -54,16 +53,22 @@ pub struct Lane<'a> {
     handed_out_until: Tsc,
     /// Those of the next piece.
     breaks: Breaks,
+    /// How the clock stands where the next piece starts, if that is in a guest, whose TSC packets do not say.
+    carried_clock: Option<Clock>,
+    /// Stays that begin after this have no part in the bytes received.
+    horizon: Nanos,
     /// Up to when threads may run untraced without the kernel saying so.
     doubtful_until: Nanos,
 }
 
 impl<'a> Lane<'a> {
-    pub fn new(setup: &'a Setup, ring: Ring, ours: Option<Pid>) -> Lane<'a> {
+    pub fn new(setup: &'a Setup, common: &'a Common, ring: Ring) -> Lane<'a> {
         Lane {
             setup,
+            common,
             ring,
-            ours,
+            carried_clock: None,
+            horizon: Nanos::NEVER,
             stays: VecDeque::new(),
             announced: VecDeque::new(),
             received: TraceOffset(0),
@@ -82,13 +87,13 @@ impl<'a> Lane<'a> {
     }
 
     /// Ends the current stay, if there is one, and begins another.
-    pub fn enter(&mut self, thread: Thread, epoch: &Epoch, time: Nanos) {
+    pub fn enter(&mut self, thread: Thread, epochs: Epochs, time: Nanos) {
         self.leave(time);
         if self.stays.len() == MAX_STAYS {
             self.stays.pop_front();
         }
         let start = self.stays.back().map_or(time, |before| before.end.max(time));
-        self.stays.push_back(Stay { thread, epoch: Rc::clone(epoch), start, end: Nanos::NEVER });
+        self.stays.push_back(Stay { thread, epochs, start, end: Nanos::NEVER });
     }
 
     pub fn leave(&mut self, time: Nanos) {
@@ -110,6 +115,12 @@ impl<'a> Lane<'a> {
     /// Takes in `chunk`, whose side-band records must all have been applied.
     pub fn receive(&mut self, chunk: &Chunk, out: &mut Vec<Unit>) {
         self.reference = chunk.reference;
+        if chunk.joint != Joint::Continues {
+            self.leap(chunk, out);
+        }
+        if let Some(clock) = self.setup.side_clock().filter(|_| self.setup.is_excerpts) {
+            self.published = self.published.max(clock.nanos(chunk.reference));
+        }
         self.received = chunk.offset;
         self.published.get_or_insert_default();
         let mut end = chunk.offset.0.saturating_add(chunk.bytes.len() as u64);
@@ -137,6 +148,30 @@ impl<'a> Lane<'a> {
         }
     }
 
+    /// Passes over what is missing before `chunk`, which starts at a PSB.
+    fn leap(&mut self, chunk: &Chunk, out: &mut Vec<Unit>) {
+        self.hand_out(true, out);
+        let first = PsbPlus::first(&chunk.bytes, 0).filter(|psb| !psb.in_guest).and_then(|psb| psb.tsc);
+        let (start, end) =
+            (self.handed_out_until, first.map_or(self.handed_out_until, |tsc| whole_tsc(tsc, chunk.reference)));
+        let affected = self
+            .stays
+            .iter()
+            .map(|stay| self.slice(stay))
+            .filter(|slice| slice.end > start && slice.start <= end)
+            .collect();
+        out.push(Unit::Lost { ring: self.ring, start, affected });
+        if chunk.joint == Joint::AfterUnsaved {
+            let nanos = |time: Tsc| self.setup.clock().and_then(|clock| clock.nanos(time));
+            out.push(Unit::Notice(
+                start,
+                Notice::Gap(Gap::unsaved().on(self.ring.cpu()).during(nanos(start), nanos(end))),
+            ));
+        }
+        (self.bytes, self.replay, self.breaks, self.carried_clock) = Default::default();
+        self.handed_out_until = end;
+    }
+
     /// Takes note of the AUX records whose bytes have all come.
     fn acknowledge(&mut self, out: &mut Vec<Unit>) {
         while let Some(&(aux, time)) = self.announced.front().filter(|(aux, _)| aux.end() <= self.received) {
@@ -154,6 +189,13 @@ impl<'a> Lane<'a> {
                 out.push(Unit::Lost { ring: self.ring, start: self.tsc(since), affected });
             }
             self.breaks.within = false;
+            // Without a clock, these records are all that places a stay in the trace.
+            if self.setup.side_clock().is_none() && self.stays.front().is_some_and(|stay| stay.end <= time) {
+                self.horizon = time;
+                self.hand_out(true, out);
+                self.horizon = Nanos::NEVER;
+                self.stays.drain(..self.stays.partition_point(|stay| stay.end <= time));
+            }
         }
     }
 
@@ -171,6 +213,7 @@ impl<'a> Lane<'a> {
         self.breaks.after = noticed.clone();
         self.hand_out(true, out);
         (self.bytes, self.replay, self.breaks) = (Vec::new(), 0, Breaks { before: noticed, ..Breaks::default() });
+        self.carried_clock = None;
     }
 
     /// Hands out everything received. Returns the time before which nothing more will happen on this ring.
@@ -178,7 +221,10 @@ impl<'a> Lane<'a> {
         self.acknowledge(out);
         self.hand_out(true, out);
         // The kernel publishes a thread's own ring when it stops running.
-        let is_idle = self.setup.switches == Switches::PerTask && self.running().is_none() && self.announced.is_empty();
+        let is_idle = self.setup.switches == Switches::PerTask
+            && !self.setup.is_excerpts
+            && self.running().is_none()
+            && self.announced.is_empty();
         let Some(published) = self.published.filter(|_| !is_idle) else { return Nanos::NEVER };
         let unpublished = self.stays.get(self.stays.partition_point(|stay| stay.end <= published));
         unpublished.map_or(Nanos::NEVER, |stay| stay.start.max(published))
@@ -203,16 +249,23 @@ impl<'a> Lane<'a> {
         let (timeline, mut kept) = (self.timeline(), None::<PsbPlus>);
         let start_of = |kept: Option<PsbPlus>| kept.map_or(0, |psb| psb.start);
         while let Some(psb) = PsbPlus::first(&self.bytes, start_of(kept) + self.replay + PIECE_SIZE) {
-            let until = psb.tsc.map_or(self.handed_out_until, |tsc| whole_tsc(tsc, self.reference));
-            out.push(self.piece(start_of(kept)..psb.end, psb.start, until, &timeline));
-            (kept, self.replay, self.breaks.before) = (Some(psb), 0, None);
+            let clock = self.clock_at(start_of(kept), psb);
+            let until = self.time_of(psb, clock).unwrap_or(self.handed_out_until);
+            out.extend(self.piece(start_of(kept)..psb.end, psb.start, until, &timeline));
+            (kept, self.replay, self.breaks.before, self.carried_clock) = (Some(psb), 0, None, clock);
         }
         if with_tail {
             let (start, end) = (start_of(kept), self.bytes.len());
             self.breaks.after = after;
-            out.push(self.piece(start..end, end, self.tsc(self.published.unwrap_or_default()), &timeline));
-            if let Some(psb) = PsbPlus::last(&self.bytes).filter(|psb| psb.start > start) {
-                (kept, self.breaks.before) = (Some(psb), None);
+            let until = if self.setup.side_clock().is_some() {
+                self.tsc(self.published.unwrap_or_default())
+            } else {
+                self.reference
+            };
+            out.extend(self.piece(start..end, end, until, &timeline));
+            let last = PsbPlus::backwards(&self.bytes).next();
+            if let Some(psb) = last.filter(|psb| psb.start > start) {
+                (kept, self.breaks.before, self.carried_clock) = (Some(psb), None, self.clock_at(start, psb));
             }
             self.replay = end - start_of(kept);
         }
@@ -220,50 +273,82 @@ impl<'a> Lane<'a> {
         if self.replay > MAX_PIECE_SIZE {
             (self.bytes, self.replay) = (Vec::new(), 0);
         }
-        let needed_from = kept.and_then(|psb| self.setup.clock()?.nanos(whole_tsc(psb.tsc?, self.reference)));
+        let needed_from = kept.and_then(|psb| self.setup.side_clock()?.nanos(self.time_of(psb, self.carried_clock)?));
         let outdated = self.stays.partition_point(|stay| Some(stay.end) < needed_from.min(self.published));
         self.stays.drain(..outdated);
     }
 
-    /// The piece in `range`, whose own bytes end at `own_end` and at the time `until`.
-    fn piece(&mut self, range: Range<usize>, own_end: usize, until: Tsc, timeline: &Arc<[Slice]>) -> Unit {
+    /// The clock at the start of the next piece.
+    fn clock(&self) -> Clock {
+        let new = || Clock::new(self.setup.rates, self.setup.config.get(Term::MTC_PERIOD) as u32, self.reference);
+        self.carried_clock.map_or_else(new, |clock| clock.with_reference(self.reference))
+    }
+
+    /// What a piece that starts at `psb` must be told of the time, given that the next starts at `start`.
+    fn clock_at(&self, start: usize, psb: PsbPlus) -> Option<Clock> {
+        let scanner = || Scanner::new(Engine::best(), self.common.rules.dialect, self.clock(), None);
+        psb.in_guest.then(|| scanner().clock_after(&self.bytes[start..psb.start]))
+    }
+
+    fn time_of(&self, psb: PsbPlus, clock: Option<Clock>) -> Option<Tsc> {
+        clock.map(|clock| clock.now().time).or(psb.tsc.map(|tsc| whole_tsc(tsc, self.reference)))
+    }
+
+    /// The piece in `range`, whose own bytes end at `own_end` and at the time `until`, if anyone wants it.
+    fn piece(&mut self, range: Range<usize>, own_end: usize, until: Tsc, timeline: &Arc<[Slice]>) -> Option<Unit> {
         let span = std::mem::replace(&mut self.handed_out_until, until)..until;
         if range.len() > MAX_PIECE_SIZE {
             let gap = Gap::new(Cause::Corrupt, "megabytes of the trace hold no PSB to decode from", "record again");
-            return Unit::Notice(span.start, Notice::Gap(gap.on(self.ring.cpu())));
+            return Some(Unit::Notice(span.start, Notice::Gap(gap.on(self.ring.cpu()))));
         }
-        let config = self.setup.config;
-        let piece = Piece {
+        let Common { rules, patches, selection, .. } = self.common;
+        let mut piece = Piece {
             cpu: self.ring.cpu(),
-            bytes: self.bytes[range.clone()].to_vec(),
+            bytes: Vec::new(),
             replay: self.replay,
-            clock: Clock::new(self.setup.rates, config.get(Term::MTC_PERIOD) as u32, self.reference),
-            coarse_time: !config.has(Term::MTC) || self.setup.clock().is_none(),
+            clock: self.clock(),
+            rules: Arc::clone(rules),
+            patches: Arc::clone(&patches.borrow()),
             timeline: Arc::clone(timeline),
             breaks: self.breaks.clone(),
         };
-        Unit::Piece(Job { ring: self.ring, piece, new_bytes: (own_end - range.start - self.replay) as u64, span })
+        // A tail may reach past the time of the last record.
+        let is_bounded = own_end != range.end && self.setup.side_clock().is_some();
+        if is_bounded && !selection.is_everything() {
+            let slices = &timeline[piece.slice_at(span.start.min(span.end))..=piece.slice_at(span.end)];
+            if span.start >= rules.window.end {
+                return None;
+            } else if span.end < rules.window.start || !slices.iter().any(|slice| selection.has_thread(slice.thread)) {
+                return Some(Unit::Lost { ring: self.ring, start: span.start, affected: slices.to_vec() });
+            }
+        }
+        let new_bytes = (own_end - range.start - self.replay) as u64;
+        piece.bytes = self.bytes[range].to_vec();
+        Some(Unit::Piece(Job { ring: self.ring, piece, new_bytes, span }))
     }
 
     fn slice(&self, stay: &Stay) -> Slice {
+        let Epochs { user, kernel, guest_kernel } = &stay.epochs;
         Slice {
             thread: stay.thread,
-            space: Arc::clone(&stay.epoch.borrow()),
+            space: Arc::clone(&user.borrow()),
+            kernel: Arc::clone(&kernel.borrow()),
+            guest_kernel: guest_kernel.as_ref().map(|epoch| Arc::clone(&epoch.borrow())),
             start: self.tsc(stay.start),
-            end: self.setup.clock().map_or(Tsc::NEVER, |clock| clock.tsc(stay.end)),
-            is_ours: Some(stay.thread.pid) == self.ours,
+            end: self.setup.side_clock().map_or(Tsc::NEVER, |clock| clock.tsc(stay.end)),
+            is_ours: Some(stay.thread.pid) == self.common.ours,
         }
     }
 
     fn timeline(&self) -> Arc<[Slice]> {
-        let nobody = self.running().is_none().then(|| Slice {
-            thread: Thread::UNKNOWN,
-            space: Arc::default(),
-            start: self.tsc(self.stays.back().map_or(Nanos(0), |stay| stay.end)),
-            end: Tsc::NEVER,
-            is_ours: false,
-        });
-        self.stays.iter().map(|stay| self.slice(stay)).chain(nobody).collect()
+        let mut slices: Vec<Slice> =
+            self.stays.iter().take_while(|stay| stay.start <= self.horizon).map(|stay| self.slice(stay)).collect();
+        if slices.last().is_none_or(|last| last.end != Tsc::NEVER) {
+            let (start, kernel) = slices.last().map(|last| (last.end, Arc::clone(&last.kernel))).unwrap_or_default();
+            let (thread, space) = (Thread::UNKNOWN, Arc::default());
+            slices.push(Slice { thread, space, kernel, guest_kernel: None, start, end: Tsc::NEVER, is_ours: false });
+        }
+        slices.into()
     }
 
     fn tsc(&self, time: Nanos) -> Tsc {

@@ -5,7 +5,7 @@ use std::collections::{BTreeMap, VecDeque};
 use super::Pace;
 use super::sequence::{self, Unit};
 use crate::flow::{Blocks, Piece, Walk};
-use crate::profile::{Listener, Notice};
+use crate::profile::{Change, Listener, Notice, Selection};
 use crate::pt::scan::Engine;
 use crate::stream::{Record, Ring, Setup};
 use crate::units::Tsc;
@@ -13,15 +13,15 @@ use crate::units::Tsc;
 /// How many bytes of trace may wait for a ring that lags, before they are listed out of turn.
 const MAX_WAITING: usize = 256 << 20;
 
-pub fn list(setup: &Setup, records: impl Iterator<Item = Record>, listener: &mut impl Listener) {
+pub fn list(setup: &Setup, records: impl Iterator<Item = Record>, selection: &Selection, listener: &mut impl Listener) {
     let mut lister = Lister::default();
-    sequence::run(setup, records, Pace::File, |unit| {
+    sequence::run(setup, records, selection, Pace::File, |unit| {
         match unit {
             Unit::Piece(job) => {
                 lister.waiting_bytes += job.piece.bytes.len();
                 lister.rings.entry(job.ring).or_default().pieces.push_back(job.piece);
             }
-            Unit::Lost { .. } | Unit::Notice(_, Notice::Exposure(_)) => {}
+            Unit::Lost { .. } | Unit::Notice(_, Notice::Exposure(_) | Notice::Change(_, Change::WasAway(_))) => {}
             Unit::Notice(_, notice @ Notice::Object(_)) => listener.notice(notice),
             Unit::Notice(time, notice) => {
                 lister.notices.insert(lister.notices.partition_point(|&(other, _)| other <= time), (time, notice));
@@ -35,13 +35,14 @@ pub fn list(setup: &Setup, records: impl Iterator<Item = Record>, listener: &mut
 
 #[derive(Default)]
 struct Queue {
+    /// Each ring has its own, since they can be renewed only between walks.
+    blocks: Blocks,
     walk: Option<Walk>,
     pieces: VecDeque<Piece>,
 }
 
 #[derive(Default)]
 struct Lister {
-    blocks: Blocks,
     rings: BTreeMap<Ring, Queue>,
     notices: VecDeque<(Tsc, Notice)>,
     waiting_bytes: usize,
@@ -51,8 +52,7 @@ impl Lister {
     fn advance(&mut self, limit: Tsc, listener: &mut impl Listener) {
         while listener.wants_more() {
             self.open_walks();
-            let turns =
-                self.rings.values_mut().filter_map(|queue| Some((queue.walk.as_ref()?.next_time(), &mut queue.walk)));
+            let turns = self.rings.values_mut().filter_map(|queue| Some((queue.walk.as_ref()?.next_time(), queue)));
             let mut turns: Vec<_> = turns.collect();
             turns.sort_by_key(|&(time, _)| time);
             let now = turns.first().map_or(limit, |&(time, _)| time.min(limit));
@@ -62,11 +62,15 @@ impl Lister {
 
             let until = turns.get(1).map_or(limit, |&(time, _)| time.min(limit));
             let notice_due = self.notices.front().map(|&(time, _)| time);
-            let Some((_, turn)) = turns.into_iter().next().filter(|&(time, _)| time <= limit) else { return };
+            let Some((_, Queue { blocks, walk: turn, .. })) =
+                turns.into_iter().next().filter(|&(time, _)| time <= limit)
+            else {
+                return;
+            };
             let has_turn =
                 |walk: &&mut Walk| walk.next_time() <= until && notice_due.is_none_or(|due| walk.next_time() < due);
-            while let Some(walk) = turn.as_mut().filter(has_turn) {
-                if !walk.step(&mut self.blocks, listener) {
+            while let Some(walk) = turn.as_mut().filter(has_turn).filter(|_| listener.wants_more()) {
+                if !walk.step(blocks, listener) {
                     *turn = None;
                 }
             }
@@ -74,14 +78,14 @@ impl Lister {
     }
 
     fn open_walks(&mut self) {
-        self.rings.retain(|_, queue| {
-            if queue.walk.is_none()
-                && let Some(piece) = queue.pieces.pop_front()
-            {
+        for queue in self.rings.values_mut().filter(|queue| queue.walk.is_none()) {
+            if let Some(piece) = queue.pieces.pop_front() {
                 self.waiting_bytes -= piece.bytes.len();
-                queue.walk.insert(Walk::new(piece, Engine::best())).replay(&mut self.blocks);
+                queue.blocks.prepare(&piece.patches);
+                queue.walk.insert(Walk::new(piece, Engine::best())).replay(&mut queue.blocks);
             }
-            queue.walk.is_some()
-        });
+        }
+        // Rings that follow threads come and go.
+        self.rings.retain(|ring, queue| queue.walk.is_some() || ring.cpu().is_some());
     }
 }

@@ -5,8 +5,8 @@ use std::time::{Duration, Instant};
 
 use crossbeam::channel::{Receiver, RecvTimeoutError};
 
-use crate::profile::{Notice, Profile, Report, Runs};
-use crate::stream::{Ring, Setup};
+use crate::profile::{Notice, Observer, Profile, Runs};
+use crate::stream::Ring;
 use crate::units::{Nanos, Tsc};
 
 /// How many bytes of runs may wait for a ring that lags. Past that they are applied as they are,
@@ -48,11 +48,10 @@ impl Waiting {
     }
 }
 
-pub struct Merger<'a, F> {
-    setup: &'a Setup,
+pub struct Merger<'a> {
     profile: Profile,
     cadence: Cadence,
-    on_interval: F,
+    observer: &'a mut dyn Observer,
     wall_deadline: Option<Instant>,
     recorded_deadline: Option<Nanos>,
     /// No queue is empty.
@@ -61,13 +60,12 @@ pub struct Merger<'a, F> {
     waiting_bytes: usize,
 }
 
-impl<'a, F: FnMut(Report)> Merger<'a, F> {
-    pub fn new(setup: &'a Setup, cadence: Cadence, on_interval: F) -> Merger<'a, F> {
+impl<'a> Merger<'a> {
+    pub fn new(profile: Profile, cadence: Cadence, observer: &'a mut dyn Observer) -> Merger<'a> {
         Merger {
-            setup,
-            profile: Profile::new(setup.clone()),
+            profile,
             cadence,
-            on_interval,
+            observer,
             wall_deadline: if let Cadence::Wall(interval) = cadence {
                 Instant::now().checked_add(interval)
             } else {
@@ -82,7 +80,7 @@ impl<'a, F: FnMut(Report)> Merger<'a, F> {
 
     pub fn run(mut self, messages: Receiver<Message>) -> Profile {
         let mut settled = Tsc(0);
-        while let Some(message) = self.receive(&messages) {
+        while let Some(message) = self.receive(&messages).filter(|_| self.observer.wants_more()) {
             match message {
                 Message::Piece { ring, traced, decoded, runs } => {
                     let Some(runs) = self.receive(&runs) else { break };
@@ -90,11 +88,12 @@ impl<'a, F: FnMut(Report)> Merger<'a, F> {
                     self.rings.entry(ring).or_default().push_back(Waiting { runs, next: 0, bytes: (traced, decoded) });
                 }
                 Message::Notice(time, notice @ Notice::Change(..)) => self.changes.push_back((time, notice)),
-                Message::Notice(_, notice) => self.profile.notice(notice),
+                Message::Notice(_, notice) => self.profile.notice(notice, self.observer),
                 Message::Settled(time) => settled = time,
             }
             while self.apply_earliest(if self.waiting_bytes > MAX_WAITING { Tsc::NEVER } else { settled }) {}
         }
+        self.profile.finish(self.observer);
         self.profile
     }
 
@@ -105,7 +104,7 @@ impl<'a, F: FnMut(Report)> Merger<'a, F> {
         };
         loop {
             if Instant::now() >= deadline {
-                (self.on_interval)(self.profile.take_report());
+                self.observer.interval(self.profile.take_report());
                 // Reporting must leave time for merging, however short the interval.
                 deadline = (deadline + interval).max(Instant::now() + interval / 2);
                 self.wall_deadline = Some(deadline);
@@ -122,7 +121,7 @@ impl<'a, F: FnMut(Report)> Merger<'a, F> {
         let earliest = self.rings.iter().map(|(&ring, queue)| (queue[0].time(), ring)).min();
         let limit = earliest.map_or(limit, |(time, _)| time.min(limit));
         while let Some((_, change)) = self.changes.pop_front_if(|(time, _)| *time <= limit) {
-            self.profile.notice(change);
+            self.profile.notice(change, self.observer);
         }
         let Some((time, ring)) = earliest.filter(|&(time, _)| time <= limit) else { return false };
         self.pass_time(time);
@@ -130,10 +129,9 @@ impl<'a, F: FnMut(Report)> Merger<'a, F> {
         let queue = self.rings.get_mut(&ring).expect("it is the earliest of them");
         let waiting = &mut queue[0];
         if waiting.next == 0 {
-            self.profile.add_bytes(waiting.bytes.0, waiting.bytes.1);
-            waiting.runs.ledger.drain().for_each(|gap| self.profile.notice(Notice::Gap(gap)));
+            self.profile.begin(&mut waiting.runs, waiting.bytes.0, waiting.bytes.1, self.observer);
         }
-        self.profile.apply(&waiting.runs, waiting.next);
+        self.profile.apply(&waiting.runs, waiting.next, ring.cpu(), self.observer);
         waiting.next += 1;
         if waiting.runs.time(waiting.next).is_none() {
             self.waiting_bytes -= waiting.runs.footprint();
@@ -147,11 +145,11 @@ impl<'a, F: FnMut(Report)> Merger<'a, F> {
 
     fn pass_time(&mut self, time: Tsc) {
         if let Cadence::Recorded(interval) = self.cadence
-            && let Some(now) = self.setup.clock().and_then(|clock| clock.nanos(time))
+            && let Some(now) = self.profile.setup.clock().and_then(|clock| clock.nanos(time))
             && self.recorded_deadline.is_none_or(|deadline| now >= deadline)
             && self.recorded_deadline.replace(now + interval.into()).is_some()
         {
-            (self.on_interval)(self.profile.take_report());
+            self.observer.interval(self.profile.take_report());
         }
     }
 }

@@ -7,7 +7,7 @@ mod processes;
 mod sequence;
 
 use std::num::NonZeroUsize;
-use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::thread;
 
 use crossbeam::channel::{Receiver, Sender, bounded};
@@ -16,7 +16,7 @@ pub use list::list;
 pub use merge::Cadence;
 
 use crate::flow::{Decoder, Piece};
-use crate::profile::{Profile, Report, Runs, Tally};
+use crate::profile::{Observer, Profile, Runs, Selection, Tally};
 use crate::pt::scan::Engine;
 use crate::stream::{Cause, Gap, Record, Setup};
 use merge::{Merger, Message};
@@ -37,18 +37,21 @@ pub enum Pace {
 }
 
 #[derive(Clone, Copy, Debug)]
-pub struct Options {
+pub struct Options<'a> {
     pub jobs: NonZeroUsize,
     pub pace: Pace,
     pub cadence: Cadence,
+    pub selection: &'a Selection,
+    /// Whether the observer is to hear of single calls, which costs time. It may change on the way.
+    pub follows_calls: &'a AtomicBool,
 }
 
-/// Decodes `records`, calling `on_interval` as the cadence says. Returns what came after the last interval.
+/// Decodes `records`, and gives `observer` intervals as the cadence says. Returns what came after the last interval.
 pub fn profile(
     setup: &Setup,
     records: impl Iterator<Item = Record> + Send,
-    options: Options,
-    on_interval: impl FnMut(Report),
+    options: Options<'_>,
+    observer: &mut dyn Observer,
 ) -> Profile {
     let capacity = match options.pace {
         Pace::File => 2 * options.jobs.get(),
@@ -60,12 +63,15 @@ pub fn profile(
     thread::scope(|scope| {
         for _ in 0..options.jobs.get() {
             let work_queue = work_queue.clone();
-            spawn(scope, "decode", move || decode(setup, &work_queue, backlog));
+            spawn(scope, "decode", move || decode(setup, options, &work_queue, backlog));
         }
         drop(work_queue);
         let dispatcher = Dispatcher { setup, pace: options.pace, work, ordered, backlog };
-        spawn(scope, "sequence", move || sequence::run(setup, records, options.pace, |unit| dispatcher.send(unit)));
-        Merger::new(setup, options.cadence, on_interval).run(ordered_queue)
+        spawn(scope, "sequence", move || {
+            sequence::run(setup, records, options.selection, options.pace, |unit| dispatcher.send(unit))
+        });
+        Merger::new(Profile::new(setup.clone(), options.selection.clone()), options.cadence, observer)
+            .run(ordered_queue)
     })
 }
 
@@ -76,10 +82,12 @@ fn spawn<'scope>(scope: &'scope thread::Scope<'scope, '_>, stage: &str, run: imp
 
 type Work = (Piece, Sender<Runs>);
 
-fn decode(setup: &Setup, work: &Receiver<Work>, backlog: &AtomicUsize) {
-    let (mut decoder, mut tally) = (Decoder::new(Engine::best()), Tally::new(setup.clock()));
+fn decode(setup: &Setup, options: Options<'_>, work: &Receiver<Work>, backlog: &AtomicUsize) {
+    let (mut decoder, mut tally) =
+        (Decoder::new(Engine::best()), Tally::new(setup.clock(), options.selection.window(setup), false));
     for (piece, result) in work {
         let size = piece.bytes.len();
+        tally.follows_calls = options.follows_calls.load(Ordering::Relaxed);
         decoder.decode(piece, &mut tally);
         backlog.fetch_sub(size, Ordering::Relaxed);
         // Only a merger that has panicked is not there to receive it.

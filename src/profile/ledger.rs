@@ -2,6 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
+use crate::code::Space;
 use crate::flow::{Loss, Outage, Slice};
 use crate::pt::clock::Conversion;
 use crate::stream::{Cause, Gap, Map, printable_path};
@@ -14,17 +15,68 @@ const MAX_SEPARATE_PAUSES: usize = 200;
 
 /// Puts an outage of the flow into words, unless the stream has a gap for it already.
 pub fn describe(outage: &Outage, affected: &[Slice], conversion: Option<Conversion>) -> Option<Gap> {
-    const SUPPLY: &str = "put the build that ran into a build-id cache and name that with --buildid-dir";
+    const JITDUMP: &str = "have the JIT compiler write a jitdump file, as `node --perf-prof` does";
+    const SUPPLY: &str =
+        "put the build that ran into a build-id cache and name that with --buildid-dir, or its root with --symfs";
+    let hypervisor = affected.first().map_or(Pid(0), |slice| slice.thread.pid);
     let gap = match &outage.loss {
-        Loss::Unmapped(page) => Gap::new(
+        Loss::NoImage(Space::GuestKernel) => Gap::new(
+            Cause::MissingCode,
+            format!(
+                "the guest of pid {hypervisor} ran its kernel, of which there is no image; supply one with --guest-kernel"
+            ),
+            "run `ptscope kcore save -o DIR` in the guest, copy DIR out, and give --guest-kernel PID=DIR",
+        ),
+        Loss::NoImage(Space::GuestUser) => Gap::new(
+            Cause::MissingCode,
+            format!(
+                "the guest of pid {hypervisor} ran code of which there is no image; if it is the hypervisor's own, give --guest-code"
+            ),
+            "give --guest-code if the guest runs its hypervisor's functions; a guest's own programs cannot be followed",
+        ),
+        Loss::NoImage(_) => Gap::new(
+            Cause::MissingCode,
+            format!("the kernel ran, and there is no copy of its code ({})", Map::KERNEL),
+            "run `sudo ptscope kcore save` before the traced machine reboots, or record with `ptscope record --kernel`",
+        ),
+        Loss::Unmapped(_, Space::GuestUser) => Gap::new(
+            Cause::MissingCode,
+            format!("the guest of pid {hypervisor} ran code that is in none of that process's executable files"),
+            "--guest-code finds only functions that the guest runs at the hypervisor's own addresses",
+        ),
+        Loss::Unmapped(page, space @ (Space::Kernel | Space::GuestKernel)) => Gap::new(
+            Cause::MissingCode,
+            format!("{} code ran in the page at {page}, which the copy of the kernel lacks", space.name()),
+            "code that is loaded later is captured only by `ptscope record --kernel`, and only if it stays for a moment",
+        ),
+        Loss::NoBytes(path)
+            if path.as_os_str().as_encoded_bytes().contains(&b']') && !path.is_absolute() && **path != *Map::VDSO =>
+        {
+            Gap::new(
+                Cause::MissingCode,
+                format!("the code of {} was gone before it could be copied", printable_path(path)),
+                "keep modules loaded for a second or more, with their .ko files in /lib/modules or the current directory",
+            )
+        }
+        Loss::Mismatch(path) if outage.guest.is_some() => Gap::new(
+            Cause::CodeMismatch,
+            format!("the code of {} contradicts what the guest of pid {hypervisor} ran", printable_path(path)),
+            "the guest has changed its code, or runs other code at those addresses; save its kernel again, or leave out --guest-code",
+        ),
+        Loss::Mismatch(path) if **path == *Map::ANONYMOUS => Gap::new(
+            Cause::CodeMismatch,
+            "the snapshot of anonymous memory (//anon) contradicts the trace, so the program has rewritten it",
+            JITDUMP,
+        ),
+        Loss::Unmapped(page, _) => Gap::new(
             Cause::MissingCode,
             format!("code ran in the page at {page}, where the recording has no mapping"),
-            "record user code only, and check for lost side-band records",
+            "check for lost side-band records; for a raw trace, supply the code with --map or --elf",
         ),
         Loss::NoBytes(path) if path.as_os_str() == Map::ANONYMOUS => Gap::new(
             Cause::MissingCode,
-            "code ran in anonymous memory (//anon), as a JIT compiler's does, and no file holds its bytes",
-            "switch the JIT compiler off; only code that is mapped from a file can be followed",
+            "code ran in anonymous memory (//anon), as a JIT compiler's does, and was gone before it could be copied",
+            JITDUMP,
         ),
         Loss::NoBytes(path) => Gap::new(
             Cause::MissingCode,
@@ -68,6 +120,23 @@ pub fn describe(outage: &Outage, affected: &[Slice], conversion: Option<Conversi
     let nanos = |time| conversion.and_then(|conversion| conversion.nanos(time));
     let gap = gap.on(outage.cpu).of(thread).during(nanos(outage.start), nanos(outage.end));
     Some(Gap { count: outage.is_new.into(), ..gap })
+}
+
+/// What an outage says about the way in which a guest's code is being found.
+pub fn warning(outage: &Outage, affected: &[Slice]) -> Option<String> {
+    let hypervisor = affected.first().filter(|_| outage.guest.is_some())?.thread.pid;
+    Some(match &outage.loss {
+        Loss::Unmapped(_, Space::GuestUser) => {
+            format!(
+                "the guest of pid {hypervisor} runs code in anonymous or writable memory, which --guest-code cannot read"
+            )
+        }
+        Loss::Mismatch(path) => format!(
+            "the guest of pid {hypervisor} contradicts the code of {}, so what was decoded from it may be wrong too",
+            printable_path(path)
+        ),
+        _ => return None,
+    })
 }
 
 #[derive(Debug, PartialEq, Eq, Hash)]

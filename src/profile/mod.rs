@@ -3,29 +3,45 @@
 //! A [`Tally`] sums up the runs of one piece without knowing what called them. A [`Profile`]
 //! takes the runs of all pieces in order, and hangs each on its thread's real stack.
 
+mod comparison;
+mod instructions;
+mod latency;
 mod ledger;
 mod report;
+mod selection;
 mod stack;
+mod sums;
 mod tally;
+mod task;
+mod timeline;
 mod tree;
 
+use std::collections::BTreeSet;
+use std::ops::Range;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+pub use comparison::{Comparer, Comparison};
+pub use instructions::{AnnotatedInstruction, Annotation, Instructions, LineTotals};
+pub use latency::{Latencies, Latency, Matcher, Percentiles, SingleCall};
 pub use ledger::{Ledger, describe};
-pub use report::{FunctionTotals, Report, Space, ThreadTotals, Totals};
+pub use report::{FunctionTotals, Report, ThreadTotals, Totals};
+pub use selection::Selection;
+pub use sums::{Relative, Relatives, StackFrame};
 pub use tally::{Runs, Tally};
+pub use timeline::{Call, Observer, Scene};
 
-use crate::code::{Catalog, Object};
-use crate::flow::Sink;
+use crate::code::{Catalog, FunctionId, Object, ObjectId};
+use crate::flow::{Arrival, Sink};
 use crate::stream::{Gap, Setup, printable};
-use crate::units::{Nanos, Thread, Tid};
-use stack::Stack;
-use tally::{Item, Run, Visit};
-use tree::{Label, Node, Tree};
+use crate::units::{Cpu, FileOffset, Nanos, Pid, Thread, Ticks, Tsc};
 
-/// A change in a thread's life that concerns its stack or its name.
+use tally::{Item, Move, Run, Visit};
+use task::{Task, TaskId};
+use tree::{Node, Tree};
+
+/// A change in a thread's life that concerns its stack, its name or its time.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub enum Change {
     Born {
@@ -35,6 +51,8 @@ pub enum Change {
     Found,
     Named(Vec<u8>),
     Execed(Vec<u8>),
+    /// It is back on a CPU after this long.
+    WasAway(Ticks),
     Exited,
 }
 
@@ -45,6 +63,9 @@ pub enum Notice {
     Object(Arc<Object>),
     Change(Thread, Change),
     Gap(Gap),
+    Warning(String),
+    /// The kernel rewrote the code there.
+    Patched(ObjectId, FileOffset),
     /// The target has been on a traced CPU for this much longer.
     Exposure(Nanos),
 }
@@ -57,96 +78,146 @@ pub trait Listener: Sink {
     fn wants_more(&self) -> bool;
 }
 
-#[derive(Debug)]
-struct Task {
-    name: Arc<str>,
-    stack: Stack,
-}
-
 /// The totals of a stream, or of the part since they were last taken.
 #[derive(Debug)]
 pub struct Profile {
-    setup: Setup,
-    catalog: Catalog,
+    pub setup: Setup,
+    selection: Selection,
+    window: Range<Tsc>,
+    pub catalog: Catalog,
     tree: Tree,
-    tasks: FxHashMap<Tid, Task>,
+    tasks: FxHashMap<TaskId, Task>,
     threads: FxHashMap<Thread, (Arc<str>, u64)>,
+    /// By guest function and hypervisor: how many there were, and the time until the next entry.
+    exits: FxHashMap<(FunctionId, Pid), (u64, Ticks)>,
     ledger: Ledger,
+    /// Those that have been reported, and those that have yet to be.
+    warned: BTreeSet<String>,
+    warnings: Vec<String>,
     totals: Totals,
     /// The node and the path of each visit of the run in hand.
     nodes: Vec<(Node, u32)>,
 }
 
 impl Profile {
-    pub fn new(setup: Setup) -> Profile {
+    pub fn new(setup: Setup, selection: Selection) -> Profile {
         Profile {
+            window: selection.window(&setup),
             setup,
+            selection,
             catalog: Catalog::default(),
             tree: Tree::default(),
             tasks: FxHashMap::default(),
             threads: FxHashMap::default(),
+            exits: FxHashMap::default(),
             ledger: Ledger::default(),
+            warned: BTreeSet::new(),
+            warnings: Vec::new(),
             totals: Totals::default(),
             nodes: Vec::new(),
         }
     }
 
-    pub fn notice(&mut self, notice: Notice) {
+    pub fn notice(&mut self, notice: Notice, observer: &mut dyn Observer) {
         match notice {
             Notice::Object(object) => self.catalog.add(object),
-            Notice::Change(thread, change) => self.change(thread, change),
-            Notice::Gap(gap) => self.ledger.add(gap),
-            Notice::Exposure(span) => self.totals.expose(span),
+            Notice::Change(thread, change) => self.change(thread, change, observer),
+            Notice::Gap(gap) if self.selection.has_gap(&gap) => {
+                observer.gap(&gap);
+                self.ledger.add(gap);
+            }
+            Notice::Warning(text) => self.warn(text),
+            // It is not known by thread or by time.
+            Notice::Exposure(span) if self.selection.is_everything() => self.totals.expose(span),
+            Notice::Gap(_) | Notice::Exposure(_) | Notice::Patched(..) => {}
         }
     }
 
-    pub fn add_bytes(&mut self, traced: u64, decoded: u64) {
+    fn warn(&mut self, text: String) {
+        const MAX_WARNINGS: usize = 100;
+        if self.warned.len() < MAX_WARNINGS && self.warned.insert(text.clone()) {
+            self.warnings.push(text);
+        }
+    }
+
+    /// Takes in what concerns a piece as a whole.
+    pub fn begin(&mut self, runs: &mut Runs, traced: u64, decoded: u64, observer: &mut dyn Observer) {
         self.totals.trace_bytes += traced;
         self.totals.decoded_bytes += decoded;
+        runs.ledger.drain().for_each(|gap| self.notice(Notice::Gap(gap), observer));
+        std::mem::take(&mut runs.warnings).into_iter().for_each(|text| self.warn(text));
     }
 
-    fn change(&mut self, thread: Thread, change: Change) {
+    fn change(&mut self, thread: Thread, change: Change, observer: &mut dyn Observer) {
+        let id = TaskId::new(thread, None);
+        if matches!(change, Change::Born { .. } | Change::Exited)
+            || (matches!(change, Change::Execed(_)) && !self.setup.traces_kernel)
+        {
+            self.cut(id, observer);
+        }
+        let Profile { tasks, tree, .. } = self;
+        let of = if let Change::Born { parent } = change { parent } else { thread };
+        let task = tasks.entry(TaskId::new(of, None)).or_insert_with(|| Task::unannounced(of, tree));
         match change {
             Change::Born { parent } => {
-                let Profile { tasks, tree, .. } = self;
-                let Task { name, stack } = task(tasks, tree, parent.tid);
-                // A new process returns from its parent's call; a new thread starts a stack of its own.
-                let stack = if parent.pid == thread.pid { stack.sibling(tree) } else { stack.clone() };
-                let child = Task { name: Arc::clone(name), stack };
-                tasks.insert(thread.tid, child);
+                let child =
+                    Task::new(thread, Arc::clone(&task.name), task.stack.offspring(parent.pid == thread.pid, tree));
+                tasks.insert(id, child);
             }
-            Change::Found => _ = task(&mut self.tasks, &mut self.tree, thread.tid),
+            Change::Found => {}
             Change::Named(ref name) | Change::Execed(ref name) => {
-                let task = task(&mut self.tasks, &mut self.tree, thread.tid);
                 task.name = printable(name).into();
-                let root = self.tree.root(&task.name);
-                match change {
-                    Change::Execed(_) => task.stack = Stack::new(root),
-                    _ => task.stack.move_to(root, &mut self.tree),
-                }
+                task.move_to(tree.root(&task.name), None, tree);
+                task.stack.is_execing |= matches!(change, Change::Execed(_));
             }
-            Change::Exited => _ = self.tasks.remove(&thread.tid),
+            Change::WasAway(span) => task.timeline.was_away(span),
+            Change::Exited => _ = tasks.remove(&id),
         }
+    }
+
+    /// Ends a task's open calls, of which nothing more will be seen.
+    fn cut(&mut self, id: TaskId, observer: &mut dyn Observer) {
+        if let Some(Task { thread, cpu, name, timeline, .. }) = self.tasks.get_mut(&id) {
+            let (catalog, tree, window) = (&mut self.catalog, &self.tree, &self.window);
+            timeline.cut(&mut Scene { thread: *thread, name, cpu: *cpu, catalog, tree, window }, observer);
+        }
+    }
+
+    /// The stream has ended.
+    pub fn finish(&mut self, observer: &mut dyn Observer) {
+        self.tasks.keys().copied().collect::<BTreeSet<_>>().into_iter().for_each(|id| self.cut(id, observer));
     }
 
     /// Applies item `index` of `runs`, if there is one. Those of one thread must come in the order in which they happened.
-    pub fn apply(&mut self, runs: &Runs, index: usize) {
-        match runs.items.get(index).map(|(_, item)| item) {
+    pub fn apply(&mut self, runs: &Runs, index: usize, cpu: Option<Cpu>, observer: &mut dyn Observer) {
+        match runs.items.get(index) {
             None => {}
-            Some(Item::Run(run)) => self.add_run(runs, run),
-            Some(Item::Lost(thread)) => {
-                if let Some(task) = self.tasks.get_mut(&thread.tid) {
-                    task.stack.forget(&mut self.tree);
+            Some((_, Item::Gap(gap))) => self.notice(Notice::Gap(Gap::clone(gap)), observer),
+            Some((_, Item::Run(run))) => self.add_run(runs, run, observer),
+            Some(&(time, Item::Lost(thread, guest))) => {
+                let id = TaskId::new(thread, cpu);
+                if guest.is_none() {
+                    self.cut(id, observer);
                 }
+                let Some(task) = self.tasks.get_mut(&id) else { return };
+                if let Some((function, since)) = task.exited.take().filter(|_| guest.is_some()) {
+                    self.exits.entry((function, thread.pid)).or_default().1 += time - since;
+                }
+                task.forget(guest, &mut self.tree);
             }
         }
     }
 
-    fn add_run(&mut self, runs: &Runs, run: &Run) {
-        let Profile { tasks, tree, nodes, .. } = self;
-        let Task { name, stack } = task(tasks, tree, run.opening.thread.tid);
+    fn add_run(&mut self, runs: &Runs, run: &Run, observer: &mut dyn Observer) {
+        let (tasks, tree, nodes, selection, opening) =
+            (&mut self.tasks, &mut self.tree, &mut self.nodes, &self.selection, &run.opening);
+        let task = tasks
+            .entry(TaskId::new(opening.thread, opening.cpu))
+            .or_insert_with(|| Task::unannounced(opening.thread, tree));
+        task.cpu = opening.cpu;
+        let stack = task.stack_for(opening, tree);
+        let (start, is_call) = stack.arrive(opening.how, opening.at, tree);
         nodes.clear();
-        let start = stack.arrive(run.opening.how, run.opening.at, tree);
         nodes.push((start, tree.path(start)));
         let (visits, parent) =
             (&runs.visits[run.visits.clone()], |visit: &Visit| visit.parent as usize - run.visits.start);
@@ -154,22 +225,52 @@ impl Profile {
             let path = visit.edge.hash(nodes[parent(visit)].1);
             nodes.push((tree.first_on(path), path));
         }
-        let mut instructions = 0;
+        let (is_wanted, mut instructions) = (selection.has_thread(opening.thread), 0);
         for (index, visit) in visits.iter().enumerate() {
             if index != 0 {
                 nodes[index].0 = tree.child_or(nodes[index].0, nodes[parent(visit)].0, visit.edge);
             }
-            tree.counts(nodes[index].0).add(visit.counts);
-            instructions += visit.counts.instructions;
+            if is_wanted && visit.edge.function().is_some_and(|id| selection.has_space(id.space())) {
+                tree.counts(nodes[index].0).add(visit.counts);
+                instructions += visit.counts.instructions;
+            }
         }
         let node = |visit: u32| nodes[visit as usize - run.visits.start].0;
-        let calls = runs.open_calls[run.open_calls.clone()].iter().map(|&(caller, back)| (node(caller), back));
+        let calls = runs.open_calls[run.open_calls.clone()].iter().map(|&(caller, call)| (node(caller), call));
         stack.depart(calls, node(run.last), run.left_at, tree);
+        if !is_wanted {
+            return;
+        }
 
+        let (time, is_in_window) = (opening.stamp.time, self.window.contains(&opening.stamp.time));
+        tree.counts(start).calls += u64::from(is_call && is_in_window);
+        let last_function = tree.function(node(run.last)).filter(|_| opening.guest.is_some());
+        if let Some((function, since)) = task.exited.take_if(|_| opening.guest.is_some()) {
+            self.exits.entry((function, opening.thread.pid)).or_default().1 += time - since;
+        }
+        if let Some(function) = std::mem::replace(&mut task.in_guest, last_function)
+            .filter(|_| opening.how == Arrival::VmExit && is_in_window)
+        {
+            self.exits.entry((function, opening.thread.pid)).or_default().0 += 1;
+            task.exited = Some((function, time));
+        }
         self.totals.instructions += instructions;
         if instructions != 0 {
-            let totals = self.threads.entry(run.opening.thread).or_insert_with(|| (Arc::clone(name), 0));
-            *totals = (Arc::clone(name), totals.1 + instructions);
+            let totals = self.threads.entry(opening.thread).or_insert_with(|| (Arc::clone(&task.name), 0));
+            *totals = (Arc::clone(&task.name), totals.1 + instructions);
+        }
+
+        let (catalog, window) = (&mut self.catalog, &self.window);
+        let scene = &mut Scene { thread: opening.thread, name: &task.name, cpu: opening.cpu, catalog, tree, window };
+        if run.moments.is_empty() {
+            return task.timeline.cut(scene, observer);
+        }
+        if opening.how == Arrival::VmExit {
+            task.timeline.suspend(start, time, scene, observer);
+        }
+        task.timeline.advance(start, time, if is_call { Move::Enter } else { Move::Pass }, scene, observer);
+        for moment in &runs.moments[run.moments.clone()] {
+            task.timeline.advance(node(moment.visit), moment.time, moment.how, scene, observer);
         }
     }
 
@@ -177,50 +278,10 @@ impl Profile {
     pub fn take_report(&mut self) -> Report {
         let report = self.report();
         let old = std::mem::take(&mut self.tree);
-        let mut moved = FxHashMap::default();
-        for Task { name, stack } in self.tasks.values_mut() {
-            moved.insert(stack.root(), self.tree.root(name));
-            stack.map_nodes(|node| self.tree.graft(node, Some(&old), &mut moved));
+        for task in self.tasks.values_mut() {
+            task.move_to(self.tree.root(&task.name), Some(&old), &mut self.tree);
         }
-        (self.threads, self.ledger, self.totals) = Default::default();
+        (self.threads, self.exits, self.ledger, self.warnings, self.totals) = Default::default();
         report
     }
-
-    /// Calls `visit` with each distinct stack, outermost name first, and the instructions that ran on top of it.
-    pub fn for_each_stack<E>(&mut self, mut visit: impl FnMut(&[Arc<str>], u64) -> Result<(), E>) -> Result<(), E> {
-        let children = self.tree.children();
-        // Several nodes can have one name, such as a function that is both called and jumped to.
-        let mut pending = vec![(0, Arc::from(""), vec![Node::TOP])];
-        let mut path: Vec<Arc<str>> = Vec::new();
-        while let Some((depth, name, nodes)) = pending.pop() {
-            path.truncate(depth);
-            path.push(name);
-            let instructions = nodes.iter().map(|&node| self.tree.counts(node).instructions).sum();
-            if instructions != 0 {
-                visit(&path[1..], instructions)?;
-            }
-            let mut by_name = std::collections::BTreeMap::<Arc<str>, Vec<Node>>::new();
-            for &child in nodes.iter().flat_map(|&node| children.of(node)) {
-                by_name.entry(self.name(child)).or_default().push(child);
-            }
-            pending.extend(by_name.into_iter().rev().map(|(name, nodes)| (depth + 1, name, nodes)));
-        }
-        Ok(())
-    }
-
-    fn name(&mut self, node: Node) -> Arc<str> {
-        match self.tree.label(node) {
-            Label::Function(id) => self.catalog.function(id).name.as_str().into(),
-            Label::Thread(name) => name,
-            Label::Marker(marker) => marker.name().into(),
-        }
-    }
-}
-
-/// A thread that no record has announced was running before tracing began.
-fn task<'a>(tasks: &'a mut FxHashMap<Tid, Task>, tree: &mut Tree, tid: Tid) -> &'a mut Task {
-    tasks.entry(tid).or_insert_with(|| {
-        let name: Arc<str> = "[unknown]".into();
-        Task { stack: Stack::uncertain(tree.root(&name), tree), name }
-    })
 }

@@ -4,7 +4,8 @@ use rustc_hash::FxHashMap;
 use serde::{Serialize, Serializer};
 
 use super::{Ledger, Profile};
-use crate::stream::{Gap, Source};
+use crate::code::Space;
+use crate::stream::{Fidelity, Gap, Source};
 use crate::units::{Nanos, ObjectAddress, Pid, Thread, Ticks, Tid};
 
 /// Exact totals by thread and by function, and the gaps in them.
@@ -15,6 +16,8 @@ pub struct Report {
     pub version: u32,
     /// What wrote the trace.
     pub source: Source,
+    /// The time between timing packets, which no time is finer than; `None` if they come only now and then.
+    pub resolution_ns: Option<Nanos>,
     /// The sums over everything.
     pub totals: Totals,
     /// The threads that ran, the busiest first.
@@ -23,6 +26,8 @@ pub struct Report {
     pub functions: Vec<FunctionTotals>,
     /// What was not traced or not decoded, the earliest first.
     pub gaps: Vec<Gap>,
+    /// Reasons for which what was decoded may not be what ran. `live` gives each once.
+    pub warnings: Vec<String>,
 }
 
 /// The sums over a whole report.
@@ -37,6 +42,8 @@ pub struct Totals {
     pub decoded_bytes: u64,
     /// For how long the target was on a traced CPU, summed over CPUs. The gaps are part of this time.
     pub target_ns: Option<Nanos>,
+    /// The core cycles that the instructions took, if the trace has CYC packets.
+    pub cycles: Option<u64>,
 }
 
 impl Totals {
@@ -59,17 +66,8 @@ pub struct ThreadTotals {
     pub instructions: u64,
 }
 
-/// The privilege at which code ran.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "kebab-case")]
-#[non_exhaustive]
-pub enum Space {
-    /// A program's own code.
-    User,
-}
-
 /// What one function ran, over all threads.
-#[derive(Clone, Debug, PartialEq, Eq, Serialize)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct FunctionTotals {
     /// Demangled, or `object+offset` where there is no symbol.
@@ -95,6 +93,18 @@ pub struct FunctionTotals {
     pub self_ns: Option<Nanos>,
     /// Traced time with it anywhere on the stack. Recursion counts once.
     pub total_ns: Option<Nanos>,
+    /// Core cycles in its own code, if the trace has CYC packets.
+    pub cycles: Option<u64>,
+    /// Its instructions for each of those cycles.
+    pub ipc: Option<f64>,
+    /// For a guest's function, how often the guest exited in it.
+    pub vm_exits: Option<u64>,
+    /// The time from each of those exits to the next entry.
+    pub vm_exit_ns: Option<Nanos>,
+}
+
+fn add<T: std::ops::Add<Output = T>>(a: Option<T>, b: Option<T>) -> Option<T> {
+    a.into_iter().chain(b).reduce(|a, b| a + b)
 }
 
 fn as_text<S: Serializer>(address: &ObjectAddress, serializer: S) -> Result<S::Ok, S::Error> {
@@ -104,7 +114,8 @@ fn as_text<S: Serializer>(address: &ObjectAddress, serializer: S) -> Result<S::O
 impl Report {
     pub(crate) fn empty(source: Source) -> Report {
         let totals = Totals::default();
-        Report { version: 1, source, totals, threads: Vec::new(), functions: Vec::new(), gaps: Vec::new() }
+        let (threads, functions, gaps, warnings) = Default::default();
+        Report { version: 1, source, resolution_ns: None, totals, threads, functions, gaps, warnings }
     }
 
     /// Adds the report of a later interval.
@@ -112,6 +123,9 @@ impl Report {
         self.totals.instructions += later.totals.instructions;
         self.totals.trace_bytes += later.totals.trace_bytes;
         self.totals.decoded_bytes += later.totals.decoded_bytes;
+        self.totals.cycles = add(self.totals.cycles, later.totals.cycles);
+        self.resolution_ns = later.resolution_ns;
+        self.warnings.extend_from_slice(&later.warnings);
         later.totals.target_ns.into_iter().for_each(|span| self.totals.expose(span));
 
         let threads: FxHashMap<_, usize> =
@@ -125,21 +139,52 @@ impl Report {
             }
         }
 
-        let mut new: FxHashMap<_, _> = later.functions.iter().map(|function| (function.identity(), function)).collect();
-        for sum in &mut self.functions {
-            let Some(function) = new.get(&sum.identity()).copied() else { continue };
-            new.remove(&function.identity());
-            sum.instructions += function.instructions;
-            sum.calls += function.calls;
-            sum.self_ns = sum.self_ns.zip(function.self_ns).map(|(a, b)| a + b);
-            sum.total_ns = sum.total_ns.zip(function.total_ns).map(|(a, b)| a + b);
-        }
-        self.functions.extend(new.into_values().cloned());
+        self.functions.extend_from_slice(&later.functions);
+        self.merge_functions();
 
         let mut ledger = Ledger::default();
         self.gaps.iter().chain(&later.gaps).for_each(|gap| ledger.add(gap.clone()));
         self.gaps = ledger.gaps();
         self.sort();
+    }
+
+    /// Code that is loaded or copied twice is still one function.
+    fn merge_functions(&mut self) {
+        let mut first = FxHashMap::default();
+        let places: Vec<usize> = self
+            .functions
+            .iter()
+            .zip(0..)
+            .map(|(function, index)| *first.entry(function.identity()).or_insert(index))
+            .collect();
+        drop(first);
+        for (index, &place) in places.iter().enumerate().filter(|&(index, &place)| index != place) {
+            let (earlier, later) = self.functions.split_at_mut(index);
+            earlier[place].absorb(&later[0]);
+        }
+        let mut is_first = places.into_iter().enumerate().map(|(index, place)| index == place);
+        self.functions.retain(|_| is_first.next() == Some(true));
+    }
+
+    /// A sum for each object, the busiest first. Those of total time would count calls within an object twice, and are left out.
+    pub(crate) fn objects(&self) -> Vec<FunctionTotals> {
+        let mut objects = FxHashMap::<_, FunctionTotals>::default();
+        for function in &self.functions {
+            let first = || FunctionTotals {
+                name: function.object.clone(),
+                address: ObjectAddress(0),
+                section: None,
+                ..function.clone()
+            };
+            objects
+                .entry((&function.object, function.space, function.vm))
+                .and_modify(|sum| sum.absorb(function))
+                .or_insert_with(first)
+                .total_ns = None;
+        }
+        let mut objects: Vec<FunctionTotals> = objects.into_values().collect();
+        objects.sort_by(|a, b| (b.instructions, &a.name).cmp(&(a.instructions, &b.name)));
+        objects
     }
 
     fn sort(&mut self) {
@@ -153,8 +198,22 @@ impl Report {
 }
 
 impl FunctionTotals {
-    fn identity(&self) -> (ObjectAddress, &str, Option<&str>) {
-        (self.address, &self.object, self.build_id.as_deref())
+    fn identity(&self) -> impl Ord + std::hash::Hash {
+        (self.address, &self.object, &self.section, &self.name, &self.build_id, self.space, self.vm)
+    }
+
+    /// Adds the numbers of `other`.
+    pub(crate) fn absorb(&mut self, other: &FunctionTotals) {
+        self.instructions += other.instructions;
+        self.calls += other.calls;
+        (self.self_ns, self.total_ns) = (add(self.self_ns, other.self_ns), add(self.total_ns, other.total_ns));
+        (self.vm_exits, self.vm_exit_ns) = (add(self.vm_exits, other.vm_exits), add(self.vm_exit_ns, other.vm_exit_ns));
+        self.set_cycles(add(self.cycles, other.cycles));
+    }
+
+    fn set_cycles(&mut self, cycles: Option<u64>) {
+        self.cycles = cycles;
+        self.ipc = cycles.filter(|&cycles| cycles != 0).map(|cycles| self.instructions as f64 / cycles as f64);
     }
 }
 
@@ -166,26 +225,49 @@ impl Profile {
             let (pid, tid) = (thread.map(|thread| thread.pid), thread.map(|thread| thread.tid));
             report.threads.push(ThreadTotals { pid, tid, comm: name.to_string(), instructions: *instructions });
         }
-        let nanos = |ticks: Ticks| self.setup.clock().map(|conversion| conversion.span(ticks));
-        for (id, (own, total)) in self.tree.by_function() {
-            if own.instructions == 0 && own.calls == 0 && total == Ticks(0) {
+        let (sums, clock) = (self.by_function(), self.setup.clock());
+        let nanos = |ticks: Ticks| clock.map(|clock| clock.span(ticks));
+        let cycles = sums.iter().fold(0, |sum: u64, (_, own, _)| sum.saturating_add(own.cycles));
+        (report.totals.cycles, report.resolution_ns) = ((cycles != 0).then_some(cycles), self.setup.resolution());
+        for ((id, vm), own, total) in sums {
+            let exits = vm.map(|vm| self.exits.get(&(id, vm)).copied().unwrap_or_default());
+            let is_idle = own.instructions == 0
+                && own.calls == 0
+                && total == Ticks(0)
+                && exits.is_none_or(|(count, _)| count == 0);
+            if is_idle || !self.selection.has_space(id.space()) {
                 continue;
             }
-            let function = self.catalog.function(id);
-            report.functions.push(FunctionTotals {
-                name: function.name.clone(),
+            let function = std::sync::Arc::clone(self.catalog.function(id));
+            if function.fidelity == Fidelity::Snapshot && own.instructions != 0 {
+                let whose = vm.map_or(String::new(), |vm| format!(" of the guest of pid {vm}"));
+                self.warn(format!(
+                    "code{whose} in {} was decoded from a snapshot of memory, which may differ from what ran",
+                    function.object
+                ));
+            }
+            let totals = report.functions.push_mut(FunctionTotals {
+                name: function.name.to_string(),
                 object: function.object.clone(),
                 build_id: function.build_id.map(|id| id.to_string()),
                 address: function.address,
                 section: function.section.clone(),
-                space: Space::User,
-                vm: None,
+                space: function.space,
+                vm,
                 instructions: own.instructions,
                 calls: own.calls,
                 self_ns: nanos(own.ticks),
                 total_ns: nanos(total),
+                cycles: None,
+                ipc: None,
+                vm_exits: exits.map(|(count, _)| count),
+                vm_exit_ns: exits.and_then(|(_, ticks)| nanos(ticks)),
             });
+            totals.set_cycles(report.totals.cycles.and(Some(own.cycles)));
         }
+        report.warnings.clone_from(&self.warnings);
+        report.warnings.sort();
+        report.merge_functions();
         report.sort();
         report
     }

@@ -8,7 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::tree::{Edge, Marker, Node, Tree};
 use crate::code::{FunctionId, Place};
-use crate::flow::Arrival;
+use crate::flow::{Arrival, OpenCall};
 
 /// Past this many frames, the older half is forgotten.
 const MAX_FRAMES: usize = 1 << 18;
@@ -21,6 +21,10 @@ const PARKED_REACH: usize = 16;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Kind {
     Call {
+        returns_to: Place,
+    },
+    /// A system call or an interrupt.
+    System {
         returns_to: Place,
     },
     /// `returning` is set once the handler has returned into the code that calls `sigreturn`.
@@ -44,9 +48,18 @@ impl Frame {
         self.kind == Kind::Call { returns_to: place }
     }
 
+    /// Whether it is a system call or an interrupt from the kernel, or else from user code.
+    fn is_system_from(&self, kernel: bool) -> bool {
+        matches!(self.kind, Kind::System { returns_to } if in_kernel(returns_to) == kernel)
+    }
+
     fn unknown(under: Node, tree: &mut Tree) -> Frame {
         Frame { context: tree.child(under, Edge::marker(Marker::Uncertain)), kind: Kind::Unknown }
     }
+}
+
+fn in_kernel(place: Place) -> bool {
+    place.function.space().is_kernel()
 }
 
 #[derive(Clone, Debug)]
@@ -59,12 +72,24 @@ pub struct Stack {
     left_at: Option<Place>,
     /// Stacks that the thread left by something like `swapcontext`, the oldest first.
     parked: VecDeque<Vec<Frame>>,
+    /// The thread is in an exec, and will come back to user code with no callers.
+    pub is_execing: bool,
+    /// Whether the arrival in hand is a call.
+    has_entered: bool,
 }
 
 impl Stack {
     /// Of a thread that has yet to run its first instruction.
     pub fn new(root: Node) -> Stack {
-        Stack { root, frames: Vec::new(), current: root, left_at: None, parked: VecDeque::new() }
+        Stack {
+            root,
+            frames: Vec::new(),
+            current: root,
+            left_at: None,
+            parked: VecDeque::new(),
+            is_execing: false,
+            has_entered: false,
+        }
     }
 
     /// Of a thread whose callers were not seen.
@@ -73,24 +98,39 @@ impl Stack {
         Stack { frames: vec![frame], current: frame.context, ..Stack::new(root) }
     }
 
-    /// Of a thread that `self` has started, which begins where `self` stopped.
-    pub fn sibling(&self, tree: &mut Tree) -> Stack {
-        match self.left_at {
-            None => Stack::uncertain(self.root, tree),
-            left_at => Stack { left_at, ..Stack::new(self.root) },
-        }
+    /// Of what `self` has started: a process returns from the same call, and a thread begins a stack of its own there.
+    pub fn offspring(&self, is_thread: bool, tree: &mut Tree) -> Stack {
+        let Some(index) = self.frames.iter().position(|frame| frame.is_system_from(false)) else {
+            return match self.left_at.filter(|&at| !in_kernel(at)) {
+                Some(_) if !is_thread => self.clone(),
+                Some(at) => Stack { left_at: Some(at), ..Stack::new(self.root) },
+                None => Stack::uncertain(self.root, tree),
+            };
+        };
+        let frames = if is_thread {
+            vec![Frame { context: self.root, ..self.frames[index] }]
+        } else {
+            self.frames[..=index].to_vec()
+        };
+        let mut stack = Stack { current: frames[frames.len() - 1].context, frames, ..Stack::new(self.root) };
+        stack.doubt(tree);
+        stack
     }
 
     /// Part of the thread's flow is missing.
     pub fn forget(&mut self, tree: &mut Tree) {
-        *self = Stack { left_at: self.left_at, ..Stack::uncertain(self.root, tree) };
+        *self = Stack { left_at: self.left_at, is_execing: self.is_execing, ..Stack::uncertain(self.root, tree) };
     }
 
     pub fn root(&self) -> Node {
         self.root
     }
 
-    /// The thread has a new name.
+    pub fn current(&self) -> Node {
+        self.current
+    }
+
+    /// The thread has a new name, or the guest has been entered from elsewhere.
     pub fn move_to(&mut self, root: Node, tree: &mut Tree) {
         let mut moved = FxHashMap::from_iter([(self.root, root)]);
         self.map_nodes(|node| tree.graft(node, None, &mut moved));
@@ -106,38 +146,101 @@ impl Stack {
     /// A run ended in `current`, with `calls` (the caller and the return address) still open.
     pub fn depart(
         &mut self,
-        calls: impl Iterator<Item = (Node, Place)>,
+        calls: impl Iterator<Item = (Node, OpenCall)>,
         current: Node,
         at: Option<Place>,
         tree: &mut Tree,
     ) {
-        self.frames.extend(calls.map(|(context, returns_to)| Frame { context, kind: Kind::Call { returns_to } }));
+        let kind = |OpenCall { returns_to, is_system }| {
+            if is_system { Kind::System { returns_to } } else { Kind::Call { returns_to } }
+        };
+        self.frames.extend(calls.map(|(context, call)| Frame { context, kind: kind(call) }));
         (self.current, self.left_at) = (current, at);
         if self.frames.len() > MAX_FRAMES {
             self.frames.splice(..self.frames.len() - MAX_FRAMES / 2, [Frame::unknown(self.root, tree)]);
         }
     }
 
-    /// A run starts at `at`. Returns its context, and counts a call if the function is entered.
-    pub fn arrive(&mut self, how: Arrival, at: Place, tree: &mut Tree) -> Node {
-        if self.current == self.root && self.left_at.is_some_and(|expected| expected != at) {
+    /// A run starts at `at`. Returns its context, and whether the function is being called.
+    pub fn arrive(&mut self, how: Arrival, at: Place, tree: &mut Tree) -> (Node, bool) {
+        if self.is_execing && !in_kernel(at) {
+            *self = Stack::new(self.root);
+        }
+        let is_new = self.current == self.root && self.frames.is_empty();
+        if is_new && self.left_at.map_or(in_kernel(at) && !at.is_entry(), |expected| expected != at) {
             self.forget(tree);
         }
         match how {
-            _ if tree.function(self.current).is_none() => self.enter(self.current, at, tree),
-            Arrival::Resume => self.resume(at, tree),
+            Arrival::SystemReturn => self.return_from_system(at, tree),
+            _ if tree.function(self.current).is_none() => {
+                if how == Arrival::Unfiltered {
+                    self.doubt(tree);
+                }
+                self.enter(self.current, at, tree);
+            }
+            Arrival::VmEntry
+                if in_kernel(at)
+                    && at.is_entry()
+                    && let Some(returns_to) = self.left_at.filter(|&left| left != at) =>
+            {
+                self.frames.push(Frame { context: self.current, kind: Kind::System { returns_to } });
+                self.enter(self.current, at, tree);
+            }
+            // The host goes on at an address of its choosing, in the frame that entered the guest.
+            Arrival::VmExit => {}
+            Arrival::Unfiltered => self.come_into_range(at, tree),
+            Arrival::Resume | Arrival::Switch | Arrival::VmEntry => self.resume(at, tree),
             Arrival::Return => self.return_to(at, tree),
             Arrival::Jump { same_object } => self.jump(at, same_object, tree),
         }
         if tree.function(self.current) != Some(at.function) {
             self.current = tree.child(self.current, Edge::tail(at.function));
         }
-        self.current
+        (self.current, std::mem::take(&mut self.has_entered) && how != Arrival::Switch)
     }
 
     fn enter(&mut self, parent: Node, at: Place, tree: &mut Tree) {
         self.current = tree.child(parent, Edge::call(at.function));
-        tree.counts(self.current).calls += u64::from(at.is_entry() && self.left_at != Some(at));
+        self.has_entered = at.is_entry() && self.left_at != Some(at);
+    }
+
+    /// What comes next lies above frames that were not seen. Those beneath stay, for a return to find.
+    fn doubt(&mut self, tree: &mut Tree) {
+        if !self.frames.last().is_some_and(|frame| frame.kind == Kind::Unknown) {
+            self.frames.push(Frame::unknown(self.current, tree));
+        }
+        self.current = self.frames[self.frames.len() - 1].context;
+    }
+
+    fn return_from_system(&mut self, at: Place, tree: &mut Tree) {
+        match self.frames.iter().rposition(|frame| frame.is_system_from(in_kernel(at))) {
+            Some(index) => {
+                if let Kind::System { returns_to } = self.frames[index].kind {
+                    self.left_at = Some(returns_to);
+                }
+                self.pop_through(index);
+            }
+            None if in_kernel(at) => self.doubt(tree),
+            None if tree.function(self.current).is_some_and(|id| !id.space().is_kernel()) => {
+                return self.jump(at, true, tree);
+            }
+            None => self.forget(tree),
+        }
+        if tree.function(self.current).is_none() { self.enter(self.current, at, tree) } else { self.resume(at, tree) }
+    }
+
+    /// Code that the filter leaves out has returned to `at`, or has called it.
+    fn come_into_range(&mut self, at: Place, tree: &mut Tree) {
+        match self.left_at {
+            Some(left_at) if left_at == at => return,
+            _ if !at.is_entry() => return self.return_to(at, tree),
+            Some(returns_to) if !returns_to.is_entry() => {
+                self.frames.push(Frame { context: self.current, kind: Kind::Call { returns_to } })
+            }
+            _ => {}
+        }
+        self.doubt(tree);
+        self.enter(self.current, at, tree);
     }
 
     fn pop_through(&mut self, index: usize) {
@@ -156,6 +259,15 @@ impl Stack {
         let is_close = tree.function(self.current) == Some(at.function) && !at.is_entry();
         if self.left_at == Some(at) || is_close {
             return;
+        }
+        // The driver's own instructions between stopping and starting the trace are never seen.
+        if in_kernel(at) {
+            if self.left_at.is_none() {
+                self.forget(tree)
+            } else {
+                self.doubt(tree)
+            }
+            return self.enter(self.current, at, tree);
         }
         if !at.is_entry() {
             return self.land(at, false, tree);
@@ -202,7 +314,7 @@ impl Stack {
         match self.frames.last().copied() {
             Some(Frame { context, kind: Kind::Unknown }) => self.current = tree.child(context, Edge::call(at.function)),
             // A coroutine starts on a stack of its own.
-            _ if at.is_entry() => {
+            _ if at.is_entry() && !in_kernel(at) => {
                 self.park();
                 self.enter(self.root, at, tree);
             }
@@ -215,7 +327,7 @@ impl Stack {
             self.pop_through(self.frames.len() - 1);
         } else if at.is_entry() {
             self.current = tree.child(self.current, Edge::tail(at.function));
-            tree.counts(self.current).calls += 1;
+            self.has_entered = true;
         } else if tree.in_tail_chain(self.current, at.function).is_none() && !self.unpark(at, 1, tree) {
             self.land(at, same_object, tree);
         }
@@ -258,8 +370,13 @@ impl Stack {
 
     /// Keeps the stack for a return that may come back to it, and goes on without known callers.
     fn lose_track(&mut self, function: FunctionId, tree: &mut Tree) {
+        // Whatever the kernel does, it does on top of the user code that entered it.
+        let entry =
+            self.frames.iter().position(|frame| frame.is_system_from(false)).filter(|_| function.space().is_kernel());
+        let kept = entry.map_or_else(Vec::new, |entry| self.frames[..=entry].to_vec());
         self.park();
-        let frame = Frame::unknown(self.root, tree);
+        let frame = Frame::unknown(kept.last().map_or(self.root, |frame| frame.context), tree);
+        self.frames = kept;
         self.frames.push(frame);
         self.current = tree.child(frame.context, Edge::call(function));
     }

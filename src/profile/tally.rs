@@ -1,16 +1,17 @@
 //! Sums up one piece by calling context, without knowing the stacks that it starts on.
 
+use std::collections::BTreeSet;
 use std::hint::select_unpredictable as select;
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use super::ledger::{Ledger, describe};
+use super::ledger::{Ledger, describe, warning};
 use super::tree::{Counts, Edge, MAX_TAILS};
-use crate::code::{FunctionId, Place};
-use crate::flow::{Opening, Outage, Sink, Slice, Turn};
+use crate::code::{FunctionId, Place, Space};
+use crate::flow::{Loss, OpenCall, Opening, Outage, Pause, Sink, Slice, Turn};
 use crate::pt::clock::{Conversion, Stamp};
-use crate::pt::scan::Evidence;
+use crate::pt::scan::{Evidence, Guest};
 use crate::stream::Gap;
 use crate::units::{Thread, Tsc};
 
@@ -22,11 +23,29 @@ pub(super) struct Visit {
     pub counts: Counts,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Move {
+    Enter,
+    /// To a caller, or to a function by another way than its start.
+    Pass,
+    Pause(Pause),
+}
+
+/// The flow came to a visit, or stopped in it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) struct Moment {
+    pub time: Tsc,
+    pub visit: u32,
+    pub how: Move,
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) struct Run {
     pub opening: Opening,
     pub visits: Range<usize>,
     pub open_calls: Range<usize>,
+    /// Empty unless calls are being followed.
+    pub moments: Range<usize>,
     /// The visit in which it ended.
     pub last: u32,
     pub left_at: Option<Place>,
@@ -35,8 +54,10 @@ pub(super) struct Run {
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Item {
     Run(Run),
-    /// Part of the thread's flow is missing, so its stack is no longer known.
-    Lost(Thread),
+    /// Part of the thread's flow is missing, so its stack, or that of its guest, is no longer known.
+    Lost(Thread, Option<Guest>),
+    /// Among single calls, each gap has its own place.
+    Gap(Box<Gap>),
 }
 
 /// Everything that came of one piece.
@@ -46,21 +67,23 @@ pub struct Runs {
     pub(super) items: Vec<(Tsc, Item)>,
     pub(super) visits: Vec<Visit>,
     /// The caller's visit and the return address.
-    pub(super) open_calls: Vec<(u32, Place)>,
-    pub ledger: Ledger,
+    pub(super) open_calls: Vec<(u32, OpenCall)>,
+    pub(super) moments: Vec<Moment>,
+    pub(super) ledger: Ledger,
+    pub(super) warnings: BTreeSet<String>,
 }
 
 impl Runs {
     /// The flow of `affected` is missing from `start` on.
     pub fn lost(gap: Option<Gap>, start: Tsc, affected: &[Slice]) -> Runs {
         let mut runs = Runs::default();
-        runs.add_gap(gap, start, affected);
+        runs.add_gap(gap, start, affected, None);
         runs
     }
 
-    fn add_gap(&mut self, gap: Option<Gap>, start: Tsc, affected: &[Slice]) {
+    fn add_gap(&mut self, gap: Option<Gap>, start: Tsc, affected: &[Slice], guest: Option<Guest>) {
         gap.into_iter().for_each(|gap| self.ledger.add(gap));
-        self.items.extend(affected.iter().map(|slice| (start.max(slice.start), Item::Lost(slice.thread))));
+        self.items.extend(affected.iter().map(|slice| (start.max(slice.start), Item::Lost(slice.thread, guest))));
     }
 
     /// When item `index` happened; `None` past the last.
@@ -74,6 +97,7 @@ impl Runs {
             + size_of_val(&self.items[..])
             + size_of_val(&self.visits[..])
             + size_of_val(&self.open_calls[..])
+            + size_of_val(&self.moments[..])
     }
 }
 
@@ -85,7 +109,11 @@ const NO_VISIT: u32 = u32::MAX;
 pub struct Tally {
     runs: Runs,
     conversion: Option<Conversion>,
-    opening: Option<(Opening, usize)>,
+    window: Range<Tsc>,
+    /// Whether to note each move with its time.
+    pub follows_calls: bool,
+    /// With its first visit and its first moment.
+    opening: Option<(Opening, usize, usize)>,
     current: u32,
     /// Those from 1 to `depth` are in use.
     callers: Vec<u32>,
@@ -113,10 +141,12 @@ fn charge(counts: &mut Counts, instructions: u64, clock: &mut Stamp, now: Stamp)
 }
 
 impl Tally {
-    pub fn new(conversion: Option<Conversion>) -> Tally {
+    pub fn new(conversion: Option<Conversion>, window: Range<Tsc>, follows_calls: bool) -> Tally {
         Tally {
             runs: Runs::default(),
             conversion,
+            window,
+            follows_calls,
             opening: None,
             current: 0,
             callers: vec![0],
@@ -148,7 +178,16 @@ impl Tally {
 
     fn descend(&mut self, edge: Edge, is_call: bool) {
         self.current = self.child(edge);
-        self.runs.visits[self.current as usize].counts.calls += u64::from(is_call);
+        self.runs.visits[self.current as usize].counts.calls +=
+            u64::from(is_call && self.window.contains(&self.clock.time));
+        self.note(if is_call { Move::Enter } else { Move::Pass });
+    }
+
+    #[inline]
+    fn note(&mut self, how: Move) {
+        if self.follows_calls {
+            self.runs.moments.push(Moment { time: self.clock.time, visit: self.current, how });
+        }
     }
 
     #[inline(never)]
@@ -228,7 +267,7 @@ impl Tally {
 
 impl Sink for Tally {
     fn open(&mut self, opening: Opening) {
-        self.opening = Some((opening, self.runs.visits.len()));
+        self.opening = Some((opening, self.runs.visits.len(), self.runs.moments.len()));
         // The first visit is its own parent.
         self.current = self.runs.visits.len() as u32;
         self.push_visit(Edge::call(opening.at.function));
@@ -240,16 +279,27 @@ impl Sink for Tally {
         if self.clock.time == Tsc(0) {
             self.clock.time = now.time;
         }
-        charge(&mut self.runs.visits[self.current as usize].counts, instructions, &mut self.clock, now);
+        if self.window.contains(&now.time) {
+            self.clock.time = self.clock.time.max(self.window.start);
+            charge(&mut self.runs.visits[self.current as usize].counts, instructions, &mut self.clock, now);
+        }
+        self.clock = now;
+    }
+
+    fn pause(&mut self, why: Pause) {
+        self.note(Move::Pause(why));
     }
 
     fn resume(&mut self, now: Stamp) {
         self.clock = now;
+        self.note(Move::Pass);
     }
 
     #[inline(always)]
     fn turns(&mut self, turns: &[Turn], evidence: &Evidence) {
-        if self.clock.time == Tsc(0) && turns.last().is_some_and(|turn| evidence.stamp(turn.ordinal).time != Tsc(0)) {
+        let finds_time =
+            self.clock.time == Tsc(0) && turns.last().is_some_and(|turn| evidence.stamp(turn.ordinal).time != Tsc(0));
+        if finds_time || self.follows_calls || !self.window.contains(&self.clock.time) {
             return Turn::tell(turns, evidence, self);
         }
         self.reserve_callers(turns.len());
@@ -272,18 +322,32 @@ impl Sink for Tally {
 
     fn back(&mut self) {
         (self.current, self.depth) = (self.callers[self.depth], self.depth - 1);
+        self.note(Move::Pass);
     }
 
-    fn close(&mut self, at: Option<Place>, returns: impl Iterator<Item = Place>) {
-        let Some((opening, first_visit)) = self.opening.take() else { return };
-        let Runs { items, visits, open_calls, .. } = &mut self.runs;
+    fn close(&mut self, at: Option<Place>, calls: impl Iterator<Item = OpenCall>) {
+        let Some((opening, first_visit, first_moment)) = self.opening.take() else { return };
+        if !self.runs.moments[first_moment..].last().is_some_and(|moment| matches!(moment.how, Move::Pause(_))) {
+            self.note(Move::Pass);
+        }
+        let Runs { items, visits, open_calls, moments, .. } = &mut self.runs;
         let first_call = open_calls.len();
-        open_calls.extend(self.callers[1..=std::mem::take(&mut self.depth)].iter().copied().zip(returns));
-        let (visits, open_calls) = (first_visit..visits.len(), first_call..open_calls.len());
-        items.push((opening.order, Item::Run(Run { opening, visits, open_calls, last: self.current, left_at: at })));
+        open_calls.extend(self.callers[1..=std::mem::take(&mut self.depth)].iter().copied().zip(calls));
+        let (visits, open_calls, moments) =
+            (first_visit..visits.len(), first_call..open_calls.len(), first_moment..moments.len());
+        items.push((
+            opening.order,
+            Item::Run(Run { opening, visits, open_calls, moments, last: self.current, left_at: at }),
+        ));
     }
 
     fn lose(&mut self, outage: Outage, affected: &[Slice]) {
-        self.runs.add_gap(describe(&outage, affected, self.conversion), outage.start, affected);
+        let (mut gap, guest) =
+            (describe(&outage, affected, self.conversion), outage.guest.filter(|_| !outage.loss.spans_threads()));
+        self.runs.warnings.extend(warning(&outage, affected));
+        self.runs.items.extend(gap.take_if(|_| self.follows_calls).map(|gap| (outage.start, Item::Gap(gap.into()))));
+        // The kernel leaves the stack of user code as it found it.
+        let affected = if outage.loss == Loss::NoImage(Space::Kernel) { &[] } else { affected };
+        self.runs.add_gap(gap, outage.start, affected, guest);
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use crate::code::FunctionId;
-use crate::units::Ticks;
+use crate::units::{Pid, Ticks};
 
 /// Stacks deeper than this are folded.
 pub const MAX_DEPTH: u16 = 1024;
@@ -41,6 +41,8 @@ pub enum Label {
     Function(FunctionId),
     Marker(Marker),
     Thread(Arc<str>),
+    /// What lies above ran in this process's guest.
+    Vm(Pid),
 }
 
 /// How a context is reached from its parent, packed for use as a key.
@@ -50,6 +52,7 @@ pub struct Edge(u32);
 impl Edge {
     /// Set for markers and, after those, the names of threads.
     const OTHER: u32 = 1 << 29;
+    const VM: u32 = 1 << 28;
     const TAIL: u32 = 1 << 30;
 
     #[inline]
@@ -67,6 +70,10 @@ impl Edge {
     #[inline]
     pub fn hash(self, parent: u32) -> u32 {
         self.0.wrapping_mul(0x85eb_ca6b).wrapping_add(parent.rotate_left(5).wrapping_mul(0x9e37_79b1))
+    }
+
+    pub fn vm(hypervisor: Pid) -> Edge {
+        Edge(Edge::OTHER | Edge::VM | (hypervisor.0 % Edge::VM))
     }
 
     pub fn marker(marker: Marker) -> Edge {
@@ -185,6 +192,23 @@ impl Tree {
         &mut self.contexts[node.index()].counts
     }
 
+    pub fn own(&self, node: Node) -> Counts {
+        self.contexts[node.index()].counts
+    }
+
+    pub fn parent(&self, node: Node) -> Node {
+        self.contexts[node.index()].parent
+    }
+
+    pub fn is_tail(&self, node: Node) -> bool {
+        self.contexts[node.index()].edge.is_tail()
+    }
+
+    /// One for a thread's root.
+    pub fn depth(&self, node: Node) -> usize {
+        self.contexts[node.index()].depth.into()
+    }
+
     pub fn function(&self, node: Node) -> Option<FunctionId> {
         self.contexts[node.index()].edge.function()
     }
@@ -195,6 +219,7 @@ impl Tree {
         match (edge.function(), Marker::ALL.get(index)) {
             (Some(function), _) => Label::Function(function),
             (None, Some(&marker)) => Label::Marker(marker),
+            (None, None) if edge.0 & Edge::VM != 0 => Label::Vm(Pid(edge.0 % Edge::VM)),
             (None, None) => Label::Thread(Arc::clone(&self.thread_names[index - Marker::ALL.len()])),
         }
     }
@@ -335,35 +360,14 @@ impl Tree {
         Children { ends, nodes }
     }
 
-    /// For each function: what it earned itself, and the time for which it was on a stack.
-    pub fn by_function(&self) -> FxHashMap<FunctionId, (Counts, Ticks)> {
-        let mut inclusive: Vec<Ticks> = self.contexts.iter().map(|context| context.counts.ticks).collect();
+    /// For each node, what it earned together with all above it.
+    pub fn inclusive(&self) -> Vec<Counts> {
+        let mut inclusive: Vec<Counts> = self.contexts.iter().map(|context| context.counts).collect();
         for (index, context) in self.contexts.iter().enumerate().skip(1).rev() {
-            let ticks = inclusive[index];
-            inclusive[context.parent.index()] += ticks;
+            let counts = inclusive[index];
+            inclusive[context.parent.index()].add(counts);
         }
-
-        // Only the outermost frame of a recursive function adds to its total.
-        let mut totals = FxHashMap::<FunctionId, (Counts, Ticks, u32)>::default();
-        let (children, mut pending) = (self.children(), vec![(Node::TOP, true)]);
-        while let Some((node, entering)) = pending.pop() {
-            let context = &self.contexts[node.index()];
-            if let Some(function) = context.edge.function() {
-                let (own, total, open) = totals.entry(function).or_default();
-                if !entering {
-                    *open -= 1;
-                    continue;
-                }
-                own.add(context.counts);
-                if *open == 0 {
-                    *total += inclusive[node.index()];
-                }
-                *open += 1;
-                pending.push((node, false));
-            }
-            pending.extend(children.of(node).iter().map(|&child| (child, true)));
-        }
-        totals.into_iter().map(|(function, (own, total, _))| (function, (own, total))).collect()
+        inclusive
     }
 }
 
@@ -411,7 +415,12 @@ mod tests {
             tree.counts(node).calls += 1;
         }
         assert!(tree.len() <= MAX_NODES + 1002);
-        let totals = tree.by_function();
-        assert!((0..1000).all(|callee| totals[&FunctionId(callee)].0.calls == 3000));
+        let calls =
+            |callee| tree.contexts.iter().filter(move |context| context.edge.function() == Some(FunctionId(callee)));
+        assert!(
+            [0, 500, 999]
+                .into_iter()
+                .all(|callee| calls(callee).map(|context| context.counts.calls).sum::<u64>() == 3000)
+        );
     }
 }

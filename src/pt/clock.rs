@@ -44,6 +44,16 @@ impl Conversion {
             }
         }
     }
+
+    /// The first reading of the counter that is not before `time`.
+    pub fn first_tsc_from(self, time: Nanos) -> Tsc {
+        let near = self.tsc(time);
+        // A time before the counter started has wrapped around.
+        if time != Nanos::NEVER && (time.0.wrapping_sub(self.zero) as i64) < 0 {
+            return Tsc(0);
+        }
+        Tsc(near.0.saturating_add(self.nanos(near).is_some_and(|found| found < time).into()))
+    }
 }
 
 /// What it takes to turn MTC and CYC packets into time-stamp counter ticks.
@@ -91,6 +101,9 @@ pub struct Clock {
     ticks_per_ctc: u64,
     ticks_per_cycle: u64,
     max_nonturbo_ratio: u8,
+    /// How far the running guest's counter is ahead, once one of its TSC packets has been seen.
+    guest_offset: Option<u64>,
+    ignores_tma: bool,
 }
 
 fn scale(count: u64, factor: u64, more_bits: u32) -> u64 {
@@ -116,6 +129,8 @@ impl Clock {
             ticks_per_ctc: ticks_per_ctc.unwrap_or(0),
             ticks_per_cycle: 0,
             max_nonturbo_ratio: rates.max_nonturbo_ratio,
+            guest_offset: None,
+            ignores_tma: false,
         }
     }
 
@@ -130,13 +145,39 @@ impl Clock {
         self.now = self.now.max(Tsc(ticks));
     }
 
+    /// The same clock, for trace that was read at `reference`.
+    pub fn with_reference(self, reference: Tsc) -> Clock {
+        Clock { reference, ..self }
+    }
+
+    /// Whether a TSC packet could be the host's: not long ago, and not after the trace was read.
+    pub fn is_plausible(&self, payload: u64) -> bool {
+        const SLACK: u64 = 1 << 24;
+        let time = whole_tsc(payload, self.reference).0;
+        time.saturating_add(SLACK) >= self.now.0
+            && (self.reference <= Tsc(1) || time <= self.reference.0.saturating_add(SLACK))
+    }
+
+    /// The next guest may have another offset.
+    pub fn leave_guest(&mut self) {
+        self.guest_offset = None;
+    }
+
+    /// A guest's counter has an offset. Its first packet only tells us that, since MTC has kept the time.
+    pub fn guest_tsc(&mut self, payload: u64) {
+        match self.guest_offset {
+            Some(offset) if self.now != Tsc(0) => self.tsc(payload.wrapping_sub(offset)),
+            _ => (self.guest_offset, self.ignores_tma) = (Some(payload.wrapping_sub(self.now.0)), true),
+        }
+    }
+
     pub fn tsc(&mut self, payload: u64) {
-        self.known_mtc_bits = 0;
+        (self.known_mtc_bits, self.ignores_tma) = (0, false);
         self.anchor_at(whole_tsc(payload, self.reference).0);
     }
 
     pub fn tma(&mut self, ctc: u16, fast_counter: u16) {
-        if self.anchor == 0 || self.ticks_per_ctc == 0 {
+        if self.anchor == 0 || self.ticks_per_ctc == 0 || self.ignores_tma {
             return;
         }
         let into_period = u64::from(ctc) & ((1 << self.mtc_period) - 1);
@@ -211,6 +252,19 @@ mod tests {
         assert_eq!(clock.now().time, Tsc(5000 + 200 + 50));
         clock.tsc(5100);
         assert_eq!(clock.now().time, Tsc(5250), "time does not run backwards");
+    }
+
+    #[test]
+    fn a_guests_counter_moves_the_time_only_by_its_own_progress() {
+        let mut clock = Clock::new(RATES, 0, Tsc(1));
+        clock.tsc(1_000_000);
+        clock.tma(0, 0);
+        clock.guest_tsc(70);
+        clock.tma(0x33, 0);
+        clock.mtc(1);
+        assert_eq!(clock.now().time, Tsc(1_000_100));
+        clock.guest_tsc(5070);
+        assert_eq!(clock.now().time, Tsc(1_005_000));
     }
 
     #[test]

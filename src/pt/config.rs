@@ -1,6 +1,8 @@
 //! The settings of the trace unit: perf's terms, their bits, and what a processor allows.
 
 use std::fmt;
+use std::ops::Range;
+use std::path::PathBuf;
 use std::str::FromStr;
 
 use crate::units::parse_number;
@@ -102,7 +104,7 @@ pub enum TermError {
     Unknown(String),
     #[error("`{name}` takes a number from 0 to {max}, not `{value}`")]
     OutOfRange { name: &'static str, value: String, max: u64 },
-    #[error("`{0}` is not of the form intel_pt/TERMS/u; only user code is traced")]
+    #[error("`{0}` is not of the form intel_pt/TERMS/u; add --kernel to trace the kernel too")]
     Form(String),
     #[error("this processor does not support `{name}` (its `{cap}` capability is 0); leave the term out")]
     Unsupported { name: &'static str, cap: &'static str },
@@ -114,16 +116,21 @@ pub enum TermError {
 
 /// Terms as the user gave them, to be laid over the defaults.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub struct Terms(Vec<(Term, u64)>);
+pub struct Terms {
+    values: Vec<(Term, u64)>,
+    /// Whether perf's modifiers ask for the kernel too.
+    pub kernel: bool,
+}
 
 impl FromStr for Terms {
     type Err = TermError;
 
     /// Reads `cyc,mtc_period=6`, or perf's whole `intel_pt/cyc/u`.
     fn from_str(text: &str) -> Result<Terms, TermError> {
-        let list = match text.split('/').collect::<Vec<_>>()[..] {
-            ["intel_pt"] => "",
-            [list] | ["intel_pt", list, "" | "u"] => list,
+        let (list, kernel) = match text.split('/').collect::<Vec<_>>()[..] {
+            ["intel_pt"] => ("", false),
+            [list] | ["intel_pt", list, "" | "u"] => (list, false),
+            ["intel_pt", list, "uk" | "ku"] => (list, true),
             _ => return Err(TermError::Form(text.to_owned())),
         };
         let read = |item: &str| {
@@ -135,7 +142,41 @@ impl FromStr for Terms {
                 _ => Err(TermError::OutOfRange { name: term.name, value: value.to_owned(), max: term.max() }),
             }
         };
-        list.split(',').filter(|item| !item.trim().is_empty()).map(read).collect::<Result<_, _>>().map(Terms)
+        list.split(',')
+            .filter(|item| !item.trim().is_empty())
+            .map(read)
+            .collect::<Result<_, _>>()
+            .map(|values| Terms { values, kernel })
+    }
+}
+
+/// A range of code to which the trace is limited.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Filter {
+    /// The file, of which `range` is then offsets; without one it is addresses.
+    pub path: Option<PathBuf>,
+    pub range: Range<u64>,
+}
+
+impl Filter {
+    /// Reads the kernel's notation, `filter 0x1000/0x20@/bin/ls`. Ranges of other kinds limit nothing.
+    pub fn parse_all(text: &str) -> Vec<Filter> {
+        let words: Vec<&str> = text.split([' ', ',', '\n']).filter(|word| !word.is_empty()).collect();
+        let parse = |word: &str| {
+            let (range, path) = word.split_once('@').map_or((word, None), |(range, path)| (range, Some(path.into())));
+            let (start, size) = range.split_once('/')?;
+            let start = parse_number(start)?;
+            Some(Filter { path, range: start..start.checked_add(parse_number(size)?)? })
+        };
+        words.windows(2).filter(|pair| pair[0] == "filter").filter_map(|pair| parse(pair[1])).collect()
+    }
+
+    pub fn notation(filters: &[Filter]) -> String {
+        let one = |Filter { path, range }: &Filter| {
+            let file = path.as_ref().map_or(String::new(), |path| format!("@{}", path.display()));
+            format!("filter {:#x}/{:#x}{file}", range.start, range.end - range.start)
+        };
+        filters.iter().map(one).collect::<Vec<_>>().join(",")
     }
 }
 
@@ -165,8 +206,13 @@ impl Config {
         config.validate(caps).map(|()| config)
     }
 
+    /// Whether the trace says where each branch went.
+    pub fn has_branches(self) -> bool {
+        (self.has(Term::BRANCH) || !self.has(Term::PT)) && !self.has(Term::NOTNT)
+    }
+
     pub fn overlaid(self, terms: &Terms) -> Config {
-        terms.0.iter().fold(self, |config, &(term, value)| config.with(term, value))
+        terms.values.iter().fold(self, |config, &(term, value)| config.with(term, value))
     }
 
     pub fn get(self, term: Term) -> u64 {

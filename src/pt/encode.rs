@@ -82,14 +82,14 @@ impl Encoder {
 
     /// An instruction that ends at `next` passed control to `target`, in code of width `mode`.
     pub fn branch(&mut self, class: Class, next: Address, target: Address, mode: Mode) {
-        if matches!(class, Class::Call | Class::IndirectCall) {
+        if matches!(class, Class::Call | Class::CallOver | Class::IndirectCall) {
             if self.returns.len() == RETURN_STACK_DEPTH {
                 self.returns.pop_front();
             }
             self.returns.push_back(next);
         }
         match class {
-            Class::Plain | Class::Jump | Class::Call | Class::CallNext => {}
+            Class::Plain | Class::PageSwitch | Class::Jump | Class::Call | Class::CallNext | Class::CallOver => {}
             Class::Conditional => self.put_result(target != next),
             Class::Return => match self.returns.pop_back() {
                 Some(expected) if expected == target => self.put_result(true),
@@ -99,7 +99,7 @@ impl Encoder {
                     self.put_ip(TIP, target);
                 }
             },
-            Class::IndirectJump | Class::IndirectCall | Class::Far => {
+            _ => {
                 self.report_mode(mode);
                 self.put_ip(TIP, target);
             }

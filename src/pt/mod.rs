@@ -3,6 +3,7 @@
 pub mod clock;
 pub mod config;
 pub mod encode;
+pub mod errata;
 pub mod packet;
 pub mod scan;
 pub mod sync;

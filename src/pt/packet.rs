@@ -1,7 +1,9 @@
 //! Packets, one at a time.
 
+use super::errata::Errata;
 use crate::x86::Mode;
 
+pub const OVF: [u8; 2] = [0x02, 0xf3];
 /// The sixteen bytes at which a decoder can start.
 pub const PSB: [u8; 16] = [2, 0x82, 2, 0x82, 2, 0x82, 2, 0x82, 2, 0x82, 2, 0x82, 2, 0x82, 2, 0x82];
 
@@ -111,6 +113,49 @@ pub enum Packet {
         triggers: u8,
         has_ip: bool,
     },
+    /// A TMA that erratum SKZ84 has garbled.
+    BadTma,
+}
+
+impl Packet {
+    /// As Intel's tools write it.
+    pub fn name(self) -> &'static str {
+        use Packet::*;
+        match self {
+            Pad => "pad",
+            Tnt { long: false, .. } => "tnt.8",
+            Tnt { long: true, .. } => "tnt.64",
+            Tip(_) => "tip",
+            TipPge(_) => "tip.pge",
+            TipPgd(_) => "tip.pgd",
+            Fup(_) => "fup",
+            ModeExec(_) => "mode.exec",
+            ModeTsx { .. } => "mode.tsx",
+            Tsc(_) => "tsc",
+            Tma { .. } | BadTma => "tma",
+            Mtc(_) => "mtc",
+            Cyc(_) => "cyc",
+            Cbr(_) => "cbr",
+            Psb => "psb",
+            PsbEnd => "psbend",
+            Ovf => "ovf",
+            TraceStop => "stop",
+            Pip { .. } => "pip",
+            Vmcs(_) => "vmcs",
+            Mnt(_) => "mnt",
+            Ptw { .. } => "ptw",
+            ExStop { .. } => "exstop",
+            Mwait { .. } => "mwait",
+            Pwre(_) => "pwre",
+            Pwrx(_) => "pwrx",
+            Bbp { .. } => "bbp",
+            Bip { .. } => "bip",
+            Bep { .. } => "bep",
+            Cfe { .. } => "cfe",
+            Evd { .. } => "evd",
+            Trig { .. } => "trig",
+        }
+    }
 }
 
 /// Why bytes are not a packet.
@@ -124,10 +169,26 @@ pub enum BadPacket {
 /// Parses packets in order. A BIP looks like a TNT, so it must know whether a block is open.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Parser {
+    errata: Errata,
     block_item_size: u8,
 }
 
 impl Parser {
+    pub fn new(errata: Errata) -> Parser {
+        Parser { errata, block_item_size: 0 }
+    }
+
+    /// The packets of `bytes` with their offsets, up to the first that does not parse.
+    pub fn packets(mut self, bytes: &[u8]) -> impl Iterator<Item = (usize, Packet)> {
+        let mut next = 0;
+        std::iter::from_fn(move || {
+            let offset = next;
+            let (packet, length) = self.parse(&bytes[offset..]).ok()?;
+            next += length;
+            Some((offset, packet))
+        })
+    }
+
     pub fn in_block(self) -> bool {
         self.block_item_size != 0
     }
@@ -136,7 +197,15 @@ impl Parser {
     #[inline]
     pub fn parse(&mut self, bytes: &[u8]) -> Result<(Packet, usize), BadPacket> {
         use Packet::*;
-        let (packet, length) = parse(bytes, self.block_item_size)?;
+        let (packet, length) = match (parse(bytes, self.block_item_size)?, bytes) {
+            ((Cyc(_), 2), [_, 0x02, 0xf3, ..]) if self.errata.skd007 => (Ovf, 3),
+            ((Tma { .. }, _), &[_, _, _, _, reserved, _, high, _, ..])
+                if self.errata.skz84 && reserved | high >> 1 != 0 =>
+            {
+                (BadTma, 8)
+            }
+            (parsed, _) => parsed,
+        };
         match packet {
             Bbp { item_size, .. } => self.block_item_size = item_size,
             Bip { .. }
@@ -155,17 +224,6 @@ impl Parser {
         }
         Ok((packet, length))
     }
-}
-
-/// The packets of `bytes` with their offsets, up to the first that does not parse.
-pub fn packets(bytes: &[u8]) -> impl Iterator<Item = (usize, Packet)> {
-    let (mut parser, mut next) = (Parser::default(), 0);
-    std::iter::from_fn(move || {
-        let offset = next;
-        let (packet, length) = parser.parse(&bytes[offset..]).ok()?;
-        next += length;
-        Some((offset, packet))
-    })
 }
 
 /// The little-endian number in `bytes[from..to]`.

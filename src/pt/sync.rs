@@ -2,7 +2,8 @@
 
 use memchr::memmem;
 
-use super::packet::{PSB, Packet, packets};
+use super::errata::Errata;
+use super::packet::{PSB, Packet, Parser};
 
 /// The offset of the first PSB in `bytes`.
 pub fn find_psb(bytes: &[u8]) -> Option<usize> {
@@ -21,17 +22,21 @@ pub struct PsbPlus {
     pub end: usize,
     /// The payload of its TSC packet.
     pub tsc: Option<u64>,
+    /// Whether a guest was running, whose own time-stamp counter that is.
+    pub in_guest: bool,
 }
 
 impl PsbPlus {
-    fn at(bytes: &[u8], start: usize) -> Option<PsbPlus> {
+    pub(super) fn at(bytes: &[u8], start: usize) -> Option<PsbPlus> {
         // Far more than the status packets need, so that damage cannot make the search quadratic.
         const MAX_LENGTH: usize = 1024;
-        let mut tsc = None;
-        for (offset, packet) in packets(&bytes[start..bytes.len().min(start + MAX_LENGTH)]).skip(1) {
+        let (mut tsc, mut in_guest) = (None, false);
+        let tolerant = Parser::new(Errata { skz84: true, ..Errata::default() });
+        for (offset, packet) in tolerant.packets(&bytes[start..bytes.len().min(start + MAX_LENGTH)]).skip(1) {
             match packet {
                 Packet::Tsc(payload) => tsc = Some(payload),
-                Packet::PsbEnd => return Some(PsbPlus { start, end: start + offset + 2, tsc }),
+                Packet::Pip { non_root, .. } => in_guest = non_root,
+                Packet::PsbEnd => return Some(PsbPlus { start, end: start + offset + 2, tsc, in_guest }),
                 Packet::Psb | Packet::Ovf => break,
                 _ => {}
             }
@@ -50,9 +55,9 @@ impl PsbPlus {
         }
     }
 
-    /// The last complete one.
-    pub fn last(bytes: &[u8]) -> Option<PsbPlus> {
-        memmem::rfind_iter(bytes, &PSB).find_map(|start| PsbPlus::at(bytes, start))
+    /// The complete ones, the last first.
+    pub fn backwards(bytes: &[u8]) -> impl Iterator<Item = PsbPlus> {
+        memmem::rfind_iter(bytes, &PSB).filter_map(|start| PsbPlus::at(bytes, start))
     }
 }
 
@@ -63,15 +68,18 @@ mod tests {
     #[test]
     fn a_payload_that_looks_like_the_pattern_does_not_shift_the_psb() {
         let trace = [&[0x2d, 0x02, 0x82][..], &PSB, &[0x02, 0x23]].concat();
-        let expected = PsbPlus { start: 3, end: 21, tsc: None };
+        let expected = PsbPlus { start: 3, end: 21, tsc: None, in_guest: false };
         assert_eq!(PsbPlus::first(&trace, 0), Some(expected));
-        assert_eq!(PsbPlus::last(&trace), Some(expected));
+        assert_eq!(PsbPlus::backwards(&trace).next(), Some(expected));
     }
 
     #[test]
     fn an_unfinished_psb_plus_is_no_place_to_cut() {
         let trace = [&PSB[..], &[0x19, 7, 0, 0, 0, 0, 0, 0, 0x02, 0x23], &PSB, &[0x19, 9]].concat();
-        assert_eq!(PsbPlus::last(&trace), Some(PsbPlus { start: 0, end: 26, tsc: Some(7) }));
+        assert_eq!(
+            PsbPlus::backwards(&trace).next(),
+            Some(PsbPlus { start: 0, end: 26, tsc: Some(7), in_guest: false })
+        );
         assert_eq!(PsbPlus::first(&trace, 1), None);
     }
 }

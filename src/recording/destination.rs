@@ -8,13 +8,14 @@ use std::fs::{self, File};
 use std::io::{self, Read};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
+use std::sync::atomic::{AtomicU32, Ordering};
 
 use anyhow::{Context, Result, bail};
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, open, openat, renameat};
 use nix::sys::stat::{Mode, mkdirat};
 
-use super::format::{CODE_DIR, DATA_FILE, MAGIC};
+use super::format::{ALL_NAMES, CODE_DIR, DATA_FILE, MAGIC};
 use crate::code::open_regular;
 
 const DIRECTORY: OFlag = OFlag::O_DIRECTORY.union(OFlag::O_CLOEXEC);
@@ -35,7 +36,9 @@ impl Destination {
             bail!("{} cannot be a new recording; name one with -o DIR", path.display());
         };
         check_replaceable(parent_path, name)?;
-        let staging = OsString::from(format!(".ptscope-{}", std::process::id()));
+        static COUNT: AtomicU32 = AtomicU32::new(0);
+        let staging =
+            OsString::from(format!(".ptscope-{}-{}", std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed)));
         let create = || -> io::Result<(OwnedFd, OwnedFd)> {
             let parent = open(&Path::new(".").join(parent_path), DIRECTORY | OFlag::O_PATH, Mode::empty())?;
             mkdirat(&parent, staging.as_os_str(), Mode::S_IRWXU)?;
@@ -99,7 +102,7 @@ fn check_replaceable(parent: &Path, name: &OsStr) -> Result<bool> {
         bail!("{} exists and is not a recording; move it away, or choose another place with -o DIR", path.display());
     }
     let is_ours = |entry: io::Result<fs::DirEntry>| {
-        entry.is_ok_and(|entry| [DATA_FILE, CODE_DIR].iter().any(|&name| entry.file_name() == name))
+        entry.is_ok_and(|entry| ALL_NAMES.iter().any(|&name| entry.file_name() == name))
     };
     let can_go = || is_recording(&old) && fs::read_dir(&old).is_ok_and(|mut entries| entries.all(is_ours));
     if old.symlink_metadata().is_ok() && !can_go() {

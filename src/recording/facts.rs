@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::format::RECORD_FACT;
 use crate::stream::bytes::{Fields, Put};
-use crate::stream::{Gap, Source, wire};
+use crate::stream::{Gap, ModuleSection, Source, wire};
 
 /// Raised only when an older reader could not make sense of a recording.
 pub const FORMAT_VERSION: u32 = 1;
@@ -22,8 +22,14 @@ pub enum Fact {
     Origin {
         source: Source,
         target: String,
+        #[serde(default)]
+        guest_code: bool,
     },
     Gap(Gap),
+    ModuleSection(ModuleSection),
+    Warning {
+        text: String,
+    },
     /// One that a later release added.
     #[serde(other)]
     Unknown,

@@ -3,26 +3,47 @@
 use std::path::PathBuf;
 
 use crate::pt::clock::{Conversion, Rates};
-use crate::pt::config::Term;
+use crate::pt::config::{Filter, Term};
 use crate::stream::bytes::{Fields, Put};
 use crate::stream::{BuildId, Setup, Switches};
 
-/// The file and the build-id cache within a recording.
+/// What a recording holds.
 pub const DATA_FILE: &str = "data";
 pub const CODE_DIR: &str = "buildid";
+pub const KERNEL_DIR: &str = "kcore_dir";
+/// Holds a copy for each hypervisor's pid, and one called `ANY_GUEST`.
+pub const GUESTS_DIR: &str = "guests";
+pub const ANY_GUEST: &str = "any";
+pub const LATE_FILE: &str = "late-code";
+pub const ALL_NAMES: [&str; 5] = [DATA_FILE, CODE_DIR, KERNEL_DIR, GUESTS_DIR, LATE_FILE];
 
 pub const MAGIC: &[u8; 8] = b"PERFILE2";
 pub const HEADER_SIZE: u64 = 104;
 
 /// Types from here on are perf's own, and have no trailer.
 pub const FIRST_USER_RECORD: u32 = 64;
+pub const RECORD_ATTR: u32 = 64;
 /// A retired type that perf passes over, which carries our own facts.
 pub const RECORD_FACT: u32 = 65;
+pub const RECORD_TRACING_DATA: u32 = 66;
+pub const RECORD_BUILD_ID: u32 = 67;
 pub const RECORD_FINISHED_ROUND: u32 = 68;
 pub const RECORD_AUXTRACE_INFO: u32 = 70;
 pub const RECORD_AUXTRACE: u32 = 71;
 pub const RECORD_TIME_CONV: u32 = 79;
-pub const RECORD_COMPRESSED: [u32; 2] = [81, 83];
+pub const RECORD_FEATURE: u32 = 80;
+pub const RECORD_COMPRESSED: u32 = 81;
+/// It says how much of it is padding.
+pub const RECORD_COMPRESSED_PADDED: u32 = 83;
+
+pub fn record_name(kind: u32) -> &'static str {
+    const KERNEL: &str = "? MMAP LOST COMM EXIT THROTTLE UNTHROTTLE FORK READ SAMPLE MMAP2 AUX ITRACE_START LOST_SAMPLES SWITCH \
+        SWITCH_CPU_WIDE NAMESPACES KSYMBOL BPF_EVENT CGROUP TEXT_POKE AUX_OUTPUT_HW_ID";
+    const USER: &str = "ATTR PTSCOPE TRACING_DATA BUILD_ID FINISHED_ROUND ID_INDEX AUXTRACE_INFO AUXTRACE AUXTRACE_ERROR \
+        THREAD_MAP CPU_MAP STAT_CONFIG STAT STAT_ROUND EVENT_UPDATE TIME_CONV FEATURE COMPRESSED FINISHED_INIT COMPRESSED2";
+    let (names, index) = kind.checked_sub(FIRST_USER_RECORD).map_or((KERNEL, kind), |index| (USER, index));
+    names.split(' ').nth(index as usize).unwrap_or("?")
+}
 
 pub const FEATURE_BUILD_ID: u32 = 2;
 pub const FEATURE_HOSTNAME: u32 = 3;
@@ -45,26 +66,36 @@ pub const ATTR_SAMPLE_ID_ALL: u64 = 1 << 18;
 
 const AUXTRACE_INTEL_PT: u32 = 1;
 
-/// Where a build-id cache keeps the file with `id`.
-pub fn cache_path(id: BuildId, is_vdso: bool) -> PathBuf {
+/// Where a build-id cache keeps what has `id`: a directory with `elf` or `vdso` and perhaps `debug`, or of old the file itself.
+pub fn cache_path(id: BuildId) -> PathBuf {
     let hex = id.to_string();
-    [".build-id", &hex[..2], &hex[2..], if is_vdso { "vdso" } else { "elf" }].iter().collect()
+    [".build-id", &hex[..2], &hex[2..]].iter().collect()
 }
 
 /// The body of the AUXTRACE_INFO record.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq)]
 pub struct TraceInfo {
     pub pmu_type: u32,
     pub conversion: Option<Conversion>,
     pub switches: Switches,
     pub per_cpu: bool,
     pub rates: Rates,
+    pub is_snapshot: bool,
+    pub filters: Vec<Filter>,
 }
 
 impl TraceInfo {
     pub fn of(setup: &Setup) -> TraceInfo {
         let &Setup { pmu_type, conversion, switches, per_cpu, rates, .. } = setup;
-        TraceInfo { pmu_type, conversion, switches, per_cpu, rates }
+        TraceInfo {
+            pmu_type,
+            conversion,
+            switches,
+            per_cpu,
+            rates,
+            is_snapshot: setup.is_excerpts,
+            filters: setup.filters.clone(),
+        }
     }
 
     pub fn encode(self, out: &mut Vec<u8>) {
@@ -78,10 +109,15 @@ impl TraceInfo {
         out.u32(AUXTRACE_INTEL_PT).u32(0).u64(self.pmu_type.into());
         out.u64(shift).u64(mult).u64(zero).u64(self.conversion.is_some().into());
         out.u64(Term::TSC.mask()).u64(Term::NORETCOMP.mask());
-        out.u64(switches).u64(0).u64(self.per_cpu.into());
+        out.u64(switches).u64(self.is_snapshot.into()).u64(self.per_cpu.into());
         out.u64(Term::MTC.mask()).u64(Term::MTC_PERIOD.mask()).u64(numerator.into()).u64(denominator.into());
-        // No address filter follows, and no event trace is claimed.
-        out.u64(Term::CYC.mask()).u64(self.rates.max_nonturbo_ratio.into()).u64(0).u64(0);
+        let filters = Filter::notation(&self.filters);
+        out.u64(Term::CYC.mask()).u64(self.rates.max_nonturbo_ratio.into()).u64(filters.len() as u64);
+        if !filters.is_empty() {
+            out.text(filters.as_bytes());
+        }
+        // No event trace is claimed.
+        out.u64(0);
     }
 
     /// `None` for another kind of trace. Older files have fewer words; the rest read as zero.
@@ -90,7 +126,7 @@ impl TraceInfo {
         if fields.u64()? as u32 != AUXTRACE_INTEL_PT {
             return None;
         }
-        let word: [u64; 16] = std::array::from_fn(|_| fields.u64().unwrap_or(0));
+        let word: [u64; 17] = std::array::from_fn(|_| fields.u64().unwrap_or(0));
         Some(TraceInfo {
             pmu_type: word[0] as u32,
             conversion: Conversion::new(word[1], word[2], word[3]).filter(|_| word[4] != 0),
@@ -99,6 +135,8 @@ impl TraceInfo {
                 3 => Switches::CpuWide,
                 _ => Switches::None,
             },
+            is_snapshot: word[8] != 0,
+            filters: Filter::parse_all(&String::from_utf8_lossy(fields.take(word[16] as usize).unwrap_or_default())),
             per_cpu: word[9] != 0,
             rates: Rates { tsc_per_ctc: (word[12] as u32, word[13] as u32), max_nonturbo_ratio: word[15] as u8 },
         })

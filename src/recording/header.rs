@@ -10,9 +10,9 @@ use std::path::PathBuf;
 use rustc_hash::FxHashMap;
 
 use super::format::*;
-use crate::stream::BuildId;
 use crate::stream::bytes::Fields;
 use crate::stream::wire::{self, Layout};
+use crate::stream::{BuildId, printable};
 
 /// Far more than the events or any one feature of a real file.
 const MAX_SECTION: u64 = 64 << 20;
@@ -22,33 +22,50 @@ const MAX_SECTION: u64 = 64 << 20;
 pub enum BadHeader {
     #[error("is not a perf.data file or a ptscope recording; make one with `ptscope record`")]
     NotPerfData,
-    #[error("is in perf's pipe form; turn it into a file with `perf inject -i - -o FILE`")]
-    Pipe,
+    #[error("has to be copied to be read, and TMPDIR has no room; name the file itself with -i PATH")]
+    NoRoom,
     #[error("has a damaged header; if it was copied, compare it with the original")]
     Damaged,
 }
 
-/// The fields of `perf_event_attr` that reading needs. Any size of it has them.
+/// The fields of `perf_event_attr` that reading needs.
 #[derive(Clone, Copy, Debug)]
 pub struct Attr {
     pub kind: u32,
     pub config: u64,
+    /// That of its side-band records.
     pub layout: Layout,
+    pub sample_type: Layout,
+    pub read_format: u64,
+    pub branch_sample_type: u64,
+    /// How many user registers, and how many of the interrupted code, a sample holds.
+    pub registers: [u32; 2],
+    pub traces_kernel: bool,
 }
 
 impl Attr {
-    fn decode(mut fields: Fields<'_>) -> Option<Attr> {
-        let (kind, _size, config, _period) = (fields.u32()?, fields.u32()?, fields.u64()?, fields.u64()?);
-        let (sample_type, _read_format, flags) = (fields.u64()?, fields.u64()?, fields.u64()?);
-        Some(Attr { kind, config, layout: Layout(if flags & ATTR_SAMPLE_ID_ALL != 0 { sample_type } else { 0 }) })
+    /// Fields that an older attribute lacks are zero.
+    fn decode(bytes: &[u8]) -> Option<Attr> {
+        let word = |index: usize| bytes.get(8 * index..).and_then(|rest| Fields(rest).u64());
+        let (sample_type, flags) = (Layout(word(3)?), word(5)?);
+        Some(Attr {
+            kind: word(0)? as u32,
+            config: word(1)?,
+            layout: if flags & ATTR_SAMPLE_ID_ALL != 0 { sample_type } else { Layout(0) },
+            sample_type,
+            read_format: word(4)?,
+            branch_sample_type: word(9).unwrap_or(0),
+            registers: [10, 12].map(|index| word(index).unwrap_or(0).count_ones()),
+            traces_kernel: flags & ATTR_EXCLUDE_KERNEL == 0,
+        })
     }
 }
 
 #[derive(Debug, Default)]
 pub struct FileHeader {
-    /// Not empty.
+    /// In the pipe form they come as records, as do the features.
     pub attrs: Vec<Attr>,
-    layouts: FxHashMap<u64, Layout>,
+    by_id: FxHashMap<u64, usize>,
     /// As far as the file reaches.
     pub data: Range<u64>,
     /// Whether the writer did not get to finish, or the end has been lost since.
@@ -56,15 +73,14 @@ pub struct FileHeader {
     pub build_ids: FxHashMap<PathBuf, BuildId>,
     pub cpu_id: String,
     pub command_line: Vec<Vec<u8>>,
+    pub event_names: Vec<String>,
+    /// The host's name and its kernel's release.
+    pub system: [Vec<u8>; 2],
 }
 
 impl FileHeader {
     pub fn read(file: &File) -> Result<FileHeader, BadHeader> {
-        let start = section(file, 0, 16).filter(|start| start.starts_with(MAGIC)).ok_or(BadHeader::NotPerfData)?;
-        match Fields(&start[MAGIC.len()..]).u64() {
-            Some(16) => Err(BadHeader::Pipe),
-            _ => FileHeader::parse(file).filter(|header| !header.attrs.is_empty()).ok_or(BadHeader::Damaged),
-        }
+        FileHeader::parse(file).filter(|header| !header.attrs.is_empty()).ok_or(BadHeader::Damaged)
     }
 
     fn parse(file: &File) -> Option<FileHeader> {
@@ -83,46 +99,59 @@ impl FileHeader {
         };
         let mut id_budget = length;
         for entry in entries.chunks_exact(entry_size) {
-            let attr = Attr::decode(Fields(entry))?;
-            let mut ids = Fields(&entry[entry_size - 16..]);
+            let (attr, ids) = entry.split_at(entry_size - 16);
+            let mut ids = Fields(ids);
             let ids = section(file, ids.u64()?, ids.u64()?)?;
             id_budget = id_budget.checked_sub(ids.len() as u64)?;
-            header.layouts.extend(ids.chunks_exact(8).filter_map(|id| Some((Fields(id).u64()?, attr.layout))));
-            header.attrs.push(attr);
+            header.add_attr(attr, &ids)?;
         }
         for (index, bit) in (0..).zip((0..u64::BITS).filter(|bit| features >> bit & 1 != 0)) {
+            let body = || {
+                let entry = section(file, end? + 16 * index, 16)?;
+                let mut entry = Fields(&entry);
+                section(file, entry.u64()?, entry.u64()?)
+            };
             // The trace can be decoded without any of them.
-            let _ = end.and_then(|table| header.read_feature(file, bit, table + 16 * index));
+            let _ = (bit <= FEATURE_EVENTS).then(body).flatten().and_then(|body| header.add_feature(bit, &body));
         }
         Some(header)
     }
 
-    fn read_feature(&mut self, file: &File, bit: u32, table_entry: u64) -> Option<()> {
-        let body = || {
-            let entry = section(file, table_entry, 16)?;
-            let mut entry = Fields(&entry);
-            section(file, entry.u64()?, entry.u64()?)
-        };
+    pub fn add_attr(&mut self, attr: &[u8], ids: &[u8]) -> Option<()> {
+        self.attrs.push(Attr::decode(attr)?);
+        self.by_id.extend(ids.chunks_exact(8).filter_map(|id| Some((Fields(id).u64()?, self.attrs.len() - 1))));
+        Some(())
+    }
+
+    pub fn add_feature(&mut self, bit: u32, body: &[u8]) -> Option<()> {
+        let mut fields = Fields(body);
         match bit {
             FEATURE_BUILD_ID => {
-                let body = body()?;
-                let mut entries = Fields(&body);
-                while let Some(header) = wire::Header::read(&mut entries) {
-                    self.add_build_id(header, entries.take(header.body_size()?)?);
+                while let Some(header) = wire::Header::read(&mut fields) {
+                    self.add_build_id(header, fields.take(header.body_size()?)?);
                 }
             }
-            FEATURE_CPU_ID => self.cpu_id = String::from_utf8_lossy(string(&mut Fields(&body()?))?).into_owned(),
+            FEATURE_HOSTNAME => self.system[0] = string(&mut fields)?.to_vec(),
+            FEATURE_OS_RELEASE => self.system[1] = string(&mut fields)?.to_vec(),
+            FEATURE_CPU_ID => self.cpu_id = String::from_utf8_lossy(string(&mut fields)?).into_owned(),
             FEATURE_COMMAND_LINE => {
-                let body = body()?;
-                let mut fields = Fields(body.get(4..)?);
+                fields.u32()?;
                 self.command_line = std::iter::from_fn(|| string(&mut fields).map(<[u8]>::to_vec)).collect();
+            }
+            FEATURE_EVENTS => {
+                let (count, attr_size) = (fields.u32()?, fields.u32()?);
+                for _ in 0..count {
+                    let ids = fields.take(attr_size as usize).and_then(|_| fields.u32())?;
+                    self.event_names.push(printable(string(&mut fields)?));
+                    fields.take(8 * ids as usize)?;
+                }
             }
             _ => {}
         }
         Some(())
     }
 
-    fn add_build_id(&mut self, header: wire::Header, body: &[u8]) -> Option<()> {
+    pub fn add_build_id(&mut self, header: wire::Header, body: &[u8]) -> Option<()> {
         let mut fields = Fields(body);
         let (_pid, id, length) = (fields.u32()?, fields.take(BuildId::MAX_LENGTH)?, fields.u32()? as u8);
         let id = if header.misc & BUILD_ID_HAS_LENGTH != 0 { id.get(..length.into())? } else { id };
@@ -130,11 +159,22 @@ impl FileHeader {
         Some(())
     }
 
-    /// The layout of the side-band record with `body`. Events whose layouts differ must end them in an id.
-    pub fn layout(&self, body: &[u8]) -> Layout {
-        let first = self.attrs[0].layout;
-        let id = body.last_chunk().filter(|_| first.ends_in_id()).map(|&id| u64::from_le_bytes(id));
-        id.and_then(|id| self.layouts.get(&id).copied()).unwrap_or(first)
+    /// The event with `id`. What perf synthesizes has none, and goes by the first.
+    pub fn attr(&self, id: Option<u64>) -> Option<&Attr> {
+        self.attrs.get(id.and_then(|id| self.by_id.get(&id).copied()).unwrap_or(0))
+    }
+
+    /// The layout of the side-band record with `body`.
+    pub fn layout(&self, body: &[u8]) -> Option<Layout> {
+        Some(self.attr(self.attr(None)?.layout.id(body))?.layout)
+    }
+
+    /// Its events, for a file that has no trace.
+    pub fn describe(&self) -> String {
+        let by_type =
+            || self.attrs.iter().map(|attr| format!("type {} config {:#x}", attr.kind, attr.config)).collect();
+        let names: Vec<String> = if self.event_names.is_empty() { by_type() } else { self.event_names.clone() };
+        names[..names.len().min(8)].join(", ")
     }
 }
 

@@ -2,163 +2,236 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
-use std::io::{self, BufReader, Read, Seek, SeekFrom, Take};
+use std::io;
+use std::ops::Range;
+use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
+use std::sync::atomic::{AtomicU64, Ordering};
+use std::time::SystemTime;
 
-use anyhow::{Context, Result, anyhow, bail};
+use anyhow::{Result, anyhow, bail};
 
-use super::facts::{BadFact, FORMAT_VERSION, Fact};
-use super::finder::Finder;
+use super::container::{Container, Damage};
+use super::entries::Entries;
+use super::excerpts::Excerpts;
+use super::finder::{Finder, Places};
 use super::format::*;
-use super::header::FileHeader;
-use crate::pt::config::Config;
-use crate::stream::bytes::Fields;
-use crate::stream::{Cause, Chunk, Coverage, Event, Gap, Record, Ring, Setup, Source, printable, wire};
-use crate::units::{Cpu, Nanos, Tid, TraceOffset, Tsc};
+use super::seek::Seeker;
+use super::{kcore, late};
+use crate::code::jit::{JitTime, Jitdump};
+use crate::stream::{Cause, Chunk, Coverage, Entry, Event, Gap, Joint, Late, Map, Record, Setup, Side, Whose};
+use crate::units::{Nanos, Pid, Tsc};
 
-/// Why reading stopped early.
-#[derive(Debug, thiserror::Error)]
-enum Damage {
-    #[error("the file ends in the middle of the recording")]
-    CutShort,
-    #[error("a record of type {0} is damaged, and nothing after it can be read")]
-    Malformed(u32),
-    #[error("the file is compressed; record it without `perf record -z`")]
-    Compressed,
-    #[error("it has format version {0}, and this ptscope reads up to {FORMAT_VERSION}; install a newer one")]
-    NewerFormat(u32),
-    #[error("the file could not be read to its end: {0}")]
-    Io(io::Error),
-}
-
-impl From<io::Error> for Damage {
-    fn from(error: io::Error) -> Damage {
-        if error.kind() == io::ErrorKind::UnexpectedEof { Damage::CutShort } else { Damage::Io(error) }
-    }
+/// How far a file has been read, and its size if that is known.
+#[derive(Debug, Default)]
+pub struct Progress {
+    pub done: AtomicU64,
+    pub total: Option<u64>,
 }
 
 /// The records of a file. Damage ends them with a gap, so everything before it can be used.
-#[derive(Debug)]
 pub struct Reader {
-    header: FileHeader,
-    input: Take<BufReader<File>>,
+    pub setup: Setup,
+    pub progress: Arc<Progress>,
+    entries: Entries,
+    /// Those that were read to find the setup.
+    early: VecDeque<Entry>,
+    /// `None` for a pipe.
+    directory: Option<PathBuf>,
+    written: SystemTime,
     finder: Finder,
-    body: Vec<u8>,
+    excerpts: Excerpts,
+    seeker: Option<Seeker>,
+    late: VecDeque<Late>,
+    /// `None` once the kernel's code has been looked for.
+    kernel_maps: Option<Vec<Map>>,
+    coverage: Coverage,
     ready: VecDeque<Record>,
-    info: Option<TraceInfo>,
-    origin: Option<(Source, String)>,
-    /// `None` until the setup is known.
-    coverage: Option<Coverage>,
-    /// Whether the recorder stored the gaps that follow from the side-band, with more evidence than we have.
-    has_gaps: bool,
     is_done: bool,
 }
 
 impl Reader {
-    /// Code is looked for in the recording, then in `caches` and perf's own cache, then where it was mapped from.
-    pub fn open(path: &Path, caches: &[PathBuf]) -> Result<(Setup, Reader)> {
-        let name = path.display();
+    /// Code is looked for in the recording, then in the given places, then where it was mapped from.
+    pub fn open(path: &Path, mut places: Places) -> Result<Reader> {
+        let name = if path == "-" { "the standard input".into() } else { path.display().to_string() };
         let file_path = if path.is_dir() { path.join(DATA_FILE) } else { path.to_owned() };
-        let mut file = open_file(path, &file_path)?;
-        let mut header = FileHeader::read(&file).map_err(|error| anyhow!("{name} {error}"))?;
-        file.seek(SeekFrom::Start(header.data.start)).with_context(|| format!("cannot read {name}"))?;
-
-        let own_cache = file_path.with_file_name(CODE_DIR);
-        let perfs_cache = std::env::home_dir().map(|home| home.join(".debug"));
-        let caches = [own_cache].into_iter().chain(caches.iter().cloned()).chain(perfs_cache).collect();
-        let mut reader = Reader {
-            input: BufReader::with_capacity(1 << 16, file).take(header.data.end - header.data.start),
-            finder: Finder::new(caches, std::mem::take(&mut header.build_ids)),
-            header,
-            body: Vec::new(),
-            ready: VecDeque::new(),
-            info: None,
-            origin: None,
-            coverage: None,
-            has_gaps: false,
-            is_done: false,
+        let file = open_input(path, &file_path)?;
+        let written = file.metadata().and_then(|metadata| metadata.modified()).unwrap_or_else(|_| SystemTime::now());
+        let mut entries = Entries::new(Container::open(file).map_err(|error| anyhow!("{name} {error}"))?);
+        let mut early = VecDeque::new();
+        let setup = loop {
+            if let Some(setup) = entries.setup() {
+                break setup;
+            }
+            // It comes before the first round ends, if at all.
+            match entries.next().map_err(|error| anyhow!("cannot decode {name}: {error}"))? {
+                Some((entry, _))
+                    if !matches!(entry.record, Some(Record::Round | Record::Trace(_))) && early.len() < 1 << 20 =>
+                {
+                    early.push_back(entry)
+                }
+                _ => bail!(
+                    "{name} holds no Intel PT trace, only the events {}; make one with `ptscope record` or `perf record -e intel_pt//u`",
+                    entries.container.header.describe()
+                ),
+            }
         };
-        let setup = reader.read_setup().map_err(|error| anyhow!("cannot decode {name}: {error}"))?;
-        reader.coverage = Some(Coverage::new(setup.clone()));
-        Ok((setup, reader))
+        let directory = file_path.parent().filter(|_| file_path.ends_with(DATA_FILE)).map(Path::to_owned);
+        places.caches.splice(..0, directory.iter().map(|directory| directory.join(CODE_DIR)));
+
+        let total = entries.container.is_seekable().then_some(entries.container.header.data.end);
+        Ok(Reader {
+            coverage: Coverage::new(setup.clone()),
+            setup,
+            progress: Arc::new(Progress { done: AtomicU64::new(0), total }),
+            entries,
+            early,
+            late: directory.as_ref().map(|directory| late::read(&directory.join(LATE_FILE))).unwrap_or_default(),
+            directory,
+            written,
+            finder: Finder::new(places),
+            excerpts: Excerpts::default(),
+            seeker: None,
+            kernel_maps: Some(Vec::new()),
+            ready: VecDeque::new(),
+            is_done: false,
+        })
     }
 
-    fn read_setup(&mut self) -> Result<Setup> {
-        // It comes before the first round ends, if at all.
-        while self.info.is_none() && !matches!(self.ready.back(), Some(Record::Round)) && self.read_record()? {}
-        let attr = self.info.and_then(|info| self.header.attrs.iter().find(|attr| attr.kind == info.pmu_type));
-        let (Some(info), Some(attr)) = (self.info, attr) else {
-            bail!("it holds no Intel PT trace; make one with `ptscope record` or `perf record -e intel_pt//u`");
-        };
-        self.has_gaps = self.origin.is_some();
-        let command_line = || printable(&self.header.command_line.join(&b' '));
-        let (source, target) = self.origin.take().unwrap_or_else(|| (Source::Hardware, command_line()));
-        let TraceInfo { pmu_type, conversion, switches, per_cpu, rates } = info;
-        let (config, cpu_id, target) = (Config(attr.config), self.header.cpu_id.clone(), printable(target.as_bytes()));
-        Ok(Setup { source, pmu_type, config, conversion, rates, switches, per_cpu, cpu_id, target })
+    /// Trace that lies outside `window` may be left out.
+    pub fn seek(&mut self, window: Range<Tsc>) {
+        self.seeker = (self.entries.container.is_seekable() && !self.setup.is_excerpts).then(|| Seeker::new(window));
+    }
+
+    /// The records as the file has them.
+    pub fn entries(mut self) -> impl Iterator<Item = Entry> {
+        std::iter::from_fn(move || {
+            let (offset, is_done) = (self.entries.container.offset, self.is_done);
+            let mut next = || -> Result<Option<Entry>, Damage> {
+                let Some((mut entry, payload)) = self.next_entry()? else { return Ok(None) };
+                if let Some(Record::Trace(chunk)) = entry.record.as_mut().filter(|_| payload != 0) {
+                    chunk.bytes = self.entries.container.payload(payload)?;
+                }
+                Ok(Some(entry))
+            };
+            (!is_done).then(&mut next)?.unwrap_or_else(|damage| {
+                self.is_done = true;
+                Some(Entry { offset, name: "DAMAGE", size: 0, record: Some(Record::Gap(self.gap(&damage))) })
+            })
+        })
+    }
+
+    fn next_entry(&mut self) -> Result<Option<(Entry, u64)>, Damage> {
+        self.progress.done.store(self.entries.container.position, Ordering::Relaxed);
+        self.early.pop_front().map_or_else(|| self.entries.next(), |entry| Ok(Some((entry, 0))))
+    }
+
+    fn gap(&self, damage: &Damage) -> Gap {
+        let remedy = "end a recording with Ctrl-C or SIGTERM, and keep room on its disk; what came before is intact";
+        Gap::new(Cause::Corrupt, damage.to_string(), remedy)
+            .during(Some(self.coverage.newest()).filter(|&time| time != Nanos(0)), None)
     }
 
     /// False at the end of the file.
     fn read_record(&mut self) -> Result<bool, Damage> {
-        if self.input.limit() == 0 {
-            return if self.header.is_cut_short { Err(Damage::CutShort) } else { Ok(false) };
-        }
-        let mut start = [0; wire::Header::SIZE];
-        self.input.read_exact(&mut start)?;
-        let header = wire::Header::read(&mut Fields(&start)).ok_or(Damage::CutShort)?;
-        let malformed = || Damage::Malformed(header.kind);
-        self.body.resize(header.body_size().ok_or_else(malformed)?, 0);
-        self.input.read_exact(&mut self.body)?;
-
-        match header.kind {
-            kind if kind < FIRST_USER_RECORD => {
-                let side = wire::decode(header, &self.body, self.header.layout(&self.body)).map_err(|_| malformed())?;
-                let Some(mut side) = side else { return Ok(true) };
-                if let Event::Map(map) = &mut side.event {
-                    self.ready.extend(self.finder.resolve(map).map(Record::Code));
-                }
-                self.coverage.iter_mut().for_each(|coverage| coverage.observe(&side));
-                self.ready.push_back(Record::Side(side));
+        let Some((entry, payload)) = self.next_entry()? else { return Ok(false) };
+        match entry.record {
+            None => {}
+            Some(Record::Side(Side { event: Event::Map(map), .. })) if map.start.is_kernel() => {
+                self.kernel_maps.iter_mut().for_each(|maps| maps.push(map.clone()));
             }
-            RECORD_AUXTRACE => self.read_chunk()?,
-            RECORD_FINISHED_ROUND => {
-                self.take_stock();
+            Some(Record::Side(side)) => self.add_side(side),
+            Some(Record::Trace(chunk)) => self.add_chunk(chunk, payload)?,
+            Some(Record::Round) => {
+                self.take_stock(self.coverage.newest());
                 self.ready.push_back(Record::Round);
             }
-            RECORD_AUXTRACE_INFO => self.info = TraceInfo::decode(&self.body),
-            RECORD_FACT => match Fact::decode(&self.body) {
-                Ok(Fact::Origin { source, target }) => self.origin = Some((source, target)),
-                Ok(Fact::Gap(gap)) => self.ready.push_back(Record::Gap(gap.made_printable())),
-                Ok(Fact::Unknown) => {}
-                Err(BadFact::NewerFormat(version)) => return Err(Damage::NewerFormat(version)),
-                Err(BadFact::Damaged) => return Err(malformed()),
-            },
-            kind if RECORD_COMPRESSED.contains(&kind) => return Err(Damage::Compressed),
-            _ => {}
+            Some(record) => self.ready.push_back(record),
         }
         Ok(true)
     }
 
-    /// Adds what follows from the side-band so far.
-    fn take_stock(&mut self) {
-        let Some(coverage) = &mut self.coverage else { return };
-        self.ready.extend(coverage.advance(coverage.newest()));
-        coverage.finish();
-        self.ready.extend(coverage.gaps.drain(..).filter(|_| !self.has_gaps).map(Record::Gap));
+    fn add_side(&mut self, mut side: Side) {
+        match &mut side.event {
+            Event::Map(map) if map.is_jitdump() => self.read_jitdump(map, side.time),
+            Event::Map(map) => {
+                self.ready.extend(self.finder.resolve(map, &self.entries.container.header).map(Record::Code))
+            }
+            Event::Poke { .. } => self.load_kernels(),
+            _ => {}
+        }
+        self.coverage.observe(&side);
+        // The offsets of a ring that overwrites itself say nothing about what was saved.
+        if !(self.setup.is_excerpts && matches!(side.event, Event::Aux(_))) {
+            self.ready.push_back(Record::Side(side));
+        }
     }
 
-    fn read_chunk(&mut self) -> Result<(), Damage> {
-        let parse = |mut fields: Fields<'_>| {
-            let (size, offset, reference) = (fields.u64()?, TraceOffset(fields.u64()?), Tsc(fields.u64()?));
-            let (_index, tid, cpu) = (fields.u32()?, fields.u32()?, fields.u32()?);
-            let ring = if cpu == u32::MAX { Ring::Thread(Tid(tid)) } else { Ring::Cpu(Cpu(cpu)) };
-            Some((size, Chunk { ring, offset, reference, bytes: Vec::new() }))
+    /// One of our recordings has the code itself.
+    fn read_jitdump(&mut self, map: &Map, announced: Nanos) {
+        let Some(file) = self.finder.at_path(map).next().filter(|_| !self.entries.is_ours()) else { return };
+        let nanos = |time: JitTime| match time {
+            JitTime::Counter(tsc) => {
+                self.setup.conversion.and_then(|clock| clock.nanos(tsc)).unwrap_or_default().max(announced)
+            }
+            JitTime::Monotonic(_) => announced,
         };
-        let (size, mut chunk) = parse(Fields(&self.body)).ok_or(Damage::Malformed(RECORD_AUXTRACE))?;
-        chunk.bytes.reserve_exact(size.min(self.input.limit()) as usize);
-        let result = (&mut self.input).take(size).read_to_end(&mut chunk.bytes);
-        self.ready.push_back(Record::Trace(chunk));
-        if result? as u64 == size { Ok(()) } else { Err(Damage::CutShort) }
+        self.late.extend(Jitdump::new(file, map.thread.pid).read(nanos));
+        self.late.make_contiguous().sort_by_key(|late| late.since);
+    }
+
+    fn add_chunk(&mut self, mut chunk: Chunk, size: u64) -> Result<(), Damage> {
+        self.load_kernels();
+        let (container, is_sample) = (&mut self.entries.container, chunk.joint == Joint::AfterUnsaved);
+        let end = container.position.saturating_add(size);
+        if let Some(seeker) = &mut self.seeker {
+            self.ready.extend(seeker.take(chunk, size, container)?.into_iter().map(Record::Trace));
+        } else {
+            chunk.bytes = if is_sample { chunk.bytes } else { container.payload(size)? };
+            let chunk = if self.setup.is_excerpts { self.excerpts.join(chunk, !is_sample) } else { Some(chunk) };
+            self.ready.extend(chunk.map(Record::Trace));
+        }
+        if container.position == end { Ok(()) } else { Err(Damage::CutShort) }
+    }
+
+    /// Comes once the maps of the kernel have, and before its code is needed.
+    fn load_kernels(&mut self) {
+        let Some(maps) = self.kernel_maps.take().filter(|_| self.setup.traces_kernel) else { return };
+        let guests =
+            self.directory.iter().flat_map(|directory| directory.join(GUESTS_DIR).read_dir()).flatten().flatten();
+        let whose = |name: &str| Whose::Guest(name.parse().ok().map(Pid));
+        let mut stored: Vec<(Whose, PathBuf)> =
+            guests.map(|entry| (whose(&entry.file_name().to_string_lossy()), entry.path())).collect();
+        match self.directory.as_ref().map(|directory| directory.join(KERNEL_DIR)).filter(|path| path.is_dir()) {
+            Some(path) => stored.push((Whose::Host, path)),
+            None => {
+                let build_id = self.entries.container.header.build_ids.get(Path::new(Map::KERNEL)).copied();
+                let (copy, remark) = kcore::choose(&self.finder.places.caches, build_id, &maps, self.written);
+                self.ready.extend(
+                    copy.map(|copy| Record::Kernel(Whose::Host, copy.into()))
+                        .into_iter()
+                        .chain(remark.map(Record::Warning)),
+                );
+            }
+        }
+        for (whose, path) in stored {
+            self.ready.push_back(
+                kcore::read(&path)
+                    .map_or_else(|error| Record::Warning(error.to_string()), |copy| Record::Kernel(whose, copy.into())),
+            );
+        }
+    }
+
+    /// Adds what follows from the side-band so far, and the late code up to `time`.
+    fn take_stock(&mut self, time: Nanos) {
+        self.load_kernels();
+        let time = if self.setup.has_side_times { time } else { Nanos::NEVER };
+        self.ready.extend(std::iter::from_fn(|| self.late.pop_front_if(|late| late.since <= time)).map(Record::Late));
+        self.ready.extend(self.coverage.advance(self.coverage.newest()));
+        self.coverage.finish();
+        // Our recorder has stored these, with more evidence than we have.
+        self.ready.extend(self.coverage.gaps.drain(..).filter(|_| !self.entries.is_ours()).map(Record::Gap));
     }
 }
 
@@ -168,34 +241,36 @@ impl Iterator for Reader {
     fn next(&mut self) -> Option<Record> {
         while self.ready.is_empty() && !self.is_done {
             self.is_done = self.read_record().map(|more| !more).unwrap_or_else(|damage| {
-                let remedy =
-                    "end a recording with Ctrl-C or SIGTERM, and keep room on its disk; what came before is intact";
-                let newest = self.coverage.as_ref().map(Coverage::newest).filter(|&time| time != Nanos(0));
-                let gap = Gap::new(Cause::Corrupt, damage.to_string(), remedy).during(newest, None);
-                self.ready.push_back(Record::Gap(gap));
+                self.ready.push_back(Record::Gap(self.gap(&damage)));
                 true
             });
             if self.is_done {
-                self.take_stock();
+                self.take_stock(Nanos::NEVER);
             }
         }
         self.ready.pop_front()
     }
 }
 
-fn open_file(path: &Path, file_path: &Path) -> Result<File> {
+/// `path` is what the user named, which may be `-`.
+pub fn open_input(path: &Path, file_path: &Path) -> Result<File> {
     let name = path.display();
-    match file_path.metadata() {
-        Ok(metadata) if !metadata.is_file() => {
-            bail!("{name} is not a recording or a perf.data file; name one with -i PATH")
-        }
+    if path == "-" {
+        anyhow::ensure!(
+            !io::IsTerminal::is_terminal(&io::stdin()),
+            "- reads a pipe, as in `perf record -o - ... | ptscope report -i -`"
+        );
+        return Ok(io::stdin().as_fd().try_clone_to_owned()?.into());
+    }
+    match File::open(file_path) {
         Err(error) if error.kind() == io::ErrorKind::NotFound && path.is_dir() => {
             bail!("{name} is not a recording, since it has no file called `{DATA_FILE}`; name one with -i PATH")
         }
         Err(error) if error.kind() == io::ErrorKind::NotFound => {
             bail!("{name} does not exist; make a recording with `ptscope record`, or name one with -i PATH")
         }
-        _ => File::open(file_path)
-            .map_err(|error| anyhow!("cannot open {name}: {error}; a recording is for its owner alone to read")),
+        result => {
+            result.map_err(|error| anyhow!("cannot open {name}: {error}; a recording is for its owner alone to read"))
+        }
     }
 }

@@ -1,22 +1,21 @@
 //! Writes a stream as a recording.
 
 use std::fs::File;
-use std::io::{self, BufWriter, Write};
-use std::os::fd::OwnedFd;
+use std::io::{self, BufWriter, Seek, SeekFrom, Write};
 use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
-use std::thread::{self, JoinHandle};
 
-use crossbeam::channel::{Receiver, Sender, unbounded};
 use perf_event_open_sys::bindings as abi;
 
+use super::copier::Copier;
 use super::destination::{Destination, create_file, make_directories};
 use super::facts::Fact;
 use super::format::*;
+use crate::code::kernel;
 use crate::stream::bytes::Put;
 use crate::stream::wire::{self, Layout, put_record};
-use crate::stream::{BuildId, Chunk, Code, Content, Event, Map, Record, Ring, Setup, Switches};
+use crate::stream::{BuildId, Chunk, Event, Map, Record, Ring, Setup, Side, Switches, Whose};
 
 /// The size of `perf_event_attr` in the file. perf refuses one that is larger than its own.
 const ATTR_SIZE: u32 = 128;
@@ -44,17 +43,16 @@ pub struct Writer {
     chunk_positions: Vec<u64>,
     trace_bytes: u64,
     objects: Vec<(BuildId, PathBuf)>,
-    /// Code is copied on a thread of its own, so that a large file does not hold up the trace.
-    to_copy: Sender<Code>,
-    copier: JoinHandle<io::Result<u64>>,
+    copier: Copier,
+    /// Whether the file is complete as it stands, so that writing has to reopen it.
+    is_sealed: bool,
 }
 
 impl Writer {
     /// Everything in the recording is created with the rights of the calling thread.
     pub fn create(destination: &Destination, setup: &Setup) -> io::Result<Writer> {
         let directory = destination.directory()?;
-        let cache = make_directories(&directory, Path::new(CODE_DIR))?;
-        let (to_copy, queue) = unbounded();
+        make_directories(&directory, Path::new(CODE_DIR))?;
         let mut writer = Writer {
             setup: setup.clone(),
             file: BufWriter::with_capacity(1 << 16, create_file(&directory, Path::new(DATA_FILE))?),
@@ -65,8 +63,8 @@ impl Writer {
             chunk_positions: Vec::new(),
             trace_bytes: 0,
             objects: Vec::new(),
-            to_copy,
-            copier: thread::Builder::new().name("pt-copy".into()).spawn(move || copy_code(&cache, &queue))?,
+            copier: Copier::start(directory)?,
+            is_sealed: false,
         };
         writer.buffer = writer.file_header(0, &[]);
         writer.put_preamble();
@@ -84,23 +82,40 @@ impl Writer {
             }
             Record::Code(code) => {
                 self.objects.push((code.id, code.path.clone()));
-                // A copier that has failed says so at the end.
-                let _ = self.to_copy.send(code.clone());
+                self.copier.copy(record);
             }
+            Record::Kernel(whose, copy) => {
+                self.copier.copy(record);
+                if *whose == Whose::Host {
+                    self.objects.extend(copy.notes.build_id.map(|id| (id, Map::KERNEL.into())));
+                    for map in kernel::perf_maps(copy) {
+                        wire::encode(&Side::existing(map.thread, Event::Map(map)), IDS[1], &mut self.buffer);
+                    }
+                }
+            }
+            Record::Late(_) => self.copier.copy(record),
+            Record::Section(section) => Fact::ModuleSection(section.clone()).encode(&mut self.buffer),
+            Record::Warning(text) => Fact::Warning { text: text.clone() }.encode(&mut self.buffer),
             Record::Gap(gap) => Fact::Gap(gap.clone()).encode(&mut self.buffer),
             Record::Exposure(_) => {}
-            Record::Round if self.position == self.round_start => {}
+            Record::Round if self.position == self.round_start => self.copier.check()?,
             Record::Round => {
                 put_record(&mut self.buffer, RECORD_FINISHED_ROUND, 0, |_| {});
                 self.write_buffer()?;
                 self.round_start = self.position;
-                return self.file.flush();
+                return self.file.flush().and_then(|()| self.copier.check());
             }
         }
         self.write_buffer()
     }
 
     pub fn finish(mut self) -> io::Result<Written> {
+        self.seal()?;
+        Ok(Written { trace_bytes: self.trace_bytes, objects: self.objects.len(), code_bytes: self.copier.finish()? })
+    }
+
+    /// Completes the file. More may still be written.
+    pub fn seal(&mut self) -> io::Result<()> {
         let (data_size, features) = (self.position - self.data_start, self.features());
         let mut offset = self.position + 16 * features.len() as u64;
         for (_, body) in &features {
@@ -108,16 +123,17 @@ impl Writer {
             offset += body.len() as u64;
         }
         features.iter().for_each(|(_, body)| self.buffer.extend(body));
-        self.write_buffer()?;
-        self.file.flush()?;
-        self.file.get_ref().write_all_at(&self.file_header(data_size, &features), 0)?;
-
-        drop(self.to_copy);
-        let code_bytes = self.copier.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))?;
-        Ok(Written { trace_bytes: self.trace_bytes, objects: self.objects.len(), code_bytes })
+        self.file.write_all(&std::mem::take(&mut self.buffer))?;
+        self.file.seek(SeekFrom::Start(self.position))?;
+        self.is_sealed = true;
+        self.file.get_ref().write_all_at(&self.file_header(data_size, &features), 0)
     }
 
     fn write_buffer(&mut self) -> io::Result<()> {
+        if !self.buffer.is_empty() && std::mem::take(&mut self.is_sealed) {
+            self.file.get_ref().write_all_at(&self.file_header(0, &[]), 0)?;
+            self.file.get_ref().set_len(self.position)?;
+        }
         self.position += self.buffer.len() as u64;
         let result = self.file.write_all(&self.buffer);
         self.buffer.clear();
@@ -158,7 +174,12 @@ impl Writer {
         for (index, attr) in (0..).zip(attrs) {
             out.put(&attr).u64(HEADER_SIZE + 8 * index).u64(8);
         }
-        Fact::Origin { source: self.setup.source, target: self.setup.target.clone() }.encode(out);
+        Fact::Origin {
+            source: self.setup.source,
+            target: self.setup.target.clone(),
+            guest_code: self.setup.guest_code,
+        }
+        .encode(out);
         if let Some([shift, mult, zero]) = self.setup.conversion.map(|conversion| conversion.parts()) {
             put_record(out, RECORD_TIME_CONV, 0, |out| _ = out.u64(shift).u64(mult).u64(zero));
         }
@@ -170,17 +191,23 @@ impl Writer {
         /// `mmap`, `comm`, `task`, `mmap2` and `comm_exec`.
         const TRACKING: u64 = 1 << 8 | 1 << 9 | 1 << 13 | 1 << 23 | 1 << 24;
         const CONTEXT_SWITCH: u64 = 1 << 26;
+        /// `ksymbol` and `text_poke`.
+        const KERNEL_TRACKING: u64 = 1 << 29 | 1 << 33;
         let attr = |kind: u32, config: u64, flags: u64| {
             let mut out = Vec::new();
             out.u32(kind).u32(ATTR_SIZE).u64(config).u64(1).u64(Layout::OURS.0).u64(abi::PERF_FORMAT_ID.into());
-            out.u64(flags | ATTR_SAMPLE_ID_ALL | ATTR_EXCLUDE_KERNEL | EXCLUDE_HYPERVISOR)
-                .resize(ATTR_SIZE as usize, 0);
+            out.u64(flags | ATTR_SAMPLE_ID_ALL | EXCLUDE_HYPERVISOR).resize(ATTR_SIZE as usize, 0);
             out
         };
         let switches = if self.setup.switches == Switches::None { 0 } else { CONTEXT_SWITCH };
+        let (excluded, pokes) = if self.setup.traces_kernel { (0, KERNEL_TRACKING) } else { (ATTR_EXCLUDE_KERNEL, 0) };
         [
-            attr(self.setup.pmu_type, self.setup.config.0, 0),
-            attr(abi::PERF_TYPE_SOFTWARE, abi::PERF_COUNT_SW_DUMMY.into(), TRACKING | switches),
+            attr(self.setup.pmu_type, self.setup.config.0, excluded),
+            attr(
+                abi::PERF_TYPE_SOFTWARE,
+                abi::PERF_COUNT_SW_DUMMY.into(),
+                TRACKING | ATTR_EXCLUDE_KERNEL | switches | pokes,
+            ),
         ]
     }
 
@@ -197,7 +224,8 @@ impl Writer {
 
         let mut build_ids = Vec::new();
         for (id, path) in &self.objects {
-            put_record(&mut build_ids, 0, abi::PERF_RECORD_MISC_USER as u16 | BUILD_ID_HAS_LENGTH, |out| {
+            let mode = if path == Map::KERNEL { abi::PERF_RECORD_MISC_KERNEL } else { abi::PERF_RECORD_MISC_USER };
+            put_record(&mut build_ids, 0, mode as u16 | BUILD_ID_HAS_LENGTH, |out| {
                 out.u32(u32::MAX).put(&id.padded()).u32(id.as_bytes().len() as u32).text(path.as_os_str().as_bytes());
             });
         }
@@ -207,7 +235,10 @@ impl Writer {
             .u32(cpus(nix::unistd::SysconfVar::_NPROCESSORS_ONLN));
         let mut events = Vec::new();
         events.u32(IDS.len() as u32).u32(ATTR_SIZE);
-        let names = [format!("intel_pt/{}/u", self.setup.config), "dummy:u".to_owned()];
+        let names = [
+            format!("intel_pt/{}/{}", self.setup.config, if self.setup.traces_kernel { "" } else { "u" }),
+            "dummy:u".to_owned(),
+        ];
         for ((attr, name), id) in self.attrs().iter().zip(names).zip(IDS) {
             events.put(attr).u32(1).put(&string(name.as_bytes())).u64(id);
         }
@@ -233,24 +264,4 @@ impl Writer {
             (FEATURE_AUXTRACE, index),
         ]
     }
-}
-
-/// Copies, and never links: the original's owner could change it. Returns the bytes copied.
-fn copy_code(cache: &OwnedFd, queue: &Receiver<Code>) -> io::Result<u64> {
-    let (mut total, mut buffer) = (0, vec![0; 1 << 20]);
-    for code in queue {
-        let Content::Elf(original) = code.content else { continue };
-        let mut copy = create_file(cache, &cache_path(code.id, code.path.as_os_str() == Map::VDSO))?;
-        let (mut offset, size) = (0, original.metadata()?.len());
-        while offset < size {
-            let length = original.read_at(&mut buffer, offset)?;
-            if length == 0 {
-                break;
-            }
-            copy.write_all(&buffer[..length])?;
-            offset += length as u64;
-        }
-        total += offset;
-    }
-    Ok(total)
 }

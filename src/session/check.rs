@@ -48,12 +48,16 @@ fn prove(Sample { trace, address, code }: Sample) -> Proof {
 
     let (bytes, length) = (trace.len(), code.len() as u64);
     let (mut library, mut space, mut counter) = (Library::default(), AddressSpace::default(), Counter(0));
-    let code = Code::of_memory("probe".into(), Memory { bytes: code });
+    let code = Code::of_memory("probe".into(), Memory::of(code));
     let map = Map::of(&code, Thread::UNKNOWN, address, length);
     library.add(code);
     space.insert(space.resolve(&map, &library));
     Decoder::new(Engine::best()).decode(Piece::whole(trace, Arc::new(space)), &mut counter);
     if bytes == 0 { Proof::Blind } else { Proof::Decoded { executed: probe::INSTRUCTIONS, decoded: counter.0, bytes } }
+}
+
+pub(super) fn require_kernel_code() -> Result<()> {
+    Host::this_machine().kernel_code_obstacle().map_or(Ok(()), |cause| Err(anyhow!("{cause}")))
 }
 
 /// Replaces the kernel's refusal, if `error` is one, by its root cause.

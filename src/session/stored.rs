@@ -2,18 +2,21 @@
 
 use std::num::NonZeroUsize;
 use std::ops::ControlFlow;
-use std::path::{Path, PathBuf};
+use std::path::Path;
+use std::sync::Arc;
+use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use super::Control;
+use super::{Archivist, Control, Places, Progress, Supplied, User};
 use crate::capture::raise_descriptor_limit;
-use crate::flow::{Outage, Sink, Slice};
+use crate::flow::{Executed, Outage, Sink, Slice};
 use crate::pipeline::{self, Cadence, Options, Pace};
-use crate::profile::{Ledger, Listener, Notice, Profile, Report, describe};
-use crate::recording::Reader;
-use crate::stream::{Gap, Setup};
+use crate::profile::{Ledger, Listener, Notice, Observer, Profile, Report, Selection, describe};
+use crate::pt::clock::Conversion;
+use crate::recording::{Reader, open_input, raw};
+use crate::stream::{Entry, Gap, KernelCopy, Record, Setup, Whose};
 use crate::units::{Address, Thread};
-use crate::x86::{self, Mode};
+use crate::x86;
 
 /// Why a recording cannot be opened. Its text names the cause and the next step.
 #[derive(Debug, thiserror::Error)]
@@ -31,86 +34,157 @@ pub struct Error(anyhow::Error);
 /// }
 /// # Ok::<(), ptscope::Error>(())
 /// ```
-#[derive(Debug)]
 pub struct Recording {
     pub(crate) setup: Setup,
-    reader: Reader,
+    pub(crate) selection: Selection,
+    pub(crate) progress: Option<Arc<Progress>>,
+    records: Box<dyn Iterator<Item = Record> + Send>,
+}
+
+impl std::fmt::Debug for Recording {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        f.debug_struct("Recording").field("setup", &self.setup).finish_non_exhaustive()
+    }
+}
+
+/// The records of a file as it has them, and its setup.
+pub fn entries(path: &Path) -> anyhow::Result<(Setup, impl Iterator<Item = Entry> + use<>)> {
+    Reader::open(path, Places::default()).map(|reader| (reader.setup.clone(), reader.entries()))
 }
 
 impl Recording {
     /// Opens the recording at `path`.
     pub fn open(path: impl AsRef<Path>) -> Result<Recording, Error> {
-        Recording::open_with_caches(path.as_ref(), &[])
+        Recording::open_with(path.as_ref(), Places::default(), Selection::default()).map_err(Error)
     }
 
-    pub(crate) fn open_with_caches(path: &Path, caches: &[PathBuf]) -> Result<Recording, Error> {
+    pub(crate) fn open_with(path: &Path, mut places: Places, selection: Selection) -> anyhow::Result<Recording> {
         // Each object that was mapped stays open.
         raise_descriptor_limit();
-        let (setup, reader) = Reader::open(path, caches).map_err(Error)?;
-        Ok(Recording { setup, reader })
+        places.caches.extend(User::cache());
+        let mut reader = Reader::open(path, places)?;
+        if selection.time.is_some() {
+            reader.seek(selection.window(&reader.setup));
+        }
+        Ok(Recording {
+            selection,
+            progress: Some(Arc::clone(&reader.progress)),
+            ..Recording::of(reader.setup.clone(), reader)
+        })
+    }
+
+    pub(crate) fn open_raw(path: &Path, setup: Setup, code: &[Supplied]) -> anyhow::Result<Recording> {
+        anyhow::ensure!(
+            !path.is_dir() && (path == "-" || path.exists()),
+            "{} is not a file; name a raw trace with --raw",
+            path.display()
+        );
+        Ok(Recording::of(setup, raw::read(path, open_input(path, path)?, code)?))
+    }
+
+    pub(crate) fn of(setup: Setup, records: impl Iterator<Item = Record> + Send + 'static) -> Recording {
+        Recording { setup, selection: Selection::default(), progress: None, records: Box::new(records) }
+    }
+
+    pub(crate) fn selecting(self, selection: Selection) -> Recording {
+        Recording { selection, ..self }
+    }
+
+    /// They take the place of any that the recording holds for the same guests.
+    pub(crate) fn add_guest_kernels(self, kernels: Vec<(Whose, Arc<KernelCopy>)>) -> Recording {
+        let given: Vec<Whose> = kernels.iter().map(|&(whose, _)| whose).collect();
+        let rest =
+            self.records.filter(move |record| !matches!(record, Record::Kernel(whose, _) if given.contains(whose)));
+        Recording {
+            records: Box::new(kernels.into_iter().map(|(whose, copy)| Record::Kernel(whose, copy)).chain(rest)),
+            ..self
+        }
     }
 
     /// Decodes all of it on `jobs` threads. The result is the same for any number.
     pub fn profile(self, jobs: NonZeroUsize) -> Report {
-        self.decode(jobs).report()
+        self.decode(jobs, None).report()
     }
 
     /// Calls `visit` with each instruction that was executed, in order of time, until it breaks.
     /// Returns the gaps up to there.
     pub fn walk(self, visit: impl FnMut(Thread, Address) -> ControlFlow<()>) -> Vec<Gap> {
-        let setup = self.setup.clone();
-        let mut visitor = Visitor { setup, visit, flow: ControlFlow::Continue(()), ledger: Ledger::default() };
+        let (clock, selection) = (self.setup.clock(), self.selection.clone());
+        let mut visitor =
+            Visitor { clock, visit, flow: ControlFlow::Continue(()), selection, ledger: Ledger::default() };
         self.list(&mut visitor);
         visitor.ledger.gaps()
     }
 
-    pub(crate) fn decode(self, jobs: NonZeroUsize) -> Profile {
-        pipeline::profile(&self.setup, self.reader, Options { jobs, pace: Pace::File, cadence: Cadence::Never }, drop)
+    /// An `observer` hears of single calls.
+    pub(crate) fn decode(self, jobs: NonZeroUsize, observer: Option<&mut dyn Observer>) -> Profile {
+        let (selection, follows_calls) = (&self.selection, &AtomicBool::new(observer.is_some()));
+        let options = Options { jobs, pace: Pace::File, cadence: Cadence::Never, selection, follows_calls };
+        pipeline::profile(&self.setup, self.records, options, observer.unwrap_or(&mut ()))
     }
 
-    /// Calls `on_interval` for each `interval` of the recording in which something ran, and for the rest.
-    pub(crate) fn replay(
-        self,
-        jobs: NonZeroUsize,
-        interval: Duration,
-        control: &Control,
-        mut on_interval: impl FnMut(Report),
-    ) {
-        let options = Options { jobs, pace: Pace::File, cadence: Cadence::Recorded(interval) };
-        let records = self.reader.take_while(|_| !control.is_stopping());
-        let rest = pipeline::profile(&self.setup, records, options, &mut on_interval).report();
-        on_interval(rest);
+    /// Gives `observer` each `interval` of the recording in which something ran, and the rest.
+    pub(crate) fn replay(self, watching: Watching<'_>, control: &Control, observer: &mut dyn Observer) {
+        let Watching { jobs, interval, follows_calls, mut archivist, .. } = watching;
+        let options = Options {
+            jobs,
+            pace: Pace::File,
+            cadence: Cadence::Recorded(interval),
+            selection: &self.selection,
+            follows_calls,
+        };
+        let records = self.records.take_while(|_| !control.is_stopping());
+        let records = records.inspect(|record| archivist.iter_mut().for_each(|archivist| archivist.take(record)));
+        let rest = pipeline::profile(&self.setup, records, options, observer).report();
+        observer.interval(rest);
+    }
+
+    pub(crate) fn records(self) -> impl Iterator<Item = Record> {
+        self.records
     }
 
     pub(crate) fn list(self, listener: &mut impl Listener) {
-        pipeline::list(&self.setup, self.reader, listener);
+        pipeline::list(&self.setup, self.records, &self.selection, listener);
     }
 }
 
+/// How to decode interval by interval.
+pub struct Watching<'a> {
+    pub jobs: NonZeroUsize,
+    pub interval: Duration,
+    pub selection: Selection,
+    pub follows_calls: &'a AtomicBool,
+    pub archivist: Option<&'a mut Archivist>,
+}
+
 struct Visitor<F> {
-    setup: Setup,
+    clock: Option<Conversion>,
     visit: F,
     flow: ControlFlow<()>,
+    selection: Selection,
     ledger: Ledger,
 }
 
 impl<F: FnMut(Thread, Address) -> ControlFlow<()>> Sink for Visitor<F> {
     const LISTS: bool = true;
 
-    fn execute(&mut self, thread: Thread, start: Address, bytes: &[u8], mode: Mode) {
+    fn execute(&mut self, Executed { occasion, address, bytes, mode, .. }: Executed<'_>) {
         if self.flow.is_continue() {
-            self.flow = x86::addresses(start, bytes, mode).try_for_each(|address| (self.visit)(thread, address));
+            self.flow = x86::instructions(address, bytes, mode)
+                .try_for_each(|(address, _)| (self.visit)(occasion.thread, address));
         }
     }
 
     fn lose(&mut self, outage: Outage, affected: &[Slice]) {
-        describe(&outage, affected, self.setup.clock()).into_iter().for_each(|gap| self.ledger.add(gap));
+        describe(&outage, affected, self.clock).into_iter().for_each(|gap| self.notice(Notice::Gap(gap)));
     }
 }
 
 impl<F: FnMut(Thread, Address) -> ControlFlow<()>> Listener for Visitor<F> {
     fn notice(&mut self, notice: Notice) {
-        if let Notice::Gap(gap) = notice {
+        if let Notice::Gap(gap) = notice
+            && self.selection.has_gap(&gap)
+        {
             self.ledger.add(gap);
         }
     }

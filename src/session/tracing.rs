@@ -2,17 +2,24 @@
 
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
+use std::sync::atomic::AtomicBool;
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
 
-use super::check::{blindness, explain};
-use super::{Control, Ending, IfBlind, Request, User, listen_to_signals};
-use crate::capture::{Capture, Collector, Running};
+use super::check::{blindness, explain, require_kernel_code};
+use super::holdback::Holdback;
+use super::trigger::{OnHit, Trigger};
+use super::{Archivist, Condition, Control, Ending, IfBlind, Request, User, Watched, Watching, listen_to_signals};
+use crate::capture::{Capture, Running};
+use crate::host::Host;
 use crate::pipeline::{self, Cadence, Options, Pace};
-use crate::profile::{Ledger, Report, Totals};
+use crate::profile::{Ledger, Matcher, Observer, Selection, Totals};
 use crate::recording::{Destination, Writer, Written};
 use crate::stream::{Aux, Cause, Event, Gap, Record, Setup, Side};
+
+/// How much of the stream a trigger holds. It has to cover the slow call and the decoders' backlog.
+const TRIGGER_HISTORY: usize = 192 << 20;
 
 /// How a session went.
 #[derive(Debug)]
@@ -33,6 +40,7 @@ pub struct Session {
     /// Why the trace unit was blind at the start, if it was.
     pub blindness: Option<Gap>,
     running: Running,
+    has_command: bool,
     started: Instant,
     sinks: Sinks,
 }
@@ -41,6 +49,7 @@ pub struct Session {
 struct Sinks {
     control: Control,
     recording: Option<(PathBuf, Writer)>,
+    holdback: Option<Holdback>,
     failure: Option<anyhow::Error>,
     ledger: Ledger,
     totals: Totals,
@@ -55,7 +64,10 @@ impl Session {
         if let Some(gap) = blindness.as_ref().filter(|_| request.if_blind == IfBlind::Fail) {
             bail!("nothing would be traced: {}\n  fix: {}", gap.detail, gap.remedy);
         }
-        let demand = request.demand();
+        if request.kernel && Host::this_machine().pmu().is_some() {
+            require_kernel_code().map_err(|cause| anyhow!("cannot trace: {cause}"))?;
+        }
+        let (demand, has_command) = (request.demand(), !request.command.is_empty());
         let capture = Capture::open(request).map_err(|error| explain(error, &demand))?;
         listen_to_signals(control)?;
         let (setup, owner) = (capture.setup.clone(), User::invoking());
@@ -76,32 +88,86 @@ impl Session {
         let mut sinks = Sinks {
             control: control.clone(),
             recording,
+            holdback: setup.is_excerpts.then(Holdback::default),
             failure: None,
             ledger: Ledger::default(),
             totals: Totals::default(),
             has_trace: false,
         };
         committed.unwrap_or_else(|error| sinks.fail(error));
-        Ok(Session { setup, blindness, running: running?, started, sinks })
+        Ok(Session { setup, blindness, running: running?, has_command, started, sinks })
     }
 
     /// Records without decoding, until the capture ends.
     pub fn record(mut self) -> Result<Finished> {
-        self.sinks.tee(&self.running).for_each(drop);
+        self.running.records().for_each(|record| self.sinks.take(&record));
         self.finish()
     }
 
-    /// Decodes until the capture ends. The last call of `on_interval` has the final, partial interval.
-    pub fn watch(
-        mut self,
-        jobs: NonZeroUsize,
-        interval: Duration,
-        mut on_interval: impl FnMut(Report),
-    ) -> Result<Finished> {
-        let options = Options { jobs, pace: Pace::Live, cadence: Cadence::Wall(interval) };
-        let rest = pipeline::profile(&self.setup, self.sinks.tee(&self.running), options, &mut on_interval).report();
-        on_interval(rest);
+    /// Decodes until the capture ends. The last interval that `observer` gets is the final, partial one.
+    pub fn watch(mut self, watching: Watching<'_>, observer: &mut dyn Observer) -> Result<Finished> {
+        let Watching { jobs, interval, ref selection, follows_calls, mut archivist } = watching;
+        let options = Options { jobs, pace: Pace::Live, cadence: Cadence::Wall(interval), selection, follows_calls };
+        let records = self.running.records().inspect(|record| {
+            self.sinks.take(record);
+            archivist.iter_mut().for_each(|archivist| archivist.take(record));
+        });
+        let rest = pipeline::profile(&self.setup, records, options, observer).report();
+        observer.interval(rest);
         self.finish()
+    }
+
+    /// Fails if a recording could not be made at `path`.
+    pub fn check_output(path: &Path) -> Result<()> {
+        User::act(User::invoking().as_ref(), || Destination::prepare(path).map(drop))
+    }
+
+    /// Decodes until `hits` calls have met `condition`, and saves the trace around each.
+    pub fn catch(
+        self,
+        jobs: NonZeroUsize,
+        condition: Condition,
+        hits: u32,
+        output: &Path,
+        on_hit: &OnHit,
+    ) -> Result<(Finished, Watched)> {
+        let (control, has_command) = (self.sinks.control.clone(), self.has_command);
+        let Some(clock) = self.setup.clock() else {
+            control.stop();
+            self.record()?;
+            bail!("--when needs the time of each call, and this trace has none; see the clock in `ptscope check`");
+        };
+        let (mut archivist, archive) = Archivist::new(&self.setup, TRIGGER_HISTORY);
+        std::thread::scope(|scope| {
+            let (matcher, longer_than, watched) =
+                (Matcher::new(condition.function), condition.longer_than, Watched::default());
+            let mut trigger = Trigger {
+                scope,
+                matcher,
+                longer_than,
+                wanted: hits,
+                output,
+                on_hit,
+                clock,
+                archive,
+                control,
+                has_command,
+                watched,
+                savers: Vec::new(),
+            };
+            let (interval, selection, follows_calls) =
+                (Duration::from_secs(1), Selection::default(), &AtomicBool::new(true));
+            let finished = self.watch(
+                Watching { jobs, interval, selection, follows_calls, archivist: Some(&mut archivist) },
+                &mut trigger,
+            );
+            archivist.serve();
+            let has_failed = trigger.savers.into_iter().any(|saver| !saver.join().unwrap_or_default());
+            // The trigger itself stops tracing after its last hit.
+            let mut finished = finished?;
+            finished.gaps.retain(|gap| gap.cause != Cause::Stopped);
+            Ok((finished, Watched { has_failed, ..trigger.watched }))
+        })
     }
 
     fn finish(mut self) -> Result<Finished> {
@@ -125,14 +191,9 @@ impl Session {
 }
 
 impl Sinks {
-    fn tee(&mut self, running: &Running) -> impl Iterator<Item = Record> + Send {
-        let mut collector = Collector::default();
-        running.records().flat_map(move |record| collector.process(record)).inspect(|record| self.take(record))
-    }
-
     fn take(&mut self, record: &Record) {
         if let Some((path, writer)) = &mut self.recording
-            && let Err(error) = writer.write(record)
+            && let Err(error) = write(writer, self.holdback.as_mut(), record)
         {
             let error = write_failure(path, &error);
             self.fail(error);
@@ -155,7 +216,15 @@ impl Sinks {
     }
 }
 
-fn write_failure(path: &Path, error: &std::io::Error) -> anyhow::Error {
+fn write(writer: &mut Writer, holdback: Option<&mut Holdback>, record: &Record) -> std::io::Result<()> {
+    let Some(holdback) = holdback else { return writer.write(record) };
+    let due = holdback.pass(record);
+    due.iter().try_for_each(|record| writer.write(record))?;
+    // Each snapshot can be read at once.
+    if matches!(due.last(), Some(Record::Round)) { writer.seal() } else { Ok(()) }
+}
+
+pub(super) fn write_failure(path: &Path, error: &std::io::Error) -> anyhow::Error {
     anyhow!(
         "cannot write the recording {}: {error}; what was written so far can be read. Free some space, or choose another place with -o DIR",
         path.display()

@@ -132,6 +132,14 @@ impl Gap {
         )
     }
 
+    pub(crate) fn unsaved() -> Gap {
+        Gap::new(
+            Cause::Stopped,
+            "only the last stretch before each snapshot or sample was kept",
+            "give a larger --aux-size to keep more",
+        )
+    }
+
     /// For a gap that comes from a file.
     pub(crate) fn made_printable(mut self) -> Gap {
         let names = self.holders.iter_mut().map(|holder| &mut holder.comm);

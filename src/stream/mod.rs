@@ -1,91 +1,57 @@
 //! The records that every source yields and everything downstream consumes.
 
 pub mod bytes;
+mod code;
 mod coverage;
 mod gap;
+mod memory;
+mod setup;
 pub mod wire;
 
-use std::fmt;
-use std::fs::File;
 use std::path::PathBuf;
 use std::sync::Arc;
 
-use serde::{Deserialize, Serialize};
-
+pub use code::{BuildId, Code, Content};
 pub use coverage::{Coverage, Tenure};
 pub use gap::{Cause, Gap, Holder};
+pub use memory::{
+    Fidelity, KernelCopy, KernelNotes, Late, Memory, ModuleSection, Owner, Part, Patchable, Symbol, Whose,
+};
+pub use setup::{Setup, Source, Switches};
 
-use crate::pt::clock::{Conversion, Rates};
-use crate::pt::config::{Config, Term};
 use crate::units::{Address, Cpu, FileOffset, Nanos, Thread, Tid, TraceOffset, Tsc};
 
-/// What wrote a trace.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
-#[serde(rename_all = "lowercase")]
-pub enum Source {
-    /// The processor's trace unit.
-    Hardware,
-    /// The single-stepper. Its counts are exact, but its times are those of stepping.
-    Software,
-}
-
-/// Which records say when threads are scheduled.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Switches {
-    None,
-    /// Only the traced threads' own.
-    PerTask,
-    CpuWide,
-}
-
-/// What holds for a whole stream.
-#[derive(Clone, Debug)]
-pub struct Setup {
-    pub source: Source,
-    pub pmu_type: u32,
-    pub config: Config,
-    /// `None` where the kernel's clock does not follow the time-stamp counter.
-    pub conversion: Option<Conversion>,
-    pub rates: Rates,
-    pub switches: Switches,
-    /// False where each ring follows one thread.
-    pub per_cpu: bool,
-    /// As perf writes it: `GenuineIntel,6,85,4`.
-    pub cpu_id: String,
-    /// What was traced, for people to read.
-    pub target: String,
-}
-
-impl Setup {
-    /// How times in the trace map to those of side-band records, if it has times and they do.
-    pub fn clock(&self) -> Option<Conversion> {
-        self.conversion.filter(|_| self.config.has(Term::TSC))
-    }
-
-    /// The ring on whose CPU or in whose thread `side` happened.
-    pub fn ring_of(&self, side: &Side) -> Option<Ring> {
-        if self.per_cpu { side.cpu.map(Ring::Cpu) } else { Some(Ring::Thread(side.thread.tid)) }
-    }
-
-    /// `time` as the trace would stamp it; unknown without a [`Setup::clock`].
-    pub fn tsc(&self, time: Nanos) -> Tsc {
-        self.clock().map_or(Tsc(0), |clock| clock.tsc(time))
-    }
-}
-
 /// One item of the stream.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Record {
     Trace(Chunk),
     Side(Side),
     /// Comes before the first mapping that names it.
     Code(Code),
+    /// Comes before any trace that needs it.
+    Kernel(Whose, Arc<KernelCopy>),
+    Late(Late),
+    Section(ModuleSection),
     Gap(Gap),
+    /// Something that the user should know, though nothing is missing.
+    Warning(String),
     /// The target has been on a traced CPU for this much longer. It follows from the side-band, and is not stored.
     Exposure(Nanos),
     /// Every ring has been read once. No later side-band record is older than the newest record of
     /// the round before this one.
     Round,
+}
+
+/// A record of a file, as `dump` lists it.
+#[derive(Debug)]
+pub struct Entry {
+    /// Of the record; for one within a compressed record, of that.
+    pub offset: FileOffset,
+    /// As perf calls its type.
+    pub name: &'static str,
+    pub size: u64,
+    /// What it means, unless decoding has no use for it.
+    pub record: Option<Record>,
 }
 
 /// A trace buffer.
@@ -105,13 +71,24 @@ impl Ring {
 }
 
 /// Trace bytes, up to a point at which the kernel published them.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Chunk {
     pub ring: Ring,
     pub offset: TraceOffset,
     /// The time-stamp counter, read after the bytes were.
     pub reference: Tsc,
     pub bytes: Vec<u8>,
+    pub joint: Joint,
+}
+
+/// How a chunk relates to the one before it on its ring.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Joint {
+    Continues,
+    /// What came before it was overwritten, and not saved.
+    AfterUnsaved,
+    /// What came before it lies outside the time that was asked for.
+    AfterUnwanted,
 }
 
 /// A side-band record: what the kernel did beside the trace.
@@ -157,6 +134,25 @@ pub enum Event {
     Lost {
         records: u64,
     },
+    /// The kernel rewrote its own text. New code has no `old` bytes, and freed code no `new` ones.
+    Poke {
+        address: Address,
+        old: Vec<u8>,
+        new: Vec<u8>,
+    },
+    /// The kernel made or freed code of its own: a BPF program, or else a page of trampolines.
+    KernelSymbol {
+        address: Address,
+        length: u32,
+        is_bpf: bool,
+        is_gone: bool,
+        name: Vec<u8>,
+    },
+    /// A tracepoint fired. The recorder acts on it, and does not store it.
+    Module {
+        name: Vec<u8>,
+        is_gone: bool,
+    },
 }
 
 /// The kernel published a range of a trace buffer.
@@ -199,19 +195,23 @@ impl Map {
     pub const ANONYMOUS: &str = "//anon";
     pub const VDSO: &str = "[vdso]";
 
-    /// Of `code` from its first byte on.
+    pub const KERNEL: &str = "[kernel.kallsyms]";
+    pub const JIT: &str = "[jit]";
+
+    /// From the first byte on.
+    pub fn new(thread: Thread, start: Address, length: u64, identity: Identity, path: PathBuf) -> Map {
+        let (protection, flags) = ((libc::PROT_READ | libc::PROT_EXEC) as u32, libc::MAP_PRIVATE as u32);
+        Map { thread, start, length, offset: FileOffset(0), identity, protection, flags, path }
+    }
+
     pub fn of(code: &Code, thread: Thread, start: Address, length: u64) -> Map {
-        let (offset, identity, path) = (FileOffset(0), Identity::Build(code.id), code.path.clone());
-        Map {
-            thread,
-            start,
-            length,
-            offset,
-            identity,
-            protection: (libc::PROT_READ | libc::PROT_EXEC) as u32,
-            flags: libc::MAP_PRIVATE as u32,
-            path,
-        }
+        Map::new(thread, start, length, Identity::Build(code.id), code.path.clone())
+    }
+
+    /// Whether it only announces a JIT compiler's dump of its code.
+    pub fn is_jitdump(&self) -> bool {
+        let name = self.path.file_name().unwrap_or_default().as_encoded_bytes();
+        name.starts_with(b"jit-") && name.ends_with(b".dump")
     }
 
     pub fn is_vdso(&self) -> bool {
@@ -220,7 +220,7 @@ impl Map {
 
     /// Whether the path names a file, or did before the file was deleted.
     pub fn is_file(&self) -> bool {
-        self.path.is_absolute() && self.path.as_os_str() != Map::ANONYMOUS
+        self.path.is_absolute() && self.path.as_os_str() != Map::ANONYMOUS && !self.start.is_kernel()
     }
 }
 
@@ -239,72 +239,6 @@ pub enum Identity {
 
 impl Identity {
     pub const UNKNOWN: Identity = Identity::Inode { major: 0, minor: 0, inode: 0, generation: 0 };
-}
-
-/// Names an object's content: its build-id, or the SHA-1 of a file that has none.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
-pub struct BuildId {
-    bytes: [u8; BuildId::MAX_LENGTH],
-    length: u8,
-}
-
-impl BuildId {
-    pub const MAX_LENGTH: usize = 20;
-
-    /// Keeps as much of a longer id as perf does. `None` for an empty one.
-    pub fn new(id: &[u8]) -> Option<BuildId> {
-        let (mut bytes, length) = ([0; BuildId::MAX_LENGTH], id.len().min(BuildId::MAX_LENGTH));
-        bytes[..length].copy_from_slice(&id[..length]);
-        (length != 0).then_some(BuildId { bytes, length: length as u8 })
-    }
-
-    pub fn as_bytes(&self) -> &[u8] {
-        &self.bytes[..usize::from(self.length)]
-    }
-
-    /// The bytes, followed by zeros.
-    pub fn padded(&self) -> [u8; BuildId::MAX_LENGTH] {
-        self.bytes
-    }
-}
-
-impl fmt::Display for BuildId {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        self.as_bytes().iter().try_for_each(|byte| write!(f, "{byte:02x}"))
-    }
-}
-
-/// The file behind the mappings that carry `id`.
-#[derive(Clone, Debug)]
-pub struct Code {
-    pub id: BuildId,
-    /// The path under which it was first mapped.
-    pub path: PathBuf,
-    pub content: Content,
-}
-
-impl Code {
-    /// It goes by the hash of its name and its bytes.
-    pub fn of_memory(path: PathBuf, memory: Memory) -> Code {
-        let mut hash = sha1_smol::Sha1::from(path.as_os_str().as_encoded_bytes());
-        hash.update(&memory.bytes);
-        let id = BuildId { bytes: hash.digest().bytes(), length: BuildId::MAX_LENGTH as u8 };
-        Code { id, path, content: Content::Memory(Arc::new(memory)) }
-    }
-}
-
-#[derive(Clone, Debug)]
-pub enum Content {
-    Elf(Arc<File>),
-    /// Bytes that are in no ELF file. A mapping's offset counts from the first of them.
-    Memory(Arc<Memory>),
-    /// The only file to be found is another build.
-    WrongBuild,
-}
-
-#[derive(Debug, Default)]
-pub struct Memory {
-    pub bytes: Vec<u8>,
 }
 
 /// Text from the traced side, made safe to print: control characters and stray bytes are escaped.

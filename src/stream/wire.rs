@@ -10,10 +10,14 @@ use super::{Aux, BuildId, Event, Identity, Map, Side};
 use crate::units::{Address, Cpu, FileOffset, Nanos, Pid, Thread, Tid, TraceOffset};
 
 const MISC_USER: u16 = abi::PERF_RECORD_MISC_USER as u16;
+const MISC_KERNEL: u16 = abi::PERF_RECORD_MISC_KERNEL as u16;
 const MISC_CPUMODE: u16 = abi::PERF_RECORD_MISC_CPUMODE_MASK as u16;
 const MISC_BUILD_ID: u16 = abi::PERF_RECORD_MISC_MMAP_BUILD_ID as u16;
 /// One bit, whose meaning depends on the type: a data mapping, an exec, an existing thread, a switch out.
 const MISC_VARIANT: u16 = abi::PERF_RECORD_MISC_COMM_EXEC as u16;
+
+const KSYMBOL_BPF: u16 = 1;
+const KSYMBOL_OUT_OF_LINE: u16 = 2;
 
 /// The start of every record.
 #[derive(Clone, Copy, Debug)]
@@ -65,9 +69,19 @@ impl Layout {
         abi::PERF_SAMPLE_IDENTIFIER as u64,
     ];
 
-    /// Whether a record's last eight bytes are its event's id.
-    pub fn ends_in_id(self) -> bool {
-        self.0 & abi::PERF_SAMPLE_IDENTIFIER as u64 != 0
+    pub fn has(self, field: abi::perf_event_sample_format) -> bool {
+        self.0 & u64::from(field) != 0
+    }
+
+    /// The id of the event that wrote the side-band record with `body`. All events of a file keep it in one place.
+    pub fn id(self, body: &[u8]) -> Option<u64> {
+        let after = Layout::TRAILER[3..5].iter().filter(|&&field| self.0 & field != 0).count();
+        let words = if self.has(abi::PERF_SAMPLE_IDENTIFIER) {
+            1
+        } else {
+            self.has(abi::PERF_SAMPLE_ID).then_some(1 + after)?
+        };
+        Fields(&body[body.len().checked_sub(8 * words)?..]).u64()
     }
 
     /// Parts a record's body from the fields of `TRAILER`.
@@ -88,9 +102,25 @@ pub fn decode_ring(bytes: &[u8]) -> impl Iterator<Item = Side> {
     let mut fields = Fields(bytes);
     let records = std::iter::from_fn(move || {
         let header = Header::read(&mut fields)?;
-        Some(decode(header, fields.take(header.body_size()?)?, Layout::OURS))
+        let body = fields.take(header.body_size()?)?;
+        Some(if header.kind == abi::PERF_RECORD_SAMPLE {
+            Ok(decode_module(Fields(body)))
+        } else {
+            decode(header, body, Layout::OURS)
+        })
     });
     records.flatten().flatten()
+}
+
+/// Our only samples are of the tracepoints `module_load` and `module_free`. Each ends in the place of a name, and that name.
+fn decode_module(mut fields: Fields<'_>) -> Option<Side> {
+    const COMMON_SIZE: usize = 8;
+    let (_id, _ip, thread, time) = (fields.u64()?, fields.u64()?, fields.thread()?, Nanos(fields.u64()?));
+    let (cpu, _size) = (Cpu(fields.u64()? as u32), fields.u32()?);
+    // A load has its taints before the place, where a free has the start of the name, which is text.
+    let is_gone = Fields(fields.0.get(COMMON_SIZE + 4..)?).u16()? != COMMON_SIZE as u16 + 8;
+    let name = Fields(fields.0.get(COMMON_SIZE + if is_gone { 4 } else { 8 }..)?).text().to_vec();
+    Some(Side { time, cpu: Some(cpu), thread, event: Event::Module { name, is_gone } })
 }
 
 /// `None` for the kinds of record that decoding has no use for.
@@ -113,7 +143,9 @@ pub fn decode(header: Header, body: &[u8], layout: Layout) -> Result<Option<Side
 fn decode_event(header: Header, mut fields: Fields<'_>) -> Option<Option<Event>> {
     let variant = header.misc & MISC_VARIANT != 0;
     Some(Some(match header.kind {
-        abi::PERF_RECORD_MMAP | abi::PERF_RECORD_MMAP2 if !variant && header.misc & MISC_CPUMODE == MISC_USER => {
+        abi::PERF_RECORD_MMAP | abi::PERF_RECORD_MMAP2
+            if !variant && [MISC_USER, MISC_KERNEL].contains(&(header.misc & MISC_CPUMODE)) =>
+        {
             Event::Map(decode_map(header, fields)?)
         }
         abi::PERF_RECORD_COMM => Event::Comm { thread: fields.thread()?, name: fields.text().to_vec(), exec: variant },
@@ -132,6 +164,20 @@ fn decode_event(header: Header, mut fields: Fields<'_>) -> Option<Option<Event>>
             Event::Aux(Aux { offset: TraceOffset(fields.u64()?), size: fields.u64()?, flags: fields.u64()? })
         }
         abi::PERF_RECORD_LOST => Event::Lost { records: fields.u64().and(fields.u64())? },
+        abi::PERF_RECORD_TEXT_POKE => {
+            let (address, old, new) = (Address(fields.u64()?), fields.u16()?, fields.u16()?);
+            Event::Poke { address, old: fields.take(old.into())?.to_vec(), new: fields.take(new.into())?.to_vec() }
+        }
+        abi::PERF_RECORD_KSYMBOL => {
+            let (address, length, kind, flags) = (Address(fields.u64()?), fields.u32()?, fields.u16()?, fields.u16()?);
+            Event::KernelSymbol {
+                address,
+                length,
+                is_bpf: kind == KSYMBOL_BPF,
+                is_gone: flags & 1 != 0,
+                name: fields.text().to_vec(),
+            }
+        }
         _ => return Some(None),
     }))
 }
@@ -158,6 +204,7 @@ fn decode_map(header: Header, mut fields: Fields<'_>) -> Option<Map> {
 pub fn encode(side: &Side, id: u64, out: &mut Vec<u8>) {
     let variant = |set: bool| if set { MISC_VARIANT } else { 0 };
     let (kind, misc) = match side.event {
+        Event::Map(Map { thread: Thread::UNKNOWN, .. }) => (abi::PERF_RECORD_MMAP, MISC_KERNEL),
         Event::Map(Map { identity: Identity::Build(_), .. }) => (abi::PERF_RECORD_MMAP2, MISC_USER | MISC_BUILD_ID),
         Event::Map(_) => (abi::PERF_RECORD_MMAP2, MISC_USER),
         Event::Comm { exec, .. } => (abi::PERF_RECORD_COMM, variant(exec)),
@@ -168,6 +215,9 @@ pub fn encode(side: &Side, id: u64, out: &mut Vec<u8>) {
         Event::TraceStart(_) => (abi::PERF_RECORD_ITRACE_START, 0),
         Event::Aux(_) => (abi::PERF_RECORD_AUX, 0),
         Event::Lost { .. } => (abi::PERF_RECORD_LOST, 0),
+        Event::Poke { .. } => (abi::PERF_RECORD_TEXT_POKE, MISC_KERNEL),
+        Event::KernelSymbol { .. } => (abi::PERF_RECORD_KSYMBOL, 0),
+        Event::Module { .. } => return,
     };
     put_record(out, kind, misc, |out| {
         encode_event(side, id, out).thread(side.thread).u64(side.time.0);
@@ -188,16 +238,29 @@ fn encode_event<'a>(side: &Side, id: u64, out: &'a mut Vec<u8>) -> &'a mut Vec<u
         Event::Switch { other: Some(thread), .. } | Event::TraceStart(thread) => _ = out.thread(thread),
         Event::Aux(aux) => _ = out.u64(aux.offset.0).u64(aux.size).u64(aux.flags),
         Event::Lost { records } => _ = out.u64(id).u64(records),
+        Event::Poke { address, ref old, ref new } => {
+            let padding = (old.len() + new.len() + 4).wrapping_neg() % 8;
+            out.u64(address.0).u16(old.len() as u16).u16(new.len() as u16).put(old).put(new).put(&[0; 8][..padding]);
+        }
+        Event::KernelSymbol { address, length, is_bpf, is_gone, ref name } => {
+            let kind = if is_bpf { KSYMBOL_BPF } else { KSYMBOL_OUT_OF_LINE };
+            out.u64(address.0).u32(length).u16(kind).u16(is_gone.into()).text(name);
+        }
+        Event::Module { .. } => {}
     }
     out
 }
 
 fn encode_map(map: &Map, out: &mut Vec<u8>) {
     out.thread(map.thread).u64(map.start.0).u64(map.length).u64(map.offset.0);
-    match map.identity {
-        Identity::Build(id) => out.u32(id.as_bytes().len() as u32).put(&id.padded()),
-        Identity::Inode { major, minor, inode, generation } => out.u32(major).u32(minor).u64(inode).u64(generation),
-    };
+    // The kernel's own maps belong to no thread, and perf knows them in the older form.
+    if map.thread != Thread::UNKNOWN {
+        match map.identity {
+            Identity::Build(id) => out.u32(id.as_bytes().len() as u32).put(&id.padded()),
+            Identity::Inode { major, minor, inode, generation } => out.u32(major).u32(minor).u64(inode).u64(generation),
+        };
+        out.u32(map.protection).u32(map.flags);
+    }
     let path = map.path.as_os_str().as_bytes();
-    out.u32(map.protection).u32(map.flags).text(&path[..path.len().min(libc::PATH_MAX as usize - 1)]);
+    out.text(&path[..path.len().min(libc::PATH_MAX as usize - 1)]);
 }

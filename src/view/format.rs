@@ -37,6 +37,28 @@ pub fn seconds(time: Nanos) -> String {
     format!("{}.{:09}", time.0 / 1_000_000_000, time.0 % 1_000_000_000)
 }
 
+/// Appends `value` with at least `width` digits. Listings write millions, and `write!` would be most of their cost.
+pub fn push_digits(line: &mut Vec<u8>, mut value: u64, width: usize, padding: u8) {
+    let (mut digits, mut start) = ([padding; 20], 20);
+    while start == 20 || value != 0 {
+        start -= 1;
+        (digits[start], value) = (b'0' + (value % 10) as u8, value / 10);
+    }
+    line.extend_from_slice(&digits[start.min(20 - width)..]);
+}
+
+/// Lines in which each cell but the last is aligned to the right, in a column at least as wide as `widths` says.
+pub fn columns(rows: &[Vec<String>], widths: &[usize]) -> Vec<String> {
+    let width = |column: usize| {
+        rows.iter().map(|row| row[column].chars().count()).chain(widths.get(column).copied()).max().unwrap_or(0)
+    };
+    let widths: Vec<usize> = (0..rows.first().map_or(0, |row| row.len() - 1)).map(width).collect();
+    let line = |row: &Vec<String>| {
+        row.iter().zip(&widths).map(|(cell, width)| format!("{cell:>width$}  ")).chain(row.last().cloned()).collect()
+    };
+    rows.iter().map(line).collect()
+}
+
 /// Never rounds a part up to the whole.
 pub fn percent(part: u64, whole: u64) -> String {
     let share = 100.0 * part as f64 / whole.max(1) as f64;

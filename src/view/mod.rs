@@ -1,8 +1,11 @@
 //! What people and programs read: the live screen, tables, listings and exports.
 
+pub mod annotation;
 pub mod diagnosis;
-pub mod folded;
+pub mod dump;
+pub mod export;
 pub mod format;
+pub mod latency;
 pub mod listing;
 pub mod screen;
 pub mod table;

@@ -3,10 +3,11 @@
 use std::collections::BTreeMap;
 use std::io::{self, Write};
 
-use super::format::{bytes, count, counted, duration, percent, seconds};
+use super::format::{bytes, columns, count, counted, duration, percent, seconds};
 use super::source_label;
-use crate::profile::{FunctionTotals, Report};
-use crate::stream::{Cause, Gap};
+use crate::code::Space;
+use crate::profile::{FunctionTotals, LineTotals, Relative, Report, ThreadTotals};
+use crate::stream::{Cause, Gap, Source};
 use crate::units::Nanos;
 
 /// More gaps than this are left to the JSON.
@@ -32,34 +33,91 @@ pub fn totals_line(report: &Report) -> String {
     )
 }
 
-/// The heading and a line for each of the `limit` busiest functions.
-pub fn function_lines(report: &Report, limit: usize) -> Vec<String> {
-    let time = |span: Option<_>| span.map_or("-".to_owned(), duration);
+pub fn time(span: Option<Nanos>) -> String {
+    span.map_or("-".to_owned(), duration)
+}
+
+/// The heading, and a line for each of `functions`, which are called `noun`.
+pub fn function_lines<'a>(
+    report: &Report,
+    functions: impl Iterator<Item = &'a FunctionTotals>,
+    noun: &str,
+) -> Vec<String> {
+    let (has_cycles, has_guests) =
+        (report.totals.cycles.is_some(), report.functions.iter().any(|function| function.vm.is_some()));
+    let row = |cells: [String; 10]| {
+        let is_shown = [true, true, true, true, true, has_cycles, has_cycles, has_guests, has_guests, true];
+        cells.into_iter().zip(is_shown).filter_map(|(cell, is_shown)| is_shown.then_some(cell)).collect()
+    };
     let cells = |function: &FunctionTotals| {
-        let share = percent(function.instructions, report.totals.instructions);
-        [share, count(function.instructions), count(function.calls), time(function.self_ns), time(function.total_ns)]
+        row([
+            percent(function.instructions, report.totals.instructions),
+            count(function.instructions),
+            count(function.calls),
+            time(function.self_ns),
+            time(function.total_ns),
+            function.cycles.map_or("-".into(), count),
+            function.ipc.map_or("-".into(), |ipc| format!("{ipc:.2}")),
+            function.vm_exits.map_or("-".into(), count),
+            time(function.vm_exit_ns),
+            name(function),
+        ])
     };
-    let shown = &report.functions[..limit.min(report.functions.len())];
-    let heading = ["share", "instructions", "calls", "self", "total"].map(str::to_owned);
-    let rows: Vec<[String; 5]> = [heading].into_iter().chain(shown.iter().map(cells)).collect();
+    let heading = ["share", "instructions", "calls", "self", "total", "cycles", "IPC", "exits", "in host", noun]
+        .map(str::to_owned);
     // Minimum widths keep the columns of a live view still.
-    let widths = rows.iter().fold([6, 12, 9, 7, 7], |widths, row| {
-        std::array::from_fn(|column| widths[column].max(row[column].chars().count()))
-    });
-    let names = ["function".to_owned()].into_iter().chain(shown.iter().map(name));
-    let line = |(row, name): (&[String; 5], String)| {
-        row.iter().zip(widths).map(|(cell, width)| format!("{cell:>width$}  ")).chain([name]).collect()
-    };
-    rows.iter().zip(names).map(line).collect()
+    columns(&[row(heading)].into_iter().chain(functions.map(cells)).collect::<Vec<_>>(), &[6, 12, 9, 7, 7])
 }
 
 fn name(function: &FunctionTotals) -> String {
     let file = function.object.rsplit('/').next().unwrap_or_default();
     // A function without a symbol is named after its object already.
-    match function.name.strip_prefix(file).is_some_and(|rest| rest.starts_with("+0x")) {
-        true => function.name.clone(),
-        false => format!("{}  ({file})", function.name),
+    let is_named = function.name != function.object
+        && !function.name.strip_prefix(file).is_some_and(|rest| rest.starts_with("+0x"));
+    let is_module = function.space.is_kernel() && !file.ends_with("kallsyms]");
+    let facts = [
+        is_named.then(|| file.to_owned()),
+        function.section.clone().filter(|_| is_module),
+        (function.space != Space::User && (is_module || function.space.is_guest()))
+            .then(|| function.space.name().to_owned()),
+        function.vm.map(|vm| format!("of pid {vm}")),
+    ];
+    match facts.into_iter().flatten().collect::<Vec<_>>().join(" ") {
+        facts if facts.is_empty() => function.name.clone(),
+        facts => format!("{}  ({facts})", function.name),
     }
+}
+
+pub fn thread_lines<'a>(report: &Report, threads: impl Iterator<Item = &'a ThreadTotals>) -> Vec<String> {
+    let id = |id: Option<String>| id.unwrap_or("-".into());
+    let cells = |ThreadTotals { pid, tid, comm, instructions }: &ThreadTotals| {
+        let (pid, tid) = (id(pid.map(|pid| pid.to_string())), id(tid.map(|tid| tid.to_string())));
+        vec![percent(*instructions, report.totals.instructions), count(*instructions), pid, tid, comm.clone()]
+    };
+    table(&["share", "instructions", "pid", "tid", "thread"], threads.map(cells))
+}
+
+pub fn source_lines(report: &Report, lines: &[LineTotals]) -> Vec<String> {
+    let cells = |LineTotals { file, line, function, instructions }: &LineTotals| {
+        let place =
+            file.as_ref().zip(*line).map_or("no line information".into(), |(file, line)| format!("{file}:{line}"));
+        vec![percent(*instructions, report.totals.instructions), count(*instructions), format!("{place}  ({function})")]
+    };
+    table(&["share", "instructions", "line"], lines.iter().map(cells))
+}
+
+/// `noun` is `caller` or `callee`. The numbers are those of the calls between the two, with all beneath them.
+pub fn relative_lines(relatives: &[Relative], noun: &str) -> Vec<String> {
+    let whole = relatives.iter().map(|relative| relative.instructions).sum();
+    let cells = |Relative { name, calls, instructions, total_ns }: &Relative| {
+        vec![percent(*instructions, whole), count(*instructions), count(*calls), time(*total_ns), name.clone()]
+    };
+    table(&["share", "instructions", "calls", "total", noun], relatives.iter().map(cells))
+}
+
+fn table(heading: &[&str], rows: impl Iterator<Item = Vec<String>>) -> Vec<String> {
+    let heading: Vec<String> = heading.iter().map(|&cell| cell.to_owned()).collect();
+    columns(&[heading].into_iter().chain(rows).collect::<Vec<_>>(), &[6, 12, 7, 7])
 }
 
 /// What a gap is, where and when, in one line.
@@ -111,16 +169,36 @@ pub fn write_gaps(out: &mut impl Write, gaps: &[Gap], target: Option<Nanos>) -> 
     Ok(())
 }
 
-/// The whole of `report`, with its `limit` busiest functions. Gaps come before the table that they qualify.
-pub fn write(out: &mut impl Write, title: &str, report: &Report, limit: usize) -> io::Result<()> {
-    writeln!(out, "{title}\nsource: {}\n{}", source_label(report.source), totals_line(report))?;
-    write_gaps(out, &report.gaps, report.totals.target_ns)?;
-    if !report.functions.is_empty() {
+/// What comes before any table, since it qualifies them all.
+pub fn write_heading(out: &mut impl Write, title: &str, report: &Report) -> io::Result<()> {
+    let resolution = match report.resolution_ns {
+        Some(step) => format!("; times resolve to {}", duration(step)),
+        None if report.source == Source::Hardware
+            && report.functions.iter().any(|function| function.self_ns.is_some()) =>
+        {
+            "; times come only from occasional TSC packets".into()
+        }
+        None => String::new(),
+    };
+    writeln!(out, "{title}\nsource: {}{resolution}\n{}", source_label(report.source), totals_line(report))?;
+    report.warnings.iter().try_for_each(|warning| writeln!(out, "  warning: {warning}"))?;
+    write_gaps(out, &report.gaps, report.totals.target_ns)
+}
+
+/// A table, cut to its heading and `limit` rows.
+pub fn write_lines(out: &mut impl Write, lines: &[String], limit: usize) -> io::Result<()> {
+    if lines.len() > 1 {
         writeln!(out)?;
-        function_lines(report, limit).iter().try_for_each(|line| writeln!(out, "{line}"))?;
+        lines.iter().take(limit.saturating_add(1)).try_for_each(|line| writeln!(out, "{line}"))?;
     }
-    if report.functions.len() > limit {
-        writeln!(out, "and {}", counted((report.functions.len() - limit) as u64, "more function"))?;
+    match lines.len().saturating_sub(1).saturating_sub(limit) {
+        0 => Ok(()),
+        more => writeln!(out, "and {} more", count(more as u64)),
     }
-    Ok(())
+}
+
+/// The whole of `report`, with its `limit` busiest functions.
+pub fn write(out: &mut impl Write, title: &str, report: &Report, limit: usize) -> io::Result<()> {
+    write_heading(out, title, report)?;
+    write_lines(out, &function_lines(report, report.functions.iter(), "function"), limit)
 }

@@ -1,6 +1,10 @@
 //! What an instruction does to the flow of control.
 
-use iced_x86::{Code, Decoder, DecoderError, DecoderOptions, FlowControl, Instruction, Mnemonic};
+mod format;
+
+use iced_x86::{Code, Decoder, DecoderError, DecoderOptions, FlowControl, Instruction, Mnemonic, Register};
+
+pub use format::Disassembler;
 
 use crate::units::Address;
 
@@ -33,11 +37,28 @@ pub enum Class {
     Call,
     /// A direct call to the next instruction. It reads the instruction pointer and never returns.
     CallNext,
+    /// A direct call that is never returned from, made only to steer the processor's speculation.
+    CallOver,
     IndirectJump,
     IndirectCall,
     Return,
-    /// A system call, a software interrupt, a far jump, call or return, or a VM entry.
+    /// A far jump, call or return.
     Far,
+    /// A system call or a software interrupt.
+    SystemCall,
+    /// The way back from a system call or an interrupt.
+    SystemReturn,
+    VmEntry,
+    /// A write to CR3. It goes on to the next instruction, perhaps in another address space.
+    PageSwitch,
+}
+
+impl Class {
+    /// Whether the trace gives its target, whatever else has happened.
+    pub fn is_indirect(self) -> bool {
+        use Class::*;
+        matches!(self, IndirectJump | IndirectCall | Far | SystemCall | SystemReturn | VmEntry)
+    }
 }
 
 /// One decoded instruction.
@@ -47,6 +68,7 @@ pub struct Insn {
     pub class: Class,
     /// From the end of the instruction to the target of a direct branch.
     pub displacement: i32,
+    pub is_ptwrite: bool,
 }
 
 /// Why bytes are not an instruction.
@@ -58,6 +80,7 @@ pub enum Undecodable {
 
 /// Reads consecutive instructions.
 pub struct Reader<'a> {
+    bytes: &'a [u8],
     decoder: Decoder<'a>,
     instruction: Instruction,
 }
@@ -65,41 +88,64 @@ pub struct Reader<'a> {
 impl<'a> Reader<'a> {
     pub fn new(bytes: &'a [u8], mode: Mode) -> Reader<'a> {
         let decoder = Decoder::new(mode.bits(), bytes, DecoderOptions::NONE);
-        Reader { decoder, instruction: Instruction::default() }
+        Reader { bytes, decoder, instruction: Instruction::default() }
     }
 
     pub fn read(&mut self) -> Result<Insn, Undecodable> {
-        let instruction = &mut self.instruction;
+        const JMPABS_LENGTH: u8 = 11;
+        let (instruction, start) = (&mut self.instruction, self.decoder.position());
         self.decoder.decode_out(instruction);
-        match self.decoder.last_error() {
-            DecoderError::None => {}
-            DecoderError::NoMoreBytes => return Err(Undecodable::OutOfBytes),
+        match (self.decoder.last_error(), &self.bytes[start..]) {
+            (DecoderError::None, _) => {}
+            (DecoderError::NoMoreBytes, _) => return Err(Undecodable::OutOfBytes),
+            // APX's JMPABS holds its target, and yet the trace gives it.
+            (_, [0xd5, 0x00..=0x7f, 0xa1, ..]) if self.decoder.bitness() == 64 => {
+                self.decoder.set_position(start + usize::from(JMPABS_LENGTH)).map_err(|_| Undecodable::OutOfBytes)?;
+                return Ok(Insn {
+                    length: JMPABS_LENGTH,
+                    class: Class::IndirectJump,
+                    displacement: 0,
+                    is_ptwrite: false,
+                });
+            }
             _ => return Err(Undecodable::Unknown),
         }
         let displacement = instruction.near_branch_target().wrapping_sub(instruction.next_ip()) as i32;
         let class = match instruction.flow_control() {
+            FlowControl::Next if instruction.op0_register() == Register::CR3 => Class::PageSwitch,
             FlowControl::Next | FlowControl::XbeginXabortXend | FlowControl::Exception => Class::Plain,
             FlowControl::ConditionalBranch => Class::Conditional,
             FlowControl::UnconditionalBranch if instruction.is_jmp_short_or_near() => Class::Jump,
             FlowControl::Call if instruction.is_call_near() && displacement == 0 => Class::CallNext,
-            FlowControl::Call if instruction.is_call_near() => Class::Call,
+            FlowControl::Call if instruction.is_call_near() => match self.bytes.get(self.decoder.position()) {
+                Some(0xcc) if displacement == 1 => Class::CallOver,
+                _ => Class::Call,
+            },
             FlowControl::IndirectBranch if instruction.is_jmp_near_indirect() => Class::IndirectJump,
             FlowControl::IndirectCall if instruction.is_call_near_indirect() => Class::IndirectCall,
             FlowControl::Return if instruction.mnemonic() == Mnemonic::Ret => Class::Return,
-            _ => Class::Far,
+            FlowControl::Return if instruction.mnemonic() != Mnemonic::Retf => Class::SystemReturn,
+            FlowControl::Interrupt => Class::SystemCall,
+            _ => match instruction.mnemonic() {
+                Mnemonic::Syscall | Mnemonic::Sysenter => Class::SystemCall,
+                Mnemonic::Vmlaunch | Mnemonic::Vmresume | Mnemonic::Vmrun => Class::VmEntry,
+                _ => Class::Far,
+            },
         };
-        let direct = matches!(class, Class::Conditional | Class::Jump | Class::Call);
+        let direct = matches!(class, Class::Conditional | Class::Jump | Class::Call | Class::CallOver);
         let displacement = if direct { displacement } else { 0 };
-        Ok(Insn { length: instruction.len() as u8, class, displacement })
+        let is_ptwrite = matches!(instruction.code(), Code::Ptwrite_rm32 | Code::Ptwrite_rm64);
+        Ok(Insn { length: instruction.len() as u8, class, displacement, is_ptwrite })
     }
 }
 
-/// The address of each instruction in `bytes`, which lie at `start`.
-pub fn addresses(start: Address, bytes: &[u8], mode: Mode) -> impl Iterator<Item = Address> {
+/// Each instruction in `bytes`, which lie at `start`, with its address.
+pub fn instructions(start: Address, bytes: &[u8], mode: Mode) -> impl Iterator<Item = (Address, Insn)> {
     let (mut reader, mut next) = (Reader::new(bytes, mode), start);
     std::iter::from_fn(move || {
-        let after = next.plus(reader.read().ok()?.length.into());
-        Some(std::mem::replace(&mut next, after))
+        let insn = reader.read().ok()?;
+        let after = next.plus(insn.length.into());
+        Some((std::mem::replace(&mut next, after), insn))
     })
 }
 
@@ -113,9 +159,7 @@ pub fn stub_slot(stub: &[u8], address: u64, mode: Mode, got: u64) -> Option<u64>
     let displacement = jump.memory_displacement64();
     match jump.code() {
         Code::Jmp_rm64 if jump.is_ip_rel_memory_operand() => Some(displacement),
-        Code::Jmp_rm32 if jump.memory_base() == iced_x86::Register::EBX => {
-            Some(u64::from(got.wrapping_add(displacement) as u32))
-        }
+        Code::Jmp_rm32 if jump.memory_base() == Register::EBX => Some(u64::from(got.wrapping_add(displacement) as u32)),
         Code::Jmp_rm32 => Some(displacement),
         _ => None,
     }
@@ -127,7 +171,7 @@ mod tests {
 
     #[test]
     fn classes_follow_what_the_trace_needs() {
-        let cases: [(&[u8], Class, i32); 14] = [
+        let cases: [(&[u8], Class, i32); 23] = [
             (&[0xf3, 0xa4], Class::Plain, 0),             // rep movsb
             (&[0x0f, 0x0b], Class::Plain, 0),             // ud2
             (&[0xc7, 0xf8, 9, 0, 0, 0], Class::Plain, 0), // xbegin
@@ -140,8 +184,17 @@ mod tests {
             (&[0xff, 0xe0], Class::IndirectJump, 0),
             (&[0xff, 0xd0], Class::IndirectCall, 0),
             (&[0xc2, 8, 0], Class::Return, 0),
-            (&[0x0f, 0x05], Class::Far, 0), // syscall
-            (&[0xcb], Class::Far, 0),       // retf
+            (&[0x0f, 0x05], Class::SystemCall, 0),
+            (&[0x48, 0x0f, 0x07], Class::SystemReturn, 0),       // sysret
+            (&[0x48, 0xcf], Class::SystemReturn, 0),             // iret
+            (&[0xf2, 0x0f, 0x01, 0xca], Class::SystemReturn, 0), // erets
+            (&[0xf3, 0x0f, 0x01, 0xca], Class::SystemReturn, 0), // eretu
+            (&[0xf3, 0x0f, 0x01, 0xec], Class::SystemReturn, 0), // uiret
+            (&[0x0f, 0x01, 0xca], Class::Plain, 0),              // clac
+            (&[0x0f, 0x01, 0xc3], Class::VmEntry, 0),
+            (&[0x0f, 0x22, 0xdf], Class::PageSwitch, 0),
+            (&[0xd5, 0x00, 0xa1, 1, 2, 3, 4, 5, 6, 7, 8], Class::IndirectJump, 0), // jmpabs
+            (&[0xcb], Class::Far, 0),                                              // retf
         ];
         for (bytes, class, displacement) in cases {
             let insn = Reader::new(bytes, Mode::Bits64).read().unwrap();

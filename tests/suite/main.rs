@@ -3,6 +3,7 @@
 mod commands;
 mod destination;
 mod lab;
+mod public;
 mod rooms;
 mod screen;
 mod software;

@@ -17,7 +17,7 @@ use nix::sys::ptrace::{self, Options};
 use super::supervise::{Ending, Supervisor};
 use super::sys::{Resume, resume, wait_any};
 use super::{Batches, Request, synthesize};
-use crate::pt::clock::{Conversion, Rates};
+use crate::pt::clock::Conversion;
 use crate::pt::config::Config;
 use crate::pt::scan::Position;
 use crate::stream::{Event, Map, Setup, Source, Switches};
@@ -33,16 +33,11 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(5);
 pub fn setup(target: String) -> Setup {
     Setup {
         source: Source::Software,
-        // Any number will do that the kernel's fixed types do not use.
-        pmu_type: 8,
-        config: Config::minimal(),
         conversion: Some(Conversion::IDENTITY),
-        rates: Rates::default(),
         switches: Switches::PerTask,
-        per_cpu: true,
         // No real model, so that no decoder works around errata.
         cpu_id: "GenuineIntel,6,0,0".to_owned(),
-        target,
+        ..Setup::new(Config::minimal(), target)
     }
 }
 

@@ -53,7 +53,7 @@ pub fn registers(tid: Tid) -> nix::Result<Registers> {
     // Unless a handler runs first, the kernel backs up to an interrupted call.
     let will_restart = call.is_some() && RESTARTS.contains(&(registers.rax as i32));
     Ok(Registers {
-        position: Position { address: Address(registers.rip.wrapping_sub(if will_restart { 2 } else { 0 })), mode },
+        position: Position::in_host(Address(registers.rip.wrapping_sub(if will_restart { 2 } else { 0 })), mode),
         may_have_mapped: call.is_some_and(|number| mode == Mode::Bits32 || MAPPING_CALLS.contains(&number)),
     })
 }

@@ -4,7 +4,7 @@ use nix::time::{ClockId, clock_gettime};
 
 use crate::pt::encode::Encoder;
 use crate::pt::scan::Position;
-use crate::stream::{Aux, Chunk, Event, Record, Ring, Side};
+use crate::stream::{Aux, Chunk, Event, Joint, Record, Ring, Side};
 use crate::units::{Cpu, Nanos, Thread, TraceOffset, Tsc};
 use crate::x86::{Class, Insn};
 
@@ -104,11 +104,11 @@ impl Unit {
         let target = next.plus(i64::from(insn.displacement) as u64);
         let address = match insn.class {
             Class::Conditional if to.address != target => next,
-            Class::Plain | Class::CallNext | Class::Conditional | Class::Jump | Class::Call => target,
-            Class::IndirectJump | Class::IndirectCall | Class::Return | Class::Far => to.address,
+            class if class == Class::Return || class.is_indirect() => to.address,
+            _ => target,
         };
         self.encoder.branch(insn.class, next, address, to.mode);
-        self.position = Some(Position { address, mode: to.mode });
+        self.position = Some(Position { address, ..to });
     }
 
     /// `thread` executed the system call instruction at `at`.
@@ -128,7 +128,13 @@ impl Unit {
             self.offset = aux.end();
             self.record(self.running.unwrap_or(Thread::UNKNOWN), Event::Aux(aux));
             let reference = Tsc(self.now());
-            self.records.push(Record::Trace(Chunk { ring: Ring::Cpu(CPU), offset, reference, bytes }));
+            self.records.push(Record::Trace(Chunk {
+                ring: Ring::Cpu(CPU),
+                offset,
+                reference,
+                bytes,
+                joint: Joint::Continues,
+            }));
         }
         self.records.push(Record::Round);
         std::mem::take(&mut self.records)

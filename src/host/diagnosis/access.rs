@@ -171,7 +171,7 @@ impl Case<'_> {
         Some(Finding { status: finding.status.max(Status::Warn), ..finding })
     }
 
-    fn kernel_code(&self) -> Finding {
+    pub(super) fn kernel_code(&self) -> Finding {
         let host = self.host;
         let fail = |why: &str, evidence: String, fix: &str| {
             Finding::fail("kcore", format!("--kernel cannot read the kernel's code: {why}"), evidence, fix)

@@ -139,6 +139,12 @@ impl Case<'_> {
 }
 
 impl Host {
+    /// Why the kernel's code cannot be copied, if it cannot.
+    pub fn kernel_code_obstacle(&self) -> Option<Finding> {
+        let case = Case { host: self, demand: &Demand::default(), trial: Trial::Refused(Refusal::NoDevice) };
+        Some(case.kernel_code()).filter(|finding| finding.status == Status::Fail)
+    }
+
     pub fn diagnose(&self, demand: &Demand, trial: Trial) -> Diagnosis {
         let case = Case { host: self, demand, trial };
         let checks = [

@@ -1,14 +1,44 @@
 //! A stretch of trace as arrays that the flow of control can be read from without parsing.
 
+use std::num::NonZeroU32;
+use std::ops::RangeInclusive;
+
 use crate::pt::clock::Stamp;
 use crate::units::{Address, Tsc};
 use crate::x86::Mode;
 
+/// Tells apart the address spaces of each virtual CPU, by a hash of its VMCS and CR3.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Guest(pub NonZeroU32);
+
 /// Where code runs, and in which width.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Position {
     pub address: Address,
     pub mode: Mode,
+    pub guest: Option<Guest>,
+}
+
+impl Position {
+    pub fn in_host(address: Address, mode: Mode) -> Position {
+        Position { address, mode, guest: None }
+    }
+
+    #[inline]
+    pub fn moved_to(self, address: Address) -> Position {
+        Position { address, ..self }
+    }
+}
+
+/// Something that happened on the way, without changing it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Note {
+    /// The flow came by this address.
+    Passed(Address),
+    /// A PTWRITE, at this address or else the next that runs.
+    Wrote { at: Option<Address>, value: u64 },
+    /// The guest's next write to CR3 changed its address space.
+    Paging(Guest),
 }
 
 /// Anything that moves the flow other than a branch result or a plain target.
@@ -19,14 +49,19 @@ pub enum Event {
     /// Tracing went off at the next branch that needs a packet, or at a direct one that goes to `to`.
     Stop {
         to: Option<Address>,
+        /// Whether a write to CR3 has just been reported, and so cannot be what ended the trace.
+        after_paging: bool,
     },
     /// The flow left `from` before executing it; tracing went off unless there is a `to`.
     Async {
         from: Address,
         to: Option<Position>,
+        /// Whether a transaction was rolled back.
+        is_abort: bool,
     },
-    /// The target of a far branch that changed the mode.
+    /// The target of a far branch that changed the mode or entered a guest.
     Far(Position),
+    Note(Note),
     /// A PSB+, and where the flow stood if tracing was on.
     Sync(Option<Position>),
     /// The processor dropped packets.
@@ -198,6 +233,11 @@ impl Evidence {
     #[inline]
     pub fn stamp(&self, ordinal: u32) -> Stamp {
         self.marks[self.mark_before(ordinal)].1
+    }
+
+    /// From the first time to the last.
+    pub fn times(&self) -> RangeInclusive<Tsc> {
+        self.marks[0].1.time..=self.marks[self.marks.len() - 1].1.time
     }
 
     /// The first time in the evidence that is later than that of `at`.

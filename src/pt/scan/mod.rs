@@ -1,17 +1,20 @@
 //! Turns packets into [`Evidence`]: binds FUPs, expands addresses and keeps the time.
 
 mod avx2;
+mod bind;
 mod evidence;
 #[cfg(test)]
 mod tests;
 
-pub use evidence::{Cursor, Entry, Event, Evidence, Position};
+pub use evidence::{Cursor, Entry, Event, Evidence, Guest, Note, Position};
+
+use memchr::memmem;
 
 use super::clock::Clock;
-use super::packet::{BadPacket, Ip, Packet, Parser};
+use super::errata::Errata;
+use super::packet::{BadPacket, OVF, Parser};
 use super::sync::find_psb;
-use crate::units::Address;
-use crate::x86::Mode;
+use bind::{Machine, Pending};
 
 /// Which code reads the common packets. Both give the same evidence.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -36,66 +39,76 @@ impl Engine {
     }
 }
 
-/// What the next IP packet means, given the packets before it.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Pending {
-    Nothing,
-    /// No whole address has been seen, so IP packets and branch results cannot be placed.
-    FirstAddress,
-    /// Inside a PSB+, with the address of its FUP.
-    Status(Option<Address>),
-    /// The next FUP only says where the packet before it happened.
-    Location,
-    /// A FUP has said where the flow was interrupted; a TIP or TIP.PGD says where it went.
-    Destination(Address),
-    /// After an overflow, a FUP says where the flow goes on.
-    Resumption,
+/// What the packets do not say about themselves.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Dialect {
+    pub errata: Errata,
+    /// The trace unit was told to leave out branches, so there is no flow to follow.
+    pub lacks_branches: bool,
+    /// Guests keep two page tables for each process, side by side, as Linux does.
+    pub guests_pair_page_tables: bool,
 }
 
 /// Reads a trace in stretches. The bytes may start at any packet.
 #[derive(Debug)]
 pub struct Scanner {
     engine: Engine,
+    dialect: Dialect,
     offset: usize,
     /// Where to report [`Event::Cut`].
     cut: Option<usize>,
+    /// Up to where erratum SKD007 is known not to strike, which only the scalar parser can see.
+    sound_until: usize,
     parser: Parser,
     clock: Clock,
     last_ip: u64,
-    mode: Mode,
-    /// A MODE.Exec takes effect at the next IP packet.
-    next_mode: Mode,
+    /// The mode and the guest of the last address that was given.
+    position: Position,
+    machine: Machine,
     pending: Pending,
 }
 
 impl Scanner {
-    pub fn new(engine: Engine, clock: Clock, cut: Option<usize>) -> Scanner {
+    pub fn new(engine: Engine, dialect: Dialect, clock: Clock, cut: Option<usize>) -> Scanner {
         Scanner {
             engine,
+            dialect,
             offset: 0,
             cut,
-            parser: Parser::default(),
+            sound_until: if dialect.errata.skd007 { 0 } else { usize::MAX },
+            parser: Parser::new(dialect.errata),
             clock,
             last_ip: 0,
-            mode: Mode::Bits64,
-            next_mode: Mode::Bits64,
+            position: Position::default(),
+            machine: Machine::default(),
             pending: Pending::FirstAddress,
         }
     }
 
-    /// Replaces `out` with the next stretch of `bytes`, which must be the same at every call.
-    pub fn scan(&mut self, bytes: &[u8], out: &mut Evidence) {
+    /// The clock as it stands at the end of `bytes`.
+    pub fn clock_after(mut self, bytes: &[u8]) -> Clock {
+        let mut evidence = Evidence::default();
+        while self.scan(bytes, &mut evidence) {}
+        self.clock
+    }
+
+    /// Replaces `out` with the next stretch of `bytes`, which must be the same at every call. False for the last.
+    pub fn scan(&mut self, bytes: &[u8], out: &mut Evidence) -> bool {
         out.clear(self.clock.now());
         loop {
             let part = &bytes[..self.cut.map_or(bytes.len(), |cut| cut.clamp(self.offset, bytes.len()))];
-            let plain = self.pending == Pending::Nothing && self.mode == self.next_mode && !self.parser.in_block();
-            if let (Engine::Vector(avx2), true) = (self.engine, plain) {
-                self.offset += avx2.scan(&part[self.offset..], &mut self.last_ip, &mut self.clock, out);
+            if let (Engine::Vector(avx2), true) = (self.engine, self.is_plain()) {
+                if self.sound_until <= self.offset {
+                    self.sound_until =
+                        memmem::find(&bytes[self.offset..], &OVF).map_or(usize::MAX, |at| self.offset + at);
+                }
+                let sound = &part[self.offset..part.len().min(self.sound_until)];
+                self.offset += avx2.scan(sound, &mut self.last_ip, &mut self.clock, out);
             }
             let event = match self.parser.parse(&part[self.offset..]) {
                 Ok((packet, length)) => {
                     self.offset += length;
-                    self.apply(packet, out)
+                    self.apply(packet, bytes, out)
                 }
                 Err(BadPacket::Incomplete) if self.cut.take().is_some() => Some(Event::Cut),
                 Err(BadPacket::Incomplete) => Some(Event::End),
@@ -104,7 +117,10 @@ impl Scanner {
             let Some(event) = event else { continue };
             out.push_event(event, self.clock.now());
             match event {
-                Event::Sync(_) | Event::End => return self.engine.with_features(|| out.index_times()),
+                Event::Sync(_) | Event::End => {
+                    self.engine.with_features(|| out.index_times());
+                    return event != Event::End;
+                }
                 Event::Corrupt => {
                     self.offset += find_psb(&bytes[self.offset..]).unwrap_or(bytes.len() - self.offset);
                     self.pending = Pending::FirstAddress;
@@ -114,86 +130,11 @@ impl Scanner {
         }
     }
 
-    fn apply(&mut self, packet: Packet, out: &mut Evidence) -> Option<Event> {
-        match packet {
-            Packet::Tnt { bits, count, .. } => match self.pending {
-                Pending::FirstAddress => {}
-                Pending::Status(_) | Pending::Destination(_) => return Some(Event::Corrupt),
-                Pending::Nothing | Pending::Location | Pending::Resumption => {
-                    self.pending = Pending::Nothing;
-                    out.reserve_bits();
-                    out.push_bits(bits, count.into());
-                }
-            },
-            Packet::Tip(ip) | Packet::TipPge(ip) | Packet::TipPgd(ip) | Packet::Fup(ip) => {
-                return self.apply_ip(packet, ip, out);
-            }
-            Packet::Tsc(payload) => self.tick(out, |clock| clock.tsc(payload)),
-            Packet::Mtc(ctc) => self.tick(out, |clock| clock.mtc(ctc)),
-            Packet::Cyc(cycles) => self.tick(out, |clock| clock.cyc(cycles)),
-            Packet::Tma { ctc, fast_counter } => self.clock.tma(ctc, fast_counter),
-            Packet::Cbr(ratio) => self.clock.cbr(ratio),
-            Packet::ModeExec(mode) => self.next_mode = mode,
-            Packet::Psb => (self.last_ip, self.pending) = (0, Pending::Status(None)),
-            Packet::PsbEnd => {
-                let Pending::Status(address) = self.pending else { return None };
-                self.pending = Pending::Nothing;
-                return Some(Event::Sync(address.map(|address| self.enter(address))));
-            }
-            Packet::Ovf if self.pending == Pending::FirstAddress => {}
-            Packet::Ovf => {
-                self.pending = Pending::Resumption;
-                return Some(Event::Overflow);
-            }
-            Packet::ModeTsx { abort: false, .. }
-            | Packet::Ptw { has_ip: true, .. }
-            | Packet::ExStop { has_ip: true }
-            | Packet::Bep { has_ip: true }
-            | Packet::Cfe { has_ip: true, .. }
-            | Packet::Trig { has_ip: true, .. }
-                if self.pending == Pending::Nothing =>
-            {
-                self.pending = Pending::Location;
-            }
-            _ => {}
-        }
-        None
-    }
-
-    fn apply_ip(&mut self, packet: Packet, ip: Ip, out: &mut Evidence) -> Option<Event> {
-        if self.pending == Pending::FirstAddress && !ip.stands_alone() {
-            return None;
-        }
-        self.last_ip = ip.expand(self.last_ip);
-        let address = (!ip.is_suppressed()).then_some(Address(self.last_ip));
-        let pending = std::mem::replace(&mut self.pending, Pending::Nothing);
-        match (packet, address, pending) {
-            (Packet::Fup(_), _, Pending::Status(_)) => self.pending = Pending::Status(address),
-            (_, _, Pending::Status(_)) => return Some(Event::Corrupt),
-            (Packet::Fup(_), _, Pending::Location) => {}
-            (Packet::Fup(_), Some(address), Pending::Resumption) | (Packet::TipPge(_), Some(address), _) => {
-                return Some(Event::Start(self.enter(address)));
-            }
-            (Packet::Fup(_), Some(address), _) => self.pending = Pending::Destination(address),
-            (Packet::TipPgd(_), _, Pending::Destination(from)) => return Some(Event::Async { from, to: None }),
-            (Packet::TipPgd(_), to, _) => return Some(Event::Stop { to }),
-            (_, Some(address), Pending::Destination(from)) => {
-                return Some(Event::Async { from, to: Some(self.enter(address)) });
-            }
-            (_, Some(address), _) if self.mode != self.next_mode => return Some(Event::Far(self.enter(address))),
-            (_, Some(address), _) => out.push_target(out.end().bit, address),
-            (_, None, _) => return Some(Event::Corrupt),
-        }
-        None
-    }
-
-    fn enter(&mut self, address: Address) -> Position {
-        self.mode = self.next_mode;
-        Position { address, mode: self.mode }
-    }
-
-    fn tick(&mut self, out: &mut Evidence, advance: impl FnOnce(&mut Clock)) {
-        advance(&mut self.clock);
-        out.push_time(out.end(), self.clock.now());
+    /// Whether the common packets mean no more than they say.
+    fn is_plain(&self) -> bool {
+        self.pending == Pending::Nothing
+            && !self.has_changed()
+            && !self.parser.in_block()
+            && !self.dialect.lacks_branches
     }
 }

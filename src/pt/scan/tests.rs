@@ -4,7 +4,9 @@ use proptest::test_runner::RngSeed;
 use super::*;
 use crate::pt::clock::Rates;
 use crate::pt::packet::PSB;
+use crate::units::Address;
 use crate::units::Tsc;
+use crate::x86::Mode;
 
 /// PSB, TSC, TMA, CBR, PSBEND.
 fn start() -> Vec<u8> {
@@ -12,7 +14,12 @@ fn start() -> Vec<u8> {
 }
 
 fn scanner(engine: Engine) -> Scanner {
-    Scanner::new(engine, Clock::new(Rates { tsc_per_ctc: (100, 1), max_nonturbo_ratio: 20 }, 0, Tsc(1)), None)
+    Scanner::new(
+        engine,
+        Dialect { errata: Errata::of(6, 0x5e), ..Dialect::default() },
+        Clock::new(Rates { tsc_per_ctc: (100, 1), max_nonturbo_ratio: 20 }, 0, Tsc(1)),
+        None,
+    )
 }
 
 /// The events and targets that follow the opening PSB+.
@@ -26,7 +33,7 @@ fn scan(packets: &[&[u8]]) -> Vec<Result<Event, Address>> {
 }
 
 fn at(address: u64) -> Position {
-    Position { address: Address(address), mode: Mode::Bits64 }
+    Position::in_host(Address(address), Mode::Bits64)
 }
 
 #[test]
@@ -44,7 +51,7 @@ fn addresses_expand_against_the_last_one() {
         [
             target(0xffff_8655_4433_2211),
             target(0xffff_8655_4433_bbaa),
-            Ok(Event::Stop { to: None }),
+            Ok(Event::Stop { to: None, after_paging: false }),
             target(0xffff_8655_0403_0201),
             target(0xffff_0000_0000_0001),
             Ok(Event::End),
@@ -56,13 +63,17 @@ fn addresses_expand_against_the_last_one() {
 fn a_fup_means_what_the_packet_before_it_says() {
     let (fup, tip, pgd): (&[u8], &[u8], &[u8]) = (&[0x3d, 0x10, 0], &[0x2d, 0x20, 0], &[0x01]);
     let first = |packets: &[&[u8]]| scan(packets)[0];
-    assert_eq!(first(&[fup, &[0x00, 0x59, 1], tip]), Ok(Event::Async { from: Address(0x10), to: Some(at(0x20)) }));
-    assert_eq!(first(&[fup, pgd]), Ok(Event::Async { from: Address(0x10), to: None }));
-    // A transaction begins; a PTWRITE gives its address.
-    assert_eq!(first(&[&[0x99, 0x21], fup, tip]), Err(Address(0x20)));
-    assert_eq!(first(&[&[0x02, 0x92, 1, 2, 3, 4], fup, tip]), Err(Address(0x20)));
-    // A transaction aborts.
-    assert_eq!(first(&[&[0x99, 0x22], fup, tip]), Ok(Event::Async { from: Address(0x10), to: Some(at(0x20)) }));
+    let leaves = |to, is_abort| Ok(Event::Async { from: Address(0x10), to, is_abort });
+    assert_eq!(first(&[fup, &[0x00, 0x59, 1], tip]), leaves(Some(at(0x20)), false));
+    assert_eq!(first(&[fup, pgd]), leaves(None, false));
+    // A transaction begins, and aborts; a PTWRITE gives its address.
+    assert_eq!(
+        scan(&[&[0x99, 0x21], fup, tip])[..2],
+        [Ok(Event::Note(Note::Passed(Address(0x10)))), Err(Address(0x20))]
+    );
+    assert_eq!(first(&[&[0x99, 0x22], fup, tip]), leaves(Some(at(0x20)), true));
+    let wrote = Note::Wrote { at: Some(Address(0x10)), value: 0x04030201 };
+    assert_eq!(first(&[&[0x02, 0x92, 1, 2, 3, 4], fup, tip]), Ok(Event::Note(wrote)));
     assert_eq!(scan(&[&[0x02, 0xf3], fup])[..2], [Ok(Event::Overflow), Ok(Event::Start(at(0x10)))]);
 }
 
@@ -90,7 +101,7 @@ fn packet() -> impl Strategy<Value = Vec<u8>> {
         60 => prop_oneof![with(0x2d, 2), with(0x4d, 4), with(0x6d, 6), with(0x8d, 6), with(0xcd, 8)],
         40 => with(0x59, 1),
         40 => cyc,
-        4 => prop_oneof![with(0x31, 2), with(0x01, 0), with(0x19, 7), Just(vec![0x3d, 1, 2, 0x01]), Just(start())],
+        4 => prop_oneof![with(0x31, 2), with(0x01, 0), with(0x19, 7), Just(vec![0x3d, 1, 2, 0x01]), Just(vec![0x07, 0x02, 0xf3, 0x3d, 1, 2]), Just(start())],
         1 => payload(2),
     ]
 }

@@ -38,7 +38,9 @@ fn a_vm_in_the_middle_of_a_recording_is_a_gap_that_names_it_on_broadwell_alone()
     scratch
         .sh("ptscope report | grep 'PAUSED, vmx'; ptscope script --show branches | grep '# gap PAUSED, vmx'")
         .succeeded();
-    scratch.sh("perf --buildid-dir ptscope.data/buildid script -i ptscope.data --itrace=b | grep -q counted").succeeded();
+    scratch
+        .sh("perf --buildid-dir ptscope.data/buildid script -i ptscope.data --itrace=b | grep -q counted")
+        .succeeded();
 
     scratch.lab("--kvm", script).succeeded();
     assert_eq!(scratch.report("").exact_instructions(), scratch.truth("instructions"));
@@ -51,7 +53,7 @@ fn a_vm_that_lives_for_a_moment_is_named_too() {
     let output = scratch.lab(BROADWELL, "ptscope record -a -- sh -c './holder 30; sleep 0.5'").succeeded();
     let (report, pid) = (scratch.report(""), output.stdout.split(' ').next().unwrap());
     assert_eq!(causes(&report), ["vmx"]);
-    assert!(report.gaps("vmx").iter().all(|gap| gap["holders"][0]["pid"].to_string() == pid));
+    assert!(report.gaps("vmx").iter().all(|gap| gap["holders"][0]["pid"] == pid.parse::<u64>().unwrap()));
 }
 
 #[test]

@@ -5,15 +5,15 @@ use std::io::{self, Write};
 use crate::profile::Profile;
 
 pub fn write(out: &mut impl Write, profile: &mut Profile) -> io::Result<()> {
-    profile.for_each_stack(|frames, instructions| {
+    profile.for_each_stack(|frames, counts| {
         for (index, frame) in frames.iter().enumerate() {
             out.write_all(if index == 0 { b"" } else { b";" })?;
             // The format has no escape for its separator, which Rust's array types hold.
-            match frame.contains(';') {
-                true => out.write_all(frame.replace(';', ":").as_bytes())?,
-                false => out.write_all(frame.as_bytes())?,
+            match frame.name.contains(';') {
+                true => out.write_all(frame.name.replace(';', ":").as_bytes())?,
+                false => out.write_all(frame.name.as_bytes())?,
             }
         }
-        writeln!(out, " {instructions}")
+        writeln!(out, " {}", counts.instructions)
     })
 }

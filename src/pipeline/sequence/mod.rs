@@ -1,18 +1,29 @@
 //! Puts side-band records in order of time, and holds each chunk of trace back until those that
 //! concern it have been applied.
 
-use std::collections::BTreeMap;
+use std::cell::RefCell;
+use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
 
 use super::Pace;
 use super::lane::Lane;
 use super::processes::Processes;
-use crate::code::Library;
-use crate::flow::{Piece, Slice};
-use crate::profile::{Change, Notice};
-use crate::stream::{Chunk, Event, Record, Ring, Setup, Side};
-use crate::units::{Nanos, Pid, Thread, Tid, Tsc};
+use crate::code::{Library, Patches, kernel};
+use crate::flow::{Piece, Rules, Slice};
+use crate::profile::{Notice, Selection};
+use crate::pt::config::Term;
+use crate::pt::errata::Errata;
+use crate::pt::scan::Dialect;
+use crate::stream::{Chunk, Code, Event, Identity, Record, Ring, Setup, Side};
+use crate::units::{Address, Nanos, Pid, Thread, Tid, Tsc};
 
+mod apply;
+
+/// A file without rounds has one made up after this many side-band records, to bound memory.
+const MAX_SIDES: usize = 1 << 21;
 /// How much of a file is handed out before quiet rings are brought up to date. It bounds what the merger holds.
 const SETTLE_BYTES: usize = 8 << 20;
 /// How long a live view waits for a ring that owes it trace.
@@ -44,9 +55,47 @@ pub enum Unit {
     Settled(Tsc),
 }
 
+/// What all lanes share.
+#[derive(Debug)]
+pub struct Common {
+    pub rules: Arc<Rules>,
+    pub selection: Selection,
+    pub patches: RefCell<Arc<Patches>>,
+    /// The process whose trace is not to be decoded.
+    pub ours: Option<Pid>,
+}
+
+impl Common {
+    fn new(setup: &Setup, selection: &Selection, pace: Pace) -> Common {
+        let dialect = Dialect {
+            errata: Errata::of_cpu_id(&setup.cpu_id),
+            lacks_branches: !setup.config.has_branches(),
+            guests_pair_page_tables: !setup.guest_code,
+        };
+        let rules = Rules {
+            dialect,
+            filters: setup.filters.clone(),
+            coarse_time: !setup.config.has(Term::MTC) || setup.side_clock().is_none(),
+            traces_kernel: setup.traces_kernel,
+            guest_code: setup.guest_code,
+            window: selection.window(setup),
+            tids: selection.tids.clone(),
+        };
+        let ours = (pace == Pace::Live).then(|| Pid(std::process::id()));
+        Common { rules: Arc::new(rules), selection: selection.clone(), patches: RefCell::default(), ours }
+    }
+}
+
 /// Calls `consume` with each unit, for as long as it returns true.
-pub fn run(setup: &Setup, records: impl Iterator<Item = Record>, pace: Pace, mut consume: impl FnMut(Unit) -> bool) {
-    let mut sequencer = Sequencer::new(setup, pace);
+pub fn run(
+    setup: &Setup,
+    records: impl Iterator<Item = Record>,
+    selection: &Selection,
+    pace: Pace,
+    mut consume: impl FnMut(Unit) -> bool,
+) {
+    let common = Common::new(setup, selection, pace);
+    let mut sequencer = Sequencer::new(setup, &common, pace);
     for record in records {
         sequencer.push(record);
         if !sequencer.out.drain(..).all(&mut consume) {
@@ -59,6 +108,7 @@ pub fn run(setup: &Setup, records: impl Iterator<Item = Record>, pace: Pace, mut
 
 struct Sequencer<'a> {
     setup: &'a Setup,
+    common: &'a Common,
     pace: Pace,
     library: Library,
     processes: Processes,
@@ -70,13 +120,23 @@ struct Sequencer<'a> {
     /// The newest time as of the end of the last round. Once this round ends, nothing older can come.
     limit: Nanos,
     unsettled_bytes: usize,
+    /// When each thread that is off the CPUs left.
+    away: FxHashMap<Tid, Nanos>,
+    /// Threads that have exited but may still run in the kernel, with the time by which they cannot.
+    dying: VecDeque<(Nanos, Thread)>,
+    /// The names of the kernel's pages of trampolines, by their end.
+    trampolines: BTreeMap<Address, String>,
     out: Vec<Unit>,
 }
 
 impl<'a> Sequencer<'a> {
-    fn new(setup: &'a Setup, pace: Pace) -> Sequencer<'a> {
+    fn new(setup: &'a Setup, common: &'a Common, pace: Pace) -> Sequencer<'a> {
         Sequencer {
             setup,
+            common,
+            away: FxHashMap::default(),
+            dying: VecDeque::new(),
+            trampolines: BTreeMap::new(),
             pace,
             library: Library::default(),
             processes: Processes::default(),
@@ -93,21 +153,40 @@ impl<'a> Sequencer<'a> {
     fn push(&mut self, record: Record) {
         match record {
             Record::Trace(chunk) => {
-                let read_at = self.setup.conversion.and_then(|conversion| conversion.nanos(chunk.reference));
+                let read_at = self
+                    .setup
+                    .conversion
+                    .filter(|_| self.setup.has_side_times)
+                    .and_then(|conversion| conversion.nanos(chunk.reference));
                 self.newest = self.newest.max(read_at.unwrap_or_default());
                 self.chunks[0].push(chunk);
             }
-            Record::Side(side) => {
+            Record::Side(mut side) => {
+                // Where records have no times, their order stands in.
+                side.time = if self.setup.has_side_times { side.time } else { self.newest + Nanos(1) };
                 self.newest = self.newest.max(side.time);
                 match (&side.event, self.setup.ring_of(&side)) {
                     (&Event::Aux(aux), Some(ring)) => self.lane(ring).announce(aux, side.time),
+                    (Event::Map(map), _) if map.start.is_kernel() && !matches!(map.identity, Identity::Build(_)) => {}
                     _ => self.sides.push(side),
                 }
+                if self.sides.len() >= MAX_SIDES {
+                    self.release(self.newest);
+                }
             }
-            Record::Code(code) => {
-                let object = self.library.add(code);
-                self.out.extend(object.map(|object| Unit::Notice(Tsc(0), Notice::Object(object))));
+            Record::Code(code) => self.add_code(code),
+            Record::Kernel(whose, copy) => {
+                let (code, maps) = kernel::load(&copy, whose);
+                self.add_code(code);
+                maps.iter().for_each(|map| _ = self.processes.map_kernel(whose, map, &self.library));
             }
+            Record::Late(late) => {
+                let (map, time) = (late.map(), if self.setup.has_side_times { late.since } else { self.newest });
+                late.code.into_iter().for_each(|code| self.add_code(code));
+                self.sides.push(Side { time, cpu: None, thread: map.thread, event: Event::Map(map) });
+            }
+            Record::Section(_) => {}
+            Record::Warning(text) => self.notice(Nanos(0), Notice::Warning(text)),
             Record::Gap(gap) => self.notice(gap.start_ns.unwrap_or_default(), Notice::Gap(gap)),
             Record::Exposure(span) => self.notice(Nanos(0), Notice::Exposure(span)),
             Record::Round => {
@@ -118,6 +197,11 @@ impl<'a> Sequencer<'a> {
                 }
             }
         }
+    }
+
+    fn add_code(&mut self, code: Code) {
+        let object = self.library.add(code);
+        self.out.extend(object.map(|object| Unit::Notice(Tsc(0), Notice::Object(object))));
     }
 
     /// Applies the side-band records up to `limit`, and then the chunks of the round before this one.
@@ -142,7 +226,7 @@ impl<'a> Sequencer<'a> {
             settled = settled.max(limit - MAX_LIVE_LAG);
         }
         self.unsettled_bytes = 0;
-        self.out.push(Unit::Settled(self.setup.clock().map_or(Tsc::NEVER, |clock| clock.tsc(settled))));
+        self.out.push(Unit::Settled(self.setup.side_clock().map_or(Tsc::NEVER, |clock| clock.tsc(settled))));
     }
 
     fn finish(&mut self) {
@@ -153,81 +237,10 @@ impl<'a> Sequencer<'a> {
     }
 
     fn lane(&mut self, ring: Ring) -> &mut Lane<'a> {
-        let ours = (self.pace == Pace::Live).then(|| Pid(std::process::id()));
-        self.lanes.entry(ring).or_insert_with(|| Lane::new(self.setup, ring, ours))
+        self.lanes.entry(ring).or_insert_with(|| Lane::new(self.setup, self.common, ring))
     }
 
     fn notice(&mut self, time: Nanos, notice: Notice) {
         self.out.push(Unit::Notice(self.setup.tsc(time), notice));
-    }
-
-    fn apply(&mut self, side: Side) {
-        let (ring, time) = (self.setup.ring_of(&side), side.time);
-        match side.event {
-            Event::Map(map) => {
-                let Some(epoch) = self.processes.map(&map, &self.library) else { return };
-                for lane in self.lanes.values_mut() {
-                    if let Some(thread) = lane.running().filter(|thread| thread.pid == map.thread.pid) {
-                        lane.enter(thread, &epoch, time);
-                    }
-                }
-            }
-            Event::Comm { thread, name, exec: true } => {
-                self.processes.exec(thread);
-                self.end_run(ring, thread, time);
-                self.notice(time, Notice::Change(thread, Change::Execed(name)));
-            }
-            Event::Comm { thread, name, exec: false } => {
-                self.end_run(ring, side.thread, time);
-                self.notice(time, Notice::Change(thread, Change::Named(name)));
-            }
-            Event::Fork { child, existing: true, .. } => {
-                self.processes.epoch(child);
-                self.notice(time, Notice::Change(child, Change::Found));
-            }
-            Event::Fork { child, parent, existing: false } => {
-                self.processes.fork(parent, child);
-                self.end_run(ring, parent, time);
-                self.notice(time, Notice::Change(child, Change::Born { parent }));
-            }
-            Event::Exit(thread) => {
-                self.processes.exit(thread);
-                self.switch(ring, None, time);
-                // Without a clock this would overtake the thread's trace.
-                if self.setup.clock().is_some() {
-                    self.notice(time, Notice::Change(thread, Change::Exited));
-                }
-            }
-            Event::Switch { out: true, other } => self.switch(ring, other, time),
-            Event::Switch { out: false, .. } => self.switch(ring, Some(side.thread), time),
-            Event::TraceStart(thread) => {
-                self.switch(ring, Some(thread), time);
-                ring.into_iter().for_each(|ring| self.lane(ring).start_tracing(time));
-            }
-            Event::Lost { .. } | Event::Aux(_) => {}
-        }
-    }
-
-    fn switch(&mut self, ring: Option<Ring>, next: Option<Thread>, time: Nanos) {
-        let Some(ring) = ring else { return };
-        // Neither the idle task nor one that has been reaped runs user code.
-        match next.and_then(Thread::known).filter(|thread| thread.tid != Tid(0)) {
-            Some(thread) if self.lane(ring).running() == Some(thread) => {}
-            Some(thread) => {
-                let epoch = self.processes.epoch(thread);
-                self.lane(ring).enter(thread, &epoch, time);
-            }
-            None => self.lane(ring).leave(time),
-        }
-    }
-
-    /// Makes the running thread start a new run, so that a change can be applied between the two.
-    fn end_run(&mut self, ring: Option<Ring>, thread: Thread, time: Nanos) {
-        if let Some(ring) = ring
-            && self.lane(ring).running().is_some_and(|running| running.pid == thread.pid)
-        {
-            let epoch = self.processes.epoch(thread);
-            self.lane(ring).enter(thread, &epoch, time);
-        }
     }
 }

@@ -1,0 +1,217 @@
+//! Captures code that a process makes as it runs: from its jitdump if it writes one, and else from its memory.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::io::Read;
+use std::os::unix::fs::FileExt;
+use std::path::{Path, PathBuf};
+use std::time::{Duration, Instant};
+
+use rustc_hash::FxHashMap;
+
+use super::{User, synthesize};
+use crate::code::jit::{self, JitTime, Jitdump};
+use crate::code::open_regular;
+use crate::stream::{Fidelity, Late, Map, Memory, Owner, Record, Symbol, printable_path};
+use crate::units::{Address, FileOffset, Nanos, ObjectAddress, Pid, Tid};
+
+/// Memory is copied in parts of this size, so that a small change costs little.
+const PART_SIZE: u64 = 64 << 10;
+/// Each part reaches this far into the next, for an instruction that lies in both.
+const OVERLAP: u64 = 15;
+/// Of one mapping, of all copies held for comparing, and of all that go into the stream.
+const MAX_MAPPING: u64 = 1 << 30;
+const MAX_HELD: usize = 64 << 20;
+const MAX_EMITTED: usize = 512 << 20;
+const MIN_PERIOD: Duration = Duration::from_millis(20);
+
+#[derive(Debug)]
+struct Region {
+    map: Map,
+    since: Nanos,
+    /// When it was last read.
+    read_at: Option<Nanos>,
+    /// By offset: from when each copy counts, and the copy.
+    parts: BTreeMap<u64, (Nanos, Memory)>,
+}
+
+#[derive(Debug, Default)]
+struct Process {
+    memory: Option<File>,
+    regions: Vec<Region>,
+    /// With the time at which it was announced.
+    jitdump: Option<(Jitdump, Nanos)>,
+    perf_map: Option<File>,
+    perf_map_text: Vec<u8>,
+    symbols: Vec<Symbol>,
+    /// Its id in its own namespace.
+    own_pid: Option<String>,
+    user: Option<User>,
+    is_gone: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct Generated {
+    processes: FxHashMap<Pid, Process>,
+    next_look: Option<Instant>,
+    emitted: usize,
+}
+
+/// Opens what the process `pid` calls `path`, with its rights.
+fn open_as(pid: Pid, user: Option<&User>, path: &Path) -> Option<File> {
+    let beneath_root = PathBuf::from(format!("/proc/{pid}/root")).join(path.strip_prefix("/").ok()?);
+    User::act(user, || Ok(open_regular(&beneath_root).or_else(|| open_regular(path)))).ok()?
+}
+
+impl Generated {
+    /// No file holds the code of `map`.
+    pub fn add(&mut self, map: &Map, time: Nanos) {
+        let (pid, tid) = (map.thread.pid, Tid(map.thread.pid.0));
+        let process = self.processes.entry(pid).or_insert_with(|| Process {
+            memory: File::open(format!("/proc/{pid}/mem")).ok(),
+            own_pid: synthesize::status_field(tid, "NSpid:")
+                .and_then(|pids| Some(pids.split_whitespace().last()?.to_owned())),
+            user: User::behind(tid),
+            ..Process::default()
+        });
+        if map.is_jitdump() {
+            process.jitdump =
+                open_as(pid, process.user.as_ref(), &map.path).map(|file| (Jitdump::new(file, pid), time));
+        } else {
+            let end = |map: &Map| map.start.plus(map.length);
+            process.regions.retain(|old| old.map.start < map.start || end(&old.map) > end(map));
+            process.regions.push(Region { map: map.clone(), since: time, read_at: None, parts: BTreeMap::new() });
+        }
+    }
+
+    /// The process has exited, or has begun another program.
+    pub fn end(&mut self, pid: Pid, now: Nanos, nanos: impl Fn(JitTime) -> Nanos, out: &mut Vec<Record>) {
+        if let Some(mut process) = self.processes.remove(&pid) {
+            process.is_gone = true;
+            process.update(pid, now, &nanos, &mut 0, out);
+        }
+    }
+
+    /// Looks again at what is due, or at everything if `is_last`. Looking stays a twentieth of the time.
+    pub fn update(&mut self, now: Nanos, is_last: bool, nanos: impl Fn(JitTime) -> Nanos, out: &mut Vec<Record>) {
+        let (started, first) = (Instant::now(), out.len());
+        let is_due = is_last || self.next_look.is_none_or(|next| started >= next);
+        let held = self
+            .processes
+            .values()
+            .flat_map(|process| &process.regions)
+            .map(|region| region.parts.len() * PART_SIZE as usize);
+        let mut room = if self.emitted < MAX_EMITTED { MAX_HELD.saturating_sub(held.sum()) } else { return };
+        let is_new = |process: &Process| {
+            process.jitdump.is_none() && process.regions.last().is_some_and(|region| region.read_at.is_none())
+        };
+        for (&pid, process) in self.processes.iter_mut().filter(|(_, process)| is_due || is_new(process)) {
+            process.update(pid, now, &nanos, &mut room, out);
+        }
+        self.emitted += out[first..]
+            .iter()
+            .map(|record| if let Record::Late(late) = record { late.length as usize } else { 0 })
+            .sum::<usize>();
+        if is_due {
+            self.next_look = Some(started + (20 * started.elapsed()).max(MIN_PERIOD));
+        }
+    }
+}
+
+impl Process {
+    fn update(
+        &mut self,
+        pid: Pid,
+        now: Nanos,
+        nanos: &impl Fn(JitTime) -> Nanos,
+        room: &mut usize,
+        out: &mut Vec<Record>,
+    ) {
+        if let Some((jitdump, announced)) = &mut self.jitdump {
+            return out.extend(jitdump.read(|time| nanos(time).max(*announced)).into_iter().map(Record::Late));
+        }
+        self.read_perf_map(pid);
+        let memory = self.memory.as_ref().filter(|_| !self.is_gone);
+        self.regions.iter_mut().for_each(|region| region.update(memory, &self.symbols, now, room, out));
+    }
+
+    fn read_perf_map(&mut self, pid: Pid) -> Option<()> {
+        if self.perf_map.is_none() {
+            let path = format!("/tmp/perf-{}.map", self.own_pid.clone().unwrap_or_else(|| pid.to_string()));
+            // Most processes never have one, and looking for it as another user takes a thread.
+            [format!("/proc/{pid}/root{path}"), path.clone()]
+                .iter()
+                .any(|path| Path::new(path).exists())
+                .then_some(())?;
+            self.perf_map = open_as(pid, self.user.as_ref(), path.as_ref());
+        }
+        let room = jit::MAX_FILE.saturating_sub(self.perf_map_text.len() as u64);
+        self.perf_map.as_ref()?.take(room).read_to_end(&mut self.perf_map_text).ok().filter(|&added| added != 0)?;
+        self.symbols = jit::parse_perf_map(&self.perf_map_text);
+        Some(())
+    }
+}
+
+impl Region {
+    /// Emits the parts whose bytes or names have changed.
+    fn update(
+        &mut self,
+        memory: Option<&File>,
+        symbols: &[Symbol],
+        now: Nanos,
+        room: &mut usize,
+        out: &mut Vec<Record>,
+    ) {
+        let (length, mut buffer) = (self.map.length.min(MAX_MAPPING), vec![0; (PART_SIZE + OVERLAP) as usize]);
+        let is_blank = |byte: u8| byte == 0 || byte == 0xcc;
+        let last_read = self.read_at.replace(now).unwrap_or(self.since);
+        for offset in (0..length).step_by(PART_SIZE as usize) {
+            let (start, old) = (self.map.start.plus(offset), self.parts.get(&offset));
+            let buffer = &mut buffer[..(length - offset).min(PART_SIZE + OVERLAP) as usize];
+            let read = memory.is_some_and(|memory| memory.read_exact_at(buffer, start.0).is_ok())
+                && buffer.iter().fold(0, |any, byte| any | byte) != 0;
+            let (since, bytes): (Nanos, &[u8]) = match old.map(|(since, old)| (*since, &old.parts[0].bytes)) {
+                // What has only been added to is right for all of its time.
+                Some((_, old)) if read && old.iter().zip(&*buffer).any(|(old, new)| old != new && !is_blank(*old)) => {
+                    (last_read, buffer)
+                }
+                Some((since, old)) => (since, if read { buffer } else { old }),
+                None if read && *room >= PART_SIZE as usize => (self.since, buffer),
+                None => continue,
+            };
+            let symbols = symbols_within(symbols, start, bytes.len() as u64);
+            if old.is_some_and(|(_, old)| old.parts[0].bytes == bytes && old.symbols == symbols) {
+                continue;
+            }
+            *room -= if old.is_none() { PART_SIZE as usize } else { 0 };
+            let mut copy = Memory { symbols, fidelity: Fidelity::Snapshot, ..Memory::of(bytes.to_vec()) };
+            let owner = Owner {
+                object: printable_path(&self.map.path),
+                section: None,
+                build_id: None,
+                address: ObjectAddress(start.0),
+            };
+            copy.parts[0].owner = Some(owner);
+            let late = Late::of(since, self.map.thread.pid, start, self.map.path.clone(), copy.clone());
+            out.push(Record::Late(Late { length: late.length.min(PART_SIZE), ..late }));
+            self.parts.insert(offset, (since, copy));
+        }
+    }
+}
+
+/// Those of `symbols`, which are in order, that reach into a part, by their offset in it.
+fn symbols_within(symbols: &[Symbol], start: Address, length: u64) -> Vec<Symbol> {
+    let first = symbols.partition_point(|symbol| symbol.offset.0 < start.0).saturating_sub(1);
+    let moved = |symbol: &Symbol| {
+        let (from, to) = (
+            symbol.offset.0.saturating_sub(start.0),
+            symbol.offset.0.saturating_add(symbol.size).checked_sub(start.0)?,
+        );
+        (to > from).then(|| Symbol { offset: FileOffset(from), size: to - from, name: symbol.name.clone() })
+    };
+    symbols[first..]
+        .iter()
+        .take_while(|symbol| symbol.offset.0 < start.0.saturating_add(length))
+        .filter_map(moved)
+        .collect()
+}

@@ -1,0 +1,192 @@
+//! Copies the running kernel's text, and nothing else of its memory.
+
+mod modules;
+mod watch;
+
+use std::fs::File;
+use std::ops::Range;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+
+use anyhow::{Context, Result};
+use perf_event_open_sys::bindings::{self as abi, perf_event_attr};
+
+pub use watch::KernelWatch;
+
+use super::sys::PerfEvent;
+use crate::code::kernel::{self, KernelSymbol};
+use crate::code::{Extent, Headers};
+use crate::stream::bytes::Fields;
+use crate::stream::{BuildId, KernelCopy, KernelNotes, ModuleSection, Patchable};
+use crate::units::{Address, ObjectAddress, Tid};
+use modules::{Module, ModuleFiles};
+
+const PAGE: u64 = 4096;
+const MAX_BPF_SIZE: u64 = 4 << 20;
+
+/// /proc/kcore.
+#[derive(Debug)]
+struct Core {
+    file: File,
+    segments: Vec<Extent>,
+}
+
+impl Core {
+    fn open() -> Option<Core> {
+        let file = File::open("/proc/kcore").ok()?;
+        Some(Core { segments: Headers::read(&file)?.segments, file })
+    }
+
+    /// What is not mapped reads as zeros.
+    fn read(&self, address: Address, length: u64) -> Option<Vec<u8>> {
+        let segment = self.segments.iter().find(|segment| segment.addresses().contains(&ObjectAddress(address.0)))?;
+        let mut bytes = vec![0; length.min(1 << 30) as usize];
+        self.file.read_exact_at(&mut bytes, segment.offset.0 + (address.0 - segment.address.0)).ok().map(|()| bytes)
+    }
+
+    /// How much of the `limit` bytes from `start` on is code, by where padding or a hole begins.
+    fn code_length(&self, start: Address, limit: u64) -> u64 {
+        let mut length = 0;
+        while length < limit {
+            let step = PAGE - start.plus(length).0 % PAGE;
+            let bytes = self.read(start.plus(length), step.min(limit - length)).unwrap_or_default();
+            if bytes.iter().all(|&byte| byte == 0) {
+                break;
+            } else if let Some(padding) = memchr::memmem::find(&bytes, &[0xcc; 256]) {
+                return length + padding as u64 + 1;
+            }
+            length += bytes.len() as u64;
+        }
+        length
+    }
+
+    /// The sites in a table whose entries start with the distance to theirs.
+    fn sites(&self, table: Range<Address>, entry_size: u64) -> Vec<Address> {
+        let bytes = self.read(table.start, table.end.0.saturating_sub(table.start.0).min(16 << 20)).unwrap_or_default();
+        let site = |(entry, index): (&[u8], u64)| {
+            Some(table.start.plus(index * entry_size).plus(Fields(entry).u32()? as i32 as u64))
+        };
+        bytes.chunks_exact(entry_size as usize).zip(0..).filter_map(site).collect()
+    }
+}
+
+/// The GNU build-id among the notes in the file at `path`.
+fn build_id(path: impl AsRef<Path>) -> Option<BuildId> {
+    let notes = std::fs::read(path).ok()?;
+    let mut fields = Fields(&notes);
+    loop {
+        let (name_size, size, kind) = (fields.u32()? as usize, fields.u32()? as usize, fields.u32()?);
+        let (name, content) = (fields.take(name_size.next_multiple_of(4))?, fields.take(size.next_multiple_of(4))?);
+        if (name, kind) == (b"GNU\0", 3) {
+            return BuildId::new(&content[..size]);
+        }
+    }
+}
+
+/// Where the kernel's code lies. Finding that out takes far longer than copying it, so it comes before tracing starts.
+#[derive(Debug)]
+pub struct Survey {
+    core: Core,
+    kallsyms: Vec<u8>,
+    module_list: Vec<u8>,
+    modules: Vec<Module>,
+    files: ModuleFiles,
+}
+
+impl Survey {
+    pub fn take() -> Result<Survey> {
+        const FIX: &str = "`sudo ptscope check --kernel` says why";
+        let core = Core::open().with_context(|| format!("cannot read /proc/kcore; {FIX}"))?;
+        let module_list = std::fs::read("/proc/modules").unwrap_or_default();
+        let kallsyms = std::fs::read("/proc/kallsyms").unwrap_or_default();
+        kernel::reference(&kallsyms)
+            .filter(|address| address.is_kernel())
+            .with_context(|| format!("/proc/kallsyms shows no addresses; {FIX}"))?;
+        let (files, mut functions) = (ModuleFiles::default(), rustc_hash::FxHashMap::<&str, Vec<Address>>::default());
+        for symbol in kernel::symbols(&kallsyms).filter(|symbol| symbol.is_code) {
+            symbol.module.into_iter().for_each(|module| functions.entry(module).or_default().push(symbol.address));
+        }
+        let describe = |listed: &kernel::Module| {
+            let mut module = Module::find(&listed.name, &files)?;
+            module.find_code(functions.get(&*listed.name).map_or(&[], Vec::as_slice), &core);
+            module.file = None;
+            Some(module)
+        };
+        let modules = kernel::modules(&module_list).iter().filter_map(describe).collect();
+        Ok(Survey { core, module_list, modules, files, kallsyms })
+    }
+
+    /// Every executable section of every module, those that were freed after its start too.
+    pub fn sections(&self) -> impl Iterator<Item = &ModuleSection> {
+        self.modules.iter().flat_map(|module| &module.code)
+    }
+
+    /// The text as it stands now.
+    pub fn copy(&self) -> Result<KernelCopy> {
+        let address = |name: &str| kernel::address_of(&self.kallsyms, name);
+        let (start, end) = kernel::reference(&self.kallsyms)
+            .zip(address("_etext"))
+            .context("/proc/kallsyms does not say where the kernel's text is")?;
+        let sections: Vec<ModuleSection> =
+            self.sections().filter(|section| !modules::is_init(&section.section)).cloned().collect();
+        let mut ranges = vec![(start.0 / PAGE * PAGE, end.0.next_multiple_of(PAGE))];
+        ranges.extend(sections.iter().map(|section| (section.address.0, section.address.0 + section.size)));
+        let is_generated = |symbol: &KernelSymbol<'_>| {
+            symbol.module.is_some_and(|module| module == "bpf" || module.starts_with("__builtin__"))
+        };
+        for KernelSymbol { address, module, .. } in kernel::symbols(&self.kallsyms).filter(is_generated) {
+            let length = if module == Some("bpf") {
+                self.core.code_length(address, MAX_BPF_SIZE)
+            } else {
+                PAGE - address.0 % PAGE
+            };
+            ranges.push((address.0, address.0 + length));
+        }
+        ranges.sort_unstable();
+        // Alignment leaves small holes between a module's sections, and perf wants it in one piece.
+        ranges.dedup_by(|later, earlier| {
+            (later.0 <= earlier.1 + 256).then(|| earlier.1 = earlier.1.max(later.1)).is_some()
+        });
+        let text = ranges
+            .iter()
+            .filter(|(start, end)| start < end)
+            .filter_map(|&(start, end)| Some((Address(start), self.core.read(Address(start), end - start)?)));
+
+        let mut patchable: Vec<(Address, Patchable)> =
+            self.modules.iter().flat_map(|module| module.patchable(&self.core)).collect();
+        for (table, entry_size, why) in
+            [("__jump_table", 16, Patchable::JumpLabel), ("static_call_sites", 8, Patchable::StaticCall)]
+        {
+            let bounds = address(&format!("__start_{table}")).zip(address(&format!("__stop_{table}")));
+            patchable.extend(
+                bounds
+                    .into_iter()
+                    .flat_map(|(start, end)| self.core.sites(start..end, entry_size))
+                    .map(|site| (site, why)),
+            );
+        }
+        let trampolines = kernel::symbols(&self.kallsyms).filter(|symbol| symbol.name.starts_with("__SCT__"));
+        patchable.extend(trampolines.map(|symbol| (symbol.address, Patchable::StaticCall)));
+        let notes = KernelNotes { build_id: build_id("/sys/kernel/notes"), sections, patchable };
+        Ok(KernelCopy {
+            kallsyms: self.kallsyms.clone(),
+            modules: self.module_list.clone(),
+            text: text.collect(),
+            notes,
+        })
+    }
+
+    /// A copy with the jump labels as they stand under perf, whose first event flips some.
+    pub fn copy_as_if_tracing(&self) -> Result<KernelCopy> {
+        let mut attr = perf_event_attr {
+            type_: abi::PERF_TYPE_SOFTWARE,
+            config: abi::PERF_COUNT_SW_DUMMY.into(),
+            ..Default::default()
+        };
+        attr.set_exclude_kernel(1);
+        attr.set_context_switch(1);
+        let _event =
+            PerfEvent::open(&attr, Some(Tid(0)), None).context("cannot open a perf event; `ptscope check` says why")?;
+        self.copy()
+    }
+}

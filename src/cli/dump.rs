@@ -1,0 +1,46 @@
+//! `ptscope dump`
+
+use anyhow::Result;
+use clap::Args;
+
+use super::input::Input;
+use super::say;
+use crate::session::entries;
+use crate::stream::Record;
+use crate::view::dump::Dump;
+use crate::view::table::gap_line;
+
+/// List records and packets as they are stored, with their offsets
+#[derive(Debug, Args)]
+#[command(after_help = "\
+A record's offset is in the file, and a packet's in the trace of its CPU or thread. Everything is listed: --time and --tid cut nothing here.
+
+Examples:
+  ptscope dump | grep -v '^ '
+  ptscope dump --raw trace.pt --stats")]
+pub struct Arguments {
+    /// Print only how many packets there are of each kind
+    #[arg(long)]
+    stats: bool,
+
+    #[command(flatten)]
+    input: Input,
+}
+
+pub fn run(Arguments { stats, input }: &Arguments) -> Result<()> {
+    if input.source.raw.is_some() {
+        let recording = input.open()?;
+        let mut dump = Dump::new(super::stdout(), &recording.setup, *stats);
+        recording.records().try_for_each(|record| dump.record(&record))?;
+        return Ok(dump.finish()?);
+    }
+    let (setup, entries) = entries(input.source.path())?;
+    let mut dump = Dump::new(super::stdout(), &setup, *stats);
+    for entry in entries {
+        match &entry.record {
+            Some(Record::Gap(gap)) if *stats => say(format_args!("gap {}", gap_line(gap))),
+            _ => dump.entry(&entry)?,
+        }
+    }
+    Ok(dump.finish()?)
+}

@@ -1,0 +1,169 @@
+//! The arguments that name a stored trace, and the part of it that is wanted.
+
+use std::fs::File;
+use std::io;
+use std::ops::Range;
+use std::os::fd::AsRawFd;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, ensure};
+use clap::Args;
+
+use super::arguments::{DEFAULT_RECORDING, Decoding};
+use super::progress::Bar;
+use super::{say, values};
+use crate::code::Space;
+use crate::profile::{Observer, Profile, Selection};
+use crate::pt::clock::Conversion;
+use crate::pt::config::{Config, Filter};
+use crate::session::{Places, Recording, Supplied};
+use crate::stream::{Setup, printable_path};
+use crate::units::{Nanos, Tid};
+
+#[derive(Debug, Args)]
+#[command(next_help_heading = "Input")]
+#[group(id = "stored")]
+pub struct Source {
+    /// A recording, a perf.data file or directory with Intel PT, or - for a pipe [default: ptscope.data]
+    #[arg(short, long, value_name = "PATH")]
+    pub input: Option<PathBuf>,
+
+    /// A file of bare trace instead, whose code --map and --elf supply
+    #[arg(long, value_name = "TRACE", conflicts_with_all = ["input", "time", "buildid_dir", "symfs"])]
+    pub raw: Option<PathBuf>,
+
+    /// SIZE bytes from OFFSET of FILE ran at VADDR
+    #[arg(long, value_name = "FILE:OFFSET:SIZE:VADDR", value_parser = values::map, requires = "raw")]
+    map: Vec<Supplied>,
+
+    /// An ELF file ran where its headers say, or with its first segment at BASE
+    #[arg(long, value_name = "FILE[@BASE]", value_parser = values::elf, requires = "raw")]
+    elf: Vec<Supplied>,
+
+    /// The processor that wrote the raw trace, for its errata
+    #[arg(long, value_name = "FAMILY/MODEL", value_parser = values::cpu_model, requires = "raw")]
+    cpu_model: Option<String>,
+
+    /// An address filter limited the raw trace to this range
+    #[arg(long, value_name = "START:SIZE", value_parser = values::address_range, requires = "raw")]
+    range: Vec<Range<u64>>,
+
+    /// Only this span, in seconds as listings print them; END is left out
+    #[arg(long, value_name = "START,END", value_parser = values::time_range)]
+    time: Option<Range<Nanos>>,
+
+    /// Look for code in this build-id cache too, as made by `perf --buildid-dir`
+    #[arg(long, value_name = "DIR")]
+    buildid_dir: Vec<PathBuf>,
+
+    /// Look for code beneath this copy of the traced machine's root too
+    #[arg(long, value_name = "DIR")]
+    symfs: Option<PathBuf>,
+}
+
+#[derive(Debug, Args)]
+pub struct Spaces {
+    /// Count only code that ran in these: user, kernel, guest-user, guest-kernel
+    #[arg(long, value_name = "SPACE[,SPACE]", value_delimiter = ',', value_parser = values::space)]
+    pub space: Vec<Space>,
+}
+
+/// All that the commands which only read have in common.
+#[derive(Debug, Args)]
+pub struct Input {
+    #[command(flatten)]
+    pub source: Source,
+
+    /// Only these threads
+    #[arg(long, value_name = "TID[,TID]", value_delimiter = ',', value_parser = values::id)]
+    tid: Vec<u32>,
+
+    #[command(flatten)]
+    pub decoding: Decoding,
+
+    #[arg(skip)]
+    pub spaces: Vec<Space>,
+
+    /// A copy of the standard input, for reading it twice.
+    #[arg(skip)]
+    spool: Option<File>,
+}
+
+impl Source {
+    pub fn is_given(&self) -> bool {
+        self.input.is_some() || self.raw.is_some()
+    }
+
+    pub fn path(&self) -> &Path {
+        self.raw.as_ref().or(self.input.as_ref()).map_or(DEFAULT_RECORDING.as_ref(), PathBuf::as_path)
+    }
+
+    pub fn open(&self, path: &Path, decoding: &Decoding, tids: &[u32], spaces: &[Space]) -> Result<Recording> {
+        let selection = Selection {
+            time: self.time.clone(),
+            tids: tids.iter().copied().map(Tid).collect(),
+            spaces: spaces.to_vec(),
+        };
+        let mut recording = if self.raw.is_some() {
+            let config = Config::minimal().overlaid(&decoding.event.clone().unwrap_or_default());
+            let filters = self.range.iter().map(|range| Filter { path: None, range: range.clone() }).collect();
+            let (cpu_id, target) = (self.cpu_model.clone().unwrap_or_default(), printable_path(self.path()));
+            let setup = Setup { per_cpu: false, has_side_times: false, cpu_id, filters, ..Setup::new(config, target) };
+            Recording::open_raw(path, setup, &[&self.elf[..], &self.map].concat())?.selecting(selection)
+        } else {
+            ensure!(
+                decoding.event.is_none(),
+                "-e is for tracing and for --raw, since a recording has its settings; leave it out"
+            );
+            Recording::open_with(
+                path,
+                Places { caches: self.buildid_dir.clone(), symfs: self.symfs.clone() },
+                selection,
+            )?
+        };
+        if self.time.is_some() {
+            clock(&recording, "--time")?;
+        }
+        recording.setup.guest_code |= decoding.guest_code;
+        Ok(recording.add_guest_kernels(decoding.guest_kernels()?))
+    }
+}
+
+impl Input {
+    pub fn open(&self) -> Result<Recording> {
+        let spooled = self.spool.as_ref().map(|file| PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd())));
+        self.source.open(spooled.as_deref().unwrap_or(self.source.path()), &self.decoding, &self.tid, &self.spaces)
+    }
+
+    /// For what follows the flow, which a trace may have been told to leave out.
+    pub fn open_flow(&self) -> Result<Recording> {
+        let recording = self.open()?;
+        if !recording.setup.config.has_branches() {
+            say(
+                "this trace was made without branches, so no instruction can be followed; `script --show ptwrite` and `dump` show what it has",
+            );
+        }
+        Ok(recording)
+    }
+
+    /// Lets it be opened more than once.
+    pub fn keep(&mut self) -> Result<()> {
+        if self.source.path() == "-" {
+            let copy = tempfile::tempfile().and_then(|mut file| io::copy(&mut io::stdin(), &mut file).map(|_| file));
+            self.spool = Some(copy.context("cannot copy the standard input to TMPDIR; name a file with -i PATH")?);
+        }
+        Ok(())
+    }
+
+    pub fn decode(&self, recording: Recording, observer: Option<&mut dyn Observer>) -> Profile {
+        let _bar = Bar::show(&recording);
+        recording.decode(self.decoding.jobs(), observer)
+    }
+}
+
+/// The clock that `feature` needs.
+pub fn clock(recording: &Recording, feature: &str) -> Result<Conversion> {
+    recording.setup.clock().with_context(|| {
+        format!("{feature} needs times, and this trace has none on perf's clock; record with `tsc`, on a machine whose clock `ptscope check` passes")
+    })
+}

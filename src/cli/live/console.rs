@@ -1,0 +1,174 @@
+//! Runs the live screen, and does what its keys ask for.
+
+use std::fs::File;
+use std::io::{self, IsTerminal, Write};
+use std::num::NonZeroUsize;
+use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
+use std::thread::Scope;
+use std::time::{Duration, Instant};
+
+use crossbeam::channel::{Receiver, Sender, TryRecvError, unbounded};
+
+use super::feed::Focus;
+use super::{Display, FRAME_FUNCTIONS};
+use crate::cli::{say, stdout};
+use crate::code::Pattern;
+use crate::profile::{Instructions, Selection};
+use crate::session::{Archive, Streams};
+use crate::stream::{Setup, printable};
+use crate::view::format::bytes;
+use crate::view::screen::{Action, Details, Interval, Screen, State};
+use crate::view::table;
+
+/// How long the screen waits for a key before it looks for a new interval.
+const KEY_WAIT: Duration = Duration::from_millis(50);
+/// How much of each ring is decoded again for a function's details.
+const DETAIL_BYTES: usize = 2 << 20;
+
+/// Where a command writes while the screen has the terminal.
+pub struct HeldOutput(File);
+
+impl HeldOutput {
+    pub fn new() -> io::Result<HeldOutput> {
+        tempfile::tempfile().map(HeldOutput)
+    }
+
+    pub fn streams(&self) -> io::Result<Streams> {
+        let hold = |is_terminal: bool| is_terminal.then(|| self.0.try_clone().map(Into::into)).transpose();
+        // The keys are the screen's.
+        let input = io::stdin().is_terminal().then(|| File::open("/dev/null").map(Into::into)).transpose()?;
+        Ok(Streams { input, output: hold(true)?, error: hold(io::stderr().is_terminal())? })
+    }
+
+    /// The command shares the file's position, so this must not move it.
+    fn read(&self, from: u64, limit: usize) -> io::Result<Vec<u8>> {
+        let mut bytes = vec![0; limit];
+        let length = self.0.read_at(&mut bytes, from)?;
+        bytes.truncate(length);
+        Ok(bytes)
+    }
+
+    fn tail(&self) -> io::Result<Vec<String>> {
+        const SIZE: usize = 32 << 10;
+        let bytes = self.read(self.0.metadata()?.len().saturating_sub(SIZE as u64), SIZE)?;
+        Ok(bytes
+            .split_inclusive(|&byte| byte == b'\n')
+            .map(|line| printable(line.trim_ascii_end()).replace(r"\t", "    "))
+            .collect())
+    }
+
+    fn copy_to(&self, out: &mut impl Write) -> io::Result<()> {
+        const STEP: usize = 1 << 20;
+        (0..self.0.metadata()?.len()).step_by(STEP).try_for_each(|from| out.write_all(&self.read(from, STEP)?))
+    }
+}
+
+/// What came of work that a key started.
+enum Outcome {
+    Details(String, Result<Details, String>),
+    Saved(String),
+}
+
+pub struct Console<'a> {
+    pub display: &'a Display,
+    pub setup: &'a Setup,
+    pub focus: &'a Focus,
+    pub archive: Archive,
+}
+
+impl Console<'_> {
+    /// Afterwards the terminal holds the command's output and the totals of the whole run.
+    pub fn run<'scope>(self, queue: &Receiver<Interval>, scope: &'scope Scope<'scope, '_>) -> io::Result<()> {
+        let (mut state, mut saved) =
+            (State::new(self.setup.target.clone(), self.setup.source, self.display.interval), Vec::new());
+        let shown = self.show(&mut state, &mut saved, queue, scope);
+        let mut out = stdout();
+        self.display.held_output.iter().try_for_each(|held| held.copy_to(&mut out))?;
+        table::write(&mut out, &format!("whole run: {}", self.setup.target), &state.whole, FRAME_FUNCTIONS)?;
+        out.flush()?;
+        saved.iter().for_each(say);
+        shown
+    }
+
+    /// A replay keeps to the clock, and stands still while the screen is being read.
+    fn show<'scope>(
+        &self,
+        state: &mut State,
+        saved: &mut Vec<String>,
+        queue: &Receiver<Interval>,
+        scope: &'scope Scope<'scope, '_>,
+    ) -> io::Result<()> {
+        let (Display { control, interval, is_replay, held_output, .. }, mut screen) = (self.display, Screen::open()?);
+        let ((done, outcomes), mut due, mut is_stale, mut has_ended) = (unbounded(), Instant::now(), true, false);
+        loop {
+            let is_due = !is_replay || control.is_stopping() || (Instant::now() >= due && !state.is_frozen());
+            match if is_due { queue.try_recv() } else { Err(TryRecvError::Empty) } {
+                Ok(latest) => {
+                    state.add(latest);
+                    (due, is_stale) = (Instant::now() + *interval, true);
+                    // A decoder that keeps the queue filled must not keep the screen from being drawn.
+                    if control.is_stopping() || queue.len() > 1 {
+                        continue;
+                    }
+                }
+                Err(TryRecvError::Disconnected) if control.is_stopping() || !state.is_being_read() => return Ok(()),
+                Err(TryRecvError::Disconnected) if !std::mem::replace(&mut has_ended, true) => {
+                    (state.message, is_stale) = ("tracing has ended; q quits".into(), true);
+                }
+                Err(_) => {}
+            }
+            for outcome in outcomes.try_iter() {
+                match outcome {
+                    Outcome::Details(name, details) => state.set_details(&name, details),
+                    Outcome::Saved(message) => state.message.clone_from(saved.push_mut(message)),
+                }
+                is_stale = true;
+            }
+            if is_stale {
+                if let Some(held) = held_output.as_ref().filter(|_| state.shows_output()) {
+                    state.output = held.tail()?;
+                }
+                screen.draw(state)?;
+            }
+            let action = screen
+                .poll(if control.is_stopping() { Duration::from_millis(1) } else { KEY_WAIT.min(*interval) }, state)?;
+            is_stale = action.is_some();
+            action.into_iter().for_each(|action| self.act(action, state, done.clone(), scope));
+        }
+    }
+
+    fn act<'scope>(&self, action: Action, state: &mut State, done: Sender<Outcome>, scope: &'scope Scope<'scope, '_>) {
+        match action {
+            Action::Redraw => {}
+            Action::Quit => self.display.control.stop(),
+            Action::Watch(Some(_)) if self.setup.clock().is_none() => state.message = "this trace has no times".into(),
+            Action::Watch(name) => self.focus.set(name.as_deref().map(Pattern::exact)),
+            Action::Inspect(name) => {
+                self.focus.set(None);
+                let (excerpt, pattern) = (self.archive.latest(DETAIL_BYTES), Pattern::exact(&name));
+                scope.spawn(move || {
+                    let details = excerpt.recordings().map(|[first, second]| {
+                        let mut instructions = Instructions::new(pattern.clone(), Selection::default());
+                        second.list(&mut instructions);
+                        let relatives = first.decode(NonZeroUsize::MIN, None).relatives(&pattern);
+                        Details { relatives, annotation: instructions.annotations().into_iter().next() }
+                    });
+                    let _ = done.send(Outcome::Details(name, details.map_err(|error| error.to_string())));
+                });
+            }
+            Action::Save => {
+                state.message = "saving the last stretch".into();
+                let excerpt = self.archive.latest(usize::MAX);
+                scope.spawn(move || {
+                    let mut paths = (1..).map(|number| PathBuf::from(format!("ptscope-live-{number}.data")));
+                    let path = paths.find(|path| path.symlink_metadata().is_err()).unwrap_or_default();
+                    let message = excerpt.save(&path).map(|(path, written)| {
+                        format!("saved {} of trace to {}", bytes(written.trace_bytes), path.display())
+                    });
+                    let _ = done.send(Outcome::Saved(message.unwrap_or_else(|error| format!("{error:#}"))));
+                });
+            }
+        }
+    }
+}

@@ -1,0 +1,196 @@
+//! `ptscope live`
+
+mod console;
+mod feed;
+
+use std::io::{self, IsTerminal, Write};
+use std::os::fd::AsFd;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use anyhow::{Context, Result};
+use clap::Args;
+use crossbeam::channel::{Receiver, bounded};
+
+use super::arguments::{Capture, Decoding, Target};
+use super::input::{Source, Spaces};
+use super::record::{exit_code, tell_ending, tell_start};
+use super::{say, values};
+use crate::profile::{Observer, Report, Selection};
+use crate::session::{Archivist, Control, Session, Streams, Watching, listen_to_signals};
+use crate::stream::Setup;
+use crate::view::screen::Interval;
+use crate::view::{table, write_json};
+use console::{Console, HeldOutput};
+use feed::{Feed, Focus};
+
+/// How many functions a plain frame and the closing table show.
+const FRAME_FUNCTIONS: usize = 20;
+/// How much of the stream the screen can save or look into.
+const HISTORY: usize = 32 << 20;
+
+/// Watch exact counts for each function, decoded while the target runs
+#[derive(Debug, Args)]
+#[command(mut_group("stored", |input| input.conflicts_with_all(["pid", "all_cpus", "cpu", "command", "capture"])))]
+#[command(mut_arg("input", |input| input.help("Replay this recording or perf.data file instead of tracing")))]
+#[command(after_help = "\
+On a terminal this is a screen like top's, where ? lists the keys and q quits; into a pipe it prints a frame for each interval.
+
+Examples:
+  ptscope live -p $(pidof nginx | tr ' ' ,)
+  sudo ptscope live -a --kernel --interval 250ms
+  ptscope live --software -- ls -lR /usr/include
+  ptscope live -i ptscope.data --json")]
+pub struct Arguments {
+    /// Record to this directory as well
+    #[arg(short, long, value_name = "DIR", conflicts_with = "stored")]
+    output: Option<PathBuf>,
+
+    /// How much time each update covers
+    #[arg(long, value_name = "DURATION", default_value = "500ms", value_parser = values::duration)]
+    interval: Duration,
+
+    /// Print a JSON object for each interval, one to a line; the command's output goes to standard error
+    #[arg(long)]
+    json: bool,
+
+    #[command(flatten)]
+    spaces: Spaces,
+
+    #[command(flatten)]
+    target: Target,
+
+    #[command(flatten)]
+    capture: Capture,
+
+    #[command(flatten)]
+    source: Source,
+
+    #[command(flatten)]
+    decoding: Decoding,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Mode {
+    Json,
+    Frames,
+    Screen,
+}
+
+/// Shows intervals as they come.
+struct Display {
+    mode: Mode,
+    interval: Duration,
+    control: Control,
+    is_replay: bool,
+    held_output: Option<HeldOutput>,
+}
+
+pub fn run(Arguments { output, interval, json, spaces, target, capture, source, decoding }: Arguments) -> Result<u8> {
+    let has_screen = io::stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb");
+    let mode = if json {
+        Mode::Json
+    } else if has_screen {
+        Mode::Screen
+    } else {
+        Mode::Frames
+    };
+    let (interval, control) = (interval.max(Duration::from_millis(1)), Control::default());
+    let mut display =
+        Display { mode, interval, control: control.clone(), is_replay: source.is_given(), held_output: None };
+    let (focus, selection) = (Focus::default(), Selection { spaces: spaces.space, ..Selection::default() });
+    let follows_calls = &focus.is_set;
+    if display.is_replay {
+        let (recording, jobs) =
+            (source.open(source.path(), &decoding, &target.tid, &selection.spaces)?, decoding.jobs());
+        listen_to_signals(&control)?;
+        display.show(&recording.setup.clone(), &focus, |archivist, observer| {
+            recording.replay(Watching { jobs, interval, selection, follows_calls, archivist }, &control, observer)
+        })?;
+        return Ok(0);
+    }
+    let streams = display.command_streams().context("cannot set aside the command's output")?;
+    let request = capture.request(target, &decoding, streams, Some(interval))?;
+    let (session, jobs) = (Session::start(request, output.as_deref(), &control)?, decoding.jobs_while_tracing());
+    tell_start(&session);
+    let finished = display.show(&session.setup.clone(), &focus, |archivist, observer| {
+        session.watch(Watching { jobs, interval, selection, follows_calls, archivist }, observer)
+    })??;
+    tell_ending(&finished);
+    exit_code(&finished)
+}
+
+impl Display {
+    fn command_streams(&mut self) -> io::Result<Streams> {
+        match self.mode {
+            Mode::Frames => Ok(Streams::default()),
+            Mode::Json => {
+                Ok(Streams { output: Some(io::stderr().as_fd().try_clone_to_owned()?), ..Streams::default() })
+            }
+            Mode::Screen => self.held_output.insert(HeldOutput::new()?).streams(),
+        }
+    }
+
+    /// Runs `produce` on a thread of its own, and shows what it yields.
+    fn show<T: Send>(
+        self,
+        setup: &Setup,
+        focus: &Focus,
+        produce: impl FnOnce(Option<&mut Archivist>, &mut dyn Observer) -> T + Send,
+    ) -> Result<T> {
+        // A replay must not run far ahead of a screen that keeps to the clock.
+        let (intervals, queue) = bounded(if self.is_replay { 0 } else { 64 });
+        let (mut archivist, archive) = (self.mode == Mode::Screen).then(|| Archivist::new(setup, HISTORY)).unzip();
+        let mut feed = Feed::new(intervals, focus, setup.clock(), !self.is_replay);
+        std::thread::scope(|scope| {
+            let producer = scope.spawn(move || {
+                let produced = produce(archivist.as_mut(), &mut feed);
+                drop(feed);
+                archivist.iter_mut().for_each(Archivist::serve_to_the_end);
+                produced
+            });
+            let shown = match archive {
+                Some(archive) => Console { display: &self, setup, focus, archive }.run(&queue, scope),
+                None => self.print(setup, &queue),
+            };
+            self.control.stop();
+            drop(queue);
+            let produced = producer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+            match shown {
+                Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
+                    Err(error).context("cannot show the results")
+                }
+                _ => Ok(produced),
+            }
+        })
+    }
+
+    fn print(&self, setup: &Setup, queue: &Receiver<Interval>) -> io::Result<()> {
+        let mut out = super::stdout();
+        for (Interval { report, own_load, .. }, number) in queue.iter().zip(1..) {
+            if self.mode == Mode::Json {
+                report.warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
+                write_json(&mut out, &Line { report: &report, own_load })?;
+            } else {
+                let load =
+                    own_load.map_or(String::new(), |load| format!("  (ptscope takes {:.0}% of a CPU)", 100.0 * load));
+                table::write(
+                    &mut out,
+                    &format!("interval {number}: {}{load}", setup.target),
+                    &report,
+                    FRAME_FUNCTIONS,
+                )?;
+                writeln!(out)?;
+            }
+            out.flush()?;
+        }
+        Ok(())
+    }
+}
+
+#[derive(serde::Serialize)]
+struct Line<'a> {
+    #[serde(flatten)]
+    report: &'a Report,
+    own_load: Option<f64>,
+}

@@ -1,0 +1,174 @@
+//! Reads the values of arguments. Each error says what was expected.
+
+use std::num::NonZeroUsize;
+use std::ops::Range;
+use std::path::PathBuf;
+use std::time::Duration;
+
+use crate::code::Space;
+use crate::host::parse_cpu_list;
+use crate::session::{Condition, Supplied};
+use crate::units::{Address, Cpu, FileOffset, Nanos, Pid, parse_number};
+
+#[derive(Clone, Debug)]
+pub struct CpuList(pub Vec<Cpu>);
+
+pub fn id(text: &str) -> Result<u32, &'static str> {
+    let id = parse_number(text).and_then(|id| i32::try_from(id).ok()).filter(|&id| id > 0);
+    id.map(|id| id as u32).ok_or("expected the number of a process or thread")
+}
+
+pub fn cpus(text: &str) -> Result<CpuList, &'static str> {
+    parse_cpu_list(text).map(CpuList).ok_or("expected numbers and ranges, such as 0-3,8")
+}
+
+pub fn jobs(text: &str) -> Result<NonZeroUsize, &'static str> {
+    parse_number(text)
+        .filter(|&jobs| jobs <= 256)
+        .and_then(|jobs| NonZeroUsize::new(jobs as usize))
+        .ok_or("expected a number from 1 to 256")
+}
+
+/// A bare number is seconds.
+pub fn duration(text: &str) -> Result<Duration, &'static str> {
+    let seconds = || Duration::try_from_secs_f64(text.parse().ok()?).ok();
+    let duration = humantime::parse_duration(text).ok().or_else(seconds).filter(|duration| !duration.is_zero());
+    duration.ok_or("expected a time above zero, such as 10ms, 2.5s or 1m")
+}
+
+/// `K`, `M` and `G` stand for powers of `thousand`; `KiB` and the like always for those of 1024.
+fn size(text: &str, thousand: u64) -> Option<u64> {
+    parse_number(text).or_else(|| {
+        let (number, unit) = text.split_at(text.find(|character: char| !character.is_ascii_digit())?);
+        let unit = unit.trim().to_ascii_lowercase();
+        let (prefix, thousand) = unit
+            .strip_suffix("ib")
+            .map_or((unit.strip_suffix('b').unwrap_or(&unit), thousand), |prefix| (prefix, 1024));
+        parse_number(number)?
+            .checked_mul(thousand.pow(["", "k", "m", "g"].iter().position(|known| *known == prefix)? as u32))
+    })
+}
+
+/// Rounds up to a power of two, as the kernel needs.
+pub fn ring_size(text: &str) -> Result<usize, &'static str> {
+    let size = size(text, 1024).filter(|size| (4 << 10..=1 << 30).contains(size));
+    size.map(|size| size.next_power_of_two() as usize).ok_or("expected a size from 4K to 1G, such as 64K or 16M")
+}
+
+pub fn file_size(text: &str) -> Result<u64, &'static str> {
+    size(text, 1000).filter(|&size| size >= 1000).ok_or("expected a size from 1KB, such as 20MB")
+}
+
+/// It may be zero.
+pub fn span(text: &str) -> Result<Nanos, &'static str> {
+    let is_zero = text == "0" || humantime::parse_duration(text) == Ok(Duration::ZERO);
+    if is_zero { Ok(Nanos(0)) } else { duration(text).map(Nanos::from) }
+}
+
+/// Seconds are read digit by digit, since a float cannot hold a long uptime to the nanosecond.
+pub fn time_range(text: &str) -> Result<Range<Nanos>, &'static str> {
+    let time = |text: &str, default: Nanos| {
+        let (whole, fraction) = text.trim().split_once('.').unwrap_or((text.trim(), ""));
+        let nanos = format!("{whole}{fraction:0<9}").parse().ok().filter(|_| fraction.len() <= 9).map(Nanos);
+        if text.trim().is_empty() { Some(default) } else { nanos }
+    };
+    let range = text.split_once(',').and_then(|(start, end)| Some(time(start, Nanos(0))?..time(end, Nanos::NEVER)?));
+    range
+        .filter(|range| range.start <= range.end)
+        .ok_or("expected START,END in seconds as listings print them, such as 12.5,12.75; either may be left out")
+}
+
+pub fn space(text: &str) -> Result<Space, &'static str> {
+    Space::ALL.into_iter().find(|space| space.name() == text).ok_or("expected user, kernel, guest-user or guest-kernel")
+}
+
+/// A name may hold `>` too, as a template's does.
+pub fn condition(text: &str) -> Result<Condition, &'static str> {
+    let is_number =
+        |limit: &str| limit.trim().starts_with(|character: char| character.is_ascii_digit() || character == '.');
+    let limit = text
+        .rsplit_once('>')
+        .filter(|&(name, limit)| is_number(limit) || !(name.contains('<') || name.contains("operator")));
+    let (name, longer_than) =
+        limit.map_or(Ok((text, None)), |(name, limit)| span(limit.trim()).map(|limit| (name, Some(limit))))?;
+    let name = Some(name.trim()).filter(|name| !name.is_empty()).ok_or("expected FUNCTION or 'FUNCTION > DURATION'")?;
+    Ok(Condition { function: name.into(), longer_than })
+}
+
+pub fn map(text: &str) -> Result<Supplied, &'static str> {
+    let parse = || {
+        let mut fields = text.rsplitn(4, ':');
+        let mut number = || parse_number(fields.next()?);
+        let (start, size, offset) = (Address(number()?), number().filter(|&size| size != 0)?, FileOffset(number()?));
+        Some(Supplied::Map { path: fields.next()?.into(), offset, size, start })
+    };
+    parse().ok_or("expected FILE:OFFSET:SIZE:VADDR, such as a.out:0x1000:0x27:0x401000")
+}
+
+pub fn elf(text: &str) -> Result<Supplied, &'static str> {
+    let based = text.rsplit_once('@').and_then(|(path, base)| Some((path, Some(Address(parse_number(base)?)))));
+    let (path, base) = based.unwrap_or((text, None));
+    Ok(Supplied::Elf { path: path.into(), base })
+}
+
+/// As perf would write it.
+pub fn cpu_model(text: &str) -> Result<String, &'static str> {
+    match text.split('/').map(parse_number).collect::<Option<Vec<u64>>>().as_deref() {
+        Some([family, model] | [family, model, _]) => Ok(format!("GenuineIntel,{family},{model},0")),
+        _ => Err("expected FAMILY/MODEL, such as 6/85 or 6/0x55"),
+    }
+}
+
+pub fn address_range(text: &str) -> Result<Range<u64>, &'static str> {
+    let range = text.split_once(':').and_then(|(start, size)| parse_number(start).zip(parse_number(size)));
+    range
+        .and_then(|(start, size)| Some(start..start.checked_add(size)?))
+        .ok_or("expected START:SIZE, such as 0x401000:0x80")
+}
+
+pub fn guest_kernel(text: &str) -> Result<(Option<Pid>, PathBuf), &'static str> {
+    let named = text.split_once('=').and_then(|(pid, path)| Some((Some(Pid(id(pid).ok()?)), path.into())));
+    Ok(named.unwrap_or((None, text.into())))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn sizes_are_binary_and_round_up() {
+        assert_eq!(
+            ["4096", "0x2000", "16K", "3MiB", "1g"].map(ring_size),
+            [4096, 8192, 16 << 10, 4 << 20, 1 << 30].map(Ok)
+        );
+        assert!(["", "1", "2G", "K", "-4K", "4X"].map(ring_size).iter().all(Result::is_err));
+    }
+
+    #[test]
+    fn times_keep_their_nanoseconds() {
+        assert_eq!(
+            time_range("17000000.000000001,17000000.5"),
+            Ok(Nanos(17_000_000_000_000_001)..Nanos(17_000_000_500_000_000))
+        );
+        assert_eq!(time_range("3,"), Ok(Nanos(3_000_000_000)..Nanos::NEVER));
+        assert!(["3", "2,1", "a,b", "1.0000000001,2"].map(time_range).iter().all(Result::is_err));
+    }
+
+    #[test]
+    fn a_condition_tells_a_limit_from_a_template() {
+        let read = |text| condition(text).map(|condition| (condition.function.text, condition.longer_than));
+        assert_eq!(read("serve > 2ms"), Ok(("serve".into(), Some(Nanos(2_000_000)))));
+        assert_eq!(read("Map<K>::get>5us"), Ok(("Map<K>::get".into(), Some(Nanos(5000)))));
+        assert_eq!(read("Map<K>::get"), Ok(("Map<K>::get".into(), None)));
+        assert!(["serve > soon", "> 2ms"].map(read).iter().all(Result::is_err));
+    }
+
+    #[test]
+    fn durations_take_a_unit_or_are_seconds() {
+        assert_eq!(
+            ["10ms", "2.5s", "1m", "0.25", "3"].map(duration),
+            [10, 2500, 60_000, 250, 3000].map(|ms| Ok(Duration::from_millis(ms)))
+        );
+        assert!(["0", "0s", "-1", "soon", "inf"].map(duration).iter().all(Result::is_err));
+    }
+}

@@ -1,0 +1,95 @@
+//! The walker's rules for passing between user code, the kernel, its threads and its guests, with tracing on.
+
+use super::blocks::{BlockId, Blocks};
+use super::returns::{Kind, Return};
+use super::sink::{Arrival, BranchKind, Sink};
+use super::walk::{State, Walk};
+use crate::pt::scan::Position;
+use crate::x86::Class;
+
+impl Walk {
+    /// The system call, the return from one or the VM entry that ends `from` led to `to`.
+    pub(super) fn cross<S: Sink>(
+        &mut self,
+        from: BlockId,
+        class: Class,
+        to: Position,
+        blocks: &mut Blocks,
+        sink: &mut S,
+    ) {
+        let (site, (back, is_astray)) =
+            (S::LISTS.then(|| self.last_site(from, blocks)), Walk::after_call(from, blocks));
+        let slice = if class == Class::SystemReturn { self.later_slice(to) } else { self.slice };
+        self.state = State::Off(Some(back));
+        if to.guest != self.here.guest {
+            self.close_run(Some(back), blocks, sink);
+            self.take_up(to, slice, if to.guest.is_some() { Arrival::VmEntry } else { Arrival::VmExit }, blocks, sink);
+        } else if class == Class::SystemCall {
+            self.enter_kernel(
+                Return::new(if is_astray { Kind::SystemAstray } else { Kind::System }, back),
+                to,
+                blocks,
+                sink,
+            );
+        } else {
+            self.move_to(to);
+            match self.locate(to.address, blocks).ok().filter(|_| slice == self.slice) {
+                Some(id) if self.pop_frame(id, true, blocks, sink) => {}
+                // The kernel also returns to the next instruction, only to serialise.
+                Some(id) if blocks[id].place.function == blocks[from].place.function => self.state = State::At(id),
+                _ => {
+                    self.close_run(None, blocks, sink);
+                    self.take_up(to, slice, Arrival::SystemReturn, blocks, sink);
+                }
+            }
+        }
+        self.list_arrival(BranchKind::Instruction(class), site, Some(to), blocks, sink);
+    }
+
+    /// The flow was interrupted before `paused`, and went on at `to`.
+    pub(super) fn divert(&mut self, paused: BlockId, to: Position, blocks: &mut Blocks, sink: &mut impl Sink) {
+        if to.guest == self.here.guest {
+            return self.enter_kernel(Return::new(Kind::System, paused), to, blocks, sink);
+        }
+        self.close_run(Some(paused), blocks, sink);
+        self.take_up(to, self.slice, if to.guest.is_some() { Arrival::VmEntry } else { Arrival::VmExit }, blocks, sink);
+    }
+
+    fn enter_kernel(&mut self, back: Return, to: Position, blocks: &mut Blocks, sink: &mut impl Sink) {
+        match blocks.locate(to, self.view()) {
+            Ok(id) => {
+                self.move_to(to);
+                self.push_frame(back, id, blocks, sink);
+            }
+            Err(loss) => {
+                self.lose(loss, blocks, sink);
+                self.move_to(to);
+            }
+        }
+    }
+
+    /// The running thread's slice, once whatever it did in the kernel has taken effect.
+    pub(super) fn later_slice(&self, to: Position) -> usize {
+        let (timeline, thread) = (&self.piece.timeline, self.slice().thread);
+        let own = (self.slice..timeline.len()).take_while(|&index| timeline[index].thread == thread);
+        let begun = own.clone().take_while(|&index| timeline[index].start <= self.now()).last().unwrap_or(self.slice);
+        // The clock may not have caught up with an exec.
+        let has_code = |&index: &usize| to.address.is_kernel() || timeline[index].space.mapping(to.address).is_some();
+        if self.piece.rules.coarse_time { own.skip(begun - self.slice).find(has_code).unwrap_or(begun) } else { begun }
+    }
+
+    /// The kernel is at `id`, where it leaves the running thread. The records of that come before and after.
+    pub(super) fn switch_thread(&mut self, id: BlockId, blocks: &mut Blocks, sink: &mut impl Sink) {
+        let (timeline, now) = (&self.piece.timeline, self.now());
+        if std::mem::take(&mut self.is_slice_early) && now < timeline[self.slice].start {
+            return;
+        }
+        let is_next =
+            |&index: &usize| timeline[index].thread != timeline[index - 1].thread && timeline[index].end > now;
+        if let Some(next) = (self.slice + 1..timeline.len()).find(is_next) {
+            self.close_run(Some(id), blocks, sink);
+            (self.slice, self.resolved) = (next, 0);
+            self.open_run(Arrival::Switch, id, blocks, sink);
+        }
+    }
+}

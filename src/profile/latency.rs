@@ -1,0 +1,226 @@
+//! How long single calls of some functions take.
+
+use std::collections::BTreeMap;
+
+use rustc_hash::FxHashMap;
+use serde::Serialize;
+
+use super::timeline::{Call, Observer, Scene};
+use crate::code::{Catalog, FunctionId, Pattern};
+use crate::pt::clock::Conversion;
+use crate::units::{Nanos, Pid, Tid};
+
+const SLOWEST: usize = 10;
+/// Past this many distinct durations, further ones keep only their ten leading bits.
+const MAX_DISTINCT: usize = 1 << 20;
+
+/// Each is a duration that occurred, by the nearest rank.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Percentiles {
+    pub p50_ns: Nanos,
+    pub p90_ns: Nanos,
+    pub p99_ns: Nanos,
+    pub max_ns: Nanos,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Bucket {
+    pub from_ns: Nanos,
+    pub to_ns: Nanos,
+    pub count: u64,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct SingleCall {
+    pub function: String,
+    pub pid: Pid,
+    pub tid: Tid,
+    pub comm: String,
+    pub start_ns: Nanos,
+    pub end_ns: Nanos,
+    pub duration_ns: Nanos,
+    pub off_cpu_ns: Nanos,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Latency {
+    pub function: String,
+    /// The calls that were seen from entry to exit, which are all that the rest counts.
+    pub count: u64,
+    /// Those that a gap or an edge of the trace cuts.
+    pub incomplete: u64,
+    #[serde(flatten)]
+    pub elapsed: Percentiles,
+    pub on_cpu: Percentiles,
+    pub off_cpu: Percentiles,
+    pub histogram: Vec<Bucket>,
+    pub slowest: Vec<SingleCall>,
+}
+
+impl SingleCall {
+    pub fn new(call: &Call, scene: &mut Scene<'_>, clock: Conversion) -> SingleCall {
+        let [start_ns, end_ns] = [call.start, call.end].map(|time| clock.nanos(time).unwrap_or_default());
+        let (function, comm) = (scene.catalog.function(call.function).label(), scene.name.to_owned());
+        let (duration_ns, off_cpu_ns) = (clock.span(call.end - call.start), clock.span(call.off_cpu));
+        SingleCall {
+            function,
+            pid: scene.thread.pid,
+            tid: scene.thread.tid,
+            comm,
+            start_ns,
+            end_ns,
+            duration_ns,
+            off_cpu_ns,
+        }
+    }
+}
+
+/// How often each duration occurred.
+#[derive(Debug, Default)]
+pub(super) struct Spread(FxHashMap<u64, u64>);
+
+impl Spread {
+    pub fn add(&mut self, Nanos(span): Nanos) {
+        let dropped = if self.0.len() < MAX_DISTINCT { 0 } else { span.max(1).ilog2().saturating_sub(9) };
+        *self.0.entry(span >> dropped << dropped).or_default() += 1;
+    }
+
+    pub fn count(&self) -> u64 {
+        self.0.values().sum()
+    }
+
+    pub fn percentiles(&self) -> Percentiles {
+        let (mut ranks, mut count): (BTreeMap<u64, u64>, _) =
+            (self.0.iter().map(|(&span, &count)| (span, count)).collect(), 0);
+        for rank in ranks.values_mut() {
+            count += *rank;
+            *rank = count;
+        }
+        let at = |percent: u64| {
+            Nanos(ranks.iter().find(|&(_, &rank)| 100 * rank >= count * percent).map_or(0, |(&span, _)| span))
+        };
+        Percentiles { p50_ns: at(50), p90_ns: at(90), p99_ns: at(99), max_ns: at(100) }
+    }
+
+    /// In steps of 1, 2 and 5, from the first that is used to the last.
+    fn histogram(&self) -> Vec<Bucket> {
+        let bounds: Vec<u64> = [0]
+            .into_iter()
+            .chain((0..19).flat_map(|power| [1, 2, 5].map(|step| step * 10_u64.pow(power))))
+            .chain([u64::MAX])
+            .collect();
+        let mut buckets: Vec<Bucket> =
+            bounds.windows(2).map(|pair| Bucket { from_ns: Nanos(pair[0]), to_ns: Nanos(pair[1]), count: 0 }).collect();
+        for (span, count) in &self.0 {
+            buckets[bounds[1..bounds.len() - 1].partition_point(|bound| bound <= span)].count += count;
+        }
+        // Calls shorter than the clock's step measure zero, and nothing lies between that and the step.
+        let (first, last) = (
+            buckets.iter().skip(1).position(|bucket| bucket.count != 0),
+            buckets.iter().rposition(|bucket| bucket.count != 0),
+        );
+        let used = |&(index, ref bucket): &(usize, Bucket)| {
+            bucket.count != 0 || (Some(index) <= last && first.is_some_and(|first| index > first))
+        };
+        buckets.into_iter().enumerate().filter(used).map(|(_, bucket)| bucket).collect()
+    }
+}
+
+/// Remembers which functions a pattern names.
+#[derive(Debug)]
+pub struct Matcher {
+    pub pattern: Pattern,
+    known: FxHashMap<FunctionId, bool>,
+}
+
+impl Matcher {
+    pub fn new(pattern: Pattern) -> Matcher {
+        Matcher { pattern, known: FxHashMap::default() }
+    }
+
+    pub fn matches(&mut self, id: FunctionId, catalog: &mut Catalog) -> bool {
+        *self.known.entry(id).or_insert_with(|| self.pattern.matches(catalog.function(id)))
+    }
+}
+
+#[derive(Debug, Default)]
+struct Calls {
+    name: String,
+    incomplete: u64,
+    /// Elapsed, on the CPU and off it.
+    spreads: [Spread; 3],
+    slowest: Vec<SingleCall>,
+}
+
+/// The observer that measures them.
+#[derive(Debug)]
+pub struct Latencies {
+    pub matcher: Matcher,
+    clock: Conversion,
+    functions: FxHashMap<FunctionId, Calls>,
+}
+
+impl Latencies {
+    pub fn new(pattern: Pattern, clock: Conversion) -> Latencies {
+        Latencies { matcher: Matcher::new(pattern), clock, functions: FxHashMap::default() }
+    }
+
+    /// For each function, the most called first.
+    pub fn summary(&self) -> Vec<Latency> {
+        let summarise = |calls: &Calls| {
+            let ([elapsed, on_cpu, off_cpu], all) =
+                (calls.spreads.each_ref().map(Spread::percentiles), &calls.spreads[0]);
+            let (function, slowest) = (calls.name.clone(), calls.slowest.clone());
+            Latency {
+                function,
+                count: all.count(),
+                incomplete: calls.incomplete,
+                elapsed,
+                on_cpu,
+                off_cpu,
+                histogram: all.histogram(),
+                slowest,
+            }
+        };
+        let mut all: Vec<Latency> = self.functions.values().map(summarise).collect();
+        all.sort_by(|a, b| (b.count, &a.function).cmp(&(a.count, &b.function)));
+        all
+    }
+}
+
+impl Observer for Latencies {
+    fn exit(&mut self, call: &Call, scene: &mut Scene<'_>) {
+        if !self.matcher.matches(call.function, scene.catalog) {
+            return;
+        }
+        let first = || Calls { name: scene.catalog.function(call.function).label(), ..Calls::default() };
+        let calls = self.functions.entry(call.function).or_insert_with(first);
+        if !call.is_whole() {
+            return calls.incomplete += 1;
+        }
+        let (elapsed, off_cpu) = (self.clock.span(call.end - call.start), self.clock.span(call.off_cpu));
+        calls.spreads.iter_mut().zip([elapsed, elapsed - off_cpu, off_cpu]).for_each(|(spread, span)| spread.add(span));
+        let rank = calls.slowest.partition_point(|other| other.duration_ns >= elapsed);
+        if rank < SLOWEST {
+            calls.slowest.insert(rank, SingleCall::new(call, scene, self.clock));
+            calls.slowest.truncate(SLOWEST);
+        }
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn percentiles_are_by_the_nearest_rank() {
+        let mut spread = Spread::default();
+        (1..=200).for_each(|span| spread.add(Nanos(span)));
+        let Percentiles { p50_ns, p90_ns, p99_ns, max_ns } = spread.percentiles();
+        assert_eq!([p50_ns, p90_ns, p99_ns, max_ns], [100, 180, 198, 200].map(Nanos));
+        assert_eq!(
+            spread.histogram().iter().map(|bucket| bucket.count).collect::<Vec<_>>(),
+            [1, 3, 5, 10, 30, 50, 100, 1]
+        );
+    }
+}

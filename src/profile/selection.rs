@@ -1,0 +1,47 @@
+//! The part of a stream that the user asks about.
+
+use std::ops::Range;
+
+use crate::code::Space;
+use crate::stream::{Gap, Setup};
+use crate::units::{Nanos, Thread, Tid, Tsc};
+
+/// An empty list leaves nothing out.
+#[derive(Clone, Debug, Default)]
+pub struct Selection {
+    pub time: Option<Range<Nanos>>,
+    pub tids: Vec<Tid>,
+    pub spaces: Vec<Space>,
+}
+
+impl Selection {
+    /// Whether all threads count at all times.
+    pub fn is_everything(&self) -> bool {
+        self.time.is_none() && self.tids.is_empty()
+    }
+
+    /// The time, as the trace stamps it.
+    pub fn window(&self, setup: &Setup) -> Range<Tsc> {
+        match self.time.as_ref().zip(setup.clock()) {
+            Some((time, clock)) => clock.first_tsc_from(time.start)..clock.first_tsc_from(time.end),
+            None => Tsc(0)..Tsc::NEVER,
+        }
+    }
+
+    pub fn has_thread(&self, thread: Thread) -> bool {
+        self.tids.is_empty() || self.tids.contains(&thread.tid)
+    }
+
+    #[inline]
+    pub fn has_space(&self, space: Space) -> bool {
+        self.spaces.is_empty() || self.spaces.contains(&space)
+    }
+
+    pub fn has_gap(&self, gap: &Gap) -> bool {
+        let overlaps = |time: &Range<Nanos>| {
+            gap.start_ns.is_none_or(|start| start < time.end) && gap.end_ns.is_none_or(|end| end >= time.start)
+        };
+        self.time.as_ref().is_none_or(overlaps)
+            && gap.tid.is_none_or(|tid| self.tids.is_empty() || self.tids.contains(&tid))
+    }
+}

@@ -1,0 +1,208 @@
+//! Single calls with their times, from the way in which a thread moves through the tree.
+//!
+//! Going by the tree instead of by call instructions makes every repair of a stack show here too.
+
+use std::ops::Range;
+
+use super::report::Report;
+use super::tally::Move;
+use super::tree::{Label, Marker, Node, Tree};
+use crate::code::{Catalog, FunctionId, Role};
+use crate::flow::Pause;
+use crate::stream::Gap;
+use crate::units::{Cpu, Thread, Ticks, Tsc};
+
+#[derive(Clone, Copy, Debug)]
+pub struct Call {
+    pub function: FunctionId,
+    pub node: Node,
+    /// How many calls are open beneath it.
+    pub depth: usize,
+    /// Orders the calls of a thread by their start, however coarse the clock.
+    pub serial: u64,
+    pub start: Tsc,
+    /// The same as `start` while it is open.
+    pub end: Tsc,
+    pub off_cpu: Ticks,
+    /// Whether its entry was seen, and its exit. A gap or the edge of the trace hides them.
+    pub has_start: bool,
+    pub has_end: bool,
+}
+
+impl Call {
+    pub fn is_whole(&self) -> bool {
+        self.has_start && self.has_end
+    }
+}
+
+/// What a thread's time went to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Activity {
+    Running,
+    /// On a CPU, in code that is not traced.
+    Untraced(Pause),
+    OffCpu,
+}
+
+/// Where a call happens.
+pub struct Scene<'a> {
+    pub thread: Thread,
+    pub name: &'a str,
+    pub cpu: Option<Cpu>,
+    pub catalog: &'a mut Catalog,
+    pub tree: &'a Tree,
+    pub window: &'a Range<Tsc>,
+}
+
+/// Hears of what is merged into a profile. Each thread's calls come in order, a run at a time.
+pub trait Observer {
+    fn enter(&mut self, _call: &Call, _scene: &mut Scene<'_>) {}
+    fn exit(&mut self, _call: &Call, _scene: &mut Scene<'_>) {}
+    fn spend(&mut self, _node: Node, _activity: Activity, _ticks: Ticks, _scene: &mut Scene<'_>) {}
+    fn gap(&mut self, _gap: &Gap) {}
+    fn interval(&mut self, _report: Report) {}
+
+    /// False once it has had enough.
+    fn wants_more(&self) -> bool {
+        true
+    }
+}
+
+impl Observer for () {}
+
+#[derive(Clone, Copy, Debug)]
+struct Frame {
+    node: Node,
+    /// `None` for a marker or a thunk. Its `off_cpu` is the thread's total at its start.
+    call: Option<Call>,
+}
+
+/// The open calls of one thread.
+#[derive(Clone, Debug, Default)]
+pub struct Timeline {
+    /// From the child of the root on.
+    frames: Vec<Frame>,
+    calls: usize,
+    serial: u64,
+    now: Tsc,
+    pause: Option<Pause>,
+    off_cpu: Ticks,
+    /// The part of `off_cpu` that has come since `now`.
+    unspent: Ticks,
+    path: Vec<Node>,
+}
+
+impl Timeline {
+    pub fn was_away(&mut self, span: Ticks) {
+        self.unspent += span;
+    }
+
+    pub fn map_nodes(&mut self, mut map: impl FnMut(Node) -> Node) {
+        for frame in &mut self.frames {
+            frame.node = map(frame.node);
+            frame.call.iter_mut().for_each(|call| call.node = frame.node);
+        }
+    }
+
+    /// Nothing more is known of the open calls.
+    pub fn cut(&mut self, scene: &mut Scene<'_>, observer: &mut dyn Observer) {
+        self.pop_to(0, false, scene, observer);
+    }
+
+    /// A guest has exited to `host`. Its calls have not ended, but they are off the thread's stack.
+    pub fn suspend(&mut self, host: Node, time: Tsc, scene: &mut Scene<'_>, observer: &mut dyn Observer) {
+        self.spend(time.max(self.now), scene, observer);
+        let is_vm = |frame: &Frame| matches!(scene.tree.label(frame.node), Label::Vm(_));
+        let kept = self.frames.iter().position(is_vm).unwrap_or(scene.tree.depth(host));
+        self.pop_to(kept, false, scene, observer);
+    }
+
+    pub(super) fn advance(
+        &mut self,
+        node: Node,
+        time: Tsc,
+        how: Move,
+        scene: &mut Scene<'_>,
+        observer: &mut dyn Observer,
+    ) {
+        if time > self.now {
+            self.spend(time, scene, observer);
+        }
+        self.pause = if let Move::Pause(why) = how { Some(why) } else { None };
+        let (tree, mut shared) = (scene.tree, node);
+        let level = |node: Node| tree.depth(node).saturating_sub(1);
+        self.path.clear();
+        while level(shared) != 0 && self.frames.get(level(shared) - 1).is_none_or(|frame| frame.node != shared) {
+            self.path.push(shared);
+            shared = tree.parent(shared);
+        }
+        // A loop of tail calls comes round to a node that is open already.
+        if how == Move::Enter && self.path.is_empty() {
+            self.path.push(shared);
+            shared = tree.parent(shared);
+        }
+        let is_repair =
+            self.path.len() > 1 || (how != Move::Enter && self.path.first().is_some_and(|&node| !tree.is_tail(node)));
+        self.pop_to(level(shared), !is_repair, scene, observer);
+        while let Some(node) = self.path.pop() {
+            self.push(node, how == Move::Enter && self.path.is_empty(), scene, observer);
+        }
+        if how == Move::Pause(Pause::Return) {
+            let is_doubt = |frame: &Frame| matches!(tree.label(frame.node), Label::Marker(Marker::Uncertain));
+            self.pop_to(self.frames.iter().rposition(is_doubt).map_or(0, |index| index + 1), true, scene, observer);
+        }
+    }
+
+    fn spend(&mut self, time: Tsc, scene: &mut Scene<'_>, observer: &mut dyn Observer) {
+        let span = time - std::mem::replace(&mut self.now, time);
+        let away = std::mem::take(&mut self.unspent).min(span);
+        self.off_cpu += away;
+        let Some(top) = self.frames.last() else { return };
+        observer.spend(
+            top.node,
+            self.pause.map_or(Activity::Running, Activity::Untraced),
+            Ticks(span.0 - away.0),
+            scene,
+        );
+        if away != Ticks(0) {
+            observer.spend(top.node, Activity::OffCpu, away, scene);
+        }
+    }
+
+    fn push(&mut self, node: Node, has_start: bool, scene: &mut Scene<'_>, observer: &mut dyn Observer) {
+        let function = scene.tree.function(node).filter(|&id| scene.catalog.function(id).role != Role::Thunk);
+        let (depth, start, off_cpu) = (self.calls, self.now, self.off_cpu);
+        let call = function.map(|function| Call {
+            function,
+            node,
+            depth,
+            serial: self.serial,
+            start,
+            end: start,
+            off_cpu,
+            has_start,
+            has_end: false,
+        });
+        self.frames.push(Frame { node, call });
+        if let Some(call) = call {
+            (self.calls, self.serial) = (self.calls + 1, self.serial + 1);
+            if scene.window.contains(&start) {
+                observer.enter(&call, scene);
+            }
+        }
+    }
+
+    fn pop_to(&mut self, length: usize, has_end: bool, scene: &mut Scene<'_>, observer: &mut dyn Observer) {
+        while self.frames.len() > length {
+            let Some(call) = self.frames.pop().and_then(|frame| frame.call) else { continue };
+            self.calls -= 1;
+            let Range { start: from, end: until } = *scene.window;
+            if call.start < until && self.now >= from {
+                let (has_start, has_end) = (call.has_start && call.start >= from, has_end && self.now < until);
+                let (start, end, off_cpu) =
+                    (call.start.max(from), self.now.min(until), Ticks(self.off_cpu.0 - call.off_cpu.0));
+                observer.exit(&Call { start, end, off_cpu, has_start, has_end, ..call }, scene);
+            }
+        }
+    }
+}

@@ -1,0 +1,210 @@
+//! What each packet means, given those before it.
+
+use std::num::NonZeroU32;
+
+use super::{Cursor, Event, Evidence, Guest, Note, Position, Scanner};
+use crate::pt::clock::Clock;
+use crate::pt::packet::{Ip, PSB, Packet};
+use crate::pt::sync::PsbPlus;
+use crate::units::Address;
+use crate::x86::Mode;
+
+/// What the next IP packet means.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Pending {
+    Nothing,
+    /// No whole address has been seen, so IP packets and branch results cannot be placed.
+    FirstAddress,
+    /// Inside a PSB+, with the address of its FUP.
+    Status(Option<Address>),
+    /// The next FUP only says where the packet before it happened.
+    Location,
+    /// The next FUP says where this value was written.
+    Write(u64),
+    /// The next FUP says where a transaction was aborted.
+    Abort,
+    /// A FUP has said where the flow was interrupted; a TIP or TIP.PGD says where it went.
+    Destination {
+        from: Address,
+        is_abort: bool,
+    },
+    /// After an overflow, a FUP says where the flow goes on.
+    Resumption,
+}
+
+/// The state that packets have announced. It takes effect at the next address.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Machine {
+    mode: Mode,
+    guest: Option<Guest>,
+    in_guest: bool,
+    cr3: u64,
+    vmcs: u64,
+    /// Where in the evidence the last PIP came.
+    paged_at: Option<Cursor>,
+}
+
+impl Scanner {
+    pub(super) fn has_changed(&self) -> bool {
+        (self.position.mode, self.position.guest) != (self.machine.mode, self.machine.guest)
+    }
+
+    pub(super) fn apply(&mut self, packet: Packet, bytes: &[u8], out: &mut Evidence) -> Option<Event> {
+        let is_free = matches!(self.pending, Pending::Nothing | Pending::Location);
+        match packet {
+            Packet::Tnt { bits, count, .. } => match self.pending {
+                Pending::FirstAddress => {}
+                Pending::Resumption if self.dialect.errata.skd010 => {}
+                Pending::Status(_) | Pending::Destination { .. } => return Some(Event::Corrupt),
+                _ => {
+                    self.pending = Pending::Nothing;
+                    out.reserve_bits();
+                    out.push_bits(bits, count.into());
+                }
+            },
+            Packet::Tip(ip) | Packet::TipPge(ip) | Packet::TipPgd(ip) | Packet::Fup(ip) => {
+                return self.apply_ip(packet, ip, bytes, out);
+            }
+            // A processor may take the guest's counter a moment before it says that the guest runs.
+            Packet::Tsc(payload)
+                if self.machine.in_guest || self.machine.vmcs != 0 && !self.clock.is_plausible(payload) =>
+            {
+                self.tick(out, |clock| clock.guest_tsc(payload));
+            }
+            Packet::Tsc(payload) => self.tick(out, |clock| clock.tsc(payload)),
+            Packet::Mtc(ctc) => self.tick(out, |clock| clock.mtc(ctc)),
+            Packet::Cyc(cycles) => self.tick(out, |clock| clock.cyc(cycles)),
+            Packet::Tma { ctc, fast_counter } => self.clock.tma(ctc, fast_counter),
+            Packet::Cbr(ratio) => self.clock.cbr(ratio),
+            Packet::Pip { cr3, non_root } => return self.page(cr3, non_root, out),
+            Packet::Vmcs(address) => {
+                self.machine.vmcs = address;
+                self.identify_guest();
+            }
+            Packet::Psb => {
+                (self.last_ip, self.pending) = (0, Pending::Status(None));
+                // The TSC may come before the PIP that says whose it is.
+                self.machine.in_guest = PsbPlus::at(bytes, self.offset - PSB.len()).is_some_and(|psb| psb.in_guest);
+                self.identify_guest();
+            }
+            Packet::PsbEnd => {
+                let Pending::Status(address) = self.pending else { return None };
+                self.pending = Pending::Nothing;
+                let is_early = self.dialect.errata.bdm70 && self.is_about_to_start(bytes, false);
+                let address = address.filter(|_| !is_early && !self.dialect.lacks_branches);
+                return Some(Event::Sync(address.map(|address| self.enter(address))));
+            }
+            Packet::Ovf if self.pending == Pending::FirstAddress => {}
+            Packet::Ovf => {
+                self.last_ip = 0;
+                self.pending = if self.dialect.lacks_branches { Pending::Nothing } else { Pending::Resumption };
+                return Some(Event::Overflow);
+            }
+            Packet::Ptw { payload, has_ip: false } => {
+                return Some(Event::Note(Note::Wrote { at: None, value: payload }));
+            }
+            Packet::Ptw { payload, has_ip: true } if is_free => self.pending = Pending::Write(payload),
+            Packet::ModeTsx { abort: true, .. } if is_free => self.pending = Pending::Abort,
+            Packet::ModeExec(mode) => {
+                self.machine.mode = mode;
+                // With event tracing, a FUP follows when the interrupt flag changes.
+                self.pending = if is_free { Pending::Location } else { self.pending };
+            }
+            Packet::ModeTsx { abort: false, .. }
+            | Packet::ExStop { has_ip: true }
+            | Packet::Bep { has_ip: true }
+            | Packet::Cfe { has_ip: true, .. }
+            | Packet::Trig { has_ip: true, .. }
+                if is_free =>
+            {
+                self.pending = Pending::Location;
+            }
+            Packet::Cfe { has_ip: false, .. } if is_free => self.pending = Pending::Nothing,
+            _ => {}
+        }
+        None
+    }
+
+    fn apply_ip(&mut self, packet: Packet, ip: Ip, bytes: &[u8], out: &mut Evidence) -> Option<Event> {
+        if self.pending == Pending::FirstAddress && !ip.stands_alone() {
+            return None;
+        }
+        self.last_ip = ip.expand(self.last_ip);
+        let address = (!ip.is_suppressed()).then_some(Address(self.last_ip));
+        let (pending, errata) = (std::mem::replace(&mut self.pending, Pending::Nothing), self.dialect.errata);
+        match (packet, address, pending) {
+            (Packet::Fup(_), _, Pending::Status(_)) => self.pending = Pending::Status(address),
+            (_, _, Pending::Status(_)) => return Some(Event::Corrupt),
+            (Packet::Fup(_), at, Pending::Write(value)) => return Some(Event::Note(Note::Wrote { at, value })),
+            _ if self.dialect.lacks_branches => {}
+            (Packet::Fup(_), at, Pending::Location) => return at.map(|at| Event::Note(Note::Passed(at))),
+            (Packet::Fup(_), _, Pending::Resumption) if errata.apl12 && self.is_about_to_start(bytes, true) => {}
+            // The address may be relative to that of the FUP which was dropped.
+            (Packet::Tip(_), _, Pending::Resumption) if errata.skd010 && !ip.stands_alone() => self.pending = pending,
+            (Packet::Tip(_), Some(address), Pending::Resumption) if errata.skd010 => {
+                return Some(Event::Start(self.enter(address)));
+            }
+            (Packet::Fup(_), Some(address), Pending::Resumption) | (Packet::TipPge(_), Some(address), _) => {
+                return Some(Event::Start(self.enter(address)));
+            }
+            (Packet::Fup(_), Some(from), _) => {
+                self.pending = Pending::Destination { from, is_abort: pending == Pending::Abort };
+            }
+            (Packet::TipPgd(_), _, Pending::Destination { from, is_abort }) => {
+                return Some(Event::Async { from, to: None, is_abort });
+            }
+            (Packet::TipPgd(_), to, _) => {
+                return Some(Event::Stop { to, after_paging: self.machine.paged_at == Some(out.end()) });
+            }
+            (_, Some(address), Pending::Destination { from, is_abort }) => {
+                return Some(Event::Async { from, to: Some(self.enter(address)), is_abort });
+            }
+            (_, Some(address), _) if self.has_changed() => return Some(Event::Far(self.enter(address))),
+            (_, Some(address), _) => out.push_target(out.end().bit, address),
+            (_, None, _) => return Some(Event::Corrupt),
+        }
+        None
+    }
+
+    /// Whether the packets to come show that tracing is off: a TIP.PGE does, and a PSB+ without a FUP if `by_psb`.
+    fn is_about_to_start(&self, bytes: &[u8], by_psb: bool) -> bool {
+        const MAX_PACKETS: usize = 256;
+        let verdict = |(_, packet)| match packet {
+            Packet::TipPge(_) => Some(true),
+            Packet::PsbEnd => Some(by_psb),
+            Packet::Tnt { .. } | Packet::Tip(_) | Packet::TipPgd(_) | Packet::Fup(_) | Packet::Ovf => Some(false),
+            _ => None,
+        };
+        self.parser.packets(&bytes[self.offset..]).take(MAX_PACKETS).find_map(verdict).unwrap_or(false)
+    }
+
+    fn page(&mut self, cr3: u64, in_guest: bool, out: &Evidence) -> Option<Event> {
+        if !in_guest {
+            self.clock.leave_guest();
+        }
+        self.machine = Machine { cr3, in_guest, paged_at: Some(out.end()), ..self.machine };
+        self.identify_guest();
+        let (old, new) = self.position.guest.zip(self.machine.guest)?;
+        (old != new && self.pending == Pending::Nothing).then(|| {
+            self.position.guest = Some(new);
+            Event::Note(Note::Paging(new))
+        })
+    }
+
+    fn identify_guest(&mut self) {
+        let Machine { cr3, vmcs, in_guest, .. } = self.machine;
+        let tables = cr3 >> (12 + u32::from(self.dialect.guests_pair_page_tables));
+        let hash = (tables ^ vmcs.rotate_left(20)).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
+        self.machine.guest = in_guest.then(|| Guest(NonZeroU32::new(hash as u32).unwrap_or(NonZeroU32::MAX)));
+    }
+
+    fn enter(&mut self, address: Address) -> Position {
+        self.position = Position { address, mode: self.machine.mode, guest: self.machine.guest };
+        self.position
+    }
+
+    fn tick(&mut self, out: &mut Evidence, advance: impl FnOnce(&mut Clock)) {
+        advance(&mut self.clock);
+        out.push_time(out.end(), self.clock.now());
+    }
+}

@@ -1,0 +1,103 @@
+//! Copies code into a recording, on a thread of its own, so that a large file does not hold up the trace.
+
+use std::fs::File;
+use std::io::{self, Write};
+use std::os::fd::OwnedFd;
+use std::os::unix::fs::FileExt;
+use std::path::Path;
+use std::thread::{self, JoinHandle};
+
+use crossbeam::channel::{Receiver, Sender, unbounded};
+use nix::fcntl::renameat;
+use rustc_hash::FxHashSet;
+
+use super::destination::create_file;
+use super::format::*;
+use super::{kcore, late};
+use crate::stream::{Code, Content, Map, Record, Whose};
+
+/// A larger file of debug information stays where it is, to be looked for when the recording is read.
+const MAX_DEBUG_FILE: u64 = 256 << 20;
+
+#[derive(Debug)]
+pub struct Copier(Option<(Sender<Record>, JoinHandle<io::Result<u64>>)>);
+
+impl Copier {
+    pub fn start(directory: OwnedFd) -> io::Result<Copier> {
+        let (records, queue) = unbounded();
+        Ok(Copier(Some((
+            records,
+            thread::Builder::new().name("pt-copy".into()).spawn(move || run(&directory, &queue))?,
+        ))))
+    }
+
+    pub fn copy(&self, record: &Record) {
+        // A failure shows in `check`.
+        self.0.iter().for_each(|(records, _)| _ = records.send(record.clone()));
+    }
+
+    /// Fails as soon as the copying has.
+    pub fn check(&mut self) -> io::Result<()> {
+        if self.0.as_ref().is_some_and(|(_, thread)| thread.is_finished()) { self.finish().map(drop) } else { Ok(()) }
+    }
+
+    /// Returns the bytes copied.
+    pub fn finish(&mut self) -> io::Result<u64> {
+        let Some((records, thread)) = self.0.take() else { return Ok(0) };
+        drop(records);
+        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+    }
+}
+
+fn run(directory: &OwnedFd, queue: &Receiver<Record>) -> io::Result<u64> {
+    let (mut total, mut late_file, mut written) = (0, None, FxHashSet::default());
+    for record in queue {
+        match record {
+            Record::Code(Code { id, path, content: Content::Elf { file, debug } }) => {
+                let entry = Path::new(CODE_DIR).join(cache_path(id));
+                total += copy(&file, directory, &entry.join(if path == *Map::VDSO { "vdso" } else { "elf" }))?;
+                if let Some(debug) =
+                    debug.filter(|debug| debug.metadata().is_ok_and(|metadata| metadata.len() <= MAX_DEBUG_FILE))
+                {
+                    total += copy(&debug, directory, &entry.join("debug"))?;
+                }
+            }
+            Record::Kernel(Whose::Host, kernel) => total += kcore::write(&kernel, directory, Path::new(KERNEL_DIR))?,
+            Record::Kernel(Whose::Guest(pid), kernel) => {
+                total += kcore::write(
+                    &kernel,
+                    directory,
+                    &Path::new(GUESTS_DIR).join(pid.map_or(ANY_GUEST.into(), |pid| pid.to_string())),
+                )?;
+            }
+            Record::Late(late) => {
+                let file = match &mut late_file {
+                    Some(file) => file,
+                    None => late_file.insert(create_file(directory, Path::new(LATE_FILE))?),
+                };
+                let bytes = late::encode(&late, &mut written);
+                file.write_all(&bytes)?;
+                total += bytes.len() as u64;
+            }
+            _ => {}
+        }
+    }
+    Ok(total)
+}
+
+/// Copies, and never links: the original's owner could change it. A copy that is cut short never gets its name.
+fn copy(original: &File, directory: &OwnedFd, path: &Path) -> io::Result<u64> {
+    let partial = path.with_extension("part");
+    let (mut copy, mut offset, size) = (create_file(directory, &partial)?, 0, original.metadata()?.len());
+    let mut buffer = vec![0; size.min(1 << 20) as usize];
+    while offset < size {
+        let length = original.read_at(&mut buffer, offset)?;
+        if length == 0 {
+            break;
+        }
+        copy.write_all(&buffer[..length])?;
+        offset += length as u64;
+    }
+    renameat(directory, &partial, directory, path)?;
+    Ok(offset)
+}

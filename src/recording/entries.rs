@@ -1,0 +1,111 @@
+//! What each record of a perf.data file means.
+
+use perf_event_open_sys::bindings as abi;
+
+use super::container::{Container, Damage};
+use super::facts::{BadFact, Fact};
+use super::format::*;
+use super::sample::aux_sample;
+use crate::pt::config::Config;
+use crate::stream::bytes::Fields;
+use crate::stream::{Chunk, Entry, Joint, Record, Ring, Setup, Source, printable, wire};
+use crate::units::{Cpu, Tid, TraceOffset, Tsc};
+
+pub struct Entries {
+    pub container: Container,
+    info: Option<TraceInfo>,
+    /// The source, the target and whether guests run their hypervisor's code, if ptscope wrote the file.
+    origin: Option<(Source, String, bool)>,
+}
+
+impl Entries {
+    pub fn new(container: Container) -> Entries {
+        Entries { container, info: None, origin: None }
+    }
+
+    pub fn is_ours(&self) -> bool {
+        self.origin.is_some()
+    }
+
+    /// `None` until the records have said that there is a trace, and how it was made.
+    pub fn setup(&self) -> Option<Setup> {
+        let (header, info) = (&self.container.header, self.info.clone()?);
+        let attr = header.attrs.iter().find(|attr| attr.kind == info.pmu_type)?;
+        let command_line = || (Source::Hardware, printable(&header.command_line.join(&b' ')), false);
+        let (source, target, guest_code) = self.origin.clone().unwrap_or_else(command_line);
+        let TraceInfo { pmu_type, conversion, switches, per_cpu, rates, is_snapshot, filters } = info;
+        Some(Setup {
+            source,
+            pmu_type,
+            config: Config(attr.config),
+            conversion,
+            rates,
+            switches,
+            per_cpu,
+            cpu_id: header.cpu_id.clone(),
+            target: printable(target.as_bytes()),
+            traces_kernel: attr.traces_kernel,
+            has_side_times: header.attrs.iter().all(|attr| attr.layout.has(abi::PERF_SAMPLE_TIME)),
+            is_excerpts: is_snapshot || header.attrs.iter().any(|attr| attr.sample_type.has(abi::PERF_SAMPLE_AUX)),
+            filters,
+            guest_code,
+        })
+    }
+
+    /// `None` at the end. The bytes of an AUXTRACE record are left for the caller to read or skip; their number comes with it.
+    pub fn next(&mut self) -> Result<Option<(Entry, u64)>, Damage> {
+        let Some(header) = self.container.next()? else { return Ok(None) };
+        let (Container { header: file, body, offset, .. }, malformed) =
+            (&self.container, || Damage::Malformed(header.kind));
+        let (mut name, mut payload) = (record_name(header.kind), 0);
+        let record = match header.kind {
+            abi::PERF_RECORD_SAMPLE => aux_sample(file, body).map(|sample| {
+                let info = self.info.as_ref();
+                let cpu = sample.cpu.filter(|_| info.is_none_or(|info| info.per_cpu));
+                let reference = info.and_then(|info| info.conversion).map_or(Tsc(0), |clock| clock.tsc(sample.time));
+                let (ring, bytes) = (cpu.map_or(Ring::Thread(sample.thread.tid), Ring::Cpu), sample.trace.to_vec());
+                Record::Trace(Chunk { ring, offset: TraceOffset(0), reference, bytes, joint: Joint::AfterUnsaved })
+            }),
+            kind if kind < FIRST_USER_RECORD => wire::decode(header, body, file.layout(body).ok_or_else(malformed)?)
+                .map_err(|_| malformed())?
+                .map(Record::Side),
+            RECORD_AUXTRACE => {
+                let (size, chunk) = parse_chunk(Fields(body)).ok_or_else(malformed)?;
+                payload = size;
+                Some(Record::Trace(chunk))
+            }
+            RECORD_FINISHED_ROUND => Some(Record::Round),
+            RECORD_AUXTRACE_INFO => {
+                self.info = self.info.take().or(TraceInfo::decode(body));
+                None
+            }
+            RECORD_FACT => match Fact::decode(body) {
+                Ok(Fact::Origin { source, target, guest_code }) => {
+                    self.origin = Some((source, target, guest_code));
+                    None
+                }
+                Ok(Fact::Gap(gap)) => Some(Record::Gap(gap.made_printable())),
+                Ok(Fact::Warning { text }) => Some(Record::Warning(printable(text.as_bytes()))),
+                Ok(Fact::ModuleSection(section)) => {
+                    name = "MODULE_SECTION";
+                    Some(Record::Section(section))
+                }
+                Ok(Fact::Unknown) => None,
+                Err(BadFact::NewerFormat(version)) => return Err(Damage::NewerFormat(version)),
+                Err(BadFact::Damaged) => return Err(malformed()),
+            },
+            _ => None,
+        };
+        Ok(Some((
+            Entry { offset: *offset, name, size: u64::from(header.size).saturating_add(payload), record },
+            payload,
+        )))
+    }
+}
+
+fn parse_chunk(mut fields: Fields<'_>) -> Option<(u64, Chunk)> {
+    let (size, offset, reference) = (fields.u64()?, TraceOffset(fields.u64()?), Tsc(fields.u64()?));
+    let (_index, tid, cpu) = (fields.u32()?, fields.u32()?, fields.u32()?);
+    let ring = if cpu == u32::MAX { Ring::Thread(Tid(tid)) } else { Ring::Cpu(Cpu(cpu)) };
+    Some((size, Chunk { ring, offset, reference, bytes: Vec::new(), joint: Joint::Continues }))
+}

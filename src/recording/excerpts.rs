@@ -1,0 +1,63 @@
+//! Joins snapshots and samples, which start anywhere and may overlap, into a trace with known breaks.
+
+use memchr::memmem;
+use rustc_hash::FxHashMap;
+
+use crate::pt::packet::PSB;
+use crate::pt::sync::find_psb;
+use crate::stream::{Chunk, Joint, Ring};
+use crate::units::TraceOffset;
+
+#[derive(Debug, Default)]
+struct Previous {
+    /// From its first PSB on.
+    bytes: Vec<u8>,
+    /// As the file gave it.
+    end: u64,
+    /// How many bytes have been passed on, which is the next offset.
+    passed: u64,
+}
+
+#[derive(Debug, Default)]
+pub struct Excerpts(FxHashMap<Ring, Previous>);
+
+impl Excerpts {
+    /// What is new in `chunk`. Only a snapshot's offset says anything.
+    pub fn join(&mut self, mut chunk: Chunk, is_snapshot: bool) -> Option<Chunk> {
+        let previous = self.0.entry(chunk.ring).or_default();
+        let end = chunk.offset.0.saturating_add(chunk.bytes.len() as u64);
+        // A ring that has not wrapped is read from where it was left.
+        let padding = previous.end.wrapping_sub(chunk.offset.0);
+        let is_adjacent = is_snapshot && padding < 8 && (previous.passed != 0 || chunk.bytes.starts_with(&PSB));
+        previous.end = end;
+        if is_adjacent {
+            previous.bytes.truncate(previous.bytes.len().saturating_sub(padding as usize));
+            previous.bytes.extend(&chunk.bytes);
+        } else {
+            let bytes = chunk.bytes.split_off(find_psb(&chunk.bytes)?);
+            let repeated = overlap(&previous.bytes, &bytes);
+            chunk.joint = if repeated.is_some() { Joint::Continues } else { Joint::AfterUnsaved };
+            chunk.bytes = bytes[repeated.unwrap_or(0)..].to_vec();
+            if !chunk.bytes.is_empty() {
+                previous.bytes = bytes;
+            }
+        }
+        chunk.offset = TraceOffset(previous.passed);
+        previous.passed += chunk.bytes.len() as u64;
+        Some(chunk)
+    }
+}
+
+/// How many bytes at the start of `new`, which is a PSB, are the end of `old`, but for its padding.
+fn overlap(old: &[u8], new: &[u8]) -> Option<usize> {
+    // With a TSC packet in it, this much is as good as unique, so that few places are compared in full.
+    const KEY_LENGTH: usize = 64;
+    const MAX_TRIES: usize = 16;
+    let padding = old.iter().rev().take(7).take_while(|&&byte| byte == 0).count();
+    let starts_alike =
+        |&start: &usize| old[start..old.len() - padding].iter().zip(new).take(KEY_LENGTH).all(|(old, new)| old == new);
+    memmem::find_iter(old, &PSB).filter(starts_alike).take(MAX_TRIES).find_map(|start| {
+        let common = old[start..].iter().zip(new).take_while(|(old, new)| old == new).count();
+        (start + common >= old.len() - padding || common == new.len()).then_some(common)
+    })
+}

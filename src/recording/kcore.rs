@@ -1,0 +1,199 @@
+//! A copy of a kernel on disk, in perf's form: `kcore`, `kallsyms` and `modules`.
+
+use std::fs::File;
+use std::io::{self, BufWriter, Read, Write};
+use std::os::fd::AsFd;
+use std::path::{Path, PathBuf};
+use std::time::SystemTime;
+
+use anyhow::{Context, Result, anyhow, ensure};
+
+use super::destination::create_file;
+use crate::code::{Headers, kernel, open_regular};
+use crate::stream::bytes::Put;
+use crate::stream::{BuildId, KernelCopy, Map, printable_path};
+use crate::units::Address;
+
+const CACHE_DIR: &str = "[kernel.kcore]";
+pub const NAMES: [&str; 3] = ["kcore", "kallsyms", "modules"];
+
+/// Writes the three files into the new or empty `path` beneath `directory`. Returns their size.
+pub fn write(copy: &KernelCopy, directory: impl AsFd, path: &Path) -> io::Result<u64> {
+    const PAGE: usize = 4096;
+    let (json, mut note) = (serde_json::to_vec(&copy.notes)?, Vec::new());
+    note.u32(8).u32(json.len() as u32).u32(1).text(Headers::OWN_NOTE).text(&json);
+    note.truncate((20 + json.len()).next_multiple_of(4));
+
+    let (count, mut head) = (1 + copy.text.len(), b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0".to_vec());
+    head.u16(4).u16(62).u32(1).u64(0).u64(64).u64(0).u32(0).u16(64).u16(56).u16(count as u16).put(&[0; 6]);
+    head.u32(4).u32(0).u64(64 + 56 * count as u64).u64(0).u64(0).u64(note.len() as u64).u64(0).u64(4);
+    let mut offset = (64 + 56 * count + note.len()).next_multiple_of(PAGE);
+    for (address, bytes) in &copy.text {
+        head.u32(1)
+            .u32(7)
+            .u64(offset as u64)
+            .u64(address.0)
+            .u64(0)
+            .u64(bytes.len() as u64)
+            .u64(bytes.len() as u64)
+            .u64(PAGE as u64);
+        offset += bytes.len().next_multiple_of(PAGE);
+    }
+    head.put(&note);
+
+    create_file(&directory, &path.join("kallsyms"))?.write_all(&copy.kallsyms)?;
+    create_file(&directory, &path.join("modules"))?.write_all(&copy.modules)?;
+    let mut file = BufWriter::new(create_file(&directory, &path.join("kcore"))?);
+    for bytes in [&head].into_iter().chain(copy.text.iter().map(|(_, bytes)| bytes)) {
+        file.write_all(bytes)?;
+        file.write_all(&[0; PAGE][..bytes.len().wrapping_neg() % PAGE])?;
+    }
+    file.flush().map(|()| (offset + copy.kallsyms.len() + copy.modules.len()) as u64)
+}
+
+fn open(directory: &Path, name: &str) -> Result<File> {
+    open_regular(&directory.join(name)).with_context(|| {
+        format!(
+            "{} has no readable file `{name}`; name a directory that `ptscope kcore save -o DIR` wrote",
+            directory.display()
+        )
+    })
+}
+
+fn read_text(directory: &Path, name: &str) -> Result<Vec<u8>> {
+    let mut bytes = Vec::new();
+    open(directory, name)?.read_to_end(&mut bytes)?;
+    // A serial console, the usual way out of a small guest, adds these.
+    bytes.retain(|&byte| byte != b'\r');
+    Ok(bytes)
+}
+
+pub fn read(directory: &Path) -> Result<KernelCopy> {
+    let damaged = || anyhow!("{} is damaged; save the kernel again", directory.join("kcore").display());
+    let (kallsyms, modules, file) =
+        (read_text(directory, "kallsyms")?, read_text(directory, "modules")?, open(directory, "kcore")?);
+    let mut headers = Headers::read(&file).ok_or_else(damaged)?;
+    let size = headers.segments.iter().fold(0, |sum: u64, extent| sum.saturating_add(extent.size));
+    ensure!(size <= file.metadata()?.len().min(2 << 30), damaged());
+    ensure!(
+        kernel::reference(&kallsyms).is_some_and(Address::is_kernel),
+        "{} shows no addresses; save the kernel as root",
+        directory.join("kallsyms").display()
+    );
+    headers.segments.sort_by_key(|extent| extent.address);
+    headers.segments.dedup_by(|later, earlier| earlier.addresses().contains(&later.address));
+    let text = headers.segments.iter().map(|extent| Some((Address(extent.address.0), extent.read(&file)?)));
+    let notes = serde_json::from_slice(&headers.own_note).unwrap_or_default();
+    Ok(KernelCopy { kallsyms, modules, text: text.collect::<Option<_>>().ok_or_else(damaged)?, notes })
+}
+
+/// A copy in a build-id cache.
+#[derive(Clone, Debug)]
+pub struct Saved {
+    pub path: PathBuf,
+    pub build_id: BuildId,
+    pub time: SystemTime,
+    /// The address of `_text`.
+    pub relocation: Address,
+    pub modules: Vec<kernel::Module>,
+}
+
+/// The oldest first.
+pub fn list(cache: &Path) -> Vec<Saved> {
+    let entries = |path: &Path| path.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    let describe = |path: PathBuf| {
+        let build_id = BuildId::from_hex(path.parent()?.file_name()?.to_str()?)?;
+        let time = path.join("kcore").metadata().ok()?.modified().ok()?;
+        let relocation = kernel::reference(&read_text(&path, "kallsyms").ok()?)?;
+        Some(Saved { build_id, time, relocation, modules: kernel::modules(&read_text(&path, "modules").ok()?), path })
+    };
+    let mut all: Vec<Saved> =
+        entries(&cache.join(CACHE_DIR)).flat_map(|builds| entries(&builds)).filter_map(describe).collect();
+    all.sort_by_key(|saved| saved.time);
+    all
+}
+
+/// Where `cache` has the same kernel as `copy`, if it does.
+pub fn find_same(copy: &KernelCopy, cache: &Path) -> Option<PathBuf> {
+    let modules = kernel::modules(&copy.modules);
+    // One of perf's has more around the text, such as the data of modules.
+    let has_text = |other: KernelCopy| {
+        copy.text.iter().all(|(address, bytes)| {
+            other.text.iter().any(|(start, all)| {
+                all.get(address.0.wrapping_sub(start.0) as usize..).is_some_and(|rest| rest.starts_with(bytes))
+            })
+        })
+    };
+    let is_same = |saved: &Saved| {
+        (Some(saved.build_id), Some(saved.relocation), &saved.modules)
+            == (copy.notes.build_id, kernel::reference(&copy.kallsyms), &modules)
+            && read(&saved.path).is_ok_and(has_text)
+    };
+    list(cache).into_iter().rfind(is_same).map(|saved| saved.path)
+}
+
+/// Where in a cache a new copy goes, by the time in UTC to a hundredth of a second.
+pub fn new_path(build_id: BuildId) -> PathBuf {
+    let time: String = humantime::format_rfc3339_millis(SystemTime::now())
+        .to_string()
+        .chars()
+        .filter(char::is_ascii_digit)
+        .take(16)
+        .collect();
+    [CACHE_DIR, &build_id.to_string(), &time].iter().collect()
+}
+
+/// Finds the copy for a file of perf's that has `maps` and was written at `recorded`. Says what it found, or why nothing fits.
+pub fn choose(
+    caches: &[PathBuf],
+    build_id: Option<BuildId>,
+    maps: &[Map],
+    recorded: SystemTime,
+) -> (Option<KernelCopy>, Option<String>) {
+    let is_kernel = |map: &&Map| map.path.as_os_str().as_encoded_bytes().starts_with(Map::KERNEL.as_bytes());
+    let Some(relocation) = maps.iter().find(is_kernel).map(|map| Address(map.offset.0)) else { return (None, None) };
+    let is_module = |map: &&Map| {
+        !is_kernel(map) && map.path.to_str().is_some_and(|path| path.starts_with('[') || path.contains(".ko"))
+    };
+    let lacks = |saved: &Saved| {
+        maps.iter().filter(is_module).find(|map| saved.modules.iter().all(|module| module.address != map.start))
+    };
+    let age = |saved: &Saved| recorded.duration_since(saved.time).unwrap_or_else(|later| later.duration());
+    let mut copies: Vec<Saved> = caches
+        .iter()
+        .flat_map(|cache| list(cache))
+        .filter(|saved| build_id.is_none_or(|id| id.padded() == saved.build_id.padded()))
+        .collect();
+    copies.sort_by_key(|saved| (saved.relocation != relocation, lacks(saved).is_some(), age(saved)));
+    let Some(best) = copies.first() else { return (None, None) };
+    let name = best.path.display();
+    if best.relocation != relocation {
+        let text = format!(
+            "the kernel copy {name} is from another boot, and was not used: its relocation puts _text at {}, and the recording's at {relocation}",
+            best.relocation
+        );
+        return (None, Some(text));
+    }
+    if let Some(map) = lacks(best) {
+        return (
+            None,
+            Some(format!(
+                "the kernel copy {name} was not used: it has no module at {}, where {} was",
+                map.start,
+                printable_path(&map.path)
+            )),
+        );
+    }
+    let (age, when) =
+        (std::time::Duration::from_secs(age(best).as_secs()), if best.time < recorded { "before" } else { "after" });
+    match read(&best.path) {
+        Ok(copy) => (
+            Some(copy),
+            Some(format!(
+                "the kernel's code is from the copy {name}, saved {} {when} the recording",
+                humantime::format_duration(age)
+            )),
+        ),
+        Err(error) => (None, Some(error.to_string())),
+    }
+}

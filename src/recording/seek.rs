@@ -1,0 +1,73 @@
+//! Passes over the chunks of trace that lie outside a span of time, without reading them.
+
+use std::collections::VecDeque;
+use std::io;
+use std::ops::Range;
+
+use rustc_hash::FxHashMap;
+
+use super::container::Container;
+use crate::pt::clock::whole_tsc;
+use crate::pt::sync::{PsbPlus, find_psb};
+use crate::stream::{Chunk, Joint, Ring};
+use crate::units::Tsc;
+
+/// Decoding starts this many bytes early, so at a PSB, and with the nearest callers known.
+const RUN_UP: u64 = 256 << 10;
+
+#[derive(Debug, Default)]
+struct Progress {
+    /// The latest chunks that were passed over, each with its place in the file.
+    passed: VecDeque<(Chunk, Range<u64>)>,
+    passed_bytes: u64,
+    /// Whether any has been dropped since the last that was read.
+    has_dropped: bool,
+    is_done: bool,
+}
+
+#[derive(Debug)]
+pub struct Seeker {
+    window: Range<Tsc>,
+    rings: FxHashMap<Ring, Progress>,
+}
+
+impl Seeker {
+    pub fn new(window: Range<Tsc>) -> Seeker {
+        Seeker { window, rings: FxHashMap::default() }
+    }
+
+    /// Reads or skips the `size` bytes of `chunk`, which `container` is at. Returns the chunks that are wanted.
+    pub fn take(&mut self, mut chunk: Chunk, size: u64, container: &mut Container) -> io::Result<Vec<Chunk>> {
+        let ring = self.rings.entry(chunk.ring).or_default();
+        if ring.is_done || chunk.reference < self.window.start {
+            let start = container.position;
+            container.skip(size)?;
+            ring.passed_bytes += container.position - start;
+            ring.passed.push_back((chunk, start..container.position));
+            while let Some((_, old)) =
+                ring.passed.pop_front_if(|(_, old)| ring.passed_bytes - (old.end - old.start) >= RUN_UP)
+            {
+                (ring.passed_bytes, ring.has_dropped) = (ring.passed_bytes - (old.end - old.start), true);
+            }
+            return Ok(Vec::new());
+        }
+        chunk.bytes = container.payload(size)?;
+        let first = PsbPlus::first(&chunk.bytes, 0).filter(|psb| !psb.in_guest).and_then(|psb| psb.tsc);
+        ring.is_done = first.is_some_and(|tsc| whole_tsc(tsc, chunk.reference) >= self.window.end);
+        ring.passed_bytes = 0;
+        let earlier =
+            ring.passed.drain(..).map(|(chunk, range)| Ok(Chunk { bytes: container.read_back(range)?, ..chunk }));
+        let mut chunks = earlier.chain([Ok(chunk)]).collect::<io::Result<Vec<Chunk>>>()?;
+        chunks.retain_mut(|chunk| {
+            if !ring.has_dropped {
+                return true;
+            }
+            let Some(start) = find_psb(&chunk.bytes) else { return false };
+            chunk.bytes.drain(..start);
+            (chunk.offset.0, chunk.joint, ring.has_dropped) =
+                (chunk.offset.0.saturating_add(start as u64), Joint::AfterUnwanted, false);
+            true
+        });
+        Ok(chunks)
+    }
+}

@@ -1,0 +1,253 @@
+//! The last stretch of a stream, from which a stream that stands alone can be cut.
+
+use std::collections::{BTreeMap, VecDeque};
+use std::ops::Range;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use crate::pt::clock::whole_tsc;
+use crate::pt::sync::PsbPlus;
+use crate::stream::{BuildId, Chunk, Code, Event, Gap, Identity, Late, Map, Record, Ring, Setup, Side};
+use crate::units::{Nanos, Pid, Thread, Tid, TraceOffset};
+
+#[derive(Clone, Debug, Default)]
+struct Process {
+    names: BTreeMap<Tid, Vec<u8>>,
+    maps: Vec<Map>,
+    late: Vec<Late>,
+}
+
+/// How things stand after the records that have been let go.
+#[derive(Clone, Debug, Default)]
+struct Base {
+    time: Nanos,
+    processes: BTreeMap<Pid, Process>,
+    running: BTreeMap<Ring, Side>,
+    /// All that concerns the kernel's code.
+    kernel: Vec<Record>,
+}
+
+#[derive(Debug)]
+pub struct History {
+    setup: Setup,
+    capacity: usize,
+    size: usize,
+    base: Base,
+    codes: FxHashMap<BuildId, Code>,
+    records: VecDeque<Record>,
+}
+
+fn footprint(record: &Record) -> usize {
+    size_of::<Record>() + if let Record::Trace(chunk) = record { chunk.bytes.len() } else { 0 }
+}
+
+impl History {
+    pub fn new(setup: Setup, capacity: usize) -> History {
+        History {
+            setup,
+            capacity,
+            size: 0,
+            base: Base::default(),
+            codes: FxHashMap::default(),
+            records: VecDeque::new(),
+        }
+    }
+
+    pub fn push(&mut self, record: &Record) {
+        match record {
+            Record::Code(code) => return drop(self.codes.insert(code.id, code.clone())),
+            Record::Exposure(_) => return,
+            Record::Round if matches!(self.records.back(), Some(Record::Round)) => return,
+            _ => {}
+        }
+        self.size += footprint(record);
+        self.records.push_back(record.clone());
+        while self.size > self.capacity
+            && let Some(end) = self.records.iter().position(|record| matches!(record, Record::Round))
+        {
+            let round: Vec<Record> = self.records.drain(..=end).collect();
+            self.size -= round.iter().map(footprint).sum::<usize>();
+            self.base.absorb(&round, &self.setup);
+        }
+    }
+
+    /// A stream with the trace of `span`, and with about `run_up` bytes of each ring before it.
+    pub fn cut(&mut self, span: Range<Nanos>, run_up: usize) -> Vec<Record> {
+        let (setup, records) = (&self.setup, &*self.records.make_contiguous());
+        let nanos = |time| setup.side_clock().and_then(|clock| clock.nanos(time));
+        let mut rings = BTreeMap::<Ring, Vec<&Chunk>>::new();
+        records
+            .iter()
+            .filter_map(|record| if let Record::Trace(chunk) = record { Some(chunk) } else { None })
+            .for_each(|chunk| rings.entry(chunk.ring).or_default().push(chunk));
+        let (mut wanted, mut since) = (BTreeMap::<Ring, Range<TraceOffset>>::new(), span.start);
+        for (ring, chunks) in rings {
+            let psbs = chunks.iter().flat_map(|chunk| {
+                let all =
+                    std::iter::successors(PsbPlus::first(&chunk.bytes, 0), |psb| PsbPlus::first(&chunk.bytes, psb.end));
+                all.filter(|psb| !psb.in_guest).map(|psb| {
+                    (chunk.offset.0 + psb.start as u64, psb.tsc.and_then(|tsc| nanos(whole_tsc(tsc, chunk.reference))))
+                })
+            });
+            let psbs: Vec<(u64, Option<Nanos>)> =
+                psbs.filter(|(_, time)| time.is_none_or(|time| time >= self.base.time)).collect();
+            let last = chunks[chunks.len() - 1];
+            let end = chunks
+                .iter()
+                .find(|chunk| {
+                    nanos(chunk.reference) >= Some(span.end)
+                        && psbs
+                            .iter()
+                            .any(|&(at, time)| time >= Some(span.end) && at < chunk.offset.0 + chunk.bytes.len() as u64)
+                })
+                .unwrap_or(&last);
+            let end = end.offset.0 + end.bytes.len() as u64;
+            let anchor = psbs.iter().find(|(_, time)| *time > Some(span.start)).map_or(end, |&(at, _)| at);
+            if let Some(&(start, time)) =
+                psbs.iter().rfind(|&&(at, _)| at.saturating_add(run_up as u64) <= anchor).or(psbs.first())
+            {
+                since = since.min(time.unwrap_or_default());
+                wanted.insert(ring, TraceOffset(start)..TraceOffset(end));
+            }
+        }
+
+        let (mut base, mut rounds) =
+            (self.base.clone(), records.split_inclusive(|record| matches!(record, Record::Round)).peekable());
+        let is_wanted = |chunk: &Chunk| {
+            wanted.get(&chunk.ring).is_some_and(|range| {
+                chunk.offset < range.end && chunk.offset.0 + chunk.bytes.len() as u64 > range.start.0
+            })
+        };
+        let is_early = |record: &Record| match record {
+            Record::Side(side) => side.time < since,
+            Record::Trace(chunk) => !is_wanted(chunk),
+            _ => true,
+        };
+        while let Some(round) = rounds.next_if(|round| round.iter().all(is_early)) {
+            base.absorb(round, setup);
+        }
+        let mut rest: Vec<&Record> = rounds.flatten().collect();
+        let last =
+            rest.iter().rposition(|record| matches!(record, Record::Trace(chunk) if is_wanted(chunk))).unwrap_or(0);
+        // The side-band of a chunk may come a round after it.
+        rest.truncate(
+            (last..rest.len())
+                .filter(|&index| matches!(rest[index], Record::Round))
+                .nth(1)
+                .map_or(rest.len(), |index| index + 1),
+        );
+        let keep = |record: &Record| match record {
+            Record::Trace(chunk) if is_wanted(chunk) => {
+                let offset = chunk.offset.max(wanted[&chunk.ring].start);
+                Some(Record::Trace(Chunk {
+                    offset,
+                    bytes: chunk.bytes[(offset.0 - chunk.offset.0) as usize..].to_vec(),
+                    ..*chunk
+                }))
+            }
+            Record::Trace(_) => None,
+            Record::Side(side @ Side { event: Event::Aux(aux), .. }) => {
+                let range = wanted.get(&setup.ring_of(side)?)?;
+                (range.start < aux.end() && aux.end() <= range.end).then(|| record.clone())
+            }
+            _ => Some(record.clone()),
+        };
+        let is_partial = wanted.values().any(|range| range.start != TraceOffset(0));
+        let gap = is_partial.then(|| Record::Gap(Gap::unsaved().during(None, Some(since))));
+        let stream: Vec<Record> = base.records().chain(gap).chain(rest.into_iter().filter_map(keep)).collect();
+        let ids = stream.iter().filter_map(|record| match record {
+            Record::Side(Side { event: Event::Map(Map { identity: Identity::Build(id), .. }), .. }) => Some(*id),
+            _ => None,
+        });
+        let codes: Vec<Record> = ids
+            .collect::<FxHashSet<_>>()
+            .iter()
+            .filter_map(|id| self.codes.get(id))
+            .cloned()
+            .map(Record::Code)
+            .collect();
+        codes.into_iter().chain(stream).collect()
+    }
+}
+
+impl Base {
+    fn absorb(&mut self, round: &[Record], setup: &Setup) {
+        let mut sides: Vec<&Side> =
+            round.iter().filter_map(|record| if let Record::Side(side) = record { Some(side) } else { None }).collect();
+        sides.sort_by_key(|side| side.time);
+        sides.into_iter().for_each(|side| self.apply(side, setup));
+        for record in round {
+            match record {
+                Record::Late(late) if !late.start.is_kernel() => {
+                    let Some(process) = self.processes.get_mut(&late.pid) else { continue };
+                    process.late.retain(|old| (old.start, old.length) != (late.start, late.length));
+                    process.late.push(late.clone());
+                }
+                Record::Late(_) | Record::Kernel(..) | Record::Section(_) => self.kernel.push(record.clone()),
+                _ => {}
+            }
+        }
+    }
+
+    fn apply(&mut self, side: &Side, setup: &Setup) {
+        self.time = self.time.max(side.time);
+        match (&side.event, setup.ring_of(side)) {
+            (Event::Map(map), _) => {
+                let maps = &mut self.processes.entry(map.thread.pid).or_default().maps;
+                maps.retain(|old| old.start < map.start || old.start.plus(old.length) > map.start.plus(map.length));
+                maps.push(map.clone());
+            }
+            (Event::Comm { thread, name, exec }, _) => {
+                let process = self.processes.entry(thread.pid).or_default();
+                if *exec {
+                    *process = Process::default();
+                }
+                process.names.insert(thread.tid, name.clone());
+            }
+            (Event::Fork { child, parent, existing }, _) => {
+                let from = self.processes.get(&parent.pid).filter(|_| !existing);
+                let name = from.and_then(|from| from.names.get(&parent.tid)).cloned().unwrap_or_default();
+                if let Some(from) = from.filter(|_| child.pid != parent.pid) {
+                    self.processes.insert(child.pid, Process { names: BTreeMap::new(), ..from.clone() });
+                }
+                self.processes.entry(child.pid).or_default().names.insert(child.tid, name);
+            }
+            (Event::Exit(thread), _) => {
+                let Some(process) = self.processes.get_mut(&thread.pid) else { return };
+                process.names.remove(&thread.tid);
+                if process.names.is_empty() {
+                    self.processes.remove(&thread.pid);
+                }
+            }
+            (Event::Switch { out: true, .. }, Some(ring)) => _ = self.running.remove(&ring),
+            (Event::Switch { out: false, .. } | Event::TraceStart(_), Some(ring)) => {
+                self.running.insert(ring, Side { event: Event::TraceStart(side.thread), ..side.clone() });
+            }
+            (Event::Poke { .. } | Event::KernelSymbol { .. }, _) => self.kernel.push(Record::Side(side.clone())),
+            _ => {}
+        }
+    }
+
+    /// As if tracing had begun here.
+    fn records(self) -> impl Iterator<Item = Record> {
+        let mut records = self.kernel;
+        for (pid, Process { names, maps, late }) in self.processes {
+            let leader = Thread::leader(pid);
+            for (thread, name) in names.into_iter().map(|(tid, name)| (Thread { pid, tid }, name)) {
+                let events = [
+                    Event::Fork { child: thread, parent: leader, existing: true },
+                    Event::Comm { thread, name, exec: false },
+                ];
+                records.extend(events.map(|event| Record::Side(Side::existing(thread, event))));
+            }
+            records.extend(
+                maps.into_iter()
+                    .map(|map| Record::Side(Side::existing(leader, Event::Map(Map { thread: leader, ..map })))),
+            );
+            records.extend(late.into_iter().map(|late| Record::Late(Late { pid, ..late })));
+        }
+        records
+            .into_iter()
+            .chain(self.running.into_values().map(move |side| Record::Side(Side { time: self.time, ..side })))
+    }
+}

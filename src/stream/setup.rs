@@ -1,0 +1,108 @@
+//! What holds for a whole stream.
+
+use serde::{Deserialize, Serialize};
+
+use super::{Ring, Side};
+use crate::pt::clock::{Conversion, Rates};
+use crate::pt::config::{Config, Filter, Term};
+use crate::units::{Nanos, Ticks, Tsc};
+
+/// What wrote a trace.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "lowercase")]
+pub enum Source {
+    /// The processor's trace unit.
+    Hardware,
+    /// The single-stepper. Its counts are exact, but its times are those of stepping.
+    Software,
+}
+
+/// Which records say when threads are scheduled.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Switches {
+    None,
+    /// Only the traced threads' own.
+    PerTask,
+    CpuWide,
+}
+
+/// What holds for a whole stream.
+#[derive(Clone, Debug)]
+pub struct Setup {
+    pub source: Source,
+    pub pmu_type: u32,
+    pub config: Config,
+    /// `None` where the kernel's clock does not follow the time-stamp counter.
+    pub conversion: Option<Conversion>,
+    pub rates: Rates,
+    pub switches: Switches,
+    /// False where each ring follows one thread.
+    pub per_cpu: bool,
+    /// As perf writes it: `GenuineIntel,6,85,4`.
+    pub cpu_id: String,
+    /// What was traced, for people to read.
+    pub target: String,
+    pub traces_kernel: bool,
+    /// False where side-band records carry no time, so that only their order is known.
+    pub has_side_times: bool,
+    /// Whether the trace comes as snapshots or samples, with stretches missing between them.
+    pub is_excerpts: bool,
+    pub filters: Vec<Filter>,
+    /// Whether guests run their hypervisor's own code, at the same addresses.
+    pub guest_code: bool,
+}
+
+impl Setup {
+    /// Of user code on hardware of which nothing is known.
+    pub fn new(config: Config, target: String) -> Setup {
+        Setup {
+            source: Source::Hardware,
+            // Any number will do that the kernel's fixed types do not use.
+            pmu_type: 8,
+            config,
+            conversion: None,
+            rates: Rates::default(),
+            switches: Switches::None,
+            per_cpu: true,
+            cpu_id: String::new(),
+            target,
+            traces_kernel: false,
+            has_side_times: true,
+            is_excerpts: false,
+            filters: Vec::new(),
+            guest_code: false,
+        }
+    }
+
+    /// [`Setup::clock`], if side-band records can be placed in the trace by it.
+    pub fn side_clock(&self) -> Option<Conversion> {
+        self.clock().filter(|_| self.has_side_times)
+    }
+
+    /// The time between two timing packets, where that is fixed. With `cyc` it is a matter of cycles.
+    pub fn resolution(&self) -> Option<Nanos> {
+        let ((ticks, crystal_ticks), clock) = (self.rates.tsc_per_ctc, self.clock()?);
+        let period = (u64::from(ticks) << self.config.get(Term::MTC_PERIOD)).checked_div(crystal_ticks.into());
+        match self.config.has(Term::CYC) && self.rates.max_nonturbo_ratio != 0 {
+            true => Some(clock.span(Ticks(1 << self.config.get(Term::CYC_THRESH).saturating_sub(1))).max(Nanos(1))),
+            false => period
+                .filter(|&period| period != 0 && self.config.has(Term::MTC))
+                .map(|period| clock.span(Ticks(period))),
+        }
+    }
+
+    /// How times in the trace map to perf's clock, if it has times and they do.
+    pub fn clock(&self) -> Option<Conversion> {
+        self.conversion.filter(|_| self.config.has(Term::TSC))
+    }
+
+    /// The ring on whose CPU or in whose thread `side` happened.
+    pub fn ring_of(&self, side: &Side) -> Option<Ring> {
+        if self.per_cpu { side.cpu.map(Ring::Cpu) } else { Some(Ring::Thread(side.thread.tid)) }
+    }
+
+    /// `time` as the trace would stamp it; unknown without a [`Setup::side_clock`].
+    pub fn tsc(&self, time: Nanos) -> Tsc {
+        self.side_clock().map_or(Tsc(0), |clock| clock.tsc(time))
+    }
+}

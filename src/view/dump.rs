@@ -1,0 +1,221 @@
+//! Records and packets as the input has them, and counts of the packets.
+
+use std::collections::BTreeMap;
+use std::io::{self, Write};
+
+use rustc_hash::FxHashMap;
+
+use super::format::seconds;
+use super::table::gap_line;
+use crate::pt::errata::Errata;
+use crate::pt::packet::{BadPacket, Packet, Parser};
+use crate::pt::sync::find_psb;
+use crate::stream::{
+    Chunk, Entry, Event, Identity, ModuleSection, Record, Ring, Setup, Side, printable, printable_path,
+};
+use crate::units::Nanos;
+
+/// Where the parsing of a ring has got to.
+struct Position {
+    parser: Parser,
+    is_synced: bool,
+    last_ip: u64,
+    in_guest: bool,
+    in_status: bool,
+    /// The start of a packet whose end is in the next chunk.
+    rest: Vec<u8>,
+}
+
+pub struct Dump<W> {
+    out: W,
+    errata: Errata,
+    is_excerpts: bool,
+    rings: FxHashMap<Ring, Position>,
+    /// `Some` if only these are wanted.
+    counts: Option<BTreeMap<&'static str, u64>>,
+}
+
+impl<W: Write> Dump<W> {
+    pub fn new(out: W, setup: &Setup, only_counts: bool) -> Dump<W> {
+        let (errata, counts) = (Errata::of_cpu_id(&setup.cpu_id), only_counts.then(BTreeMap::new));
+        Dump { out, errata, is_excerpts: setup.is_excerpts, rings: FxHashMap::default(), counts }
+    }
+
+    pub fn entry(&mut self, entry: &Entry) -> io::Result<()> {
+        if self.counts.is_none() {
+            writeln!(
+                self.out,
+                "{:#010x} {} size {}{}",
+                entry.offset.0,
+                entry.name,
+                entry.size,
+                entry.record.as_ref().map_or(String::new(), describe)
+            )?;
+        }
+        entry.record.as_ref().map_or(Ok(()), |record| self.record(record))
+    }
+
+    pub fn record(&mut self, record: &Record) -> io::Result<()> {
+        if let Record::Trace(chunk) = record { self.chunk(chunk) } else { Ok(()) }
+    }
+
+    fn chunk(&mut self, chunk: &Chunk) -> io::Result<()> {
+        let new = Position {
+            parser: Parser::new(self.errata),
+            is_synced: false,
+            last_ip: 0,
+            in_guest: false,
+            in_status: false,
+            rest: Vec::new(),
+        };
+        let mut at = self.rings.remove(&chunk.ring).filter(|_| !self.is_excerpts).unwrap_or(new);
+        let (start, bytes) = (chunk.offset.0.wrapping_sub(at.rest.len() as u64), [&at.rest[..], &chunk.bytes].concat());
+        let mut offset = 0;
+        while offset < bytes.len() {
+            if !at.is_synced {
+                offset += find_psb(&bytes[offset..]).unwrap_or(bytes.len() - offset);
+                at.is_synced = offset < bytes.len();
+            }
+            let (packet, mut length) = match at.parser.parse(&bytes[offset..]) {
+                Ok((packet, length)) => (Some(packet), length),
+                Err(BadPacket::Incomplete) => break,
+                Err(BadPacket::Invalid) => (None, 1),
+            };
+            at.is_synced = packet.is_some();
+            if packet == Some(Packet::Pad) {
+                length = bytes[offset..].iter().take_while(|&&byte| byte == 0).count();
+            }
+            let name = packet.map_or("invalid", Packet::name);
+            match &mut self.counts {
+                Some(counts) => {
+                    *counts.entry(name).or_default() += if packet == Some(Packet::Pad) { length as u64 } else { 1 }
+                }
+                None => {
+                    let payload = packet
+                        .map_or("up to the next psb is passed over".into(), |packet| payload(packet, length, &mut at));
+                    writeln!(
+                        self.out,
+                        "{}",
+                        format!("  {:08x}  {name:<9}  {payload}", start.wrapping_add(offset as u64)).trim_end()
+                    )?;
+                }
+            }
+            offset += length;
+        }
+        self.rings.insert(chunk.ring, Position { rest: bytes[offset..].to_vec(), ..at });
+        Ok(())
+    }
+
+    pub fn finish(mut self) -> io::Result<()> {
+        self.counts.iter().flatten().try_for_each(|(name, count)| writeln!(self.out, "{name} {count}"))?;
+        self.out.flush()
+    }
+}
+
+fn payload(packet: Packet, length: usize, Position { last_ip, in_guest, in_status, .. }: &mut Position) -> String {
+    let with_ip = |has_ip: bool| if has_ip { " ip" } else { "" };
+    match packet {
+        Packet::Psb | Packet::Ovf => {
+            (*last_ip, *in_status) = (0, packet == Packet::Psb);
+            String::new()
+        }
+        Packet::PsbEnd => {
+            *in_status = false;
+            String::new()
+        }
+        Packet::Tip(ip) | Packet::TipPge(ip) | Packet::TipPgd(ip) | Packet::Fup(ip) => {
+            *last_ip = ip.expand(*last_ip);
+            if ip.is_suppressed() { "no address".into() } else { format!("{last_ip:#x}") }
+        }
+        Packet::Pad if length > 1 => format!("{length} times"),
+        Packet::Tnt { bits, count, .. } => {
+            (0..count).rev().map(|bit| if bits >> bit & 1 != 0 { 'T' } else { 'N' }).collect()
+        }
+        Packet::ModeExec(mode) => format!("{}-bit", mode.bits()),
+        Packet::ModeTsx { abort: true, .. } => "abort".into(),
+        Packet::ModeTsx { in_transaction, .. } => {
+            if in_transaction { "in a transaction" } else { "in no transaction" }.into()
+        }
+        Packet::Tsc(value) | Packet::Vmcs(value) | Packet::Mnt(value) | Packet::Pwrx(value) => format!("{value:#x}"),
+        Packet::Tma { ctc, fast_counter } => format!("ctc {ctc:#x} fc {fast_counter:#x}"),
+        Packet::BadTma => "garbled by erratum SKZ84".into(),
+        Packet::Mtc(ctc) => format!("{ctc:#x}"),
+        Packet::Cyc(cycles) => cycles.to_string(),
+        Packet::Cbr(ratio) => ratio.to_string(),
+        Packet::Pip { cr3, non_root } => {
+            match (std::mem::replace(in_guest, non_root) != non_root && !*in_status, non_root) {
+                (true, true) => format!("cr3 {cr3:#x} non-root: VM entry"),
+                (true, false) => format!("cr3 {cr3:#x}: VM exit"),
+                (false, true) => format!("cr3 {cr3:#x} non-root"),
+                (false, false) => format!("cr3 {cr3:#x}"),
+            }
+        }
+        Packet::Ptw { payload, has_ip } => format!("{payload:#x}{}", with_ip(has_ip)),
+        Packet::ExStop { has_ip } | Packet::Bep { has_ip } => with_ip(has_ip).trim_start().into(),
+        Packet::Mwait { hints, extensions } => format!("hints {hints:#x} extensions {extensions:#x}"),
+        Packet::Pwre(state) => format!("c-state {} substate {}", state >> 12, state >> 8 & 15),
+        Packet::Bbp { kind, item_size } => format!("type {kind}, items of {item_size} bytes"),
+        Packet::Bip { id, value } => format!("id {id} {value:#x}"),
+        Packet::Cfe { kind, vector, has_ip } => format!("type {kind} vector {vector}{}", with_ip(has_ip)),
+        Packet::Evd { kind, payload } => format!("type {kind} {payload:#x}"),
+        Packet::Trig { triggers, has_ip } => format!("{triggers:#x}{}", with_ip(has_ip)),
+        Packet::Pad | Packet::TraceStop => String::new(),
+    }
+}
+
+fn describe(record: &Record) -> String {
+    match record {
+        Record::Trace(Chunk { ring: Ring::Cpu(cpu), offset, bytes, .. }) => {
+            format!(": cpu {cpu}, {} bytes from {offset}", bytes.len())
+        }
+        Record::Trace(Chunk { ring: Ring::Thread(tid), offset, bytes, .. }) => {
+            format!(": tid {tid}, {} bytes from {offset}", bytes.len())
+        }
+        Record::Side(Side { time, cpu, thread, event }) => {
+            let when = if *time == Nanos(0) { String::new() } else { format!(" time {}", seconds(*time)) };
+            let cpu = cpu.map_or(String::new(), |cpu| format!(" cpu {cpu}"));
+            format!("{when}{cpu} tid {}: {}", thread.tid.0 as i32, describe_event(event))
+        }
+        Record::Section(ModuleSection { module, section, address, size, file_offset, build_id }) => {
+            let [offset, id] = [file_offset.map(|offset| offset.to_string()), build_id.map(|id| id.to_string())]
+                .map(|text| text.unwrap_or("unknown".into()));
+            printable(format!(": module {module} section {section} address {address} size {size:#x} file offset {offset} build-id {id}").as_bytes())
+        }
+        Record::Gap(gap) => format!(": gap {}", gap_line(gap)),
+        Record::Warning(text) => format!(": warning: {text}"),
+        _ => String::new(),
+    }
+}
+
+fn describe_event(event: &Event) -> String {
+    let hex = |bytes: &[u8]| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>();
+    match event {
+        Event::Map(map) => {
+            let id = if let Identity::Build(id) = map.identity { format!(" build-id {id}") } else { String::new() };
+            format!(
+                "pid {} {}-{} offset {}{id} {}",
+                map.thread.pid.0 as i32,
+                map.start,
+                map.start.plus(map.length),
+                map.offset,
+                printable_path(&map.path)
+            )
+        }
+        Event::Comm { thread, name, exec } => {
+            format!("{}/{} {}{}", thread.pid, thread.tid, printable(name), if *exec { " (exec)" } else { "" })
+        }
+        Event::Fork { child, parent, .. } => format!("{}/{} from {}/{}", child.pid, child.tid, parent.pid, parent.tid),
+        Event::Exit(thread) | Event::TraceStart(thread) => format!("{}/{}", thread.pid, thread.tid),
+        Event::Switch { out, other: None } => if *out { "out" } else { "in" }.into(),
+        Event::Switch { out, other: Some(other) } => {
+            format!("{} {}", if *out { "out to" } else { "in from" }, other.tid.0 as i32)
+        }
+        Event::Aux(aux) => format!("offset {} size {:#x} flags {:#x}", aux.offset, aux.size, aux.flags),
+        Event::Lost { records } => format!("{records} records"),
+        Event::Poke { address, old, new } => format!("{address} from [{}] to [{}]", hex(old), hex(new)),
+        Event::KernelSymbol { address, length, is_gone, name, .. } => {
+            format!("{} {address} size {length:#x}{}", printable(name), if *is_gone { " (freed)" } else { "" })
+        }
+        Event::Module { name, .. } => printable(name),
+    }
+}

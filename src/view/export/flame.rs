@@ -1,0 +1,109 @@
+//! A flame graph of instructions, as one SVG file with its own zoom and search.
+
+use std::convert::Infallible;
+use std::hash::{Hash, Hasher};
+use std::io::{self, Write};
+
+use crate::code::Space;
+use crate::profile::{Profile, StackFrame};
+use crate::view::format::{count, percent};
+
+const WIDTH: f64 = 1200.0;
+const ROW: usize = 16;
+/// What the script needs for each character of a label.
+const CHARACTER: f64 = 7.3;
+/// Frames narrower than this part of the whole are left out, or the file could be of any size.
+const NARROWEST: u64 = 20_000;
+
+struct Frame {
+    frame: StackFrame,
+    depth: usize,
+    start: u64,
+    width: u64,
+}
+
+/// Each frame comes after the one beneath it.
+fn lay_out(profile: &mut Profile, total: u64) -> Vec<Frame> {
+    let all = Frame { frame: StackFrame { name: "all".into(), function: None }, depth: 0, start: 0, width: total };
+    let (mut frames, mut open, mut at) = (vec![all], Vec::<Frame>::new(), 0);
+    let mut close = |open: &mut Vec<Frame>, kept: usize, at: u64| {
+        let closed = open.drain(kept..).map(|frame| Frame { width: at - frame.start, ..frame });
+        frames.extend(closed.filter(|frame| frame.width.saturating_mul(NARROWEST) >= total));
+    };
+    let Ok(()) = profile.for_each_stack(|stack, counts| {
+        let shared = open.iter().zip(stack).take_while(|(open, frame)| open.frame.name == frame.name).count();
+        close(&mut open, shared, at);
+        open.extend(stack.iter().zip(1..).skip(shared).map(|(frame, depth)| Frame {
+            frame: frame.clone(),
+            depth,
+            start: at,
+            width: 0,
+        }));
+        at += counts.instructions;
+        Ok::<(), Infallible>(())
+    });
+    close(&mut open, 0, at);
+    frames.sort_by_key(|frame| (frame.start, frame.depth));
+    frames
+}
+
+fn escape(text: &str) -> String {
+    text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace(['\u{fffe}', '\u{ffff}'], "?")
+}
+
+/// A hue for each space, and a shade for each name.
+fn colour(frame: &StackFrame) -> String {
+    let mut hasher = rustc_hash::FxHasher::default();
+    frame.name.hash(&mut hasher);
+    let shade = hasher.finish() % 20;
+    match frame.function.as_ref().map(|function| function.space) {
+        None => "hsl(0,0%,82%)".into(),
+        Some(Space::User) => format!("hsl({},85%,68%)", 15 + 2 * shade),
+        Some(Space::Kernel) => format!("hsl({},60%,72%)", 195 + shade),
+        Some(Space::GuestUser | Space::GuestKernel) => format!("hsl({},45%,66%)", 100 + 2 * shade),
+    }
+}
+
+/// `total` is the profile's instructions.
+pub fn write(out: &mut impl Write, profile: &mut Profile, total: u64, subtitle: &str) -> io::Result<()> {
+    let frames = lay_out(profile, total);
+    let bottom = ROW * (frames.iter().map(|frame| frame.depth).max().unwrap_or(0) + 4);
+    let (height, title, subtitle) = (bottom + 2 * ROW, escape(&profile.setup.target), escape(subtitle));
+    writeln!(
+        out,
+        r#"<?xml version="1.0" encoding="UTF-8"?>
+<svg xmlns="http://www.w3.org/2000/svg" viewBox="0 0 {WIDTH} {height}" width="100%" font-family="monospace" font-size="12">
+<style>.frame, .button {{ cursor: pointer }} .frame text {{ pointer-events: none }} .frame:hover rect {{ stroke: black }} .match rect {{ fill: #e040e0 }}</style>
+<rect width="{WIDTH}" height="{height}" fill="white"/>
+<text x="4" y="15" font-size="14">{title}</text>
+<text x="4" y="32" fill="gray">{subtitle}</text>
+<text id="reset" class="button" x="1120" y="15" text-anchor="end" visibility="hidden">Reset zoom</text>
+<text id="search" class="button" x="1196" y="15" text-anchor="end">Search</text>
+<text id="matched" x="1196" y="32" text-anchor="end"></text>
+<text id="details" x="4" y="{}"></text>"#,
+        height - 6
+    )?;
+    for Frame { frame, depth, start, width } in &frames {
+        let [x, pixels] = [start, width].map(|&instructions| WIDTH * instructions as f64 / total.max(1) as f64);
+        let (y, label) = (
+            bottom - ROW * (depth + 1) + ROW / 2,
+            frame.name.chars().take((pixels / CHARACTER - 0.5) as usize).collect::<String>(),
+        );
+        writeln!(
+            out,
+            r#"<g class="frame" data-start="{start}" data-width="{width}" data-depth="{depth}"><title>{} ({} instructions, {})</title><rect x="{x:.2}" y="{y}" width="{pixels:.2}" height="15" fill="{}"/><text x="{:.2}" y="{}">{}</text></g>"#,
+            escape(&frame.name),
+            count(*width),
+            percent(*width, total),
+            colour(frame),
+            x + 3.0,
+            y + 12,
+            escape(&label),
+        )?;
+    }
+    writeln!(
+        out,
+        "<script><![CDATA[\nconst WIDTH = {WIDTH}, CHARACTER = {CHARACTER};\n{}]]></script>\n</svg>",
+        include_str!("flame.js")
+    )
+}

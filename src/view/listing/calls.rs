@@ -1,0 +1,101 @@
+//! Calls, indented by their depth, each with its duration where it ends.
+
+use std::io::{self, Write};
+
+use super::Lines;
+use crate::code::{Catalog, Space};
+use crate::flow::Occasion;
+use crate::profile::{Call, Observer, Scene};
+use crate::pt::clock::Conversion;
+use crate::stream::Gap;
+use crate::units::Thread;
+use crate::view::format::push_digits;
+
+/// Deeper calls start again at the left, with their depth.
+const MAX_INDENT: usize = 64;
+const DURATION_WIDTH: usize = 15;
+
+pub struct Calls<W> {
+    lines: Lines<W>,
+    /// The line that opens the latest call, which is not needed if the call ends next.
+    held: Vec<u8>,
+    holder: Option<(Thread, u64)>,
+}
+
+impl<W: Write> Calls<W> {
+    pub fn new(out: W, clock: Option<Conversion>) -> Calls<W> {
+        Calls { lines: Lines::new(out, clock), held: Vec::new(), holder: None }
+    }
+
+    pub fn finish(mut self) -> io::Result<()> {
+        self.release();
+        self.lines.finish()
+    }
+
+    fn release(&mut self) {
+        if self.holder.take().is_some() {
+            std::mem::swap(&mut self.held, &mut self.lines.line);
+            self.lines.end();
+        }
+    }
+}
+
+fn push_name(line: &mut Vec<u8>, call: &Call, before: &str, catalog: &mut Catalog) {
+    line.resize(line.len() + 2 + 2 * (call.depth % MAX_INDENT), b' ');
+    if call.depth >= MAX_INDENT {
+        line.extend_from_slice(format!("[{}] ", call.depth).as_bytes());
+    }
+    line.extend_from_slice(before.as_bytes());
+    let function = catalog.function(call.function);
+    match function.space {
+        Space::User => line.extend_from_slice(function.name.as_bytes()),
+        space => {
+            [&function.name, " [", space.name(), "]"].iter().for_each(|part| line.extend_from_slice(part.as_bytes()))
+        }
+    }
+}
+
+impl<W: Write> Observer for Calls<W> {
+    fn enter(&mut self, call: &Call, scene: &mut Scene<'_>) {
+        self.release();
+        let line = self.lines.begin(scene.name, Occasion { thread: scene.thread, cpu: scene.cpu, time: call.start });
+        line.resize(line.len() + DURATION_WIDTH, b' ');
+        push_name(line, call, "", scene.catalog);
+        line.extend_from_slice(if call.has_start { b" {" } else { b" {  (its start was not seen)" });
+        std::mem::swap(&mut self.held, line);
+        self.holder = Some((scene.thread, call.serial));
+    }
+
+    fn exit(&mut self, call: &Call, scene: &mut Scene<'_>) {
+        let is_leaf = call.is_whole() && self.holder.take_if(|holder| *holder == (scene.thread, call.serial)).is_some();
+        self.release();
+        self.held.clear();
+        let span = self.lines.clock.filter(|_| call.is_whole()).map(|clock| clock.span(call.end - call.start));
+        let line = self.lines.begin(
+            scene.name,
+            Occasion { thread: scene.thread, cpu: scene.cpu, time: if is_leaf { call.start } else { call.end } },
+        );
+        if let Some(span) = span {
+            push_digits(line, span.0 / 1000, DURATION_WIDTH - 7, b' ');
+            line.push(b'.');
+            push_digits(line, span.0 % 1000, 3, b'0');
+            line.extend_from_slice(" µs".as_bytes());
+        } else {
+            line.resize(line.len() + DURATION_WIDTH, b' ');
+        }
+        push_name(line, call, if is_leaf { "" } else { "} " }, scene.catalog);
+        if !call.has_end {
+            line.extend_from_slice(b"  (its end was not seen)");
+        }
+        self.lines.end();
+    }
+
+    fn gap(&mut self, gap: &Gap) {
+        self.release();
+        self.lines.gap(gap);
+    }
+
+    fn wants_more(&self) -> bool {
+        self.lines.result.is_ok()
+    }
+}
