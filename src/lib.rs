@@ -10,6 +10,9 @@ mod capture;
 mod cli;
 mod code;
 mod flow;
+#[cfg(any(fuzzing, test))]
+#[doc(hidden)]
+pub mod fuzzing;
 mod host;
 mod pipeline;
 mod profile;

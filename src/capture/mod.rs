@@ -179,7 +179,8 @@ impl Capture {
                 Events::open(&request, child.as_ref().map(Child::pid)).map(|(setup, events)| (setup, Some(events)))?
             }
         };
-        let survey = request.kernel.then(Survey::take).transpose()?;
+        let mut survey = request.kernel.then(Survey::take).transpose()?;
+        survey.iter_mut().for_each(|survey| survey.expect(&request.command));
         Ok(Capture { setup, request, child, events, survey })
     }
 

@@ -114,9 +114,13 @@ impl Catalog {
         let (sites, offset) =
             (&image.memory()?.patchable, image.functions.range(index).start.0 + u64::from(place.offset));
         let listed = sites.binary_search_by_key(&offset, |(site, _)| site.0).ok().map(|found| sites[found].1);
-        // The table of ftrace's sites is freed at boot, but each is a five-byte NOP that opens a function.
+        // The table of ftrace's sites is freed at boot, but each is a five-byte NOP that opens a function,
+        // after an ENDBR or the NOP that has taken its place.
         let start = image.text(FileOffset(offset - u64::from(place.offset)))?.bytes;
-        let first = start.strip_prefix(b"\xf3\x0f\x1e\xfa").unwrap_or(start);
+        let first = [b"\xf3\x0f\x1e\xfa", b"\x66\x0f\x1f\0"]
+            .iter()
+            .find_map(|endbr| start.strip_prefix(*endbr))
+            .unwrap_or(start);
         let is_ftrace = place.offset as usize == start.len() - first.len() && first.starts_with(b"\x0f\x1f\x44\0\0");
         listed.or((is_ftrace && place.function.space().is_kernel()).then_some(Patchable::Ftrace))
     }

@@ -135,7 +135,9 @@ impl AddressSpace {
         // Bytes for anonymous memory only tell more of the same thing.
         let is_filled_in = |old: &Mapping| old.code.is_none() && old.path.as_os_str() == Map::ANONYMOUS && !new.is_file;
         let differs = |old: &Mapping| {
-            !is_filled_in(old) && (old.placement() != new.placement() || (old.code.is_some() && old.base != new.base))
+            !is_filled_in(old)
+                && (old.placement() != new.placement()
+                    || if old.code.is_some() { old.base != new.base } else { old.path != new.path })
         };
         self.mappings[self.overlapped(new)].iter().any(differs)
     }

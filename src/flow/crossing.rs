@@ -56,15 +56,10 @@ impl Walk {
     }
 
     fn enter_kernel(&mut self, back: Return, to: Position, blocks: &mut Blocks, sink: &mut impl Sink) {
-        match blocks.locate(to, self.view()) {
-            Ok(id) => {
-                self.move_to(to);
-                self.push_frame(back, id, blocks, sink);
-            }
-            Err(loss) => {
-                self.lose(loss, blocks, sink);
-                self.move_to(to);
-            }
+        self.move_to(to);
+        match self.locate(to.address, blocks) {
+            Ok(id) => self.push_frame(back, id, blocks, sink),
+            Err(loss) => self.lose(loss, blocks, sink),
         }
     }
 

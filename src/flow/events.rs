@@ -54,8 +54,15 @@ impl Walk {
                 // The kernel notices a loss late, so the trace's own last time is where it starts.
                 if let Some((loss, end)) = self.piece.breaks.after.take() {
                     let start = if time == Tsc(0) { end } else { time.min(end) };
-                    self.state =
-                        State::Lost(Outage { loss, cpu: self.piece.cpu, guest: None, start, end, is_new: true });
+                    self.state = State::Lost(Outage {
+                        loss,
+                        cpu: self.piece.cpu,
+                        guest: None,
+                        in_kernel: false,
+                        start,
+                        end,
+                        is_new: true,
+                    });
                     self.recover(end, sink);
                 }
                 return self.state = State::Done;
@@ -260,6 +267,7 @@ impl Walk {
             loss,
             cpu: self.piece.cpu,
             guest: self.here.guest,
+            in_kernel: self.here.address.is_kernel(),
             start: self.now(),
             end: self.now(),
             is_new: true,

@@ -119,6 +119,7 @@ pub struct Outage {
     pub cpu: Option<Cpu>,
     /// The guest whose flow was lost, if not the host's.
     pub guest: Option<Guest>,
+    pub in_kernel: bool,
     pub start: Tsc,
     pub end: Tsc,
     /// False if it only continues one that has been reported.

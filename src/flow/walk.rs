@@ -56,7 +56,7 @@ pub struct Walk {
     pub(super) slice: usize,
     /// Whether the slice was chosen by time before the kernel had switched to it.
     pub(super) is_slice_early: bool,
-    /// The mode and the guest in which the flow is. Its address means nothing.
+    /// The mode and the guest in which the flow is, and some address in the same half.
     pub(super) here: Position,
     /// Whether only part of the evidence lies in the window, so that each block's time matters.
     pub(super) is_at_window_edge: bool,
@@ -79,6 +79,7 @@ impl Walk {
             loss,
             cpu: piece.cpu,
             guest: None,
+            in_kernel: false,
             start,
             end: start,
             is_new: false,
@@ -399,8 +400,8 @@ impl Walk {
 
     /// Takes on the mode and the guest of `position`.
     pub(super) fn move_to(&mut self, position: Position) {
-        if self.here.moved_to(position.address) != position {
-            (self.here, self.resolved) = (position, 0);
+        if std::mem::replace(&mut self.here, position).moved_to(position.address) != position {
+            self.resolved = 0;
         }
     }
 

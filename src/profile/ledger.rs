@@ -18,20 +18,16 @@ pub fn describe(outage: &Outage, affected: &[Slice], conversion: Option<Conversi
     const JITDUMP: &str = "have the JIT compiler write a jitdump file, as `node --perf-prof` does";
     const SUPPLY: &str =
         "put the build that ran into a build-id cache and name that with --buildid-dir, or its root with --symfs";
-    let hypervisor = affected.first().map_or(Pid(0), |slice| slice.thread.pid);
+    let guest = guest_name(affected);
     let gap = match &outage.loss {
         Loss::NoImage(Space::GuestKernel) => Gap::new(
             Cause::MissingCode,
-            format!(
-                "the guest of pid {hypervisor} ran its kernel, of which there is no image; supply one with --guest-kernel"
-            ),
+            format!("{guest} ran its kernel, of which there is no image; supply one with --guest-kernel"),
             "run `ptscope kcore save -o DIR` in the guest, copy DIR out, and give --guest-kernel PID=DIR",
         ),
         Loss::NoImage(Space::GuestUser) => Gap::new(
             Cause::MissingCode,
-            format!(
-                "the guest of pid {hypervisor} ran code of which there is no image; if it is the hypervisor's own, give --guest-code"
-            ),
+            format!("{guest} ran code of which there is no image; if it is the hypervisor's own, give --guest-code"),
             "give --guest-code if the guest runs its hypervisor's functions; a guest's own programs cannot be followed",
         ),
         Loss::NoImage(_) => Gap::new(
@@ -41,7 +37,7 @@ pub fn describe(outage: &Outage, affected: &[Slice], conversion: Option<Conversi
         ),
         Loss::Unmapped(_, Space::GuestUser) => Gap::new(
             Cause::MissingCode,
-            format!("the guest of pid {hypervisor} ran code that is in none of that process's executable files"),
+            format!("{guest} ran code that is in none of that process's executable files"),
             "--guest-code finds only functions that the guest runs at the hypervisor's own addresses",
         ),
         Loss::Unmapped(page, space @ (Space::Kernel | Space::GuestKernel)) => Gap::new(
@@ -60,7 +56,7 @@ pub fn describe(outage: &Outage, affected: &[Slice], conversion: Option<Conversi
         }
         Loss::Mismatch(path) if outage.guest.is_some() => Gap::new(
             Cause::CodeMismatch,
-            format!("the code of {} contradicts what the guest of pid {hypervisor} ran", printable_path(path)),
+            format!("the code of {} contradicts what {guest} ran", printable_path(path)),
             "the guest has changed its code, or runs other code at those addresses; save its kernel again, or leave out --guest-code",
         ),
         Loss::Mismatch(path) if **path == *Map::ANONYMOUS => Gap::new(
@@ -122,17 +118,22 @@ pub fn describe(outage: &Outage, affected: &[Slice], conversion: Option<Conversi
     Some(Gap { count: outage.is_new.into(), ..gap })
 }
 
+fn guest_name(affected: &[Slice]) -> String {
+    affected
+        .first()
+        .and_then(|slice| slice.thread.known())
+        .map_or("a guest".into(), |thread| format!("the guest of pid {}", thread.pid))
+}
+
 /// What an outage says about the way in which a guest's code is being found.
 pub fn warning(outage: &Outage, affected: &[Slice]) -> Option<String> {
-    let hypervisor = affected.first().filter(|_| outage.guest.is_some())?.thread.pid;
+    let guest = outage.guest.map(|_| guest_name(affected))?;
     Some(match &outage.loss {
         Loss::Unmapped(_, Space::GuestUser) => {
-            format!(
-                "the guest of pid {hypervisor} runs code in anonymous or writable memory, which --guest-code cannot read"
-            )
+            format!("{guest} runs code in anonymous or writable memory, which --guest-code cannot read")
         }
         Loss::Mismatch(path) => format!(
-            "the guest of pid {hypervisor} contradicts the code of {}, so what was decoded from it may be wrong too",
+            "{guest} contradicts the code of {}, so what was decoded from it may be wrong too",
             printable_path(path)
         ),
         _ => return None,

@@ -37,7 +37,7 @@ use crate::flow::{Arrival, Sink};
 use crate::stream::{Gap, Setup, printable};
 use crate::units::{Cpu, FileOffset, Nanos, Pid, Thread, Ticks, Tsc};
 
-use tally::{Item, Move, Run, Visit};
+use tally::{Item, Move, Part, Run, Visit};
 use task::{Task, TaskId};
 use tree::{Node, Tree};
 
@@ -194,16 +194,16 @@ impl Profile {
             None => {}
             Some((_, Item::Gap(gap))) => self.notice(Notice::Gap(Gap::clone(gap)), observer),
             Some((_, Item::Run(run))) => self.add_run(runs, run, observer),
-            Some(&(time, Item::Lost(thread, guest))) => {
+            Some(&(time, Item::Lost(thread, part))) => {
                 let id = TaskId::new(thread, cpu);
-                if guest.is_none() {
+                if part == Part::All {
                     self.cut(id, observer);
                 }
                 let Some(task) = self.tasks.get_mut(&id) else { return };
-                if let Some((function, since)) = task.exited.take().filter(|_| guest.is_some()) {
+                if let Some((function, since)) = task.exited.take().filter(|_| matches!(part, Part::Guest(_))) {
                     self.exits.entry((function, thread.pid)).or_default().1 += time - since;
                 }
-                task.forget(guest, &mut self.tree);
+                task.forget(part, &mut self.tree);
             }
         }
     }

@@ -122,6 +122,18 @@ impl Stack {
         *self = Stack { left_at: self.left_at, is_execing: self.is_execing, ..Stack::uncertain(self.root, tree) };
     }
 
+    /// Part of its flow in the kernel is missing, which leaves the user code beneath as it was.
+    pub fn forget_kernel(&mut self, tree: &mut Tree) {
+        match self.frames.iter().position(|frame| frame.is_system_from(false)) {
+            Some(index) => {
+                self.frames.truncate(index + 1);
+                self.current = self.frames[index].context;
+                self.doubt(tree);
+            }
+            None => self.forget(tree),
+        }
+    }
+
     pub fn root(&self) -> Node {
         self.root
     }
@@ -162,15 +174,19 @@ impl Stack {
     }
 
     /// A run starts at `at`. Returns its context, and whether the function is being called.
-    pub fn arrive(&mut self, how: Arrival, at: Place, tree: &mut Tree) -> (Node, bool) {
+    pub fn arrive(&mut self, mut how: Arrival, at: Place, tree: &mut Tree) -> (Node, bool) {
         if self.is_execing && !in_kernel(at) {
-            *self = Stack::new(self.root);
+            (*self, how) = (Stack::new(self.root), if how == Arrival::SystemReturn { Arrival::Resume } else { how });
         }
         let is_new = self.current == self.root && self.frames.is_empty();
         if is_new && self.left_at.map_or(in_kernel(at) && !at.is_entry(), |expected| expected != at) {
             self.forget(tree);
         }
+        let was_in_kernel = tree.function(self.current).is_none_or(|id| id.space().is_kernel());
         match how {
+            _ if was_in_kernel && !in_kernel(at) && self.frames.iter().any(|frame| frame.is_system_from(false)) => {
+                self.return_from_system(at, tree)
+            }
             Arrival::SystemReturn => self.return_from_system(at, tree),
             _ if tree.function(self.current).is_none() => {
                 if how == Arrival::Unfiltered {

@@ -51,11 +51,19 @@ pub(super) struct Run {
     pub left_at: Option<Place>,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Part {
+    All,
+    /// What lies above the user code that entered the kernel.
+    Kernel,
+    Guest(Guest),
+}
+
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(super) enum Item {
     Run(Run),
-    /// Part of the thread's flow is missing, so its stack, or that of its guest, is no longer known.
-    Lost(Thread, Option<Guest>),
+    /// Part of the thread's flow is missing, so that part of its stack is no longer known.
+    Lost(Thread, Part),
     /// Among single calls, each gap has its own place.
     Gap(Box<Gap>),
 }
@@ -77,13 +85,13 @@ impl Runs {
     /// The flow of `affected` is missing from `start` on.
     pub fn lost(gap: Option<Gap>, start: Tsc, affected: &[Slice]) -> Runs {
         let mut runs = Runs::default();
-        runs.add_gap(gap, start, affected, None);
+        runs.add_gap(gap, start, affected, Part::All);
         runs
     }
 
-    fn add_gap(&mut self, gap: Option<Gap>, start: Tsc, affected: &[Slice], guest: Option<Guest>) {
+    fn add_gap(&mut self, gap: Option<Gap>, start: Tsc, affected: &[Slice], part: Part) {
         gap.into_iter().for_each(|gap| self.ledger.add(gap));
-        self.items.extend(affected.iter().map(|slice| (start.max(slice.start), Item::Lost(slice.thread, guest))));
+        self.items.extend(affected.iter().map(|slice| (start.max(slice.start), Item::Lost(slice.thread, part))));
     }
 
     /// When item `index` happened; `None` past the last.
@@ -342,12 +350,17 @@ impl Sink for Tally {
     }
 
     fn lose(&mut self, outage: Outage, affected: &[Slice]) {
-        let (mut gap, guest) =
-            (describe(&outage, affected, self.conversion), outage.guest.filter(|_| !outage.loss.spans_threads()));
+        let mut gap = describe(&outage, affected, self.conversion);
+        let part = match outage.guest {
+            _ if outage.loss.spans_threads() => Part::All,
+            Some(guest) => Part::Guest(guest),
+            None if outage.in_kernel => Part::Kernel,
+            None => Part::All,
+        };
         self.runs.warnings.extend(warning(&outage, affected));
         self.runs.items.extend(gap.take_if(|_| self.follows_calls).map(|gap| (outage.start, Item::Gap(gap.into()))));
         // The kernel leaves the stack of user code as it found it.
         let affected = if outage.loss == Loss::NoImage(Space::Kernel) { &[] } else { affected };
-        self.runs.add_gap(gap, outage.start, affected, guest);
+        self.runs.add_gap(gap, outage.start, affected, part);
     }
 }

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::stack::Stack;
+use super::tally::Part;
 use super::timeline::Timeline;
 use super::tree::{Edge, Node, Tree};
 use crate::code::FunctionId;
@@ -67,15 +68,12 @@ impl Task {
         stack
     }
 
-    /// Part of the flow of `guest` is missing, or else of the thread and of any guest that it ran meanwhile.
-    pub fn forget(&mut self, guest: Option<Guest>, tree: &mut Tree) {
+    pub fn forget(&mut self, part: Part, tree: &mut Tree) {
         self.in_guest = None;
-        match guest {
-            Some(guest) => self.guests.get_mut(&guest).into_iter().for_each(|stack| stack.forget(tree)),
-            None => {
-                self.exited = None;
-                self.guests.values_mut().chain([&mut self.stack]).for_each(|stack| stack.forget(tree));
-            }
+        match part {
+            Part::Guest(guest) => self.guests.get_mut(&guest).into_iter().for_each(|stack| stack.forget(tree)),
+            Part::Kernel => self.stack.forget_kernel(tree),
+            Part::All => self.guests.values_mut().chain([&mut self.stack]).for_each(|stack| stack.forget(tree)),
         }
     }
 

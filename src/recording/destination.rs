@@ -5,10 +5,10 @@
 
 use std::ffi::{OsStr, OsString};
 use std::fs::{self, File};
+use std::hash::{BuildHasher, RandomState};
 use std::io::{self, Read};
 use std::os::fd::{AsFd, OwnedFd};
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicU32, Ordering};
 
 use anyhow::{Context, Result, bail};
 use nix::errno::Errno;
@@ -36,9 +36,8 @@ impl Destination {
             bail!("{} cannot be a new recording; name one with -o DIR", path.display());
         };
         check_replaceable(parent_path, name)?;
-        static COUNT: AtomicU32 = AtomicU32::new(0);
-        let staging =
-            OsString::from(format!(".ptscope-{}-{}", std::process::id(), COUNT.fetch_add(1, Ordering::Relaxed)));
+
+        let staging = OsString::from(format!(".ptscope-{:x}", RandomState::new().hash_one(name)));
         let create = || -> io::Result<(OwnedFd, OwnedFd)> {
             let parent = open(&Path::new(".").join(parent_path), DIRECTORY | OFlag::O_PATH, Mode::empty())?;
             mkdirat(&parent, staging.as_os_str(), Mode::S_IRWXU)?;

@@ -76,13 +76,12 @@ fn name(function: &FunctionTotals) -> String {
         && !function.name.strip_prefix(file).is_some_and(|rest| rest.starts_with("+0x"));
     let is_module = function.space.is_kernel() && !file.ends_with("kallsyms]");
     let facts = [
-        is_named.then(|| file.to_owned()),
-        function.section.clone().filter(|_| is_module),
-        (function.space != Space::User && (is_module || function.space.is_guest()))
-            .then(|| function.space.name().to_owned()),
-        function.vm.map(|vm| format!("of pid {vm}")),
+        (is_named && (is_module || !function.space.is_kernel())).then(|| file.to_owned()),
+        (function.space != Space::User).then(|| function.space.name().to_owned()),
+        function.section.as_ref().filter(|_| is_module).map(|section| format!("section {section}")),
+        function.vm.map(|vm| format!("pid {vm}")),
     ];
-    match facts.into_iter().flatten().collect::<Vec<_>>().join(" ") {
+    match facts.into_iter().flatten().collect::<Vec<_>>().join(", ") {
         facts if facts.is_empty() => function.name.clone(),
         facts => format!("{}  ({facts})", function.name),
     }

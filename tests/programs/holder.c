@@ -1,4 +1,5 @@
-/* Holds a KVM virtual machine, and prints its pid and from when to when, on perf's clock. Usage: holder MILLISECONDS */
+/* Holds a KVM virtual machine, and prints its pid and, on perf's clock, the times before and after making it and
+ * ending it. Usage: holder MILLISECONDS */
 #include <err.h>
 #include <fcntl.h>
 #include <linux/kvm.h>
@@ -20,13 +21,17 @@ int main(int argc, char **argv)
 {
 	struct perf_event_attr attr = { .type = PERF_TYPE_SOFTWARE, .size = sizeof(attr), .config = PERF_COUNT_SW_DUMMY };
 	void *page = mmap(NULL, 4096, PROT_READ, MAP_SHARED, syscall(SYS_perf_event_open, &attr, 0, -1, -1, 0), 0);
-	int vm = ioctl(open("/dev/kvm", O_RDWR), KVM_CREATE_VM, 0);
+	int kvm = open("/dev/kvm", O_RDWR);
 
-	if (page == MAP_FAILED || vm < 0)
+	if (page == MAP_FAILED || kvm < 0)
 		err(1, "cannot start");
-	unsigned long start = now(page);
+	unsigned long before = now(page);
+	int vm = ioctl(kvm, KVM_CREATE_VM, 0);
+	unsigned long made = now(page);
 	usleep(1000 * atoi(argv[1]));
-	close(vm);
-	printf("%d %lu %lu\n", getpid(), start, now(page));
+	unsigned long held = now(page);
+	if (close(vm))
+		err(1, "there was no virtual machine");
+	printf("%d %lu %lu %lu %lu\n", getpid(), before, made, held, now(page));
 	return 0;
 }

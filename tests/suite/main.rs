@@ -3,8 +3,10 @@
 mod commands;
 mod destination;
 mod lab;
+mod names;
 mod public;
 mod rooms;
+mod scenarios;
 mod screen;
 mod software;
 mod support;

@@ -12,6 +12,27 @@ impl Terminal {
         self.0.sh(&format!("tmux -S socket -f /dev/null {arguments}")).succeeded().stdout
     }
 
+    /// Runs `command` on 80 by 24, with the terminal's settings kept from before and after.
+    fn start(scratch: Scratch, command: &str) -> Terminal {
+        let terminal = Terminal(scratch);
+        let script = format!("stty -g >before; {command}; status=$?; stty -g >after; echo status $status; sleep 200");
+        terminal.tmux(&format!("new-session -d -x 80 -y 24 sh -c '{script}'"));
+        terminal
+    }
+
+    fn press(&self, keys: &str, expected: &str) -> String {
+        self.tmux(&format!("send-keys {keys}"));
+        self.wait_for(expected)
+    }
+
+    /// Waits for the end, and returns all that the terminal has shown.
+    fn ended(&self, status: i32) -> String {
+        self.wait_for(&format!("status {status}"));
+        assert_eq!(self.0.read("after"), self.0.read("before"));
+        assert_eq!(self.tmux("display -p '#{alternate_on} #{cursor_flag}'"), "0 1\n");
+        self.tmux("capture-pane -p -S -")
+    }
+
     fn wait_for(&self, text: &str) -> String {
         for _ in 0..1200 {
             let screen = self.tmux("capture-pane -p");
@@ -31,18 +52,64 @@ impl Drop for Terminal {
 }
 
 #[test]
-fn the_screen_shows_the_hot_function_and_gives_the_terminal_back() {
+fn each_key_does_what_the_help_says() {
     let Some(scratch) = Scratch::with(&["tmux"]) else { return };
-    scratch.build("phases", "phases.c", "-static");
-    let terminal = Terminal(scratch);
-    let script = "stty -g >before; ptscope live --software -- ./phases; status=$?; stty -g >after; echo status $status; sleep 200";
-    terminal.tmux(&format!("new-session -d -x 80 -y 40 sh -c '{script}'"));
-    let screen = terminal.wait_for("first_phase  (phases)");
-    assert!(screen.starts_with("ptscope live: ./phases\nsource: software"), "{screen}");
-    assert!(!screen.contains("ready"), "{screen}");
+    scratch.build("server", "server.c", "-static");
+    let terminal =
+        Terminal::start(scratch, "ptscope live --software -- sh -c \"echo greetings; exec ./server 99999999\"");
+    let screen = terminal.wait_for("work  (server)");
+    assert!(
+        screen.starts_with("ptscope live: sh -c echo")
+            && screen.contains("\nsource: software")
+            && screen.contains("B/s, 100.0% decoded"),
+        "{screen}"
+    );
+    assert!(!screen.contains("\ngreetings"), "{screen}");
+    terminal.press("?", "freeze the screen");
+    terminal.press("o", "\ngreetings");
+    terminal.press("g", "no gaps");
+    terminal.press("Tab", "tid  thread");
+    terminal.press("Tab", "total  object");
+    terminal.press("Tab c", "whole run:");
+    terminal.press("s s s", "sort: total time");
+    let selected = |screen: String| screen.lines().find(|line| line.starts_with('>')).unwrap().to_owned();
+    assert!(selected(terminal.press("s", "sort: instructions")).ends_with("work  (server)"));
+    assert!(!terminal.press("/ HANDLEx BSpace Enter", "search: HANDLE  Esc").contains("work"));
+    let details = terminal.press("Enter", "address  instruction");
+    assert!(
+        details.contains("caller\n100.0%") && details.contains("  serve\n") && details.contains("  work\n"),
+        "{details}"
+    );
+    assert!(terminal.press("l", "off the CPU").contains('#'));
+    terminal.press("Escape", "search: HANDLE");
+    terminal.press("Escape", "work  (server)");
 
-    terminal.tmux("send-keys q");
-    let after = terminal.wait_for("status 0");
-    assert!(after.contains("ready\nwhole run: ./phases") && after.contains("first_phase"), "{after}");
-    assert_eq!(terminal.0.read("after"), terminal.0.read("before"));
+    let frozen = terminal.press("f", "FROZEN");
+    std::thread::sleep(Duration::from_millis(1200));
+    assert_eq!(terminal.tmux("capture-pane -p"), frozen);
+    assert_ne!(
+        selected(terminal.press("Down s", "sort: calls")),
+        selected(terminal.press("Up s s s", "sort: instructions"))
+    );
+    assert!(!terminal.press("f w", "to ptscope-live-1.data").contains("FROZEN"));
+    assert!(terminal.0.report("-i ptscope-live-1.data").of("handle", "calls") > 0);
+    terminal.tmux("resize-window -x 30 -y 6");
+    terminal.wait_for("Tab view");
+    terminal.tmux("resize-window -x 80 -y 24");
+    terminal.press("q", "status");
+    assert!(terminal.ended(0).contains("greetings\nwhole run: sh -c"));
+}
+
+#[test]
+fn colour_heeds_no_color_and_a_signal_gives_the_terminal_back() {
+    for (setting, has_colour) in [("", true), ("NO_COLOR=1", false)] {
+        let Some(scratch) = Scratch::with(&["tmux"]) else { return };
+        scratch.build("generated", "generated.c", "-static");
+        let command = "ptscope live --software -- sh -c \"echo \\$PPID >pid; ./generated own; exec sleep 100\"";
+        let terminal = Terminal::start(scratch, &format!("{setting} {command}"));
+        terminal.wait_for("warning: ");
+        assert_eq!(terminal.tmux("capture-pane -pe").contains("\x1b[3"), has_colour);
+        terminal.0.sh("kill $(cat pid)").succeeded();
+        terminal.ended(128 + 15);
+    }
 }

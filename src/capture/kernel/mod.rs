@@ -3,6 +3,7 @@
 mod modules;
 mod watch;
 
+use std::ffi::OsString;
 use std::fs::File;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
@@ -114,6 +115,11 @@ impl Survey {
         };
         let modules = kernel::modules(&module_list).iter().filter_map(describe).collect();
         Ok(Survey { core, module_list, modules, files, kallsyms })
+    }
+
+    /// Modules that `command` names may be loaded from there.
+    pub fn expect(&mut self, command: &[OsString]) {
+        self.files.mention(command.join(" ".as_ref()).as_encoded_bytes(), Path::new("."));
     }
 
     /// Every executable section of every module, those that were freed after its start too.

@@ -1,6 +1,8 @@
 //! A loaded module, from /sys/module, its file if that can be found, and the kernel's own memory.
 
 use std::cell::OnceCell;
+use std::ffi::OsStr;
+use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use rustc_hash::FxHashMap;
@@ -18,7 +20,11 @@ pub fn is_init(section: &str) -> bool {
 
 /// Where the files of modules are, by name.
 #[derive(Debug, Default)]
-pub struct ModuleFiles(OnceCell<FxHashMap<String, PathBuf>>);
+pub struct ModuleFiles {
+    installed: OnceCell<FxHashMap<String, PathBuf>>,
+    /// The latest that have been seen on a command line.
+    mentioned: Vec<PathBuf>,
+}
 
 impl ModuleFiles {
     fn installed() -> Option<FxHashMap<String, PathBuf>> {
@@ -34,13 +40,27 @@ impl ModuleFiles {
         )
     }
 
-    /// Among those installed, or else in the current directory, where a developer's would be.
+    /// Takes note of the modules that a command line names, even within a script.
+    pub fn mention(&mut self, command_line: &[u8], directory: &Path) {
+        const MAX_MENTIONED: usize = 64;
+        let words = command_line
+            .split(|byte| b"\0 \t\n;&|'\"".contains(byte))
+            .filter(|word| memchr::memmem::find(word, b".ko").is_some());
+        self.mentioned.splice(..0, words.map(|word| directory.join(OsStr::from_bytes(word))));
+        self.mentioned.truncate(MAX_MENTIONED);
+    }
+
+    /// Among those installed or mentioned, or else in the current directory, where a developer's would be.
     fn open(&self, name: &str, id: BuildId) -> Option<ModuleFile> {
-        let installed = self.0.get_or_init(|| ModuleFiles::installed().unwrap_or_default()).get(name).cloned();
+        let installed = self.installed.get_or_init(|| ModuleFiles::installed().unwrap_or_default()).get(name).cloned();
         let here = ["", ".xz", ".zst", ".gz"]
             .into_iter()
             .flat_map(|end| [name.to_owned(), name.replace('_', "-")].map(|name| format!("{name}.ko{end}").into()));
-        installed.into_iter().chain(here).find_map(|path: PathBuf| ModuleFile::open(&path, id))
+        installed
+            .into_iter()
+            .chain(self.mentioned.iter().cloned())
+            .chain(here)
+            .find_map(|path: PathBuf| ModuleFile::open(&path, id))
     }
 }
 

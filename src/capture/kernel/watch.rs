@@ -1,6 +1,7 @@
 //! Captures the modules and BPF programs that are loaded during a recording, while they are there.
 
 use std::cell::OnceCell;
+use std::path::PathBuf;
 
 use rustc_hash::FxHashMap;
 
@@ -36,7 +37,15 @@ impl KernelWatch {
 
     pub fn observe(&mut self, side: &Side, out: &mut Vec<Record>) {
         match side.event {
-            Event::Module { ref name, is_gone } => self.events.push((side.time, printable(name), is_gone)),
+            Event::Module { ref name, is_gone } => {
+                let loader = PathBuf::from(format!("/proc/{}", side.thread.pid));
+                if let Some((command_line, directory)) =
+                    std::fs::read(loader.join("cmdline")).ok().zip(loader.join("cwd").read_link().ok())
+                {
+                    self.survey.files.mention(&command_line, &directory);
+                }
+                self.events.push((side.time, printable(name), is_gone));
+            }
             Event::KernelSymbol { address, length, is_bpf: true, is_gone: false, ref name } => {
                 let (name, bytes) = (printable(name), self.survey.core.read(address, length.into()));
                 out.push(Record::Late(match bytes.filter(|bytes| !matches!(bytes[..], [] | [0 | 0xcc, ..])) {

@@ -248,7 +248,7 @@ impl Evidence {
     }
 }
 
-#[cfg(test)]
+#[cfg(any(fuzzing, test))]
 impl PartialEq for Evidence {
     fn eq(&self, other: &Evidence) -> bool {
         let same_bits = (0..self.end.bit).all(|bit| (self.window(bit) ^ other.window(bit)) >> 63 == 0);

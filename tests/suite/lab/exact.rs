@@ -1,27 +1,10 @@
 //! Counts and branches, against the lab's truth and perf.
 
+use super::assert_branches_are_true;
 use crate::support::Scratch;
 
 const WORKLOADS: [&str; 4] =
     ["ls /", "$PTLAB_BIN/threads", "sh -c 'ls /etc | sort -r | wc -l'", "$PTLAB_BIN/hard-cases"];
-
-/// Both lists as `cpu kind from to`, one CPU after the other.
-fn assert_branches_are_true(scratch: &Scratch, input: &str) {
-    let listing = scratch.sh(&format!("ptscope script --show branches {input}")).succeeded().stdout;
-    let reduce = |line: &str| {
-        let (from, to) = line.split_once(" => ").unwrap();
-        let fields: Vec<&str> = from.split_whitespace().collect();
-        let cpu: u32 = fields[2].trim_matches(['[', ']']).parse().unwrap();
-        format!("{cpu} {} {} {}", fields[4], fields[5], to.split(' ').next().unwrap())
-    };
-    let mut lists = [
-        listing.lines().map(reduce).collect::<Vec<_>>(),
-        scratch.read("branches.txt").lines().map(String::from).collect(),
-    ];
-    lists.iter_mut().for_each(|list| list.sort_by_key(|line| line.as_bytes()[0]));
-    assert_eq!(lists[0].iter().zip(&lists[1]).enumerate().find(|(_, (ours, truth))| ours != truth), None);
-    assert_eq!(lists[0].len(), lists[1].len());
-}
 
 #[test]
 fn our_recordings_decode_to_the_truth_here_and_in_perf() {

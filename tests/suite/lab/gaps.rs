@@ -31,7 +31,9 @@ fn a_vm_in_the_middle_of_a_recording_is_a_gap_that_names_it_on_broadwell_alone()
     assert_eq!((causes(&report), report.gaps("vmx").len()), (vec!["vmx"], 2), "{:?}", report.list("gaps"));
     for gap in report.gaps("vmx") {
         assert_eq!(gap["holders"], serde_json::json!([{"pid": truth[0], "comm": "holder"}]));
-        let errors = [number(gap, "start_ns").abs_diff(truth[1]), number(gap, "end_ns").abs_diff(truth[2])];
+        // VMX goes on and off at some point within a system call.
+        let error = |time: u64, call: &[u64]| time.abs_diff(time.clamp(call[0], call[1]));
+        let errors = [error(number(gap, "start_ns"), &truth[1..3]), error(number(gap, "end_ns"), &truth[3..5])];
         assert!(errors.iter().all(|&error| error < 200_000_000), "{errors:?} in {gap}");
     }
     assert_eq!((report.of("counted", "calls"), report.of("spin", "instructions")), (49_380, 3001));

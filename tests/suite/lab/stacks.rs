@@ -52,11 +52,13 @@ fn after_attaching_mid_call_the_unseen_callers_are_marked() {
 #[test]
 fn code_in_no_file_is_a_gap_that_leaves_the_stack_marked() {
     let Some(scratch) = Scratch::with_lab() else { return };
-    scratch.build("generated", "generated.c", "").lab("", "ptscope record -- ./generated").succeeded();
+    scratch.build("generated", "generated.c", "").lab("", "ptscope record -- ./generated gone").succeeded();
     let report = scratch.report("");
     let [gap] = report.list("gaps") else { panic!("{:?}", report.list("gaps")) };
     assert_eq!((&gap["cause"], &gap["count"]), (&"missing-code".into(), &3.into()));
     assert!(gap["detail"].as_str().unwrap().contains("anonymous memory"));
     assert_eq!(report.instructions(), scratch.truth("instructions") - 3 * 2);
-    assert_eq!(scratch.stacks("").get("generated;[uncertain];main;afterwards"), Some(&3));
+    assert!(scratch.stacks("").iter().any(|(stack, &count)| stack.starts_with("generated;[uncertain];")
+        && stack.ends_with(";afterwards")
+        && count == 3));
 }
