@@ -34,7 +34,7 @@ pub fn run(
     // Tracking starts before /proc is read and the kernel copied, so that nothing falls between the two.
     let mut trackers = taps.iter().flat_map(|tap| tap.station.trackers.iter().chain(&tap.station.watchers));
     trackers.try_for_each(PerfEvent::enable).context("cannot enable the side-band events")?;
-    let _ = batches.send(first()?);
+    batches.send(first()?);
     if request.scope != Scope::Command {
         taps.iter().flat_map(Tap::traces).try_for_each(PerfEvent::enable).context("cannot enable tracing")?;
     }
@@ -48,24 +48,24 @@ pub fn run(
             break ending;
         }
         if supervisor.control.toggle().swap(false, Ordering::Relaxed) {
-            let _ = batches.send(drain.toggle());
+            batches.send(drain.toggle());
         }
         if supervisor.control.snapshot().swap(false, Ordering::Relaxed) && request.snapshot {
-            let _ = batches.send(drain.snapshot());
+            batches.send(drain.snapshot());
         }
         if flushed.elapsed() >= period && !request.snapshot {
             flushed = Instant::now();
             drain.taps.iter().for_each(Tap::flush);
         }
-        // A consumer that has gone has asked the supervisor to stop.
-        let _ = batches.send(drain.pass(Pass::Routine));
+
+        batches.send(drain.pass(Pass::Routine));
         if !drain.coverage.is_stopped {
             drain.taps.iter_mut().for_each(Tap::revive);
         }
     };
     // Disabling publishes the rest.
     drain.traces().for_each(|trace| _ = trace.disable());
-    let _ = batches.send(drain.pass(Pass::Last));
+    batches.send(drain.pass(Pass::Last));
     Ok(ending)
 }
 

@@ -89,6 +89,9 @@ impl Generated {
         if let Some(mut process) = self.processes.remove(&pid) {
             process.is_gone = true;
             process.update(pid, now, &nanos, &mut 0, out);
+            out.extend(process.jitdump.and_then(|(jitdump, _)| jitdump.unread_from()).map(|offset| {
+                Record::Warning(format!("the jitdump of pid {pid} is damaged or too large from offset {offset} on, so its later code is missing"))
+            }));
         }
     }
 

@@ -1,5 +1,6 @@
 //! Makes a stream from running code: by the processor's trace unit, or by single-stepping.
 
+mod batches;
 mod collect;
 mod drain;
 mod events;
@@ -23,7 +24,7 @@ use std::thread::JoinHandle;
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use crossbeam::channel::{Receiver, Sender, bounded};
+use crossbeam::channel::bounded;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 pub use events::Events;
@@ -37,13 +38,11 @@ use crate::host::Demand;
 use crate::pt::config::Terms;
 use crate::stream::{Event, KernelCopy, Record, Setup, Side, Whose, printable};
 use crate::units::{Cpu, Pid, Thread, Tid};
+use batches::Batches;
 use collect::Collector;
 use kernel::KernelWatch;
 use launch::Child;
 use supervise::Supervisor;
-
-/// How many passes over the rings may wait for the disk. After that, the rings fill and say so.
-const MAX_WAITING_PASSES: usize = 256;
 
 /// Whose code to trace.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
@@ -152,9 +151,6 @@ impl Request {
     }
 }
 
-/// The records of one pass over the rings.
-type Batches = Sender<Vec<Record>>;
-
 /// Ready to trace. A launched command has yet to run.
 pub struct Capture {
     pub setup: Setup,
@@ -189,7 +185,7 @@ impl Capture {
         let Capture { setup, request, child, events, survey } = self;
         let has_module_events = events.as_ref().is_some_and(|events| events.has_module_events);
         let kept_setup = setup.clone();
-        let (batches, records) = bounded(MAX_WAITING_PASSES);
+        let (batches, records) = batches::channel();
         let (ready, is_ready) = bounded(1);
         let pid = child.as_ref().map(Child::pid);
         let thread = std::thread::Builder::new().name("pt-drain".into()).spawn(move || {
@@ -246,7 +242,7 @@ fn starting_records(request: &Request, child: Option<Pid>, survey: Option<&Surve
 
 /// A capture under way.
 pub struct Running {
-    records: Receiver<Vec<Record>>,
+    records: batches::Queue,
     thread: JoinHandle<Result<Ending>>,
     collector: Collector,
 }

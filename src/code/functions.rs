@@ -127,6 +127,7 @@ impl Functions {
         let is_thunk = [&b"__x86_indirect_"[..], b"__llvm_retpoline_"].iter().any(|start| name.starts_with(start))
             || [&b"_return_thunk"[..], b"_safe_ret"].iter().any(|end| name.ends_with(end));
         match name {
+            b"__perf_event_task_sched_out" => Role::SwitchOut,
             b"__switch_to" => Role::Switch,
             _ if is_thunk => Role::Thunk,
             _ => Role::Ordinary,

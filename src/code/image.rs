@@ -91,8 +91,17 @@ pub enum Role {
     Ordinary,
     /// It stands in for one indirect branch or return, to steer speculation.
     Thunk,
+    /// With it the kernel begins to leave a thread, and records that.
+    SwitchOut,
     /// In it the kernel leaves one thread for another.
     Switch,
+}
+
+impl Role {
+    /// Whether it matters only on entry, in the host's kernel, and only the walker knows what to do then.
+    pub fn is_scheduling(self) -> bool {
+        matches!(self, Role::SwitchOut | Role::Switch)
+    }
 }
 
 /// A point in the code, wherever it is loaded.

@@ -55,6 +55,11 @@ impl Jitdump {
         found
     }
 
+    /// Where reading has stopped, if that is before the end.
+    pub fn unread_from(&self) -> Option<FileOffset> {
+        (self.position < self.file.metadata().ok()?.len()).then_some(FileOffset(self.position))
+    }
+
     fn read_header(&mut self) -> Option<()> {
         let mut header = [0; 40];
         self.file.read_exact_at(&mut header, 0).ok()?;

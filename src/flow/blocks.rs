@@ -302,7 +302,7 @@ impl Blocks {
         let place = Place { function: text.place.function.in_space(region.space), ..text.place };
         let mut block = empty_block(index, offset, place, Exit::By(Class::Plain));
         block.is_entry = text.is_entry;
-        if text.role != Role::Switch || (text.is_entry && region.space == Space::Kernel) {
+        if !text.role.is_scheduling() || (text.is_entry && region.space == Space::Kernel) {
             block.role = text.role;
         }
         let (untouched, has_holes) = (self.patches.untouched(region.object.id, offset), region.image().has_holes());

@@ -2,9 +2,10 @@
 
 use super::blocks::{BlockId, Blocks};
 use super::returns::{Kind, Return};
-use super::sink::{Arrival, BranchKind, Sink};
+use super::sink::{Arrival, BranchKind, Loss, Sink};
 use super::walk::{State, Walk};
 use crate::pt::scan::Position;
+use crate::units::Address;
 use crate::x86::Class;
 
 impl Walk {
@@ -71,6 +72,15 @@ impl Walk {
         // The clock may not have caught up with an exec.
         let has_code = |&index: &usize| to.address.is_kernel() || timeline[index].space.mapping(to.address).is_some();
         if self.piece.rules.coarse_time { own.skip(begun - self.slice).find(has_code).unwrap_or(begun) } else { begun }
+    }
+
+    /// `address` has no code, as `loss` says. A system call may have loaded some since it began, as for a module's init.
+    pub(super) fn catch_up(&mut self, address: Address, loss: Loss, blocks: &mut Blocks) -> Result<BlockId, Loss> {
+        if !address.is_kernel() {
+            return Err(loss);
+        }
+        (self.slice, self.resolved) = (self.later_slice(self.here.moved_to(address)), 0);
+        self.locate(address, blocks)
     }
 
     /// The kernel is at `id`, where it leaves the running thread. The records of that come before and after.

@@ -7,7 +7,7 @@
 
 use super::blocks::{BlockId, Blocks, Exit};
 use super::sink::Turn;
-use crate::code::{FunctionId, Role};
+use crate::code::FunctionId;
 use crate::x86::Class;
 
 /// Past this many steps, a decoder starts afresh.
@@ -163,7 +163,7 @@ impl Steps {
         let mut step = Step { countdown: 64 << (width / 2), ..Step::UNFILLED };
         loop {
             let block = blocks[id];
-            let (Exit::By(class), false) = (block.exit, block.is_endless || block.role == Role::Switch) else { break };
+            let (Exit::By(class), false) = (block.exit, block.is_endless || block.role.is_scheduling()) else { break };
             let Some(instructions) = step.instructions.checked_add(block.instructions) else { break };
             let mut longer = Step { instructions, ..step };
             let taken = match (class, block.fixed_way()) {

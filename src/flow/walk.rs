@@ -339,8 +339,11 @@ impl Walk {
         blocks: &mut Blocks,
         sink: &mut S,
     ) {
-        if blocks[id].role == Role::Switch && instructions != 0 {
-            self.switch_thread(id, blocks, sink);
+        match blocks[id].role {
+            // Whatever switch the slice was chosen early for is over.
+            Role::SwitchOut => self.is_slice_early = false,
+            Role::Switch if instructions != 0 => self.switch_thread(id, blocks, sink),
+            _ => {}
         }
         if S::LISTS
             && instructions != 0
@@ -386,7 +389,8 @@ impl Walk {
             }
             Way::Off(to) => return self.leave(from, class, to, blocks, sink),
         };
-        let found = to.or_else(|address| self.locate(address, blocks));
+        let found =
+            to.or_else(|address| self.locate(address, blocks).or_else(|loss| self.catch_up(address, loss, blocks)));
         if is_listed {
             let address = to.map_or_else(|address| address, |to| self.address(to, blocks));
             let (from, place) = (self.last_site(from, blocks), found.as_ref().ok().map(|&to| blocks[to].place));

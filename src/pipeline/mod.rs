@@ -6,9 +6,11 @@ mod merge;
 mod processes;
 mod sequence;
 
+use std::hash::{BuildHasher, RandomState};
 use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
 use std::thread;
+use std::time::Duration;
 
 use crossbeam::channel::{Receiver, Sender, bounded};
 
@@ -20,9 +22,10 @@ use crate::profile::{Observer, Profile, Runs, Selection, Tally};
 use crate::pt::scan::Engine;
 use crate::stream::{Cause, Gap, Record, Setup};
 use merge::{Merger, Message};
+use nix::time::{ClockId, clock_gettime};
 use sequence::{Job, Unit};
 
-/// How many bytes of a live trace may wait for a decoder before pieces are skipped.
+/// How many bytes of a live trace may wait for a decoder. From half of this on, ever more pieces are skipped.
 const MAX_BACKLOG: usize = 64 << 20;
 /// Far more than a backlog of ordinary pieces, so that as a rule the bytes are the limit.
 const LIVE_QUEUE: usize = 1 << 14;
@@ -66,18 +69,26 @@ pub fn profile(
             spawn(scope, "decode", move || decode(setup, options, &work_queue, backlog));
         }
         drop(work_queue);
-        let dispatcher = Dispatcher { setup, pace: options.pace, work, ordered, backlog };
+        let dispatcher = Dispatcher { setup, pace: options.pace, work, ordered, backlog, lots: RandomState::new() };
         spawn(scope, "sequence", move || {
             sequence::run(setup, records, options.selection, options.pace, |unit| dispatcher.send(unit))
         });
-        Merger::new(Profile::new(setup.clone(), options.selection.clone()), options.cadence, observer)
-            .run(ordered_queue)
+        let profile = Profile::new(setup.clone(), options.selection.clone());
+        timed("merge", || Merger::new(profile, options.cadence, observer).run(ordered_queue))
     })
 }
 
-fn spawn<'scope>(scope: &'scope thread::Scope<'scope, '_>, stage: &str, run: impl FnOnce() + Send + 'scope) {
+fn spawn<'scope>(scope: &'scope thread::Scope<'scope, '_>, stage: &'static str, run: impl FnOnce() + Send + 'scope) {
     let builder = thread::Builder::new().name(format!("pt-{stage}"));
-    builder.spawn_scoped(scope, run).expect("a few threads can be started");
+    builder.spawn_scoped(scope, move || timed(stage, run)).expect("a few threads can be started");
+}
+
+/// Logs the CPU time that a stage takes.
+fn timed<T>(stage: &str, run: impl FnOnce() -> T) -> T {
+    let spent = || clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map_or(Duration::ZERO, Duration::from);
+    let (before, result) = (spent(), run());
+    tracing::debug!("stage {stage} took {:.6} s", (spent() - before).as_secs_f64());
+    result
 }
 
 type Work = (Piece, Sender<Runs>);
@@ -102,6 +113,7 @@ struct Dispatcher<'a> {
     work: Sender<Work>,
     ordered: Sender<Message>,
     backlog: &'a AtomicUsize,
+    lots: RandomState,
 }
 
 impl Dispatcher<'_> {
@@ -122,7 +134,10 @@ impl Dispatcher<'_> {
 
     fn dispatch(&self, job: Job) -> Message {
         let (result, runs) = bounded(1);
-        let is_behind = self.backlog.load(Ordering::Relaxed) > MAX_BACKLOG || self.work.is_full();
+        // By lot, since a fixed limit would favour the CPUs whose pieces come first in each round.
+        let limit = MAX_BACKLOG / 2
+            + self.lots.hash_one((job.ring, job.span.start, job.new_bytes)) as usize % (MAX_BACKLOG / 2);
+        let is_behind = self.backlog.load(Ordering::Relaxed) > limit || self.work.is_full();
         let is_skipped = self.pace == Pace::Live && is_behind;
         let (ring, bytes) = (job.ring, job.new_bytes);
         if is_skipped {

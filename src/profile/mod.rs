@@ -34,6 +34,7 @@ pub use timeline::{Call, Observer, Scene};
 
 use crate::code::{Catalog, FunctionId, Object, ObjectId};
 use crate::flow::{Arrival, Sink};
+use crate::pt::config::Term;
 use crate::stream::{Gap, Setup, printable};
 use crate::units::{Cpu, FileOffset, Nanos, Pid, Thread, Ticks, Tsc};
 
@@ -90,7 +91,10 @@ pub struct Profile {
     threads: FxHashMap<Thread, (Arc<str>, u64)>,
     /// By guest function and hypervisor: how many there were, and the time until the next entry.
     exits: FxHashMap<(FunctionId, Pid), (u64, Ticks)>,
+    /// How many threads stand before the first instruction of each function, having been counted as calling it.
+    on_threshold: FxHashMap<FunctionId, u32>,
     ledger: Ledger,
+
     /// Those that have been reported, and those that have yet to be.
     warned: BTreeSet<String>,
     warnings: Vec<String>,
@@ -110,6 +114,7 @@ impl Profile {
             tasks: FxHashMap::default(),
             threads: FxHashMap::default(),
             exits: FxHashMap::default(),
+            on_threshold: FxHashMap::default(),
             ledger: Ledger::default(),
             warned: BTreeSet::new(),
             warnings: Vec::new(),
@@ -216,7 +221,14 @@ impl Profile {
             .or_insert_with(|| Task::unannounced(opening.thread, tree));
         task.cpu = opening.cpu;
         let stack = task.stack_for(opening, tree);
-        let (start, is_call) = stack.arrive(opening.how, opening.at, tree);
+        let (start, mut is_call) = stack.arrive(opening.how, opening.at, tree);
+        // Without MTC, threads that run the same code can be taken for each other, and going on for a call.
+        let mut on_threshold = (!self.setup.config.has(Term::MTC)).then_some(&mut self.on_threshold);
+        if let Some(waiting @ 1..) =
+            on_threshold.as_mut().filter(|_| opening.at.is_entry()).and_then(|all| all.get_mut(&opening.at.function))
+        {
+            (*waiting, is_call) = (*waiting - 1, false);
+        }
         nodes.clear();
         nodes.push((start, tree.path(start)));
         let (visits, parent) =
@@ -238,6 +250,12 @@ impl Profile {
         let node = |visit: u32| nodes[visit as usize - run.visits.start].0;
         let calls = runs.open_calls[run.open_calls.clone()].iter().map(|&(caller, call)| (node(caller), call));
         stack.depart(calls, node(run.last), run.left_at, tree);
+        if let Some((all, at)) = on_threshold.zip(run.left_at)
+            && at.is_entry()
+            && tree.function(node(run.last)) == Some(at.function)
+        {
+            *all.entry(at.function).or_default() += 1;
+        }
         if !is_wanted {
             return;
         }

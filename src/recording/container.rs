@@ -120,6 +120,7 @@ impl Container {
             }
             RECORD_FEATURE => _ = self.header.add_feature(fields.u64()? as u32, fields.0),
             RECORD_BUILD_ID => _ = self.header.add_build_id(header, &self.body),
+            RECORD_ID_INDEX => _ = self.header.add_id_index(&self.body),
             RECORD_TRACING_DATA => {
                 let size = fields.u32()?;
                 self.skip(size.into()).ok()?;

@@ -28,6 +28,7 @@ pub const RECORD_FACT: u32 = 65;
 pub const RECORD_TRACING_DATA: u32 = 66;
 pub const RECORD_BUILD_ID: u32 = 67;
 pub const RECORD_FINISHED_ROUND: u32 = 68;
+pub const RECORD_ID_INDEX: u32 = 69;
 pub const RECORD_AUXTRACE_INFO: u32 = 70;
 pub const RECORD_AUXTRACE: u32 = 71;
 pub const RECORD_TIME_CONV: u32 = 79;

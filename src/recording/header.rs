@@ -13,6 +13,7 @@ use super::format::*;
 use crate::stream::bytes::Fields;
 use crate::stream::wire::{self, Layout};
 use crate::stream::{BuildId, printable};
+use crate::units::Cpu;
 
 /// Far more than the events or any one feature of a real file.
 const MAX_SECTION: u64 = 64 << 20;
@@ -66,6 +67,8 @@ pub struct FileHeader {
     /// In the pipe form they come as records, as do the features.
     pub attrs: Vec<Attr>,
     by_id: FxHashMap<u64, usize>,
+    /// By id, for samples that do not say.
+    pub cpus: FxHashMap<u64, Cpu>,
     /// As far as the file reaches.
     pub data: Range<u64>,
     /// Whether the writer did not get to finish, or the end has been lost since.
@@ -147,6 +150,15 @@ impl FileHeader {
                 }
             }
             _ => {}
+        }
+        Some(())
+    }
+
+    pub fn add_id_index(&mut self, body: &[u8]) -> Option<()> {
+        let mut fields = Fields(body);
+        for _ in 0..fields.u64()? {
+            let (id, _index, cpu, _tid) = (fields.u64()?, fields.u64()?, fields.u64()? as u32, fields.u64()?);
+            self.cpus.extend((cpu != u32::MAX).then_some((id, Cpu(cpu))));
         }
         Some(())
     }

@@ -22,8 +22,8 @@ pub fn aux_sample<'a>(header: &FileHeader, body: &'a [u8]) -> Option<AuxSample<'
     } else {
         before_id.into_iter().filter(|&field| first.has(field)).count()
     };
-    let attr =
-        header.attr(Fields(body.get(8 * id_at..)?).u64()).filter(|attr| attr.sample_type.has(abi::PERF_SAMPLE_AUX))?;
+    let id = Fields(body.get(8 * id_at..)?).u64();
+    let attr = header.attr(id).filter(|attr| attr.sample_type.has(abi::PERF_SAMPLE_AUX))?;
 
     let (mut fields, has) = (Fields(body), |field| attr.sample_type.has(field));
     let word = |fields: &mut Fields<'_>, field| if has(field) { fields.u64().map(Some) } else { Some(None) };
@@ -34,7 +34,8 @@ pub fn aux_sample<'a>(header: &FileHeader, body: &'a [u8]) -> Option<AuxSample<'
     let thread = if has(abi::PERF_SAMPLE_TID) { fields.thread()? } else { Thread::UNKNOWN };
     let time = Nanos(word(&mut fields, abi::PERF_SAMPLE_TIME)?.unwrap_or(0));
     skip(&mut fields, words(&[abi::PERF_SAMPLE_ADDR, abi::PERF_SAMPLE_ID, abi::PERF_SAMPLE_STREAM_ID]))?;
-    let cpu = word(&mut fields, abi::PERF_SAMPLE_CPU)?.map(|cpu| Cpu(cpu as u32));
+    let cpu =
+        word(&mut fields, abi::PERF_SAMPLE_CPU)?.map(|cpu| Cpu(cpu as u32)).or_else(|| header.cpus.get(&id?).copied());
     skip(&mut fields, words(&[abi::PERF_SAMPLE_PERIOD]))?;
     if has(abi::PERF_SAMPLE_READ) {
         let count = |bits: u32| u64::from((attr.read_format & u64::from(bits)).count_ones());

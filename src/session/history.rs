@@ -37,10 +37,6 @@ pub struct History {
     records: VecDeque<Record>,
 }
 
-fn footprint(record: &Record) -> usize {
-    size_of::<Record>() + if let Record::Trace(chunk) = record { chunk.bytes.len() } else { 0 }
-}
-
 impl History {
     pub fn new(setup: Setup, capacity: usize) -> History {
         History {
@@ -60,13 +56,13 @@ impl History {
             Record::Round if matches!(self.records.back(), Some(Record::Round)) => return,
             _ => {}
         }
-        self.size += footprint(record);
+        self.size += record.footprint();
         self.records.push_back(record.clone());
         while self.size > self.capacity
             && let Some(end) = self.records.iter().position(|record| matches!(record, Record::Round))
         {
             let round: Vec<Record> = self.records.drain(..=end).collect();
-            self.size -= round.iter().map(footprint).sum::<usize>();
+            self.size -= round.iter().map(Record::footprint).sum::<usize>();
             self.base.absorb(&round, &self.setup);
         }
     }

@@ -10,7 +10,7 @@ use super::{Aux, Cause, Event, Gap, Holder, Record, Ring, Setup, Side, Switches}
 use crate::units::{Cpu, Nanos};
 
 /// VMX goes on before a VM is announced, and off after it is gone, by no more than this.
-const SLACK: Nanos = Nanos(300_000_000);
+const SLACK: Nanos = Nanos(1_000_000_000);
 /// By about this much as a rule.
 const MARGIN: Nanos = Nanos(50_000_000);
 /// How many holders a gap names.
@@ -112,7 +112,7 @@ impl Coverage {
 
     /// Every ring has been read up to `now`. Returns the exposure since the last call, if there is any.
     pub fn advance(&mut self, now: Nanos) -> Option<Record> {
-        self.tenures.retain(|tenure| tenure.time.end + Nanos(100 * SLACK.0) > now);
+        self.tenures.retain(|tenure| tenure.time.end + Nanos(30 * SLACK.0) > now);
         let held_since =
             self.tenures.iter().filter(|tenure| tenure.time.end == Nanos::NEVER).map(|tenure| tenure.time.start).min();
         for ring in self.rings.keys().copied().collect::<Vec<_>>() {

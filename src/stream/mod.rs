@@ -42,6 +42,13 @@ pub enum Record {
     Round,
 }
 
+impl Record {
+    /// Roughly how much memory it holds, in bytes. Code is shared, and does not count.
+    pub fn footprint(&self) -> usize {
+        size_of::<Record>() + if let Record::Trace(chunk) = self { chunk.bytes.len() } else { 0 }
+    }
+}
+
 /// A record of a file, as `dump` lists it.
 #[derive(Debug)]
 pub struct Entry {

@@ -34,9 +34,13 @@ impl Terminal {
     }
 
     fn wait_for(&self, text: &str) -> String {
-        for _ in 0..1200 {
+        self.wait_until(text, |screen| screen.contains(text))
+    }
+
+    fn wait_until(&self, text: &str, holds: impl Fn(&str) -> bool) -> String {
+        for _ in 0..600 {
             let screen = self.tmux("capture-pane -p");
-            if screen.contains(text) {
+            if holds(&screen) {
                 return screen;
             }
             std::thread::sleep(Duration::from_millis(100));
@@ -73,7 +77,8 @@ fn each_key_does_what_the_help_says() {
     terminal.press("Tab c", "whole run:");
     terminal.press("s s s", "sort: total time");
     let selected = |screen: String| screen.lines().find(|line| line.starts_with('>')).unwrap().to_owned();
-    assert!(selected(terminal.press("s", "sort: instructions")).ends_with("work  (server)"));
+    terminal.press("s", "sort: instructions");
+    terminal.wait_until("`work` on top", |screen| selected(screen.to_owned()).ends_with("work  (server)"));
     assert!(!terminal.press("/ HANDLEx BSpace Enter", "search: HANDLE  Esc").contains("work"));
     let details = terminal.press("Enter", "address  instruction");
     assert!(
@@ -94,7 +99,7 @@ fn each_key_does_what_the_help_says() {
     assert!(!terminal.press("f w", "to ptscope-live-1.data").contains("FROZEN"));
     assert!(terminal.0.report("-i ptscope-live-1.data").of("handle", "calls") > 0);
     terminal.tmux("resize-window -x 30 -y 6");
-    terminal.wait_for("Tab view");
+    terminal.press("c", "\nq quit  ? help  Tab view");
     terminal.tmux("resize-window -x 80 -y 24");
     terminal.press("q", "status");
     assert!(terminal.ended(0).contains("greetings\nwhole run: sh -c"));
@@ -108,7 +113,8 @@ fn colour_heeds_no_color_and_a_signal_gives_the_terminal_back() {
         let command = "ptscope live --software -- sh -c \"echo \\$PPID >pid; ./generated own; exec sleep 100\"";
         let terminal = Terminal::start(scratch, &format!("{setting} {command}"));
         terminal.wait_for("warning: ");
-        assert_eq!(terminal.tmux("capture-pane -pe").contains("\x1b[3"), has_colour);
+        let screen = terminal.tmux("capture-pane -pe");
+        assert_eq!(["\x1b[33m", "\x1b[38;"].iter().any(|colour| screen.contains(colour)), has_colour, "{screen}");
         terminal.0.sh("kill $(cat pid)").succeeded();
         terminal.ended(128 + 15);
     }

@@ -60,7 +60,7 @@ pub fn run(
     let ending = loop {
         if published.elapsed() >= request.flush_period() / 2 {
             published = Instant::now();
-            let _ = batches.send(stepper.unit.publish());
+            batches.send(stepper.unit.publish());
             if let Some(ending) = supervisor.check() {
                 break ending;
             }
@@ -79,7 +79,7 @@ pub fn run(
             Err(_) => break Ending::Detached,
         }
     };
-    let _ = batches.send(stepper.unit.publish());
+    batches.send(stepper.unit.publish());
     stepper.detach();
     Ok(ending)
 }

@@ -13,7 +13,7 @@ fn odd_paths_deleted_files_namespaces_and_32_bits_decode_to_the_truth() {
         scratch.build(name, "server.c", &format!("-Dhandle={name}_handle -Wl,--build-id=0x0{index}11223344"));
     }
     let script = r#"cp odd "$(printf 'a b\377\033')"; ./a?b* 10
-        exec 7<deleted; rm deleted; /proc/self/fd/7 10
+        mv deleted /tmp; exec 7</tmp/deleted; rm /tmp/deleted; /proc/self/fd/7 10
         perl -e '$name = "jit"; $fd = syscall(319, $name, 0); system "cat memfd >/proc/$$/fd/$fd"; unlink "memfd"; exec "/proc/self/fd/$fd", 10'
         unshare -mpf sh -c 'mount -t tmpfs none /mnt; mv hidden /mnt; /mnt/hidden 10'
         cp one.so plugin.so; ./loader ./plugin.so one; sleep 0.5; mv two.so plugin.so; ./loader ./plugin.so two; sleep 0.5

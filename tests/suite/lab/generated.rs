@@ -38,11 +38,15 @@ fn a_program_that_rewrites_its_code_is_never_profiled_in_silence() {
 #[test]
 fn a_hot_javascript_function_shows_by_name() {
     let (Some(scratch), Some(_)) = (Scratch::with_lab(), Scratch::with(&["node"])) else { return };
-    let program =
-        "function collatz(n) { let steps = 0; for (; n != 1; steps++) n = n & 1 ? 3 * n + 1 : n >> 1; return steps; }
-        for (let round = 0; round < 300; round++) for (let n = 1; n < 1000; n++) collatz(n);";
+    let program = "function collatz() {
+        let steps = 0;
+        for (let start = 1; start < 1000; start++) for (let n = start; n != 1; steps++) n = n & 1 ? 3 * n + 1 : n >> 1;
+        return steps;
+    }
+    for (let round = 0; round < 100; round++) collatz();";
     std::fs::write(scratch.path("hot.js"), program).unwrap();
-    scratch.lab("", "ptscope record -- node --perf-prof hot.js; rm jit-*.dump").succeeded();
+    // The lab's shared folder garbles a file that is both mapped and written.
+    scratch.lab("", "cd /tmp; ptscope record -o $OLDPWD/ptscope.data -- env -i $(command -v node) --perf-prof --no-turbo-inlining $OLDPWD/hot.js").succeeded();
     let report = scratch.report("");
     assert!(report.hottest().contains("collatz"), "{}", report.hottest());
     assert!(report.instructions() > scratch.truth("instructions") / 100 * 99, "{:?}", report.list("gaps"));

@@ -18,7 +18,10 @@ fn a_command_decodes_to_the_truth_here_in_perf_and_for_an_ordinary_user() {
             .succeeded();
         assert_eq!(scratch.report("").exact_instructions(), scratch.truth("instructions"), "{machine}");
         assert_branches_are_true(&scratch, "");
-        assert!(scratch.stacks("").keys().all(|stack| !stack.contains("__x86_")), "{machine}");
+        assert!(
+            scratch.stacks("").keys().all(|stack| !stack.contains("__x86_indirect") && !stack.contains("return_thunk")),
+            "{machine}"
+        );
     }
     assert_eq!(scratch.perf_count("ptscope.data"), scratch.truth("instructions"));
     let script = format!(

@@ -52,7 +52,10 @@ fn after_attaching_mid_call_the_unseen_callers_are_marked() {
 #[test]
 fn code_in_no_file_is_a_gap_that_leaves_the_stack_marked() {
     let Some(scratch) = Scratch::with_lab() else { return };
-    scratch.build("generated", "generated.c", "").lab("", "ptscope record -- ./generated gone").succeeded();
+    scratch
+        .build("generated", "generated.c", "")
+        .lab("", "ptscope record -e noretcomp -- ./generated gone")
+        .succeeded();
     let report = scratch.report("");
     let [gap] = report.list("gaps") else { panic!("{:?}", report.list("gaps")) };
     assert_eq!((&gap["cause"], &gap["count"]), (&"missing-code".into(), &3.into()));
