@@ -146,6 +146,18 @@ impl Report {
         self.gaps.iter().chain(&later.gaps).for_each(|gap| ledger.add(gap.clone()));
         self.gaps = ledger.gaps();
         self.sort();
+        self.fold_threads();
+    }
+
+    /// Keeps a long run among brief processes from growing without end.
+    fn fold_threads(&mut self) {
+        const MAX_THREADS: usize = 10_000;
+        if self.threads.len() > MAX_THREADS {
+            let mut kept = 0..MAX_THREADS - 1;
+            let others = self.threads.extract_if(.., |thread| thread.tid.is_none() || kept.next().is_none());
+            let instructions = others.map(|thread| thread.instructions).sum();
+            self.threads.push(ThreadTotals { pid: None, tid: None, comm: "[others]".into(), instructions });
+        }
     }
 
     /// Code that is loaded or copied twice is still one function.

@@ -73,6 +73,32 @@ fn code_without_symbols_is_shown_as_object_and_offset() {
 }
 
 #[test]
+fn exports_keep_names_as_text_and_a_timeline_keeps_to_its_size() {
+    let scratch = Scratch::new();
+    let record = "objcopy '--redefine-sym=counted=<b>&' calls; ptscope record --software -- ./calls 100";
+    scratch.build("calls", "calls.c", "-static").sh(record).succeeded();
+    let own = scratch.report("").of("<b>&", "instructions");
+    let svg = scratch.sh("ptscope export --format svg").succeeded().stdout;
+    assert!(svg.contains(&format!("<title>&lt;b&gt;&amp; ({own} instructions")) && !svg.contains("<b>"));
+    scratch.sh("ptscope export --format pprof | zcat | grep -q '<b>&'").succeeded();
+    assert_eq!(scratch.sh("ptscope export --format perfetto | grep -ao '<b>&' | wc -l").stdout, "400\n");
+    scratch.sh("ptscope export --format perfetto --max-size 5KB -o small").succeeded().said("dropped the shortest");
+    assert!((4000..=5000).contains(&fs::metadata(scratch.path("small")).unwrap().len()));
+}
+
+#[test]
+fn every_command_has_examples_a_manual_page_and_completions() {
+    let scratch = Scratch::new();
+    let completions = scratch.sh("ptscope man -o man; ptscope completions bash").succeeded().stdout;
+    for command in ["check", "record", "live", "report", "script", "dump", "export", "explain", "kcore"] {
+        let help = scratch.sh(&format!("ptscope {command} --help")).succeeded().stdout;
+        assert!(help.split_once("Example").unwrap().1.contains(&format!("ptscope {command}")), "{help}");
+        assert!(scratch.read(&format!("man/ptscope-{command}.1")).contains("Example"), "{command}");
+        assert!(completions.contains(&format!("ptscope,{command})")), "{command}");
+    }
+}
+
+#[test]
 fn a_closed_pipe_ends_a_listing_quietly() {
     let output = with_recording().sh("(ptscope script --show branches; echo $? >&2) | head -n 1").succeeded();
     assert!(output.stdout.contains("begin") && output.stdout.contains("_start+0x0"), "{}", output.stdout);

@@ -6,23 +6,29 @@ mod state;
 use std::io;
 use std::time::Duration;
 
+use crossbeam::channel::{Receiver, bounded};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event};
 
 pub use state::{Action, Details, Interval, State};
 
+/// How soon the reader of keys notices that the screen has closed.
+const LISTEN_PERIOD: Duration = Duration::from_millis(200);
+
 /// Owns the terminal, and gives it back as it was when dropped.
 pub struct Screen {
     terminal: DefaultTerminal,
     has_colour: bool,
+    events: Receiver<io::Result<Option<Event>>>,
 }
 
 impl Screen {
     pub fn open() -> io::Result<Screen> {
-        Ok(Screen {
-            terminal: ratatui::try_init()?,
-            has_colour: std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty()),
-        })
+        let (terminal, (sender, events)) = (ratatui::try_init()?, bounded(0));
+        // On a terminal that has been hung up, crossterm never returns, so nothing may wait for this thread.
+        let next = || event::poll(LISTEN_PERIOD)?.then(event::read).transpose();
+        std::thread::Builder::new().name("pt-keys".into()).spawn(move || while sender.send(next()).is_ok() {})?;
+        Ok(Screen { terminal, events, has_colour: std::env::var_os("NO_COLOR").is_none_or(|value| value.is_empty()) })
     }
 
     pub fn draw(&mut self, state: &mut State) -> io::Result<()> {
@@ -31,10 +37,8 @@ impl Screen {
 
     /// Waits up to `timeout` for the user.
     pub fn poll(&mut self, timeout: Duration, state: &mut State) -> io::Result<Option<Action>> {
-        if !event::poll(timeout)? {
-            return Ok(None);
-        }
-        Ok(Some(if let Event::Key(key) = event::read()? { state.press(key) } else { Action::Redraw }))
+        let event = self.events.recv_timeout(timeout).unwrap_or(Ok(None))?;
+        Ok(event.map(|event| if let Event::Key(key) = event { state.press(key) } else { Action::Redraw }))
     }
 }
 

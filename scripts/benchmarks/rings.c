@@ -1,0 +1,276 @@
+/*
+ * Preloaded into ptscope, this fills its rings with recorded trace at a rate that the lab cannot reach.
+ * It stands in for the kernel's side of the rings alone; it is a load generator, and no test of recording.
+ *
+ * $RINGS is a folder with `online`, `intel_pt/`, and for each CPU a file `cpuN`:
+ *     BYTES_PER_SECOND ROUNDS TRACE
+ *     ADDRESS SIZE OFFSET FILE         (for each mapping)
+ * When all rounds are fed it writes `fed` there (bytes, seconds, times that a ring was full) and sends SIGINT.
+ */
+#define _GNU_SOURCE
+#include <dirent.h>
+#include <dlfcn.h>
+#include <err.h>
+#include <fcntl.h>
+#include <intel-pt.h>
+#include <linux/perf_event.h>
+#include <linux/poll.h>
+
+
+#include <pthread.h>
+#include <signal.h>
+#include <stdarg.h>
+#include <stdio.h>
+#include <stdlib.h>
+#include <string.h>
+#include <sys/mman.h>
+#include <sys/stat.h>
+#include <sys/syscall.h>
+#include <time.h>
+#include <unistd.h>
+#include <x86intrin.h>
+
+#define REAL(name) ((typeof(name) *)dlsym(RTLD_NEXT, #name))
+enum { MAX_CPUS = 256, PT_TYPE = 8, FIRST_PID = 5000000 };
+/* An event is a file in memory, known by this size. */
+enum { SPAN = (1 << 30) + 12345 };
+
+struct trace {
+	char path[4096];
+	uint8_t *bytes;
+	/* Where its TSC packets are, and where its PSBs are, the end last. */
+	size_t size, *stamps, stamp_count, *cuts, cut_count;
+};
+
+static struct ring {
+	struct perf_event_mmap_page *page;
+	struct trace *trace;
+	double rate;
+	size_t rounds, cut, stamp;
+} rings[MAX_CPUS];
+static int cpus, enabled;
+
+static double now(void)
+{
+	struct timespec time;
+
+	clock_gettime(CLOCK_MONOTONIC, &time);
+	return time.tv_sec + time.tv_nsec / 1e9;
+}
+
+static struct trace *load(const char *path)
+{
+	static struct trace traces[MAX_CPUS];
+	struct trace *trace = traces;
+	struct pt_packet packet;
+	struct stat status;
+
+	while (trace->bytes && strcmp(trace->path, path))
+		trace++;
+	if (trace->bytes)
+		return trace;
+	int fd = open(strcpy(trace->path, path), O_RDONLY);
+	if (fd < 0 || fstat(fd, &status))
+		err(1, "%s", path);
+	trace->size = status.st_size;
+	trace->bytes = mmap(NULL, trace->size, PROT_READ, MAP_PRIVATE, fd, 0);
+	trace->stamps = malloc(trace->size);
+	trace->cuts = malloc(trace->size);
+
+	struct pt_config config = { .size = sizeof(config), .begin = trace->bytes, .end = trace->bytes + trace->size };
+	struct pt_packet_decoder *decoder = pt_pkt_alloc_decoder(&config);
+	pt_pkt_sync_set(decoder, 0);
+	for (size_t at = 0; pt_pkt_next(decoder, &packet, sizeof(packet)) > 0; at += packet.size) {
+		if (packet.type == ppt_tsc)
+			trace->stamps[trace->stamp_count++] = at;
+		if (packet.type == ppt_psb)
+			trace->cuts[trace->cut_count++] = at;
+	}
+	trace->cuts[trace->cut_count] = trace->size;
+	return trace;
+}
+
+static void put(uint8_t *area, size_t size, uint64_t at, const void *bytes, size_t length)
+{
+	size_t first = size - at % size < length ? size - at % size : length;
+
+	memcpy(area + at % size, bytes, first);
+	memcpy(area, (const uint8_t *)bytes + first, length - first);
+}
+
+static uint64_t thread_of(int cpu)
+{
+	return (FIRST_PID + cpu) * 0x100000001;
+}
+
+static void record(int cpu, uint32_t type, const void *body, size_t size)
+{
+	struct perf_event_mmap_page *page = rings[cpu].page;
+	uint64_t words[600] = { type | (uint64_t)PERF_RECORD_MISC_USER << 32 | (size + 40) << 48 };
+
+	memcpy(words + 1, body, size);
+	memcpy(words + 1 + size / 8, (uint64_t[]){ thread_of(cpu), __rdtsc(), cpu, 1 }, 32);
+	put((uint8_t *)page + 4096, page->aux_offset - 4096, page->data_head, words, size + 40);
+	__atomic_store_n(&page->data_head, page->data_head + size + 40, __ATOMIC_RELEASE);
+}
+
+static void start(int cpu)
+{
+	struct ring *ring = &rings[cpu];
+	uint64_t map[8 + 512] = { thread_of(cpu) };
+	char path[4096];
+
+	sprintf(path, "%s/cpu%d", getenv("RINGS"), cpu);
+	FILE *plan = fopen(path, "r");
+	if (!plan || fscanf(plan, "%lf %zu %[^\n]", &ring->rate, &ring->rounds, path) != 3)
+		errx(1, "there is no plan for CPU %d", cpu);
+	ring->trace = load(path);
+	while (fscanf(plan, "%lu %lu %lu %[^\n]", map + 1, map + 2, map + 3, (char *)(map + 8)) == 4) {
+		struct stat status;
+
+		stat((char *)(map + 8), &status);
+		map[5] = status.st_ino;
+		map[7] = PROT_READ | PROT_EXEC;
+		record(cpu, PERF_RECORD_MMAP2, map, 64 + (strlen((char *)(map + 8)) + 8) / 8 * 8);
+	}
+	fclose(plan);
+	record(cpu, PERF_RECORD_ITRACE_START, map, 8);
+}
+
+/* Publishes whole PSB periods up to `due` bytes in all, stamped with the present. Returns whether the ring was full. */
+static int feed(int cpu, double due)
+{
+	struct ring *ring = &rings[cpu];
+	struct perf_event_mmap_page *page = ring->page;
+	struct trace *trace = ring->trace;
+	uint8_t *area = (uint8_t *)page + page->aux_offset;
+	uint64_t first = page->aux_head, head = first;
+	int is_full = 0;
+
+	while (ring->rounds && head < due) {
+		size_t from = trace->cuts[ring->cut], to = trace->cuts[ring->cut + 1];
+
+		is_full = head + to - from - __atomic_load_n(&page->aux_tail, __ATOMIC_ACQUIRE) >= page->aux_size - 1;
+		if (is_full)
+			break;
+		put(area, page->aux_size, head, trace->bytes + from, to - from);
+		for (; ring->stamp < trace->stamp_count && trace->stamps[ring->stamp] < to; ring->stamp++)
+			put(area, page->aux_size, head + trace->stamps[ring->stamp] - from + 1, &(uint64_t){ __rdtsc() }, 7);
+		head += to - from;
+		if (++ring->cut == trace->cut_count)
+			ring->cut = ring->stamp = 0, ring->rounds--;
+	}
+	if (head != first) {
+		record(cpu, PERF_RECORD_AUX, (uint64_t[]){ first, head - first, 0 }, 24);
+		__atomic_store_n(&page->aux_head, head, __ATOMIC_RELEASE);
+	}
+	return is_full;
+}
+
+static void *fill(void *unused)
+{
+	size_t left = 1, bytes = 0, full = 0;
+	char path[4096];
+
+	for (int cpu = 0; cpu < cpus; cpu++)
+		start(cpu);
+	double started = now();
+	while (left) {
+		usleep(rings[0].rate ? 1000 : 999999);
+		left = bytes = 0;
+		for (int cpu = 0; cpu < cpus; cpu++) {
+			full += feed(cpu, rings[cpu].rate * (now() - started));
+			left += rings[cpu].rounds;
+			bytes += rings[cpu].page->aux_head;
+		}
+	}
+	sprintf(path, "%s/fed", getenv("RINGS"));
+	FILE *file = fopen(path, "w");
+	fprintf(file, "%zu %f %zu\n", bytes, now() - started, full);
+	fclose(file);
+	kill(getpid(), SIGINT);
+	return NULL;
+}
+
+long syscall(long number, ...)
+{
+	static typeof(syscall) *real;
+	long argument[6];
+	va_list list;
+
+	va_start(list, number);
+	for (int index = 0; index < 6; index++)
+		argument[index] = va_arg(list, long);
+	va_end(list);
+	real = real ?: REAL(syscall);
+	if (number != SYS_perf_event_open)
+		return real(number, argument[0], argument[1], argument[2], argument[3], argument[4], argument[5]);
+
+	int fd = memfd_create("event", MFD_CLOEXEC), cpu = argument[2];
+	if (ftruncate(fd, SPAN))
+		err(1, "ftruncate");
+	if (((struct perf_event_attr *)argument[0])->type == PT_TYPE) {
+		rings[cpu].page = mmap(NULL, SPAN, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+		rings[cpu].page->cap_user_time_zero = rings[cpu].page->time_mult = 1;
+		cpus++;
+	}
+	return fd;
+}
+
+static int is_event(int fd)
+{
+	struct stat status;
+
+	return !fstat(fd, &status) && status.st_size == SPAN;
+}
+
+int ioctl(int fd, unsigned long request, ...)
+{
+	pthread_t thread;
+	va_list list;
+
+	va_start(list, request);
+	void *argument = va_arg(list, void *);
+	va_end(list);
+	if (!is_event(fd))
+		return syscall(SYS_ioctl, fd, request, argument);
+	/* Each CPU has the trace and a tracker. */
+	if (request == PERF_EVENT_IOC_ENABLE && ++enabled == 2 * cpus)
+		pthread_create(&thread, NULL, fill, NULL);
+	return 0;
+}
+
+/* Wakes the drain at the watermark that `live` asks for. */
+int poll(struct pollfd *fds, unsigned long count, int timeout)
+{
+	if (!count || !is_event(fds[0].fd))
+		return syscall(SYS_poll, fds, count, timeout);
+	for (double deadline = now() + timeout / 1e3; now() < deadline; usleep(rings[0].rate ? 500 : 1000 * timeout))
+		for (int cpu = 0; cpu < cpus; cpu++)
+			if (__atomic_load_n(&rings[cpu].page->aux_head, __ATOMIC_ACQUIRE) - rings[cpu].page->aux_tail >= 128 << 10)
+				return 1;
+	return 0;
+}
+
+static const char *redirect(const char *path)
+{
+	static __thread char moved[4096];
+	const char *rest = strstr(path, "/devices/intel_pt") ?: strstr(path, "/cpu/online");
+
+	return rest ? sprintf(moved, "%s%s", getenv("RINGS"), strchr(rest + 1, '/')), moved : path;
+}
+
+int open64(const char *path, int flags, ...)
+{
+	va_list list;
+
+	va_start(list, flags);
+	int mode = va_arg(list, int);
+	va_end(list);
+	return syscall(SYS_openat, AT_FDCWD, redirect(path), flags, mode);
+}
+
+DIR *opendir(const char *path)
+{
+	return REAL(opendir)(redirect(path));
+}
