@@ -290,6 +290,10 @@ impl Blocks {
     }
 
     fn push(&mut self, block: Block) -> BlockId {
+        // Doubling would touch everything twice.
+        if self.blocks.len() == 1 << 14 {
+            self.blocks.reserve(MAX_BLOCKS);
+        }
         self.blocks.push(block);
         BlockId(self.blocks.len() as u32 - 1)
     }

@@ -80,13 +80,20 @@ impl Step {
 }
 
 /// Every table that this gives out, in a step or otherwise, lies within `steps`, which never shrinks.
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(super) struct Steps {
     pub steps: Vec<Step>,
     /// The block of each table, at the table's first index.
     owners: Vec<BlockId>,
     /// By block, and always of its latest table.
     heads: Vec<Head>,
+}
+
+impl Default for Steps {
+    /// Room that is never touched costs nothing, while growing would touch everything twice.
+    fn default() -> Steps {
+        Steps { steps: Vec::with_capacity(MAX_STEPS), owners: Vec::with_capacity(MAX_STEPS), heads: Vec::new() }
+    }
 }
 
 impl Steps {

@@ -58,7 +58,7 @@ pub struct Walk {
     pub(super) is_slice_early: bool,
     /// The mode and the guest in which the flow is, and some address in the same half.
     pub(super) here: Position,
-    /// Whether only part of the evidence lies in the window, so that each block's time matters.
+    /// Whether only part of the evidence lies in the window or has a time at all, so that each block's time matters.
     pub(super) is_at_window_edge: bool,
     /// Up to which entry the fast path has looked up targets, for this slice and mode.
     pub(super) resolved: u32,
@@ -143,7 +143,7 @@ impl Walk {
         (self.cursor, self.idle, self.resolved) = Default::default();
         let (times, window) = (self.evidence.times(), &self.piece.rules.window);
         self.is_at_window_edge =
-            [window.start, window.end].iter().any(|edge| times.start() < edge && edge <= times.end());
+            [Tsc(1), window.start, window.end].iter().any(|edge| times.start() < edge && edge <= times.end());
     }
 
     pub(super) fn entry(&self) -> Entry {

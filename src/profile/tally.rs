@@ -112,6 +112,13 @@ impl Runs {
 const BUCKET_BITS: u32 = 15;
 const NO_VISIT: u32 = u32::MAX;
 
+/// A visit, and a hash of the edges that lead to it. Paths need no look-up, so many look-ups can be under way at once.
+#[derive(Clone, Copy, Debug, Default)]
+struct Context {
+    visit: u32,
+    path: u32,
+}
+
 /// The sink that makes [`Runs`].
 #[derive(Debug)]
 pub struct Tally {
@@ -122,21 +129,21 @@ pub struct Tally {
     pub follows_calls: bool,
     /// With its first visit and its first moment.
     opening: Option<(Opening, usize, usize)>,
-    current: u32,
+    current: Context,
     /// Those from 1 to `depth` are in use.
-    callers: Vec<u32>,
+    callers: Vec<Context>,
     depth: usize,
-    /// Visits by the hash of their parent and edge, the last one used first, and for each visit the next in its bucket.
+    /// Visits by their path, the last one used first, and for each visit its path and the next in its bucket.
     buckets: Box<[u32; 1 << BUCKET_BITS]>,
-    links: Vec<u32>,
+    links: Vec<Context>,
     /// Where the tail edges lead that close a loop.
     loops: FxHashMap<(u32, Edge), u32>,
     clock: Stamp,
 }
 
 #[inline]
-fn bucket(parent: u32, edge: Edge) -> usize {
-    (edge.hash(parent) >> (32 - BUCKET_BITS)) as usize
+fn bucket(path: u32) -> usize {
+    (path >> (32 - BUCKET_BITS)) as usize
 }
 
 /// Charges `counts` with the instructions, and with the time since `clock`, which is never later than `now`.
@@ -156,8 +163,8 @@ impl Tally {
             window,
             follows_calls,
             opening: None,
-            current: 0,
-            callers: vec![0],
+            current: Context::default(),
+            callers: vec![Context::default()],
             depth: 0,
             buckets: vec![NO_VISIT; 1 << BUCKET_BITS].try_into().expect("the lengths agree"),
             links: Vec::new(),
@@ -168,8 +175,7 @@ impl Tally {
 
     /// What has been reported since the last call.
     pub fn take(&mut self) -> Runs {
-        self.runs.visits.iter().for_each(|visit| self.buckets[bucket(visit.parent, visit.edge)] = NO_VISIT);
-        self.links.clear();
+        self.links.drain(..).for_each(|link| self.buckets[bucket(link.path)] = NO_VISIT);
         self.loops.clear();
         // The copy fits, and the original stays warm.
         let mut visits = std::mem::take(&mut self.runs.visits);
@@ -178,74 +184,79 @@ impl Tally {
         Runs { visits: copy, ..std::mem::replace(&mut self.runs, Runs { visits, ..Runs::default() }) }
     }
 
-    fn push_visit(&mut self, edge: Edge) -> u32 {
-        self.runs.visits.push(Visit { parent: self.current, edge, counts: Counts::default() });
-        self.links.push(NO_VISIT);
+    fn push_visit(&mut self, edge: Edge, path: u32) -> u32 {
+        self.runs.visits.push(Visit { parent: self.current.visit, edge, counts: Counts::default() });
+        self.links.push(Context { visit: NO_VISIT, path });
         self.links.len() as u32 - 1
+    }
+
+    fn counts(&mut self) -> &mut Counts {
+        &mut self.runs.visits[self.current.visit as usize].counts
     }
 
     fn descend(&mut self, edge: Edge, is_call: bool) {
         self.current = self.child(edge);
-        self.runs.visits[self.current as usize].counts.calls +=
-            u64::from(is_call && self.window.contains(&self.clock.time));
+        self.counts().calls += u64::from(is_call && self.window.contains(&self.clock.time));
         self.note(if is_call { Move::Enter } else { Move::Pass });
     }
 
     #[inline]
     fn note(&mut self, how: Move) {
         if self.follows_calls {
-            self.runs.moments.push(Moment { time: self.clock.time, visit: self.current, how });
+            self.runs.moments.push(Moment { time: self.clock.time, visit: self.current.visit, how });
         }
     }
 
     #[inline(never)]
-    fn child(&mut self, edge: Edge) -> u32 {
-        let bucket = bucket(self.current, edge);
-        let (first, mut before) = (self.buckets[bucket], NO_VISIT);
+    fn child(&mut self, edge: Edge) -> Context {
+        let (parent, path) = (self.current.visit, edge.hash(self.current.path));
+                // The visits of earlier runs come last in each bucket, and are of no use.
+        let own = self.opening.as_ref().map_or(0, |&(_, first, _)| first as u32)..NO_VISIT;
+        let (first, mut before) = (self.buckets[bucket(path)], NO_VISIT);
+        let is_wanted = |visit: &Visit| (visit.parent, visit.edge) == (parent, edge);
         let mut child = first;
-        while let Some(visit) = self.runs.visits.get(child as usize)
-            && (visit.parent, visit.edge) != (self.current, edge)
-        {
-            (before, child) = (child, self.links[child as usize]);
+        while own.contains(&child) && !(self.links[child as usize].path == path && is_wanted(&self.runs.visits[child as usize])) {
+            (before, child) = (child, self.links[child as usize].visit);
         }
-        if child == NO_VISIT {
+if !own.contains(&child) {
             if edge.is_tail()
-                && let Some(earlier) = self.loops.get(&(self.current, edge)).copied().or_else(|| self.closed_loop(edge))
+                && let Some(visit) = self.loops.get(&(parent, edge)).copied().or_else(|| self.closed_loop(edge))
             {
-                return *self.loops.entry((self.current, edge)).or_insert(earlier);
+                self.loops.insert((parent, edge), visit);
+                return Context { visit, path: self.links[visit as usize].path };
             }
-            child = self.push_visit(edge);
+            child = self.push_visit(edge, path);
         } else if before == NO_VISIT {
-            return child;
+            return Context { visit: child, path };
         } else {
-            self.links[before as usize] = self.links[child as usize];
+            self.links[before as usize].visit = self.links[child as usize].visit;
         }
-        (self.buckets[bucket], self.links[child as usize]) = (child, first);
-        child
+        (self.buckets[bucket(path)], self.links[child as usize].visit) = (child, first);
+        Context { visit: child, path }
     }
 
     /// Takes turns without branching on their kind, up to and with the first whose visit is not first in its bucket.
     #[inline(always)]
     fn take_turns(&mut self, turns: &mut std::slice::Iter<'_, Turn>, retired: &mut u64, evidence: &Evidence) {
-        let (visits, callers) = (&mut self.runs.visits[..], &mut self.callers[..]);
-        let (mut current, mut depth, mut clock) = (self.current, self.depth, self.clock);
+        let (visits, callers, buckets) = (&mut self.runs.visits[..], &mut self.callers[..], &*self.buckets);
+        let (mut current, mut depth, mut clock, stamps) = (self.current, self.depth, self.clock, evidence.stamps());
         let missed = loop {
             let Some(turn) = turns.next() else { break None };
             let instructions = turn.instructions - std::mem::replace(retired, turn.instructions);
-            charge(&mut visits[current as usize].counts, instructions, &mut clock, evidence.stamp(turn.ordinal));
+            charge(&mut visits[current.visit as usize].counts, instructions, &mut clock, stamps.at(turn.ordinal));
             let [caller, above] = &mut callers[depth..depth + 2] else { unreachable!("there are two") };
             (*above, depth) = (current, depth.wrapping_add_signed(Turn::depth_change(turn.tag)));
-
             let returns = turn.tag & Turn::RETURNS != 0;
             let edge = select(turn.tag & Turn::NESTS != 0, Edge::call(turn.function()), Edge::tail(turn.function()));
             let enters = (turn.tag as i32) >= Turn::ENTERS as i32;
-            let next = select(returns, *caller, self.buckets[bucket(current, edge)]);
+            let path = select(returns, caller.path, edge.hash(current.path));
+            let next = select(returns, caller.visit, buckets[bucket(path)]);
             match visits.get_mut(next as usize) {
                 Some(visit)
-                    if select(returns, 0, (visit.parent ^ current) | (visit.edge.bits() ^ edge.bits())) == 0 =>
+                    if select(returns, 0, (visit.parent ^ current.visit) | (visit.edge.bits() ^ edge.bits())) == 0 =>
                 {
                     visit.counts.calls += u64::from(enters);
-                    current = next;
+                    current = Context { visit: next, path };
                 }
                 _ => break Some((edge, enters)),
             }
@@ -257,7 +268,7 @@ impl Tally {
     }
 
     fn reserve_callers(&mut self, calls: usize) {
-        self.callers.resize(self.callers.len().max(self.depth + calls + 2), 0);
+        self.callers.resize(self.callers.len().max(self.depth + calls + 2), Context::default());
     }
 
     /// The tree folds loops of tail calls. Once one has plainly settled, so can we, and save a visit a turn.
@@ -265,7 +276,8 @@ impl Tally {
         const SETTLED: usize = 4 * MAX_TAILS as usize;
         let visits = &self.runs.visits;
         let chain = || {
-            let ancestors = std::iter::successors(Some(self.current), |&visit| Some(visits[visit as usize].parent));
+            let ancestors =
+                std::iter::successors(Some(self.current.visit), |&visit| Some(visits[visit as usize].parent));
             ancestors.take_while(|&visit| visits[visit as usize].edge.is_tail()).take(SETTLED)
         };
         let has_settled = edge.is_tail() && chain().count() == SETTLED;
@@ -277,8 +289,9 @@ impl Sink for Tally {
     fn open(&mut self, opening: Opening) {
         self.opening = Some((opening, self.runs.visits.len(), self.runs.moments.len()));
         // The first visit is its own parent.
-        self.current = self.runs.visits.len() as u32;
-        self.push_visit(Edge::call(opening.at.function));
+        let (visit, edge) = (self.runs.visits.len() as u32, Edge::call(opening.at.function));
+        self.current = Context { visit, path: edge.hash(visit) };
+        self.push_visit(edge, self.current.path);
         self.clock = opening.stamp;
     }
 
@@ -289,7 +302,8 @@ impl Sink for Tally {
         }
         if self.window.contains(&now.time) {
             self.clock.time = self.clock.time.max(self.window.start);
-            charge(&mut self.runs.visits[self.current as usize].counts, instructions, &mut self.clock, now);
+            let mut clock = self.clock;
+            charge(self.counts(), instructions, &mut clock, now);
         }
         self.clock = now;
     }
@@ -305,9 +319,7 @@ impl Sink for Tally {
 
     #[inline(always)]
     fn turns(&mut self, turns: &[Turn], evidence: &Evidence) {
-        let finds_time =
-            self.clock.time == Tsc(0) && turns.last().is_some_and(|turn| evidence.stamp(turn.ordinal).time != Tsc(0));
-        if finds_time || self.follows_calls || !self.window.contains(&self.clock.time) {
+        if self.follows_calls || !self.window.contains(&self.clock.time) {
             return Turn::tell(turns, evidence, self);
         }
         self.reserve_callers(turns.len());
@@ -340,12 +352,13 @@ impl Sink for Tally {
         }
         let Runs { items, visits, open_calls, moments, .. } = &mut self.runs;
         let first_call = open_calls.len();
-        open_calls.extend(self.callers[1..=std::mem::take(&mut self.depth)].iter().copied().zip(calls));
+        open_calls
+            .extend(self.callers[1..=std::mem::take(&mut self.depth)].iter().map(|caller| caller.visit).zip(calls));
         let (visits, open_calls, moments) =
             (first_visit..visits.len(), first_call..open_calls.len(), first_moment..moments.len());
         items.push((
             opening.order,
-            Item::Run(Run { opening, visits, open_calls, moments, last: self.current, left_at: at }),
+            Item::Run(Run { opening, visits, open_calls, moments, last: self.current.visit, left_at: at }),
         ));
     }
 

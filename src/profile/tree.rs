@@ -309,6 +309,8 @@ impl Tree {
         });
         self.link(child);
         if self.len() > self.buckets.len() / 2 {
+            // Room that is never touched costs nothing, while doubling would touch everything twice.
+            self.contexts.reserve(if self.len() > 1 << 13 { MAX_NODES.saturating_sub(self.len()) } else { 0 });
             self.buckets = vec![Node::TOP; 4 * self.buckets.len()];
             (1..=child.0).for_each(|node| self.link(Node(node)));
         }

@@ -123,6 +123,27 @@ pub struct Evidence {
     mark_index: Vec<(u32, u32)>,
 }
 
+/// The times of some evidence. A loop that holds this need not look them up again.
+#[derive(Clone, Copy, Debug)]
+pub struct Stamps<'a> {
+    marks: &'a [(u32, Stamp)],
+    index: &'a [(u32, u32)],
+}
+
+impl Stamps<'_> {
+    #[inline]
+    fn mark_before(self, ordinal: u32) -> usize {
+        let (bitmap, before) = self.index[ordinal as usize / 32];
+        (before + (bitmap << (31 - ordinal % 32)).count_ones()) as usize
+    }
+
+    /// The time of the last of the first `ordinal` results and entries.
+    #[inline]
+    pub fn at(self, ordinal: u32) -> Stamp {
+        self.marks[self.mark_before(ordinal)].1
+    }
+}
+
 impl Evidence {
     /// Room for `Evidence::window` and for one turn of the vector scanner.
     const SLACK: usize = 128;
@@ -224,15 +245,13 @@ impl Evidence {
     }
 
     #[inline]
-    fn mark_before(&self, ordinal: u32) -> usize {
-        let (bitmap, before) = self.mark_index[ordinal as usize / 32];
-        (before + (bitmap << (31 - ordinal % 32)).count_ones()) as usize
+    pub fn stamps(&self) -> Stamps<'_> {
+        Stamps { marks: &self.marks, index: &self.mark_index }
     }
 
-    /// The time of the last of the first `ordinal` results and entries.
     #[inline]
     pub fn stamp(&self, ordinal: u32) -> Stamp {
-        self.marks[self.mark_before(ordinal)].1
+        self.stamps().at(ordinal)
     }
 
     /// From the first time to the last.
@@ -242,7 +261,7 @@ impl Evidence {
 
     /// The first time in the evidence that is later than that of `at`.
     pub fn next_time(&self, at: Cursor) -> Option<Tsc> {
-        let mut times = self.marks[self.mark_before(at.ordinal())..].iter().map(|(_, stamp)| stamp.time);
+        let mut times = self.marks[self.stamps().mark_before(at.ordinal())..].iter().map(|(_, stamp)| stamp.time);
         let now = times.next()?;
         times.find(|&time| time > now)
     }
