@@ -101,7 +101,15 @@ pub fn load(copy: &KernelCopy, whose: Whose) -> (Code, Vec<Map>) {
             let (from, to) = (range.start.max(start.0), range.end.min(end));
             if from < to {
                 let owner = Owner { address: ObjectAddress(owner.address.0 + (from - range.start)), ..owner.clone() };
-                let bytes = bytes[(from - start.0) as usize..(to - start.0) as usize].to_vec();
+                let mut bytes = bytes[(from - start.0) as usize..(to - start.0) as usize].to_vec();
+                for &(address, byte) in copy
+                    .notes
+                    .untraced
+                    .iter()
+                    .filter(|(address, _)| whose != Whose::Host && (from..to).contains(&address.0))
+                {
+                    bytes[(address.0 - from) as usize] = byte;
+                }
                 memory.parts.push(Part { offset: offset(Address(from)), bytes, owner: Some(owner) });
             }
         }

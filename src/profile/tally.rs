@@ -210,15 +210,17 @@ impl Tally {
     #[inline(never)]
     fn child(&mut self, edge: Edge) -> Context {
         let (parent, path) = (self.current.visit, edge.hash(self.current.path));
-                // The visits of earlier runs come last in each bucket, and are of no use.
+        // The visits of earlier runs come last in each bucket, and are of no use.
         let own = self.opening.as_ref().map_or(0, |&(_, first, _)| first as u32)..NO_VISIT;
         let (first, mut before) = (self.buckets[bucket(path)], NO_VISIT);
         let is_wanted = |visit: &Visit| (visit.parent, visit.edge) == (parent, edge);
         let mut child = first;
-        while own.contains(&child) && !(self.links[child as usize].path == path && is_wanted(&self.runs.visits[child as usize])) {
+        while own.contains(&child)
+            && !(self.links[child as usize].path == path && is_wanted(&self.runs.visits[child as usize]))
+        {
             (before, child) = (child, self.links[child as usize].visit);
         }
-if !own.contains(&child) {
+        if !own.contains(&child) {
             if edge.is_tail()
                 && let Some(visit) = self.loops.get(&(parent, edge)).copied().or_else(|| self.closed_loop(edge))
             {

@@ -151,22 +151,26 @@ impl Clock {
     }
 
     /// Whether a TSC packet could be the host's: not long ago, and not after the trace was read.
-    pub fn is_plausible(&self, payload: u64) -> bool {
+    fn is_plausible(&self, payload: u64) -> bool {
         const SLACK: u64 = 1 << 24;
         let time = whole_tsc(payload, self.reference).0;
         time.saturating_add(SLACK) >= self.now.0
             && (self.reference <= Tsc(1) || time <= self.reference.0.saturating_add(SLACK))
     }
 
-    /// The next guest may have another offset.
-    pub fn leave_guest(&mut self) {
+    /// Another guest has another offset.
+    pub fn forget_guest(&mut self) {
         self.guest_offset = None;
     }
 
-    /// A guest's counter has an offset. Its first packet only tells us that, since MTC has kept the time.
-    pub fn guest_tsc(&mut self, payload: u64) {
-        match self.guest_offset {
-            Some(offset) if self.now != Tsc(0) => self.tsc(payload.wrapping_sub(offset)),
+    /// A TSC packet where guests run. Around an entry or an exit it may be of either counter, so its value decides.
+    pub fn tsc_near_guest(&mut self, payload: u64, in_guest: bool) {
+        let can_judge = self.now != Tsc(0) && self.reference > Tsc(1);
+        let as_host = self.guest_offset.map(|offset| payload.wrapping_sub(offset));
+        match as_host.filter(|&time| self.now != Tsc(0) && self.is_plausible(time)) {
+            _ if (can_judge || !in_guest) && self.is_plausible(payload) => self.tsc(payload),
+            Some(time) if whole_tsc(time, self.reference) >= self.now => self.tsc(time),
+            // It only tells us the offset, or a better one, since MTC has kept the time.
             _ => (self.guest_offset, self.ignores_tma) = (Some(payload.wrapping_sub(self.now.0)), true),
         }
     }
@@ -256,15 +260,17 @@ mod tests {
 
     #[test]
     fn a_guests_counter_moves_the_time_only_by_its_own_progress() {
-        let mut clock = Clock::new(RATES, 0, Tsc(1));
+        let mut clock = Clock::new(RATES, 0, Tsc(2_000_000));
         clock.tsc(1_000_000);
         clock.tma(0, 0);
-        clock.guest_tsc(70);
+        clock.tsc_near_guest(70_000_000_000, true);
         clock.tma(0x33, 0);
         clock.mtc(1);
         assert_eq!(clock.now().time, Tsc(1_000_100));
-        clock.guest_tsc(5070);
+        clock.tsc_near_guest(70_000_005_000, true);
         assert_eq!(clock.now().time, Tsc(1_005_000));
+        clock.tsc_near_guest(1_006_000, true);
+        assert_eq!(clock.now().time, Tsc(1_006_000), "the host's counter may come before the exit is reported");
     }
 
     #[test]

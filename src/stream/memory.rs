@@ -172,6 +172,8 @@ pub struct KernelNotes {
     pub build_id: Option<BuildId>,
     pub sections: Vec<ModuleSection>,
     pub patchable: Vec<(Address, Patchable)>,
+    /// The bytes that are different while no perf event is open, as in a guest whose host traces it.
+    pub untraced: Vec<(Address, u8)>,
 }
 
 /// Whose kernel a copy is.

@@ -173,7 +173,7 @@ impl Survey {
         }
         let trampolines = kernel::symbols(&self.kallsyms).filter(|symbol| symbol.name.starts_with("__SCT__"));
         patchable.extend(trampolines.map(|symbol| (symbol.address, Patchable::StaticCall)));
-        let notes = KernelNotes { build_id: build_id("/sys/kernel/notes"), sections, patchable };
+        let notes = KernelNotes { build_id: build_id("/sys/kernel/notes"), sections, patchable, untraced: Vec::new() };
         Ok(KernelCopy {
             kallsyms: self.kallsyms.clone(),
             modules: self.module_list.clone(),
@@ -191,8 +191,16 @@ impl Survey {
         };
         attr.set_exclude_kernel(1);
         attr.set_context_switch(1);
+        let before = self.copy()?;
         let _event =
             PerfEvent::open(&attr, Some(Tid(0)), None).context("cannot open a perf event; `ptscope check` says why")?;
-        self.copy()
+        let mut copy = self.copy()?;
+        for ((start, old), (_, new)) in
+            before.text.iter().zip(&copy.text).filter(|(old, new)| old.0 == new.0 && old != new)
+        {
+            let changed = old.iter().zip(new).zip(0..).filter(|((old, new), _)| old != new);
+            copy.notes.untraced.extend(changed.map(|((&old, _), offset)| (start.plus(offset), old)));
+        }
+        Ok(copy)
     }
 }

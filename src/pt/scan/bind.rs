@@ -65,11 +65,9 @@ impl Scanner {
             Packet::Tip(ip) | Packet::TipPge(ip) | Packet::TipPgd(ip) | Packet::Fup(ip) => {
                 return self.apply_ip(packet, ip, bytes, out);
             }
-            // A processor may take the guest's counter a moment before it says that the guest runs.
-            Packet::Tsc(payload)
-                if self.machine.in_guest || self.machine.vmcs != 0 && !self.clock.is_plausible(payload) =>
-            {
-                self.tick(out, |clock| clock.guest_tsc(payload));
+            Packet::Tsc(payload) if self.machine.in_guest || self.machine.vmcs != 0 => {
+                let in_guest = self.machine.in_guest;
+                self.tick(out, |clock| clock.tsc_near_guest(payload, in_guest));
             }
             Packet::Tsc(payload) => self.tick(out, |clock| clock.tsc(payload)),
             Packet::Mtc(ctc) => self.tick(out, |clock| clock.mtc(ctc)),
@@ -78,7 +76,9 @@ impl Scanner {
             Packet::Cbr(ratio) => self.clock.cbr(ratio),
             Packet::Pip { cr3, non_root } => return self.page(cr3, non_root, out),
             Packet::Vmcs(address) => {
-                self.machine.vmcs = address;
+                if ![0, address].contains(&std::mem::replace(&mut self.machine.vmcs, address)) {
+                    self.clock.forget_guest();
+                }
                 self.identify_guest();
             }
             Packet::Psb => {
@@ -179,9 +179,6 @@ impl Scanner {
     }
 
     fn page(&mut self, cr3: u64, in_guest: bool, out: &Evidence) -> Option<Event> {
-        if !in_guest {
-            self.clock.leave_guest();
-        }
         self.machine = Machine { cr3, in_guest, paged_at: Some(out.end()), ..self.machine };
         self.identify_guest();
         let (old, new) = self.position.guest.zip(self.machine.guest)?;
