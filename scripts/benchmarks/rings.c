@@ -125,6 +125,9 @@ static void start(int cpu)
 	if (!plan || fscanf(plan, "%lf %zu %[^\n]", &ring->rate, &ring->rounds, path) != 3)
 		errx(1, "there is no plan for CPU %d", cpu);
 	ring->trace = load(path);
+	/* The kernel's rings are there from the start. */
+	if (ring->rate)
+		memset((char *)ring->page + ring->page->aux_offset, 0, ring->page->aux_size);
 	while (fscanf(plan, "%lu %lu %lu %[^\n]", map + 1, map + 2, map + 3, (char *)(map + 8)) == 4) {
 		struct stat status;
 

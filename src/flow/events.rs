@@ -251,6 +251,7 @@ impl Walk {
 
     /// Gives up the flow until the trace next gives an address.
     pub(super) fn lose(&mut self, loss: Loss, blocks: &mut Blocks, sink: &mut impl Sink) {
+        self.last_loss = Some(loss.clone());
         match self.state {
             State::Lost(ref outage) if outage.loss == loss => return,
             State::Lost(_) => self.recover(self.now(), sink),
@@ -262,7 +263,7 @@ impl Walk {
         if !matches!(loss, Loss::Announced | Loss::NoImage(_)) {
             self.older_returns.clear();
         }
-        self.last_loss = Some(loss.clone());
+
         self.state = State::Lost(Outage {
             loss,
             cpu: self.piece.cpu,

@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::processes::Epochs;
-use super::sequence::{Common, Job, Unit};
+use super::sequence::{Common, Unit};
 use crate::flow::{Breaks, Loss, Piece, Slice};
 use crate::profile::Notice;
 use crate::pt::clock::{Clock, whole_tsc};
@@ -37,7 +37,7 @@ struct Stay {
 #[derive(Debug)]
 pub struct Lane<'a> {
     setup: &'a Setup,
-    common: &'a Common,
+    common: &'a Common<'a>,
     ring: Ring,
     stays: VecDeque<Stay>,
     /// AUX records whose bytes have yet to come.
@@ -62,7 +62,7 @@ pub struct Lane<'a> {
 }
 
 impl<'a> Lane<'a> {
-    pub fn new(setup: &'a Setup, common: &'a Common, ring: Ring) -> Lane<'a> {
+    pub fn new(setup: &'a Setup, common: &'a Common<'a>, ring: Ring) -> Lane<'a> {
         Lane {
             setup,
             common,
@@ -160,13 +160,9 @@ impl<'a> Lane<'a> {
             .map(|stay| self.slice(stay))
             .filter(|slice| slice.end > start && slice.start <= end)
             .collect();
-        out.push(Unit::Lost { ring: self.ring, start, affected });
+        out.push(Unit::Lost { ring: self.ring, start, affected, skipped: None });
         if chunk.joint == Joint::AfterUnsaved {
-            let nanos = |time: Tsc| self.setup.clock().and_then(|clock| clock.nanos(time));
-            out.push(Unit::Notice(
-                start,
-                Notice::Gap(Gap::unsaved().on(self.ring.cpu()).during(nanos(start), nanos(end))),
-            ));
+            out.push(Unit::Notice(start, Notice::Gap(self.gap(Gap::unsaved(), &(start..end)))));
         }
         (self.bytes, self.replay, self.breaks, self.carried_clock) = Default::default();
         self.handed_out_until = end;
@@ -186,7 +182,7 @@ impl<'a> Lane<'a> {
                 self.hand_out(true, out);
                 let stays = self.stays.range(self.stays.partition_point(|stay| stay.end <= since)..);
                 let affected = stays.take_while(|stay| stay.start < time).map(|stay| self.slice(stay)).collect();
-                out.push(Unit::Lost { ring: self.ring, start: self.tsc(since), affected });
+                out.push(Unit::Lost { ring: self.ring, start: self.tsc(since), affected, skipped: None });
             }
             self.breaks.within = false;
             // Without a clock, these records are all that places a stay in the trace.
@@ -270,6 +266,8 @@ impl<'a> Lane<'a> {
             self.replay = end - start_of(kept);
         }
         self.bytes.drain(..start_of(kept));
+        // One burst must not cost every ring its size for good.
+        self.bytes.shrink_to(MAX_PIECE_SIZE / 2);
         if self.replay > MAX_PIECE_SIZE {
             (self.bytes, self.replay) = (Vec::new(), 0);
         }
@@ -301,7 +299,7 @@ impl<'a> Lane<'a> {
             let gap = Gap::new(Cause::Corrupt, "megabytes of the trace hold no PSB to decode from", "record again");
             return Some(Unit::Notice(span.start, Notice::Gap(gap.on(self.ring.cpu()))));
         }
-        let Common { rules, patches, selection, .. } = self.common;
+        let Common { rules, patches, selection, lottery, .. } = self.common;
         let mut piece = Piece {
             cpu: self.ring.cpu(),
             bytes: Vec::new(),
@@ -319,12 +317,26 @@ impl<'a> Lane<'a> {
             if span.start >= rules.window.end {
                 return None;
             } else if span.end < rules.window.start || !slices.iter().any(|slice| selection.has_thread(slice.thread)) {
-                return Some(Unit::Lost { ring: self.ring, start: span.start, affected: slices.to_vec() });
+                return Some(Unit::Lost {
+                    ring: self.ring,
+                    start: span.start,
+                    affected: slices.to_vec(),
+                    skipped: None,
+                });
             }
         }
         let new_bytes = (own_end - range.start - self.replay) as u64;
+        if lottery.as_ref().is_some_and(|lottery| !lottery.draw(range.len())) {
+            let (gap, affected) = (self.gap(Gap::skipped(), &span), piece.slices_during(span.start, span.end).to_vec());
+            return Some(Unit::Lost { ring: self.ring, start: span.start, affected, skipped: Some((new_bytes, gap)) });
+        }
         piece.bytes = self.bytes[range].to_vec();
-        Some(Unit::Piece(Job { ring: self.ring, piece, new_bytes, span }))
+        Some(Unit::Piece { ring: self.ring, piece, new_bytes })
+    }
+
+    fn gap(&self, gap: Gap, span: &Range<Tsc>) -> Gap {
+        let nanos = |time: Tsc| self.setup.clock().and_then(|clock| clock.nanos(time));
+        gap.on(self.ring.cpu()).during(nanos(span.start), nanos(span.end))
     }
 
     fn slice(&self, stay: &Stay) -> Slice {

@@ -2,7 +2,6 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::Pace;
 use super::sequence::{self, Unit};
 use crate::flow::{Blocks, Piece, Walk};
 use crate::profile::{Change, Listener, Notice, Selection};
@@ -15,11 +14,11 @@ const MAX_WAITING: usize = 256 << 20;
 
 pub fn list(setup: &Setup, records: impl Iterator<Item = Record>, selection: &Selection, listener: &mut impl Listener) {
     let mut lister = Lister::default();
-    sequence::run(setup, records, selection, Pace::File, |unit| {
+    sequence::run(setup, records, selection, None, |unit| {
         match unit {
-            Unit::Piece(job) => {
-                lister.waiting_bytes += job.piece.bytes.len();
-                lister.rings.entry(job.ring).or_default().pieces.push_back(job.piece);
+            Unit::Piece { ring, piece, .. } => {
+                lister.waiting_bytes += piece.bytes.len();
+                lister.rings.entry(ring).or_default().pieces.push_back(piece);
             }
             Unit::Lost { .. } | Unit::Notice(_, Notice::Exposure(_) | Notice::Change(_, Change::WasAway(_))) => {}
             Unit::Notice(_, notice @ Notice::Object(_)) => listener.notice(notice),

@@ -132,6 +132,14 @@ impl Gap {
         )
     }
 
+    pub(crate) fn skipped() -> Gap {
+        Gap::new(
+            Cause::Skipped,
+            "trace arrived faster than it could be decoded",
+            "give more --jobs, or record with -o and run `ptscope report`, which skips nothing",
+        )
+    }
+
     pub(crate) fn unsaved() -> Gap {
         Gap::new(
             Cause::Stopped,

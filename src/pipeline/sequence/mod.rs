@@ -3,13 +3,13 @@
 
 use std::cell::RefCell;
 use std::collections::{BTreeMap, VecDeque};
-use std::ops::Range;
+
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::Pace;
 use super::lane::Lane;
+use super::lottery::{Backlog, Lottery};
 use super::processes::Processes;
 use crate::code::{Library, Patches, kernel};
 use crate::flow::{Piece, Rules, Slice};
@@ -17,7 +17,7 @@ use crate::profile::{Notice, Selection};
 use crate::pt::config::Term;
 use crate::pt::errata::Errata;
 use crate::pt::scan::Dialect;
-use crate::stream::{Chunk, Code, Event, Identity, Record, Ring, Setup, Side};
+use crate::stream::{Chunk, Code, Event, Gap, Identity, Record, Ring, Setup, Side};
 use crate::units::{Address, Nanos, Pid, Thread, Tid, Tsc};
 
 mod apply;
@@ -26,28 +26,27 @@ mod apply;
 const MAX_SIDES: usize = 1 << 21;
 /// How much of a file is handed out before quiet rings are brought up to date. It bounds what the merger holds.
 const SETTLE_BYTES: usize = 8 << 20;
+/// While trace keeps coming, a live view gets the tails of the rings no more often than this. Each costs a replay.
+const LIVE_SETTLE_PERIOD: Nanos = Nanos(10_000_000);
 /// How long a live view waits for a ring that owes it trace.
 const MAX_LIVE_LAG: Nanos = Nanos(500_000_000);
-
-/// A piece, and what is known of it without decoding.
-#[derive(Debug)]
-pub struct Job {
-    pub ring: Ring,
-    pub piece: Piece,
-    /// The bytes that no other piece counts.
-    pub new_bytes: u64,
-    pub span: Range<Tsc>,
-}
 
 /// What the sequencer hands on.
 #[derive(Debug)]
 pub enum Unit {
-    Piece(Job),
-    /// These may have run untraced from `start` on, in a gap that is noticed on its own.
+    Piece {
+        ring: Ring,
+        piece: Piece,
+        /// Those that no other piece counts.
+        new_bytes: u64,
+    },
+    /// These may have run untraced from `start` on.
     Lost {
         ring: Ring,
         start: Tsc,
         affected: Vec<Slice>,
+        /// How many bytes were skipped, and their gap. Any other gap is noticed on its own.
+        skipped: Option<(u64, Gap)>,
     },
     /// Changes to threads come in order of their times.
     Notice(Tsc, Notice),
@@ -57,16 +56,18 @@ pub enum Unit {
 
 /// What all lanes share.
 #[derive(Debug)]
-pub struct Common {
+pub struct Common<'a> {
     pub rules: Arc<Rules>,
     pub selection: Selection,
     pub patches: RefCell<Arc<Patches>>,
     /// The process whose trace is not to be decoded.
     pub ours: Option<Pid>,
+    /// `None` if the source can wait for the decoders.
+    pub lottery: Option<Lottery<'a>>,
 }
 
-impl Common {
-    fn new(setup: &Setup, selection: &Selection, pace: Pace) -> Common {
+impl<'a> Common<'a> {
+    fn new(setup: &Setup, selection: &Selection, backlog: Option<&'a Backlog>) -> Common<'a> {
         let dialect = Dialect {
             errata: Errata::of_cpu_id(&setup.cpu_id),
             lacks_branches: !setup.config.has_branches(),
@@ -81,21 +82,21 @@ impl Common {
             window: selection.window(setup),
             tids: selection.tids.clone(),
         };
-        let ours = (pace == Pace::Live).then(|| Pid(std::process::id()));
-        Common { rules: Arc::new(rules), selection: selection.clone(), patches: RefCell::default(), ours }
+        let (ours, lottery) = backlog.map(|backlog| (Pid(std::process::id()), Lottery::new(backlog))).unzip();
+        Common { rules: Arc::new(rules), selection: selection.clone(), patches: RefCell::default(), ours, lottery }
     }
 }
 
-/// Calls `consume` with each unit, for as long as it returns true.
+/// Calls `consume` with each unit, for as long as it returns true. A live source comes with a `backlog`.
 pub fn run(
     setup: &Setup,
     records: impl Iterator<Item = Record>,
     selection: &Selection,
-    pace: Pace,
+    backlog: Option<&Backlog>,
     mut consume: impl FnMut(Unit) -> bool,
 ) {
-    let common = Common::new(setup, selection, pace);
-    let mut sequencer = Sequencer::new(setup, &common, pace);
+    let common = Common::new(setup, selection, backlog);
+    let mut sequencer = Sequencer::new(setup, &common);
     for record in records {
         sequencer.push(record);
         if !sequencer.out.drain(..).all(&mut consume) {
@@ -108,8 +109,7 @@ pub fn run(
 
 struct Sequencer<'a> {
     setup: &'a Setup,
-    common: &'a Common,
-    pace: Pace,
+    common: &'a Common<'a>,
     library: Library,
     processes: Processes,
     lanes: BTreeMap<Ring, Lane<'a>>,
@@ -120,6 +120,8 @@ struct Sequencer<'a> {
     /// The newest time as of the end of the last round. Once this round ends, nothing older can come.
     limit: Nanos,
     unsettled_bytes: usize,
+    /// The limit when the rings were last brought up to date.
+    settled_at: Nanos,
     /// When each thread that is off the CPUs left.
     away: FxHashMap<Tid, Nanos>,
     /// Threads that have exited but may still run in the kernel, with the time by which they cannot.
@@ -130,14 +132,14 @@ struct Sequencer<'a> {
 }
 
 impl<'a> Sequencer<'a> {
-    fn new(setup: &'a Setup, common: &'a Common, pace: Pace) -> Sequencer<'a> {
+    fn new(setup: &'a Setup, common: &'a Common<'a>) -> Sequencer<'a> {
         Sequencer {
             setup,
             common,
             away: FxHashMap::default(),
             dying: VecDeque::new(),
             trampolines: BTreeMap::new(),
-            pace,
+
             library: Library::default(),
             processes: Processes::default(),
             lanes: BTreeMap::new(),
@@ -146,6 +148,7 @@ impl<'a> Sequencer<'a> {
             newest: Nanos(0),
             limit: Nanos(0),
             unsettled_bytes: 0,
+            settled_at: Nanos(0),
             out: Vec::new(),
         }
     }
@@ -192,7 +195,8 @@ impl<'a> Sequencer<'a> {
             Record::Round => {
                 let limit = std::mem::replace(&mut self.limit, self.newest);
                 self.release(limit);
-                if self.pace == Pace::Live || self.unsettled_bytes >= SETTLE_BYTES {
+                let is_due = self.chunks[1].is_empty() || self.settled_at + LIVE_SETTLE_PERIOD <= limit;
+                if self.common.lottery.as_ref().map_or(self.unsettled_bytes >= SETTLE_BYTES, |_| is_due) {
                     self.settle(limit);
                 }
             }
@@ -212,8 +216,9 @@ impl<'a> Sequencer<'a> {
             self.apply(side);
         }
         let mut out = std::mem::take(&mut self.out);
+        self.unsettled_bytes += self.chunks[1].iter().map(|chunk| chunk.bytes.len()).sum::<usize>();
+        self.common.lottery.iter().for_each(|lottery| lottery.expect(self.unsettled_bytes));
         for chunk in std::mem::take(&mut self.chunks[1]) {
-            self.unsettled_bytes += chunk.bytes.len();
             self.lane(chunk.ring).receive(&chunk, &mut out);
         }
         self.out = out;
@@ -222,10 +227,10 @@ impl<'a> Sequencer<'a> {
 
     fn settle(&mut self, limit: Nanos) {
         let mut settled = self.lanes.values_mut().map(|lane| lane.settle(&mut self.out)).fold(limit, Ord::min);
-        if self.pace == Pace::Live {
+        if self.common.lottery.is_some() {
             settled = settled.max(limit - MAX_LIVE_LAG);
         }
-        self.unsettled_bytes = 0;
+        (self.unsettled_bytes, self.settled_at) = (0, limit);
         self.out.push(Unit::Settled(self.setup.side_clock().map_or(Tsc::NEVER, |clock| clock.tsc(settled))));
     }
 
