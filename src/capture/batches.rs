@@ -9,7 +9,7 @@ use crossbeam::channel::{Receiver, Sender, unbounded};
 use crate::stream::Record;
 
 /// How many bytes may wait for the disk. After that, the rings fill and say so.
-const MAX_WAITING: usize = 128 << 20;
+const MAX_WAITING: usize = 64 << 20;
 
 /// Takes the records of one pass over the rings at a time.
 pub struct Batches(Sender<Vec<Record>>, Arc<AtomicUsize>);

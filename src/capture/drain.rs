@@ -19,6 +19,9 @@ use crate::units::{Nanos, Thread, Tid, TraceOffset, Tsc};
 /// Side-band records wake nobody until their ring is a quarter full, yet code has to be opened before it vanishes.
 const LONGEST_SLEEP: Duration = Duration::from_millis(20);
 
+/// A routine pass leaves the other rings for the next once it has this much trace, so that a burst needs little memory.
+const PASS_SIZE: usize = 8 << 20;
+
 /// Traces until the supervisor, which is made once tracing is on, says to stop or the targets are gone.
 /// `first` gives the records of how things stand.
 pub fn run(
@@ -39,11 +42,12 @@ pub fn run(
         taps.iter().flat_map(Tap::traces).try_for_each(PerfEvent::enable).context("cannot enable tracing")?;
     }
 
-    let mut drain = Drain { taps, coverage: Coverage::new(setup.clone()), setup, vmx };
+    let mut drain = Drain { taps, coverage: Coverage::new(setup.clone()), setup, vmx, unread: 0 };
     let mut supervisor = supervisor();
     let (period, mut flushed) = (request.flush_period(), Instant::now());
     let ending = loop {
-        let is_deserted = wait(&mut drain.taps, period.min(LONGEST_SLEEP));
+        let is_deserted =
+            wait(&mut drain.taps, if drain.unread == 0 { period.min(LONGEST_SLEEP) } else { Duration::ZERO });
         if let Some(ending) = supervisor.poll(is_deserted) {
             break ending;
         }
@@ -72,6 +76,8 @@ pub fn run(
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Pass {
     Routine,
+    Toggle,
+
     Snapshot,
     Last,
 }
@@ -81,6 +87,8 @@ struct Drain {
     taps: Vec<Tap>,
     coverage: Coverage,
     vmx: Option<VmxWatch>,
+    /// How many rings the last pass left for the next. They come first among the taps.
+    unread: usize,
 }
 
 impl Drain {
@@ -93,7 +101,7 @@ impl Drain {
         if !self.coverage.is_stopped {
             self.traces().for_each(|trace| _ = trace.disable());
         }
-        let batch = self.pass(Pass::Routine);
+        let batch = self.pass(Pass::Toggle);
         self.coverage.is_stopped ^= true;
         if !self.coverage.is_stopped {
             self.traces().for_each(|trace| _ = trace.enable());
@@ -121,17 +129,23 @@ impl Drain {
 
     /// Reads the trace first, so that the side-band which concerns it is in this round at the latest.
     fn pass(&mut self, pass: Pass) -> Vec<Record> {
-        let (Drain { setup, taps, coverage, vmx }, is_last) = (self, pass == Pass::Last);
+        let (Drain { setup, taps, coverage, vmx, unread }, is_last) = (self, pass == Pass::Last);
         let newest = coverage.newest().max(Nanos(1));
         let nanos = |time: Tsc| setup.conversion.and_then(|conversion| conversion.nanos(time)).unwrap_or(newest);
         let now = nanos(read_tsc());
         let take = |tap: &mut Tap| match (setup.is_excerpts, pass) {
             (false, _) => tap.take_chunk(),
-            (true, Pass::Routine) => None,
+            (true, Pass::Routine | Pass::Toggle) => None,
             (true, _) => tap.station.rings.take_snapshot().map(|published| tap.chunk(published)),
         };
-        let mut batch: Vec<Record> = taps.iter_mut().filter_map(take).map(Record::Trace).collect();
-        let mut sides = Vec::new();
+        let (mut batch, mut sides, mut size, mut read) = (Vec::new(), Vec::new(), 0, 0);
+        while read < taps.len() && (size < PASS_SIZE || pass != Pass::Routine) {
+            let chunk = take(&mut taps[read]);
+            (size, read) = (size + chunk.as_ref().map_or(0, |chunk| chunk.bytes.len()), read + 1);
+            batch.extend(chunk.map(Record::Trace));
+        }
+        taps.rotate_left(read);
+        *unread = taps.len() - read;
         for tap in taps {
             tap.take_records(&mut sides, now);
             // The kernel flags no stop that was asked for, nor a loss that no record follows.

@@ -137,7 +137,12 @@ impl<'a> Lane<'a> {
                 self.hand_out(true, out);
                 self.breaks.within = true;
             }
-            let until = self.announced.front().map_or(end, |(aux, _)| aux.end().0.min(end));
+            // A little at a time keeps the buffer small and warm. Without a clock, the next record has to be waited for.
+            if self.setup.side_clock().is_some() && self.bytes.len() > self.replay + 2 * PIECE_SIZE {
+                self.hand_out(false, out);
+            }
+            let step = end.min(self.received.0.saturating_add(PIECE_SIZE as u64));
+            let until = self.announced.front().map_or(step, |(aux, _)| aux.end().0.min(step));
             self.bytes
                 .extend(&chunk.bytes[(self.received.0 - chunk.offset.0) as usize..(until - chunk.offset.0) as usize]);
             self.received = TraceOffset(until);
@@ -266,8 +271,6 @@ impl<'a> Lane<'a> {
             self.replay = end - start_of(kept);
         }
         self.bytes.drain(..start_of(kept));
-        // One burst must not cost every ring its size for good.
-        self.bytes.shrink_to(MAX_PIECE_SIZE / 2);
         if self.replay > MAX_PIECE_SIZE {
             (self.bytes, self.replay) = (Vec::new(), 0);
         }

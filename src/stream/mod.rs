@@ -37,7 +37,7 @@ pub enum Record {
     Warning(String),
     /// The target has been on a traced CPU for this much longer. It follows from the side-band, and is not stored.
     Exposure(Nanos),
-    /// Every ring has been read once. No later side-band record is older than the newest record of
+    /// Every ring's side-band has been read once. No later side-band record is older than the newest record of
     /// the round before this one.
     Round,
 }

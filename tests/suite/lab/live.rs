@@ -66,7 +66,8 @@ fn the_whole_system_can_be_watched_without_decoding_ourselves() {
     assert_eq!(sum(&intervals, |interval| interval.of("counted", "calls")), 49_380);
     assert!(sum(&intervals, |interval| interval.of("first_phase", "instructions")) > 0);
     assert!(intervals.iter().any(|interval| !interval.gaps("skipped").is_empty()));
-    for gap in intervals.iter().flat_map(|interval| interval.list("gaps")) {
+    let with_kernel = scratch.lab("", "ptscope live --json -a --kernel -- ./calls").succeeded().json_lines();
+    for gap in intervals.iter().chain(&with_kernel).flat_map(|interval| interval.list("gaps")) {
         assert!(gap["cause"] == "skipped" && gap["detail"].as_str().unwrap().contains("own threads"), "{gap}");
     }
 }
