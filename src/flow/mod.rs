@@ -55,7 +55,7 @@ impl Decoder {
         let Decoder { engine, blocks, sprinter } = self;
         engine.with_features(
             #[inline(always)]
-            || sprinter.run(walk, blocks, sink),
+            || sprinter.run(*engine, walk, blocks, sink),
         );
         walk.step(&mut self.blocks, sink)
     }

@@ -64,7 +64,7 @@ pub(super) struct Step {
     pub back: Table,
     /// That of its [`Turn`], with the flags below. An indirect jump has the function that it is in.
     pub tag: u32,
-    /// How often it may be taken before it is serviced.
+    /// About how often it may be taken before it is serviced. Zero until it has been worked out.
     pub countdown: u16,
     pub instructions: u8,
     /// With that of a compressed return.
@@ -140,8 +140,15 @@ impl Steps {
         self.heads[id.0 as usize]
     }
 
-    /// Attends to the step at `index` of `table`, whose countdown is zero.
-    pub fn service(&mut self, table: Table, index: usize, blocks: &mut Blocks) {
+    /// The step at `index` of `table` has been taken so many `times`, or is wanted for the first.
+    pub fn count(&mut self, table: Table, index: usize, times: u16, blocks: &mut Blocks) {
+        match self.steps[index].countdown.saturating_sub(times) {
+            0 => self.service(table, index, blocks),
+            countdown => self.steps[index].countdown = countdown,
+        }
+    }
+
+    fn service(&mut self, table: Table, index: usize, blocks: &mut Blocks) {
         let (step, owner) = (self.steps[index], self.owner(table));
         if step.instructions == 0 {
             return self.fill(table, index, blocks);

@@ -123,7 +123,7 @@ impl<'a> Lane<'a> {
         }
         self.received = chunk.offset;
         self.published.get_or_insert_default();
-        let mut end = chunk.offset.0.saturating_add(chunk.bytes.len() as u64);
+        let mut end = chunk.end().0;
         // A file pads each chunk to eight bytes, and only an AUX record tells padding from PAD.
         if let Some(last) = self.announced.iter().map(|(aux, _)| aux.end().0).take_while(|&last| last <= end).last()
             && last > chunk.offset.0

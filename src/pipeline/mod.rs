@@ -98,7 +98,7 @@ fn decode(setup: &Setup, options: Options<'_>, work: &Receiver<Work>, backlog: O
         tally.follows_calls = options.follows_calls.load(Ordering::Relaxed);
         decoder.decode(piece, &mut tally);
         backlog.into_iter().for_each(|backlog| backlog.remove(size));
-        // Only a merger that has panicked is not there to receive it.
+        // A merger that has had enough is not there to receive it.
         let _ = result.send(tally.take());
     }
 }

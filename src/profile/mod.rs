@@ -8,6 +8,7 @@ mod instructions;
 mod latency;
 mod ledger;
 mod report;
+mod run;
 mod selection;
 mod stack;
 mod sums;
@@ -33,14 +34,14 @@ pub use tally::{Runs, Tally};
 pub use timeline::{Call, Observer, Scene};
 
 use crate::code::{Catalog, FunctionId, Object, ObjectId};
-use crate::flow::{Arrival, Sink};
-use crate::pt::config::Term;
+use crate::flow::Sink;
+
 use crate::stream::{Gap, Setup, printable};
 use crate::units::{Cpu, FileOffset, Nanos, Pid, Thread, Ticks, Tsc};
 
-use tally::{Item, Move, Part, Run, Visit};
+use tally::{Item, Part};
 use task::{Task, TaskId};
-use tree::{Node, Tree};
+use tree::Tree;
 
 /// A change in a thread's life that concerns its stack, its name or its time.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -99,8 +100,7 @@ pub struct Profile {
     warned: BTreeSet<String>,
     warnings: Vec<String>,
     totals: Totals,
-    /// The node and the path of each visit of the run in hand.
-    nodes: Vec<(Node, u32)>,
+    nodes: run::Nodes,
 }
 
 impl Profile {
@@ -119,7 +119,7 @@ impl Profile {
             warned: BTreeSet::new(),
             warnings: Vec::new(),
             totals: Totals::default(),
-            nodes: Vec::new(),
+            nodes: run::Nodes::default(),
         }
     }
 
@@ -210,85 +210,6 @@ impl Profile {
                 }
                 task.forget(part, &mut self.tree);
             }
-        }
-    }
-
-    fn add_run(&mut self, runs: &Runs, run: &Run, observer: &mut dyn Observer) {
-        let (tasks, tree, nodes, selection, opening) =
-            (&mut self.tasks, &mut self.tree, &mut self.nodes, &self.selection, &run.opening);
-        let task = tasks
-            .entry(TaskId::new(opening.thread, opening.cpu))
-            .or_insert_with(|| Task::unannounced(opening.thread, tree));
-        task.cpu = opening.cpu;
-        let stack = task.stack_for(opening, tree);
-        let (start, mut is_call) = stack.arrive(opening.how, opening.at, tree);
-        // Without MTC, threads that run the same code can be taken for each other, and going on for a call.
-        let mut on_threshold = (!self.setup.config.has(Term::MTC)).then_some(&mut self.on_threshold);
-        if let Some(waiting @ 1..) =
-            on_threshold.as_mut().filter(|_| opening.at.is_entry()).and_then(|all| all.get_mut(&opening.at.function))
-        {
-            (*waiting, is_call) = (*waiting - 1, false);
-        }
-        nodes.clear();
-        nodes.push((start, tree.path(start)));
-        let (visits, parent) =
-            (&runs.visits[run.visits.clone()], |visit: &Visit| visit.parent as usize - run.visits.start);
-        for visit in &visits[1..] {
-            let path = visit.edge.hash(nodes[parent(visit)].1);
-            nodes.push((tree.first_on(path), path));
-        }
-        let (is_wanted, mut instructions) = (selection.has_thread(opening.thread), 0);
-        for (index, visit) in visits.iter().enumerate() {
-            if index != 0 {
-                nodes[index].0 = tree.child_or(nodes[index].0, nodes[parent(visit)].0, visit.edge);
-            }
-            if is_wanted && visit.edge.function().is_some_and(|id| selection.has_space(id.space())) {
-                tree.counts(nodes[index].0).add(visit.counts);
-                instructions += visit.counts.instructions;
-            }
-        }
-        let node = |visit: u32| nodes[visit as usize - run.visits.start].0;
-        let calls = runs.open_calls[run.open_calls.clone()].iter().map(|&(caller, call)| (node(caller), call));
-        stack.depart(calls, node(run.last), run.left_at, tree);
-        if let Some((all, at)) = on_threshold.zip(run.left_at)
-            && at.is_entry()
-            && tree.function(node(run.last)) == Some(at.function)
-        {
-            *all.entry(at.function).or_default() += 1;
-        }
-        if !is_wanted {
-            return;
-        }
-
-        let (time, is_in_window) = (opening.stamp.time, self.window.contains(&opening.stamp.time));
-        tree.counts(start).calls += u64::from(is_call && is_in_window);
-        let last_function = tree.function(node(run.last)).filter(|_| opening.guest.is_some());
-        if let Some((function, since)) = task.exited.take_if(|_| opening.guest.is_some()) {
-            self.exits.entry((function, opening.thread.pid)).or_default().1 += time - since;
-        }
-        if let Some(function) = std::mem::replace(&mut task.in_guest, last_function)
-            .filter(|_| opening.how == Arrival::VmExit && is_in_window)
-        {
-            self.exits.entry((function, opening.thread.pid)).or_default().0 += 1;
-            task.exited = Some((function, time));
-        }
-        self.totals.instructions += instructions;
-        if instructions != 0 {
-            let totals = self.threads.entry(opening.thread).or_insert_with(|| (Arc::clone(&task.name), 0));
-            *totals = (Arc::clone(&task.name), totals.1 + instructions);
-        }
-
-        let (catalog, window) = (&mut self.catalog, &self.window);
-        let scene = &mut Scene { thread: opening.thread, name: &task.name, cpu: opening.cpu, catalog, tree, window };
-        if run.moments.is_empty() {
-            return task.timeline.cut(scene, observer);
-        }
-        if opening.how == Arrival::VmExit {
-            task.timeline.suspend(start, time, scene, observer);
-        }
-        task.timeline.advance(start, time, if is_call { Move::Enter } else { Move::Pass }, scene, observer);
-        for moment in &runs.moments[run.moments.clone()] {
-            task.timeline.advance(node(moment.visit), moment.time, moment.how, scene, observer);
         }
     }
 

@@ -25,7 +25,7 @@ impl Excerpts {
     /// What is new in `chunk`. Only a snapshot's offset says anything.
     pub fn join(&mut self, mut chunk: Chunk, is_snapshot: bool) -> Option<Chunk> {
         let previous = self.0.entry(chunk.ring).or_default();
-        let end = chunk.offset.0.saturating_add(chunk.bytes.len() as u64);
+        let end = chunk.end().0;
         // A ring that has not wrapped is read from where it was left.
         let padding = previous.end.wrapping_sub(chunk.offset.0);
         let is_adjacent = is_snapshot && padding < 8 && (previous.passed != 0 || chunk.bytes.starts_with(&PSB));

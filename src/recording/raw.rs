@@ -3,7 +3,6 @@
 use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
-use std::sync::Arc;
 
 use anyhow::{Context, Result, bail, ensure};
 
@@ -57,11 +56,7 @@ impl Supplied {
         let code = match identify(&file).filter(|_| is_elf) {
             Some(id) => {
                 let debug = find_debug_file(&file, &std::path::absolute(path)?, &["/".into()]);
-                Code {
-                    id,
-                    path: path.clone(),
-                    content: Content::Elf { file: Arc::new(file), debug: debug.map(Arc::new) },
-                }
+                Code { id, path: path.clone(), content: Content::elf(file, debug) }
             }
             None => {
                 let bytes = extents[0].read(&file).with_context(|| format!("cannot read {name}"))?;

@@ -8,7 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::pt::clock::whole_tsc;
 use crate::pt::sync::PsbPlus;
 use crate::stream::{BuildId, Chunk, Code, Event, Gap, Identity, Late, Map, Record, Ring, Setup, Side};
-use crate::units::{Nanos, Pid, Thread, Tid, TraceOffset};
+use crate::units::{Nanos, Pid, Thread, Tid, TraceOffset, Tsc};
 
 #[derive(Clone, Debug, Default)]
 struct Process {
@@ -67,52 +67,58 @@ impl History {
         }
     }
 
+    /// The bytes of one ring that hold `span` and about `run_up` bytes before it, and the time at which they start.
+    fn stretch(&self, chunks: &[&Chunk], span: &Range<Nanos>, run_up: usize) -> Option<(Range<TraceOffset>, Nanos)> {
+        let nanos = |time: Tsc| self.setup.side_clock()?.nanos(time);
+        let mut psbs: Vec<(u64, Option<Nanos>)> = Vec::new();
+        for chunk in chunks {
+            let all =
+                std::iter::successors(PsbPlus::first(&chunk.bytes, 0), |psb| PsbPlus::first(&chunk.bytes, psb.end));
+            let time_of = |psb: PsbPlus| nanos(whole_tsc(psb.tsc?, chunk.reference));
+            psbs.extend(all.filter(|psb| !psb.in_guest).map(|psb| (chunk.offset.0 + psb.start as u64, time_of(psb))));
+        }
+        psbs.retain(|(_, time)| time.is_none_or(|time| time >= self.base.time));
+
+        let first_after = psbs.iter().find(|(_, time)| *time >= Some(span.end)).map_or(u64::MAX, |&(at, _)| at);
+        let is_last = |chunk: &&&Chunk| nanos(chunk.reference) >= Some(span.end) && first_after < chunk.end().0;
+        let end = chunks.iter().find(is_last).or(chunks.last())?.end();
+        let anchor = psbs.iter().find(|(_, time)| *time > Some(span.start)).map_or(end.0, |&(at, _)| at);
+        let &(start, time) =
+            psbs.iter().rfind(|&&(at, _)| at.saturating_add(run_up as u64) <= anchor).or(psbs.first())?;
+        Some((TraceOffset(start)..end, time.unwrap_or_default()))
+    }
+
+    /// The code that `stream` maps.
+    fn code_for(&self, stream: &[Record]) -> Vec<Record> {
+        let ids = stream.iter().filter_map(|record| match record {
+            Record::Side(Side { event: Event::Map(Map { identity: Identity::Build(id), .. }), .. }) => Some(*id),
+            _ => None,
+        });
+        ids.collect::<FxHashSet<_>>().iter().filter_map(|id| self.codes.get(id)).cloned().map(Record::Code).collect()
+    }
+
     /// A stream with the trace of `span`, and with about `run_up` bytes of each ring before it.
     pub fn cut(&mut self, span: Range<Nanos>, run_up: usize) -> Vec<Record> {
-        let (setup, records) = (&self.setup, &*self.records.make_contiguous());
-        let nanos = |time| setup.side_clock().and_then(|clock| clock.nanos(time));
-        let mut rings = BTreeMap::<Ring, Vec<&Chunk>>::new();
-        records
-            .iter()
-            .filter_map(|record| if let Record::Trace(chunk) = record { Some(chunk) } else { None })
-            .for_each(|chunk| rings.entry(chunk.ring).or_default().push(chunk));
+        self.records.make_contiguous();
+        let (setup, records, mut rings) =
+            (&self.setup, self.records.as_slices().0, BTreeMap::<Ring, Vec<&Chunk>>::new());
+        for record in records {
+            if let Record::Trace(chunk) = record {
+                rings.entry(chunk.ring).or_default().push(chunk);
+            }
+        }
         let (mut wanted, mut since) = (BTreeMap::<Ring, Range<TraceOffset>>::new(), span.start);
         for (ring, chunks) in rings {
-            let psbs = chunks.iter().flat_map(|chunk| {
-                let all =
-                    std::iter::successors(PsbPlus::first(&chunk.bytes, 0), |psb| PsbPlus::first(&chunk.bytes, psb.end));
-                all.filter(|psb| !psb.in_guest).map(|psb| {
-                    (chunk.offset.0 + psb.start as u64, psb.tsc.and_then(|tsc| nanos(whole_tsc(tsc, chunk.reference))))
-                })
-            });
-            let psbs: Vec<(u64, Option<Nanos>)> =
-                psbs.filter(|(_, time)| time.is_none_or(|time| time >= self.base.time)).collect();
-            let last = chunks[chunks.len() - 1];
-            let end = chunks
-                .iter()
-                .find(|chunk| {
-                    nanos(chunk.reference) >= Some(span.end)
-                        && psbs
-                            .iter()
-                            .any(|&(at, time)| time >= Some(span.end) && at < chunk.offset.0 + chunk.bytes.len() as u64)
-                })
-                .unwrap_or(&last);
-            let end = end.offset.0 + end.bytes.len() as u64;
-            let anchor = psbs.iter().find(|(_, time)| *time > Some(span.start)).map_or(end, |&(at, _)| at);
-            if let Some(&(start, time)) =
-                psbs.iter().rfind(|&&(at, _)| at.saturating_add(run_up as u64) <= anchor).or(psbs.first())
-            {
-                since = since.min(time.unwrap_or_default());
-                wanted.insert(ring, TraceOffset(start)..TraceOffset(end));
+            if let Some((range, start)) = self.stretch(&chunks, &span, run_up) {
+                wanted.insert(ring, range);
+                since = since.min(start);
             }
         }
 
         let (mut base, mut rounds) =
             (self.base.clone(), records.split_inclusive(|record| matches!(record, Record::Round)).peekable());
         let is_wanted = |chunk: &Chunk| {
-            wanted.get(&chunk.ring).is_some_and(|range| {
-                chunk.offset < range.end && chunk.offset.0 + chunk.bytes.len() as u64 > range.start.0
-            })
+            wanted.get(&chunk.ring).is_some_and(|range| chunk.offset < range.end && chunk.end() > range.start)
         };
         let is_early = |record: &Record| match record {
             Record::Side(side) => side.time < since,
@@ -151,18 +157,7 @@ impl History {
         let is_partial = wanted.values().any(|range| range.start != TraceOffset(0));
         let gap = is_partial.then(|| Record::Gap(Gap::unsaved().during(None, Some(since))));
         let stream: Vec<Record> = base.records().chain(gap).chain(rest.into_iter().filter_map(keep)).collect();
-        let ids = stream.iter().filter_map(|record| match record {
-            Record::Side(Side { event: Event::Map(Map { identity: Identity::Build(id), .. }), .. }) => Some(*id),
-            _ => None,
-        });
-        let codes: Vec<Record> = ids
-            .collect::<FxHashSet<_>>()
-            .iter()
-            .filter_map(|id| self.codes.get(id))
-            .cloned()
-            .map(Record::Code)
-            .collect();
-        codes.into_iter().chain(stream).collect()
+        self.code_for(&stream).into_iter().chain(stream).collect()
     }
 }
 

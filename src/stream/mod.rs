@@ -88,6 +88,12 @@ pub struct Chunk {
     pub joint: Joint,
 }
 
+impl Chunk {
+    pub fn end(&self) -> TraceOffset {
+        TraceOffset(self.offset.0.saturating_add(self.bytes.len() as u64))
+    }
+}
+
 /// How a chunk relates to the one before it on its ring.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Joint {

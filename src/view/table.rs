@@ -33,7 +33,7 @@ pub fn totals_line(report: &Report) -> String {
     )
 }
 
-pub fn time(span: Option<Nanos>) -> String {
+fn time(span: Option<Nanos>) -> String {
     span.map_or("-".to_owned(), duration)
 }
 

@@ -83,7 +83,9 @@ impl Sequencer<'_> {
             self.notice(time, Notice::Warning(text));
         }
         let Sequencer { processes, library, lanes, .. } = self;
-        if if is_kernel { processes.map_kernel(Whose::Host, map, library) } else { processes.map(map, library) } {
+        let is_renewed =
+            if is_kernel { processes.map_kernel(Whose::Host, map, library) } else { processes.map(map, library) };
+        if is_renewed {
             for lane in lanes.values_mut() {
                 if let Some(thread) = lane.running().filter(|thread| is_kernel || thread.pid == map.thread.pid) {
                     lane.enter(thread, processes.epochs(thread), time);

@@ -34,6 +34,8 @@ impl Available {
 
     #[inline]
     pub(super) fn run<T>(self, work: impl FnOnce() -> T) -> T {
+        // A hot loop gets all the registers only in a function of its own.
+        #[inline(never)]
         #[target_feature(enable = "avx2,bmi1,bmi2,popcnt")]
         fn enabled<T>(work: impl FnOnce() -> T) -> T {
             work()

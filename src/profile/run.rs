@@ -1,0 +1,117 @@
+//! Hangs one run on its thread's real stack.
+
+use std::sync::Arc;
+
+use super::Profile;
+use super::tally::{Move, Run, Runs, Visit};
+use super::task::{Task, TaskId};
+use super::timeline::{Observer, Scene};
+use super::tree::Node;
+use crate::code::Place;
+use crate::flow::{Arrival, Opening};
+use crate::pt::config::Term;
+
+/// The node and the path of each visit of the run in hand.
+#[derive(Debug, Default)]
+pub struct Nodes(Vec<(Node, u32)>);
+
+impl Nodes {
+    fn of(&self, visit: u32, run: &Run) -> Node {
+        self.0[visit as usize - run.visits.start].0
+    }
+}
+
+impl Profile {
+    pub(super) fn add_run(&mut self, runs: &Runs, run: &Run, observer: &mut dyn Observer) {
+        let (opening, id) = (&run.opening, TaskId::new(run.opening.thread, run.opening.cpu));
+        let task = self.tasks.entry(id).or_insert_with(|| Task::unannounced(opening.thread, &mut self.tree));
+        task.cpu = opening.cpu;
+        let (start, is_call) = task.stack_for(opening, &mut self.tree).arrive(opening.how, opening.at, &mut self.tree);
+        let instructions = self.add_visits(runs, run, start);
+        let last = self.nodes.of(run.last, run);
+        let was_counted =
+            self.pass_thresholds(opening.at, run.left_at.filter(|at| self.tree.function(last) == Some(at.function)));
+
+        let Profile { tasks, tree, nodes, .. } = self;
+        let task = tasks.get_mut(&id).expect("it has been added");
+        let calls = runs.open_calls[run.open_calls.clone()].iter().map(|&(caller, call)| (nodes.of(caller, run), call));
+        task.stack_for(opening, tree).depart(calls, last, run.left_at, tree);
+        if !self.selection.has_thread(opening.thread) {
+            return;
+        }
+        let is_call = is_call && !was_counted;
+        tree.counts(start).calls += u64::from(is_call && self.window.contains(&opening.stamp.time));
+        self.totals.instructions += instructions;
+        if instructions != 0 {
+            let totals = self.threads.entry(opening.thread).or_insert_with(|| (Arc::clone(&task.name), 0));
+            *totals = (Arc::clone(&task.name), totals.1 + instructions);
+        }
+
+        let (catalog, window, time) = (&mut self.catalog, &self.window, opening.stamp.time);
+        let scene = &mut Scene { thread: opening.thread, name: &task.name, cpu: opening.cpu, catalog, tree, window };
+        if run.moments.is_empty() {
+            task.timeline.cut(scene, observer);
+        } else {
+            if opening.how == Arrival::VmExit {
+                task.timeline.suspend(start, time, scene, observer);
+            }
+            task.timeline.advance(start, time, if is_call { Move::Enter } else { Move::Pass }, scene, observer);
+            for moment in &runs.moments[run.moments.clone()] {
+                task.timeline.advance(nodes.of(moment.visit, run), moment.time, moment.how, scene, observer);
+            }
+        }
+        self.count_exits(id, opening, last);
+    }
+
+    /// Finds the node of each visit, and adds what is wanted of its counts. Returns the instructions among those.
+    fn add_visits(&mut self, runs: &Runs, run: &Run, start: Node) -> u64 {
+        let Profile { tree, nodes: Nodes(nodes), selection, .. } = self;
+        let (visits, parent) =
+            (&runs.visits[run.visits.clone()], |visit: &Visit| visit.parent as usize - run.visits.start);
+        nodes.clear();
+        nodes.push((start, tree.path(start)));
+        for visit in &visits[1..] {
+            let path = visit.edge.hash(nodes[parent(visit)].1);
+            nodes.push((tree.first_on(path), path));
+        }
+        let (is_wanted, mut instructions) = (selection.has_thread(run.opening.thread), 0);
+        for (index, visit) in visits.iter().enumerate() {
+            if index != 0 {
+                nodes[index].0 = tree.child_or(nodes[index].0, nodes[parent(visit)].0, visit.edge);
+            }
+            if is_wanted && visit.edge.function().is_some_and(|id| selection.has_space(id.space())) {
+                tree.counts(nodes[index].0).add(visit.counts);
+                instructions += visit.counts.instructions;
+            }
+        }
+        instructions
+    }
+
+    /// Whether a run that starts `at` takes up a call that has been counted. Without MTC, threads that run the
+    /// same code can be taken for each other, so their stacks do not know.
+    fn pass_thresholds(&mut self, at: Place, left_at: Option<Place>) -> bool {
+        if self.setup.config.has(Term::MTC) {
+            return false;
+        }
+        let waiting = self.on_threshold.get_mut(&at.function).filter(|waiting| **waiting != 0 && at.is_entry());
+        let was_counted = waiting.map(|waiting| *waiting -= 1).is_some();
+        if let Some(left_at) = left_at.filter(|left_at| left_at.is_entry()) {
+            *self.on_threshold.entry(left_at.function).or_default() += 1;
+        }
+        was_counted
+    }
+
+    /// Charges a guest's function with its VM exits, and with the time until the next entry.
+    fn count_exits(&mut self, id: TaskId, opening: &Opening, last: Node) {
+        let Some(task) = self.tasks.get_mut(&id) else { return };
+        let (time, hypervisor) = (opening.stamp.time, opening.thread.pid);
+        if let Some((function, since)) = task.exited.take_if(|_| opening.guest.is_some()) {
+            self.exits.entry((function, hypervisor)).or_default().1 += time - since;
+        }
+        let before = std::mem::replace(&mut task.in_guest, opening.guest.and(self.tree.function(last)));
+        if let Some(function) = before.filter(|_| opening.how == Arrival::VmExit && self.window.contains(&time)) {
+            self.exits.entry((function, hypervisor)).or_default().0 += 1;
+            task.exited = Some((function, time));
+        }
+    }
+}
