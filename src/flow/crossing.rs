@@ -85,16 +85,23 @@ impl Walk {
 
     /// The kernel is at `id`, where it leaves the running thread. The records of that come before and after.
     pub(super) fn switch_thread(&mut self, id: BlockId, blocks: &mut Blocks, sink: &mut impl Sink) {
-        let (timeline, now) = (&self.piece.timeline, self.now());
-        if std::mem::take(&mut self.is_slice_early) && now < timeline[self.slice].start {
-            return;
-        }
-        let is_next =
-            |&index: &usize| timeline[index].thread != timeline[index - 1].thread && timeline[index].end > now;
-        if let Some(next) = (self.slice + 1..timeline.len()).find(is_next) {
+        let next = self.slice_after_switch();
+        self.is_slice_early = false;
+        if let Some(next) = next {
             self.close_run(Some(id), blocks, sink);
             (self.slice, self.resolved) = (next, 0);
             self.open_run(Arrival::Switch, id, blocks, sink);
         }
+    }
+
+    /// `None` if a switch now would leave the slice as it is.
+    pub(super) fn slice_after_switch(&self) -> Option<usize> {
+        let (timeline, now) = (&self.piece.timeline, self.now());
+        if self.is_slice_early && now < timeline[self.slice].start {
+            return None;
+        }
+        let is_next =
+            |&index: &usize| timeline[index].thread != timeline[index - 1].thread && timeline[index].end > now;
+        (self.slice + 1..timeline.len()).find(is_next)
     }
 }

@@ -139,22 +139,27 @@ impl Walk {
 
     /// Tracing is on at `position`, perhaps in another thread.
     pub(super) fn start(&mut self, position: Position, blocks: &mut Blocks, sink: &mut impl Sink) {
-        let (rules, by_time) = (&self.piece.rules, self.piece.slice_at(self.now()).max(self.slice));
         let how = match (self.here.guest, position.guest) {
             (Some(_), None) => Arrival::VmExit,
-            _ if !rules.filters.is_empty() => Arrival::Unfiltered,
+            _ if !self.piece.rules.filters.is_empty() => Arrival::Unfiltered,
             _ => Arrival::Resume,
         };
-        let slice = match how {
-            // The thread that entered a guest is the one that comes out of it.
-            _ if matches!(self.state, State::Lost(Outage { guest: Some(_), ref loss, .. }) if !loss.spans_threads()) => {
-                self.slice
-            }
-            _ if rules.coarse_time && !position.address.is_kernel() => self.guess_slice(by_time, position, blocks),
-            _ => by_time,
-        };
+        let slice = self.slice_to_start(position, self.now(), blocks);
         self.is_slice_early = self.piece.timeline[slice].start > self.now();
         self.take_up(position, slice, how, blocks, sink);
+    }
+
+    /// The slice whose thread it is that turns up at `position` at `time`.
+    pub(super) fn slice_to_start(&self, position: Position, time: Tsc, blocks: &mut Blocks) -> usize {
+        let by_time = self.piece.slice_at(time).max(self.slice);
+        match &self.state {
+            // The thread that entered a guest is the one that comes out of it.
+            State::Lost(Outage { guest: Some(_), loss, .. }) if !loss.spans_threads() => self.slice,
+            _ if self.piece.rules.coarse_time && !position.address.is_kernel() => {
+                self.guess_slice(by_time, position, blocks)
+            }
+            _ => by_time,
+        }
     }
 
     /// With few timestamps, a switch that is due before the next of them shows only in where the flow resumes.

@@ -115,13 +115,19 @@ impl Walk {
     }
 
     /// The time of whatever comes next, by which the walks of several rings can take turns.
-    pub fn next_time(&self) -> Tsc {
-        match (&self.state, self.evidence.event(self.entry())) {
-            (State::Off(_), Some((_, Stamp { time, .. }))) => {
-                time.max(self.piece.timeline[self.piece.slice_at(time)].start)
+    pub fn next_time(&self, blocks: &mut Blocks) -> Tsc {
+        let (time, slice) = match (&self.state, self.evidence.event(self.entry())) {
+            (State::Off(_), Some((Event::Start(position), Stamp { time, .. }))) => {
+                (time, self.slice_to_start(position, time, blocks))
             }
-            _ => self.now().max(self.slice().start),
-        }
+            (State::Off(_), Some((_, Stamp { time, .. }))) => (time, self.piece.slice_at(time)),
+            (&State::At(id), _) if blocks[id].role == Role::Switch => {
+                (self.now(), self.slice_after_switch().unwrap_or(self.slice))
+            }
+            _ => (self.now(), self.slice),
+        };
+        // Stamps lag, and what is known of a thread has to be told before it runs.
+        time.max(self.piece.timeline[slice].start)
     }
 
     /// Handles one block or one event. False once the piece is done.

@@ -51,7 +51,10 @@ impl Lister {
     fn advance(&mut self, limit: Tsc, listener: &mut impl Listener) {
         while listener.wants_more() {
             self.open_walks();
-            let turns = self.rings.values_mut().filter_map(|queue| Some((queue.walk.as_ref()?.next_time(), queue)));
+            let turns = self
+                .rings
+                .values_mut()
+                .filter_map(|queue| Some((queue.walk.as_ref()?.next_time(&mut queue.blocks), queue)));
             let mut turns: Vec<_> = turns.collect();
             turns.sort_by_key(|&(time, _)| time);
             let now = turns.first().map_or(limit, |&(time, _)| time.min(limit));
@@ -66,9 +69,10 @@ impl Lister {
             else {
                 return;
             };
-            let has_turn =
-                |walk: &&mut Walk| walk.next_time() <= until && notice_due.is_none_or(|due| walk.next_time() < due);
-            while let Some(walk) = turn.as_mut().filter(has_turn).filter(|_| listener.wants_more()) {
+            let has_turn = |time: Tsc| time <= until && notice_due.is_none_or(|due| time < due);
+            while let Some(walk) =
+                turn.as_mut().filter(|walk| has_turn(walk.next_time(blocks)) && listener.wants_more())
+            {
                 if !walk.step(blocks, listener) {
                     *turn = None;
                 }

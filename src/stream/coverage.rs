@@ -89,6 +89,11 @@ impl Coverage {
             }
             Event::Switch { out: true, .. } | Event::Exit(_) if follows_tasks => {
                 self.exposure = self.exposure + state.running_since.take().map_or(Nanos(0), |since| time - since);
+                // An event that is disabled writes nothing as its thread leaves.
+                if let Some(since) = state.unsettled_since.take_if(|_| self.is_stopped) {
+                    state.unexplained.push_back(since..time.max(since));
+                    self.explain(ring, Nanos::NEVER);
+                }
             }
             Event::Aux(aux) => {
                 let since = state.unsettled_since;

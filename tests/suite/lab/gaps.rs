@@ -101,8 +101,8 @@ fn sigusr1_stops_tracing_and_no_call_is_timed_across_the_stop() {
     let report = scratch.report("");
     assert_eq!((causes(&report), report.instructions()), (vec!["stopped"], scratch.truth("instructions")));
     let stopped: u64 = report.gaps("stopped").iter().map(|gap| number(gap, "duration_ns")).sum();
-    assert!(stopped > 1_000_000_000);
-    assert!(report.of("first_phase", "total_ns") + stopped <= number(&report.0["totals"], "target_ns") + 100_000_000);
+    let (timed, target) = (report.of("first_phase", "total_ns"), number(&report.0["totals"], "target_ns"));
+    assert!(stopped > 1_000_000_000 && timed + stopped <= target + 100_000_000, "{timed} + {stopped} of {target}");
 }
 
 #[test]

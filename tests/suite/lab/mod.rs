@@ -22,6 +22,7 @@ const START_PHASES: &str = "mkfifo /tmp/ready; ./phases >/tmp/ready & target=$!;
 fn branches(scratch: &Scratch, input: &str) -> Vec<String> {
     let listing = scratch.sh(&format!("ptscope script --show branches {input}")).succeeded().stdout;
     let reduce = |line: &str| {
+        assert!(!line.trim_start().starts_with("[unknown]"), "the thread has no name: {line}");
         let ((before, rest), cpu) =
             (line.split_once(": ").unwrap(), line.split_once(" [").map(|(_, rest)| rest[..3].parse::<u32>()));
         let (from, to) = rest.split_once(" => ").unwrap_or_else(|| panic!("{before}: {rest}"));
