@@ -72,16 +72,21 @@ impl Profile {
         enum Step {
             /// With the VM and the sum of the function beneath.
             Enter(Node, Option<Pid>, Option<usize>),
-            Leave(usize),
+            /// With the sum, and what had elapsed on entering.
+            Leave(usize, Ticks),
         }
-        let (tree, children, inclusive) = (&self.tree, self.tree.children(), self.tree.inclusive());
+        // The time of all the nodes that have been entered.
+        let (tree, children, mut elapsed) = (&self.tree, self.tree.children(), Ticks(0));
         let (mut sums, mut indices) = (Vec::<Sum>::new(), FxHashMap::<Key, usize>::default());
         let mut pending = vec![Step::Enter(Node::TOP, None, None)];
         while let Some(step) = pending.pop() {
             let (node, mut vm, mut user) = match step {
                 Step::Enter(node, vm, user) => (node, vm, user),
-                Step::Leave(index) => {
-                    sums[index].open -= 1;
+                Step::Leave(index, entered) => {
+                    let sum = &mut sums[index];
+                    sum.open -= 1;
+                    // Only the outermost frame of a recursive function adds to its total.
+                    sum.total += if sum.open == 0 { Ticks(elapsed.0.wrapping_sub(entered.0)) } else { Ticks(0) };
                     continue;
                 }
             };
@@ -94,17 +99,15 @@ impl Profile {
                 if let Some(user) = user.filter(|_| sums[index].is_thunk) {
                     sums[user].own.add(Counts { calls: 0, ..tree.own(node) });
                 } else {
-                    let sum = &mut sums[index];
-                    sum.own.add(tree.own(node));
-                    // Only the outermost frame of a recursive function adds to its total.
-                    sum.total += if sum.open == 0 { inclusive[node.index()].ticks } else { Ticks(0) };
-                    sum.open += 1;
-                    pending.push(Step::Leave(index));
+                    sums[index].own.add(tree.own(node));
+                    sums[index].open += 1;
+                    pending.push(Step::Leave(index, elapsed));
                     user = Some(index);
                 }
             } else if let Label::Vm(hypervisor) = tree.label(node) {
                 (vm, user) = (Some(hypervisor), None);
             }
+            elapsed.0 = elapsed.0.wrapping_add(tree.own(node).ticks.0);
             pending.extend(children.of(node).iter().map(|&child| Step::Enter(child, vm, user)));
         }
         sums.into_iter().map(|sum| (sum.key, sum.own, sum.total)).collect()
