@@ -329,7 +329,7 @@ impl<'a> Lane<'a> {
             }
         }
         let new_bytes = (own_end - range.start - self.replay) as u64;
-        if lottery.as_ref().is_some_and(|lottery| !lottery.draw(range.len())) {
+        if lottery.as_ref().is_some_and(|lottery| !lottery.draw(self.ring, range.len())) {
             let (gap, affected) = (self.gap(Gap::skipped(), &span), piece.slices_during(span.start, span.end).to_vec());
             return Some(Unit::Lost { ring: self.ring, start: span.start, affected, skipped: Some((new_bytes, gap)) });
         }
