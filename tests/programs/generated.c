@@ -14,6 +14,9 @@
 #include <time.h>
 #include <unistd.h>
 
+/* So that a test can find the code among the lab's true branches. */
+#define KNOWN_ADDRESS ((void *)0x10000000000)
+
 /* nop; ret. And: mov $5, %ecx; 1: dec %ecx; jnz 1b; ret, which is twelve instructions. */
 static const char BRIEF[] = "\x90\xc3", LOOP[] = "\xb9\x05\0\0\0\xff\xc9\x75\xfc\xc3";
 static char *page;
@@ -57,7 +60,7 @@ int main(int argc, char **argv)
 	}
 	if (how == 'g')
 		kill(getppid(), SIGSTOP);
-	page = mmap(NULL, 4096, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	page = mmap(KNOWN_ADDRESS, 4096, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 	if (how == 'g') {
 		run(BRIEF, 2, 3);
 		munmap(page, 4096);

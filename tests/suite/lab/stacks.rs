@@ -54,12 +54,24 @@ fn code_in_no_file_is_a_gap_that_leaves_the_stack_marked() {
     let Some(scratch) = Scratch::with_lab() else { return };
     scratch
         .build("generated", "generated.c", "")
-        .lab("", "ptscope record -e noretcomp -- ./generated gone")
+        .lab("--branches=branches.txt", "ptscope record -e noretcomp -- ./generated gone")
         .succeeded();
     let report = scratch.report("");
-    let [gap] = report.list("gaps") else { panic!("{:?}", report.list("gaps")) };
-    assert_eq!((&gap["cause"], &gap["count"]), (&"missing-code".into(), &3.into()));
-    assert!(gap["detail"].as_str().unwrap().contains("anonymous memory"));
+    let gaps = report.list("gaps");
+    for gap in gaps {
+        assert!(
+            gap["cause"] == "missing-code" && gap["detail"].as_str().unwrap().contains("anonymous memory"),
+            "{gap}"
+        );
+    }
+    // Three calls enter the code, and so does the return from any interrupt in it, maybe on another CPU.
+    let entries = scratch
+        .read("branches.txt")
+        .lines()
+        .filter(|line| line.ends_with(" 10000000000") || line.ends_with(" 10000000001"))
+        .count();
+    assert!(entries >= 3);
+    assert_eq!(gaps.iter().map(|gap| gap["count"].as_u64().unwrap()).sum::<u64>(), entries as u64, "{gaps:?}");
     assert_eq!(report.instructions(), scratch.truth("instructions") - 3 * 2);
     assert!(scratch.stacks("").iter().any(|(stack, &count)| stack.starts_with("generated;[uncertain];")
         && stack.ends_with(";afterwards")
