@@ -182,6 +182,19 @@ impl Report {
     pub fn gaps(&self, cause: &str) -> Vec<&Value> {
         self.list("gaps").iter().filter(|gap| gap["cause"] == cause).collect()
     }
+
+    /// The gaps of a report that lacks one piece of code and nothing else: one for each CPU that ran it.
+    #[track_caller]
+    pub fn only_missing_code(&self, words: &[&str]) -> &[Value] {
+        let gaps = self.list("gaps");
+        for gap in gaps {
+            let detail = gap["detail"].as_str().unwrap();
+            assert!(gap["cause"] == "missing-code" && words.iter().all(|word| detail.contains(word)), "{gap}");
+            assert_eq!(gaps.iter().filter(|other| other["cpu"] == gap["cpu"]).count(), 1, "{gaps:?}");
+        }
+        assert!(!gaps.is_empty());
+        gaps
+    }
 }
 
 /// The stacks that end in a probe of tests/programs, from after `outermost` on, with how often the probe ran.

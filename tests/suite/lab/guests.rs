@@ -70,14 +70,7 @@ fn a_guest_is_never_decoded_against_the_host_by_accident() {
     assert_eq!(blind.instructions(), scratch.report("--guest-code --space user,kernel").instructions());
     assert_eq!(sighted.exact_instructions(), scratch.truth("instructions"));
     let pid = &blind.list("threads")[0]["pid"];
-    for gap in blind.list("gaps") {
-        let detail = gap["detail"].as_str().unwrap();
-        assert!(
-            gap["cause"] == "missing-code" && detail.contains(&format!("pid {pid}")) && detail.contains("--guest-code"),
-            "{gap}"
-        );
-    }
-    assert!(!blind.list("gaps").is_empty());
+    blind.only_missing_code(&[&format!("pid {pid}"), "--guest-code"]);
 
     scratch.lab("--kvm", "ptscope record --kernel --guest-code -- ./one 1 anonymous").succeeded();
     let report = scratch.report("");

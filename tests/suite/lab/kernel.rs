@@ -140,14 +140,7 @@ fn modules_that_share_addresses_keep_their_own_names_sections_and_counts() {
             );
         }
     }
-    // One for each CPU that ran some of it.
-    assert!(!report.list("gaps").is_empty());
-    for gap in report.list("gaps") {
-        assert!(
-            gap["cause"] == "missing-code" && gap["detail"].as_str().unwrap().contains("[second] section .init.text"),
-            "{gap}"
-        );
-    }
+    report.only_missing_code(&["[second] section .init.text"]);
     scratch.sh("ptscope dump | grep 'MODULE_SECTION.* module first section .mine address 0xffff.* file offset 0x.* build-id'").succeeded();
 }
 

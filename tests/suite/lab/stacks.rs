@@ -57,13 +57,7 @@ fn code_in_no_file_is_a_gap_that_leaves_the_stack_marked() {
         .lab("--branches=branches.txt", "ptscope record -e noretcomp -- ./generated gone")
         .succeeded();
     let report = scratch.report("");
-    let gaps = report.list("gaps");
-    for gap in gaps {
-        assert!(
-            gap["cause"] == "missing-code" && gap["detail"].as_str().unwrap().contains("anonymous memory"),
-            "{gap}"
-        );
-    }
+    let gaps = report.only_missing_code(&["anonymous memory"]);
     // Three calls enter the code, and so does the return from any interrupt in it, maybe on another CPU.
     let entries = scratch
         .read("branches.txt")
