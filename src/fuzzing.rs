@@ -13,7 +13,7 @@ use crate::pt::config::Config;
 use crate::pt::errata::Errata;
 use crate::pt::packet::PSB;
 use crate::pt::scan::{Dialect, Engine, Evidence, Scanner};
-use crate::session::{Places, Recording, entries};
+use crate::session::{Places, Recording, file_records};
 use crate::stream::{Code, Map, Memory, Setup, Symbol};
 use crate::units::{Address, FileOffset, Thread, Tsc};
 use crate::view::dump::Dump;
@@ -25,11 +25,13 @@ pub fn perf_data(bytes: &[u8]) {
     file.write_all(bytes).expect("there is room for a file");
     let path = format!("/proc/self/fd/{}", file.as_raw_fd());
     let open = || Recording::open_with(path.as_ref(), Places::default(), Selection::default());
-    let (Ok(profiled), Ok(listed), Ok((setup, entries))) = (open(), open(), entries(path.as_ref())) else { return };
+    let (Ok(profiled), Ok(listed), Ok((setup, file_records))) = (open(), open(), file_records(path.as_ref())) else {
+        return;
+    };
     profiled.decode(NonZeroUsize::MIN, Some(&mut Calls::new(std::io::sink(), setup.clock()))).report();
     listed.list(&mut Listing::new(std::io::sink(), Show::Branches, setup.clock(), Selection::default()));
     let mut dump = Dump::new(std::io::sink(), &setup, false);
-    entries.for_each(|entry| dump.entry(&entry).expect("a sink takes anything"));
+    file_records.for_each(|record| dump.file_record(&record).expect("a sink takes anything"));
 }
 
 fn dialect(model: u8) -> Dialect {

@@ -16,7 +16,7 @@ use super::{User, sys};
 use crate::code::jit::JitTime;
 use crate::code::{find_debug_file, identify, open_regular, own_vdso};
 use crate::pt::clock::Conversion;
-use crate::stream::{BuildId, Code, Content, Event, Identity, Map, Record, Setup, Side, Source};
+use crate::stream::{BuildId, Code, Content, Identity, Map, Record, Setup, Sideband, SidebandKind, Source};
 use crate::units::{Nanos, Thread};
 
 /// Changes when a file is replaced or written to.
@@ -50,7 +50,7 @@ impl Collector {
         let mut out = Vec::with_capacity(round.len());
         for mut record in round {
             match &mut record {
-                Record::Side(side) => self.observe(side, &mut out),
+                Record::Sideband(sideband) => self.observe(sideband, &mut out),
                 Record::Round => self.look(false, &mut out),
                 _ => {}
             }
@@ -87,17 +87,17 @@ impl Collector {
         })
     }
 
-    fn observe(&mut self, side: &mut Side, out: &mut Vec<Record>) {
-        self.newest = self.newest.max(side.time);
-        self.kernel.iter_mut().for_each(|kernel| kernel.observe(side, out));
-        match &mut side.event {
-            Event::Map(map) if !map.start.is_kernel() => {
+    fn observe(&mut self, sideband: &mut Sideband, out: &mut Vec<Record>) {
+        self.newest = self.newest.max(sideband.time);
+        self.kernel.iter_mut().for_each(|kernel| kernel.observe(sideband, out));
+        match &mut sideband.kind {
+            SidebandKind::Map(map) if !map.start.is_kernel() => {
                 let is_found = if map.is_vdso() { self.collect_vdso(map, out) } else { self.collect(map, out) };
                 if is_found.is_none() {
-                    self.generated.add(map, side.time);
+                    self.generated.add(map, sideband.time);
                 }
             }
-            &mut (Event::Exit(thread) | Event::Comm { thread, exec: true, .. })
+            &mut (SidebandKind::Exit(thread) | SidebandKind::Comm { thread, exec: true, .. })
                 if thread == Thread::leader(thread.pid) =>
             {
                 let (now, nanos) = self.clock();

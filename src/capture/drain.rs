@@ -13,7 +13,7 @@ use super::supervise::{Ending, Supervisor};
 use super::sys::{PerfEvent, read_tsc};
 use super::vmx::VmxWatch;
 use super::{Batches, Request, Scope};
-use crate::stream::{Aux, Cause, Chunk, Coverage, Event, Gap, Joint, Record, Ring, Setup, Side, wire};
+use crate::stream::{Aux, Cause, Chunk, Coverage, Gap, Joint, Record, Ring, Setup, Sideband, SidebandKind, wire};
 use crate::units::{Nanos, Thread, Tid, TraceOffset, Tsc};
 
 /// Side-band records wake nobody until their ring is a quarter full, yet code has to be opened before it vanishes.
@@ -133,12 +133,12 @@ impl Drain {
         let newest = coverage.newest().max(Nanos(1));
         let nanos = |time: Tsc| setup.conversion.and_then(|conversion| conversion.nanos(time)).unwrap_or(newest);
         let now = nanos(read_tsc());
-        let take = |tap: &mut Tap| match (setup.is_excerpts, pass) {
+        let take = |tap: &mut Tap| match (setup.is_snapshot, pass) {
             (false, _) => tap.take_chunk(),
             (true, Pass::Routine | Pass::Toggle) => None,
             (true, _) => tap.station.rings.take_snapshot().map(|published| tap.chunk(published)),
         };
-        let (mut batch, mut sides, mut size, mut read) = (Vec::new(), Vec::new(), 0, 0);
+        let (mut batch, mut sidebands, mut size, mut read) = (Vec::new(), Vec::new(), 0, 0);
         while read < taps.len() && (size < PASS_SIZE || pass != Pass::Routine) {
             let chunk = take(&mut taps[read]);
             (size, read) = (size + chunk.as_ref().map_or(0, |chunk| chunk.bytes.len()), read + 1);
@@ -147,19 +147,19 @@ impl Drain {
         taps.rotate_left(read);
         *unread = taps.len() - read;
         for tap in taps {
-            tap.take_records(&mut sides, now);
+            tap.take_records(&mut sidebands, now);
             // The kernel flags no stop that was asked for, nor a loss that no record follows.
             if coverage.is_stopped && !tap.station.traces.is_empty() {
                 let offset = tap.station.rings.trace_tail();
-                sides.push(tap.side(now, Event::Aux(Aux { offset, size: 0, flags: Aux::PARTIAL })));
+                sidebands.push(tap.sideband(now, SidebandKind::Aux(Aux { offset, size: 0, flags: Aux::PARTIAL })));
             }
             if is_last && tap.may_have_lost {
-                sides.push(tap.side(now, Event::Lost { records: 1 }));
+                sidebands.push(tap.sideband(now, SidebandKind::Lost { records: 1 }));
             }
         }
-        vmx.iter().for_each(|vmx| vmx.update(&mut coverage.tenures, nanos));
-        sides.iter().for_each(|side| coverage.observe(side));
-        batch.extend(sides.into_iter().map(Record::Side).chain(coverage.advance(now)));
+        vmx.iter().for_each(|vmx| vmx.update(&mut coverage.vmx_spans, nanos));
+        sidebands.iter().for_each(|sideband| coverage.observe(sideband));
+        batch.extend(sidebands.into_iter().map(Record::Sideband).chain(coverage.advance(now)));
         if is_last {
             coverage.finish();
         }
@@ -202,8 +202,8 @@ impl Tap {
         Tap { station, watched: 0, running: None, revivals: 0, full_at: None, may_have_lost: false }
     }
 
-    fn side(&self, time: Nanos, event: Event) -> Side {
-        Side { time, cpu: Some(self.station.cpu), thread: Thread::UNKNOWN, event }
+    fn sideband(&self, time: Nanos, kind: SidebandKind) -> Sideband {
+        Sideband { time, cpu: Some(self.station.cpu), thread: Thread::UNKNOWN, kind }
     }
 
     fn traces(&self) -> impl Iterator<Item = &PerfEvent> {
@@ -240,16 +240,18 @@ impl Tap {
         Chunk { ring: Ring::Cpu(self.station.cpu), offset, reference: read_tsc(), bytes, joint: Joint::Continues }
     }
 
-    fn take_records(&mut self, sides: &mut Vec<Side>, now: Nanos) {
+    fn take_records(&mut self, sidebands: &mut Vec<Sideband>, now: Nanos) {
         let bytes = self.station.rings.take_records();
         if !bytes.is_empty() {
             self.may_have_lost = self.station.rings.is_filled_by(bytes.len());
         }
-        for mut side in wire::decode_ring(&bytes) {
-            match &mut side.event {
-                Event::Switch { out: false, .. } | Event::TraceStart(_) => self.running = Some(side.thread.tid),
-                Event::Switch { out: true, .. } => self.running = None,
-                Event::Aux(aux) => {
+        for mut sideband in wire::decode_ring(&bytes) {
+            match &mut sideband.kind {
+                SidebandKind::Switch { out: false, .. } | SidebandKind::TraceStart(_) => {
+                    self.running = Some(sideband.thread.tid)
+                }
+                SidebandKind::Switch { out: true, .. } => self.running = None,
+                SidebandKind::Aux(aux) => {
                     if self.full_at.take_if(|full_at| *full_at == aux.end()).is_some() {
                         aux.flags |= Aux::TRUNCATED;
                     }
@@ -259,11 +261,11 @@ impl Tap {
                 }
                 _ => {}
             }
-            sides.push(side);
+            sidebands.push(sideband);
         }
         // The record for that range went out in an earlier pass, or was lost.
         if let Some(offset) = self.full_at.take() {
-            sides.push(self.side(now, Event::Aux(Aux { offset, size: 0, flags: Aux::TRUNCATED })));
+            sidebands.push(self.sideband(now, SidebandKind::Aux(Aux { offset, size: 0, flags: Aux::TRUNCATED })));
         }
     }
 }

@@ -95,7 +95,7 @@ impl Events {
             switches: if matches!(request.scope, Scope::Cpus(_)) { Switches::CpuWide } else { Switches::PerTask },
             cpu_id: processor.id(),
             traces_kernel: request.kernel,
-            is_excerpts: request.snapshot,
+            is_snapshot: request.snapshot,
             filters,
             guest_code: request.guest_code,
             ..Setup::new(config, request.describe_target())

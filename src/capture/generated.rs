@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use super::{User, synthesize};
 use crate::code::jit::{self, JitTime, Jitdump};
 use crate::code::open_regular;
-use crate::stream::{Fidelity, Late, Map, Memory, Owner, Record, Symbol, printable_path};
+use crate::stream::{Fidelity, Map, Memory, Owner, Record, RuntimeCode, Symbol, printable_path};
 use crate::units::{Address, FileOffset, Nanos, ObjectAddress, Pid, Tid};
 
 /// Memory is copied in parts of this size, so that a small change costs little.
@@ -113,7 +113,7 @@ impl Generated {
         }
         self.emitted += out[first..]
             .iter()
-            .map(|record| if let Record::Late(late) = record { late.length as usize } else { 0 })
+            .map(|record| if let Record::RuntimeCode(runtime_code) = record { runtime_code.length as usize } else { 0 })
             .sum::<usize>();
         if is_due {
             self.next_look = Some(started + (20 * started.elapsed()).max(MIN_PERIOD));
@@ -131,7 +131,7 @@ impl Process {
         out: &mut Vec<Record>,
     ) {
         if let Some((jitdump, announced)) = &mut self.jitdump {
-            return out.extend(jitdump.read(|time| nanos(time).max(*announced)).into_iter().map(Record::Late));
+            return out.extend(jitdump.read(|time| nanos(time).max(*announced)).into_iter().map(Record::RuntimeCode));
         }
         self.read_perf_map(pid);
         let memory = self.memory.as_ref().filter(|_| !self.is_gone);
@@ -195,8 +195,8 @@ impl Region {
                 address: ObjectAddress(start.0),
             };
             copy.parts[0].owner = Some(owner);
-            let late = Late::of(since, self.map.thread.pid, start, self.map.path.clone(), copy.clone());
-            out.push(Record::Late(Late { length: late.length.min(PART_SIZE), ..late }));
+            let runtime_code = RuntimeCode::of(since, self.map.thread.pid, start, self.map.path.clone(), copy.clone());
+            out.push(Record::RuntimeCode(RuntimeCode { length: runtime_code.length.min(PART_SIZE), ..runtime_code }));
             self.parts.insert(offset, (since, copy));
         }
     }

@@ -36,7 +36,7 @@ pub use user::User;
 
 use crate::host::Demand;
 use crate::pt::config::Terms;
-use crate::stream::{Event, KernelCopy, Record, Setup, Side, Whose, printable};
+use crate::stream::{KernelCopy, Record, Setup, Sideband, SidebandKind, Whose, printable};
 use crate::units::{Cpu, Pid, Thread, Tid};
 use batches::Batches;
 use collect::Collector;
@@ -233,10 +233,11 @@ fn starting_records(request: &Request, child: Option<Pid>, survey: Option<&Surve
                 .copied()
                 .take(15)
                 .collect();
-            records.push(Record::Side(Side::existing(thread, Event::Comm { thread, name, exec: false })));
+            records
+                .push(Record::Sideband(Sideband::existing(thread, SidebandKind::Comm { thread, name, exec: false })));
         }
     }
-    records.extend(synthesize::existing(&request.scope).into_iter().map(Record::Side));
+    records.extend(synthesize::existing(&request.scope).into_iter().map(Record::Sideband));
     Ok(records)
 }
 

@@ -10,7 +10,7 @@ use super::sys::PerfEvent;
 use crate::host::{Pmu, Refusal};
 use crate::pt::config::Config;
 use crate::stream::wire::{self, Layout};
-use crate::stream::{Aux, Event};
+use crate::stream::{Aux, SidebandKind};
 use crate::units::{Address, Tid};
 
 const ROUNDS: u64 = 1000;
@@ -56,7 +56,7 @@ fn run(pmu: &Pmu, with_instructions: bool) -> Result<(Sample, bool), Refusal> {
     let code = spin(&event);
 
     let is_flagged = wire::decode_ring(&rings.take_records())
-        .any(|side| matches!(side.event, Event::Aux(aux) if aux.has(Aux::PARTIAL)));
+        .any(|sideband| matches!(sideband.kind, SidebandKind::Aux(aux) if aux.has(Aux::PARTIAL)));
     let trace = rings.take_trace().map(|published| published.bytes);
     let trace = trace.filter(|bytes| !is_flagged && bytes.iter().any(|&byte| byte != 0)).unwrap_or_default();
     Ok((Sample { trace, address: Address(code.as_ptr() as u64), code: code.to_vec() }, is_flagged))

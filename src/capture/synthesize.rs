@@ -7,11 +7,11 @@ use std::os::unix::ffi::OsStringExt;
 
 use super::Scope;
 use crate::host::Host;
-use crate::stream::{Event, Identity, Map, Side};
+use crate::stream::{Identity, Map, Sideband, SidebandKind};
 use crate::units::{Address, FileOffset, Pid, Thread, Tid};
 
 /// Everything in `scope` as it is now. A launched command announces itself at its exec.
-pub fn existing(scope: &Scope) -> Vec<Side> {
+pub fn existing(scope: &Scope) -> Vec<Sideband> {
     let whole = |pid: Pid| (pid, threads_of(pid));
     let processes: Vec<(Pid, Vec<Tid>)> = match scope {
         Scope::Command => Vec::new(),
@@ -19,20 +19,23 @@ pub fn existing(scope: &Scope) -> Vec<Side> {
         Scope::Threads(tids) => tids.iter().filter_map(|&tid| Some((process_of(tid)?, vec![tid]))).collect(),
         Scope::Cpus(_) => Host::this_machine().numbered_entries("").map(Pid).map(whole).collect(),
     };
-    let mut sides = Vec::new();
+    let mut sidebands = Vec::new();
     for (pid, tids) in processes {
         for thread in tids.iter().map(|&tid| Thread { pid, tid }) {
             let leader = Thread::leader(pid);
             let parent_pid = || status_field(thread.tid, "PPid:").and_then(|pid| pid.parse().ok()).unwrap_or(0);
             let parent = if thread == leader { Thread::leader(Pid(parent_pid())) } else { leader };
-            sides.push(Side::existing(thread, Event::Fork { child: thread, parent, existing: true }));
-            sides.push(Side::existing(thread, Event::Comm { thread, name: name_of(thread.tid), exec: false }));
+            sidebands.push(Sideband::existing(thread, SidebandKind::Fork { child: thread, parent, existing: true }));
+            sidebands.push(Sideband::existing(
+                thread,
+                SidebandKind::Comm { thread, name: name_of(thread.tid), exec: false },
+            ));
         }
         // A leader that has exited before its threads has no mappings.
         let maps = tids.iter().take(2).map(|&tid| executable_maps(Thread { pid, tid })).find(|maps| !maps.is_empty());
-        sides.extend(maps.into_iter().flatten().map(|map| Side::existing(map.thread, Event::Map(map))));
+        sidebands.extend(maps.into_iter().flatten().map(|map| Sideband::existing(map.thread, SidebandKind::Map(map))));
     }
-    sides
+    sidebands
 }
 
 pub fn threads_of(pid: Pid) -> Vec<Tid> {

@@ -12,7 +12,7 @@ use nix::sys::socket::{AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProto
 
 use super::sys::read_tsc;
 use crate::host::{Host, Process, VmxUser};
-use crate::stream::Tenure;
+use crate::stream::VmxSpan;
 use crate::units::{Nanos, Pid, Tid, Tsc};
 
 const WAKE_MILLISECONDS: u16 = 100;
@@ -36,17 +36,17 @@ impl VmxWatch {
         Some(VmxWatch(queue))
     }
 
-    pub fn update(&self, tenures: &mut Vec<Tenure>, nanos: impl Fn(Tsc) -> Nanos) {
+    pub fn update(&self, vmx_spans: &mut Vec<VmxSpan>, nanos: impl Fn(Tsc) -> Nanos) {
         for (time, users) in self.0.try_iter() {
             let time = if time == Tsc(0) { Nanos(0) } else { nanos(time) };
-            let mut new: Vec<Tenure> = users.iter().map(|user| user.tenure(time)).collect();
-            for tenure in tenures.iter_mut().filter(|tenure| tenure.time.end == Nanos::NEVER) {
-                match new.iter().position(|other| other.description == tenure.description) {
+            let mut new: Vec<VmxSpan> = users.iter().map(|user| user.vmx_span(time)).collect();
+            for vmx_span in vmx_spans.iter_mut().filter(|vmx_span| vmx_span.time.end == Nanos::NEVER) {
+                match new.iter().position(|other| other.description == vmx_span.description) {
                     Some(index) => _ = new.remove(index),
-                    None => tenure.time.end = time,
+                    None => vmx_span.time.end = time,
                 }
             }
-            tenures.extend(new);
+            vmx_spans.extend(new);
         }
     }
 }

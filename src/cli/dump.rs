@@ -5,7 +5,7 @@ use clap::Args;
 
 use super::input::Input;
 use super::say;
-use crate::session::entries;
+use crate::session::file_records;
 use crate::stream::Record;
 use crate::view::dump::Dump;
 use crate::view::table::gap_line;
@@ -34,12 +34,12 @@ pub fn run(Arguments { stats, input }: &Arguments) -> Result<()> {
         recording.records().try_for_each(|record| dump.record(&record))?;
         return Ok(dump.finish()?);
     }
-    let (setup, entries) = entries(input.source.path())?;
+    let (setup, file_records) = file_records(input.source.path())?;
     let mut dump = Dump::new(super::stdout(), &setup, *stats);
-    for entry in entries {
-        match &entry.record {
+    for file_record in file_records {
+        match &file_record.record {
             Some(Record::Gap(gap)) if *stats => say(format_args!("gap {}", gap_line(gap))),
-            _ => dump.entry(&entry)?,
+            _ => dump.file_record(&file_record)?,
         }
     }
     Ok(dump.finish()?)

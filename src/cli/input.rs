@@ -108,7 +108,8 @@ impl Source {
             let config = Config::minimal().overlaid(&decoding.event.clone().unwrap_or_default());
             let filters = self.range.iter().map(|range| Filter { path: None, range: range.clone() }).collect();
             let (cpu_id, target) = (self.cpu_model.clone().unwrap_or_default(), printable_path(self.path()));
-            let setup = Setup { per_cpu: false, has_side_times: false, cpu_id, filters, ..Setup::new(config, target) };
+            let setup =
+                Setup { per_cpu: false, has_sideband_times: false, cpu_id, filters, ..Setup::new(config, target) };
             Recording::open_raw(path, setup, &[&self.elf[..], &self.map].concat())?.selecting(selection)
         } else {
             ensure!(

@@ -4,7 +4,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use crate::stream::bytes::Fields;
-use crate::stream::{Late, Map, Memory, Symbol, printable};
+use crate::stream::{Map, Memory, RuntimeCode, Symbol, printable};
 use crate::units::{Address, FileOffset, Nanos, Pid, Tsc};
 
 const MAGIC: u32 = 0x4a69_5444;
@@ -40,7 +40,7 @@ impl Jitdump {
     }
 
     /// The code of the records that have been completed since the last call.
-    pub fn read(&mut self, nanos: impl Fn(JitTime) -> Nanos) -> Vec<Late> {
+    pub fn read(&mut self, nanos: impl Fn(JitTime) -> Nanos) -> Vec<RuntimeCode> {
         let mut found = Vec::new();
         if self.position == 0 && self.read_header().is_none() {
             return found;
@@ -49,7 +49,7 @@ impl Jitdump {
             let since =
                 nanos(if self.uses_counter { JitTime::Counter(Tsc(time)) } else { JitTime::Monotonic(Nanos(time)) });
             let code = self.code(kind, &body).filter(|(start, _)| !start.is_kernel());
-            found.extend(code.map(|(start, memory)| Late::of(since, self.pid, start, Map::JIT.into(), memory)));
+            found.extend(code.map(|(start, memory)| RuntimeCode::of(since, self.pid, start, Map::JIT.into(), memory)));
             self.position += 16 + body.len() as u64;
         }
         found

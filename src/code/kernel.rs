@@ -103,7 +103,7 @@ pub fn load(copy: &KernelCopy, whose: Whose) -> (Code, Vec<Map>) {
                 let owner = Owner { address: ObjectAddress(owner.address.0 + (from - range.start)), ..owner.clone() };
                 let mut bytes = bytes[(from - start.0) as usize..(to - start.0) as usize].to_vec();
                 for &(address, byte) in copy
-                    .notes
+                    .metadata
                     .untraced
                     .iter()
                     .filter(|(address, _)| whose != Whose::Host && (from..to).contains(&address.0))
@@ -119,7 +119,7 @@ pub fn load(copy: &KernelCopy, whose: Whose) -> (Code, Vec<Map>) {
         .map(|symbol| Symbol { offset: offset(symbol.address), size: 0, name: symbol.name.into() })
         .collect();
     drop_aliases(&mut memory.symbols);
-    memory.patchable = copy.notes.patchable.iter().map(|&(address, why)| (offset(address), why)).collect();
+    memory.patchable = copy.metadata.patchable.iter().map(|&(address, why)| (offset(address), why)).collect();
     memory.patchable.sort();
     let ranges: Vec<(FileOffset, u64)> =
         memory.parts.iter().map(|part| (part.offset, part.bytes.len() as u64)).collect();
@@ -146,7 +146,7 @@ fn owners(copy: &KernelCopy, named: &[KernelSymbol<'_>], whose: Whose) -> Vec<(R
         build_id,
         address: ObjectAddress(0),
     };
-    let sections = &copy.notes.sections;
+    let sections = &copy.metadata.sections;
     let mut starts: Vec<(u64, u64, Owner)> = Vec::new();
     for section in sections {
         let end = section.address.0.saturating_add(section.size);
@@ -161,7 +161,7 @@ fn owners(copy: &KernelCopy, named: &[KernelSymbol<'_>], whose: Whose) -> Vec<(R
         let owner = match run[0].module {
             Some(module) if with_sections.contains(module) => continue,
             Some(module) => owner(format!("[{module}]"), None, None),
-            None => owner(kernel_name(whose).into(), Some(".text"), copy.notes.build_id),
+            None => owner(kernel_name(whose).into(), Some(".text"), copy.metadata.build_id),
         };
         starts.push((run[0].address.0, u64::MAX, owner));
     }

@@ -5,7 +5,7 @@ use std::fs::File;
 use std::os::unix::fs::FileExt;
 
 use super::{Host, Process};
-use crate::stream::{Holder, Tenure};
+use crate::stream::{Holder, VmxSpan};
 use crate::units::{Nanos, Pid};
 
 const KVM_VM: &str = "anon_inode:kvm-vm";
@@ -52,7 +52,7 @@ impl VmxUser {
     }
 
     /// From `start` until further notice.
-    pub fn tenure(&self, start: Nanos) -> Tenure {
+    pub fn vmx_span(&self, start: Nanos) -> VmxSpan {
         let (holder, remedy) = match self {
             VmxUser::Machine { process, .. } => (
                 Some(Holder { pid: process.pid, comm: process.name.clone() }),
@@ -60,7 +60,7 @@ impl VmxUser {
             ),
             _ => (None, self.fix()),
         };
-        Tenure { time: start..Nanos::NEVER, holder, description: self.to_string(), remedy }
+        VmxSpan { time: start..Nanos::NEVER, holder, description: self.to_string(), remedy }
     }
 }
 

@@ -118,7 +118,7 @@ impl<'a> Lane<'a> {
         if chunk.joint != Joint::Continues {
             self.leap(chunk, out);
         }
-        if let Some(clock) = self.setup.side_clock().filter(|_| self.setup.is_excerpts) {
+        if let Some(clock) = self.setup.sideband_clock().filter(|_| self.setup.is_snapshot) {
             self.published = self.published.max(clock.nanos(chunk.reference));
         }
         self.received = chunk.offset;
@@ -138,7 +138,7 @@ impl<'a> Lane<'a> {
                 self.breaks.within = true;
             }
             // A little at a time keeps the buffer small and warm. Without a clock, the next record has to be waited for.
-            if self.setup.side_clock().is_some() && self.bytes.len() > self.replay + 2 * PIECE_SIZE {
+            if self.setup.sideband_clock().is_some() && self.bytes.len() > self.replay + 2 * PIECE_SIZE {
                 self.hand_out(false, out);
             }
             let step = end.min(self.received.0.saturating_add(PIECE_SIZE as u64));
@@ -191,7 +191,7 @@ impl<'a> Lane<'a> {
             }
             self.breaks.within = false;
             // Without a clock, these records are all that places a stay in the trace.
-            if self.setup.side_clock().is_none() && self.stays.front().is_some_and(|stay| stay.end <= time) {
+            if self.setup.sideband_clock().is_none() && self.stays.front().is_some_and(|stay| stay.end <= time) {
                 self.horizon = time;
                 self.hand_out(true, out);
                 self.horizon = Nanos::NEVER;
@@ -223,7 +223,7 @@ impl<'a> Lane<'a> {
         self.hand_out(true, out);
         // The kernel publishes a thread's own ring when it stops running.
         let is_idle = self.setup.switches == Switches::PerTask
-            && !self.setup.is_excerpts
+            && !self.setup.is_snapshot
             && self.running().is_none()
             && self.announced.is_empty();
         let Some(published) = self.published.filter(|_| !is_idle) else { return Nanos::NEVER };
@@ -258,7 +258,7 @@ impl<'a> Lane<'a> {
         if with_tail {
             let (start, end) = (start_of(kept), self.bytes.len());
             self.breaks.after = after;
-            let until = if self.setup.side_clock().is_some() {
+            let until = if self.setup.sideband_clock().is_some() {
                 self.tsc(self.published.unwrap_or_default())
             } else {
                 self.reference
@@ -274,7 +274,8 @@ impl<'a> Lane<'a> {
         if self.replay > MAX_PIECE_SIZE {
             (self.bytes, self.replay) = (Vec::new(), 0);
         }
-        let needed_from = kept.and_then(|psb| self.setup.side_clock()?.nanos(self.time_of(psb, self.carried_clock)?));
+        let needed_from =
+            kept.and_then(|psb| self.setup.sideband_clock()?.nanos(self.time_of(psb, self.carried_clock)?));
         let outdated = self.stays.partition_point(|stay| Some(stay.end) < needed_from.min(self.published));
         self.stays.drain(..outdated);
     }
@@ -314,7 +315,7 @@ impl<'a> Lane<'a> {
             breaks: self.breaks.clone(),
         };
         // A tail may reach past the time of the last record.
-        let is_bounded = own_end != range.end && self.setup.side_clock().is_some();
+        let is_bounded = own_end != range.end && self.setup.sideband_clock().is_some();
         if is_bounded && !selection.is_everything() {
             let slices = &timeline[piece.slice_at(span.start.min(span.end))..=piece.slice_at(span.end)];
             if span.start >= rules.window.end {
@@ -350,7 +351,7 @@ impl<'a> Lane<'a> {
             kernel: Arc::clone(&kernel.borrow()),
             guest_kernel: guest_kernel.as_ref().map(|epoch| Arc::clone(&epoch.borrow())),
             start: self.tsc(stay.start),
-            end: self.setup.side_clock().map_or(Tsc::NEVER, |clock| clock.tsc(stay.end)),
+            end: self.setup.sideband_clock().map_or(Tsc::NEVER, |clock| clock.tsc(stay.end)),
             is_ours: Some(stay.thread.pid) == self.common.ours,
         }
     }

@@ -20,7 +20,7 @@ pub fn list(setup: &Setup, records: impl Iterator<Item = Record>, selection: &Se
                 lister.waiting_bytes += piece.bytes.len();
                 lister.rings.entry(ring).or_default().pieces.push_back(piece);
             }
-            Unit::Lost { .. } | Unit::Notice(_, Notice::Exposure(_) | Notice::Change(_, Change::WasAway(_))) => {}
+            Unit::Lost { .. } | Unit::Notice(_, Notice::TargetTime(_) | Notice::Change(_, Change::WasAway(_))) => {}
             Unit::Notice(_, notice @ Notice::Object(_)) => listener.notice(notice),
             Unit::Notice(time, notice) => {
                 lister.notices.insert(lister.notices.partition_point(|&(other, _)| other <= time), (time, notice));

@@ -69,7 +69,7 @@ pub enum Notice {
     /// The kernel rewrote the code there.
     Patched(ObjectId, FileOffset),
     /// The target has been on a traced CPU for this much longer.
-    Exposure(Nanos),
+    TargetTime(Nanos),
 }
 
 /// A sink for the flow of a whole stream, in order of time.
@@ -133,8 +133,8 @@ impl Profile {
             }
             Notice::Warning(text) => self.warn(text),
             // It is not known by thread or by time.
-            Notice::Exposure(span) if self.selection.is_everything() => self.totals.expose(span),
-            Notice::Gap(_) | Notice::Exposure(_) | Notice::Patched(..) => {}
+            Notice::TargetTime(span) if self.selection.is_everything() => self.totals.add_target_time(span),
+            Notice::Gap(_) | Notice::TargetTime(_) | Notice::Patched(..) => {}
         }
     }
 

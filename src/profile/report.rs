@@ -47,7 +47,7 @@ pub struct Totals {
 }
 
 impl Totals {
-    pub(crate) fn expose(&mut self, span: Nanos) {
+    pub(crate) fn add_target_time(&mut self, span: Nanos) {
         self.target_ns = Some(self.target_ns.unwrap_or_default() + span);
     }
 }
@@ -126,7 +126,7 @@ impl Report {
         self.totals.cycles = add(self.totals.cycles, later.totals.cycles);
         self.resolution_ns = later.resolution_ns;
         self.warnings.extend_from_slice(&later.warnings);
-        later.totals.target_ns.into_iter().for_each(|span| self.totals.expose(span));
+        later.totals.target_ns.into_iter().for_each(|span| self.totals.add_target_time(span));
 
         let threads: FxHashMap<_, usize> =
             self.threads.iter().map(|thread| (thread.pid, thread.tid)).zip(0..).collect();

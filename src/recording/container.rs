@@ -6,9 +6,9 @@ use std::os::unix::fs::FileExt;
 
 use zstd::stream::raw::{Decoder, Operation};
 
-use super::facts::FORMAT_VERSION;
 use super::format::*;
 use super::header::{BadHeader, FileHeader};
+use super::ptscope_record::FORMAT_VERSION;
 use crate::stream::bytes::Fields;
 use crate::stream::wire::Header;
 use crate::units::FileOffset;

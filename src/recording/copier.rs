@@ -13,7 +13,7 @@ use rustc_hash::FxHashSet;
 
 use super::destination::create_file;
 use super::format::*;
-use super::{kcore, late};
+use super::{kcore, runtime_code};
 use crate::stream::{Code, Content, Map, Record, Whose};
 
 /// A larger file of debug information stays where it is, to be looked for when the recording is read.
@@ -50,7 +50,7 @@ impl Copier {
 }
 
 fn run(directory: &OwnedFd, queue: &Receiver<Record>) -> io::Result<u64> {
-    let (mut total, mut late_file, mut written) = (0, None, FxHashSet::default());
+    let (mut total, mut runtime_code_file, mut written) = (0, None, FxHashSet::default());
     for record in queue {
         match record {
             Record::Code(Code { id, path, content: Content::Elf { file, debug } }) => {
@@ -70,12 +70,12 @@ fn run(directory: &OwnedFd, queue: &Receiver<Record>) -> io::Result<u64> {
                     &Path::new(GUESTS_DIR).join(pid.map_or(ANY_GUEST.into(), |pid| pid.to_string())),
                 )?;
             }
-            Record::Late(late) => {
-                let file = match &mut late_file {
+            Record::RuntimeCode(runtime_code) => {
+                let file = match &mut runtime_code_file {
                     Some(file) => file,
-                    None => late_file.insert(create_file(directory, Path::new(LATE_FILE))?),
+                    None => runtime_code_file.insert(create_file(directory, Path::new(RUNTIME_CODE_FILE))?),
                 };
-                let bytes = late::encode(&late, &mut written);
+                let bytes = runtime_code::encode(&runtime_code, &mut written);
                 file.write_all(&bytes)?;
                 total += bytes.len() as u64;
             }

@@ -14,8 +14,8 @@ pub const KERNEL_DIR: &str = "kcore_dir";
 /// Holds a copy for each hypervisor's pid, and one called `ANY_GUEST`.
 pub const GUESTS_DIR: &str = "guests";
 pub const ANY_GUEST: &str = "any";
-pub const LATE_FILE: &str = "late-code";
-pub const ALL_NAMES: [&str; 5] = [DATA_FILE, CODE_DIR, KERNEL_DIR, GUESTS_DIR, LATE_FILE];
+pub const RUNTIME_CODE_FILE: &str = "late-code";
+pub const ALL_NAMES: [&str; 5] = [DATA_FILE, CODE_DIR, KERNEL_DIR, GUESTS_DIR, RUNTIME_CODE_FILE];
 
 pub const MAGIC: &[u8; 8] = b"PERFILE2";
 pub const HEADER_SIZE: u64 = 104;
@@ -24,7 +24,7 @@ pub const HEADER_SIZE: u64 = 104;
 pub const FIRST_USER_RECORD: u32 = 64;
 pub const RECORD_ATTR: u32 = 64;
 /// A retired type that perf passes over, which carries our own facts.
-pub const RECORD_FACT: u32 = 65;
+pub const RECORD_PTSCOPE: u32 = 65;
 pub const RECORD_TRACING_DATA: u32 = 66;
 pub const RECORD_BUILD_ID: u32 = 67;
 pub const RECORD_FINISHED_ROUND: u32 = 68;
@@ -94,7 +94,7 @@ impl TraceInfo {
             switches,
             per_cpu,
             rates,
-            is_snapshot: setup.is_excerpts,
+            is_snapshot: setup.is_snapshot,
             filters: setup.filters.clone(),
         }
     }

@@ -20,7 +20,7 @@ pub const NAMES: [&str; 3] = ["kcore", "kallsyms", "modules"];
 /// Writes the three files into the new or empty `path` beneath `directory`. Returns their size.
 pub fn write(copy: &KernelCopy, directory: impl AsFd, path: &Path) -> io::Result<u64> {
     const PAGE: usize = 4096;
-    let (json, mut note) = (serde_json::to_vec(&copy.notes)?, Vec::new());
+    let (json, mut note) = (serde_json::to_vec(&copy.metadata)?, Vec::new());
     note.u32(8).u32(json.len() as u32).u32(1).text(Headers::OWN_NOTE).text(&json);
     note.truncate((20 + json.len()).next_multiple_of(4));
 
@@ -83,8 +83,8 @@ pub fn read(directory: &Path) -> Result<KernelCopy> {
     headers.segments.sort_by_key(|extent| extent.address);
     headers.segments.dedup_by(|later, earlier| earlier.addresses().contains(&later.address));
     let text = headers.segments.iter().map(|extent| Some((Address(extent.address.0), extent.read(&file)?)));
-    let notes = serde_json::from_slice(&headers.own_note).unwrap_or_default();
-    Ok(KernelCopy { kallsyms, modules, text: text.collect::<Option<_>>().ok_or_else(damaged)?, notes })
+    let metadata = serde_json::from_slice(&headers.own_note).unwrap_or_default();
+    Ok(KernelCopy { kallsyms, modules, text: text.collect::<Option<_>>().ok_or_else(damaged)?, metadata })
 }
 
 /// A copy in a build-id cache.
@@ -126,7 +126,7 @@ pub fn find_same(copy: &KernelCopy, cache: &Path) -> Option<PathBuf> {
     };
     let is_same = |saved: &Saved| {
         (Some(saved.build_id), Some(saved.relocation), &saved.modules)
-            == (copy.notes.build_id, kernel::reference(&copy.kallsyms), &modules)
+            == (copy.metadata.build_id, kernel::reference(&copy.kallsyms), &modules)
             && read(&saved.path).is_ok_and(has_text)
     };
     list(cache).into_iter().rfind(is_same).map(|saved| saved.path)

@@ -3,18 +3,18 @@
 mod container;
 mod copier;
 mod destination;
-mod entries;
-mod excerpts;
-mod facts;
+mod file_records;
 mod finder;
 mod format;
 mod header;
 pub mod kcore;
-mod late;
+mod ptscope_record;
 pub mod raw;
 mod reader;
+mod runtime_code;
 mod sample;
 mod seek;
+mod snapshots;
 mod writer;
 
 pub use destination::Destination;

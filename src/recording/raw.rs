@@ -8,7 +8,7 @@ use anyhow::{Context, Result, bail, ensure};
 
 use crate::code::{Extent, Headers, find_debug_file, identify, open_regular};
 use crate::pt::sync::{PsbPlus, find_psb};
-use crate::stream::{Cause, Chunk, Code, Content, Event, Gap, Joint, Map, Memory, Record, Ring, Side};
+use crate::stream::{Cause, Chunk, Code, Content, Gap, Joint, Map, Memory, Record, Ring, Sideband, SidebandKind};
 use crate::units::{Address, FileOffset, ObjectAddress, Thread, TraceOffset, Tsc};
 
 const CHUNK_SIZE: u64 = 1 << 20;
@@ -70,7 +70,7 @@ impl Supplied {
         };
         let maps: Vec<Record> = extents
             .iter()
-            .map(|extent| Record::Side(Side::existing(Thread::UNKNOWN, Event::Map(map(extent)))))
+            .map(|extent| Record::Sideband(Sideband::existing(Thread::UNKNOWN, SidebandKind::Map(map(extent)))))
             .collect();
         Ok([Record::Code(code)].into_iter().chain(maps).collect())
     }
@@ -79,7 +79,7 @@ impl Supplied {
 /// The trace from its first PSB on, since a ring starts anywhere.
 pub fn read(path: &Path, file: File, code: &[Supplied]) -> Result<impl Iterator<Item = Record> + Send + use<>> {
     let mut records: Vec<Record> = code.iter().map(Supplied::records).collect::<Result<Vec<_>>>()?.concat();
-    records.push(Record::Side(Side::existing(Thread::UNKNOWN, Event::TraceStart(Thread::UNKNOWN))));
+    records.push(Record::Sideband(Sideband::existing(Thread::UNKNOWN, SidebandKind::TraceStart(Thread::UNKNOWN))));
     let (mut input, mut bytes, mut offset) = (BufReader::new(file), Vec::new(), 0);
     loop {
         let read = (&mut input)

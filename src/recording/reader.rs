@@ -13,14 +13,16 @@ use std::time::SystemTime;
 use anyhow::{Result, anyhow, bail};
 
 use super::container::{Container, Damage};
-use super::entries::Entries;
-use super::excerpts::Excerpts;
+use super::file_records::FileRecords;
 use super::finder::{Finder, Places};
 use super::format::*;
 use super::seek::Seeker;
-use super::{kcore, late};
+use super::snapshots::SnapshotJoiner;
+use super::{kcore, runtime_code};
 use crate::code::jit::{JitTime, Jitdump};
-use crate::stream::{Cause, Chunk, Coverage, Entry, Event, Gap, Joint, Late, Map, Record, Setup, Side, Whose};
+use crate::stream::{
+    Cause, Chunk, Coverage, FileRecord, Gap, Joint, Map, Record, RuntimeCode, Setup, Sideband, SidebandKind, Whose,
+};
 use crate::units::{Nanos, Pid, Tsc};
 
 /// How far a file has been read, and its size if that is known.
@@ -34,16 +36,16 @@ pub struct Progress {
 pub struct Reader {
     pub setup: Setup,
     pub progress: Arc<Progress>,
-    entries: Entries,
+    file_records: FileRecords,
     /// Those that were read to find the setup.
-    early: VecDeque<Entry>,
+    early: VecDeque<FileRecord>,
     /// `None` for a pipe.
     directory: Option<PathBuf>,
     written: SystemTime,
     finder: Finder,
-    excerpts: Excerpts,
+    snapshots: SnapshotJoiner,
     seeker: Option<Seeker>,
-    late: VecDeque<Late>,
+    runtime_code: VecDeque<RuntimeCode>,
     /// `None` once the kernel's code has been looked for.
     kernel_maps: Option<Vec<Map>>,
     coverage: Coverage,
@@ -58,40 +60,44 @@ impl Reader {
         let file_path = if path.is_dir() { path.join(DATA_FILE) } else { path.to_owned() };
         let file = open_input(path, &file_path)?;
         let written = file.metadata().and_then(|metadata| metadata.modified()).unwrap_or_else(|_| SystemTime::now());
-        let mut entries = Entries::new(Container::open(file).map_err(|error| anyhow!("{name} {error}"))?);
+        let mut file_records = FileRecords::new(Container::open(file).map_err(|error| anyhow!("{name} {error}"))?);
         let mut early = VecDeque::new();
         let setup = loop {
-            if let Some(setup) = entries.setup() {
+            if let Some(setup) = file_records.setup() {
                 break setup;
             }
             // It comes before the first round ends, if at all.
-            match entries.next().map_err(|error| anyhow!("cannot decode {name}: {error}"))? {
-                Some((entry, _))
-                    if !matches!(entry.record, Some(Record::Round | Record::Trace(_))) && early.len() < 1 << 20 =>
+            match file_records.next().map_err(|error| anyhow!("cannot decode {name}: {error}"))? {
+                Some((file_record, _))
+                    if !matches!(file_record.record, Some(Record::Round | Record::Trace(_)))
+                        && early.len() < 1 << 20 =>
                 {
-                    early.push_back(entry)
+                    early.push_back(file_record)
                 }
                 _ => bail!(
                     "{name} holds no Intel PT trace, only the events {}; make one with `ptscope record` or `perf record -e intel_pt//u`",
-                    entries.container.header.describe()
+                    file_records.container.header.describe()
                 ),
             }
         };
         let directory = file_path.parent().filter(|_| file_path.ends_with(DATA_FILE)).map(Path::to_owned);
         places.caches.splice(..0, directory.iter().map(|directory| directory.join(CODE_DIR)));
 
-        let total = entries.container.is_seekable().then_some(entries.container.header.data.end);
+        let total = file_records.container.is_seekable().then_some(file_records.container.header.data.end);
         Ok(Reader {
             coverage: Coverage::new(setup.clone()),
             setup,
             progress: Arc::new(Progress { done: AtomicU64::new(0), total }),
-            entries,
+            file_records,
             early,
-            late: directory.as_ref().map(|directory| late::read(&directory.join(LATE_FILE))).unwrap_or_default(),
+            runtime_code: directory
+                .as_ref()
+                .map(|directory| runtime_code::read(&directory.join(RUNTIME_CODE_FILE)))
+                .unwrap_or_default(),
             directory,
             written,
             finder: Finder::new(places),
-            excerpts: Excerpts::default(),
+            snapshots: SnapshotJoiner::default(),
             seeker: None,
             kernel_maps: Some(Vec::new()),
             ready: VecDeque::new(),
@@ -101,30 +107,31 @@ impl Reader {
 
     /// Trace that lies outside `window` may be left out.
     pub fn seek(&mut self, window: Range<Tsc>) {
-        self.seeker = (self.entries.container.is_seekable() && !self.setup.is_excerpts).then(|| Seeker::new(window));
+        self.seeker =
+            (self.file_records.container.is_seekable() && !self.setup.is_snapshot).then(|| Seeker::new(window));
     }
 
     /// The records as the file has them.
-    pub fn entries(mut self) -> impl Iterator<Item = Entry> {
+    pub fn file_records(mut self) -> impl Iterator<Item = FileRecord> {
         std::iter::from_fn(move || {
-            let (offset, is_done) = (self.entries.container.offset, self.is_done);
-            let mut next = || -> Result<Option<Entry>, Damage> {
-                let Some((mut entry, payload)) = self.next_entry()? else { return Ok(None) };
-                if let Some(Record::Trace(chunk)) = entry.record.as_mut().filter(|_| payload != 0) {
-                    chunk.bytes = self.entries.container.payload(payload)?;
+            let (offset, is_done) = (self.file_records.container.offset, self.is_done);
+            let mut next = || -> Result<Option<FileRecord>, Damage> {
+                let Some((mut file_record, payload)) = self.next_file_record()? else { return Ok(None) };
+                if let Some(Record::Trace(chunk)) = file_record.record.as_mut().filter(|_| payload != 0) {
+                    chunk.bytes = self.file_records.container.payload(payload)?;
                 }
-                Ok(Some(entry))
+                Ok(Some(file_record))
             };
             (!is_done).then(&mut next)?.unwrap_or_else(|damage| {
                 self.is_done = true;
-                Some(Entry { offset, name: "DAMAGE", size: 0, record: Some(Record::Gap(self.gap(&damage))) })
+                Some(FileRecord { offset, name: "DAMAGE", size: 0, record: Some(Record::Gap(self.gap(&damage))) })
             })
         })
     }
 
-    fn next_entry(&mut self) -> Result<Option<(Entry, u64)>, Damage> {
-        self.progress.done.store(self.entries.container.position, Ordering::Relaxed);
-        self.early.pop_front().map_or_else(|| self.entries.next(), |entry| Ok(Some((entry, 0))))
+    fn next_file_record(&mut self) -> Result<Option<(FileRecord, u64)>, Damage> {
+        self.progress.done.store(self.file_records.container.position, Ordering::Relaxed);
+        self.early.pop_front().map_or_else(|| self.file_records.next(), |file_record| Ok(Some((file_record, 0))))
     }
 
     fn gap(&self, damage: &Damage) -> Gap {
@@ -135,13 +142,13 @@ impl Reader {
 
     /// False at the end of the file.
     fn read_record(&mut self) -> Result<bool, Damage> {
-        let Some((entry, payload)) = self.next_entry()? else { return Ok(false) };
-        match entry.record {
+        let Some((file_record, payload)) = self.next_file_record()? else { return Ok(false) };
+        match file_record.record {
             None => {}
-            Some(Record::Side(Side { event: Event::Map(map), .. })) if map.start.is_kernel() => {
+            Some(Record::Sideband(Sideband { kind: SidebandKind::Map(map), .. })) if map.start.is_kernel() => {
                 self.kernel_maps.iter_mut().for_each(|maps| maps.push(map.clone()));
             }
-            Some(Record::Side(side)) => self.add_side(side),
+            Some(Record::Sideband(sideband)) => self.add_sideband(sideband),
             Some(Record::Trace(chunk)) => self.add_chunk(chunk, payload)?,
             Some(Record::Round) => {
                 self.take_stock(self.coverage.newest());
@@ -152,44 +159,44 @@ impl Reader {
         Ok(true)
     }
 
-    fn add_side(&mut self, mut side: Side) {
-        match &mut side.event {
-            Event::Map(map) if map.is_jitdump() => self.read_jitdump(map, side.time),
-            Event::Map(map) => {
-                self.ready.extend(self.finder.resolve(map, &self.entries.container.header).map(Record::Code))
+    fn add_sideband(&mut self, mut sideband: Sideband) {
+        match &mut sideband.kind {
+            SidebandKind::Map(map) if map.is_jitdump() => self.read_jitdump(map, sideband.time),
+            SidebandKind::Map(map) => {
+                self.ready.extend(self.finder.resolve(map, &self.file_records.container.header).map(Record::Code))
             }
-            Event::Poke { .. } => self.load_kernels(),
+            SidebandKind::Poke { .. } => self.load_kernels(),
             _ => {}
         }
-        self.coverage.observe(&side);
+        self.coverage.observe(&sideband);
         // The offsets of a ring that overwrites itself say nothing about what was saved.
-        if !(self.setup.is_excerpts && matches!(side.event, Event::Aux(_))) {
-            self.ready.push_back(Record::Side(side));
+        if !(self.setup.is_snapshot && matches!(sideband.kind, SidebandKind::Aux(_))) {
+            self.ready.push_back(Record::Sideband(sideband));
         }
     }
 
     /// One of our recordings has the code itself.
     fn read_jitdump(&mut self, map: &Map, announced: Nanos) {
-        let Some(file) = self.finder.at_path(map).next().filter(|_| !self.entries.is_ours()) else { return };
+        let Some(file) = self.finder.at_path(map).next().filter(|_| !self.file_records.is_ours()) else { return };
         let nanos = |time: JitTime| match time {
             JitTime::Counter(tsc) => {
                 self.setup.conversion.and_then(|clock| clock.nanos(tsc)).unwrap_or_default().max(announced)
             }
             JitTime::Monotonic(_) => announced,
         };
-        self.late.extend(Jitdump::new(file, map.thread.pid).read(nanos));
-        self.late.make_contiguous().sort_by_key(|late| late.since);
+        self.runtime_code.extend(Jitdump::new(file, map.thread.pid).read(nanos));
+        self.runtime_code.make_contiguous().sort_by_key(|runtime_code| runtime_code.since);
     }
 
     fn add_chunk(&mut self, mut chunk: Chunk, size: u64) -> Result<(), Damage> {
         self.load_kernels();
-        let (container, is_sample) = (&mut self.entries.container, chunk.joint == Joint::AfterUnsaved);
+        let (container, is_sample) = (&mut self.file_records.container, chunk.joint == Joint::AfterUnsaved);
         let end = container.position.saturating_add(size);
         if let Some(seeker) = &mut self.seeker {
             self.ready.extend(seeker.take(chunk, size, container)?.into_iter().map(Record::Trace));
         } else {
             chunk.bytes = if is_sample { chunk.bytes } else { container.payload(size)? };
-            let chunk = if self.setup.is_excerpts { self.excerpts.join(chunk, !is_sample) } else { Some(chunk) };
+            let chunk = if self.setup.is_snapshot { self.snapshots.join(chunk, !is_sample) } else { Some(chunk) };
             self.ready.extend(chunk.map(Record::Trace));
         }
         if container.position == end { Ok(()) } else { Err(Damage::CutShort) }
@@ -206,7 +213,7 @@ impl Reader {
         match self.directory.as_ref().map(|directory| directory.join(KERNEL_DIR)).filter(|path| path.is_dir()) {
             Some(path) => stored.push((Whose::Host, path)),
             None => {
-                let build_id = self.entries.container.header.build_ids.get(Path::new(Map::KERNEL)).copied();
+                let build_id = self.file_records.container.header.build_ids.get(Path::new(Map::KERNEL)).copied();
                 let (copy, remark) = kcore::choose(&self.finder.places.caches, build_id, &maps, self.written);
                 self.ready.extend(
                     copy.map(|copy| Record::Kernel(Whose::Host, copy.into()))
@@ -226,12 +233,15 @@ impl Reader {
     /// Adds what follows from the side-band so far, and the late code up to `time`.
     fn take_stock(&mut self, time: Nanos) {
         self.load_kernels();
-        let time = if self.setup.has_side_times { time } else { Nanos::NEVER };
-        self.ready.extend(std::iter::from_fn(|| self.late.pop_front_if(|late| late.since <= time)).map(Record::Late));
+        let time = if self.setup.has_sideband_times { time } else { Nanos::NEVER };
+        self.ready.extend(
+            std::iter::from_fn(|| self.runtime_code.pop_front_if(|runtime_code| runtime_code.since <= time))
+                .map(Record::RuntimeCode),
+        );
         self.ready.extend(self.coverage.advance(self.coverage.newest()));
         self.coverage.finish();
         // Our recorder has stored these, with more evidence than we have.
-        self.ready.extend(self.coverage.gaps.drain(..).filter(|_| !self.entries.is_ours()).map(Record::Gap));
+        self.ready.extend(self.coverage.gaps.drain(..).filter(|_| !self.file_records.is_ours()).map(Record::Gap));
     }
 }
 

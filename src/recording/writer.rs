@@ -10,12 +10,12 @@ use perf_event_open_sys::bindings as abi;
 
 use super::copier::Copier;
 use super::destination::{Destination, create_file, make_directories};
-use super::facts::Fact;
 use super::format::*;
+use super::ptscope_record::PtscopeRecord;
 use crate::code::kernel;
 use crate::stream::bytes::Put;
 use crate::stream::wire::{self, Layout, put_record};
-use crate::stream::{BuildId, Chunk, Event, Map, Record, Ring, Setup, Side, Switches, Whose};
+use crate::stream::{BuildId, Chunk, Map, Record, Ring, Setup, Sideband, SidebandKind, Switches, Whose};
 
 /// The size of `perf_event_attr` in the file. perf refuses one that is larger than its own.
 const ATTR_SIZE: u32 = 128;
@@ -76,9 +76,9 @@ impl Writer {
     pub fn write(&mut self, record: &Record) -> io::Result<()> {
         match record {
             Record::Trace(chunk) => return self.write_chunk(chunk),
-            Record::Side(side) => {
-                let of_trace = matches!(side.event, Event::Aux(_) | Event::TraceStart(_));
-                wire::encode(side, if of_trace { IDS[0] } else { IDS[1] }, &mut self.buffer);
+            Record::Sideband(sideband) => {
+                let of_trace = matches!(sideband.kind, SidebandKind::Aux(_) | SidebandKind::TraceStart(_));
+                wire::encode(sideband, if of_trace { IDS[0] } else { IDS[1] }, &mut self.buffer);
             }
             Record::Code(code) => {
                 self.objects.push((code.id, code.path.clone()));
@@ -87,17 +87,17 @@ impl Writer {
             Record::Kernel(whose, copy) => {
                 self.copier.copy(record);
                 if *whose == Whose::Host {
-                    self.objects.extend(copy.notes.build_id.map(|id| (id, Map::KERNEL.into())));
+                    self.objects.extend(copy.metadata.build_id.map(|id| (id, Map::KERNEL.into())));
                     for map in kernel::perf_maps(copy) {
-                        wire::encode(&Side::existing(map.thread, Event::Map(map)), IDS[1], &mut self.buffer);
+                        wire::encode(&Sideband::existing(map.thread, SidebandKind::Map(map)), IDS[1], &mut self.buffer);
                     }
                 }
             }
-            Record::Late(_) => self.copier.copy(record),
-            Record::Section(section) => Fact::ModuleSection(section.clone()).encode(&mut self.buffer),
-            Record::Warning(text) => Fact::Warning { text: text.clone() }.encode(&mut self.buffer),
-            Record::Gap(gap) => Fact::Gap(gap.clone()).encode(&mut self.buffer),
-            Record::Exposure(_) => {}
+            Record::RuntimeCode(_) => self.copier.copy(record),
+            Record::Section(section) => PtscopeRecord::ModuleSection(section.clone()).encode(&mut self.buffer),
+            Record::Warning(text) => PtscopeRecord::Warning { text: text.clone() }.encode(&mut self.buffer),
+            Record::Gap(gap) => PtscopeRecord::Gap(gap.clone()).encode(&mut self.buffer),
+            Record::TargetTime(_) => {}
             Record::Round if self.position == self.round_start => self.copier.check()?,
             Record::Round => {
                 put_record(&mut self.buffer, RECORD_FINISHED_ROUND, 0, |_| {});
@@ -174,7 +174,7 @@ impl Writer {
         for (index, attr) in (0..).zip(attrs) {
             out.put(&attr).u64(HEADER_SIZE + 8 * index).u64(8);
         }
-        Fact::Origin {
+        PtscopeRecord::Origin {
             source: self.setup.source,
             target: self.setup.target.clone(),
             guest_code: self.setup.guest_code,

@@ -30,7 +30,7 @@ pub struct Archive {
 
 /// A part that has been asked for.
 #[derive(Debug)]
-pub struct Excerpt {
+pub struct HistoryCut {
     setup: Setup,
     records: Receiver<Vec<Record>>,
 }
@@ -63,20 +63,20 @@ impl Archivist {
 }
 
 impl Archive {
-    pub fn around(&self, span: Range<Nanos>, run_up: usize) -> Excerpt {
+    pub fn around(&self, span: Range<Nanos>, run_up: usize) -> HistoryCut {
         let (reply, records) = bounded(1);
         // Without an archivist, the excerpt says so.
         let _ = self.orders.send((span, run_up, reply));
-        Excerpt { setup: self.setup.clone(), records }
+        HistoryCut { setup: self.setup.clone(), records }
     }
 
     /// The last `bytes` of each ring, or as much as there is.
-    pub fn latest(&self, bytes: usize) -> Excerpt {
+    pub fn latest(&self, bytes: usize) -> HistoryCut {
         self.around(Nanos::NEVER..Nanos::NEVER, bytes)
     }
 }
 
-impl Excerpt {
+impl HistoryCut {
     fn wait(&self) -> Result<Vec<Record>> {
         self.records.recv().map_err(|_| anyhow::anyhow!("tracing has ended, and the last stretch is no longer held"))
     }

@@ -12,7 +12,7 @@ use crate::flow::{Decoder, Piece, Sink};
 use crate::host::{Demand, Diagnosis, Host, Proof, Refusal, Trial};
 use crate::pt::clock::Stamp;
 use crate::pt::scan::Engine;
-use crate::stream::{Code, Gap, Map, Memory, Tenure};
+use crate::stream::{Code, Gap, Map, Memory, VmxSpan};
 use crate::units::{Nanos, Thread, Tid};
 
 /// Whether `scope` can be traced now. A command stands for the caller's own code.
@@ -74,6 +74,6 @@ pub(super) fn blindness() -> Option<Gap> {
         return None;
     }
     let users = if host.is_blind_under_vmx().0 { host.vmx_users() } else { Vec::new() };
-    let tenures: Vec<Tenure> = users.iter().map(|user| user.tenure(Nanos(0))).collect();
-    Some(if tenures.is_empty() { Gap::paused() } else { Gap::vmx(&tenures.iter().collect::<Vec<_>>()) })
+    let vmx_spans: Vec<VmxSpan> = users.iter().map(|user| user.vmx_span(Nanos(0))).collect();
+    Some(if vmx_spans.is_empty() { Gap::paused() } else { Gap::vmx(&vmx_spans.iter().collect::<Vec<_>>()) })
 }

@@ -7,14 +7,16 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::pt::clock::whole_tsc;
 use crate::pt::sync::PsbPlus;
-use crate::stream::{BuildId, Chunk, Code, Event, Gap, Identity, Late, Map, Record, Ring, Setup, Side};
+use crate::stream::{
+    BuildId, Chunk, Code, Gap, Identity, Map, Record, Ring, RuntimeCode, Setup, Sideband, SidebandKind,
+};
 use crate::units::{Nanos, Pid, Thread, Tid, TraceOffset, Tsc};
 
 #[derive(Clone, Debug, Default)]
 struct Process {
     names: BTreeMap<Tid, Vec<u8>>,
     maps: Vec<Map>,
-    late: Vec<Late>,
+    runtime_code: Vec<RuntimeCode>,
 }
 
 /// How things stand after the records that have been let go.
@@ -22,7 +24,7 @@ struct Process {
 struct Base {
     time: Nanos,
     processes: BTreeMap<Pid, Process>,
-    running: BTreeMap<Ring, Side>,
+    running: BTreeMap<Ring, Sideband>,
     /// All that concerns the kernel's code.
     kernel: Vec<Record>,
 }
@@ -52,7 +54,7 @@ impl History {
     pub fn push(&mut self, record: &Record) {
         match record {
             Record::Code(code) => return drop(self.codes.insert(code.id, code.clone())),
-            Record::Exposure(_) => return,
+            Record::TargetTime(_) => return,
             Record::Round if matches!(self.records.back(), Some(Record::Round)) => return,
             _ => {}
         }
@@ -69,7 +71,7 @@ impl History {
 
     /// The bytes of one ring that hold `span` and about `run_up` bytes before it, and the time at which they start.
     fn stretch(&self, chunks: &[&Chunk], span: &Range<Nanos>, run_up: usize) -> Option<(Range<TraceOffset>, Nanos)> {
-        let nanos = |time: Tsc| self.setup.side_clock()?.nanos(time);
+        let nanos = |time: Tsc| self.setup.sideband_clock()?.nanos(time);
         let mut psbs: Vec<(u64, Option<Nanos>)> = Vec::new();
         for chunk in chunks {
             let all =
@@ -91,7 +93,9 @@ impl History {
     /// The code that `stream` maps.
     fn code_for(&self, stream: &[Record]) -> Vec<Record> {
         let ids = stream.iter().filter_map(|record| match record {
-            Record::Side(Side { event: Event::Map(Map { identity: Identity::Build(id), .. }), .. }) => Some(*id),
+            Record::Sideband(Sideband {
+                kind: SidebandKind::Map(Map { identity: Identity::Build(id), .. }), ..
+            }) => Some(*id),
             _ => None,
         });
         ids.collect::<FxHashSet<_>>().iter().filter_map(|id| self.codes.get(id)).cloned().map(Record::Code).collect()
@@ -121,7 +125,7 @@ impl History {
             wanted.get(&chunk.ring).is_some_and(|range| chunk.offset < range.end && chunk.end() > range.start)
         };
         let is_early = |record: &Record| match record {
-            Record::Side(side) => side.time < since,
+            Record::Sideband(sideband) => sideband.time < since,
             Record::Trace(chunk) => !is_wanted(chunk),
             _ => true,
         };
@@ -148,8 +152,8 @@ impl History {
                 }))
             }
             Record::Trace(_) => None,
-            Record::Side(side @ Side { event: Event::Aux(aux), .. }) => {
-                let range = wanted.get(&setup.ring_of(side)?)?;
+            Record::Sideband(sideband @ Sideband { kind: SidebandKind::Aux(aux), .. }) => {
+                let range = wanted.get(&setup.ring_of(sideband)?)?;
                 (range.start < aux.end() && aux.end() <= range.end).then(|| record.clone())
             }
             _ => Some(record.clone()),
@@ -163,39 +167,43 @@ impl History {
 
 impl Base {
     fn absorb(&mut self, round: &[Record], setup: &Setup) {
-        let mut sides: Vec<&Side> =
-            round.iter().filter_map(|record| if let Record::Side(side) = record { Some(side) } else { None }).collect();
-        sides.sort_by_key(|side| side.time);
-        sides.into_iter().for_each(|side| self.apply(side, setup));
+        let mut sidebands: Vec<&Sideband> = round
+            .iter()
+            .filter_map(|record| if let Record::Sideband(sideband) = record { Some(sideband) } else { None })
+            .collect();
+        sidebands.sort_by_key(|sideband| sideband.time);
+        sidebands.into_iter().for_each(|sideband| self.apply(sideband, setup));
         for record in round {
             match record {
-                Record::Late(late) if !late.start.is_kernel() => {
-                    let Some(process) = self.processes.get_mut(&late.pid) else { continue };
-                    process.late.retain(|old| (old.start, old.length) != (late.start, late.length));
-                    process.late.push(late.clone());
+                Record::RuntimeCode(runtime_code) if !runtime_code.start.is_kernel() => {
+                    let Some(process) = self.processes.get_mut(&runtime_code.pid) else { continue };
+                    process
+                        .runtime_code
+                        .retain(|old| (old.start, old.length) != (runtime_code.start, runtime_code.length));
+                    process.runtime_code.push(runtime_code.clone());
                 }
-                Record::Late(_) | Record::Kernel(..) | Record::Section(_) => self.kernel.push(record.clone()),
+                Record::RuntimeCode(_) | Record::Kernel(..) | Record::Section(_) => self.kernel.push(record.clone()),
                 _ => {}
             }
         }
     }
 
-    fn apply(&mut self, side: &Side, setup: &Setup) {
-        self.time = self.time.max(side.time);
-        match (&side.event, setup.ring_of(side)) {
-            (Event::Map(map), _) => {
+    fn apply(&mut self, sideband: &Sideband, setup: &Setup) {
+        self.time = self.time.max(sideband.time);
+        match (&sideband.kind, setup.ring_of(sideband)) {
+            (SidebandKind::Map(map), _) => {
                 let maps = &mut self.processes.entry(map.thread.pid).or_default().maps;
                 maps.retain(|old| old.start < map.start || old.start.plus(old.length) > map.start.plus(map.length));
                 maps.push(map.clone());
             }
-            (Event::Comm { thread, name, exec }, _) => {
+            (SidebandKind::Comm { thread, name, exec }, _) => {
                 let process = self.processes.entry(thread.pid).or_default();
                 if *exec {
                     *process = Process::default();
                 }
                 process.names.insert(thread.tid, name.clone());
             }
-            (Event::Fork { child, parent, existing }, _) => {
+            (SidebandKind::Fork { child, parent, existing }, _) => {
                 let from = self.processes.get(&parent.pid).filter(|_| !existing);
                 let name = from.and_then(|from| from.names.get(&parent.tid)).cloned().unwrap_or_default();
                 if let Some(from) = from.filter(|_| child.pid != parent.pid) {
@@ -203,18 +211,21 @@ impl Base {
                 }
                 self.processes.entry(child.pid).or_default().names.insert(child.tid, name);
             }
-            (Event::Exit(thread), _) => {
+            (SidebandKind::Exit(thread), _) => {
                 let Some(process) = self.processes.get_mut(&thread.pid) else { return };
                 process.names.remove(&thread.tid);
                 if process.names.is_empty() {
                     self.processes.remove(&thread.pid);
                 }
             }
-            (Event::Switch { out: true, .. }, Some(ring)) => _ = self.running.remove(&ring),
-            (Event::Switch { out: false, .. } | Event::TraceStart(_), Some(ring)) => {
-                self.running.insert(ring, Side { event: Event::TraceStart(side.thread), ..side.clone() });
+            (SidebandKind::Switch { out: true, .. }, Some(ring)) => _ = self.running.remove(&ring),
+            (SidebandKind::Switch { out: false, .. } | SidebandKind::TraceStart(_), Some(ring)) => {
+                self.running
+                    .insert(ring, Sideband { kind: SidebandKind::TraceStart(sideband.thread), ..sideband.clone() });
             }
-            (Event::Poke { .. } | Event::KernelSymbol { .. }, _) => self.kernel.push(Record::Side(side.clone())),
+            (SidebandKind::Poke { .. } | SidebandKind::KernelSymbol { .. }, _) => {
+                self.kernel.push(Record::Sideband(sideband.clone()))
+            }
             _ => {}
         }
     }
@@ -222,23 +233,24 @@ impl Base {
     /// As if tracing had begun here.
     fn records(self) -> impl Iterator<Item = Record> {
         let mut records = self.kernel;
-        for (pid, Process { names, maps, late }) in self.processes {
+        for (pid, Process { names, maps, runtime_code }) in self.processes {
             let leader = Thread::leader(pid);
             for (thread, name) in names.into_iter().map(|(tid, name)| (Thread { pid, tid }, name)) {
                 let events = [
-                    Event::Fork { child: thread, parent: leader, existing: true },
-                    Event::Comm { thread, name, exec: false },
+                    SidebandKind::Fork { child: thread, parent: leader, existing: true },
+                    SidebandKind::Comm { thread, name, exec: false },
                 ];
-                records.extend(events.map(|event| Record::Side(Side::existing(thread, event))));
+                records.extend(events.map(|kind| Record::Sideband(Sideband::existing(thread, kind))));
             }
+            records.extend(maps.into_iter().map(|map| {
+                Record::Sideband(Sideband::existing(leader, SidebandKind::Map(Map { thread: leader, ..map })))
+            }));
             records.extend(
-                maps.into_iter()
-                    .map(|map| Record::Side(Side::existing(leader, Event::Map(Map { thread: leader, ..map })))),
+                runtime_code.into_iter().map(|runtime_code| Record::RuntimeCode(RuntimeCode { pid, ..runtime_code })),
             );
-            records.extend(late.into_iter().map(|late| Record::Late(Late { pid, ..late })));
         }
-        records
-            .into_iter()
-            .chain(self.running.into_values().map(move |side| Record::Side(Side { time: self.time, ..side })))
+        records.into_iter().chain(
+            self.running.into_values().map(move |sideband| Record::Sideband(Sideband { time: self.time, ..sideband })),
+        )
     }
 }

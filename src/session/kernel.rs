@@ -42,7 +42,7 @@ pub fn save_to(directory: &Path) -> Result<()> {
 pub fn save_in(cache: &Path) -> Result<(PathBuf, bool)> {
     let copy = copy()?;
     let build_id =
-        copy.notes.build_id.context("this kernel has no build-id, by which a cache would know it; use -o DIR")?;
+        copy.metadata.build_id.context("this kernel has no build-id, by which a cache would know it; use -o DIR")?;
     User::act(User::invoking().as_ref(), || {
         if let Some(path) = kcore::find_same(&copy, cache) {
             return Ok((path, false));

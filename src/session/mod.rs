@@ -3,15 +3,15 @@
 mod archive;
 mod check;
 mod history;
-mod holdback;
 pub mod kernel;
+mod snapshot_sideband;
 mod stored;
 mod tracing;
 mod trigger;
 
 pub use archive::{Archive, Archivist};
 pub use check::check;
-pub use stored::{Error, Recording, Watching, entries};
+pub use stored::{Error, Recording, Watching, file_records};
 pub use tracing::{Finished, Session};
 pub use trigger::{Condition, Watched};
 

@@ -14,7 +14,7 @@ use crate::pipeline::{self, Cadence, Options, Pace};
 use crate::profile::{Ledger, Listener, Notice, Observer, Profile, Report, Selection, describe};
 use crate::pt::clock::Conversion;
 use crate::recording::{Reader, open_input, raw};
-use crate::stream::{Entry, Gap, KernelCopy, Record, Setup, Whose};
+use crate::stream::{FileRecord, Gap, KernelCopy, Record, Setup, Whose};
 use crate::units::{Address, Thread};
 use crate::x86;
 
@@ -48,8 +48,8 @@ impl std::fmt::Debug for Recording {
 }
 
 /// The records of a file as it has them, and its setup.
-pub fn entries(path: &Path) -> anyhow::Result<(Setup, impl Iterator<Item = Entry> + use<>)> {
-    Reader::open(path, Places::default()).map(|reader| (reader.setup.clone(), reader.entries()))
+pub fn file_records(path: &Path) -> anyhow::Result<(Setup, impl Iterator<Item = FileRecord> + use<>)> {
+    Reader::open(path, Places::default()).map(|reader| (reader.setup.clone(), reader.file_records()))
 }
 
 impl Recording {

@@ -8,7 +8,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow, bail};
 
 use super::check::{blindness, explain, require_kernel_code};
-use super::holdback::Holdback;
+use super::snapshot_sideband::SnapshotSideband;
 use super::trigger::{OnHit, Trigger};
 use super::{Archivist, Condition, Control, Ending, IfBlind, Request, User, Watched, Watching, listen_to_signals};
 use crate::capture::{Capture, Running};
@@ -16,7 +16,7 @@ use crate::host::Host;
 use crate::pipeline::{self, Cadence, Options, Pace};
 use crate::profile::{Ledger, Matcher, Observer, Selection, Totals};
 use crate::recording::{Destination, Writer, Written};
-use crate::stream::{Aux, Cause, Event, Gap, Record, Setup, Side};
+use crate::stream::{Aux, Cause, Gap, Record, Setup, Sideband, SidebandKind};
 
 /// How much of the stream a trigger holds. It has to cover the slow call and the decoders' backlog.
 const TRIGGER_HISTORY: usize = 192 << 20;
@@ -49,7 +49,7 @@ pub struct Session {
 struct Sinks {
     control: Control,
     recording: Option<(PathBuf, Writer)>,
-    holdback: Option<Holdback>,
+    snapshot_sideband: Option<SnapshotSideband>,
     failure: Option<anyhow::Error>,
     ledger: Ledger,
     totals: Totals,
@@ -88,7 +88,7 @@ impl Session {
         let mut sinks = Sinks {
             control: control.clone(),
             recording,
-            holdback: setup.is_excerpts.then(Holdback::default),
+            snapshot_sideband: setup.is_snapshot.then(SnapshotSideband::default),
             failure: None,
             ledger: Ledger::default(),
             totals: Totals::default(),
@@ -193,17 +193,17 @@ impl Session {
 impl Sinks {
     fn take(&mut self, record: &Record) {
         if let Some((path, writer)) = &mut self.recording
-            && let Err(error) = write(writer, self.holdback.as_mut(), record)
+            && let Err(error) = write(writer, self.snapshot_sideband.as_mut(), record)
         {
             let error = write_failure(path, &error);
             self.fail(error);
         }
         match record {
-            Record::Side(Side { event: Event::Aux(aux), cpu, time, .. }) if aux.has(Aux::TRUNCATED) => {
+            Record::Sideband(Sideband { kind: SidebandKind::Aux(aux), cpu, time, .. }) if aux.has(Aux::TRUNCATED) => {
                 self.ledger.add(Gap::buffer_full().on(*cpu).during(Some(*time), None));
             }
             Record::Trace(chunk) => self.has_trace = self.has_trace || chunk.bytes.iter().any(|&byte| byte != 0),
-            Record::Exposure(span) => self.totals.expose(*span),
+            Record::TargetTime(span) => self.totals.add_target_time(*span),
             Record::Gap(gap) => self.ledger.add(gap.clone()),
             _ => {}
         }
@@ -216,9 +216,13 @@ impl Sinks {
     }
 }
 
-fn write(writer: &mut Writer, holdback: Option<&mut Holdback>, record: &Record) -> std::io::Result<()> {
-    let Some(holdback) = holdback else { return writer.write(record) };
-    let due = holdback.pass(record);
+fn write(
+    writer: &mut Writer,
+    snapshot_sideband: Option<&mut SnapshotSideband>,
+    record: &Record,
+) -> std::io::Result<()> {
+    let Some(snapshot_sideband) = snapshot_sideband else { return writer.write(record) };
+    let due = snapshot_sideband.pass(record);
     due.iter().try_for_each(|record| writer.write(record))?;
     // Each snapshot can be read at once.
     if matches!(due.last(), Some(Record::Round)) { writer.seal() } else { Ok(()) }

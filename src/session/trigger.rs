@@ -72,9 +72,9 @@ impl Observer for Trigger<'_, '_> {
         if self.watched.hits > 1 {
             path.push(format!(".{}", self.watched.hits));
         }
-        let excerpt = self.archive.around(call.start_ns..call.end_ns + Nanos(1), RUN_UP);
+        let cut = self.archive.around(call.start_ns..call.end_ns + Nanos(1), RUN_UP);
         self.savers.push(self.scope.spawn(move || {
-            let saved = excerpt.save(path.as_ref());
+            let saved = cut.save(path.as_ref());
             on_hit(&call, &saved);
             saved.is_ok()
         }));

@@ -6,7 +6,7 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
-use super::{Aux, Cause, Event, Gap, Holder, Record, Ring, Setup, Side, Switches};
+use super::{Aux, Cause, Gap, Holder, Record, Ring, Setup, Sideband, SidebandKind, Switches};
 use crate::units::{Cpu, Nanos};
 
 /// VMX goes on before a VM is announced, and off after it is gone, by no more than this.
@@ -18,7 +18,7 @@ const MAX_NAMED: usize = 8;
 
 /// A span of time in which something held VMX on, on a processor that cannot trace under it.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Tenure {
+pub struct VmxSpan {
     pub time: Range<Nanos>,
     /// `None` if it is not a process that can be named.
     pub holder: Option<Holder>,
@@ -46,8 +46,8 @@ pub struct Coverage {
     rings: BTreeMap<Ring, RingState>,
     has_started: bool,
     newest: Nanos,
-    exposure: Nanos,
-    pub tenures: Vec<Tenure>,
+    target_time: Nanos,
+    pub vmx_spans: Vec<VmxSpan>,
     /// Whether the user has stopped tracing.
     pub is_stopped: bool,
     /// Those that have been found since they were last taken.
@@ -61,8 +61,8 @@ impl Coverage {
             rings: BTreeMap::new(),
             has_started: false,
             newest: Nanos(0),
-            exposure: Nanos(0),
-            tenures: Vec::new(),
+            target_time: Nanos(0),
+            vmx_spans: Vec::new(),
             is_stopped: false,
             gaps: Vec::new(),
         }
@@ -73,29 +73,29 @@ impl Coverage {
     }
 
     /// The records of one ring must come in order.
-    pub fn observe(&mut self, side: &Side) {
-        let (Some(ring), time) = (self.setup.ring_of(side), side.time) else { return };
+    pub fn observe(&mut self, sideband: &Sideband) {
+        let (Some(ring), time) = (self.setup.ring_of(sideband), sideband.time) else { return };
         let (state, follows_tasks) = (self.rings.entry(ring).or_default(), self.setup.switches == Switches::PerTask);
         self.newest = self.newest.max(time);
-        match side.event {
-            Event::TraceStart(_) => {
+        match sideband.kind {
+            SidebandKind::TraceStart(_) => {
                 self.has_started = true;
                 state.running_since.get_or_insert(time);
                 state.unsettled_since.get_or_insert(time);
             }
-            Event::Switch { out: false, .. } if follows_tasks && self.has_started => {
+            SidebandKind::Switch { out: false, .. } if follows_tasks && self.has_started => {
                 state.running_since.get_or_insert(time);
                 state.unsettled_since.get_or_insert(time);
             }
-            Event::Switch { out: true, .. } | Event::Exit(_) if follows_tasks => {
-                self.exposure = self.exposure + state.running_since.take().map_or(Nanos(0), |since| time - since);
+            SidebandKind::Switch { out: true, .. } | SidebandKind::Exit(_) if follows_tasks => {
+                self.target_time = self.target_time + state.running_since.take().map_or(Nanos(0), |since| time - since);
                 // An event that is disabled writes nothing as its thread leaves.
                 if let Some(since) = state.unsettled_since.take_if(|_| self.is_stopped) {
                     state.unexplained.push_back(since..time.max(since));
                     self.explain(ring, Nanos::NEVER);
                 }
             }
-            Event::Aux(aux) => {
+            SidebandKind::Aux(aux) => {
                 let since = state.unsettled_since;
                 state.unsettled_since = state.running_since.map(|_| time).map(|time| time.max(since.unwrap_or(time)));
                 match since.filter(|&since| since < time) {
@@ -106,7 +106,7 @@ impl Coverage {
                 }
                 self.explain(ring, if self.is_stopped { Nanos::NEVER } else { Nanos(0) });
             }
-            Event::Lost { records } => {
+            SidebandKind::Lost { records } => {
                 let gap = lost_records().on(ring.cpu()).during(state.last_record, Some(time));
                 self.gaps.push(Gap { count: records, ..gap });
             }
@@ -117,13 +117,17 @@ impl Coverage {
 
     /// Every ring has been read up to `now`. Returns the exposure since the last call, if there is any.
     pub fn advance(&mut self, now: Nanos) -> Option<Record> {
-        self.tenures.retain(|tenure| tenure.time.end + Nanos(30 * SLACK.0) > now);
-        let held_since =
-            self.tenures.iter().filter(|tenure| tenure.time.end == Nanos::NEVER).map(|tenure| tenure.time.start).min();
+        self.vmx_spans.retain(|vmx_span| vmx_span.time.end + Nanos(30 * SLACK.0) > now);
+        let held_since = self
+            .vmx_spans
+            .iter()
+            .filter(|vmx_span| vmx_span.time.end == Nanos::NEVER)
+            .map(|vmx_span| vmx_span.time.start)
+            .min();
         for ring in self.rings.keys().copied().collect::<Vec<_>>() {
             let state = self.rings.entry(ring).or_default();
             if let Some(since) = &mut state.running_since {
-                self.exposure = self.exposure + (now - *since);
+                self.target_time = self.target_time + (now - *since);
                 *since = now.max(*since);
                 // No flush reaches an inherited event, so its flag may be long in coming.
                 if let (Some(held), Some(unsettled)) = (held_since, &mut state.unsettled_since)
@@ -134,7 +138,7 @@ impl Coverage {
             }
             self.explain(ring, now - SLACK);
         }
-        (self.exposure != Nanos(0)).then(|| Record::Exposure(std::mem::take(&mut self.exposure)))
+        (self.target_time != Nanos(0)).then(|| Record::TargetTime(std::mem::take(&mut self.target_time)))
     }
 
     /// No more evidence will come.
@@ -156,7 +160,7 @@ impl Coverage {
     fn explain(&mut self, ring: Ring, deadline: Nanos) {
         let state = self.rings.entry(ring).or_default();
         while let Some(span) = state.unexplained.front().cloned() {
-            let gap = match vmx(&self.tenures, &span, ring.cpu()) {
+            let gap = match vmx(&self.vmx_spans, &span, ring.cpu()) {
                 _ if span.start == Nanos::NEVER => None,
                 _ if self.is_stopped => Some(stopped().on(ring.cpu()).during(Some(span.start), Some(span.end))),
                 Some(gap) => Some(gap),
@@ -170,12 +174,12 @@ impl Coverage {
     }
 }
 
-/// The part of `span` that `tenures` account for.
-fn vmx(tenures: &[Tenure], span: &Range<Nanos>, cpu: Option<Cpu>) -> Option<Gap> {
+/// The part of `span` that `vmx_spans` account for.
+fn vmx(vmx_spans: &[VmxSpan], span: &Range<Nanos>, cpu: Option<Cpu>) -> Option<Gap> {
     let within = |slack: Nanos| {
         let overlaps =
-            |tenure: &&Tenure| tenure.time.start - slack <= span.end && span.start <= tenure.time.end + slack;
-        Some(tenures.iter().filter(overlaps).collect::<Vec<_>>()).filter(|found| !found.is_empty())
+            |vmx_span: &&VmxSpan| vmx_span.time.start - slack <= span.end && span.start <= vmx_span.time.end + slack;
+        Some(vmx_spans.iter().filter(overlaps).collect::<Vec<_>>()).filter(|found| !found.is_empty())
     };
     let found = within(Nanos(0)).or_else(|| within(SLACK))?;
     let (first, last) = (found.iter().map(|t| t.time.start).min()?, found.iter().map(|t| t.time.end).max()?);
@@ -185,16 +189,17 @@ fn vmx(tenures: &[Tenure], span: &Range<Nanos>, cpu: Option<Cpu>) -> Option<Gap>
 }
 
 impl Gap {
-    /// `tenures` is not empty.
-    pub(crate) fn vmx(tenures: &[&Tenure]) -> Gap {
-        let mut named: Vec<&str> = tenures.iter().map(|tenure| tenure.description.as_str()).collect();
+    /// `vmx_spans` is not empty.
+    pub(crate) fn vmx(vmx_spans: &[&VmxSpan]) -> Gap {
+        let mut named: Vec<&str> = vmx_spans.iter().map(|vmx_span| vmx_span.description.as_str()).collect();
         named.dedup();
         let more = if named.len() > MAX_NAMED { ", and so do others" } else { "" };
         named.truncate(MAX_NAMED);
         let detail = format!("{}{more}, and this processor cannot trace while VMX is on", named.join(", "));
-        let mut holders: Vec<Holder> = tenures.iter().filter_map(|tenure| tenure.holder.clone()).take(100).collect();
+        let mut holders: Vec<Holder> =
+            vmx_spans.iter().filter_map(|vmx_span| vmx_span.holder.clone()).take(100).collect();
         holders.dedup();
-        Gap { holders, ..Gap::new(Cause::Vmx, detail, tenures.first().map_or("", |tenure| &tenure.remedy)) }
+        Gap { holders, ..Gap::new(Cause::Vmx, detail, vmx_spans.first().map_or("", |vmx_span| &vmx_span.remedy)) }
     }
 
     pub(crate) fn paused() -> Gap {

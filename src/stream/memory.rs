@@ -112,7 +112,7 @@ impl Code {
 
 /// Code that was captured after it may have run, so that its place in the stream says nothing about its time.
 #[derive(Clone, Debug)]
-pub struct Late {
+pub struct RuntimeCode {
     pub since: Nanos,
     /// Ignored for the kernel's addresses.
     pub pid: Pid,
@@ -123,11 +123,11 @@ pub struct Late {
     pub code: Option<Code>,
 }
 
-impl Late {
-    pub fn of(since: Nanos, pid: Pid, start: Address, path: PathBuf, memory: Memory) -> Late {
+impl RuntimeCode {
+    pub fn of(since: Nanos, pid: Pid, start: Address, path: PathBuf, memory: Memory) -> RuntimeCode {
         let length = memory.parts.last().map_or(0, |part| part.offset.0 + part.bytes.len() as u64);
         let code = Code::of_memory(path.clone(), memory);
-        Late {
+        RuntimeCode {
             since,
             pid,
             start,
@@ -162,13 +162,13 @@ pub struct KernelCopy {
     pub modules: Vec<u8>,
     /// In order of address, and disjoint.
     pub text: Vec<(Address, Vec<u8>)>,
-    pub notes: KernelNotes,
+    pub metadata: KernelMetadata,
 }
 
 /// What a copy of ours knows beyond one of perf's.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
-pub struct KernelNotes {
+pub struct KernelMetadata {
     pub build_id: Option<BuildId>,
     pub sections: Vec<ModuleSection>,
     pub patchable: Vec<(Address, Patchable)>,

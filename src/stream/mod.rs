@@ -12,10 +12,10 @@ use std::path::PathBuf;
 use std::sync::Arc;
 
 pub use code::{BuildId, Code, Content};
-pub use coverage::{Coverage, Tenure};
+pub use coverage::{Coverage, VmxSpan};
 pub use gap::{Cause, Gap, Holder};
 pub use memory::{
-    Fidelity, KernelCopy, KernelNotes, Late, Memory, ModuleSection, Owner, Part, Patchable, Symbol, Whose,
+    Fidelity, KernelCopy, KernelMetadata, Memory, ModuleSection, Owner, Part, Patchable, RuntimeCode, Symbol, Whose,
 };
 pub use setup::{Setup, Source, Switches};
 
@@ -25,18 +25,18 @@ use crate::units::{Address, Cpu, FileOffset, Nanos, Thread, Tid, TraceOffset, Ts
 #[derive(Clone, Debug)]
 pub enum Record {
     Trace(Chunk),
-    Side(Side),
+    Sideband(Sideband),
     /// Comes before the first mapping that names it.
     Code(Code),
     /// Comes before any trace that needs it.
     Kernel(Whose, Arc<KernelCopy>),
-    Late(Late),
+    RuntimeCode(RuntimeCode),
     Section(ModuleSection),
     Gap(Gap),
     /// Something that the user should know, though nothing is missing.
     Warning(String),
     /// The target has been on a traced CPU for this much longer. It follows from the side-band, and is not stored.
-    Exposure(Nanos),
+    TargetTime(Nanos),
     /// Every ring's side-band has been read once. No later side-band record is older than the newest record of
     /// the round before this one.
     Round,
@@ -51,7 +51,7 @@ impl Record {
 
 /// A record of a file, as `dump` lists it.
 #[derive(Debug)]
-pub struct Entry {
+pub struct FileRecord {
     /// Of the record; for one within a compressed record, of that.
     pub offset: FileOffset,
     /// As perf calls its type.
@@ -106,24 +106,24 @@ pub enum Joint {
 
 /// A side-band record: what the kernel did beside the trace.
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Side {
+pub struct Sideband {
     /// Zero for what was already so when tracing began.
     pub time: Nanos,
     pub cpu: Option<Cpu>,
     /// The thread that was running.
     pub thread: Thread,
-    pub event: Event,
+    pub kind: SidebandKind,
 }
 
-impl Side {
+impl Sideband {
     /// A fact about a thread that ran before tracing began.
-    pub fn existing(thread: Thread, event: Event) -> Side {
-        Side { time: Nanos(0), cpu: None, thread, event }
+    pub fn existing(thread: Thread, kind: SidebandKind) -> Sideband {
+        Sideband { time: Nanos(0), cpu: None, thread, kind }
     }
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Event {
+pub enum SidebandKind {
     Map(Map),
     Comm {
         thread: Thread,

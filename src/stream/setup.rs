@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Ring, Side};
+use super::{Ring, Sideband};
 use crate::pt::clock::{Conversion, Rates};
 use crate::pt::config::{Config, Filter, Term};
 use crate::units::{Nanos, Ticks, Tsc};
@@ -44,9 +44,9 @@ pub struct Setup {
     pub target: String,
     pub traces_kernel: bool,
     /// False where side-band records carry no time, so that only their order is known.
-    pub has_side_times: bool,
+    pub has_sideband_times: bool,
     /// Whether the trace comes as snapshots or samples, with stretches missing between them.
-    pub is_excerpts: bool,
+    pub is_snapshot: bool,
     pub filters: Vec<Filter>,
     /// Whether guests run their hypervisor's own code, at the same addresses.
     pub guest_code: bool,
@@ -67,16 +67,16 @@ impl Setup {
             cpu_id: String::new(),
             target,
             traces_kernel: false,
-            has_side_times: true,
-            is_excerpts: false,
+            has_sideband_times: true,
+            is_snapshot: false,
             filters: Vec::new(),
             guest_code: false,
         }
     }
 
     /// [`Setup::clock`], if side-band records can be placed in the trace by it.
-    pub fn side_clock(&self) -> Option<Conversion> {
-        self.clock().filter(|_| self.has_side_times)
+    pub fn sideband_clock(&self) -> Option<Conversion> {
+        self.clock().filter(|_| self.has_sideband_times)
     }
 
     /// The time between two timing packets, where that is fixed. With `cyc` it is a matter of cycles.
@@ -96,13 +96,13 @@ impl Setup {
         self.conversion.filter(|_| self.config.has(Term::TSC))
     }
 
-    /// The ring on whose CPU or in whose thread `side` happened.
-    pub fn ring_of(&self, side: &Side) -> Option<Ring> {
-        if self.per_cpu { side.cpu.map(Ring::Cpu) } else { Some(Ring::Thread(side.thread.tid)) }
+    /// The ring on whose CPU or in whose thread `sideband` happened.
+    pub fn ring_of(&self, sideband: &Sideband) -> Option<Ring> {
+        if self.per_cpu { sideband.cpu.map(Ring::Cpu) } else { Some(Ring::Thread(sideband.thread.tid)) }
     }
 
-    /// `time` as the trace would stamp it; unknown without a [`Setup::side_clock`].
+    /// `time` as the trace would stamp it; unknown without a [`Setup::sideband_clock`].
     pub fn tsc(&self, time: Nanos) -> Tsc {
-        self.side_clock().map_or(Tsc(0), |clock| clock.tsc(time))
+        self.sideband_clock().map_or(Tsc(0), |clock| clock.tsc(time))
     }
 }

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use perf_event_open_sys::bindings as abi;
 
 use super::bytes::{Fields, Put};
-use super::{Aux, BuildId, Event, Identity, Map, Side};
+use super::{Aux, BuildId, Identity, Map, Sideband, SidebandKind};
 use crate::units::{Address, Cpu, FileOffset, Nanos, Pid, Thread, Tid, TraceOffset};
 
 const MISC_USER: u16 = abi::PERF_RECORD_MISC_USER as u16;
@@ -98,7 +98,7 @@ impl Layout {
 pub struct Malformed;
 
 /// The side-band among the records that an event of ours has written to its ring.
-pub fn decode_ring(bytes: &[u8]) -> impl Iterator<Item = Side> {
+pub fn decode_ring(bytes: &[u8]) -> impl Iterator<Item = Sideband> {
     let mut fields = Fields(bytes);
     let records = std::iter::from_fn(move || {
         let header = Header::read(&mut fields)?;
@@ -113,64 +113,70 @@ pub fn decode_ring(bytes: &[u8]) -> impl Iterator<Item = Side> {
 }
 
 /// Our only samples are of the tracepoints `module_load` and `module_free`. Each ends in the place of a name, and that name.
-fn decode_module(mut fields: Fields<'_>) -> Option<Side> {
+fn decode_module(mut fields: Fields<'_>) -> Option<Sideband> {
     const COMMON_SIZE: usize = 8;
     let (_id, _ip, thread, time) = (fields.u64()?, fields.u64()?, fields.thread()?, Nanos(fields.u64()?));
     let (cpu, _size) = (Cpu(fields.u64()? as u32), fields.u32()?);
     // A load has its taints before the place, where a free has the start of the name, which is text.
     let is_gone = Fields(fields.0.get(COMMON_SIZE + 4..)?).u16()? != COMMON_SIZE as u16 + 8;
     let name = Fields(fields.0.get(COMMON_SIZE + if is_gone { 4 } else { 8 }..)?).text().to_vec();
-    Some(Side { time, cpu: Some(cpu), thread, event: Event::Module { name, is_gone } })
+    Some(Sideband { time, cpu: Some(cpu), thread, kind: SidebandKind::Module { name, is_gone } })
 }
 
 /// `None` for the kinds of record that decoding has no use for.
-pub fn decode(header: Header, body: &[u8], layout: Layout) -> Result<Option<Side>, Malformed> {
+pub fn decode(header: Header, body: &[u8], layout: Layout) -> Result<Option<Sideband>, Malformed> {
     if header.kind == abi::PERF_RECORD_SAMPLE {
         return Ok(None);
     }
     let (fields, [thread, time, _, _, cpu, _]) = layout.split(body).ok_or(Malformed)?;
-    let Some(event) = decode_event(header, fields).ok_or(Malformed)? else { return Ok(None) };
+    let Some(kind) = decode_kind(header, fields).ok_or(Malformed)? else { return Ok(None) };
     let time = Nanos(time.unwrap_or(0));
-    Ok(Some(Side {
+    Ok(Some(Sideband {
         time,
         // perf zeroes the trailer of what it synthesizes.
         cpu: cpu.filter(|&cpu| cpu as u32 != u32::MAX && (time.0, cpu) != (0, 0)).map(|cpu| Cpu(cpu as u32)),
         thread: thread.map_or(Thread::UNKNOWN, |ids| Thread { pid: Pid(ids as u32), tid: Tid((ids >> 32) as u32) }),
-        event,
+        kind,
     }))
 }
 
-fn decode_event(header: Header, mut fields: Fields<'_>) -> Option<Option<Event>> {
+fn decode_kind(header: Header, mut fields: Fields<'_>) -> Option<Option<SidebandKind>> {
     let variant = header.misc & MISC_VARIANT != 0;
     Some(Some(match header.kind {
         abi::PERF_RECORD_MMAP | abi::PERF_RECORD_MMAP2
             if !variant && [MISC_USER, MISC_KERNEL].contains(&(header.misc & MISC_CPUMODE)) =>
         {
-            Event::Map(decode_map(header, fields)?)
+            SidebandKind::Map(decode_map(header, fields)?)
         }
-        abi::PERF_RECORD_COMM => Event::Comm { thread: fields.thread()?, name: fields.text().to_vec(), exec: variant },
+        abi::PERF_RECORD_COMM => {
+            SidebandKind::Comm { thread: fields.thread()?, name: fields.text().to_vec(), exec: variant }
+        }
         abi::PERF_RECORD_FORK | abi::PERF_RECORD_EXIT => {
             let (pids, tids) = ([fields.u32()?, fields.u32()?], [fields.u32()?, fields.u32()?]);
             let [child, parent] = [0, 1].map(|index| Thread { pid: Pid(pids[index]), tid: Tid(tids[index]) });
             match header.kind {
-                abi::PERF_RECORD_FORK => Event::Fork { child, parent, existing: variant },
-                _ => Event::Exit(child),
+                abi::PERF_RECORD_FORK => SidebandKind::Fork { child, parent, existing: variant },
+                _ => SidebandKind::Exit(child),
             }
         }
-        abi::PERF_RECORD_SWITCH => Event::Switch { out: variant, other: None },
-        abi::PERF_RECORD_SWITCH_CPU_WIDE => Event::Switch { out: variant, other: Some(fields.thread()?) },
-        abi::PERF_RECORD_ITRACE_START => Event::TraceStart(fields.thread()?),
+        abi::PERF_RECORD_SWITCH => SidebandKind::Switch { out: variant, other: None },
+        abi::PERF_RECORD_SWITCH_CPU_WIDE => SidebandKind::Switch { out: variant, other: Some(fields.thread()?) },
+        abi::PERF_RECORD_ITRACE_START => SidebandKind::TraceStart(fields.thread()?),
         abi::PERF_RECORD_AUX => {
-            Event::Aux(Aux { offset: TraceOffset(fields.u64()?), size: fields.u64()?, flags: fields.u64()? })
+            SidebandKind::Aux(Aux { offset: TraceOffset(fields.u64()?), size: fields.u64()?, flags: fields.u64()? })
         }
-        abi::PERF_RECORD_LOST => Event::Lost { records: fields.u64().and(fields.u64())? },
+        abi::PERF_RECORD_LOST => SidebandKind::Lost { records: fields.u64().and(fields.u64())? },
         abi::PERF_RECORD_TEXT_POKE => {
             let (address, old, new) = (Address(fields.u64()?), fields.u16()?, fields.u16()?);
-            Event::Poke { address, old: fields.take(old.into())?.to_vec(), new: fields.take(new.into())?.to_vec() }
+            SidebandKind::Poke {
+                address,
+                old: fields.take(old.into())?.to_vec(),
+                new: fields.take(new.into())?.to_vec(),
+            }
         }
         abi::PERF_RECORD_KSYMBOL => {
             let (address, length, kind, flags) = (Address(fields.u64()?), fields.u32()?, fields.u16()?, fields.u16()?);
-            Event::KernelSymbol {
+            SidebandKind::KernelSymbol {
                 address,
                 length,
                 is_bpf: kind == KSYMBOL_BPF,
@@ -200,53 +206,55 @@ fn decode_map(header: Header, mut fields: Fields<'_>) -> Option<Map> {
     Some(Map { thread, start, length, offset, identity, protection, flags, path })
 }
 
-/// Appends `side` in [`Layout::OURS`], as a record of the event called `id`.
-pub fn encode(side: &Side, id: u64, out: &mut Vec<u8>) {
+/// Appends `sideband` in [`Layout::OURS`], as a record of the event called `id`.
+pub fn encode(sideband: &Sideband, id: u64, out: &mut Vec<u8>) {
     let variant = |set: bool| if set { MISC_VARIANT } else { 0 };
-    let (kind, misc) = match side.event {
-        Event::Map(Map { thread: Thread::UNKNOWN, .. }) => (abi::PERF_RECORD_MMAP, MISC_KERNEL),
-        Event::Map(Map { identity: Identity::Build(_), .. }) => (abi::PERF_RECORD_MMAP2, MISC_USER | MISC_BUILD_ID),
-        Event::Map(_) => (abi::PERF_RECORD_MMAP2, MISC_USER),
-        Event::Comm { exec, .. } => (abi::PERF_RECORD_COMM, variant(exec)),
-        Event::Fork { existing, .. } => (abi::PERF_RECORD_FORK, variant(existing)),
-        Event::Exit(_) => (abi::PERF_RECORD_EXIT, 0),
-        Event::Switch { out, other: None } => (abi::PERF_RECORD_SWITCH, variant(out)),
-        Event::Switch { out, other: Some(_) } => (abi::PERF_RECORD_SWITCH_CPU_WIDE, variant(out)),
-        Event::TraceStart(_) => (abi::PERF_RECORD_ITRACE_START, 0),
-        Event::Aux(_) => (abi::PERF_RECORD_AUX, 0),
-        Event::Lost { .. } => (abi::PERF_RECORD_LOST, 0),
-        Event::Poke { .. } => (abi::PERF_RECORD_TEXT_POKE, MISC_KERNEL),
-        Event::KernelSymbol { .. } => (abi::PERF_RECORD_KSYMBOL, 0),
-        Event::Module { .. } => return,
+    let (kind, misc) = match sideband.kind {
+        SidebandKind::Map(Map { thread: Thread::UNKNOWN, .. }) => (abi::PERF_RECORD_MMAP, MISC_KERNEL),
+        SidebandKind::Map(Map { identity: Identity::Build(_), .. }) => {
+            (abi::PERF_RECORD_MMAP2, MISC_USER | MISC_BUILD_ID)
+        }
+        SidebandKind::Map(_) => (abi::PERF_RECORD_MMAP2, MISC_USER),
+        SidebandKind::Comm { exec, .. } => (abi::PERF_RECORD_COMM, variant(exec)),
+        SidebandKind::Fork { existing, .. } => (abi::PERF_RECORD_FORK, variant(existing)),
+        SidebandKind::Exit(_) => (abi::PERF_RECORD_EXIT, 0),
+        SidebandKind::Switch { out, other: None } => (abi::PERF_RECORD_SWITCH, variant(out)),
+        SidebandKind::Switch { out, other: Some(_) } => (abi::PERF_RECORD_SWITCH_CPU_WIDE, variant(out)),
+        SidebandKind::TraceStart(_) => (abi::PERF_RECORD_ITRACE_START, 0),
+        SidebandKind::Aux(_) => (abi::PERF_RECORD_AUX, 0),
+        SidebandKind::Lost { .. } => (abi::PERF_RECORD_LOST, 0),
+        SidebandKind::Poke { .. } => (abi::PERF_RECORD_TEXT_POKE, MISC_KERNEL),
+        SidebandKind::KernelSymbol { .. } => (abi::PERF_RECORD_KSYMBOL, 0),
+        SidebandKind::Module { .. } => return,
     };
     put_record(out, kind, misc, |out| {
-        encode_event(side, id, out).thread(side.thread).u64(side.time.0);
-        out.u32(side.cpu.map_or(0, |cpu| cpu.0)).u32(0).u64(id);
+        encode_kind(sideband, id, out).thread(sideband.thread).u64(sideband.time.0);
+        out.u32(sideband.cpu.map_or(0, |cpu| cpu.0)).u32(0).u64(id);
     });
 }
 
-fn encode_event<'a>(side: &Side, id: u64, out: &'a mut Vec<u8>) -> &'a mut Vec<u8> {
+fn encode_kind<'a>(sideband: &Sideband, id: u64, out: &'a mut Vec<u8>) -> &'a mut Vec<u8> {
     let mut task = |child: Thread, parent: Thread| {
-        out.u32(child.pid.0).u32(parent.pid.0).u32(child.tid.0).u32(parent.tid.0).u64(side.time.0);
+        out.u32(child.pid.0).u32(parent.pid.0).u32(child.tid.0).u32(parent.tid.0).u64(sideband.time.0);
     };
-    match side.event {
-        Event::Fork { child, parent, .. } => task(child, parent),
-        Event::Exit(thread) => task(thread, thread),
-        Event::Map(ref map) => encode_map(map, out),
-        Event::Comm { thread, ref name, .. } => _ = out.thread(thread).text(name),
-        Event::Switch { other: None, .. } => {}
-        Event::Switch { other: Some(thread), .. } | Event::TraceStart(thread) => _ = out.thread(thread),
-        Event::Aux(aux) => _ = out.u64(aux.offset.0).u64(aux.size).u64(aux.flags),
-        Event::Lost { records } => _ = out.u64(id).u64(records),
-        Event::Poke { address, ref old, ref new } => {
+    match sideband.kind {
+        SidebandKind::Fork { child, parent, .. } => task(child, parent),
+        SidebandKind::Exit(thread) => task(thread, thread),
+        SidebandKind::Map(ref map) => encode_map(map, out),
+        SidebandKind::Comm { thread, ref name, .. } => _ = out.thread(thread).text(name),
+        SidebandKind::Switch { other: None, .. } => {}
+        SidebandKind::Switch { other: Some(thread), .. } | SidebandKind::TraceStart(thread) => _ = out.thread(thread),
+        SidebandKind::Aux(aux) => _ = out.u64(aux.offset.0).u64(aux.size).u64(aux.flags),
+        SidebandKind::Lost { records } => _ = out.u64(id).u64(records),
+        SidebandKind::Poke { address, ref old, ref new } => {
             let padding = (old.len() + new.len() + 4).wrapping_neg() % 8;
             out.u64(address.0).u16(old.len() as u16).u16(new.len() as u16).put(old).put(new).put(&[0; 8][..padding]);
         }
-        Event::KernelSymbol { address, length, is_bpf, is_gone, ref name } => {
+        SidebandKind::KernelSymbol { address, length, is_bpf, is_gone, ref name } => {
             let kind = if is_bpf { KSYMBOL_BPF } else { KSYMBOL_OUT_OF_LINE };
             out.u64(address.0).u32(length).u16(kind).u16(is_gone.into()).text(name);
         }
-        Event::Module { .. } => {}
+        SidebandKind::Module { .. } => {}
     }
     out
 }

@@ -11,7 +11,7 @@ use crate::pt::errata::Errata;
 use crate::pt::packet::{BadPacket, Packet, Parser};
 use crate::pt::sync::find_psb;
 use crate::stream::{
-    Chunk, Entry, Event, Identity, ModuleSection, Record, Ring, Setup, Side, printable, printable_path,
+    Chunk, FileRecord, Identity, ModuleSection, Record, Ring, Setup, Sideband, SidebandKind, printable, printable_path,
 };
 use crate::units::Nanos;
 
@@ -29,7 +29,7 @@ struct Position {
 pub struct Dump<W> {
     out: W,
     errata: Errata,
-    is_excerpts: bool,
+    is_snapshot: bool,
     rings: FxHashMap<Ring, Position>,
     /// `Some` if only these are wanted.
     counts: Option<BTreeMap<&'static str, u64>>,
@@ -38,21 +38,21 @@ pub struct Dump<W> {
 impl<W: Write> Dump<W> {
     pub fn new(out: W, setup: &Setup, only_counts: bool) -> Dump<W> {
         let (errata, counts) = (Errata::of_cpu_id(&setup.cpu_id), only_counts.then(BTreeMap::new));
-        Dump { out, errata, is_excerpts: setup.is_excerpts, rings: FxHashMap::default(), counts }
+        Dump { out, errata, is_snapshot: setup.is_snapshot, rings: FxHashMap::default(), counts }
     }
 
-    pub fn entry(&mut self, entry: &Entry) -> io::Result<()> {
+    pub fn file_record(&mut self, file_record: &FileRecord) -> io::Result<()> {
         if self.counts.is_none() {
             writeln!(
                 self.out,
                 "{:#010x} {} size {}{}",
-                entry.offset.0,
-                entry.name,
-                entry.size,
-                entry.record.as_ref().map_or(String::new(), describe)
+                file_record.offset.0,
+                file_record.name,
+                file_record.size,
+                file_record.record.as_ref().map_or(String::new(), describe)
             )?;
         }
-        entry.record.as_ref().map_or(Ok(()), |record| self.record(record))
+        file_record.record.as_ref().map_or(Ok(()), |record| self.record(record))
     }
 
     pub fn record(&mut self, record: &Record) -> io::Result<()> {
@@ -68,7 +68,7 @@ impl<W: Write> Dump<W> {
             in_status: false,
             rest: Vec::new(),
         };
-        let mut at = self.rings.remove(&chunk.ring).filter(|_| !self.is_excerpts).unwrap_or(new);
+        let mut at = self.rings.remove(&chunk.ring).filter(|_| !self.is_snapshot).unwrap_or(new);
         let (start, bytes) = (chunk.offset.0.wrapping_sub(at.rest.len() as u64), [&at.rest[..], &chunk.bytes].concat());
         let mut offset = 0;
         while offset < bytes.len() {
@@ -171,10 +171,10 @@ fn describe(record: &Record) -> String {
         Record::Trace(Chunk { ring: Ring::Thread(tid), offset, bytes, .. }) => {
             format!(": tid {tid}, {} bytes from {offset}", bytes.len())
         }
-        Record::Side(Side { time, cpu, thread, event }) => {
+        Record::Sideband(Sideband { time, cpu, thread, kind }) => {
             let when = if *time == Nanos(0) { String::new() } else { format!(" time {}", seconds(*time)) };
             let cpu = cpu.map_or(String::new(), |cpu| format!(" cpu {cpu}"));
-            format!("{when}{cpu} tid {}: {}", thread.tid.0 as i32, describe_event(event))
+            format!("{when}{cpu} tid {}: {}", thread.tid.0 as i32, describe_kind(kind))
         }
         Record::Section(ModuleSection { module, section, address, size, file_offset, build_id }) => {
             let [offset, id] = [file_offset.map(|offset| offset.to_string()), build_id.map(|id| id.to_string())]
@@ -187,10 +187,10 @@ fn describe(record: &Record) -> String {
     }
 }
 
-fn describe_event(event: &Event) -> String {
+fn describe_kind(kind: &SidebandKind) -> String {
     let hex = |bytes: &[u8]| bytes.iter().map(|byte| format!("{byte:02x}")).collect::<String>();
-    match event {
-        Event::Map(map) => {
+    match kind {
+        SidebandKind::Map(map) => {
             let id = if let Identity::Build(id) = map.identity { format!(" build-id {id}") } else { String::new() };
             format!(
                 "pid {} {}-{} offset {}{id} {}",
@@ -201,21 +201,23 @@ fn describe_event(event: &Event) -> String {
                 printable_path(&map.path)
             )
         }
-        Event::Comm { thread, name, exec } => {
+        SidebandKind::Comm { thread, name, exec } => {
             format!("{}/{} {}{}", thread.pid, thread.tid, printable(name), if *exec { " (exec)" } else { "" })
         }
-        Event::Fork { child, parent, .. } => format!("{}/{} from {}/{}", child.pid, child.tid, parent.pid, parent.tid),
-        Event::Exit(thread) | Event::TraceStart(thread) => format!("{}/{}", thread.pid, thread.tid),
-        Event::Switch { out, other: None } => if *out { "out" } else { "in" }.into(),
-        Event::Switch { out, other: Some(other) } => {
+        SidebandKind::Fork { child, parent, .. } => {
+            format!("{}/{} from {}/{}", child.pid, child.tid, parent.pid, parent.tid)
+        }
+        SidebandKind::Exit(thread) | SidebandKind::TraceStart(thread) => format!("{}/{}", thread.pid, thread.tid),
+        SidebandKind::Switch { out, other: None } => if *out { "out" } else { "in" }.into(),
+        SidebandKind::Switch { out, other: Some(other) } => {
             format!("{} {}", if *out { "out to" } else { "in from" }, other.tid.0 as i32)
         }
-        Event::Aux(aux) => format!("offset {} size {:#x} flags {:#x}", aux.offset, aux.size, aux.flags),
-        Event::Lost { records } => format!("{records} records"),
-        Event::Poke { address, old, new } => format!("{address} from [{}] to [{}]", hex(old), hex(new)),
-        Event::KernelSymbol { address, length, is_gone, name, .. } => {
+        SidebandKind::Aux(aux) => format!("offset {} size {:#x} flags {:#x}", aux.offset, aux.size, aux.flags),
+        SidebandKind::Lost { records } => format!("{records} records"),
+        SidebandKind::Poke { address, old, new } => format!("{address} from [{}] to [{}]", hex(old), hex(new)),
+        SidebandKind::KernelSymbol { address, length, is_gone, name, .. } => {
             format!("{} {address} size {length:#x}{}", printable(name), if *is_gone { " (freed)" } else { "" })
         }
-        Event::Module { name, .. } => printable(name),
+        SidebandKind::Module { name, .. } => printable(name),
     }
 }

@@ -75,15 +75,15 @@ fn name(function: &FunctionTotals) -> String {
     let is_named = function.name != function.object
         && !function.name.strip_prefix(file).is_some_and(|rest| rest.starts_with("+0x"));
     let is_module = function.space.is_kernel() && !file.ends_with("kallsyms]");
-    let facts = [
+    let details = [
         (is_named && (is_module || !function.space.is_kernel())).then(|| file.to_owned()),
         (function.space != Space::User).then(|| function.space.name().to_owned()),
         function.section.as_ref().filter(|_| is_module).map(|section| format!("section {section}")),
         function.vm.map(|vm| format!("pid {vm}")),
     ];
-    match facts.into_iter().flatten().collect::<Vec<_>>().join(", ") {
-        facts if facts.is_empty() => function.name.clone(),
-        facts => format!("{}  ({facts})", function.name),
+    match details.into_iter().flatten().collect::<Vec<_>>().join(", ") {
+        details if details.is_empty() => function.name.clone(),
+        details => format!("{}  ({details})", function.name),
     }
 }
 
@@ -121,7 +121,7 @@ fn table(heading: &[&str], rows: impl Iterator<Item = Vec<String>>) -> Vec<Strin
 
 /// What a gap is, where and when, in one line.
 pub fn gap_line(gap: &Gap) -> String {
-    let facts = [
+    let details = [
         (gap.count > 1).then(|| format!("{} times", count(gap.count))),
         gap.cpu.map(|cpu| format!("CPU {cpu}")),
         gap.pid.map(|pid| format!("pid {pid}")),
@@ -131,11 +131,11 @@ pub fn gap_line(gap: &Gap) -> String {
             None => format!("from {}", seconds(start)),
         }),
     ];
-    let facts = facts.into_iter().flatten().collect::<Vec<_>>().join(", ");
+    let details = details.into_iter().flatten().collect::<Vec<_>>().join(", ");
     let label = if gap.cause.is_pause() { format!("PAUSED, {}", gap.cause) } else { gap.cause.to_string() };
-    match facts.is_empty() {
+    match details.is_empty() {
         true => format!("{label}: {}", gap.detail),
-        false => format!("{label}: {} ({facts})", gap.detail),
+        false => format!("{label}: {} ({details})", gap.detail),
     }
 }
 

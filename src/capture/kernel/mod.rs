@@ -18,7 +18,7 @@ use super::sys::PerfEvent;
 use crate::code::kernel::{self, KernelSymbol};
 use crate::code::{Extent, Headers};
 use crate::stream::bytes::Fields;
-use crate::stream::{BuildId, KernelCopy, KernelNotes, ModuleSection, Patchable};
+use crate::stream::{BuildId, KernelCopy, KernelMetadata, ModuleSection, Patchable};
 use crate::units::{Address, ObjectAddress, Tid};
 use modules::{Module, ModuleFiles};
 
@@ -173,12 +173,13 @@ impl Survey {
         }
         let trampolines = kernel::symbols(&self.kallsyms).filter(|symbol| symbol.name.starts_with("__SCT__"));
         patchable.extend(trampolines.map(|symbol| (symbol.address, Patchable::StaticCall)));
-        let notes = KernelNotes { build_id: build_id("/sys/kernel/notes"), sections, patchable, untraced: Vec::new() };
+        let metadata =
+            KernelMetadata { build_id: build_id("/sys/kernel/notes"), sections, patchable, untraced: Vec::new() };
         Ok(KernelCopy {
             kallsyms: self.kallsyms.clone(),
             modules: self.module_list.clone(),
             text: text.collect(),
-            notes,
+            metadata,
         })
     }
 
@@ -199,7 +200,7 @@ impl Survey {
             before.text.iter().zip(&copy.text).filter(|(old, new)| old.0 == new.0 && old != new)
         {
             let changed = old.iter().zip(new).zip(0..).filter(|((old, new), _)| old != new);
-            copy.notes.untraced.extend(changed.map(|((&old, _), offset)| (start.plus(offset), old)));
+            copy.metadata.untraced.extend(changed.map(|((&old, _), offset)| (start.plus(offset), old)));
         }
         Ok(copy)
     }

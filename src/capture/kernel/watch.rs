@@ -9,7 +9,9 @@ use super::Survey;
 use super::modules::{Module, is_init};
 use crate::code::kernel;
 use crate::code::module::{Loaded, drop_aliases};
-use crate::stream::{Cause, Event, Gap, Late, Memory, ModuleSection, Owner, Record, Side, Symbol, printable};
+use crate::stream::{
+    Cause, Gap, Memory, ModuleSection, Owner, Record, RuntimeCode, Sideband, SidebandKind, Symbol, printable,
+};
 use crate::units::{Address, FileOffset, Nanos, ObjectAddress, Pid};
 
 /// How often /proc/modules is read where no tracepoint announces changes.
@@ -35,22 +37,24 @@ impl KernelWatch {
         KernelWatch { survey, has_events, events, last_poll: None, starting, init_code, addresses }
     }
 
-    pub fn observe(&mut self, side: &Side, out: &mut Vec<Record>) {
-        match side.event {
-            Event::Module { ref name, is_gone } => {
-                let loader = PathBuf::from(format!("/proc/{}", side.thread.pid));
+    pub fn observe(&mut self, sideband: &Sideband, out: &mut Vec<Record>) {
+        match sideband.kind {
+            SidebandKind::Module { ref name, is_gone } => {
+                let loader = PathBuf::from(format!("/proc/{}", sideband.thread.pid));
                 if let Some((command_line, directory)) =
                     std::fs::read(loader.join("cmdline")).ok().zip(loader.join("cwd").read_link().ok())
                 {
                     self.survey.files.mention(&command_line, &directory);
                 }
-                self.events.push((side.time, printable(name), is_gone));
+                self.events.push((sideband.time, printable(name), is_gone));
             }
-            Event::KernelSymbol { address, length, is_bpf: true, is_gone: false, ref name } => {
+            SidebandKind::KernelSymbol { address, length, is_bpf: true, is_gone: false, ref name } => {
                 let (name, bytes) = (printable(name), self.survey.core.read(address, length.into()));
-                out.push(Record::Late(match bytes.filter(|bytes| !matches!(bytes[..], [] | [0 | 0xcc, ..])) {
-                    Some(bytes) => Late::of(side.time, Pid(0), address, "[bpf]".into(), Memory::named(bytes, name)),
-                    None => absent(side.time, address, length.into(), format!("[bpf] {name}")),
+                out.push(Record::RuntimeCode(match bytes.filter(|bytes| !matches!(bytes[..], [] | [0 | 0xcc, ..])) {
+                    Some(bytes) => {
+                        RuntimeCode::of(sideband.time, Pid(0), address, "[bpf]".into(), Memory::named(bytes, name))
+                    }
+                    None => absent(sideband.time, address, length.into(), format!("[bpf] {name}")),
                 }));
             }
             _ => {}
@@ -102,7 +106,9 @@ impl KernelWatch {
             !modules.iter().any(|module| module.name == section.module && module.is_starting())
         };
         let freed = gone.into_iter().chain(self.init_code.extract_if(.., is_freed));
-        out.extend(freed.map(|section| Record::Late(absent(time, section.address, section.size, "[a module]".into()))));
+        out.extend(
+            freed.map(|section| Record::RuntimeCode(absent(time, section.address, section.size, "[a module]".into()))),
+        );
     }
 
     /// False if it is gone.
@@ -136,7 +142,7 @@ impl KernelWatch {
                 false => copy(),
             };
             let path = format!("[{name}] section {}", section.section);
-            records.push(Record::Late(match memory {
+            records.push(Record::RuntimeCode(match memory {
                 Some(mut memory) => {
                     drop_aliases(&mut memory.symbols);
                     let (object, name) = (format!("[{name}]"), Some(section.section.clone()));
@@ -145,7 +151,7 @@ impl KernelWatch {
                     memory.patchable =
                         patchable.iter().filter_map(|&(site, why)| Some((within(site.0)?, why))).collect();
                     memory.patchable.sort();
-                    Late::of(since, Pid(0), section.address, path.into(), memory)
+                    RuntimeCode::of(since, Pid(0), section.address, path.into(), memory)
                 }
                 None => absent(since, section.address, section.size, path),
             }));
@@ -166,8 +172,8 @@ impl KernelWatch {
     }
 }
 
-fn absent(since: Nanos, start: Address, length: u64, path: String) -> Late {
-    Late { since, pid: Pid(0), start, length, path: path.into(), code: None }
+fn absent(since: Nanos, start: Address, length: u64, path: String) -> RuntimeCode {
+    RuntimeCode { since, pid: Pid(0), start, length, path: path.into(), code: None }
 }
 
 struct Placed<'a> {

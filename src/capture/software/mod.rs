@@ -20,7 +20,7 @@ use super::{Batches, Request, synthesize};
 use crate::pt::clock::Conversion;
 use crate::pt::config::Config;
 use crate::pt::scan::Position;
-use crate::stream::{Event, Map, Setup, Source, Switches};
+use crate::stream::{Map, Setup, SidebandKind, Source, Switches};
 use crate::units::{Pid, Thread, Tid};
 use pin::{Home, Pin};
 use tracee::{Cause, Next, nix_pid};
@@ -199,7 +199,7 @@ impl Stepper {
         let tid = Tid(ptrace::getevent(nix_pid(parent.tid))? as u32);
         let child = Thread { pid: synthesize::process_of(tid).unwrap_or(Pid(tid.0)), tid };
         self.confirm_system_call(parent);
-        self.unit.side(parent, Event::Fork { child, parent, existing: false });
+        self.unit.sideband(parent, SidebandKind::Fork { child, parent, existing: false });
         self.tasks.insert(tid, Task::new(child));
         if let Some(status) = self.early.remove(&tid) {
             self.handle(tid, status);
@@ -217,7 +217,8 @@ impl Stepper {
         self.has_execed = true;
         self.tasks.insert(leader.tid, Task::new(leader));
         self.maps.remove(&leader.pid);
-        self.unit.side(leader, Event::Comm { thread: leader, name: synthesize::name_of(leader.tid), exec: true });
+        self.unit
+            .sideband(leader, SidebandKind::Comm { thread: leader, name: synthesize::name_of(leader.tid), exec: true });
         self.announce_maps(leader);
         resume(leader.tid, Resume::Step, 0)
     }
@@ -228,7 +229,7 @@ impl Stepper {
         if thread == Thread::leader(thread.pid) {
             self.maps.remove(&thread.pid);
         }
-        self.unit.side(thread, Event::Exit(thread));
+        self.unit.sideband(thread, SidebandKind::Exit(thread));
     }
 
     fn announce_maps(&mut self, thread: Thread) {
@@ -237,7 +238,10 @@ impl Stepper {
         let is_known = |map: &Map| {
             known.iter().any(|old| (old.start, old.length, old.identity) == (map.start, map.length, map.identity))
         };
-        current.into_iter().filter(|map| !is_known(map)).for_each(|map| self.unit.side(thread, Event::Map(map)));
+        current
+            .into_iter()
+            .filter(|map| !is_known(map))
+            .for_each(|map| self.unit.sideband(thread, SidebandKind::Map(map)));
     }
 
     /// Lets the threads that outlive the capture run on at full speed.

@@ -4,7 +4,7 @@ use nix::time::{ClockId, clock_gettime};
 
 use crate::pt::encode::Encoder;
 use crate::pt::scan::Position;
-use crate::stream::{Aux, Chunk, Event, Joint, Record, Ring, Side};
+use crate::stream::{Aux, Chunk, Joint, Record, Ring, Sideband, SidebandKind};
 use crate::units::{Cpu, Nanos, Thread, TraceOffset, Tsc};
 use crate::x86::{Class, Insn};
 
@@ -42,9 +42,9 @@ impl Unit {
         self.unstamped = 0;
     }
 
-    fn record(&mut self, thread: Thread, event: Event) {
+    fn record(&mut self, thread: Thread, kind: SidebandKind) {
         let time = Nanos(self.now());
-        self.records.push(Record::Side(Side { time, cpu: Some(CPU), thread, event }));
+        self.records.push(Record::Sideband(Sideband { time, cpu: Some(CPU), thread, kind }));
     }
 
     fn pause(&mut self) {
@@ -61,21 +61,21 @@ impl Unit {
         }
         self.pause();
         if let Some(previous) = self.running.replace(thread) {
-            self.record(previous, Event::Switch { out: true, other: None });
+            self.record(previous, SidebandKind::Switch { out: true, other: None });
         }
         let is_first = self.last_time == 0;
         self.record(
             thread,
-            if is_first { Event::TraceStart(thread) } else { Event::Switch { out: false, other: None } },
+            if is_first { SidebandKind::TraceStart(thread) } else { SidebandKind::Switch { out: false, other: None } },
         );
     }
 
     /// `thread` did something in the kernel.
-    pub fn side(&mut self, thread: Thread, event: Event) {
+    pub fn sideband(&mut self, thread: Thread, kind: SidebandKind) {
         self.switch_to(thread);
         self.pause();
-        self.running = self.running.filter(|_| !matches!(event, Event::Exit(_)));
-        self.record(thread, event);
+        self.running = self.running.filter(|_| !matches!(kind, SidebandKind::Exit(_)));
+        self.record(thread, kind);
     }
 
     fn stand_at(&mut self, thread: Thread, position: Position) {
@@ -126,7 +126,7 @@ impl Unit {
         if !bytes.is_empty() {
             let aux = Aux { offset, size: bytes.len() as u64, flags: 0 };
             self.offset = aux.end();
-            self.record(self.running.unwrap_or(Thread::UNKNOWN), Event::Aux(aux));
+            self.record(self.running.unwrap_or(Thread::UNKNOWN), SidebandKind::Aux(aux));
             let reference = Tsc(self.now());
             self.records.push(Record::Trace(Chunk {
                 ring: Ring::Cpu(CPU),

@@ -146,9 +146,9 @@ impl Console<'_> {
             Action::Watch(name) => self.focus.set(name.as_deref().map(Pattern::exact)),
             Action::Inspect(name) => {
                 self.focus.set(None);
-                let (excerpt, pattern) = (self.archive.latest(DETAIL_BYTES), Pattern::exact(&name));
+                let (cut, pattern) = (self.archive.latest(DETAIL_BYTES), Pattern::exact(&name));
                 scope.spawn(move || {
-                    let details = excerpt.recordings().map(|[first, second]| {
+                    let details = cut.recordings().map(|[first, second]| {
                         let mut instructions = Instructions::new(pattern.clone(), Selection::default());
                         second.list(&mut instructions);
                         let relatives = first.decode(NonZeroUsize::MIN, None).relatives(&pattern);
@@ -159,11 +159,11 @@ impl Console<'_> {
             }
             Action::Save => {
                 state.message = "saving the last stretch".into();
-                let excerpt = self.archive.latest(usize::MAX);
+                let cut = self.archive.latest(usize::MAX);
                 scope.spawn(move || {
                     let mut paths = (1..).map(|number| PathBuf::from(format!("ptscope-live-{number}.data")));
                     let path = paths.find(|path| path.symlink_metadata().is_err()).unwrap_or_default();
-                    let message = excerpt.save(&path).map(|(path, written)| {
+                    let message = cut.save(&path).map(|(path, written)| {
                         format!("saved {} of trace to {}", bytes(written.trace_bytes), path.display())
                     });
                     let _ = done.send(Outcome::Saved(message.unwrap_or_else(|error| format!("{error:#}"))));

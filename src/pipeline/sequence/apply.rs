@@ -4,63 +4,65 @@ use std::sync::Arc;
 
 use super::Sequencer;
 use crate::profile::{Change, Notice};
-use crate::stream::{Event, Late, Map, Memory, Ring, Side, Switches, Whose, printable, printable_path};
+use crate::stream::{
+    Map, Memory, Ring, RuntimeCode, Sideband, SidebandKind, Switches, Whose, printable, printable_path,
+};
 use crate::units::{Address, Nanos, Pid, Thread, Tid};
 
 /// For how long after its exit a thread may still be seen in the kernel.
 const AFTERLIFE: Nanos = Nanos(1_000_000_000);
 
 impl Sequencer<'_> {
-    pub(super) fn apply(&mut self, side: Side) {
-        let (ring, time) = (self.setup.ring_of(&side), side.time);
+    pub(super) fn apply(&mut self, sideband: Sideband) {
+        let (ring, time) = (self.setup.ring_of(&sideband), sideband.time);
         while let Some((_, thread)) = self.dying.pop_front_if(|(deadline, _)| *deadline <= time) {
             self.bury(thread, time);
         }
-        match side.event {
-            Event::Map(map) => self.map(&map, time),
-            Event::Comm { thread, name, exec: true } => {
+        match sideband.kind {
+            SidebandKind::Map(map) => self.map(&map, time),
+            SidebandKind::Comm { thread, name, exec: true } => {
                 self.processes.exec(thread);
                 self.end_run(ring, thread, time);
                 self.notice(time, Notice::Change(thread, Change::Execed(name)));
             }
-            Event::Comm { thread, name, exec: false } => {
-                self.end_run(ring, side.thread, time);
+            SidebandKind::Comm { thread, name, exec: false } => {
+                self.end_run(ring, sideband.thread, time);
                 self.notice(time, Notice::Change(thread, Change::Named(name)));
             }
-            Event::Fork { child, existing: true, .. } => {
+            SidebandKind::Fork { child, existing: true, .. } => {
                 self.processes.epoch(child);
                 self.notice(time, Notice::Change(child, Change::Found));
             }
-            Event::Fork { child, parent, existing: false } => {
+            SidebandKind::Fork { child, parent, existing: false } => {
                 self.dying.retain(|(_, thread)| thread.tid != child.tid);
                 self.processes.fork(parent, child);
                 self.end_run(ring, parent, time);
                 self.notice(time, Notice::Change(child, Change::Born { parent }));
             }
-            Event::Exit(thread) if self.setup.traces_kernel => {
+            SidebandKind::Exit(thread) if self.setup.traces_kernel => {
                 self.dying.push_back((time + AFTERLIFE, thread));
                 if self.setup.switches != Switches::CpuWide {
                     self.switch(ring, None, time);
                 }
             }
-            Event::Exit(thread) => {
+            SidebandKind::Exit(thread) => {
                 self.switch(ring, None, time);
                 self.bury(thread, time);
             }
-            Event::Switch { out: true, other } => {
-                if side.thread.known().is_some_and(|thread| thread.tid != Tid(0)) {
-                    self.away.insert(side.thread.tid, time);
+            SidebandKind::Switch { out: true, other } => {
+                if sideband.thread.known().is_some_and(|thread| thread.tid != Tid(0)) {
+                    self.away.insert(sideband.thread.tid, time);
                 }
                 // In the kernel, the time between the two records belongs to neither thread alone.
                 self.switch(ring, other.filter(|_| !self.setup.traces_kernel), time);
             }
-            Event::Switch { out: false, .. } => self.switch(ring, Some(side.thread), time),
-            Event::TraceStart(thread) => {
+            SidebandKind::Switch { out: false, .. } => self.switch(ring, Some(sideband.thread), time),
+            SidebandKind::TraceStart(thread) => {
                 self.switch(ring, Some(thread), time);
                 ring.into_iter().for_each(|ring| self.lane(ring).start_tracing(time));
             }
-            Event::Poke { address, old, new } => self.poke(address, &old, new, time),
-            Event::KernelSymbol { address, length, is_bpf: false, is_gone, name } => {
+            SidebandKind::Poke { address, old, new } => self.poke(address, &old, new, time),
+            SidebandKind::KernelSymbol { address, length, is_bpf: false, is_gone, name } => {
                 let end = address.plus(length.into());
                 _ = if is_gone {
                     self.trampolines.remove(&end)
@@ -68,14 +70,17 @@ impl Sequencer<'_> {
                     self.trampolines.insert(end, printable(&name))
                 };
             }
-            Event::KernelSymbol { .. } | Event::Module { .. } | Event::Lost { .. } | Event::Aux(_) => {}
+            SidebandKind::KernelSymbol { .. }
+            | SidebandKind::Module { .. }
+            | SidebandKind::Lost { .. }
+            | SidebandKind::Aux(_) => {}
         }
     }
 
     fn map(&mut self, map: &Map, time: Nanos) {
         let is_kernel = map.start.is_kernel();
         // What was found in /proc may be announced by the kernel too.
-        if !is_kernel && time != Nanos(0) && self.setup.has_side_times && self.processes.is_rewritable(map) {
+        if !is_kernel && time != Nanos(0) && self.setup.has_sideband_times && self.processes.is_rewritable(map) {
             let text = format!(
                 "{} has made its code writable, so what ran may differ from the file",
                 printable_path(&map.path)
@@ -101,9 +106,10 @@ impl Sequencer<'_> {
             return site.into_iter().for_each(|(object, offset)| self.notice(time, Notice::Patched(object, offset)));
         }
         let name = self.trampolines.range(address..).next().map_or("kprobe_insn_page", |(_, name)| name);
-        let late = Late::of(time, Pid(0), address, "[trampoline]".into(), Memory::named(new, name.to_owned()));
-        let map = late.map();
-        late.code.into_iter().for_each(|code| self.add_code(code));
+        let runtime_code =
+            RuntimeCode::of(time, Pid(0), address, "[trampoline]".into(), Memory::named(new, name.to_owned()));
+        let map = runtime_code.map();
+        runtime_code.code.into_iter().for_each(|code| self.add_code(code));
         self.map(&map, time);
     }
 
@@ -111,7 +117,7 @@ impl Sequencer<'_> {
         self.processes.exit(thread);
         self.away.remove(&thread.tid);
         // Without a clock this would overtake the thread's trace.
-        if self.setup.side_clock().is_some() {
+        if self.setup.sideband_clock().is_some() {
             self.notice(time, Notice::Change(thread, Change::Exited));
         }
     }

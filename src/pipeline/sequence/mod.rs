@@ -17,13 +17,13 @@ use crate::profile::{Notice, Selection};
 use crate::pt::config::Term;
 use crate::pt::errata::Errata;
 use crate::pt::scan::Dialect;
-use crate::stream::{Chunk, Code, Event, Gap, Identity, Record, Ring, Setup, Side};
+use crate::stream::{Chunk, Code, Gap, Identity, Record, Ring, Setup, Sideband, SidebandKind};
 use crate::units::{Address, Nanos, Pid, Thread, Tid, Tsc};
 
 mod apply;
 
 /// A file without rounds has one made up after this many side-band records, to bound memory.
-const MAX_SIDES: usize = 1 << 21;
+const MAX_SIDEBANDS: usize = 1 << 21;
 /// How much of a file is handed out before quiet rings are brought up to date. It bounds what the merger holds.
 const SETTLE_BYTES: usize = 8 << 20;
 /// While trace keeps coming, a live view gets the tails of the rings no more often than this. Each costs a replay.
@@ -76,7 +76,7 @@ impl<'a> Common<'a> {
         let rules = Rules {
             dialect,
             filters: setup.filters.clone(),
-            coarse_time: !setup.config.has(Term::MTC) || setup.side_clock().is_none(),
+            coarse_time: !setup.config.has(Term::MTC) || setup.sideband_clock().is_none(),
             traces_kernel: setup.traces_kernel,
             guest_code: setup.guest_code,
             window: selection.window(setup),
@@ -113,7 +113,7 @@ struct Sequencer<'a> {
     library: Library,
     processes: Processes,
     lanes: BTreeMap<Ring, Lane<'a>>,
-    sides: Vec<Side>,
+    sidebands: Vec<Sideband>,
     /// The chunks of this round and of the one before.
     chunks: [Vec<Chunk>; 2],
     newest: Nanos,
@@ -143,7 +143,7 @@ impl<'a> Sequencer<'a> {
             library: Library::default(),
             processes: Processes::default(),
             lanes: BTreeMap::new(),
-            sides: Vec::new(),
+            sidebands: Vec::new(),
             chunks: Default::default(),
             newest: Nanos(0),
             limit: Nanos(0),
@@ -159,21 +159,22 @@ impl<'a> Sequencer<'a> {
                 let read_at = self
                     .setup
                     .conversion
-                    .filter(|_| self.setup.has_side_times)
+                    .filter(|_| self.setup.has_sideband_times)
                     .and_then(|conversion| conversion.nanos(chunk.reference));
                 self.newest = self.newest.max(read_at.unwrap_or_default());
                 self.chunks[0].push(chunk);
             }
-            Record::Side(mut side) => {
+            Record::Sideband(mut sideband) => {
                 // Where records have no times, their order stands in.
-                side.time = if self.setup.has_side_times { side.time } else { self.newest + Nanos(1) };
-                self.newest = self.newest.max(side.time);
-                match (&side.event, self.setup.ring_of(&side)) {
-                    (&Event::Aux(aux), Some(ring)) => self.lane(ring).announce(aux, side.time),
-                    (Event::Map(map), _) if map.start.is_kernel() && !matches!(map.identity, Identity::Build(_)) => {}
-                    _ => self.sides.push(side),
+                sideband.time = if self.setup.has_sideband_times { sideband.time } else { self.newest + Nanos(1) };
+                self.newest = self.newest.max(sideband.time);
+                match (&sideband.kind, self.setup.ring_of(&sideband)) {
+                    (&SidebandKind::Aux(aux), Some(ring)) => self.lane(ring).announce(aux, sideband.time),
+                    (SidebandKind::Map(map), _)
+                        if map.start.is_kernel() && !matches!(map.identity, Identity::Build(_)) => {}
+                    _ => self.sidebands.push(sideband),
                 }
-                if self.sides.len() >= MAX_SIDES {
+                if self.sidebands.len() >= MAX_SIDEBANDS {
                     self.release(self.newest);
                 }
             }
@@ -183,15 +184,16 @@ impl<'a> Sequencer<'a> {
                 self.add_code(code);
                 maps.iter().for_each(|map| _ = self.processes.map_kernel(whose, map, &self.library));
             }
-            Record::Late(late) => {
-                let (map, time) = (late.map(), if self.setup.has_side_times { late.since } else { self.newest });
-                late.code.into_iter().for_each(|code| self.add_code(code));
-                self.sides.push(Side { time, cpu: None, thread: map.thread, event: Event::Map(map) });
+            Record::RuntimeCode(runtime_code) => {
+                let (map, time) =
+                    (runtime_code.map(), if self.setup.has_sideband_times { runtime_code.since } else { self.newest });
+                runtime_code.code.into_iter().for_each(|code| self.add_code(code));
+                self.sidebands.push(Sideband { time, cpu: None, thread: map.thread, kind: SidebandKind::Map(map) });
             }
             Record::Section(_) => {}
             Record::Warning(text) => self.notice(Nanos(0), Notice::Warning(text)),
             Record::Gap(gap) => self.notice(gap.start_ns.unwrap_or_default(), Notice::Gap(gap)),
-            Record::Exposure(span) => self.notice(Nanos(0), Notice::Exposure(span)),
+            Record::TargetTime(span) => self.notice(Nanos(0), Notice::TargetTime(span)),
             Record::Round => {
                 let limit = std::mem::replace(&mut self.limit, self.newest);
                 self.release(limit);
@@ -210,10 +212,10 @@ impl<'a> Sequencer<'a> {
 
     /// Applies the side-band records up to `limit`, and then the chunks of the round before this one.
     fn release(&mut self, limit: Nanos) {
-        self.sides.sort_by_key(|side| side.time);
-        let later = self.sides.split_off(self.sides.partition_point(|side| side.time <= limit));
-        for side in std::mem::replace(&mut self.sides, later) {
-            self.apply(side);
+        self.sidebands.sort_by_key(|sideband| sideband.time);
+        let later = self.sidebands.split_off(self.sidebands.partition_point(|sideband| sideband.time <= limit));
+        for sideband in std::mem::replace(&mut self.sidebands, later) {
+            self.apply(sideband);
         }
         let mut out = std::mem::take(&mut self.out);
         self.unsettled_bytes += self.chunks[1].iter().map(|chunk| chunk.bytes.len()).sum::<usize>();
@@ -231,7 +233,7 @@ impl<'a> Sequencer<'a> {
             settled = settled.max(limit - MAX_LIVE_LAG);
         }
         (self.unsettled_bytes, self.settled_at) = (0, limit);
-        self.out.push(Unit::Settled(self.setup.side_clock().map_or(Tsc::NEVER, |clock| clock.tsc(settled))));
+        self.out.push(Unit::Settled(self.setup.sideband_clock().map_or(Tsc::NEVER, |clock| clock.tsc(settled))));
     }
 
     fn finish(&mut self) {

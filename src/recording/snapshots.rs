@@ -19,9 +19,9 @@ struct Previous {
 }
 
 #[derive(Debug, Default)]
-pub struct Excerpts(FxHashMap<Ring, Previous>);
+pub struct SnapshotJoiner(FxHashMap<Ring, Previous>);
 
-impl Excerpts {
+impl SnapshotJoiner {
     /// What is new in `chunk`. Only a snapshot's offset says anything.
     pub fn join(&mut self, mut chunk: Chunk, is_snapshot: bool) -> Option<Chunk> {
         let previous = self.0.entry(chunk.ring).or_default();

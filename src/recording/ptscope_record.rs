@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::format::RECORD_FACT;
+use super::format::RECORD_PTSCOPE;
 use crate::stream::bytes::{Fields, Put};
 use crate::stream::{Gap, ModuleSection, Source, wire};
 
@@ -17,7 +17,7 @@ const MAX_TEXT: usize = 65_000;
 
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case", tag = "kind")]
-pub enum Fact {
+pub enum PtscopeRecord {
     /// The first record of a recording.
     Origin {
         source: Source,
@@ -37,27 +37,27 @@ pub enum Fact {
 
 /// Why a fact cannot be read.
 #[derive(Debug)]
-pub enum BadFact {
+pub enum BadPtscopeRecord {
     NewerFormat(u32),
     Damaged,
 }
 
-impl Fact {
+impl PtscopeRecord {
     pub fn encode(&self, out: &mut Vec<u8>) {
         let mut text = serde_json::to_vec(self).expect("a fact is plain data");
         assert!(text.len() <= MAX_TEXT, "the texts in a fact are bounded where they are made");
         text.resize(text.len().max(MIN_TEXT), b' ');
-        wire::put_record(out, RECORD_FACT, 0, |out| _ = out.put(MAGIC).u32(FORMAT_VERSION).u32(0).text(&text));
+        wire::put_record(out, RECORD_PTSCOPE, 0, |out| _ = out.put(MAGIC).u32(FORMAT_VERSION).u32(0).text(&text));
     }
 
-    pub fn decode(body: &[u8]) -> Result<Fact, BadFact> {
+    pub fn decode(body: &[u8]) -> Result<PtscopeRecord, BadPtscopeRecord> {
         let mut fields = Fields(body);
         if fields.take(MAGIC.len()) != Some(MAGIC) {
-            return Ok(Fact::Unknown);
+            return Ok(PtscopeRecord::Unknown);
         }
-        match fields.u64().ok_or(BadFact::Damaged)? as u32 {
-            version if version > FORMAT_VERSION => Err(BadFact::NewerFormat(version)),
-            _ => serde_json::from_slice(fields.text()).map_err(|_| BadFact::Damaged),
+        match fields.u64().ok_or(BadPtscopeRecord::Damaged)? as u32 {
+            version if version > FORMAT_VERSION => Err(BadPtscopeRecord::NewerFormat(version)),
+            _ => serde_json::from_slice(fields.text()).map_err(|_| BadPtscopeRecord::Damaged),
         }
     }
 }

@@ -4,42 +4,42 @@ use std::collections::VecDeque;
 
 use rustc_hash::FxHashSet;
 
-use crate::stream::{Event, Record, Side};
+use crate::stream::{Record, Sideband, SidebandKind};
 use crate::units::Cpu;
 
 /// Of side-band records; some 100 bytes each.
 const CAPACITY: usize = 1 << 19;
 
 #[derive(Debug, Default)]
-pub struct Holdback {
-    sides: VecDeque<Side>,
+pub struct SnapshotSideband {
+    sidebands: VecDeque<Sideband>,
     /// The CPUs whose switches are being dropped.
     unknown: FxHashSet<Option<Cpu>>,
     has_trace: bool,
 }
 
-impl Holdback {
+impl SnapshotSideband {
     /// What to write now. A round ends only with a snapshot.
     pub fn pass(&mut self, record: &Record) -> Vec<Record> {
         match record {
-            Record::Side(Side { event: Event::Aux(_), .. }) => Vec::new(),
-            Record::Side(side) => {
-                self.sides.push_back(side.clone());
-                let oldest = (self.sides.len() > CAPACITY).then(|| self.sides.pop_front()).flatten();
-                let kept = oldest.and_then(|side| match side.event {
+            Record::Sideband(Sideband { kind: SidebandKind::Aux(_), .. }) => Vec::new(),
+            Record::Sideband(sideband) => {
+                self.sidebands.push_back(sideband.clone());
+                let oldest = (self.sidebands.len() > CAPACITY).then(|| self.sidebands.pop_front()).flatten();
+                let kept = oldest.and_then(|sideband| match sideband.kind {
                     // Trace that is older still must not go to whoever ran last.
-                    Event::Switch { .. } => self
+                    SidebandKind::Switch { .. } => self
                         .unknown
-                        .insert(side.cpu)
-                        .then_some(Side { event: Event::Switch { out: true, other: None }, ..side }),
-                    _ => Some(side),
+                        .insert(sideband.cpu)
+                        .then_some(Sideband { kind: SidebandKind::Switch { out: true, other: None }, ..sideband }),
+                    _ => Some(sideband),
                 });
-                kept.into_iter().map(Record::Side).collect()
+                kept.into_iter().map(Record::Sideband).collect()
             }
             Record::Round if !std::mem::take(&mut self.has_trace) => Vec::new(),
             Record::Round => {
                 self.unknown.clear();
-                self.sides.drain(..).map(Record::Side).chain([Record::Round]).collect()
+                self.sidebands.drain(..).map(Record::Sideband).chain([Record::Round]).collect()
             }
             _ => {
                 self.has_trace |= matches!(record, Record::Trace(_));

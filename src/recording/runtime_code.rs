@@ -9,7 +9,7 @@ use serde::{Deserialize, Serialize};
 
 use crate::code::open_regular;
 use crate::stream::bytes::{Fields, Put};
-use crate::stream::{BuildId, Code, Content, Late, Memory, printable_path};
+use crate::stream::{BuildId, Code, Content, Memory, RuntimeCode, printable_path};
 use crate::units::{Address, Nanos, Pid};
 
 /// Each entry is this, as JSON, and then the bytes of each part. Each of those starts with its length.
@@ -25,19 +25,19 @@ struct Heading {
     memory: Option<Memory>,
 }
 
-pub fn encode(late: &Late, written: &mut FxHashSet<BuildId>) -> Vec<u8> {
-    let memory = match &late.code {
+pub fn encode(runtime_code: &RuntimeCode, written: &mut FxHashSet<BuildId>) -> Vec<u8> {
+    let memory = match &runtime_code.code {
         Some(Code { id, content: Content::Memory(memory), .. }) if written.insert(*id) => Some(Memory::clone(memory)),
         _ => None,
     };
-    let &Late { since, pid, start, length, .. } = late;
+    let &RuntimeCode { since, pid, start, length, .. } = runtime_code;
     let heading = Heading {
         since,
         pid,
         start,
         length,
-        path: printable_path(&late.path),
-        id: late.code.as_ref().map(|code| code.id),
+        path: printable_path(&runtime_code.path),
+        id: runtime_code.code.as_ref().map(|code| code.id),
         memory,
     };
     let (json, mut out) = (serde_json::to_vec(&heading).expect("it is plain data"), Vec::new());
@@ -47,7 +47,7 @@ pub fn encode(late: &Late, written: &mut FxHashSet<BuildId>) -> Vec<u8> {
 }
 
 /// In order of time, up to any damage. Of those for one place and time, the last counts.
-pub fn read(path: &Path) -> VecDeque<Late> {
+pub fn read(path: &Path) -> VecDeque<RuntimeCode> {
     let mut bytes = Vec::new();
     open_regular(path).and_then(|mut file| file.read_to_end(&mut bytes).ok());
     let (mut fields, mut codes) = (Fields(&bytes), FxHashMap::<BuildId, Code>::default());
@@ -59,12 +59,21 @@ pub fn read(path: &Path) -> VecDeque<Late> {
             memory.parts.retain(|part| part.offset.0 <= u32::MAX.into());
             codes.insert(id, Code { id, path: path.clone().into(), content: Content::Memory(memory.into()) });
         }
-        Some(Late { since, pid, start, length, path: path.into(), code: id.and_then(|id| codes.get(&id).cloned()) })
+        Some(RuntimeCode {
+            since,
+            pid,
+            start,
+            length,
+            path: path.into(),
+            code: id.and_then(|id| codes.get(&id).cloned()),
+        })
     });
-    let (mut lates, mut seen): (Vec<Late>, _) = (entries.collect(), FxHashSet::default());
-    lates.reverse();
-    lates.retain(|late| seen.insert((late.since, late.pid, late.start, late.length)));
-    lates.reverse();
-    lates.sort_by_key(|late| late.since);
-    lates.into()
+    let (mut all, mut seen): (Vec<RuntimeCode>, _) = (entries.collect(), FxHashSet::default());
+    all.reverse();
+    all.retain(|runtime_code| {
+        seen.insert((runtime_code.since, runtime_code.pid, runtime_code.start, runtime_code.length))
+    });
+    all.reverse();
+    all.sort_by_key(|runtime_code| runtime_code.since);
+    all.into()
 }

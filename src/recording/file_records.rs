@@ -3,24 +3,24 @@
 use perf_event_open_sys::bindings as abi;
 
 use super::container::{Container, Damage};
-use super::facts::{BadFact, Fact};
 use super::format::*;
+use super::ptscope_record::{BadPtscopeRecord, PtscopeRecord};
 use super::sample::aux_sample;
 use crate::pt::config::Config;
 use crate::stream::bytes::Fields;
-use crate::stream::{Chunk, Entry, Joint, Record, Ring, Setup, Source, printable, wire};
+use crate::stream::{Chunk, FileRecord, Joint, Record, Ring, Setup, Source, printable, wire};
 use crate::units::{Cpu, Tid, TraceOffset, Tsc};
 
-pub struct Entries {
+pub struct FileRecords {
     pub container: Container,
     info: Option<TraceInfo>,
     /// The source, the target and whether guests run their hypervisor's code, if ptscope wrote the file.
     origin: Option<(Source, String, bool)>,
 }
 
-impl Entries {
-    pub fn new(container: Container) -> Entries {
-        Entries { container, info: None, origin: None }
+impl FileRecords {
+    pub fn new(container: Container) -> FileRecords {
+        FileRecords { container, info: None, origin: None }
     }
 
     pub fn is_ours(&self) -> bool {
@@ -45,15 +45,15 @@ impl Entries {
             cpu_id: header.cpu_id.clone(),
             target: printable(target.as_bytes()),
             traces_kernel: attr.traces_kernel,
-            has_side_times: header.attrs.iter().all(|attr| attr.layout.has(abi::PERF_SAMPLE_TIME)),
-            is_excerpts: is_snapshot || header.attrs.iter().any(|attr| attr.sample_type.has(abi::PERF_SAMPLE_AUX)),
+            has_sideband_times: header.attrs.iter().all(|attr| attr.layout.has(abi::PERF_SAMPLE_TIME)),
+            is_snapshot: is_snapshot || header.attrs.iter().any(|attr| attr.sample_type.has(abi::PERF_SAMPLE_AUX)),
             filters,
             guest_code,
         })
     }
 
     /// `None` at the end. The bytes of an AUXTRACE record are left for the caller to read or skip; their number comes with it.
-    pub fn next(&mut self) -> Result<Option<(Entry, u64)>, Damage> {
+    pub fn next(&mut self) -> Result<Option<(FileRecord, u64)>, Damage> {
         let Some(header) = self.container.next()? else { return Ok(None) };
         let (Container { header: file, body, offset, .. }, malformed) =
             (&self.container, || Damage::Malformed(header.kind));
@@ -68,7 +68,7 @@ impl Entries {
             }),
             kind if kind < FIRST_USER_RECORD => wire::decode(header, body, file.layout(body).ok_or_else(malformed)?)
                 .map_err(|_| malformed())?
-                .map(Record::Side),
+                .map(Record::Sideband),
             RECORD_AUXTRACE => {
                 let (size, chunk) = parse_chunk(Fields(body)).ok_or_else(malformed)?;
                 payload = size;
@@ -79,25 +79,25 @@ impl Entries {
                 self.info = self.info.take().or(TraceInfo::decode(body));
                 None
             }
-            RECORD_FACT => match Fact::decode(body) {
-                Ok(Fact::Origin { source, target, guest_code }) => {
+            RECORD_PTSCOPE => match PtscopeRecord::decode(body) {
+                Ok(PtscopeRecord::Origin { source, target, guest_code }) => {
                     self.origin = Some((source, target, guest_code));
                     None
                 }
-                Ok(Fact::Gap(gap)) => Some(Record::Gap(gap.made_printable())),
-                Ok(Fact::Warning { text }) => Some(Record::Warning(printable(text.as_bytes()))),
-                Ok(Fact::ModuleSection(section)) => {
+                Ok(PtscopeRecord::Gap(gap)) => Some(Record::Gap(gap.made_printable())),
+                Ok(PtscopeRecord::Warning { text }) => Some(Record::Warning(printable(text.as_bytes()))),
+                Ok(PtscopeRecord::ModuleSection(section)) => {
                     name = "MODULE_SECTION";
                     Some(Record::Section(section))
                 }
-                Ok(Fact::Unknown) => None,
-                Err(BadFact::NewerFormat(version)) => return Err(Damage::NewerFormat(version)),
-                Err(BadFact::Damaged) => return Err(malformed()),
+                Ok(PtscopeRecord::Unknown) => None,
+                Err(BadPtscopeRecord::NewerFormat(version)) => return Err(Damage::NewerFormat(version)),
+                Err(BadPtscopeRecord::Damaged) => return Err(malformed()),
             },
             _ => None,
         };
         Ok(Some((
-            Entry { offset: *offset, name, size: u64::from(header.size).saturating_add(payload), record },
+            FileRecord { offset: *offset, name, size: u64::from(header.size).saturating_add(payload), record },
             payload,
         )))
     }
