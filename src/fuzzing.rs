@@ -12,7 +12,7 @@ use crate::pt::clock::{Clock, Conversion, Rates};
 use crate::pt::config::Config;
 use crate::pt::errata::Errata;
 use crate::pt::packet::PSB;
-use crate::pt::scan::{Dialect, Engine, Evidence, Scanner};
+use crate::pt::scan::{Dialect, Engine, PsbPeriod, Scanner};
 use crate::session::{Places, Recording, file_records};
 use crate::stream::{Code, Map, Memory, Setup, Symbol};
 use crate::units::{Address, FileOffset, Thread, Tsc};
@@ -47,7 +47,7 @@ pub fn packets(bytes: &[u8]) {
     let Some((&model, packets)) = bytes.split_first() else { return };
     let trace = [&PSB[..], &[0x02, 0x23], packets].concat();
     let [mut scalar, mut vector] = [Engine::Scalar, Engine::best()]
-        .map(|engine| (Scanner::new(engine, dialect(model), clock(), None), Evidence::default()));
+        .map(|engine| (Scanner::new(engine, dialect(model), clock(), None), PsbPeriod::default()));
     loop {
         let goes_on = scalar.0.scan(&trace, &mut scalar.1);
         assert!(vector.0.scan(&trace, &mut vector.1) == goes_on && scalar.1 == vector.1);

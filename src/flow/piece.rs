@@ -43,7 +43,7 @@ impl Default for Rules {
 
 /// A span of time in which one thread had the ring to itself and its code stood still.
 #[derive(Clone, Debug)]
-pub struct Slice {
+pub struct ThreadSpan {
     pub thread: Thread,
     pub space: Arc<AddressSpace>,
     pub kernel: Arc<AddressSpace>,
@@ -67,7 +67,7 @@ pub struct Piece {
     pub rules: Arc<Rules>,
     pub patches: Arc<Patches>,
     /// In order of time, and never empty. The last slice has no end.
-    pub timeline: Arc<[Slice]>,
+    pub schedule: Arc<[ThreadSpan]>,
     pub breaks: Breaks,
 }
 
@@ -85,7 +85,7 @@ pub struct Breaks {
 impl Piece {
     /// A trace in which one unknown thread runs in `space`.
     pub fn whole(bytes: Vec<u8>, space: Arc<AddressSpace>) -> Piece {
-        let slice = Slice {
+        let span = ThreadSpan {
             thread: Thread::UNKNOWN,
             space,
             kernel: Arc::default(),
@@ -102,20 +102,20 @@ impl Piece {
             clock,
             rules: Arc::default(),
             patches: Arc::default(),
-            timeline: [slice].into(),
+            schedule: [span].into(),
             breaks: Breaks::default(),
         }
     }
 
     /// The slice to which trace stamped `time` belongs. Stamps lag, so the time between two
     /// slices goes to the later one.
-    pub fn slice_at(&self, time: Tsc) -> usize {
-        self.timeline.partition_point(|slice| slice.end <= time).min(self.timeline.len() - 1)
+    pub fn span_at(&self, time: Tsc) -> usize {
+        self.schedule.partition_point(|span| span.end <= time).min(self.schedule.len() - 1)
     }
 
     /// The slices that overlap a span of time.
-    pub fn slices_during(&self, start: Tsc, end: Tsc) -> &[Slice] {
-        let later = &self.timeline[self.slice_at(start)..];
-        &later[..later.partition_point(|slice| slice.start <= end)]
+    pub fn spans_during(&self, start: Tsc, end: Tsc) -> &[ThreadSpan] {
+        let later = &self.schedule[self.span_at(start)..];
+        &later[..later.partition_point(|span| span.start <= end)]
     }
 }

@@ -20,18 +20,18 @@ pub(super) enum Kind {
     Fresh,
     Near,
     /// The call was its function's last instruction, and so returns into another.
-    Astray,
+    NearAtEnd,
     /// A system call or an interrupt, which the processor does not remember.
     System,
     /// A system call that was its function's last instruction.
-    SystemAstray,
+    SystemAtEnd,
     /// Beneath the first call.
     Bottom,
 }
 
 impl Return {
     pub fn is_system(self) -> bool {
-        matches!(self.kind, Kind::System | Kind::SystemAstray)
+        matches!(self.kind, Kind::System | Kind::SystemAtEnd)
     }
 
     const BOTTOM: Return = Return::new(Kind::Bottom, BlockId(0));

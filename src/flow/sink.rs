@@ -3,10 +3,10 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::piece::Slice;
+use super::piece::ThreadSpan;
 use crate::code::{FunctionId, Place, Space};
 use crate::pt::clock::Stamp;
-use crate::pt::scan::{Evidence, Guest};
+use crate::pt::scan::{Guest, PsbPeriod};
 use crate::units::{Address, Cpu, FileOffset, Thread, Tsc};
 use crate::x86::{Class, Mode};
 
@@ -53,7 +53,7 @@ pub struct OpenCall {
 
 /// Who ran, where and when.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Occasion {
+pub struct WhoAndWhen {
     pub thread: Thread,
     pub cpu: Option<Cpu>,
     pub time: Tsc,
@@ -62,7 +62,7 @@ pub struct Occasion {
 /// Instructions of one function that ran one after the other.
 #[derive(Clone, Copy, Debug)]
 pub struct Executed<'a> {
-    pub occasion: Occasion,
+    pub who: WhoAndWhen,
     pub address: Address,
     pub place: Place,
     pub bytes: &'a [u8],
@@ -146,14 +146,14 @@ pub struct Site {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Branch {
     pub kind: BranchKind,
-    pub occasion: Occasion,
+    pub who: WhoAndWhen,
     pub from: Option<Site>,
     pub to: Option<Site>,
 }
 
 /// Instructions of the current function, and then a call, a return to the caller or a move to another function.
 #[derive(Clone, Copy, Debug, Default)]
-pub struct Turn {
+pub struct Transfer {
     /// With those of the turns before it in its batch.
     pub instructions: u64,
     /// Where in the evidence it happened.
@@ -162,7 +162,7 @@ pub struct Turn {
     pub tag: u32,
 }
 
-impl Turn {
+impl Transfer {
     pub const FUNCTION: u32 = FunctionId::LIMIT - 1;
     /// Arriving by a jump counts as a call.
     pub const ENTERS: u32 = 1 << 29;
@@ -171,7 +171,7 @@ impl Turn {
     pub const RETURNS: u32 = 1 << 31;
 
     pub fn function(self) -> FunctionId {
-        FunctionId(self.tag & Turn::FUNCTION)
+        FunctionId(self.tag & Transfer::FUNCTION)
     }
 
     /// The two highest flags, read as a signed number.
@@ -181,16 +181,16 @@ impl Turn {
     }
 
     /// Tells `sink` what it would hear from the walker.
-    pub fn tell(turns: &[Turn], evidence: &Evidence, sink: &mut (impl Sink + ?Sized)) {
+    pub fn tell(transfers: &[Transfer], period: &PsbPeriod, sink: &mut (impl Sink + ?Sized)) {
         let mut retired = 0;
-        for turn in turns {
+        for transfer in transfers {
             sink.retire(
-                turn.instructions - std::mem::replace(&mut retired, turn.instructions),
-                evidence.stamp(turn.ordinal),
+                transfer.instructions - std::mem::replace(&mut retired, transfer.instructions),
+                period.stamp(transfer.ordinal),
             );
-            match Turn::depth_change(turn.tag) {
-                1 => sink.call(turn.function()),
-                0 => sink.tail(turn.function(), turn.tag & Turn::ENTERS != 0),
+            match Transfer::depth_change(transfer.tag) {
+                1 => sink.call(transfer.function()),
+                0 => sink.tail(transfer.function(), transfer.tag & Transfer::ENTERS != 0),
                 _ => sink.back(),
             }
         }
@@ -220,8 +220,8 @@ pub trait Sink {
     fn back(&mut self) {}
 
     /// The fast path's way of saying the above.
-    fn turns(&mut self, turns: &[Turn], evidence: &Evidence) {
-        Turn::tell(turns, evidence, self);
+    fn transfers(&mut self, transfers: &[Transfer], period: &PsbPeriod) {
+        Transfer::tell(transfers, period, self);
     }
 
     /// The run ends. `at` is where the thread should go on, and `calls` are those still open,
@@ -229,12 +229,12 @@ pub trait Sink {
     fn close(&mut self, _at: Option<Place>, _calls: impl Iterator<Item = OpenCall>) {}
 
     /// Comes between runs. `affected` are the slices whose flow was lost.
-    fn lose(&mut self, _outage: Outage, _affected: &[Slice]) {}
+    fn lose(&mut self, _outage: Outage, _affected: &[ThreadSpan]) {}
 
     fn execute(&mut self, _executed: Executed<'_>) {}
 
     /// A PTWRITE, with its address if the trace or the code gives it.
-    fn write(&mut self, _occasion: Occasion, _at: Option<Address>, _value: u64) {}
+    fn write(&mut self, _occasion: WhoAndWhen, _at: Option<Address>, _value: u64) {}
 
     fn branch(&mut self, _branch: Branch) {}
 }

@@ -6,7 +6,7 @@
 //! out of results are replaced by wider ones. The old ones stay valid.
 
 use super::blocks::{BlockId, Blocks, Exit};
-use super::sink::Turn;
+use super::sink::Transfer;
 use crate::code::FunctionId;
 use crate::x86::Class;
 
@@ -47,7 +47,7 @@ impl Table {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Head {
     pub table: Table,
-    /// Its function, with [`Turn::ENTERS`] if it is the way in.
+    /// Its function, with [`Transfer::ENTERS`] if it is the way in.
     pub tag: u32,
 }
 
@@ -62,21 +62,21 @@ pub(super) struct Step {
     pub next: Table,
     /// Where its call returns to.
     pub back: Table,
-    /// That of its [`Turn`], with the flags below. An indirect jump has the function that it is in.
+    /// That of its [`Transfer`], with the flags below. An indirect jump has the function that it is in.
     pub tag: u32,
     /// About how often it may be taken before it is serviced. Zero until it has been worked out.
     pub countdown: u16,
     pub instructions: u8,
     /// With that of a compressed return.
-    pub results: u8,
+    pub tnt_count: u8,
 }
 
 impl Step {
-    pub const IS_TURN: u32 = FunctionId::LIMIT;
-    pub const TAKES_TARGET: u32 = FunctionId::LIMIT << 1;
+    pub const IS_TRANSFER: u32 = FunctionId::LIMIT;
+    pub const TAKES_TIP: u32 = FunctionId::LIMIT << 1;
     pub const JUMPS: u32 = FunctionId::LIMIT << 2;
     const UNFILLED: Step =
-        Step { next: Table::NONE, back: Table::NONE, tag: 0, countdown: 0, instructions: 0, results: 0 };
+        Step { next: Table::NONE, back: Table::NONE, tag: 0, countdown: 0, instructions: 0, tnt_count: 0 };
 }
 
 /// Every table that this gives out, in a step or otherwise, lies within `steps`, which never shrinks.
@@ -135,7 +135,7 @@ impl Steps {
         if self.heads.len() <= id.0 as usize {
             self.heads.resize(id.0 as usize + 1, Head::NONE);
         }
-        let tag = blocks[id].place.function.0 | if blocks[id].is_entry { Turn::ENTERS } else { 0 };
+        let tag = blocks[id].place.function.0 | if blocks[id].is_entry { Transfer::ENTERS } else { 0 };
         self.heads[id.0 as usize] = Head { table: Table::new(first, width), tag };
         self.heads[id.0 as usize]
     }
@@ -153,7 +153,7 @@ impl Steps {
         if step.instructions == 0 {
             return self.fill(table, index, blocks);
         }
-        let ran_out = step.tag == 0 && u32::from(step.results) == table.width();
+        let ran_out = step.tag == 0 && u32::from(step.tnt_count) == table.width();
         if ran_out && table.width() < MAX_WIDTH && self.heads[owner.0 as usize].table == table {
             self.new_table(owner, table.width() + 2, blocks);
         }
@@ -164,15 +164,15 @@ impl Steps {
     }
 
     fn fill(&mut self, table: Table, index: usize, blocks: &mut Blocks) {
-        let results = index - table.first();
-        let step = self.work_out(self.owner(table), results, table.width(), blocks);
+        let tnt_bits = index - table.first();
+        let step = self.work_out(self.owner(table), tnt_bits, table.width(), blocks);
         // Neighbours that differ only in results that the step does not use are the same step.
-        let spare = (table.width() - u32::from(step.results - u8::from(step.tag & Turn::RETURNS != 0))).min(2);
-        self.steps[table.first() + (results >> spare << spare)..][..1 << spare].fill(step);
+        let spare = (table.width() - u32::from(step.tnt_count - u8::from(step.tag & Transfer::RETURNS != 0))).min(2);
+        self.steps[table.first() + (tnt_bits >> spare << spare)..][..1 << spare].fill(step);
     }
 
-    /// Follows the `width` branch `results` from block `id`.
-    fn work_out(&mut self, mut id: BlockId, results: usize, width: u32, blocks: &mut Blocks) -> Step {
+    /// Follows the `width` branch `tnt_bits` from block `id`.
+    fn work_out(&mut self, mut id: BlockId, tnt_bits: usize, width: u32, blocks: &mut Blocks) -> Step {
         let function = blocks[id].place.function;
         let mut step = Step { countdown: 64 << (width / 2), ..Step::UNFILLED };
         loop {
@@ -182,20 +182,20 @@ impl Steps {
             let mut longer = Step { instructions, ..step };
             let taken = match (class, block.fixed_way()) {
                 (_, Some(taken)) => taken,
-                (Class::Conditional, _) if u32::from(step.results) == width => break,
+                (Class::Conditional, _) if u32::from(step.tnt_count) == width => break,
                 (Class::Conditional, _) => {
-                    longer.results += 1;
-                    results >> (width - u32::from(longer.results)) & 1 != 0
+                    longer.tnt_count += 1;
+                    tnt_bits >> (width - u32::from(longer.tnt_count)) & 1 != 0
                 }
                 (Class::Return, _) => {
                     return Step {
-                        tag: Step::IS_TURN | Turn::RETURNS | Turn::NESTS,
-                        results: step.results + 1,
+                        tag: Step::IS_TRANSFER | Transfer::RETURNS | Transfer::NESTS,
+                        tnt_count: step.tnt_count + 1,
                         ..longer
                     };
                 }
                 (Class::IndirectJump, _) => {
-                    return Step { tag: Step::TAKES_TARGET | Step::JUMPS | function.0, ..longer };
+                    return Step { tag: Step::TAKES_TIP | Step::JUMPS | function.0, ..longer };
                 }
                 (Class::IndirectCall, _) => false,
                 (..) => break,
@@ -209,14 +209,14 @@ impl Steps {
                 if blocks[back].exit == Exit::Outside || blocks[back].place.function != function {
                     break;
                 }
-                (longer.back, longer.tag) = (self.head(back, blocks).table, Step::IS_TURN | Turn::NESTS);
+                (longer.back, longer.tag) = (self.head(back, blocks).table, Step::IS_TRANSFER | Transfer::NESTS);
             }
             if class == Class::IndirectCall {
-                return Step { tag: longer.tag | Step::TAKES_TARGET, ..longer };
+                return Step { tag: longer.tag | Step::TAKES_TIP, ..longer };
             }
             if class == Class::Call || blocks[next].place.function != function {
                 let Head { table, tag } = self.head(next, blocks);
-                return Step { next: table, tag: longer.tag | Step::IS_TURN | tag, ..longer };
+                return Step { next: table, tag: longer.tag | Step::IS_TRANSFER | tag, ..longer };
             }
             (step, id) = (longer, next);
         }

@@ -3,13 +3,13 @@
 use std::collections::VecDeque;
 
 use super::blocks::{BlockId, Blocks, Exit};
-use super::piece::{Piece, Slice};
+use super::piece::{Piece, ThreadSpan};
 use super::returns::{Kind, Return, Returns};
-use super::sink::{Arrival, Branch, BranchKind, Discard, Executed, Loss, Occasion, Outage, Pause, Sink, Site};
+use super::sink::{Arrival, Branch, BranchKind, Discard, Executed, Loss, Outage, Pause, Sink, Site, WhoAndWhen};
 use crate::code::{AddressSpace, Place, Role, View};
 use crate::pt::clock::Stamp;
 use crate::pt::config::Filter;
-use crate::pt::scan::{Cursor, Engine, Entry, Event, Evidence, Position, Scanner};
+use crate::pt::scan::{Cursor, Engine, Position, PsbPeriod, ScanItem, Scanner, TraceEvent};
 use crate::units::{Address, Tsc};
 use crate::x86::{Class, Undecodable};
 
@@ -39,7 +39,7 @@ pub(super) enum Way {
     },
     /// To the latest return address.
     Compressed,
-    Target(Position),
+    Tip(Position),
     /// Out of the traced code.
     Off(Option<Address>),
 }
@@ -49,13 +49,13 @@ pub(super) enum Way {
 pub struct Walk {
     pub(super) piece: Piece,
     scanner: Scanner,
-    pub(super) evidence: Evidence,
+    pub(super) period: PsbPeriod,
     pub(super) cursor: Cursor,
     pub(super) state: State,
     pub(super) is_replaying: bool,
-    pub(super) slice: usize,
+    pub(super) span: usize,
     /// Whether the slice was chosen by time before the kernel had switched to it.
-    pub(super) is_slice_early: bool,
+    pub(super) is_span_early: bool,
     /// The mode and the guest in which the flow is, and some address in the same half.
     pub(super) here: Position,
     /// Whether only part of the evidence lies in the window or has a time at all, so that each block's time matters.
@@ -87,13 +87,13 @@ impl Walk {
         let mut walk = Walk {
             scanner: Scanner::new(engine, piece.rules.dialect, piece.clock, is_replaying.then_some(piece.replay)),
             piece,
-            evidence: Evidence::default(),
+            period: PsbPeriod::default(),
             cursor: Cursor::default(),
             last_loss: after_loss.as_ref().map(|outage| outage.loss.clone()),
             state: after_loss.map_or(State::Off(None), State::Lost),
             is_replaying,
-            slice: 0,
-            is_slice_early: false,
+            span: 0,
+            is_span_early: false,
             here: Position::default(),
             is_at_window_edge: false,
             resolved: 0,
@@ -116,18 +116,18 @@ impl Walk {
 
     /// The time of whatever comes next, by which the walks of several rings can take turns.
     pub fn next_time(&self, blocks: &mut Blocks) -> Tsc {
-        let (time, slice) = match (&self.state, self.evidence.event(self.entry())) {
-            (State::Off(_), Some((Event::Start(position), Stamp { time, .. }))) => {
-                (time, self.slice_to_start(position, time, blocks))
+        let (time, span) = match (&self.state, self.period.event(self.item())) {
+            (State::Off(_), Some((TraceEvent::Start(position), Stamp { time, .. }))) => {
+                (time, self.span_to_start(position, time, blocks))
             }
-            (State::Off(_), Some((_, Stamp { time, .. }))) => (time, self.piece.slice_at(time)),
+            (State::Off(_), Some((_, Stamp { time, .. }))) => (time, self.piece.span_at(time)),
             (&State::At(id), _) if blocks[id].role == Role::Switch => {
-                (self.now(), self.slice_after_switch().unwrap_or(self.slice))
+                (self.now(), self.span_after_switch().unwrap_or(self.span))
             }
-            _ => (self.now(), self.slice),
+            _ => (self.now(), self.span),
         };
         // Stamps lag, and what is known of a thread has to be told before it runs.
-        time.max(self.piece.timeline[slice].start)
+        time.max(self.piece.schedule[span].start)
     }
 
     /// Handles one block or one event. False once the piece is done.
@@ -137,7 +137,7 @@ impl Walk {
             State::Off(_) | State::Lost(_) => self.seek(blocks, sink),
             State::Replayed(position) => {
                 self.state = State::Off(None);
-                self.take_up(position, self.slice, Arrival::Resume, blocks, sink);
+                self.take_up(position, self.span, Arrival::Resume, blocks, sink);
             }
             State::Done => return false,
         }
@@ -145,29 +145,29 @@ impl Walk {
     }
 
     fn scan(&mut self) {
-        self.scanner.scan(&self.piece.bytes, &mut self.evidence);
+        self.scanner.scan(&self.piece.bytes, &mut self.period);
         (self.cursor, self.idle, self.resolved) = Default::default();
-        let (times, window) = (self.evidence.times(), &self.piece.rules.window);
+        let (times, window) = (self.period.times(), &self.piece.rules.window);
         self.is_at_window_edge =
             [Tsc(1), window.start, window.end].iter().any(|edge| times.start() < edge && edge <= times.end());
     }
 
-    pub(super) fn entry(&self) -> Entry {
-        self.evidence.entry(self.cursor).expect("the evidence is renewed when its last entry is taken")
+    pub(super) fn item(&self) -> ScanItem {
+        self.period.item(self.cursor).expect("the evidence is renewed when its last entry is taken")
     }
 
     /// Moves past the next entry, which must not be the end.
-    pub(super) fn take_entry(&mut self) {
-        self.cursor.entry += 1;
-        if self.evidence.entry(self.cursor).is_none() {
+    pub(super) fn take_item(&mut self) {
+        self.cursor.item += 1;
+        if self.period.item(self.cursor).is_none() {
             self.scan();
         }
     }
 
     /// The next event, if no branch result comes before it.
-    pub(super) fn due_event(&self) -> Option<(Event, Stamp)> {
-        let entry = self.entry();
-        self.evidence.event(entry).filter(|_| entry.bit == self.cursor.bit)
+    pub(super) fn due_event(&self) -> Option<(TraceEvent, Stamp)> {
+        let item = self.item();
+        self.period.event(item).filter(|_| item.bit == self.cursor.bit)
     }
 
     pub(super) fn now(&self) -> Tsc {
@@ -175,21 +175,21 @@ impl Walk {
     }
 
     pub(super) fn stamp(&self) -> Stamp {
-        self.evidence.stamp(self.cursor.ordinal())
+        self.period.stamp(self.cursor.ordinal())
     }
 
-    pub(super) fn slice(&self) -> &Slice {
-        &self.piece.timeline[self.slice]
+    pub(super) fn span(&self) -> &ThreadSpan {
+        &self.piece.schedule[self.span]
     }
 
     #[inline]
     pub(super) fn view(&self) -> View<'_> {
-        let slice = self.slice();
+        let span = self.span();
         match self.here.guest {
-            None => View { user: &slice.space, kernel: &slice.kernel },
+            None => View { user: &span.space, kernel: &span.kernel },
             Some(_) => View {
-                user: if self.piece.rules.guest_code { &slice.space } else { AddressSpace::EMPTY },
-                kernel: slice.guest_kernel.as_deref().unwrap_or(AddressSpace::EMPTY),
+                user: if self.piece.rules.guest_code { &span.space } else { AddressSpace::EMPTY },
+                kernel: span.guest_kernel.as_deref().unwrap_or(AddressSpace::EMPTY),
             },
         }
     }
@@ -225,31 +225,43 @@ impl Walk {
         let Some(way) = self.choose_way(id, class, blocks) else { return self.dead_end(id, blocks, sink) };
         self.execute(id, block.length.into(), block.instructions, self.stamp(), blocks, sink);
         self.follow(id, class, way, blocks, sink);
-        if block.role == Role::Switch && self.slice().is_ours {
+        if block.role == Role::Switch && self.span().is_ours {
             self.lose(Loss::Ours, blocks, sink);
         }
     }
 
     /// Stops in block `id` if `event` strikes there, and handles the event.
-    fn interrupt(&mut self, id: BlockId, event: Event, time: Stamp, blocks: &mut Blocks, sink: &mut impl Sink) -> bool {
+    fn interrupt(
+        &mut self,
+        id: BlockId,
+        event: TraceEvent,
+        time: Stamp,
+        blocks: &mut Blocks,
+        sink: &mut impl Sink,
+    ) -> bool {
         let (start, block, errata) = (self.address(id, blocks), blocks[id], self.piece.rules.dialect.errata);
         let address = match event {
-            Event::Stop { .. } | Event::Far(_) => return false,
-            Event::Note(note) => return self.reach_note(id, note, time, blocks, sink),
-            Event::Async { from, .. } | Event::Sync(Some(Position { address: from, .. })) => from,
+            TraceEvent::Stop { .. } | TraceEvent::Far(_) => return false,
+            TraceEvent::NonBranch(packet) => return self.reach_non_branch(id, packet, time, blocks, sink),
+            TraceEvent::Async { from, .. } | TraceEvent::Sync(Some(Position { address: from, .. })) => from,
             // Nothing says that any more was executed.
-            Event::Start(_) | Event::Sync(None) | Event::Overflow | Event::Corrupt | Event::Cut | Event::End => start,
+            TraceEvent::Start(_)
+            | TraceEvent::Sync(None)
+            | TraceEvent::Overflow
+            | TraceEvent::Corrupt
+            | TraceEvent::Cut
+            | TraceEvent::End => start,
         };
         let (mut length, last) =
             (address.0.wrapping_sub(start.0), u64::from(block.length - u16::from(block.last_length)));
         match (event, block.exit) {
-            (Event::Async { to: None, .. }, Exit::By(Class::VmEntry)) if errata.skd022 && length == last => {
-                self.take_entry();
+            (TraceEvent::Async { to: None, .. }, Exit::By(Class::VmEntry)) if errata.skd022 && length == last => {
+                self.take_item();
                 self.execute(id, block.length.into(), block.instructions, time, blocks, sink);
                 self.follow(id, Class::VmEntry, Way::Off(None), blocks, sink);
                 return true;
             }
-            (Event::Async { .. }, Exit::By(class))
+            (TraceEvent::Async { .. }, Exit::By(class))
                 if errata.late_fup && class.is_indirect() && length == u64::from(block.length) =>
             {
                 length = last;
@@ -257,7 +269,8 @@ impl Walk {
             _ => {}
         }
         let Some(instructions) = blocks.instructions_before(id, length) else { return false };
-        let time = if matches!(event, Event::Async { .. } | Event::Sync(Some(_))) { time } else { self.stamp() };
+        let time =
+            if matches!(event, TraceEvent::Async { .. } | TraceEvent::Sync(Some(_))) { time } else { self.stamp() };
         self.execute(id, length as usize, instructions, time, blocks, sink);
         let address = start.plus(length);
         self.state = State::Off(Some(self.locate(address, blocks).unwrap_or(id)));
@@ -272,13 +285,13 @@ impl Walk {
 
     /// Takes the evidence that the branch at the end of `id` needs. `None` if the trace has other ideas.
     fn choose_way(&mut self, id: BlockId, class: Class, blocks: &mut Blocks) -> Option<Way> {
-        let entry = self.entry();
-        let result = (self.cursor.bit < entry.bit).then(|| self.evidence.window(self.cursor.bit) >> 63 != 0);
-        let way = match (class, result, self.due_event().map(|(event, _)| event)) {
-            (Class::Jump | Class::Call, _, Some(Event::Stop { to, .. })) if self.leaves_filter(id, to, blocks) => {
+        let item = self.item();
+        let tnt_bit = (self.cursor.bit < item.bit).then(|| self.period.window(self.cursor.bit) >> 63 != 0);
+        let way = match (class, tnt_bit, self.due_event().map(|(event, _)| event)) {
+            (Class::Jump | Class::Call, _, Some(TraceEvent::Stop { to, .. })) if self.leaves_filter(id, to, blocks) => {
                 Way::Off(to)
             }
-            (Class::PageSwitch, _, Some(Event::Stop { to: None, after_paging: false })) => Way::Off(None),
+            (Class::PageSwitch, _, Some(TraceEvent::Stop { to: None, after_paging: false })) => Way::Off(None),
             (Class::Jump | Class::Call | Class::CallOver, ..) => return Some(Way::Direct { taken: true }),
             (Class::Plain | Class::CallNext | Class::PageSwitch, ..) => return Some(Way::Direct { taken: false }),
             (Class::Conditional, Some(taken), _) => {
@@ -290,13 +303,13 @@ impl Walk {
                 self.cursor.bit += u32::from(taken);
                 return taken.then_some(Way::Compressed);
             }
-            (_, _, Some(Event::Stop { to, .. })) => Way::Off(to),
+            (_, _, Some(TraceEvent::Stop { to, .. })) => Way::Off(to),
             (Class::Conditional, ..) => return None,
-            (_, _, Some(Event::Far(position))) => Way::Target(position),
+            (_, _, Some(TraceEvent::Far(position))) => Way::Tip(position),
             // Results may remain: the target can be deferred until after those of later branches.
-            _ => Way::Target(self.here.moved_to(entry.target()?)),
+            _ => Way::Tip(self.here.moved_to(item.tip()?)),
         };
-        self.take_entry();
+        self.take_item();
         Some(way)
     }
 
@@ -319,16 +332,18 @@ impl Walk {
 
     /// The evidence does not fit the branch at the end of `id`.
     fn dead_end(&mut self, id: BlockId, blocks: &mut Blocks, sink: &mut impl Sink) {
-        let entry = self.entry();
-        match self.evidence.event(entry) {
+        let item = self.item();
+        match self.period.event(item) {
             // A deferred target was lost with the rest, and the event says why.
-            Some((Event::Overflow | Event::Corrupt | Event::End, _)) if blocks[id].exit != Exit::By(Class::Return) => {
-                self.cursor.bit = entry.bit;
+            Some((TraceEvent::Overflow | TraceEvent::Corrupt | TraceEvent::End, _))
+                if blocks[id].exit != Exit::By(Class::Return) =>
+            {
+                self.cursor.bit = item.bit;
             }
             // A note that is never reached takes nothing away from the flow.
-            Some((Event::Note(_), _)) if entry.bit == self.cursor.bit => self.handle_event(None, blocks, sink),
-            Some((Event::Async { is_abort: true, .. }, _)) if self.piece.rules.dialect.errata.bdm64 => {
-                (self.cursor.bit, self.state) = (entry.bit, State::Off(Some(id)));
+            Some((TraceEvent::NonBranch(_), _)) if item.bit == self.cursor.bit => self.handle_event(None, blocks, sink),
+            Some((TraceEvent::Async { is_abort: true, .. }, _)) if self.piece.rules.dialect.errata.bdm64 => {
+                (self.cursor.bit, self.state) = (item.bit, State::Off(Some(id)));
                 self.handle_event(None, blocks, sink);
             }
             _ => self.lose(Loss::Mismatch(blocks.origin(id).0), blocks, sink),
@@ -347,17 +362,17 @@ impl Walk {
     ) {
         match blocks[id].role {
             // Whatever switch the slice was chosen early for is over.
-            Role::SwitchOut => self.is_slice_early = false,
+            Role::SwitchOut => self.is_span_early = false,
             Role::Switch if instructions != 0 => self.switch_thread(id, blocks, sink),
             _ => {}
         }
         if S::LISTS
             && instructions != 0
-            && let Some(occasion) = self.occasion(self.slice, now.time)
+            && let Some(who) = self.who(self.span, now.time)
         {
             let (address, place, is_patched) = (self.address(id, blocks), blocks[id].place, blocks.is_variant(id));
             sink.execute(Executed {
-                occasion,
+                who,
                 address,
                 place,
                 bytes: &blocks.bytes(id)[..length],
@@ -384,12 +399,12 @@ impl Walk {
                     (None, None) => return self.lose_unseen_call(from, blocks, sink),
                 }
             }
-            Way::Target(position)
+            Way::Tip(position)
                 if matches!(class, Class::SystemCall | Class::SystemReturn) || position.guest != self.here.guest =>
             {
-                return self.cross(from, class, position, blocks, sink);
+                return self.far_transfer(from, class, position, blocks, sink);
             }
-            Way::Target(position) => {
+            Way::Tip(position) => {
                 self.move_to(position);
                 Err(position.address)
             }
@@ -462,7 +477,7 @@ impl Walk {
         };
         (self.state, self.returns.depth) = (State::At(to), self.returns.depth - 1);
         sink.back();
-        if matches!(call.kind, Kind::Astray | Kind::SystemAstray) {
+        if matches!(call.kind, Kind::NearAtEnd | Kind::SystemAtEnd) {
             sink.tail(blocks[to].place.function, false);
         }
         true
@@ -474,8 +489,13 @@ impl Walk {
         self.state = State::At(to);
         match class {
             Class::Call | Class::IndirectCall => {
-                let (back, is_astray) = Walk::after_call(from, blocks);
-                self.push_frame(Return::new(if is_astray { Kind::Astray } else { Kind::Near }, back), to, blocks, sink);
+                let (back, ends_function) = Walk::after_call(from, blocks);
+                self.push_frame(
+                    Return::new(if ends_function { Kind::NearAtEnd } else { Kind::Near }, back),
+                    to,
+                    blocks,
+                    sink,
+                );
             }
             Class::Return if self.pop_frame(to, false, blocks, sink) => {}
             // A retpoline returns to where its indirect branch was to go.
@@ -507,16 +527,16 @@ impl Walk {
         Site { address: self.address(id, blocks).plus(into_block.into()), place: Some(place) }
     }
 
-    /// `None` if what `slice` does at `time` is not to be listed.
-    pub(super) fn occasion(&self, slice: usize, time: Tsc) -> Option<Occasion> {
-        let (thread, rules) = (self.piece.timeline[slice].thread, &self.piece.rules);
+    /// `None` if what `span` does at `time` is not to be listed.
+    pub(super) fn who(&self, span: usize, time: Tsc) -> Option<WhoAndWhen> {
+        let (thread, rules) = (self.piece.schedule[span].thread, &self.piece.rules);
         let is_wanted = rules.window.contains(&time) && (rules.tids.is_empty() || rules.tids.contains(&thread.tid));
-        is_wanted.then_some(Occasion { thread, cpu: self.piece.cpu, time })
+        is_wanted.then_some(WhoAndWhen { thread, cpu: self.piece.cpu, time })
     }
 
     pub(super) fn list(&self, kind: BranchKind, from: Option<Site>, to: Option<Site>, sink: &mut impl Sink) {
-        if let Some(occasion) = self.occasion(self.slice, self.now()) {
-            sink.branch(Branch { kind, occasion, from, to });
+        if let Some(who) = self.who(self.span, self.now()) {
+            sink.branch(Branch { kind, who, from, to });
         }
     }
 }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 
 use super::processes::Epochs;
 use super::sequence::{Common, Unit};
-use crate::flow::{Breaks, Loss, Piece, Slice};
+use crate::flow::{Breaks, Loss, Piece, ThreadSpan};
 use crate::profile::Notice;
 use crate::pt::clock::{Clock, whole_tsc};
 use crate::pt::config::Term;
@@ -162,8 +162,8 @@ impl<'a> Lane<'a> {
         let affected = self
             .stays
             .iter()
-            .map(|stay| self.slice(stay))
-            .filter(|slice| slice.end > start && slice.start <= end)
+            .map(|stay| self.span(stay))
+            .filter(|span| span.end > start && span.start <= end)
             .collect();
         out.push(Unit::Lost { ring: self.ring, start, affected, skipped: None });
         if chunk.joint == Joint::AfterUnsaved {
@@ -186,7 +186,7 @@ impl<'a> Lane<'a> {
                 self.doubtful_until = self.doubtful_until.min(time + REVIVAL);
                 self.hand_out(true, out);
                 let stays = self.stays.range(self.stays.partition_point(|stay| stay.end <= since)..);
-                let affected = stays.take_while(|stay| stay.start < time).map(|stay| self.slice(stay)).collect();
+                let affected = stays.take_while(|stay| stay.start < time).map(|stay| self.span(stay)).collect();
                 out.push(Unit::Lost { ring: self.ring, start: self.tsc(since), affected, skipped: None });
             }
             self.breaks.within = false;
@@ -247,12 +247,12 @@ impl<'a> Lane<'a> {
         if self.bytes.len() == self.replay && after.is_none() {
             return;
         }
-        let (timeline, mut kept) = (self.timeline(), None::<PsbPlus>);
+        let (schedule, mut kept) = (self.schedule(), None::<PsbPlus>);
         let start_of = |kept: Option<PsbPlus>| kept.map_or(0, |psb| psb.start);
         while let Some(psb) = PsbPlus::first(&self.bytes, start_of(kept) + self.replay + PIECE_SIZE) {
             let clock = self.clock_at(start_of(kept), psb);
             let until = self.time_of(psb, clock).unwrap_or(self.handed_out_until);
-            out.extend(self.piece(start_of(kept)..psb.end, psb.start, until, &timeline));
+            out.extend(self.piece(start_of(kept)..psb.end, psb.start, until, &schedule));
             (kept, self.replay, self.breaks.before, self.carried_clock) = (Some(psb), 0, None, clock);
         }
         if with_tail {
@@ -263,7 +263,7 @@ impl<'a> Lane<'a> {
             } else {
                 self.reference
             };
-            out.extend(self.piece(start..end, end, until, &timeline));
+            out.extend(self.piece(start..end, end, until, &schedule));
             let last = PsbPlus::backwards(&self.bytes).next();
             if let Some(psb) = last.filter(|psb| psb.start > start) {
                 (kept, self.breaks.before, self.carried_clock) = (Some(psb), None, self.clock_at(start, psb));
@@ -297,11 +297,11 @@ impl<'a> Lane<'a> {
     }
 
     /// The piece in `range`, whose own bytes end at `own_end` and at the time `until`, if anyone wants it.
-    fn piece(&mut self, range: Range<usize>, own_end: usize, until: Tsc, timeline: &Arc<[Slice]>) -> Option<Unit> {
-        let span = std::mem::replace(&mut self.handed_out_until, until)..until;
+    fn piece(&mut self, range: Range<usize>, own_end: usize, until: Tsc, schedule: &Arc<[ThreadSpan]>) -> Option<Unit> {
+        let time_span = std::mem::replace(&mut self.handed_out_until, until)..until;
         if range.len() > MAX_PIECE_SIZE {
             let gap = Gap::new(Cause::Corrupt, "megabytes of the trace hold no PSB to decode from", "record again");
-            return Some(Unit::Notice(span.start, Notice::Gap(gap.on(self.ring.cpu()))));
+            return Some(Unit::Notice(time_span.start, Notice::Gap(gap.on(self.ring.cpu()))));
         }
         let Common { rules, patches, selection, lottery, .. } = self.common;
         let mut piece = Piece {
@@ -311,41 +311,48 @@ impl<'a> Lane<'a> {
             clock: self.clock(),
             rules: Arc::clone(rules),
             patches: Arc::clone(&patches.borrow()),
-            timeline: Arc::clone(timeline),
+            schedule: Arc::clone(schedule),
             breaks: self.breaks.clone(),
         };
         // A tail may reach past the time of the last record.
         let is_bounded = own_end != range.end && self.setup.sideband_clock().is_some();
         if is_bounded && !selection.is_everything() {
-            let slices = &timeline[piece.slice_at(span.start.min(span.end))..=piece.slice_at(span.end)];
-            if span.start >= rules.window.end {
+            let spans = &schedule[piece.span_at(time_span.start.min(time_span.end))..=piece.span_at(time_span.end)];
+            if time_span.start >= rules.window.end {
                 return None;
-            } else if span.end < rules.window.start || !slices.iter().any(|slice| selection.has_thread(slice.thread)) {
+            } else if time_span.end < rules.window.start || !spans.iter().any(|span| selection.has_thread(span.thread))
+            {
                 return Some(Unit::Lost {
                     ring: self.ring,
-                    start: span.start,
-                    affected: slices.to_vec(),
+                    start: time_span.start,
+                    affected: spans.to_vec(),
                     skipped: None,
                 });
             }
         }
         let new_bytes = (own_end - range.start - self.replay) as u64;
         if lottery.as_ref().is_some_and(|lottery| !lottery.draw(self.ring, range.len())) {
-            let (gap, affected) = (self.gap(Gap::skipped(), &span), piece.slices_during(span.start, span.end).to_vec());
-            return Some(Unit::Lost { ring: self.ring, start: span.start, affected, skipped: Some((new_bytes, gap)) });
+            let (gap, affected) =
+                (self.gap(Gap::skipped(), &time_span), piece.spans_during(time_span.start, time_span.end).to_vec());
+            return Some(Unit::Lost {
+                ring: self.ring,
+                start: time_span.start,
+                affected,
+                skipped: Some((new_bytes, gap)),
+            });
         }
         piece.bytes = self.bytes[range].to_vec();
         Some(Unit::Piece { ring: self.ring, piece, new_bytes })
     }
 
-    fn gap(&self, gap: Gap, span: &Range<Tsc>) -> Gap {
+    fn gap(&self, gap: Gap, time_span: &Range<Tsc>) -> Gap {
         let nanos = |time: Tsc| self.setup.clock().and_then(|clock| clock.nanos(time));
-        gap.on(self.ring.cpu()).during(nanos(span.start), nanos(span.end))
+        gap.on(self.ring.cpu()).during(nanos(time_span.start), nanos(time_span.end))
     }
 
-    fn slice(&self, stay: &Stay) -> Slice {
+    fn span(&self, stay: &Stay) -> ThreadSpan {
         let Epochs { user, kernel, guest_kernel } = &stay.epochs;
-        Slice {
+        ThreadSpan {
             thread: stay.thread,
             space: Arc::clone(&user.borrow()),
             kernel: Arc::clone(&kernel.borrow()),
@@ -356,15 +363,23 @@ impl<'a> Lane<'a> {
         }
     }
 
-    fn timeline(&self) -> Arc<[Slice]> {
-        let mut slices: Vec<Slice> =
-            self.stays.iter().take_while(|stay| stay.start <= self.horizon).map(|stay| self.slice(stay)).collect();
-        if slices.last().is_none_or(|last| last.end != Tsc::NEVER) {
-            let (start, kernel) = slices.last().map(|last| (last.end, Arc::clone(&last.kernel))).unwrap_or_default();
+    fn schedule(&self) -> Arc<[ThreadSpan]> {
+        let mut spans: Vec<ThreadSpan> =
+            self.stays.iter().take_while(|stay| stay.start <= self.horizon).map(|stay| self.span(stay)).collect();
+        if spans.last().is_none_or(|last| last.end != Tsc::NEVER) {
+            let (start, kernel) = spans.last().map(|last| (last.end, Arc::clone(&last.kernel))).unwrap_or_default();
             let (thread, space) = (Thread::UNKNOWN, Arc::default());
-            slices.push(Slice { thread, space, kernel, guest_kernel: None, start, end: Tsc::NEVER, is_ours: false });
+            spans.push(ThreadSpan {
+                thread,
+                space,
+                kernel,
+                guest_kernel: None,
+                start,
+                end: Tsc::NEVER,
+                is_ours: false,
+            });
         }
-        slices.into()
+        spans.into()
     }
 
     fn tsc(&self, time: Nanos) -> Tsc {

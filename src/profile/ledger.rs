@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use crate::code::Space;
-use crate::flow::{Loss, Outage, Slice};
+use crate::flow::{Loss, Outage, ThreadSpan};
 use crate::pt::clock::Conversion;
 use crate::stream::{Cause, Gap, Map, printable_path};
 use crate::units::{Cpu, Nanos, Pid};
@@ -14,7 +14,7 @@ const MAX_ENTRIES: usize = 1000;
 const MAX_SEPARATE_PAUSES: usize = 200;
 
 /// Puts an outage of the flow into words, unless the stream has a gap for it already.
-pub fn describe(outage: &Outage, affected: &[Slice], conversion: Option<Conversion>) -> Option<Gap> {
+pub fn describe(outage: &Outage, affected: &[ThreadSpan], conversion: Option<Conversion>) -> Option<Gap> {
     const JITDUMP: &str = "have the JIT compiler write a jitdump file, as `node --perf-prof` does";
     const SUPPLY: &str =
         "put the build that ran into a build-id cache and name that with --buildid-dir, or its root with --symfs";
@@ -112,21 +112,21 @@ pub fn describe(outage: &Outage, affected: &[Slice], conversion: Option<Conversi
         Loss::BufferFull => Gap::buffer_full(),
         Loss::Announced => return None,
     };
-    let thread = affected.first().filter(|_| !outage.loss.spans_threads()).and_then(|slice| slice.thread.known());
+    let thread = affected.first().filter(|_| !outage.loss.spans_threads()).and_then(|span| span.thread.known());
     let nanos = |time| conversion.and_then(|conversion| conversion.nanos(time));
     let gap = gap.on(outage.cpu).of(thread).during(nanos(outage.start), nanos(outage.end));
     Some(Gap { count: outage.is_new.into(), ..gap })
 }
 
-fn guest_name(affected: &[Slice]) -> String {
+fn guest_name(affected: &[ThreadSpan]) -> String {
     affected
         .first()
-        .and_then(|slice| slice.thread.known())
+        .and_then(|span| span.thread.known())
         .map_or("a guest".into(), |thread| format!("the guest of pid {}", thread.pid))
 }
 
 /// What an outage says about the way in which a guest's code is being found.
-pub fn warning(outage: &Outage, affected: &[Slice]) -> Option<String> {
+pub fn warning(outage: &Outage, affected: &[ThreadSpan]) -> Option<String> {
     let guest = outage.guest.map(|_| guest_name(affected))?;
     Some(match &outage.loss {
         Loss::Unmapped(_, Space::GuestUser) => {

@@ -9,9 +9,9 @@ use rustc_hash::FxHashMap;
 use super::ledger::{Ledger, describe, warning};
 use super::tree::{Counts, Edge, MAX_TAILS};
 use crate::code::{FunctionId, Place, Space};
-use crate::flow::{Loss, OpenCall, Opening, Outage, Pause, Sink, Slice, Turn};
+use crate::flow::{Loss, OpenCall, Opening, Outage, Pause, Sink, ThreadSpan, Transfer};
 use crate::pt::clock::{Conversion, Stamp};
-use crate::pt::scan::{Evidence, Guest};
+use crate::pt::scan::{Guest, PsbPeriod};
 use crate::stream::Gap;
 use crate::units::{Thread, Tsc};
 
@@ -83,15 +83,15 @@ pub struct Runs {
 
 impl Runs {
     /// The flow of `affected` is missing from `start` on.
-    pub fn lost(gap: Option<Gap>, start: Tsc, affected: &[Slice]) -> Runs {
+    pub fn lost(gap: Option<Gap>, start: Tsc, affected: &[ThreadSpan]) -> Runs {
         let mut runs = Runs::default();
         runs.add_gap(gap, start, affected, Part::All);
         runs
     }
 
-    fn add_gap(&mut self, gap: Option<Gap>, start: Tsc, affected: &[Slice], part: Part) {
+    fn add_gap(&mut self, gap: Option<Gap>, start: Tsc, affected: &[ThreadSpan], part: Part) {
         gap.into_iter().for_each(|gap| self.ledger.add(gap));
-        self.items.extend(affected.iter().map(|slice| (start.max(slice.start), Item::Lost(slice.thread, part))));
+        self.items.extend(affected.iter().map(|span| (start.max(span.start), Item::Lost(span.thread, part))));
     }
 
     /// When item `index` happened; `None` past the last.
@@ -197,11 +197,11 @@ impl Tally {
     fn descend(&mut self, edge: Edge, is_call: bool) {
         self.current = self.child(edge);
         self.counts().calls += u64::from(is_call && self.window.contains(&self.clock.time));
-        self.note(if is_call { Move::Enter } else { Move::Pass });
+        self.log(if is_call { Move::Enter } else { Move::Pass });
     }
 
     #[inline]
-    fn note(&mut self, how: Move) {
+    fn log(&mut self, how: Move) {
         if self.follows_calls {
             self.runs.moments.push(Moment { time: self.clock.time, visit: self.current.visit, how });
         }
@@ -239,18 +239,27 @@ impl Tally {
 
     /// Takes turns without branching on their kind, up to and with the first whose visit is not first in its bucket.
     #[inline(always)]
-    fn take_turns(&mut self, turns: &mut std::slice::Iter<'_, Turn>, retired: &mut u64, evidence: &Evidence) {
+    fn count_transfers(
+        &mut self,
+        transfers: &mut std::slice::Iter<'_, Transfer>,
+        retired: &mut u64,
+        period: &PsbPeriod,
+    ) {
         let (visits, callers, buckets) = (&mut self.runs.visits[..], &mut self.callers[..], &*self.buckets);
-        let (mut current, mut depth, mut clock, stamps) = (self.current, self.depth, self.clock, evidence.stamps());
+        let (mut current, mut depth, mut clock, stamps) = (self.current, self.depth, self.clock, period.stamps());
         let missed = loop {
-            let Some(turn) = turns.next() else { break None };
-            let instructions = turn.instructions - std::mem::replace(retired, turn.instructions);
-            charge(&mut visits[current.visit as usize].counts, instructions, &mut clock, stamps.at(turn.ordinal));
+            let Some(transfer) = transfers.next() else { break None };
+            let instructions = transfer.instructions - std::mem::replace(retired, transfer.instructions);
+            charge(&mut visits[current.visit as usize].counts, instructions, &mut clock, stamps.at(transfer.ordinal));
             let [caller, above] = &mut callers[depth..depth + 2] else { unreachable!("there are two") };
-            (*above, depth) = (current, depth.wrapping_add_signed(Turn::depth_change(turn.tag)));
-            let returns = turn.tag & Turn::RETURNS != 0;
-            let edge = select(turn.tag & Turn::NESTS != 0, Edge::call(turn.function()), Edge::tail(turn.function()));
-            let enters = (turn.tag as i32) >= Turn::ENTERS as i32;
+            (*above, depth) = (current, depth.wrapping_add_signed(Transfer::depth_change(transfer.tag)));
+            let returns = transfer.tag & Transfer::RETURNS != 0;
+            let edge = select(
+                transfer.tag & Transfer::NESTS != 0,
+                Edge::call(transfer.function()),
+                Edge::tail(transfer.function()),
+            );
+            let enters = (transfer.tag as i32) >= Transfer::ENTERS as i32;
             let path = select(returns, caller.path, edge.hash(current.path));
             let next = select(returns, caller.visit, buckets[bucket(path)]);
             match visits.get_mut(next as usize) {
@@ -311,23 +320,23 @@ impl Sink for Tally {
     }
 
     fn pause(&mut self, why: Pause) {
-        self.note(Move::Pause(why));
+        self.log(Move::Pause(why));
     }
 
     fn resume(&mut self, now: Stamp) {
         self.clock = now;
-        self.note(Move::Pass);
+        self.log(Move::Pass);
     }
 
     #[inline(always)]
-    fn turns(&mut self, turns: &[Turn], evidence: &Evidence) {
+    fn transfers(&mut self, transfers: &[Transfer], period: &PsbPeriod) {
         if self.follows_calls || !self.window.contains(&self.clock.time) {
-            return Turn::tell(turns, evidence, self);
+            return Transfer::tell(transfers, period, self);
         }
-        self.reserve_callers(turns.len());
-        let (mut turns, mut retired) = (turns.iter(), 0);
-        while turns.len() != 0 {
-            self.take_turns(&mut turns, &mut retired, evidence);
+        self.reserve_callers(transfers.len());
+        let (mut transfers, mut retired) = (transfers.iter(), 0);
+        while transfers.len() != 0 {
+            self.count_transfers(&mut transfers, &mut retired, period);
         }
     }
 
@@ -344,13 +353,13 @@ impl Sink for Tally {
 
     fn back(&mut self) {
         (self.current, self.depth) = (self.callers[self.depth], self.depth - 1);
-        self.note(Move::Pass);
+        self.log(Move::Pass);
     }
 
     fn close(&mut self, at: Option<Place>, calls: impl Iterator<Item = OpenCall>) {
         let Some((opening, first_visit, first_moment)) = self.opening.take() else { return };
         if !self.runs.moments[first_moment..].last().is_some_and(|moment| matches!(moment.how, Move::Pause(_))) {
-            self.note(Move::Pass);
+            self.log(Move::Pass);
         }
         let Runs { items, visits, open_calls, moments, .. } = &mut self.runs;
         let first_call = open_calls.len();
@@ -364,7 +373,7 @@ impl Sink for Tally {
         ));
     }
 
-    fn lose(&mut self, outage: Outage, affected: &[Slice]) {
+    fn lose(&mut self, outage: Outage, affected: &[ThreadSpan]) {
         let mut gap = describe(&outage, affected, self.conversion);
         let part = match outage.guest {
             _ if outage.loss.spans_threads() => Part::All,

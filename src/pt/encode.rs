@@ -14,13 +14,13 @@ const TIP_PGE: u8 = 0x11;
 const TIP_PGD: u8 = 0x01;
 const FUP: u8 = 0x1d;
 /// A TNT payload that holds only its stop bit.
-const NO_RESULTS: u8 = 1;
+const NO_TNT_BITS: u8 = 1;
 
 /// A trace unit in software. It starts with tracing off, and its first packet must be a PSB.
 #[derive(Debug)]
 pub struct Encoder {
     bytes: Vec<u8>,
-    results: u8,
+    tnt_bits: u8,
     last_ip: Option<u64>,
     returns: VecDeque<Address>,
     mode: Option<Mode>,
@@ -30,7 +30,7 @@ pub struct Encoder {
 impl Default for Encoder {
     fn default() -> Encoder {
         let returns = VecDeque::new();
-        Encoder { bytes: Vec::new(), results: NO_RESULTS, last_ip: None, returns, mode: None, since_psb: usize::MAX }
+        Encoder { bytes: Vec::new(), tnt_bits: NO_TNT_BITS, last_ip: None, returns, mode: None, since_psb: usize::MAX }
     }
 }
 
@@ -42,7 +42,7 @@ impl Encoder {
 
     /// Hands over what has been written so far.
     pub fn take(&mut self) -> Vec<u8> {
-        self.flush_results();
+        self.flush_tnt();
         std::mem::take(&mut self.bytes)
     }
 
@@ -90,9 +90,9 @@ impl Encoder {
         }
         match class {
             Class::Plain | Class::PageSwitch | Class::Jump | Class::Call | Class::CallNext | Class::CallOver => {}
-            Class::Conditional => self.put_result(target != next),
+            Class::Conditional => self.put_tnt_bit(target != next),
             Class::Return => match self.returns.pop_back() {
-                Some(expected) if expected == target => self.put_result(true),
+                Some(expected) if expected == target => self.put_tnt_bit(true),
                 _ => {
                     // Decoders disagree on whether this pops, so no older call is used again.
                     self.returns.clear();
@@ -117,17 +117,17 @@ impl Encoder {
         }
     }
 
-    fn put_result(&mut self, taken: bool) {
-        self.results = self.results << 1 | u8::from(taken);
-        if self.results >= 1 << 6 {
-            self.flush_results();
+    fn put_tnt_bit(&mut self, taken: bool) {
+        self.tnt_bits = self.tnt_bits << 1 | u8::from(taken);
+        if self.tnt_bits >= 1 << 6 {
+            self.flush_tnt();
         }
     }
 
-    fn flush_results(&mut self) {
-        if self.results != NO_RESULTS {
-            self.bytes.push(self.results << 1);
-            (self.results, self.since_psb) = (NO_RESULTS, self.since_psb.saturating_add(1));
+    fn flush_tnt(&mut self) {
+        if self.tnt_bits != NO_TNT_BITS {
+            self.bytes.push(self.tnt_bits << 1);
+            (self.tnt_bits, self.since_psb) = (NO_TNT_BITS, self.since_psb.saturating_add(1));
         }
     }
 
@@ -143,7 +143,7 @@ impl Encoder {
     }
 
     fn put(&mut self, bytes: &[u8]) {
-        self.flush_results();
+        self.flush_tnt();
         self.bytes.extend_from_slice(bytes);
         self.since_psb = self.since_psb.saturating_add(bytes.len());
     }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::{Archivist, Control, Places, Progress, Supplied, User};
 use crate::capture::raise_descriptor_limit;
-use crate::flow::{Executed, Outage, Sink, Slice};
+use crate::flow::{Executed, Outage, Sink, ThreadSpan};
 use crate::pipeline::{self, Cadence, Options, Pace};
 use crate::profile::{Ledger, Listener, Notice, Observer, Profile, Report, Selection, describe};
 use crate::pt::clock::Conversion;
@@ -168,14 +168,14 @@ struct Visitor<F> {
 impl<F: FnMut(Thread, Address) -> ControlFlow<()>> Sink for Visitor<F> {
     const LISTS: bool = true;
 
-    fn execute(&mut self, Executed { occasion, address, bytes, mode, .. }: Executed<'_>) {
+    fn execute(&mut self, Executed { who, address, bytes, mode, .. }: Executed<'_>) {
         if self.flow.is_continue() {
-            self.flow = x86::instructions(address, bytes, mode)
-                .try_for_each(|(address, _)| (self.visit)(occasion.thread, address));
+            self.flow =
+                x86::instructions(address, bytes, mode).try_for_each(|(address, _)| (self.visit)(who.thread, address));
         }
     }
 
-    fn lose(&mut self, outage: Outage, affected: &[Slice]) {
+    fn lose(&mut self, outage: Outage, affected: &[ThreadSpan]) {
         describe(&outage, affected, self.clock).into_iter().for_each(|gap| self.notice(Notice::Gap(gap)));
     }
 }

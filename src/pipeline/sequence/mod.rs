@@ -12,7 +12,7 @@ use super::lane::Lane;
 use super::lottery::{Backlog, Lottery};
 use super::processes::Processes;
 use crate::code::{Library, Patches, kernel};
-use crate::flow::{Piece, Rules, Slice};
+use crate::flow::{Piece, Rules, ThreadSpan};
 use crate::profile::{Notice, Selection};
 use crate::pt::config::Term;
 use crate::pt::errata::Errata;
@@ -44,7 +44,7 @@ pub enum Unit {
     Lost {
         ring: Ring,
         start: Tsc,
-        affected: Vec<Slice>,
+        affected: Vec<ThreadSpan>,
         /// How many bytes were skipped, and their gap. Any other gap is noticed on its own.
         skipped: Option<(u64, Gap)>,
     },

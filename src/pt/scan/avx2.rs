@@ -3,7 +3,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Cursor, Evidence};
+use super::{Cursor, PsbPeriod};
 use crate::pt::clock::Clock;
 use crate::pt::packet::Ip;
 use crate::units::Address;
@@ -27,7 +27,7 @@ impl Available {
     }
 
     /// Scans up to the first other packet, or to near the end. Returns the number of bytes used.
-    pub(super) fn scan(self, bytes: &[u8], last_ip: &mut u64, clock: &mut Clock, out: &mut Evidence) -> usize {
+    pub(super) fn scan(self, bytes: &[u8], last_ip: &mut u64, clock: &mut Clock, out: &mut PsbPeriod) -> usize {
         // SAFETY: `self` exists only where `detect` found every feature that `scan` enables.
         unsafe { scan(bytes, last_ip, clock, out) }
     }
@@ -68,19 +68,19 @@ struct Headers {
 }
 
 #[target_feature(enable = "avx2,bmi1,bmi2,popcnt")]
-fn scan(bytes: &[u8], last_ip: &mut u64, clock: &mut Clock, out: &mut Evidence) -> usize {
+fn scan(bytes: &[u8], last_ip: &mut u64, clock: &mut Clock, out: &mut PsbPeriod) -> usize {
     let mut used = 0;
     while let Some(window) = bytes[used..].first_chunk() {
         let halves = [load(window, 0), load(window, 32)];
         let headers = find_headers(halves);
-        let masks = result_masks(halves, headers.tnt);
+        let masks = tnt_masks(halves, headers.tnt);
 
         out.reserve_bits();
-        let (first_entry, mut first_bit) = (out.end().entry, [0; 8]);
+        let (first_entry, mut first_bit) = (out.end().item, [0; 8]);
         for word in 0..STRIDE / 8 {
             first_bit[word] = out.end().bit;
-            let results = _pext_u64(word_at(window, 8 * word).swap_bytes(), masks[word].swap_bytes());
-            out.push_bits(results, masks[word].count_ones());
+            let tnt_bits = _pext_u64(word_at(window, 8 * word).swap_bytes(), masks[word].swap_bytes());
+            out.push_bits(tnt_bits, masks[word].count_ones());
         }
         let bit_at = |byte: usize| first_bit[byte / 8] + _bzhi_u64(masks[byte / 8], byte as u32 % 8 * 8).count_ones();
 
@@ -91,12 +91,12 @@ fn scan(bytes: &[u8], last_ip: &mut u64, clock: &mut Clock, out: &mut Evidence) 
                 let bits = 5 + 7 * (headers.payload >> byte >> 1).trailing_ones();
                 clock.cyc(_bzhi_u64(_pext_u64(word_at(window, byte), 0xfe_fef8), bits));
             }
-            let entry = first_entry + _bzhi_u64(headers.tip, byte as u32).count_ones();
-            out.push_time(Cursor { bit: bit_at(byte), entry }, clock.now());
+            let item = first_entry + _bzhi_u64(headers.tip, byte as u32).count_ones();
+            out.push_time(Cursor { bit: bit_at(byte), item }, clock.now());
         }
         for byte in each(headers.tip) {
             *last_ip = Ip { form: window[byte] >> 5, payload: word_at(window, byte + 1) }.expand(*last_ip);
-            out.push_target(bit_at(byte), Address(*last_ip));
+            out.push_tip(bit_at(byte), Address(*last_ip));
         }
         used += headers.length as usize;
         if (headers.length as usize) < STRIDE {
@@ -147,7 +147,7 @@ fn find_headers([low, high]: [__m256i; 2]) -> Headers {
 /// For each byte in `tnt`, the bits between its stop bit and bit 0; zero for all other bytes.
 #[inline]
 #[target_feature(enable = "avx2,bmi1,bmi2,popcnt")]
-fn result_masks(halves: [__m256i; 2], tnt: u64) -> [u64; 8] {
+fn tnt_masks(halves: [__m256i; 2], tnt: u64) -> [u64; 8] {
     const ONES: i64 = 0x0101_0101_0101_0101;
     let by_low_nibble = _mm_setr_epi8(0, 0, 0, 0, 2, 2, 2, 2, 6, 6, 6, 6, 6, 6, 6, 6);
     let by_high_nibble = _mm_setr_epi8(0, 14, 30, 30, 62, 62, 62, 62, 126, 126, 126, 126, 126, 126, 126, 126);

@@ -2,7 +2,7 @@
 
 use std::num::NonZeroU32;
 
-use super::{Cursor, Event, Evidence, Guest, Note, Position, Scanner};
+use super::{Cursor, Guest, NonBranch, Position, PsbPeriod, Scanner, TraceEvent};
 use crate::pt::clock::Clock;
 use crate::pt::packet::{Ip, PSB, Packet};
 use crate::pt::sync::PsbPlus;
@@ -49,13 +49,13 @@ impl Scanner {
         (self.position.mode, self.position.guest) != (self.machine.mode, self.machine.guest)
     }
 
-    pub(super) fn apply(&mut self, packet: Packet, bytes: &[u8], out: &mut Evidence) -> Option<Event> {
+    pub(super) fn apply(&mut self, packet: Packet, bytes: &[u8], out: &mut PsbPeriod) -> Option<TraceEvent> {
         let is_free = matches!(self.pending, Pending::Nothing | Pending::Location);
         match packet {
             Packet::Tnt { bits, count, .. } => match self.pending {
                 Pending::FirstAddress => {}
                 Pending::Resumption if self.dialect.errata.skd010 => {}
-                Pending::Status(_) | Pending::Destination { .. } => return Some(Event::Corrupt),
+                Pending::Status(_) | Pending::Destination { .. } => return Some(TraceEvent::Corrupt),
                 _ => {
                     self.pending = Pending::Nothing;
                     out.reserve_bits();
@@ -92,16 +92,16 @@ impl Scanner {
                 self.pending = Pending::Nothing;
                 let is_early = self.dialect.errata.bdm70 && self.is_about_to_start(bytes, false);
                 let address = address.filter(|_| !is_early && !self.dialect.lacks_branches);
-                return Some(Event::Sync(address.map(|address| self.enter(address))));
+                return Some(TraceEvent::Sync(address.map(|address| self.enter(address))));
             }
             Packet::Ovf if self.pending == Pending::FirstAddress => {}
             Packet::Ovf => {
                 self.last_ip = 0;
                 self.pending = if self.dialect.lacks_branches { Pending::Nothing } else { Pending::Resumption };
-                return Some(Event::Overflow);
+                return Some(TraceEvent::Overflow);
             }
             Packet::Ptw { payload, has_ip: false } => {
-                return Some(Event::Note(Note::Wrote { at: None, value: payload }));
+                return Some(TraceEvent::NonBranch(NonBranch::Ptwrite { at: None, value: payload }));
             }
             Packet::Ptw { payload, has_ip: true } if is_free => self.pending = Pending::Write(payload),
             Packet::ModeTsx { abort: true, .. } if is_free => self.pending = Pending::Abort,
@@ -125,7 +125,7 @@ impl Scanner {
         None
     }
 
-    fn apply_ip(&mut self, packet: Packet, ip: Ip, bytes: &[u8], out: &mut Evidence) -> Option<Event> {
+    fn apply_ip(&mut self, packet: Packet, ip: Ip, bytes: &[u8], out: &mut PsbPeriod) -> Option<TraceEvent> {
         if self.pending == Pending::FirstAddress && !ip.stands_alone() {
             return None;
         }
@@ -134,34 +134,36 @@ impl Scanner {
         let (pending, errata) = (std::mem::replace(&mut self.pending, Pending::Nothing), self.dialect.errata);
         match (packet, address, pending) {
             (Packet::Fup(_), _, Pending::Status(_)) => self.pending = Pending::Status(address),
-            (_, _, Pending::Status(_)) => return Some(Event::Corrupt),
-            (Packet::Fup(_), at, Pending::Write(value)) => return Some(Event::Note(Note::Wrote { at, value })),
+            (_, _, Pending::Status(_)) => return Some(TraceEvent::Corrupt),
+            (Packet::Fup(_), at, Pending::Write(value)) => {
+                return Some(TraceEvent::NonBranch(NonBranch::Ptwrite { at, value }));
+            }
             _ if self.dialect.lacks_branches => {}
-            (Packet::Fup(_), at, Pending::Location) => return at.map(|at| Event::Note(Note::Passed(at))),
+            (Packet::Fup(_), at, Pending::Location) => return at.map(|at| TraceEvent::NonBranch(NonBranch::Fup(at))),
             (Packet::Fup(_), _, Pending::Resumption) if errata.apl12 && self.is_about_to_start(bytes, true) => {}
             // The address may be relative to that of the FUP which was dropped.
             (Packet::Tip(_), _, Pending::Resumption) if errata.skd010 && !ip.stands_alone() => self.pending = pending,
             (Packet::Tip(_), Some(address), Pending::Resumption) if errata.skd010 => {
-                return Some(Event::Start(self.enter(address)));
+                return Some(TraceEvent::Start(self.enter(address)));
             }
             (Packet::Fup(_), Some(address), Pending::Resumption) | (Packet::TipPge(_), Some(address), _) => {
-                return Some(Event::Start(self.enter(address)));
+                return Some(TraceEvent::Start(self.enter(address)));
             }
             (Packet::Fup(_), Some(from), _) => {
                 self.pending = Pending::Destination { from, is_abort: pending == Pending::Abort };
             }
             (Packet::TipPgd(_), _, Pending::Destination { from, is_abort }) => {
-                return Some(Event::Async { from, to: None, is_abort });
+                return Some(TraceEvent::Async { from, to: None, is_abort });
             }
             (Packet::TipPgd(_), to, _) => {
-                return Some(Event::Stop { to, after_paging: self.machine.paged_at == Some(out.end()) });
+                return Some(TraceEvent::Stop { to, after_paging: self.machine.paged_at == Some(out.end()) });
             }
             (_, Some(address), Pending::Destination { from, is_abort }) => {
-                return Some(Event::Async { from, to: Some(self.enter(address)), is_abort });
+                return Some(TraceEvent::Async { from, to: Some(self.enter(address)), is_abort });
             }
-            (_, Some(address), _) if self.has_changed() => return Some(Event::Far(self.enter(address))),
-            (_, Some(address), _) => out.push_target(out.end().bit, address),
-            (_, None, _) => return Some(Event::Corrupt),
+            (_, Some(address), _) if self.has_changed() => return Some(TraceEvent::Far(self.enter(address))),
+            (_, Some(address), _) => out.push_tip(out.end().bit, address),
+            (_, None, _) => return Some(TraceEvent::Corrupt),
         }
         None
     }
@@ -178,13 +180,13 @@ impl Scanner {
         self.parser.packets(&bytes[self.offset..]).take(MAX_PACKETS).find_map(verdict).unwrap_or(false)
     }
 
-    fn page(&mut self, cr3: u64, in_guest: bool, out: &Evidence) -> Option<Event> {
+    fn page(&mut self, cr3: u64, in_guest: bool, out: &PsbPeriod) -> Option<TraceEvent> {
         self.machine = Machine { cr3, in_guest, paged_at: Some(out.end()), ..self.machine };
         self.identify_guest();
         let (old, new) = self.position.guest.zip(self.machine.guest)?;
         (old != new && self.pending == Pending::Nothing).then(|| {
             self.position.guest = Some(new);
-            Event::Note(Note::Paging(new))
+            TraceEvent::NonBranch(NonBranch::Pip(new))
         })
     }
 
@@ -200,7 +202,7 @@ impl Scanner {
         self.position
     }
 
-    fn tick(&mut self, out: &mut Evidence, advance: impl FnOnce(&mut Clock)) {
+    fn tick(&mut self, out: &mut PsbPeriod, advance: impl FnOnce(&mut Clock)) {
         advance(&mut self.clock);
         out.push_time(out.end(), self.clock.now());
     }

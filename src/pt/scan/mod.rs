@@ -1,12 +1,12 @@
-//! Turns packets into [`Evidence`]: binds FUPs, expands addresses and keeps the time.
+//! Turns packets into [`PsbPeriod`]: binds FUPs, expands addresses and keeps the time.
 
 mod avx2;
 mod bind;
-mod evidence;
+mod period;
 #[cfg(test)]
 mod tests;
 
-pub use evidence::{Cursor, Entry, Event, Evidence, Guest, Note, Position};
+pub use period::{Cursor, Guest, NonBranch, Position, PsbPeriod, ScanItem, TraceEvent};
 
 use memchr::memmem;
 
@@ -55,7 +55,7 @@ pub struct Scanner {
     engine: Engine,
     dialect: Dialect,
     offset: usize,
-    /// Where to report [`Event::Cut`].
+    /// Where to report [`TraceEvent::Cut`].
     cut: Option<usize>,
     /// Up to where erratum SKD007 is known not to strike, which only the scalar parser can see.
     sound_until: usize,
@@ -87,13 +87,13 @@ impl Scanner {
 
     /// The clock as it stands at the end of `bytes`.
     pub fn clock_after(mut self, bytes: &[u8]) -> Clock {
-        let mut evidence = Evidence::default();
-        while self.scan(bytes, &mut evidence) {}
+        let mut period = PsbPeriod::default();
+        while self.scan(bytes, &mut period) {}
         self.clock
     }
 
     /// Replaces `out` with the next stretch of `bytes`, which must be the same at every call. False for the last.
-    pub fn scan(&mut self, bytes: &[u8], out: &mut Evidence) -> bool {
+    pub fn scan(&mut self, bytes: &[u8], out: &mut PsbPeriod) -> bool {
         out.clear(self.clock.now());
         loop {
             let part = &bytes[..self.cut.map_or(bytes.len(), |cut| cut.clamp(self.offset, bytes.len()))];
@@ -110,18 +110,18 @@ impl Scanner {
                     self.offset += length;
                     self.apply(packet, bytes, out)
                 }
-                Err(BadPacket::Incomplete) if self.cut.take().is_some() => Some(Event::Cut),
-                Err(BadPacket::Incomplete) => Some(Event::End),
-                Err(BadPacket::Invalid) => Some(Event::Corrupt),
+                Err(BadPacket::Incomplete) if self.cut.take().is_some() => Some(TraceEvent::Cut),
+                Err(BadPacket::Incomplete) => Some(TraceEvent::End),
+                Err(BadPacket::Invalid) => Some(TraceEvent::Corrupt),
             };
             let Some(event) = event else { continue };
             out.push_event(event, self.clock.now());
             match event {
-                Event::Sync(_) | Event::End => {
+                TraceEvent::Sync(_) | TraceEvent::End => {
                     self.engine.with_features(|| out.index_times());
-                    return event != Event::End;
+                    return event != TraceEvent::End;
                 }
-                Event::Corrupt => {
+                TraceEvent::Corrupt => {
                     self.offset += find_psb(&bytes[self.offset..]).unwrap_or(bytes.len() - self.offset);
                     self.pending = Pending::FirstAddress;
                 }

@@ -23,13 +23,13 @@ fn scanner(engine: Engine) -> Scanner {
 }
 
 /// The events and targets that follow the opening PSB+.
-fn scan(packets: &[&[u8]]) -> Vec<Result<Event, Address>> {
-    let (bytes, mut scanner, mut evidence) =
-        ([start(), packets.concat()].concat(), scanner(Engine::Scalar), Evidence::default());
-    scanner.scan(&bytes, &mut evidence);
-    scanner.scan(&bytes, &mut evidence);
-    let entries = (0..).map_while(|entry| evidence.entry(Cursor { bit: 0, entry }));
-    entries.map(|entry| evidence.event(entry).map(|(event, _)| event).ok_or_else(|| entry.target().unwrap())).collect()
+fn scan(packets: &[&[u8]]) -> Vec<Result<TraceEvent, Address>> {
+    let (bytes, mut scanner, mut period) =
+        ([start(), packets.concat()].concat(), scanner(Engine::Scalar), PsbPeriod::default());
+    scanner.scan(&bytes, &mut period);
+    scanner.scan(&bytes, &mut period);
+    let items = (0..).map_while(|item| period.item(Cursor { bit: 0, item }));
+    items.map(|item| period.event(item).map(|(event, _)| event).ok_or_else(|| item.tip().unwrap())).collect()
 }
 
 fn at(address: u64) -> Position {
@@ -51,10 +51,10 @@ fn addresses_expand_against_the_last_one() {
         [
             target(0xffff_8655_4433_2211),
             target(0xffff_8655_4433_bbaa),
-            Ok(Event::Stop { to: None, after_paging: false }),
+            Ok(TraceEvent::Stop { to: None, after_paging: false }),
             target(0xffff_8655_0403_0201),
             target(0xffff_0000_0000_0001),
-            Ok(Event::End),
+            Ok(TraceEvent::End),
         ]
     );
 }
@@ -63,24 +63,24 @@ fn addresses_expand_against_the_last_one() {
 fn a_fup_means_what_the_packet_before_it_says() {
     let (fup, tip, pgd): (&[u8], &[u8], &[u8]) = (&[0x3d, 0x10, 0], &[0x2d, 0x20, 0], &[0x01]);
     let first = |packets: &[&[u8]]| scan(packets)[0];
-    let leaves = |to, is_abort| Ok(Event::Async { from: Address(0x10), to, is_abort });
+    let leaves = |to, is_abort| Ok(TraceEvent::Async { from: Address(0x10), to, is_abort });
     assert_eq!(first(&[fup, &[0x00, 0x59, 1], tip]), leaves(Some(at(0x20)), false));
     assert_eq!(first(&[fup, pgd]), leaves(None, false));
     // A transaction begins, and aborts; a PTWRITE gives its address.
     assert_eq!(
         scan(&[&[0x99, 0x21], fup, tip])[..2],
-        [Ok(Event::Note(Note::Passed(Address(0x10)))), Err(Address(0x20))]
+        [Ok(TraceEvent::NonBranch(NonBranch::Fup(Address(0x10)))), Err(Address(0x20))]
     );
     assert_eq!(first(&[&[0x99, 0x22], fup, tip]), leaves(Some(at(0x20)), true));
-    let wrote = Note::Wrote { at: Some(Address(0x10)), value: 0x04030201 };
-    assert_eq!(first(&[&[0x02, 0x92, 1, 2, 3, 4], fup, tip]), Ok(Event::Note(wrote)));
-    assert_eq!(scan(&[&[0x02, 0xf3], fup])[..2], [Ok(Event::Overflow), Ok(Event::Start(at(0x10)))]);
+    let wrote = NonBranch::Ptwrite { at: Some(Address(0x10)), value: 0x04030201 };
+    assert_eq!(first(&[&[0x02, 0x92, 1, 2, 3, 4], fup, tip]), Ok(TraceEvent::NonBranch(wrote)));
+    assert_eq!(scan(&[&[0x02, 0xf3], fup])[..2], [Ok(TraceEvent::Overflow), Ok(TraceEvent::Start(at(0x10)))]);
 }
 
 #[test]
 fn after_bad_bytes_the_next_psb_is_found() {
     let events = scan(&[&[0x02, 0xff, 0x2d, 1, 2], &start()]);
-    assert_eq!(events, [Ok(Event::Corrupt), Ok(Event::Sync(None))]);
+    assert_eq!(events, [Ok(TraceEvent::Corrupt), Ok(TraceEvent::Sync(None))]);
 }
 
 /// Mostly the packets that the vector scanner reads, with payloads that look like headers.
@@ -116,13 +116,13 @@ proptest! {
             return Ok(());
         };
         let bytes = [start(), packets.concat()].concat();
-        let [mut scalar, mut vector] = [Engine::Scalar, Engine::Vector(avx2)].map(|engine| (scanner(engine), Evidence::default()));
+        let [mut scalar, mut vector] = [Engine::Scalar, Engine::Vector(avx2)].map(|engine| (scanner(engine), PsbPeriod::default()));
         loop {
             scalar.0.scan(&bytes, &mut scalar.1);
             vector.0.scan(&bytes, &mut vector.1);
             prop_assert_eq!(&scalar.1, &vector.1);
-            let last = scalar.1.entry(Cursor { bit: 0, entry: scalar.1.end().entry - 1 }).unwrap();
-            if scalar.1.event(last).unwrap().0 == Event::End {
+            let last = scalar.1.item(Cursor { bit: 0, item: scalar.1.end().item - 1 }).unwrap();
+            if scalar.1.event(last).unwrap().0 == TraceEvent::End {
                 break;
             }
         }

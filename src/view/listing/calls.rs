@@ -4,7 +4,7 @@ use std::io::{self, Write};
 
 use super::Lines;
 use crate::code::{Catalog, Space};
-use crate::flow::Occasion;
+use crate::flow::WhoAndWhen;
 use crate::profile::{Call, Observer, Scene};
 use crate::pt::clock::Conversion;
 use crate::stream::Gap;
@@ -58,7 +58,7 @@ fn push_name(line: &mut Vec<u8>, call: &Call, before: &str, catalog: &mut Catalo
 impl<W: Write> Observer for Calls<W> {
     fn enter(&mut self, call: &Call, scene: &mut Scene<'_>) {
         self.release();
-        let line = self.lines.begin(scene.name, Occasion { thread: scene.thread, cpu: scene.cpu, time: call.start });
+        let line = self.lines.begin(scene.name, WhoAndWhen { thread: scene.thread, cpu: scene.cpu, time: call.start });
         line.resize(line.len() + DURATION_WIDTH, b' ');
         push_name(line, call, "", scene.catalog);
         line.extend_from_slice(if call.has_start { b" {" } else { b" {  (its start was not seen)" });
@@ -73,7 +73,7 @@ impl<W: Write> Observer for Calls<W> {
         let span = self.lines.clock.filter(|_| call.is_whole()).map(|clock| clock.span(call.end - call.start));
         let line = self.lines.begin(
             scene.name,
-            Occasion { thread: scene.thread, cpu: scene.cpu, time: if is_leaf { call.start } else { call.end } },
+            WhoAndWhen { thread: scene.thread, cpu: scene.cpu, time: if is_leaf { call.start } else { call.end } },
         );
         if let Some(span) = span {
             push_digits(line, span.0 / 1000, DURATION_WIDTH - 7, b' ');

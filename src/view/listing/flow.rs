@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::Lines;
 use crate::code::{Catalog, Place, SourceFrame};
-use crate::flow::{Branch, BranchKind, Executed, Occasion, Outage, Sink, Site, Slice};
+use crate::flow::{Branch, BranchKind, Executed, Outage, Sink, Site, ThreadSpan, WhoAndWhen};
 use crate::profile::{Change, Ledger, Listener, Notice, Selection, describe};
 use crate::pt::clock::Conversion;
 use crate::stream::{Gap, printable};
@@ -45,10 +45,10 @@ impl<W: Write> Listing<W> {
         self.lines.finish().map(|()| self.ledger.gaps())
     }
 
-    fn line(&mut self, occasion: Occasion, text: &str) {
-        let unnamed = if occasion.thread.tid == Tid(0) { "swapper" } else { "[unknown]" };
-        let name = self.names.get(&occasion.thread.tid).map_or(unnamed, |name| name);
-        self.lines.begin(name, occasion).extend_from_slice(text.as_bytes());
+    fn line(&mut self, who: WhoAndWhen, text: &str) {
+        let unnamed = if who.thread.tid == Tid(0) { "swapper" } else { "[unknown]" };
+        let name = self.names.get(&who.thread.tid).map_or(unnamed, |name| name);
+        self.lines.begin(name, who).extend_from_slice(text.as_bytes());
         self.lines.end();
     }
 
@@ -98,14 +98,14 @@ fn kind_name(kind: BranchKind) -> &'static str {
 impl<W: Write> Sink for Listing<W> {
     const LISTS: bool = true;
 
-    fn branch(&mut self, Branch { kind, occasion, from, to }: Branch) {
+    fn branch(&mut self, Branch { kind, who, from, to }: Branch) {
         if self.show == Show::Branches {
             let text = format!("{:<13} {} => {}", kind_name(kind), self.site(from), self.site(to));
-            self.line(occasion, &text);
+            self.line(who, &text);
         }
     }
 
-    fn execute(&mut self, Executed { occasion, address: start, place, bytes, mode, is_patched }: Executed<'_>) {
+    fn execute(&mut self, Executed { who, address: start, place, bytes, mode, is_patched }: Executed<'_>) {
         let Show::Instructions { with_source } = self.show else { return };
         for (address, _) in x86::instructions(start, bytes, mode) {
             let into = address.0.wrapping_sub(start.0);
@@ -118,18 +118,18 @@ impl<W: Write> Sink for Listing<W> {
                 marks(self.catalog.patchable(place), is_patched),
             );
             let text = format!("{site:<48} {}{marks}", self.disassembler.text(address, &bytes[into as usize..], mode));
-            self.line(occasion, &text);
+            self.line(who, &text);
         }
     }
 
-    fn write(&mut self, _: Occasion, at: Option<Address>, value: u64) {
+    fn write(&mut self, _: WhoAndWhen, at: Option<Address>, value: u64) {
         if self.show == Show::Writes {
             self.lines.line.extend_from_slice(format!("{:x} {value:x}", at.unwrap_or_default().0).as_bytes());
             self.lines.end();
         }
     }
 
-    fn lose(&mut self, outage: Outage, affected: &[Slice]) {
+    fn lose(&mut self, outage: Outage, affected: &[ThreadSpan]) {
         describe(&outage, affected, self.lines.clock).into_iter().for_each(|gap| self.notice(Notice::Gap(gap)));
     }
 }

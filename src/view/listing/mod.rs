@@ -10,7 +10,7 @@ pub use flow::{Listing, Show};
 
 use super::format::push_digits;
 use super::table::gap_line;
-use crate::flow::Occasion;
+use crate::flow::WhoAndWhen;
 use crate::profile::Ledger;
 use crate::pt::clock::Conversion;
 use crate::stream::Gap;
@@ -45,7 +45,7 @@ impl<W: Write> Lines<W> {
     }
 
     /// Starts a line with who ran, where and when, as perf does.
-    fn begin(&mut self, name: &str, Occasion { thread, cpu, time }: Occasion) -> &mut Vec<u8> {
+    fn begin(&mut self, name: &str, WhoAndWhen { thread, cpu, time }: WhoAndWhen) -> &mut Vec<u8> {
         self.end_pauses();
         if self.place.replace((thread.tid, cpu)) != Some((thread.tid, cpu)) || self.name != name {
             let place = cpu.map_or(String::new(), |cpu| format!("[{:03}] ", cpu.0));

@@ -32,18 +32,18 @@ impl Position {
 
 /// Something that happened on the way, without changing it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Note {
+pub enum NonBranch {
     /// The flow came by this address.
-    Passed(Address),
+    Fup(Address),
     /// A PTWRITE, at this address or else the next that runs.
-    Wrote { at: Option<Address>, value: u64 },
+    Ptwrite { at: Option<Address>, value: u64 },
     /// The guest's next write to CR3 changed its address space.
-    Paging(Guest),
+    Pip(Guest),
 }
 
 /// Anything that moves the flow other than a branch result or a plain target.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Event {
+pub enum TraceEvent {
     /// Tracing came on, or went on after an overflow.
     Start(Position),
     /// Tracing went off at the next branch that needs a packet, or at a direct one that goes to `to`.
@@ -61,7 +61,7 @@ pub enum Event {
     },
     /// The target of a far branch that changed the mode or entered a guest.
     Far(Position),
-    Note(Note),
+    NonBranch(NonBranch),
     /// A PSB+, and where the flow stood if tracing was on.
     Sync(Option<Position>),
     /// The processor dropped packets.
@@ -75,7 +75,7 @@ pub enum Event {
 
 /// An event or an indirect branch's target, and its place among the branch results.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Entry {
+pub struct ScanItem {
     /// The target's address, or the event's index.
     value: u64,
     /// How many results came before it. A deferred TIP belongs earlier, so for a target this is an upper bound.
@@ -85,9 +85,9 @@ pub struct Entry {
     pub horizon: u32,
 }
 
-impl Entry {
+impl ScanItem {
     #[inline]
-    pub fn target(self) -> Option<Address> {
+    pub fn tip(self) -> Option<Address> {
         (self.horizon != self.bit).then_some(Address(self.value))
     }
 }
@@ -96,26 +96,26 @@ impl Entry {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Cursor {
     pub bit: u32,
-    pub entry: u32,
+    pub item: u32,
 }
 
 impl Cursor {
     /// How many results and entries precede it.
     #[inline]
     pub fn ordinal(self) -> u32 {
-        self.bit + self.entry
+        self.bit + self.item
     }
 }
 
 /// What the scanner found from one PSB+ to the end of the next. The last entry is always an event.
 #[derive(Debug, Default)]
-pub struct Evidence {
+pub struct PsbPeriod {
     bits: Vec<u8>,
     /// The latest results, some of which share a byte with those to come.
     recent: u64,
     end: Cursor,
-    entries: Vec<Entry>,
-    events: Vec<(Event, Stamp)>,
+    items: Vec<ScanItem>,
+    events: Vec<(TraceEvent, Stamp)>,
     /// The times that the clock took, each with its ordinal: how many results and entries preceded
     /// it, plus one. The first is the time at the start.
     marks: Vec<(u32, Stamp)>,
@@ -144,13 +144,13 @@ impl Stamps<'_> {
     }
 }
 
-impl Evidence {
-    /// Room for `Evidence::window` and for one turn of the vector scanner.
+impl PsbPeriod {
+    /// Room for `PsbPeriod::window` and for one turn of the vector scanner.
     const SLACK: usize = 128;
 
     pub(super) fn clear(&mut self, now: Stamp) {
         self.end = Cursor::default();
-        self.entries.clear();
+        self.items.clear();
         self.events.clear();
         self.marks.clear();
         self.marks.push((0, now));
@@ -159,7 +159,7 @@ impl Evidence {
 
     #[inline]
     pub(super) fn reserve_bits(&mut self) {
-        let needed = self.end.bit as usize / 8 + Evidence::SLACK;
+        let needed = self.end.bit as usize / 8 + PsbPeriod::SLACK;
         if self.bits.len() < needed {
             self.bits.resize(2 * needed, 0);
         }
@@ -181,16 +181,16 @@ impl Evidence {
     }
 
     #[inline]
-    pub(super) fn push_target(&mut self, bit: u32, target: Address) {
-        self.entries.push(Entry { value: target.0, bit, horizon: bit + 1 });
-        self.end.entry += 1;
+    pub(super) fn push_tip(&mut self, bit: u32, target: Address) {
+        self.items.push(ScanItem { value: target.0, bit, horizon: bit + 1 });
+        self.end.item += 1;
     }
 
-    pub(super) fn push_event(&mut self, event: Event, now: Stamp) {
+    pub(super) fn push_event(&mut self, event: TraceEvent, now: Stamp) {
         let bit = self.end.bit;
-        self.entries.push(Entry { value: self.events.len() as u64, bit, horizon: bit });
+        self.items.push(ScanItem { value: self.events.len() as u64, bit, horizon: bit });
         self.events.push((event, now));
-        self.end.entry += 1;
+        self.end.item += 1;
     }
 
     /// Notes that the clock showed `now` when the evidence reached `at`.
@@ -207,7 +207,7 @@ impl Evidence {
     pub(super) fn index_times(&mut self) {
         self.reserve_bits();
         self.mark_index.clear();
-        self.mark_index.resize((self.end.bit + self.end.entry + 1) as usize / 32 + 1, (0, 0));
+        self.mark_index.resize((self.end.bit + self.end.item + 1) as usize / 32 + 1, (0, 0));
         for &(ordinal, _) in &self.marks[1..] {
             self.mark_index[ordinal as usize / 32].0 |= 1 << (ordinal % 32);
         }
@@ -219,7 +219,7 @@ impl Evidence {
     }
 
     /// The branch results, the oldest in the highest bit of the first byte, and eight bytes or more after the last.
-    pub fn results(&self) -> &[u8] {
+    pub fn tnt_bits(&self) -> &[u8] {
         &self.bits
     }
 
@@ -229,19 +229,19 @@ impl Evidence {
         word.map_or(0, |&word| u64::from_be_bytes(word) << (bit & 7))
     }
 
-    pub fn entries(&self) -> &[Entry] {
-        &self.entries
+    pub fn items(&self) -> &[ScanItem] {
+        &self.items
     }
 
     /// The next entry, or `None` when all have been used.
     #[inline]
-    pub fn entry(&self, at: Cursor) -> Option<Entry> {
-        self.entries.get(at.entry as usize).copied()
+    pub fn item(&self, at: Cursor) -> Option<ScanItem> {
+        self.items.get(at.item as usize).copied()
     }
 
-    /// The event that `entry` stands for, and its time.
-    pub fn event(&self, entry: Entry) -> Option<(Event, Stamp)> {
-        entry.target().is_none().then(|| self.events[entry.value as usize])
+    /// The event that `item` stands for, and its time.
+    pub fn event(&self, item: ScanItem) -> Option<(TraceEvent, Stamp)> {
+        item.tip().is_none().then(|| self.events[item.value as usize])
     }
 
     #[inline]
@@ -268,11 +268,11 @@ impl Evidence {
 }
 
 #[cfg(any(fuzzing, test))]
-impl PartialEq for Evidence {
-    fn eq(&self, other: &Evidence) -> bool {
+impl PartialEq for PsbPeriod {
+    fn eq(&self, other: &PsbPeriod) -> bool {
         let same_bits = (0..self.end.bit).all(|bit| (self.window(bit) ^ other.window(bit)) >> 63 == 0);
         same_bits
-            && (self.end, &self.entries, &self.events, &self.marks)
-                == (other.end, &other.entries, &other.events, &other.marks)
+            && (self.end, &self.items, &self.events, &self.marks)
+                == (other.end, &other.items, &other.events, &other.marks)
     }
 }

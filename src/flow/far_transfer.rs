@@ -10,7 +10,7 @@ use crate::x86::Class;
 
 impl Walk {
     /// The system call, the return from one or the VM entry that ends `from` led to `to`.
-    pub(super) fn cross<S: Sink>(
+    pub(super) fn far_transfer<S: Sink>(
         &mut self,
         from: BlockId,
         class: Class,
@@ -18,29 +18,29 @@ impl Walk {
         blocks: &mut Blocks,
         sink: &mut S,
     ) {
-        let (site, (back, is_astray)) =
+        let (site, (back, ends_function)) =
             (S::LISTS.then(|| self.last_site(from, blocks)), Walk::after_call(from, blocks));
-        let slice = if class == Class::SystemReturn { self.later_slice(to) } else { self.slice };
+        let span = if class == Class::SystemReturn { self.later_span(to) } else { self.span };
         self.state = State::Off(Some(back));
         if to.guest != self.here.guest {
             self.close_run(Some(back), blocks, sink);
-            self.take_up(to, slice, if to.guest.is_some() { Arrival::VmEntry } else { Arrival::VmExit }, blocks, sink);
+            self.take_up(to, span, if to.guest.is_some() { Arrival::VmEntry } else { Arrival::VmExit }, blocks, sink);
         } else if class == Class::SystemCall {
             self.enter_kernel(
-                Return::new(if is_astray { Kind::SystemAstray } else { Kind::System }, back),
+                Return::new(if ends_function { Kind::SystemAtEnd } else { Kind::System }, back),
                 to,
                 blocks,
                 sink,
             );
         } else {
             self.move_to(to);
-            match self.locate(to.address, blocks).ok().filter(|_| slice == self.slice) {
+            match self.locate(to.address, blocks).ok().filter(|_| span == self.span) {
                 Some(id) if self.pop_frame(id, true, blocks, sink) => {}
                 // The kernel also returns to the next instruction, only to serialise.
                 Some(id) if blocks[id].place.function == blocks[from].place.function => self.state = State::At(id),
                 _ => {
                     self.close_run(None, blocks, sink);
-                    self.take_up(to, slice, Arrival::SystemReturn, blocks, sink);
+                    self.take_up(to, span, Arrival::SystemReturn, blocks, sink);
                 }
             }
         }
@@ -53,7 +53,7 @@ impl Walk {
             return self.enter_kernel(Return::new(Kind::System, paused), to, blocks, sink);
         }
         self.close_run(Some(paused), blocks, sink);
-        self.take_up(to, self.slice, if to.guest.is_some() { Arrival::VmEntry } else { Arrival::VmExit }, blocks, sink);
+        self.take_up(to, self.span, if to.guest.is_some() { Arrival::VmEntry } else { Arrival::VmExit }, blocks, sink);
     }
 
     fn enter_kernel(&mut self, back: Return, to: Position, blocks: &mut Blocks, sink: &mut impl Sink) {
@@ -65,13 +65,13 @@ impl Walk {
     }
 
     /// The running thread's slice, once whatever it did in the kernel has taken effect.
-    pub(super) fn later_slice(&self, to: Position) -> usize {
-        let (timeline, thread) = (&self.piece.timeline, self.slice().thread);
-        let own = (self.slice..timeline.len()).take_while(|&index| timeline[index].thread == thread);
-        let begun = own.clone().take_while(|&index| timeline[index].start <= self.now()).last().unwrap_or(self.slice);
+    pub(super) fn later_span(&self, to: Position) -> usize {
+        let (schedule, thread) = (&self.piece.schedule, self.span().thread);
+        let own = (self.span..schedule.len()).take_while(|&index| schedule[index].thread == thread);
+        let begun = own.clone().take_while(|&index| schedule[index].start <= self.now()).last().unwrap_or(self.span);
         // The clock may not have caught up with an exec.
-        let has_code = |&index: &usize| to.address.is_kernel() || timeline[index].space.mapping(to.address).is_some();
-        if self.piece.rules.coarse_time { own.skip(begun - self.slice).find(has_code).unwrap_or(begun) } else { begun }
+        let has_code = |&index: &usize| to.address.is_kernel() || schedule[index].space.mapping(to.address).is_some();
+        if self.piece.rules.coarse_time { own.skip(begun - self.span).find(has_code).unwrap_or(begun) } else { begun }
     }
 
     /// `address` has no code, as `loss` says. A system call may have loaded some since it began, as for a module's init.
@@ -79,29 +79,29 @@ impl Walk {
         if !address.is_kernel() {
             return Err(loss);
         }
-        (self.slice, self.resolved) = (self.later_slice(self.here.moved_to(address)), 0);
+        (self.span, self.resolved) = (self.later_span(self.here.moved_to(address)), 0);
         self.locate(address, blocks)
     }
 
     /// The kernel is at `id`, where it leaves the running thread. The records of that come before and after.
     pub(super) fn switch_thread(&mut self, id: BlockId, blocks: &mut Blocks, sink: &mut impl Sink) {
-        let next = self.slice_after_switch();
-        self.is_slice_early = false;
+        let next = self.span_after_switch();
+        self.is_span_early = false;
         if let Some(next) = next {
             self.close_run(Some(id), blocks, sink);
-            (self.slice, self.resolved) = (next, 0);
+            (self.span, self.resolved) = (next, 0);
             self.open_run(Arrival::Switch, id, blocks, sink);
         }
     }
 
     /// `None` if a switch now would leave the slice as it is.
-    pub(super) fn slice_after_switch(&self) -> Option<usize> {
-        let (timeline, now) = (&self.piece.timeline, self.now());
-        if self.is_slice_early && now < timeline[self.slice].start {
+    pub(super) fn span_after_switch(&self) -> Option<usize> {
+        let (schedule, now) = (&self.piece.schedule, self.now());
+        if self.is_span_early && now < schedule[self.span].start {
             return None;
         }
         let is_next =
-            |&index: &usize| timeline[index].thread != timeline[index - 1].thread && timeline[index].end > now;
-        (self.slice + 1..timeline.len()).find(is_next)
+            |&index: &usize| schedule[index].thread != schedule[index - 1].thread && schedule[index].end > now;
+        (self.span + 1..schedule.len()).find(is_next)
     }
 }

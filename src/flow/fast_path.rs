@@ -9,7 +9,7 @@ use std::hint::{cold_path, select_unpredictable as select};
 
 use super::blocks::Blocks;
 use super::returns::Kind;
-use super::sink::{Sink, Turn};
+use super::sink::{Sink, Transfer};
 use super::steps::{Head, Step, Steps, Table};
 use super::walk::{MAX_OPEN_CALLS, State, Walk};
 use crate::pt::scan::{Cursor, Engine};
@@ -17,34 +17,34 @@ use crate::pt::scan::{Cursor, Engine};
 /// How many turns are gathered before the sink gets them.
 const BATCH: usize = 256;
 /// One step in this many is counted as hot, which is far cheaper than counting each. It is prime, to visit all of a loop.
-const LEG: usize = 251;
+const SAMPLE_PERIOD: usize = 251;
 
 /// An entry of the evidence, with its address looked up.
 #[derive(Clone, Copy, Debug)]
-struct Target {
+struct ResolvedTip {
     /// None for an event, or where there is no code.
     head: Head,
     horizon: u32,
-    entry: u32,
+    item: u32,
 }
 
 #[derive(Debug)]
-pub(super) struct Sprinter {
+pub(super) struct FastPath {
     pub steps: Steps,
     /// By entry, from the cursor up to the next event.
-    targets: Vec<Target>,
-    turns: Box<[Turn; BATCH + LEG]>,
+    tips: Vec<ResolvedTip>,
+    transfers: Box<[Transfer; BATCH + SAMPLE_PERIOD]>,
     /// How many steps are left of the leg.
     left: usize,
 }
 
-impl Default for Sprinter {
-    fn default() -> Sprinter {
-        Sprinter {
+impl Default for FastPath {
+    fn default() -> FastPath {
+        FastPath {
             steps: Steps::default(),
-            targets: Vec::new(),
-            turns: Box::new([Turn::default(); BATCH + LEG]),
-            left: LEG,
+            tips: Vec::new(),
+            transfers: Box::new([Transfer::default(); BATCH + SAMPLE_PERIOD]),
+            left: SAMPLE_PERIOD,
         }
     }
 }
@@ -56,10 +56,10 @@ struct Progress {
     table: Table,
     /// Since the first turn of the batch began.
     instructions: u64,
-    turns: usize,
+    transfers: usize,
 }
 
-impl Sprinter {
+impl FastPath {
     /// Advances `walk` for as long as nothing rare happens.
     #[inline(always)]
     pub fn run(&mut self, engine: Engine, walk: &mut Walk, blocks: &mut Blocks, sink: &mut impl Sink) {
@@ -67,25 +67,26 @@ impl Sprinter {
         if self.steps.is_exhausted() || walk.is_at_window_edge {
             return;
         }
-        if walk.cursor.entry >= walk.resolved {
-            self.resolve_targets(walk, blocks);
+        if walk.cursor.item >= walk.resolved {
+            self.resolve_tips(walk, blocks);
         }
         let table = self.steps.head(start, blocks).table;
-        let (mut progress, mut goes_on) = (Progress { cursor: walk.cursor, table, instructions: 0, turns: 0 }, true);
-        while goes_on && walk.returns.depth + BATCH + LEG < MAX_OPEN_CALLS {
-            walk.returns.reserve(BATCH + LEG);
-            while goes_on && progress.turns < BATCH {
+        let (mut progress, mut goes_on) =
+            (Progress { cursor: walk.cursor, table, instructions: 0, transfers: 0 }, true);
+        while goes_on && walk.returns.depth + BATCH + SAMPLE_PERIOD < MAX_OPEN_CALLS {
+            walk.returns.reserve(BATCH + SAMPLE_PERIOD);
+            while goes_on && progress.transfers < BATCH {
                 let index = engine.with_features(
                     #[inline(always)]
-                    || self.sprint(walk, &mut progress),
+                    || self.take_steps(walk, &mut progress),
                 );
                 goes_on = self.clear_way(index, progress.table, walk, blocks);
             }
-            let turns = &self.turns[..std::mem::take(&mut progress.turns)];
-            progress.instructions -= turns.last().map_or(0, |turn| turn.instructions);
-            sink.turns(turns, &walk.evidence);
+            let transfers = &self.transfers[..std::mem::take(&mut progress.transfers)];
+            progress.instructions -= transfers.last().map_or(0, |transfer| transfer.instructions);
+            sink.transfers(transfers, &walk.period);
         }
-        sink.retire(progress.instructions, walk.evidence.stamp(progress.cursor.ordinal()));
+        sink.retire(progress.instructions, walk.period.stamp(progress.cursor.ordinal()));
         (walk.cursor, walk.state) = (progress.cursor, State::At(self.steps.owner(progress.table)));
         let calls = walk.returns.slots[..=walk.returns.depth].iter_mut().rev();
         for call in calls.take_while(|call| call.kind == Kind::Fresh) {
@@ -98,9 +99,9 @@ impl Sprinter {
     fn clear_way(&mut self, index: usize, table: Table, walk: &mut Walk, blocks: &mut Blocks) -> bool {
         let (step, top) = (self.steps.steps[index], &mut walk.returns.slots[walk.returns.depth]);
         if self.left == 0 || step.countdown == 0 {
-            self.left = if self.left == 0 { LEG } else { self.left };
-            self.steps.count(table, index, LEG as u16, blocks);
-        } else if step.tag & Turn::RETURNS != 0 && (top.kind, top.table) == (Kind::Near, Table::NONE) {
+            self.left = if self.left == 0 { SAMPLE_PERIOD } else { self.left };
+            self.steps.count(table, index, SAMPLE_PERIOD as u16, blocks);
+        } else if step.tag & Transfer::RETURNS != 0 && (top.kind, top.table) == (Kind::Near, Table::NONE) {
             top.table = self.steps.head(top.block, blocks).table;
         } else {
             return false;
@@ -110,92 +111,92 @@ impl Sprinter {
 
     /// Done ahead of the steps, these look-ups wait for memory all at once instead of in turn.
     #[inline(always)]
-    fn resolve_targets(&mut self, walk: &mut Walk, blocks: &mut Blocks) {
-        let none = Target { head: Head::NONE, horizon: 0, entry: 0 };
-        let (view, here, entries) = (walk.view(), walk.here, walk.evidence.entries());
-        self.targets.resize(self.targets.len().max(entries.len()), none);
-        let mut resolved = walk.cursor.entry;
-        for (entry, target) in entries.iter().zip(&mut self.targets).skip(resolved as usize) {
-            (*target, resolved) = (Target { horizon: entry.horizon, entry: resolved, ..none }, resolved + 1);
-            let Some(address) = entry.target() else { break };
+    fn resolve_tips(&mut self, walk: &mut Walk, blocks: &mut Blocks) {
+        let none = ResolvedTip { head: Head::NONE, horizon: 0, item: 0 };
+        let (view, here, items) = (walk.view(), walk.here, walk.period.items());
+        self.tips.resize(self.tips.len().max(items.len()), none);
+        let mut resolved = walk.cursor.item;
+        for (item, tip) in items.iter().zip(&mut self.tips).skip(resolved as usize) {
+            (*tip, resolved) = (ResolvedTip { horizon: item.horizon, item: resolved, ..none }, resolved + 1);
+            let Some(address) = item.tip() else { break };
             let Some(block) = blocks.find(here.moved_to(address), view) else { break };
-            target.head = self.steps.head(block, blocks);
+            tip.head = self.steps.head(block, blocks);
         }
         walk.resolved = resolved;
     }
 
     /// The hot loop. Returns the index of the step that it cannot take, or at which the leg ends.
     #[inline(always)]
-    fn sprint(&mut self, walk: &mut Walk, progress: &mut Progress) -> usize {
-        let Progress { cursor: Cursor { mut bit, entry }, mut table, mut instructions, turns } = *progress;
-        let (results, steps) = (walk.evidence.results(), self.steps.steps.as_ptr());
-        let (targets, returns) = (self.targets.as_ptr(), walk.returns.slots.as_mut_ptr());
-        let (log, mut left) = (self.turns.as_mut_ptr(), self.left);
+    fn take_steps(&mut self, walk: &mut Walk, progress: &mut Progress) -> usize {
+        let Progress { cursor: Cursor { mut bit, item }, mut table, mut instructions, transfers } = *progress;
+        let (tnt_bits, steps) = (walk.period.tnt_bits(), self.steps.steps.as_ptr());
+        let (tips, returns) = (self.tips.as_ptr(), walk.returns.slots.as_mut_ptr());
+        let (log, mut left) = (self.transfers.as_mut_ptr(), self.left);
         // SAFETY: every pointer stays within its array, and no reference to those is held across a write.
         // - `table` is one of `self.steps`, and is never none.
-        // - `target` starts at a resolved entry, and passes none whose head is none, as that of the last is.
+        // - `tip` starts at a resolved entry, and passes none whose head is none, as that of the last is.
         // - `bit` stays below the target's horizon, so within the results, which have room to read past them.
         // - `top` cannot pop the bottom, whose table is none. Each call is a turn, and has room reserved for it.
-        // - `turn` starts within the batch, and the log has room for a leg beyond that.
+        // - `transfer` starts within the batch, and the log has room for a leg beyond that.
         unsafe {
-            let (mut target, mut top) = (targets.add(entry as usize), returns.add(walk.returns.depth));
-            let mut turn = log.add(turns);
+            let (mut tip, mut top) = (tips.add(item as usize), returns.add(walk.returns.depth));
+            let mut transfer = log.add(transfers);
             let window_at = |bit: u32| {
-                u64::from_be(results.as_ptr().add(bit as usize / 8).cast::<u64>().read_unaligned()) << (bit & 7)
+                u64::from_be(tnt_bits.as_ptr().add(bit as usize / 8).cast::<u64>().read_unaligned()) << (bit & 7)
             };
             let mut window = window_at(bit);
             while left != 0 {
                 let step = steps.add(table.index(window));
-                let (mut tag, mut used) = ((*step).tag, u32::from((*step).results));
-                let takes_target = tag & Step::TAKES_TARGET != 0;
+                let (mut tag, mut used) = ((*step).tag, u32::from((*step).tnt_count));
+                let takes_tip = tag & Step::TAKES_TIP != 0;
                 let next = select(
-                    tag & Turn::RETURNS != 0,
+                    tag & Transfer::RETURNS != 0,
                     (*top).table,
-                    select(takes_target, (*target).head.table, (*step).next),
+                    select(takes_tip, (*tip).head.table, (*step).next),
                 );
-                tag ^= select(takes_target, (*target).head.tag, 0);
+                tag ^= select(takes_tip, (*tip).head.tag, 0);
 
                 if next == Table::NONE {
                     break;
                 }
-                if bit + used >= (*target).horizon {
+                if bit + used >= (*tip).horizon {
                     cold_path();
                     // A return is not compressed if the next target comes before any result that is left.
-                    let is_return = tag & Turn::RETURNS != 0 && bit + used == (*target).horizon;
+                    let is_return = tag & Transfer::RETURNS != 0 && bit + used == (*tip).horizon;
                     if !is_return
-                        || (*target).head.table == Table::NONE
-                        || self.steps.owner((*target).head.table) != self.steps.owner(next)
+                        || (*tip).head.table == Table::NONE
+                        || self.steps.owner((*tip).head.table) != self.steps.owner(next)
                     {
                         break;
                     }
-                    (used, tag) = (used - 1, tag | Step::TAKES_TARGET);
-                } else if tag & !((window.rotate_left(used) as u32) << 31) & Turn::RETURNS != 0 {
+                    (used, tag) = (used - 1, tag | Step::TAKES_TIP);
+                } else if tag & !((window.rotate_left(used) as u32) << 31) & Transfer::RETURNS != 0 {
                     break;
                 }
-                if tag & (Step::JUMPS | Turn::FUNCTION) > Step::JUMPS {
+                if tag & (Step::JUMPS | Transfer::FUNCTION) > Step::JUMPS {
                     cold_path();
                     // An indirect jump into the middle of another function ends the run.
-                    if tag & Turn::ENTERS == 0 {
+                    if tag & Transfer::ENTERS == 0 {
                         break;
                     }
-                    tag = (*target).head.tag | Step::IS_TURN | Step::TAKES_TARGET;
+                    tag = (*tip).head.tag | Step::IS_TRANSFER | Step::TAKES_TIP;
                 }
 
                 left -= 1;
                 ((*top.add(1)).table, (*top.add(1)).kind) = ((*step).back, Kind::Fresh);
                 _mm_prefetch(steps.add((*step).back.first()).cast(), _MM_HINT_T0);
-                top = top.offset(Turn::depth_change(tag));
-                target = target.add(usize::from(tag & Step::TAKES_TARGET != 0));
+                top = top.offset(Transfer::depth_change(tag));
+                tip = tip.add(usize::from(tag & Step::TAKES_TIP != 0));
                 // Loading from the position before the step keeps the load off the critical path.
                 (window, bit, table) = (window_at(bit) << used, bit + used, next);
                 instructions += u64::from((*step).instructions);
-                *turn = Turn { instructions, ordinal: bit + (*target).entry, tag };
-                turn = turn.add(usize::from(tag & Step::IS_TURN != 0));
+                *transfer = Transfer { instructions, ordinal: bit + (*tip).item, tag };
+                transfer = transfer.add(usize::from(tag & Step::IS_TRANSFER != 0));
             }
             self.left = left;
             walk.returns.depth = top.offset_from_unsigned(returns);
-            let turns = turn.offset_from_unsigned(log);
-            *progress = Progress { cursor: Cursor { bit, entry: (*target).entry }, table, instructions, turns };
+            let transfers = transfer.offset_from_unsigned(log);
+            *progress = Progress { cursor: Cursor { bit, item: (*tip).item }, table, instructions, transfers };
             table.index(window)
         }
     }

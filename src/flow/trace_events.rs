@@ -5,7 +5,7 @@ use super::sink::{Arrival, BranchKind, Loss, OpenCall, Opening, Outage, Pause, S
 use super::walk::{State, Walk};
 use crate::pt::clock::Stamp;
 use crate::pt::encode::RETURN_STACK_DEPTH;
-use crate::pt::scan::{Event, Position};
+use crate::pt::scan::{Position, TraceEvent};
 use crate::units::Tsc;
 
 impl Walk {
@@ -16,17 +16,17 @@ impl Walk {
             self.lose(Loss::Corrupt, blocks, sink);
         }
         if matches!(self.state, State::Lost(Outage { loss: Loss::Ours, .. })) {
-            let until = self.piece.timeline.get(self.slice + 1).map_or(Tsc::NEVER, |next| next.start);
-            while self.entry().target().is_some() && self.now() < until {
-                self.cursor.bit = self.entry().bit;
-                self.take_entry();
+            let until = self.piece.schedule.get(self.span + 1).map_or(Tsc::NEVER, |next| next.start);
+            while self.item().tip().is_some() && self.now() < until {
+                self.cursor.bit = self.item().bit;
+                self.take_item();
             }
         }
-        let entry = self.entry();
-        self.cursor.bit = entry.bit;
-        match entry.target() {
+        let item = self.item();
+        self.cursor.bit = item.bit;
+        match item.tip() {
             Some(address) => {
-                self.take_entry();
+                self.take_item();
                 self.start(self.here.moved_to(address), blocks, sink);
             }
             None => self.handle_event(None, blocks, sink),
@@ -38,17 +38,17 @@ impl Walk {
         let Some((event, Stamp { time, .. })) = self.due_event() else { return };
         let may_have_missed = self.piece.breaks.within && !self.is_replaying;
         match event {
-            Event::Sync(Some(_)) if standing.is_some() => {}
-            Event::Start(_) | Event::Sync(_) if may_have_missed && matches!(self.state, State::Lost(_)) => {}
-            Event::Start(_) | Event::Sync(_) if may_have_missed => self.lose(Loss::Announced, blocks, sink),
+            TraceEvent::Sync(Some(_)) if standing.is_some() => {}
+            TraceEvent::Start(_) | TraceEvent::Sync(_) if may_have_missed && matches!(self.state, State::Lost(_)) => {}
+            TraceEvent::Start(_) | TraceEvent::Sync(_) if may_have_missed => self.lose(Loss::Announced, blocks, sink),
             // Tracing went off without a word. A repeated address is erratum BDM70, and harmless.
-            Event::Start(position) if standing.is_some_and(|standing| standing != position) => {
+            TraceEvent::Start(position) if standing.is_some_and(|standing| standing != position) => {
                 self.lose(Loss::Corrupt, blocks, sink);
             }
-            Event::Sync(None) if standing.is_some() => self.lose(Loss::Corrupt, blocks, sink),
-            Event::Corrupt => self.lose(Loss::Corrupt, blocks, sink),
-            Event::Overflow => self.lose(Loss::Overflow, blocks, sink),
-            Event::End => {
+            TraceEvent::Sync(None) if standing.is_some() => self.lose(Loss::Corrupt, blocks, sink),
+            TraceEvent::Corrupt => self.lose(Loss::Corrupt, blocks, sink),
+            TraceEvent::Overflow => self.lose(Loss::Overflow, blocks, sink),
+            TraceEvent::End => {
                 self.close_paused_run(blocks, sink);
                 self.recover(time, sink);
                 // The kernel notices a loss late, so the trace's own last time is where it starts.
@@ -69,21 +69,19 @@ impl Walk {
             }
             _ => {}
         }
-        self.take_entry();
+        self.take_item();
         match event {
-            Event::Start(position) => {
+            TraceEvent::Start(position) => {
                 self.start(position, blocks, sink);
                 self.list_arrival(BranchKind::Begin, None, Some(position), blocks, sink);
             }
-            Event::Far(position) => self.start(position, blocks, sink),
-            Event::Note(note) => self.pass_note(note, time, blocks, sink),
-            Event::Async { from, to, is_abort } => {
+            TraceEvent::Far(position) => self.start(position, blocks, sink),
+            TraceEvent::NonBranch(packet) => self.pass_non_branch(packet, time, blocks, sink),
+            TraceEvent::Async { from, to, is_abort } => {
                 let from = S::LISTS.then(|| self.site(self.here.moved_to(from), blocks));
                 let is_exit = self.here.guest.is_some() && to.is_some_and(|to| to.guest.is_none());
                 match (to, &self.state) {
-                    (Some(position), _) if is_abort => {
-                        self.take_up(position, self.slice, Arrival::Resume, blocks, sink)
-                    }
+                    (Some(position), _) if is_abort => self.take_up(position, self.span, Arrival::Resume, blocks, sink),
                     (Some(position), &State::Off(Some(paused))) if standing.is_some() => {
                         self.divert(paused, position, blocks, sink)
                     }
@@ -100,30 +98,30 @@ impl Walk {
                 };
                 self.list_arrival(kind, from, to, blocks, sink);
             }
-            Event::Stop { .. } => self.recover(time, sink),
-            Event::Sync(position) => {
+            TraceEvent::Stop { .. } => self.recover(time, sink),
+            TraceEvent::Sync(position) => {
                 self.older_returns.clear();
                 self.last_loss = None;
-                let by_time = self.piece.slice_at(time);
+                let by_time = self.piece.span_at(time);
                 // Between the records of a switch, only the flow knows which thread runs.
-                let is_switching = self.piece.rules.traces_kernel && self.piece.timeline[by_time].start > time;
+                let is_switching = self.piece.rules.traces_kernel && self.piece.schedule[by_time].start > time;
                 match position {
                     // The next piece starts at this PSB+.
-                    _ if matches!(self.due_event(), Some((Event::End, _))) => {}
+                    _ if matches!(self.due_event(), Some((TraceEvent::End, _))) => {}
                     Some(position) if standing.is_some() && (is_switching || position.guest.is_some()) => {
-                        self.take_up(position, self.slice, Arrival::Resume, blocks, sink);
+                        self.take_up(position, self.span, Arrival::Resume, blocks, sink);
                     }
                     Some(position) => {
-                        self.is_slice_early = is_switching;
+                        self.is_span_early = is_switching;
                         self.take_up(position, by_time, Arrival::Resume, blocks, sink);
                     }
                     None => self.recover(time, sink),
                 }
             }
             // Timing packets were dropped too, so the next of them marks the end.
-            Event::Overflow => self.recover(self.evidence.next_time(self.cursor).unwrap_or(time), sink),
-            Event::Cut => self.finish_replay(standing, time, blocks, sink),
-            Event::Corrupt | Event::End => {}
+            TraceEvent::Overflow => self.recover(self.period.next_time(self.cursor).unwrap_or(time), sink),
+            TraceEvent::Cut => self.finish_replay(standing, time, blocks, sink),
+            TraceEvent::Corrupt | TraceEvent::End => {}
         }
     }
 
@@ -144,31 +142,31 @@ impl Walk {
             _ if !self.piece.rules.filters.is_empty() => Arrival::Unfiltered,
             _ => Arrival::Resume,
         };
-        let slice = self.slice_to_start(position, self.now(), blocks);
-        self.is_slice_early = self.piece.timeline[slice].start > self.now();
-        self.take_up(position, slice, how, blocks, sink);
+        let span = self.span_to_start(position, self.now(), blocks);
+        self.is_span_early = self.piece.schedule[span].start > self.now();
+        self.take_up(position, span, how, blocks, sink);
     }
 
     /// The slice whose thread it is that turns up at `position` at `time`.
-    pub(super) fn slice_to_start(&self, position: Position, time: Tsc, blocks: &mut Blocks) -> usize {
-        let by_time = self.piece.slice_at(time).max(self.slice);
+    pub(super) fn span_to_start(&self, position: Position, time: Tsc, blocks: &mut Blocks) -> usize {
+        let by_time = self.piece.span_at(time).max(self.span);
         match &self.state {
             // The thread that entered a guest is the one that comes out of it.
-            State::Lost(Outage { guest: Some(_), loss, .. }) if !loss.spans_threads() => self.slice,
+            State::Lost(Outage { guest: Some(_), loss, .. }) if !loss.spans_threads() => self.span,
             _ if self.piece.rules.coarse_time && !position.address.is_kernel() => {
-                self.guess_slice(by_time, position, blocks)
+                self.guess_span(by_time, position, blocks)
             }
             _ => by_time,
         }
     }
 
     /// With few timestamps, a switch that is due before the next of them shows only in where the flow resumes.
-    fn guess_slice(&self, by_time: usize, position: Position, blocks: &mut Blocks) -> usize {
+    fn guess_span(&self, by_time: usize, position: Position, blocks: &mut Blocks) -> usize {
         const MAX_CANDIDATES: usize = 256;
-        let deadline = self.evidence.next_time(self.cursor).unwrap_or(Tsc::NEVER);
+        let deadline = self.period.next_time(self.cursor).unwrap_or(Tsc::NEVER);
         let first = match self.state {
             State::Off(Some(paused))
-                if by_time == self.slice
+                if by_time == self.span
                     && self.piece.rules.filters.is_empty()
                     && self.address(paused, blocks) != position.address =>
             {
@@ -176,33 +174,33 @@ impl Walk {
             }
             _ => by_time,
         };
-        let timeline = &self.piece.timeline;
-        let mut candidates = (first..timeline.len())
+        let schedule = &self.piece.schedule;
+        let mut candidates = (first..schedule.len())
             .take(MAX_CANDIDATES)
-            .take_while(|&index| index == by_time || timeline[index].start <= deadline);
-        let has_code = |&index: &usize| timeline[index].space.mapping(position.address).is_some();
+            .take_while(|&index| index == by_time || schedule[index].start <= deadline);
+        let has_code = |&index: &usize| schedule[index].space.mapping(position.address).is_some();
         // Without any clock, an earlier guess may have gone too far.
-        let mut passed = (0..by_time).rev().take(MAX_CANDIDATES).filter(|&index| timeline[index].end == Tsc::NEVER);
+        let mut passed = (0..by_time).rev().take(MAX_CANDIDATES).filter(|&index| schedule[index].end == Tsc::NEVER);
         candidates.find(has_code).or_else(|| passed.find(has_code)).unwrap_or(by_time)
     }
 
-    /// Follows the flow from `position` in the thread of `slice`.
+    /// Follows the flow from `position` in the thread of `span`.
     pub(super) fn take_up(
         &mut self,
         position: Position,
-        slice: usize,
+        span: usize,
         how: Arrival,
         blocks: &mut Blocks,
         sink: &mut impl Sink,
     ) {
         let leaves_guest = position.guest != self.here.guest;
-        if slice != self.slice || leaves_guest {
+        if span != self.span || leaves_guest {
             self.close_paused_run(blocks, sink);
             self.recover(self.now(), sink);
-            (self.slice, self.resolved) = (slice, 0);
+            (self.span, self.resolved) = (span, 0);
         }
         self.move_to(position);
-        let located = if self.slice().is_ours { Err(Loss::Ours) } else { self.locate(position.address, blocks) };
+        let located = if self.span().is_ours { Err(Loss::Ours) } else { self.locate(position.address, blocks) };
         match (located, &self.state) {
             (Err(loss), _) => self.lose(loss, blocks, sink),
             // A system call can end a function, and the one that follows has yet to be entered.
@@ -219,10 +217,10 @@ impl Walk {
     }
 
     pub(super) fn open_run(&mut self, how: Arrival, id: BlockId, blocks: &Blocks, sink: &mut impl Sink) {
-        let (slice, stamp) = (self.slice(), self.stamp());
-        let order = stamp.time.max(slice.start);
+        let (span, stamp) = (self.span(), self.stamp());
+        let order = stamp.time.max(span.start);
         sink.open(Opening {
-            thread: slice.thread,
+            thread: span.thread,
             cpu: self.piece.cpu,
             guest: self.here.guest,
             stamp,
@@ -295,8 +293,8 @@ impl Walk {
         if let State::Lost(outage) = &self.state {
             let outage = Outage { end: end.max(outage.start), ..outage.clone() };
             let affected = match outage.loss.spans_threads() {
-                true => self.piece.slices_during(outage.start, outage.end),
-                false => std::slice::from_ref(self.slice()),
+                true => self.piece.spans_during(outage.start, outage.end),
+                false => std::slice::from_ref(self.span()),
             };
             sink.lose(outage, affected);
             self.state = State::Off(None);
