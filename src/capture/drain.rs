@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result};
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
-use super::events::{Events, Station};
+use super::events::{CpuEvents, PerfEvents};
 use super::ring::Published;
 use super::supervise::{Ending, Supervisor};
 use super::sys::{PerfEvent, read_tsc};
@@ -25,29 +25,29 @@ const PASS_SIZE: usize = 8 << 20;
 /// Traces until the supervisor, which is made once tracing is on, says to stop or the targets are gone.
 /// `first` gives the records of how things stand.
 pub fn run(
-    events: Events,
+    events: PerfEvents,
     setup: Setup,
     request: &Request,
     first: impl FnOnce() -> Result<Vec<Record>>,
     batches: &Batches,
     supervisor: impl FnOnce() -> Supervisor,
 ) -> Result<Ending> {
-    let (taps, vmx): (Vec<Tap>, _) = (events.stations.into_iter().map(Tap::new).collect(), VmxWatch::start());
+    let (cpus, vmx): (Vec<CpuDrain>, _) = (events.cpus.into_iter().map(CpuDrain::new).collect(), VmxWatch::start());
 
     // Tracking starts before /proc is read and the kernel copied, so that nothing falls between the two.
-    let mut trackers = taps.iter().flat_map(|tap| tap.station.trackers.iter().chain(&tap.station.watchers));
+    let mut trackers = cpus.iter().flat_map(|cpu| cpu.events.trackers.iter().chain(&cpu.events.watchers));
     trackers.try_for_each(PerfEvent::enable).context("cannot enable the side-band events")?;
     batches.send(first()?);
     if request.scope != Scope::Command {
-        taps.iter().flat_map(Tap::traces).try_for_each(PerfEvent::enable).context("cannot enable tracing")?;
+        cpus.iter().flat_map(CpuDrain::traces).try_for_each(PerfEvent::enable).context("cannot enable tracing")?;
     }
 
-    let mut drain = Drain { taps, coverage: Coverage::new(setup.clone()), setup, vmx, unread: 0 };
+    let mut drain = Drain { cpus, coverage: Coverage::new(setup.clone()), setup, vmx, unread: 0 };
     let mut supervisor = supervisor();
     let (period, mut flushed) = (request.flush_period(), Instant::now());
     let ending = loop {
         let is_deserted =
-            wait(&mut drain.taps, if drain.unread == 0 { period.min(LONGEST_SLEEP) } else { Duration::ZERO });
+            wait(&mut drain.cpus, if drain.unread == 0 { period.min(LONGEST_SLEEP) } else { Duration::ZERO });
         if let Some(ending) = supervisor.poll(is_deserted) {
             break ending;
         }
@@ -59,12 +59,12 @@ pub fn run(
         }
         if flushed.elapsed() >= period && !request.snapshot {
             flushed = Instant::now();
-            drain.taps.iter().for_each(Tap::flush);
+            drain.cpus.iter().for_each(CpuDrain::flush);
         }
 
         batches.send(drain.pass(Pass::Routine));
         if !drain.coverage.is_stopped {
-            drain.taps.iter_mut().for_each(Tap::revive);
+            drain.cpus.iter_mut().for_each(CpuDrain::revive);
         }
     };
     // Disabling publishes the rest.
@@ -84,7 +84,7 @@ enum Pass {
 
 struct Drain {
     setup: Setup,
-    taps: Vec<Tap>,
+    cpus: Vec<CpuDrain>,
     coverage: Coverage,
     vmx: Option<VmxWatch>,
     /// How many rings the last pass left for the next. They come first among the taps.
@@ -93,7 +93,7 @@ struct Drain {
 
 impl Drain {
     fn traces(&self) -> impl Iterator<Item = &PerfEvent> {
-        self.taps.iter().flat_map(Tap::traces)
+        self.cpus.iter().flat_map(CpuDrain::traces)
     }
 
     /// Stops tracing, or lets it go on.
@@ -129,32 +129,32 @@ impl Drain {
 
     /// Reads the trace first, so that the side-band which concerns it is in this round at the latest.
     fn pass(&mut self, pass: Pass) -> Vec<Record> {
-        let (Drain { setup, taps, coverage, vmx, unread }, is_last) = (self, pass == Pass::Last);
+        let (Drain { setup, cpus, coverage, vmx, unread }, is_last) = (self, pass == Pass::Last);
         let newest = coverage.newest().max(Nanos(1));
         let nanos = |time: Tsc| setup.conversion.and_then(|conversion| conversion.nanos(time)).unwrap_or(newest);
         let now = nanos(read_tsc());
-        let take = |tap: &mut Tap| match (setup.is_snapshot, pass) {
-            (false, _) => tap.take_chunk(),
+        let take = |cpu: &mut CpuDrain| match (setup.is_snapshot, pass) {
+            (false, _) => cpu.take_chunk(),
             (true, Pass::Routine | Pass::Toggle) => None,
-            (true, _) => tap.station.rings.take_snapshot().map(|published| tap.chunk(published)),
+            (true, _) => cpu.events.rings.take_snapshot().map(|published| cpu.chunk(published)),
         };
         let (mut batch, mut sidebands, mut size, mut read) = (Vec::new(), Vec::new(), 0, 0);
-        while read < taps.len() && (size < PASS_SIZE || pass != Pass::Routine) {
-            let chunk = take(&mut taps[read]);
+        while read < cpus.len() && (size < PASS_SIZE || pass != Pass::Routine) {
+            let chunk = take(&mut cpus[read]);
             (size, read) = (size + chunk.as_ref().map_or(0, |chunk| chunk.bytes.len()), read + 1);
             batch.extend(chunk.map(Record::Trace));
         }
-        taps.rotate_left(read);
-        *unread = taps.len() - read;
-        for tap in taps {
-            tap.take_records(&mut sidebands, now);
+        cpus.rotate_left(read);
+        *unread = cpus.len() - read;
+        for cpu in cpus {
+            cpu.take_records(&mut sidebands, now);
             // The kernel flags no stop that was asked for, nor a loss that no record follows.
-            if coverage.is_stopped && !tap.station.traces.is_empty() {
-                let offset = tap.station.rings.trace_tail();
-                sidebands.push(tap.sideband(now, SidebandKind::Aux(Aux { offset, size: 0, flags: Aux::PARTIAL })));
+            if coverage.is_stopped && !cpu.events.traces.is_empty() {
+                let offset = cpu.events.rings.trace_tail();
+                sidebands.push(cpu.sideband(now, SidebandKind::Aux(Aux { offset, size: 0, flags: Aux::PARTIAL })));
             }
-            if is_last && tap.may_have_lost {
-                sidebands.push(tap.sideband(now, SidebandKind::Lost { records: 1 }));
+            if is_last && cpu.may_have_lost {
+                sidebands.push(cpu.sideband(now, SidebandKind::Lost { records: 1 }));
             }
         }
         vmx.iter().for_each(|vmx| vmx.update(&mut coverage.vmx_spans, nanos));
@@ -169,23 +169,24 @@ impl Drain {
 }
 
 /// Sleeps until a ring wants draining. True if every traced thread has exited.
-fn wait(taps: &mut [Tap], timeout: Duration) -> bool {
-    let mut watched: Vec<&mut Tap> = taps.iter_mut().filter(|tap| tap.watched < tap.station.trackers.len()).collect();
+fn wait(cpus: &mut [CpuDrain], timeout: Duration) -> bool {
+    let mut watched: Vec<&mut CpuDrain> =
+        cpus.iter_mut().filter(|cpu| cpu.watched < cpu.events.trackers.len()).collect();
     let mut fds: Vec<PollFd<'_>> =
-        watched.iter().map(|tap| PollFd::new(tap.station.trackers[tap.watched].as_fd(), PollFlags::POLLIN)).collect();
+        watched.iter().map(|cpu| PollFd::new(cpu.events.trackers[cpu.watched].as_fd(), PollFlags::POLLIN)).collect();
     // Being interrupted only makes the next pass come sooner.
     let _ = poll(&mut fds, PollTimeout::try_from(timeout).unwrap_or(PollTimeout::ZERO));
     let hung_up: Vec<bool> =
         fds.iter().map(|fd| fd.revents().is_some_and(|events| events.contains(PollFlags::POLLHUP))).collect();
-    for (tap, hung_up) in watched.iter_mut().zip(hung_up) {
-        tap.watched += usize::from(hung_up);
+    for (cpu, hung_up) in watched.iter_mut().zip(hung_up) {
+        cpu.watched += usize::from(hung_up);
     }
-    taps.iter().all(|tap| tap.watched == tap.station.trackers.len())
+    cpus.iter().all(|cpu| cpu.watched == cpu.events.trackers.len())
 }
 
 /// A station and the state of its draining.
-struct Tap {
-    station: Station,
+struct CpuDrain {
+    events: CpuEvents,
     /// Which tracker is polled. Any will do while its thread, or one that inherited it, lives.
     watched: usize,
     running: Option<Tid>,
@@ -197,22 +198,22 @@ struct Tap {
     may_have_lost: bool,
 }
 
-impl Tap {
-    fn new(station: Station) -> Tap {
-        Tap { station, watched: 0, running: None, revivals: 0, full_at: None, may_have_lost: false }
+impl CpuDrain {
+    fn new(events: CpuEvents) -> CpuDrain {
+        CpuDrain { events, watched: 0, running: None, revivals: 0, full_at: None, may_have_lost: false }
     }
 
     fn sideband(&self, time: Nanos, kind: SidebandKind) -> Sideband {
-        Sideband { time, cpu: Some(self.station.cpu), thread: Thread::UNKNOWN, kind }
+        Sideband { time, cpu: Some(self.events.cpu), thread: Thread::UNKNOWN, kind }
     }
 
     fn traces(&self) -> impl Iterator<Item = &PerfEvent> {
-        self.station.traces.iter().map(|(_, trace)| trace)
+        self.events.traces.iter().map(|(_, trace)| trace)
     }
 
     /// Of several threads' events, only that of the one on the CPU has anything unpublished.
     fn flush(&self) {
-        let traces = &self.station.traces;
+        let traces = &self.events.traces;
         if let Some((_, trace)) = traces.iter().find(|(thread, _)| traces.len() == 1 || *thread == self.running) {
             // It fails only for a thread that has exited, which published everything.
             let _ = trace.flush();
@@ -227,23 +228,23 @@ impl Tap {
     }
 
     fn take_chunk(&mut self) -> Option<Chunk> {
-        let published = self.station.rings.take_trace()?;
+        let published = self.events.rings.take_trace()?;
         self.full_at = published.full_at;
         // With many threads it costs too much to do this on the off chance.
-        if self.full_at.is_some() || self.station.traces.len() == 1 {
+        if self.full_at.is_some() || self.events.traces.len() == 1 {
             self.revivals = 2;
         }
         Some(self.chunk(published))
     }
 
     fn chunk(&self, Published { offset, bytes, .. }: Published) -> Chunk {
-        Chunk { ring: Ring::Cpu(self.station.cpu), offset, reference: read_tsc(), bytes, joint: Joint::Continues }
+        Chunk { ring: Ring::Cpu(self.events.cpu), offset, reference: read_tsc(), bytes, joint: Joint::Continues }
     }
 
     fn take_records(&mut self, sidebands: &mut Vec<Sideband>, now: Nanos) {
-        let bytes = self.station.rings.take_records();
+        let bytes = self.events.rings.take_records();
         if !bytes.is_empty() {
-            self.may_have_lost = self.station.rings.is_filled_by(bytes.len());
+            self.may_have_lost = self.events.rings.is_filled_by(bytes.len());
         }
         for mut sideband in wire::decode_ring(&bytes) {
             match &mut sideband.kind {

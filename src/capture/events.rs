@@ -28,7 +28,7 @@ const MIN_DEFAULT_AUX_SIZE: usize = 32 << 10;
 
 /// The events on one CPU.
 #[derive(Debug)]
-pub struct Station {
+pub struct CpuEvents {
     pub cpu: Cpu,
     pub rings: Rings,
     /// With the thread that each follows. Empty on a CPU that is only watched for mappings.
@@ -39,8 +39,8 @@ pub struct Station {
 }
 
 #[derive(Debug)]
-pub struct Events {
-    pub stations: Vec<Station>,
+pub struct PerfEvents {
+    pub cpus: Vec<CpuEvents>,
     pub aux_size: usize,
     /// Whether modules are announced as they come and go.
     pub has_module_events: bool,
@@ -57,9 +57,9 @@ struct Plan {
     overwrites: bool,
 }
 
-impl Events {
+impl PerfEvents {
     /// Everything is left disabled. The error may be a [`Refusal`]. `child` is the launched command, held before its exec.
-    pub fn open(request: &Request, child: Option<Pid>) -> Result<(Setup, Events)> {
+    pub fn open(request: &Request, child: Option<Pid>) -> Result<(Setup, PerfEvents)> {
         let host = Host::this_machine();
         let processor = host.processor().unwrap_or_default();
         let (pmu, online) = host.pmu().zip(host.online_cpus()).ok_or(Refusal::NoDevice)?;
@@ -74,7 +74,7 @@ impl Events {
         let share = 1 << (MAX_DEFAULT_TOTAL / traced.len()).ilog2();
         let default_size = if request.snapshot { DEFAULT_SNAPSHOT_SIZE } else { DEFAULT_AUX_SIZE };
         let mut aux_size = request.aux_size.unwrap_or(default_size.min(share));
-        let (config, mut stations) = loop {
+        let (config, mut cpus) = loop {
             let config = Config::choose(&request.terms, &pmu.caps, aux_size)?;
             match Plan::new(request, &pmu, config, aux_size, &online, &traced).open(&request.scope, child) {
                 Err(Refusal::Map(_)) if request.aux_size.is_none() && aux_size > MIN_DEFAULT_AUX_SIZE => aux_size /= 2,
@@ -86,11 +86,11 @@ impl Events {
             traced.len()
         );
         let filters = filter::resolve(request, &pmu.caps)?;
-        filter::apply(&filters, stations.iter().flat_map(|station| &station.traces).map(|(_, trace)| trace))?;
-        let has_module_events = request.kernel && watch_kernel(&mut stations)?;
+        filter::apply(&filters, cpus.iter().flat_map(|events| &events.traces).map(|(_, trace)| trace))?;
+        let has_module_events = request.kernel && watch_kernel(&mut cpus)?;
         let setup = Setup {
             pmu_type: pmu.kind,
-            conversion: stations.first().and_then(|station| station.rings.conversion()),
+            conversion: cpus.first().and_then(|events| events.rings.conversion()),
             rates: pmu.rates,
             switches: if matches!(request.scope, Scope::Cpus(_)) { Switches::CpuWide } else { Switches::PerTask },
             cpu_id: processor.id(),
@@ -100,12 +100,12 @@ impl Events {
             guest_code: request.guest_code,
             ..Setup::new(config, request.describe_target())
         };
-        Ok((setup, Events { stations, aux_size, has_module_events }))
+        Ok((setup, PerfEvents { cpus, aux_size, has_module_events }))
     }
 }
 
 /// Adds the events that follow the kernel's own code. False if those for modules are not to be had.
-fn watch_kernel(stations: &mut [Station]) -> Result<bool, Refusal> {
+fn watch_kernel(cpus: &mut [CpuEvents]) -> Result<bool, Refusal> {
     let mut common = perf_event_attr { sample_type: Layout::OURS.0, ..Default::default() };
     common.sample_period = 1;
     common.set_sample_id_all(1);
@@ -128,10 +128,10 @@ fn watch_kernel(stations: &mut [Station]) -> Result<bool, Refusal> {
         })
     };
     let (modules, mut has_modules) = (["module_load", "module_free"].map(tracepoint), true);
-    for station in stations {
+    for events in cpus {
         let open = |attr: &perf_event_attr| {
-            let event = PerfEvent::open(attr, None, Some(station.cpu))?;
-            event.share_rings(station.traces.first().map_or(&station.trackers[0], |(_, owner)| owner)).map(|()| event)
+            let event = PerfEvent::open(attr, None, Some(events.cpu))?;
+            event.share_rings(events.traces.first().map_or(&events.trackers[0], |(_, owner)| owner)).map(|()| event)
         };
         let mut watchers: Vec<PerfEvent> = modules.iter().flatten().flat_map(open).collect();
         has_modules &= watchers.len() == modules.len();
@@ -141,7 +141,7 @@ fn watch_kernel(stations: &mut [Station]) -> Result<bool, Refusal> {
                 .map(Some)
                 .or_else(|errno| if errno == Errno::EINVAL { Ok(None) } else { Err(Refusal::Open(errno)) })?,
         );
-        station.watchers = watchers;
+        events.watchers = watchers;
     }
     Ok(has_modules)
 }
@@ -185,19 +185,19 @@ impl Plan {
         }
     }
 
-    fn open(&self, scope: &Scope, child: Option<Pid>) -> Result<Vec<Station>, Refusal> {
-        let mut stations = Vec::new();
+    fn open(&self, scope: &Scope, child: Option<Pid>) -> Result<Vec<CpuEvents>, Refusal> {
+        let mut cpus = Vec::new();
         match scope {
-            Scope::Command => self.attach(&mut stations, child.map(|pid| Tid(pid.0)), false)?,
-            Scope::Cpus(_) => self.attach(&mut stations, None, false)?,
-            Scope::Threads(tids) => tids.iter().try_for_each(|&tid| self.attach(&mut stations, Some(tid), false))?,
-            Scope::Processes(pids) => self.attach_processes(&mut stations, pids)?,
+            Scope::Command => self.attach(&mut cpus, child.map(|pid| Tid(pid.0)), false)?,
+            Scope::Cpus(_) => self.attach(&mut cpus, None, false)?,
+            Scope::Threads(tids) => tids.iter().try_for_each(|&tid| self.attach(&mut cpus, Some(tid), false))?,
+            Scope::Processes(pids) => self.attach_processes(&mut cpus, pids)?,
         }
-        Ok(stations)
+        Ok(cpus)
     }
 
     /// Goes over the threads until no new one turns up, since one may be born while the others are attached.
-    fn attach_processes(&self, stations: &mut Vec<Station>, pids: &[Pid]) -> Result<(), Refusal> {
+    fn attach_processes(&self, cpus: &mut Vec<CpuEvents>, pids: &[Pid]) -> Result<(), Refusal> {
         const MAX_PASSES: usize = 16;
         let mut seen = BTreeSet::new();
         for pass in 0..MAX_PASSES {
@@ -207,22 +207,17 @@ impl Plan {
                 break;
             }
             for tid in new {
-                match self.attach(stations, Some(tid), pass > 0) {
+                match self.attach(cpus, Some(tid), pass > 0) {
                     Err(Refusal::Open(Errno::ESRCH)) => {}
                     result => result?,
                 }
             }
         }
-        if stations.is_empty() { Err(Refusal::Open(Errno::ESRCH)) } else { Ok(()) }
+        if cpus.is_empty() { Err(Refusal::Open(Errno::ESRCH)) } else { Ok(()) }
     }
 
     /// Opens the events of `thread` on every CPU. One that `may_have_inherited` them is left alone where it has.
-    fn attach(
-        &self,
-        stations: &mut Vec<Station>,
-        thread: Option<Tid>,
-        may_have_inherited: bool,
-    ) -> Result<(), Refusal> {
+    fn attach(&self, cpus: &mut Vec<CpuEvents>, thread: Option<Tid>, may_have_inherited: bool) -> Result<(), Refusal> {
         for &cpu in &self.online {
             let is_traced = self.traced.contains(&cpu);
             let trace = match is_traced.then(|| PerfEvent::open(&self.trace, thread, Some(cpu))).transpose() {
@@ -230,7 +225,7 @@ impl Plan {
                 result => result.map_err(Refusal::Open)?,
             };
             let tracker = self.open_tracker(thread, cpu, is_traced).map_err(Refusal::Open)?;
-            let index = match stations.iter().position(|station| station.cpu == cpu) {
+            let index = match cpus.iter().position(|events| events.cpu == cpu) {
                 Some(index) => index,
                 None => {
                     let rings = Rings::map(
@@ -240,27 +235,19 @@ impl Plan {
                         self.overwrites,
                     )?;
 
-                    stations.push(Station {
-                        cpu,
-                        rings,
-                        traces: Vec::new(),
-                        trackers: Vec::new(),
-                        watchers: Vec::new(),
-                    });
-                    stations.len() - 1
+                    cpus.push(CpuEvents { cpu, rings, traces: Vec::new(), trackers: Vec::new(), watchers: Vec::new() });
+                    cpus.len() - 1
                 }
             };
-            let station = &mut stations[index];
+            let events = &mut cpus[index];
             if let Some(trace) = trace {
-                if let Some((_, owner)) = station.traces.first() {
+                if let Some((_, owner)) = events.traces.first() {
                     trace.share_rings(owner).map_err(Refusal::Open)?;
                 }
-                tracker
-                    .share_rings(station.traces.first().map_or(&trace, |(_, owner)| owner))
-                    .map_err(Refusal::Open)?;
-                station.traces.push((thread, trace));
+                tracker.share_rings(events.traces.first().map_or(&trace, |(_, owner)| owner)).map_err(Refusal::Open)?;
+                events.traces.push((thread, trace));
             }
-            station.trackers.push(tracker);
+            events.trackers.push(tracker);
         }
         Ok(())
     }

@@ -27,7 +27,7 @@ use anyhow::{Context, Result};
 use crossbeam::channel::bounded;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-pub use events::Events;
+pub use events::PerfEvents;
 pub use kernel::Survey;
 pub use launch::{CannotRun, Streams};
 pub use supervise::{Control, Ending};
@@ -157,7 +157,7 @@ pub struct Capture {
     request: Request,
     child: Option<Child>,
     /// `None` for single-stepping.
-    events: Option<Events>,
+    events: Option<PerfEvents>,
     survey: Option<Survey>,
 }
 
@@ -171,9 +171,8 @@ impl Capture {
         raise_descriptor_limit();
         let (setup, events) = match request.software {
             true => (software::setup(request.describe_target()), None),
-            false => {
-                Events::open(&request, child.as_ref().map(Child::pid)).map(|(setup, events)| (setup, Some(events)))?
-            }
+            false => PerfEvents::open(&request, child.as_ref().map(Child::pid))
+                .map(|(setup, events)| (setup, Some(events)))?,
         };
         let mut survey = request.kernel.then(Survey::take).transpose()?;
         survey.iter_mut().for_each(|survey| survey.expect(&request.command));

@@ -11,7 +11,7 @@ use super::input::{Input, Spaces, clock};
 use super::{say, tell_caveats, values};
 use crate::profile::Observer;
 use crate::units::Nanos;
-use crate::view::export::perfetto::{Dropped, Timeline};
+use crate::view::export::perfetto::{Dropped, PerfettoTrace};
 use crate::view::export::{flame, folded, pprof};
 use crate::view::format::{bytes, counted, duration};
 use crate::view::source_label;
@@ -64,7 +64,7 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     arguments.input.spaces = std::mem::take(&mut arguments.spaces.space);
     let recording = arguments.input.open_flow()?;
     let timeline = (arguments.format == Format::Perfetto).then(|| clock(&recording, "a timeline")).transpose()?;
-    let mut timeline = timeline.map(|clock| Timeline::new(clock, arguments.min_duration, arguments.max_size));
+    let mut timeline = timeline.map(|clock| PerfettoTrace::new(clock, arguments.min_duration, arguments.max_size));
     let mut profile =
         arguments.input.decode(recording, timeline.as_mut().map(|timeline| timeline as &mut dyn Observer));
     let report = profile.report();

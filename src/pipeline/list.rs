@@ -2,7 +2,7 @@
 
 use std::collections::{BTreeMap, VecDeque};
 
-use super::sequence::{self, Unit};
+use super::sequence::{self, Sequenced};
 use crate::flow::{Blocks, Piece, Walk};
 use crate::profile::{Change, Listener, Notice, Selection};
 use crate::pt::scan::Engine;
@@ -14,19 +14,20 @@ const MAX_WAITING: usize = 256 << 20;
 
 pub fn list(setup: &Setup, records: impl Iterator<Item = Record>, selection: &Selection, listener: &mut impl Listener) {
     let mut lister = Lister::default();
-    sequence::run(setup, records, selection, None, |unit| {
-        match unit {
-            Unit::Piece { ring, piece, .. } => {
+    sequence::run(setup, records, selection, None, |sequenced| {
+        match sequenced {
+            Sequenced::Piece { ring, piece, .. } => {
                 lister.waiting_bytes += piece.bytes.len();
                 lister.rings.entry(ring).or_default().pieces.push_back(piece);
             }
-            Unit::Lost { .. } | Unit::Notice(_, Notice::TargetTime(_) | Notice::Change(_, Change::WasAway(_))) => {}
-            Unit::Notice(_, notice @ Notice::Object(_)) => listener.notice(notice),
-            Unit::Notice(time, notice) => {
+            Sequenced::Lost { .. }
+            | Sequenced::Notice(_, Notice::TargetTime(_) | Notice::Change(_, Change::WasAway(_))) => {}
+            Sequenced::Notice(_, notice @ Notice::Object(_)) => listener.notice(notice),
+            Sequenced::Notice(time, notice) => {
                 lister.notices.insert(lister.notices.partition_point(|&(other, _)| other <= time), (time, notice));
             }
-            Unit::Settled(_) if lister.waiting_bytes > MAX_WAITING => lister.advance(Tsc::NEVER, listener),
-            Unit::Settled(time) => lister.advance(time, listener),
+            Sequenced::Settled(_) if lister.waiting_bytes > MAX_WAITING => lister.advance(Tsc::NEVER, listener),
+            Sequenced::Settled(time) => lister.advance(time, listener),
         }
         listener.wants_more()
     });

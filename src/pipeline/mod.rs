@@ -1,11 +1,11 @@
 //! Threads, queues, ordering and back-pressure: records in, a profile or an ordered flow out.
 
-mod lane;
 mod list;
-mod lottery;
 mod merge;
 mod processes;
+mod ring_sequencer;
 mod sequence;
+mod skipper;
 
 use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -21,10 +21,10 @@ use crate::flow::{Decoder, Piece};
 use crate::profile::{Observer, Profile, Runs, Selection, Tally};
 use crate::pt::scan::Engine;
 use crate::stream::{Record, Setup};
-use lottery::Backlog;
 use merge::{Merger, Message};
 use nix::time::{ClockId, clock_gettime};
-use sequence::Unit;
+use sequence::Sequenced;
+use skipper::Backlog;
 
 /// Whether the source can wait for the decoders.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,7 +54,7 @@ pub fn profile(
 ) -> Profile {
     let capacity = match options.pace {
         Pace::File => 2 * options.jobs.get(),
-        Pace::Live => lottery::MAX_PIECES,
+        Pace::Live => skipper::MAX_PIECES,
     };
     let (work, work_queue) = bounded(capacity);
     let (ordered, ordered_queue) = bounded(2 * capacity + 64);
@@ -68,7 +68,7 @@ pub fn profile(
         drop(work_queue);
         let dispatcher = Dispatcher { work, ordered };
         spawn(scope, "sequence", move || {
-            sequence::run(setup, records, options.selection, backlog, |unit| dispatcher.send(unit))
+            sequence::run(setup, records, options.selection, backlog, |sequenced| dispatcher.send(sequenced))
         });
         let profile = Profile::new(setup.clone(), options.selection.clone());
         timed("merge", || Merger::new(profile, options.cadence, observer).run(ordered_queue))
@@ -111,20 +111,20 @@ struct Dispatcher {
 
 impl Dispatcher {
     /// False once nobody is listening.
-    fn send(&self, unit: Unit) -> bool {
-        let message = match unit {
-            Unit::Piece { ring, piece, new_bytes } => {
+    fn send(&self, sequenced: Sequenced) -> bool {
+        let message = match sequenced {
+            Sequenced::Piece { ring, piece, new_bytes } => {
                 let (result, runs) = bounded(1);
                 let _ = self.work.send((piece, result));
                 Message::Piece { ring, traced: new_bytes, decoded: new_bytes, runs }
             }
-            Unit::Lost { ring, start, affected, skipped } => {
+            Sequenced::Lost { ring, start, affected, skipped } => {
                 let ((result, runs), (traced, gap)) = (bounded(1), skipped.unzip());
                 let _ = result.send(Runs::lost(gap, start, &affected));
                 Message::Piece { ring, traced: traced.unwrap_or(0), decoded: 0, runs }
             }
-            Unit::Notice(time, notice) => Message::Notice(time, notice),
-            Unit::Settled(time) => Message::Settled(time),
+            Sequenced::Notice(time, notice) => Message::Notice(time, notice),
+            Sequenced::Settled(time) => Message::Settled(time),
         };
         self.ordered.send(message).is_ok()
     }

@@ -7,9 +7,9 @@ use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 use super::Profile;
+use super::call_timer::{Activity, Call, Observer, ThreadInfo};
 use super::latency::{Matcher, SingleCall, Spread};
 use super::sums::StackFrame;
-use super::timeline::{Activity, Call, Observer, Scene};
 use super::tree::Node;
 use crate::code::Pattern;
 use crate::flow::Pause;
@@ -91,31 +91,31 @@ pub struct Comparer {
 }
 
 impl Observer for Comparer {
-    fn enter(&mut self, call: &Call, scene: &mut Scene<'_>) {
-        if call.has_start && self.matcher.matches(call.function, scene.catalog) {
-            self.open.entry(scene.thread).or_insert_with(|| Breakdown { call: *call, spent: FxHashMap::default() });
+    fn enter(&mut self, call: &Call, info: &mut ThreadInfo<'_>) {
+        if call.has_start && self.matcher.matches(call.function, info.catalog) {
+            self.open.entry(info.thread).or_insert_with(|| Breakdown { call: *call, spent: FxHashMap::default() });
         }
     }
 
-    fn spend(&mut self, node: Node, activity: Activity, ticks: Ticks, scene: &mut Scene<'_>) {
-        if let Some(open) = self.open.get_mut(&scene.thread) {
+    fn spend(&mut self, node: Node, activity: Activity, ticks: Ticks, info: &mut ThreadInfo<'_>) {
+        if let Some(open) = self.open.get_mut(&info.thread) {
             *open.spent.entry((node, activity)).or_default() += ticks;
         }
     }
 
-    fn exit(&mut self, call: &Call, scene: &mut Scene<'_>) {
-        let is_open = self.open.get(&scene.thread).is_some_and(|open| open.call.serial == call.serial);
-        let Some(breakdown) = is_open.then(|| self.open.remove(&scene.thread)).flatten().filter(|_| call.is_whole())
+    fn exit(&mut self, call: &Call, info: &mut ThreadInfo<'_>) {
+        let is_open = self.open.get(&info.thread).is_some_and(|open| open.call.serial == call.serial);
+        let Some(breakdown) = is_open.then(|| self.open.remove(&info.thread)).flatten().filter(|_| call.is_whole())
         else {
             return;
         };
         let duration = self.clock.span(call.end - call.start);
         self.spread.add(duration);
         if self.slowest.as_ref().is_none_or(|(slowest, _)| duration > slowest.duration_ns) {
-            self.slowest = Some((SingleCall::new(call, scene, self.clock), breakdown.clone()));
+            self.slowest = Some((SingleCall::new(call, info, self.clock), breakdown.clone()));
         }
         if self.count.is_multiple_of(self.stride) {
-            self.samples.push((SingleCall::new(call, scene, self.clock), breakdown));
+            self.samples.push((SingleCall::new(call, info, self.clock), breakdown));
         }
         self.count += 1;
         if self.samples.len() == 2 * SAMPLES {

@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
-use super::timeline::{Call, Observer, Scene};
+use super::call_timer::{Call, Observer, ThreadInfo};
 use crate::code::{Catalog, FunctionId, Pattern};
 use crate::pt::clock::Conversion;
 use crate::units::{Nanos, Pid, Tid};
@@ -58,14 +58,14 @@ pub struct Latency {
 }
 
 impl SingleCall {
-    pub fn new(call: &Call, scene: &mut Scene<'_>, clock: Conversion) -> SingleCall {
+    pub fn new(call: &Call, info: &mut ThreadInfo<'_>, clock: Conversion) -> SingleCall {
         let [start_ns, end_ns] = [call.start, call.end].map(|time| clock.nanos(time).unwrap_or_default());
-        let (function, comm) = (scene.catalog.function(call.function).label(), scene.name.to_owned());
+        let (function, comm) = (info.catalog.function(call.function).label(), info.name.to_owned());
         let (duration_ns, off_cpu_ns) = (clock.span(call.end - call.start), clock.span(call.off_cpu));
         SingleCall {
             function,
-            pid: scene.thread.pid,
-            tid: scene.thread.tid,
+            pid: info.thread.pid,
+            tid: info.thread.tid,
             comm,
             start_ns,
             end_ns,
@@ -189,11 +189,11 @@ impl Latencies {
 }
 
 impl Observer for Latencies {
-    fn exit(&mut self, call: &Call, scene: &mut Scene<'_>) {
-        if !self.matcher.matches(call.function, scene.catalog) {
+    fn exit(&mut self, call: &Call, info: &mut ThreadInfo<'_>) {
+        if !self.matcher.matches(call.function, info.catalog) {
             return;
         }
-        let first = || Calls { name: scene.catalog.function(call.function).label(), ..Calls::default() };
+        let first = || Calls { name: info.catalog.function(call.function).label(), ..Calls::default() };
         let calls = self.functions.entry(call.function).or_insert_with(first);
         if !call.is_whole() {
             return calls.incomplete += 1;
@@ -202,7 +202,7 @@ impl Observer for Latencies {
         calls.spreads.iter_mut().zip([elapsed, elapsed - off_cpu, off_cpu]).for_each(|(spread, span)| spread.add(span));
         let rank = calls.slowest.partition_point(|other| other.duration_ns >= elapsed);
         if rank < SLOWEST {
-            calls.slowest.insert(rank, SingleCall::new(call, scene, self.clock));
+            calls.slowest.insert(rank, SingleCall::new(call, info, self.clock));
             calls.slowest.truncate(SLOWEST);
         }
     }

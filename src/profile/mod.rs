@@ -3,6 +3,7 @@
 //! A [`Tally`] sums up the runs of one piece without knowing what called them. A [`Profile`]
 //! takes the runs of all pieces in order, and hangs each on its thread's real stack.
 
+mod call_timer;
 mod comparison;
 mod instructions;
 mod latency;
@@ -14,7 +15,6 @@ mod stack;
 mod sums;
 mod tally;
 mod task;
-mod timeline;
 mod tree;
 
 use std::collections::BTreeSet;
@@ -23,6 +23,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+pub use call_timer::{Call, Observer, ThreadInfo};
 pub use comparison::{Comparer, Comparison};
 pub use instructions::{AnnotatedInstruction, Annotation, Instructions, LineTotals};
 pub use latency::{Latencies, Latency, Matcher, Percentiles, SingleCall};
@@ -31,7 +32,6 @@ pub use report::{FunctionTotals, Report, ThreadTotals, Totals};
 pub use selection::Selection;
 pub use sums::{Relative, Relatives, StackFrame};
 pub use tally::{Runs, Tally};
-pub use timeline::{Call, Observer, Scene};
 
 use crate::code::{Catalog, FunctionId, Object, ObjectId};
 use crate::flow::Sink;
@@ -175,16 +175,16 @@ impl Profile {
                 task.move_to(tree.root(&task.name), None, tree);
                 task.stack.is_execing |= matches!(change, Change::Execed(_));
             }
-            Change::WasAway(span) => task.timeline.was_away(span),
+            Change::WasAway(span) => task.call_timer.was_away(span),
             Change::Exited => _ = tasks.remove(&id),
         }
     }
 
     /// Ends a task's open calls, of which nothing more will be seen.
     fn cut(&mut self, id: TaskId, observer: &mut dyn Observer) {
-        if let Some(Task { thread, cpu, name, timeline, .. }) = self.tasks.get_mut(&id) {
+        if let Some(Task { thread, cpu, name, call_timer, .. }) = self.tasks.get_mut(&id) {
             let (catalog, tree, window) = (&mut self.catalog, &self.tree, &self.window);
-            timeline.cut(&mut Scene { thread: *thread, name, cpu: *cpu, catalog, tree, window }, observer);
+            call_timer.cut(&mut ThreadInfo { thread: *thread, name, cpu: *cpu, catalog, tree, window }, observer);
         }
     }
 

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use super::Profile;
+use super::call_timer::{Observer, ThreadInfo};
 use super::tally::{Move, Run, Runs, Visit};
 use super::task::{Task, TaskId};
-use super::timeline::{Observer, Scene};
 use super::tree::Node;
 use crate::code::Place;
 use crate::flow::{Arrival, Opening};
@@ -48,16 +48,17 @@ impl Profile {
         }
 
         let (catalog, window, time) = (&mut self.catalog, &self.window, opening.stamp.time);
-        let scene = &mut Scene { thread: opening.thread, name: &task.name, cpu: opening.cpu, catalog, tree, window };
+        let info =
+            &mut ThreadInfo { thread: opening.thread, name: &task.name, cpu: opening.cpu, catalog, tree, window };
         if run.moments.is_empty() {
-            task.timeline.cut(scene, observer);
+            task.call_timer.cut(info, observer);
         } else {
             if opening.how == Arrival::VmExit {
-                task.timeline.suspend(start, time, scene, observer);
+                task.call_timer.suspend(start, time, info, observer);
             }
-            task.timeline.advance(start, time, if is_call { Move::Enter } else { Move::Pass }, scene, observer);
+            task.call_timer.advance(start, time, if is_call { Move::Enter } else { Move::Pass }, info, observer);
             for moment in &runs.moments[run.moments.clone()] {
-                task.timeline.advance(nodes.of(moment.visit, run), moment.time, moment.how, scene, observer);
+                task.call_timer.advance(nodes.of(moment.visit, run), moment.time, moment.how, info, observer);
             }
         }
         self.count_exits(id, opening, last);

@@ -37,13 +37,13 @@ enum Kind {
 }
 
 #[derive(Clone, Copy, Debug)]
-struct Frame {
+struct CallerFrame {
     /// What was running when the frame was pushed.
     context: Node,
     kind: Kind,
 }
 
-impl Frame {
+impl CallerFrame {
     fn returns_to(&self, place: Place) -> bool {
         self.kind == Kind::Call { returns_to: place }
     }
@@ -53,8 +53,8 @@ impl Frame {
         matches!(self.kind, Kind::System { returns_to } if in_kernel(returns_to) == kernel)
     }
 
-    fn unknown(under: Node, tree: &mut Tree) -> Frame {
-        Frame { context: tree.child(under, Edge::marker(Marker::Uncertain)), kind: Kind::Unknown }
+    fn unknown(under: Node, tree: &mut Tree) -> CallerFrame {
+        CallerFrame { context: tree.child(under, Edge::marker(Marker::Uncertain)), kind: Kind::Unknown }
     }
 }
 
@@ -65,13 +65,13 @@ fn in_kernel(place: Place) -> bool {
 #[derive(Clone, Debug)]
 pub struct Stack {
     root: Node,
-    frames: Vec<Frame>,
+    frames: Vec<CallerFrame>,
     /// The running function, or the root or a marker before there is one.
     current: Node,
     /// Where the last run expected the thread to go on.
     left_at: Option<Place>,
     /// Stacks that the thread left by something like `swapcontext`, the oldest first.
-    parked: VecDeque<Vec<Frame>>,
+    parked: VecDeque<Vec<CallerFrame>>,
     /// The thread is in an exec, and will come back to user code with no callers.
     pub is_execing: bool,
     /// Whether the arrival in hand is a call.
@@ -94,7 +94,7 @@ impl Stack {
 
     /// Of a thread whose callers were not seen.
     pub fn uncertain(root: Node, tree: &mut Tree) -> Stack {
-        let frame = Frame::unknown(root, tree);
+        let frame = CallerFrame::unknown(root, tree);
         Stack { frames: vec![frame], current: frame.context, ..Stack::new(root) }
     }
 
@@ -108,7 +108,7 @@ impl Stack {
             };
         };
         let frames = if is_thread {
-            vec![Frame { context: self.root, ..self.frames[index] }]
+            vec![CallerFrame { context: self.root, ..self.frames[index] }]
         } else {
             self.frames[..=index].to_vec()
         };
@@ -166,10 +166,10 @@ impl Stack {
         let kind = |OpenCall { returns_to, is_system }| {
             if is_system { Kind::System { returns_to } } else { Kind::Call { returns_to } }
         };
-        self.frames.extend(calls.map(|(context, call)| Frame { context, kind: kind(call) }));
+        self.frames.extend(calls.map(|(context, call)| CallerFrame { context, kind: kind(call) }));
         (self.current, self.left_at) = (current, at);
         if self.frames.len() > MAX_FRAMES {
-            self.frames.splice(..self.frames.len() - MAX_FRAMES / 2, [Frame::unknown(self.root, tree)]);
+            self.frames.splice(..self.frames.len() - MAX_FRAMES / 2, [CallerFrame::unknown(self.root, tree)]);
         }
     }
 
@@ -199,7 +199,7 @@ impl Stack {
                     && at.is_entry()
                     && let Some(returns_to) = self.left_at.filter(|&left| left != at) =>
             {
-                self.frames.push(Frame { context: self.current, kind: Kind::System { returns_to } });
+                self.frames.push(CallerFrame { context: self.current, kind: Kind::System { returns_to } });
                 self.enter(self.current, at, tree);
             }
             // The host goes on at an address of its choosing, in the frame that entered the guest.
@@ -223,7 +223,7 @@ impl Stack {
     /// What comes next lies above frames that were not seen. Those beneath stay, for a return to find.
     fn doubt(&mut self, tree: &mut Tree) {
         if !self.frames.last().is_some_and(|frame| frame.kind == Kind::Unknown) {
-            self.frames.push(Frame::unknown(self.current, tree));
+            self.frames.push(CallerFrame::unknown(self.current, tree));
         }
         self.current = self.frames[self.frames.len() - 1].context;
     }
@@ -251,7 +251,7 @@ impl Stack {
             Some(left_at) if left_at == at => return,
             _ if !at.is_entry() => return self.return_to(at, tree),
             Some(returns_to) if !returns_to.is_entry() => {
-                self.frames.push(Frame { context: self.current, kind: Kind::Call { returns_to } })
+                self.frames.push(CallerFrame { context: self.current, kind: Kind::Call { returns_to } })
             }
             _ => {}
         }
@@ -266,7 +266,7 @@ impl Stack {
 
     fn resume(&mut self, at: Place, tree: &mut Tree) {
         if self.left_at != Some(at)
-            && let Some(&Frame { kind: Kind::Signal { interrupted, returning: true }, .. }) = self.frames.last()
+            && let Some(&CallerFrame { kind: Kind::Signal { interrupted, returning: true }, .. }) = self.frames.last()
         {
             self.pop_through(self.frames.len() - 1);
             self.left_at = interrupted;
@@ -295,7 +295,7 @@ impl Stack {
             return self.lose_track(at.function, tree);
         }
         let kind = Kind::Signal { interrupted: self.left_at.take(), returning: false };
-        self.frames.push(Frame { context: self.current, kind });
+        self.frames.push(CallerFrame { context: self.current, kind });
         let marker = tree.child(self.current, Edge::marker(Marker::Signal));
         self.enter(marker, at, tree);
     }
@@ -304,13 +304,13 @@ impl Stack {
         let top = self.frames.len().wrapping_sub(1);
         match self.frames.last_mut() {
             Some(frame) if frame.returns_to(at) => return self.pop_through(top),
-            Some(Frame { context, kind: Kind::Signal { returning: returning @ false, .. } }) => {
+            Some(CallerFrame { context, kind: Kind::Signal { returning: returning @ false, .. } }) => {
                 *returning = true;
                 let marker = tree.child(*context, Edge::marker(Marker::Signal));
                 return self.current = tree.child(marker, Edge::call(at.function));
             }
             // A retpoline: a call within the function, whose return address is then replaced by a target.
-            Some(Frame { kind: Kind::Call { returns_to }, .. })
+            Some(CallerFrame { kind: Kind::Call { returns_to }, .. })
                 if tree.function(self.current) == Some(returns_to.function) =>
             {
                 self.pop_through(top);
@@ -328,7 +328,9 @@ impl Stack {
             return;
         }
         match self.frames.last().copied() {
-            Some(Frame { context, kind: Kind::Unknown }) => self.current = tree.child(context, Edge::call(at.function)),
+            Some(CallerFrame { context, kind: Kind::Unknown }) => {
+                self.current = tree.child(context, Edge::call(at.function))
+            }
             // A coroutine starts on a stack of its own.
             _ if at.is_entry() && !in_kernel(at) => {
                 self.park();
@@ -352,8 +354,8 @@ impl Stack {
     /// The flow came down in the middle of a function, as after `longjmp` or an exception.
     /// `may_be_part` allows for a jump table that leads into a cold part of the current function.
     fn land(&mut self, at: Place, may_be_part: bool, tree: &mut Tree) {
-        let holds = |frame: &Frame| tree.in_tail_chain(frame.context, at.function).is_some();
-        let is_unknown = |frame: &Frame| frame.kind == Kind::Unknown;
+        let holds = |frame: &CallerFrame| tree.in_tail_chain(frame.context, at.function).is_some();
+        let is_unknown = |frame: &CallerFrame| frame.kind == Kind::Unknown;
         match self.frames.iter().position(holds) {
             Some(index) if self.frames[index + 1..].iter().any(|frame| holds(frame) || is_unknown(frame)) => {
                 self.forget_recursion(index, at.function, tree);
@@ -379,7 +381,7 @@ impl Stack {
         self.frames.truncate(cut);
         let under = self.frames.last().map_or(self.root, |frame| frame.context);
         if !self.frames.last().is_some_and(|frame| frame.kind == Kind::Unknown) {
-            self.frames.push(Frame::unknown(under, tree));
+            self.frames.push(CallerFrame::unknown(under, tree));
         }
         self.current = tree.child(self.frames[self.frames.len() - 1].context, Edge::call(function));
     }
@@ -391,7 +393,7 @@ impl Stack {
             self.frames.iter().position(|frame| frame.is_system_from(false)).filter(|_| function.space().is_kernel());
         let kept = entry.map_or_else(Vec::new, |entry| self.frames[..=entry].to_vec());
         self.park();
-        let frame = Frame::unknown(kept.last().map_or(self.root, |frame| frame.context), tree);
+        let frame = CallerFrame::unknown(kept.last().map_or(self.root, |frame| frame.context), tree);
         self.frames = kept;
         self.frames.push(frame);
         self.current = tree.child(frame.context, Edge::call(function));

@@ -4,9 +4,9 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::call_timer::CallTimer;
 use super::stack::Stack;
 use super::tally::Part;
-use super::timeline::Timeline;
 use super::tree::{Edge, Node, Tree};
 use crate::code::FunctionId;
 use crate::flow::Opening;
@@ -37,13 +37,13 @@ pub struct Task {
     pub in_guest: Option<FunctionId>,
     /// Where and when its guest exited, until it is entered again.
     pub exited: Option<(FunctionId, Tsc)>,
-    pub timeline: Timeline,
+    pub call_timer: CallTimer,
 }
 
 impl Task {
     pub fn new(thread: Thread, name: Arc<str>, stack: Stack) -> Task {
-        let (guests, timeline) = Default::default();
-        Task { thread, cpu: None, name, stack, guests, in_guest: None, exited: None, timeline }
+        let (guests, call_timer) = Default::default();
+        Task { thread, cpu: None, name, stack, guests, in_guest: None, exited: None, call_timer }
     }
 
     /// A thread that no record has announced was running before tracing began.
@@ -82,6 +82,6 @@ impl Task {
         let mut moved = FxHashMap::from_iter([(self.stack.root(), root)]);
         let mut graft = |node: Node| tree.graft(node, from, &mut moved);
         self.guests.values_mut().chain([&mut self.stack]).for_each(|stack| stack.map_nodes(&mut graft));
-        self.timeline.map_nodes(graft);
+        self.call_timer.map_nodes(graft);
     }
 }

@@ -6,7 +6,7 @@ use anyhow::{Result, anyhow};
 
 use super::{Request, Scope};
 use crate::capture::probe::{self, Sample};
-use crate::capture::{Events, raise_descriptor_limit};
+use crate::capture::{PerfEvents, raise_descriptor_limit};
 use crate::code::{AddressSpace, Library};
 use crate::flow::{Decoder, Piece, Sink};
 use crate::host::{Demand, Diagnosis, Host, Proof, Refusal, Trial};
@@ -26,7 +26,7 @@ pub fn check(mut scope: Scope, kernel: bool) -> Result<Diagnosis> {
         request.scope = Scope::Threads(vec![Tid(std::process::id())]);
     }
     // The events are closed before the probe opens its own, which they would shut out.
-    let opened = Events::open(&request, None).map(|(setup, events)| (events.aux_size, setup.conversion.is_some()));
+    let opened = PerfEvents::open(&request, None).map(|(setup, events)| (events.aux_size, setup.conversion.is_some()));
     let trial = match opened {
         Ok((aux_size, has_clock)) => {
             let sample = host.pmu().and_then(|pmu| probe::sample(&pmu).ok());

@@ -8,7 +8,7 @@ use anyhow::Result;
 
 use super::{Archive, Control};
 use crate::code::Pattern;
-use crate::profile::{Call, Matcher, Observer, Report, Scene, SingleCall, Totals};
+use crate::profile::{Call, Matcher, Observer, Report, SingleCall, ThreadInfo, Totals};
 use crate::pt::clock::Conversion;
 use crate::recording::Written;
 use crate::units::Nanos;
@@ -54,8 +54,8 @@ pub struct Trigger<'scope, 'env> {
 }
 
 impl Observer for Trigger<'_, '_> {
-    fn exit(&mut self, call: &Call, scene: &mut Scene<'_>) {
-        if self.watched.hits == self.wanted || !call.has_start || !self.matcher.matches(call.function, scene.catalog) {
+    fn exit(&mut self, call: &Call, info: &mut ThreadInfo<'_>) {
+        if self.watched.hits == self.wanted || !call.has_start || !self.matcher.matches(call.function, info.catalog) {
             return;
         }
         let duration = self.clock.span(call.end - call.start);
@@ -65,7 +65,7 @@ impl Observer for Trigger<'_, '_> {
         }
         self.watched.hits += 1;
         let (call, mut path, on_hit) = (
-            SingleCall::new(call, scene, self.clock),
+            SingleCall::new(call, info, self.clock),
             self.output.components().as_path().as_os_str().to_owned(),
             self.on_hit,
         );

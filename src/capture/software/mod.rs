@@ -3,9 +3,9 @@
 //! One thread at a time runs user code, so that their flow fits the trace of a single CPU. A
 //! thread in the kernel may block, and meanwhile the others take their turns.
 
+mod cpu;
 mod pin;
 mod tracee;
-mod unit;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
@@ -22,9 +22,9 @@ use crate::pt::config::Config;
 use crate::pt::scan::Position;
 use crate::stream::{Map, Setup, SidebandKind, Source, Switches};
 use crate::units::{Pid, Thread, Tid};
+use cpu::SoftwareCpu;
 use pin::{Home, Pin};
 use tracee::{Cause, Next, nix_pid};
-use unit::Unit;
 
 /// How many steps a thread takes before the next has its turn.
 const QUANTUM: u32 = 2000;
@@ -60,7 +60,7 @@ pub fn run(
     let ending = loop {
         if published.elapsed() >= request.flush_period() / 2 {
             published = Instant::now();
-            batches.send(stepper.unit.publish());
+            batches.send(stepper.cpu.publish());
             if let Some(ending) = supervisor.check() {
                 break ending;
             }
@@ -79,7 +79,7 @@ pub fn run(
             Err(_) => break Ending::Detached,
         }
     };
-    batches.send(stepper.unit.publish());
+    batches.send(stepper.cpu.publish());
     stepper.detach();
     Ok(ending)
 }
@@ -105,7 +105,7 @@ impl Task {
 
 #[derive(Debug, Default)]
 struct Stepper {
-    unit: Unit,
+    cpu: SoftwareCpu,
     home: Option<Home>,
     tasks: BTreeMap<Tid, Task>,
     /// Stopped threads, in the order of their turns.
@@ -162,7 +162,7 @@ impl Stepper {
     /// The thread is in the kernel, so a system call that it attempted has been executed.
     fn confirm_system_call(&mut self, thread: Thread) {
         if let Some((at, Next::SystemCall)) = self.tasks.get_mut(&thread.tid).and_then(|task| task.attempt.take()) {
-            self.unit.system_call(thread, at);
+            self.cpu.system_call(thread, at);
         }
     }
 
@@ -173,12 +173,12 @@ impl Stepper {
         let attempt = task.attempt.take();
         match (attempt, cause) {
             (Some((at, Next::Instruction(insn))), Cause::Step) => {
-                self.unit.execute(thread, at, insn, registers.position)
+                self.cpu.execute(thread, at, insn, registers.position)
             }
-            (Some((at, Next::SystemCall)), Cause::SystemCall) => self.unit.system_call(thread, at),
+            (Some((at, Next::SystemCall)), Cause::SystemCall) => self.cpu.system_call(thread, at),
             // A SIGTRAP that the thread sent itself hides the one that reports its system call.
             (Some((at, Next::SystemCall)), Cause::Signal) if at != registers.position => {
-                self.unit.system_call(thread, at)
+                self.cpu.system_call(thread, at)
             }
             _ => {}
         }
@@ -199,7 +199,7 @@ impl Stepper {
         let tid = Tid(ptrace::getevent(nix_pid(parent.tid))? as u32);
         let child = Thread { pid: synthesize::process_of(tid).unwrap_or(Pid(tid.0)), tid };
         self.confirm_system_call(parent);
-        self.unit.sideband(parent, SidebandKind::Fork { child, parent, existing: false });
+        self.cpu.sideband(parent, SidebandKind::Fork { child, parent, existing: false });
         self.tasks.insert(tid, Task::new(child));
         if let Some(status) = self.early.remove(&tid) {
             self.handle(tid, status);
@@ -217,7 +217,7 @@ impl Stepper {
         self.has_execed = true;
         self.tasks.insert(leader.tid, Task::new(leader));
         self.maps.remove(&leader.pid);
-        self.unit
+        self.cpu
             .sideband(leader, SidebandKind::Comm { thread: leader, name: synthesize::name_of(leader.tid), exec: true });
         self.announce_maps(leader);
         resume(leader.tid, Resume::Step, 0)
@@ -229,7 +229,7 @@ impl Stepper {
         if thread == Thread::leader(thread.pid) {
             self.maps.remove(&thread.pid);
         }
-        self.unit.sideband(thread, SidebandKind::Exit(thread));
+        self.cpu.sideband(thread, SidebandKind::Exit(thread));
     }
 
     fn announce_maps(&mut self, thread: Thread) {
@@ -241,7 +241,7 @@ impl Stepper {
         current
             .into_iter()
             .filter(|map| !is_known(map))
-            .for_each(|map| self.unit.sideband(thread, SidebandKind::Map(map)));
+            .for_each(|map| self.cpu.sideband(thread, SidebandKind::Map(map)));
     }
 
     /// Lets the threads that outlive the capture run on at full speed.

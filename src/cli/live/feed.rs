@@ -8,7 +8,7 @@ use crossbeam::queue::SegQueue;
 use nix::time::{ClockId, clock_gettime};
 
 use crate::code::Pattern;
-use crate::profile::{Call, Latencies, Observer, Report, Scene};
+use crate::profile::{Call, Latencies, Observer, Report, ThreadInfo};
 use crate::pt::clock::Conversion;
 use crate::view::screen::Interval;
 
@@ -52,11 +52,11 @@ impl<'a> Feed<'a> {
 }
 
 impl Observer for Feed<'_> {
-    fn exit(&mut self, call: &Call, scene: &mut Scene<'_>) {
+    fn exit(&mut self, call: &Call, info: &mut ThreadInfo<'_>) {
         if self.latencies.is_none() {
             self.refocus();
         }
-        self.latencies.iter_mut().for_each(|latencies| latencies.exit(call, scene));
+        self.latencies.iter_mut().for_each(|latencies| latencies.exit(call, info));
     }
 
     fn interval(&mut self, report: Report) {

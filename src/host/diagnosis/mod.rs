@@ -7,7 +7,7 @@ mod access;
 mod machine;
 #[cfg(test)]
 mod tests;
-mod unit;
+mod trace_unit;
 
 use std::fmt;
 

@@ -59,7 +59,7 @@ impl Sequencer<'_> {
             SidebandKind::Switch { out: false, .. } => self.switch(ring, Some(sideband.thread), time),
             SidebandKind::TraceStart(thread) => {
                 self.switch(ring, Some(thread), time);
-                ring.into_iter().for_each(|ring| self.lane(ring).start_tracing(time));
+                ring.into_iter().for_each(|ring| self.ring_sequencer(ring).start_tracing(time));
             }
             SidebandKind::Poke { address, old, new } => self.poke(address, &old, new, time),
             SidebandKind::KernelSymbol { address, length, is_bpf: false, is_gone, name } => {
@@ -87,13 +87,15 @@ impl Sequencer<'_> {
             );
             self.notice(time, Notice::Warning(text));
         }
-        let Sequencer { processes, library, lanes, .. } = self;
+        let Sequencer { processes, library, rings, .. } = self;
         let is_renewed =
             if is_kernel { processes.map_kernel(Whose::Host, map, library) } else { processes.map(map, library) };
         if is_renewed {
-            for lane in lanes.values_mut() {
-                if let Some(thread) = lane.running().filter(|thread| is_kernel || thread.pid == map.thread.pid) {
-                    lane.enter(thread, processes.epochs(thread), time);
+            for ring_sequencer in rings.values_mut() {
+                if let Some(thread) =
+                    ring_sequencer.running().filter(|thread| is_kernel || thread.pid == map.thread.pid)
+                {
+                    ring_sequencer.enter(thread, processes.epochs(thread), time);
                 }
             }
         }
@@ -129,7 +131,7 @@ impl Sequencer<'_> {
             self.setup.traces_kernel || !self.setup.per_cpu || (thread.known().is_some() && thread.tid != Tid(0))
         };
         match next.filter(can_run) {
-            Some(thread) if self.lane(ring).running() == Some(thread) => {}
+            Some(thread) if self.ring_sequencer(ring).running() == Some(thread) => {}
             Some(thread) => {
                 if let Some(since) = self.away.remove(&thread.tid) {
                     self.notice(
@@ -138,19 +140,19 @@ impl Sequencer<'_> {
                     );
                 }
                 let epochs = self.processes.epochs(thread);
-                self.lane(ring).enter(thread, epochs, time);
+                self.ring_sequencer(ring).enter(thread, epochs, time);
             }
-            None => self.lane(ring).leave(time),
+            None => self.ring_sequencer(ring).leave(time),
         }
     }
 
     /// Makes the running thread start a new run, so that a change can be applied between the two.
     fn end_run(&mut self, ring: Option<Ring>, thread: Thread, time: Nanos) {
         if let Some(ring) = ring
-            && self.lane(ring).running().is_some_and(|running| running.pid == thread.pid)
+            && self.ring_sequencer(ring).running().is_some_and(|running| running.pid == thread.pid)
         {
             let epochs = self.processes.epochs(thread);
-            self.lane(ring).enter(thread, epochs, time);
+            self.ring_sequencer(ring).enter(thread, epochs, time);
         }
     }
 }

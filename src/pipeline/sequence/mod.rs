@@ -8,9 +8,9 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::lane::Lane;
-use super::lottery::{Backlog, Lottery};
 use super::processes::Processes;
+use super::ring_sequencer::RingSequencer;
+use super::skipper::{Backlog, Skipper};
 use crate::code::{Library, Patches, kernel};
 use crate::flow::{Piece, Rules, ThreadSpan};
 use crate::profile::{Notice, Selection};
@@ -33,7 +33,7 @@ const MAX_LIVE_LAG: Nanos = Nanos(500_000_000);
 
 /// What the sequencer hands on.
 #[derive(Debug)]
-pub enum Unit {
+pub enum Sequenced {
     Piece {
         ring: Ring,
         piece: Piece,
@@ -63,7 +63,7 @@ pub struct Common<'a> {
     /// The process whose trace is not to be decoded.
     pub ours: Option<Pid>,
     /// `None` if the source can wait for the decoders.
-    pub lottery: Option<Lottery<'a>>,
+    pub skipper: Option<Skipper<'a>>,
 }
 
 impl<'a> Common<'a> {
@@ -82,8 +82,8 @@ impl<'a> Common<'a> {
             window: selection.window(setup),
             tids: selection.tids.clone(),
         };
-        let (ours, lottery) = backlog.map(|backlog| (Pid(std::process::id()), Lottery::new(backlog))).unzip();
-        Common { rules: Arc::new(rules), selection: selection.clone(), patches: RefCell::default(), ours, lottery }
+        let (ours, skipper) = backlog.map(|backlog| (Pid(std::process::id()), Skipper::new(backlog))).unzip();
+        Common { rules: Arc::new(rules), selection: selection.clone(), patches: RefCell::default(), ours, skipper }
     }
 }
 
@@ -93,7 +93,7 @@ pub fn run(
     records: impl Iterator<Item = Record>,
     selection: &Selection,
     backlog: Option<&Backlog>,
-    mut consume: impl FnMut(Unit) -> bool,
+    mut consume: impl FnMut(Sequenced) -> bool,
 ) {
     let common = Common::new(setup, selection, backlog);
     let mut sequencer = Sequencer::new(setup, &common);
@@ -112,7 +112,7 @@ struct Sequencer<'a> {
     common: &'a Common<'a>,
     library: Library,
     processes: Processes,
-    lanes: BTreeMap<Ring, Lane<'a>>,
+    rings: BTreeMap<Ring, RingSequencer<'a>>,
     sidebands: Vec<Sideband>,
     /// The chunks of this round and of the one before.
     chunks: [Vec<Chunk>; 2],
@@ -128,7 +128,7 @@ struct Sequencer<'a> {
     dying: VecDeque<(Nanos, Thread)>,
     /// The names of the kernel's pages of trampolines, by their end.
     trampolines: BTreeMap<Address, String>,
-    out: Vec<Unit>,
+    out: Vec<Sequenced>,
 }
 
 impl<'a> Sequencer<'a> {
@@ -142,7 +142,7 @@ impl<'a> Sequencer<'a> {
 
             library: Library::default(),
             processes: Processes::default(),
-            lanes: BTreeMap::new(),
+            rings: BTreeMap::new(),
             sidebands: Vec::new(),
             chunks: Default::default(),
             newest: Nanos(0),
@@ -169,7 +169,7 @@ impl<'a> Sequencer<'a> {
                 sideband.time = if self.setup.has_sideband_times { sideband.time } else { self.newest + Nanos(1) };
                 self.newest = self.newest.max(sideband.time);
                 match (&sideband.kind, self.setup.ring_of(&sideband)) {
-                    (&SidebandKind::Aux(aux), Some(ring)) => self.lane(ring).announce(aux, sideband.time),
+                    (&SidebandKind::Aux(aux), Some(ring)) => self.ring_sequencer(ring).announce(aux, sideband.time),
                     (SidebandKind::Map(map), _)
                         if map.start.is_kernel() && !matches!(map.identity, Identity::Build(_)) => {}
                     _ => self.sidebands.push(sideband),
@@ -198,7 +198,7 @@ impl<'a> Sequencer<'a> {
                 let limit = std::mem::replace(&mut self.limit, self.newest);
                 self.release(limit);
                 let is_due = self.chunks[1].is_empty() || self.settled_at + LIVE_SETTLE_PERIOD <= limit;
-                if self.common.lottery.as_ref().map_or(self.unsettled_bytes >= SETTLE_BYTES, |_| is_due) {
+                if self.common.skipper.as_ref().map_or(self.unsettled_bytes >= SETTLE_BYTES, |_| is_due) {
                     self.settle(limit);
                 }
             }
@@ -207,7 +207,7 @@ impl<'a> Sequencer<'a> {
 
     fn add_code(&mut self, code: Code) {
         let object = self.library.add(code);
-        self.out.extend(object.map(|object| Unit::Notice(Tsc(0), Notice::Object(object))));
+        self.out.extend(object.map(|object| Sequenced::Notice(Tsc(0), Notice::Object(object))));
     }
 
     /// Applies the side-band records up to `limit`, and then the chunks of the round before this one.
@@ -219,35 +219,36 @@ impl<'a> Sequencer<'a> {
         }
         let mut out = std::mem::take(&mut self.out);
         self.unsettled_bytes += self.chunks[1].iter().map(|chunk| chunk.bytes.len()).sum::<usize>();
-        self.common.lottery.iter().for_each(|lottery| lottery.expect(self.unsettled_bytes));
+        self.common.skipper.iter().for_each(|skipper| skipper.expect(self.unsettled_bytes));
         for chunk in std::mem::take(&mut self.chunks[1]) {
-            self.lane(chunk.ring).receive(&chunk, &mut out);
+            self.ring_sequencer(chunk.ring).receive(&chunk, &mut out);
         }
         self.out = out;
         self.chunks.swap(0, 1);
     }
 
     fn settle(&mut self, limit: Nanos) {
-        let mut settled = self.lanes.values_mut().map(|lane| lane.settle(&mut self.out)).fold(limit, Ord::min);
-        if self.common.lottery.is_some() {
+        let mut settled =
+            self.rings.values_mut().map(|ring_sequencer| ring_sequencer.settle(&mut self.out)).fold(limit, Ord::min);
+        if self.common.skipper.is_some() {
             settled = settled.max(limit - MAX_LIVE_LAG);
         }
         (self.unsettled_bytes, self.settled_at) = (0, limit);
-        self.out.push(Unit::Settled(self.setup.sideband_clock().map_or(Tsc::NEVER, |clock| clock.tsc(settled))));
+        self.out.push(Sequenced::Settled(self.setup.sideband_clock().map_or(Tsc::NEVER, |clock| clock.tsc(settled))));
     }
 
     fn finish(&mut self) {
         self.release(Nanos::NEVER);
         self.release(Nanos::NEVER);
-        self.lanes.values_mut().for_each(|lane| lane.finish(self.newest, &mut self.out));
-        self.out.push(Unit::Settled(Tsc::NEVER));
+        self.rings.values_mut().for_each(|ring_sequencer| ring_sequencer.finish(self.newest, &mut self.out));
+        self.out.push(Sequenced::Settled(Tsc::NEVER));
     }
 
-    fn lane(&mut self, ring: Ring) -> &mut Lane<'a> {
-        self.lanes.entry(ring).or_insert_with(|| Lane::new(self.setup, self.common, ring))
+    fn ring_sequencer(&mut self, ring: Ring) -> &mut RingSequencer<'a> {
+        self.rings.entry(ring).or_insert_with(|| RingSequencer::new(self.setup, self.common, ring))
     }
 
     fn notice(&mut self, time: Nanos, notice: Notice) {
-        self.out.push(Unit::Notice(self.setup.tsc(time), notice));
+        self.out.push(Sequenced::Notice(self.setup.tsc(time), notice));
     }
 }

@@ -8,7 +8,7 @@ use prost::Message;
 use rustc_hash::FxHashMap;
 
 use crate::code::FunctionId;
-use crate::profile::{Call, Observer, Scene};
+use crate::profile::{Call, Observer, ThreadInfo};
 use crate::pt::clock::Conversion;
 use crate::stream::{Cause, Gap};
 use crate::units::{Cpu, Nanos, Thread};
@@ -107,7 +107,7 @@ pub struct Dropped {
 }
 
 /// The observer that gathers the calls.
-pub struct Timeline {
+pub struct PerfettoTrace {
     clock: Conversion,
     min_duration: Nanos,
     max_size: u64,
@@ -120,21 +120,21 @@ pub struct Timeline {
     dropped: Dropped,
 }
 
-impl Observer for Timeline {
-    fn exit(&mut self, call: &Call, scene: &mut Scene<'_>) {
+impl Observer for PerfettoTrace {
+    fn exit(&mut self, call: &Call, info: &mut ThreadInfo<'_>) {
         let Some((start, end)) = self.clock.nanos(call.start).zip(self.clock.nanos(call.end)) else { return };
         if end - start < self.min_duration {
             return self.dropped.too_short += 1;
         } else if end - start < self.dropped.longest {
             return self.dropped.for_size += 1;
         }
-        let track = *self.threads.entry(scene.thread).or_insert_with(|| {
-            self.tracks.push((scene.thread, String::new()));
+        let track = *self.threads.entry(info.thread).or_insert_with(|| {
+            self.tracks.push((info.thread, String::new()));
             self.tracks.len() as u32 - 1
         });
-        scene.name.clone_into(&mut self.tracks[track as usize].1);
+        info.name.clone_into(&mut self.tracks[track as usize].1);
         let name = *self.name_ids.entry(call.function).or_insert_with(|| {
-            self.names.push(scene.catalog.function(call.function).label());
+            self.names.push(info.catalog.function(call.function).label());
             self.names.len() as u32 - 1
         });
         self.slices.push(Slice { start, end, serial: call.serial, track, name, depth: call.depth as u32 });
@@ -161,10 +161,10 @@ impl Observer for Timeline {
     }
 }
 
-impl Timeline {
-    pub fn new(clock: Conversion, min_duration: Nanos, max_size: u64) -> Timeline {
+impl PerfettoTrace {
+    pub fn new(clock: Conversion, min_duration: Nanos, max_size: u64) -> PerfettoTrace {
         let (slices, threads, tracks, name_ids, names, gaps, dropped) = Default::default();
-        Timeline { clock, min_duration, max_size, slices, threads, tracks, name_ids, names, gaps, dropped }
+        PerfettoTrace { clock, min_duration, max_size, slices, threads, tracks, name_ids, names, gaps, dropped }
     }
 
     /// The slice at `length` must be the longest of those to go.

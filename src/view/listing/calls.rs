@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use super::Lines;
 use crate::code::{Catalog, Space};
 use crate::flow::WhoAndWhen;
-use crate::profile::{Call, Observer, Scene};
+use crate::profile::{Call, Observer, ThreadInfo};
 use crate::pt::clock::Conversion;
 use crate::stream::Gap;
 use crate::units::Thread;
@@ -56,24 +56,24 @@ fn push_name(line: &mut Vec<u8>, call: &Call, before: &str, catalog: &mut Catalo
 }
 
 impl<W: Write> Observer for Calls<W> {
-    fn enter(&mut self, call: &Call, scene: &mut Scene<'_>) {
+    fn enter(&mut self, call: &Call, info: &mut ThreadInfo<'_>) {
         self.release();
-        let line = self.lines.begin(scene.name, WhoAndWhen { thread: scene.thread, cpu: scene.cpu, time: call.start });
+        let line = self.lines.begin(info.name, WhoAndWhen { thread: info.thread, cpu: info.cpu, time: call.start });
         line.resize(line.len() + DURATION_WIDTH, b' ');
-        push_name(line, call, "", scene.catalog);
+        push_name(line, call, "", info.catalog);
         line.extend_from_slice(if call.has_start { b" {" } else { b" {  (its start was not seen)" });
         std::mem::swap(&mut self.held, line);
-        self.holder = Some((scene.thread, call.serial));
+        self.holder = Some((info.thread, call.serial));
     }
 
-    fn exit(&mut self, call: &Call, scene: &mut Scene<'_>) {
-        let is_leaf = call.is_whole() && self.holder.take_if(|holder| *holder == (scene.thread, call.serial)).is_some();
+    fn exit(&mut self, call: &Call, info: &mut ThreadInfo<'_>) {
+        let is_leaf = call.is_whole() && self.holder.take_if(|holder| *holder == (info.thread, call.serial)).is_some();
         self.release();
         self.held.clear();
         let span = self.lines.clock.filter(|_| call.is_whole()).map(|clock| clock.span(call.end - call.start));
         let line = self.lines.begin(
-            scene.name,
-            WhoAndWhen { thread: scene.thread, cpu: scene.cpu, time: if is_leaf { call.start } else { call.end } },
+            info.name,
+            WhoAndWhen { thread: info.thread, cpu: info.cpu, time: if is_leaf { call.start } else { call.end } },
         );
         if let Some(span) = span {
             push_digits(line, span.0 / 1000, DURATION_WIDTH - 7, b' ');
@@ -83,7 +83,7 @@ impl<W: Write> Observer for Calls<W> {
         } else {
             line.resize(line.len() + DURATION_WIDTH, b' ');
         }
-        push_name(line, call, if is_leaf { "" } else { "} " }, scene.catalog);
+        push_name(line, call, if is_leaf { "" } else { "} " }, info.catalog);
         if !call.has_end {
             line.extend_from_slice(b"  (its end was not seen)");
         }

@@ -13,7 +13,7 @@ const PSB_PERIOD: usize = 4096;
 const INSTRUCTIONS_PER_TIMESTAMP: u32 = 32;
 
 #[derive(Debug, Default)]
-pub struct Unit {
+pub struct SoftwareCpu {
     encoder: Encoder,
     records: Vec<Record>,
     offset: TraceOffset,
@@ -25,7 +25,7 @@ pub struct Unit {
     position: Option<Position>,
 }
 
-impl Unit {
+impl SoftwareCpu {
     fn now(&mut self) -> u64 {
         let now =
             clock_gettime(ClockId::CLOCK_MONOTONIC).map_or(0, |time| Nanos::from(std::time::Duration::from(time)).0);

@@ -30,7 +30,7 @@ impl Backlog {
 }
 
 #[derive(Debug)]
-pub struct Lottery<'a> {
+pub struct Skipper<'a> {
     backlog: &'a Backlog,
     /// From 0 to 1.
     odds: Cell<f64>,
@@ -38,9 +38,9 @@ pub struct Lottery<'a> {
     credits: RefCell<FxHashMap<Ring, f64>>,
 }
 
-impl Lottery<'_> {
-    pub fn new(backlog: &Backlog) -> Lottery<'_> {
-        Lottery { backlog, odds: Cell::new(1.0), credits: RefCell::default() }
+impl Skipper<'_> {
+    pub fn new(backlog: &Backlog) -> Skipper<'_> {
+        Skipper { backlog, odds: Cell::new(1.0), credits: RefCell::default() }
     }
 
     /// About so many bytes are to come, in one go.
@@ -69,20 +69,20 @@ mod tests {
     #[test]
     fn every_ring_gets_its_share_of_a_flood_however_late_its_pieces_come() {
         let backlog = Backlog::default();
-        let lottery = Lottery::new(&backlog);
-        lottery.expect(4 * MAX_BACKLOG);
+        let skipper = Skipper::new(&backlog);
+        skipper.expect(4 * MAX_BACKLOG);
         for ring in (0..64).map(|cpu| Ring::Cpu(Cpu(cpu))) {
-            assert_eq!((0..400).filter(|_| lottery.draw(ring, MIN_WEIGHT)).count(), 100);
+            assert_eq!((0..400).filter(|_| skipper.draw(ring, MIN_WEIGHT)).count(), 100);
         }
     }
 
     #[test]
     fn nothing_is_skipped_while_the_backlog_is_half_empty() {
         let backlog = Backlog::default();
-        let lottery = Lottery::new(&backlog);
+        let skipper = Skipper::new(&backlog);
         for _ in 0..MAX_BACKLOG / 2 / MIN_WEIGHT {
-            lottery.expect(MIN_WEIGHT);
-            assert!(lottery.draw(Ring::Cpu(Cpu(0)), MIN_WEIGHT));
+            skipper.expect(MIN_WEIGHT);
+            assert!(skipper.draw(Ring::Cpu(Cpu(0)), MIN_WEIGHT));
         }
     }
 }

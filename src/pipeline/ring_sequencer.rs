@@ -5,7 +5,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::processes::Epochs;
-use super::sequence::{Common, Unit};
+use super::sequence::{Common, Sequenced};
 use crate::flow::{Breaks, Loss, Piece, ThreadSpan};
 use crate::profile::Notice;
 use crate::pt::clock::{Clock, whole_tsc};
@@ -20,14 +20,14 @@ const PIECE_SIZE: usize = 512 << 10;
 /// No processor goes this long without a PSB.
 const MAX_PIECE_SIZE: usize = 8 << 20;
 /// Bounds the history of a ring on which threads run but no trace appears.
-const MAX_STAYS: usize = 1 << 18;
+const MAX_SPANS: usize = 1 << 18;
 
 /// A full ring disables each thread's event on its own, so some may still be off this long after trace has resumed.
 const REVIVAL: Nanos = Nanos(200_000_000);
 
 /// A span of time in which one thread ran with one set of mappings.
 #[derive(Debug)]
-struct Stay {
+struct OpenSpan {
     thread: Thread,
     epochs: Epochs,
     start: Nanos,
@@ -35,11 +35,11 @@ struct Stay {
 }
 
 #[derive(Debug)]
-pub struct Lane<'a> {
+pub struct RingSequencer<'a> {
     setup: &'a Setup,
     common: &'a Common<'a>,
     ring: Ring,
-    stays: VecDeque<Stay>,
+    open_spans: VecDeque<OpenSpan>,
     /// AUX records whose bytes have yet to come.
     announced: VecDeque<(Aux, Nanos)>,
     received: TraceOffset,
@@ -61,15 +61,15 @@ pub struct Lane<'a> {
     doubtful_until: Nanos,
 }
 
-impl<'a> Lane<'a> {
-    pub fn new(setup: &'a Setup, common: &'a Common<'a>, ring: Ring) -> Lane<'a> {
-        Lane {
+impl<'a> RingSequencer<'a> {
+    pub fn new(setup: &'a Setup, common: &'a Common<'a>, ring: Ring) -> RingSequencer<'a> {
+        RingSequencer {
             setup,
             common,
             ring,
             carried_clock: None,
             horizon: Nanos::NEVER,
-            stays: VecDeque::new(),
+            open_spans: VecDeque::new(),
             announced: VecDeque::new(),
             received: TraceOffset(0),
             published: None,
@@ -83,22 +83,22 @@ impl<'a> Lane<'a> {
     }
 
     pub fn running(&self) -> Option<Thread> {
-        self.stays.back().filter(|stay| stay.end == Nanos::NEVER).map(|stay| stay.thread)
+        self.open_spans.back().filter(|open_span| open_span.end == Nanos::NEVER).map(|open_span| open_span.thread)
     }
 
     /// Ends the current stay, if there is one, and begins another.
     pub fn enter(&mut self, thread: Thread, epochs: Epochs, time: Nanos) {
         self.leave(time);
-        if self.stays.len() == MAX_STAYS {
-            self.stays.pop_front();
+        if self.open_spans.len() == MAX_SPANS {
+            self.open_spans.pop_front();
         }
-        let start = self.stays.back().map_or(time, |before| before.end.max(time));
-        self.stays.push_back(Stay { thread, epochs, start, end: Nanos::NEVER });
+        let start = self.open_spans.back().map_or(time, |before| before.end.max(time));
+        self.open_spans.push_back(OpenSpan { thread, epochs, start, end: Nanos::NEVER });
     }
 
     pub fn leave(&mut self, time: Nanos) {
-        if let Some(stay) = self.stays.back_mut().filter(|stay| stay.end == Nanos::NEVER) {
-            stay.end = time.max(stay.start);
+        if let Some(open_span) = self.open_spans.back_mut().filter(|open_span| open_span.end == Nanos::NEVER) {
+            open_span.end = time.max(open_span.start);
         }
     }
 
@@ -113,7 +113,7 @@ impl<'a> Lane<'a> {
     }
 
     /// Takes in `chunk`, whose side-band records must all have been applied.
-    pub fn receive(&mut self, chunk: &Chunk, out: &mut Vec<Unit>) {
+    pub fn receive(&mut self, chunk: &Chunk, out: &mut Vec<Sequenced>) {
         self.reference = chunk.reference;
         if chunk.joint != Joint::Continues {
             self.leap(chunk, out);
@@ -154,27 +154,27 @@ impl<'a> Lane<'a> {
     }
 
     /// Passes over what is missing before `chunk`, which starts at a PSB.
-    fn leap(&mut self, chunk: &Chunk, out: &mut Vec<Unit>) {
+    fn leap(&mut self, chunk: &Chunk, out: &mut Vec<Sequenced>) {
         self.hand_out(true, out);
         let first = PsbPlus::first(&chunk.bytes, 0).filter(|psb| !psb.in_guest).and_then(|psb| psb.tsc);
         let (start, end) =
             (self.handed_out_until, first.map_or(self.handed_out_until, |tsc| whole_tsc(tsc, chunk.reference)));
         let affected = self
-            .stays
+            .open_spans
             .iter()
-            .map(|stay| self.span(stay))
+            .map(|open_span| self.span(open_span))
             .filter(|span| span.end > start && span.start <= end)
             .collect();
-        out.push(Unit::Lost { ring: self.ring, start, affected, skipped: None });
+        out.push(Sequenced::Lost { ring: self.ring, start, affected, skipped: None });
         if chunk.joint == Joint::AfterUnsaved {
-            out.push(Unit::Notice(start, Notice::Gap(self.gap(Gap::unsaved(), &(start..end)))));
+            out.push(Sequenced::Notice(start, Notice::Gap(self.gap(Gap::unsaved(), &(start..end)))));
         }
         (self.bytes, self.replay, self.breaks, self.carried_clock) = Default::default();
         self.handed_out_until = end;
     }
 
     /// Takes note of the AUX records whose bytes have all come.
-    fn acknowledge(&mut self, out: &mut Vec<Unit>) {
+    fn acknowledge(&mut self, out: &mut Vec<Sequenced>) {
         while let Some(&(aux, time)) = self.announced.front().filter(|(aux, _)| aux.end() <= self.received) {
             self.announced.pop_front();
             let (is_doubtful, since) = (self.is_doubtful(aux), self.published.unwrap_or(time).min(time));
@@ -185,17 +185,23 @@ impl<'a> Lane<'a> {
             } else if is_doubtful {
                 self.doubtful_until = self.doubtful_until.min(time + REVIVAL);
                 self.hand_out(true, out);
-                let stays = self.stays.range(self.stays.partition_point(|stay| stay.end <= since)..);
-                let affected = stays.take_while(|stay| stay.start < time).map(|stay| self.span(stay)).collect();
-                out.push(Unit::Lost { ring: self.ring, start: self.tsc(since), affected, skipped: None });
+                let open_spans =
+                    self.open_spans.range(self.open_spans.partition_point(|open_span| open_span.end <= since)..);
+                let affected = open_spans
+                    .take_while(|open_span| open_span.start < time)
+                    .map(|open_span| self.span(open_span))
+                    .collect();
+                out.push(Sequenced::Lost { ring: self.ring, start: self.tsc(since), affected, skipped: None });
             }
             self.breaks.within = false;
             // Without a clock, these records are all that places a stay in the trace.
-            if self.setup.sideband_clock().is_none() && self.stays.front().is_some_and(|stay| stay.end <= time) {
+            if self.setup.sideband_clock().is_none()
+                && self.open_spans.front().is_some_and(|open_span| open_span.end <= time)
+            {
                 self.horizon = time;
                 self.hand_out(true, out);
                 self.horizon = Nanos::NEVER;
-                self.stays.drain(..self.stays.partition_point(|stay| stay.end <= time));
+                self.open_spans.drain(..self.open_spans.partition_point(|open_span| open_span.end <= time));
             }
         }
     }
@@ -206,7 +212,7 @@ impl<'a> Lane<'a> {
     }
 
     /// The bytes to come do not continue those received, as was noticed at `time`.
-    fn break_off(&mut self, loss: Loss, time: Nanos, out: &mut Vec<Unit>) {
+    fn break_off(&mut self, loss: Loss, time: Nanos, out: &mut Vec<Sequenced>) {
         if self.bytes.is_empty() && self.breaks.before.is_some() {
             return;
         }
@@ -218,7 +224,7 @@ impl<'a> Lane<'a> {
     }
 
     /// Hands out everything received. Returns the time before which nothing more will happen on this ring.
-    pub fn settle(&mut self, out: &mut Vec<Unit>) -> Nanos {
+    pub fn settle(&mut self, out: &mut Vec<Sequenced>) -> Nanos {
         self.acknowledge(out);
         self.hand_out(true, out);
         // The kernel publishes a thread's own ring when it stops running.
@@ -227,22 +233,22 @@ impl<'a> Lane<'a> {
             && self.running().is_none()
             && self.announced.is_empty();
         let Some(published) = self.published.filter(|_| !is_idle) else { return Nanos::NEVER };
-        let unpublished = self.stays.get(self.stays.partition_point(|stay| stay.end <= published));
-        unpublished.map_or(Nanos::NEVER, |stay| stay.start.max(published))
+        let unpublished = self.open_spans.get(self.open_spans.partition_point(|open_span| open_span.end <= published));
+        unpublished.map_or(Nanos::NEVER, |open_span| open_span.start.max(published))
     }
 
     /// The stream has ended, at `end`.
-    pub fn finish(&mut self, end: Nanos, out: &mut Vec<Unit>) {
+    pub fn finish(&mut self, end: Nanos, out: &mut Vec<Sequenced>) {
         self.settle(out);
         if let Some((Loss::BufferFull, start)) = self.breaks.before.take().filter(|_| self.bytes.is_empty()) {
             let since = self.setup.clock().and_then(|clock| clock.nanos(start));
             let gap = Gap::buffer_full().on(self.ring.cpu()).during(since, Some(end));
-            out.push(Unit::Notice(start, Notice::Gap(Gap { count: 0, ..gap })));
+            out.push(Sequenced::Notice(start, Notice::Gap(Gap { count: 0, ..gap })));
         }
     }
 
     /// Cuts the bytes at PSBs. What follows the last cut goes out too if `with_tail`, and is kept to be replayed.
-    fn hand_out(&mut self, with_tail: bool, out: &mut Vec<Unit>) {
+    fn hand_out(&mut self, with_tail: bool, out: &mut Vec<Sequenced>) {
         let after = self.breaks.after.take();
         if self.bytes.len() == self.replay && after.is_none() {
             return;
@@ -276,8 +282,9 @@ impl<'a> Lane<'a> {
         }
         let needed_from =
             kept.and_then(|psb| self.setup.sideband_clock()?.nanos(self.time_of(psb, self.carried_clock)?));
-        let outdated = self.stays.partition_point(|stay| Some(stay.end) < needed_from.min(self.published));
-        self.stays.drain(..outdated);
+        let outdated =
+            self.open_spans.partition_point(|open_span| Some(open_span.end) < needed_from.min(self.published));
+        self.open_spans.drain(..outdated);
     }
 
     /// The clock at the start of the next piece.
@@ -297,13 +304,19 @@ impl<'a> Lane<'a> {
     }
 
     /// The piece in `range`, whose own bytes end at `own_end` and at the time `until`, if anyone wants it.
-    fn piece(&mut self, range: Range<usize>, own_end: usize, until: Tsc, schedule: &Arc<[ThreadSpan]>) -> Option<Unit> {
+    fn piece(
+        &mut self,
+        range: Range<usize>,
+        own_end: usize,
+        until: Tsc,
+        schedule: &Arc<[ThreadSpan]>,
+    ) -> Option<Sequenced> {
         let time_span = std::mem::replace(&mut self.handed_out_until, until)..until;
         if range.len() > MAX_PIECE_SIZE {
             let gap = Gap::new(Cause::Corrupt, "megabytes of the trace hold no PSB to decode from", "record again");
-            return Some(Unit::Notice(time_span.start, Notice::Gap(gap.on(self.ring.cpu()))));
+            return Some(Sequenced::Notice(time_span.start, Notice::Gap(gap.on(self.ring.cpu()))));
         }
-        let Common { rules, patches, selection, lottery, .. } = self.common;
+        let Common { rules, patches, selection, skipper, .. } = self.common;
         let mut piece = Piece {
             cpu: self.ring.cpu(),
             bytes: Vec::new(),
@@ -322,7 +335,7 @@ impl<'a> Lane<'a> {
                 return None;
             } else if time_span.end < rules.window.start || !spans.iter().any(|span| selection.has_thread(span.thread))
             {
-                return Some(Unit::Lost {
+                return Some(Sequenced::Lost {
                     ring: self.ring,
                     start: time_span.start,
                     affected: spans.to_vec(),
@@ -331,10 +344,10 @@ impl<'a> Lane<'a> {
             }
         }
         let new_bytes = (own_end - range.start - self.replay) as u64;
-        if lottery.as_ref().is_some_and(|lottery| !lottery.draw(self.ring, range.len())) {
+        if skipper.as_ref().is_some_and(|skipper| !skipper.draw(self.ring, range.len())) {
             let (gap, affected) =
                 (self.gap(Gap::skipped(), &time_span), piece.spans_during(time_span.start, time_span.end).to_vec());
-            return Some(Unit::Lost {
+            return Some(Sequenced::Lost {
                 ring: self.ring,
                 start: time_span.start,
                 affected,
@@ -342,7 +355,7 @@ impl<'a> Lane<'a> {
             });
         }
         piece.bytes = self.bytes[range].to_vec();
-        Some(Unit::Piece { ring: self.ring, piece, new_bytes })
+        Some(Sequenced::Piece { ring: self.ring, piece, new_bytes })
     }
 
     fn gap(&self, gap: Gap, time_span: &Range<Tsc>) -> Gap {
@@ -350,22 +363,26 @@ impl<'a> Lane<'a> {
         gap.on(self.ring.cpu()).during(nanos(time_span.start), nanos(time_span.end))
     }
 
-    fn span(&self, stay: &Stay) -> ThreadSpan {
-        let Epochs { user, kernel, guest_kernel } = &stay.epochs;
+    fn span(&self, open_span: &OpenSpan) -> ThreadSpan {
+        let Epochs { user, kernel, guest_kernel } = &open_span.epochs;
         ThreadSpan {
-            thread: stay.thread,
+            thread: open_span.thread,
             space: Arc::clone(&user.borrow()),
             kernel: Arc::clone(&kernel.borrow()),
             guest_kernel: guest_kernel.as_ref().map(|epoch| Arc::clone(&epoch.borrow())),
-            start: self.tsc(stay.start),
-            end: self.setup.sideband_clock().map_or(Tsc::NEVER, |clock| clock.tsc(stay.end)),
-            is_ours: Some(stay.thread.pid) == self.common.ours,
+            start: self.tsc(open_span.start),
+            end: self.setup.sideband_clock().map_or(Tsc::NEVER, |clock| clock.tsc(open_span.end)),
+            is_ours: Some(open_span.thread.pid) == self.common.ours,
         }
     }
 
     fn schedule(&self) -> Arc<[ThreadSpan]> {
-        let mut spans: Vec<ThreadSpan> =
-            self.stays.iter().take_while(|stay| stay.start <= self.horizon).map(|stay| self.span(stay)).collect();
+        let mut spans: Vec<ThreadSpan> = self
+            .open_spans
+            .iter()
+            .take_while(|open_span| open_span.start <= self.horizon)
+            .map(|open_span| self.span(open_span))
+            .collect();
         if spans.last().is_none_or(|last| last.end != Tsc::NEVER) {
             let (start, kernel) = spans.last().map(|last| (last.end, Arc::clone(&last.kernel))).unwrap_or_default();
             let (thread, space) = (Thread::UNKNOWN, Arc::default());

@@ -45,7 +45,7 @@ pub enum Activity {
 }
 
 /// Where a call happens.
-pub struct Scene<'a> {
+pub struct ThreadInfo<'a> {
     pub thread: Thread,
     pub name: &'a str,
     pub cpu: Option<Cpu>,
@@ -56,9 +56,9 @@ pub struct Scene<'a> {
 
 /// Hears of what is merged into a profile. Each thread's calls come in order, a run at a time.
 pub trait Observer {
-    fn enter(&mut self, _call: &Call, _scene: &mut Scene<'_>) {}
-    fn exit(&mut self, _call: &Call, _scene: &mut Scene<'_>) {}
-    fn spend(&mut self, _node: Node, _activity: Activity, _ticks: Ticks, _scene: &mut Scene<'_>) {}
+    fn enter(&mut self, _call: &Call, _scene: &mut ThreadInfo<'_>) {}
+    fn exit(&mut self, _call: &Call, _scene: &mut ThreadInfo<'_>) {}
+    fn spend(&mut self, _node: Node, _activity: Activity, _ticks: Ticks, _scene: &mut ThreadInfo<'_>) {}
     fn gap(&mut self, _gap: &Gap) {}
     fn interval(&mut self, _report: Report) {}
 
@@ -71,7 +71,7 @@ pub trait Observer {
 impl Observer for () {}
 
 #[derive(Clone, Copy, Debug)]
-struct Frame {
+struct OpenFrame {
     node: Node,
     /// `None` for a marker or a thunk. Its `off_cpu` is the thread's total at its start.
     call: Option<Call>,
@@ -79,9 +79,9 @@ struct Frame {
 
 /// The open calls of one thread.
 #[derive(Clone, Debug, Default)]
-pub struct Timeline {
+pub struct CallTimer {
     /// From the child of the root on.
-    frames: Vec<Frame>,
+    frames: Vec<OpenFrame>,
     calls: usize,
     serial: u64,
     now: Tsc,
@@ -92,7 +92,7 @@ pub struct Timeline {
     path: Vec<Node>,
 }
 
-impl Timeline {
+impl CallTimer {
     pub fn was_away(&mut self, span: Ticks) {
         self.unspent += span;
     }
@@ -105,16 +105,16 @@ impl Timeline {
     }
 
     /// Nothing more is known of the open calls.
-    pub fn cut(&mut self, scene: &mut Scene<'_>, observer: &mut dyn Observer) {
-        self.pop_to(0, false, scene, observer);
+    pub fn cut(&mut self, info: &mut ThreadInfo<'_>, observer: &mut dyn Observer) {
+        self.pop_to(0, false, info, observer);
     }
 
     /// A guest has exited to `host`. Its calls have not ended, but they are off the thread's stack.
-    pub fn suspend(&mut self, host: Node, time: Tsc, scene: &mut Scene<'_>, observer: &mut dyn Observer) {
-        self.spend(time.max(self.now), scene, observer);
-        let is_vm = |frame: &Frame| matches!(scene.tree.label(frame.node), Label::Vm(_));
-        let kept = self.frames.iter().position(is_vm).unwrap_or(scene.tree.depth(host));
-        self.pop_to(kept, false, scene, observer);
+    pub fn suspend(&mut self, host: Node, time: Tsc, info: &mut ThreadInfo<'_>, observer: &mut dyn Observer) {
+        self.spend(time.max(self.now), info, observer);
+        let is_vm = |frame: &OpenFrame| matches!(info.tree.label(frame.node), Label::Vm(_));
+        let kept = self.frames.iter().position(is_vm).unwrap_or(info.tree.depth(host));
+        self.pop_to(kept, false, info, observer);
     }
 
     pub(super) fn advance(
@@ -122,14 +122,14 @@ impl Timeline {
         node: Node,
         time: Tsc,
         how: Move,
-        scene: &mut Scene<'_>,
+        info: &mut ThreadInfo<'_>,
         observer: &mut dyn Observer,
     ) {
         if time > self.now {
-            self.spend(time, scene, observer);
+            self.spend(time, info, observer);
         }
         self.pause = if let Move::Pause(why) = how { Some(why) } else { None };
-        let (tree, mut shared) = (scene.tree, node);
+        let (tree, mut shared) = (info.tree, node);
         let level = |node: Node| tree.depth(node).saturating_sub(1);
         self.path.clear();
         while level(shared) != 0 && self.frames.get(level(shared) - 1).is_none_or(|frame| frame.node != shared) {
@@ -143,17 +143,17 @@ impl Timeline {
         }
         let is_repair =
             self.path.len() > 1 || (how != Move::Enter && self.path.first().is_some_and(|&node| !tree.is_tail(node)));
-        self.pop_to(level(shared), !is_repair, scene, observer);
+        self.pop_to(level(shared), !is_repair, info, observer);
         while let Some(node) = self.path.pop() {
-            self.push(node, how == Move::Enter && self.path.is_empty(), scene, observer);
+            self.push(node, how == Move::Enter && self.path.is_empty(), info, observer);
         }
         if how == Move::Pause(Pause::Return) {
-            let is_doubt = |frame: &Frame| matches!(tree.label(frame.node), Label::Marker(Marker::Uncertain));
-            self.pop_to(self.frames.iter().rposition(is_doubt).map_or(0, |index| index + 1), true, scene, observer);
+            let is_doubt = |frame: &OpenFrame| matches!(tree.label(frame.node), Label::Marker(Marker::Uncertain));
+            self.pop_to(self.frames.iter().rposition(is_doubt).map_or(0, |index| index + 1), true, info, observer);
         }
     }
 
-    fn spend(&mut self, time: Tsc, scene: &mut Scene<'_>, observer: &mut dyn Observer) {
+    fn spend(&mut self, time: Tsc, info: &mut ThreadInfo<'_>, observer: &mut dyn Observer) {
         let span = time - std::mem::replace(&mut self.now, time);
         let away = std::mem::take(&mut self.unspent).min(span);
         self.off_cpu += away;
@@ -162,15 +162,15 @@ impl Timeline {
             top.node,
             self.pause.map_or(Activity::Running, Activity::Untraced),
             Ticks(span.0 - away.0),
-            scene,
+            info,
         );
         if away != Ticks(0) {
-            observer.spend(top.node, Activity::OffCpu, away, scene);
+            observer.spend(top.node, Activity::OffCpu, away, info);
         }
     }
 
-    fn push(&mut self, node: Node, has_start: bool, scene: &mut Scene<'_>, observer: &mut dyn Observer) {
-        let function = scene.tree.function(node).filter(|&id| scene.catalog.function(id).role != Role::Thunk);
+    fn push(&mut self, node: Node, has_start: bool, info: &mut ThreadInfo<'_>, observer: &mut dyn Observer) {
+        let function = info.tree.function(node).filter(|&id| info.catalog.function(id).role != Role::Thunk);
         let (depth, start, off_cpu) = (self.calls, self.now, self.off_cpu);
         let call = function.map(|function| Call {
             function,
@@ -183,25 +183,25 @@ impl Timeline {
             has_start,
             has_end: false,
         });
-        self.frames.push(Frame { node, call });
+        self.frames.push(OpenFrame { node, call });
         if let Some(call) = call {
             (self.calls, self.serial) = (self.calls + 1, self.serial + 1);
-            if scene.window.contains(&start) {
-                observer.enter(&call, scene);
+            if info.window.contains(&start) {
+                observer.enter(&call, info);
             }
         }
     }
 
-    fn pop_to(&mut self, length: usize, has_end: bool, scene: &mut Scene<'_>, observer: &mut dyn Observer) {
+    fn pop_to(&mut self, length: usize, has_end: bool, info: &mut ThreadInfo<'_>, observer: &mut dyn Observer) {
         while self.frames.len() > length {
             let Some(call) = self.frames.pop().and_then(|frame| frame.call) else { continue };
             self.calls -= 1;
-            let Range { start: from, end: until } = *scene.window;
+            let Range { start: from, end: until } = *info.window;
             if call.start < until && self.now >= from {
                 let (has_start, has_end) = (call.has_start && call.start >= from, has_end && self.now < until);
                 let (start, end, off_cpu) =
                     (call.start.max(from), self.now.min(until), Ticks(self.off_cpu.0 - call.off_cpu.0));
-                observer.exit(&Call { start, end, off_cpu, has_start, has_end, ..call }, scene);
+                observer.exit(&Call { start, end, off_cpu, has_start, has_end, ..call }, info);
             }
         }
     }
