@@ -39,7 +39,7 @@ fn dialect(model: u8) -> Dialect {
 }
 
 fn clock() -> Clock {
-    Clock::new(Rates { tsc_per_ctc: (100, 1), max_nonturbo_ratio: 20 }, 3, Tsc(1))
+    Clock::new(Rates { tsc_per_ctc: (100, 1), max_nonturbo_ratio: 20 }, 3, None)
 }
 
 /// Holds the vector scanner to the scalar one. The first byte picks the processor.
@@ -74,7 +74,7 @@ pub fn flow(bytes: &[u8]) {
     };
 
     let (mut tally, mut blocks) =
-        (Tally::new(Some(Conversion::IDENTITY), Tsc(0)..Tsc::NEVER, model & 1 != 0), Blocks::default());
+        (Tally::new(Some(Conversion::IDENTITY), Tsc::ALWAYS, model & 1 != 0), Blocks::default());
     let (mut walk, mut decoder) = (Walk::new(piece.clone(), Engine::Scalar), Decoder::new(Engine::best()));
     while walk.step(&mut blocks, &mut tally) {}
     let plain = tally.take();

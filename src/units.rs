@@ -1,6 +1,7 @@
 //! Quantities that must not be mixed up, each with a type of its own.
 
 use std::fmt;
+use std::num::NonZeroU64;
 use std::ops::{Add, AddAssign, Sub};
 
 use serde::{Deserialize, Serialize};
@@ -43,10 +44,6 @@ unit! {
     TraceOffset(u64), "{:#x}"
 }
 unit! {
-    /// A reading of the time-stamp counter. Zero stands for a time that is not known.
-    Tsc(u64), "{:#x}"
-}
-unit! {
     /// A span of time-stamp counter ticks.
     Ticks(u64), "{}"
 }
@@ -66,6 +63,10 @@ unit! {
     /// A CPU, as the kernel numbers them.
     Cpu(u32), "{}"
 }
+
+/// A reading of the time-stamp counter. A time that may be unknown is an `Option<Tsc>`, which is no larger.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Tsc(NonZeroU64);
 
 /// A thread and the process it belongs to.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -103,7 +104,42 @@ impl Address {
 }
 
 impl Tsc {
-    pub(crate) const NEVER: Tsc = Tsc(u64::MAX);
+    /// The bound of a span that is open at its start.
+    pub const EARLIEST: Tsc = Tsc(NonZeroU64::MIN);
+    /// The bound of a span that is open at its end.
+    pub const NEVER: Tsc = Tsc(NonZeroU64::MAX);
+    pub const ALWAYS: std::ops::Range<Tsc> = Tsc::EARLIEST..Tsc::NEVER;
+
+    /// `None` for zero, which is how files and packets say that there is no reading.
+    #[inline]
+    pub fn new(reading: u64) -> Option<Tsc> {
+        NonZeroU64::new(reading).map(Tsc)
+    }
+
+    #[inline]
+    pub fn get(self) -> u64 {
+        self.0.get()
+    }
+
+    /// Undoes [`Tsc::new`].
+    #[inline]
+    pub fn bits(time: Option<Tsc>) -> u64 {
+        time.map_or(0, Tsc::get)
+    }
+
+    /// Where `time` sorts: what comes before a trace's first timestamp comes before everything.
+    #[inline]
+    pub fn order(time: Option<Tsc>) -> Tsc {
+        time.unwrap_or(Tsc::EARLIEST)
+    }
+}
+
+impl Ticks {
+    /// `None` unless both times are known.
+    #[inline]
+    pub fn between(start: Option<Tsc>, end: Option<Tsc>) -> Option<Ticks> {
+        Some(end? - start?)
+    }
 }
 
 impl Nanos {
@@ -122,7 +158,7 @@ impl Sub for Tsc {
     type Output = Ticks;
 
     fn sub(self, earlier: Tsc) -> Ticks {
-        Ticks(self.0.saturating_sub(earlier.0))
+        Ticks(self.get().saturating_sub(earlier.get()))
     }
 }
 

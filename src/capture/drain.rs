@@ -238,7 +238,7 @@ impl CpuDrain {
     }
 
     fn chunk(&self, Published { offset, bytes, .. }: Published) -> Chunk {
-        Chunk { ring: Ring::Cpu(self.events.cpu), offset, reference: read_tsc(), bytes, joint: Joint::Continues }
+        Chunk { ring: Ring::Cpu(self.events.cpu), offset, reference: Some(read_tsc()), bytes, joint: Joint::Continues }
     }
 
     fn take_records(&mut self, sidebands: &mut Vec<Sideband>, now: Nanos) {

@@ -70,7 +70,7 @@ impl AsFd for PerfEvent {
 
 pub fn read_tsc() -> Tsc {
     // SAFETY: every x86-64 processor has the instruction, and it touches no memory.
-    Tsc(unsafe { std::arch::x86_64::_rdtsc() })
+    Tsc::order(Tsc::new(unsafe { std::arch::x86_64::_rdtsc() }))
 }
 
 /// A mount of tracefs that is attached nowhere, and goes when it is closed.

@@ -17,8 +17,8 @@ use crate::units::{Nanos, Pid, Tid, Tsc};
 
 const WAKE_MILLISECONDS: u16 = 100;
 
-/// All who hold VMX on from this time.
-type Change = (Tsc, Vec<VmxUser>);
+/// All who hold VMX on from this time, or since before tracing began.
+type Change = (Option<Tsc>, Vec<VmxUser>);
 
 #[derive(Debug)]
 pub struct VmxWatch(Receiver<Change>);
@@ -30,7 +30,7 @@ impl VmxWatch {
         let (changes, queue) = host.is_blind_under_vmx().0.then(unbounded)?;
         // Listening starts before looking, so that nothing falls between the two.
         let (uevents, users) = (listen().ok(), host.vmx_users());
-        changes.send((Tsc(0), users.clone())).ok()?;
+        changes.send((None, users.clone())).ok()?;
         let watcher = Watcher { host, uevents, users, machines: Vec::new(), changes };
         std::thread::Builder::new().name("pt-vmx".into()).spawn(|| watcher.run()).ok()?;
         Some(VmxWatch(queue))
@@ -38,7 +38,7 @@ impl VmxWatch {
 
     pub fn update(&self, vmx_spans: &mut Vec<VmxSpan>, nanos: impl Fn(Tsc) -> Nanos) {
         for (time, users) in self.0.try_iter() {
-            let time = if time == Tsc(0) { Nanos(0) } else { nanos(time) };
+            let time = time.map_or(Nanos(0), &nanos);
             let mut new: Vec<VmxSpan> = users.iter().map(|user| user.vmx_span(time)).collect();
             for vmx_span in vmx_spans.iter_mut().filter(|vmx_span| vmx_span.time.end == Nanos::NEVER) {
                 match new.iter().position(|other| other.description == vmx_span.description) {
@@ -93,7 +93,7 @@ impl Watcher {
             };
             users.extend(self.users.iter().filter(|user| !is_announced(user)).cloned());
             users.dedup();
-            if self.changes.send((time, users)).is_err() {
+            if self.changes.send((Some(time), users)).is_err() {
                 return;
             }
         }

@@ -19,7 +19,7 @@ pub const MAX_FILE: u64 = 1 << 30;
 #[derive(Clone, Copy, Debug)]
 pub enum JitTime {
     Monotonic(Nanos),
-    Counter(Tsc),
+    Counter(Option<Tsc>),
 }
 
 /// A jitdump file, which may still be growing.
@@ -46,8 +46,11 @@ impl Jitdump {
             return found;
         }
         while let Some((kind, time, body)) = self.record(self.position).filter(|_| self.position < MAX_FILE) {
-            let since =
-                nanos(if self.uses_counter { JitTime::Counter(Tsc(time)) } else { JitTime::Monotonic(Nanos(time)) });
+            let since = nanos(if self.uses_counter {
+                JitTime::Counter(Tsc::new(time))
+            } else {
+                JitTime::Monotonic(Nanos(time))
+            });
             let code = self.code(kind, &body).filter(|(start, _)| !start.is_kernel());
             found.extend(code.map(|(start, memory)| RuntimeCode::of(since, self.pid, start, Map::JIT.into(), memory)));
             self.position += 16 + body.len() as u64;

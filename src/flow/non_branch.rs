@@ -50,7 +50,13 @@ impl Walk {
     }
 
     /// Handles a note without the code that made it.
-    pub(super) fn pass_non_branch(&mut self, packet: NonBranch, time: Tsc, blocks: &mut Blocks, sink: &mut impl Sink) {
+    pub(super) fn pass_non_branch(
+        &mut self,
+        packet: NonBranch,
+        time: Option<Tsc>,
+        blocks: &mut Blocks,
+        sink: &mut impl Sink,
+    ) {
         if let (NonBranch::Fup(at) | NonBranch::Ptwrite { at: Some(at), .. }, State::Lost(_)) = (packet, &self.state)
             && !self.piece.rules.dialect.lacks_branches
         {
@@ -72,8 +78,8 @@ impl Walk {
         self.here.guest = Some(guest);
     }
 
-    fn report_write<S: Sink>(&self, at: Option<Address>, value: u64, time: Tsc, sink: &mut S) {
-        let span = if matches!(self.state, State::At(_)) { self.span } else { self.piece.span_at(time) };
+    fn report_write<S: Sink>(&self, at: Option<Address>, value: u64, time: Option<Tsc>, sink: &mut S) {
+        let span = if matches!(self.state, State::At(_)) { self.span } else { self.piece.span_at(Tsc::order(time)) };
         if S::LISTS
             && let Some(who) = self.who(span, time)
         {

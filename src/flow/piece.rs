@@ -28,7 +28,7 @@ pub struct Rules {
 
 impl Default for Rules {
     fn default() -> Rules {
-        let (dialect, window) = (Dialect::default(), Tsc(0)..Tsc::NEVER);
+        let (dialect, window) = (Dialect::default(), Tsc::ALWAYS);
         Rules {
             dialect,
             filters: Vec::new(),
@@ -75,9 +75,9 @@ pub struct Piece {
 #[derive(Clone, Debug, Default)]
 pub struct Breaks {
     /// These are the first bytes after a loss, which has been reported up to this time.
-    pub before: Option<(Loss, Tsc)>,
+    pub before: Option<(Loss, Option<Tsc>)>,
     /// These are the last bytes before a loss, which was noticed at this time.
-    pub after: Option<(Loss, Tsc)>,
+    pub after: Option<(Loss, Option<Tsc>)>,
     /// Trace may be missing wherever it starts anew.
     pub within: bool,
 }
@@ -90,11 +90,11 @@ impl Piece {
             space,
             kernel: Arc::default(),
             guest_kernel: None,
-            start: Tsc(0),
+            start: Tsc::EARLIEST,
             end: Tsc::NEVER,
             is_ours: false,
         };
-        let clock = Clock::new(Rates::default(), 0, Tsc(1));
+        let clock = Clock::new(Rates::default(), 0, None);
         Piece {
             cpu: None,
             bytes,

@@ -56,7 +56,7 @@ pub struct OpenCall {
 pub struct WhoAndWhen {
     pub thread: Thread,
     pub cpu: Option<Cpu>,
-    pub time: Tsc,
+    pub time: Option<Tsc>,
 }
 
 /// Instructions of one function that ran one after the other.
@@ -120,8 +120,8 @@ pub struct Outage {
     /// The guest whose flow was lost, if not the host's.
     pub guest: Option<Guest>,
     pub in_kernel: bool,
-    pub start: Tsc,
-    pub end: Tsc,
+    pub start: Option<Tsc>,
+    pub end: Option<Tsc>,
     /// False if it only continues one that has been reported.
     pub is_new: bool,
 }

@@ -52,7 +52,7 @@ fn generate(seed: [u8; 32]) -> (Vec<u8>, Vec<Address>, Vec<usize>) {
     let functions: Vec<Address> = (0..4).map(|_| PROGRAM.functions[below(PROGRAM.functions.len())]).collect();
     let (mut encoder, mut trace, mut executed, mut heads) = (Encoder::default(), Vec::new(), Vec::new(), Vec::new());
     let (mut at, mut stack, mut time, mut since_evidence) = (functions[0], Vec::new(), 1, Vec::new());
-    encoder.psb(Tsc(time), None);
+    encoder.psb(Tsc::new(time).unwrap(), None);
     encoder.enable(at, Mode::Bits64);
     for _ in 0..30_000 {
         time += 1;
@@ -69,9 +69,9 @@ fn generate(seed: [u8; 32]) -> (Vec<u8>, Vec<Address>, Vec<usize>) {
             continue;
         }
         if encoder.since_psb() > 500 {
-            encoder.psb(Tsc(time), Some((at, Mode::Bits64)));
+            encoder.psb(Tsc::new(time).unwrap(), Some((at, Mode::Bits64)));
         } else if below(40) == 0 {
-            encoder.time(Tsc(time));
+            encoder.time(Tsc::new(time).unwrap());
         }
         let insn = insn.unwrap();
         let next = at.plus(insn.length.into());
@@ -127,7 +127,7 @@ impl Sink for Listing {
 
 fn assert_fast_equals_plain(trace: &[u8]) {
     let (mut tally, mut decoder) =
-        (Tally::new(Some(Conversion::IDENTITY), Tsc(0)..Tsc::NEVER, true), Decoder::new(Engine::best()));
+        (Tally::new(Some(Conversion::IDENTITY), Tsc::ALWAYS, true), Decoder::new(Engine::best()));
     walk(piece(trace, 0), &mut tally);
     let plain = tally.take();
     for pass in 0..6 {

@@ -53,7 +53,7 @@ impl Walk {
                 self.recover(time, sink);
                 // The kernel notices a loss late, so the trace's own last time is where it starts.
                 if let Some((loss, end)) = self.piece.breaks.after.take() {
-                    let start = if time == Tsc(0) { end } else { time.min(end) };
+                    let start = time.map_or(end, |time| end.min(Some(time)));
                     self.state = State::Lost(Outage {
                         loss,
                         cpu: self.piece.cpu,
@@ -102,9 +102,10 @@ impl Walk {
             TraceEvent::Sync(position) => {
                 self.older_returns.clear();
                 self.last_loss = None;
-                let by_time = self.piece.span_at(time);
+                let by_time = self.piece.span_at(Tsc::order(time));
                 // Between the records of a switch, only the flow knows which thread runs.
-                let is_switching = self.piece.rules.traces_kernel && self.piece.schedule[by_time].start > time;
+                let is_switching =
+                    self.piece.rules.traces_kernel && self.piece.schedule[by_time].start > Tsc::order(time);
                 match position {
                     // The next piece starts at this PSB+.
                     _ if matches!(self.due_event(), Some((TraceEvent::End, _))) => {}
@@ -119,13 +120,19 @@ impl Walk {
                 }
             }
             // Timing packets were dropped too, so the next of them marks the end.
-            TraceEvent::Overflow => self.recover(self.period.next_time(self.cursor).unwrap_or(time), sink),
+            TraceEvent::Overflow => self.recover(self.period.next_time(self.cursor).or(time), sink),
             TraceEvent::Cut => self.finish_replay(standing, time, blocks, sink),
             TraceEvent::Corrupt | TraceEvent::End => {}
         }
     }
 
-    fn finish_replay(&mut self, standing: Option<Position>, time: Tsc, blocks: &mut Blocks, sink: &mut impl Sink) {
+    fn finish_replay(
+        &mut self,
+        standing: Option<Position>,
+        time: Option<Tsc>,
+        blocks: &mut Blocks,
+        sink: &mut impl Sink,
+    ) {
         self.is_replaying = false;
         self.close_paused_run(blocks, sink);
         match (&mut self.state, standing) {
@@ -196,7 +203,7 @@ impl Walk {
         let leaves_guest = position.guest != self.here.guest;
         if span != self.span || leaves_guest {
             self.close_paused_run(blocks, sink);
-            self.recover(self.now(), sink);
+            self.recover(self.stamp().time, sink);
             (self.span, self.resolved) = (span, 0);
         }
         self.move_to(position);
@@ -210,7 +217,7 @@ impl Walk {
             }
             (Ok(id), _) => {
                 self.close_paused_run(blocks, sink);
-                self.recover(self.now(), sink);
+                self.recover(self.stamp().time, sink);
                 self.open_run(how, id, blocks, sink);
             }
         }
@@ -218,7 +225,7 @@ impl Walk {
 
     pub(super) fn open_run(&mut self, how: Arrival, id: BlockId, blocks: &Blocks, sink: &mut impl Sink) {
         let (span, stamp) = (self.span(), self.stamp());
-        let order = stamp.time.max(span.start);
+        let order = Tsc::order(stamp.time).max(span.start);
         sink.open(Opening {
             thread: span.thread,
             cpu: self.piece.cpu,
@@ -257,7 +264,7 @@ impl Walk {
         self.last_loss = Some(loss.clone());
         match self.state {
             State::Lost(ref outage) if outage.loss == loss => return,
-            State::Lost(_) => self.recover(self.now(), sink),
+            State::Lost(_) => self.recover(self.stamp().time, sink),
             State::At(_) => self.close_run(None, blocks, sink),
             State::Off(Some(_)) => self.close_paused_run(blocks, sink),
             State::Off(None) | State::Replayed(_) | State::Done => {}
@@ -272,8 +279,8 @@ impl Walk {
             cpu: self.piece.cpu,
             guest: self.here.guest,
             in_kernel: self.here.address.is_kernel(),
-            start: self.now(),
-            end: self.now(),
+            start: self.stamp().time,
+            end: self.stamp().time,
             is_new: true,
         });
     }
@@ -289,11 +296,11 @@ impl Walk {
     }
 
     /// Ends the outage, if there is one.
-    fn recover(&mut self, end: Tsc, sink: &mut impl Sink) {
+    fn recover(&mut self, end: Option<Tsc>, sink: &mut impl Sink) {
         if let State::Lost(outage) = &self.state {
             let outage = Outage { end: end.max(outage.start), ..outage.clone() };
             let affected = match outage.loss.spans_threads() {
-                true => self.piece.spans_during(outage.start, outage.end),
+                true => self.piece.spans_during(Tsc::order(outage.start), Tsc::order(outage.end)),
                 false => std::slice::from_ref(self.span()),
             };
             sink.lose(outage, affected);

@@ -118,9 +118,9 @@ impl Walk {
     pub fn next_time(&self, blocks: &mut Blocks) -> Tsc {
         let (time, span) = match (&self.state, self.period.event(self.item())) {
             (State::Off(_), Some((TraceEvent::Start(position), Stamp { time, .. }))) => {
-                (time, self.span_to_start(position, time, blocks))
+                (Tsc::order(time), self.span_to_start(position, Tsc::order(time), blocks))
             }
-            (State::Off(_), Some((_, Stamp { time, .. }))) => (time, self.piece.span_at(time)),
+            (State::Off(_), Some((_, Stamp { time, .. }))) => (Tsc::order(time), self.piece.span_at(Tsc::order(time))),
             (&State::At(id), _) if blocks[id].role == Role::Switch => {
                 (self.now(), self.span_after_switch().unwrap_or(self.span))
             }
@@ -148,8 +148,10 @@ impl Walk {
         self.scanner.scan(&self.piece.bytes, &mut self.period);
         (self.cursor, self.idle, self.resolved) = Default::default();
         let (times, window) = (self.period.times(), &self.piece.rules.window);
-        self.is_at_window_edge =
-            [Tsc(1), window.start, window.end].iter().any(|edge| times.start() < edge && edge <= times.end());
+        self.is_at_window_edge = [Tsc::EARLIEST, window.start, window.end]
+            .map(Some)
+            .iter()
+            .any(|edge| times.start() < edge && edge <= times.end());
     }
 
     pub(super) fn item(&self) -> ScanItem {
@@ -170,8 +172,9 @@ impl Walk {
         self.period.event(item).filter(|_| item.bit == self.cursor.bit)
     }
 
+    /// Where the cursor sorts among the spans and the patches.
     pub(super) fn now(&self) -> Tsc {
-        self.stamp().time
+        Tsc::order(self.stamp().time)
     }
 
     pub(super) fn stamp(&self) -> Stamp {
@@ -528,14 +531,15 @@ impl Walk {
     }
 
     /// `None` if what `span` does at `time` is not to be listed.
-    pub(super) fn who(&self, span: usize, time: Tsc) -> Option<WhoAndWhen> {
+    pub(super) fn who(&self, span: usize, time: Option<Tsc>) -> Option<WhoAndWhen> {
         let (thread, rules) = (self.piece.schedule[span].thread, &self.piece.rules);
-        let is_wanted = rules.window.contains(&time) && (rules.tids.is_empty() || rules.tids.contains(&thread.tid));
+        let is_wanted =
+            rules.window.contains(&Tsc::order(time)) && (rules.tids.is_empty() || rules.tids.contains(&thread.tid));
         is_wanted.then_some(WhoAndWhen { thread, cpu: self.piece.cpu, time })
     }
 
     pub(super) fn list(&self, kind: BranchKind, from: Option<Site>, to: Option<Site>, sink: &mut impl Sink) {
-        if let Some(who) = self.who(self.span, self.now()) {
+        if let Some(who) = self.who(self.span, self.stamp().time) {
             sink.branch(Branch { kind, who, from, to });
         }
     }

@@ -44,7 +44,7 @@ struct Waiting {
 
 impl Waiting {
     fn time(&self) -> Tsc {
-        self.runs.time(self.next).unwrap_or_default()
+        Tsc::order(self.runs.time(self.next))
     }
 }
 
@@ -79,7 +79,7 @@ impl<'a> Merger<'a> {
     }
 
     pub fn run(mut self, messages: Receiver<Message>) -> Profile {
-        let mut settled = Tsc(0);
+        let mut settled = Tsc::EARLIEST;
         while let Some(message) = self.receive(&messages).filter(|_| self.observer.wants_more()) {
             match message {
                 Message::Piece { ring, traced, decoded, runs } => {

@@ -45,12 +45,12 @@ pub struct RingSequencer<'a> {
     received: TraceOffset,
     /// Up to when the received bytes reach; `None` while nothing shows that the ring is traced.
     published: Option<Nanos>,
-    reference: Tsc,
+    reference: Option<Tsc>,
     /// From the start of the next piece on.
     bytes: Vec<u8>,
     /// How many of `bytes` have been handed out, and up to when they reach.
     replay: usize,
-    handed_out_until: Tsc,
+    handed_out_until: Option<Tsc>,
     /// Those of the next piece.
     breaks: Breaks,
     /// How the clock stands where the next piece starts, if that is in a guest, whose TSC packets do not say.
@@ -73,10 +73,10 @@ impl<'a> RingSequencer<'a> {
             announced: VecDeque::new(),
             received: TraceOffset(0),
             published: None,
-            reference: Tsc(0),
+            reference: None,
             bytes: Vec::new(),
             replay: 0,
-            handed_out_until: Tsc(0),
+            handed_out_until: None,
             breaks: Breaks::default(),
             doubtful_until: Nanos(0),
         }
@@ -104,7 +104,7 @@ impl<'a> RingSequencer<'a> {
 
     pub fn start_tracing(&mut self, time: Nanos) {
         if self.published.is_none() {
-            (self.published, self.handed_out_until) = (Some(time), self.tsc(time));
+            (self.published, self.handed_out_until) = (Some(time), self.setup.tsc(time));
         }
     }
 
@@ -163,11 +163,11 @@ impl<'a> RingSequencer<'a> {
             .open_spans
             .iter()
             .map(|open_span| self.span(open_span))
-            .filter(|span| span.end > start && span.start <= end)
+            .filter(|span| Some(span.end) > start && span.start <= Tsc::order(end))
             .collect();
-        out.push(Sequenced::Lost { ring: self.ring, start, affected, skipped: None });
+        out.push(Sequenced::Lost { ring: self.ring, start: Tsc::order(start), affected, skipped: None });
         if chunk.joint == Joint::AfterUnsaved {
-            out.push(Sequenced::Notice(start, Notice::Gap(self.gap(Gap::unsaved(), &(start..end)))));
+            out.push(Sequenced::Notice(Tsc::order(start), Notice::Gap(self.gap(Gap::unsaved(), &(start..end)))));
         }
         (self.bytes, self.replay, self.breaks, self.carried_clock) = Default::default();
         self.handed_out_until = end;
@@ -216,7 +216,7 @@ impl<'a> RingSequencer<'a> {
         if self.bytes.is_empty() && self.breaks.before.is_some() {
             return;
         }
-        let noticed = Some((loss, self.tsc(time)));
+        let noticed = Some((loss, self.setup.tsc(time)));
         self.breaks.after = noticed.clone();
         self.hand_out(true, out);
         (self.bytes, self.replay, self.breaks) = (Vec::new(), 0, Breaks { before: noticed, ..Breaks::default() });
@@ -243,7 +243,7 @@ impl<'a> RingSequencer<'a> {
         if let Some((Loss::BufferFull, start)) = self.breaks.before.take().filter(|_| self.bytes.is_empty()) {
             let since = self.setup.clock().and_then(|clock| clock.nanos(start));
             let gap = Gap::buffer_full().on(self.ring.cpu()).during(since, Some(end));
-            out.push(Sequenced::Notice(start, Notice::Gap(Gap { count: 0, ..gap })));
+            out.push(Sequenced::Notice(Tsc::order(start), Notice::Gap(Gap { count: 0, ..gap })));
         }
     }
 
@@ -257,7 +257,7 @@ impl<'a> RingSequencer<'a> {
         let start_of = |kept: Option<PsbPlus>| kept.map_or(0, |psb| psb.start);
         while let Some(psb) = PsbPlus::first(&self.bytes, start_of(kept) + self.replay + PIECE_SIZE) {
             let clock = self.clock_at(start_of(kept), psb);
-            let until = self.time_of(psb, clock).unwrap_or(self.handed_out_until);
+            let until = self.time_of(psb, clock).or(self.handed_out_until);
             out.extend(self.piece(start_of(kept)..psb.end, psb.start, until, &schedule));
             (kept, self.replay, self.breaks.before, self.carried_clock) = (Some(psb), 0, None, clock);
         }
@@ -265,7 +265,7 @@ impl<'a> RingSequencer<'a> {
             let (start, end) = (start_of(kept), self.bytes.len());
             self.breaks.after = after;
             let until = if self.setup.sideband_clock().is_some() {
-                self.tsc(self.published.unwrap_or_default())
+                self.setup.tsc(self.published.unwrap_or_default())
             } else {
                 self.reference
             };
@@ -300,7 +300,7 @@ impl<'a> RingSequencer<'a> {
     }
 
     fn time_of(&self, psb: PsbPlus, clock: Option<Clock>) -> Option<Tsc> {
-        clock.map(|clock| clock.now().time).or(psb.tsc.map(|tsc| whole_tsc(tsc, self.reference)))
+        clock.map_or_else(|| whole_tsc(psb.tsc?, self.reference), |clock| clock.now().time)
     }
 
     /// The piece in `range`, whose own bytes end at `own_end` and at the time `until`, if anyone wants it.
@@ -308,10 +308,11 @@ impl<'a> RingSequencer<'a> {
         &mut self,
         range: Range<usize>,
         own_end: usize,
-        until: Tsc,
+        until: Option<Tsc>,
         schedule: &Arc<[ThreadSpan]>,
     ) -> Option<Sequenced> {
-        let time_span = std::mem::replace(&mut self.handed_out_until, until)..until;
+        let times = std::mem::replace(&mut self.handed_out_until, until)..until;
+        let time_span = Tsc::order(times.start)..Tsc::order(until);
         if range.len() > MAX_PIECE_SIZE {
             let gap = Gap::new(Cause::Corrupt, "megabytes of the trace hold no PSB to decode from", "record again");
             return Some(Sequenced::Notice(time_span.start, Notice::Gap(gap.on(self.ring.cpu()))));
@@ -346,7 +347,7 @@ impl<'a> RingSequencer<'a> {
         let new_bytes = (own_end - range.start - self.replay) as u64;
         if skipper.as_ref().is_some_and(|skipper| !skipper.draw(self.ring, range.len())) {
             let (gap, affected) =
-                (self.gap(Gap::skipped(), &time_span), piece.spans_during(time_span.start, time_span.end).to_vec());
+                (self.gap(Gap::skipped(), &times), piece.spans_during(time_span.start, time_span.end).to_vec());
             return Some(Sequenced::Lost {
                 ring: self.ring,
                 start: time_span.start,
@@ -358,8 +359,8 @@ impl<'a> RingSequencer<'a> {
         Some(Sequenced::Piece { ring: self.ring, piece, new_bytes })
     }
 
-    fn gap(&self, gap: Gap, time_span: &Range<Tsc>) -> Gap {
-        let nanos = |time: Tsc| self.setup.clock().and_then(|clock| clock.nanos(time));
+    fn gap(&self, gap: Gap, time_span: &Range<Option<Tsc>>) -> Gap {
+        let nanos = |time: Option<Tsc>| self.setup.clock().and_then(|clock| clock.nanos(time));
         gap.on(self.ring.cpu()).during(nanos(time_span.start), nanos(time_span.end))
     }
 
@@ -371,7 +372,7 @@ impl<'a> RingSequencer<'a> {
             kernel: Arc::clone(&kernel.borrow()),
             guest_kernel: guest_kernel.as_ref().map(|epoch| Arc::clone(&epoch.borrow())),
             start: self.tsc(open_span.start),
-            end: self.setup.sideband_clock().map_or(Tsc::NEVER, |clock| clock.tsc(open_span.end)),
+            end: self.setup.sideband_clock().map_or(Tsc::NEVER, |clock| Tsc::order(clock.tsc(open_span.end))),
             is_ours: Some(open_span.thread.pid) == self.common.ours,
         }
     }
@@ -384,7 +385,10 @@ impl<'a> RingSequencer<'a> {
             .map(|open_span| self.span(open_span))
             .collect();
         if spans.last().is_none_or(|last| last.end != Tsc::NEVER) {
-            let (start, kernel) = spans.last().map(|last| (last.end, Arc::clone(&last.kernel))).unwrap_or_default();
+            let (start, kernel) = spans
+                .last()
+                .map(|last| (last.end, Arc::clone(&last.kernel)))
+                .unwrap_or((Tsc::EARLIEST, Arc::default()));
             let (thread, space) = (Thread::UNKNOWN, Arc::default());
             spans.push(ThreadSpan {
                 thread,
@@ -400,6 +404,6 @@ impl<'a> RingSequencer<'a> {
     }
 
     fn tsc(&self, time: Nanos) -> Tsc {
-        self.setup.tsc(time)
+        Tsc::order(self.setup.tsc(time))
     }
 }

@@ -20,9 +20,9 @@ pub struct Call {
     pub depth: usize,
     /// Orders the calls of a thread by their start, however coarse the clock.
     pub serial: u64,
-    pub start: Tsc,
+    pub start: Option<Tsc>,
     /// The same as `start` while it is open.
-    pub end: Tsc,
+    pub end: Option<Tsc>,
     pub off_cpu: Ticks,
     /// Whether its entry was seen, and its exit. A gap or the edge of the trace hides them.
     pub has_start: bool,
@@ -32,6 +32,16 @@ pub struct Call {
 impl Call {
     pub fn is_whole(&self) -> bool {
         self.has_start && self.has_end
+    }
+
+    /// For how long it was seen to be open; `None` if the trace has no time for its start.
+    pub fn elapsed(&self) -> Option<Ticks> {
+        Ticks::between(self.start, self.end)
+    }
+
+    /// `None` unless it was seen from entry to exit.
+    pub fn duration(&self) -> Option<Ticks> {
+        self.elapsed().filter(|_| self.is_whole())
     }
 }
 
@@ -84,7 +94,7 @@ pub struct CallTimer {
     frames: Vec<OpenFrame>,
     calls: usize,
     serial: u64,
-    now: Tsc,
+    now: Option<Tsc>,
     pause: Option<Pause>,
     off_cpu: Ticks,
     /// The part of `off_cpu` that has come since `now`.
@@ -110,7 +120,7 @@ impl CallTimer {
     }
 
     /// A guest has exited to `host`. Its calls have not ended, but they are off the thread's stack.
-    pub fn suspend(&mut self, host: Node, time: Tsc, info: &mut ThreadInfo<'_>, observer: &mut dyn Observer) {
+    pub fn suspend(&mut self, host: Node, time: Option<Tsc>, info: &mut ThreadInfo<'_>, observer: &mut dyn Observer) {
         self.spend(time.max(self.now), info, observer);
         let is_vm = |frame: &OpenFrame| matches!(info.tree.label(frame.node), Label::Vm(_));
         let kept = self.frames.iter().position(is_vm).unwrap_or(info.tree.depth(host));
@@ -120,7 +130,7 @@ impl CallTimer {
     pub(super) fn advance(
         &mut self,
         node: Node,
-        time: Tsc,
+        time: Option<Tsc>,
         how: Move,
         info: &mut ThreadInfo<'_>,
         observer: &mut dyn Observer,
@@ -153,8 +163,9 @@ impl CallTimer {
         }
     }
 
-    fn spend(&mut self, time: Tsc, info: &mut ThreadInfo<'_>, observer: &mut dyn Observer) {
-        let span = time - std::mem::replace(&mut self.now, time);
+    fn spend(&mut self, time: Option<Tsc>, info: &mut ThreadInfo<'_>, observer: &mut dyn Observer) {
+        let span = Ticks::between(self.now, time).unwrap_or_default();
+        self.now = time;
         let away = std::mem::take(&mut self.unspent).min(span);
         self.off_cpu += away;
         let Some(top) = self.frames.last() else { return };
@@ -186,7 +197,7 @@ impl CallTimer {
         self.frames.push(OpenFrame { node, call });
         if let Some(call) = call {
             (self.calls, self.serial) = (self.calls + 1, self.serial + 1);
-            if info.window.contains(&start) {
+            if info.window.contains(&Tsc::order(start)) {
                 observer.enter(&call, info);
             }
         }
@@ -197,11 +208,17 @@ impl CallTimer {
             let Some(call) = self.frames.pop().and_then(|frame| frame.call) else { continue };
             self.calls -= 1;
             let Range { start: from, end: until } = *info.window;
-            if call.start < until && self.now >= from {
-                let (has_start, has_end) = (call.has_start && call.start >= from, has_end && self.now < until);
-                let (start, end, off_cpu) =
-                    (call.start.max(from), self.now.min(until), Ticks(self.off_cpu.0 - call.off_cpu.0));
-                observer.exit(&Call { start, end, off_cpu, has_start, has_end, ..call }, info);
+            let (start, end) = (Tsc::order(call.start), Tsc::order(self.now));
+            if start < until && end >= from {
+                let clipped = Call {
+                    start: call.start.map(|start| start.max(from)),
+                    end: self.now.map(|end| end.min(until)),
+                    off_cpu: Ticks(self.off_cpu.0 - call.off_cpu.0),
+                    has_start: call.has_start && start >= from,
+                    has_end: has_end && end < until,
+                    ..call
+                };
+                observer.exit(&clipped, info);
             }
         }
     }

@@ -105,11 +105,8 @@ impl Observer for Comparer {
 
     fn exit(&mut self, call: &Call, info: &mut ThreadInfo<'_>) {
         let is_open = self.open.get(&info.thread).is_some_and(|open| open.call.serial == call.serial);
-        let Some(breakdown) = is_open.then(|| self.open.remove(&info.thread)).flatten().filter(|_| call.is_whole())
-        else {
-            return;
-        };
-        let duration = self.clock.span(call.end - call.start);
+        let Some(breakdown) = is_open.then(|| self.open.remove(&info.thread)).flatten() else { return };
+        let Some(duration) = call.duration().map(|ticks| self.clock.span(ticks)) else { return };
         self.spread.add(duration);
         if self.slowest.as_ref().is_none_or(|(slowest, _)| duration > slowest.duration_ns) {
             self.slowest = Some((SingleCall::new(call, info, self.clock), breakdown.clone()));

@@ -61,7 +61,7 @@ impl SingleCall {
     pub fn new(call: &Call, info: &mut ThreadInfo<'_>, clock: Conversion) -> SingleCall {
         let [start_ns, end_ns] = [call.start, call.end].map(|time| clock.nanos(time).unwrap_or_default());
         let (function, comm) = (info.catalog.function(call.function).label(), info.name.to_owned());
-        let (duration_ns, off_cpu_ns) = (clock.span(call.end - call.start), clock.span(call.off_cpu));
+        let (duration_ns, off_cpu_ns) = (clock.span(call.elapsed().unwrap_or_default()), clock.span(call.off_cpu));
         SingleCall {
             function,
             pid: info.thread.pid,
@@ -195,10 +195,8 @@ impl Observer for Latencies {
         }
         let first = || Calls { name: info.catalog.function(call.function).label(), ..Calls::default() };
         let calls = self.functions.entry(call.function).or_insert_with(first);
-        if !call.is_whole() {
-            return calls.incomplete += 1;
-        }
-        let (elapsed, off_cpu) = (self.clock.span(call.end - call.start), self.clock.span(call.off_cpu));
+        let Some(duration) = call.duration() else { return calls.incomplete += 1 };
+        let (elapsed, off_cpu) = (self.clock.span(duration), self.clock.span(call.off_cpu));
         calls.spreads.iter_mut().zip([elapsed, elapsed - off_cpu, off_cpu]).for_each(|(spread, span)| spread.add(span));
         let rank = calls.slowest.partition_point(|other| other.duration_ns >= elapsed);
         if rank < SLOWEST {

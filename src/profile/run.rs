@@ -10,6 +10,7 @@ use super::tree::Node;
 use crate::code::Place;
 use crate::flow::{Arrival, Opening};
 use crate::pt::config::Term;
+use crate::units::{Ticks, Tsc};
 
 /// The node and the path of each visit of the run in hand.
 #[derive(Debug, Default)]
@@ -40,7 +41,7 @@ impl Profile {
             return;
         }
         let is_call = is_call && !was_counted;
-        tree.counts(start).calls += u64::from(is_call && self.window.contains(&opening.stamp.time));
+        tree.counts(start).calls += u64::from(is_call && self.window.contains(&Tsc::order(opening.stamp.time)));
         self.totals.instructions += instructions;
         if instructions != 0 {
             let totals = self.threads.entry(opening.thread).or_insert_with(|| (Arc::clone(&task.name), 0));
@@ -107,12 +108,15 @@ impl Profile {
         let Some(task) = self.tasks.get_mut(&id) else { return };
         let (time, hypervisor) = (opening.stamp.time, opening.thread.pid);
         if let Some((function, since)) = task.exited.take_if(|_| opening.guest.is_some()) {
-            self.exits.entry((function, hypervisor)).or_default().1 += time - since;
+            self.exits.entry((function, hypervisor)).or_default().1 +=
+                Ticks::between(Some(since), time).unwrap_or_default();
         }
         let before = std::mem::replace(&mut task.in_guest, opening.guest.and(self.tree.function(last)));
-        if let Some(function) = before.filter(|_| opening.how == Arrival::VmExit && self.window.contains(&time)) {
+        if let Some(function) =
+            before.filter(|_| opening.how == Arrival::VmExit && self.window.contains(&Tsc::order(time)))
+        {
             self.exits.entry((function, hypervisor)).or_default().0 += 1;
-            task.exited = Some((function, time));
+            task.exited = time.map(|time| (function, time));
         }
     }
 }

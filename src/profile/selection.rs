@@ -24,7 +24,7 @@ impl Selection {
     pub fn window(&self, setup: &Setup) -> Range<Tsc> {
         match self.time.as_ref().zip(setup.clock()) {
             Some((time, clock)) => clock.first_tsc_from(time.start)..clock.first_tsc_from(time.end),
-            None => Tsc(0)..Tsc::NEVER,
+            None => Tsc::ALWAYS,
         }
     }
 

@@ -34,7 +34,7 @@ pub(super) enum Move {
 /// The flow came to a visit, or stopped in it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) struct Moment {
-    pub time: Tsc,
+    pub time: Option<Tsc>,
     pub visit: u32,
     pub how: Move,
 }
@@ -150,7 +150,7 @@ fn bucket(path: u32) -> usize {
 #[inline]
 fn charge(counts: &mut Counts, instructions: u64, clock: &mut Stamp, now: Stamp) {
     counts.instructions += instructions;
-    counts.ticks.0 = counts.ticks.0.wrapping_add(now.time.0.wrapping_sub(clock.time.0));
+    counts.ticks.0 = counts.ticks.0.wrapping_add(Tsc::bits(now.time).wrapping_sub(Tsc::bits(clock.time)));
     counts.cycles = counts.cycles.wrapping_add(now.cycles.wrapping_sub(clock.cycles));
     *clock = now;
 }
@@ -190,13 +190,18 @@ impl Tally {
         self.links.len() as u32 - 1
     }
 
+    #[inline]
+    fn is_wanted(&self, stamp: Stamp) -> bool {
+        self.window.contains(&Tsc::order(stamp.time))
+    }
+
     fn counts(&mut self) -> &mut Counts {
         &mut self.runs.visits[self.current.visit as usize].counts
     }
 
     fn descend(&mut self, edge: Edge, is_call: bool) {
         self.current = self.child(edge);
-        self.counts().calls += u64::from(is_call && self.window.contains(&self.clock.time));
+        self.counts().calls += u64::from(is_call && self.is_wanted(self.clock));
         self.log(if is_call { Move::Enter } else { Move::Pass });
     }
 
@@ -308,11 +313,9 @@ impl Sink for Tally {
 
     fn retire(&mut self, instructions: u64, now: Stamp) {
         // Until the first timestamp of a trace there is nothing to measure from.
-        if self.clock.time == Tsc(0) {
-            self.clock.time = now.time;
-        }
-        if self.window.contains(&now.time) {
-            self.clock.time = self.clock.time.max(self.window.start);
+        self.clock.time = self.clock.time.or(now.time);
+        if self.is_wanted(now) {
+            self.clock.time = self.clock.time.map(|time| time.max(self.window.start));
             let mut clock = self.clock;
             charge(self.counts(), instructions, &mut clock, now);
         }
@@ -330,7 +333,7 @@ impl Sink for Tally {
 
     #[inline(always)]
     fn transfers(&mut self, transfers: &[Transfer], period: &PsbPeriod) {
-        if self.follows_calls || !self.window.contains(&self.clock.time) {
+        if self.follows_calls || !self.is_wanted(self.clock) {
             return Transfer::tell(transfers, period, self);
         }
         self.reserve_callers(transfers.len());
@@ -382,9 +385,11 @@ impl Sink for Tally {
             None => Part::All,
         };
         self.runs.warnings.extend(warning(&outage, affected));
-        self.runs.items.extend(gap.take_if(|_| self.follows_calls).map(|gap| (outage.start, Item::Gap(gap.into()))));
+        self.runs
+            .items
+            .extend(gap.take_if(|_| self.follows_calls).map(|gap| (Tsc::order(outage.start), Item::Gap(gap.into()))));
         // The kernel leaves the stack of user code as it found it.
         let affected = if outage.loss == Loss::NoImage(Space::Kernel) { &[] } else { affected };
-        self.runs.add_gap(gap, outage.start, affected, part);
+        self.runs.add_gap(gap, Tsc::order(outage.start), affected, part);
     }
 }

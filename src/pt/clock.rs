@@ -29,30 +29,30 @@ impl Conversion {
         Nanos(((u128::from(ticks.0) * u128::from(self.mult)) >> self.shift) as u64)
     }
 
-    pub fn nanos(self, tsc: Tsc) -> Option<Nanos> {
-        let known = tsc != Tsc(0) && tsc != Tsc::NEVER;
-        known.then(|| Nanos(self.zero.wrapping_add(self.span(Ticks(tsc.0)).0)))
+    /// `None` for a time that is not known or never comes.
+    pub fn nanos(self, tsc: impl Into<Option<Tsc>>) -> Option<Nanos> {
+        let tsc = tsc.into().filter(|&tsc| tsc != Tsc::NEVER)?;
+        Some(Nanos(self.zero.wrapping_add(self.span(Ticks(tsc.get())).0)))
     }
 
-    pub fn tsc(self, time: Nanos) -> Tsc {
+    /// `None` for time zero, which perf gives to what was there before tracing began.
+    pub fn tsc(self, time: Nanos) -> Option<Tsc> {
         match time {
-            Nanos(0) => Tsc(0),
-            Nanos::NEVER => Tsc::NEVER,
+            Nanos(0) => None,
+            Nanos::NEVER => Some(Tsc::NEVER),
             _ => {
                 let scaled = u128::from(time.0.wrapping_sub(self.zero)) << self.shift;
-                Tsc((scaled / u128::from(self.mult)) as u64)
+                Tsc::new((scaled / u128::from(self.mult)) as u64)
             }
         }
     }
 
     /// The first reading of the counter that is not before `time`.
     pub fn first_tsc_from(self, time: Nanos) -> Tsc {
-        let near = self.tsc(time);
-        // A time before the counter started has wrapped around.
-        if time != Nanos::NEVER && (time.0.wrapping_sub(self.zero) as i64) < 0 {
-            return Tsc(0);
-        }
-        Tsc(near.0.saturating_add(self.nanos(near).is_some_and(|found| found < time).into()))
+        let is_before_counter = time != Nanos::NEVER && (time.0.wrapping_sub(self.zero) as i64) < 0;
+        let Some(near) = self.tsc(time).filter(|_| !is_before_counter) else { return Tsc::EARLIEST };
+        let is_rounded_down = self.nanos(near).is_some_and(|found| found < time);
+        Tsc::order(Tsc::new(near.get().saturating_add(is_rounded_down.into())))
     }
 }
 
@@ -66,15 +66,17 @@ pub struct Rates {
 }
 
 /// A TSC packet lacks the top byte: this picks the one that lands nearest `reference`.
-pub fn whole_tsc(payload: u64, reference: Tsc) -> Tsc {
-    let distance = (payload.wrapping_sub(reference.0) << 8) as i64 >> 8;
-    Tsc(reference.0.checked_add_signed(distance).unwrap_or(payload))
+pub fn whole_tsc(payload: u64, reference: Option<Tsc>) -> Option<Tsc> {
+    let reference = Tsc::bits(reference);
+    let distance = (payload.wrapping_sub(reference) << 8) as i64 >> 8;
+    Tsc::new(reference.checked_add_signed(distance).unwrap_or(payload))
 }
 
 /// A moment in a trace.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Stamp {
-    pub time: Tsc,
+    /// `None` until the trace's first TSC packet.
+    pub time: Option<Tsc>,
     /// The sum of the CYC packets so far.
     pub cycles: u64,
 }
@@ -85,11 +87,11 @@ const FRACTION: u32 = 32;
 /// Follows the timing packets of one trace. Its time never runs backwards.
 #[derive(Clone, Copy, Debug)]
 pub struct Clock {
-    now: Tsc,
+    now: Option<Tsc>,
     all_cycles: u64,
-    reference: Tsc,
+    reference: Option<Tsc>,
     /// The time of the last TSC or MTC packet, from which cycles count.
-    anchor: u64,
+    anchor: Option<Tsc>,
     cycles: u64,
     /// When the MTC period began in which the last TMA fell.
     base: u64,
@@ -112,14 +114,14 @@ fn scale(count: u64, factor: u64, more_bits: u32) -> u64 {
 
 impl Clock {
     /// `mtc_period` is the term of that name. `reference` is a counter reading near the trace's times.
-    pub fn new(rates: Rates, mtc_period: u32, reference: Tsc) -> Clock {
+    pub fn new(rates: Rates, mtc_period: u32, reference: Option<Tsc>) -> Clock {
         let (numerator, denominator) = rates.tsc_per_ctc;
         let ticks_per_ctc = (u64::from(numerator) << FRACTION).checked_div(denominator.into());
         Clock {
-            now: Tsc(0),
+            now: None,
             all_cycles: 0,
             reference,
-            anchor: 0,
+            anchor: None,
             cycles: 0,
             base: 0,
             periods: 0,
@@ -140,22 +142,34 @@ impl Clock {
     }
 
     #[inline]
-    fn anchor_at(&mut self, ticks: u64) {
-        (self.anchor, self.cycles) = (ticks, 0);
-        self.now = self.now.max(Tsc(ticks));
+    fn advance_to(&mut self, time: Option<Tsc>) {
+        self.now = Tsc::new(Tsc::bits(self.now).max(Tsc::bits(time)));
+    }
+
+    #[inline]
+    fn anchor_at(&mut self, time: Option<Tsc>) {
+        self.anchor = time;
+        self.cycles = 0;
+        self.advance_to(time);
+    }
+
+    /// The time that the cycles since `anchor` have brought us to.
+    #[inline]
+    fn time_by_cycles(&self, anchor: Tsc) -> Option<Tsc> {
+        Tsc::new(anchor.get().wrapping_add(scale(self.cycles, self.ticks_per_cycle, 0)))
     }
 
     /// The same clock, for trace that was read at `reference`.
-    pub fn with_reference(self, reference: Tsc) -> Clock {
+    pub fn with_reference(self, reference: Option<Tsc>) -> Clock {
         Clock { reference, ..self }
     }
 
     /// Whether a TSC packet could be the host's: not long ago, and not after the trace was read.
     fn is_plausible(&self, payload: u64) -> bool {
         const SLACK: u64 = 1 << 24;
-        let time = whole_tsc(payload, self.reference).0;
-        time.saturating_add(SLACK) >= self.now.0
-            && (self.reference <= Tsc(1) || time <= self.reference.0.saturating_add(SLACK))
+        let time = Tsc::bits(whole_tsc(payload, self.reference));
+        let is_recent = self.now.is_none_or(|now| time.saturating_add(SLACK) >= now.get());
+        is_recent && self.reference.is_none_or(|read_at| time <= read_at.get().saturating_add(SLACK))
     }
 
     /// Another guest has another offset.
@@ -165,28 +179,29 @@ impl Clock {
 
     /// A TSC packet where guests run. Around an entry or an exit it may be of either counter, so its value decides.
     pub fn tsc_near_guest(&mut self, payload: u64, in_guest: bool) {
-        let can_judge = self.now != Tsc(0) && self.reference > Tsc(1);
+        let can_judge = self.now.is_some() && self.reference.is_some();
         let as_host = self.guest_offset.map(|offset| payload.wrapping_sub(offset));
-        match as_host.filter(|&time| self.now != Tsc(0) && self.is_plausible(time)) {
+        match as_host.filter(|&time| self.now.is_some() && self.is_plausible(time)) {
             _ if (can_judge || !in_guest) && self.is_plausible(payload) => self.tsc(payload),
             Some(time) if whole_tsc(time, self.reference) >= self.now => self.tsc(time),
             // It only tells us the offset, or a better one, since MTC has kept the time.
-            _ => (self.guest_offset, self.ignores_tma) = (Some(payload.wrapping_sub(self.now.0)), true),
+            _ => (self.guest_offset, self.ignores_tma) = (Some(payload.wrapping_sub(Tsc::bits(self.now))), true),
         }
     }
 
     pub fn tsc(&mut self, payload: u64) {
         (self.known_mtc_bits, self.ignores_tma) = (0, false);
-        self.anchor_at(whole_tsc(payload, self.reference).0);
+        self.anchor_at(whole_tsc(payload, self.reference));
     }
 
     pub fn tma(&mut self, ctc: u16, fast_counter: u16) {
-        if self.anchor == 0 || self.ticks_per_ctc == 0 || self.ignores_tma {
+        let Some(anchor) = self.anchor else { return };
+        if self.ticks_per_ctc == 0 || self.ignores_tma {
             return;
         }
         let into_period = u64::from(ctc) & ((1 << self.mtc_period) - 1);
         let past = u64::from(fast_counter) + scale(into_period, self.ticks_per_ctc, 0);
-        (self.base, self.periods) = (self.anchor.saturating_sub(past), 0);
+        (self.base, self.periods) = (anchor.get().saturating_sub(past), 0);
         self.last_mtc = (ctc >> self.mtc_period) as u8;
         // TMA holds sixteen bits, which with a long period do not reach the top of an MTC.
         self.known_mtc_bits = (u16::MAX >> self.mtc_period) as u8;
@@ -201,12 +216,12 @@ impl Clock {
         let elapsed = ctc.wrapping_sub(self.last_mtc).wrapping_sub(1) & self.known_mtc_bits;
         self.periods += u64::from(elapsed) + 1;
         (self.last_mtc, self.known_mtc_bits) = (ctc, u8::MAX);
-        self.anchor_at(self.base.wrapping_add(scale(self.periods, self.ticks_per_ctc, self.mtc_period)));
+        self.anchor_at(Tsc::new(self.base.wrapping_add(scale(self.periods, self.ticks_per_ctc, self.mtc_period))));
     }
 
     pub fn cbr(&mut self, ratio: u8) {
-        if self.anchor != 0 {
-            self.anchor_at(self.anchor.wrapping_add(scale(self.cycles, self.ticks_per_cycle, 0)));
+        if let Some(anchor) = self.anchor {
+            self.anchor_at(self.time_by_cycles(anchor));
         }
         let nominal = u64::from(self.max_nonturbo_ratio) << FRACTION;
         self.ticks_per_cycle = nominal.checked_div(ratio.into()).unwrap_or(0);
@@ -215,10 +230,9 @@ impl Clock {
     #[inline]
     pub fn cyc(&mut self, cycles: u64) {
         self.all_cycles = self.all_cycles.wrapping_add(cycles);
-        if self.anchor != 0 {
+        if let Some(anchor) = self.anchor {
             self.cycles = self.cycles.wrapping_add(cycles);
-            let ticks = self.anchor.wrapping_add(scale(self.cycles, self.ticks_per_cycle, 0));
-            self.now = self.now.max(Tsc(ticks));
+            self.advance_to(self.time_by_cycles(anchor));
         }
     }
 }
@@ -231,59 +245,59 @@ mod tests {
 
     #[test]
     fn mtc_counts_from_the_crystal_tick_that_tma_names() {
-        let mut clock = Clock::new(RATES, 3, Tsc(1));
+        let mut clock = Clock::new(RATES, 3, None);
         clock.tsc(1_000_000);
         clock.mtc(9);
-        assert_eq!(clock.now().time, Tsc(1_000_000), "an MTC before TMA says nothing");
+        assert_eq!(clock.now().time, Tsc::new(1_000_000), "an MTC before TMA says nothing");
         // Crystal tick 0x7fd is 5 ticks into period 0xff, and the TSC is 30 past that tick.
         clock.tma(0x7fd, 30);
         clock.mtc(0x00);
-        assert_eq!(clock.now().time, Tsc(1_000_000 - 30 - 500 + 800));
+        assert_eq!(clock.now().time, Tsc::new(1_000_000 - 30 - 500 + 800));
         clock.mtc(0x03);
-        assert_eq!(clock.now().time, Tsc(1_000_270 + 3 * 800));
+        assert_eq!(clock.now().time, Tsc::new(1_000_270 + 3 * 800));
         clock.mtc(0x03);
-        assert_eq!(clock.now().time, Tsc(1_002_670 + 256 * 800));
+        assert_eq!(clock.now().time, Tsc::new(1_002_670 + 256 * 800));
     }
 
     #[test]
     fn cycles_last_as_long_as_the_core_ratio_says() {
-        let mut clock = Clock::new(RATES, 0, Tsc(1));
+        let mut clock = Clock::new(RATES, 0, None);
         clock.tsc(5000);
         clock.cbr(12);
         clock.cyc(100);
         clock.cbr(48);
         clock.cyc(100);
-        assert_eq!(clock.now().time, Tsc(5000 + 200 + 50));
+        assert_eq!(clock.now().time, Tsc::new(5000 + 200 + 50));
         clock.tsc(5100);
-        assert_eq!(clock.now().time, Tsc(5250), "time does not run backwards");
+        assert_eq!(clock.now().time, Tsc::new(5250), "time does not run backwards");
     }
 
     #[test]
     fn a_guests_counter_moves_the_time_only_by_its_own_progress() {
-        let mut clock = Clock::new(RATES, 0, Tsc(2_000_000));
+        let mut clock = Clock::new(RATES, 0, Tsc::new(2_000_000));
         clock.tsc(1_000_000);
         clock.tma(0, 0);
         clock.tsc_near_guest(70_000_000_000, true);
         clock.tma(0x33, 0);
         clock.mtc(1);
-        assert_eq!(clock.now().time, Tsc(1_000_100));
+        assert_eq!(clock.now().time, Tsc::new(1_000_100));
         clock.tsc_near_guest(70_000_005_000, true);
-        assert_eq!(clock.now().time, Tsc(1_005_000));
+        assert_eq!(clock.now().time, Tsc::new(1_005_000));
         clock.tsc_near_guest(1_006_000, true);
-        assert_eq!(clock.now().time, Tsc(1_006_000), "the host's counter may come before the exit is reported");
+        assert_eq!(clock.now().time, Tsc::new(1_006_000), "the host's counter may come before the exit is reported");
     }
 
     #[test]
     fn the_top_byte_comes_from_the_reference() {
-        let reference = Tsc(0x0300_0000_0000_0010);
-        assert_eq!(whole_tsc(0x20, reference), Tsc(0x0300_0000_0000_0020));
-        assert_eq!(whole_tsc(0xff_ffff_ffff_fff0, reference), Tsc(0x02ff_ffff_ffff_fff0));
+        let reference = Tsc::new(0x0300_0000_0000_0010);
+        assert_eq!(whole_tsc(0x20, reference), Tsc::new(0x0300_0000_0000_0020));
+        assert_eq!(whole_tsc(0xff_ffff_ffff_fff0, reference), Tsc::new(0x02ff_ffff_ffff_fff0));
     }
 
     #[test]
     fn perf_time_wraps_around_a_negative_zero() {
         let conversion = Conversion::new(31, 1 << 30, (-1000i64) as u64).unwrap();
-        assert_eq!(conversion.nanos(Tsc(5000)), Some(Nanos(1500)));
-        assert_eq!(conversion.tsc(Nanos(1500)), Tsc(5000));
+        assert_eq!(conversion.nanos(Tsc::new(5000)), Some(Nanos(1500)));
+        assert_eq!(conversion.tsc(Nanos(1500)), Tsc::new(5000));
     }
 }

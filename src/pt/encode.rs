@@ -60,7 +60,7 @@ impl Encoder {
     }
 
     pub fn time(&mut self, time: Tsc) {
-        self.put(&(time.0 << 8 | 0x19).to_le_bytes());
+        self.put(&(time.get() << 8 | 0x19).to_le_bytes());
     }
 
     /// Tracing comes on at `address`.

@@ -62,7 +62,7 @@ impl FileRecords {
             abi::PERF_RECORD_SAMPLE => aux_sample(file, body).map(|sample| {
                 let info = self.info.as_ref();
                 let cpu = sample.cpu.filter(|_| info.is_none_or(|info| info.per_cpu));
-                let reference = info.and_then(|info| info.conversion).map_or(Tsc(0), |clock| clock.tsc(sample.time));
+                let reference = info.and_then(|info| info.conversion).and_then(|clock| clock.tsc(sample.time));
                 let (ring, bytes) = (cpu.map_or(Ring::Thread(sample.thread.tid), Ring::Cpu), sample.trace.to_vec());
                 Record::Trace(Chunk { ring, offset: TraceOffset(0), reference, bytes, joint: Joint::AfterUnsaved })
             }),
@@ -104,7 +104,7 @@ impl FileRecords {
 }
 
 fn parse_chunk(mut fields: Fields<'_>) -> Option<(u64, Chunk)> {
-    let (size, offset, reference) = (fields.u64()?, TraceOffset(fields.u64()?), Tsc(fields.u64()?));
+    let (size, offset, reference) = (fields.u64()?, TraceOffset(fields.u64()?), Tsc::new(fields.u64()?));
     let (_index, tid, cpu) = (fields.u32()?, fields.u32()?, fields.u32()?);
     let ring = if cpu == u32::MAX { Ring::Thread(Tid(tid)) } else { Ring::Cpu(Cpu(cpu)) };
     Some((size, Chunk { ring, offset, reference, bytes: Vec::new(), joint: Joint::Continues }))

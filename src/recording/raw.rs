@@ -9,7 +9,7 @@ use anyhow::{Context, Result, bail, ensure};
 use crate::code::{Extent, Headers, find_debug_file, identify, open_regular};
 use crate::pt::sync::{PsbPlus, find_psb};
 use crate::stream::{Cause, Chunk, Code, Content, Gap, Joint, Map, Memory, Record, Ring, Sideband, SidebandKind};
-use crate::units::{Address, FileOffset, ObjectAddress, Thread, TraceOffset, Tsc};
+use crate::units::{Address, FileOffset, ObjectAddress, Thread, TraceOffset};
 
 const CHUNK_SIZE: u64 = 1 << 20;
 
@@ -115,7 +115,7 @@ pub fn read(path: &Path, file: File, code: &[Supplied]) -> Result<impl Iterator<
             .filter(|&start| start != 0 && matches!(read, Ok(false)));
         let length = cut.unwrap_or(if matches!(read, Ok(false)) { bytes.len() - 1 } else { bytes.len() });
         let (ring, bytes) = (Ring::Thread(Thread::UNKNOWN.tid), bytes.drain(..length).collect());
-        let chunk = Chunk { ring, offset: TraceOffset(offset), reference: Tsc(1), bytes, joint: Joint::Continues };
+        let chunk = Chunk { ring, offset: TraceOffset(offset), reference: None, bytes, joint: Joint::Continues };
         offset += length as u64;
         Some([Record::Trace(chunk), Record::Round])
     });

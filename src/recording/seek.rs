@@ -39,7 +39,7 @@ impl Seeker {
     /// Reads or skips the `size` bytes of `chunk`, which `container` is at. Returns the chunks that are wanted.
     pub fn take(&mut self, mut chunk: Chunk, size: u64, container: &mut Container) -> io::Result<Vec<Chunk>> {
         let ring = self.rings.entry(chunk.ring).or_default();
-        if ring.is_done || chunk.reference < self.window.start {
+        if ring.is_done || Tsc::order(chunk.reference) < self.window.start {
             let start = container.position;
             container.skip(size)?;
             ring.passed_bytes += container.position - start;
@@ -53,7 +53,7 @@ impl Seeker {
         }
         chunk.bytes = container.payload(size)?;
         let first = PsbPlus::first(&chunk.bytes, 0).filter(|psb| !psb.in_guest).and_then(|psb| psb.tsc);
-        ring.is_done = first.is_some_and(|tsc| whole_tsc(tsc, chunk.reference) >= self.window.end);
+        ring.is_done = first.is_some_and(|tsc| whole_tsc(tsc, chunk.reference) >= Some(self.window.end));
         ring.passed_bytes = 0;
         let earlier =
             ring.passed.drain(..).map(|(chunk, range)| Ok(Chunk { bytes: container.read_back(range)?, ..chunk }));

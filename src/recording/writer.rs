@@ -16,6 +16,7 @@ use crate::code::kernel;
 use crate::stream::bytes::Put;
 use crate::stream::wire::{self, Layout, put_record};
 use crate::stream::{BuildId, Chunk, Map, Record, Ring, Setup, Sideband, SidebandKind, Switches, Whose};
+use crate::units::Tsc;
 
 /// The size of `perf_event_attr` in the file. perf refuses one that is larger than its own.
 const ATTR_SIZE: u32 = 128;
@@ -148,7 +149,13 @@ impl Writer {
         };
         self.chunk_positions.push(self.position);
         put_record(&mut self.buffer, RECORD_AUXTRACE, 0, |out| {
-            out.u64(padded as u64).u64(chunk.offset.0).u64(chunk.reference.0).u32(index).u32(tid).u32(cpu).u32(0);
+            out.u64(padded as u64)
+                .u64(chunk.offset.0)
+                .u64(Tsc::bits(chunk.reference))
+                .u32(index)
+                .u32(tid)
+                .u32(cpu)
+                .u32(0);
         });
         self.write_buffer()?;
         self.file.write_all(&chunk.bytes)?;

@@ -71,7 +71,7 @@ impl History {
 
     /// The bytes of one ring that hold `span` and about `run_up` bytes before it, and the time at which they start.
     fn stretch(&self, chunks: &[&Chunk], span: &Range<Nanos>, run_up: usize) -> Option<(Range<TraceOffset>, Nanos)> {
-        let nanos = |time: Tsc| self.setup.sideband_clock()?.nanos(time);
+        let nanos = |time: Option<Tsc>| self.setup.sideband_clock()?.nanos(time);
         let mut psbs: Vec<(u64, Option<Nanos>)> = Vec::new();
         for chunk in chunks {
             let all =

@@ -58,7 +58,7 @@ impl Observer for Trigger<'_, '_> {
         if self.watched.hits == self.wanted || !call.has_start || !self.matcher.matches(call.function, info.catalog) {
             return;
         }
-        let duration = self.clock.span(call.end - call.start);
+        let Some(duration) = call.elapsed().map(|ticks| self.clock.span(ticks)) else { return };
         (self.watched.calls, self.watched.slowest) = (self.watched.calls + 1, self.watched.slowest.max(duration));
         if self.longer_than.is_some_and(|limit| duration <= limit) {
             return;

@@ -82,8 +82,8 @@ impl Ring {
 pub struct Chunk {
     pub ring: Ring,
     pub offset: TraceOffset,
-    /// The time-stamp counter, read after the bytes were.
-    pub reference: Tsc,
+    /// The time-stamp counter, read after the bytes were. A raw trace has none.
+    pub reference: Option<Tsc>,
     pub bytes: Vec<u8>,
     pub joint: Joint,
 }

@@ -102,7 +102,12 @@ impl Setup {
     }
 
     /// `time` as the trace would stamp it; unknown without a [`Setup::sideband_clock`].
-    pub fn tsc(&self, time: Nanos) -> Tsc {
-        self.sideband_clock().map_or(Tsc(0), |clock| clock.tsc(time))
+    pub fn tsc(&self, time: Nanos) -> Option<Tsc> {
+        self.sideband_clock()?.tsc(time)
+    }
+
+    /// A time of the trace on perf's clock; unknown without a [`Setup::clock`].
+    pub fn nanos(&self, time: impl Into<Option<Tsc>>) -> Option<Nanos> {
+        self.clock()?.nanos(time)
     }
 }

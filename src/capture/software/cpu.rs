@@ -34,7 +34,7 @@ impl SoftwareCpu {
     }
 
     fn stamp(&mut self) {
-        let now = Tsc(self.now());
+        let now = Tsc::order(Tsc::new(self.now()));
         match self.encoder.since_psb() >= PSB_PERIOD {
             true => self.encoder.psb(now, self.position.map(|position| (position.address, position.mode))),
             false => self.encoder.time(now),
@@ -127,7 +127,7 @@ impl SoftwareCpu {
             let aux = Aux { offset, size: bytes.len() as u64, flags: 0 };
             self.offset = aux.end();
             self.record(self.running.unwrap_or(Thread::UNKNOWN), SidebandKind::Aux(aux));
-            let reference = Tsc(self.now());
+            let reference = Tsc::new(self.now());
             self.records.push(Record::Trace(Chunk {
                 ring: Ring::Cpu(CPU),
                 offset,

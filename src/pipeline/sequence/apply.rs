@@ -7,7 +7,7 @@ use crate::profile::{Change, Notice};
 use crate::stream::{
     Map, Memory, Ring, RuntimeCode, Sideband, SidebandKind, Switches, Whose, printable, printable_path,
 };
-use crate::units::{Address, Nanos, Pid, Thread, Tid};
+use crate::units::{Address, Nanos, Pid, Thread, Ticks, Tid, Tsc};
 
 /// For how long after its exit a thread may still be seen in the kernel.
 const AFTERLIFE: Nanos = Nanos(1_000_000_000);
@@ -104,7 +104,8 @@ impl Sequencer<'_> {
     fn poke(&mut self, address: Address, old: &[u8], new: Vec<u8>, time: Nanos) {
         if !old.is_empty() {
             let (kernel, mut patches) = (self.processes.kernel(Whose::Host), self.common.patches.borrow_mut());
-            let site = kernel.borrow().poke(Arc::make_mut(&mut patches), address, self.setup.tsc(time), old, &new);
+            let site =
+                kernel.borrow().poke(Arc::make_mut(&mut patches), address, Tsc::order(self.setup.tsc(time)), old, &new);
             return site.into_iter().for_each(|(object, offset)| self.notice(time, Notice::Patched(object, offset)));
         }
         let name = self.trampolines.range(address..).next().map_or("kprobe_insn_page", |(_, name)| name);
@@ -136,7 +137,12 @@ impl Sequencer<'_> {
                 if let Some(since) = self.away.remove(&thread.tid) {
                     self.notice(
                         time,
-                        Notice::Change(thread, Change::WasAway(self.setup.tsc(time) - self.setup.tsc(since))),
+                        Notice::Change(
+                            thread,
+                            Change::WasAway(
+                                Ticks::between(self.setup.tsc(since), self.setup.tsc(time)).unwrap_or_default(),
+                            ),
+                        ),
                     );
                 }
                 let epochs = self.processes.epochs(thread);

@@ -207,7 +207,7 @@ impl<'a> Sequencer<'a> {
 
     fn add_code(&mut self, code: Code) {
         let object = self.library.add(code);
-        self.out.extend(object.map(|object| Sequenced::Notice(Tsc(0), Notice::Object(object))));
+        self.out.extend(object.map(|object| Sequenced::Notice(Tsc::EARLIEST, Notice::Object(object))));
     }
 
     /// Applies the side-band records up to `limit`, and then the chunks of the round before this one.
@@ -234,7 +234,9 @@ impl<'a> Sequencer<'a> {
             settled = settled.max(limit - MAX_LIVE_LAG);
         }
         (self.unsettled_bytes, self.settled_at) = (0, limit);
-        self.out.push(Sequenced::Settled(self.setup.sideband_clock().map_or(Tsc::NEVER, |clock| clock.tsc(settled))));
+        self.out.push(Sequenced::Settled(
+            self.setup.sideband_clock().map_or(Tsc::NEVER, |clock| Tsc::order(clock.tsc(settled))),
+        ));
     }
 
     fn finish(&mut self) {
@@ -249,6 +251,6 @@ impl<'a> Sequencer<'a> {
     }
 
     fn notice(&mut self, time: Nanos, notice: Notice) {
-        self.out.push(Sequenced::Notice(self.setup.tsc(time), notice));
+        self.out.push(Sequenced::Notice(Tsc::order(self.setup.tsc(time)), notice));
     }
 }

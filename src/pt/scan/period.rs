@@ -255,7 +255,7 @@ impl PsbPeriod {
     }
 
     /// From the first time to the last.
-    pub fn times(&self) -> RangeInclusive<Tsc> {
+    pub fn times(&self) -> RangeInclusive<Option<Tsc>> {
         self.marks[0].1.time..=self.marks[self.marks.len() - 1].1.time
     }
 
@@ -263,7 +263,7 @@ impl PsbPeriod {
     pub fn next_time(&self, at: Cursor) -> Option<Tsc> {
         let mut times = self.marks[self.stamps().mark_before(at.ordinal())..].iter().map(|(_, stamp)| stamp.time);
         let now = times.next()?;
-        times.find(|&time| time > now)
+        times.find(|&time| time > now)?
     }
 }
 

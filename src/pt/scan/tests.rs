@@ -5,7 +5,6 @@ use super::*;
 use crate::pt::clock::Rates;
 use crate::pt::packet::PSB;
 use crate::units::Address;
-use crate::units::Tsc;
 use crate::x86::Mode;
 
 /// PSB, TSC, TMA, CBR, PSBEND.
@@ -17,7 +16,7 @@ fn scanner(engine: Engine) -> Scanner {
     Scanner::new(
         engine,
         Dialect { errata: Errata::of(6, 0x5e), ..Dialect::default() },
-        Clock::new(Rates { tsc_per_ctc: (100, 1), max_nonturbo_ratio: 20 }, 0, Tsc(1)),
+        Clock::new(Rates { tsc_per_ctc: (100, 1), max_nonturbo_ratio: 20 }, 0, None),
         None,
     )
 }

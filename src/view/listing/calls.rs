@@ -70,7 +70,7 @@ impl<W: Write> Observer for Calls<W> {
         let is_leaf = call.is_whole() && self.holder.take_if(|holder| *holder == (info.thread, call.serial)).is_some();
         self.release();
         self.held.clear();
-        let span = self.lines.clock.filter(|_| call.is_whole()).map(|clock| clock.span(call.end - call.start));
+        let span = self.lines.clock.zip(call.duration()).map(|(clock, ticks)| clock.span(ticks));
         let line = self.lines.begin(
             info.name,
             WhoAndWhen { thread: info.thread, cpu: info.cpu, time: if is_leaf { call.start } else { call.end } },
