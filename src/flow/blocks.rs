@@ -8,7 +8,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::sink::Loss;
+use super::loss::Loss;
 use crate::code::{Image, Object, Patches, Place, Placement, Role, Space, SpaceId, View};
 
 use crate::pt::scan::Position;

@@ -1,8 +1,9 @@
 //! The walker's rules for passing between user code, the kernel, its threads and its guests, with tracing on.
 
 use super::blocks::{BlockId, Blocks};
+use super::loss::Loss;
 use super::returns::{Kind, Return};
-use super::sink::{Arrival, BranchKind, Loss, Sink};
+use super::sink::{Arrival, BranchKind, Sink};
 use super::walk::{State, Walk};
 use crate::pt::scan::Position;
 use crate::units::Address;

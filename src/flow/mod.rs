@@ -6,6 +6,7 @@
 mod blocks;
 mod far_transfer;
 mod fast_path;
+mod loss;
 mod non_branch;
 mod piece;
 mod returns;
@@ -17,10 +18,9 @@ mod trace_events;
 mod walk;
 
 pub use blocks::Blocks;
+pub use loss::{Loss, Outage};
 pub use piece::{Breaks, Piece, Rules, ThreadSpan};
-pub use sink::{
-    Arrival, Branch, BranchKind, Executed, Loss, OpenCall, Opening, Outage, Pause, Sink, Site, Transfer, WhoAndWhen,
-};
+pub use sink::{Arrival, Branch, BranchKind, Executed, OpenCall, Opening, Pause, Sink, Site, Transfer, WhoAndWhen};
 pub use walk::Walk;
 
 use crate::pt::scan::Engine;

@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::sink::Loss;
+use super::loss::Loss;
 use crate::code::{AddressSpace, Patches};
 use crate::pt::clock::{Clock, Rates};
 use crate::pt::config::Filter;

@@ -1,7 +1,8 @@
 //! The walker's rules for when tracing starts, stops, changes thread or breaks off.
 
 use super::blocks::{BlockId, Blocks};
-use super::sink::{Arrival, BranchKind, Loss, OpenCall, Opening, Outage, Pause, Sink, Site};
+use super::loss::{Loss, Outage};
+use super::sink::{Arrival, BranchKind, OpenCall, Opening, Pause, Sink, Site};
 use super::walk::{State, Walk};
 use crate::pt::clock::Stamp;
 use crate::pt::encode::RETURN_STACK_DEPTH;

@@ -3,9 +3,10 @@
 use std::collections::VecDeque;
 
 use super::blocks::{BlockId, Blocks, Exit};
+use super::loss::{Loss, Outage};
 use super::piece::{Piece, ThreadSpan};
 use super::returns::{Kind, Return, Returns};
-use super::sink::{Arrival, Branch, BranchKind, Discard, Executed, Loss, Outage, Pause, Sink, Site, WhoAndWhen};
+use super::sink::{Arrival, Branch, BranchKind, Discard, Executed, Pause, Sink, Site, WhoAndWhen};
 use crate::code::{AddressSpace, Place, Role, View};
 use crate::pt::clock::Stamp;
 use crate::pt::config::Filter;

@@ -1,0 +1,49 @@
+//! Why the flow could not be followed, and for how long.
+
+use std::path::Path;
+use std::sync::Arc;
+
+use crate::code::Space;
+use crate::pt::scan::Guest;
+use crate::units::{Address, Cpu, FileOffset, Tsc};
+
+/// Why the flow could not be followed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Loss {
+    /// Nothing is known to be mapped in this page.
+    Unmapped(Address, Space),
+    /// No code at all is known for this space.
+    NoImage(Space),
+    NoBytes(Arc<Path>),
+    WrongBuild(Arc<Path>),
+    Mismatch(Arc<Path>),
+    UnknownInstruction(Arc<Path>, FileOffset),
+    /// The thread is one of the decoder's own.
+    Ours,
+    Overflow,
+    Corrupt,
+    BufferFull,
+    /// One that the stream has a gap for, though not its place in the trace.
+    Announced,
+}
+
+impl Loss {
+    /// Whether it can hide a switch to another thread.
+    pub fn spans_threads(&self) -> bool {
+        matches!(self, Loss::Overflow | Loss::Corrupt | Loss::BufferFull | Loss::Announced)
+    }
+}
+
+/// A span of time in which the flow was not followed.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Outage {
+    pub loss: Loss,
+    pub cpu: Option<Cpu>,
+    /// The guest whose flow was lost, if not the host's.
+    pub guest: Option<Guest>,
+    pub in_kernel: bool,
+    pub start: Option<Tsc>,
+    pub end: Option<Tsc>,
+    /// False if it only continues one that has been reported.
+    pub is_new: bool,
+}
