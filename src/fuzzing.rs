@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
-use crate::code::{AddressSpace, Library};
+use crate::code::AddressSpace;
 use crate::flow::{Blocks, Decoder, Piece, Rules, Walk};
 use crate::profile::{Profile, Selection, Tally};
 use crate::pt::clock::{Clock, Conversion, Rates};
@@ -14,8 +14,8 @@ use crate::pt::errata::Errata;
 use crate::pt::packet::PSB;
 use crate::pt::scan::{Dialect, Engine, PsbPeriod, Scanner};
 use crate::session::{Places, Recording, file_records};
-use crate::stream::{Code, Map, Memory, Setup, Symbol};
-use crate::units::{Address, FileOffset, Thread, Tsc};
+use crate::stream::{Code, Memory, Setup, Symbol};
+use crate::units::{Address, FileOffset, Tsc};
 use crate::view::dump::Dump;
 use crate::view::listing::{Calls, Listing, Show};
 
@@ -62,16 +62,10 @@ pub fn flow(bytes: &[u8]) {
     let Some(([model, code @ ..], packets)) = bytes.split_first_chunk::<129>() else { return };
     let symbols = (0..8).map(|index| Symbol { offset: FileOffset(16 * index), size: 0, name: index.to_string() });
     let code = Code::of_memory("code".into(), Memory { symbols: symbols.collect(), ..Memory::of(code.to_vec()) });
-    let (mut library, mut space, map) =
-        (Library::default(), AddressSpace::default(), Map::of(&code, Thread::UNKNOWN, Address(0), 128));
-    let object = library.add(code).expect("the library is empty");
-    space.insert(space.resolve(&map, &library));
+    let (space, object) = AddressSpace::of(code, Address(0), 128);
     let rules = Arc::new(Rules { dialect: dialect(*model), guest_code: true, ..Rules::default() });
-    let piece = Piece {
-        clock: clock(),
-        rules,
-        ..Piece::whole([&PSB[..], &[0x02, 0x23, 0x31, 0, 0], packets].concat(), Arc::new(space))
-    };
+    let piece =
+        Piece { clock: clock(), rules, ..Piece::whole([&PSB[..], &[0x02, 0x23, 0x31, 0, 0], packets].concat(), space) };
 
     let (mut tally, mut blocks) =
         (Tally::new(Some(Conversion::IDENTITY), Tsc::ALWAYS, model & 1 != 0), Blocks::default());

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::image::{Library, Object, ObjectId};
 use super::patches::Patches;
-use crate::stream::{Identity, Map};
-use crate::units::{Address, FileOffset, Tsc};
+use crate::stream::{Code, Identity, Map};
+use crate::units::{Address, FileOffset, Thread, Tsc};
 
 /// Stays the same for as long as every address that had a meaning keeps it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -75,6 +75,16 @@ impl<'a> View<'a> {
 
 impl AddressSpace {
     pub const EMPTY: &AddressSpace = &AddressSpace { id: SpaceId(0), mappings: Vec::new() };
+
+    /// One that has `length` bytes of `code` at `start`, and the object that they are in.
+    pub fn of(code: Code, start: Address, length: u64) -> (Arc<AddressSpace>, Arc<Object>) {
+        let map = Map::of(&code, Thread::UNKNOWN, start, length);
+        let mut library = Library::default();
+        let object = library.add(code).expect("the library is empty");
+        let mut space = AddressSpace::default();
+        space.insert(space.resolve(&map, &library));
+        (Arc::new(space), object)
+    }
 
     pub fn is_empty(&self) -> bool {
         self.mappings.is_empty()

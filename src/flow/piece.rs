@@ -8,7 +8,7 @@ use crate::code::{AddressSpace, Patches};
 use crate::pt::clock::{Clock, Rates};
 use crate::pt::config::Filter;
 use crate::pt::scan::Dialect;
-use crate::units::{Cpu, Thread, Tid, Tsc};
+use crate::units::{Cpu, Thread, Tsc};
 
 /// What holds for every piece of a stream.
 #[derive(Clone, Debug)]
@@ -22,21 +22,17 @@ pub struct Rules {
     pub guest_code: bool,
     /// Only what happens in this time is to be reported.
     pub window: Range<Tsc>,
-    /// Only these threads are to be listed, if there are any.
-    pub tids: Vec<Tid>,
 }
 
 impl Default for Rules {
     fn default() -> Rules {
-        let (dialect, window) = (Dialect::default(), Tsc::ALWAYS);
         Rules {
-            dialect,
+            dialect: Dialect::default(),
             filters: Vec::new(),
             coarse_time: false,
             traces_kernel: false,
             guest_code: false,
-            window,
-            tids: Vec::new(),
+            window: Tsc::ALWAYS,
         }
     }
 }
@@ -52,6 +48,24 @@ pub struct ThreadSpan {
     pub end: Tsc,
     /// Whether the thread is one of those that decode, which must not chase their own trace.
     pub is_ours: bool,
+    /// Whether the user has asked about the thread.
+    pub is_selected: bool,
+}
+
+impl ThreadSpan {
+    /// All of time, in which `thread` runs user code in `space`.
+    pub fn of(thread: Thread, space: Arc<AddressSpace>) -> ThreadSpan {
+        ThreadSpan {
+            thread,
+            space,
+            kernel: Arc::default(),
+            guest_kernel: None,
+            start: Tsc::EARLIEST,
+            end: Tsc::NEVER,
+            is_ours: false,
+            is_selected: true,
+        }
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -85,15 +99,7 @@ pub struct Breaks {
 impl Piece {
     /// A trace in which one unknown thread runs in `space`.
     pub fn whole(bytes: Vec<u8>, space: Arc<AddressSpace>) -> Piece {
-        let span = ThreadSpan {
-            thread: Thread::UNKNOWN,
-            space,
-            kernel: Arc::default(),
-            guest_kernel: None,
-            start: Tsc::EARLIEST,
-            end: Tsc::NEVER,
-            is_ours: false,
-        };
+        let span = ThreadSpan::of(Thread::UNKNOWN, space);
         let clock = Clock::new(Rates::default(), 0, None);
         Piece {
             cpu: None,

@@ -9,13 +9,13 @@ use proptest::sample::Index;
 use proptest::test_runner::{RngAlgorithm, RngSeed, TestRng};
 
 use super::*;
-use crate::code::{AddressSpace, Library, identify};
+use crate::code::{AddressSpace, identify};
 use crate::profile::Tally;
 use crate::pt::clock::Conversion;
 use crate::pt::encode::Encoder;
 use crate::pt::sync::PsbPlus;
-use crate::stream::{Code, Content, Map};
-use crate::units::{Address, Thread, Tsc};
+use crate::stream::{Code, Content};
+use crate::units::{Address, Tsc};
 use crate::x86::{self, Class, Mode, Reader};
 
 const BASE: u64 = 0x5555_0000_0000;
@@ -36,12 +36,9 @@ static PROGRAM: LazyLock<Program> = LazyLock::new(|| {
     let functions = elf.symbols().filter(|symbol| symbol.kind() == SymbolKind::Text && symbol.size() > 200);
     let functions = functions.map(|symbol| Address(BASE + symbol.address() - shift)).collect();
 
-    let (id, mut library, mut space) = (identify(&file).unwrap(), Library::default(), AddressSpace::default());
-    let code = Code { id, path, content: Content::elf(file, None) };
-    let map = Map::of(&code, Thread::UNKNOWN, Address(BASE), bytes.len() as u64);
-    library.add(code);
-    space.insert(space.resolve(&map, &library));
-    Program { bytes, functions, space: Arc::new(space) }
+    let code = Code { id: identify(&file).unwrap(), path, content: Content::elf(file, None) };
+    let (space, _) = AddressSpace::of(code, Address(BASE), bytes.len() as u64);
+    Program { bytes, functions, space }
 });
 
 /// A trace, the addresses that it stands for, and the lengths at which a kernel could have published it.

@@ -533,9 +533,8 @@ impl Walk {
 
     /// `None` if what `span` does at `time` is not to be listed.
     pub(super) fn who(&self, span: usize, time: Option<Tsc>) -> Option<WhoAndWhen> {
-        let (thread, rules) = (self.piece.schedule[span].thread, &self.piece.rules);
-        let is_wanted =
-            rules.window.contains(&Tsc::order(time)) && (rules.tids.is_empty() || rules.tids.contains(&thread.tid));
+        let ThreadSpan { thread, is_selected, .. } = self.piece.schedule[span];
+        let is_wanted = is_selected && self.piece.rules.window.contains(&Tsc::order(time));
         is_wanted.then_some(WhoAndWhen { thread, cpu: self.piece.cpu, time })
     }
 

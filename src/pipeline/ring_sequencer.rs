@@ -334,8 +334,7 @@ impl<'a> RingSequencer<'a> {
             let spans = &schedule[piece.span_at(time_span.start.min(time_span.end))..=piece.span_at(time_span.end)];
             if time_span.start >= rules.window.end {
                 return None;
-            } else if time_span.end < rules.window.start || !spans.iter().any(|span| selection.has_thread(span.thread))
-            {
+            } else if time_span.end < rules.window.start || !spans.iter().any(|span| span.is_selected) {
                 return Some(Sequenced::Lost {
                     ring: self.ring,
                     start: time_span.start,
@@ -374,6 +373,7 @@ impl<'a> RingSequencer<'a> {
             start: self.tsc(open_span.start),
             end: self.setup.sideband_clock().map_or(Tsc::NEVER, |clock| Tsc::order(clock.tsc(open_span.end))),
             is_ours: Some(open_span.thread.pid) == self.common.ours,
+            is_selected: self.common.selection.has_thread(open_span.thread),
         }
     }
 
@@ -398,6 +398,7 @@ impl<'a> RingSequencer<'a> {
                 start,
                 end: Tsc::NEVER,
                 is_ours: false,
+                is_selected: self.common.selection.has_thread(thread),
             });
         }
         spans.into()

@@ -1,19 +1,17 @@
 //! Tries what a capture would do, and has the outcome diagnosed.
 
-use std::sync::Arc;
-
 use anyhow::{Result, anyhow};
 
 use super::{Request, Scope};
 use crate::capture::probe::{self, Sample};
 use crate::capture::{PerfEvents, raise_descriptor_limit};
-use crate::code::{AddressSpace, Library};
+use crate::code::AddressSpace;
 use crate::flow::{Decoder, Piece, Sink};
 use crate::host::{Demand, Diagnosis, Host, Proof, Refusal, Trial};
 use crate::pt::clock::Stamp;
 use crate::pt::scan::Engine;
-use crate::stream::{Code, Gap, Map, Memory, VmxSpan};
-use crate::units::{Nanos, Thread, Tid};
+use crate::stream::{Code, Gap, Memory, VmxSpan};
+use crate::units::{Nanos, Tid};
 
 /// Whether `scope` can be traced now. A command stands for the caller's own code.
 pub fn check(mut scope: Scope, kernel: bool) -> Result<Diagnosis> {
@@ -46,13 +44,11 @@ fn prove(Sample { trace, address, code }: Sample) -> Proof {
         }
     }
 
-    let (bytes, length) = (trace.len(), code.len() as u64);
-    let (mut library, mut space, mut counter) = (Library::default(), AddressSpace::default(), Counter(0));
-    let code = Code::of_memory("probe".into(), Memory::of(code));
-    let map = Map::of(&code, Thread::UNKNOWN, address, length);
-    library.add(code);
-    space.insert(space.resolve(&map, &library));
-    Decoder::new(Engine::best()).decode(Piece::whole(trace, Arc::new(space)), &mut counter);
+    let bytes = trace.len();
+    let length = code.len() as u64;
+    let (space, _) = AddressSpace::of(Code::of_memory("probe".into(), Memory::of(code)), address, length);
+    let mut counter = Counter(0);
+    Decoder::new(Engine::best()).decode(Piece::whole(trace, space), &mut counter);
     if bytes == 0 { Proof::Blind } else { Proof::Decoded { executed: probe::INSTRUCTIONS, decoded: counter.0, bytes } }
 }
 

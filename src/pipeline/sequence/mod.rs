@@ -80,7 +80,6 @@ impl<'a> Common<'a> {
             traces_kernel: setup.traces_kernel,
             guest_code: setup.guest_code,
             window: selection.window(setup),
-            tids: selection.tids.clone(),
         };
         let (ours, skipper) = backlog.map(|backlog| (Pid(std::process::id()), Skipper::new(backlog))).unzip();
         Common { rules: Arc::new(rules), selection: selection.clone(), patches: RefCell::default(), ours, skipper }
