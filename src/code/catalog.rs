@@ -7,8 +7,10 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use wildmatch::WildMatch;
 
-use super::image::{FunctionId, Image, Object, ObjectId, Place, Role, Space};
+use super::image::Image;
 use super::lines::{Lines, SourceFrame};
+use super::object::{Object, ObjectId};
+use super::place::{FunctionId, Place, Role, Space};
 use crate::stream::{BuildId, Fidelity, Patchable, printable, printable_path};
 use crate::units::{FileOffset, ObjectAddress};
 use crate::x86::Mode;

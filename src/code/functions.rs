@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::elf::{Extent, Headers, Relocation, Symbol, SymbolTable, unpack};
 use super::identify::memory_file;
-use super::image::Role;
+use super::place::Role;
 use crate::stream::{self, printable};
 use crate::units::ObjectAddress;
 use crate::x86;

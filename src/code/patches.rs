@@ -2,7 +2,7 @@
 
 use std::collections::BTreeMap;
 
-use super::image::ObjectId;
+use super::object::ObjectId;
 use crate::units::{FileOffset, Tsc};
 
 /// Longer changes are kept in parts of this size, which bounds the search for those that reach an address.

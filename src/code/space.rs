@@ -3,7 +3,7 @@
 use std::path::Path;
 use std::sync::Arc;
 
-use super::image::{Library, Object, ObjectId};
+use super::object::{Library, Object, ObjectId};
 use super::patches::Patches;
 use crate::stream::{Code, Identity, Map};
 use crate::units::{Address, FileOffset, Thread, Tsc};

@@ -1,0 +1,102 @@
+//! Names a point in the code, wherever that is loaded: its function, and the privilege at which it ran.
+
+use serde::Serialize;
+
+/// The privilege at which code ran.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[serde(rename_all = "kebab-case")]
+#[non_exhaustive]
+pub enum Space {
+    /// A program's own code.
+    User,
+    /// The kernel's code.
+    Kernel,
+    /// A guest's code in the lower half of its addresses.
+    GuestUser,
+    /// A guest's code in the upper half.
+    GuestKernel,
+}
+
+impl Space {
+    pub(crate) const ALL: [Space; 4] = [Space::User, Space::Kernel, Space::GuestUser, Space::GuestKernel];
+
+    pub(crate) fn of(is_kernel: bool, is_guest: bool) -> Space {
+        Space::ALL[usize::from(is_kernel) + 2 * usize::from(is_guest)]
+    }
+
+    pub(crate) fn is_kernel(self) -> bool {
+        matches!(self, Space::Kernel | Space::GuestKernel)
+    }
+
+    pub(crate) fn is_guest(self) -> bool {
+        matches!(self, Space::GuestUser | Space::GuestKernel)
+    }
+
+    /// The name in JSON.
+    pub fn name(self) -> &'static str {
+        ["user", "kernel", "guest-user", "guest-kernel"][self as usize]
+    }
+
+    /// What flame graph tools expect after the name of a frame.
+    pub(crate) fn suffix(self) -> &'static str {
+        ["", "_[k]", "_[g]", "_[g]"][self as usize]
+    }
+}
+
+/// Tells functions apart within one stream. Ids are handed out as objects are loaded, so their
+/// order means nothing.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct FunctionId(pub u32);
+
+impl FunctionId {
+    /// Users of ids may put the bits from here up to other use.
+    pub const LIMIT: u32 = 1 << 26;
+    /// The bits beneath those of the space.
+    pub(super) const INDEX_BITS: u32 = 24;
+
+    /// The same code is another function in each space.
+    pub fn in_space(self, space: Space) -> FunctionId {
+        FunctionId(self.index() | (space as u32) << FunctionId::INDEX_BITS)
+    }
+
+    pub fn space(self) -> Space {
+        Space::ALL[(self.0 >> FunctionId::INDEX_BITS) as usize % 4]
+    }
+
+    pub(super) fn index(self) -> u32 {
+        self.0 & ((1 << FunctionId::INDEX_BITS) - 1)
+    }
+}
+
+/// What a function does that following the flow must know of.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Role {
+    Ordinary,
+    /// It stands in for one indirect branch or return, to steer speculation.
+    Thunk,
+    /// With it the kernel begins to leave a thread, and records that.
+    SwitchOut,
+    /// In it the kernel leaves one thread for another.
+    Switch,
+}
+
+impl Role {
+    /// Whether it matters only on entry, in the host's kernel, and only the walker knows what to do then.
+    pub fn is_scheduling(self) -> bool {
+        matches!(self, Role::SwitchOut | Role::Switch)
+    }
+}
+
+/// A point in the code, wherever it is loaded.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Place {
+    pub function: FunctionId,
+    /// Bytes from the function's start.
+    pub offset: u32,
+}
+
+impl Place {
+    pub fn is_entry(self) -> bool {
+        self.offset == 0
+    }
+}
