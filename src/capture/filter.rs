@@ -10,7 +10,7 @@ use super::sys::PerfEvent;
 use super::{Request, Scope, synthesize};
 use crate::code::{Headers, Library, Pattern, find_debug_file, identify, kernel, open_regular};
 use crate::pt::config::{Caps, Filter};
-use crate::stream::{Code, Content, Map};
+use crate::stream::{Code, Map};
 use crate::units::Thread;
 
 const LIBRARY_DIRS: [&str; 4] = ["/usr/lib/x86_64-linux-gnu", "/usr/lib64", "/usr/lib", "/usr/local/lib"];
@@ -66,7 +66,8 @@ fn resolve_one(name: &str, request: &Request) -> Result<Vec<Filter>> {
 
 /// Those of the functions in `path` that `pattern` names, or else of all its code.
 fn ranges(path: &Path, pattern: Option<&Pattern>) -> Option<Vec<Filter>> {
-    let (path, file) = (path.canonicalize().ok()?, open_regular(path)?);
+    let path = path.canonicalize().ok()?;
+    let file = open_regular(&path).ok()?;
     let filter = |start: u64, end: u64| Filter { path: Some(path.clone()), range: start..end };
     let Some(pattern) = pattern else {
         return Some(
@@ -77,8 +78,9 @@ fn ranges(path: &Path, pattern: Option<&Pattern>) -> Option<Vec<Filter>> {
                 .collect(),
         );
     };
-    let (id, debug) = (identify(&file)?, find_debug_file(&file, &path, &["/".into()]));
-    let object = Library::default().add(Code { id, path: path.clone(), content: Content::elf(file, debug) })?;
+    let debug = find_debug_file(&file, &path, &["/".into()]).ok()?.map(|debug| debug.file.into());
+    let code = Code::of_elf(identify(&file).ok()?, &path, file.into(), debug);
+    let object = Library::default().object(&code);
     Some(object.search(pattern).into_iter().map(|range| filter(range.start.0, range.end.0)).collect())
 }
 
@@ -94,7 +96,7 @@ pub fn apply<'a>(filters: &[Filter], mut traces: impl Iterator<Item = &'a PerfEv
         return Ok(());
     }
     // The notation has no way to write a space or a comma in a path.
-    let files: Vec<_> = filters.iter().map(|filter| filter.path.as_deref().and_then(open_regular)).collect();
+    let files: Vec<_> = filters.iter().map(|filter| open_regular(filter.path.as_ref()?).ok()).collect();
     let by_descriptor = filters.iter().zip(&files).map(|(filter, file)| Filter {
         path: file.as_ref().map(|file| format!("/proc/self/fd/{}", file.as_raw_fd()).into()),
         range: filter.range.clone(),

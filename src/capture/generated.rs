@@ -12,7 +12,7 @@ use rustc_hash::FxHashMap;
 use super::{User, synthesize};
 use crate::code::jit::{self, JitTime, Jitdump};
 use crate::code::open_regular;
-use crate::stream::{Fidelity, Map, Memory, Owner, Record, RuntimeCode, Symbol, printable_path};
+use crate::stream::{Fidelity, Map, Memory, Owner, Record, RuntimeCode, Symbol, Warning, printable_path};
 use crate::units::{Address, FileOffset, Nanos, ObjectAddress, Pid, Tid};
 
 /// Memory is copied in parts of this size, so that a small change costs little.
@@ -60,7 +60,7 @@ pub struct Generated {
 /// Opens what the process `pid` calls `path`, with its rights.
 fn open_as(pid: Pid, user: Option<&User>, path: &Path) -> Option<File> {
     let beneath_root = PathBuf::from(format!("/proc/{pid}/root")).join(path.strip_prefix("/").ok()?);
-    User::act(user, || Ok(open_regular(&beneath_root).or_else(|| open_regular(path)))).ok()?
+    User::act(user, || Ok(open_regular(&beneath_root).or_else(|_| open_regular(path)).ok())).ok()?
 }
 
 impl Generated {
@@ -89,9 +89,9 @@ impl Generated {
         if let Some(mut process) = self.processes.remove(&pid) {
             process.is_gone = true;
             process.update(pid, now, &nanos, &mut 0, out);
-            out.extend(process.jitdump.and_then(|(jitdump, _)| jitdump.unread_from()).map(|offset| {
-                Record::Warning(format!("the jitdump of pid {pid} is damaged or too large from offset {offset} on, so its later code is missing"))
-            }));
+            if let Some(offset) = process.jitdump.and_then(|(jitdump, _)| jitdump.unread_from()) {
+                out.push(Record::Warning(Warning::unread_jitdump(pid, offset)));
+            }
         }
     }
 

@@ -1,9 +1,10 @@
 //! Makes a stream from running code: by the processor's trace unit, or by single-stepping.
 
 mod batches;
-mod collect;
+mod collector;
 mod drain;
 mod events;
+mod files;
 mod filter;
 mod generated;
 mod kernel;
@@ -39,7 +40,7 @@ use crate::pt::config::Terms;
 use crate::stream::{KernelCopy, Record, Setup, Sideband, SidebandKind, Whose, printable};
 use crate::units::{Cpu, Pid, Thread, Tid};
 use batches::Batches;
-use collect::Collector;
+use collector::Collector;
 use kernel::KernelWatch;
 use launch::Child;
 use supervise::Supervisor;

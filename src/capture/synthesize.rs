@@ -7,7 +7,7 @@ use std::os::unix::ffi::OsStringExt;
 
 use super::Scope;
 use crate::host::Host;
-use crate::stream::{Identity, Map, Sideband, SidebandKind};
+use crate::stream::{Identity, Map, Sideband, SidebandKind, Unavailable};
 use crate::units::{Address, FileOffset, Pid, Thread, Tid};
 
 /// Everything in `scope` as it is now. A launched command announces itself at its exec.
@@ -33,7 +33,9 @@ pub fn existing(scope: &Scope) -> Vec<Sideband> {
         }
         // A leader that has exited before its threads has no mappings.
         let maps = tids.iter().take(2).map(|&tid| executable_maps(Thread { pid, tid })).find(|maps| !maps.is_empty());
-        sidebands.extend(maps.into_iter().flatten().map(|map| Sideband::existing(map.thread, SidebandKind::Map(map))));
+        sidebands.extend(
+            maps.into_iter().flatten().map(|map| Sideband::existing(map.thread, SidebandKind::Map(map.into()))),
+        );
     }
     sidebands
 }
@@ -91,6 +93,7 @@ fn parse_map(line: &[u8], thread: Thread) -> Option<Map> {
         protection: bit('r', libc::PROT_READ) | bit('w', libc::PROT_WRITE) | bit('x', libc::PROT_EXEC),
         flags: bit('p', libc::MAP_PRIVATE) | bit('s', libc::MAP_SHARED),
         path: if is_anonymous { Map::ANONYMOUS.into() } else { OsString::from_vec(path).into() },
+        code: Err(Unavailable::NotFound),
     })
 }
 
@@ -109,7 +112,7 @@ mod tests {
 
     #[test]
     fn only_executable_mappings_count() {
-        assert_eq!(parse_map(b"1000-2000 rw-p 00000000 00:00 0 ", Thread::UNKNOWN), None);
+        assert!(parse_map(b"1000-2000 rw-p 00000000 00:00 0 ", Thread::UNKNOWN).is_none());
         let anonymous = parse_map(b"1000-2000 rwxp 00000000 00:00 0 ", Thread::UNKNOWN).unwrap();
         assert_eq!(anonymous.path.to_str(), Some("//anon"));
     }

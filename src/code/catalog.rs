@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use wildmatch::WildMatch;
 
 use super::image::Image;
@@ -89,6 +89,28 @@ impl Catalog {
         self.unloaded.push(object);
     }
 
+    /// How many objects it keeps alive.
+    pub fn object_count(&self) -> usize {
+        self.unloaded.len() + self.by_first_function.len()
+    }
+
+    /// Lets go of the objects that no mapping holds. Of their functions, only those `in_use` can be asked for afterwards.
+    pub fn release_unmapped(&mut self, in_use: impl Iterator<Item = FunctionId>) {
+        let is_unmapped = |object: &Arc<Object>| Arc::strong_count(object) == 1;
+        if !self.unloaded.iter().chain(self.by_first_function.values()).any(is_unmapped) {
+            return;
+        }
+        let in_use: FxHashSet<FunctionId> = in_use.collect();
+        self.described = in_use.into_iter().map(|id| (id, Arc::clone(self.function(id)))).collect();
+        // Another thread may map an object again at any moment. Unwrapping either wins that race or fails.
+        let keep = |object: Arc<Object>| Arc::try_unwrap(object).err();
+        self.unloaded = std::mem::take(&mut self.unloaded).into_iter().filter_map(keep).collect();
+        let loaded = std::mem::take(&mut self.by_first_function).into_iter();
+        self.by_first_function = loaded.filter_map(|(first, object)| Some((first, keep(object)?))).collect();
+        let kept: FxHashSet<ObjectId> = self.by_first_function.values().map(|object| object.id).collect();
+        self.lines.retain(|id, _| kept.contains(id));
+    }
+
     /// `id` must come from an object that has been added.
     pub fn function(&mut self, id: FunctionId) -> &Arc<Function> {
         if !self.described.contains_key(&id) {
@@ -134,7 +156,7 @@ impl Catalog {
             return Vec::new();
         };
         let address = ObjectAddress(image.functions.range(index).start.0.wrapping_add(place.offset.into()));
-        let lines = self.lines.entry(object.id).or_insert_with(|| Lines::read(object.debug_file()?));
+        let lines = self.lines.entry(object.id).or_insert_with(|| Lines::read(&*object.debug_file()?));
         lines.as_ref().map_or_else(Vec::new, |lines| lines.frames(address))
     }
 
@@ -159,7 +181,7 @@ fn find(objects: &BTreeMap<u32, Arc<Object>>, id: FunctionId) -> Option<Located<
 impl Object {
     /// The functions that `pattern` names, each with its bytes' place in the file.
     pub fn search(&self, pattern: &Pattern) -> Vec<Range<FileOffset>> {
-        let Some(image) = self.image() else { return Vec::new() };
+        let Ok(image) = self.image() else { return Vec::new() };
         let all = (0..image.functions.len()).map(|index| Located { object: self, image, index });
         all.filter(|located| pattern.matches(&located.describe(Space::User)))
             .filter_map(|located| located.offsets())

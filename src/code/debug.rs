@@ -7,29 +7,56 @@ use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
 
 use super::elf::Headers;
-use super::identify::open_regular;
+use super::files::NamedFile;
 use crate::stream::bytes::Fields;
+use crate::stream::{BuildId, Unavailable};
 
 const DEBUG_DIR: &str = "usr/lib/debug";
 
 /// Looks beneath each of `roots`, by build-id and then by debuglink. `file` was mapped from `path`.
-pub fn find_debug_file(file: &File, path: &Path, roots: &[PathBuf]) -> Option<File> {
-    let headers = Headers::read(file).filter(|headers| headers.section(".debug_info").is_none())?;
+///
+/// Most objects have no such file, so only running out of descriptors is an error.
+pub fn find_debug_file(file: &File, path: &Path, roots: &[PathBuf]) -> Result<Option<NamedFile>, Unavailable> {
+    let Some(headers) = Headers::read(file).filter(|headers| headers.section(".debug_info").is_none()) else {
+        return Ok(None);
+    };
     let link = headers.content(file, ".gnu_debuglink").unwrap_or_default();
-    let name = Path::new(OsStr::from_bytes(Fields(&link).text())).file_name();
-    let directory = path.parent()?.strip_prefix("/").ok()?;
-
-    let hex = headers.build_id.map(|id| id.to_string());
-    let by_id = hex.map(|hex| Path::new(DEBUG_DIR).join(format!(".build-id/{}/{}.debug", &hex[..2], &hex[2..])));
-    let places = [directory.to_owned(), directory.join(".debug"), Path::new(DEBUG_DIR).join(directory)];
-    let paths: Vec<PathBuf> =
-        by_id.into_iter().chain(places.iter().filter_map(|place| Some(place.join(name?)))).collect();
     let belongs = |debug: &File| match (headers.build_id, Headers::read(debug)) {
         (_, None) => false,
         (Some(id), Some(found)) => found.build_id == Some(id) && found.section(".symtab").is_some(),
         (None, Some(_)) => checksum(debug) == link.last_chunk().map(|&sum| u32::from_le_bytes(sum)),
     };
-    roots.iter().flat_map(|root| paths.iter().filter_map(|path| open_regular(&root.join(path)))).find(belongs)
+    let paths = candidates(path, headers.build_id, &link).unwrap_or_default();
+    first_that_belongs(roots.iter().flat_map(|root| paths.iter().map(|path| root.join(path))), belongs)
+}
+
+/// The first of the debug files at `paths` that `belongs` to an object.
+pub fn first_that_belongs(
+    paths: impl Iterator<Item = PathBuf>,
+    belongs: impl Fn(&File) -> bool,
+) -> Result<Option<NamedFile>, Unavailable> {
+    for path in paths {
+        match NamedFile::open(path) {
+            Ok(debug) if belongs(&debug.file) => return Ok(Some(debug)),
+            Err(Unavailable::TooFewDescriptors) => return Err(Unavailable::TooFewDescriptors),
+            _ => {}
+        }
+    }
+    Ok(None)
+}
+
+/// Where gdb would look, relative to a root. `link` is the content of `.gnu_debuglink`.
+fn candidates(path: &Path, build_id: Option<BuildId>, link: &[u8]) -> Option<Vec<PathBuf>> {
+    let directory = path.parent()?.strip_prefix("/").ok()?;
+    let mut paths = Vec::new();
+    if let Some(hex) = build_id.map(|id| id.to_string()) {
+        paths.push(Path::new(DEBUG_DIR).join(format!(".build-id/{}/{}.debug", &hex[..2], &hex[2..])));
+    }
+    if let Some(name) = Path::new(OsStr::from_bytes(Fields(link).text())).file_name() {
+        let places = [directory.to_owned(), directory.join(".debug"), Path::new(DEBUG_DIR).join(directory)];
+        paths.extend(places.map(|place| place.join(name)));
+    }
+    Some(paths)
 }
 
 fn checksum(mut file: &File) -> Option<u32> {

@@ -43,7 +43,7 @@ impl Functions {
             |file: &File| Some(Headers::read(file)?.symbols(file, false)).filter(|table| !table.symbols.is_empty());
         // MiniDebugInfo leaves out what the dynamic symbols have.
         let mini = || {
-            let mut table = full(&memory_file(&unpack(&headers.content(file, ".gnu_debugdata")?)?)?)?;
+            let mut table = full(&memory_file(&unpack(&headers.content(file, ".gnu_debugdata")?)?).ok()?)?;
             imports.symbols.iter().for_each(|&symbol| table.push(symbol, imports.name(symbol.name)));
             Some(table)
         };

@@ -1,14 +1,16 @@
 //! An object's code and functions, in memory.
 
-use std::fs::File;
+use std::ops::Range;
 use std::path::Path;
-use std::sync::Arc;
 use std::sync::atomic::{AtomicU32, Ordering};
+use std::sync::{Arc, OnceLock};
 
 use super::elf::{Extent, Headers};
 use super::functions::Functions;
 use super::place::{FunctionId, Place, Role};
-use crate::stream::{BuildId, Fidelity, Memory, Owner, Part, printable, printable_path};
+use crate::stream::{
+    BuildId, CodeFile, ElfFiles, Fidelity, Memory, Owner, Part, Unavailable, printable, printable_path,
+};
 use crate::units::{FileOffset, ObjectAddress};
 use crate::x86::Mode;
 
@@ -39,50 +41,50 @@ pub struct Image {
     /// What each range of addresses is known as.
     pub(super) owners: Vec<(Extent, Owner)>,
     pub(super) functions: Functions,
-    pub(super) first_function: u32,
+    pub first_function: u32,
     pub(super) build_id: Option<BuildId>,
     pub(super) mode: Mode,
 }
 
 impl Image {
-    pub(super) fn read(
-        path: &Path,
-        build: BuildId,
-        file: &File,
-        debug: Option<&File>,
-        ids: &AtomicU32,
-    ) -> Option<Image> {
-        // The file may have been overwritten since it was opened.
-        let is_same = |headers: &Headers| headers.build_id.is_none_or(|found| found.padded() == build.padded());
-        let mut headers = Headers::read(file).filter(is_same)?;
+    pub(super) fn read(path: &Path, build: BuildId, files: &ElfFiles, ids: &FunctionIds) -> Result<Image, Unavailable> {
+        let file = files.code.open()?;
+        let mut headers = Headers::read(&file).ok_or(Unavailable::Damaged)?;
+        // A file that has stayed open may still have been overwritten.
+        if headers.build_id.is_some_and(|found| !found.matches(build)) {
+            return Err(Unavailable::Replaced);
+        }
         headers.segments.sort_by_key(|extent| extent.offset);
         // Overlapping segments must not multiply the size of a file.
-        let mut budget = file.metadata().ok()?.len();
+        let mut budget = file.metadata()?.len();
         let mut bytes = Vec::new();
         for &extent in &headers.segments {
-            budget = budget.checked_sub(extent.size)?;
-            bytes.push(extent.read(file)?);
+            budget = budget.checked_sub(extent.size).ok_or(Unavailable::Damaged)?;
+            bytes.push(extent.read(&file).ok_or(Unavailable::Damaged)?);
         }
-        let functions = Functions::read(file, &headers, debug);
+        let debug = files.debug.as_ref().map(CodeFile::open).transpose()?;
+        let functions = Functions::read(&file, &headers, debug.as_deref());
         let Headers { build_id, mode, segments, sections, .. } = headers;
         let owners = sections.iter().filter(|section| section.executable).map(|section| {
-            let (object, name) = (printable_path(path), Some(printable(&section.name)));
-            (section.extent, Owner { object, section: name, build_id, address: section.extent.address })
+            let name = Some(printable(&section.name));
+            (
+                section.extent,
+                Owner { object: printable_path(path), section: name, build_id, address: section.extent.address },
+            )
         });
-        let first_function = reserve(ids, &functions)?;
-        Some(Image {
+        Ok(Image {
             segments,
             bytes: Bytes::Read(bytes),
             owners: owners.collect(),
+            first_function: ids.reserve(functions.len())?,
             functions,
-            first_function,
             build_id,
             mode,
         })
     }
 
     /// Its addresses are its offsets.
-    pub(super) fn of_memory(memory: &Arc<Memory>, ids: &AtomicU32) -> Option<Image> {
+    pub(super) fn of_memory(memory: &Arc<Memory>, ids: &FunctionIds) -> Result<Image, Unavailable> {
         let extent = |part: &Part| Extent {
             offset: part.offset,
             address: ObjectAddress(part.offset.0),
@@ -91,8 +93,9 @@ impl Image {
         let segments: Vec<Extent> = memory.parts.iter().map(extent).collect();
         let owners = memory.parts.iter().filter_map(|part| Some((extent(part), part.owner.clone()?))).collect();
         let functions = Functions::of_memory(&segments, &memory.symbols);
-        let (first_function, bytes) = (reserve(ids, &functions)?, Bytes::Memory(Arc::clone(memory)));
-        Some(Image { segments, bytes, owners, functions, first_function, build_id: None, mode: Mode::Bits64 })
+        let first_function = ids.reserve(functions.len())?;
+        let bytes = Bytes::Memory(Arc::clone(memory));
+        Ok(Image { segments, bytes, owners, functions, first_function, build_id: None, mode: Mode::Bits64 })
     }
 
     pub(super) fn memory(&self) -> Option<&Memory> {
@@ -145,9 +148,30 @@ impl Image {
     }
 }
 
-/// The first of as many new ids as there are `functions`.
-fn reserve(ids: &AtomicU32, functions: &Functions) -> Option<u32> {
-    let count = u32::try_from(functions.len()).ok()?;
-    let after = |first: u32| first.checked_add(count).filter(|&end| end <= 1 << FunctionId::INDEX_BITS);
-    ids.fetch_update(Ordering::Relaxed, Ordering::Relaxed, after).ok()
+/// Hands out the ids of one object's functions: the same ones each time that it is read.
+#[derive(Debug)]
+pub(super) struct FunctionIds {
+    /// Shared by all objects of a stream.
+    next: Arc<AtomicU32>,
+    reserved: OnceLock<Range<u32>>,
+}
+
+impl FunctionIds {
+    pub fn new(next: Arc<AtomicU32>) -> FunctionIds {
+        FunctionIds { next, reserved: OnceLock::new() }
+    }
+
+    /// The first of `count` ids.
+    fn reserve(&self, count: usize) -> Result<u32, Unavailable> {
+        // The count differs if a debug file has come or gone since the last time.
+        if let Some(reserved) = self.reserved.get().filter(|reserved| reserved.len() == count) {
+            return Ok(reserved.start);
+        }
+        let count = u32::try_from(count).map_err(|_| Unavailable::TooManyFunctions)?;
+        let after = |first: u32| first.checked_add(count).filter(|&end| end <= 1 << FunctionId::INDEX_BITS);
+        let first = self.next.fetch_update(Ordering::Relaxed, Ordering::Relaxed, after);
+        let first = first.map_err(|_| Unavailable::TooManyFunctions)?;
+        self.reserved.get_or_init(|| first..first + count);
+        Ok(first)
+    }
 }

@@ -1,6 +1,7 @@
 //! Turns a copy of a kernel into code that can be followed.
 
 use std::ops::Range;
+use std::path::Path;
 
 use super::module::drop_aliases;
 use crate::stream::{BuildId, Code, Content, KernelCopy, Map, Memory, Owner, Part, Symbol, Whose};
@@ -88,7 +89,7 @@ pub fn perf_maps(copy: &KernelCopy) -> Vec<Map> {
 }
 
 /// All of it is one object, so that calls between modules and the kernel stay on the fast path.
-pub fn load(copy: &KernelCopy, whose: Whose) -> (Code, Vec<Map>) {
+pub fn load(copy: &KernelCopy, whose: Whose) -> Vec<Map> {
     let offset = |address: Address| FileOffset(address.0.wrapping_sub(BASE));
     let mut named: Vec<KernelSymbol<'_>> =
         symbols(&copy.kallsyms).filter(|symbol| symbol.is_code && symbol.address.0 >= BASE).collect();
@@ -125,13 +126,12 @@ pub fn load(copy: &KernelCopy, whose: Whose) -> (Code, Vec<Map>) {
         memory.parts.iter().map(|part| (part.offset, part.bytes.len() as u64)).collect();
     // A stream has one copy for each owner, so there is no need to hash the bytes.
     let id = BuildId::of_digest(sha1_smol::Sha1::from(format!("{whose:?}")).digest().bytes());
-    let code = Code { id, path: kernel_name(whose).into(), content: Content::Memory(memory.into()) };
+    let code = Code { id, path: Path::new(kernel_name(whose)).into(), content: Content::Memory(memory.into()) };
     let map = |(offset, length): (FileOffset, u64)| Map {
         offset,
         ..Map::of(&code, Thread::UNKNOWN, Address(BASE + offset.0), length)
     };
-    let maps = ranges.into_iter().map(map).collect();
-    (code, maps)
+    ranges.into_iter().map(map).collect()
 }
 
 fn kernel_name(whose: Whose) -> &'static str {

@@ -3,6 +3,7 @@
 mod catalog;
 mod debug;
 mod elf;
+mod files;
 mod functions;
 mod identify;
 mod image;
@@ -16,9 +17,10 @@ mod place;
 mod space;
 
 pub use catalog::{Catalog, Function, Pattern};
-pub use debug::find_debug_file;
+pub use debug::{find_debug_file, first_that_belongs};
 pub use elf::{Extent, Headers};
-pub use identify::{identify, open_regular, own_vdso};
+pub use files::{NamedFile, first_available, open_regular};
+pub use identify::{identify, own_vdso};
 pub use image::Image;
 pub use lines::SourceFrame;
 pub use object::{Library, Object, ObjectId};

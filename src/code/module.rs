@@ -9,7 +9,7 @@ use object::{
 };
 
 use super::elf::unpack;
-use super::identify::open_regular;
+use super::files::open_regular;
 use crate::stream::{BuildId, Fidelity, Memory, ModuleSection, Symbol};
 use crate::units::{Address, FileOffset};
 
@@ -34,7 +34,7 @@ impl ModuleFile {
     /// `None` unless it is the build that is loaded.
     pub fn open(path: &Path, build_id: BuildId) -> Option<ModuleFile> {
         let mut bytes = Vec::new();
-        open_regular(path)?.take(MAX_SIZE).read_to_end(&mut bytes).ok()?;
+        open_regular(path).ok()?.take(MAX_SIZE).read_to_end(&mut bytes).ok()?;
         let file = ModuleFile(if bytes.starts_with(b"\x7fELF") { bytes } else { unpack(&bytes)? });
         (BuildId::new(file.parse()?.build_id().ok()??) == Some(build_id)).then_some(file)
     }

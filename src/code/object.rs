@@ -1,16 +1,16 @@
-//! Executable files, each loaded once, when its code first runs.
+//! Executable files. Each is read when its code first runs, and let go when nothing maps it any more.
 
 use std::fs::File;
-use std::path::PathBuf;
+use std::path::Path;
 use std::sync::atomic::AtomicU32;
-use std::sync::{Arc, OnceLock};
+use std::sync::{Arc, OnceLock, Weak};
 
 use rustc_hash::FxHashMap;
 
-use super::image::Image;
-use crate::stream::{BuildId, Code, Content};
+use super::image::{FunctionIds, Image};
+use crate::stream::{BuildId, Code, Content, Unavailable};
 
-/// Tells objects apart within one stream.
+/// Tells objects apart within one stream. An object that is let go and mapped again keeps its id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct ObjectId(u32);
 
@@ -19,66 +19,82 @@ pub struct ObjectId(u32);
 pub struct Object {
     pub id: ObjectId,
     /// The path under which it was first mapped.
-    pub path: PathBuf,
+    pub path: Arc<Path>,
     build: BuildId,
     content: Content,
-    image: OnceLock<Option<Image>>,
-    function_ids: Arc<AtomicU32>,
+    image: OnceLock<Result<Arc<Image>, Unavailable>>,
+    function_ids: Arc<FunctionIds>,
 }
 
 impl Object {
-    /// Reads the file on first use. `None` if it is damaged or another build.
-    pub fn image(&self) -> Option<&Image> {
-        let load = || match &self.content {
-            Content::Elf { file, debug } => {
-                Image::read(&self.path, self.build, file, debug.as_deref(), &self.function_ids)
-            }
-            Content::Memory(memory) => Image::of_memory(memory, &self.function_ids),
-            Content::WrongBuild => None,
-        };
-        self.image.get_or_init(load).as_ref()
+    /// Reads the file on first use.
+    pub fn image(&self) -> Result<&Arc<Image>, Unavailable> {
+        self.image.get_or_init(|| self.load().map(Arc::new)).as_ref().map_err(|&why| why)
     }
 
+    fn load(&self) -> Result<Image, Unavailable> {
+        match &self.content {
+            Content::Elf(files) => Image::read(&self.path, self.build, files, &self.function_ids),
+            Content::Memory(memory) => Image::of_memory(memory, &self.function_ids),
+        }
+    }
+
+    /// `None` unless its code has run.
     pub(super) fn loaded_image(&self) -> Option<&Image> {
-        self.image.get()?.as_ref()
+        self.image.get()?.as_deref().ok()
     }
 
     /// The file that has its lines, if any does.
-    pub(super) fn debug_file(&self) -> Option<&File> {
-        if let Content::Elf { file, debug } = &self.content { Some(debug.as_ref().unwrap_or(file)) } else { None }
-    }
-
-    pub fn is_wrong_build(&self) -> bool {
-        matches!(self.content, Content::WrongBuild)
+    pub(super) fn debug_file(&self) -> Option<Arc<File>> {
+        let Content::Elf(files) = &self.content else { return None };
+        files.debug.as_ref().unwrap_or(&files.code).open().ok()
     }
 }
 
-/// The objects of one stream.
+/// What outlasts an object, so that its functions are the same ones if it is mapped again.
+#[derive(Debug)]
+struct Known {
+    id: ObjectId,
+    path: Arc<Path>,
+    function_ids: Arc<FunctionIds>,
+    object: Weak<Object>,
+}
+
+/// The objects of one stream. It keeps none alive: the mappings do.
 #[derive(Debug, Default)]
 pub struct Library {
-    objects: FxHashMap<BuildId, Arc<Object>>,
-    function_ids: Arc<AtomicU32>,
+    known: FxHashMap<BuildId, Known>,
+    next_function_id: Arc<AtomicU32>,
+    new: Vec<Arc<Object>>,
 }
 
 impl Library {
-    /// `None` if the object is known already.
-    pub fn add(&mut self, code: Code) -> Option<Arc<Object>> {
-        if self.objects.contains_key(&code.id) {
-            return None;
+    pub fn object(&mut self, code: &Code) -> Arc<Object> {
+        let next_id = ObjectId(self.known.len() as u32);
+        let known = self.known.entry(code.id).or_insert_with(|| Known {
+            id: next_id,
+            path: Arc::clone(&code.path),
+            function_ids: Arc::new(FunctionIds::new(Arc::clone(&self.next_function_id))),
+            object: Weak::new(),
+        });
+        if let Some(object) = known.object.upgrade() {
+            return object;
         }
         let object = Arc::new(Object {
-            id: ObjectId(self.objects.len() as u32),
-            path: code.path,
+            id: known.id,
+            path: Arc::clone(&known.path),
             build: code.id,
-            content: code.content,
+            content: code.content.clone(),
             image: OnceLock::new(),
-            function_ids: Arc::clone(&self.function_ids),
+            function_ids: Arc::clone(&known.function_ids),
         });
-        self.objects.insert(code.id, Arc::clone(&object));
-        Some(object)
+        known.object = Arc::downgrade(&object);
+        self.new.push(Arc::clone(&object));
+        object
     }
 
-    pub fn get(&self, id: BuildId) -> Option<Arc<Object>> {
-        self.objects.get(&id).cloned()
+    /// The objects that have been made since the last call. A [`Catalog`](super::Catalog) must get them before their code runs.
+    pub fn take_new(&mut self) -> Vec<Arc<Object>> {
+        std::mem::take(&mut self.new)
     }
 }

@@ -5,8 +5,8 @@ use std::sync::Arc;
 
 use super::object::{Library, Object, ObjectId};
 use super::patches::Patches;
-use crate::stream::{Code, Identity, Map};
-use crate::units::{Address, FileOffset, Thread, Tsc};
+use crate::stream::{Code, Map, Unavailable};
+use crate::units::{Address, FileOffset, Nanos, Thread, Tsc};
 
 /// Stays the same for as long as every address that had a meaning keeps it.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -33,9 +33,9 @@ pub struct Mapping {
     /// Where the file's first byte would be.
     base: Address,
     pub path: Arc<Path>,
-    is_file: bool,
-    /// `None` where the bytes are not to be had.
-    pub code: Option<(Arc<Object>, Placement)>,
+    pub code: Result<(Arc<Object>, Placement), Unavailable>,
+    /// The record that made it, with its time. Later ones may have replaced parts.
+    origin: Arc<(Nanos, Map)>,
 }
 
 impl Mapping {
@@ -48,7 +48,22 @@ impl Mapping {
     }
 
     fn placement(&self) -> Option<Placement> {
-        self.code.as_ref().map(|&(_, placement)| placement)
+        self.code.as_ref().ok().map(|&(_, placement)| placement)
+    }
+
+    /// The record that made it, whole, and its time.
+    pub fn origin(&self) -> &Arc<(Nanos, Map)> {
+        &self.origin
+    }
+
+    /// A record for the part that is left.
+    pub fn remainder(&self) -> Map {
+        Map {
+            start: self.start,
+            length: self.end.0 - self.start.0,
+            offset: self.offset_of(self.start),
+            ..self.origin.1.clone()
+        }
     }
 }
 
@@ -80,10 +95,13 @@ impl AddressSpace {
     pub fn of(code: Code, start: Address, length: u64) -> (Arc<AddressSpace>, Arc<Object>) {
         let map = Map::of(&code, Thread::UNKNOWN, start, length);
         let mut library = Library::default();
-        let object = library.add(code).expect("the library is empty");
         let mut space = AddressSpace::default();
-        space.insert(space.resolve(&map, &library));
-        (Arc::new(space), object)
+        space.insert(space.resolve(map, Nanos(0), &mut library));
+        (Arc::new(space), library.object(&code))
+    }
+
+    pub fn mappings(&self) -> &[Mapping] {
+        &self.mappings
     }
 
     pub fn is_empty(&self) -> bool {
@@ -100,7 +118,8 @@ impl AddressSpace {
         new: &[u8],
     ) -> Option<(ObjectId, FileOffset)> {
         let mapping = self.mapping(address)?;
-        let (object, offset) = (mapping.code.as_ref()?.0.id, mapping.offset_of(address));
+        let object = mapping.placement()?.object;
+        let offset = mapping.offset_of(address);
         patches.add(object, offset, time, old, new);
         Some((object, offset))
     }
@@ -119,20 +138,17 @@ impl AddressSpace {
         self.mappings.iter().find(|mapping| mapping.placement() == Some(placement)).map(|mapping| mapping.base)
     }
 
-    /// What `map` would add to this space.
-    pub fn resolve(&self, map: &Map, library: &Library) -> Mapping {
+    /// What `map`, made at `time`, would add to this space.
+    pub fn resolve(&self, map: Map, time: Nanos, library: &mut Library) -> Mapping {
         let base = Address(map.start.0.wrapping_sub(map.offset.0));
-        let object = match map.identity {
-            Identity::Build(id) => library.get(id),
-            Identity::Inode { .. } => None,
-        };
-        let code = object.map(|object| {
+        let code = map.code.as_ref().map_err(|&why| why).map(|code| {
+            let object = library.object(code);
             let mut placements = (0..).map(|instance| Placement { object: object.id, instance });
             let free = placements.find(|&placement| self.base(placement).is_none_or(|taken| taken == base));
             (object, free.expect("there are fewer mappings than instances"))
         });
         let end = Address(map.start.0.saturating_add(map.length));
-        Mapping { start: map.start, end, base, path: map.path.as_path().into(), is_file: map.is_file(), code }
+        Mapping { start: map.start, end, base, path: map.path.as_path().into(), code, origin: Arc::new((time, map)) }
     }
 
     fn overlapped(&self, new: &Mapping) -> std::ops::Range<usize> {
@@ -143,11 +159,12 @@ impl AddressSpace {
     /// Whether `new` puts something else where code could have run.
     pub fn is_changed_by(&self, new: &Mapping) -> bool {
         // Bytes for anonymous memory only tell more of the same thing.
-        let is_filled_in = |old: &Mapping| old.code.is_none() && old.path.as_os_str() == Map::ANONYMOUS && !new.is_file;
+        let is_filled_in =
+            |old: &Mapping| old.code.is_err() && old.path.as_os_str() == Map::ANONYMOUS && !new.origin.1.is_file();
         let differs = |old: &Mapping| {
             !is_filled_in(old)
                 && (old.placement() != new.placement()
-                    || if old.code.is_some() { old.base != new.base } else { old.path != new.path })
+                    || if old.code.is_ok() { old.base != new.base } else { old.path != new.path })
         };
         self.mappings[self.overlapped(new)].iter().any(differs)
     }
@@ -168,15 +185,11 @@ impl AddressSpace {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::stream::{BuildId, Code, Content};
-    use crate::units::Thread;
+    use crate::stream::Memory;
 
     fn map(space: &mut AddressSpace, library: &mut Library, name: &str, start: u64, length: u64) -> bool {
-        let id = BuildId::new(name.as_bytes()).unwrap();
-        let code = Code { id, path: name.into(), content: Content::WrongBuild };
-        let map = Map::of(&code, Thread::UNKNOWN, Address(start), length);
-        library.add(code);
-        let mapping = space.resolve(&map, library);
+        let code = Code::of_memory(name.into(), Memory::default());
+        let mapping = space.resolve(Map::of(&code, Thread::UNKNOWN, Address(start), length), Nanos(0), library);
         let changed = space.is_changed_by(&mapping);
         space.insert(mapping);
         changed

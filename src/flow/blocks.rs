@@ -4,14 +4,14 @@
 
 use std::ops::Index;
 use std::path::Path;
-use std::sync::Arc;
+use std::sync::{Arc, Weak};
 
 use rustc_hash::FxHashMap;
 
 use super::loss::Loss;
-use crate::code::{Image, Object, Patches, Place, Placement, Role, Space, SpaceId, View};
-
+use crate::code::{Image, Object, ObjectId, Patches, Place, Placement, Role, Space, SpaceId, View};
 use crate::pt::scan::Position;
+use crate::stream::Unavailable;
 use crate::units::{Address, FileOffset, Tsc};
 use crate::x86::{Class, Insn, Mode, Reader, Undecodable};
 
@@ -19,6 +19,8 @@ const MAX_INSTRUCTIONS: u8 = 100;
 const MAX_INSTRUCTION_LENGTH: usize = 15;
 /// Past this many blocks, a decoder starts afresh.
 const MAX_BLOCKS: usize = 1 << 20;
+/// Images that nothing maps are looked for once in this many pieces.
+const RELEASE_PERIOD: u32 = 8;
 const TARGET_CACHE_BITS: u32 = 14;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -88,7 +90,11 @@ impl Block {
 /// A placed object, read as code of one width.
 #[derive(Debug)]
 struct Region {
-    object: Arc<Object>,
+    object_id: ObjectId,
+    path: Arc<Path>,
+    /// Dangles once nothing maps the object. The image is then let go, and the blocks stay for its return.
+    object: Weak<Object>,
+    image: Option<Arc<Image>>,
     placement: Placement,
     mode: Mode,
     space: Space,
@@ -97,8 +103,15 @@ struct Region {
 }
 
 impl Region {
+    /// The object may have been let go and read again since the region was last used.
+    fn attach(&mut self, object: &Arc<Object>, image: &Arc<Image>) {
+        if self.object.as_ptr() != Arc::as_ptr(object) {
+            self.object = Arc::downgrade(object);
+            self.image = Some(Arc::clone(image));
+        }
+    }
     fn image(&self) -> &Image {
-        self.object.image().expect("a region is made only for an object that has loaded")
+        self.image.as_ref().expect("blocks are reached only through a mapping, which keeps their object alive")
     }
 }
 
@@ -116,7 +129,9 @@ pub struct Blocks {
     blocks: Vec<Block>,
     by_offset: FxHashMap<(u32, u32), BlockId>,
     regions: Vec<Region>,
-    by_placement: FxHashMap<(Placement, Mode, Space), u32>,
+    /// The last of the key is the id of the first function, which the blocks hold.
+    by_placement: FxHashMap<(Placement, Mode, Space, u32), u32>,
+    pieces: u32,
     patches: Arc<Patches>,
     /// Each form that a patched instruction has taken, by the block that stands for it, and the other way round.
     variants: FxHashMap<(BlockId, InstructionBytes), BlockId>,
@@ -132,6 +147,7 @@ impl Default for Blocks {
             by_offset: FxHashMap::default(),
             regions: Vec::new(),
             by_placement: FxHashMap::default(),
+            pieces: 0,
             patches: Arc::default(),
             variants: FxHashMap::default(),
             variant_bytes: FxHashMap::default(),
@@ -150,7 +166,7 @@ impl Index<BlockId> for Blocks {
 }
 
 impl Blocks {
-    /// Takes in newer patches. False if it had to start afresh, for that or for being full.
+    /// Comes before each piece, and takes in its patches. False if it had to start afresh, for that or for being full.
     pub fn prepare(&mut self, patches: &Arc<Patches>) -> bool {
         let is_kept = self.blocks.len() <= MAX_BLOCKS && patches.extent <= self.patches.extent;
         if !is_kept {
@@ -158,6 +174,13 @@ impl Blocks {
         }
         if patches.version > self.patches.version {
             self.patches = Arc::clone(patches);
+        }
+        self.pieces = self.pieces.wrapping_add(1);
+        if self.pieces.is_multiple_of(RELEASE_PERIOD) {
+            for region in self.regions.iter_mut().filter(|region| region.object.strong_count() == 0) {
+                region.object = Weak::new();
+                region.image = None;
+            }
         }
         is_kept
     }
@@ -185,23 +208,37 @@ impl Blocks {
     #[cold]
     fn locate_uncached(&mut self, position: Position, view: View<'_>) -> Result<BlockId, Loss> {
         let Position { address, mode, guest } = position;
-        let (half, space) = (view.half(address.is_kernel()), Space::of(address.is_kernel(), guest.is_some()));
+        let half = view.half(address.is_kernel());
+        let space = Space::of(address.is_kernel(), guest.is_some());
         let mapping = half.mapping(address).ok_or_else(|| match space {
             Space::Kernel | Space::GuestUser | Space::GuestKernel if half.is_empty() => Loss::NoImage(space),
             _ => Loss::Unmapped(Address(address.0 & !0xfff), space),
         })?;
-        let (no_bytes, offset) = (|| Loss::NoBytes(mapping.path.clone()), mapping.offset_of(address));
-        let (object, placement) = mapping.code.as_ref().ok_or_else(no_bytes)?;
-        if object.is_wrong_build() {
-            return Err(Loss::WrongBuild(mapping.path.clone()));
+        let loss = |why: Unavailable| match why {
+            Unavailable::NotFound => Loss::NoBytes(mapping.path.clone()),
+            _ => Loss::Unusable(mapping.path.clone(), why),
+        };
+        let (object, placement) = mapping.code.as_ref().map_err(|&why| loss(why))?;
+        let image = object.image().map_err(loss)?;
+        let offset = mapping.offset_of(address);
+        if !image.holds_together(offset, offset) || offset.0 > u32::MAX.into() {
+            return Err(Loss::NoBytes(mapping.path.clone()));
         }
-        if !object.image().is_some_and(|image| image.holds_together(offset, offset)) || offset.0 > u32::MAX.into() {
-            return Err(no_bytes());
-        }
-        let region = *self.by_placement.entry((*placement, mode, space)).or_insert_with(|| {
-            self.regions.push(Region { object: Arc::clone(object), placement: *placement, mode, space, base: None });
+        let region = *self.by_placement.entry((*placement, mode, space, image.first_function)).or_insert_with(|| {
+            let path = Arc::clone(&object.path);
+            self.regions.push(Region {
+                object_id: object.id,
+                path,
+                object: Weak::new(),
+                image: None,
+                placement: *placement,
+                mode,
+                space,
+                base: None,
+            });
             self.regions.len() as u32 - 1
         });
+        self.regions[region as usize].attach(object, image);
         self.regions[region as usize].base = Some((half.id, mapping.base()));
         let known = self.blocks.len();
         let id = self.block_at(region, offset);
@@ -215,7 +252,7 @@ impl Blocks {
         let region = &self.regions[patched.region as usize];
         let copied = region.image().text(patched.offset).map_or(&[][..], |text| text.bytes);
         bytes.iter_mut().zip(copied).for_each(|(byte, &copied)| *byte = copied);
-        self.patches.apply(region.object.id, patched.offset, &mut bytes, time);
+        self.patches.apply(region.object_id, patched.offset, &mut bytes, time);
         if let Some(&variant) = self.variants.get(&(id, bytes)) {
             return variant;
         }
@@ -309,7 +346,7 @@ impl Blocks {
         if !text.role.is_scheduling() || (text.is_entry && region.space == Space::Kernel) {
             block.role = text.role;
         }
-        let (untouched, has_holes) = (self.patches.untouched(region.object.id, offset), region.image().has_holes());
+        let (untouched, has_holes) = (self.patches.untouched(region.object_id, offset), region.image().has_holes());
         let mut reader = Reader::new(text.bytes, region.mode);
         loop {
             let is_hole = has_holes && text.bytes[block.length.into()..].starts_with(&[0, 0]);
@@ -369,7 +406,7 @@ impl Blocks {
 
     /// The object that holds `id`, and where.
     pub fn origin(&self, id: BlockId) -> (Arc<Path>, FileOffset) {
-        (self.regions[self[id].region as usize].object.path.as_path().into(), self[id].offset)
+        (Arc::clone(&self.regions[self[id].region as usize].path), self[id].offset)
     }
 }
 

@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use crate::code::Space;
 use crate::pt::scan::Guest;
+use crate::stream::Unavailable;
 use crate::units::{Address, Cpu, FileOffset, Tsc};
 
 /// Why the flow could not be followed.
@@ -14,8 +15,10 @@ pub enum Loss {
     Unmapped(Address, Space),
     /// No code at all is known for this space.
     NoImage(Space),
+    /// The mapping of this file has no code, or none at the address.
     NoBytes(Arc<Path>),
-    WrongBuild(Arc<Path>),
+    /// The file is there, but cannot be used.
+    Unusable(Arc<Path>, Unavailable),
     Mismatch(Arc<Path>),
     UnknownInstruction(Arc<Path>, FileOffset),
     /// The thread is one of the decoder's own.

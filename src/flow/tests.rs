@@ -14,7 +14,7 @@ use crate::profile::Tally;
 use crate::pt::clock::Conversion;
 use crate::pt::encode::Encoder;
 use crate::pt::sync::PsbPlus;
-use crate::stream::{Code, Content};
+use crate::stream::Code;
 use crate::units::{Address, Tsc};
 use crate::x86::{self, Class, Mode, Reader};
 
@@ -36,7 +36,7 @@ static PROGRAM: LazyLock<Program> = LazyLock::new(|| {
     let functions = elf.symbols().filter(|symbol| symbol.kind() == SymbolKind::Text && symbol.size() > 200);
     let functions = functions.map(|symbol| Address(BASE + symbol.address() - shift)).collect();
 
-    let code = Code { id: identify(&file).unwrap(), path, content: Content::elf(file, None) };
+    let code = Code::of_elf(identify(&file).unwrap(), &path, file.into(), None);
     let (space, _) = AddressSpace::of(code, Address(BASE), bytes.len() as u64);
     Program { bytes, functions, space }
 });

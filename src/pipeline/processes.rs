@@ -95,21 +95,21 @@ impl Processes {
     }
 
     /// Adds `map` to `current`, or to a new epoch if it replaces other code, and returns that.
-    fn insert(&mut self, current: &Epoch, map: &Map, library: &Library) -> Option<Epoch> {
-        let mapping = current.borrow().resolve(map, library);
+    fn insert(&mut self, current: &Epoch, map: &Map, library: &mut Library) -> Option<Epoch> {
+        let mapping = current.borrow().resolve(map.clone(), crate::units::Nanos(0), library);
         let renewed = current.borrow().is_changed_by(&mapping).then(|| self.new_epoch(Some(current)));
         Arc::make_mut(&mut renewed.as_ref().unwrap_or(current).borrow_mut()).insert(mapping);
         renewed
     }
 
     /// True if a new epoch begins.
-    pub fn map_kernel(&mut self, whose: Whose, map: &Map, library: &Library) -> bool {
+    pub fn map_kernel(&mut self, whose: Whose, map: &Map, library: &mut Library) -> bool {
         let current = self.kernel(whose);
         self.insert(&current, map, library).map(|renewed| self.kernels.insert(whose, renewed)).is_some()
     }
 
     /// True if a new epoch begins.
-    pub fn map(&mut self, map: &Map, library: &Library) -> bool {
+    pub fn map(&mut self, map: &Map, library: &mut Library) -> bool {
         let current = self.epoch(map.thread);
         let renewed = if map.is_jitdump() {
             let renewed = self.new_epoch(Some(&current));

@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 use crate::code::Space;
 use crate::flow::{Loss, Outage, ThreadSpan};
 use crate::pt::clock::Conversion;
-use crate::stream::{Cause, Gap, Map, printable_path};
+use crate::stream::{Cause, Gap, Map, Unavailable, Warning, guest_name, printable_path};
 use crate::units::{Cpu, Nanos, Pid};
 
 /// Past this many entries, further gaps are told apart only by their cause.
@@ -16,9 +16,7 @@ const MAX_SEPARATE_PAUSES: usize = 200;
 /// Puts an outage of the flow into words, unless the stream has a gap for it already.
 pub fn describe(outage: &Outage, affected: &[ThreadSpan], conversion: Option<Conversion>) -> Option<Gap> {
     const JITDUMP: &str = "have the JIT compiler write a jitdump file, as `node --perf-prof` does";
-    const SUPPLY: &str =
-        "put the build that ran into a build-id cache and name that with --buildid-dir, or its root with --symfs";
-    let guest = guest_name(affected);
+    let guest = guest_name(process(affected));
     let gap = match &outage.loss {
         Loss::NoImage(Space::GuestKernel) => Gap::new(
             Cause::MissingCode,
@@ -77,13 +75,13 @@ pub fn describe(outage: &Outage, affected: &[ThreadSpan], conversion: Option<Con
         Loss::NoBytes(path) => Gap::new(
             Cause::MissingCode,
             format!("the code of {} was not found; supply it with --buildid-dir", printable_path(path)),
-            SUPPLY,
+            Unavailable::NotFound.remedy(),
         ),
-        Loss::WrongBuild(path) => Gap::new(
-            Cause::CodeMismatch,
-            format!("{} has another build-id than the file that ran", printable_path(path)),
-            SUPPLY,
-        ),
+        Loss::Unusable(path, why) => {
+            let is_other_code = matches!(why, Unavailable::WrongBuild | Unavailable::Replaced);
+            let cause = if is_other_code { Cause::CodeMismatch } else { Cause::MissingCode };
+            Gap::new(cause, format!("{} {why}", printable_path(path)), why.remedy())
+        }
         Loss::Mismatch(path) => Gap::new(
             Cause::CodeMismatch,
             format!("the code of {} contradicts the trace", printable_path(path)),
@@ -118,26 +116,18 @@ pub fn describe(outage: &Outage, affected: &[ThreadSpan], conversion: Option<Con
     Some(Gap { count: outage.is_new.into(), ..gap })
 }
 
-fn guest_name(affected: &[ThreadSpan]) -> String {
-    affected
-        .first()
-        .and_then(|span| span.thread.known())
-        .map_or("a guest".into(), |thread| format!("the guest of pid {}", thread.pid))
+fn process(affected: &[ThreadSpan]) -> Option<Pid> {
+    Some(affected.first()?.thread.known()?.pid)
 }
 
 /// What an outage says about the way in which a guest's code is being found.
 pub fn warning(outage: &Outage, affected: &[ThreadSpan]) -> Option<String> {
-    let guest = outage.guest.map(|_| guest_name(affected))?;
-    Some(match &outage.loss {
-        Loss::Unmapped(_, Space::GuestUser) => {
-            format!("{guest} runs code in anonymous or writable memory, which --guest-code cannot read")
-        }
-        Loss::Mismatch(path) => format!(
-            "{guest} contradicts the code of {}, so what was decoded from it may be wrong too",
-            printable_path(path)
-        ),
-        _ => return None,
-    })
+    match &outage.loss {
+        _ if outage.guest.is_none() => None,
+        Loss::Unmapped(_, Space::GuestUser) => Some(Warning::guest_code_unreadable(process(affected)).to_string()),
+        Loss::Mismatch(path) => Some(Warning::guest_contradicts(process(affected), path).to_string()),
+        _ => None,
+    }
 }
 
 #[derive(Debug, PartialEq, Eq, Hash)]

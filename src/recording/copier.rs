@@ -14,7 +14,7 @@ use rustc_hash::FxHashSet;
 use super::destination::create_file;
 use super::format::*;
 use super::{kcore, runtime_code};
-use crate::stream::{Code, Content, Map, Record, Whose};
+use crate::stream::{Code, CodeFile, Content, Map, Record, Sideband, SidebandKind, Whose, printable_path};
 
 /// A larger file of debug information stays where it is, to be looked for when the recording is read.
 const MAX_DEBUG_FILE: u64 = 256 << 20;
@@ -33,7 +33,9 @@ impl Copier {
 
     pub fn copy(&self, record: &Record) {
         // A failure shows in `check`.
-        self.0.iter().for_each(|(records, _)| _ = records.send(record.clone()));
+        if let Some((records, _)) = &self.0 {
+            let _ = records.send(record.clone());
+        }
     }
 
     /// Fails as soon as the copying has.
@@ -50,16 +52,14 @@ impl Copier {
 }
 
 fn run(directory: &OwnedFd, queue: &Receiver<Record>) -> io::Result<u64> {
-    let (mut total, mut runtime_code_file, mut written) = (0, None, FxHashSet::default());
+    let mut total = 0;
+    let mut runtime_code_file = None;
+    let mut written = FxHashSet::default();
     for record in queue {
         match record {
-            Record::Code(Code { id, path, content: Content::Elf { file, debug } }) => {
-                let entry = Path::new(CODE_DIR).join(cache_path(id));
-                total += copy(&file, directory, &entry.join(if path == *Map::VDSO { "vdso" } else { "elf" }))?;
-                if let Some(debug) =
-                    debug.filter(|debug| debug.metadata().is_ok_and(|metadata| metadata.len() <= MAX_DEBUG_FILE))
-                {
-                    total += copy(&debug, directory, &entry.join("debug"))?;
+            Record::Sideband(Sideband { kind: SidebandKind::Map(map), .. }) => {
+                if let Ok(code) = &map.code {
+                    total += copy_code(code, directory)?;
                 }
             }
             Record::Kernel(Whose::Host, kernel) => total += kcore::write(&kernel, directory, Path::new(KERNEL_DIR))?,
@@ -85,10 +85,28 @@ fn run(directory: &OwnedFd, queue: &Receiver<Record>) -> io::Result<u64> {
     Ok(total)
 }
 
+/// Puts an ELF file and its debug file into the recording's build-id cache.
+fn copy_code(code: &Code, directory: &OwnedFd) -> io::Result<u64> {
+    let Content::Elf(files) = &code.content else { return Ok(0) };
+    let open =
+        |file: &CodeFile| file.open().map_err(|why| io::Error::other(format!("{} {why}", printable_path(&code.path))));
+    let entry = Path::new(CODE_DIR).join(cache_path(code.id));
+    let name = if *code.path == *Map::VDSO { "vdso" } else { "elf" };
+    let mut size = copy(&*open(&files.code)?, directory, &entry.join(name))?;
+    if let Some(debug) = files.debug.as_ref().map(open).transpose()?
+        && debug.metadata()?.len() <= MAX_DEBUG_FILE
+    {
+        size += copy(&debug, directory, &entry.join("debug"))?;
+    }
+    Ok(size)
+}
+
 /// Copies, and never links: the original's owner could change it. A copy that is cut short never gets its name.
 fn copy(original: &File, directory: &OwnedFd, path: &Path) -> io::Result<u64> {
     let partial = path.with_extension("part");
-    let (mut copy, mut offset, size) = (create_file(directory, &partial)?, 0, original.metadata()?.len());
+    let mut copy = create_file(directory, &partial)?;
+    let size = original.metadata()?.len();
+    let mut offset = 0;
     let mut buffer = vec![0; size.min(1 << 20) as usize];
     while offset < size {
         let length = original.read_at(&mut buffer, offset)?;

@@ -119,7 +119,7 @@ fn is_recording(path: &Path) -> bool {
     let mut magic = [0; MAGIC.len()];
     is_directory(path)
         && is_directory(&path.join(CODE_DIR))
-        && open_regular(&path.join(DATA_FILE)).is_some_and(|mut file| file.read_exact(&mut magic).is_ok())
+        && open_regular(&path.join(DATA_FILE)).is_ok_and(|mut file| file.read_exact(&mut magic).is_ok())
         && &magic == MAGIC
 }
 

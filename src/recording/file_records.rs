@@ -8,7 +8,7 @@ use super::ptscope_record::{BadPtscopeRecord, PtscopeRecord};
 use super::sample::aux_sample;
 use crate::pt::config::Config;
 use crate::stream::bytes::Fields;
-use crate::stream::{Chunk, FileRecord, Joint, Record, Ring, Setup, Source, printable, wire};
+use crate::stream::{Chunk, FileRecord, Joint, Record, Ring, Setup, Source, Warning, printable, wire};
 use crate::units::{Cpu, Tid, TraceOffset, Tsc};
 
 pub struct FileRecords {
@@ -85,7 +85,7 @@ impl FileRecords {
                     None
                 }
                 Ok(PtscopeRecord::Gap(gap)) => Some(Record::Gap(gap.made_printable())),
-                Ok(PtscopeRecord::Warning { text }) => Some(Record::Warning(printable(text.as_bytes()))),
+                Ok(PtscopeRecord::Warning { text }) => Some(Record::Warning(Warning::verbatim(&text))),
                 Ok(PtscopeRecord::ModuleSection(section)) => {
                     name = "MODULE_SECTION";
                     Some(Record::Section(section))

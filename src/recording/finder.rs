@@ -8,8 +8,8 @@ use rustc_hash::FxHashMap;
 
 use super::format::cache_path;
 use super::header::FileHeader;
-use crate::code::{Headers, find_debug_file, identify, open_regular, own_vdso};
-use crate::stream::{BuildId, Code, Content, Identity, Map};
+use crate::code::{Headers, NamedFile, find_debug_file, first_available, first_that_belongs, identify, own_vdso};
+use crate::stream::{BuildId, Code, CodeFile, Identity, Map, Unavailable};
 use crate::units::Address;
 
 /// Where to look for code.
@@ -21,20 +21,26 @@ pub struct Places {
     pub symfs: Option<PathBuf>,
 }
 
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct Search {
+    wanted: Option<BuildId>,
+    path: PathBuf,
+    is_vdso32: bool,
+}
+
 #[derive(Debug)]
 pub struct Finder {
     pub places: Places,
-    /// The outcome of each search so far, by the id, the path and whether the process has 32 bits.
-    searched: FxHashMap<(Option<BuildId>, PathBuf, bool), Option<BuildId>>,
+    outcomes: FxHashMap<Search, Result<Code, Unavailable>>,
 }
 
 impl Finder {
     pub fn new(places: Places) -> Finder {
-        Finder { places, searched: FxHashMap::default() }
+        Finder { places, outcomes: FxHashMap::default() }
     }
 
-    /// Gives `map` the id of its code, and returns that code the first time it is needed.
-    pub fn resolve(&mut self, map: &mut Map, header: &FileHeader) -> Option<Code> {
+    /// Gives `map` its code, or the reason that there is none.
+    pub fn resolve(&mut self, map: &mut Map, header: &FileHeader) {
         let is_vdso32 = map.is_vdso() && map.start.0 <= u32::MAX.into();
         let wanted = match map.identity {
             Identity::Build(id) => Some(id),
@@ -42,62 +48,82 @@ impl Finder {
                 header.build_ids.get(if is_vdso32 { Path::new("[vdso32]") } else { &map.path }).copied()
             }
         };
-        let (key, mut code) = ((wanted, map.path.clone(), is_vdso32), None);
-        if !self.searched.contains_key(&key) {
-            code = self.search(wanted, map, header);
-            self.searched.insert(key.clone(), code.as_ref().map(|code| code.id));
+        let search = Search { wanted, path: map.path.clone(), is_vdso32 };
+        if let Some(outcome) = self.outcomes.get(&search) {
+            return map.set_code(outcome.clone());
         }
-        map.identity = self.searched[&key].map_or(map.identity, Identity::Build);
-        code
+        let outcome = match wanted {
+            Some(id) => self.find_build(id, map),
+            None => self.find_any(map, header),
+        };
+        // There may be descriptors again by the next mapping.
+        if !matches!(outcome, Err(Unavailable::TooFewDescriptors)) {
+            self.outcomes.insert(search, outcome.clone());
+        }
+        map.set_code(outcome);
     }
 
     fn roots(&self) -> Vec<PathBuf> {
         self.places.symfs.iter().cloned().chain(["/".into()]).collect()
     }
 
-    /// The files at the mapping's path.
-    pub fn at_path(&self, map: &Map) -> impl Iterator<Item = File> {
+    /// Tries the mapping's path beneath each root.
+    pub fn at_path(&self, map: &Map) -> impl Iterator<Item = Result<NamedFile, Unavailable>> {
         let path = map.path.strip_prefix("/").ok().filter(|_| map.is_file());
-        self.roots().into_iter().filter_map(move |root| open_regular(&root.join(path?)))
+        self.roots().into_iter().filter_map(move |root| Some(NamedFile::open(root.join(path?))))
     }
 
-    fn search(&self, wanted: Option<BuildId>, map: &Map, header: &FileHeader) -> Option<Code> {
-        let ours = std::iter::once_with(|| map.is_vdso().then(|| own_vdso(map.start)).flatten()).flatten();
-        let Some(id) = wanted else {
-            // Another kernel's vDSO would decode to nonsense.
-            let file = self
-                .at_path(map)
-                .chain(ours.take((map.is_vdso() && is_this_kernel(header)).into()))
-                .find(|file| Headers::read(file).is_some())?;
-            return Some(self.found(identify(&file)?, file, map));
-        };
-        // Old files pad a short id with zeros.
-        let matches = |file: &File| identify(file).is_some_and(|other| other.padded() == id.padded());
-        let entries = self.places.caches.iter().map(|cache| cache.join(cache_path(id)));
-        let cached = entries
-            .flat_map(|entry| [entry.join("elf"), entry.join("vdso"), entry])
-            .filter_map(|path| open_regular(&path));
-        match cached.chain(ours).chain(self.at_path(map)).find(matches) {
-            Some(file) => Some(self.found(id, file, map)),
-            None => self.at_path(map).next().map(|_| Code { id, path: map.path.clone(), content: Content::WrongBuild }),
+    /// The recording does not say which build ran, so whatever is at the path has to do.
+    fn find_any(&self, map: &Map, header: &FileHeader) -> Result<Code, Unavailable> {
+        // Another kernel's vDSO would decode to nonsense.
+        if map.is_vdso() && is_this_kernel(header) {
+            return own_vdso(map.start);
         }
+        first_available(self.at_path(map).map(|found| {
+            let found = found?;
+            self.code(identify(&found.file)?, found, map)
+        }))
     }
 
-    fn found(&self, id: BuildId, file: File, map: &Map) -> Code {
-        let mut cached =
-            self.places.caches.iter().filter_map(|cache| open_regular(&cache.join(cache_path(id)).join("debug")));
-        let belongs = |debug: &File| {
-            Headers::read(debug).is_some_and(|headers| headers.build_id.is_none_or(|own| own.padded() == id.padded()))
+    fn find_build(&self, id: BuildId, map: &Map) -> Result<Code, Unavailable> {
+        let accept = |found: Result<NamedFile, Unavailable>, otherwise: Unavailable| {
+            let found = found?;
+            match identify(&found.file) {
+                Ok(other) if other.matches(id) => self.code(id, found, map),
+                Err(Unavailable::Damaged) => Err(Unavailable::Damaged),
+                _ => Err(otherwise),
+            }
         };
-        let debug = cached.find(belongs).or_else(|| find_debug_file(&file, &map.path, &self.roots()));
-        Code { id, path: map.path.clone(), content: Content::elf(file, debug) }
+        let entries = self.places.caches.iter().map(|cache| cache.join(cache_path(id)));
+        let copies = entries.flat_map(|entry| [entry.join("elf"), entry.join("vdso"), entry]);
+        let cached =
+            copies.filter(|path| path.exists()).map(|path| accept(NamedFile::open(path), Unavailable::Damaged));
+        let ours = map.is_vdso().then_some(map).into_iter().map(|map| match own_vdso(map.start)? {
+            code if code.id.matches(id) => Ok(Code { id, ..code }),
+            _ => Err(Unavailable::NotFound),
+        });
+        let originals = self.at_path(map).map(|found| accept(found, Unavailable::WrongBuild));
+        first_available(cached.chain(ours).chain(originals))
+    }
+
+    fn code(&self, id: BuildId, found: NamedFile, map: &Map) -> Result<Code, Unavailable> {
+        let cached = self.places.caches.iter().map(|cache| cache.join(cache_path(id)).join("debug"));
+        let belongs = |debug: &File| {
+            Headers::read(debug).is_some_and(|headers| headers.build_id.is_none_or(|own| own.matches(id)))
+        };
+        let debug = match first_that_belongs(cached, belongs)? {
+            None => find_debug_file(&found.file, &map.path, &self.roots())?,
+            cached => cached,
+        };
+        let debug: Option<CodeFile> = debug.map(NamedFile::close).transpose()?;
+        Ok(Code::of_elf(id, &map.path, found.close()?, debug))
     }
 }
 
 /// Whether the file was recorded on the kernel that we run on.
 fn is_this_kernel(header: &FileHeader) -> bool {
     match header.build_ids.get(Path::new(Map::VDSO)) {
-        Some(&id) => own_vdso(Address(u64::MAX)).and_then(|file| identify(&file)) == Some(id),
+        Some(&id) => own_vdso(Address(u64::MAX)).is_ok_and(|code| code.id == id),
         None => nix::sys::utsname::uname()
             .is_ok_and(|ours| [ours.nodename().as_bytes(), ours.release().as_bytes()] == header.system),
     }

@@ -6,12 +6,12 @@ use std::os::fd::AsFd;
 use std::path::{Path, PathBuf};
 use std::time::SystemTime;
 
-use anyhow::{Context, Result, anyhow, ensure};
+use anyhow::{Result, anyhow, ensure};
 
 use super::destination::create_file;
 use crate::code::{Headers, kernel, open_regular};
 use crate::stream::bytes::Put;
-use crate::stream::{BuildId, KernelCopy, Map, printable_path};
+use crate::stream::{BuildId, KernelCopy, Map, Unavailable, Warning};
 use crate::units::Address;
 
 const CACHE_DIR: &str = "[kernel.kcore]";
@@ -52,11 +52,12 @@ pub fn write(copy: &KernelCopy, directory: impl AsFd, path: &Path) -> io::Result
 }
 
 fn open(directory: &Path, name: &str) -> Result<File> {
-    open_regular(&directory.join(name)).with_context(|| {
-        format!(
+    open_regular(&directory.join(name)).map_err(|why| match why {
+        Unavailable::NotFound => anyhow!(
             "{} has no readable file `{name}`; name a directory that `ptscope kcore save -o DIR` wrote",
             directory.display()
-        )
+        ),
+        _ => anyhow!("{} {why}; {}", directory.join(name).display(), why.remedy()),
     })
 }
 
@@ -149,7 +150,7 @@ pub fn choose(
     build_id: Option<BuildId>,
     maps: &[Map],
     recorded: SystemTime,
-) -> (Option<KernelCopy>, Option<String>) {
+) -> (Option<KernelCopy>, Option<Warning>) {
     let is_kernel = |map: &&Map| map.path.as_os_str().as_encoded_bytes().starts_with(Map::KERNEL.as_bytes());
     let Some(relocation) = maps.iter().find(is_kernel).map(|map| Address(map.offset.0)) else { return (None, None) };
     let is_module = |map: &&Map| {
@@ -162,38 +163,18 @@ pub fn choose(
     let mut copies: Vec<Saved> = caches
         .iter()
         .flat_map(|cache| list(cache))
-        .filter(|saved| build_id.is_none_or(|id| id.padded() == saved.build_id.padded()))
+        .filter(|saved| build_id.is_none_or(|id| id.matches(saved.build_id)))
         .collect();
     copies.sort_by_key(|saved| (saved.relocation != relocation, lacks(saved).is_some(), age(saved)));
     let Some(best) = copies.first() else { return (None, None) };
-    let name = best.path.display();
     if best.relocation != relocation {
-        let text = format!(
-            "the kernel copy {name} is from another boot, and was not used: its relocation puts _text at {}, and the recording's at {relocation}",
-            best.relocation
-        );
-        return (None, Some(text));
+        return (None, Some(Warning::kernel_of_another_boot(&best.path, best.relocation, relocation)));
     }
-    if let Some(map) = lacks(best) {
-        return (
-            None,
-            Some(format!(
-                "the kernel copy {name} was not used: it has no module at {}, where {} was",
-                map.start,
-                printable_path(&map.path)
-            )),
-        );
+    if let Some(module) = lacks(best) {
+        return (None, Some(Warning::kernel_lacks_module(&best.path, module)));
     }
-    let (age, when) =
-        (std::time::Duration::from_secs(age(best).as_secs()), if best.time < recorded { "before" } else { "after" });
     match read(&best.path) {
-        Ok(copy) => (
-            Some(copy),
-            Some(format!(
-                "the kernel's code is from the copy {name}, saved {} {when} the recording",
-                humantime::format_duration(age)
-            )),
-        ),
-        Err(error) => (None, Some(error.to_string())),
+        Ok(copy) => (Some(copy), Some(Warning::kernel_from_cache(&best.path, age(best), best.time < recorded))),
+        Err(error) => (None, Some(Warning::verbatim(&error.to_string()))),
     }
 }

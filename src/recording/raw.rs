@@ -4,11 +4,11 @@ use std::fs::File;
 use std::io::{BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, bail, ensure};
+use anyhow::{Context, Result, anyhow, bail, ensure};
 
 use crate::code::{Extent, Headers, find_debug_file, identify, open_regular};
 use crate::pt::sync::{PsbPlus, find_psb};
-use crate::stream::{Cause, Chunk, Code, Content, Gap, Joint, Map, Memory, Record, Ring, Sideband, SidebandKind};
+use crate::stream::{Cause, Chunk, Code, Gap, Joint, Map, Memory, Record, Ring, Sideband, SidebandKind, Unavailable};
 use crate::units::{Address, FileOffset, ObjectAddress, Thread, TraceOffset};
 
 const CHUNK_SIZE: u64 = 1 << 20;
@@ -26,8 +26,10 @@ impl Supplied {
     fn records(&self) -> Result<Vec<Record>> {
         let (Supplied::Map { path, .. } | Supplied::Elf { path, .. }) = self;
         let name = path.display();
-        let file =
-            open_regular(path).with_context(|| format!("{name} is not a file that can be read; check its name"))?;
+        let file = open_regular(path).map_err(|why| match why {
+            Unavailable::NotFound => anyhow!("{name} is not a file that can be read; check its name"),
+            _ => anyhow!("{name} {why}; {}", why.remedy()),
+        })?;
         let headers = Headers::read(&file);
         let (mut extents, mut is_elf) = (Vec::new(), true);
         match *self {
@@ -53,10 +55,11 @@ impl Supplied {
                 extents.push(Extent { offset, address: ObjectAddress(start.0), size });
             }
         }
-        let code = match identify(&file).filter(|_| is_elf) {
+        let code = match identify(&file).ok().filter(|_| is_elf) {
             Some(id) => {
                 let debug = find_debug_file(&file, &std::path::absolute(path)?, &["/".into()]);
-                Code { id, path: path.clone(), content: Content::elf(file, debug) }
+                let debug = debug.map_err(|why| anyhow!("the debug file of {name} {why}; {}", why.remedy()))?;
+                Code::of_elf(id, path, file.into(), debug.map(|debug| debug.file.into()))
             }
             None => {
                 let bytes = extents[0].read(&file).with_context(|| format!("cannot read {name}"))?;
@@ -68,11 +71,8 @@ impl Supplied {
             offset: extent.offset,
             ..Map::of(&code, Thread::UNKNOWN, Address(extent.address.0), extent.size)
         };
-        let maps: Vec<Record> = extents
-            .iter()
-            .map(|extent| Record::Sideband(Sideband::existing(Thread::UNKNOWN, SidebandKind::Map(map(extent)))))
-            .collect();
-        Ok([Record::Code(code)].into_iter().chain(maps).collect())
+        let record = |map: Map| Record::Sideband(Sideband::existing(Thread::UNKNOWN, SidebandKind::Map(map.into())));
+        Ok(extents.iter().map(map).map(record).collect())
     }
 }
 

@@ -19,9 +19,11 @@ use super::format::*;
 use super::seek::Seeker;
 use super::snapshots::SnapshotJoiner;
 use super::{kcore, runtime_code};
+use crate::code::NamedFile;
 use crate::code::jit::{JitTime, Jitdump};
 use crate::stream::{
-    Cause, Chunk, Coverage, FileRecord, Gap, Joint, Map, Record, RuntimeCode, Setup, Sideband, SidebandKind, Whose,
+    Cause, Chunk, Coverage, FileRecord, Gap, Joint, Map, Record, RuntimeCode, Setup, Sideband, SidebandKind, Warning,
+    Whose,
 };
 use crate::units::{Nanos, Pid, Tsc};
 
@@ -146,7 +148,7 @@ impl Reader {
         match file_record.record {
             None => {}
             Some(Record::Sideband(Sideband { kind: SidebandKind::Map(map), .. })) if map.start.is_kernel() => {
-                self.kernel_maps.iter_mut().for_each(|maps| maps.push(map.clone()));
+                self.kernel_maps.iter_mut().for_each(|maps| maps.push(Map::clone(&map)));
             }
             Some(Record::Sideband(sideband)) => self.add_sideband(sideband),
             Some(Record::Trace(chunk)) => self.add_chunk(chunk, payload)?,
@@ -162,9 +164,7 @@ impl Reader {
     fn add_sideband(&mut self, mut sideband: Sideband) {
         match &mut sideband.kind {
             SidebandKind::Map(map) if map.is_jitdump() => self.read_jitdump(map, sideband.time),
-            SidebandKind::Map(map) => {
-                self.ready.extend(self.finder.resolve(map, &self.file_records.container.header).map(Record::Code))
-            }
+            SidebandKind::Map(map) => self.finder.resolve(map, &self.file_records.container.header),
             SidebandKind::Poke { .. } => self.load_kernels(),
             _ => {}
         }
@@ -177,7 +177,11 @@ impl Reader {
 
     /// One of our recordings has the code itself.
     fn read_jitdump(&mut self, map: &Map, announced: Nanos) {
-        let Some(file) = self.finder.at_path(map).next().filter(|_| !self.file_records.is_ours()) else { return };
+        let Some(NamedFile { file, .. }) =
+            self.finder.at_path(map).flatten().next().filter(|_| !self.file_records.is_ours())
+        else {
+            return;
+        };
         let nanos = |time: JitTime| match time {
             JitTime::Counter(tsc) => {
                 self.setup.conversion.and_then(|clock| clock.nanos(tsc)).unwrap_or_default().max(announced)
@@ -223,10 +227,10 @@ impl Reader {
             }
         }
         for (whose, path) in stored {
-            self.ready.push_back(
-                kcore::read(&path)
-                    .map_or_else(|error| Record::Warning(error.to_string()), |copy| Record::Kernel(whose, copy.into())),
-            );
+            self.ready.push_back(kcore::read(&path).map_or_else(
+                |error| Record::Warning(Warning::verbatim(&error.to_string())),
+                |copy| Record::Kernel(whose, copy.into()),
+            ));
         }
     }
 

@@ -49,7 +49,7 @@ pub fn encode(runtime_code: &RuntimeCode, written: &mut FxHashSet<BuildId>) -> V
 /// In order of time, up to any damage. Of those for one place and time, the last counts.
 pub fn read(path: &Path) -> VecDeque<RuntimeCode> {
     let mut bytes = Vec::new();
-    open_regular(path).and_then(|mut file| file.read_to_end(&mut bytes).ok());
+    open_regular(path).ok().and_then(|mut file| file.read_to_end(&mut bytes).ok());
     let (mut fields, mut codes) = (Fields(&bytes), FxHashMap::<BuildId, Code>::default());
     let mut field = || fields.u64().and_then(|length| fields.take(length.try_into().ok()?));
     let entries = std::iter::from_fn(|| {
@@ -57,7 +57,7 @@ pub fn read(path: &Path) -> VecDeque<RuntimeCode> {
         if let Some((id, mut memory)) = id.zip(memory) {
             memory.parts.iter_mut().try_for_each(|part| field().map(|bytes| part.bytes = bytes.to_vec()))?;
             memory.parts.retain(|part| part.offset.0 <= u32::MAX.into());
-            codes.insert(id, Code { id, path: path.clone().into(), content: Content::Memory(memory.into()) });
+            codes.insert(id, Code { id, path: Path::new(&path).into(), content: Content::Memory(memory.into()) });
         }
         Some(RuntimeCode {
             since,

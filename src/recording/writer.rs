@@ -7,6 +7,7 @@ use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use perf_event_open_sys::bindings as abi;
+use rustc_hash::FxHashSet;
 
 use super::copier::Copier;
 use super::destination::{Destination, create_file, make_directories};
@@ -44,6 +45,7 @@ pub struct Writer {
     chunk_positions: Vec<u64>,
     trace_bytes: u64,
     objects: Vec<(BuildId, PathBuf)>,
+    copied: FxHashSet<BuildId>,
     copier: Copier,
     /// Whether the file is complete as it stands, so that writing has to reopen it.
     is_sealed: bool,
@@ -64,6 +66,7 @@ impl Writer {
             chunk_positions: Vec::new(),
             trace_bytes: 0,
             objects: Vec::new(),
+            copied: FxHashSet::default(),
             copier: Copier::start(directory)?,
             is_sealed: false,
         };
@@ -78,25 +81,32 @@ impl Writer {
         match record {
             Record::Trace(chunk) => return self.write_chunk(chunk),
             Record::Sideband(sideband) => {
+                if let SidebandKind::Map(map) = &sideband.kind
+                    && let Ok(code) = &map.code
+                    && self.copied.insert(code.id)
+                {
+                    self.objects.push((code.id, code.path.to_path_buf()));
+                    self.copier.copy(record);
+                }
                 let of_trace = matches!(sideband.kind, SidebandKind::Aux(_) | SidebandKind::TraceStart(_));
                 wire::encode(sideband, if of_trace { IDS[0] } else { IDS[1] }, &mut self.buffer);
-            }
-            Record::Code(code) => {
-                self.objects.push((code.id, code.path.clone()));
-                self.copier.copy(record);
             }
             Record::Kernel(whose, copy) => {
                 self.copier.copy(record);
                 if *whose == Whose::Host {
                     self.objects.extend(copy.metadata.build_id.map(|id| (id, Map::KERNEL.into())));
                     for map in kernel::perf_maps(copy) {
-                        wire::encode(&Sideband::existing(map.thread, SidebandKind::Map(map)), IDS[1], &mut self.buffer);
+                        wire::encode(
+                            &Sideband::existing(map.thread, SidebandKind::Map(map.into())),
+                            IDS[1],
+                            &mut self.buffer,
+                        );
                     }
                 }
             }
             Record::RuntimeCode(_) => self.copier.copy(record),
             Record::Section(section) => PtscopeRecord::ModuleSection(section.clone()).encode(&mut self.buffer),
-            Record::Warning(text) => PtscopeRecord::Warning { text: text.clone() }.encode(&mut self.buffer),
+            Record::Warning(warning) => PtscopeRecord::Warning { text: warning.to_string() }.encode(&mut self.buffer),
             Record::Gap(gap) => PtscopeRecord::Gap(gap.clone()).encode(&mut self.buffer),
             Record::TargetTime(_) => {}
             Record::Round if self.position == self.round_start => self.copier.check()?,

@@ -3,13 +3,9 @@
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
-use rustc_hash::{FxHashMap, FxHashSet};
-
 use crate::pt::clock::whole_tsc;
 use crate::pt::sync::PsbPlus;
-use crate::stream::{
-    BuildId, Chunk, Code, Gap, Identity, Map, Record, Ring, RuntimeCode, Setup, Sideband, SidebandKind,
-};
+use crate::stream::{Chunk, Gap, Map, Record, Ring, RuntimeCode, Setup, Sideband, SidebandKind};
 use crate::units::{Nanos, Pid, Thread, Tid, TraceOffset, Tsc};
 
 #[derive(Clone, Debug, Default)]
@@ -35,25 +31,16 @@ pub struct History {
     capacity: usize,
     size: usize,
     base: Base,
-    codes: FxHashMap<BuildId, Code>,
     records: VecDeque<Record>,
 }
 
 impl History {
     pub fn new(setup: Setup, capacity: usize) -> History {
-        History {
-            setup,
-            capacity,
-            size: 0,
-            base: Base::default(),
-            codes: FxHashMap::default(),
-            records: VecDeque::new(),
-        }
+        History { setup, capacity, size: 0, base: Base::default(), records: VecDeque::new() }
     }
 
     pub fn push(&mut self, record: &Record) {
         match record {
-            Record::Code(code) => return drop(self.codes.insert(code.id, code.clone())),
             Record::TargetTime(_) => return,
             Record::Round if matches!(self.records.back(), Some(Record::Round)) => return,
             _ => {}
@@ -88,17 +75,6 @@ impl History {
         let &(start, time) =
             psbs.iter().rfind(|&&(at, _)| at.saturating_add(run_up as u64) <= anchor).or(psbs.first())?;
         Some((TraceOffset(start)..end, time.unwrap_or_default()))
-    }
-
-    /// The code that `stream` maps.
-    fn code_for(&self, stream: &[Record]) -> Vec<Record> {
-        let ids = stream.iter().filter_map(|record| match record {
-            Record::Sideband(Sideband {
-                kind: SidebandKind::Map(Map { identity: Identity::Build(id), .. }), ..
-            }) => Some(*id),
-            _ => None,
-        });
-        ids.collect::<FxHashSet<_>>().iter().filter_map(|id| self.codes.get(id)).cloned().map(Record::Code).collect()
     }
 
     /// A stream with the trace of `span`, and with about `run_up` bytes of each ring before it.
@@ -160,8 +136,7 @@ impl History {
         };
         let is_partial = wanted.values().any(|range| range.start != TraceOffset(0));
         let gap = is_partial.then(|| Record::Gap(Gap::unsaved().during(None, Some(since))));
-        let stream: Vec<Record> = base.records().chain(gap).chain(rest.into_iter().filter_map(keep)).collect();
-        self.code_for(&stream).into_iter().chain(stream).collect()
+        base.records().chain(gap).chain(rest.into_iter().filter_map(keep)).collect()
     }
 }
 
@@ -194,7 +169,7 @@ impl Base {
             (SidebandKind::Map(map), _) => {
                 let maps = &mut self.processes.entry(map.thread.pid).or_default().maps;
                 maps.retain(|old| old.start < map.start || old.start.plus(old.length) > map.start.plus(map.length));
-                maps.push(map.clone());
+                maps.push(Map::clone(map));
             }
             (SidebandKind::Comm { thread, name, exec }, _) => {
                 let process = self.processes.entry(thread.pid).or_default();
@@ -243,7 +218,7 @@ impl Base {
                 records.extend(events.map(|kind| Record::Sideband(Sideband::existing(thread, kind))));
             }
             records.extend(maps.into_iter().map(|map| {
-                Record::Sideband(Sideband::existing(leader, SidebandKind::Map(Map { thread: leader, ..map })))
+                Record::Sideband(Sideband::existing(leader, SidebandKind::Map(Map { thread: leader, ..map }.into())))
             }));
             records.extend(
                 runtime_code.into_iter().map(|runtime_code| Record::RuntimeCode(RuntimeCode { pid, ..runtime_code })),

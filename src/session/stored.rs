@@ -8,7 +8,6 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use super::{Archivist, Control, Places, Progress, Supplied, User};
-use crate::capture::raise_descriptor_limit;
 use crate::flow::{Executed, Outage, Sink, ThreadSpan};
 use crate::pipeline::{self, Cadence, Options, Pace};
 use crate::profile::{Ledger, Listener, Notice, Observer, Profile, Report, Selection, describe};
@@ -59,8 +58,6 @@ impl Recording {
     }
 
     pub(crate) fn open_with(path: &Path, mut places: Places, selection: Selection) -> anyhow::Result<Recording> {
-        // Each object that was mapped stays open.
-        raise_descriptor_limit();
         places.caches.extend(User::cache());
         let mut reader = Reader::open(path, places)?;
         if selection.time.is_some() {

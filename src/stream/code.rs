@@ -2,8 +2,10 @@
 
 use std::fmt;
 use std::fs::File;
-use std::path::PathBuf;
+use std::io;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use serde::{Deserialize, Deserializer, Serialize, Serializer};
 
@@ -21,7 +23,8 @@ impl BuildId {
 
     /// Keeps as much of a longer id as perf does. `None` for an empty one.
     pub fn new(id: &[u8]) -> Option<BuildId> {
-        let (mut bytes, length) = ([0; BuildId::MAX_LENGTH], id.len().min(BuildId::MAX_LENGTH));
+        let length = id.len().min(BuildId::MAX_LENGTH);
+        let mut bytes = [0; BuildId::MAX_LENGTH];
         bytes[..length].copy_from_slice(&id[..length]);
         (length != 0).then_some(BuildId { bytes, length: length as u8 })
     }
@@ -37,6 +40,11 @@ impl BuildId {
 
     pub fn as_bytes(&self) -> &[u8] {
         &self.bytes[..usize::from(self.length)]
+    }
+
+    /// Whether both name the same content. Old files pad a short id with zeros.
+    pub fn matches(self, other: BuildId) -> bool {
+        self.bytes == other.bytes
     }
 
     /// The bytes, followed by zeros.
@@ -63,30 +71,95 @@ impl<'de> Deserialize<'de> for BuildId {
     }
 }
 
-/// The file behind the mappings that carry `id`.
+/// The bytes behind a mapping. Copies share them, and the last one to go lets them go.
 #[derive(Clone, Debug)]
 pub struct Code {
     pub id: BuildId,
-    /// The path under which it was first mapped.
-    pub path: PathBuf,
+    /// A path under which it was mapped.
+    pub path: Arc<Path>,
     pub content: Content,
+}
+
+impl Code {
+    /// `debug` is the separate file with its symbols and lines.
+    pub fn of_elf(id: BuildId, path: &Path, code: CodeFile, debug: Option<CodeFile>) -> Code {
+        Code { id, path: path.into(), content: Content::Elf(Arc::new(ElfFiles { code, debug })) }
+    }
 }
 
 #[derive(Clone, Debug)]
 pub enum Content {
-    Elf {
-        file: Arc<File>,
-        debug: Option<Arc<File>>,
-    },
+    Elf(Arc<ElfFiles>),
     /// Bytes that are in no ELF file. A mapping's offset counts from the first of them.
     Memory(Arc<Memory>),
-    /// The only file to be found is another build.
-    WrongBuild,
 }
 
-impl Content {
-    /// `debug` is the separate file with its symbols and lines.
-    pub fn elf(file: File, debug: Option<File>) -> Content {
-        Content::Elf { file: Arc::new(file), debug: debug.map(Arc::new) }
+#[derive(Debug)]
+pub struct ElfFiles {
+    pub code: CodeFile,
+    pub debug: Option<CodeFile>,
+}
+
+#[derive(Debug)]
+pub enum CodeFile {
+    /// Held open, since it has no path or may lose it.
+    Open(Arc<File>),
+    /// To be opened when it is needed, if it is still the same.
+    Closed { path: PathBuf, version: FileVersion },
+}
+
+impl From<File> for CodeFile {
+    fn from(file: File) -> CodeFile {
+        CodeFile::Open(Arc::new(file))
+    }
+}
+
+#[derive(Debug, PartialEq, Eq)]
+pub struct FileVersion {
+    pub device: u64,
+    pub inode: u64,
+    pub size: u64,
+    pub modified: Option<SystemTime>,
+}
+
+/// Why there are no bytes for a mapping. Where several places were tried, the greatest reason says the most.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
+pub enum Unavailable {
+    #[error("was not found")]
+    NotFound,
+    #[error("cannot be read ({0})")]
+    Unreadable(io::ErrorKind),
+    #[error("has another build-id than the file that ran")]
+    WrongBuild,
+    #[error("was replaced before it could be read")]
+    Replaced,
+    #[error("is a damaged ELF file")]
+    Damaged,
+    #[error("has more functions than ptscope can still number")]
+    TooManyFunctions,
+    #[error("cannot be opened, because too many files are open")]
+    TooFewDescriptors,
+}
+
+impl Unavailable {
+    pub fn remedy(self) -> &'static str {
+        match self {
+            Unavailable::NotFound | Unavailable::WrongBuild | Unavailable::Replaced | Unavailable::Damaged => {
+                "put the build that ran into a build-id cache and name that with --buildid-dir, or its root with --symfs"
+            }
+            Unavailable::Unreadable(_) => "run ptscope as a user who may read it",
+            Unavailable::TooManyFunctions => "trace fewer programs at a time",
+            Unavailable::TooFewDescriptors => "allow more open files, with `ulimit -n`",
+        }
+    }
+}
+
+impl From<io::Error> for Unavailable {
+    fn from(error: io::Error) -> Unavailable {
+        match error.raw_os_error() {
+            Some(libc::EMFILE | libc::ENFILE) => Unavailable::TooFewDescriptors,
+            Some(libc::ENOENT | libc::ENOTDIR | libc::ESRCH | libc::ENAMETOOLONG) => Unavailable::NotFound,
+            _ => Unavailable::Unreadable(error.kind()),
+        }
     }
 }

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use serde::{Deserialize, Serialize};
 
-use super::{BuildId, Code, Content, Identity, Map};
+use super::{BuildId, Code, Content, Identity, Map, Unavailable};
 use crate::units::{Address, FileOffset, Nanos, ObjectAddress, Pid, Thread};
 
 /// How far bytes can be trusted to be those that ran.
@@ -99,7 +99,11 @@ impl Code {
             hash.update(&symbol.offset.0.to_le_bytes());
             hash.update(symbol.name.as_bytes());
         }
-        Code { id: BuildId::of_digest(hash.digest().bytes()), path, content: Content::Memory(Arc::new(memory)) }
+        Code {
+            id: BuildId::of_digest(hash.digest().bytes()),
+            path: path.into(),
+            content: Content::Memory(Arc::new(memory)),
+        }
     }
 
     /// The same code as another object, for bytes that the kernel may patch.
@@ -110,7 +114,7 @@ impl Code {
     }
 }
 
-/// Code that was captured after it may have run, so that its place in the stream says nothing about its time.
+/// Code that was made or loaded while tracing. It is copied after it may have run, so its place in the stream says nothing about its time.
 #[derive(Clone, Debug)]
 pub struct RuntimeCode {
     pub since: Nanos,
@@ -138,8 +142,9 @@ impl RuntimeCode {
     }
 
     pub fn map(&self) -> Map {
-        let identity = self.code.as_ref().map_or(Identity::UNKNOWN, |code| Identity::Build(code.id));
-        Map::new(Thread::leader(self.pid), self.start, self.length, identity, self.path.clone())
+        let mut map = Map::new(Thread::leader(self.pid), self.start, self.length, Identity::UNKNOWN, self.path.clone());
+        map.set_code(self.code.clone().ok_or(Unavailable::NotFound));
+        map
     }
 }
 

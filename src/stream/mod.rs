@@ -4,20 +4,25 @@ pub mod bytes;
 mod code;
 mod coverage;
 mod gap;
+mod map;
 mod memory;
 mod setup;
+mod text;
+mod warning;
 pub mod wire;
 
-use std::path::PathBuf;
 use std::sync::Arc;
 
-pub use code::{BuildId, Code, Content};
+pub use code::{BuildId, Code, CodeFile, Content, ElfFiles, FileVersion, Unavailable};
 pub use coverage::{Coverage, VmxSpan};
 pub use gap::{Cause, Gap, Holder};
+pub use map::{Identity, Map};
 pub use memory::{
     Fidelity, KernelCopy, KernelMetadata, Memory, ModuleSection, Owner, Part, Patchable, RuntimeCode, Symbol, Whose,
 };
 pub use setup::{Setup, Source, Switches};
+pub use text::{printable, printable_path};
+pub use warning::{MAX_WARNINGS, Warning, guest_name};
 
 use crate::units::{Address, Cpu, FileOffset, Nanos, Thread, Tid, TraceOffset, Tsc};
 
@@ -26,15 +31,12 @@ use crate::units::{Address, Cpu, FileOffset, Nanos, Thread, Tid, TraceOffset, Ts
 pub enum Record {
     Trace(Chunk),
     Sideband(Sideband),
-    /// Comes before the first mapping that names it.
-    Code(Code),
     /// Comes before any trace that needs it.
     Kernel(Whose, Arc<KernelCopy>),
     RuntimeCode(RuntimeCode),
     Section(ModuleSection),
     Gap(Gap),
-    /// Something that the user should know, though nothing is missing.
-    Warning(String),
+    Warning(Warning),
     /// The target has been on a traced CPU for this much longer. It follows from the side-band, and is not stored.
     TargetTime(Nanos),
     /// Every ring's side-band has been read once. No later side-band record is older than the newest record of
@@ -105,7 +107,7 @@ pub enum Joint {
 }
 
 /// A side-band record: what the kernel did beside the trace.
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub struct Sideband {
     /// Zero for what was already so when tracing began.
     pub time: Nanos,
@@ -122,9 +124,9 @@ impl Sideband {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug)]
 pub enum SidebandKind {
-    Map(Map),
+    Map(Box<Map>),
     Comm {
         thread: Thread,
         name: Vec<u8>,
@@ -188,99 +190,5 @@ impl Aux {
 
     pub fn has(self, flag: u64) -> bool {
         self.flags & flag != 0
-    }
-}
-
-/// An executable mapping. It replaces whatever it overlaps; nothing reports an unmapping.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct Map {
-    pub thread: Thread,
-    pub start: Address,
-    pub length: u64,
-    pub offset: FileOffset,
-    pub identity: Identity,
-    pub protection: u32,
-    pub flags: u32,
-    pub path: PathBuf,
-}
-
-impl Map {
-    pub const ANONYMOUS: &str = "//anon";
-    pub const VDSO: &str = "[vdso]";
-
-    pub const KERNEL: &str = "[kernel.kallsyms]";
-    pub const JIT: &str = "[jit]";
-
-    /// From the first byte on.
-    pub fn new(thread: Thread, start: Address, length: u64, identity: Identity, path: PathBuf) -> Map {
-        let (protection, flags) = ((libc::PROT_READ | libc::PROT_EXEC) as u32, libc::MAP_PRIVATE as u32);
-        Map { thread, start, length, offset: FileOffset(0), identity, protection, flags, path }
-    }
-
-    pub fn of(code: &Code, thread: Thread, start: Address, length: u64) -> Map {
-        Map::new(thread, start, length, Identity::Build(code.id), code.path.clone())
-    }
-
-    /// Whether it only announces a JIT compiler's dump of its code.
-    pub fn is_jitdump(&self) -> bool {
-        let name = self.path.file_name().unwrap_or_default().as_encoded_bytes();
-        name.starts_with(b"jit-") && name.ends_with(b".dump")
-    }
-
-    pub fn is_vdso(&self) -> bool {
-        self.path.as_os_str() == Map::VDSO
-    }
-
-    /// Whether the path names a file, or did before the file was deleted.
-    pub fn is_file(&self) -> bool {
-        self.path.is_absolute() && self.path.as_os_str() != Map::ANONYMOUS && !self.start.is_kernel()
-    }
-}
-
-/// How a mapping says which file it holds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Identity {
-    /// All zero where there is no file or the record does not say.
-    Inode {
-        major: u32,
-        minor: u32,
-        inode: u64,
-        generation: u64,
-    },
-    Build(BuildId),
-}
-
-impl Identity {
-    pub const UNKNOWN: Identity = Identity::Inode { major: 0, minor: 0, inode: 0, generation: 0 };
-}
-
-/// Text from the traced side, made safe to print: control characters and stray bytes are escaped.
-pub fn printable(text: &[u8]) -> String {
-    let mut safe = String::with_capacity(text.len());
-    for chunk in text.utf8_chunks() {
-        for character in chunk.valid().chars() {
-            match character.is_control() {
-                true => safe.extend(character.escape_default()),
-                false => safe.push(character),
-            }
-        }
-        safe.extend(chunk.invalid().escape_ascii().map(char::from));
-    }
-    safe
-}
-
-/// See [`printable`].
-pub fn printable_path(path: &std::path::Path) -> String {
-    printable(path.as_os_str().as_encoded_bytes())
-}
-
-#[cfg(test)]
-mod tests {
-    use super::*;
-
-    #[test]
-    fn printable_text_cannot_drive_a_terminal() {
-        assert_eq!(printable("naïve name".as_bytes()), "naïve name");
-        assert_eq!(printable(b"a\x1b[2J\n\xff\xc2\x9b"), r"a\u{1b}[2J\n\xff\u{9b}");
     }
 }

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use perf_event_open_sys::bindings as abi;
 
 use super::bytes::{Fields, Put};
-use super::{Aux, BuildId, Identity, Map, Sideband, SidebandKind};
+use super::{Aux, BuildId, Identity, Map, Sideband, SidebandKind, Unavailable};
 use crate::units::{Address, Cpu, FileOffset, Nanos, Pid, Thread, Tid, TraceOffset};
 
 const MISC_USER: u16 = abi::PERF_RECORD_MISC_USER as u16;
@@ -146,7 +146,7 @@ fn decode_kind(header: Header, mut fields: Fields<'_>) -> Option<Option<Sideband
         abi::PERF_RECORD_MMAP | abi::PERF_RECORD_MMAP2
             if !variant && [MISC_USER, MISC_KERNEL].contains(&(header.misc & MISC_CPUMODE)) =>
         {
-            SidebandKind::Map(decode_map(header, fields)?)
+            SidebandKind::Map(decode_map(header, fields)?.into())
         }
         abi::PERF_RECORD_COMM => {
             SidebandKind::Comm { thread: fields.thread()?, name: fields.text().to_vec(), exec: variant }
@@ -203,15 +203,15 @@ fn decode_map(header: Header, mut fields: Fields<'_>) -> Option<Map> {
         (protection, flags) = (fields.u32()?, fields.u32()?);
     }
     let path = OsStr::from_bytes(fields.text()).into();
-    Some(Map { thread, start, length, offset, identity, protection, flags, path })
+    Some(Map { thread, start, length, offset, identity, protection, flags, path, code: Err(Unavailable::NotFound) })
 }
 
 /// Appends `sideband` in [`Layout::OURS`], as a record of the event called `id`.
 pub fn encode(sideband: &Sideband, id: u64, out: &mut Vec<u8>) {
     let variant = |set: bool| if set { MISC_VARIANT } else { 0 };
     let (kind, misc) = match sideband.kind {
-        SidebandKind::Map(Map { thread: Thread::UNKNOWN, .. }) => (abi::PERF_RECORD_MMAP, MISC_KERNEL),
-        SidebandKind::Map(Map { identity: Identity::Build(_), .. }) => {
+        SidebandKind::Map(ref map) if map.thread == Thread::UNKNOWN => (abi::PERF_RECORD_MMAP, MISC_KERNEL),
+        SidebandKind::Map(ref map) if matches!(map.identity, Identity::Build(_)) => {
             (abi::PERF_RECORD_MMAP2, MISC_USER | MISC_BUILD_ID)
         }
         SidebandKind::Map(_) => (abi::PERF_RECORD_MMAP2, MISC_USER),

@@ -241,7 +241,7 @@ impl Stepper {
         current
             .into_iter()
             .filter(|map| !is_known(map))
-            .for_each(|map| self.cpu.sideband(thread, SidebandKind::Map(map)));
+            .for_each(|map| self.cpu.sideband(thread, SidebandKind::Map(map.into())));
     }
 
     /// Lets the threads that outlive the capture run on at full speed.

@@ -99,6 +99,7 @@ impl Sequencer<'_> {
                 }
             }
         }
+        self.announce_objects();
     }
 
     fn poke(&mut self, address: Address, old: &[u8], new: Vec<u8>, time: Nanos) {
@@ -112,7 +113,6 @@ impl Sequencer<'_> {
         let runtime_code =
             RuntimeCode::of(time, Pid(0), address, "[trampoline]".into(), Memory::named(new, name.to_owned()));
         let map = runtime_code.map();
-        runtime_code.code.into_iter().for_each(|code| self.add_code(code));
         self.map(&map, time);
     }
 

@@ -17,7 +17,7 @@ use crate::profile::{Notice, Selection};
 use crate::pt::config::Term;
 use crate::pt::errata::Errata;
 use crate::pt::scan::Dialect;
-use crate::stream::{Chunk, Code, Gap, Identity, Record, Ring, Setup, Sideband, SidebandKind};
+use crate::stream::{Chunk, Gap, Identity, Record, Ring, Setup, Sideband, SidebandKind};
 use crate::units::{Address, Nanos, Pid, Thread, Tid, Tsc};
 
 mod apply;
@@ -177,20 +177,24 @@ impl<'a> Sequencer<'a> {
                     self.release(self.newest);
                 }
             }
-            Record::Code(code) => self.add_code(code),
             Record::Kernel(whose, copy) => {
-                let (code, maps) = kernel::load(&copy, whose);
-                self.add_code(code);
-                maps.iter().for_each(|map| _ = self.processes.map_kernel(whose, map, &self.library));
+                for map in kernel::load(&copy, whose) {
+                    self.processes.map_kernel(whose, &map, &mut self.library);
+                }
+                self.announce_objects();
             }
             Record::RuntimeCode(runtime_code) => {
                 let (map, time) =
                     (runtime_code.map(), if self.setup.has_sideband_times { runtime_code.since } else { self.newest });
-                runtime_code.code.into_iter().for_each(|code| self.add_code(code));
-                self.sidebands.push(Sideband { time, cpu: None, thread: map.thread, kind: SidebandKind::Map(map) });
+                self.sidebands.push(Sideband {
+                    time,
+                    cpu: None,
+                    thread: map.thread,
+                    kind: SidebandKind::Map(map.into()),
+                });
             }
             Record::Section(_) => {}
-            Record::Warning(text) => self.notice(Nanos(0), Notice::Warning(text)),
+            Record::Warning(text) => self.notice(Nanos(0), Notice::Warning(text.to_string())),
             Record::Gap(gap) => self.notice(gap.start_ns.unwrap_or_default(), Notice::Gap(gap)),
             Record::TargetTime(span) => self.notice(Nanos(0), Notice::TargetTime(span)),
             Record::Round => {
@@ -204,8 +208,8 @@ impl<'a> Sequencer<'a> {
         }
     }
 
-    fn add_code(&mut self, code: Code) {
-        let object = self.library.add(code);
+    fn announce_objects(&mut self) {
+        let object = self.library.take_new().into_iter();
         self.out.extend(object.map(|object| Sequenced::Notice(Tsc::EARLIEST, Notice::Object(object))));
     }
 

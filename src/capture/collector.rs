@@ -1,0 +1,113 @@
+//! Adds to the stream the code that it needs: mapped files, JIT code, modules and BPF programs.
+
+use nix::time::{ClockId, clock_gettime};
+use rustc_hash::FxHashSet;
+
+use super::files::MappedFiles;
+use super::generated::Generated;
+use super::kernel::KernelWatch;
+use super::sys;
+use crate::code::jit::JitTime;
+use crate::pt::clock::Conversion;
+use crate::stream::{MAX_WARNINGS, Map, Record, Setup, Sideband, SidebandKind, Source, Unavailable, Warning};
+use crate::units::{Nanos, Thread};
+
+#[derive(Debug, Default)]
+pub struct Collector {
+    files: MappedFiles,
+    /// The warnings so far, each of which is given once.
+    warned: FxHashSet<Warning>,
+    generated: Generated,
+    kernel: Option<KernelWatch>,
+    /// `None` where records go by the monotonic clock, or by one that we cannot read.
+    conversion: Option<Conversion>,
+    newest: Nanos,
+}
+
+impl Collector {
+    pub(super) fn new(setup: &Setup, kernel: Option<KernelWatch>) -> Collector {
+        Collector {
+            kernel,
+            conversion: setup.conversion.filter(|_| setup.source == Source::Hardware),
+            ..Collector::default()
+        }
+    }
+
+    /// Gives each mapping of a round its code, and adds the code that has been made or loaded meanwhile.
+    pub fn process(&mut self, round: Vec<Record>) -> Vec<Record> {
+        let mut out = Vec::with_capacity(round.len());
+        for mut record in round {
+            match &mut record {
+                Record::Sideband(sideband) => self.observe(sideband, &mut out),
+                Record::Round => self.look(false, &mut out),
+                _ => {}
+            }
+            out.push(record);
+        }
+        out
+    }
+
+    /// What is still to be had once tracing has ended.
+    pub fn finish(&mut self) -> Vec<Record> {
+        let mut out = Vec::new();
+        self.look(true, &mut out);
+        out
+    }
+
+    fn look(&mut self, is_last: bool, out: &mut Vec<Record>) {
+        let (now, nanos) = self.clock();
+        if let Some(kernel) = &mut self.kernel {
+            kernel.update(now, out);
+        }
+        self.generated.update(now, is_last, nanos, out);
+    }
+
+    /// The time, and what turns a JIT compiler's times into ours.
+    fn clock(&self) -> (Nanos, impl Fn(JitTime) -> Nanos + use<>) {
+        let conversion = self.conversion;
+        let monotonic =
+            clock_gettime(ClockId::CLOCK_MONOTONIC).map_or(Nanos(0), |time| std::time::Duration::from(time).into());
+        let now = conversion.and_then(|conversion| conversion.nanos(sys::read_tsc())).unwrap_or(self.newest);
+        (now, move |time| match time {
+            JitTime::Monotonic(time) => now - (monotonic - time),
+            JitTime::Counter(tsc) => {
+                conversion.and_then(|conversion| conversion.nanos(tsc)).unwrap_or_default().min(now)
+            }
+        })
+    }
+
+    fn observe(&mut self, sideband: &mut Sideband, out: &mut Vec<Record>) {
+        self.newest = self.newest.max(sideband.time);
+        if let Some(kernel) = &mut self.kernel {
+            kernel.observe(sideband, out);
+        }
+        match &mut sideband.kind {
+            SidebandKind::Map(map) if !map.start.is_kernel() => self.collect(map, sideband.time, out),
+            &mut (SidebandKind::Exit(thread) | SidebandKind::Comm { thread, exec: true, .. })
+                if thread == Thread::leader(thread.pid) =>
+            {
+                let (now, nanos) = self.clock();
+                self.generated.end(thread.pid, now, nanos, out);
+            }
+            _ => {}
+        }
+    }
+
+    fn collect(&mut self, map: &mut Map, time: Nanos, out: &mut Vec<Record>) {
+        let code = self.files.code(map);
+        let failure = code.as_ref().err().copied();
+        map.set_code(code);
+        let Some(why) = failure.filter(|_| !self.files.was_collected(map)) else { return };
+        // The process's memory is the next best thing.
+        self.generated.add(map, time);
+        // Whoever reads the recording can tell for themselves that a file is not there, but not why.
+        let warning = Warning::not_saved(&map.path, why);
+        if why != Unavailable::NotFound
+            && !map.is_jitdump()
+            && self.warned.len() < MAX_WARNINGS
+            && self.warned.insert(warning.clone())
+        {
+            out.push(Record::Warning(warning));
+        }
+    }
+}

@@ -1,0 +1,92 @@
+//! An executable mapping, as an MMAP2 record gives it.
+
+use std::path::PathBuf;
+
+use super::code::{BuildId, Code, Unavailable};
+use crate::units::{Address, FileOffset, Thread};
+
+/// An executable mapping. It replaces whatever it overlaps; nothing reports an unmapping.
+#[derive(Clone, Debug)]
+pub struct Map {
+    pub thread: Thread,
+    pub start: Address,
+    pub length: u64,
+    pub offset: FileOffset,
+    pub identity: Identity,
+    pub protection: u32,
+    pub flags: u32,
+    pub path: PathBuf,
+    /// Not found, until a collector or a reader has looked for it.
+    pub code: Result<Code, Unavailable>,
+}
+
+impl Map {
+    pub const ANONYMOUS: &str = "//anon";
+    pub const VDSO: &str = "[vdso]";
+
+    pub const KERNEL: &str = "[kernel.kallsyms]";
+    pub const JIT: &str = "[jit]";
+
+    /// From the first byte on.
+    pub fn new(thread: Thread, start: Address, length: u64, identity: Identity, path: PathBuf) -> Map {
+        let protection = (libc::PROT_READ | libc::PROT_EXEC) as u32;
+        let flags = libc::MAP_PRIVATE as u32;
+        Map {
+            thread,
+            start,
+            length,
+            offset: FileOffset(0),
+            identity,
+            protection,
+            flags,
+            path,
+            code: Err(Unavailable::NotFound),
+        }
+    }
+
+    pub fn of(code: &Code, thread: Thread, start: Address, length: u64) -> Map {
+        let mut map = Map::new(thread, start, length, Identity::UNKNOWN, code.path.to_path_buf());
+        map.set_code(Ok(code.clone()));
+        map
+    }
+
+    /// From now on the mapping goes by the id of its code, which a recording is then searched for.
+    pub fn set_code(&mut self, code: Result<Code, Unavailable>) {
+        if let Ok(code) = &code {
+            self.identity = Identity::Build(code.id);
+        }
+        self.code = code;
+    }
+
+    /// Whether it only announces a JIT compiler's dump of its code.
+    pub fn is_jitdump(&self) -> bool {
+        let name = self.path.file_name().unwrap_or_default().as_encoded_bytes();
+        name.starts_with(b"jit-") && name.ends_with(b".dump")
+    }
+
+    pub fn is_vdso(&self) -> bool {
+        self.path.as_os_str() == Map::VDSO
+    }
+
+    /// Whether the path names a file, or did before the file was deleted.
+    pub fn is_file(&self) -> bool {
+        self.path.is_absolute() && self.path.as_os_str() != Map::ANONYMOUS && !self.start.is_kernel()
+    }
+}
+
+/// How a mapping says which file it holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Identity {
+    /// All zero where there is no file or the record does not say.
+    Inode {
+        major: u32,
+        minor: u32,
+        inode: u64,
+        generation: u64,
+    },
+    Build(BuildId),
+}
+
+impl Identity {
+    pub const UNKNOWN: Identity = Identity::Inode { major: 0, minor: 0, inode: 0, generation: 0 };
+}

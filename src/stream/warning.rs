@@ -1,0 +1,98 @@
+//! The words of every warning. Whoever has the evidence picks one; `profile::Caveats` gathers them for all views.
+
+use std::fmt;
+use std::path::Path;
+use std::time::Duration;
+
+use super::code::Unavailable;
+use super::map::Map;
+use super::text::{printable, printable_path};
+use crate::units::{Address, FileOffset, Pid};
+
+/// Past this many distinct warnings, further ones are dropped.
+pub const MAX_WARNINGS: usize = 100;
+
+/// A reason for which what was decoded may not be what ran, though nothing is missing. It is safe to print.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Warning(String);
+
+impl fmt::Display for Warning {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.write_str(&self.0)
+    }
+}
+
+/// What to call the guest of `hypervisor`.
+pub fn guest_name(hypervisor: Option<Pid>) -> String {
+    hypervisor.map_or("a guest".into(), |pid| format!("the guest of pid {pid}"))
+}
+
+impl Warning {
+    /// One that a recording holds, or an error that decoding can go on without.
+    pub fn verbatim(text: &str) -> Warning {
+        Warning(printable(text.as_bytes()))
+    }
+
+    pub fn not_saved(path: &Path, why: Unavailable) -> Warning {
+        Warning(format!("while tracing, {} {why}, so its file was not saved; {}", printable_path(path), why.remedy()))
+    }
+
+    pub fn made_writable(path: &Path) -> Warning {
+        Warning(format!("{} has made its code writable, so what ran may differ from the file", printable_path(path)))
+    }
+
+    /// `object` is safe to print.
+    pub fn decoded_from_snapshot(object: &str, hypervisor: Option<Pid>) -> Warning {
+        let whose = hypervisor.map_or(String::new(), |pid| format!(" of {}", guest_name(Some(pid))));
+        Warning(format!(
+            "code{whose} in {object} was decoded from a snapshot of memory, which may differ from what ran"
+        ))
+    }
+
+    pub fn unread_jitdump(pid: Pid, offset: FileOffset) -> Warning {
+        Warning(format!(
+            "the jitdump of pid {pid} is damaged or too large from offset {offset} on, so its later code is missing"
+        ))
+    }
+
+    pub fn guest_code_unreadable(hypervisor: Option<Pid>) -> Warning {
+        Warning(format!(
+            "{} runs code in anonymous or writable memory, which --guest-code cannot read",
+            guest_name(hypervisor)
+        ))
+    }
+
+    pub fn guest_contradicts(hypervisor: Option<Pid>, path: &Path) -> Warning {
+        let guest = guest_name(hypervisor);
+        Warning(format!(
+            "{guest} contradicts the code of {}, so what was decoded from it may be wrong too",
+            printable_path(path)
+        ))
+    }
+
+    pub fn kernel_from_cache(copy: &Path, distance: Duration, is_earlier: bool) -> Warning {
+        let distance = humantime::format_duration(Duration::from_secs(distance.as_secs()));
+        let when = if is_earlier { "before" } else { "after" };
+        Warning(format!(
+            "the kernel's code is from the copy {}, saved {distance} {when} the recording",
+            printable_path(copy)
+        ))
+    }
+
+    /// The addresses are those of `_text`.
+    pub fn kernel_of_another_boot(copy: &Path, in_copy: Address, recorded: Address) -> Warning {
+        Warning(format!(
+            "the kernel copy {} is from another boot, and was not used: its relocation puts _text at {in_copy}, and the recording's at {recorded}",
+            printable_path(copy)
+        ))
+    }
+
+    pub fn kernel_lacks_module(copy: &Path, module: &Map) -> Warning {
+        Warning(format!(
+            "the kernel copy {} was not used: it has no module at {}, where {} was",
+            printable_path(copy),
+            module.start,
+            printable_path(&module.path)
+        ))
+    }
+}
