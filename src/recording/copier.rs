@@ -19,8 +19,15 @@ use crate::stream::{Code, CodeFile, Content, Map, Record, Sideband, SidebandKind
 /// A larger file of debug information stays where it is, to be looked for when the recording is read.
 const MAX_DEBUG_FILE: u64 = 256 << 20;
 
+/// How many bytes have been copied.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Copied {
+    pub files: u64,
+    pub runtime_code: u64,
+}
+
 #[derive(Debug)]
-pub struct Copier(Option<(Sender<Record>, JoinHandle<io::Result<u64>>)>);
+pub struct Copier(Option<(Sender<Record>, JoinHandle<io::Result<Copied>>)>);
 
 impl Copier {
     pub fn start(directory: OwnedFd) -> io::Result<Copier> {
@@ -43,28 +50,29 @@ impl Copier {
         if self.0.as_ref().is_some_and(|(_, thread)| thread.is_finished()) { self.finish().map(drop) } else { Ok(()) }
     }
 
-    /// Returns the bytes copied.
-    pub fn finish(&mut self) -> io::Result<u64> {
-        let Some((records, thread)) = self.0.take() else { return Ok(0) };
+    pub fn finish(&mut self) -> io::Result<Copied> {
+        let Some((records, thread)) = self.0.take() else { return Ok(Copied::default()) };
         drop(records);
         thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
 }
 
-fn run(directory: &OwnedFd, queue: &Receiver<Record>) -> io::Result<u64> {
-    let mut total = 0;
+fn run(directory: &OwnedFd, queue: &Receiver<Record>) -> io::Result<Copied> {
+    let mut copied = Copied::default();
     let mut runtime_code_file = None;
     let mut written = FxHashSet::default();
     for record in queue {
         match record {
             Record::Sideband(Sideband { kind: SidebandKind::Map(map), .. }) => {
                 if let Ok(code) = &map.code {
-                    total += copy_code(code, directory)?;
+                    copied.files += copy_code(code, directory)?;
                 }
             }
-            Record::Kernel(Whose::Host, kernel) => total += kcore::write(&kernel, directory, Path::new(KERNEL_DIR))?,
+            Record::Kernel(Whose::Host, kernel) => {
+                copied.files += kcore::write(&kernel, directory, Path::new(KERNEL_DIR))?
+            }
             Record::Kernel(Whose::Guest(pid), kernel) => {
-                total += kcore::write(
+                copied.files += kcore::write(
                     &kernel,
                     directory,
                     &Path::new(GUESTS_DIR).join(pid.map_or(ANY_GUEST.into(), |pid| pid.to_string())),
@@ -77,12 +85,12 @@ fn run(directory: &OwnedFd, queue: &Receiver<Record>) -> io::Result<u64> {
                 };
                 let bytes = runtime_code::encode(&runtime_code, &mut written);
                 file.write_all(&bytes)?;
-                total += bytes.len() as u64;
+                copied.runtime_code += bytes.len() as u64;
             }
             _ => {}
         }
     }
-    Ok(total)
+    Ok(copied)
 }
 
 /// Puts an ELF file and its debug file into the recording's build-id cache.

@@ -13,6 +13,8 @@ use crate::units::{Cpu, Tid, TraceOffset, Tsc};
 
 pub struct FileRecords {
     pub container: Container,
+    /// What the recorder wrote to `late-code`, once a record has said.
+    pub runtime_code_size: Option<u64>,
     info: Option<TraceInfo>,
     /// The source, the target and whether guests run their hypervisor's code, if ptscope wrote the file.
     origin: Option<(Source, String, bool)>,
@@ -20,7 +22,7 @@ pub struct FileRecords {
 
 impl FileRecords {
     pub fn new(container: Container) -> FileRecords {
-        FileRecords { container, info: None, origin: None }
+        FileRecords { container, runtime_code_size: None, info: None, origin: None }
     }
 
     pub fn is_ours(&self) -> bool {
@@ -89,6 +91,10 @@ impl FileRecords {
                 Ok(PtscopeRecord::ModuleSection(section)) => {
                     name = "MODULE_SECTION";
                     Some(Record::Section(section))
+                }
+                Ok(PtscopeRecord::RuntimeCode { size }) => {
+                    self.runtime_code_size = Some(size);
+                    None
                 }
                 Ok(PtscopeRecord::Unknown) => None,
                 Err(BadPtscopeRecord::NewerFormat(version)) => return Err(Damage::NewerFormat(version)),

@@ -30,6 +30,11 @@ pub enum PtscopeRecord {
     Warning {
         text: String,
     },
+    /// The last record of a recording that has that file.
+    #[serde(rename = "late-code")]
+    RuntimeCode {
+        size: u64,
+    },
     /// One that a later release added.
     #[serde(other)]
     Unknown,

@@ -16,14 +16,14 @@ use super::container::{Container, Damage};
 use super::file_records::FileRecords;
 use super::finder::{Finder, Places};
 use super::format::*;
+use super::kcore;
+use super::runtime_code::RuntimeCodeFile;
 use super::seek::Seeker;
 use super::snapshots::SnapshotJoiner;
-use super::{kcore, runtime_code};
 use crate::code::NamedFile;
 use crate::code::jit::{JitTime, Jitdump};
 use crate::stream::{
-    Cause, Chunk, Coverage, FileRecord, Gap, Joint, Map, Record, RuntimeCode, Setup, Sideband, SidebandKind, Warning,
-    Whose,
+    Cause, Chunk, Coverage, FileRecord, Gap, Joint, Map, Record, Setup, Sideband, SidebandKind, Warning, Whose,
 };
 use crate::units::{Nanos, Pid, Tsc};
 
@@ -47,7 +47,7 @@ pub struct Reader {
     finder: Finder,
     snapshots: SnapshotJoiner,
     seeker: Option<Seeker>,
-    runtime_code: VecDeque<RuntimeCode>,
+    runtime_code: RuntimeCodeFile,
     /// `None` once the kernel's code has been looked for.
     kernel_maps: Option<Vec<Map>>,
     coverage: Coverage,
@@ -85,6 +85,7 @@ impl Reader {
         let directory = file_path.parent().filter(|_| file_path.ends_with(DATA_FILE)).map(Path::to_owned);
         places.caches.splice(..0, directory.iter().map(|directory| directory.join(CODE_DIR)));
 
+        let mut runtime_code = directory.as_deref().map(RuntimeCodeFile::read).unwrap_or_default();
         let total = file_records.container.is_seekable().then_some(file_records.container.header.data.end);
         Ok(Reader {
             coverage: Coverage::new(setup.clone()),
@@ -92,17 +93,14 @@ impl Reader {
             progress: Arc::new(Progress { done: AtomicU64::new(0), total }),
             file_records,
             early,
-            runtime_code: directory
-                .as_ref()
-                .map(|directory| runtime_code::read(&directory.join(RUNTIME_CODE_FILE)))
-                .unwrap_or_default(),
+            ready: runtime_code.damage.take().map(Record::Gap).into_iter().collect(),
+            runtime_code,
             directory,
             written,
             finder: Finder::new(places),
             snapshots: SnapshotJoiner::default(),
             seeker: None,
             kernel_maps: Some(Vec::new()),
-            ready: VecDeque::new(),
             is_done: false,
         })
     }
@@ -188,8 +186,8 @@ impl Reader {
             }
             JitTime::Monotonic(_) => announced,
         };
-        self.runtime_code.extend(Jitdump::new(file, map.thread.pid).read(nanos));
-        self.runtime_code.make_contiguous().sort_by_key(|runtime_code| runtime_code.since);
+        self.runtime_code.entries.extend(Jitdump::new(file, map.thread.pid).read(nanos));
+        self.runtime_code.entries.make_contiguous().sort_by_key(|runtime_code| runtime_code.since);
     }
 
     fn add_chunk(&mut self, mut chunk: Chunk, size: u64) -> Result<(), Damage> {
@@ -238,10 +236,9 @@ impl Reader {
     fn take_stock(&mut self, time: Nanos) {
         self.load_kernels();
         let time = if self.setup.has_sideband_times { time } else { Nanos::NEVER };
-        self.ready.extend(
-            std::iter::from_fn(|| self.runtime_code.pop_front_if(|runtime_code| runtime_code.since <= time))
-                .map(Record::RuntimeCode),
-        );
+        while let Some(due) = self.runtime_code.entries.pop_front_if(|entry| entry.since <= time) {
+            self.ready.push_back(Record::RuntimeCode(due));
+        }
         self.ready.extend(self.coverage.advance(self.coverage.newest()));
         self.coverage.finish();
         // Our recorder has stored these, with more evidence than we have.
@@ -260,6 +257,8 @@ impl Iterator for Reader {
             });
             if self.is_done {
                 self.take_stock(Nanos::NEVER);
+                let shortfall = self.file_records.runtime_code_size.and_then(|size| self.runtime_code.check_size(size));
+                self.ready.extend(shortfall.map(Record::Gap));
             }
         }
         self.ready.pop_front()

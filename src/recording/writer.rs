@@ -121,8 +121,19 @@ impl Writer {
     }
 
     pub fn finish(mut self) -> io::Result<Written> {
+        // The trace is safe first, however long the copying takes and however it ends.
         self.seal()?;
-        Ok(Written { trace_bytes: self.trace_bytes, objects: self.objects.len(), code_bytes: self.copier.finish()? })
+        let copied = self.copier.finish()?;
+        if copied.runtime_code != 0 {
+            PtscopeRecord::RuntimeCode { size: copied.runtime_code }.encode(&mut self.buffer);
+            self.write_buffer()?;
+            self.seal()?;
+        }
+        Ok(Written {
+            trace_bytes: self.trace_bytes,
+            objects: self.objects.len(),
+            code_bytes: copied.files + copied.runtime_code,
+        })
     }
 
     /// Completes the file. More may still be written.
