@@ -61,10 +61,6 @@ pub const FEATURE_AUXTRACE: u32 = 18;
 /// In a build-id entry's `misc`: the byte after the id holds its length.
 pub const BUILD_ID_HAS_LENGTH: u16 = 0x8000;
 
-/// Bits of `perf_event_attr`'s flags.
-pub const ATTR_EXCLUDE_KERNEL: u64 = 1 << 5;
-pub const ATTR_SAMPLE_ID_ALL: u64 = 1 << 18;
-
 const AUXTRACE_INTEL_PT: u32 = 1;
 
 /// Where a build-id cache keeps what has `id`: a directory with `elf` or `vdso` and perhaps `debug`, or of old the file itself.

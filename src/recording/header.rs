@@ -7,6 +7,7 @@ use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
+use perf_event_open_sys::bindings::perf_event_attr;
 use rustc_hash::FxHashMap;
 
 use super::format::*;
@@ -48,16 +49,18 @@ impl Attr {
     /// Fields that an older attribute lacks are zero.
     fn decode(bytes: &[u8]) -> Option<Attr> {
         let word = |index: usize| bytes.get(8 * index..).and_then(|rest| Fields(rest).u64());
-        let (sample_type, flags) = (Layout(word(3)?), word(5)?);
+        let sample_type = Layout(word(3)?);
+        let mut flags = perf_event_attr::default();
+        flags._bitfield_1.set(0, 64, word(5)?);
         Some(Attr {
             kind: word(0)? as u32,
             config: word(1)?,
-            layout: if flags & ATTR_SAMPLE_ID_ALL != 0 { sample_type } else { Layout(0) },
+            layout: if flags.sample_id_all() != 0 { sample_type } else { Layout(0) },
             sample_type,
             read_format: word(4)?,
             branch_sample_type: word(9).unwrap_or(0),
             registers: [10, 12].map(|index| word(index).unwrap_or(0).count_ones()),
-            traces_kernel: flags & ATTR_EXCLUDE_KERNEL == 0,
+            traces_kernel: flags.exclude_kernel() == 0,
         })
     }
 }

@@ -6,7 +6,7 @@ use std::os::unix::ffi::{OsStrExt, OsStringExt};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
-use perf_event_open_sys::bindings as abi;
+use perf_event_open_sys::bindings::{self as abi, perf_event_attr};
 use rustc_hash::FxHashSet;
 
 use super::copier::Copier;
@@ -24,6 +24,15 @@ const ATTR_SIZE: u32 = 128;
 /// The ids of the two events: the trace, and the side-band that goes on when the trace stops.
 const IDS: [u64; 2] = [1, 2];
 const AUXTRACE_SIZE: u64 = 48;
+
+/// The fields up to the flags, which are all that our events set.
+fn encode_attr(attr: &perf_event_attr) -> Vec<u8> {
+    const SAMPLE_PERIOD: u64 = 1;
+    let mut out = Vec::new();
+    out.u32(attr.type_).u32(ATTR_SIZE).u64(attr.config).u64(SAMPLE_PERIOD).u64(attr.sample_type).u64(attr.read_format);
+    out.u64(attr._bitfield_1.get(0, 64)).resize(ATTR_SIZE as usize, 0);
+    out
+}
 
 /// What a finished recording holds.
 #[derive(Clone, Copy, Debug, Default)]
@@ -215,28 +224,30 @@ impl Writer {
     }
 
     fn attrs(&self) -> [Vec<u8>; 2] {
-        const EXCLUDE_HYPERVISOR: u64 = 1 << 6;
-        /// `mmap`, `comm`, `task`, `mmap2` and `comm_exec`.
-        const TRACKING: u64 = 1 << 8 | 1 << 9 | 1 << 13 | 1 << 23 | 1 << 24;
-        const CONTEXT_SWITCH: u64 = 1 << 26;
-        /// `ksymbol` and `text_poke`.
-        const KERNEL_TRACKING: u64 = 1 << 29 | 1 << 33;
-        let attr = |kind: u32, config: u64, flags: u64| {
-            let mut out = Vec::new();
-            out.u32(kind).u32(ATTR_SIZE).u64(config).u64(1).u64(Layout::OURS.0).u64(abi::PERF_FORMAT_ID.into());
-            out.u64(flags | ATTR_SAMPLE_ID_ALL | EXCLUDE_HYPERVISOR).resize(ATTR_SIZE as usize, 0);
-            out
+        let mut common = perf_event_attr {
+            sample_type: Layout::OURS.0,
+            read_format: abi::PERF_FORMAT_ID.into(),
+            ..Default::default()
         };
-        let switches = if self.setup.switches == Switches::None { 0 } else { CONTEXT_SWITCH };
-        let (excluded, pokes) = if self.setup.traces_kernel { (0, KERNEL_TRACKING) } else { (ATTR_EXCLUDE_KERNEL, 0) };
-        [
-            attr(self.setup.pmu_type, self.setup.config.0, excluded),
-            attr(
-                abi::PERF_TYPE_SOFTWARE,
-                abi::PERF_COUNT_SW_DUMMY.into(),
-                TRACKING | ATTR_EXCLUDE_KERNEL | switches | pokes,
-            ),
-        ]
+        common.set_sample_id_all(1);
+        common.set_exclude_hv(1);
+        let traces_kernel = u64::from(self.setup.traces_kernel);
+
+        let mut trace = perf_event_attr { type_: self.setup.pmu_type, config: self.setup.config.0, ..common };
+        trace.set_exclude_kernel(1 - traces_kernel);
+
+        let mut tracker =
+            perf_event_attr { type_: abi::PERF_TYPE_SOFTWARE, config: abi::PERF_COUNT_SW_DUMMY.into(), ..common };
+        tracker.set_exclude_kernel(1);
+        tracker.set_mmap(1);
+        tracker.set_mmap2(1);
+        tracker.set_comm(1);
+        tracker.set_comm_exec(1);
+        tracker.set_task(1);
+        tracker.set_context_switch((self.setup.switches != Switches::None).into());
+        tracker.set_ksymbol(traces_kernel);
+        tracker.set_text_poke(traces_kernel);
+        [trace, tracker].each_ref().map(encode_attr)
     }
 
     /// In ascending order of their bits.
