@@ -18,6 +18,8 @@ mod pipeline;
 mod profile;
 mod pt;
 mod recording;
+#[cfg(test)]
+mod scenarios;
 mod session;
 mod stream;
 #[cfg(test)]

@@ -30,7 +30,8 @@ fn imports_run_one_way() {
     }
 
     let src = Path::new(ROOT).join("src");
-    for path in sources(&src).into_iter().filter(|path| path.parent() != Some(&src) && !path.ends_with("tests.rs")) {
+    let is_test = |path: &Path| path.ends_with("tests.rs") || path.starts_with(src.join("scenarios"));
+    for path in sources(&src).into_iter().filter(|path| path.parent() != Some(&src) && !is_test(path)) {
         let room = path.strip_prefix(&src).unwrap().iter().next().unwrap().to_str().unwrap();
         let text = fs::read_to_string(&path).unwrap();
         for rest in text.split("#[cfg(test)]\nmod tests {").next().unwrap().split("crate::").skip(1) {

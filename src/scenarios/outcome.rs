@@ -1,0 +1,197 @@
+//! Decodes a scenario's input in each of the product's ways, and writes the results as a scenario would.
+
+use std::collections::BTreeMap;
+use std::fmt::Display;
+use std::num::NonZeroUsize;
+use std::ops::ControlFlow;
+use std::sync::atomic::AtomicBool;
+use std::time::Duration;
+
+use super::input::Input;
+use crate::code::Space;
+use crate::profile::{Call, FunctionTotals, Latencies, Latency, Observer, Profile, Report, SingleCall, ThreadInfo};
+use crate::pt::clock::Conversion;
+use crate::session::{Control, Watching};
+use crate::stream::Gap;
+use crate::units::Tid;
+use crate::view::export::folded;
+
+/// The lines of each section.
+pub type Outcome = BTreeMap<&'static str, Vec<String>>;
+
+pub fn profile(input: &Input, jobs: NonZeroUsize) -> Outcome {
+    describe(input.recording().decode(jobs, None))
+}
+
+pub fn single_calls(input: &Input, jobs: NonZeroUsize) -> Outcome {
+    let mut log = CallLog { lines: Vec::new(), latencies: Latencies::new("*".into(), Conversion::IDENTITY) };
+    let mut outcome = describe(input.recording().decode(jobs, Some(&mut log)));
+    log.lines.sort();
+    outcome.insert("timed", log.lines.into_iter().map(|(_, line)| line).collect());
+    outcome.insert("latency", log.latencies.summary().iter().map(latency_line).collect());
+    outcome
+}
+
+/// The way of listings, which has one thread and no stacks.
+pub fn walk(input: &Input) -> Outcome {
+    let mut tids = Vec::new();
+    let gaps = input.recording().walk(|thread, address| {
+        if input.selection.has_space(if address.is_kernel() { Space::Kernel } else { Space::User }) {
+            tids.push(thread.known().map(|thread| thread.tid));
+        }
+        ControlFlow::Continue(())
+    });
+    let turns = || tids.chunk_by(|a, b| a == b).map(|turn| (turn[0], turn.len() as u64));
+    Outcome::from([
+        ("order", turns().map(|(tid, instructions)| format!("{} {instructions}", known(tid))).collect()),
+        ("threads", thread_lines(turns())),
+        ("gaps", gaps.iter().map(gap_line).collect()),
+    ])
+}
+
+/// The way of a replay on the live screen.
+pub fn intervals(input: &Input, interval: Duration) -> Outcome {
+    let watching = Watching {
+        jobs: NonZeroUsize::MIN,
+        interval,
+        selection: input.selection.clone(),
+        follows_calls: &AtomicBool::new(false),
+        archivist: None,
+    };
+    let mut reports = Reports(Vec::new());
+    input.recording().replay(watching, &Control::default(), &mut reports);
+    let mut lines = Vec::new();
+    for (report, number) in reports.0.iter().zip(1..) {
+        lines.extend(report.functions.iter().map(|function| format!("{number}: {}", time_line(function))));
+    }
+    let threads = reports.0.iter().flat_map(|report| &report.threads);
+    Outcome::from([
+        ("intervals", lines),
+        ("threads", thread_lines(threads.map(|thread| (thread.tid, thread.instructions)))),
+    ])
+}
+
+struct Reports(Vec<Report>);
+
+impl Observer for Reports {
+    fn interval(&mut self, report: Report) {
+        self.0.push(report);
+    }
+}
+
+struct CallLog {
+    /// Each after its thread, its start and its serial number.
+    lines: Vec<((Tid, u64, u64), String)>,
+    latencies: Latencies,
+}
+
+impl Observer for CallLog {
+    fn exit(&mut self, call: &Call, info: &mut ThreadInfo<'_>) {
+        self.latencies.exit(call, info);
+        let SingleCall { function, tid, start_ns, end_ns, off_cpu_ns, .. } =
+            SingleCall::new(call, info, Conversion::IDENTITY);
+        let doubt = |was_seen: bool| if was_seen { "" } else { "?" };
+        let indent = ". ".repeat(call.depth);
+        let mut line =
+            format!("{tid} {indent}{function} {}{start_ns}..{end_ns}{}", doubt(call.has_start), doubt(call.has_end));
+        if off_cpu_ns.0 != 0 {
+            line += &format!(" off-cpu {off_cpu_ns}");
+        }
+        self.lines.push(((tid, start_ns.0, call.serial), line));
+    }
+}
+
+fn describe(mut profile: Profile) -> Outcome {
+    let mut stacks = Vec::new();
+    folded::write(&mut stacks, &mut profile).unwrap();
+    let report = profile.report();
+    let functions = || report.functions.iter();
+    let instructions: u64 = functions().map(|function| function.instructions).sum();
+    assert_eq!(instructions, report.totals.instructions, "the functions add up to the total");
+
+    let called = functions().filter(|function| function.calls != 0);
+    Outcome::from([
+        ("stacks", stack_lines(str::from_utf8(&stacks).unwrap())),
+        ("calls", called.map(|function| format!("{} {}", function.name, function.calls)).collect()),
+        ("times", functions().map(time_line).collect()),
+        ("exits", functions().filter_map(exit_line).collect()),
+        ("threads", thread_lines(report.threads.iter().map(|thread| (thread.tid, thread.instructions)))),
+        ("gaps", report.gaps.iter().map(gap_line).collect()),
+        ("warnings", report.warnings.clone()),
+    ])
+}
+
+/// A deep recursion would fill a file, so stacks that differ only in its depth are summed as one: `main;f*5..900`.
+fn stack_lines(folded: &str) -> Vec<String> {
+    const MAX_SPELLED_OUT: usize = 4;
+    // The least and the greatest depth, and the instructions, by the frames with `*` in place of the depth.
+    let mut stacks = BTreeMap::<String, (usize, usize, u64)>::new();
+    for line in folded.lines() {
+        let (frames, instructions) = line.rsplit_once(' ').unwrap();
+        let frames: Vec<&str> = frames.split(';').collect();
+        let mut depth = 0;
+        let mut shortened = Vec::new();
+        for repeats in frames.chunk_by(|a, b| a == b) {
+            if repeats.len() > MAX_SPELLED_OUT {
+                depth += repeats.len();
+                shortened.push(format!("{}*", repeats[0]));
+            } else {
+                shortened.push(repeats.join(";"));
+            }
+        }
+        let (least, greatest, sum) = stacks.entry(shortened.join(";")).or_insert((depth, depth, 0));
+        *least = depth.min(*least);
+        *greatest = depth.max(*greatest);
+        *sum += instructions.parse::<u64>().unwrap();
+    }
+    let line = |(frames, (least, greatest, sum)): (String, (usize, usize, u64))| {
+        let depths = if least == greatest { format!("*{least}") } else { format!("*{least}..{greatest}") };
+        format!("{} {sum}", frames.replace('*', &depths))
+    };
+    stacks.into_iter().map(line).collect()
+}
+
+fn known(value: Option<impl Display>) -> String {
+    value.map_or("?".into(), |value| value.to_string())
+}
+
+fn thread_lines(parts: impl Iterator<Item = (Option<Tid>, u64)>) -> Vec<String> {
+    let mut sums = BTreeMap::<_, u64>::new();
+    for (tid, instructions) in parts {
+        *sums.entry(tid).or_default() += instructions;
+    }
+    sums.into_iter().map(|(tid, instructions)| format!("{} {instructions}", known(tid))).collect()
+}
+
+fn time_line(function: &FunctionTotals) -> String {
+    format!("{} self {} total {}", function.name, known(function.self_ns), known(function.total_ns))
+}
+
+fn exit_line(function: &FunctionTotals) -> Option<String> {
+    let exits = function.vm_exits.filter(|&exits| exits != 0)?;
+    Some(format!("{} {exits} lasting {}", function.name, known(function.vm_exit_ns)))
+}
+
+fn latency_line(latency: &Latency) -> String {
+    let Latency { function, count, incomplete, elapsed, on_cpu, off_cpu, .. } = latency;
+    let mut line = format!("{function} whole {count} cut {incomplete}");
+    if *count != 0 {
+        line += &format!(" median {} max {}", elapsed.p50_ns, elapsed.max_ns);
+        line += &format!(" on-cpu {} off-cpu {}", on_cpu.max_ns, off_cpu.max_ns);
+    }
+    line
+}
+
+fn gap_line(gap: &Gap) -> String {
+    let mut words = vec![gap.cause.to_string()];
+    words.extend(gap.cpu.map(|cpu| format!("cpu{cpu}")));
+    words.extend(gap.tid.map(|tid| format!("thread{tid}")));
+    words.push(format!("{}..{}", known(gap.start_ns), known(gap.end_ns)));
+    if gap.count != 1 {
+        words.push(format!("count {}", gap.count));
+    }
+    if gap.duration_ns != gap.start_ns.zip(gap.end_ns).map(|(start, end)| end - start) {
+        words.push(format!("lasting {}", known(gap.duration_ns)));
+    }
+    words.join(" ")
+}
