@@ -21,6 +21,7 @@ mod recording;
 #[cfg(test)]
 mod scenarios;
 mod session;
+mod stage;
 mod stream;
 #[cfg(test)]
 mod testing;

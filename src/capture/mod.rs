@@ -37,6 +37,7 @@ pub use user::User;
 
 use crate::host::Demand;
 use crate::pt::config::Terms;
+use crate::stage::{self, queue};
 use crate::stream::{KernelCopy, Record, Setup, Sideband, SidebandKind, Whose, printable};
 use crate::units::{Cpu, Pid, Thread, Tid};
 use batches::Batches;
@@ -185,10 +186,11 @@ impl Capture {
         let Capture { setup, request, child, events, survey } = self;
         let has_module_events = events.as_ref().is_some_and(|events| events.has_module_events);
         let kept_setup = setup.clone();
-        let (batches, records) = batches::channel();
+        let (sender, records) = queue::new();
+        let batches = Batches(sender);
         let (ready, is_ready) = bounded(1);
         let pid = child.as_ref().map(Child::pid);
-        let thread = std::thread::Builder::new().name("pt-drain".into()).spawn(move || {
+        let thread = stage::spawn("drain", move || {
             // The survey goes back once the kernel has been copied, to follow it from there.
             let survey = std::cell::RefCell::new(survey);
             let first = || starting_records(&request, pid, survey.borrow().as_ref());
@@ -200,7 +202,7 @@ impl Capture {
                 Some(events) => drain::run(events, setup, &request, first, &batches, supervisor),
                 None => software::run(pid.context("--software needs a command")?, &request, &batches, supervisor),
             }
-        })?;
+        });
         let mut running = Running { records, thread, collector: Collector::default() };
         let Ok(survey) = is_ready.recv() else {
             return Err(running.finish().expect_err("only a failure ends the thread before it is ready"));
@@ -243,7 +245,7 @@ fn starting_records(request: &Request, child: Option<Pid>, survey: Option<&Surve
 
 /// A capture under way.
 pub struct Running {
-    records: batches::Queue,
+    records: queue::Receiver<Vec<Record>>,
     thread: JoinHandle<Result<Ending>>,
     collector: Collector,
 }
@@ -251,7 +253,7 @@ pub struct Running {
 impl Running {
     /// With the code that they need. Ends when the capture does.
     pub fn records(&mut self) -> impl Iterator<Item = Record> + Send {
-        let (rounds, collector) = (self.records.iter().map(Some).chain([None]), &mut self.collector);
+        let (rounds, collector) = (self.records.by_ref().map(Some).chain([None]), &mut self.collector);
         rounds.flat_map(|round| match round {
             Some(round) => collector.process(round),
             None => collector.finish(),
@@ -261,7 +263,7 @@ impl Running {
     /// Waits for the end, and drops whatever records are left.
     pub fn finish(self) -> Result<Ending> {
         drop(self.records);
-        self.thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        stage::outcome(self.thread.join())
     }
 }
 

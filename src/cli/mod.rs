@@ -19,7 +19,7 @@ use std::io::{self, Write};
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use clap::{Parser, Subcommand};
+use clap::{ArgAction, Parser, Subcommand};
 use nix::unistd::{Gid, Uid};
 
 use crate::code::Pattern;
@@ -40,6 +40,10 @@ const BAD_USAGE: u8 = 2;
     after_help = "Examples:\n  ptscope check\n  ptscope live --software -- ls -lR /usr/include\n  ptscope record -- gzip big.txt && ptscope report"
 )]
 struct Cli {
+    /// Log each stage and each request to the kernel; twice, those that come many times a second too
+    #[arg(short, long, global = true, action = ArgAction::Count, help_heading = "Logging")]
+    verbose: u8,
+
     #[command(subcommand)]
     command: Command,
 }
@@ -61,7 +65,8 @@ enum Command {
 
 /// Runs the `ptscope` program.
 pub fn main() -> ExitCode {
-    let is_tracing = std::env::args_os().nth(1).is_some_and(|command| command == "record" || command == "live");
+    let command = std::env::args_os().skip(1).find(|argument| !argument.as_encoded_bytes().starts_with(b"-"));
+    let is_tracing = command.is_some_and(|command| command == "record" || command == "live");
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) => {
@@ -70,6 +75,7 @@ pub fn main() -> ExitCode {
             return if error.use_stderr() { failure.into() } else { ExitCode::SUCCESS };
         }
     };
+    start_log(cli.verbose);
     match run(cli.command) {
         Ok(status) => status.into(),
         Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
@@ -81,14 +87,20 @@ pub fn main() -> ExitCode {
     }
 }
 
+fn start_log(verbosity: u8) {
+    let level = match verbosity {
+        0 if std::env::var_os("PTSCOPE_DEBUG").is_none() => return,
+        0 | 1 => tracing::Level::DEBUG,
+        _ => tracing::Level::TRACE,
+    };
+    tracing_subscriber::fmt().with_writer(io::stderr).with_max_level(level).init();
+}
+
 fn run(command: Command) -> Result<u8> {
     ensure!(
         Uid::current() == Uid::effective() && Gid::current() == Gid::effective(),
         "ptscope is not safe to install setuid or setgid; remove the bit and use sudo"
     );
-    if std::env::var_os("PTSCOPE_DEBUG").is_some() {
-        tracing_subscriber::fmt().with_writer(io::stderr).with_max_level(tracing::Level::DEBUG).init();
-    }
     match command {
         Command::Check(arguments) => check::run(&arguments),
         Command::Record(arguments) => record::run(arguments),
@@ -123,7 +135,9 @@ fn tell_caveats(Report { source, gaps, warnings, totals, .. }: &Report) {
     if *source == Source::Software {
         say(format_args!("source: {}", source_label(*source)));
     }
-    warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
+    for warning in warnings {
+        say(format_args!("warning: {warning}"));
+    }
     if !gaps.is_empty() {
         say("the trace has gaps:");
         let _ = table::write_gaps(&mut io::stderr(), gaps, totals.target_ns);

@@ -10,7 +10,6 @@ mod skipper;
 use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread;
-use std::time::Duration;
 
 use crossbeam::channel::{Receiver, Sender, bounded};
 
@@ -22,7 +21,6 @@ use crate::profile::{Observer, Profile, Runs, Selection, Tally};
 use crate::pt::scan::Engine;
 use crate::stream::{Record, Setup};
 use merge::{Merger, Message};
-use nix::time::{ClockId, clock_gettime};
 use sequence::Sequenced;
 use skipper::Backlog;
 
@@ -63,29 +61,16 @@ pub fn profile(
     thread::scope(|scope| {
         for _ in 0..options.jobs.get() {
             let work_queue = work_queue.clone();
-            spawn(scope, "decode", move || decode(setup, options, &work_queue, backlog));
+            crate::stage::spawn_in(scope, "decode", move || decode(setup, options, &work_queue, backlog));
         }
         drop(work_queue);
         let dispatcher = Dispatcher { work, ordered };
-        spawn(scope, "sequence", move || {
+        crate::stage::spawn_in(scope, "sequence", move || {
             sequence::run(setup, records, options.selection, backlog, |sequenced| dispatcher.send(sequenced))
         });
         let profile = Profile::new(setup.clone(), options.selection.clone());
-        timed("merge", || Merger::new(profile, options.cadence, observer).run(ordered_queue))
+        crate::stage::run("merge", || Merger::new(profile, options.cadence, observer).run(ordered_queue))
     })
-}
-
-fn spawn<'scope>(scope: &'scope thread::Scope<'scope, '_>, stage: &'static str, run: impl FnOnce() + Send + 'scope) {
-    let builder = thread::Builder::new().name(format!("pt-{stage}"));
-    builder.spawn_scoped(scope, move || timed(stage, run)).expect("a few threads can be started");
-}
-
-/// Logs the CPU time that a stage takes.
-fn timed<T>(stage: &str, run: impl FnOnce() -> T) -> T {
-    let spent = || clock_gettime(ClockId::CLOCK_THREAD_CPUTIME_ID).map_or(Duration::ZERO, Duration::from);
-    let (before, result) = (spent(), run());
-    tracing::debug!("stage {stage} took {:.6} s", (spent() - before).as_secs_f64());
-    result
 }
 
 type Work = (Piece, Sender<Runs>);

@@ -45,10 +45,23 @@ pub enum Record {
 }
 
 impl Record {
-    /// Roughly how much memory it holds, in bytes. Code is shared, and does not count.
+    /// Roughly how much memory it holds, in bytes. The code of files and of the kernel is shared, and does not count.
     pub fn footprint(&self) -> usize {
-        size_of::<Record>() + if let Record::Trace(chunk) = self { chunk.bytes.len() } else { 0 }
+        let payload = match self {
+            Record::Trace(chunk) => chunk.bytes.len(),
+            Record::Sideband(Sideband { kind: SidebandKind::Map(map), .. }) => size_of::<Map>() + map.path.capacity(),
+            Record::RuntimeCode(RuntimeCode { code: Some(Code { content: Content::Memory(memory), .. }), .. }) => {
+                memory.parts.iter().map(|part| part.bytes.len()).sum()
+            }
+            _ => 0,
+        };
+        size_of::<Record>() + payload
     }
+}
+
+/// See [`Record::footprint`].
+pub fn footprint(records: &[Record]) -> usize {
+    records.iter().map(Record::footprint).sum()
 }
 
 /// A record of a file, as `dump` lists it.
