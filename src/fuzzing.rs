@@ -87,7 +87,7 @@ pub fn flow(bytes: &[u8]) {
 mod tests {
     #[test]
     fn what_fuzzing_has_found_stays_mended() {
-        let (folder, mut count) = (std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("fuzz/found"), 0);
+        let (folder, mut count) = (std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fuzz/found"), 0);
         for entry in folder.read_dir().unwrap().map(Result::unwrap) {
             let bytes = std::fs::read(entry.path()).unwrap();
             match entry.file_name().to_str().unwrap().split('-').next().unwrap() {
