@@ -35,9 +35,12 @@ def measure(command: Sequence[Argument], runs: int, output: Path = Path(os.devnu
             _, status, usage = os.wait4(process.pid, 0)
         if status:
             sys.exit(f"bench: {command[0]} failed")
-        wall, peak = time.perf_counter() - started, int((CACHE / "peak").read_text())
-        timings.append((usage.ru_utime + usage.ru_stime, wall, peak * 1024 / 1e6))
-    return Timing(*map(min, zip(*timings)))
+        wall = time.perf_counter() - started
+        peak = int((CACHE / "peak").read_text())
+        timings.append(Timing(usage.ru_utime + usage.ru_stime, wall, peak * 1024 / 1e6))
+    return Timing(cpu=min(timing.cpu for timing in timings),
+                  wall=min(timing.wall for timing in timings),
+                  megabytes=min(timing.megabytes for timing in timings))
 
 
 def row(*cells: str) -> None:
