@@ -53,6 +53,7 @@ impl Input {
             encoder: Encoder { program: &program, padding: if cuts == Cuts::AtEveryPsb { PIECE_SIZE } else { 0 } },
             records: program.kernel_records(),
             buffers: BTreeMap::new(),
+            late: Vec::new(),
             newest: Nanos(1),
         };
         for line in &scenario.input {
@@ -100,6 +101,8 @@ struct Stream<'a> {
     encoder: Encoder<'a>,
     records: Vec<Record>,
     buffers: BTreeMap<Ring, Buffer>,
+    /// Chunks that are read only after the next `settle`.
+    late: Vec<Record>,
     /// The latest time of a side-band record.
     newest: Nanos,
 }
@@ -120,11 +123,8 @@ impl Stream<'_> {
                 self.buffers.entry(ring(name)).or_default().bytes.extend(bytes);
             }
             [time, name, "aux", ref flags @ ..] => self.publish(Nanos(number(time)), ring(name), flags),
-            [time, name, "snapshot"] => {
-                let chunk = self.take_chunk(Nanos(number(time)), ring(name));
-                let joint = if chunk.offset == TraceOffset(0) { Joint::Continues } else { Joint::AfterUnsaved };
-                self.records.push(Record::Trace(Chunk { joint, ..chunk }));
-            }
+            [time, name, "snapshot"] => self.add_after(Joint::AfterUnsaved, Nanos(number(time)), ring(name)),
+            [time, name, "seek"] => self.add_after(Joint::AfterUnwanted, Nanos(number(time)), ring(name)),
             [time, name, who, ref event @ ..] => {
                 for kind in self.sideband_kinds(thread(who), event) {
                     self.add_sideband(Nanos(number(time)), ring(name), thread(who), kind);
@@ -186,6 +186,15 @@ impl Stream<'_> {
         chunk
     }
 
+    /// Adds bytes that do not continue those before them, if there are any.
+    fn add_after(&mut self, joint: Joint, time: Nanos, ring: Ring) {
+        let mut chunk = self.take_chunk(time, ring);
+        if chunk.offset != TraceOffset(0) {
+            chunk.joint = joint;
+        }
+        self.records.push(Record::Trace(chunk));
+    }
+
     /// Adds an AUX record, and the bytes that it announces.
     fn publish(&mut self, time: Nanos, ring: Ring, flags: &[&str]) {
         let mut chunk = self.take_chunk(time, ring);
@@ -195,6 +204,7 @@ impl Stream<'_> {
                 "truncated" => aux.flags |= Aux::TRUNCATED,
                 "partial" => aux.flags |= Aux::PARTIAL,
                 "padded" => chunk.bytes.resize(chunk.bytes.len().next_multiple_of(8), 0),
+                "late" => {}
                 _ => panic!("`{flag}` is no flag of an AUX record"),
             }
         }
@@ -203,7 +213,9 @@ impl Stream<'_> {
             Ring::Thread(tid) => Thread { pid: Pid(tid.0), tid },
         };
         self.add_sideband(time, ring, thread, SidebandKind::Aux(aux));
-        if !chunk.bytes.is_empty() {
+        if flags.contains(&"late") {
+            self.late.push(Record::Trace(chunk));
+        } else if !chunk.bytes.is_empty() {
             self.records.push(Record::Trace(chunk));
         }
     }
@@ -215,6 +227,7 @@ impl Stream<'_> {
         self.buffers.entry(ring).or_default().bytes = idle_piece.repeat(SETTLE_BYTES / PIECE_SIZE);
         let chunk = self.take_chunk(self.newest, ring);
         self.records.extend([Record::Trace(chunk), Record::Round, Record::Round]);
+        self.records.append(&mut self.late);
     }
 
     fn finish(mut self) -> Vec<Record> {

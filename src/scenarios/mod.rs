@@ -79,10 +79,7 @@ fn compare(scenario: &Scenario, outcome: &Outcome, first: &Outcome) -> String {
     for (&section, found) in outcome {
         let Some(expected) = scenario.expected.get(section).or(first.get(section)) else { continue };
         let mut expected = expected.clone();
-        let mut found = found.clone();
-        if section == "warnings" {
-            found = found.iter().map(|warning| quoted_part(warning, &expected).clone()).collect();
-        }
+        let mut found: Vec<String> = found.iter().map(|line| abridged(line, &expected).clone()).collect();
         if !ORDERED.contains(&section) {
             expected.sort();
             found.sort();
@@ -94,9 +91,10 @@ fn compare(scenario: &Scenario, outcome: &Outcome, first: &Outcome) -> String {
     differences
 }
 
-/// A scenario quotes only the telling part of a warning.
-fn quoted_part<'a>(warning: &'a String, quotes: &'a [String]) -> &'a String {
-    quotes.iter().find(|quote| warning.contains(*quote)).unwrap_or(warning)
+/// An expected line that ends in `...` stands for any with the same start.
+fn abridged<'a>(line: &'a String, expected: &'a [String]) -> &'a String {
+    let stands_for_it = |other: &&String| other.strip_suffix("...").is_some_and(|start| line.starts_with(start));
+    expected.iter().find(stands_for_it).unwrap_or(line)
 }
 
 fn diff(mut expected: &[String], mut found: &[String]) -> String {

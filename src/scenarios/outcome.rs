@@ -1,6 +1,6 @@
 //! Decodes a scenario's input in each of the product's ways, and writes the results as a scenario would.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::num::NonZeroUsize;
 use std::ops::ControlFlow;
@@ -24,11 +24,15 @@ pub fn profile(input: &Input, jobs: NonZeroUsize) -> Outcome {
 }
 
 pub fn single_calls(input: &Input, jobs: NonZeroUsize) -> Outcome {
-    let mut log = CallLog { lines: Vec::new(), latencies: Latencies::new("*".into(), Conversion::IDENTITY) };
+    let latencies = Latencies::new("*".into(), Conversion::IDENTITY);
+    let mut log = CallLog { open: BTreeSet::new(), lines: Vec::new(), latencies };
     let mut outcome = describe(input.recording().decode(jobs, Some(&mut log)));
+    assert!(log.open.is_empty(), "each call that is entered is left");
     log.lines.sort();
     outcome.insert("timed", log.lines.into_iter().map(|(_, line)| line).collect());
-    outcome.insert("latency", log.latencies.summary().iter().map(latency_line).collect());
+    let latencies = log.latencies.summary();
+    outcome.insert("latency", latencies.iter().map(latency_line).collect());
+    outcome.insert("slowest", latencies.iter().filter(|latency| latency.count != 0).map(slowest_line).collect());
     outcome
 }
 
@@ -80,13 +84,22 @@ impl Observer for Reports {
 }
 
 struct CallLog {
+    /// The thread and the serial number of each call that has been entered and not left.
+    open: BTreeSet<(Tid, u64)>,
     /// Each after its thread, its start and its serial number.
     lines: Vec<((Tid, u64, u64), String)>,
     latencies: Latencies,
 }
 
 impl Observer for CallLog {
+    fn enter(&mut self, call: &Call, info: &mut ThreadInfo<'_>) {
+        self.open.insert((info.thread.tid, call.serial));
+    }
+
     fn exit(&mut self, call: &Call, info: &mut ThreadInfo<'_>) {
+        let was_entered = self.open.remove(&(info.thread.tid, call.serial));
+        // The idle tasks share an id, and so serial numbers.
+        assert!(was_entered || !call.has_start || info.thread.tid == Tid(0), "a call with a start was entered");
         self.latencies.exit(call, info);
         let SingleCall { function, tid, start_ns, end_ns, off_cpu_ns, .. } =
             SingleCall::new(call, info, Conversion::IDENTITY);
@@ -180,6 +193,11 @@ fn latency_line(latency: &Latency) -> String {
         line += &format!(" on-cpu {} off-cpu {}", on_cpu.max_ns, off_cpu.max_ns);
     }
     line
+}
+
+fn slowest_line(latency: &Latency) -> String {
+    let durations: Vec<String> = latency.slowest.iter().map(|call| call.duration_ns.to_string()).collect();
+    format!("{} {}", latency.function, durations.join(" "))
 }
 
 fn gap_line(gap: &Gap) -> String {
