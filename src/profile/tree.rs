@@ -1,4 +1,7 @@
 //! The calling-context tree: one node for each distinct stack.
+//!
+//! A node's parent is its caller. The tree is bounded: past the limits below, stacks are *folded*, so that several
+//! share a node. Folding loses callers, but a node's function is always the one that ran.
 
 use std::sync::Arc;
 
@@ -11,7 +14,7 @@ use crate::units::{Pid, Ticks};
 pub const MAX_DEPTH: u16 = 1024;
 /// Once the tree has this many nodes, new stacks are folded.
 pub const MAX_NODES: usize = 1 << 21;
-/// Of a longer chain of tail calls, only the latest function is added.
+/// In a chain of this many tail calls, a further one takes the place of the last.
 pub const MAX_TAILS: u8 = 8;
 
 /// A frame that is not a function.
@@ -37,11 +40,12 @@ impl Marker {
     }
 }
 
+/// What a node stands for.
 pub enum Label {
     Function(FunctionId),
     Marker(Marker),
     Thread(Arc<str>),
-    /// What lies above ran in this process's guest.
+    /// The node's descendants ran in this process's guest.
     Vm(Pid),
 }
 
@@ -50,8 +54,9 @@ pub enum Label {
 pub struct Edge(u32);
 
 impl Edge {
-    /// Set for markers and, after those, the names of threads.
+    /// The edge leads to no function. Its low bits count through the markers, and then through the threads' names.
     const OTHER: u32 = 1 << 29;
+    /// With `OTHER`: the low bits are a hypervisor's pid instead.
     const VM: u32 = 1 << 28;
     const TAIL: u32 = 1 << 30;
 
@@ -60,13 +65,13 @@ impl Edge {
         Edge(function.0)
     }
 
-    /// Without a frame of its own, so that it is left together with its parent.
+    /// A jump to `function`. It shares its parent's frame, so one return leaves both.
     #[inline]
     pub fn tail(function: FunctionId) -> Edge {
         Edge(function.0 | Edge::TAIL)
     }
 
-    /// Spreads the edges from a context that `parent` stands for over all bits, the high ones best.
+    /// Hashes this edge together with `parent`, a hash of the context that it leaves. The high bits are mixed best.
     #[inline]
     pub fn hash(self, parent: u32) -> u32 {
         self.0.wrapping_mul(0x85eb_ca6b).wrapping_add(parent.rotate_left(5).wrapping_mul(0x9e37_79b1))
@@ -95,7 +100,7 @@ impl Edge {
     }
 }
 
-/// What a context has earned itself.
+/// What ran in a context itself, without its callees.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Counts {
     pub instructions: u64,
@@ -113,6 +118,7 @@ impl Counts {
     }
 }
 
+/// The index of a context in its [`Tree`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub struct Node(u32);
 
@@ -132,7 +138,7 @@ struct Context {
     depth: u16,
     /// How many tail edges lead here since the last call.
     tails: u8,
-    /// The next in its bucket, or [`Node::TOP`].
+    /// The next context in the same hash bucket, or [`Node::TOP`] at the end.
     next: Node,
     /// A hash of the edges that lead here.
     path: u32,
@@ -143,9 +149,9 @@ struct Context {
 #[derive(Debug)]
 pub struct Tree {
     contexts: Vec<Context>,
-    /// The contexts by their path.
+    /// A hash table of the contexts by their `path`: the first node of each bucket.
     buckets: Vec<Node>,
-    /// Where the edges lead that were folded.
+    /// For each parent and edge that got no node of its own, the node that is used instead.
     folds: FxHashMap<(Node, Edge), Node>,
     thread_names: Vec<Arc<str>>,
     roots: FxHashMap<Arc<str>, Node>,
@@ -192,6 +198,7 @@ impl Tree {
         &mut self.contexts[node.index()].counts
     }
 
+    /// The node's counts, without those of its callees.
     pub fn own(&self, node: Node) -> Counts {
         self.contexts[node.index()].counts
     }
@@ -204,7 +211,7 @@ impl Tree {
         self.contexts[node.index()].edge.is_tail()
     }
 
-    /// One for a thread's root.
+    /// The distance from [`Node::TOP`]. A thread's root is at depth 1.
     pub fn depth(&self, node: Node) -> usize {
         self.contexts[node.index()].depth.into()
     }
@@ -224,12 +231,14 @@ impl Tree {
         }
     }
 
-    /// The context reached from `parent` by `edge`. Its function is always that of the edge.
+    /// The context reached from `parent` by `edge`, which is added if it is new. Even if the stack is folded, the
+    /// context's function is the edge's.
     #[inline]
     pub fn child(&mut self, parent: Node, edge: Edge) -> Node {
         self.find(parent, edge).unwrap_or_else(|| self.new_child(parent, edge))
     }
 
+    /// Like [`Tree::child`], but adds nothing.
     #[inline]
     pub fn find(&self, parent: Node, edge: Edge) -> Option<Node> {
         let mut node = self.first_on(edge.hash(self.path(parent)));
@@ -243,17 +252,19 @@ impl Tree {
         self.folds.get(&(parent, edge)).copied()
     }
 
+    /// A hash of the edges that lead to `node`.
     pub fn path(&self, node: Node) -> u32 {
         self.contexts[node.index()].path
     }
 
-    /// The likeliest context with `path`. Paths need no look-up of the parent, so many of these can be under way at once.
+    /// A guess at the context whose hash is `path`, for [`Tree::child_or`] to check. A path can be computed before the
+    /// parent's node is known, so the cache misses of many guesses overlap.
     #[inline]
     pub fn first_on(&self, path: u32) -> Node {
         self.buckets[self.bucket(path)]
     }
 
-    /// As [`Tree::child`], but faster if it is `guess`.
+    /// Like [`Tree::child`], but faster if the answer is `guess`.
     #[inline]
     pub fn child_or(&mut self, guess: Node, parent: Node, edge: Edge) -> Node {
         let context = &self.contexts[guess.index()];
@@ -265,30 +276,34 @@ impl Tree {
         (path as usize * self.buckets.len()) >> 32
     }
 
+    /// Puts `node` first in its bucket.
     fn link(&mut self, node: Node) {
         let bucket = self.bucket(self.path(node));
         self.contexts[node.index()].next = std::mem::replace(&mut self.buckets[bucket], node);
     }
 
+    /// Adds a child, or folds the stack if that would pass one of the limits.
     fn new_child(&mut self, parent: Node, edge: Edge) -> Node {
-        let (above, folded) = (self.contexts[parent.index()], Edge::marker(Marker::Folded));
+        let caller = self.contexts[parent.index()];
+        let folded = Edge::marker(Marker::Folded);
         let as_call = edge.function().map_or(edge, Edge::call);
-        let is_fold = edge == folded || above.edge == folded;
-        if self.len() + self.folds.len() >= MAX_NODES && !(is_fold && above.depth <= 1) {
+        let is_fold = edge == folded || caller.edge == folded;
+        // In a full tree, every new stack becomes `[folded]` and its innermost function.
+        if self.len() + self.folds.len() >= MAX_NODES && !(is_fold && caller.depth <= 1) {
             let fold = self.child(Node::TOP, folded);
             return self.child(fold, as_call);
         }
-        let again =
-            edge.function().filter(|_| edge.is_tail()).and_then(|function| self.in_tail_chain(parent, function));
-        let child = match again {
+        let jumps_to = edge.function().filter(|_| edge.is_tail());
+        let child = match jumps_to.and_then(|function| self.in_tail_chain(parent, function)) {
             // A loop of tail calls, or a jump back from a function's cold part.
             Some(earlier) => earlier,
-            None if edge.is_tail() && above.tails == MAX_TAILS => self.child(above.parent, edge),
-            None if above.depth == MAX_DEPTH && !is_fold => {
+            None if edge.is_tail() && caller.tails == MAX_TAILS => self.child(caller.parent, edge),
+            None if caller.depth == MAX_DEPTH && !is_fold => {
                 let fold = self.child(parent, folded);
                 self.child(fold, as_call)
             }
-            None if above.depth > MAX_DEPTH && above.edge != folded => self.child(above.parent, as_call),
+            // Past the greatest depth, a callee takes its caller's place under `[folded]`.
+            None if caller.depth > MAX_DEPTH && caller.edge != folded => self.child(caller.parent, as_call),
             None => return self.push(parent, edge),
         };
         self.folds.insert((parent, edge), child);
@@ -296,40 +311,51 @@ impl Tree {
     }
 
     fn push(&mut self, parent: Node, edge: Edge) -> Node {
-        let (above, child) = (self.contexts[parent.index()], Node(self.contexts.len() as u32));
-        let tails = if edge.is_tail() { above.tails + 1 } else { 0 };
+        let caller = self.contexts[parent.index()];
+        let child = Node(self.contexts.len() as u32);
         self.contexts.push(Context {
             parent,
             edge,
-            depth: above.depth + 1,
-            tails,
+            depth: caller.depth + 1,
+            tails: if edge.is_tail() { caller.tails + 1 } else { 0 },
             next: Node::TOP,
-            path: edge.hash(above.path),
+            path: edge.hash(caller.path),
             counts: Counts::default(),
         });
         self.link(child);
         if self.len() > self.buckets.len() / 2 {
-            // Room that is never touched costs nothing, while doubling would touch everything twice.
-            self.contexts.reserve(if self.len() > 1 << 13 { MAX_NODES.saturating_sub(self.len()) } else { 0 });
-            self.buckets = vec![Node::TOP; 4 * self.buckets.len()];
-            (1..=child.0).for_each(|node| self.link(Node(node)));
+            self.grow();
         }
         child
     }
 
-    /// The context of `function` among `node` and those that share its frame.
+    fn grow(&mut self) {
+        // A large tree reserves all that it can ever need: untouched memory costs nothing, and doubling would copy.
+        if self.len() > 1 << 13 {
+            self.contexts.reserve(MAX_NODES.saturating_sub(self.len()));
+        }
+        self.buckets = vec![Node::TOP; 4 * self.buckets.len()];
+        for index in 1..self.len() {
+            self.link(Node(index as u32));
+        }
+    }
+
+    /// Looks for `function` in `node`, and in the ancestors that led to `node` by tail calls and so share its frame.
     pub fn in_tail_chain(&self, mut node: Node, function: FunctionId) -> Option<Node> {
         loop {
             let context = &self.contexts[node.index()];
             if context.edge.function() == Some(function) {
                 return Some(node);
             }
-            node = context.edge.is_tail().then_some(context.parent)?;
+            if !context.edge.is_tail() {
+                return None;
+            }
+            node = context.parent;
         }
     }
 
-    /// Builds the stack of `node` anew. `moved` maps nodes to their counterparts, and must hold the thread's root.
-    /// The nodes are those of `from`, or else of this tree.
+    /// Copies the stack of `node` onto a new root, and returns the copy. `node` is in `from`, or else in this tree.
+    /// `moved` maps old nodes to their copies, and must begin by mapping the old root to the new one.
     pub fn graft(&mut self, mut node: Node, from: Option<&Tree>, moved: &mut FxHashMap<Node, Node>) -> Node {
         let mut path = Vec::new();
         while node != Node::TOP && !moved.contains_key(&node) {
@@ -337,21 +363,26 @@ impl Tree {
             path.push((node, context.edge));
             node = context.parent;
         }
-        path.into_iter().rev().fold(moved.get(&node).copied().unwrap_or(Node::TOP), |parent, (old, edge)| {
-            let new = self.child(parent, edge);
-            moved.insert(old, new);
-            new
-        })
+        let mut copy = moved.get(&node).copied().unwrap_or(Node::TOP);
+        for (old, edge) in path.into_iter().rev() {
+            copy = self.child(copy, edge);
+            moved.insert(old, copy);
+        }
+        copy
     }
 
+    /// Sorts the nodes by parent, with a counting sort.
     pub fn children(&self) -> Children {
         let mut ends = vec![0; self.len()];
         for context in &self.contexts[1..] {
             ends[context.parent.index()] += 1;
         }
+        // Each count becomes the start of its range, and moves to the end as the range is filled.
         let mut total = 0;
         for end in &mut ends {
-            (*end, total) = (total, total + *end);
+            let count = *end;
+            *end = total;
+            total += count;
         }
         let mut nodes = vec![Node::TOP; self.len() - 1];
         for (index, context) in self.contexts.iter().enumerate().skip(1) {
@@ -362,7 +393,7 @@ impl Tree {
         Children { ends, nodes }
     }
 
-    /// For each node, what it earned together with all above it.
+    /// Each node's counts together with those of all its descendants, by the node's index.
     pub fn inclusive(&self) -> Vec<Counts> {
         let mut inclusive: Vec<Counts> = self.contexts.iter().map(|context| context.counts).collect();
         for (index, context) in self.contexts.iter().enumerate().skip(1).rev() {
@@ -375,6 +406,7 @@ impl Tree {
 
 /// The children of every node.
 pub struct Children {
+    /// For each parent, where its children end in `nodes`.
     ends: Vec<u32>,
     nodes: Vec<Node>,
 }
