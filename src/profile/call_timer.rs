@@ -1,6 +1,6 @@
-//! Single calls with their times, from the way in which a thread moves through the tree.
+//! Times single calls, by following a thread from node to node of the context tree.
 //!
-//! Going by the tree instead of by call instructions makes every repair of a stack show here too.
+//! Following nodes instead of call instructions means that every repair of a stack also opens and closes calls here.
 
 use std::ops::Range;
 
@@ -12,6 +12,7 @@ use crate::flow::Pause;
 use crate::stream::Gap;
 use crate::units::{Cpu, Thread, Ticks, Tsc};
 
+/// One call of a function.
 #[derive(Clone, Copy, Debug)]
 pub struct Call {
     pub function: FunctionId,
@@ -21,7 +22,7 @@ pub struct Call {
     /// Orders the calls of a thread by their start, however coarse the clock.
     pub serial: u64,
     pub start: Option<Tsc>,
-    /// The same as `start` while it is open.
+    /// The same as `start` while the call is open.
     pub end: Option<Tsc>,
     pub off_cpu: Ticks,
     /// Whether its entry was seen, and its exit. A gap or the edge of the trace hides them.
@@ -54,7 +55,7 @@ pub enum Activity {
     OffCpu,
 }
 
-/// Where a call happens.
+/// The thread in which a call happens, and what an observer needs to name the call.
 pub struct ThreadInfo<'a> {
     pub thread: Thread,
     pub name: &'a str,
@@ -64,15 +65,16 @@ pub struct ThreadInfo<'a> {
     pub window: &'a Range<Tsc>,
 }
 
-/// Hears of what is merged into a profile. Each thread's calls come in order, a run at a time.
+/// Is told of single calls and of gaps as they are merged into a profile. Each thread's calls come in order, a run at a time.
 pub trait Observer {
-    fn enter(&mut self, _call: &Call, _scene: &mut ThreadInfo<'_>) {}
-    fn exit(&mut self, _call: &Call, _scene: &mut ThreadInfo<'_>) {}
-    fn spend(&mut self, _node: Node, _activity: Activity, _ticks: Ticks, _scene: &mut ThreadInfo<'_>) {}
+    fn enter(&mut self, _call: &Call, _info: &mut ThreadInfo<'_>) {}
+    fn exit(&mut self, _call: &Call, _info: &mut ThreadInfo<'_>) {}
+    /// Time has passed with `node` on top of the thread's stack.
+    fn spend(&mut self, _node: Node, _activity: Activity, _ticks: Ticks, _info: &mut ThreadInfo<'_>) {}
     fn gap(&mut self, _gap: &Gap) {}
     fn interval(&mut self, _report: Report) {}
 
-    /// False once it has had enough.
+    /// False once the observer needs no more of the stream.
     fn wants_more(&self) -> bool {
         true
     }
@@ -83,23 +85,28 @@ impl Observer for () {}
 #[derive(Clone, Copy, Debug)]
 struct OpenFrame {
     node: Node,
-    /// `None` for a marker or a thunk. Its `off_cpu` is the thread's total at its start.
+    /// `None` for a marker or a thunk. While the call is open, its `off_cpu` holds the thread's total at its start.
     call: Option<Call>,
 }
 
 /// The open calls of one thread.
 #[derive(Clone, Debug, Default)]
 pub struct CallTimer {
-    /// From the child of the root on.
+    /// One for each node of the stack but the root, the outermost first.
     frames: Vec<OpenFrame>,
+    /// How many of the frames have a call.
     calls: usize,
+    /// The serial of the next call.
     serial: u64,
     now: Option<Tsc>,
+    /// Why tracing has been off since `now`, if it has.
     pause: Option<Pause>,
+    /// The thread's total time off the CPU, up to `now`.
     off_cpu: Ticks,
-    /// The part of `off_cpu` that has come since `now`.
+    /// Its time off the CPU since `now`, which no call has been charged with yet.
     unspent: Ticks,
-    path: Vec<Node>,
+    /// The nodes that `advance` has to open, the innermost first. It is a field only to keep its allocation.
+    to_open: Vec<Node>,
 }
 
 impl CallTimer {
@@ -110,11 +117,13 @@ impl CallTimer {
     pub fn map_nodes(&mut self, mut map: impl FnMut(Node) -> Node) {
         for frame in &mut self.frames {
             frame.node = map(frame.node);
-            frame.call.iter_mut().for_each(|call| call.node = frame.node);
+            if let Some(call) = &mut frame.call {
+                call.node = frame.node;
+            }
         }
     }
 
-    /// Nothing more is known of the open calls.
+    /// Closes all open calls as incomplete, since their ends will not be seen.
     pub fn cut(&mut self, info: &mut ThreadInfo<'_>, observer: &mut dyn Observer) {
         self.pop_to(0, false, info, observer);
     }
@@ -127,6 +136,7 @@ impl CallTimer {
         self.pop_to(kept, false, info, observer);
     }
 
+    /// The thread has moved to `node`. Closes the calls that are not on that node's stack, and opens those that are new.
     pub(super) fn advance(
         &mut self,
         node: Node,
@@ -139,42 +149,44 @@ impl CallTimer {
             self.spend(time, info, observer);
         }
         self.pause = if let Move::Pause(why) = how { Some(why) } else { None };
-        let (tree, mut shared) = (info.tree, node);
+        let tree = info.tree;
+        // How many frames a node's stack has.
         let level = |node: Node| tree.depth(node).saturating_sub(1);
-        self.path.clear();
+        // Find the innermost node that the old stack and the new one share.
+        let mut shared = node;
+        self.to_open.clear();
         while level(shared) != 0 && self.frames.get(level(shared) - 1).is_none_or(|frame| frame.node != shared) {
-            self.path.push(shared);
+            self.to_open.push(shared);
             shared = tree.parent(shared);
         }
         // A loop of tail calls comes round to a node that is open already.
-        if how == Move::Enter && self.path.is_empty() {
-            self.path.push(shared);
+        if how == Move::Enter && self.to_open.is_empty() {
+            self.to_open.push(shared);
             shared = tree.parent(shared);
         }
-        let is_repair =
-            self.path.len() > 1 || (how != Move::Enter && self.path.first().is_some_and(|&node| !tree.is_tail(node)));
+        // If frames appear that nothing was seen to call, the stack has been repaired, and the old calls were not seen to end.
+        let is_repair = self.to_open.len() > 1
+            || (how != Move::Enter && self.to_open.first().is_some_and(|&node| !tree.is_tail(node)));
         self.pop_to(level(shared), !is_repair, info, observer);
-        while let Some(node) = self.path.pop() {
-            self.push(node, how == Move::Enter && self.path.is_empty(), info, observer);
+        while let Some(node) = self.to_open.pop() {
+            self.push(node, how == Move::Enter && self.to_open.is_empty(), info, observer);
         }
+        // A return out of the traced code ends the calls above the frames that were not seen.
         if how == Move::Pause(Pause::Return) {
-            let is_doubt = |frame: &OpenFrame| matches!(tree.label(frame.node), Label::Marker(Marker::Uncertain));
-            self.pop_to(self.frames.iter().rposition(is_doubt).map_or(0, |index| index + 1), true, info, observer);
+            let is_uncertain = |frame: &OpenFrame| matches!(tree.label(frame.node), Label::Marker(Marker::Uncertain));
+            self.pop_to(self.frames.iter().rposition(is_uncertain).map_or(0, |index| index + 1), true, info, observer);
         }
     }
 
+    /// Moves `now` on to `time`, and charges the time in between to the top frame.
     fn spend(&mut self, time: Option<Tsc>, info: &mut ThreadInfo<'_>, observer: &mut dyn Observer) {
         let span = Ticks::between(self.now, time).unwrap_or_default();
         self.now = time;
         let away = std::mem::take(&mut self.unspent).min(span);
         self.off_cpu += away;
         let Some(top) = self.frames.last() else { return };
-        observer.spend(
-            top.node,
-            self.pause.map_or(Activity::Running, Activity::Untraced),
-            Ticks(span.0 - away.0),
-            info,
-        );
+        let activity = self.pause.map_or(Activity::Running, Activity::Untraced);
+        observer.spend(top.node, activity, Ticks(span.0 - away.0), info);
         if away != Ticks(0) {
             observer.spend(top.node, Activity::OffCpu, away, info);
         }
@@ -182,33 +194,35 @@ impl CallTimer {
 
     fn push(&mut self, node: Node, has_start: bool, info: &mut ThreadInfo<'_>, observer: &mut dyn Observer) {
         let function = info.tree.function(node).filter(|&id| info.catalog.function(id).role != Role::Thunk);
-        let (depth, start, off_cpu) = (self.calls, self.now, self.off_cpu);
         let call = function.map(|function| Call {
             function,
             node,
-            depth,
+            depth: self.calls,
             serial: self.serial,
-            start,
-            end: start,
-            off_cpu,
+            start: self.now,
+            end: self.now,
+            off_cpu: self.off_cpu,
             has_start,
             has_end: false,
         });
         self.frames.push(OpenFrame { node, call });
         if let Some(call) = call {
-            (self.calls, self.serial) = (self.calls + 1, self.serial + 1);
-            if info.window.contains(&Tsc::order(start)) {
+            self.calls += 1;
+            self.serial += 1;
+            if info.window.contains(&Tsc::order(call.start)) {
                 observer.enter(&call, info);
             }
         }
     }
 
+    /// Closes all but the outermost `length` frames. The observer gets each call clipped to the window.
     fn pop_to(&mut self, length: usize, has_end: bool, info: &mut ThreadInfo<'_>, observer: &mut dyn Observer) {
         while self.frames.len() > length {
             let Some(call) = self.frames.pop().and_then(|frame| frame.call) else { continue };
             self.calls -= 1;
             let Range { start: from, end: until } = *info.window;
-            let (start, end) = (Tsc::order(call.start), Tsc::order(self.now));
+            let start = Tsc::order(call.start);
+            let end = Tsc::order(self.now);
             if start < until && end >= from {
                 let clipped = Call {
                     start: call.start.map(|start| start.max(from)),

@@ -1,4 +1,4 @@
-//! Sets a function's slowest call beside a typical one.
+//! Compares a function's slowest call with a typical one, to show where the extra time went.
 
 use std::collections::{BTreeMap, BTreeSet};
 use std::sync::Arc;
@@ -16,7 +16,7 @@ use crate::flow::Pause;
 use crate::pt::clock::Conversion;
 use crate::units::{Nanos, Thread, Ticks};
 
-/// The typical call is the one nearest the median among this many to twice this many, spread evenly.
+/// Between this many calls and twice as many are kept, evenly spaced. The one nearest the median is the typical call.
 const SAMPLES: usize = 128;
 
 /// What time went to.
@@ -47,16 +47,17 @@ impl Kind {
     }
 }
 
-/// A part of the difference.
+/// One place at which the slowest call took longer than the typical one.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Difference {
-    /// From the function down to the first that the typical call does not reach, or else to where the time went.
+    /// The stack from the compared function to where the time went. It stops early at a function that the typical call
+    /// never reached.
     pub path: Vec<String>,
-    /// Whether it is such a function, which then stands for all that it called.
+    /// Whether the typical call never reached the end of `path`. The times then include all callees.
     pub is_new: bool,
     pub slow_ns: Nanos,
     pub typical_ns: Nanos,
-    /// How the slow call spent it.
+    /// What `slow_ns` went to.
     pub kinds: BTreeMap<Kind, Nanos>,
 }
 
@@ -70,13 +71,14 @@ pub struct Comparison {
     pub differences: Vec<Difference>,
 }
 
+/// A call, and its time by context and activity.
 #[derive(Clone, Debug)]
 struct Breakdown {
     call: Call,
     spent: FxHashMap<(Node, Activity), Ticks>,
 }
 
-/// The observer that keeps the calls to compare. Within a recursion it goes by the outermost.
+/// The observer that keeps the calls to compare. In a recursion, only the outermost call counts.
 #[derive(Debug)]
 pub struct Comparer {
     matcher: Matcher,
@@ -105,7 +107,10 @@ impl Observer for Comparer {
 
     fn exit(&mut self, call: &Call, info: &mut ThreadInfo<'_>) {
         let is_open = self.open.get(&info.thread).is_some_and(|open| open.call.serial == call.serial);
-        let Some(breakdown) = is_open.then(|| self.open.remove(&info.thread)).flatten() else { return };
+        if !is_open {
+            return;
+        }
+        let Some(breakdown) = self.open.remove(&info.thread) else { return };
         let Some(duration) = call.duration().map(|ticks| self.clock.span(ticks)) else { return };
         self.spread.add(duration);
         if self.slowest.as_ref().is_none_or(|(slowest, _)| duration > slowest.duration_ns) {
@@ -116,41 +121,55 @@ impl Observer for Comparer {
         }
         self.count += 1;
         if self.samples.len() == 2 * SAMPLES {
-            (self.samples, self.stride) = (self.samples.drain(..).step_by(2).collect(), 2 * self.stride);
+            self.samples = self.samples.drain(..).step_by(2).collect();
+            self.stride *= 2;
         }
     }
 }
 
 impl Comparer {
     pub fn new(pattern: Pattern, clock: Conversion) -> Comparer {
-        let (open, spread, samples) = Default::default();
-        Comparer { matcher: Matcher::new(pattern), clock, open, spread, count: 0, slowest: None, samples, stride: 1 }
+        Comparer {
+            matcher: Matcher::new(pattern),
+            clock,
+            open: FxHashMap::default(),
+            spread: Spread::default(),
+            count: 0,
+            slowest: None,
+            samples: Vec::new(),
+            stride: 1,
+        }
     }
 
     /// `None` if no whole call was seen. `profile` is the one that was observed.
     pub fn finish(self, profile: &mut Profile) -> Option<Comparison> {
-        let ((slowest, slow), median) = (self.slowest?, self.spread.percentiles().p50_ns);
+        let (slowest, slow) = self.slowest?;
+        let median = self.spread.percentiles().p50_ns;
         let others = self
             .samples
             .into_iter()
             .filter(|(call, breakdown)| (call.tid, breakdown.call.serial) != (slowest.tid, slow.call.serial));
         let (typical, usual) = others.min_by_key(|(call, _)| call.duration_ns.0.abs_diff(median.0)).unzip();
-        let (slow, usual) = (paths(&slow, profile), usual.map_or_else(Vec::new, |usual| paths(&usual, profile)));
-        let reached: BTreeSet<&[Arc<str>]> =
-            usual.iter().flat_map(|(path, ..)| (1..=path.len()).map(|length| &path[..length])).collect();
+        let slow = costs(&slow, profile);
+        let usual = usual.map_or_else(Vec::new, |usual| costs(&usual, profile));
+        let reached: BTreeSet<&[Arc<str>]> = usual.iter().flat_map(Cost::prefixes).collect();
 
+        // A path that the typical call never reached has one row. Any other has a row for each kind.
         let mut rows = BTreeMap::<(&[Arc<str>], Option<Kind>), Difference>::new();
-        for (path, kind, ticks) in &slow {
-            let novel = (2..=path.len()).map(|length| &path[..length]).find(|start| !reached.contains(start));
-            let (row, span) = (
-                rows.entry(novel.map_or((path, Some(*kind)), |start| (start, None))).or_default(),
-                self.clock.span(*ticks),
-            );
-            let spent = row.kinds.entry(*kind).or_default();
-            (row.is_new, row.slow_ns, *spent) = (novel.is_some(), row.slow_ns + span, *spent + span);
+        for cost in &slow {
+            let unreached = cost.prefixes().skip(1).find(|prefix| !reached.contains(prefix));
+            let key = unreached.map_or((&cost.path[..], Some(cost.kind)), |prefix| (prefix, None));
+            let span = self.clock.span(cost.ticks);
+            let row = rows.entry(key).or_default();
+            row.is_new = unreached.is_some();
+            row.slow_ns = row.slow_ns + span;
+            let spent = row.kinds.entry(cost.kind).or_default();
+            *spent = *spent + span;
         }
-        for (path, kind, ticks) in &usual {
-            rows.entry((path, Some(*kind))).and_modify(|row| row.typical_ns = row.typical_ns + self.clock.span(*ticks));
+        for cost in &usual {
+            if let Some(row) = rows.get_mut(&(&cost.path[..], Some(cost.kind))) {
+                row.typical_ns = row.typical_ns + self.clock.span(cost.ticks);
+            }
         }
         let named = rows
             .into_iter()
@@ -161,32 +180,51 @@ impl Comparer {
     }
 }
 
-/// Where a call's time went. A fault or an interrupt counts for the function that it struck.
-fn paths(breakdown: &Breakdown, profile: &mut Profile) -> Vec<(Vec<Arc<str>>, Kind, Ticks)> {
+/// Time that a call spent with one stack, in one way.
+struct Cost {
+    /// The names of the frames, from the call's own function on.
+    path: Vec<Arc<str>>,
+    kind: Kind,
+    ticks: Ticks,
+}
+
+impl Cost {
+    /// The shortest first.
+    fn prefixes(&self) -> impl Iterator<Item = &[Arc<str>]> {
+        (1..=self.path.len()).map(|length| &self.path[..length])
+    }
+}
+
+/// `Some` if `name` is one of the kernel's entry points for faults and interrupts.
+fn kind_of_handler(name: &str) -> Option<Kind> {
+    const INTERRUPTS: [&str; 4] = ["asm_exc_", "asm_sysvec_", "asm_common_interrupt", "irq_entries_start"];
+    if name == "asm_exc_page_fault_[k]" {
+        return Some(Kind::PageFaults);
+    }
+    INTERRUPTS.iter().any(|prefix| name.starts_with(prefix)).then_some(Kind::Interrupts)
+}
+
+/// Where a call's time went. A fault or an interrupt counts for the function that it interrupted.
+fn costs(breakdown: &Breakdown, profile: &mut Profile) -> Vec<Cost> {
     let Profile { tree, catalog, .. } = profile;
     let describe = |(&(node, activity), &ticks): (&(Node, Activity), &Ticks)| {
         let nodes = std::iter::successors(Some(node), |&node| Some(tree.parent(node)));
         let own = nodes.take((tree.depth(node) + 1).saturating_sub(tree.depth(breakdown.call.node)));
         let mut path: Vec<Arc<str>> = own.filter_map(|node| Some(StackFrame::of(node, tree, catalog)?.name)).collect();
         path.reverse();
-        let kind_of = |name: &str| match name {
-            "asm_exc_page_fault_[k]" => Some(Kind::PageFaults),
-            _ => ["asm_exc_", "asm_sysvec_", "asm_common_interrupt", "irq_entries_start"]
-                .iter()
-                .any(|start| name.starts_with(start))
-                .then_some(Kind::Interrupts),
-        };
-        let struck = path.iter().enumerate().skip(1).find_map(|(index, name)| Some((index, kind_of(name)?)));
-        path.truncate(struck.map_or(usize::MAX, |(index, _)| index));
+        let handler = path.iter().enumerate().skip(1).find_map(|(index, name)| Some((index, kind_of_handler(name)?)));
+        if let Some((index, _)) = handler {
+            path.truncate(index);
+        }
         let kind = match activity {
             Activity::OffCpu => Kind::OffCpu,
-            _ if let Some((_, kind)) = struck => kind,
+            _ if let Some((_, kind)) = handler => kind,
             Activity::Running => Kind::Running,
             Activity::Untraced(Pause::SystemCall) => Kind::SystemCalls,
             Activity::Untraced(Pause::Interrupt) => Kind::FaultsOrInterrupts,
             Activity::Untraced(Pause::Filtered | Pause::Return) => Kind::FilteredOut,
         };
-        (path, kind, ticks)
+        Cost { path, kind, ticks }
     };
     breakdown.spent.iter().filter(|(_, ticks)| ticks.0 != 0).map(describe).collect()
 }

@@ -10,11 +10,12 @@ use crate::code::{Catalog, FunctionId, Pattern};
 use crate::pt::clock::Conversion;
 use crate::units::{Nanos, Pid, Tid};
 
+/// How many of a function's slowest calls are kept.
 const SLOWEST: usize = 10;
 /// Past this many distinct durations, further ones keep only their ten leading bits.
 const MAX_DISTINCT: usize = 1 << 20;
 
-/// Each is a duration that occurred, by the nearest rank.
+/// By the nearest-rank method, so each is a duration that occurred.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct Percentiles {
     pub p50_ns: Nanos,
@@ -45,9 +46,9 @@ pub struct SingleCall {
 #[derive(Clone, Debug, Serialize)]
 pub struct Latency {
     pub function: String,
-    /// The calls that were seen from entry to exit, which are all that the rest counts.
+    /// How many calls were seen from entry to exit. The times are of these calls alone.
     pub count: u64,
-    /// Those that a gap or an edge of the trace cuts.
+    /// How many more were cut by a gap or an edge of the trace.
     pub incomplete: u64,
     #[serde(flatten)]
     pub elapsed: Percentiles,
@@ -59,18 +60,15 @@ pub struct Latency {
 
 impl SingleCall {
     pub fn new(call: &Call, info: &mut ThreadInfo<'_>, clock: Conversion) -> SingleCall {
-        let [start_ns, end_ns] = [call.start, call.end].map(|time| clock.nanos(time).unwrap_or_default());
-        let (function, comm) = (info.catalog.function(call.function).label(), info.name.to_owned());
-        let (duration_ns, off_cpu_ns) = (clock.span(call.elapsed().unwrap_or_default()), clock.span(call.off_cpu));
         SingleCall {
-            function,
+            function: info.catalog.function(call.function).label(),
             pid: info.thread.pid,
             tid: info.thread.tid,
-            comm,
-            start_ns,
-            end_ns,
-            duration_ns,
-            off_cpu_ns,
+            comm: info.name.to_owned(),
+            start_ns: clock.nanos(call.start).unwrap_or_default(),
+            end_ns: clock.nanos(call.end).unwrap_or_default(),
+            duration_ns: clock.span(call.elapsed().unwrap_or_default()),
+            off_cpu_ns: clock.span(call.off_cpu),
         }
     }
 }
@@ -90,8 +88,9 @@ impl Spread {
     }
 
     pub fn percentiles(&self) -> Percentiles {
-        let (mut ranks, mut count): (BTreeMap<u64, u64>, _) =
-            (self.0.iter().map(|(&span, &count)| (span, count)).collect(), 0);
+        // For each duration, how many are no longer than it.
+        let mut ranks: BTreeMap<u64, u64> = self.0.iter().map(|(&span, &count)| (span, count)).collect();
+        let mut count = 0;
         for rank in ranks.values_mut() {
             count += *rank;
             *rank = count;
@@ -102,7 +101,7 @@ impl Spread {
         Percentiles { p50_ns: at(50), p90_ns: at(90), p99_ns: at(99), max_ns: at(100) }
     }
 
-    /// In steps of 1, 2 and 5, from the first that is used to the last.
+    /// Buckets with bounds of 1, 2, 5, 10 and so on, from the first that holds a call to the last.
     fn histogram(&self) -> Vec<Bucket> {
         let bounds: Vec<u64> = [0]
             .into_iter()
@@ -114,14 +113,10 @@ impl Spread {
         for (span, count) in &self.0 {
             buckets[bounds[1..bounds.len() - 1].partition_point(|bound| bound <= span)].count += count;
         }
-        // Calls shorter than the clock's step measure zero, and nothing lies between that and the step.
-        let (first, last) = (
-            buckets.iter().skip(1).position(|bucket| bucket.count != 0),
-            buckets.iter().rposition(|bucket| bucket.count != 0),
-        );
-        let used = |&(index, ref bucket): &(usize, Bucket)| {
-            bucket.count != 0 || (Some(index) <= last && first.is_some_and(|first| index > first))
-        };
+        // Calls shorter than the clock's step measure zero. The empty buckets between zero and the step are left out too.
+        let first = (1..buckets.len()).find(|&index| buckets[index].count != 0).unwrap_or(usize::MAX);
+        let last = buckets.iter().rposition(|bucket| bucket.count != 0).unwrap_or(0);
+        let used = |(index, bucket): &(usize, Bucket)| bucket.count != 0 || (first..=last).contains(index);
         buckets.into_iter().enumerate().filter(used).map(|(_, bucket)| bucket).collect()
     }
 }
@@ -143,16 +138,18 @@ impl Matcher {
     }
 }
 
+/// The calls of one function.
 #[derive(Debug, Default)]
 struct Calls {
     name: String,
     incomplete: u64,
-    /// Elapsed, on the CPU and off it.
-    spreads: [Spread; 3],
+    elapsed: Spread,
+    on_cpu: Spread,
+    off_cpu: Spread,
     slowest: Vec<SingleCall>,
 }
 
-/// The observer that measures them.
+/// The observer that times the calls of the functions that a pattern names.
 #[derive(Debug)]
 pub struct Latencies {
     pub matcher: Matcher,
@@ -167,20 +164,15 @@ impl Latencies {
 
     /// For each function, the most called first.
     pub fn summary(&self) -> Vec<Latency> {
-        let summarise = |calls: &Calls| {
-            let ([elapsed, on_cpu, off_cpu], all) =
-                (calls.spreads.each_ref().map(Spread::percentiles), &calls.spreads[0]);
-            let (function, slowest) = (calls.name.clone(), calls.slowest.clone());
-            Latency {
-                function,
-                count: all.count(),
-                incomplete: calls.incomplete,
-                elapsed,
-                on_cpu,
-                off_cpu,
-                histogram: all.histogram(),
-                slowest,
-            }
+        let summarise = |calls: &Calls| Latency {
+            function: calls.name.clone(),
+            count: calls.elapsed.count(),
+            incomplete: calls.incomplete,
+            elapsed: calls.elapsed.percentiles(),
+            on_cpu: calls.on_cpu.percentiles(),
+            off_cpu: calls.off_cpu.percentiles(),
+            histogram: calls.elapsed.histogram(),
+            slowest: calls.slowest.clone(),
         };
         let mut all: Vec<Latency> = self.functions.values().map(summarise).collect();
         all.sort_by(|a, b| (b.count, &a.function).cmp(&(a.count, &b.function)));
@@ -195,9 +187,15 @@ impl Observer for Latencies {
         }
         let first = || Calls { name: info.catalog.function(call.function).label(), ..Calls::default() };
         let calls = self.functions.entry(call.function).or_insert_with(first);
-        let Some(duration) = call.duration() else { return calls.incomplete += 1 };
-        let (elapsed, off_cpu) = (self.clock.span(duration), self.clock.span(call.off_cpu));
-        calls.spreads.iter_mut().zip([elapsed, elapsed - off_cpu, off_cpu]).for_each(|(spread, span)| spread.add(span));
+        let Some(duration) = call.duration() else {
+            calls.incomplete += 1;
+            return;
+        };
+        let elapsed = self.clock.span(duration);
+        let off_cpu = self.clock.span(call.off_cpu);
+        calls.elapsed.add(elapsed);
+        calls.on_cpu.add(elapsed - off_cpu);
+        calls.off_cpu.add(off_cpu);
         let rank = calls.slowest.partition_point(|other| other.duration_ns >= elapsed);
         if rank < SLOWEST {
             calls.slowest.insert(rank, SingleCall::new(call, info, self.clock));
@@ -213,7 +211,9 @@ mod tests {
     #[test]
     fn percentiles_are_by_the_nearest_rank() {
         let mut spread = Spread::default();
-        (1..=200).for_each(|span| spread.add(Nanos(span)));
+        for span in 1..=200 {
+            spread.add(Nanos(span));
+        }
         let Percentiles { p50_ns, p90_ns, p99_ns, max_ns } = spread.percentiles();
         assert_eq!([p50_ns, p90_ns, p99_ns, max_ns], [100, 180, 198, 200].map(Nanos));
         assert_eq!(

@@ -1,4 +1,4 @@
-//! Sums over the tree: by function, by stack, and by caller and callee. Thunks are folded into their users.
+//! Sums over the tree: by function, by stack, and by caller and callee. A thunk counts for the function that uses it.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -17,7 +17,7 @@ pub(super) type Key = (FunctionId, Option<Pid>);
 /// A frame as exports show it.
 #[derive(Clone, Debug)]
 pub struct StackFrame {
-    /// With the suffix of its space.
+    /// With the suffix of its space, such as `_[k]`.
     pub name: Arc<str>,
     /// `None` for a thread's name or a marker.
     pub function: Option<Arc<Function>>,
@@ -32,7 +32,7 @@ pub struct Relative {
     pub total_ns: Option<Nanos>,
 }
 
-/// The busiest first.
+/// Each list has the busiest first.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Relatives {
     pub callers: Vec<Relative>,
@@ -40,7 +40,7 @@ pub struct Relatives {
 }
 
 impl StackFrame {
-    /// `None` for a node that is not shown.
+    /// `None` for a node that is not shown: a thunk, or the root of a guest's stack.
     pub fn of(node: Node, tree: &Tree, catalog: &mut Catalog) -> Option<StackFrame> {
         let other = |name: Arc<str>| Some(StackFrame { name, function: None });
         match tree.label(node) {
@@ -60,33 +60,40 @@ impl StackFrame {
 }
 
 impl Profile {
-    /// For each function: what it earned itself, and the time for which it was on a stack.
+    /// For each function: its own counts, and the time for which it was on a stack.
     pub(super) fn by_function(&mut self) -> Vec<(Key, Counts, Ticks)> {
         struct Sum {
             key: Key,
             is_thunk: bool,
             own: Counts,
             total: Ticks,
+            /// How many of its frames the walk is inside.
             open: u32,
         }
+        /// A step of a depth-first walk.
         enum Step {
-            /// With the VM and the sum of the function beneath.
-            Enter(Node, Option<Pid>, Option<usize>),
-            /// With the sum, and what had elapsed on entering.
-            Leave(usize, Ticks),
+            /// `caller` is the index of the sum of the nearest function beneath `node`.
+            Enter { node: Node, vm: Option<Pid>, caller: Option<usize> },
+            /// `entered` is what `elapsed` was on entering the node.
+            Leave { index: usize, entered: Ticks },
         }
-        // The time of all the nodes that have been entered.
-        let (tree, children, mut elapsed) = (&self.tree, self.tree.children(), Ticks(0));
-        let (mut sums, mut indices) = (Vec::<Sum>::new(), FxHashMap::<Key, usize>::default());
-        let mut pending = vec![Step::Enter(Node::TOP, None, None)];
+        let tree = &self.tree;
+        let children = tree.children();
+        // The own time of all nodes so far. It grows by a node's total time between entering and leaving the node.
+        let mut elapsed = Ticks(0);
+        let mut sums = Vec::<Sum>::new();
+        let mut indices = FxHashMap::<Key, usize>::default();
+        let mut pending = vec![Step::Enter { node: Node::TOP, vm: None, caller: None }];
         while let Some(step) = pending.pop() {
-            let (node, mut vm, mut user) = match step {
-                Step::Enter(node, vm, user) => (node, vm, user),
-                Step::Leave(index, entered) => {
+            let (node, mut vm, mut caller) = match step {
+                Step::Enter { node, vm, caller } => (node, vm, caller),
+                Step::Leave { index, entered } => {
                     let sum = &mut sums[index];
                     sum.open -= 1;
                     // Only the outermost frame of a recursive function adds to its total.
-                    sum.total += if sum.open == 0 { Ticks(elapsed.0.wrapping_sub(entered.0)) } else { Ticks(0) };
+                    if sum.open == 0 {
+                        sum.total += Ticks(elapsed.0.wrapping_sub(entered.0));
+                    }
                     continue;
                 }
             };
@@ -96,54 +103,64 @@ impl Profile {
                     sums.push(Sum { key: (id, vm), is_thunk, own: Counts::default(), total: Ticks(0), open: 0 });
                     sums.len() - 1
                 });
-                if let Some(user) = user.filter(|_| sums[index].is_thunk) {
-                    sums[user].own.add(Counts { calls: 0, ..tree.own(node) });
+                if let Some(caller) = caller.filter(|_| sums[index].is_thunk) {
+                    sums[caller].own.add(Counts { calls: 0, ..tree.own(node) });
                 } else {
                     sums[index].own.add(tree.own(node));
                     sums[index].open += 1;
-                    pending.push(Step::Leave(index, elapsed));
-                    user = Some(index);
+                    pending.push(Step::Leave { index, entered: elapsed });
+                    caller = Some(index);
                 }
             } else if let Label::Vm(hypervisor) = tree.label(node) {
-                (vm, user) = (Some(hypervisor), None);
+                vm = Some(hypervisor);
+                caller = None;
             }
             elapsed.0 = elapsed.0.wrapping_add(tree.own(node).ticks.0);
-            pending.extend(children.of(node).iter().map(|&child| Step::Enter(child, vm, user)));
+            pending.extend(children.of(node).iter().map(|&node| Step::Enter { node, vm, caller }));
         }
         sums.into_iter().map(|sum| (sum.key, sum.own, sum.total)).collect()
     }
 
-    /// Calls `visit` with each distinct stack, outermost frame first, and what ran on top of it. A stack comes before those that extend it.
+    /// Calls `visit` with each distinct stack, outermost frame first, and the counts of its innermost frame. A stack
+    /// comes before the stacks that extend it.
     pub fn for_each_stack<E>(
         &mut self,
         mut visit: impl FnMut(&[StackFrame], Counts) -> Result<(), E>,
     ) -> Result<(), E> {
+        /// The nodes that show as one stack. There can be several, as for a function that is both called and jumped to.
+        struct Group {
+            depth: usize,
+            frame: StackFrame,
+            nodes: Vec<Node>,
+        }
         let children = self.tree.children();
-        // Several nodes can have one name, such as a function that is both called and jumped to.
-        let mut pending = vec![(0, StackFrame { name: "".into(), function: None }, vec![Node::TOP])];
+        let top = StackFrame { name: "".into(), function: None };
+        let mut pending = vec![Group { depth: 0, frame: top, nodes: vec![Node::TOP] }];
         let mut path: Vec<StackFrame> = Vec::new();
-        while let Some((depth, frame, mut nodes)) = pending.pop() {
+        while let Some(Group { depth, frame, mut nodes }) = pending.pop() {
             path.truncate(depth);
             path.push(frame);
-            let (mut counts, mut by_name) = (Counts::default(), BTreeMap::<Arc<str>, (StackFrame, Vec<Node>)>::new());
-            nodes.iter().for_each(|&node| counts.add(self.tree.own(node)));
+            let mut counts = Counts::default();
+            for &node in &nodes {
+                counts.add(self.tree.own(node));
+            }
+            let mut callees = BTreeMap::<Arc<str>, Group>::new();
             while let Some(node) = nodes.pop() {
                 for &child in children.of(node) {
-                    match StackFrame::of(child, &self.tree, &mut self.catalog) {
-                        Some(frame) => {
-                            by_name.entry(Arc::clone(&frame.name)).or_insert((frame, Vec::new())).1.push(child)
-                        }
-                        None => {
-                            counts.add(Counts { calls: 0, ..self.tree.own(child) });
-                            nodes.push(child);
-                        }
+                    if let Some(frame) = StackFrame::of(child, &self.tree, &mut self.catalog) {
+                        let group = callees.entry(Arc::clone(&frame.name));
+                        group.or_insert(Group { depth: depth + 1, frame, nodes: Vec::new() }).nodes.push(child);
+                    } else {
+                        // A node that is not shown joins its parent's group.
+                        counts.add(Counts { calls: 0, ..self.tree.own(child) });
+                        nodes.push(child);
                     }
                 }
             }
             if counts.instructions != 0 {
                 visit(&path[1..], counts)?;
             }
-            pending.extend(by_name.into_values().rev().map(|(frame, nodes)| (depth + 1, frame, nodes)));
+            pending.extend(callees.into_values().rev());
         }
         Ok(())
     }
@@ -152,14 +169,25 @@ impl Profile {
         self.by_function().into_iter().any(|((id, _), ..)| pattern.matches(self.catalog.function(id)))
     }
 
-    /// Of the functions that `pattern` names. Within a recursion, calls count but instructions and time only once.
+    /// The callers and callees of the functions that `pattern` names. Within a recursion every call counts, but
+    /// instructions and time count only once.
     pub fn relatives(&mut self, pattern: &Pattern) -> Relatives {
-        let (children, inclusive) = (self.tree.children(), self.tree.inclusive());
-        let (mut callers, mut callees) = (BTreeMap::<Arc<str>, Counts>::new(), BTreeMap::<Arc<str>, Counts>::new());
+        /// What lies beneath a node.
+        #[derive(Clone)]
+        struct Beneath {
+            /// The name of the nearest frame that is shown.
+            caller: Arc<str>,
+            caller_matches: bool,
+            /// How many of all the frames match.
+            matches: u32,
+        }
+        let children = self.tree.children();
+        let inclusive = self.tree.inclusive();
+        let mut callers = BTreeMap::<Arc<str>, Counts>::new();
+        let mut callees = BTreeMap::<Arc<str>, Counts>::new();
         let mut matches = FxHashMap::default();
-        // With the shown frame beneath, whether that is a match, and how many matches there are in all.
-        let mut pending = vec![(Node::TOP, Arc::<str>::from(""), false, 0)];
-        while let Some((node, mut beneath, mut is_on_match, mut open)) = pending.pop() {
+        let mut pending = vec![(Node::TOP, Beneath { caller: "".into(), caller_matches: false, matches: 0 })];
+        while let Some((node, mut beneath)) = pending.pop() {
             if let Some(frame) = StackFrame::of(node, &self.tree, &mut self.catalog).filter(|_| node != Node::TOP) {
                 let function = self.tree.function(node).zip(frame.function);
                 let is_match = function
@@ -170,14 +198,15 @@ impl Profile {
                     ..if is_outermost { inclusive[node.index()] } else { Counts::default() }
                 };
                 if is_match {
-                    callers.entry(Arc::clone(&beneath)).or_default().add(counts(open == 0));
+                    callers.entry(Arc::clone(&beneath.caller)).or_default().add(counts(beneath.matches == 0));
                 }
-                if is_on_match {
-                    callees.entry(Arc::clone(&frame.name)).or_default().add(counts(open == 1));
+                if beneath.caller_matches {
+                    callees.entry(Arc::clone(&frame.name)).or_default().add(counts(beneath.matches == 1));
                 }
-                (beneath, is_on_match, open) = (frame.name, is_match, open + u32::from(is_match));
+                let matches = beneath.matches + u32::from(is_match);
+                beneath = Beneath { caller: frame.name, caller_matches: is_match, matches };
             }
-            pending.extend(children.of(node).iter().map(|&child| (child, Arc::clone(&beneath), is_on_match, open)));
+            pending.extend(children.of(node).iter().map(|&child| (child, beneath.clone())));
         }
         let list = |sums: BTreeMap<Arc<str>, Counts>| {
             let relative = |(name, counts): (Arc<str>, Counts)| {
@@ -186,7 +215,7 @@ impl Profile {
             };
             let mut list: Vec<Relative> =
                 sums.into_iter().filter(|(_, counts)| *counts != Counts::default()).map(relative).collect();
-            list.sort_by_key(|relative| u64::MAX - relative.instructions);
+            list.sort_by_key(|relative| std::cmp::Reverse(relative.instructions));
             list
         };
         Relatives { callers: list(callers), callees: list(callees) }
