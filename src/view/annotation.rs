@@ -15,15 +15,15 @@ pub fn lines<'a>(annotation: &Annotation, instructions: impl Iterator<Item = &'a
     let mut rows = vec![["share", "count", "taken", "address", "instruction"].map(str::to_owned).to_vec()];
     let mut last_source = None;
     for AnnotatedInstruction { address, text, count: executed, taken, patchable, patched, source } in instructions {
-        let has_changed = std::mem::replace(&mut last_source, source.as_ref()) != source.as_ref();
-        let source = source
-            .as_ref()
-            .filter(|_| has_changed)
-            .map_or(String::new(), |source| format!("  # {}", source.rsplit('/').next().unwrap_or(source)));
-        let ran = |cell: String| if *executed == 0 { String::new() } else { cell };
-        let taken = ran(taken.map_or(String::new(), |taken| percent(taken, *executed)));
-        let text = format!("{text:<32}{}{source}", marks(*patchable, *patched)).trim_end().to_owned();
-        rows.push(vec![ran(percent(*executed, annotation.total)), count(*executed), taken, address.clone(), text]);
+        let comment = match source {
+            Some(new) if last_source != Some(new) => format!("  # {}", new.rsplit('/').next().unwrap_or(new)),
+            _ => String::new(),
+        };
+        last_source = source.as_ref();
+        let if_ran = |cell: String| if *executed == 0 { String::new() } else { cell };
+        let taken = if_ran(taken.map_or(String::new(), |taken| percent(taken, *executed)));
+        let text = format!("{text:<32}{}{comment}", marks(*patchable, *patched)).trim_end().to_owned();
+        rows.push(vec![if_ran(percent(*executed, annotation.total)), count(*executed), taken, address.clone(), text]);
     }
     columns(&rows, &[6, 12, 6])
 }

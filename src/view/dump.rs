@@ -15,44 +15,53 @@ use crate::stream::{
 };
 use crate::units::Nanos;
 
-/// Where the parsing of a ring has got to.
-struct Position {
+/// How far the packets of one ring have been listed.
+struct RingState {
     parser: Parser,
     is_synced: bool,
     last_ip: u64,
     in_guest: bool,
-    in_status: bool,
+    in_psb_plus: bool,
     /// The start of a packet whose end is in the next chunk.
     rest: Vec<u8>,
+}
+
+impl RingState {
+    fn new(errata: Errata) -> RingState {
+        RingState {
+            parser: Parser::new(errata),
+            is_synced: false,
+            last_ip: 0,
+            in_guest: false,
+            in_psb_plus: false,
+            rest: Vec::new(),
+        }
+    }
 }
 
 pub struct Dump<W> {
     out: W,
     errata: Errata,
     is_snapshot: bool,
-    rings: FxHashMap<Ring, Position>,
-    /// `Some` if only these are wanted.
+    rings: FxHashMap<Ring, RingState>,
+    /// The packets by name, if they are to be counted instead of listed.
     counts: Option<BTreeMap<&'static str, u64>>,
 }
 
 impl<W: Write> Dump<W> {
     pub fn new(out: W, setup: &Setup, only_counts: bool) -> Dump<W> {
-        let (errata, counts) = (Errata::of_cpu_id(&setup.cpu_id), only_counts.then(BTreeMap::new));
+        let errata = Errata::of_cpu_id(&setup.cpu_id);
+        let counts = only_counts.then(BTreeMap::new);
         Dump { out, errata, is_snapshot: setup.is_snapshot, rings: FxHashMap::default(), counts }
     }
 
     pub fn file_record(&mut self, file_record: &FileRecord) -> io::Result<()> {
+        let FileRecord { offset, name, size, record } = file_record;
         if self.counts.is_none() {
-            writeln!(
-                self.out,
-                "{:#010x} {} size {}{}",
-                file_record.offset.0,
-                file_record.name,
-                file_record.size,
-                file_record.record.as_ref().map_or(String::new(), describe)
-            )?;
+            let details = record.as_ref().map_or(String::new(), describe);
+            writeln!(self.out, "{:#010x} {name} size {size}{details}", offset.0)?;
         }
-        file_record.record.as_ref().map_or(Ok(()), |record| self.record(record))
+        record.as_ref().map_or(Ok(()), |record| self.record(record))
     }
 
     pub fn record(&mut self, record: &Record) -> io::Result<()> {
@@ -60,67 +69,65 @@ impl<W: Write> Dump<W> {
     }
 
     fn chunk(&mut self, chunk: &Chunk) -> io::Result<()> {
-        let new = Position {
-            parser: Parser::new(self.errata),
-            is_synced: false,
-            last_ip: 0,
-            in_guest: false,
-            in_status: false,
-            rest: Vec::new(),
-        };
-        let mut at = self.rings.remove(&chunk.ring).filter(|_| !self.is_snapshot).unwrap_or(new);
-        let (start, bytes) = (chunk.offset.0.wrapping_sub(at.rest.len() as u64), [&at.rest[..], &chunk.bytes].concat());
+        // A snapshot does not continue the one before.
+        let continued = self.rings.remove(&chunk.ring).filter(|_| !self.is_snapshot);
+        let mut ring = continued.unwrap_or_else(|| RingState::new(self.errata));
+        let start = chunk.offset.0.wrapping_sub(ring.rest.len() as u64);
+        let bytes = [&ring.rest[..], &chunk.bytes].concat();
         let mut offset = 0;
         while offset < bytes.len() {
-            if !at.is_synced {
+            if !ring.is_synced {
                 offset += find_psb(&bytes[offset..]).unwrap_or(bytes.len() - offset);
-                at.is_synced = offset < bytes.len();
+                ring.is_synced = offset < bytes.len();
             }
-            let (packet, mut length) = match at.parser.parse(&bytes[offset..]) {
+            let (packet, length) = match ring.parser.parse(&bytes[offset..]) {
+                // PAD packets in a row share a line.
+                Ok((Packet::Pad, _)) => {
+                    (Some(Packet::Pad), bytes[offset..].iter().take_while(|&&byte| byte == 0).count())
+                }
                 Ok((packet, length)) => (Some(packet), length),
                 Err(BadPacket::Incomplete) => break,
                 Err(BadPacket::Invalid) => (None, 1),
             };
-            at.is_synced = packet.is_some();
-            if packet == Some(Packet::Pad) {
-                length = bytes[offset..].iter().take_while(|&&byte| byte == 0).count();
-            }
+            ring.is_synced = packet.is_some();
             let name = packet.map_or("invalid", Packet::name);
-            match &mut self.counts {
-                Some(counts) => {
-                    *counts.entry(name).or_default() += if packet == Some(Packet::Pad) { length as u64 } else { 1 }
-                }
-                None => {
-                    let payload = packet
-                        .map_or("up to the next psb is passed over".into(), |packet| payload(packet, length, &mut at));
-                    writeln!(
-                        self.out,
-                        "{}",
-                        format!("  {:08x}  {name:<9}  {payload}", start.wrapping_add(offset as u64)).trim_end()
-                    )?;
-                }
+            if let Some(counts) = &mut self.counts {
+                *counts.entry(name).or_default() += if packet == Some(Packet::Pad) { length as u64 } else { 1 };
+            } else {
+                let payload = match packet {
+                    Some(packet) => payload(packet, length, &mut ring),
+                    None => "up to the next psb is passed over".into(),
+                };
+                let line = format!("  {:08x}  {name:<9}  {payload}", start.wrapping_add(offset as u64));
+                writeln!(self.out, "{}", line.trim_end())?;
             }
             offset += length;
         }
-        self.rings.insert(chunk.ring, Position { rest: bytes[offset..].to_vec(), ..at });
+        ring.rest = bytes[offset..].to_vec();
+        self.rings.insert(chunk.ring, ring);
         Ok(())
     }
 
     pub fn finish(mut self) -> io::Result<()> {
-        self.counts.iter().flatten().try_for_each(|(name, count)| writeln!(self.out, "{name} {count}"))?;
+        for (name, count) in self.counts.unwrap_or_default() {
+            writeln!(self.out, "{name} {count}")?;
+        }
         self.out.flush()
     }
 }
 
-fn payload(packet: Packet, length: usize, Position { last_ip, in_guest, in_status, .. }: &mut Position) -> String {
+/// What to show after a packet's name. Brings `ring` up to date, since later packets are shown in its light.
+fn payload(packet: Packet, length: usize, ring: &mut RingState) -> String {
+    let RingState { last_ip, in_guest, in_psb_plus, .. } = ring;
     let with_ip = |has_ip: bool| if has_ip { " ip" } else { "" };
     match packet {
         Packet::Psb | Packet::Ovf => {
-            (*last_ip, *in_status) = (0, packet == Packet::Psb);
+            *last_ip = 0;
+            *in_psb_plus = packet == Packet::Psb;
             String::new()
         }
         Packet::PsbEnd => {
-            *in_status = false;
+            *in_psb_plus = false;
             String::new()
         }
         Packet::Tip(ip) | Packet::TipPge(ip) | Packet::TipPgd(ip) | Packet::Fup(ip) => {
@@ -143,7 +150,10 @@ fn payload(packet: Packet, length: usize, Position { last_ip, in_guest, in_statu
         Packet::Cyc(cycles) => cycles.to_string(),
         Packet::Cbr(ratio) => ratio.to_string(),
         Packet::Pip { cr3, non_root } => {
-            match (std::mem::replace(in_guest, non_root) != non_root && !*in_status, non_root) {
+            // In a PSB+, a PIP only repeats the state.
+            let is_transition = *in_guest != non_root && !*in_psb_plus;
+            *in_guest = non_root;
+            match (is_transition, non_root) {
                 (true, true) => format!("cr3 {cr3:#x} non-root: VM entry"),
                 (true, false) => format!("cr3 {cr3:#x}: VM exit"),
                 (false, true) => format!("cr3 {cr3:#x} non-root"),
@@ -177,9 +187,12 @@ fn describe(record: &Record) -> String {
             format!("{when}{cpu} tid {}: {}", thread.tid.0 as i32, describe_kind(kind))
         }
         Record::Section(ModuleSection { module, section, address, size, file_offset, build_id }) => {
-            let [offset, id] = [file_offset.map(|offset| offset.to_string()), build_id.map(|id| id.to_string())]
-                .map(|text| text.unwrap_or("unknown".into()));
-            printable(format!(": module {module} section {section} address {address} size {size:#x} file offset {offset} build-id {id}").as_bytes())
+            let offset = file_offset.map_or("unknown".into(), |offset| offset.to_string());
+            let id = build_id.map_or("unknown".into(), |id| id.to_string());
+            let text = format!(
+                ": module {module} section {section} address {address} size {size:#x} file offset {offset} build-id {id}"
+            );
+            printable(text.as_bytes())
         }
         Record::Gap(gap) => format!(": gap {}", gap_line(gap)),
         Record::Warning(text) => format!(": warning: {text}"),

@@ -14,11 +14,13 @@ pub fn counted(value: u64, noun: &str) -> String {
     format!("{} {noun}{}", count(value), if value == 1 { "" } else { "s" })
 }
 
-/// Three significant digits in the largest of `units`, each a thousand of the one before, that fits.
+/// Three significant digits, in the largest unit that fits. Each of `units` is a thousand times the one before.
 fn scaled(value: u64, units: &[&str]) -> String {
-    let (mut scaled, mut unit) = (value as f64, 0);
+    let mut scaled = value as f64;
+    let mut unit = 0;
     while scaled >= 999.5 && unit + 1 < units.len() {
-        (scaled, unit) = (scaled / 1000.0, unit + 1);
+        scaled /= 1000.0;
+        unit += 1;
     }
     let decimals = if unit == 0 { 0 } else { usize::from(scaled < 99.95) + usize::from(scaled < 9.995) };
     format!("{scaled:.decimals$} {}", units[unit])
@@ -39,10 +41,12 @@ pub fn seconds(time: Nanos) -> String {
 
 /// Appends `value` with at least `width` digits. Listings write millions, and `write!` would be most of their cost.
 pub fn push_digits(line: &mut Vec<u8>, mut value: u64, width: usize, padding: u8) {
-    let (mut digits, mut start) = ([padding; 20], 20);
+    let mut digits = [padding; 20];
+    let mut start = 20;
     while start == 20 || value != 0 {
         start -= 1;
-        (digits[start], value) = (b'0' + (value % 10) as u8, value / 10);
+        digits[start] = b'0' + (value % 10) as u8;
+        value /= 10;
     }
     line.extend_from_slice(&digits[start.min(20 - width)..]);
 }

@@ -14,6 +14,7 @@ pub fn flags(call: &SingleCall) -> String {
     format!("--tid {} --time {},{}", call.tid, seconds(call.start_ns), seconds(call.end_ns + Nanos(1)))
 }
 
+/// The number of calls, their percentiles and a histogram.
 pub fn spread_lines(latency: &Latency) -> Vec<String> {
     let cut = match latency.incomplete {
         0 => String::new(),
@@ -26,16 +27,13 @@ pub fn spread_lines(latency: &Latency) -> Vec<String> {
     let row = |name: &str, Percentiles { p50_ns, p90_ns, p99_ns, max_ns }| {
         [p50_ns, p90_ns, p99_ns, max_ns].map(duration).into_iter().chain([name.to_owned()]).collect()
     };
-    let heading = ["p50", "p90", "p99", "max", ""].map(str::to_owned).to_vec();
-    lines.extend(columns(
-        &[
-            heading,
-            row("elapsed", latency.elapsed),
-            row("on a CPU", latency.on_cpu),
-            row("off the CPU", latency.off_cpu),
-        ],
-        &[9, 8, 8, 8],
-    ));
+    let rows = [
+        ["p50", "p90", "p99", "max", ""].map(str::to_owned).to_vec(),
+        row("elapsed", latency.elapsed),
+        row("on a CPU", latency.on_cpu),
+        row("off the CPU", latency.off_cpu),
+    ];
+    lines.extend(columns(&rows, &[9, 8, 8, 8]));
     lines.push(String::new());
     let most = latency.histogram.iter().map(|bucket| bucket.count).max().unwrap_or(1);
     let bars = latency.histogram.iter().map(|bucket| {
@@ -49,8 +47,9 @@ pub fn spread_lines(latency: &Latency) -> Vec<String> {
 pub fn slowest_lines(latency: &Latency) -> Vec<String> {
     let cells =
         |call: &SingleCall| vec![duration(call.duration_ns), duration(call.off_cpu_ns), call.comm.clone(), flags(call)];
-    let heading = ["slowest", "off CPU", "thread", "to see it"].map(str::to_owned).to_vec();
-    columns(&[heading].into_iter().chain(latency.slowest.iter().map(cells)).collect::<Vec<_>>(), &[9])
+    let mut rows = vec![["slowest", "off CPU", "thread", "to see it"].map(str::to_owned).to_vec()];
+    rows.extend(latency.slowest.iter().map(cells));
+    columns(&rows, &[9])
 }
 
 pub fn comparison_lines(Comparison { calls, slowest, typical, differences }: &Comparison) -> Vec<String> {
@@ -58,11 +57,10 @@ pub fn comparison_lines(Comparison { calls, slowest, typical, differences }: &Co
         format!("{kind} {:>8}  in {}  {}", duration(call.duration_ns), call.comm, flags(call))
     };
     let mut lines = vec![format!("{}: {}", slowest.function, counted(*calls, "call")), describe("slowest", slowest)];
-    lines.push(
-        typical
-            .as_ref()
-            .map_or("there is no other call to compare it with".into(), |typical| describe("typical", typical)),
-    );
+    lines.push(match typical {
+        Some(typical) => describe("typical", typical),
+        None => "there is no other call to compare it with".into(),
+    });
     if differences.is_empty() {
         return lines;
     }
@@ -72,8 +70,8 @@ pub fn comparison_lines(Comparison { calls, slowest, typical, differences }: &Co
         spent.iter().map(|&(words, span)| format!("{words} {}", duration(span))).collect::<Vec<_>>().join(", ")
     };
     let whole = differences.iter().map(|row| (row.slow_ns - row.typical_ns).0).sum();
-    let (mut rows, mut totals) =
-        (vec![["extra", "share", "slowest", "typical", "where"].map(str::to_owned).to_vec()], BTreeMap::new());
+    let mut rows = vec![["extra", "share", "slowest", "typical", "where"].map(str::to_owned).to_vec()];
+    let mut totals = BTreeMap::new();
     for row in differences {
         let Some((function, callers)) = row.path.split_last() else { continue };
         let spent: Vec<_> = row.kinds.iter().map(|(kind, &span)| (kind.words(), span - row.typical_ns)).collect();
@@ -81,8 +79,8 @@ pub fn comparison_lines(Comparison { calls, slowest, typical, differences }: &Co
             totals.entry(words).and_modify(|sum| *sum = *sum + span).or_insert(span);
         }
         let from = if callers.is_empty() { String::new() } else { format!(", from {}", callers.join(" > ")) };
-        let (extra, typical) =
-            (row.slow_ns - row.typical_ns, if row.is_new { "never".into() } else { duration(row.typical_ns) });
+        let extra = row.slow_ns - row.typical_ns;
+        let typical = if row.is_new { "never".into() } else { duration(row.typical_ns) };
         rows.push(vec![
             duration(extra),
             percent(extra.0, whole),

@@ -10,7 +10,7 @@ use crate::profile::{FunctionTotals, LineTotals, Relative, Report, ThreadTotals}
 use crate::stream::{Cause, Gap, Source};
 use crate::units::Nanos;
 
-/// More gaps than this are left to the JSON.
+/// Gaps past this many are listed only in JSON.
 const MAX_GAPS: usize = 20;
 
 /// The totals, in one line.
@@ -21,15 +21,15 @@ pub fn totals_line(report: &Report) -> String {
     } else {
         format!(", {} decoded", percent(totals.decoded_bytes, totals.trace_bytes))
     };
+    let gaps = match report.gaps.iter().map(|gap| gap.count).fold(0, u64::saturating_add) {
+        0 => "no gaps".to_owned(),
+        gaps => counted(gaps, "gap"),
+    };
     format!(
-        "{} in {}; {} of trace{decoded}; {}",
+        "{} in {}; {} of trace{decoded}; {gaps}",
         counted(totals.instructions, "instruction"),
         counted(report.threads.len() as u64, "thread"),
         bytes(totals.trace_bytes),
-        match report.gaps.iter().fold(0, |sum: u64, gap| sum.saturating_add(gap.count)) {
-            0 => "no gaps".to_owned(),
-            gaps => counted(gaps, "gap"),
-        },
     )
 }
 
@@ -37,14 +37,14 @@ fn time(span: Option<Nanos>) -> String {
     span.map_or("-".to_owned(), duration)
 }
 
-/// The heading, and a line for each of `functions`, which are called `noun`.
+/// The heading, and a line for each of `functions`. `noun` heads the column of names.
 pub fn function_lines<'a>(
     report: &Report,
     functions: impl Iterator<Item = &'a FunctionTotals>,
     noun: &str,
 ) -> Vec<String> {
-    let (has_cycles, has_guests) =
-        (report.totals.cycles.is_some(), report.functions.iter().any(|function| function.vm.is_some()));
+    let has_cycles = report.totals.cycles.is_some();
+    let has_guests = report.functions.iter().any(|function| function.vm.is_some());
     let row = |cells: [String; 10]| {
         let is_shown = [true, true, true, true, true, has_cycles, has_cycles, has_guests, has_guests, true];
         cells.into_iter().zip(is_shown).filter_map(|(cell, is_shown)| is_shown.then_some(cell)).collect()
@@ -69,6 +69,7 @@ pub fn function_lines<'a>(
     columns(&[row(heading)].into_iter().chain(functions.map(cells)).collect::<Vec<_>>(), &[6, 12, 9, 7, 7])
 }
 
+/// The function's name, followed by where it is, unless that is plain from the name.
 fn name(function: &FunctionTotals) -> String {
     let file = function.object.rsplit('/').next().unwrap_or_default();
     // A function without a symbol is named after its object already.
@@ -88,9 +89,9 @@ fn name(function: &FunctionTotals) -> String {
 }
 
 pub fn thread_lines<'a>(report: &Report, threads: impl Iterator<Item = &'a ThreadTotals>) -> Vec<String> {
-    let id = |id: Option<String>| id.unwrap_or("-".into());
     let cells = |ThreadTotals { pid, tid, comm, instructions }: &ThreadTotals| {
-        let (pid, tid) = (id(pid.map(|pid| pid.to_string())), id(tid.map(|tid| tid.to_string())));
+        let pid = pid.map_or("-".into(), |pid| pid.to_string());
+        let tid = tid.map_or("-".into(), |tid| tid.to_string());
         vec![percent(*instructions, report.totals.instructions), count(*instructions), pid, tid, comm.clone()]
     };
     table(&["share", "instructions", "pid", "tid", "thread"], threads.map(cells))
@@ -105,7 +106,7 @@ pub fn source_lines(report: &Report, lines: &[LineTotals]) -> Vec<String> {
     table(&["share", "instructions", "line"], lines.iter().map(cells))
 }
 
-/// `noun` is `caller` or `callee`. The numbers are those of the calls between the two, with all beneath them.
+/// `noun` is `caller` or `callee`. Each row counts the calls between the two functions, and all that ran in those calls.
 pub fn relative_lines(relatives: &[Relative], noun: &str) -> Vec<String> {
     let whole = relatives.iter().map(|relative| relative.instructions).sum();
     let cells = |Relative { name, calls, instructions, total_ns }: &Relative| {
@@ -133,10 +134,7 @@ pub fn gap_line(gap: &Gap) -> String {
     ];
     let details = details.into_iter().flatten().collect::<Vec<_>>().join(", ");
     let label = if gap.cause.is_pause() { format!("PAUSED, {}", gap.cause) } else { gap.cause.to_string() };
-    match details.is_empty() {
-        true => format!("{label}: {}", gap.detail),
-        false => format!("{label}: {} ({details})", gap.detail),
-    }
+    if details.is_empty() { format!("{label}: {}", gap.detail) } else { format!("{label}: {} ({details})", gap.detail) }
 }
 
 /// What share of the target's time lies outside the gaps, and what each cause took. `None` if that is not known.
@@ -146,20 +144,25 @@ pub fn coverage_line(gaps: &[Gap], target: Option<Nanos>) -> Option<String> {
         let lost = by_cause.entry(gap.cause).or_default();
         *lost = lost.saturating_add(gap.duration_ns?.0);
     }
-    let (target, lost) =
-        (target.filter(|_| !gaps.is_empty())?.0, by_cause.values().fold(0, |sum: u64, &lost| sum.saturating_add(lost)));
+    let target = target.filter(|_| !gaps.is_empty())?.0;
+    let lost = by_cause.values().copied().fold(0, u64::saturating_add);
     let causes = by_cause.iter().map(|(cause, &lost)| format!("{cause} {}", percent(lost.min(target), target)));
+    // With any gap at all, the share must not read 100%.
     let covered = percent(target.saturating_sub(lost.max(1)), target);
     Some(format!("covered {covered} of the target's time; lost to {}", causes.collect::<Vec<_>>().join(", ")))
 }
 
 /// Each gap, and each remedy once.
 pub fn write_gaps(out: &mut impl Write, gaps: &[Gap], target: Option<Nanos>) -> io::Result<()> {
-    coverage_line(gaps, target).into_iter().try_for_each(|line| writeln!(out, "  {line}"))?;
+    if let Some(line) = coverage_line(gaps, target) {
+        writeln!(out, "  {line}")?;
+    }
     let mut shown: Vec<&Gap> = gaps.iter().take(MAX_GAPS).collect();
     shown.sort_by_key(|gap| (gap.cause, &gap.remedy));
     for group in shown.chunk_by(|a, b| a.remedy == b.remedy) {
-        group.iter().try_for_each(|gap| writeln!(out, "  {}", gap_line(gap)))?;
+        for gap in group {
+            writeln!(out, "  {}", gap_line(gap))?;
+        }
         writeln!(out, "    remedy: {}", group[0].remedy)?;
     }
     if gaps.len() > MAX_GAPS {
@@ -168,7 +171,7 @@ pub fn write_gaps(out: &mut impl Write, gaps: &[Gap], target: Option<Nanos>) -> 
     Ok(())
 }
 
-/// What comes before any table, since it qualifies them all.
+/// The source, the totals, the warnings and the gaps. They come before any table, since they qualify every number.
 pub fn write_heading(out: &mut impl Write, title: &str, report: &Report) -> io::Result<()> {
     let resolution = match report.resolution_ns {
         Some(step) => format!("; times resolve to {}", duration(step)),
@@ -180,7 +183,9 @@ pub fn write_heading(out: &mut impl Write, title: &str, report: &Report) -> io::
         None => String::new(),
     };
     writeln!(out, "{title}\nsource: {}{resolution}\n{}", source_label(report.source), totals_line(report))?;
-    report.warnings.iter().try_for_each(|warning| writeln!(out, "  warning: {warning}"))?;
+    for warning in &report.warnings {
+        writeln!(out, "  warning: {warning}")?;
+    }
     write_gaps(out, &report.gaps, report.totals.target_ns)
 }
 
@@ -188,7 +193,9 @@ pub fn write_heading(out: &mut impl Write, title: &str, report: &Report) -> io::
 pub fn write_lines(out: &mut impl Write, lines: &[String], limit: usize) -> io::Result<()> {
     if lines.len() > 1 {
         writeln!(out)?;
-        lines.iter().take(limit.saturating_add(1)).try_for_each(|line| writeln!(out, "{line}"))?;
+        for line in lines.iter().take(limit.saturating_add(1)) {
+            writeln!(out, "{line}")?;
+        }
     }
     match lines.len().saturating_sub(1).saturating_sub(limit) {
         0 => Ok(()),

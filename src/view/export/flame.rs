@@ -10,41 +10,42 @@ use crate::view::format::{count, percent};
 
 const WIDTH: f64 = 1200.0;
 const ROW: usize = 16;
-/// What the script needs for each character of a label.
+/// The width of one character of a label, in pixels.
 const CHARACTER: f64 = 7.3;
-/// Frames narrower than this part of the whole are left out, or the file could be of any size.
+/// A bar narrower than the whole divided by this is left out, which bounds the size of the file.
 const NARROWEST: u64 = 20_000;
 
-struct Frame {
+/// One rectangle of the graph. `start` and `width` are in instructions.
+struct Bar {
     frame: StackFrame,
     depth: usize,
     start: u64,
     width: u64,
 }
 
-/// Each frame comes after the one beneath it.
-fn lay_out(profile: &mut Profile, total: u64) -> Vec<Frame> {
-    let all = Frame { frame: StackFrame { name: "all".into(), function: None }, depth: 0, start: 0, width: total };
-    let (mut frames, mut open, mut at) = (vec![all], Vec::<Frame>::new(), 0);
-    let mut close = |open: &mut Vec<Frame>, kept: usize, at: u64| {
-        let closed = open.drain(kept..).map(|frame| Frame { width: at - frame.start, ..frame });
-        frames.extend(closed.filter(|frame| frame.width.saturating_mul(NARROWEST) >= total));
+/// Each bar comes after the one beneath it.
+fn lay_out(profile: &mut Profile, total: u64) -> Vec<Bar> {
+    let all = Bar { frame: StackFrame { name: "all".into(), function: None }, depth: 0, start: 0, width: total };
+    let mut bars = vec![all];
+    // The bars of the latest stack, whose widths are not known yet.
+    let mut open = Vec::<Bar>::new();
+    let mut at = 0;
+    let mut close = |open: &mut Vec<Bar>, kept: usize, at: u64| {
+        let closed = open.drain(kept..).map(|bar| Bar { width: at - bar.start, ..bar });
+        bars.extend(closed.filter(|bar| bar.width.saturating_mul(NARROWEST) >= total));
     };
     let Ok(()) = profile.for_each_stack(|stack, counts| {
-        let shared = open.iter().zip(stack).take_while(|(open, frame)| open.frame.name == frame.name).count();
+        let shared = open.iter().zip(stack).take_while(|(bar, frame)| bar.frame.name == frame.name).count();
         close(&mut open, shared, at);
-        open.extend(stack.iter().zip(1..).skip(shared).map(|(frame, depth)| Frame {
-            frame: frame.clone(),
-            depth,
-            start: at,
-            width: 0,
-        }));
+        for frame in &stack[shared..] {
+            open.push(Bar { frame: frame.clone(), depth: open.len() + 1, start: at, width: 0 });
+        }
         at += counts.instructions;
         Ok::<(), Infallible>(())
     });
     close(&mut open, 0, at);
-    frames.sort_by_key(|frame| (frame.start, frame.depth));
-    frames
+    bars.sort_by_key(|bar| (bar.start, bar.depth));
+    bars
 }
 
 fn escape(text: &str) -> String {
@@ -66,9 +67,11 @@ fn colour(frame: &StackFrame) -> String {
 
 /// `total` is the profile's instructions.
 pub fn write(out: &mut impl Write, profile: &mut Profile, total: u64, subtitle: &str) -> io::Result<()> {
-    let frames = lay_out(profile, total);
-    let bottom = ROW * (frames.iter().map(|frame| frame.depth).max().unwrap_or(0) + 4);
-    let (height, title, subtitle) = (bottom + 2 * ROW, escape(&profile.setup.target), escape(subtitle));
+    let bars = lay_out(profile, total);
+    let bottom = ROW * (bars.iter().map(|bar| bar.depth).max().unwrap_or(0) + 4);
+    let height = bottom + 2 * ROW;
+    let title = escape(&profile.setup.target);
+    let subtitle = escape(subtitle);
     writeln!(
         out,
         r#"<?xml version="1.0" encoding="UTF-8"?>
@@ -83,12 +86,10 @@ pub fn write(out: &mut impl Write, profile: &mut Profile, total: u64, subtitle: 
 <text id="details" x="4" y="{}"></text>"#,
         height - 6
     )?;
-    for Frame { frame, depth, start, width } in &frames {
+    for Bar { frame, depth, start, width } in &bars {
         let [x, pixels] = [start, width].map(|&instructions| WIDTH * instructions as f64 / total.max(1) as f64);
-        let (y, label) = (
-            bottom - ROW * (depth + 1) + ROW / 2,
-            frame.name.chars().take((pixels / CHARACTER - 0.5) as usize).collect::<String>(),
-        );
+        let y = bottom - ROW * (depth + 1) + ROW / 2;
+        let label: String = frame.name.chars().take((pixels / CHARACTER - 0.5) as usize).collect();
         writeln!(
             out,
             r#"<g class="frame" data-start="{start}" data-width="{width}" data-depth="{depth}"><title>{} ({} instructions, {})</title><rect x="{x:.2}" y="{y}" width="{pixels:.2}" height="15" fill="{}"/><text x="{:.2}" y="{}">{}</text></g>"#,

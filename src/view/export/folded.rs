@@ -9,9 +9,10 @@ pub fn write(out: &mut impl Write, profile: &mut Profile) -> io::Result<()> {
         for (index, frame) in frames.iter().enumerate() {
             out.write_all(if index == 0 { b"" } else { b";" })?;
             // The format has no escape for its separator, which Rust's array types hold.
-            match frame.name.contains(';') {
-                true => out.write_all(frame.name.replace(';', ":").as_bytes())?,
-                false => out.write_all(frame.name.as_bytes())?,
+            if frame.name.contains(';') {
+                out.write_all(frame.name.replace(';', ":").as_bytes())?;
+            } else {
+                out.write_all(frame.name.as_bytes())?;
             }
         }
         writeln!(out, " {}", counts.instructions)

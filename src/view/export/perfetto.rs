@@ -1,4 +1,6 @@
-//! A Perfetto trace: a track for each thread with its calls, and tracks for the gaps. The messages hold only the fields that we use.
+//! A Perfetto trace: a track for each thread with its calls, and tracks for the gaps.
+//!
+//! *Slice* is Perfetto's word for a span of time on a track. The messages hold only the fields that we use.
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
@@ -13,8 +15,9 @@ use crate::pt::clock::Conversion;
 use crate::stream::{Cause, Gap};
 use crate::units::{Cpu, Nanos, Thread};
 
-/// No slice takes fewer bytes.
+/// No slice takes fewer bytes in the file, which bounds how many are worth keeping in memory.
 const MIN_SLICE_SIZE: u64 = 32;
+/// The kinds of [`TrackEvent`] that begin and end a slice.
 const BEGIN: u32 = 1;
 const END: u32 = 2;
 
@@ -77,6 +80,7 @@ fn event(time: Nanos, kind: u32, track: u32, name: &str) -> Vec<u8> {
     encode(Packet { timestamp: Some(time.0), event: Some(event), ..Packet::default() })
 }
 
+/// A call. `track` and `name` are indices into the tracks and the names of the [`PerfettoTrace`].
 #[derive(Clone, Copy, Debug)]
 struct Slice {
     start: Nanos,
@@ -88,21 +92,25 @@ struct Slice {
 }
 
 impl Slice {
-    /// A caller always outranks what it calls, so that no slice is kept without those beneath it.
+    /// The order in which slices are kept when not all fit: the longest first, and a caller always before its callees.
     fn rank(&self) -> (Reverse<Nanos>, u32) {
         (Reverse(self.end - self.start), self.depth)
     }
 }
 
-/// Its start, its end and its name.
-type GapSlice = (Nanos, Nanos, String);
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct GapSlice {
+    start: Nanos,
+    end: Nanos,
+    name: String,
+}
 
-/// What a timeline leaves out.
+/// How many calls the trace leaves out, and why.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Dropped {
     pub too_short: u64,
     pub for_size: u64,
-    /// The longest of those dropped for size.
+    /// The duration of the longest call that was dropped for size.
     pub longest: Nanos,
 }
 
@@ -112,7 +120,8 @@ pub struct PerfettoTrace {
     min_duration: Nanos,
     max_size: u64,
     slices: Vec<Slice>,
-    threads: FxHashMap<Thread, u32>,
+    track_ids: FxHashMap<Thread, u32>,
+    /// Each thread with its latest name.
     tracks: Vec<(Thread, String)>,
     name_ids: FxHashMap<FunctionId, u32>,
     names: Vec<String>,
@@ -124,11 +133,14 @@ impl Observer for PerfettoTrace {
     fn exit(&mut self, call: &Call, info: &mut ThreadInfo<'_>) {
         let Some((start, end)) = self.clock.nanos(call.start).zip(self.clock.nanos(call.end)) else { return };
         if end - start < self.min_duration {
-            return self.dropped.too_short += 1;
-        } else if end - start < self.dropped.longest {
-            return self.dropped.for_size += 1;
+            self.dropped.too_short += 1;
+            return;
         }
-        let track = *self.threads.entry(info.thread).or_insert_with(|| {
+        if end - start < self.dropped.longest {
+            self.dropped.for_size += 1;
+            return;
+        }
+        let track = *self.track_ids.entry(info.thread).or_insert_with(|| {
             self.tracks.push((info.thread, String::new()));
             self.tracks.len() as u32 - 1
         });
@@ -147,27 +159,38 @@ impl Observer for PerfettoTrace {
 
     fn gap(&mut self, gap: &Gap) {
         const MAX_GAPS: usize = 100_000;
-        let (Some(start), gaps) = (gap.start_ns.or(gap.end_ns), self.gaps.entry((gap.cause, gap.cpu)).or_default())
-        else {
-            return;
-        };
-        let (end, name) = (gap.end_ns.unwrap_or(start), format!("gap: {}: {}", gap.cause, gap.detail));
+        let gaps = self.gaps.entry((gap.cause, gap.cpu)).or_default();
+        let Some(start) = gap.start_ns.or(gap.end_ns) else { return };
+        let end = gap.end_ns.unwrap_or(start);
+        let name = format!("gap: {}: {}", gap.cause, gap.detail);
         let is_full = gaps.len() >= MAX_GAPS;
         match gaps.last_mut() {
-            // A pause comes in many parts.
-            Some(last) if is_full || (last.2 == name && last.0 <= start && start <= last.1) => last.1 = last.1.max(end),
-            _ => gaps.push((start, end, name)),
+            // A pause is reported in many parts, which make one slice.
+            Some(last) if is_full || (last.name == name && (last.start..=last.end).contains(&start)) => {
+                last.end = last.end.max(end);
+            }
+            _ => gaps.push(GapSlice { start, end, name }),
         }
     }
 }
 
 impl PerfettoTrace {
     pub fn new(clock: Conversion, min_duration: Nanos, max_size: u64) -> PerfettoTrace {
-        let (slices, threads, tracks, name_ids, names, gaps, dropped) = Default::default();
-        PerfettoTrace { clock, min_duration, max_size, slices, threads, tracks, name_ids, names, gaps, dropped }
+        PerfettoTrace {
+            clock,
+            min_duration,
+            max_size,
+            slices: Vec::new(),
+            track_ids: FxHashMap::default(),
+            tracks: Vec::new(),
+            name_ids: FxHashMap::default(),
+            names: Vec::new(),
+            gaps: BTreeMap::new(),
+            dropped: Dropped::default(),
+        }
     }
 
-    /// The slice at `length` must be the longest of those to go.
+    /// Drops the slices from index `length` on. The first of them must be the longest.
     fn truncate(&mut self, length: usize) {
         if let Some(first) = self.slices.get(length) {
             self.dropped.longest = self.dropped.longest.max(first.end - first.start);
@@ -176,30 +199,27 @@ impl PerfettoTrace {
         }
     }
 
-    /// The tracks, and the gaps for as long as they leave half of the room to calls.
+    /// Encodes the tracks and the gaps. The gaps get at most half of the file: the last one that fits on a track
+    /// stretches over all the rest.
     fn preamble(&mut self) -> Vec<u8> {
         let track = |index: usize, name: String, thread: Option<ThreadTrack>| {
             encode(Packet { track: Some(Track { id: index as u64 + 1, name, thread }), ..Packet::default() })
         };
         let mut bytes = encode(Packet { sequence_flags: 1, ..Packet::default() });
         for (index, (thread, name)) in self.tracks.iter().enumerate() {
-            bytes.extend(track(
-                index,
-                String::new(),
-                Some(ThreadTrack { pid: thread.pid.0 as i32, tid: thread.tid.0 as i32, name: name.clone() }),
-            ));
+            let thread = ThreadTrack { pid: thread.pid.0 as i32, tid: thread.tid.0 as i32, name: name.clone() };
+            bytes.extend(track(index, String::new(), Some(thread)));
         }
         let share = self.max_size as usize / 2 / self.gaps.len().max(1);
         for (index, ((cause, cpu), gaps)) in (self.tracks.len()..).zip(&mut self.gaps) {
             let limit = bytes.len() + share;
-            bytes.extend(track(
-                index,
-                cpu.map_or(format!("gaps: {cause}"), |cpu| format!("gaps: {cause}, CPU {cpu}")),
-                None,
-            ));
+            let title = cpu.map_or(format!("gaps: {cause}"), |cpu| format!("gaps: {cause}, CPU {cpu}"));
+            bytes.extend(track(index, title, None));
             gaps.sort();
-            let (mut free_from, last_end) = (Nanos(0), gaps.iter().map(|&(_, end, _)| end).max().unwrap_or_default());
-            for (start, end, name) in gaps {
+            let last_end = gaps.iter().map(|gap| gap.end).max().unwrap_or_default();
+            // Slices on one track must not overlap.
+            let mut free_from = Nanos(0);
+            for GapSlice { start, end, name } in gaps {
                 let is_last = bytes.len() + 2 * (name.len() + 64) > limit;
                 bytes.extend(event(free_from.max(*start), BEGIN, index as u32, name));
                 free_from = free_from.max(if is_last { last_end } else { *end });
@@ -222,12 +242,14 @@ impl PerfettoTrace {
             |names: &[String], slice: &Slice| event(slice.start, BEGIN, slice.track, &names[slice.name as usize]);
         let end = |slice: &Slice| event(slice.end, END, slice.track, "");
         self.slices.sort_unstable_by_key(Slice::rank);
-        let fits = |slice: &&Slice| {
-            room.checked_sub((begin(&self.names, slice).len() + end(slice).len()) as u64)
-                .map(|left| room = left)
-                .is_some()
-        };
-        self.truncate(self.slices.iter().take_while(fits).count());
+        let mut fitting = 0;
+        for slice in &self.slices {
+            let size = begin(&self.names, slice).len() + end(slice).len();
+            let Some(left) = room.checked_sub(size as u64) else { break };
+            room = left;
+            fitting += 1;
+        }
+        self.truncate(fitting);
 
         out.write_all(&preamble)?;
         self.slices.sort_unstable_by_key(|slice| (slice.track, slice.start, slice.serial));
@@ -241,6 +263,9 @@ impl PerfettoTrace {
             out.write_all(&begin(&self.names, slice))?;
             open.push(slice);
         }
-        open.into_iter().rev().try_for_each(|slice| out.write_all(&end(slice))).map(|()| self.dropped)
+        while let Some(done) = open.pop() {
+            out.write_all(&end(done))?;
+        }
+        Ok(self.dropped)
     }
 }

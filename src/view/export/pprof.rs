@@ -10,7 +10,8 @@ use rustc_hash::FxHashMap;
 
 use crate::profile::{Profile, StackFrame};
 
-/// Messages that follow one another add up to one, so the samples need never be held together.
+/// A part of the `Profile` message. Protobuf merges messages that follow one another, so each sample is written as a
+/// part of its own, and the samples are never all in memory.
 #[derive(Message)]
 struct Part {
     #[prost(message, repeated, tag = 1)]
@@ -71,13 +72,16 @@ struct Function {
 }
 
 impl Part {
+    /// Adds `text` to the string table, and returns its index.
     fn string(&mut self, text: &str) -> u64 {
         self.strings.push(text.to_owned());
         self.strings.len() as u64 - 1
     }
 
+    /// Adds a function and a location for `frame`, and returns the id of both.
     fn add_frame(&mut self, frame: &StackFrame) -> u64 {
-        let (id, name) = (self.functions.len() as u64 + 1, self.string(&frame.name));
+        let id = self.functions.len() as u64 + 1;
+        let name = self.string(&frame.name);
         let file = frame.function.as_ref().map_or(0, |function| self.string(&function.object));
         self.functions.push(Function { id, name, file });
         self.locations.push(Location { id, lines: vec![Line { function: id }] });
@@ -87,13 +91,16 @@ impl Part {
 
 /// `comments` go into the file as they are.
 pub fn write(out: &mut impl Write, profile: &mut Profile, comments: &[String]) -> io::Result<()> {
-    let (mut out, mut tables, clock) =
-        (GzEncoder::new(out, Compression::fast()), Part::default(), profile.setup.clock());
+    let mut out = GzEncoder::new(out, Compression::fast());
+    let clock = profile.setup.clock();
+    let mut tables = Part::default();
+    // The format wants the empty string first.
     tables.string("");
     for (kind, unit) in [("calls", "count"), ("time", "nanoseconds"), ("instructions", "count")] {
-        let (kind, unit) = (tables.string(kind), tables.string(unit));
-        tables.sample_types.push(ValueType { kind, unit });
-        tables.default_sample_type = kind;
+        let sample_type = ValueType { kind: tables.string(kind), unit: tables.string(unit) };
+        // The last one stays the default.
+        tables.default_sample_type = sample_type.kind;
+        tables.sample_types.push(sample_type);
     }
     tables.comments = comments.iter().map(|comment| tables.string(comment)).collect();
     let mut ids = FxHashMap::<Arc<str>, u64>::default();
