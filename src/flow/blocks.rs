@@ -21,7 +21,8 @@ const MAX_INSTRUCTION_LENGTH: usize = 15;
 const MAX_BLOCKS: usize = 1 << 20;
 /// Images that nothing maps are looked for once in this many pieces.
 const RELEASE_PERIOD: u32 = 8;
-const TARGET_CACHE_BITS: u32 = 14;
+/// The cache from an IP to its block has two to the power of this many slots.
+const IP_CACHE_BITS: u32 = 14;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct BlockId(pub u32);
@@ -37,7 +38,7 @@ pub enum Exit {
     By(Class),
     /// The block is empty, because its bytes are no instruction.
     Undecodable(Undecodable),
-    /// The block is empty, and stands for a target outside its object, which only an address space can resolve.
+    /// The block is empty, and stands for a branch's destination outside its object, which only an address space can resolve.
     Outside,
     /// The block is empty, and stands for an instruction that is not the same at all times.
     Patched,
@@ -47,11 +48,14 @@ pub enum Exit {
 #[derive(Clone, Copy, Debug)]
 pub struct Block {
     offset: FileOffset,
+    /// An index into the regions.
     region: u32,
+    /// How far the last instruction branches, if it is a direct branch.
     displacement: i32,
-    /// Where falling through and where branching lead.
+    /// The next block when falling through, and when branching. Each is linked on first use.
     links: [BlockId; 2],
     pub place: Place,
+    /// The block's size in bytes, and that of its last instruction.
     pub length: u16,
     pub last_length: u8,
     pub instructions: u8,
@@ -60,7 +64,7 @@ pub struct Block {
     pub is_entry: bool,
     /// Whether the flow from here loops without ever needing a packet.
     pub is_endless: bool,
-    /// Only the first block of a function switches.
+    /// The function's role. A role in switching threads is given only to the function's first block.
     pub role: Role,
 }
 
@@ -77,9 +81,11 @@ impl Block {
     fn extend(&mut self, insn: Insn) {
         self.length += u16::from(insn.length);
         self.instructions += 1;
-        (self.last_length, self.displacement) = (insn.length, insn.displacement);
-        self.exit =
-            Exit::By(if (self.role, insn.class) == (Role::Thunk, Class::Call) { Class::CallOver } else { insn.class });
+        self.last_length = insn.length;
+        self.displacement = insn.displacement;
+        // A thunk's call only jumps over the trap that it sets for speculation.
+        let is_call_over = self.role == Role::Thunk && insn.class == Class::Call;
+        self.exit = Exit::By(if is_call_over { Class::CallOver } else { insn.class });
     }
 
     pub fn in_same_object(&self, other: &Block) -> bool {
@@ -87,7 +93,7 @@ impl Block {
     }
 }
 
-/// A placed object, read as code of one width.
+/// One load of an object, read in one execution mode and one space.
 #[derive(Debug)]
 struct Region {
     object_id: ObjectId,
@@ -98,8 +104,17 @@ struct Region {
     placement: Placement,
     mode: Mode,
     space: Space,
-    /// Where it lies in the address space that asked last.
+    /// The address space that asked last, and the object's base address in it.
     base: Option<(SpaceId, Address)>,
+}
+
+#[derive(Debug, PartialEq, Eq, Hash)]
+struct RegionKey {
+    placement: Placement,
+    mode: Mode,
+    space: Space,
+    /// Blocks hold function ids, so an object that is read again with other ids needs a new region.
+    first_function: u32,
 }
 
 impl Region {
@@ -110,13 +125,15 @@ impl Region {
             self.image = Some(Arc::clone(image));
         }
     }
+
     fn image(&self) -> &Image {
         self.image.as_ref().expect("blocks are reached only through a mapping, which keeps their object alive")
     }
 }
 
+/// The block at an IP that a packet has given.
 #[derive(Clone, Copy, Debug)]
-struct CachedTarget {
+struct CachedIp {
     address: Address,
     space_and_mode: u32,
     block: BlockId,
@@ -127,31 +144,32 @@ type InstructionBytes = [u8; MAX_INSTRUCTION_LENGTH];
 #[derive(Debug)]
 pub struct Blocks {
     blocks: Vec<Block>,
+    /// By region and file offset.
     by_offset: FxHashMap<(u32, u32), BlockId>,
     regions: Vec<Region>,
-    /// The last of the key is the id of the first function, which the blocks hold.
-    by_placement: FxHashMap<(Placement, Mode, Space, u32), u32>,
+    region_indices: FxHashMap<RegionKey, u32>,
+    /// How many pieces have been prepared for.
     pieces: u32,
     patches: Arc<Patches>,
-    /// Each form that a patched instruction has taken, by the block that stands for it, and the other way round.
+    /// A block for each form that a patched instruction has taken, by its [`Exit::Patched`] block and its bytes.
     variants: FxHashMap<(BlockId, InstructionBytes), BlockId>,
     variant_bytes: FxHashMap<BlockId, InstructionBytes>,
-    targets: Box<[CachedTarget; 1 << TARGET_CACHE_BITS]>,
+    by_ip: Box<[CachedIp; 1 << IP_CACHE_BITS]>,
 }
 
 impl Default for Blocks {
     fn default() -> Blocks {
-        let empty = CachedTarget { address: Address(0), space_and_mode: u32::MAX, block: BlockId::UNLINKED };
+        let empty = CachedIp { address: Address(0), space_and_mode: u32::MAX, block: BlockId::UNLINKED };
         Blocks {
             blocks: Vec::new(),
             by_offset: FxHashMap::default(),
             regions: Vec::new(),
-            by_placement: FxHashMap::default(),
+            region_indices: FxHashMap::default(),
             pieces: 0,
             patches: Arc::default(),
             variants: FxHashMap::default(),
             variant_bytes: FxHashMap::default(),
-            targets: vec![empty; 1 << TARGET_CACHE_BITS].try_into().expect("the lengths agree"),
+            by_ip: vec![empty; 1 << IP_CACHE_BITS].try_into().expect("the lengths agree"),
         }
     }
 }
@@ -166,7 +184,8 @@ impl Index<BlockId> for Blocks {
 }
 
 impl Blocks {
-    /// Comes before each piece, and takes in its patches. False if it had to start afresh, for that or for being full.
+    /// Call this before each piece, with the piece's patches. False if all blocks had to be dropped, because there are
+    /// too many or because bytes are patched that were not before.
     pub fn prepare(&mut self, patches: &Arc<Patches>) -> bool {
         let is_kept = self.blocks.len() <= MAX_BLOCKS && patches.extent <= self.patches.extent;
         if !is_kept {
@@ -190,18 +209,18 @@ impl Blocks {
         self.find(position, view).map_or_else(|| self.locate_uncached(position, view), Ok)
     }
 
-    /// As [`Blocks::locate`], without the reason for a failure.
+    /// Like [`Blocks::locate`], without the reason for a failure.
     #[inline(always)]
     pub fn find(&mut self, position: Position, view: View<'_>) -> Option<BlockId> {
-        let slot = (position.address.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - TARGET_CACHE_BITS)) as usize;
+        let slot = (position.address.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - IP_CACHE_BITS)) as usize;
         let space = view.half(position.address.is_kernel()).id.0;
         let space_and_mode = space << 3 | u32::from(position.guest.is_some()) << 2 | position.mode as u32;
-        let cached = self.targets[slot];
+        let cached = self.by_ip[slot];
         if cached.address == position.address && cached.space_and_mode == space_and_mode {
             return Some(cached.block);
         }
         let block = self.locate_uncached(position, view).ok()?;
-        self.targets[slot] = CachedTarget { address: position.address, space_and_mode, block };
+        self.by_ip[slot] = CachedIp { address: position.address, space_and_mode, block };
         Some(block)
     }
 
@@ -224,11 +243,11 @@ impl Blocks {
         if !image.holds_together(offset, offset) || offset.0 > u32::MAX.into() {
             return Err(Loss::NoBytes(mapping.path.clone()));
         }
-        let region = *self.by_placement.entry((*placement, mode, space, image.first_function)).or_insert_with(|| {
-            let path = Arc::clone(&object.path);
+        let key = RegionKey { placement: *placement, mode, space, first_function: image.first_function };
+        let region = *self.region_indices.entry(key).or_insert_with(|| {
             self.regions.push(Region {
                 object_id: object.id,
-                path,
+                path: Arc::clone(&object.path),
                 object: Weak::new(),
                 image: None,
                 placement: *placement,
@@ -248,10 +267,12 @@ impl Blocks {
 
     /// The block of the one instruction that the patched block `id` stood for at `time`.
     pub fn variant(&mut self, id: BlockId, time: Tsc) -> BlockId {
-        let (patched, mut bytes) = (self[id], [0; MAX_INSTRUCTION_LENGTH]);
+        let patched = self[id];
         let region = &self.regions[patched.region as usize];
         let copied = region.image().text(patched.offset).map_or(&[][..], |text| text.bytes);
-        bytes.iter_mut().zip(copied).for_each(|(byte, &copied)| *byte = copied);
+        let length = copied.len().min(MAX_INSTRUCTION_LENGTH);
+        let mut bytes = [0; MAX_INSTRUCTION_LENGTH];
+        bytes[..length].copy_from_slice(&copied[..length]);
         self.patches.apply(region.object_id, patched.offset, &mut bytes, time);
         if let Some(&variant) = self.variants.get(&(id, bytes)) {
             return variant;
@@ -290,7 +311,7 @@ impl Blocks {
         let distance = i64::from(from.length) + if taken { from.displacement.into() } else { 0 };
         let offset = FileOffset(from.offset.0.wrapping_add_signed(distance));
         let image = self.regions[from.region as usize].image();
-        // The rest of an instruction at the end of a snapshot is in the next.
+        // An instruction at the end of a snapshot of memory may go on in the next snapshot.
         let is_at_edge =
             image.has_holes() && image.text(offset).is_none_or(|text| text.bytes.len() <= MAX_INSTRUCTION_LENGTH);
         let next = if !is_at_edge && image.holds_together(from.offset, offset) && offset.0 <= u32::MAX.into() {
@@ -303,15 +324,18 @@ impl Blocks {
         next
     }
 
-    /// Follows the flow from the newest block for as long as it needs no packet, to see whether
-    /// it ever will. Blocks from `first_new` on have not been examined.
+    /// Sets `is_endless` for the new blocks, which are those from index `first_new` on. It follows the flow from the
+    /// first of them until that needs a packet or comes to a block that exists already.
     fn mark_endless(&mut self, first_new: usize) {
         let mut id = BlockId(first_new as u32);
         while let Some(taken) = self.blocks.get(id.0 as usize).and_then(Block::fixed_way) {
             let next = self.link(id, taken);
             if next.0 <= id.0 {
                 let is_endless = next.0 as usize >= first_new || self[next].is_endless;
-                return self.blocks[first_new..].iter_mut().for_each(|block| block.is_endless = is_endless);
+                for block in &mut self.blocks[first_new..] {
+                    block.is_endless = is_endless;
+                }
+                return;
             }
             id = next;
         }
@@ -327,7 +351,7 @@ impl Blocks {
     }
 
     fn push(&mut self, block: Block) -> BlockId {
-        // Doubling would touch everything twice.
+        // Reserve all that can ever be needed: untouched memory costs nothing, and doubling would copy.
         if self.blocks.len() == 1 << 14 {
             self.blocks.reserve(MAX_BLOCKS);
         }
@@ -346,19 +370,20 @@ impl Blocks {
         if !text.role.is_scheduling() || (text.is_entry && region.space == Space::Kernel) {
             block.role = text.role;
         }
-        let (untouched, has_holes) = (self.patches.untouched(region.object_id, offset), region.image().has_holes());
+        let untouched = self.patches.untouched(region.object_id, offset);
+        let has_holes = region.image().has_holes();
         let mut reader = Reader::new(text.bytes, region.mode);
         loop {
             let is_hole = has_holes && text.bytes[block.length.into()..].starts_with(&[0, 0]);
             let insn = if is_hole { Err(Undecodable::OutOfBytes) } else { reader.read() };
             let end = u64::from(block.length) + insn.map_or(MAX_INSTRUCTION_LENGTH as u64, |insn| insn.length.into());
-            match insn
-                .map_err(Exit::Undecodable)
-                .and_then(|insn| if end > untouched { Err(Exit::Patched) } else { Ok(insn) })
-            {
-                Ok(insn) => block.extend(insn),
-                Err(_) if block.instructions != 0 => return block,
-                Err(exit) => return Block { exit: if end > untouched { Exit::Patched } else { exit }, ..block },
+            let is_patched = end > untouched;
+            match insn {
+                Ok(insn) if !is_patched => block.extend(insn),
+                // A patched or undecodable instruction gets an empty block of its own.
+                _ if block.instructions != 0 => return block,
+                Err(why) if !is_patched => return Block { exit: Exit::Undecodable(why), ..block },
+                _ => return Block { exit: Exit::Patched, ..block },
             }
             let leaves_function = usize::from(block.length) >= text.function_bytes;
             if block.exit != Exit::By(Class::Plain) || leaves_function || block.instructions == MAX_INSTRUCTIONS {
@@ -374,7 +399,11 @@ impl Blocks {
         let space = view.half(region.space.is_kernel());
         let base = match region.base {
             Some((asked, base)) if asked == space.id => base,
-            _ => region.base.insert((space.id, space.base(region.placement).unwrap_or_default())).1,
+            _ => {
+                let base = space.base(region.placement).unwrap_or_default();
+                region.base = Some((space.id, base));
+                base
+            }
         };
         match region.mode {
             Mode::Bits64 => base.plus(offset.0),
@@ -391,15 +420,17 @@ impl Blocks {
         text.map_or(&[], |text| &text.bytes[..block.length.into()])
     }
 
-    /// How many instructions make up the first `length` bytes of `id`; `None` unless one starts there.
+    /// How many instructions make up the first `length` bytes of `id`; `None` unless another starts right after them.
     pub fn instructions_before(&self, id: BlockId, length: u64) -> Option<u8> {
         if length >= self[id].length.max(1).into() {
             return None;
         }
         let mut reader = Reader::new(self.bytes(id), self.regions[self[id].region as usize].mode);
-        let (mut count, mut covered) = (0, 0);
+        let mut count = 0;
+        let mut covered = 0;
         while covered < length {
-            (count, covered) = (count + 1, covered + u64::from(reader.read().ok()?.length));
+            covered += u64::from(reader.read().ok()?.length);
+            count += 1;
         }
         (covered == length).then_some(count)
     }

@@ -19,19 +19,23 @@ pub enum Loss {
     NoBytes(Arc<Path>),
     /// The file is there, but cannot be used.
     Unusable(Arc<Path>, Unavailable),
+    /// The packets contradict the code of this file.
     Mismatch(Arc<Path>),
     UnknownInstruction(Arc<Path>, FileOffset),
     /// The thread is one of the decoder's own.
     Ours,
+    /// An OVF packet: the processor has dropped packets.
     Overflow,
+    /// The bytes are no valid packets.
     Corrupt,
+    /// The ring was full, so the kernel stopped tracing.
     BufferFull,
-    /// One that the stream has a gap for, though not its place in the trace.
+    /// The stream has a gap for this loss already, so it only ends the run and adds none.
     Announced,
 }
 
 impl Loss {
-    /// Whether it can hide a switch to another thread.
+    /// Whether the loss can hide a switch to another thread.
     pub fn spans_threads(&self) -> bool {
         matches!(self, Loss::Overflow | Loss::Corrupt | Loss::BufferFull | Loss::Announced)
     }
@@ -47,6 +51,6 @@ pub struct Outage {
     pub in_kernel: bool,
     pub start: Option<Tsc>,
     pub end: Option<Tsc>,
-    /// False if it only continues one that has been reported.
+    /// False if the outage only continues one that has been reported.
     pub is_new: bool,
 }

@@ -37,7 +37,7 @@ impl Default for Rules {
     }
 }
 
-/// A span of time in which one thread had the ring to itself and its code stood still.
+/// A span of time in which one thread had the ring to itself, and its mappings did not change.
 #[derive(Clone, Debug)]
 pub struct ThreadSpan {
     pub thread: Thread,
@@ -46,7 +46,7 @@ pub struct ThreadSpan {
     pub guest_kernel: Option<Arc<AddressSpace>>,
     pub start: Tsc,
     pub end: Tsc,
-    /// Whether the thread is one of those that decode, which must not chase their own trace.
+    /// Whether the thread is one of ptscope's decoders. Decoding their trace would only make more of it.
     pub is_ours: bool,
     /// Whether the user has asked about the thread.
     pub is_selected: bool,
@@ -72,15 +72,15 @@ impl ThreadSpan {
 pub struct Piece {
     /// `None` for a ring that follows one thread.
     pub cpu: Option<Cpu>,
-    /// They start at a packet, as a rule a PSB. They end where tracing stopped or after the next piece's PSB+.
+    /// The trace starts at a packet, as a rule a PSB. It ends where tracing stopped or after the next piece's PSB+.
     pub bytes: Vec<u8>,
-    /// How many of them an earlier piece has covered. They are decoded again only to restore the
+    /// How many of the bytes an earlier piece has covered. They are decoded again only to restore the
     /// decoder's state, so that no piece has to wait for another.
     pub replay: usize,
     pub clock: Clock,
     pub rules: Arc<Rules>,
     pub patches: Arc<Patches>,
-    /// In order of time, and never empty. The last slice has no end.
+    /// Who ran on the ring, in order of time. It is never empty, and the last span has no end.
     pub schedule: Arc<[ThreadSpan]>,
     pub breaks: Breaks,
 }
@@ -88,11 +88,11 @@ pub struct Piece {
 /// Where the ring's trace is known not to be continuous.
 #[derive(Clone, Debug, Default)]
 pub struct Breaks {
-    /// These are the first bytes after a loss, which has been reported up to this time.
+    /// A loss just before the piece's bytes, and the time up to which it has been reported.
     pub before: Option<(Loss, Option<Tsc>)>,
-    /// These are the last bytes before a loss, which was noticed at this time.
+    /// A loss just after the piece's bytes, and the time at which it was noticed.
     pub after: Option<(Loss, Option<Tsc>)>,
-    /// Trace may be missing wherever it starts anew.
+    /// Trace may be missing within the piece, at any point where tracing starts or synchronises anew.
     pub within: bool,
 }
 
@@ -113,13 +113,13 @@ impl Piece {
         }
     }
 
-    /// The slice to which trace stamped `time` belongs. Stamps lag, so the time between two
-    /// slices goes to the later one.
+    /// The index of the span to which trace with the timestamp `time` belongs. Timestamps lag, so the time between two
+    /// spans goes to the later one.
     pub fn span_at(&self, time: Tsc) -> usize {
         self.schedule.partition_point(|span| span.end <= time).min(self.schedule.len() - 1)
     }
 
-    /// The slices that overlap a span of time.
+    /// The spans that overlap the time from `start` to `end`.
     pub fn spans_during(&self, start: Tsc, end: Tsc) -> &[ThreadSpan] {
         let later = &self.schedule[self.span_at(start)..];
         &later[..later.partition_point(|span| span.start <= end)]
