@@ -59,8 +59,10 @@ fn candidates(path: &Path, build_id: Option<BuildId>, link: &[u8]) -> Option<Vec
     Some(paths)
 }
 
+/// The CRC-32 with which `.gnu_debuglink` ends.
 fn checksum(mut file: &File) -> Option<u32> {
-    let (mut sum, mut buffer) = (crc32fast::Hasher::new(), vec![0; 1 << 16]);
+    let mut sum = crc32fast::Hasher::new();
+    let mut buffer = vec![0; 1 << 16];
     loop {
         match file.read(&mut buffer).ok()? {
             0 => return Some(sum.finalize()),

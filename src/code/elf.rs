@@ -87,7 +87,7 @@ impl SymbolTable {
 #[derive(Clone, Copy, Debug)]
 pub struct Relocation {
     pub slot: u64,
-    /// An index into the dynamic symbols; zero where `addend` is the address of a resolver.
+    /// An index into the dynamic symbols; zero if `addend` is the address of an ifunc's resolver.
     pub symbol: usize,
     pub addend: ObjectAddress,
 }
@@ -101,7 +101,7 @@ pub struct Headers {
     /// Where the first segment of any kind is loaded.
     pub lowest: ObjectAddress,
     pub sections: Vec<Section>,
-    /// What ptscope has noted in a file that it wrote.
+    /// The content of the note called [`Headers::OWN_NOTE`], which ptscope puts into its copies of a kernel.
     pub own_note: Vec<u8>,
 }
 
@@ -128,7 +128,9 @@ impl Headers {
             size: size.into(),
         };
         let header = Elf::parse(data).ok()?;
-        let (mut build_id, mut segments, mut lowest) = (None, Vec::new(), ObjectAddress(u64::MAX));
+        let mut build_id = None;
+        let mut segments = Vec::new();
+        let mut lowest = ObjectAddress(u64::MAX);
         let mut own_note = Vec::new();
         for segment in header.program_headers(LE, data).ok()? {
             if segment.p_type(LE) == elf::PT_LOAD {
@@ -176,15 +178,17 @@ impl Headers {
         if !section.is_compressed {
             return Some(bytes);
         }
-        unpack(bytes.get(if self.mode == Mode::Bits64 { 24 } else { 12 }..)?)
+        let compression_header = if self.mode == Mode::Bits64 { 24 } else { 12 };
+        unpack(bytes.get(compression_header..)?)
     }
 
-    /// The full symbol table if `dynamic` is false; empty if the file has none.
+    /// `.dynsym` if `dynamic`, or else `.symtab`; empty if the file has no such table.
     pub fn symbols(&self, file: &File, dynamic: bool) -> SymbolTable {
         let kind = if dynamic { elf::SHT_DYNSYM } else { elf::SHT_SYMTAB };
         let read = || {
             let section = self.sections.iter().find(|section| section.kind == kind)?;
-            let (entries, names) = (section.extent.read(file)?, self.sections.get(section.link)?.extent.read(file)?);
+            let entries = section.extent.read(file)?;
+            let names = self.sections.get(section.link)?.extent.read(file)?;
             let symbols = match self.mode {
                 Mode::Bits64 => self.parse_symbols::<Elf64>(&entries),
                 _ => self.parse_symbols::<Elf32>(&entries),
@@ -240,7 +244,8 @@ impl Headers {
         let mut frames = EhFrame::new(&bytes, gimli::LittleEndian);
         frames.set_address_size(self.mode.bits() as u8 / 8);
         let bases = BaseAddresses::default().set_eh_frame(section.extent.address.0);
-        let (mut entries, mut ranges) = (frames.entries(&bases), Vec::new());
+        let mut entries = frames.entries(&bases);
+        let mut ranges = Vec::new();
         while let Ok(Some(entry)) = entries.next() {
             if let CieOrFde::Fde(partial) = entry
                 && let Ok(fde) = partial.parse(EhFrame::cie_from_offset)
@@ -252,7 +257,7 @@ impl Headers {
     }
 }
 
-/// Decompresses xz, zstd, gzip or zlib, to no more than any real code or debug information needs.
+/// Decompresses xz, zstd, gzip or zlib. `None` if the data is damaged, or grows more than real code or DWARF would.
 pub fn unpack(packed: &[u8]) -> Option<Vec<u8>> {
     const MAX_RATIO: u64 = 200;
     const MAX_SIZE: u64 = 2 << 30;
@@ -262,15 +267,17 @@ pub fn unpack(packed: &[u8]) -> Option<Vec<u8>> {
         [0x1f, 0x8b, ..] => Box::new(flate2::bufread::GzDecoder::new(packed)),
         _ => Box::new(flate2::bufread::ZlibDecoder::new(packed)),
     };
-    let (limit, mut bytes) = ((MAX_RATIO * packed.len() as u64).clamp(1 << 20, MAX_SIZE), Vec::new());
-    reader.take(limit).read_to_end(&mut bytes).ok().filter(|&size| (size as u64) < limit).map(|_| bytes)
+    let limit = (MAX_RATIO * packed.len() as u64).clamp(1 << 20, MAX_SIZE);
+    let mut bytes = Vec::new();
+    let size = reader.take(limit).read_to_end(&mut bytes).ok()?;
+    ((size as u64) < limit).then_some(bytes)
 }
 
 fn entries<T: Pod>(bytes: &[u8]) -> &[T] {
     object::slice_from_bytes(bytes, bytes.len() / size_of::<T>()).map_or(&[], |(entries, _)| entries)
 }
 
-/// A cursor of our own, since threads share the file's.
+/// A file with a cursor of its own, because the descriptor's cursor is shared between threads.
 struct Positioned<'a> {
     file: &'a File,
     position: u64,

@@ -25,7 +25,22 @@ enum Name {
     None,
 }
 
-/// Code that no symbol covers is divided at the bounds of sections and of unwind entries.
+/// An address at which a function may start. Of several at one address, the first in this order wins.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct Bound {
+    address: ObjectAddress,
+    name: Name,
+    /// Zero unless a symbol gives the function's size.
+    size: u64,
+}
+
+impl Bound {
+    fn unnamed(address: ObjectAddress) -> Bound {
+        Bound { address, name: Name::None, size: 0 }
+    }
+}
+
+/// An object's functions. Code that no symbol covers is divided at the bounds of sections and of unwind entries.
 #[derive(Debug)]
 pub struct Functions {
     /// Ascending, from zero.
@@ -33,6 +48,7 @@ pub struct Functions {
     names: Vec<Name>,
     /// The full symbol table, unless the file is stripped.
     symbols: Option<SymbolTable>,
+    /// The dynamic symbol table.
     imports: SymbolTable,
 }
 
@@ -41,10 +57,13 @@ impl Functions {
         let imports = headers.symbols(file, true);
         let full =
             |file: &File| Some(Headers::read(file)?.symbols(file, false)).filter(|table| !table.symbols.is_empty());
-        // MiniDebugInfo leaves out what the dynamic symbols have.
+        // MiniDebugInfo is a compressed ELF file with only those symbols that the dynamic table lacks.
         let mini = || {
-            let mut table = full(&memory_file(&unpack(&headers.content(file, ".gnu_debugdata")?)?).ok()?)?;
-            imports.symbols.iter().for_each(|&symbol| table.push(symbol, imports.name(symbol.name)));
+            let bytes = unpack(&headers.content(file, ".gnu_debugdata")?)?;
+            let mut table = full(&memory_file(&bytes).ok()?)?;
+            for &symbol in &imports.symbols {
+                table.push(symbol, imports.name(symbol.name));
+            }
             Some(table)
         };
         let symbols = debug.and_then(full).or_else(|| full(file)).or_else(mini);
@@ -71,26 +90,26 @@ impl Functions {
     ) -> Functions {
         let mut functions = Functions { starts: Vec::new(), names: Vec::new(), symbols, imports };
         let named = best_symbols(functions.table());
-        let mut bounds: Vec<(ObjectAddress, Name, u64)> = vec![(ObjectAddress(0), Name::None, 0)];
-        bounds.extend(ranges.flat_map(|range| [range.start, range.end]).map(|address| (address, Name::None, 0)));
-        bounds.extend(stubs.into_iter().map(|(address, name)| (address, name, 0)));
+        let mut bounds = vec![Bound::unnamed(ObjectAddress(0))];
+        bounds.extend(ranges.flat_map(|range| [range.start, range.end]).map(Bound::unnamed));
+        bounds.extend(stubs.into_iter().map(|(address, name)| Bound { address, name, size: 0 }));
         for symbol in &named {
-            bounds.push((symbol.address, Name::Symbol(symbol.name), symbol.size));
-            bounds.push((ObjectAddress(symbol.address.0.saturating_add(symbol.size)), Name::None, 0));
+            bounds.push(Bound { address: symbol.address, name: Name::Symbol(symbol.name), size: symbol.size });
+            bounds.push(Bound::unnamed(ObjectAddress(symbol.address.0.saturating_add(symbol.size))));
         }
         bounds.sort_unstable();
-        bounds.dedup_by_key(|&mut (address, ..)| address);
+        bounds.dedup_by_key(|bound| bound.address);
 
-        // Only another sized symbol starts a function inside a sized one.
+        // Inside a symbol that has a size, only another such symbol starts a function.
         let mut covered_until = 0;
-        bounds.retain(|&(address, _, size)| {
+        bounds.retain(|&Bound { address, size, .. }| {
             let starts_function = size != 0 || address.0 >= covered_until;
             if size != 0 {
                 covered_until = address.0.saturating_add(size);
             }
             starts_function
         });
-        (functions.starts, functions.names) = bounds.into_iter().map(|(address, name, _)| (address, name)).unzip();
+        (functions.starts, functions.names) = bounds.into_iter().map(|bound| (bound.address, bound.name)).unzip();
         functions
     }
 
@@ -134,7 +153,7 @@ impl Functions {
         }
     }
 
-    /// As the symbol table has it.
+    /// The name as the symbol table has it, still mangled.
     pub fn raw_name(&self, index: usize) -> Option<String> {
         self.symbol_name(index).map(printable)
     }
@@ -153,7 +172,7 @@ impl Functions {
     }
 }
 
-/// One symbol for each address: of aliases, the one that people call the function by.
+/// One symbol for each address. Among aliases, it prefers the name that people know the function by.
 fn best_symbols(table: &SymbolTable) -> Vec<Symbol> {
     let mut symbols: Vec<Symbol> = table.symbols.iter().filter(|symbol| symbol.is_code).copied().collect();
     let rank = |symbol: &Symbol| {
@@ -175,7 +194,8 @@ fn stubs(file: &File, headers: &Headers, imports: &SymbolTable) -> impl Iterator
         let bytes = section.extent.read(file).unwrap_or_default();
         let jumps_at =
             |offset: usize| bytes.get(offset..offset + 2).is_some_and(|op| op == [0xff, 0x25] || op == [0xff, 0xa3]);
-        let size = if section.entry_size == 8 || jumps_at(0) && jumps_at(8) { 8 } else { 16 };
+        // Not every linker sets the entry size. Two indirect jumps eight bytes apart also mean short stubs.
+        let size = if section.entry_size == 8 || (jumps_at(0) && jumps_at(8)) { 8 } else { 16 };
         for (index, stub) in bytes.chunks(size).enumerate() {
             let address = section.extent.address.0.wrapping_add((index * size) as u64);
             found.push((ObjectAddress(address), x86::stub_slot(stub, address, headers.mode, got)));

@@ -27,7 +27,7 @@ pub struct Text<'a> {
 
 #[derive(Debug)]
 enum Bytes {
-    /// By segment.
+    /// The bytes of each segment, read from a file.
     Read(Vec<Vec<u8>>),
     Memory(Arc<Memory>),
 }
@@ -38,9 +38,10 @@ pub struct Image {
     /// In order of offset.
     segments: Vec<Extent>,
     bytes: Bytes,
-    /// What each range of addresses is known as.
+    /// The object and the section that each range of addresses belongs to.
     pub(super) owners: Vec<(Extent, Owner)>,
     pub(super) functions: Functions,
+    /// The id of the function at index 0. The others follow it.
     pub first_function: u32,
     pub(super) build_id: Option<BuildId>,
     pub(super) mode: Mode,
@@ -66,11 +67,13 @@ impl Image {
         let functions = Functions::read(&file, &headers, debug.as_deref());
         let Headers { build_id, mode, segments, sections, .. } = headers;
         let owners = sections.iter().filter(|section| section.executable).map(|section| {
-            let name = Some(printable(&section.name));
-            (
-                section.extent,
-                Owner { object: printable_path(path), section: name, build_id, address: section.extent.address },
-            )
+            let owner = Owner {
+                object: printable_path(path),
+                section: Some(printable(&section.name)),
+                build_id,
+                address: section.extent.address,
+            };
+            (section.extent, owner)
         });
         Ok(Image {
             segments,
@@ -83,7 +86,7 @@ impl Image {
         })
     }
 
-    /// Its addresses are its offsets.
+    /// The image of code that has no file. Its addresses are the same as its offsets.
     pub(super) fn of_memory(memory: &Arc<Memory>, ids: &FunctionIds) -> Result<Image, Unavailable> {
         let extent = |part: &Part| Extent {
             offset: part.offset,
@@ -116,7 +119,7 @@ impl Image {
         (offset.0 - self.segments[index].offset.0 < self.segments[index].size).then_some(index)
     }
 
-    /// Whether both are code, and loading keeps their distance.
+    /// Whether both offsets are in code, and are as far apart in memory as they are here.
     pub fn holds_together(&self, a: FileOffset, b: FileOffset) -> bool {
         self.segment(a).zip(self.segment(b)).is_some_and(|(a, b)| a == b || self.memory().is_some())
     }
@@ -129,9 +132,10 @@ impl Image {
     /// `None` outside the executable segments.
     pub fn text(&self, offset: FileOffset) -> Option<Text<'_>> {
         let segment = self.segment(offset)?;
-        let (extent, bytes) = match &self.bytes {
-            Bytes::Read(bytes) => (self.segments[segment], &bytes[segment]),
-            Bytes::Memory(memory) => (self.segments[segment], &memory.parts[segment].bytes),
+        let extent = self.segments[segment];
+        let bytes = match &self.bytes {
+            Bytes::Read(bytes) => &bytes[segment],
+            Bytes::Memory(memory) => &memory.parts[segment].bytes,
         };
         let into_segment = offset.0 - extent.offset.0;
         let address = ObjectAddress(extent.address.0.checked_add(into_segment)?);

@@ -10,9 +10,11 @@ use crate::units::{Address, FileOffset, Nanos, Pid, Tsc};
 const MAGIC: u32 = 0x4a69_5444;
 const CODE_LOAD: u32 = 0;
 const CODE_MOVE: u32 = 1;
-/// Of one record; a larger one ends the reading.
+const FILE_HEADER_SIZE: usize = 40;
+const RECORD_HEADER_SIZE: u32 = 16;
+/// A record of this size or more ends the reading.
 const MAX_RECORD: u32 = 64 << 20;
-/// Of a whole file of either kind.
+/// No more than this is read of a jitdump or a perf map.
 pub const MAX_FILE: u64 = 1 << 30;
 
 /// When a JIT compiler says that it did something.
@@ -27,11 +29,25 @@ pub enum JitTime {
 pub struct Jitdump {
     file: File,
     pid: Pid,
-    /// Of the next record; zero until the header has been read.
+    /// The offset of the next record; zero until the header has been read.
     position: u64,
+    /// Whether the records' times are from the TSC.
     uses_counter: bool,
-    /// Where each load's record is, by its index, for a later move.
+    /// The offset of each load record by its code index, since a move record does not repeat the code.
     loads: rustc_hash::FxHashMap<u64, u64>,
+}
+
+struct JitRecord {
+    kind: u32,
+    time: u64,
+    body: Vec<u8>,
+}
+
+/// What a `JIT_CODE_LOAD` record says.
+struct Load {
+    start: Address,
+    index: u64,
+    memory: Memory,
 }
 
 impl Jitdump {
@@ -45,7 +61,8 @@ impl Jitdump {
         if self.position == 0 && self.read_header().is_none() {
             return found;
         }
-        while let Some((kind, time, body)) = self.record(self.position).filter(|_| self.position < MAX_FILE) {
+        while let Some(JitRecord { kind, time, body }) = self.record(self.position).filter(|_| self.position < MAX_FILE)
+        {
             let since = nanos(if self.uses_counter {
                 JitTime::Counter(Tsc::new(time))
             } else {
@@ -53,7 +70,7 @@ impl Jitdump {
             });
             let code = self.code(kind, &body).filter(|(start, _)| !start.is_kernel());
             found.extend(code.map(|(start, memory)| RuntimeCode::of(since, self.pid, start, Map::JIT.into(), memory)));
-            self.position += 16 + body.len() as u64;
+            self.position += u64::from(RECORD_HEADER_SIZE) + body.len() as u64;
         }
         found
     }
@@ -64,52 +81,70 @@ impl Jitdump {
     }
 
     fn read_header(&mut self) -> Option<()> {
-        let mut header = [0; 40];
+        let mut header = [0; FILE_HEADER_SIZE];
         self.file.read_exact_at(&mut header, 0).ok()?;
         let mut fields = Fields(&header);
-        let (_magic, _version, size) = (fields.u32().filter(|&magic| magic == MAGIC)?, fields.u32()?, fields.u32()?);
-        (self.position, self.uses_counter) = (size.max(40).into(), header[32] & 1 != 0);
+        if fields.u32()? != MAGIC {
+            return None;
+        }
+        let _version = fields.u32()?;
+        self.position = fields.u32()?.max(FILE_HEADER_SIZE as u32).into();
+        // The lowest of the flags is `JITDUMP_FLAGS_ARCH_TIMESTAMP`.
+        self.uses_counter = header[32] & 1 != 0;
         Some(())
     }
 
-    /// Its kind, its time and its body.
-    fn record(&self, position: u64) -> Option<(u32, u64, Vec<u8>)> {
-        let mut header = [0; 16];
+    /// `None` unless a whole record of a sane size is at `position`.
+    fn record(&self, position: u64) -> Option<JitRecord> {
+        let mut header = [0; RECORD_HEADER_SIZE as usize];
         self.file.read_exact_at(&mut header, position).ok()?;
         let mut fields = Fields(&header);
-        let (kind, size, time) =
-            (fields.u32()?, fields.u32().filter(|size| (16..MAX_RECORD).contains(size))?, fields.u64()?);
-        let is_whole = position + u64::from(size) <= self.file.metadata().ok()?.len();
-        let mut body = is_whole.then(|| vec![0; size as usize - 16])?;
-        self.file.read_exact_at(&mut body, position + 16).ok().map(|()| (kind, time, body))
+        let kind = fields.u32()?;
+        let size = fields.u32().filter(|size| (RECORD_HEADER_SIZE..MAX_RECORD).contains(size))?;
+        let time = fields.u64()?;
+        if position + u64::from(size) > self.file.metadata().ok()?.len() {
+            return None;
+        }
+        let mut body = vec![0; (size - RECORD_HEADER_SIZE) as usize];
+        self.file.read_exact_at(&mut body, position + u64::from(RECORD_HEADER_SIZE)).ok()?;
+        Some(JitRecord { kind, time, body })
     }
 
+    /// The code that a record loads or moves, and its new address.
     fn code(&mut self, kind: u32, body: &[u8]) -> Option<(Address, Memory)> {
         match kind {
             CODE_LOAD => {
-                let (start, index, memory) = parse_load(body)?;
+                let Load { start, index, memory } = parse_load(body)?;
                 self.loads.insert(index, self.position);
                 Some((start, memory))
             }
             CODE_MOVE => {
+                // The pid, the tid, the vma and the old address come first.
                 let mut fields = Fields(body.get(24..)?);
-                let (start, _size, index) = (Address(fields.u64()?), fields.u64()?, fields.u64()?);
-                Some((start, parse_load(&self.record(*self.loads.get(&index)?)?.2)?.2))
+                let start = Address(fields.u64()?);
+                let _size = fields.u64()?;
+                let index = fields.u64()?;
+                let load = self.record(*self.loads.get(&index)?)?;
+                Some((start, parse_load(&load.body)?.memory))
             }
             _ => None,
         }
     }
 }
 
-fn parse_load(body: &[u8]) -> Option<(Address, u64, Memory)> {
+fn parse_load(body: &[u8]) -> Option<Load> {
+    // The pid, the tid and the vma come first.
     let mut fields = Fields(body.get(16..)?);
-    let (start, size, index) = (Address(fields.u64()?), fields.u64()?, fields.u64()?);
+    let start = Address(fields.u64()?);
+    let size = usize::try_from(fields.u64()?).ok()?;
+    let index = fields.u64()?;
     let name = fields.text();
-    let bytes = fields.0.get(name.len() + 1..)?.get(..usize::try_from(size).ok()?)?;
-    Some((start, index, Memory::named(bytes.to_vec(), printable(name))))
+    let bytes = fields.0.get(name.len() + 1..)?.get(..size)?;
+    Some(Load { start, index, memory: Memory::named(bytes.to_vec(), printable(name)) })
 }
 
-/// The lines `START SIZE NAME`, with addresses as offsets, in order. Of those at one address the last counts.
+/// Parses lines of `START SIZE NAME` into symbols whose offsets are addresses, in ascending order. If several lines
+/// have one address, the last counts.
 pub fn parse_perf_map(text: &[u8]) -> Vec<Symbol> {
     let parse = |line: &[u8]| {
         let mut rest = line.strip_prefix("\u{feff}".as_bytes()).unwrap_or(line).trim_ascii();
@@ -118,7 +153,8 @@ pub fn parse_perf_map(text: &[u8]) -> Vec<Symbol> {
             rest = after.trim_ascii_start();
             u64::from_str_radix(str::from_utf8(word).ok()?.trim_start_matches("0x"), 16).ok()
         };
-        let (offset, size) = (FileOffset(number()?), number()?);
+        let offset = FileOffset(number()?);
+        let size = number()?;
         Some(Symbol { offset, size, name: printable(rest) })
     };
     let mut symbols: Vec<Symbol> = text.rsplit(|&byte| byte == b'\n' || byte == b'\r').filter_map(parse).collect();

@@ -21,13 +21,15 @@ pub struct KernelSymbol<'a> {
     pub module: Option<&'a str>,
 }
 
-/// Leaves out the symbols of padding, which never runs.
+/// Parses kallsyms. It leaves out the `__pfx_` symbols, which name the padding before functions.
 pub fn symbols(kallsyms: &[u8]) -> impl Iterator<Item = KernelSymbol<'_>> {
     fn parse(line: &[u8]) -> Option<KernelSymbol<'_>> {
         let mut words = str::from_utf8(line).ok()?.split_ascii_whitespace();
         let address = Address(u64::from_str_radix(words.next()?, 16).ok()?);
-        let (kind, name) = (words.next()?, words.next()?);
-        let (is_code, is_global) = (matches!(kind, "t" | "T" | "w" | "W"), matches!(kind, "T" | "W"));
+        let kind = words.next()?;
+        let name = words.next()?;
+        let is_code = matches!(kind, "t" | "T" | "w" | "W");
+        let is_global = matches!(kind, "T" | "W");
         let module = words.next().map(|module| module.trim_matches(['[', ']']));
         (!name.starts_with("__pfx_")).then_some(KernelSymbol { address, is_code, is_global, name, module })
     }
@@ -49,14 +51,14 @@ pub fn reference(kallsyms: &[u8]) -> Option<Address> {
 /// A line of /proc/modules.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord)]
 pub struct Module {
-    /// That of its text.
+    /// Where its text starts.
     pub address: Address,
     pub name: String,
-    /// Of all its parts, wherever they lie.
+    /// The size of its text and data together, which need not be adjacent.
     pub size: u64,
 }
 
-/// In order of address.
+/// Parses /proc/modules, and sorts the modules by address.
 pub fn modules(text: &[u8]) -> Vec<Module> {
     let parse = |line: &str| {
         let words: Vec<&str> = line.split_ascii_whitespace().collect();
@@ -79,16 +81,14 @@ pub fn perf_maps(copy: &KernelCopy) -> Vec<Map> {
     let modules = modules(&copy.modules);
     for (index, module) in modules.iter().enumerate() {
         let next = modules.get(index + 1).map_or(u64::MAX, |next| next.address.0);
-        maps.push(map(
-            module.address,
-            next.min(module.address.0.saturating_add(module.size)),
-            format!("[{}]", module.name),
-        ));
+        let end = next.min(module.address.0.saturating_add(module.size));
+        maps.push(map(module.address, end, format!("[{}]", module.name)));
     }
     maps
 }
 
-/// All of it is one object, so that calls between modules and the kernel stay on the fast path.
+/// The mappings of a kernel and its modules, with their code. They share one object, so that
+/// calls between modules and the kernel stay on the fast path.
 pub fn load(copy: &KernelCopy, whose: Whose) -> Vec<Map> {
     let offset = |address: Address| FileOffset(address.0.wrapping_sub(BASE));
     let mut named: Vec<KernelSymbol<'_>> =
@@ -99,20 +99,22 @@ pub fn load(copy: &KernelCopy, whose: Whose) -> Vec<Map> {
     for (start, bytes) in copy.text.iter().filter(|(start, _)| start.0 >= BASE) {
         let end = start.0.saturating_add(bytes.len() as u64);
         for (range, owner) in &owners {
-            let (from, to) = (range.start.max(start.0), range.end.min(end));
-            if from < to {
-                let owner = Owner { address: ObjectAddress(owner.address.0 + (from - range.start)), ..owner.clone() };
-                let mut bytes = bytes[(from - start.0) as usize..(to - start.0) as usize].to_vec();
-                for &(address, byte) in copy
-                    .metadata
-                    .untraced
-                    .iter()
-                    .filter(|(address, _)| whose != Whose::Host && (from..to).contains(&address.0))
-                {
-                    bytes[(address.0 - from) as usize] = byte;
-                }
-                memory.parts.push(Part { offset: offset(Address(from)), bytes, owner: Some(owner) });
+            let from = range.start.max(start.0);
+            let to = range.end.min(end);
+            if from >= to {
+                continue;
             }
+            let owner = Owner { address: ObjectAddress(owner.address.0 + (from - range.start)), ..owner.clone() };
+            let mut bytes = bytes[(from - start.0) as usize..(to - start.0) as usize].to_vec();
+            // No perf event is open inside a guest, and some of the code differs then.
+            if whose != Whose::Host {
+                for &(address, byte) in &copy.metadata.untraced {
+                    if (from..to).contains(&address.0) {
+                        bytes[(address.0 - from) as usize] = byte;
+                    }
+                }
+            }
+            memory.parts.push(Part { offset: offset(Address(from)), bytes, owner: Some(owner) });
         }
     }
     memory.symbols = named
@@ -124,7 +126,7 @@ pub fn load(copy: &KernelCopy, whose: Whose) -> Vec<Map> {
     memory.patchable.sort();
     let ranges: Vec<(FileOffset, u64)> =
         memory.parts.iter().map(|part| (part.offset, part.bytes.len() as u64)).collect();
-    // A stream has one copy for each owner, so there is no need to hash the bytes.
+    // A stream has only one copy of the host's kernel and of each guest's, so there is no need to hash the bytes.
     let id = BuildId::of_digest(sha1_smol::Sha1::from(format!("{whose:?}")).digest().bytes());
     let code = Code { id, path: Path::new(kernel_name(whose)).into(), content: Content::Memory(memory.into()) };
     let map = |(offset, length): (FileOffset, u64)| Map {
@@ -138,7 +140,7 @@ fn kernel_name(whose: Whose) -> &'static str {
     if whose == Whose::Host { Map::KERNEL } else { "[guest.kernel.kallsyms]" }
 }
 
-/// Divides the addresses among the kernel, the sections of modules, and whatever else has symbols. In order.
+/// Divides the addresses among the kernel, the sections of modules, and whatever else has symbols, in ascending order.
 fn owners(copy: &KernelCopy, named: &[KernelSymbol<'_>], whose: Whose) -> Vec<(Range<u64>, Owner)> {
     let owner = |object: String, section: Option<&str>, build_id: Option<BuildId>| Owner {
         object,
@@ -147,25 +149,26 @@ fn owners(copy: &KernelCopy, named: &[KernelSymbol<'_>], whose: Whose) -> Vec<(R
         address: ObjectAddress(0),
     };
     let sections = &copy.metadata.sections;
-    let mut starts: Vec<(u64, u64, Owner)> = Vec::new();
+    let mut owners = Vec::new();
     for section in sections {
-        let end = section.address.0.saturating_add(section.size);
-        starts.push((
-            section.address.0,
-            end,
-            owner(format!("[{}]", section.module), Some(&section.section), section.build_id),
-        ));
+        let range = section.address.0..section.address.0.saturating_add(section.size);
+        owners.push((range, owner(format!("[{}]", section.module), Some(&section.section), section.build_id)));
     }
     let with_sections: rustc_hash::FxHashSet<&str> = sections.iter().map(|section| section.module.as_str()).collect();
-    for run in named.chunk_by(|a, b| a.module == b.module) {
-        let owner = match run[0].module {
+    for group in named.chunk_by(|a, b| a.module == b.module) {
+        let owner = match group[0].module {
             Some(module) if with_sections.contains(module) => continue,
             Some(module) => owner(format!("[{module}]"), None, None),
             None => owner(kernel_name(whose).into(), Some(".text"), copy.metadata.build_id),
         };
-        starts.push((run[0].address.0, u64::MAX, owner));
+        owners.push((group[0].address.0..u64::MAX, owner));
     }
-    starts.sort_by_key(|&(start, ..)| start);
-    let limits: Vec<u64> = starts.iter().skip(1).map(|&(start, ..)| start).chain([u64::MAX]).collect();
-    starts.into_iter().zip(limits).map(|((start, end, owner), limit)| (start..end.min(limit), owner)).collect()
+    // Each range ends where the next starts, if not before.
+    owners.sort_by_key(|(range, _)| range.start);
+    let mut next_start = u64::MAX;
+    for (range, _) in owners.iter_mut().rev() {
+        range.end = range.end.min(next_start);
+        next_start = range.start;
+    }
+    owners
 }

@@ -36,12 +36,13 @@ impl Lines {
         addr2line::Context::from_dwarf(Dwarf::load(section).ok()?).ok().map(Lines)
     }
 
-    /// The innermost first.
+    /// The line at `address`, and then the line of each call by which it was inlined.
     pub fn frames(&self, address: ObjectAddress) -> Vec<SourceFrame> {
         let Ok(mut frames) = self.0.find_frames(address.0).skip_all_loads() else { return Vec::new() };
         let describe = |frame: addr2line::Frame<'_, EndianArcSlice<LittleEndian>>| {
-            let (location, name) = (frame.location?, frame.function);
-            let function = name.as_ref().and_then(|name| name.raw_name().ok()).map(|name| demangle(name.as_bytes()));
+            let location = frame.location?;
+            let raw_name = frame.function.as_ref().and_then(|name| name.raw_name().ok());
+            let function = raw_name.map(|name| demangle(name.as_bytes()));
             Some(SourceFrame { function, file: printable(location.file?.as_bytes()), line: location.line? })
         };
         std::iter::from_fn(|| frames.next().ok().flatten()).filter_map(describe).collect()

@@ -1,4 +1,4 @@
-//! What a kernel module's file says about its sections, and its init code as it must have been.
+//! Reads a kernel module's file: its sections and symbols, and the init code that the kernel frees after loading.
 
 use std::io::Read;
 use std::path::Path;
@@ -14,6 +14,12 @@ use crate::stream::{BuildId, Fidelity, Memory, ModuleSection, Symbol};
 use crate::units::{Address, FileOffset};
 
 const MAX_SIZE: u64 = 1 << 30;
+const CALL: u8 = 0xe8;
+const JMP: u8 = 0xe9;
+const RET: u8 = 0xc3;
+const INT3: u8 = 0xcc;
+/// In rebuilt code, two zeros stand for an instruction that is not known.
+const HOLE: [u8; 2] = [0; 2];
 const NOP5: [u8; 5] = [0x0f, 0x1f, 0x44, 0, 0];
 
 type File<'a> = ElfFile64<'a, LittleEndian>;
@@ -31,7 +37,7 @@ pub trait Loaded {
 }
 
 impl ModuleFile {
-    /// `None` unless it is the build that is loaded.
+    /// `None` unless the file, which may be compressed, has `build_id`.
     pub fn open(path: &Path, build_id: BuildId) -> Option<ModuleFile> {
         let mut bytes = Vec::new();
         open_regular(path).ok()?.take(MAX_SIZE).read_to_end(&mut bytes).ok()?;
@@ -66,61 +72,70 @@ impl ModuleFile {
         symbols
     }
 
-    /// Relocates `section` and patches it as loading does. Where the outcome cannot be known, it leaves zeros.
+    /// Relocates `section` and patches it as loading does. An instruction that cannot be known becomes a hole.
     pub fn rebuild(&self, section: &ModuleSection, loaded: &impl Loaded) -> Option<Memory> {
         let file = self.parse()?;
         let own = file.section_by_name(&section.section)?;
         let mut bytes = own.data().ok()?.to_vec();
         let mut put = |address: Address, new: &[u8]| {
             let rest = bytes.get_mut(address.0.wrapping_sub(section.address.0) as usize..).unwrap_or_default();
-            rest.iter_mut().zip(new).for_each(|(byte, &new)| *byte = new);
+            let length = rest.len().min(new.len());
+            rest[..length].copy_from_slice(&new[..length]);
         };
-        for (offset, kind, target) in relocations(&file, &own, loaded) {
+        for Relocation { offset, kind, target } in relocations(&file, &own, loaded) {
             let at = section.address.plus(offset);
-            // Other addresses do not steer the flow. A branch whose target is not known must not be taken for a call of itself.
+            // Only relative addresses steer the flow.
             match target {
                 Some(target) if matches!(kind, RelocationKind::Relative | RelocationKind::PltRelative) => {
                     put(at, &(target.0.wrapping_sub(at.0) as u32).to_le_bytes());
                 }
-                None if matches!(own.data().ok()?.get((offset as usize).wrapping_sub(1)), Some(0xe8 | 0xe9)) => {
-                    put(at.plus(u64::MAX), &[0; 5])
+                // Left as it is, a branch to an unknown symbol would lead to the next instruction.
+                None if matches!(own.data().ok()?.get((offset as usize).wrapping_sub(1)), Some(&(CALL | JMP))) => {
+                    put(Address(at.0.wrapping_sub(1)), &[0; 5]);
                 }
                 _ => {}
             }
         }
-        let sites = |table: &str| -> Vec<Address> {
-            file.section_by_name(table).map_or_else(Vec::new, |table| {
-                relocations(&file, &table, loaded).into_iter().filter_map(|(.., target)| target).collect()
-            })
+        // The sites that a table lists. Each of its entries has `addresses` relocations, of which the site is the first.
+        let sites = |table: &str, addresses: usize| -> Vec<Address> {
+            let Some(table) = file.section_by_name(table) else { return Vec::new() };
+            let entries = relocations(&file, &table, loaded).into_iter().step_by(addresses);
+            entries.filter_map(|relocation| relocation.target).collect()
         };
+        for site in sites("__mcount_loc", 1) {
+            put(site, &NOP5);
+        }
+        // The kernel patches every return alike, so a return in another section, which is still loaded, shows how.
+        let returns = sites(".return_sites", 1);
         let is_own = |site: &Address| site.0.wrapping_sub(section.address.0) < section.size;
-        sites("__mcount_loc").into_iter().for_each(|site| put(site, &NOP5));
-        // The kernel makes the same of every return, so one that is still there shows what.
-        let returns = sites(".return_sites");
         let model = returns.iter().filter(|site| !is_own(site)).find_map(|&site| Some((site, loaded.bytes(site)?)));
         for &site in &returns {
             match model {
-                Some((_, [0xc3, ..])) => put(site, &[0xc3, 0xcc, 0xcc, 0xcc, 0xcc]),
-                Some((other, [0xe9, a, b, c, d])) => {
+                Some((_, [RET, ..])) => put(site, &[RET, INT3, INT3, INT3, INT3]),
+                Some((other, [JMP, a, b, c, d])) => {
                     let distance = u32::from_le_bytes([a, b, c, d]).wrapping_add(other.0.wrapping_sub(site.0) as u32);
-                    put(site, &[&[0xe9][..], &distance.to_le_bytes()].concat());
+                    put(site, &[&[JMP][..], &distance.to_le_bytes()].concat());
                 }
-                _ => put(site, &[0; 2]),
+                _ => put(site, &HOLE),
             }
         }
-        for table in [".retpoline_sites", ".static_call_sites", ".parainstructions"] {
-            sites(table).into_iter().for_each(|site| put(site, &[0; 2]));
-        }
-        // Each entry's first address is its site. The second lies elsewhere, or is an ordinary target.
-        for (table, addresses) in [(".altinstructions", 2), ("__jump_table", 3)] {
-            let entries = file.section_by_name(table).into_iter().flat_map(|table| relocations(&file, &table, loaded));
-            entries.step_by(addresses).filter_map(|(.., site)| site).for_each(|site| put(site, &[0; 2]));
+        // What the kernel writes at these sites depends on the processor and on its own state.
+        for (table, addresses) in [
+            (".retpoline_sites", 1),
+            (".static_call_sites", 1),
+            (".parainstructions", 1),
+            (".altinstructions", 2),
+            ("__jump_table", 3),
+        ] {
+            for site in sites(table, addresses) {
+                put(site, &HOLE);
+            }
         }
         Some(Memory { symbols: self.symbols(&section.section), fidelity: Fidelity::Rebuilt, ..Memory::of(bytes) })
     }
 }
 
-/// Every module's entry and exit go by the same two names, beside their own.
+/// Drops `init_module` and `cleanup_module`, which every module has, wherever the function has a name of its own too.
 pub fn drop_aliases(symbols: &mut Vec<Symbol>) {
     let is_alias = |symbol: &Symbol| symbol.name == "init_module" || symbol.name == "cleanup_module";
     let named: rustc_hash::FxHashSet<FileOffset> =
@@ -128,27 +143,26 @@ pub fn drop_aliases(symbols: &mut Vec<Symbol>) {
     symbols.retain(|symbol| !is_alias(symbol) || !named.contains(&symbol.offset));
 }
 
-/// The offset, the kind and the target, with its addend, of each.
-fn relocations(
-    file: &File<'_>,
-    section: &Section<'_, '_>,
-    loaded: &impl Loaded,
-) -> Vec<(u64, RelocationKind, Option<Address>)> {
+struct Relocation {
+    /// Where in its section it applies.
+    offset: u64,
+    kind: RelocationKind,
+    /// The symbol's address plus the addend; `None` if the address is not known.
+    target: Option<Address>,
+}
+
+fn relocations(file: &File<'_>, section: &Section<'_, '_>, loaded: &impl Loaded) -> Vec<Relocation> {
+    let target = |relocation: &object::Relocation| {
+        let RelocationTarget::Symbol(index) = relocation.target() else { return None };
+        let symbol = file.symbol_by_index(index).ok()?;
+        let address = match symbol.section_index() {
+            Some(index) => loaded.section(file.section_by_index(index).ok()?.name().ok()?)?.plus(symbol.address()),
+            None => loaded.symbol(symbol.name().ok()?)?,
+        };
+        Some(address.plus(relocation.addend() as u64))
+    };
     section
         .relocations()
-        .map(|(offset, relocation)| {
-            let target = || {
-                let RelocationTarget::Symbol(index) = relocation.target() else { return None };
-                let symbol = file.symbol_by_index(index).ok()?;
-                let address = match symbol.section_index() {
-                    Some(index) => {
-                        loaded.section(file.section_by_index(index).ok()?.name().ok()?)?.plus(symbol.address())
-                    }
-                    None => loaded.symbol(symbol.name().ok()?)?,
-                };
-                Some(address.plus(relocation.addend() as u64))
-            };
-            (offset, relocation.kind(), target())
-        })
+        .map(|(offset, relocation)| Relocation { offset, kind: relocation.kind(), target: target(&relocation) })
         .collect()
 }

@@ -7,9 +7,10 @@ use crate::units::{FileOffset, Tsc};
 
 /// Longer changes are kept in parts of this size, which bounds the search for those that reach an address.
 const MAX_LENGTH: usize = 16;
-/// Of each site. Earlier ones concern trace that has long been decoded.
+/// How many pokes are kept for each site. Earlier ones concern trace that has long been decoded.
 const MAX_HISTORY: usize = 256;
 
+/// One change, as a `PERF_RECORD_TEXT_POKE` gives it.
 #[derive(Clone, Debug)]
 struct Poke {
     time: Tsc,
@@ -17,11 +18,12 @@ struct Poke {
     new: Box<[u8]>,
 }
 
-/// A copy of the text may be from any time, so at a site only its pokes count.
+/// The pokes by object and offset. The copy of the text may be from any time, so a patched site's bytes come from its
+/// pokes alone.
 #[derive(Clone, Debug, Default)]
 pub struct Patches {
     sites: BTreeMap<(ObjectId, u64), Vec<Poke>>,
-    /// Grows when bytes come to be patched that were not.
+    /// Grows whenever a byte is patched for the first time, which makes disassembled blocks stale.
     pub extent: usize,
     /// Grows with every poke.
     pub version: usize,
@@ -60,6 +62,7 @@ impl Patches {
         let mut pokes: Vec<(u64, &Poke)> = self.near(object, offset.0, bytes.len() as u64).collect();
         pokes.sort_by_key(|(_, poke)| poke.time);
         let (done, to_come) = pokes.split_at(pokes.partition_point(|(_, poke)| poke.time <= time));
+        // Undo the later pokes from the last one back, and then redo the earlier ones in order.
         let undone = to_come.iter().rev().map(|&(start, poke)| (start, &poke.old));
         for (start, patch) in undone.chain(done.iter().map(|&(start, poke)| (start, &poke.new))) {
             for (index, &byte) in patch.iter().enumerate() {

@@ -49,9 +49,9 @@ impl Space {
 pub struct FunctionId(pub u32);
 
 impl FunctionId {
-    /// Users of ids may put the bits from here up to other use.
+    /// Every id is below this, so the higher bits are free for flags.
     pub const LIMIT: u32 = 1 << 26;
-    /// The bits beneath those of the space.
+    /// The low bits of an id number the function. The two above them are its [`Space`].
     pub(super) const INDEX_BITS: u32 = 24;
 
     /// The same code is another function in each space.
@@ -68,20 +68,21 @@ impl FunctionId {
     }
 }
 
-/// What a function does that following the flow must know of.
+/// What is special about a function, for following the flow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Role {
     Ordinary,
-    /// It stands in for one indirect branch or return, to steer speculation.
+    /// A retpoline or a return thunk, which stands in for one indirect branch or return.
     Thunk,
-    /// With it the kernel begins to leave a thread, and records that.
+    /// `__perf_event_task_sched_out`, in which the kernel records that it is about to leave a thread.
     SwitchOut,
-    /// In it the kernel leaves one thread for another.
+    /// `__switch_to`, in which the kernel leaves one thread for another.
     Switch,
 }
 
 impl Role {
-    /// Whether it matters only on entry, in the host's kernel, and only the walker knows what to do then.
+    /// Whether the function is part of a switch of threads. That matters only at its entry in the host's kernel, where
+    /// the fast path leaves it to the walker.
     pub fn is_scheduling(self) -> bool {
         matches!(self, Role::SwitchOut | Role::Switch)
     }
