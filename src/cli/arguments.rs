@@ -106,6 +106,13 @@ impl Capture {
             kernel || (!decoding.guest_code && decoding.guest_kernel.is_empty()),
             "guests need --kernel, without which the trace does not say whether host or guest runs; add it, and use sudo"
         );
+        let if_blind = if self.fail_if_blind {
+            IfBlind::Fail
+        } else if self.no_probe {
+            IfBlind::Ignore
+        } else {
+            IfBlind::Warn
+        };
         Ok(Request {
             scope,
             command: target.command,
@@ -121,11 +128,7 @@ impl Capture {
             run_as: User::invoking().filter(|_| !self.as_root),
             streams,
             interval,
-            if_blind: match (self.fail_if_blind, self.no_probe) {
-                (true, _) => IfBlind::Fail,
-                (_, true) => IfBlind::Ignore,
-                _ => IfBlind::Warn,
-            },
+            if_blind,
         })
     }
 }
@@ -159,7 +162,7 @@ impl Decoding {
         self.jobs_of_share(1)
     }
 
-    /// Leaves CPUs for what is being traced.
+    /// By default, leaves half of the CPUs to what is being traced.
     pub fn jobs_while_tracing(&self) -> NonZeroUsize {
         self.jobs_of_share(2)
     }

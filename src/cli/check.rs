@@ -42,7 +42,8 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
         [] => (Scope::Command, "your own code"),
         pids => (Scope::Processes(pids.iter().copied().map(Pid).collect()), "that process"),
     };
-    let (outcome, mut out) = (check(scope, arguments.kernel)?, super::stdout());
+    let outcome = check(scope, arguments.kernel)?;
+    let mut out = super::stdout();
     let wanted = format!("{wanted}{}", if arguments.kernel { " and the kernel" } else { "" });
     let written =
         if arguments.json { write_json(&mut out, &outcome) } else { diagnosis::write(&mut out, &outcome, &wanted) };

@@ -31,7 +31,9 @@ pub fn run(Arguments { stats, input }: &Arguments) -> Result<()> {
     if input.source.raw.is_some() {
         let recording = input.open()?;
         let mut dump = Dump::new(super::stdout(), &recording.setup, *stats);
-        recording.records().try_for_each(|record| dump.record(&record))?;
+        for record in recording.records() {
+            dump.record(&record)?;
+        }
         return Ok(dump.finish()?);
     }
     let (setup, file_records) = file_records(input.source.path())?;

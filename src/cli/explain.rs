@@ -43,10 +43,10 @@ pub fn run(Arguments { function, json, input }: &Arguments) -> Result<()> {
     };
     let mut out = super::stdout();
     if *json {
-        write_json(&mut out, &comparison)
+        write_json(&mut out, &comparison)?;
     } else {
-        writeln!(out, "{}", latency::comparison_lines(&comparison).join("\n"))
-    }?;
+        writeln!(out, "{}", latency::comparison_lines(&comparison).join("\n"))?;
+    }
     out.flush()?;
     tell_caveats(&report);
     Ok(())

@@ -63,21 +63,23 @@ enum Format {
 pub fn run(mut arguments: Arguments) -> Result<()> {
     arguments.input.spaces = std::mem::take(&mut arguments.spaces.space);
     let recording = arguments.input.open_flow()?;
-    let timeline = (arguments.format == Format::Perfetto).then(|| clock(&recording, "a timeline")).transpose()?;
-    let mut timeline = timeline.map(|clock| PerfettoTrace::new(clock, arguments.min_duration, arguments.max_size));
-    let mut profile =
-        arguments.input.decode(recording, timeline.as_mut().map(|timeline| timeline as &mut dyn Observer));
+    let mut perfetto = None;
+    if arguments.format == Format::Perfetto {
+        let clock = clock(&recording, "a timeline")?;
+        perfetto = Some(PerfettoTrace::new(clock, arguments.min_duration, arguments.max_size));
+    }
+    let mut profile = arguments.input.decode(recording, perfetto.as_mut().map(|trace| trace as &mut dyn Observer));
     let report = profile.report();
     let summary = format!("source: {}; {}", source_label(report.source), totals_line(&report));
     let write = |out: &mut dyn Write| -> io::Result<()> {
         let mut out = BufWriter::new(out);
-        match (timeline, arguments.format) {
-            (Some(timeline), _) => tell_dropped(timeline.write(&mut out)?, &arguments),
-            (_, Format::Pprof) => pprof::write(
-                &mut out,
-                &mut profile,
-                &[summary].into_iter().chain(report.gaps.iter().map(gap_line)).collect::<Vec<_>>(),
-            )?,
+        match (perfetto, arguments.format) {
+            (Some(trace), _) => tell_dropped(trace.write(&mut out)?, &arguments),
+            (_, Format::Pprof) => {
+                let mut comments = vec![summary];
+                comments.extend(report.gaps.iter().map(gap_line));
+                pprof::write(&mut out, &mut profile, &comments)?;
+            }
             (_, Format::Svg) => flame::write(&mut out, &mut profile, report.totals.instructions, &summary)?,
             _ => folded::write(&mut out, &mut profile)?,
         }
@@ -98,7 +100,8 @@ fn tell_dropped(Dropped { too_short, for_size, longest }: Dropped, arguments: &A
         say(format_args!("dropped {} shorter than {}", counted(too_short, "call"), duration(arguments.min_duration)));
     }
     if for_size != 0 {
-        let (calls, size) = (counted(for_size, "call"), bytes(arguments.max_size));
+        let calls = counted(for_size, "call");
+        let size = bytes(arguments.max_size);
         say(format_args!(
             "dropped the shortest {calls}, of up to {}, to keep within {size}; narrow it with --time or --tid to see them",
             duration(longest)

@@ -68,7 +68,7 @@ pub struct Spaces {
     pub space: Vec<Space>,
 }
 
-/// All that the commands which only read have in common.
+/// The arguments of every command that reads a stored trace.
 #[derive(Debug, Args)]
 pub struct Input {
     #[command(flatten)]
@@ -107,7 +107,8 @@ impl Source {
         let mut recording = if self.raw.is_some() {
             let config = Config::minimal().overlaid(&decoding.event.clone().unwrap_or_default());
             let filters = self.range.iter().map(|range| Filter { path: None, range: range.clone() }).collect();
-            let (cpu_id, target) = (self.cpu_model.clone().unwrap_or_default(), printable_path(self.path()));
+            let cpu_id = self.cpu_model.clone().unwrap_or_default();
+            let target = printable_path(self.path());
             let setup =
                 Setup { per_cpu: false, has_sideband_times: false, cpu_id, filters, ..Setup::new(config, target) };
             Recording::open_raw(path, setup, &[&self.elf[..], &self.map].concat())?.selecting(selection)
@@ -116,11 +117,8 @@ impl Source {
                 decoding.event.is_none(),
                 "-e is for tracing and for --raw, since a recording has its settings; leave it out"
             );
-            Recording::open_with(
-                path,
-                Places { caches: self.buildid_dir.clone(), symfs: self.symfs.clone() },
-                selection,
-            )?
+            let places = Places { caches: self.buildid_dir.clone(), symfs: self.symfs.clone() };
+            Recording::open_with(path, places, selection)?
         };
         if self.time.is_some() {
             clock(&recording, "--time")?;
@@ -136,7 +134,7 @@ impl Input {
         self.source.open(spooled.as_deref().unwrap_or(self.source.path()), &self.decoding, &self.tid, &self.spaces)
     }
 
-    /// For what follows the flow, which a trace may have been told to leave out.
+    /// Like [`Input::open`], for a command that follows the flow. It warns if the trace was made without branches.
     pub fn open_flow(&self) -> Result<Recording> {
         let recording = self.open()?;
         if !recording.setup.config.has_branches() {
@@ -147,7 +145,7 @@ impl Input {
         Ok(recording)
     }
 
-    /// Lets it be opened more than once.
+    /// Lets the input be opened more than once, by copying the standard input to a temporary file.
     pub fn keep(&mut self) -> Result<()> {
         if self.source.path() == "-" {
             let copy = tempfile::tempfile().and_then(|mut file| io::copy(&mut io::stdin(), &mut file).map(|_| file));

@@ -70,12 +70,8 @@ pub fn run(Arguments { action, buildid_dir }: Arguments) -> Result<()> {
             }
             for Saved { path, time, relocation, modules, .. } in copies {
                 let age = humantime::format_duration(Duration::from_secs(time.elapsed().unwrap_or_default().as_secs()));
-                writeln!(
-                    out,
-                    "{}  _text at {relocation}, {}, saved {age} ago",
-                    path.display(),
-                    counted(modules.len() as u64, "module")
-                )?;
+                let modules = counted(modules.len() as u64, "module");
+                writeln!(out, "{}  _text at {relocation}, {modules}, saved {age} ago", path.display())?;
             }
         }
     }

@@ -36,16 +36,17 @@ pub fn duration(text: &str) -> Result<Duration, &'static str> {
     duration.ok_or("expected a time above zero, such as 10ms, 2.5s or 1m")
 }
 
-/// `K`, `M` and `G` stand for powers of `thousand`; `KiB` and the like always for those of 1024.
+/// `K`, `M` and `G` stand for powers of `thousand`; `KiB` and the like always stand for powers of 1024.
 fn size(text: &str, thousand: u64) -> Option<u64> {
     parse_number(text).or_else(|| {
         let (number, unit) = text.split_at(text.find(|character: char| !character.is_ascii_digit())?);
         let unit = unit.trim().to_ascii_lowercase();
-        let (prefix, thousand) = unit
-            .strip_suffix("ib")
-            .map_or((unit.strip_suffix('b').unwrap_or(&unit), thousand), |prefix| (prefix, 1024));
-        parse_number(number)?
-            .checked_mul(thousand.pow(["", "k", "m", "g"].iter().position(|known| *known == prefix)? as u32))
+        let (prefix, thousand) = match unit.strip_suffix("ib") {
+            Some(prefix) => (prefix, 1024),
+            None => (unit.strip_suffix('b').unwrap_or(&unit), thousand),
+        };
+        let power = ["", "k", "m", "g"].iter().position(|known| *known == prefix)?;
+        parse_number(number)?.checked_mul(thousand.pow(power as u32))
     })
 }
 
@@ -59,7 +60,7 @@ pub fn file_size(text: &str) -> Result<u64, &'static str> {
     size(text, 1000).filter(|&size| size >= 1000).ok_or("expected a size from 1KB, such as 20MB")
 }
 
-/// It may be zero.
+/// Like [`duration`], but allows zero.
 pub fn span(text: &str) -> Result<Nanos, &'static str> {
     let is_zero = text == "0" || humantime::parse_duration(text) == Ok(Duration::ZERO);
     if is_zero { Ok(Nanos(0)) } else { duration(text).map(Nanos::from) }
@@ -82,36 +83,46 @@ pub fn space(text: &str) -> Result<Space, &'static str> {
     Space::ALL.into_iter().find(|space| space.name() == text).ok_or("expected user, kernel, guest-user or guest-kernel")
 }
 
-/// A name may hold `>` too, as a template's does.
+/// `FUNCTION` or `FUNCTION > DURATION`. The function's name may hold `>` too, as a template's does.
 pub fn condition(text: &str) -> Result<Condition, &'static str> {
     let is_number =
         |limit: &str| limit.trim().starts_with(|character: char| character.is_ascii_digit() || character == '.');
     let limit = text
         .rsplit_once('>')
         .filter(|&(name, limit)| is_number(limit) || !(name.contains('<') || name.contains("operator")));
-    let (name, longer_than) =
-        limit.map_or(Ok((text, None)), |(name, limit)| span(limit.trim()).map(|limit| (name, Some(limit))))?;
-    let name = Some(name.trim()).filter(|name| !name.is_empty()).ok_or("expected FUNCTION or 'FUNCTION > DURATION'")?;
+    let (name, longer_than) = match limit {
+        Some((name, limit)) => (name.trim(), Some(span(limit.trim())?)),
+        None => (text.trim(), None),
+    };
+    if name.is_empty() {
+        return Err("expected FUNCTION or 'FUNCTION > DURATION'");
+    }
     Ok(Condition { function: name.into(), longer_than })
 }
 
 pub fn map(text: &str) -> Result<Supplied, &'static str> {
     let parse = || {
+        // From the right, since the file's name may hold colons.
         let mut fields = text.rsplitn(4, ':');
         let mut number = || parse_number(fields.next()?);
-        let (start, size, offset) = (Address(number()?), number().filter(|&size| size != 0)?, FileOffset(number()?));
+        let start = Address(number()?);
+        let size = number().filter(|&size| size != 0)?;
+        let offset = FileOffset(number()?);
         Some(Supplied::Map { path: fields.next()?.into(), offset, size, start })
     };
     parse().ok_or("expected FILE:OFFSET:SIZE:VADDR, such as a.out:0x1000:0x27:0x401000")
 }
 
 pub fn elf(text: &str) -> Result<Supplied, &'static str> {
-    let based = text.rsplit_once('@').and_then(|(path, base)| Some((path, Some(Address(parse_number(base)?)))));
-    let (path, base) = based.unwrap_or((text, None));
-    Ok(Supplied::Elf { path: path.into(), base })
+    if let Some((path, base)) = text.rsplit_once('@')
+        && let Some(base) = parse_number(base)
+    {
+        return Ok(Supplied::Elf { path: path.into(), base: Some(Address(base)) });
+    }
+    Ok(Supplied::Elf { path: text.into(), base: None })
 }
 
-/// As perf would write it.
+/// Turns `FAMILY/MODEL` into the CPU id that perf would write.
 pub fn cpu_model(text: &str) -> Result<String, &'static str> {
     match text.split('/').map(parse_number).collect::<Option<Vec<u64>>>().as_deref() {
         Some([family, model] | [family, model, _]) => Ok(format!("GenuineIntel,{family},{model},0")),
@@ -127,8 +138,12 @@ pub fn address_range(text: &str) -> Result<Range<u64>, &'static str> {
 }
 
 pub fn guest_kernel(text: &str) -> Result<(Option<Pid>, PathBuf), &'static str> {
-    let named = text.split_once('=').and_then(|(pid, path)| Some((Some(Pid(id(pid).ok()?)), path.into())));
-    Ok(named.unwrap_or((None, text.into())))
+    if let Some((pid, path)) = text.split_once('=')
+        && let Ok(pid) = id(pid)
+    {
+        return Ok((Some(Pid(pid)), path.into()));
+    }
+    Ok((None, text.into()))
 }
 
 #[cfg(test)]
