@@ -13,7 +13,7 @@ use crate::stream::bytes::Fields;
 use crate::stream::wire::Header;
 use crate::units::FileOffset;
 
-/// Real side-band shrinks some tenfold.
+/// How much compressed records may grow. Real side-band grows some tenfold.
 const MAX_INFLATION: u64 = 1000;
 
 /// Why reading stopped early.
@@ -37,13 +37,16 @@ impl From<io::Error> for Damage {
     }
 }
 
-/// One stream runs through all compressed records, and the records within may straddle them.
+/// Unpacks compressed records. One zstd stream runs through them all, and a record within may straddle two of them.
 struct Inflater {
     decoder: Decoder<'static>,
+    /// The latest compressed record, and how much of it has been unpacked.
     packed: Vec<u8>,
     used: usize,
+    /// What has been unpacked, and how much of that has been passed on as records.
     unpacked: Vec<u8>,
     taken: usize,
+    /// How many more bytes may be unpacked.
     allowance: u64,
 }
 
@@ -53,26 +56,32 @@ pub struct Container {
     is_seekable: bool,
     pub position: u64,
     inflater: Option<Inflater>,
-    /// That of the last record, and where it began.
+    /// The body of the latest record.
     pub body: Vec<u8>,
+    /// Where that record began, or the compressed record that held it.
     pub offset: FileOffset,
 }
 
 impl Container {
     pub fn open(mut file: File) -> Result<Container, BadHeader> {
         let mut start = [0; 16];
-        file.read_exact(&mut start).ok().filter(|()| start.starts_with(MAGIC)).ok_or(BadHeader::NotPerfData)?;
+        if file.read_exact(&mut start).is_err() || !start.starts_with(MAGIC) {
+            return Err(BadHeader::NotPerfData);
+        }
         let is_regular = file.metadata().is_ok_and(|metadata| metadata.is_file());
         let is_pipe_form = Fields(&start[MAGIC.len()..]).u64() == Some(16);
         let mut header = FileHeader::default();
         header.data = 16..u64::MAX;
         if !is_pipe_form {
-            // The file form has its features at the end.
-            file = if is_regular { file } else { spool(&start, file).map_err(|_| BadHeader::NoRoom)? };
+            // The file form has its features at the end, so it cannot be read from a pipe.
+            if !is_regular {
+                file = spool(&start, file).map_err(|error| BadHeader::CannotCopy(error.kind()))?;
+            }
             header = FileHeader::read(&file)?;
             file.seek(SeekFrom::Start(header.data.start)).map_err(|_| BadHeader::Damaged)?;
         }
-        let (input, position) = (BufReader::with_capacity(16 << 10, file), header.data.start);
+        let input = BufReader::with_capacity(16 << 10, file);
+        let position = header.data.start;
         Ok(Container {
             header,
             input,
@@ -90,8 +99,8 @@ impl Container {
 
     /// Reads a record into `body`. `None` at the end.
     pub fn next(&mut self) -> Result<Option<Header>, Damage> {
-        if let Some(header) =
-            self.inflater.as_mut().map(|inflater| inflater.next(&mut self.body)).transpose()?.flatten()
+        if let Some(inflater) = &mut self.inflater
+            && let Some(header) = inflater.next(&mut self.body)?
         {
             return Ok(Some(header));
         }
@@ -104,12 +113,13 @@ impl Container {
         let malformed = || Damage::Malformed(header.kind);
         self.body.resize(header.body_size().ok_or_else(malformed)?, 0);
         self.input.read_exact(&mut self.body)?;
-        (self.offset, self.position) = (FileOffset(self.position), self.position + u64::from(header.size));
+        self.offset = FileOffset(self.position);
+        self.position += u64::from(header.size);
         self.absorb(header).ok_or_else(malformed)?;
         Ok(Some(header))
     }
 
-    /// Takes in the records that concern the file itself.
+    /// Acts on a record that describes the file itself. `None` if it is damaged and reading cannot go on without it.
     fn absorb(&mut self, header: Header) -> Option<()> {
         let mut fields = Fields(&self.body);
         match header.kind {
@@ -118,29 +128,26 @@ impl Container {
                 let (attr, ids) = self.body.split_at_checked(size)?;
                 self.header.add_attr(attr, ids)?;
             }
-            RECORD_FEATURE => _ = self.header.add_feature(fields.u64()? as u32, fields.0),
-            RECORD_BUILD_ID => _ = self.header.add_build_id(header, &self.body),
-            RECORD_ID_INDEX => _ = self.header.add_id_index(&self.body),
+            RECORD_FEATURE => {
+                self.header.add_feature(fields.u64()? as u32, fields.0);
+            }
+            RECORD_BUILD_ID => {
+                self.header.add_build_id(header, &self.body);
+            }
+            RECORD_ID_INDEX => {
+                self.header.add_id_index(&self.body);
+            }
             RECORD_TRACING_DATA => {
                 let size = fields.u32()?;
                 self.skip(size.into()).ok()?;
             }
             RECORD_COMPRESSED | RECORD_COMPRESSED_PADDED => {
                 let size = if header.kind == RECORD_COMPRESSED { self.body.len() } else { fields.u64()? as usize };
-                if self.inflater.is_none() {
-                    let (packed, unpacked) = Default::default();
-                    self.inflater = Some(Inflater {
-                        decoder: Decoder::new().ok()?,
-                        packed,
-                        used: 0,
-                        unpacked,
-                        taken: 0,
-                        allowance: 1 << 20,
-                    });
-                }
-                let inflater = self.inflater.as_mut()?;
-                (inflater.packed, inflater.used) = (fields.take(size)?.to_vec(), 0);
-                inflater.allowance += MAX_INFLATION * size as u64;
+                let inflater = match &mut self.inflater {
+                    Some(inflater) => inflater,
+                    None => self.inflater.insert(Inflater::new().ok()?),
+                };
+                inflater.feed(fields.take(size)?);
             }
             _ => {}
         }
@@ -159,13 +166,14 @@ impl Container {
     pub fn skip(&mut self, size: u64) -> io::Result<()> {
         let size = size.min(self.header.data.end.saturating_sub(self.position));
         self.position += size;
-        match self.is_seekable {
-            true => self.input.seek_relative(size as i64),
-            false => io::copy(&mut (&mut self.input).take(size), &mut io::sink()).map(drop),
+        if self.is_seekable {
+            self.input.seek_relative(size as i64)
+        } else {
+            io::copy(&mut (&mut self.input).take(size), &mut io::sink()).map(drop)
         }
     }
 
-    /// Bytes that were skipped.
+    /// Reads bytes that were skipped earlier.
     pub fn read_back(&self, range: std::ops::Range<u64>) -> io::Result<Vec<u8>> {
         let mut bytes = vec![0; (range.end - range.start) as usize];
         self.input.get_ref().read_exact_at(&mut bytes, range.start).map(|()| bytes)
@@ -173,7 +181,18 @@ impl Container {
 }
 
 impl Inflater {
-    /// `None` until more compressed records have come.
+    fn new() -> io::Result<Inflater> {
+        let decoder = Decoder::new()?;
+        Ok(Inflater { decoder, packed: Vec::new(), used: 0, unpacked: Vec::new(), taken: 0, allowance: 1 << 20 })
+    }
+
+    fn feed(&mut self, packed: &[u8]) {
+        self.packed = packed.to_vec();
+        self.used = 0;
+        self.allowance += MAX_INFLATION * packed.len() as u64;
+    }
+
+    /// Unpacks a record into `body`. `None` until more compressed records have come.
     fn next(&mut self, body: &mut Vec<u8>) -> Result<Option<Header>, Damage> {
         const STEP: usize = 1 << 17;
         loop {
@@ -200,6 +219,7 @@ impl Inflater {
     }
 }
 
+/// Copies a pipe, of which `start` has been read already, to a temporary file.
 fn spool(start: &[u8], mut rest: File) -> io::Result<File> {
     let mut file = tempfile::tempfile()?;
     file.write_all(start)?;

@@ -26,34 +26,44 @@ pub struct Copied {
     pub runtime_code: u64,
 }
 
+/// Holds the thread until it has been joined.
 #[derive(Debug)]
-pub struct Copier(Option<(Sender<Record>, JoinHandle<io::Result<Copied>>)>);
+pub struct Copier(Option<CopyThread>);
+
+#[derive(Debug)]
+struct CopyThread {
+    records: Sender<Record>,
+    handle: JoinHandle<io::Result<Copied>>,
+}
 
 impl Copier {
     pub fn start(directory: OwnedFd) -> io::Result<Copier> {
         let (records, queue) = unbounded();
-        Ok(Copier(Some((
-            records,
-            thread::Builder::new().name("pt-copy".into()).spawn(move || run(&directory, &queue))?,
-        ))))
+        let handle = thread::Builder::new().name("pt-copy".into()).spawn(move || run(&directory, &queue))?;
+        Ok(Copier(Some(CopyThread { records, handle })))
     }
 
+    /// Queues the code that `record` holds or names.
     pub fn copy(&self, record: &Record) {
-        // A failure shows in `check`.
-        if let Some((records, _)) = &self.0 {
-            let _ = records.send(record.clone());
+        if let Some(thread) = &self.0 {
+            // Sending fails only if the thread has failed, which `check` reports.
+            let _ = thread.records.send(record.clone());
         }
     }
 
-    /// Fails as soon as the copying has.
+    /// Returns the thread's error, if it has failed.
     pub fn check(&mut self) -> io::Result<()> {
-        if self.0.as_ref().is_some_and(|(_, thread)| thread.is_finished()) { self.finish().map(drop) } else { Ok(()) }
+        if self.0.as_ref().is_some_and(|thread| thread.handle.is_finished()) {
+            self.finish()?;
+        }
+        Ok(())
     }
 
+    /// Waits until all that is queued has been copied.
     pub fn finish(&mut self) -> io::Result<Copied> {
-        let Some((records, thread)) = self.0.take() else { return Ok(Copied::default()) };
+        let Some(CopyThread { records, handle }) = self.0.take() else { return Ok(Copied::default()) };
         drop(records);
-        thread.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        handle.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
     }
 }
 
@@ -72,11 +82,8 @@ fn run(directory: &OwnedFd, queue: &Receiver<Record>) -> io::Result<Copied> {
                 copied.files += kcore::write(&kernel, directory, Path::new(KERNEL_DIR))?
             }
             Record::Kernel(Whose::Guest(pid), kernel) => {
-                copied.files += kcore::write(
-                    &kernel,
-                    directory,
-                    &Path::new(GUESTS_DIR).join(pid.map_or(ANY_GUEST.into(), |pid| pid.to_string())),
-                )?;
+                let name = pid.map_or(ANY_GUEST.into(), |pid| pid.to_string());
+                copied.files += kcore::write(&kernel, directory, &Path::new(GUESTS_DIR).join(name))?;
             }
             Record::RuntimeCode(runtime_code) => {
                 let file = match &mut runtime_code_file {

@@ -26,6 +26,7 @@ pub struct Destination {
     parent: OwnedFd,
     parent_path: PathBuf,
     name: OsString,
+    /// The hidden name, until the recording has its own.
     staging: Option<OsString>,
     directory: OwnedFd,
 }
@@ -47,8 +48,13 @@ impl Destination {
         let (parent, directory) = create().map_err(|error| {
             anyhow::anyhow!("cannot create {}: {error}; name a place that you can write to with -o DIR", path.display())
         })?;
-        let (parent_path, name) = (parent_path.to_owned(), name.to_owned());
-        Ok(Destination { parent, parent_path, name, staging: Some(staging), directory })
+        Ok(Destination {
+            parent,
+            parent_path: parent_path.to_owned(),
+            name: name.to_owned(),
+            staging: Some(staging),
+            directory,
+        })
     }
 
     fn path(&self) -> PathBuf {
@@ -59,9 +65,10 @@ impl Destination {
         self.directory.try_clone()
     }
 
-    /// Gives the recording its name. One that had the name becomes `NAME.old`.
+    /// Gives the recording its name. An older recording of that name becomes `NAME.old`.
     pub fn commit(mut self) -> Result<()> {
-        let (path, old) = (self.path(), old_name(&self.name));
+        let path = self.path();
+        let old = old_name(&self.name);
         let rename = |from: &OsStr, to: &OsStr| renameat(&self.parent, from, &self.parent, to);
         if check_replaceable(&self.parent_path, &self.name)? {
             let old_path = self.parent_path.join(&old);
@@ -93,7 +100,8 @@ fn old_name(name: &OsStr) -> OsString {
 
 /// Whether a recording is there already. Fails if taking the name would touch anything else.
 fn check_replaceable(parent: &Path, name: &OsStr) -> Result<bool> {
-    let (path, old) = (parent.join(name), parent.join(old_name(name)));
+    let path = parent.join(name);
+    let old = parent.join(old_name(name));
     if path.symlink_metadata().is_err() {
         return Ok(false);
     }
@@ -125,12 +133,15 @@ fn is_recording(path: &Path) -> bool {
 
 /// Makes the directories of `path` beneath `directory` as needed, following no link.
 pub(super) fn make_directories(directory: impl AsFd, path: &Path) -> io::Result<OwnedFd> {
-    path.iter().try_fold(directory.as_fd().try_clone_to_owned()?, |parent, name| {
+    let mut parent = directory.as_fd().try_clone_to_owned()?;
+    for name in path {
         match mkdirat(&parent, name, Mode::S_IRWXU) {
-            Ok(()) | Err(Errno::EEXIST) => Ok(openat(&parent, name, DIRECTORY | OFlag::O_NOFOLLOW, Mode::empty())?),
-            Err(errno) => Err(errno.into()),
+            Ok(()) | Err(Errno::EEXIST) => {}
+            Err(errno) => return Err(errno.into()),
         }
-    })
+        parent = openat(&parent, name, DIRECTORY | OFlag::O_NOFOLLOW, Mode::empty())?;
+    }
+    Ok(parent)
 }
 
 /// Creates the new file `path` beneath `directory`, for its owner alone.

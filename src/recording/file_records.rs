@@ -11,13 +11,20 @@ use crate::stream::bytes::Fields;
 use crate::stream::{Chunk, FileRecord, Joint, Record, Ring, Setup, Source, Warning, printable, wire};
 use crate::units::{Cpu, Tid, TraceOffset, Tsc};
 
+/// What only a file that ptscope wrote says about itself.
+#[derive(Clone)]
+struct Origin {
+    source: Source,
+    target: String,
+    guest_code: bool,
+}
+
 pub struct FileRecords {
     pub container: Container,
-    /// What the recorder wrote to `late-code`, once a record has said.
+    /// How many bytes the recorder wrote to `late-code`, once a record has said.
     pub runtime_code_size: Option<u64>,
     info: Option<TraceInfo>,
-    /// The source, the target and whether guests run their hypervisor's code, if ptscope wrote the file.
-    origin: Option<(Source, String, bool)>,
+    origin: Option<Origin>,
 }
 
 impl FileRecords {
@@ -31,10 +38,14 @@ impl FileRecords {
 
     /// `None` until the records have said that there is a trace, and how it was made.
     pub fn setup(&self) -> Option<Setup> {
-        let (header, info) = (&self.container.header, self.info.clone()?);
+        let header = &self.container.header;
+        let info = self.info.clone()?;
         let attr = header.attrs.iter().find(|attr| attr.kind == info.pmu_type)?;
-        let command_line = || (Source::Hardware, printable(&header.command_line.join(&b' ')), false);
-        let (source, target, guest_code) = self.origin.clone().unwrap_or_else(command_line);
+        let Origin { source, target, guest_code } = self.origin.clone().unwrap_or_else(|| Origin {
+            source: Source::Hardware,
+            target: printable(&header.command_line.join(&b' ')),
+            guest_code: false,
+        });
         let TraceInfo { pmu_type, conversion, switches, per_cpu, rates, is_snapshot, filters } = info;
         Some(Setup {
             source,
@@ -54,18 +65,20 @@ impl FileRecords {
         })
     }
 
-    /// `None` at the end. The bytes of an AUXTRACE record are left for the caller to read or skip; their number comes with it.
+    /// The next record, and how many bytes of trace follow it, which the caller must read or skip. `None` at the end.
     pub fn next(&mut self) -> Result<Option<(FileRecord, u64)>, Damage> {
         let Some(header) = self.container.next()? else { return Ok(None) };
-        let (Container { header: file, body, offset, .. }, malformed) =
-            (&self.container, || Damage::Malformed(header.kind));
-        let (mut name, mut payload) = (record_name(header.kind), 0);
+        let Container { header: file, body, offset, .. } = &self.container;
+        let malformed = || Damage::Malformed(header.kind);
+        let mut name = record_name(header.kind);
+        let mut payload = 0;
         let record = match header.kind {
             abi::PERF_RECORD_SAMPLE => aux_sample(file, body).map(|sample| {
                 let info = self.info.as_ref();
                 let cpu = sample.cpu.filter(|_| info.is_none_or(|info| info.per_cpu));
                 let reference = info.and_then(|info| info.conversion).and_then(|clock| clock.tsc(sample.time));
-                let (ring, bytes) = (cpu.map_or(Ring::Thread(sample.thread.tid), Ring::Cpu), sample.trace.to_vec());
+                let ring = cpu.map_or(Ring::Thread(sample.thread.tid), Ring::Cpu);
+                let bytes = sample.trace.to_vec();
                 Record::Trace(Chunk { ring, offset: TraceOffset(0), reference, bytes, joint: Joint::AfterUnsaved })
             }),
             kind if kind < FIRST_USER_RECORD => wire::decode(header, body, file.layout(body).ok_or_else(malformed)?)
@@ -83,7 +96,7 @@ impl FileRecords {
             }
             RECORD_PTSCOPE => match PtscopeRecord::decode(body) {
                 Ok(PtscopeRecord::Origin { source, target, guest_code }) => {
-                    self.origin = Some((source, target, guest_code));
+                    self.origin = Some(Origin { source, target, guest_code });
                     None
                 }
                 Ok(PtscopeRecord::Gap(gap)) => Some(Record::Gap(gap.made_printable())),
@@ -102,16 +115,19 @@ impl FileRecords {
             },
             _ => None,
         };
-        Ok(Some((
-            FileRecord { offset: *offset, name, size: u64::from(header.size).saturating_add(payload), record },
-            payload,
-        )))
+        let size = u64::from(header.size).saturating_add(payload);
+        Ok(Some((FileRecord { offset: *offset, name, size, record }, payload)))
     }
 }
 
+/// Parses an AUXTRACE record into the size of its trace, and a chunk that has no bytes yet.
 fn parse_chunk(mut fields: Fields<'_>) -> Option<(u64, Chunk)> {
-    let (size, offset, reference) = (fields.u64()?, TraceOffset(fields.u64()?), Tsc::new(fields.u64()?));
-    let (_index, tid, cpu) = (fields.u32()?, fields.u32()?, fields.u32()?);
+    let size = fields.u64()?;
+    let offset = TraceOffset(fields.u64()?);
+    let reference = Tsc::new(fields.u64()?);
+    let _index = fields.u32()?;
+    let tid = fields.u32()?;
+    let cpu = fields.u32()?;
     let ring = if cpu == u32::MAX { Ring::Thread(Tid(tid)) } else { Ring::Cpu(Cpu(cpu)) };
     Some((size, Chunk { ring, offset, reference, bytes: Vec::new(), joint: Joint::Continues }))
 }

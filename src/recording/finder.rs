@@ -17,7 +17,7 @@ use crate::units::Address;
 pub struct Places {
     /// Build-id caches, in order of preference.
     pub caches: Vec<PathBuf>,
-    /// What stands for the traced machine's root, before our own is tried.
+    /// A copy of the traced machine's root, which is tried before our own root.
     pub symfs: Option<PathBuf>,
 }
 
@@ -50,7 +50,8 @@ impl Finder {
         };
         let search = Search { wanted, path: map.path.clone(), is_vdso32 };
         if let Some(outcome) = self.outcomes.get(&search) {
-            return map.set_code(outcome.clone());
+            map.set_code(outcome.clone());
+            return;
         }
         let outcome = match wanted {
             Some(id) => self.find_build(id, map),
@@ -64,7 +65,10 @@ impl Finder {
     }
 
     fn roots(&self) -> Vec<PathBuf> {
-        self.places.symfs.iter().cloned().chain(["/".into()]).collect()
+        match &self.places.symfs {
+            Some(symfs) => vec![symfs.clone(), "/".into()],
+            None => vec!["/".into()],
+        }
     }
 
     /// Tries the mapping's path beneath each root.
@@ -85,6 +89,7 @@ impl Finder {
         }))
     }
 
+    /// Tries the caches, then our own vDSO, then the mapping's path.
     fn find_build(&self, id: BuildId, map: &Map) -> Result<Code, Unavailable> {
         let accept = |found: Result<NamedFile, Unavailable>, otherwise: Unavailable| {
             let found = found?;
@@ -98,14 +103,12 @@ impl Finder {
         let copies = entries.flat_map(|entry| [entry.join("elf"), entry.join("vdso"), entry]);
         let cached =
             copies.filter(|path| path.exists()).map(|path| accept(NamedFile::open(path), Unavailable::Damaged));
-        let ours = map.is_vdso().then_some(map).into_iter().map(|map| match own_vdso(map.start)? {
-            code if code.id.matches(id) => Ok(Code { id, ..code }),
-            _ => Err(Unavailable::NotFound),
-        });
+        let ours = std::iter::once_with(|| own_vdso_if_same(id, map));
         let originals = self.at_path(map).map(|found| accept(found, Unavailable::WrongBuild));
         first_available(cached.chain(ours).chain(originals))
     }
 
+    /// Adds the debug file, if there is one, to the ELF file that was found.
     fn code(&self, id: BuildId, found: NamedFile, map: &Map) -> Result<Code, Unavailable> {
         let cached = self.places.caches.iter().map(|cache| cache.join(cache_path(id)).join("debug"));
         let belongs = |debug: &File| {
@@ -120,11 +123,21 @@ impl Finder {
     }
 }
 
+/// Our own vDSO, if `map` is a vDSO and ours is the build `id`.
+fn own_vdso_if_same(id: BuildId, map: &Map) -> Result<Code, Unavailable> {
+    if !map.is_vdso() {
+        return Err(Unavailable::NotFound);
+    }
+    let code = own_vdso(map.start)?;
+    if code.id.matches(id) { Ok(Code { id, ..code }) } else { Err(Unavailable::NotFound) }
+}
+
 /// Whether the file was recorded on the kernel that we run on.
 fn is_this_kernel(header: &FileHeader) -> bool {
     match header.build_ids.get(Path::new(Map::VDSO)) {
         Some(&id) => own_vdso(Address(u64::MAX)).is_ok_and(|code| code.id == id),
-        None => nix::sys::utsname::uname()
-            .is_ok_and(|ours| [ours.nodename().as_bytes(), ours.release().as_bytes()] == header.system),
+        None => nix::sys::utsname::uname().is_ok_and(|ours| {
+            ours.nodename().as_bytes() == header.hostname && ours.release().as_bytes() == header.os_release
+        }),
     }
 }

@@ -7,11 +7,11 @@ use crate::pt::config::{Filter, Term};
 use crate::stream::bytes::{Fields, Put};
 use crate::stream::{BuildId, Setup, Switches};
 
-/// What a recording holds.
+/// The names in a recording's directory.
 pub const DATA_FILE: &str = "data";
 pub const CODE_DIR: &str = "buildid";
 pub const KERNEL_DIR: &str = "kcore_dir";
-/// Holds a copy for each hypervisor's pid, and one called `ANY_GUEST`.
+/// Holds a copy of a guest's kernel for each hypervisor's pid, and one called `ANY_GUEST`.
 pub const GUESTS_DIR: &str = "guests";
 pub const ANY_GUEST: &str = "any";
 pub const RUNTIME_CODE_FILE: &str = "late-code";
@@ -23,7 +23,7 @@ pub const HEADER_SIZE: u64 = 104;
 /// Types from here on are perf's own, and have no trailer.
 pub const FIRST_USER_RECORD: u32 = 64;
 pub const RECORD_ATTR: u32 = 64;
-/// A retired type that perf passes over, which carries our own facts.
+/// A retired type that perf passes over, which carries a `PtscopeRecord`.
 pub const RECORD_PTSCOPE: u32 = 65;
 pub const RECORD_TRACING_DATA: u32 = 66;
 pub const RECORD_BUILD_ID: u32 = 67;
@@ -34,7 +34,7 @@ pub const RECORD_AUXTRACE: u32 = 71;
 pub const RECORD_TIME_CONV: u32 = 79;
 pub const RECORD_FEATURE: u32 = 80;
 pub const RECORD_COMPRESSED: u32 = 81;
-/// It says how much of it is padding.
+/// perf's `COMPRESSED2`, which starts with its size without padding.
 pub const RECORD_COMPRESSED_PADDED: u32 = 83;
 
 pub fn record_name(kind: u32) -> &'static str {
@@ -63,7 +63,8 @@ pub const BUILD_ID_HAS_LENGTH: u16 = 0x8000;
 
 const AUXTRACE_INTEL_PT: u32 = 1;
 
-/// Where a build-id cache keeps what has `id`: a directory with `elf` or `vdso` and perhaps `debug`, or of old the file itself.
+/// Where a build-id cache keeps the object with `id`: a directory with `elf` or `vdso`, and perhaps `debug`. In the
+/// cache of an old perf, it is the file itself.
 pub fn cache_path(id: BuildId) -> PathBuf {
     let hex = id.to_string();
     [".build-id", &hex[..2], &hex[2..]].iter().collect()
@@ -123,6 +124,7 @@ impl TraceInfo {
         if fields.u64()? as u32 != AUXTRACE_INTEL_PT {
             return None;
         }
+        // The indices are perf's `INTEL_PT_PMU_TYPE` and so on, in the order in which `encode` writes the words.
         let word: [u64; 17] = std::array::from_fn(|_| fields.u64().unwrap_or(0));
         Some(TraceInfo {
             pmu_type: word[0] as u32,

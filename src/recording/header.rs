@@ -2,6 +2,7 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
+use std::io;
 use std::ops::Range;
 use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
@@ -24,8 +25,8 @@ const MAX_SECTION: u64 = 64 << 20;
 pub enum BadHeader {
     #[error("is not a perf.data file or a ptscope recording; make one with `ptscope record`")]
     NotPerfData,
-    #[error("has to be copied to be read, and TMPDIR has no room; name the file itself with -i PATH")]
-    NoRoom,
+    #[error("has to be copied to TMPDIR to be read, which failed ({0}); name the file itself with -i PATH")]
+    CannotCopy(io::ErrorKind),
     #[error("has a damaged header; if it was copied, compare it with the original")]
     Damaged,
 }
@@ -35,13 +36,14 @@ pub enum BadHeader {
 pub struct Attr {
     pub kind: u32,
     pub config: u64,
-    /// That of its side-band records.
+    /// The fields that trail the event's side-band records.
     pub layout: Layout,
     pub sample_type: Layout,
     pub read_format: u64,
     pub branch_sample_type: u64,
-    /// How many user registers, and how many of the interrupted code, a sample holds.
-    pub registers: [u32; 2],
+    /// How many registers a sample holds of user code, and how many of the interrupted code.
+    pub user_registers: u32,
+    pub interrupt_registers: u32,
     pub traces_kernel: bool,
 }
 
@@ -59,7 +61,8 @@ impl Attr {
             sample_type,
             read_format: word(4)?,
             branch_sample_type: word(9).unwrap_or(0),
-            registers: [10, 12].map(|index| word(index).unwrap_or(0).count_ones()),
+            user_registers: word(10).unwrap_or(0).count_ones(),
+            interrupt_registers: word(12).unwrap_or(0).count_ones(),
             traces_kernel: flags.exclude_kernel() == 0,
         })
     }
@@ -67,12 +70,12 @@ impl Attr {
 
 #[derive(Debug, Default)]
 pub struct FileHeader {
-    /// In the pipe form they come as records, as do the features.
+    /// The events. In the pipe form they come as records, as do the features.
     pub attrs: Vec<Attr>,
     by_id: FxHashMap<u64, usize>,
-    /// By id, for samples that do not say.
+    /// The CPU of each event id, for samples that do not name theirs.
     pub cpus: FxHashMap<u64, Cpu>,
-    /// As far as the file reaches.
+    /// Where the records are, as far as the file reaches.
     pub data: Range<u64>,
     /// Whether the writer did not get to finish, or the end has been lost since.
     pub is_cut_short: bool,
@@ -80,8 +83,8 @@ pub struct FileHeader {
     pub cpu_id: String,
     pub command_line: Vec<Vec<u8>>,
     pub event_names: Vec<String>,
-    /// The host's name and its kernel's release.
-    pub system: [Vec<u8>; 2],
+    pub hostname: Vec<u8>,
+    pub os_release: Vec<u8>,
 }
 
 impl FileHeader {
@@ -94,8 +97,11 @@ impl FileHeader {
         let mut fields = Fields(&bytes);
         let entry_size = usize::try_from(fields.u64()?).ok().filter(|&size| size > 16)?;
         let entries = section(file, fields.u64()?, fields.u64()?)?;
-        let (start, size, length) = (fields.u64()?, fields.u64()?, file.metadata().ok()?.len());
-        let features = fields.take(16).and(fields.u64())?;
+        let start = fields.u64()?;
+        let size = fields.u64()?;
+        let _event_types = fields.take(16)?;
+        let features = fields.u64()?;
+        let length = file.metadata().ok()?.len();
 
         let end = start.checked_add(size).filter(|&end| size != 0 && end <= length);
         let mut header = FileHeader {
@@ -103,6 +109,7 @@ impl FileHeader {
             is_cut_short: end.is_none(),
             ..FileHeader::default()
         };
+        // Overlapping lists of ids must not multiply the size of a file.
         let mut id_budget = length;
         for entry in entries.chunks_exact(entry_size) {
             let (attr, ids) = entry.split_at(entry_size - 16);
@@ -117,8 +124,12 @@ impl FileHeader {
                 let mut entry = Fields(&entry);
                 section(file, entry.u64()?, entry.u64()?)
             };
-            // The trace can be decoded without any of them.
-            let _ = (bit <= FEATURE_EVENTS).then(body).flatten().and_then(|body| header.add_feature(bit, &body));
+            // The trace can be decoded without any feature, so a damaged one is passed over.
+            if bit <= FEATURE_EVENTS
+                && let Some(body) = body()
+            {
+                header.add_feature(bit, &body);
+            }
         }
         Some(header)
     }
@@ -137,17 +148,19 @@ impl FileHeader {
                     self.add_build_id(header, fields.take(header.body_size()?)?);
                 }
             }
-            FEATURE_HOSTNAME => self.system[0] = string(&mut fields)?.to_vec(),
-            FEATURE_OS_RELEASE => self.system[1] = string(&mut fields)?.to_vec(),
+            FEATURE_HOSTNAME => self.hostname = string(&mut fields)?.to_vec(),
+            FEATURE_OS_RELEASE => self.os_release = string(&mut fields)?.to_vec(),
             FEATURE_CPU_ID => self.cpu_id = String::from_utf8_lossy(string(&mut fields)?).into_owned(),
             FEATURE_COMMAND_LINE => {
-                fields.u32()?;
+                let _count = fields.u32()?;
                 self.command_line = std::iter::from_fn(|| string(&mut fields).map(<[u8]>::to_vec)).collect();
             }
             FEATURE_EVENTS => {
-                let (count, attr_size) = (fields.u32()?, fields.u32()?);
+                let count = fields.u32()?;
+                let attr_size = fields.u32()?;
                 for _ in 0..count {
-                    let ids = fields.take(attr_size as usize).and_then(|_| fields.u32())?;
+                    let _attr = fields.take(attr_size as usize)?;
+                    let ids = fields.u32()?;
                     self.event_names.push(printable(string(&mut fields)?));
                     fields.take(8 * ids as usize)?;
                 }
@@ -160,21 +173,28 @@ impl FileHeader {
     pub fn add_id_index(&mut self, body: &[u8]) -> Option<()> {
         let mut fields = Fields(body);
         for _ in 0..fields.u64()? {
-            let (id, _index, cpu, _tid) = (fields.u64()?, fields.u64()?, fields.u64()? as u32, fields.u64()?);
-            self.cpus.extend((cpu != u32::MAX).then_some((id, Cpu(cpu))));
+            let id = fields.u64()?;
+            let _index = fields.u64()?;
+            let cpu = fields.u64()? as u32;
+            let _tid = fields.u64()?;
+            if cpu != u32::MAX {
+                self.cpus.insert(id, Cpu(cpu));
+            }
         }
         Some(())
     }
 
     pub fn add_build_id(&mut self, header: wire::Header, body: &[u8]) -> Option<()> {
         let mut fields = Fields(body);
-        let (_pid, id, length) = (fields.u32()?, fields.take(BuildId::MAX_LENGTH)?, fields.u32()? as u8);
+        let _pid = fields.u32()?;
+        let id = fields.take(BuildId::MAX_LENGTH)?;
+        let length = fields.u32()? as u8;
         let id = if header.misc & BUILD_ID_HAS_LENGTH != 0 { id.get(..length.into())? } else { id };
         self.build_ids.insert(OsStr::from_bytes(fields.text()).into(), BuildId::new(id)?);
         Some(())
     }
 
-    /// The event with `id`. What perf synthesizes has none, and goes by the first.
+    /// The event with `id`. The records that perf synthesizes have no id, and belong to the first event.
     pub fn attr(&self, id: Option<u64>) -> Option<&Attr> {
         self.attrs.get(id.and_then(|id| self.by_id.get(&id).copied()).unwrap_or(0))
     }
@@ -184,7 +204,7 @@ impl FileHeader {
         Some(self.attr(self.attr(None)?.layout.id(body))?.layout)
     }
 
-    /// Its events, for a file that has no trace.
+    /// Names the events, for the error about a file that has no trace.
     pub fn describe(&self) -> String {
         let by_type =
             || self.attrs.iter().map(|attr| format!("type {} config {:#x}", attr.kind, attr.config)).collect();

@@ -14,41 +14,60 @@ use crate::stream::bytes::Put;
 use crate::stream::{BuildId, KernelCopy, Map, Unavailable, Warning};
 use crate::units::Address;
 
+const PAGE: usize = 4096;
 const CACHE_DIR: &str = "[kernel.kcore]";
 pub const NAMES: [&str; 3] = ["kcore", "kallsyms", "modules"];
 
 /// Writes the three files into the new or empty `path` beneath `directory`. Returns their size.
 pub fn write(copy: &KernelCopy, directory: impl AsFd, path: &Path) -> io::Result<u64> {
-    const PAGE: usize = 4096;
-    let (json, mut note) = (serde_json::to_vec(&copy.metadata)?, Vec::new());
-    note.u32(8).u32(json.len() as u32).u32(1).text(Headers::OWN_NOTE).text(&json);
-    note.truncate((20 + json.len()).next_multiple_of(4));
-
-    let (count, mut head) = (1 + copy.text.len(), b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0".to_vec());
-    head.u16(4).u16(62).u32(1).u64(0).u64(64).u64(0).u32(0).u16(64).u16(56).u16(count as u16).put(&[0; 6]);
-    head.u32(4).u32(0).u64(64 + 56 * count as u64).u64(0).u64(0).u64(note.len() as u64).u64(0).u64(4);
-    let mut offset = (64 + 56 * count + note.len()).next_multiple_of(PAGE);
-    for (address, bytes) in &copy.text {
-        head.u32(1)
-            .u32(7)
-            .u64(offset as u64)
-            .u64(address.0)
-            .u64(0)
-            .u64(bytes.len() as u64)
-            .u64(bytes.len() as u64)
-            .u64(PAGE as u64);
-        offset += bytes.len().next_multiple_of(PAGE);
-    }
-    head.put(&note);
-
+    let head = elf_head(copy)?;
     create_file(&directory, &path.join("kallsyms"))?.write_all(&copy.kallsyms)?;
     create_file(&directory, &path.join("modules"))?.write_all(&copy.modules)?;
     let mut file = BufWriter::new(create_file(&directory, &path.join("kcore"))?);
+    let mut size = copy.kallsyms.len() + copy.modules.len();
     for bytes in [&head].into_iter().chain(copy.text.iter().map(|(_, bytes)| bytes)) {
+        let padded = bytes.len().next_multiple_of(PAGE);
         file.write_all(bytes)?;
-        file.write_all(&[0; PAGE][..bytes.len().wrapping_neg() % PAGE])?;
+        file.write_all(&[0; PAGE][..padded - bytes.len()])?;
+        size += padded;
     }
-    file.flush().map(|()| (offset + copy.kallsyms.len() + copy.modules.len()) as u64)
+    file.flush()?;
+    Ok(size as u64)
+}
+
+/// The start of `kcore`, which is an ELF core file: its header, a program header for our note and for each range of
+/// text, and the note. The ranges follow, each from a new page.
+fn elf_head(copy: &KernelCopy) -> io::Result<Vec<u8>> {
+    const IDENT: &[u8; 16] = b"\x7fELF\x02\x01\x01\0\0\0\0\0\0\0\0\0";
+    const ET_CORE: u16 = 4;
+    const EM_X86_64: u16 = 62;
+    const PT_LOAD: u32 = 1;
+    const PT_NOTE: u32 = 4;
+    const PF_RWX: u32 = 7;
+    const EHDR_SIZE: usize = 64;
+    const PHDR_SIZE: usize = 56;
+
+    // A note is the sizes of its name and its content, its type, and then the two themselves.
+    let json = serde_json::to_vec(&copy.metadata)?;
+    let mut note = Vec::new();
+    note.u32(8).u32(json.len() as u32).u32(1).text(Headers::OWN_NOTE).text(&json);
+    note.truncate((20 + json.len()).next_multiple_of(4));
+
+    let count = 1 + copy.text.len();
+    let note_offset = EHDR_SIZE + PHDR_SIZE * count;
+    let mut head = IDENT.to_vec();
+    head.u16(ET_CORE).u16(EM_X86_64).u32(1).u64(0).u64(EHDR_SIZE as u64).u64(0).u32(0);
+    head.u16(EHDR_SIZE as u16).u16(PHDR_SIZE as u16).u16(count as u16).put(&[0; 6]);
+    // A program header is its type, flags, offset, two addresses, two sizes and alignment.
+    head.u32(PT_NOTE).u32(0).u64(note_offset as u64).u64(0).u64(0).u64(note.len() as u64).u64(0).u64(4);
+    let mut offset = (note_offset + note.len()).next_multiple_of(PAGE);
+    for (address, bytes) in &copy.text {
+        let size = bytes.len() as u64;
+        head.u32(PT_LOAD).u32(PF_RWX).u64(offset as u64).u64(address.0).u64(0).u64(size).u64(size).u64(PAGE as u64);
+        offset += bytes.len().next_multiple_of(PAGE);
+    }
+    head.put(&note);
+    Ok(head)
 }
 
 fn open(directory: &Path, name: &str) -> Result<File> {
@@ -64,15 +83,16 @@ fn open(directory: &Path, name: &str) -> Result<File> {
 fn read_text(directory: &Path, name: &str) -> Result<Vec<u8>> {
     let mut bytes = Vec::new();
     open(directory, name)?.read_to_end(&mut bytes)?;
-    // A serial console, the usual way out of a small guest, adds these.
+    // A serial console, the usual way out of a small guest, adds carriage returns.
     bytes.retain(|&byte| byte != b'\r');
     Ok(bytes)
 }
 
 pub fn read(directory: &Path) -> Result<KernelCopy> {
     let damaged = || anyhow!("{} is damaged; save the kernel again", directory.join("kcore").display());
-    let (kallsyms, modules, file) =
-        (read_text(directory, "kallsyms")?, read_text(directory, "modules")?, open(directory, "kcore")?);
+    let kallsyms = read_text(directory, "kallsyms")?;
+    let modules = read_text(directory, "modules")?;
+    let file = open(directory, "kcore")?;
     let mut headers = Headers::read(&file).ok_or_else(damaged)?;
     let size = headers.segments.iter().fold(0, |sum: u64, extent| sum.saturating_add(extent.size));
     ensure!(size <= file.metadata()?.len().min(2 << 30), damaged());
@@ -99,7 +119,7 @@ pub struct Saved {
     pub modules: Vec<kernel::Module>,
 }
 
-/// The oldest first.
+/// The copies in `cache`, the oldest first.
 pub fn list(cache: &Path) -> Vec<Saved> {
     let entries = |path: &Path| path.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
     let describe = |path: PathBuf| {
@@ -117,7 +137,7 @@ pub fn list(cache: &Path) -> Vec<Saved> {
 /// Where `cache` has the same kernel as `copy`, if it does.
 pub fn find_same(copy: &KernelCopy, cache: &Path) -> Option<PathBuf> {
     let modules = kernel::modules(&copy.modules);
-    // One of perf's has more around the text, such as the data of modules.
+    // A copy that perf made has more around the text, such as the data of modules.
     let has_text = |other: KernelCopy| {
         copy.text.iter().all(|(address, bytes)| {
             other.text.iter().any(|(start, all)| {
@@ -126,8 +146,9 @@ pub fn find_same(copy: &KernelCopy, cache: &Path) -> Option<PathBuf> {
         })
     };
     let is_same = |saved: &Saved| {
-        (Some(saved.build_id), Some(saved.relocation), &saved.modules)
-            == (copy.metadata.build_id, kernel::reference(&copy.kallsyms), &modules)
+        Some(saved.build_id) == copy.metadata.build_id
+            && Some(saved.relocation) == kernel::reference(&copy.kallsyms)
+            && saved.modules == modules
             && read(&saved.path).is_ok_and(has_text)
     };
     list(cache).into_iter().rfind(is_same).map(|saved| saved.path)
@@ -144,7 +165,8 @@ pub fn new_path(build_id: BuildId) -> PathBuf {
     [CACHE_DIR, &build_id.to_string(), &time].iter().collect()
 }
 
-/// Finds the copy for a file of perf's that has `maps` and was written at `recorded`. Says what it found, or why nothing fits.
+/// Finds a cached copy for a recording that has none, whose kernel had `maps` and which was written at `recorded`.
+/// The warning says which copy was taken, or why the best one does not fit.
 pub fn choose(
     caches: &[PathBuf],
     build_id: Option<BuildId>,

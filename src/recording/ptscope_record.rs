@@ -30,17 +30,17 @@ pub enum PtscopeRecord {
     Warning {
         text: String,
     },
-    /// The last record of a recording that has that file.
+    /// The size of the file `late-code`. If there is such a file, this is the recording's last record.
     #[serde(rename = "late-code")]
     RuntimeCode {
         size: u64,
     },
-    /// One that a later release added.
+    /// A kind that a later release added, or another program's record of the same type.
     #[serde(other)]
     Unknown,
 }
 
-/// Why a fact cannot be read.
+/// Why a [`PtscopeRecord`] cannot be read.
 #[derive(Debug)]
 pub enum BadPtscopeRecord {
     NewerFormat(u32),
@@ -49,10 +49,12 @@ pub enum BadPtscopeRecord {
 
 impl PtscopeRecord {
     pub fn encode(&self, out: &mut Vec<u8>) {
-        let mut text = serde_json::to_vec(self).expect("a fact is plain data");
-        assert!(text.len() <= MAX_TEXT, "the texts in a fact are bounded where they are made");
+        let mut text = serde_json::to_vec(self).expect("the record is plain data");
+        assert!(text.len() <= MAX_TEXT, "the texts in a record are bounded where they are made");
         text.resize(text.len().max(MIN_TEXT), b' ');
-        wire::put_record(out, RECORD_PTSCOPE, 0, |out| _ = out.put(MAGIC).u32(FORMAT_VERSION).u32(0).text(&text));
+        wire::put_record(out, RECORD_PTSCOPE, 0, |out| {
+            out.put(MAGIC).u32(FORMAT_VERSION).u32(0).text(&text);
+        });
     }
 
     pub fn decode(body: &[u8]) -> Result<PtscopeRecord, BadPtscopeRecord> {

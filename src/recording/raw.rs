@@ -1,12 +1,13 @@
 //! Reads a bare trace, with code that the user supplies, as a stream.
 
 use std::fs::File;
-use std::io::{BufRead, BufReader, Read};
+use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 
 use crate::code::{Extent, Headers, find_debug_file, identify, open_regular};
+use crate::pt::packet::PSB;
 use crate::pt::sync::{PsbPlus, find_psb};
 use crate::stream::{Cause, Chunk, Code, Gap, Joint, Map, Memory, Record, Ring, Sideband, SidebandKind, Unavailable};
 use crate::units::{Address, FileOffset, ObjectAddress, Thread, TraceOffset};
@@ -23,6 +24,7 @@ pub enum Supplied {
 }
 
 impl Supplied {
+    /// A mapping for each range of the code.
     fn records(&self) -> Result<Vec<Record>> {
         let (Supplied::Map { path, .. } | Supplied::Elf { path, .. }) = self;
         let name = path.display();
@@ -31,7 +33,8 @@ impl Supplied {
             _ => anyhow!("{name} {why}; {}", why.remedy()),
         })?;
         let headers = Headers::read(&file);
-        let (mut extents, mut is_elf) = (Vec::new(), true);
+        let mut extents = Vec::new();
+        let mut is_elf = true;
         match *self {
             Supplied::Elf { base, .. } => {
                 let headers = headers.with_context(|| format!("{name} is not an ELF file; map its code with --map"))?;
@@ -76,48 +79,76 @@ impl Supplied {
     }
 }
 
-/// The trace from its first PSB on, since a ring starts anywhere.
+/// The mappings of `code`, and then the trace from its first PSB on, since a copy of a ring may start anywhere.
 pub fn read(path: &Path, file: File, code: &[Supplied]) -> Result<impl Iterator<Item = Record> + Send + use<>> {
     let mut records: Vec<Record> = code.iter().map(Supplied::records).collect::<Result<Vec<_>>>()?.concat();
     records.push(Record::Sideband(Sideband::existing(Thread::UNKNOWN, SidebandKind::TraceStart(Thread::UNKNOWN))));
-    let (mut input, mut bytes, mut offset) = (BufReader::new(file), Vec::new(), 0);
-    loop {
-        let read = (&mut input)
-            .take(CHUNK_SIZE)
-            .read_to_end(&mut bytes)
-            .with_context(|| format!("cannot read {}", path.display()))?;
-        ensure!(!bytes.starts_with(super::format::MAGIC), "{} is a perf.data file; name it with -i", path.display());
-        let start = find_psb(&bytes);
-        offset += bytes.drain(..start.unwrap_or(bytes.len().saturating_sub(16))).len() as u64;
-        match (start, read) {
-            (Some(_), _) => break,
-            (None, 0) => bail!(
-                "{} holds no PSB packet to start from, so it is no Intel PT trace or too short a one",
-                path.display()
-            ),
-            (None, _) => {}
+    let mut trace = RawTrace { input: BufReader::new(file), bytes: Vec::new(), offset: 0, failure: None };
+    trace.skip_to_psb(path)?;
+    Ok(records.into_iter().chain(trace.flat_map(|record| [record, Record::Round])))
+}
+
+/// Yields the trace in chunks, and then a gap if it could not be read to its end.
+struct RawTrace {
+    input: BufReader<File>,
+    /// What has been read and not yet passed on. It is empty only at the end.
+    bytes: Vec<u8>,
+    /// Where `bytes` starts in the file.
+    offset: u64,
+    failure: Option<io::Error>,
+}
+
+impl RawTrace {
+    fn read_more(&mut self) -> io::Result<usize> {
+        (&mut self.input).take(CHUNK_SIZE).read_to_end(&mut self.bytes)
+    }
+
+    fn skip_to_psb(&mut self, path: &Path) -> Result<()> {
+        let name = path.display();
+        loop {
+            let read = self.read_more().with_context(|| format!("cannot read {name}"))?;
+            ensure!(!self.bytes.starts_with(super::format::MAGIC), "{name} is a perf.data file; name it with -i");
+            let start = find_psb(&self.bytes);
+            // Without a whole PSB, the last bytes may still be the start of one.
+            let skipped = start.unwrap_or(self.bytes.len().saturating_sub(PSB.len()));
+            self.bytes.drain(..skipped);
+            self.offset += skipped as u64;
+            if start.is_some() {
+                return Ok(());
+            }
+            ensure!(
+                read != 0,
+                "{name} holds no PSB packet to start from, so it is no Intel PT trace or too short a one"
+            );
         }
     }
-    let mut failure = None;
-    let chunks = std::iter::from_fn(move || {
-        if bytes.is_empty() {
-            return failure.take().map(|gap| [Record::Gap(gap), Record::Round]);
+}
+
+impl Iterator for RawTrace {
+    type Item = Record;
+
+    fn next(&mut self) -> Option<Record> {
+        if self.bytes.is_empty() {
+            let detail = format!("the trace could not be read to its end: {}", self.failure.take()?);
+            return Some(Record::Gap(Gap::new(Cause::Corrupt, detail, "copy it again")));
         }
-        let read =
-            (&mut input).take(CHUNK_SIZE).read_to_end(&mut bytes).and_then(|_| input.fill_buf().map(<[u8]>::is_empty));
-        failure = read.as_ref().err().map(|error| {
-            Gap::new(Cause::Corrupt, format!("the trace could not be read to its end: {error}"), "copy it again")
-        });
-        // Elsewhere a cut could part a branch from its target.
-        let cut = PsbPlus::backwards(&bytes)
-            .next()
-            .map(|psb| psb.start)
-            .filter(|&start| start != 0 && matches!(read, Ok(false)));
-        let length = cut.unwrap_or(if matches!(read, Ok(false)) { bytes.len() - 1 } else { bytes.len() });
-        let (ring, bytes) = (Ring::Thread(Thread::UNKNOWN.tid), bytes.drain(..length).collect());
-        let chunk = Chunk { ring, offset: TraceOffset(offset), reference: None, bytes, joint: Joint::Continues };
-        offset += length as u64;
-        Some([Record::Trace(chunk), Record::Round])
-    });
-    Ok(records.into_iter().chain(chunks.flatten()))
+        let has_more = self.read_more().and_then(|_| Ok(!self.input.fill_buf()?.is_empty()));
+        let length = if matches!(has_more, Ok(true)) {
+            // Cut at the last PSB if there is one, since a cut elsewhere could part a branch from its TIP.
+            let last_psb = PsbPlus::backwards(&self.bytes).next().map(|psb| psb.start);
+            last_psb.filter(|&start| start != 0).unwrap_or(self.bytes.len() - 1)
+        } else {
+            self.bytes.len()
+        };
+        self.failure = has_more.err();
+        let chunk = Chunk {
+            ring: Ring::Thread(Thread::UNKNOWN.tid),
+            offset: TraceOffset(self.offset),
+            reference: None,
+            bytes: self.bytes.drain(..length).collect(),
+            joint: Joint::Continues,
+        };
+        self.offset += length as u64;
+        Some(Record::Trace(chunk))
+    }
 }

@@ -1,7 +1,7 @@
 //! Reads a recording, or any perf.data file with Intel PT, as a stream.
 
 use std::collections::VecDeque;
-use std::fs::File;
+use std::fs::{DirEntry, File};
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsFd;
@@ -20,12 +20,16 @@ use super::kcore;
 use super::runtime_code::RuntimeCodeFile;
 use super::seek::Seeker;
 use super::snapshots::SnapshotJoiner;
-use crate::code::NamedFile;
+use crate::code::first_available;
 use crate::code::jit::{JitTime, Jitdump};
 use crate::stream::{
-    Cause, Chunk, Coverage, FileRecord, Gap, Joint, Map, Record, Setup, Sideband, SidebandKind, Warning, Whose,
+    Cause, Chunk, Coverage, FileRecord, Gap, Joint, Map, Record, Setup, Sideband, SidebandKind, Unavailable, Warning,
+    Whose,
 };
 use crate::units::{Nanos, Pid, Tsc};
+
+/// A file that has not announced a trace within this many records has none.
+const MAX_EARLY_RECORDS: usize = 1 << 20;
 
 /// How far a file has been read, and its size if that is known.
 #[derive(Debug, Default)]
@@ -39,16 +43,17 @@ pub struct Reader {
     pub setup: Setup,
     pub progress: Arc<Progress>,
     file_records: FileRecords,
-    /// Those that were read to find the setup.
+    /// The records that were read to find the setup, and have yet to be passed on.
     early: VecDeque<FileRecord>,
-    /// `None` for a pipe.
+    /// `None` for a pipe or a lone file.
     directory: Option<PathBuf>,
+    /// When the file was last modified.
     written: SystemTime,
     finder: Finder,
     snapshots: SnapshotJoiner,
     seeker: Option<Seeker>,
     runtime_code: RuntimeCodeFile,
-    /// `None` once the kernel's code has been looked for.
+    /// The mappings of the kernel and its modules so far; `None` once the kernel's code has been looked for.
     kernel_maps: Option<Vec<Map>>,
     coverage: Coverage,
     ready: VecDeque<Record>,
@@ -68,11 +73,11 @@ impl Reader {
             if let Some(setup) = file_records.setup() {
                 break setup;
             }
-            // It comes before the first round ends, if at all.
+            // The setup comes before any trace, and before the first round ends.
             match file_records.next().map_err(|error| anyhow!("cannot decode {name}: {error}"))? {
                 Some((file_record, _))
                     if !matches!(file_record.record, Some(Record::Round | Record::Trace(_)))
-                        && early.len() < 1 << 20 =>
+                        && early.len() < MAX_EARLY_RECORDS =>
                 {
                     early.push_back(file_record)
                 }
@@ -83,7 +88,9 @@ impl Reader {
             }
         };
         let directory = file_path.parent().filter(|_| file_path.ends_with(DATA_FILE)).map(Path::to_owned);
-        places.caches.splice(..0, directory.iter().map(|directory| directory.join(CODE_DIR)));
+        if let Some(directory) = &directory {
+            places.caches.insert(0, directory.join(CODE_DIR));
+        }
 
         let mut runtime_code = directory.as_deref().map(RuntimeCodeFile::read).unwrap_or_default();
         let total = file_records.container.is_seekable().then_some(file_records.container.header.data.end);
@@ -93,7 +100,7 @@ impl Reader {
             progress: Arc::new(Progress { done: AtomicU64::new(0), total }),
             file_records,
             early,
-            ready: runtime_code.damage.take().map(Record::Gap).into_iter().collect(),
+            ready: VecDeque::from_iter(runtime_code.damage.take().map(Record::Gap)),
             runtime_code,
             directory,
             written,
@@ -111,27 +118,38 @@ impl Reader {
             (self.file_records.container.is_seekable() && !self.setup.is_snapshot).then(|| Seeker::new(window));
     }
 
-    /// The records as the file has them.
+    /// The records as the file has them. Damage ends them with a record that holds a gap.
     pub fn file_records(mut self) -> impl Iterator<Item = FileRecord> {
         std::iter::from_fn(move || {
-            let (offset, is_done) = (self.file_records.container.offset, self.is_done);
-            let mut next = || -> Result<Option<FileRecord>, Damage> {
-                let Some((mut file_record, payload)) = self.next_file_record()? else { return Ok(None) };
-                if let Some(Record::Trace(chunk)) = file_record.record.as_mut().filter(|_| payload != 0) {
-                    chunk.bytes = self.file_records.container.payload(payload)?;
-                }
-                Ok(Some(file_record))
-            };
-            (!is_done).then(&mut next)?.unwrap_or_else(|damage| {
+            if self.is_done {
+                return None;
+            }
+            let offset = self.file_records.container.offset;
+            self.next_with_trace().unwrap_or_else(|damage| {
                 self.is_done = true;
                 Some(FileRecord { offset, name: "DAMAGE", size: 0, record: Some(Record::Gap(self.gap(&damage))) })
             })
         })
     }
 
+    /// The next record, with the trace that follows it read into its chunk.
+    fn next_with_trace(&mut self) -> Result<Option<FileRecord>, Damage> {
+        let Some((mut file_record, payload)) = self.next_file_record()? else { return Ok(None) };
+        if let Some(Record::Trace(chunk)) = &mut file_record.record
+            && payload != 0
+        {
+            chunk.bytes = self.file_records.container.payload(payload)?;
+        }
+        Ok(Some(file_record))
+    }
+
+    /// The next record, and how many bytes of trace follow it in the file.
     fn next_file_record(&mut self) -> Result<Option<(FileRecord, u64)>, Damage> {
         self.progress.done.store(self.file_records.container.position, Ordering::Relaxed);
-        self.early.pop_front().map_or_else(|| self.file_records.next(), |file_record| Ok(Some((file_record, 0))))
+        match self.early.pop_front() {
+            Some(file_record) => Ok(Some((file_record, 0))),
+            None => self.file_records.next(),
+        }
     }
 
     fn gap(&self, damage: &Damage) -> Gap {
@@ -140,18 +158,20 @@ impl Reader {
             .during(Some(self.coverage.newest()).filter(|&time| time != Nanos(0)), None)
     }
 
-    /// False at the end of the file.
+    /// Reads one record of the file, and adds what comes of it to `ready`. False at the end of the file.
     fn read_record(&mut self) -> Result<bool, Damage> {
         let Some((file_record, payload)) = self.next_file_record()? else { return Ok(false) };
         match file_record.record {
             None => {}
             Some(Record::Sideband(Sideband { kind: SidebandKind::Map(map), .. })) if map.start.is_kernel() => {
-                self.kernel_maps.iter_mut().for_each(|maps| maps.push(Map::clone(&map)));
+                if let Some(maps) = &mut self.kernel_maps {
+                    maps.push(Map::clone(&map));
+                }
             }
             Some(Record::Sideband(sideband)) => self.add_sideband(sideband),
             Some(Record::Trace(chunk)) => self.add_chunk(chunk, payload)?,
             Some(Record::Round) => {
-                self.take_stock(self.coverage.newest());
+                self.end_round(self.coverage.newest());
                 self.ready.push_back(Record::Round);
             }
             Some(record) => self.ready.push_back(record),
@@ -173,12 +193,19 @@ impl Reader {
         }
     }
 
-    /// One of our recordings has the code itself.
+    /// Reads the JIT code of a recording that perf made. One of ours has that code in `late-code` instead.
     fn read_jitdump(&mut self, map: &Map, announced: Nanos) {
-        let Some(NamedFile { file, .. }) =
-            self.finder.at_path(map).flatten().next().filter(|_| !self.file_records.is_ours())
-        else {
+        if self.file_records.is_ours() {
             return;
+        }
+        let mut jitdump = match first_available(self.finder.at_path(map)) {
+            Ok(found) => Jitdump::new(found.file, map.thread.pid),
+            // The file is often deleted after a run. Its code then shows as missing.
+            Err(Unavailable::NotFound) => return,
+            Err(why) => {
+                self.ready.push_back(Record::Warning(Warning::code_unavailable(&map.path, why)));
+                return;
+            }
         };
         let nanos = |time: JitTime| match time {
             JitTime::Counter(tsc) => {
@@ -186,54 +213,74 @@ impl Reader {
             }
             JitTime::Monotonic(_) => announced,
         };
-        self.runtime_code.entries.extend(Jitdump::new(file, map.thread.pid).read(nanos));
+        self.runtime_code.entries.extend(jitdump.read(nanos));
         self.runtime_code.entries.make_contiguous().sort_by_key(|runtime_code| runtime_code.since);
+        if let Some(offset) = jitdump.unread_from() {
+            self.ready.push_back(Record::Warning(Warning::unread_jitdump(map.thread.pid, offset)));
+        }
     }
 
+    /// The chunk's `size` bytes are next in the file, unless it comes from a sample and holds them already.
     fn add_chunk(&mut self, mut chunk: Chunk, size: u64) -> Result<(), Damage> {
         self.load_kernels();
-        let (container, is_sample) = (&mut self.file_records.container, chunk.joint == Joint::AfterUnsaved);
+        let container = &mut self.file_records.container;
+        let is_sample = chunk.joint == Joint::AfterUnsaved;
         let end = container.position.saturating_add(size);
         if let Some(seeker) = &mut self.seeker {
             self.ready.extend(seeker.take(chunk, size, container)?.into_iter().map(Record::Trace));
         } else {
-            chunk.bytes = if is_sample { chunk.bytes } else { container.payload(size)? };
+            if !is_sample {
+                chunk.bytes = container.payload(size)?;
+            }
             let chunk = if self.setup.is_snapshot { self.snapshots.join(chunk, !is_sample) } else { Some(chunk) };
             self.ready.extend(chunk.map(Record::Trace));
         }
         if container.position == end { Ok(()) } else { Err(Damage::CutShort) }
     }
 
-    /// Comes once the maps of the kernel have, and before its code is needed.
+    /// Passes on the code of the host's kernel and of the guests'. Only the first call does anything: it comes after
+    /// the kernel's mappings, and before anything that needs the code.
     fn load_kernels(&mut self) {
         let Some(maps) = self.kernel_maps.take().filter(|_| self.setup.traces_kernel) else { return };
-        let guests =
-            self.directory.iter().flat_map(|directory| directory.join(GUESTS_DIR).read_dir()).flatten().flatten();
-        let whose = |name: &str| Whose::Guest(name.parse().ok().map(Pid));
-        let mut stored: Vec<(Whose, PathBuf)> =
-            guests.map(|entry| (whose(&entry.file_name().to_string_lossy()), entry.path())).collect();
+        let mut stored = self.stored_guests();
         match self.directory.as_ref().map(|directory| directory.join(KERNEL_DIR)).filter(|path| path.is_dir()) {
             Some(path) => stored.push((Whose::Host, path)),
             None => {
                 let build_id = self.file_records.container.header.build_ids.get(Path::new(Map::KERNEL)).copied();
-                let (copy, remark) = kcore::choose(&self.finder.places.caches, build_id, &maps, self.written);
-                self.ready.extend(
-                    copy.map(|copy| Record::Kernel(Whose::Host, copy.into()))
-                        .into_iter()
-                        .chain(remark.map(Record::Warning)),
-                );
+                let (copy, warning) = kcore::choose(&self.finder.places.caches, build_id, &maps, self.written);
+                self.ready.extend(copy.map(|copy| Record::Kernel(Whose::Host, copy.into())));
+                self.ready.extend(warning.map(Record::Warning));
             }
         }
         for (whose, path) in stored {
-            self.ready.push_back(kcore::read(&path).map_or_else(
-                |error| Record::Warning(Warning::verbatim(&error.to_string())),
-                |copy| Record::Kernel(whose, copy.into()),
-            ));
+            self.ready.push_back(match kcore::read(&path) {
+                Ok(copy) => Record::Kernel(whose, copy.into()),
+                Err(error) => Record::Warning(Warning::verbatim(&error.to_string())),
+            });
         }
     }
 
-    /// Adds what follows from the side-band so far, and the late code up to `time`.
-    fn take_stock(&mut self, time: Nanos) {
+    /// The directory of each guest's kernel that the recording holds.
+    fn stored_guests(&mut self) -> Vec<(Whose, PathBuf)> {
+        let Some(path) = self.directory.as_ref().map(|directory| directory.join(GUESTS_DIR)) else { return Vec::new() };
+        let guest = |entry: io::Result<DirEntry>| {
+            let entry = entry?;
+            let hypervisor = entry.file_name().to_string_lossy().parse().ok().map(Pid);
+            Ok((Whose::Guest(hypervisor), entry.path()))
+        };
+        match path.read_dir().and_then(|entries| entries.map(guest).collect()).map_err(Unavailable::from) {
+            Ok(guests) => guests,
+            // Most recordings have no guests.
+            Err(Unavailable::NotFound) => Vec::new(),
+            Err(why) => {
+                self.ready.push_back(Record::Warning(Warning::code_unavailable(&path, why)));
+                Vec::new()
+            }
+        }
+    }
+
+    /// Passes on the runtime code up to `time`, and the gaps and the target's time that follow from the side-band so far.
+    fn end_round(&mut self, time: Nanos) {
         self.load_kernels();
         let time = if self.setup.has_sideband_times { time } else { Nanos::NEVER };
         while let Some(due) = self.runtime_code.entries.pop_front_if(|entry| entry.since <= time) {
@@ -241,7 +288,7 @@ impl Reader {
         }
         self.ready.extend(self.coverage.advance(self.coverage.newest()));
         self.coverage.finish();
-        // Our recorder has stored these, with more evidence than we have.
+        // One of our recordings has these gaps as records, since the recorder knew more than a reader can.
         self.ready.extend(self.coverage.gaps.drain(..).filter(|_| !self.file_records.is_ours()).map(Record::Gap));
     }
 }
@@ -251,12 +298,15 @@ impl Iterator for Reader {
 
     fn next(&mut self) -> Option<Record> {
         while self.ready.is_empty() && !self.is_done {
-            self.is_done = self.read_record().map(|more| !more).unwrap_or_else(|damage| {
-                self.ready.push_back(Record::Gap(self.gap(&damage)));
-                true
-            });
+            match self.read_record() {
+                Ok(has_more) => self.is_done = !has_more,
+                Err(damage) => {
+                    self.ready.push_back(Record::Gap(self.gap(&damage)));
+                    self.is_done = true;
+                }
+            }
             if self.is_done {
-                self.take_stock(Nanos::NEVER);
+                self.end_round(Nanos::NEVER);
                 let shortfall = self.file_records.runtime_code_size.and_then(|size| self.runtime_code.check_size(size));
                 self.ready.extend(shortfall.map(Record::Gap));
             }
@@ -265,7 +315,7 @@ impl Iterator for Reader {
     }
 }
 
-/// `path` is what the user named, which may be `-`.
+/// Opens `file_path`. `path` is what the user named: that file, its directory, or `-` for the standard input.
 pub fn open_input(path: &Path, file_path: &Path) -> Result<File> {
     let name = path.display();
     if path == "-" {

@@ -1,4 +1,6 @@
-//! The file `late-code`, of code that was made or loaded while tracing. A reader takes it in first, and applies each entry at its time.
+//! The file `late-code`, which holds the code that was made or loaded while tracing: JIT code, modules and BPF.
+//!
+//! A reader reads the whole file first, and applies each entry at its time.
 
 use std::collections::VecDeque;
 use std::io::Read;
@@ -13,7 +15,7 @@ use crate::stream::bytes::{Fields, Put};
 use crate::stream::{BuildId, Cause, Code, Content, Gap, Memory, RuntimeCode, Unavailable, printable_path};
 use crate::units::{Address, Nanos, Pid};
 
-/// Each entry is this, as JSON, and then the bytes of each part. Each of those starts with its length.
+/// An entry is this heading as JSON, and then the bytes of each part of `memory`. A length precedes each of them.
 #[derive(Serialize, Deserialize)]
 struct Heading {
     since: Nanos,
@@ -48,11 +50,11 @@ pub fn encode(runtime_code: &RuntimeCode, written: &mut FxHashSet<BuildId>) -> V
 /// What a reader has found in the file.
 #[derive(Debug, Default)]
 pub struct RuntimeCodeFile {
-    /// In order of time. Of those for one place and time, only the last is here.
+    /// In order of time. Of several entries for one place and time, only the last is kept.
     pub entries: VecDeque<RuntimeCode>,
-    /// Why there are no more, unless the file has ended where an entry does.
+    /// Why reading stopped, unless it came to the end of the file at the end of an entry.
     pub damage: Option<Gap>,
-    /// `None` if it is damaged.
+    /// The file's size; `None` if it is damaged.
     intact_size: Option<u64>,
 }
 
@@ -78,14 +80,15 @@ impl RuntimeCodeFile {
         RuntimeCodeFile { entries: entries.into(), intact_size: damage.is_none().then_some(bytes.len() as u64), damage }
     }
 
-    /// The recorder wrote `size` bytes. That shows a cut between two entries, and a file that is gone.
+    /// Compares the file with the `size` that the recorder wrote. Only this shows a cut between two entries, or that the
+    /// file is gone.
     pub fn check_size(&self, size: u64) -> Option<Gap> {
         let found = self.intact_size.filter(|&found| found < size)?;
         Some(gap(&format!("has {found} of its {size} bytes")))
     }
 }
 
-/// It has no time, because entries are not written in the order in which they apply.
+/// The gap has no time, because entries are not written in the order in which they apply.
 fn gap(problem: &str) -> Gap {
     let detail = format!(
         "the recording's `{RUNTIME_CODE_FILE}` {problem}, so JIT, module or BPF code is missing, and older code at its addresses may be taken for it"
@@ -108,10 +111,7 @@ impl<'a> Parser<'a> {
     fn parse_all(&mut self) -> Option<()> {
         while !self.fields.0.is_empty() {
             let Heading { since, pid, start, length, path, id, memory } = serde_json::from_slice(self.field()?).ok()?;
-            let code = match id {
-                Some(id) => self.code(id, &path, memory),
-                None => None,
-            };
+            let code = id.and_then(|id| self.code(id, &path, memory));
             let is_damaged = id.is_some() && code.is_none();
             // Even without its bytes, an entry says that the older code at its place has gone.
             self.entries.push(RuntimeCode { since, pid, start, length, path: path.into(), code });

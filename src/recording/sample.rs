@@ -13,7 +13,7 @@ pub struct AuxSample<'a> {
     pub trace: &'a [u8],
 }
 
-/// `None` if it holds none. The trace comes last, so every other field has to be passed over.
+/// `None` if the sample holds no trace. The trace comes last, so every other field has to be passed over.
 pub fn aux_sample<'a>(header: &FileHeader, body: &'a [u8]) -> Option<AuxSample<'a>> {
     let first = header.attr(None)?.sample_type;
     let before_id = [abi::PERF_SAMPLE_IP, abi::PERF_SAMPLE_TID, abi::PERF_SAMPLE_TIME, abi::PERF_SAMPLE_ADDR];
@@ -25,10 +25,13 @@ pub fn aux_sample<'a>(header: &FileHeader, body: &'a [u8]) -> Option<AuxSample<'
     let id = Fields(body.get(8 * id_at..)?).u64();
     let attr = header.attr(id).filter(|attr| attr.sample_type.has(abi::PERF_SAMPLE_AUX))?;
 
-    let (mut fields, has) = (Fields(body), |field| attr.sample_type.has(field));
+    let mut fields = Fields(body);
+    let has = |field| attr.sample_type.has(field);
+    // Reads a field of one word: `Some(None)` if samples do not have it, and `None` if the bytes run out.
     let word = |fields: &mut Fields<'_>, field| if has(field) { fields.u64().map(Some) } else { Some(None) };
     let skip =
         |fields: &mut Fields<'_>, words: u64| fields.take(usize::try_from(words.checked_mul(8)?).ok()?).map(drop);
+    // How many of some one-word fields the sample has.
     let words = |wanted: &[abi::perf_event_sample_format]| wanted.iter().filter(|&&field| has(field)).count() as u64;
     skip(&mut fields, words(&[abi::PERF_SAMPLE_IDENTIFIER, abi::PERF_SAMPLE_IP]))?;
     let thread = if has(abi::PERF_SAMPLE_TID) { fields.thread()? } else { Thread::UNKNOWN };
@@ -58,19 +61,13 @@ pub fn aux_sample<'a>(header: &FileHeader, body: &'a [u8]) -> Option<AuxSample<'
         None | Some(0) => Some(()),
         Some(_) => skip(fields, count.into()),
     };
-    registers(&mut fields, abi::PERF_SAMPLE_REGS_USER, attr.registers[0])?;
+    registers(&mut fields, abi::PERF_SAMPLE_REGS_USER, attr.user_registers)?;
     if let Some(size @ 1..) = word(&mut fields, abi::PERF_SAMPLE_STACK_USER)? {
         skip(&mut fields, size / 8 + 1)?;
     }
-    skip(
-        &mut fields,
-        words(&[
-            abi::PERF_SAMPLE_WEIGHT | abi::PERF_SAMPLE_WEIGHT_STRUCT,
-            abi::PERF_SAMPLE_DATA_SRC,
-            abi::PERF_SAMPLE_TRANSACTION,
-        ]),
-    )?;
-    registers(&mut fields, abi::PERF_SAMPLE_REGS_INTR, attr.registers[1])?;
+    let weight = abi::PERF_SAMPLE_WEIGHT | abi::PERF_SAMPLE_WEIGHT_STRUCT;
+    skip(&mut fields, words(&[weight, abi::PERF_SAMPLE_DATA_SRC, abi::PERF_SAMPLE_TRANSACTION]))?;
+    registers(&mut fields, abi::PERF_SAMPLE_REGS_INTR, attr.interrupt_registers)?;
     let pages = [abi::PERF_SAMPLE_DATA_PAGE_SIZE, abi::PERF_SAMPLE_CODE_PAGE_SIZE];
     skip(&mut fields, words(&[abi::PERF_SAMPLE_PHYS_ADDR, abi::PERF_SAMPLE_CGROUP]) + words(&pages))?;
     let size = usize::try_from(fields.u64()?).ok().filter(|&size| size != 0)?;

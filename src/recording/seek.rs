@@ -12,23 +12,24 @@ use crate::pt::sync::{PsbPlus, find_psb};
 use crate::stream::{Chunk, Joint, Ring};
 use crate::units::Tsc;
 
-/// Decoding starts this many bytes early, so at a PSB, and with the nearest callers known.
+/// Decoding starts this many bytes before the window, so that it finds a PSB and learns the nearest callers.
 const RUN_UP: u64 = 256 << 10;
 
 #[derive(Debug, Default)]
-struct Progress {
-    /// The latest chunks that were passed over, each with its place in the file.
+struct RingState {
+    /// The latest chunks that were passed over, which make up the run-up. Each has its range in the file, and no bytes yet.
     passed: VecDeque<(Chunk, Range<u64>)>,
     passed_bytes: u64,
-    /// Whether any has been dropped since the last that was read.
+    /// Whether a chunk has been left out for good since the last one that was read.
     has_dropped: bool,
+    /// Whether the ring's trace has gone past the window.
     is_done: bool,
 }
 
 #[derive(Debug)]
 pub struct Seeker {
     window: Range<Tsc>,
-    rings: FxHashMap<Ring, Progress>,
+    rings: FxHashMap<Ring, RingState>,
 }
 
 impl Seeker {
@@ -44,10 +45,10 @@ impl Seeker {
             container.skip(size)?;
             ring.passed_bytes += container.position - start;
             ring.passed.push_back((chunk, start..container.position));
-            while let Some((_, old)) =
-                ring.passed.pop_front_if(|(_, old)| ring.passed_bytes - (old.end - old.start) >= RUN_UP)
-            {
-                (ring.passed_bytes, ring.has_dropped) = (ring.passed_bytes - (old.end - old.start), true);
+            let length = |range: &Range<u64>| range.end - range.start;
+            while let Some((_, old)) = ring.passed.pop_front_if(|(_, old)| ring.passed_bytes - length(old) >= RUN_UP) {
+                ring.passed_bytes -= length(&old);
+                ring.has_dropped = true;
             }
             return Ok(Vec::new());
         }
@@ -55,17 +56,21 @@ impl Seeker {
         let first = PsbPlus::first(&chunk.bytes, 0).filter(|psb| !psb.in_guest).and_then(|psb| psb.tsc);
         ring.is_done = first.is_some_and(|tsc| whole_tsc(tsc, chunk.reference) >= Some(self.window.end));
         ring.passed_bytes = 0;
-        let earlier =
-            ring.passed.drain(..).map(|(chunk, range)| Ok(Chunk { bytes: container.read_back(range)?, ..chunk }));
-        let mut chunks = earlier.chain([Ok(chunk)]).collect::<io::Result<Vec<Chunk>>>()?;
+        let mut chunks = Vec::new();
+        for (earlier, range) in ring.passed.drain(..) {
+            chunks.push(Chunk { bytes: container.read_back(range)?, ..earlier });
+        }
+        chunks.push(chunk);
+        // After trace that was left out, decoding has to start at a PSB.
         chunks.retain_mut(|chunk| {
             if !ring.has_dropped {
                 return true;
             }
             let Some(start) = find_psb(&chunk.bytes) else { return false };
             chunk.bytes.drain(..start);
-            (chunk.offset.0, chunk.joint, ring.has_dropped) =
-                (chunk.offset.0.saturating_add(start as u64), Joint::AfterUnwanted, false);
+            chunk.offset.0 = chunk.offset.0.saturating_add(start as u64);
+            chunk.joint = Joint::AfterUnwanted;
+            ring.has_dropped = false;
             true
         });
         Ok(chunks)

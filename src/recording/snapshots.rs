@@ -8,13 +8,14 @@ use crate::pt::sync::find_psb;
 use crate::stream::{Chunk, Joint, Ring};
 use crate::units::TraceOffset;
 
+/// A ring's latest snapshot.
 #[derive(Debug, Default)]
 struct Previous {
-    /// From its first PSB on.
+    /// Its bytes, from the first PSB on.
     bytes: Vec<u8>,
-    /// As the file gave it.
+    /// The offset at which the file says that it ends, padding included.
     end: u64,
-    /// How many bytes have been passed on, which is the next offset.
+    /// How many of the ring's bytes have been passed on, which is the offset of the next chunk.
     passed: u64,
 }
 
@@ -22,7 +23,8 @@ struct Previous {
 pub struct SnapshotJoiner(FxHashMap<Ring, Previous>);
 
 impl SnapshotJoiner {
-    /// What is new in `chunk`. Only a snapshot's offset says anything.
+    /// The part of `chunk` that has not been seen yet; `None` if it has no PSB to start from. `is_snapshot` is false
+    /// for a sample, whose offset means nothing.
     pub fn join(&mut self, mut chunk: Chunk, is_snapshot: bool) -> Option<Chunk> {
         let previous = self.0.entry(chunk.ring).or_default();
         let end = chunk.end().0;
@@ -48,9 +50,9 @@ impl SnapshotJoiner {
     }
 }
 
-/// How many bytes at the start of `new`, which is a PSB, are the end of `old`, but for its padding.
+/// How many bytes at the start of `new` repeat the end of `old`, ignoring the padding of `old`. `new` starts with a PSB.
 fn overlap(old: &[u8], new: &[u8]) -> Option<usize> {
-    // With a TSC packet in it, this much is as good as unique, so that few places are compared in full.
+    // So many bytes from a PSB on include a TSC packet and are as good as unique, so few places are compared in full.
     const KEY_LENGTH: usize = 64;
     const MAX_TRIES: usize = 16;
     let padding = old.iter().rev().take(7).take_while(|&&byte| byte == 0).count();

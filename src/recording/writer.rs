@@ -21,11 +21,14 @@ use crate::units::Tsc;
 
 /// The size of `perf_event_attr` in the file. perf refuses one that is larger than its own.
 const ATTR_SIZE: u32 = 128;
-/// The ids of the two events: the trace, and the side-band that goes on when the trace stops.
-const IDS: [u64; 2] = [1, 2];
+/// The ids of the two events: the trace, and a dummy event for the side-band, which goes on when the trace stops.
+const TRACE_ID: u64 = 1;
+const SIDEBAND_ID: u64 = 2;
+const IDS: [u64; 2] = [TRACE_ID, SIDEBAND_ID];
+/// The size of an AUXTRACE record without its trace.
 const AUXTRACE_SIZE: u64 = 48;
 
-/// The fields up to the flags, which are all that our events set.
+/// Encodes the fields up to the flags. Our events set none of the later ones.
 fn encode_attr(attr: &perf_event_attr) -> Vec<u8> {
     const SAMPLE_PERIOD: u64 = 1;
     let mut out = Vec::new();
@@ -51,12 +54,13 @@ pub struct Writer {
     data_start: u64,
     position: u64,
     round_start: u64,
+    /// Where each AUXTRACE record is, for perf's index.
     chunk_positions: Vec<u64>,
     trace_bytes: u64,
     objects: Vec<(BuildId, PathBuf)>,
     copied: FxHashSet<BuildId>,
     copier: Copier,
-    /// Whether the file is complete as it stands, so that writing has to reopen it.
+    /// Whether the features follow the records, so that they must be cut off again before more is written.
     is_sealed: bool,
 }
 
@@ -98,18 +102,15 @@ impl Writer {
                     self.copier.copy(record);
                 }
                 let of_trace = matches!(sideband.kind, SidebandKind::Aux(_) | SidebandKind::TraceStart(_));
-                wire::encode(sideband, if of_trace { IDS[0] } else { IDS[1] }, &mut self.buffer);
+                wire::encode(sideband, if of_trace { TRACE_ID } else { SIDEBAND_ID }, &mut self.buffer);
             }
             Record::Kernel(whose, copy) => {
                 self.copier.copy(record);
                 if *whose == Whose::Host {
                     self.objects.extend(copy.metadata.build_id.map(|id| (id, Map::KERNEL.into())));
                     for map in kernel::perf_maps(copy) {
-                        wire::encode(
-                            &Sideband::existing(map.thread, SidebandKind::Map(map.into())),
-                            IDS[1],
-                            &mut self.buffer,
-                        );
+                        let sideband = Sideband::existing(map.thread, SidebandKind::Map(map.into()));
+                        wire::encode(&sideband, SIDEBAND_ID, &mut self.buffer);
                     }
                 }
             }
@@ -123,7 +124,8 @@ impl Writer {
                 put_record(&mut self.buffer, RECORD_FINISHED_ROUND, 0, |_| {});
                 self.write_buffer()?;
                 self.round_start = self.position;
-                return self.file.flush().and_then(|()| self.copier.check());
+                self.file.flush()?;
+                self.copier.check()?;
             }
         }
         self.write_buffer()
@@ -145,15 +147,18 @@ impl Writer {
         })
     }
 
-    /// Completes the file. More may still be written.
+    /// Makes the file complete as it stands, by writing the features and the header. More may still be written.
     pub fn seal(&mut self) -> io::Result<()> {
-        let (data_size, features) = (self.position - self.data_start, self.features());
+        let data_size = self.position - self.data_start;
+        let features = self.features();
         let mut offset = self.position + 16 * features.len() as u64;
         for (_, body) in &features {
             self.buffer.u64(offset).u64(body.len() as u64);
             offset += body.len() as u64;
         }
-        features.iter().for_each(|(_, body)| self.buffer.extend(body));
+        for (_, body) in &features {
+            self.buffer.extend(body);
+        }
         self.file.write_all(&std::mem::take(&mut self.buffer))?;
         self.file.seek(SeekFrom::Start(self.position))?;
         self.is_sealed = true;
@@ -172,20 +177,16 @@ impl Writer {
     }
 
     fn write_chunk(&mut self, chunk: &Chunk) -> io::Result<()> {
-        let (size, padded) = (chunk.bytes.len(), chunk.bytes.len().next_multiple_of(8));
+        let size = chunk.bytes.len();
+        let padded = size.next_multiple_of(8);
         let (index, tid, cpu) = match chunk.ring {
             Ring::Cpu(cpu) => (cpu.0, u32::MAX, cpu.0),
             Ring::Thread(tid) => (0, tid.0, u32::MAX),
         };
         self.chunk_positions.push(self.position);
         put_record(&mut self.buffer, RECORD_AUXTRACE, 0, |out| {
-            out.u64(padded as u64)
-                .u64(chunk.offset.0)
-                .u64(Tsc::bits(chunk.reference))
-                .u32(index)
-                .u32(tid)
-                .u32(cpu)
-                .u32(0);
+            out.u64(padded as u64).u64(chunk.offset.0).u64(Tsc::bits(chunk.reference));
+            out.u32(index).u32(tid).u32(cpu).u32(0);
         });
         self.write_buffer()?;
         self.file.write_all(&chunk.bytes)?;
@@ -196,7 +197,8 @@ impl Writer {
     }
 
     fn file_header(&self, data_size: u64, features: &[(u32, Vec<u8>)]) -> Vec<u8> {
-        let (entry_size, count) = (u64::from(ATTR_SIZE) + 16, IDS.len() as u64);
+        let entry_size = u64::from(ATTR_SIZE) + 16;
+        let count = IDS.len() as u64;
         let mut out = MAGIC.to_vec();
         out.u64(HEADER_SIZE).u64(entry_size).u64(HEADER_SIZE + 8 * count).u64(entry_size * count);
         out.u64(self.data_start).u64(data_size).u64(0).u64(0);
@@ -206,8 +208,11 @@ impl Writer {
 
     /// The events, and the records that must precede all others.
     fn put_preamble(&mut self) {
-        let (attrs, out) = (self.attrs(), &mut self.buffer);
-        IDS.iter().for_each(|&id| _ = out.u64(id));
+        let attrs = self.attrs();
+        let out = &mut self.buffer;
+        for id in IDS {
+            out.u64(id);
+        }
         for (index, attr) in (0..).zip(attrs) {
             out.put(&attr).u64(HEADER_SIZE + 8 * index).u64(8);
         }
@@ -218,7 +223,9 @@ impl Writer {
         }
         .encode(out);
         if let Some([shift, mult, zero]) = self.setup.conversion.map(|conversion| conversion.parts()) {
-            put_record(out, RECORD_TIME_CONV, 0, |out| _ = out.u64(shift).u64(mult).u64(zero));
+            put_record(out, RECORD_TIME_CONV, 0, |out| {
+                out.u64(shift).u64(mult).u64(zero);
+            });
         }
         put_record(out, RECORD_AUXTRACE_INFO, 0, |out| TraceInfo::of(&self.setup).encode(out));
     }
@@ -250,7 +257,7 @@ impl Writer {
         [trace, tracker].each_ref().map(encode_attr)
     }
 
-    /// In ascending order of their bits.
+    /// Each feature's bit and body, in ascending order of the bits.
     fn features(&self) -> Vec<(u32, Vec<u8>)> {
         let string = |text: &[u8]| {
             let mut out = Vec::new();
@@ -284,7 +291,9 @@ impl Writer {
         let pmu = |kind: u32, name: &[u8]| [kind.to_le_bytes().to_vec(), string(name)].concat();
         let mut index = Vec::new();
         index.u64(self.chunk_positions.len() as u64);
-        self.chunk_positions.iter().for_each(|&position| _ = index.u64(position).u64(AUXTRACE_SIZE));
+        for &position in &self.chunk_positions {
+            index.u64(position).u64(AUXTRACE_SIZE);
+        }
 
         vec![
             (FEATURE_BUILD_ID, build_ids),

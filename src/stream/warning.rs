@@ -37,6 +37,11 @@ impl Warning {
         Warning(format!("while tracing, {} {why}, so its file was not saved; {}", printable_path(path), why.remedy()))
     }
 
+    /// `path` is a jitdump, or a recording's directory of guests.
+    pub fn code_unavailable(path: &Path, why: Unavailable) -> Warning {
+        Warning(format!("{} {why}, so the code in it is missing; {}", printable_path(path), why.remedy()))
+    }
+
     pub fn made_writable(path: &Path) -> Warning {
         Warning(format!("{} has made its code writable, so what ran may differ from the file", printable_path(path)))
     }
