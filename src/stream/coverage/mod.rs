@@ -3,6 +3,9 @@
 //! The kernel flags a pause only when it next publishes, and gives neither times nor a reason. The
 //! times come from the records around the flag, and the reason from who is known to have held VMX on.
 
+#[cfg(test)]
+mod tests;
+
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
