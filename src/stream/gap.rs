@@ -124,6 +124,26 @@ impl Gap {
         }
     }
 
+    pub(crate) fn paused() -> Gap {
+        Gap::new(
+            Cause::Paused,
+            "the trace unit was off, reason unknown",
+            "run `sudo ptscope check` while it lasts; on some processors any hypervisor stops the trace",
+        )
+    }
+
+    pub(crate) fn stopped_by_user() -> Gap {
+        Gap::new(Cause::Stopped, "tracing was stopped by the user", "send ptscope SIGUSR1 again to go on")
+    }
+
+    pub(crate) fn lost_records() -> Gap {
+        Gap::new(
+            Cause::LostRecords,
+            "the kernel dropped side-band records, so mappings and thread switches may be wrong after this",
+            "trace fewer processes, or give ptscope more CPU time (run it with `nice -n -10`)",
+        )
+    }
+
     pub(crate) fn buffer_full() -> Gap {
         Gap::new(
             Cause::BufferFull,

@@ -1,60 +1,77 @@
-//! Works out from the side-band when each ring was meant to be tracing, and when it was not.
+//! Works out from the side-band how long the target ran, and during which of that time a ring was not tracing.
 //!
-//! The kernel flags a pause only when it next publishes, and gives neither times nor a reason. The
+//! The kernel flags a pause only in its next AUX record (PARTIAL), and gives neither times nor a reason. The
 //! times come from the records around the flag, and the reason from who is known to have held VMX on.
 
 #[cfg(test)]
 mod tests;
+mod vmx;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
-use super::{Aux, Cause, Gap, Holder, Record, Ring, Setup, Sideband, SidebandKind, Switches};
+pub use vmx::VmxSpan;
+
+use super::{Aux, Gap, Record, Ring, Setup, Sideband, SidebandKind, Switches};
 use crate::units::{Cpu, Nanos};
+use vmx::{MAX_LAG, USUAL_LAG};
 
-/// VMX goes on before a VM is announced, and off after it is gone, by no more than this.
-const SLACK: Nanos = Nanos(1_000_000_000);
-/// By about this much as a rule.
-const MARGIN: Nanos = Nanos(50_000_000);
-/// How many holders a gap names.
-const MAX_NAMED: usize = 8;
-
-/// A span of time in which something held VMX on, on a processor that cannot trace under it.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub struct VmxSpan {
-    pub time: Range<Nanos>,
-    /// `None` if it is not a process that can be named.
-    pub holder: Option<Holder>,
-    /// `qemu (pid 12) has a KVM virtual machine`.
-    pub description: String,
-    pub remedy: String,
-}
-
-#[derive(Debug, Default)]
-struct RingState {
-    /// From when on the time in which the target ran has yet to be added up.
-    running_since: Option<Nanos>,
-    /// From when on the ring is neither known to have traced nor reported as paused.
-    unsettled_since: Option<Nanos>,
-    last_record: Option<Nanos>,
-    /// Pauses that wait for a reason.
-    unexplained: VecDeque<Range<Nanos>>,
-    /// The detail of the pause that has not been seen to end.
-    pause: Option<String>,
-}
+/// How long after its end a VMX span can still be blamed for a pause.
+const VMX_SPANS_KEPT: Nanos = Nanos(30_000_000_000);
 
 #[derive(Debug)]
 pub struct Coverage {
     setup: Setup,
-    rings: BTreeMap<Ring, RingState>,
+    rings: BTreeMap<Ring, RingCoverage>,
+    /// Whether tracing has begun on any ring. Before that, the target's time does not count.
     has_started: bool,
     newest: Nanos,
+    /// How long the target has run since `advance` last said.
     target_time: Nanos,
     pub vmx_spans: Vec<VmxSpan>,
     /// Whether the user has stopped tracing.
     pub is_stopped: bool,
-    /// Those that have been found since they were last taken.
+    /// The gaps found so far, for the caller to take.
     pub gaps: Vec<Gap>,
+}
+
+#[derive(Debug, Default)]
+struct RingCoverage {
+    cpu: Option<Cpu>,
+    /// While the target runs here: the start of the time that is not yet in `target_time`.
+    running_since: Option<Nanos>,
+    /// The start of the time for which no AUX record has said yet whether it was traced.
+    unsettled_since: Option<Nanos>,
+    last_record: Option<Nanos>,
+    /// What has yet to become gaps, because the first pause in it waits for a reason.
+    waiting: VecDeque<Stretch>,
+    /// The detail of the last gap, until tracing resumes. A further gap with that detail continues it.
+    open_gap: Option<String>,
+}
+
+/// What a ring did between two AUX records.
+#[derive(Debug, PartialEq, Eq)]
+enum Stretch {
+    Paused(Range<Nanos>),
+    Traced,
+}
+
+/// Which pauses that have no reason go on waiting for one. The others become gaps of unknown reason.
+#[derive(Clone, Copy)]
+enum Wait {
+    All,
+    EndedAfter(Nanos),
+    None,
+}
+
+impl Wait {
+    fn includes(self, pause: &Range<Nanos>) -> bool {
+        match self {
+            Wait::All => true,
+            Wait::EndedAfter(time) => pause.end > time,
+            Wait::None => false,
+        }
+    }
 }
 
 impl Coverage {
@@ -71,157 +88,134 @@ impl Coverage {
         }
     }
 
+    /// The time of the newest record so far.
     pub fn newest(&self) -> Nanos {
         self.newest
     }
 
     /// The records of one ring must come in order.
     pub fn observe(&mut self, sideband: &Sideband) {
-        let (Some(ring), time) = (self.setup.ring_of(sideband), sideband.time) else { return };
-        let (state, follows_tasks) = (self.rings.entry(ring).or_default(), self.setup.switches == Switches::PerTask);
+        let Some(id) = self.setup.ring_of(sideband) else { return };
+        let ring = self.rings.entry(id).or_insert_with(|| RingCoverage::new(id));
+        let time = sideband.time;
+        let is_per_task = self.setup.switches == Switches::PerTask;
         self.newest = self.newest.max(time);
         match sideband.kind {
             SidebandKind::TraceStart(_) => {
                 self.has_started = true;
-                state.running_since.get_or_insert(time);
-                state.unsettled_since.get_or_insert(time);
+                ring.start_running(time);
             }
-            SidebandKind::Switch { out: false, .. } if follows_tasks && self.has_started => {
-                state.running_since.get_or_insert(time);
-                state.unsettled_since.get_or_insert(time);
-            }
-            SidebandKind::Switch { out: true, .. } | SidebandKind::Exit(_) if follows_tasks => {
-                self.target_time = self.target_time + state.running_since.take().map_or(Nanos(0), |since| time - since);
-                // An event that is disabled writes nothing as its thread leaves.
-                if let Some(since) = state.unsettled_since.take_if(|_| self.is_stopped) {
-                    state.unexplained.push_back(since..time.max(since));
-                    self.explain(ring, Nanos::NEVER);
+            SidebandKind::Switch { out: false, .. } if is_per_task && self.has_started => ring.start_running(time),
+            SidebandKind::Switch { out: true, .. } | SidebandKind::Exit(_) if is_per_task => {
+                if let Some(since) = ring.running_since.take() {
+                    self.target_time = self.target_time + (time - since);
+                }
+                // A disabled event writes no AUX record when its thread leaves the CPU.
+                if self.is_stopped
+                    && let Some(since) = ring.unsettled_since.take()
+                {
+                    ring.waiting.push_back(Stretch::Paused(since..time.max(since)));
+                    ring.make_gaps(self.is_stopped, &self.vmx_spans, Wait::None, &mut self.gaps);
                 }
             }
             SidebandKind::Aux(aux) => {
-                let since = state.unsettled_since;
-                state.unsettled_since = state.running_since.map(|_| time).map(|time| time.max(since.unwrap_or(time)));
-                match since.filter(|&since| since < time) {
-                    _ if !aux.has(Aux::PARTIAL) => self.end_pause(ring),
-                    Some(since) => state.unexplained.push_back(since..time),
-                    None if self.setup.switches == Switches::None => state.unexplained.push_back(time..time),
-                    None => {}
-                }
-                self.explain(ring, if self.is_stopped { Nanos::NEVER } else { Nanos(0) });
+                ring.settle(aux, time, self.setup.switches);
+                ring.make_gaps(self.is_stopped, &self.vmx_spans, Wait::All, &mut self.gaps);
             }
             SidebandKind::Lost { records } => {
-                let gap = lost_records().on(ring.cpu()).during(state.last_record, Some(time));
+                let gap = Gap::lost_records().on(ring.cpu).during(ring.last_record, Some(time));
                 self.gaps.push(Gap { count: records, ..gap });
             }
             _ => {}
         }
-        self.rings.entry(ring).or_default().last_record = Some(time).filter(|&time| time != Nanos(0));
+        // Synthesized records have time zero.
+        ring.last_record = (time != Nanos(0)).then_some(time);
     }
 
-    /// Every ring has been read up to `now`. Returns the exposure since the last call, if there is any.
+    /// Every ring has been read up to `now`. Returns how long the target has run since the last call, if at all.
     pub fn advance(&mut self, now: Nanos) -> Option<Record> {
-        self.vmx_spans.retain(|vmx_span| vmx_span.time.end + Nanos(30 * SLACK.0) > now);
-        let held_since = self
-            .vmx_spans
-            .iter()
-            .filter(|vmx_span| vmx_span.time.end == Nanos::NEVER)
-            .map(|vmx_span| vmx_span.time.start)
-            .min();
-        for ring in self.rings.keys().copied().collect::<Vec<_>>() {
-            let state = self.rings.entry(ring).or_default();
-            if let Some(since) = &mut state.running_since {
-                self.target_time = self.target_time + (now - *since);
-                *since = now.max(*since);
-                // No flush reaches an inherited event, so its flag may be long in coming.
-                if let (Some(held), Some(unsettled)) = (held_since, &mut state.unsettled_since)
-                    && held.max(*unsettled) + MARGIN + MARGIN < now
-                {
-                    state.unexplained.push_back(held.max(std::mem::replace(unsettled, now))..now);
+        self.vmx_spans.retain(|span| span.time.end + VMX_SPANS_KEPT > now);
+        let vmx_on_since = self.vmx_spans.iter().filter(|span| span.is_open()).map(|span| span.time.start).min();
+        for ring in self.rings.values_mut() {
+            if let Some(since) = ring.running_since {
+                self.target_time = self.target_time + (now - since);
+                ring.running_since = Some(now.max(since));
+                if let Some(vmx_on_since) = vmx_on_since {
+                    ring.presume_paused(vmx_on_since, now);
                 }
             }
-            self.explain(ring, now - SLACK);
+            ring.make_gaps(self.is_stopped, &self.vmx_spans, Wait::EndedAfter(now - MAX_LAG), &mut self.gaps);
         }
         (self.target_time != Nanos(0)).then(|| Record::TargetTime(std::mem::take(&mut self.target_time)))
     }
 
-    /// No more evidence will come.
+    /// Makes gaps of all pauses so far, without waiting for reasons.
     pub fn finish(&mut self) {
-        self.rings.keys().copied().collect::<Vec<_>>().into_iter().for_each(|ring| self.explain(ring, Nanos::NEVER));
+        for ring in self.rings.values_mut() {
+            ring.make_gaps(self.is_stopped, &self.vmx_spans, Wait::None, &mut self.gaps);
+        }
+    }
+}
+
+impl RingCoverage {
+    fn new(ring: Ring) -> RingCoverage {
+        RingCoverage { cpu: ring.cpu(), ..RingCoverage::default() }
     }
 
-    fn end_pause(&mut self, ring: Ring) {
-        // An empty span stands for the end, since those before it may still be waiting.
-        let state = self.rings.entry(ring).or_default();
-        match state.unexplained.back() {
-            None => state.pause = None,
-            Some(last) if last.start != Nanos::NEVER => state.unexplained.push_back(Nanos::NEVER..Nanos(0)),
-            Some(_) => {}
+    fn start_running(&mut self, time: Nanos) {
+        self.running_since.get_or_insert(time);
+        self.unsettled_since.get_or_insert(time);
+    }
+
+    /// An AUX record says whether the time since the one before was traced.
+    fn settle(&mut self, aux: Aux, time: Nanos, switches: Switches) {
+        let since = self.unsettled_since.take();
+        if self.running_since.is_some() {
+            self.unsettled_since = since.max(Some(time));
+        }
+        if !aux.has(Aux::PARTIAL) {
+            if self.waiting.back() != Some(&Stretch::Traced) {
+                self.waiting.push_back(Stretch::Traced);
+            }
+        } else if let Some(since) = since.filter(|&since| since < time) {
+            self.waiting.push_back(Stretch::Paused(since..time));
+        } else if switches == Switches::None {
+            // Without switch records, the target may have run although nothing says since when.
+            self.waiting.push_back(Stretch::Paused(time..time));
         }
     }
 
-    /// Makes gaps of the pauses that have a reason, and of those that were flagged before `deadline` and have none.
-    fn explain(&mut self, ring: Ring, deadline: Nanos) {
-        let state = self.rings.entry(ring).or_default();
-        while let Some(span) = state.unexplained.front().cloned() {
-            let gap = match vmx(&self.vmx_spans, &span, ring.cpu()) {
-                _ if span.start == Nanos::NEVER => None,
-                _ if self.is_stopped => Some(stopped().on(ring.cpu()).during(Some(span.start), Some(span.end))),
-                Some(gap) => Some(gap),
-                None if span.end > deadline && state.pause.is_none() => return,
-                None => Some(Gap::paused().on(ring.cpu()).during(Some(span.start), Some(span.end))),
+    /// VMX is on while the target runs, so it is not being traced. A flush does not reach inherited events, and the
+    /// kernel's flag could take arbitrarily long.
+    fn presume_paused(&mut self, vmx_on_since: Nanos, now: Nanos) {
+        let Some(unsettled_since) = self.unsettled_since else { return };
+        let start = vmx_on_since.max(unsettled_since);
+        if start + USUAL_LAG + USUAL_LAG < now {
+            self.waiting.push_back(Stretch::Paused(start..now));
+            self.unsettled_since = Some(now);
+        }
+    }
+
+    /// Turns the waiting pauses into gaps, in order, up to the first that is to go on waiting.
+    fn make_gaps(&mut self, is_stopped: bool, vmx_spans: &[VmxSpan], wait: Wait, gaps: &mut Vec<Gap>) {
+        while let Some(stretch) = self.waiting.pop_front() {
+            let Stretch::Paused(pause) = stretch else {
+                self.open_gap = None;
+                continue;
             };
-            state.unexplained.pop_front();
-            let earlier = std::mem::replace(&mut state.pause, gap.as_ref().map(|gap| gap.detail.clone()));
-            self.gaps.extend(gap.map(|gap| Gap { count: u64::from(earlier != state.pause), ..gap }));
+            let gap = if is_stopped {
+                Gap::stopped_by_user().during(Some(pause.start), Some(pause.end))
+            } else if let Some(gap) = vmx::blame(vmx_spans, &pause) {
+                gap
+            } else if self.open_gap.is_none() && wait.includes(&pause) {
+                self.waiting.push_front(Stretch::Paused(pause));
+                return;
+            } else {
+                Gap::paused().during(Some(pause.start), Some(pause.end))
+            };
+            let is_new = self.open_gap.as_ref() != Some(&gap.detail);
+            self.open_gap = Some(gap.detail.clone());
+            gaps.push(Gap { count: u64::from(is_new), ..gap.on(self.cpu) });
         }
     }
-}
-
-/// The part of `span` that `vmx_spans` account for.
-fn vmx(vmx_spans: &[VmxSpan], span: &Range<Nanos>, cpu: Option<Cpu>) -> Option<Gap> {
-    let within = |slack: Nanos| {
-        let overlaps =
-            |vmx_span: &&VmxSpan| vmx_span.time.start - slack <= span.end && span.start <= vmx_span.time.end + slack;
-        Some(vmx_spans.iter().filter(overlaps).collect::<Vec<_>>()).filter(|found| !found.is_empty())
-    };
-    let found = within(Nanos(0)).or_else(|| within(SLACK))?;
-    let (first, last) = (found.iter().map(|t| t.time.start).min()?, found.iter().map(|t| t.time.end).max()?);
-    let start = span.start.max((first - MARGIN).min(span.end - MARGIN));
-    let end = span.end.min((last + MARGIN).max(start + MARGIN));
-    Some(Gap::vmx(&found).on(cpu).during(Some(start), Some(end)))
-}
-
-impl Gap {
-    /// `vmx_spans` is not empty.
-    pub(crate) fn vmx(vmx_spans: &[&VmxSpan]) -> Gap {
-        let mut named: Vec<&str> = vmx_spans.iter().map(|vmx_span| vmx_span.description.as_str()).collect();
-        named.dedup();
-        let more = if named.len() > MAX_NAMED { ", and so do others" } else { "" };
-        named.truncate(MAX_NAMED);
-        let detail = format!("{}{more}, and this processor cannot trace while VMX is on", named.join(", "));
-        let mut holders: Vec<Holder> =
-            vmx_spans.iter().filter_map(|vmx_span| vmx_span.holder.clone()).take(100).collect();
-        holders.dedup();
-        Gap { holders, ..Gap::new(Cause::Vmx, detail, vmx_spans.first().map_or("", |vmx_span| &vmx_span.remedy)) }
-    }
-
-    pub(crate) fn paused() -> Gap {
-        Gap::new(
-            Cause::Paused,
-            "the trace unit was off, reason unknown",
-            "run `sudo ptscope check` while it lasts; on some processors any hypervisor stops the trace",
-        )
-    }
-}
-
-fn stopped() -> Gap {
-    Gap::new(Cause::Stopped, "tracing was stopped by the user", "send ptscope SIGUSR1 again to go on")
-}
-
-fn lost_records() -> Gap {
-    Gap::new(
-        Cause::LostRecords,
-        "the kernel dropped side-band records, so mappings and thread switches may be wrong after this",
-        "trace fewer processes, or give ptscope more CPU time (run it with `nice -n -10`)",
-    )
 }

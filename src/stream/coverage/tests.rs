@@ -2,6 +2,7 @@
 
 use super::*;
 use crate::pt::config::Config;
+use crate::stream::Cause;
 use crate::units::{Thread, TraceOffset};
 use Step::*;
 
