@@ -3,6 +3,7 @@
 
 use std::os::fd::{AsFd, AsRawFd};
 
+use nix::errno::Errno;
 use perf_event_open_sys::bindings::{self as abi, perf_event_attr};
 
 use super::ring::{PAGE_SIZE, Rings};
@@ -66,9 +67,10 @@ fn run(pmu: &Pmu, with_instructions: bool) -> Result<(Sample, bool), Refusal> {
 #[inline(never)]
 fn spin(event: &PerfEvent) -> &'static [u8] {
     let (start, end): (*const u8, *const u8);
+    let status: i64;
     // SAFETY: the two requests take no argument and touch none of our memory, and every register that
     // changes is named. The labels enclose bytes of this function, which stay mapped and readable.
-    unsafe {
+    let code = unsafe {
         std::arch::asm!(
             "lea {start}, [rip + 2f]",
             "lea {end}, [rip + 4f]",
@@ -85,7 +87,7 @@ fn spin(event: &PerfEvent) -> &'static [u8] {
             rounds = inout(reg) ROUNDS => _,
             ioctl = const libc::SYS_ioctl,
             disable = const abi::DISABLE,
-            inout("rax") libc::SYS_ioctl => _,
+            inout("rax") libc::SYS_ioctl => status,
             in("rdi") i64::from(event.as_fd().as_raw_fd()),
             inout("rsi") u64::from(abi::ENABLE) => _,
             in("rdx") 0_u64,
@@ -94,5 +96,10 @@ fn spin(event: &PerfEvent) -> &'static [u8] {
             options(nostack),
         );
         std::slice::from_raw_parts(start, end.offset_from_unsigned(start))
-    }
+    };
+    // Only the second outcome is known, since keeping the first would add an instruction to the trace.
+    // If enabling failed, the trace is empty.
+    let outcome = if status == 0 { "ok".to_owned() } else { Errno::from_raw(-status as i32).to_string() };
+    tracing::debug!("ioctl ENABLE and DISABLE around the probe's loop {event}: {outcome}");
+    code
 }

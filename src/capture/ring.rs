@@ -13,7 +13,7 @@ use memmap2::{MmapOptions, MmapRaw};
 use nix::errno::Errno;
 use perf_event_open_sys::bindings::perf_event_mmap_page as Page;
 
-use super::sys::PerfEvent;
+use super::sys::{PerfEvent, logged};
 use crate::host::Refusal;
 use crate::pt::clock::Conversion;
 use crate::units::TraceOffset;
@@ -46,8 +46,9 @@ impl Rings {
     ) -> Result<Rings, Refusal> {
         let fd = event.as_fd().as_raw_fd();
         let refusal = |error: io::Error| Refusal::Map(Errno::from_raw(error.raw_os_error().unwrap_or(0)));
-        let mut rings =
-            Rings { data: MmapOptions::new().len(PAGE_SIZE + data_size).map_raw(fd).map_err(refusal)?, aux: None };
+        let data = MmapOptions::new().len(PAGE_SIZE + data_size).map_raw(fd);
+        let data = logged(format_args!("mmap data ring {event} size={data_size}"), data).map_err(refusal)?;
+        let mut rings = Rings { data, aux: None };
         if let Some(size) = aux_size {
             let offset = rings.data.len() as u64;
             rings.word(offset_of!(Page, aux_offset)).store(offset, Ordering::Relaxed);
@@ -55,8 +56,9 @@ impl Rings {
             // A writable mapping tells the kernel not to overwrite what we have yet to read.
             let mut options = MmapOptions::new();
             options.offset(offset).len(size);
-            rings.aux =
-                Some(if overwrites { options.map_raw_read_only(fd) } else { options.map_raw(fd) }.map_err(refusal)?);
+            let aux = if overwrites { options.map_raw_read_only(fd) } else { options.map_raw(fd) };
+            let aux = logged(format_args!("mmap AUX ring {event} size={size} overwrites={overwrites}"), aux);
+            rings.aux = Some(aux.map_err(refusal)?);
         }
         Ok(rings)
     }

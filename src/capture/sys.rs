@@ -1,7 +1,8 @@
-//! The system calls and instructions for which no safe wrapper exists.
+//! The system calls and instructions for which no safe wrapper exists, and the log of requests to the kernel.
 #![allow(unsafe_code)]
 
 use std::ffi::CStr;
+use std::fmt;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use nix::errno::Errno;
@@ -10,42 +11,79 @@ use perf_event_open_sys::bindings::{self as abi, perf_event_attr};
 
 use crate::units::{Cpu, Tid, Tsc};
 
+/// Logs a request to the kernel with its outcome, which it passes on.
+pub fn logged<T, E: fmt::Display>(request: fmt::Arguments<'_>, outcome: Result<T, E>) -> Result<T, E> {
+    match &outcome {
+        Ok(_) => tracing::debug!("{request}: ok"),
+        Err(error) => tracing::debug!("{request}: {error}"),
+    }
+    outcome
+}
+
+/// As [`logged`], for a request that is made many times a second: its successes show only at the finest level.
+fn logged_quietly(request: fmt::Arguments<'_>, outcome: nix::Result<()>) -> nix::Result<()> {
+    if outcome.is_err() {
+        return logged(request, outcome);
+    }
+    tracing::trace!("{request}: ok");
+    outcome
+}
+
 /// An open perf event.
 #[derive(Debug)]
-pub struct PerfEvent(OwnedFd);
+pub struct PerfEvent {
+    fd: OwnedFd,
+    /// As given to `perf_event_open`, for the log.
+    thread: libc::pid_t,
+    cpu: libc::c_int,
+}
 
 impl PerfEvent {
     /// Without a `thread`, the event covers everything on `cpu`.
     pub fn open(attr: &perf_event_attr, thread: Option<Tid>, cpu: Option<Cpu>) -> nix::Result<PerfEvent> {
         // The kernel reads no further than `size`, and takes zero to mean its oldest layout.
         let mut attr = perf_event_attr { size: size_of::<perf_event_attr>() as u32, ..*attr };
-        let (thread, cpu) = (thread.map_or(-1, |tid| tid.0 as i32), cpu.map_or(-1, |cpu| cpu.0 as i32));
+        let thread = thread.map_or(-1, |tid| tid.0 as i32);
+        let cpu = cpu.map_or(-1, |cpu| cpu.0 as i32);
         // SAFETY: `attr` is valid for the `size` bytes that the kernel may read or write.
-        let fd = unsafe {
+        let outcome = Errno::result(unsafe {
             perf_event_open_sys::perf_event_open(&mut attr, thread, cpu, -1, abi::PERF_FLAG_FD_CLOEXEC.into())
-        };
+        });
+        let perf_event_attr { type_, config, .. } = attr;
+        let request = format_args!("perf_event_open type={type_} config={config:#x} thread={thread} cpu={cpu}");
+        match outcome {
+            Ok(fd) => tracing::debug!("{request}: fd={fd}"),
+            Err(errno) => tracing::debug!("{request}: {errno}"),
+        }
         // SAFETY: the descriptor is new, so nothing else owns it.
-        Errno::result(fd).map(|fd| PerfEvent(unsafe { OwnedFd::from_raw_fd(fd) }))
+        outcome.map(|fd| PerfEvent { fd: unsafe { OwnedFd::from_raw_fd(fd) }, thread, cpu })
     }
 
     /// Reaches inherited events too, as `disable` does.
     pub fn enable(&self) -> nix::Result<()> {
-        self.control(abi::ENABLE, 0)
+        logged(format_args!("ioctl ENABLE {self}"), self.ioctl(abi::ENABLE, 0))
+    }
+
+    /// `enable`, for the calls that may follow every read of a ring.
+    pub fn enable_again(&self) -> nix::Result<()> {
+        logged_quietly(format_args!("ioctl ENABLE {self}"), self.ioctl(abi::ENABLE, 0))
     }
 
     pub fn disable(&self) -> nix::Result<()> {
-        self.control(abi::DISABLE, 0)
+        logged(format_args!("ioctl DISABLE {self}"), self.ioctl(abi::DISABLE, 0))
     }
 
     /// Sends this event's output to the rings of `owner`.
     pub fn share_rings(&self, owner: &PerfEvent) -> nix::Result<()> {
-        self.control(abi::SET_OUTPUT, owner.0.as_raw_fd())
+        let owner = owner.fd.as_raw_fd();
+        logged(format_args!("ioctl SET_OUTPUT {self} to fd={owner}"), self.ioctl(abi::SET_OUTPUT, owner))
     }
 
     /// Limits the trace to the ranges of `filters`, in the kernel's notation.
     pub fn set_filter(&self, filters: &CStr) -> nix::Result<()> {
         // SAFETY: this request reads one string, which outlives the call.
-        Errno::result(unsafe { libc::ioctl(self.0.as_raw_fd(), abi::SET_FILTER as _, filters.as_ptr()) }).map(drop)
+        let status = unsafe { libc::ioctl(self.fd.as_raw_fd(), abi::SET_FILTER as _, filters.as_ptr()) };
+        logged(format_args!("ioctl SET_FILTER {self} {filters:?}"), Errno::result(status).map(drop))
     }
 
     /// Publishes what the trace unit has written. Setting the period stops and restarts the event
@@ -53,18 +91,25 @@ impl PerfEvent {
     pub fn flush(&self) -> nix::Result<()> {
         let period: u64 = 1;
         // SAFETY: this request reads one u64, which outlives the call.
-        Errno::result(unsafe { libc::ioctl(self.0.as_raw_fd(), abi::PERIOD as _, &raw const period) }).map(drop)
+        let status = unsafe { libc::ioctl(self.fd.as_raw_fd(), abi::PERIOD as _, &raw const period) };
+        logged_quietly(format_args!("ioctl PERIOD {self}"), Errno::result(status).map(drop))
     }
 
-    fn control(&self, request: abi::perf_event_ioctls, argument: libc::c_int) -> nix::Result<()> {
+    fn ioctl(&self, request: abi::perf_event_ioctls, argument: libc::c_int) -> nix::Result<()> {
         // SAFETY: the requests made through here take an integer and touch none of our memory.
-        Errno::result(unsafe { libc::ioctl(self.0.as_raw_fd(), request as _, libc::c_long::from(argument)) }).map(drop)
+        Errno::result(unsafe { libc::ioctl(self.fd.as_raw_fd(), request as _, libc::c_long::from(argument)) }).map(drop)
     }
 }
 
 impl AsFd for PerfEvent {
     fn as_fd(&self) -> BorrowedFd<'_> {
-        self.0.as_fd()
+        self.fd.as_fd()
+    }
+}
+
+impl fmt::Display for PerfEvent {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "fd={} thread={} cpu={}", self.fd.as_raw_fd(), self.thread, self.cpu)
     }
 }
 
@@ -77,14 +122,14 @@ pub fn read_tsc() -> Tsc {
 pub fn mount_tracefs() -> nix::Result<OwnedFd> {
     const CLOEXEC: libc::c_uint = 1;
     const CREATE: libc::c_uint = 6;
+    let check = |call: &str, status: libc::c_long| logged(format_args!("{call} tracefs"), Errno::result(status));
     // SAFETY: the calls read one string, which is static. Each descriptor is new, so nothing else owns it.
     unsafe {
-        let context =
-            OwnedFd::from_raw_fd(Errno::result(libc::syscall(libc::SYS_fsopen, c"tracefs".as_ptr(), CLOEXEC))? as i32);
-        Errno::result(libc::syscall(libc::SYS_fsconfig, context.as_raw_fd(), CREATE, 0_usize, 0_usize, 0))?;
-        Ok(OwnedFd::from_raw_fd(
-            Errno::result(libc::syscall(libc::SYS_fsmount, context.as_raw_fd(), CLOEXEC, 0))? as i32
-        ))
+        let context = check("fsopen", libc::syscall(libc::SYS_fsopen, c"tracefs".as_ptr(), CLOEXEC))?;
+        let context = OwnedFd::from_raw_fd(context as i32);
+        check("fsconfig", libc::syscall(libc::SYS_fsconfig, context.as_raw_fd(), CREATE, 0_usize, 0_usize, 0))?;
+        let mount = check("fsmount", libc::syscall(libc::SYS_fsmount, context.as_raw_fd(), CLOEXEC, 0))?;
+        Ok(OwnedFd::from_raw_fd(mount as i32))
     }
 }
 
@@ -111,7 +156,8 @@ pub fn ignore_hangup() {
 
 /// The state changes of any child or tracee. Real-time signals make nix's `waitpid` fail, so this is the raw status.
 pub fn wait_any(block: bool) -> nix::Result<Option<(Tid, libc::c_int)>> {
-    let (mut status, flags) = (0, libc::__WALL | if block { 0 } else { libc::WNOHANG });
+    let flags = libc::__WALL | if block { 0 } else { libc::WNOHANG };
+    let mut status = 0;
     // SAFETY: the kernel writes one int to `status`.
     let tid = Errno::result(unsafe { libc::waitpid(-1, &mut status, flags) })?;
     Ok((tid != 0).then_some((Tid(tid as u32), status)))
@@ -136,5 +182,9 @@ pub fn resume(tid: Tid, how: Resume, signal: libc::c_int) -> nix::Result<()> {
         Resume::Detach => libc::PTRACE_DETACH,
     };
     // SAFETY: these requests take a signal number and touch none of our memory.
-    Errno::result(unsafe { libc::ptrace(request, tid.0, 0_usize, signal as usize) }).map(drop)
+    let outcome = Errno::result(unsafe { libc::ptrace(request, tid.0, 0_usize, signal as usize) }).map(drop);
+    match how {
+        Resume::Detach => logged(format_args!("ptrace DETACH thread={tid} signal={signal}"), outcome),
+        Resume::Step | Resume::Continue | Resume::Listen => outcome,
+    }
 }

@@ -10,7 +10,7 @@ use crossbeam::channel::{Receiver, Sender, unbounded};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::socket::{AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType, bind, recv, socket};
 
-use super::sys::read_tsc;
+use super::sys::{logged, read_tsc};
 use crate::host::{Host, Process, VmxUser};
 use crate::stream::VmxSpan;
 use crate::units::{Nanos, Pid, Tid, Tsc};
@@ -54,8 +54,9 @@ impl VmxWatch {
 fn listen() -> nix::Result<OwnedFd> {
     const KERNEL_EVENTS: u32 = 1;
     let fd =
-        socket(AddressFamily::Netlink, SockType::Datagram, SockFlag::SOCK_CLOEXEC, SockProtocol::NetlinkKObjectUEvent)?;
-    bind(fd.as_raw_fd(), &NetlinkAddr::new(0, KERNEL_EVENTS)).map(|()| fd)
+        socket(AddressFamily::Netlink, SockType::Datagram, SockFlag::SOCK_CLOEXEC, SockProtocol::NetlinkKObjectUEvent);
+    let bound = fd.and_then(|fd| bind(fd.as_raw_fd(), &NetlinkAddr::new(0, KERNEL_EVENTS)).map(|()| fd));
+    logged(format_args!("netlink socket for uevents"), bound)
 }
 
 struct Watcher {

@@ -66,7 +66,7 @@ impl CpuDrain {
     pub fn revive(&mut self) {
         if self.revivals > 0 {
             self.revivals -= 1;
-            self.traces().for_each(|trace| _ = trace.enable());
+            self.traces().for_each(|trace| _ = trace.enable_again());
         }
     }
 

@@ -15,7 +15,7 @@ use nix::errno::Errno;
 use nix::sys::ptrace::{self, Options};
 
 use super::supervise::{Ending, Supervisor};
-use super::sys::{Resume, resume, wait_any};
+use super::sys::{Resume, logged, resume, wait_any};
 use super::{Batches, Request, synthesize};
 use crate::pt::clock::Conversion;
 use crate::pt::config::Config;
@@ -51,7 +51,8 @@ pub fn run(
     let root = Thread::leader(command);
     let follow = Options::PTRACE_O_TRACEFORK | Options::PTRACE_O_TRACEVFORK | Options::PTRACE_O_TRACECLONE;
     // Were we killed, a thread left stepping would die of SIGTRAP anyway.
-    ptrace::seize(nix_pid(root.tid), follow | Options::PTRACE_O_TRACEEXEC | Options::PTRACE_O_EXITKILL).map_err(|errno| {
+    let seized = ptrace::seize(nix_pid(root.tid), follow | Options::PTRACE_O_TRACEEXEC | Options::PTRACE_O_EXITKILL);
+    logged(format_args!("ptrace SEIZE thread={}", root.tid), seized).map_err(|errno| {
         anyhow!("--software needs ptrace, which was refused ({errno}); check kernel.yama.ptrace_scope, any seccomp profile, and that ptscope is not itself being debugged")
     })?;
     let mut stepper =
@@ -250,7 +251,7 @@ impl Stepper {
         self.tasks.values_mut().for_each(|task| task.pin = None);
         self.tasks.retain(|&tid, task| match task.stopped_at {
             Some(_) => resume(tid, Resume::Detach, task.signal).is_err(),
-            None => ptrace::interrupt(nix_pid(tid)).is_ok(),
+            None => logged(format_args!("ptrace INTERRUPT thread={tid}"), ptrace::interrupt(nix_pid(tid))).is_ok(),
         });
         self.early.keys().for_each(|&tid| _ = resume(tid, Resume::Detach, 0));
         let started = Instant::now();
