@@ -35,7 +35,7 @@ pub struct CpuEvents {
     pub traces: Vec<(Option<Tid>, PerfEvent)>,
     pub trackers: Vec<PerfEvent>,
     /// Those for changes to the kernel's code, whoever makes them.
-    pub watchers: Vec<PerfEvent>,
+    pub kernel_trackers: Vec<PerfEvent>,
 }
 
 #[derive(Debug)]
@@ -133,15 +133,15 @@ fn watch_kernel(cpus: &mut [CpuEvents]) -> Result<bool, Refusal> {
             let event = PerfEvent::open(attr, None, Some(events.cpu))?;
             event.share_rings(events.traces.first().map_or(&events.trackers[0], |(_, owner)| owner)).map(|()| event)
         };
-        let mut watchers: Vec<PerfEvent> = modules.iter().flatten().flat_map(open).collect();
-        has_modules &= watchers.len() == modules.len();
+        let mut kernel_trackers: Vec<PerfEvent> = modules.iter().flatten().flat_map(open).collect();
+        has_modules &= kernel_trackers.len() == modules.len();
         // Before Linux 5.9, the kernel keeps its patches to itself.
-        watchers.extend(
+        kernel_trackers.extend(
             open(&pokes)
                 .map(Some)
                 .or_else(|errno| if errno == Errno::EINVAL { Ok(None) } else { Err(Refusal::Open(errno)) })?,
         );
-        events.watchers = watchers;
+        events.kernel_trackers = kernel_trackers;
     }
     Ok(has_modules)
 }
@@ -235,7 +235,13 @@ impl Plan {
                         self.overwrites,
                     )?;
 
-                    cpus.push(CpuEvents { cpu, rings, traces: Vec::new(), trackers: Vec::new(), watchers: Vec::new() });
+                    cpus.push(CpuEvents {
+                        cpu,
+                        rings,
+                        traces: Vec::new(),
+                        trackers: Vec::new(),
+                        kernel_trackers: Vec::new(),
+                    });
                     cpus.len() - 1
                 }
             };

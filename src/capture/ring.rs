@@ -63,6 +63,20 @@ impl Rings {
         Ok(rings)
     }
 
+    /// Rings in plain memory, in which `records` and `trace` have been published.
+    #[cfg(test)]
+    pub fn holding(records: &[u8], trace: &[u8], aux_size: usize) -> Rings {
+        let area = |size: usize, offset: usize, bytes: &[u8]| {
+            let mut area = memmap2::MmapMut::map_anon(size).unwrap();
+            area[offset..][..bytes.len()].copy_from_slice(bytes);
+            MmapRaw::from(area)
+        };
+        let rings = Rings { data: area(4 * PAGE_SIZE, PAGE_SIZE, records), aux: Some(area(aux_size, 0, trace)) };
+        rings.word(offset_of!(Page, data_head)).store(records.len() as u64, Ordering::Relaxed);
+        rings.word(offset_of!(Page, aux_head)).store(trace.len() as u64, Ordering::Relaxed);
+        rings
+    }
+
     /// The control field at `offset`, as the atomic integer `A`.
     fn field<A: Sync>(&self, offset: usize) -> &A {
         assert!(offset + size_of::<A>() <= PAGE_SIZE && offset.is_multiple_of(align_of::<A>()));

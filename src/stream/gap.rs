@@ -2,9 +2,13 @@
 
 use std::fmt;
 
+use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
 
 use crate::units::{Cpu, Nanos, Pid, Thread, Tid};
+
+/// What to do when the kernel refuses an ioctl on an event that it has let us open.
+pub(super) const IOCTL_REMEDY: &str = "see `sudo dmesg` for the security policy that forbids ioctls on perf events";
 
 /// Why there is a gap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
@@ -13,7 +17,7 @@ use crate::units::{Cpu, Nanos, Pid, Thread, Tid};
 pub enum Cause {
     /// VMX was on, and this processor cannot trace under it.
     Vmx,
-    /// The kernel flagged a gap for another or an unknown reason.
+    /// The kernel flagged a gap for another or an unknown reason, or refused to turn tracing on or off.
     Paused,
     /// ptscope or the user stopped tracing.
     Stopped,
@@ -134,6 +138,30 @@ impl Gap {
 
     pub(crate) fn stopped_by_user() -> Gap {
         Gap::new(Cause::Stopped, "tracing was stopped by the user", "send ptscope SIGUSR1 again to go on")
+    }
+
+    pub(crate) fn stopped_for_snapshot() -> Gap {
+        Gap::new(
+            Cause::Stopped,
+            "tracing was stopped to take a snapshot",
+            "a smaller --aux-size makes the stop shorter",
+        )
+    }
+
+    pub(crate) fn enable_failed(errno: Errno, thread: Option<Tid>) -> Gap {
+        let whose = thread.map_or(String::new(), |tid| format!(" of thread {tid}"));
+        Gap::new(Cause::Paused, format!("the kernel refused to enable tracing{whose} ({errno})"), IOCTL_REMEDY)
+    }
+
+    pub(crate) fn snapshot_not_taken(errno: Errno) -> Gap {
+        let detail = format!("the kernel refused to disable tracing ({errno}), so a snapshot lacks this CPU");
+        Gap::new(Cause::Paused, detail, IOCTL_REMEDY)
+    }
+
+    pub(crate) fn tail_not_published(errno: Errno) -> Gap {
+        let detail =
+            format!("the kernel refused to disable tracing ({errno}), so the end of the trace could not be read");
+        Gap::new(Cause::Paused, detail, IOCTL_REMEDY)
     }
 
     pub(crate) fn lost_records() -> Gap {

@@ -14,7 +14,7 @@ pub mod wire;
 use std::sync::Arc;
 
 pub use code::{BuildId, Code, CodeFile, Content, ElfFiles, FileVersion, Unavailable};
-pub use coverage::{Coverage, VmxSpan};
+pub use coverage::{Coverage, Off, VmxSpan};
 pub use gap::{Cause, Gap, Holder};
 pub use map::{Identity, Map};
 pub use memory::{

@@ -4,15 +4,18 @@ use std::fmt;
 use std::path::Path;
 use std::time::Duration;
 
+use nix::errno::Errno;
+
 use super::code::Unavailable;
+use super::gap::IOCTL_REMEDY;
 use super::map::Map;
 use super::text::{printable, printable_path};
-use crate::units::{Address, FileOffset, Pid};
+use crate::units::{Address, Cpu, FileOffset, Pid};
 
 /// Past this many distinct warnings, further ones are dropped.
 pub const MAX_WARNINGS: usize = 100;
 
-/// A reason for which what was decoded may not be what ran, though nothing is missing. It is safe to print.
+/// A reason to doubt a result, where no stretch of trace is known to be missing. It is safe to print.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Warning(String);
 
@@ -31,6 +34,24 @@ impl Warning {
     /// One that a recording holds, or an error that decoding can go on without.
     pub fn verbatim(text: &str) -> Warning {
         Warning(printable(text.as_bytes()))
+    }
+
+    pub fn enable_failed(cpu: Cpu, errno: Errno) -> Warning {
+        Warning::ioctl_failed("enable", cpu, errno, "trace may be missing")
+    }
+
+    pub fn disable_failed(cpu: Cpu, errno: Errno) -> Warning {
+        Warning::ioctl_failed("disable", cpu, errno, "it may have gone on when it was meant to stop")
+    }
+
+    pub fn flush_failed(cpu: Cpu, errno: Errno) -> Warning {
+        Warning::ioctl_failed("flush", cpu, errno, "trace may have come late, and the times of pauses may be too wide")
+    }
+
+    fn ioctl_failed(verb: &str, cpu: Cpu, errno: Errno, effect: &str) -> Warning {
+        Warning(format!(
+            "the kernel refused to {verb} tracing ({errno}), first on CPU {cpu}, so {effect}; {IOCTL_REMEDY}"
+        ))
     }
 
     pub fn not_saved(path: &Path, why: Unavailable) -> Warning {

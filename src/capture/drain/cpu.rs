@@ -1,93 +1,98 @@
-//! One CPU's rings and events.
+//! One CPU's rings, and what their contents mean for its events.
 
-use std::os::fd::AsFd;
-use std::time::Duration;
-
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-
-use crate::capture::events::CpuEvents;
-use crate::capture::ring::Published;
-use crate::capture::sys::{PerfEvent, read_tsc};
+use super::events::{Ioctls, Request, TraceEvents};
+use crate::capture::ring::{Published, Rings};
+use crate::capture::sys::read_tsc;
 use crate::stream::{Aux, Chunk, Joint, Ring, Sideband, SidebandKind, wire};
-use crate::units::{Nanos, Thread, Tid, TraceOffset};
+use crate::units::{Cpu, Nanos, Thread, Tid, TraceOffset};
 
-/// Sleeps until a ring wants draining. True if every traced thread has exited.
-pub fn wait(cpus: &mut [CpuDrain], timeout: Duration) -> bool {
-    let mut watched: Vec<&mut CpuDrain> =
-        cpus.iter_mut().filter(|cpu| cpu.watched < cpu.events.trackers.len()).collect();
-    let mut fds: Vec<PollFd<'_>> =
-        watched.iter().map(|cpu| PollFd::new(cpu.events.trackers[cpu.watched].as_fd(), PollFlags::POLLIN)).collect();
-    // Being interrupted only makes the next pass come sooner.
-    let _ = poll(&mut fds, PollTimeout::try_from(timeout).unwrap_or(PollTimeout::ZERO));
-    let hung_up: Vec<bool> =
-        fds.iter().map(|fd| fd.revents().is_some_and(|events| events.contains(PollFlags::POLLHUP))).collect();
-    for (cpu, hung_up) in watched.iter_mut().zip(hung_up) {
-        cpu.watched += usize::from(hung_up);
-    }
-    cpus.iter().all(|cpu| cpu.watched == cpu.events.trackers.len())
-}
+/// In how many passes to enable the events after a ring has filled. The kernel defers its disable, which can land
+/// after our first enable.
+const REENABLES: u8 = 2;
 
-/// A station and the state of its draining.
-pub struct CpuDrain {
-    pub events: CpuEvents,
-    /// Which tracker is polled. Any will do while its thread, or one that inherited it, lives.
-    watched: usize,
+pub struct CpuDrain<E> {
+    pub id: Cpu,
+    rings: Rings,
+    pub events: TraceEvents<E>,
+    /// The thread on this CPU, as of the last side-band record.
     running: Option<Tid>,
-    /// For how many more passes to enable the trace. A full ring disables it, possibly after we have enabled it.
-    revivals: u8,
-    /// Where the ring was seen full, until a record says so too.
+    reenables_left: u8,
+    /// Where the AUX ring was seen full, until an AUX record has been flagged to say so.
     full_at: Option<TraceOffset>,
-    /// Whether the ring of records was full when it last held any.
-    pub may_have_lost: bool,
+    /// Whether the data ring was full when it last held any records.
+    pub may_have_lost_records: bool,
 }
 
-impl CpuDrain {
-    pub fn new(events: CpuEvents) -> CpuDrain {
-        CpuDrain { events, watched: 0, running: None, revivals: 0, full_at: None, may_have_lost: false }
-    }
-
-    pub fn sideband(&self, time: Nanos, kind: SidebandKind) -> Sideband {
-        Sideband { time, cpu: Some(self.events.cpu), thread: Thread::UNKNOWN, kind }
-    }
-
-    pub fn traces(&self) -> impl Iterator<Item = &PerfEvent> {
-        self.events.traces.iter().map(|(_, trace)| trace)
-    }
-
-    /// Of several threads' events, only that of the one on the CPU has anything unpublished.
-    pub fn flush(&self) {
-        let traces = &self.events.traces;
-        if let Some((_, trace)) = traces.iter().find(|(thread, _)| traces.len() == 1 || *thread == self.running) {
-            // It fails only for a thread that has exited, which published everything.
-            let _ = trace.flush();
+impl<E: Ioctls> CpuDrain<E> {
+    pub fn new(id: Cpu, rings: Rings, events: Vec<(Option<Tid>, E)>) -> CpuDrain<E> {
+        CpuDrain {
+            id,
+            rings,
+            events: TraceEvents::new(events),
+            running: None,
+            reenables_left: 0,
+            full_at: None,
+            may_have_lost_records: false,
         }
     }
 
-    pub fn revive(&mut self) {
-        if self.revivals > 0 {
-            self.revivals -= 1;
-            self.traces().for_each(|trace| _ = trace.enable_again());
+    pub fn ring(&self) -> Ring {
+        Ring::Cpu(self.id)
+    }
+
+    /// A record of our own making, for what the kernel does not report.
+    pub fn sideband(&self, time: Nanos, kind: SidebandKind) -> Sideband {
+        Sideband { time, cpu: Some(self.id), thread: Thread::UNKNOWN, kind }
+    }
+
+    /// An AUX record which says that nothing was traced since the one before.
+    pub fn pause_record(&self, time: Nanos) -> Sideband {
+        self.sideband(time, SidebandKind::Aux(Aux { offset: self.rings.trace_tail(), size: 0, flags: Aux::PARTIAL }))
+    }
+
+    pub fn flush(&mut self) {
+        self.events.flush(self.running);
+    }
+
+    /// Enables the events if a full ring may have disabled them.
+    pub fn reenable(&mut self) {
+        if self.reenables_left > 0 {
+            self.reenables_left -= 1;
+            self.events.switch(Request::Reenable);
         }
     }
 
     pub fn take_chunk(&mut self) -> Option<Chunk> {
-        let published = self.events.rings.take_trace()?;
+        let published = self.rings.take_trace()?;
         self.full_at = published.full_at;
-        // With many threads it costs too much to do this on the off chance.
-        if self.full_at.is_some() || self.events.traces.len() == 1 {
-            self.revivals = 2;
+        if self.full_at.is_some() {
+            self.note_full_ring();
+        } else if self.events.count() == 1 {
+            // Like perf, enable it in case it was disabled without a sign. For many events that costs too much.
+            self.reenables_left = REENABLES;
         }
         Some(self.chunk(published))
     }
 
-    pub fn chunk(&self, Published { offset, bytes, .. }: Published) -> Chunk {
-        Chunk { ring: Ring::Cpu(self.events.cpu), offset, reference: Some(read_tsc()), bytes, joint: Joint::Continues }
+    /// The events must be disabled.
+    pub fn take_snapshot(&self) -> Option<Chunk> {
+        self.rings.take_snapshot().map(|published| self.chunk(published))
     }
 
+    fn chunk(&self, Published { offset, bytes, .. }: Published) -> Chunk {
+        Chunk { ring: self.ring(), offset, reference: Some(read_tsc()), bytes, joint: Joint::Continues }
+    }
+
+    fn note_full_ring(&mut self) {
+        self.events.note_full_ring();
+        self.reenables_left = REENABLES;
+    }
+
+    /// Appends the data ring's records. Wherever the AUX ring was full, an AUX record says TRUNCATED.
     pub fn take_records(&mut self, sidebands: &mut Vec<Sideband>, now: Nanos) {
-        let bytes = self.events.rings.take_records();
+        let bytes = self.rings.take_records();
         if !bytes.is_empty() {
-            self.may_have_lost = self.events.rings.is_filled_by(bytes.len());
+            self.may_have_lost_records = self.rings.is_filled_by(bytes.len());
         }
         for mut sideband in wire::decode_ring(&bytes) {
             match &mut sideband.kind {
@@ -100,7 +105,7 @@ impl CpuDrain {
                         aux.flags |= Aux::TRUNCATED;
                     }
                     if aux.has(Aux::TRUNCATED) {
-                        self.revivals = 2;
+                        self.note_full_ring();
                     }
                 }
                 _ => {}

@@ -2,6 +2,7 @@
 //!
 //! The kernel flags a pause only in its next AUX record (PARTIAL), and gives neither times nor a reason. The
 //! times come from the records around the flag, and the reason from who is known to have held VMX on.
+//! While the recorder knows an event to be off, it writes such records itself, and gives the reason.
 
 #[cfg(test)]
 mod tests;
@@ -10,14 +11,26 @@ mod vmx;
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
+use nix::errno::Errno;
+
 pub use vmx::VmxSpan;
 
 use super::{Aux, Gap, Record, Ring, Setup, Sideband, SidebandKind, Switches};
-use crate::units::{Cpu, Nanos};
+use crate::units::{Cpu, Nanos, Tid};
 use vmx::{MAX_LAG, USUAL_LAG};
 
 /// How long after its end a VMX span can still be blamed for a pause.
 const VMX_SPANS_KEPT: Nanos = Nanos(30_000_000_000);
+
+/// How often the gap of a failed enable is continued in the stream.
+const CONTINUATION_PERIOD: Nanos = Nanos(1_000_000_000);
+
+/// Why the recorder knows a ring's events to be off.
+#[derive(Clone, Copy, Debug)]
+pub enum Off {
+    ByUser,
+    EnableFailed { errno: Errno, thread: Option<Tid>, since: Nanos },
+}
 
 #[derive(Debug)]
 pub struct Coverage {
@@ -29,8 +42,6 @@ pub struct Coverage {
     /// How long the target has run since `advance` last said.
     target_time: Nanos,
     pub vmx_spans: Vec<VmxSpan>,
-    /// Whether the user has stopped tracing.
-    pub is_stopped: bool,
     /// The gaps found so far, for the caller to take.
     pub gaps: Vec<Gap>,
 }
@@ -47,6 +58,9 @@ struct RingCoverage {
     waiting: VecDeque<Stretch>,
     /// The detail of the last gap, until tracing resumes. A further gap with that detail continues it.
     open_gap: Option<String>,
+    off: Option<Off>,
+    /// The continuations of a failed enable's gap, joined into one so that they do not flood the stream.
+    continuation: Option<Gap>,
 }
 
 /// What a ring did between two AUX records.
@@ -83,7 +97,6 @@ impl Coverage {
             newest: Nanos(0),
             target_time: Nanos(0),
             vmx_spans: Vec::new(),
-            is_stopped: false,
             gaps: Vec::new(),
         }
     }
@@ -91,6 +104,30 @@ impl Coverage {
     /// The time of the newest record so far.
     pub fn newest(&self) -> Nanos {
         self.newest
+    }
+
+    /// Says why `ring` is off from now on, or that it is not. A failed enable keeps its first errno and time.
+    pub fn set_off(&mut self, id: Ring, off: Option<Off>) {
+        let ring = self.rings.entry(id).or_insert_with(|| RingCoverage::new(id));
+        let fails = matches!(off, Some(Off::EnableFailed { .. }));
+        if fails && ring.has_failed_enable() {
+            return;
+        }
+        if fails || ring.has_failed_enable() {
+            // The pauses before and after it are other gaps.
+            ring.finish(&self.vmx_spans, &mut self.gaps);
+            ring.open_gap = None;
+        }
+        ring.off = off;
+    }
+
+    pub fn is_off(&self, ring: Ring) -> bool {
+        self.rings.get(&ring).is_some_and(|ring| ring.off.is_some())
+    }
+
+    /// If the target is running on `ring`, the time up to which AUX records account for it.
+    pub fn unpublished_since(&self, ring: Ring) -> Option<Nanos> {
+        self.rings.get(&ring).filter(|ring| ring.running_since.is_some())?.unsettled_since
     }
 
     /// The records of one ring must come in order.
@@ -111,16 +148,16 @@ impl Coverage {
                     self.target_time = self.target_time + (time - since);
                 }
                 // A disabled event writes no AUX record when its thread leaves the CPU.
-                if self.is_stopped
+                if ring.off.is_some()
                     && let Some(since) = ring.unsettled_since.take()
                 {
                     ring.waiting.push_back(Stretch::Paused(since..time.max(since)));
-                    ring.make_gaps(self.is_stopped, &self.vmx_spans, Wait::None, &mut self.gaps);
+                    ring.make_gaps(&self.vmx_spans, Wait::None, &mut self.gaps);
                 }
             }
             SidebandKind::Aux(aux) => {
                 ring.settle(aux, time, self.setup.switches);
-                ring.make_gaps(self.is_stopped, &self.vmx_spans, Wait::All, &mut self.gaps);
+                ring.make_gaps(&self.vmx_spans, Wait::All, &mut self.gaps);
             }
             SidebandKind::Lost { records } => {
                 let gap = Gap::lost_records().on(ring.cpu).during(ring.last_record, Some(time));
@@ -144,7 +181,9 @@ impl Coverage {
                     ring.presume_paused(vmx_on_since, now);
                 }
             }
-            ring.make_gaps(self.is_stopped, &self.vmx_spans, Wait::EndedAfter(now - MAX_LAG), &mut self.gaps);
+            ring.make_gaps(&self.vmx_spans, Wait::EndedAfter(now - MAX_LAG), &mut self.gaps);
+            let is_due = |gap: &mut Gap| gap.start_ns <= Some(now - CONTINUATION_PERIOD);
+            self.gaps.extend(ring.continuation.take_if(is_due));
         }
         (self.target_time != Nanos(0)).then(|| Record::TargetTime(std::mem::take(&mut self.target_time)))
     }
@@ -152,7 +191,7 @@ impl Coverage {
     /// Makes gaps of all pauses so far, without waiting for reasons.
     pub fn finish(&mut self) {
         for ring in self.rings.values_mut() {
-            ring.make_gaps(self.is_stopped, &self.vmx_spans, Wait::None, &mut self.gaps);
+            ring.finish(&self.vmx_spans, &mut self.gaps);
         }
     }
 }
@@ -160,6 +199,15 @@ impl Coverage {
 impl RingCoverage {
     fn new(ring: Ring) -> RingCoverage {
         RingCoverage { cpu: ring.cpu(), ..RingCoverage::default() }
+    }
+
+    fn has_failed_enable(&self) -> bool {
+        matches!(self.off, Some(Off::EnableFailed { .. }))
+    }
+
+    fn finish(&mut self, vmx_spans: &[VmxSpan], gaps: &mut Vec<Gap>) {
+        self.make_gaps(vmx_spans, Wait::None, gaps);
+        gaps.extend(self.continuation.take());
     }
 
     fn start_running(&mut self, time: Nanos) {
@@ -174,7 +222,8 @@ impl RingCoverage {
             self.unsettled_since = since.max(Some(time));
         }
         if !aux.has(Aux::PARTIAL) {
-            if self.waiting.back() != Some(&Stretch::Traced) {
+            // Another thread's trace does not end the gap of an event that cannot be enabled.
+            if self.waiting.back() != Some(&Stretch::Traced) && !self.has_failed_enable() {
                 self.waiting.push_back(Stretch::Traced);
             }
         } else if let Some(since) = since.filter(|&since| since < time) {
@@ -197,14 +246,14 @@ impl RingCoverage {
     }
 
     /// Turns the waiting pauses into gaps, in order, up to the first that is to go on waiting.
-    fn make_gaps(&mut self, is_stopped: bool, vmx_spans: &[VmxSpan], wait: Wait, gaps: &mut Vec<Gap>) {
+    fn make_gaps(&mut self, vmx_spans: &[VmxSpan], wait: Wait, gaps: &mut Vec<Gap>) {
         while let Some(stretch) = self.waiting.pop_front() {
             let Stretch::Paused(pause) = stretch else {
                 self.open_gap = None;
                 continue;
             };
-            let gap = if is_stopped {
-                Gap::stopped_by_user().during(Some(pause.start), Some(pause.end))
+            let gap = if let Some(off) = self.off {
+                off.gap(&pause)
             } else if let Some(gap) = vmx::blame(vmx_spans, &pause) {
                 gap
             } else if self.open_gap.is_none() && wait.includes(&pause) {
@@ -215,7 +264,26 @@ impl RingCoverage {
             };
             let is_new = self.open_gap.as_ref() != Some(&gap.detail);
             self.open_gap = Some(gap.detail.clone());
-            gaps.push(Gap { count: u64::from(is_new), ..gap.on(self.cpu) });
+            let gap = Gap { count: u64::from(is_new), ..gap.on(self.cpu) };
+            if is_new || !self.has_failed_enable() {
+                gaps.push(gap);
+            } else if let Some(joined) = &mut self.continuation {
+                joined.end_ns = gap.end_ns;
+                joined.duration_ns = joined.duration_ns.zip(gap.duration_ns).map(|(sum, more)| sum + more);
+            } else {
+                self.continuation = Some(gap);
+            }
+        }
+    }
+}
+
+impl Off {
+    fn gap(self, pause: &Range<Nanos>) -> Gap {
+        match self {
+            Off::ByUser => Gap::stopped_by_user().during(Some(pause.start), Some(pause.end)),
+            Off::EnableFailed { errno, thread, since } => {
+                Gap::enable_failed(errno, thread).during(Some(pause.start.max(since)), Some(pause.end))
+            }
         }
     }
 }

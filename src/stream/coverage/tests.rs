@@ -20,6 +20,8 @@ enum Step {
     /// A virtual machine is known to have lived from and until these times.
     Vm(u64, Option<u64>),
     UserStops,
+    EnableFails(u64),
+    EnableSucceeds,
     Round(u64),
     Finish,
 }
@@ -47,7 +49,12 @@ fn run(switches: Switches, steps: &[Step]) -> (Vec<Gap>, Vec<Nanos>) {
                 description: "qemu".into(),
                 remedy: String::new(),
             }),
-            UserStops => coverage.is_stopped = true,
+            UserStops => coverage.set_off(Ring::Cpu(CPU), Some(Off::ByUser)),
+            EnableFails(time) => {
+                let off = Off::EnableFailed { errno: Errno::EACCES, thread: None, since: ms(time) };
+                coverage.set_off(Ring::Cpu(CPU), Some(off));
+            }
+            EnableSucceeds => coverage.set_off(Ring::Cpu(CPU), None),
             Round(now) => {
                 if let Some(Record::TargetTime(time)) = coverage.advance(ms(now)) {
                     target_times.push(time);
@@ -129,6 +136,25 @@ fn a_stop_by_the_user_counts_only_while_the_target_runs() {
         ],
         &[(Cause::Stopped, 1100, 1200, 1), (Cause::Stopped, 1200, 1250, 0), (Cause::Stopped, 1400, 1500, 0)],
     );
+}
+
+#[test]
+fn a_failed_enable_is_a_gap_at_once_and_is_continued_once_a_second() {
+    let failing = [TraceStart(1000), EnableFails(1100), Partial(1200), Traced(1200), Partial(1700), Round(1700)];
+    check(&failing, &[(Cause::Paused, 1100, 1200, 1)]);
+    let rest = [EnableFails(1700), Partial(2200), Round(2200), Partial(2300), EnableSucceeds];
+    check(
+        &[&failing[..], &rest].concat(),
+        &[(Cause::Paused, 1100, 1200, 1), (Cause::Paused, 1200, 2200, 0), (Cause::Paused, 2200, 2300, 0)],
+    );
+}
+
+#[test]
+fn a_failed_enable_costs_only_the_time_in_which_the_target_runs() {
+    let steps =
+        [TraceStart(1000), EnableFails(1000), Partial(1100), SwitchOut(1150), SwitchIn(1400), Partial(1500), Finish];
+    let durations: Vec<_> = run(Switches::PerTask, &steps).0.iter().map(|gap| gap.duration_ns).collect();
+    assert_eq!(durations, [Some(ms(100)), Some(ms(150))]);
 }
 
 #[test]

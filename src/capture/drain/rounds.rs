@@ -1,0 +1,231 @@
+//! Passes over all rings. Each gives one round of records, with the gaps and warnings that it found.
+
+use super::cpu::CpuDrain;
+use super::events::{Failure, Ioctls, Request};
+use crate::capture::sys::read_tsc;
+use crate::capture::vmx::VmxWatch;
+use crate::stream::{Coverage, Gap, Off, Record, Setup, Sideband, SidebandKind, Warning};
+use crate::units::{Nanos, Tsc};
+
+/// A routine pass leaves the other rings for the next once it has this much trace, so that a burst needs little memory.
+const PASS_SIZE: usize = 8 << 20;
+
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Pass {
+    Routine,
+    /// Before tracing stops or goes on.
+    Toggle,
+    Snapshot,
+    Last,
+}
+
+pub struct Drain<E> {
+    setup: Setup,
+    cpus: Vec<CpuDrain<E>>,
+    coverage: Coverage,
+    vmx: Option<VmxWatch>,
+    /// How many AUX rings the last pass left unread. They come first in `cpus`.
+    unread: usize,
+    /// Whether the user has stopped tracing.
+    is_stopped: bool,
+    /// The failures that have had their warning.
+    warned_of: Vec<Failure>,
+}
+
+impl<E: Ioctls> Drain<E> {
+    pub fn new(setup: Setup, cpus: Vec<CpuDrain<E>>, vmx: Option<VmxWatch>) -> Drain<E> {
+        let coverage = Coverage::new(setup.clone());
+        Drain { setup, cpus, coverage, vmx, unread: 0, is_stopped: false, warned_of: Vec::new() }
+    }
+
+    pub fn has_unread_rings(&self) -> bool {
+        self.unread != 0
+    }
+
+    pub fn flush(&mut self) {
+        for cpu in &mut self.cpus {
+            cpu.flush();
+        }
+    }
+
+    pub fn round(&mut self) -> Vec<Record> {
+        self.pass(Pass::Routine)
+    }
+
+    /// Enables the events that a full ring may have disabled.
+    pub fn reenable(&mut self) {
+        if self.is_stopped {
+            return;
+        }
+        for cpu in &mut self.cpus {
+            cpu.reenable();
+        }
+        self.note_rings_that_are_off();
+    }
+
+    /// Stops tracing, or lets it go on.
+    pub fn toggle(&mut self) -> Vec<Record> {
+        if !self.is_stopped {
+            self.switch(Request::Disable);
+        }
+        let batch = self.pass(Pass::Toggle);
+        self.is_stopped = !self.is_stopped;
+        if !self.is_stopped {
+            self.switch(Request::Enable);
+        }
+        self.note_rings_that_are_off();
+        batch
+    }
+
+    /// Rings that overwrite themselves can be read only while tracing is off.
+    pub fn snapshot(&mut self) -> Vec<Record> {
+        let start = self.nanos(read_tsc());
+        self.switch(Request::Disable);
+        let mut batch = self.pass(Pass::Snapshot);
+        let was_off = self.cpus.iter().any(|cpu| cpu.events.is_any_off());
+        if !self.is_stopped {
+            self.switch(Request::Enable);
+        }
+        if was_off {
+            batch.insert(0, Record::Gap(Gap::stopped_for_snapshot().during(start, self.nanos(read_tsc()))));
+        }
+        self.note_rings_that_are_off();
+        batch
+    }
+
+    /// Ends tracing. Disabling the events publishes the rest of their trace.
+    pub fn finish(&mut self) -> Vec<Record> {
+        self.switch(Request::Disable);
+        self.pass(Pass::Last)
+    }
+
+    fn switch(&mut self, request: Request) {
+        for cpu in &mut self.cpus {
+            cpu.events.switch(request);
+        }
+    }
+
+    fn nanos(&self, time: Tsc) -> Option<Nanos> {
+        self.setup.conversion?.nanos(time)
+    }
+
+    /// Without a conversion, the time of the newest record has to do. It is never zero, which means "before tracing".
+    fn clock(&self) -> impl Fn(Tsc) -> Nanos + use<E> {
+        let conversion = self.setup.conversion;
+        let newest = self.coverage.newest().max(Nanos(1));
+        move |time| conversion.and_then(|conversion| conversion.nanos(time)).unwrap_or(newest)
+    }
+
+    /// Tells the coverage which rings are off from now on, and why.
+    fn note_rings_that_are_off(&mut self) {
+        let now = self.clock()(read_tsc());
+        for cpu in &self.cpus {
+            let off = match cpu.events.stuck_off() {
+                Some((errno, thread)) => Some(Off::EnableFailed { errno, thread, since: now }),
+                None if self.is_stopped && cpu.events.is_any_off() => Some(Off::ByUser),
+                None => None,
+            };
+            self.coverage.set_off(cpu.ring(), off);
+        }
+    }
+
+    /// Reads the trace first, so that the side-band which concerns it is in this round at the latest.
+    fn pass(&mut self, pass: Pass) -> Vec<Record> {
+        // An enable that succeeds here ends its gap in this pass, and a disable publishes trace for it.
+        for cpu in &mut self.cpus {
+            cpu.events.retry();
+        }
+        let clock = self.clock();
+        let now = clock(read_tsc());
+        let mut batch = if self.setup.is_snapshot { self.take_snapshots(pass) } else { self.take_chunks(pass) };
+        let sidebands = self.take_sidebands(pass, now);
+
+        if let Some(vmx) = &self.vmx {
+            vmx.update(&mut self.coverage.vmx_spans, clock);
+        }
+        for sideband in sidebands {
+            self.coverage.observe(&sideband);
+            batch.push(Record::Sideband(sideband));
+        }
+        batch.extend(self.coverage.advance(now));
+        self.note_rings_that_are_off();
+        if pass == Pass::Last {
+            self.coverage.finish();
+            batch.extend(self.unpublished_tails(now).map(Record::Gap));
+        }
+        batch.extend(self.coverage.gaps.drain(..).map(Record::Gap));
+        self.warn_of_failures(&mut batch);
+        batch.push(Record::Round);
+        batch
+    }
+
+    fn take_chunks(&mut self, pass: Pass) -> Vec<Record> {
+        let mut chunks = Vec::new();
+        let mut size = 0;
+        let mut rings_read = 0;
+        while rings_read < self.cpus.len() && (size < PASS_SIZE || pass != Pass::Routine) {
+            if let Some(chunk) = self.cpus[rings_read].take_chunk() {
+                size += chunk.bytes.len();
+                chunks.push(Record::Trace(chunk));
+            }
+            rings_read += 1;
+        }
+        self.cpus.rotate_left(rings_read);
+        self.unread = self.cpus.len() - rings_read;
+        chunks
+    }
+
+    fn take_snapshots(&self, pass: Pass) -> Vec<Record> {
+        if !matches!(pass, Pass::Snapshot | Pass::Last) {
+            return Vec::new();
+        }
+        let take = |cpu: &CpuDrain<E>| match cpu.events.stuck_on() {
+            // The ring is being written and its head is stale, so a copy would mix old and new trace.
+            Some(errno) => Some(Record::Gap(Gap::snapshot_not_taken(errno).on(Some(cpu.id)))),
+            None => cpu.take_snapshot().map(Record::Trace),
+        };
+        self.cpus.iter().filter_map(take).collect()
+    }
+
+    fn take_sidebands(&mut self, pass: Pass, now: Nanos) -> Vec<Sideband> {
+        let mut sidebands = Vec::new();
+        for cpu in &mut self.cpus {
+            cpu.take_records(&mut sidebands, now);
+            // The kernel writes no record for an event that is off. Ours keeps calls from being timed across the gap.
+            if self.coverage.is_off(cpu.ring()) {
+                sidebands.push(cpu.pause_record(now));
+            }
+            // The kernel reports lost records only together with the next record, and there will be none.
+            if pass == Pass::Last && cpu.may_have_lost_records {
+                sidebands.push(cpu.sideband(now, SidebandKind::Lost { records: 1 }));
+            }
+        }
+        sidebands
+    }
+
+    /// The trace that is left in the rings at the end, where the target still runs and its event is still on.
+    fn unpublished_tails(&self, now: Nanos) -> impl Iterator<Item = Gap> {
+        self.cpus.iter().filter(|_| !self.setup.is_snapshot).filter_map(move |cpu| {
+            let errno = cpu.events.stuck_on()?;
+            let since = self.coverage.unpublished_since(cpu.ring())?;
+            Some(Gap::tail_not_published(errno).on(Some(cpu.id)).during(Some(since), Some(now)))
+        })
+    }
+
+    /// Warns once of each kind of failure, however many events and passes it affects.
+    fn warn_of_failures(&mut self, batch: &mut Vec<Record>) {
+        for cpu in &mut self.cpus {
+            for failure in cpu.events.failures.drain(..) {
+                if self.warned_of.contains(&failure) {
+                    continue;
+                }
+                self.warned_of.push(failure);
+                batch.push(Record::Warning(match failure.request {
+                    Request::Enable | Request::Reenable => Warning::enable_failed(cpu.id, failure.errno),
+                    Request::Disable => Warning::disable_failed(cpu.id, failure.errno),
+                    Request::Flush => Warning::flush_failed(cpu.id, failure.errno),
+                }));
+            }
+        }
+    }
+}
