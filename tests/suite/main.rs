@@ -1,6 +1,7 @@
 //! Tests of the `ptscope` program as its users run it. Those in `lab` run on an emulated trace unit.
 
 mod commands;
+mod compatibility;
 mod destination;
 mod lab;
 mod names;
