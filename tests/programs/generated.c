@@ -5,7 +5,9 @@
  *   dumped   calls two functions that take turns at one address, and describes them in a jitdump
  *   changed  rewrites it between calls
  *   own      rewrites one of its own functions
+ * With named, dumped and changed, it waits until the recording in ./ptscope.data has the code.
  */
+#define _GNU_SOURCE
 #include <signal.h>
 #include <stdint.h>
 #include <stdio.h>
@@ -34,6 +36,22 @@ static void run(const char *code, size_t size, int calls)
 	}
 }
 
+static void wait_until_stored(const char *bytes, size_t size)
+{
+	static char stored[1 << 20];
+
+	for (;; usleep(20000)) {
+		FILE *file = fopen("ptscope.data/late-code", "r");
+
+		if (!file)
+			continue;
+		size_t length = fread(stored, 1, sizeof(stored), file);
+		fclose(file);
+		if (memmem(stored, length, bytes, size))
+			return;
+	}
+}
+
 static void describe(FILE *dump, const char *name, const char *code, size_t size)
 {
 	static uint64_t index;
@@ -45,7 +63,9 @@ static void describe(FILE *dump, const char *name, const char *code, size_t size
 	fwrite(record, sizeof(record), 1, dump);
 	fwrite(name, strlen(name) + 1, 1, dump);
 	fwrite(code, size, 1, dump);
-	usleep(20000);
+	fflush(dump);
+	/* Converting the time can make a load seem late, but never later than when it is stored. */
+	wait_until_stored(name, strlen(name));
 }
 
 int main(int argc, char **argv)
@@ -73,7 +93,6 @@ int main(int argc, char **argv)
 		fwrite(header, sizeof(header), 1, dump);
 		describe(dump, "first", BRIEF, 2);
 		run(BRIEF, 2, 100);
-		usleep(20000);
 		describe(dump, "second", LOOP, 10);
 		run(LOOP, 10, 50);
 	} else if (how == 'n') {
@@ -84,6 +103,6 @@ int main(int argc, char **argv)
 		run(BRIEF, 2, 100);
 		run(LOOP, 10, 100);
 	}
-	/* Long enough for a copy to be taken. */
-	return usleep(1000000);
+	wait_until_stored(LOOP, 10);
+	return 0;
 }

@@ -90,6 +90,7 @@ fn each_key_does_what_the_help_says() {
     terminal.press("Escape", "work  (server)");
 
     let frozen = terminal.press("f", "FROZEN");
+    // Longer than an interval, whose end a frozen screen must not show.
     std::thread::sleep(Duration::from_millis(1200));
     assert_eq!(terminal.tmux("capture-pane -p"), frozen);
     assert_ne!(

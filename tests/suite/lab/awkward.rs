@@ -7,7 +7,8 @@ fn odd_paths_deleted_files_namespaces_and_32_bits_decode_to_the_truth() {
     let Some(scratch) = Scratch::with_lab() else { return };
     scratch.build("calls", "calls.c", "").build("loader", "loader.c", "").build("vdso32", "vdso32.S", "-m32");
     for (name, padding) in [("one", 1), ("two", 5)] {
-        scratch.build(&format!("{name}.so"), "plugin.c", &format!("-shared -fPIC -DNAME={name} -DPADDING={padding}"));
+        let flags = format!("-shared -fPIC -DNAME={name} -DPADDING={padding} -Wl,--build-id=0x1{padding}55667788");
+        scratch.build(&format!("{name}.so"), "plugin.c", &flags);
     }
     for (index, name) in ["odd", "deleted", "memfd", "hidden"].iter().enumerate() {
         scratch.build(name, "server.c", &format!("-Dhandle={name}_handle -Wl,--build-id=0x0{index}11223344"));
@@ -16,7 +17,9 @@ fn odd_paths_deleted_files_namespaces_and_32_bits_decode_to_the_truth() {
         mv deleted /tmp; exec 7</tmp/deleted; rm /tmp/deleted; /proc/self/fd/7 10
         perl -e '$name = "jit"; $fd = syscall(319, $name, 0); system "cat memfd >/proc/$$/fd/$fd"; unlink "memfd"; exec "/proc/self/fd/$fd", 10'
         unshare -mpf sh -c 'mount -t tmpfs none /mnt; mv hidden /mnt; /mnt/hidden 10'
-        cp one.so plugin.so; ./loader ./plugin.so one; sleep 0.5; mv two.so plugin.so; ./loader ./plugin.so two; sleep 0.5
+        cp one.so plugin.so; ./loader ./plugin.so one
+        until [ -e ptscope.data/buildid/.build-id/11/55667788*/elf ]; do sleep 0.1; done
+        mv two.so plugin.so; ./loader ./plugin.so two
         ./vdso32"#;
     std::fs::write(scratch.path("script"), script).unwrap();
     scratch.lab("", "ptscope record -- sh -e script").succeeded();

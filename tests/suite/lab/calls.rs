@@ -1,5 +1,6 @@
 //! Single calls: their latency, the flight recorder and the filter.
 
+use super::{START_PHASES, lab_with_waits};
 use crate::support::Scratch;
 
 const MS: u64 = 1_000_000;
@@ -66,12 +67,12 @@ fn a_snapshot_shows_the_calls_that_led_to_a_crash_after_the_ring_has_wrapped() {
 fn sigusr2_saves_a_snapshot_that_can_be_read_at_once() {
     let Some(scratch) = Scratch::with_lab() else { return };
     let script = format!(
-        "{}; ptscope record --snapshot --aux-size 64K -p $target 2>/tmp/ready & exec 3</tmp/ready; read line <&3
-        sleep 0.5; kill -USR2 $!; until ptscope report | grep -q first_phase; do sleep 0.2; done; cp -r ptscope.data early
-        kill -USR1 $target; sleep 1; kill -INT $!; wait $!",
-        super::START_PHASES
+        "{START_PHASES}
+        ptscope record --snapshot --aux-size 64K -p $target 2>/tmp/ready & exec 3</tmp/ready; read line <&3
+        await_running $target 10; kill -USR2 $!; await_function first_phase; cp -r ptscope.data $shared/early
+        kill -USR1 $target; await_running $target 10; kill -INT $!; wait $!"
     );
-    scratch.build("phases", "phases.c", "").lab("", &script).succeeded();
+    lab_with_waits(scratch.build("phases", "phases.c", ""), "", &script).succeeded();
     let (early, whole) = (scratch.report("-i early"), scratch.report(""));
     assert!(early.gaps("corrupt").is_empty() && early.of("second_phase", "instructions") == 0);
     assert!(

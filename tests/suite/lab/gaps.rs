@@ -2,7 +2,7 @@
 
 use serde_json::Value;
 
-use super::START_PHASES;
+use super::{START_PHASES, lab_with_waits};
 use crate::support::{Report, Scratch};
 
 const BROADWELL: &str = "--model=broadwell --kvm";
@@ -24,6 +24,7 @@ fn causes(report: &Report) -> Vec<&str> {
 fn a_vm_in_the_middle_of_a_recording_is_a_gap_that_names_it_on_broadwell_alone() {
     let Some(scratch) = Scratch::with_lab() else { return };
     scratch.build("holder", "holder.c", "").build("calls", "calls.c", "").build("loop", "loop.S", "-DROUNDS=1000");
+    // The sleeps are measured: each is longer than the error allowed below, so a gap that took one in would fail.
     let script = "ptscope record -a -- sh -c './calls; sleep 0.5; ./holder 1500; sleep 0.5; ./loop'";
     let output = scratch.lab(BROADWELL, script).succeeded().said("PAUSED, vmx: holder (pid");
     let truth: Vec<u64> = output.stdout.split_whitespace().map(|word| word.parse().unwrap()).collect();
@@ -52,7 +53,8 @@ fn a_vm_in_the_middle_of_a_recording_is_a_gap_that_names_it_on_broadwell_alone()
 fn a_vm_that_lives_for_a_moment_is_named_too() {
     let Some(scratch) = Scratch::with_lab() else { return };
     scratch.build("holder", "holder.c", "");
-    let output = scratch.lab(BROADWELL, "ptscope record -a -- sh -c './holder 30; sleep 0.5'").succeeded();
+    let script = "ptscope record -a -- sh -c '. ./waits; ./holder 30; await_gap'";
+    let output = lab_with_waits(&scratch, BROADWELL, script).succeeded();
     let (report, pid) = (scratch.report(""), output.stdout.split(' ').next().unwrap());
     assert_eq!(causes(&report), ["vmx"]);
     assert!(report.gaps("vmx").iter().all(|gap| gap["holders"][0]["pid"] == pid.parse::<u64>().unwrap()));
@@ -66,7 +68,7 @@ fn blind_from_the_start_warns_goes_on_and_fails_only_if_it_stays_so() {
     let script = format!(
         "{START_VM}
         ptscope live -o kept -- sh -c \"until grep -q 'PAUSED, vmx: kvm-guest' frames; do sleep 0.2; done
-            kill $vm; sleep 1; ./calls\" >frames"
+            kill $vm; while ps -o stat= -p $vm | grep -qv Z; do sleep 0.1; done; ./calls\" >frames"
     );
     scratch.lab(BROADWELL, &script).succeeded().said("warning: PAUSED, vmx: kvm-guest (pid");
     let report = scratch.report("-i kept");
@@ -95,9 +97,12 @@ fn sigusr1_stops_tracing_and_no_call_is_timed_across_the_stop() {
     let Some(scratch) = Scratch::with_lab() else { return };
     let script = format!(
         "{START_PHASES}; ptscope record -p $target 2>/tmp/ready & exec 3</tmp/ready; read line <&3
-        sleep 0.3; kill -USR1 $!; sleep 2; kill -USR1 $!; sleep 0.3; kill -INT $!; wait $!; kill $target; cat <&3 >&2"
+        traced() {{ ptscope report --json | grep -o '\"trace_bytes\":[0-9]*' | cut -d: -f2; }}
+        await_function first_phase; kill -USR1 $!; await_gap; await_running $target 150
+        before=$(traced); kill -USR1 $!; until [ $(traced) -gt $before ]; do sleep 0.1; done
+        kill -INT $!; wait $!; kill $target; cat <&3 >&2"
     );
-    scratch.build("phases", "phases.c", "").lab("", &script).succeeded().said("PAUSED, stopped");
+    lab_with_waits(scratch.build("phases", "phases.c", ""), "", &script).succeeded().said("PAUSED, stopped");
     let report = scratch.report("");
     assert_eq!((causes(&report), report.instructions()), (vec!["stopped"], scratch.truth("instructions")));
     let stopped: u64 = report.gaps("stopped").iter().map(|gap| number(gap, "duration_ns")).sum();
@@ -120,8 +125,8 @@ fn decoding_goes_on_after_each_overflow() {
 fn records_that_the_kernel_drops_are_reported() {
     let Some(scratch) = Scratch::with_lab() else { return };
     // The target renames itself more often than the ring can hold while we are stopped.
-    let script = "ptscope record --aux-size 128K -- sh -c 'kill -STOP $PPID
-        for n in $(seq 4000); do echo name >/proc/$$/comm; done; kill -CONT $PPID; sleep 0.3'";
-    scratch.lab("--cpus=1", script).succeeded().said("lost-records");
+    let script = "ptscope record --aux-size 128K -- sh -c '. ./waits; kill -STOP $PPID
+        for n in $(seq 4000); do echo name >/proc/$$/comm; done; kill -CONT $PPID; await_gap'";
+    lab_with_waits(&scratch, "--cpus=1", script).succeeded().said("lost-records");
     assert!(number(scratch.report("").gaps("lost-records")[0], "count") > 100);
 }

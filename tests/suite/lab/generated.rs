@@ -1,9 +1,10 @@
 //! Code that a program makes as it runs.
 
+use super::lab_with_waits;
 use crate::support::{Report, Scratch};
 
 fn record(scratch: &Scratch, how: &str) -> Report {
-    scratch.lab("", &format!("ptscope record -- ./generated {how}; rm -f jit-*.dump")).succeeded();
+    lab_with_waits(scratch, "", &format!("ptscope record -- ./generated {how}")).succeeded();
     scratch.report("")
 }
 

@@ -1,6 +1,6 @@
 //! The kernel's own code, its modules and its patches.
 
-use super::assert_branches_are_true;
+use super::{assert_branches_are_true, lab_with_waits};
 use crate::support::{AS_NOBODY, HAZARD_FLAGS, HAZARD_STACKS, PTSCOPE, ROOT, Report, Scratch, probes};
 
 const FILES: &str = "sh -c 'ls /usr/lib >/tmp/list; cat /tmp/list | wc >/dev/null'";
@@ -85,7 +85,7 @@ fn patches_apply_at_their_times_and_are_marked() {
     let script = "cd /sys/kernel/tracing; echo 'vfs_*' >set_ftrace_filter; cd - >/dev/null
         ptscope record --kernel --no-probe -- sh -ec 'cd /sys/kernel/tracing; read line </etc/passwd
             echo 1 >events/kmem/kfree/enable; echo function >current_tracer; echo p:probe ksys_read >kprobe_events
-            echo 1 >events/kprobes/enable; sleep 0.3; read line </etc/passwd
+            echo 1 >events/kprobes/enable; read line </etc/passwd
             echo nop >current_tracer; echo 0 >events/enable; read line </etc/passwd'";
     scratch.lab("", script).succeeded();
     let report = scratch.report("--annotate vfs_read");
@@ -118,10 +118,11 @@ fn modules_that_share_addresses_keep_their_own_names_sections_and_counts() {
     let script = "mkdir /tmp/away; mv second.ko resident.ko /tmp/away; xz -dc first.ko.xz >/tmp/away/first.ko; insmod /tmp/away/resident.ko
         echo 'run() { echo $2 >/sys/module/$1/parameters/run; }; run resident 7
             for name in first second; do
-                cp /tmp/away/$name.ko /tmp/it; insmod /tmp/it; grep ^$name /proc/modules | cut -d\\  -f6; run $name 100; sleep 1; run $name 10; rmmod $name
+                cp /tmp/away/$name.ko /tmp/it; insmod /tmp/it; grep ^$name /proc/modules | cut -d\\  -f6; run $name 100
+                until grep -qs ${name}_apart ptscope.data/late-code; do sleep 0.1; done; run $name 10; rmmod $name
             done' >/tmp/script
         ptscope record --kernel -- sh -e /tmp/script";
-    let addresses = scratch.lab("", script).succeeded().stdout;
+    let addresses = lab_with_waits(&scratch, "", script).succeeded().stdout;
     assert_eq!(addresses.lines().next(), addresses.lines().nth(1));
     let report = scratch.report("");
     for (module, calls) in [("resident", [7, 14, 21]), ("first", [111, 221, 330]), ("second", [110, 221, 330])] {

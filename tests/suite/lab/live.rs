@@ -10,7 +10,10 @@ fn sum(intervals: &[Report], count: impl Fn(&Report) -> u64) -> u64 {
 #[test]
 fn the_intervals_add_up_to_the_whole_run_live_and_replayed() {
     let Some(scratch) = Scratch::with_lab() else { return };
-    let script = "ptscope live --json --interval 50ms -o kept -- sh -c 'echo chatter; ./calls; sleep 0.3'";
+    // Three more lines take two whole intervals, so the replay has more than one too, wherever its own begin.
+    let script = "ptscope live --json --interval 50ms -o kept -- sh -c 'echo chatter; ./calls
+            goal=$(($(wc -l </tmp/live) + 3)); until [ $(wc -l </tmp/live) -ge $goal ]; do sleep 0.1; done' >/tmp/live
+        cat /tmp/live";
     let live = scratch.build("calls", "calls.c", "").lab("", script).succeeded().said("chatter").json_lines();
     let replayed = scratch.sh("ptscope live --json --interval 50ms -i kept").succeeded().json_lines();
     for intervals in [live, replayed] {

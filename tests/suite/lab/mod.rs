@@ -13,10 +13,32 @@ mod perf;
 mod running;
 mod stacks;
 
-use crate::support::Scratch;
+use crate::support::{Output, Scratch};
 
 /// Starts tests/programs/phases.c as `$target`, and waits until it spins.
 const START_PHASES: &str = "mkfifo /tmp/ready; ./phases >/tmp/ready & target=$!; read line </tmp/ready";
+
+/// Shell functions that wait for a condition. If it never comes, the lab's timeout fails the test.
+const WAITS: &str = r#"
+    # Until the report of the growing recording has the function $1.
+    await_function() { until ptscope report --json | grep -q "\"name\":\"$1\""; do sleep 0.1; done; }
+    # Until the recording has stored a gap.
+    await_gap() { until grep -qs '"kind":"gap"' ptscope.data/data; do sleep 0.1; done; }
+    user_ticks() { cut -d' ' -f14 /proc/$1/stat; }
+    # Until the process $1 has run its own code for $2 more hundredths of a second.
+    await_running() { goal=$(($(user_ticks $1) + $2)); until [ $(user_ticks $1) -ge $goal ]; do sleep 0.1; done; }
+"#;
+
+/// Runs a script in the lab that reads `ptscope.data` while it grows. It has `WAITS`, also as the file `./waits`.
+///
+/// The lab's shared folder garbles a file that is read while it is written. So the script runs in a copy of that
+/// folder, which it knows as `$shared`, and the recording is copied back at the end.
+fn lab_with_waits(scratch: &Scratch, options: &str, script: &str) -> Output {
+    std::fs::write(scratch.path("waits"), WAITS).unwrap();
+    let prelude = "shared=$PWD; rm -rf ptscope.data; cp -r . /tmp/copy; cd /tmp/copy; . ./waits
+        trap 'cp -r ptscope.data $shared' EXIT";
+    scratch.lab(options, &format!("{prelude}\n{script}"))
+}
 
 /// Our listing as the lab writes its own: `cpu kind from to`. A trace that follows a thread has no CPUs.
 fn branches(scratch: &Scratch, input: &str) -> Vec<String> {

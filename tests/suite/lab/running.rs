@@ -2,7 +2,7 @@
 
 use std::os::unix::fs::MetadataExt;
 
-use super::START_PHASES;
+use super::{START_PHASES, lab_with_waits};
 use crate::support::{AS_NOBODY, PTSCOPE, Scratch};
 
 #[test]
@@ -52,13 +52,13 @@ fn every_way_of_ending_leaves_a_complete_recording() {
     let launched = "mkfifo /tmp/ready; ptscope record -- ./phases >/tmp/ready & read line </tmp/ready";
     let attached = format!("{START_PHASES}; ptscope record -p $target 2>/tmp/ready & read line </tmp/ready");
     let cases = [
-        (format!("{launched}; sleep 0.2; kill -TERM $!; wait $!"), 143),
-        (format!("{attached}; sleep 0.2; kill -INT $!; wait $!"), 0),
+        (format!("{launched}; await_running $(pgrep -x phases) 20; kill -TERM $!; wait $!"), 143),
+        (format!("{attached}; await_running $target 20; kill -INT $!; wait $!"), 0),
         ("ptscope record --duration 1s -- ./phases".to_owned(), 0),
     ];
     scratch.build("phases", "phases.c", "");
     for (script, status) in cases {
-        scratch.lab("", &script).exited(status);
+        lab_with_waits(&scratch, "", &script).exited(status);
         let report = scratch.report("");
         assert_eq!(report.exact_instructions(), scratch.truth("instructions"), "{script}");
         assert_eq!(report.hottest(), "first_phase");

@@ -1,6 +1,6 @@
 //! Call stacks, against what the test programs' sources say they are.
 
-use super::START_PHASES;
+use super::{START_PHASES, lab_with_waits};
 use crate::support::{HAZARD_FLAGS, HAZARD_STACKS, Scratch, probes};
 
 #[test]
@@ -37,9 +37,9 @@ fn after_attaching_mid_call_the_unseen_callers_are_marked() {
     let script = format!(
         "{START_PHASES}
         ptscope record -p $target 2>/tmp/ready & read line </tmp/ready
-        for phase in 1 2 3; do sleep 0.3; kill -USR1 $target; done; wait"
+        for phase in first_phase second_phase idle_tick; do await_function $phase; kill -USR1 $target; done; wait"
     );
-    scratch.build("phases", "phases.c", "").lab("", &script).succeeded();
+    lab_with_waits(scratch.build("phases", "phases.c", ""), "", &script).succeeded();
     let stacks = scratch.stacks("");
     for expected in ["first_phase", "first_phase;[signal];advance", "main;second_phase", "main;idle_tick"] {
         assert!(stacks.contains_key(&format!("phases;[uncertain];{expected}")), "{expected} is not in {stacks:#?}");
