@@ -87,6 +87,11 @@ impl FastPath {
             sink.transfers(transfers, &walk.period);
         }
         sink.retire(progress.instructions, walk.period.stamp(progress.cursor.ordinal()));
+        if let Some(tip) = walk.period.items()[walk.cursor.item as usize..progress.cursor.item as usize].last()
+            && let Some(address) = tip.tip()
+        {
+            walk.here.address = address;
+        }
         (walk.cursor, walk.state) = (progress.cursor, State::At(self.steps.owner(progress.table)));
         let calls = walk.returns.slots[..=walk.returns.depth].iter_mut().rev();
         for call in calls.take_while(|call| call.kind == Kind::Fresh) {
