@@ -5,8 +5,8 @@ use std::num::NonZeroUsize;
 use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
-use crate::code::AddressSpace;
-use crate::flow::{Blocks, Decoder, Piece, Rules, Walk};
+use crate::code::{AddressSpace, Library, SpaceId};
+use crate::flow::{Blocks, Decoder, Piece, Rules, ThreadSpan, Walk};
 use crate::profile::{Profile, Selection, Tally};
 use crate::pt::clock::{Clock, Conversion, Rates};
 use crate::pt::config::Config;
@@ -14,8 +14,8 @@ use crate::pt::errata::Errata;
 use crate::pt::packet::PSB;
 use crate::pt::scan::{Dialect, Engine, PsbPeriod, Scanner};
 use crate::session::{Places, Recording, file_records};
-use crate::stream::{Code, Memory, Setup, Symbol};
-use crate::units::{Address, FileOffset, Tsc};
+use crate::stream::{Code, Map, Memory, Setup, Symbol};
+use crate::units::{Address, FileOffset, Nanos, Pid, Thread, Tid, Tsc};
 use crate::view::dump::Dump;
 use crate::view::listing::{Calls, Listing, Show};
 
@@ -57,34 +57,151 @@ pub fn packets(bytes: &[u8]) {
     }
 }
 
-/// Holds the fast path to the walker. After the processor come 128 bytes of code, at address zero, and then packets.
-pub fn flow(bytes: &[u8]) {
-    let Some(([model, code @ ..], packets)) = bytes.split_first_chunk::<129>() else { return };
-    let symbols = (0..8).map(|index| Symbol { offset: FileOffset(16 * index), size: 0, name: index.to_string() });
-    let code = Code::of_memory("code".into(), Memory { symbols: symbols.collect(), ..Memory::of(code.to_vec()) });
-    let (space, object) = AddressSpace::of(code, Address(0), 128);
-    let rules = Arc::new(Rules { dialect: dialect(*model), guest_code: true, ..Rules::default() });
-    let piece =
-        Piece { clock: clock(), rules, ..Piece::whole([&PSB[..], &[0x02, 0x23, 0x31, 0, 0], packets].concat(), space) };
+const CODE_LENGTH: usize = 128;
+/// Where the kernel has the same code as the processes.
+const KERNEL: Address = Address(0xffff_8000_0000_0000);
 
-    let (mut tally, mut blocks) =
-        (Tally::new(Some(Conversion::IDENTITY), Tsc::ALWAYS, model & 1 != 0), Blocks::default());
-    let (mut walk, mut decoder) = (Walk::new(piece.clone(), Engine::Scalar), Decoder::new(Engine::best()));
+/// Code in which a function starts every 16 bytes. In the kernel, the last two switch threads.
+fn functions(bytes: &[u8; CODE_LENGTH]) -> Code {
+    let names = ["0", "1", "2", "3", "4", "5", "__perf_event_task_sched_out", "__switch_to"];
+    let symbol = |(index, name): (u64, &str)| Symbol { offset: FileOffset(16 * index), size: 0, name: name.into() };
+    let symbols = (0..).zip(names).map(symbol).collect();
+    Code::of_memory("code".into(), Memory { symbols, ..Memory::of(bytes.to_vec()) })
+}
+
+fn space_with(code: &Code, library: &mut Library, start: Address, id: u32) -> Arc<AddressSpace> {
+    let mut space = AddressSpace::default();
+    space.id = SpaceId(id);
+    space.insert(space.resolve(Map::of(code, Thread::UNKNOWN, start, CODE_LENGTH as u64), Nanos(0), library));
+    Arc::new(space)
+}
+
+/// Three threads in turn. Two have the code at address zero, and the third one function higher.
+/// Each span ends 16 times later than the one before it, so that timestamps of any size fall in different ones.
+fn schedule(code: &Code, library: &mut Library) -> Arc<[ThreadSpan]> {
+    let spaces = [space_with(code, library, Address(0), 1), space_with(code, library, Address(16), 2)];
+    let kernel = space_with(code, library, KERNEL, 3);
+    let span = |index: u32| {
+        let tid = index % 3;
+        let pid = tid / 2;
+        ThreadSpan {
+            kernel: Arc::clone(&kernel),
+            start: Tsc::order(Tsc::new(2 << (4 * index))),
+            end: 16_u64.checked_pow(index + 1).and_then(Tsc::new).unwrap_or(Tsc::NEVER),
+            ..ThreadSpan::of(Thread { pid: Pid(pid), tid: Tid(tid) }, Arc::clone(&spaces[pid as usize]))
+        }
+    };
+    (0..16).map(span).collect()
+}
+
+/// Holds the fast path to the walker. The input is a byte that picks the processor, a byte of options, 128 bytes of
+/// code, and then packets. The flow starts at address zero.
+pub fn flow(bytes: &[u8]) {
+    let Some((&[model, options], rest)) = bytes.split_first_chunk() else { return };
+    let Some((code, packets)) = rest.split_first_chunk() else { return };
+    let [follows_calls, has_threads, coarse_time, traces_kernel, has_window] =
+        std::array::from_fn(|bit| options >> bit & 1 != 0);
+    let window = if has_window { Tsc::order(Tsc::new(1 << 10))..Tsc::order(Tsc::new(1 << 42)) } else { Tsc::ALWAYS };
+    let mut tally = Tally::new(Some(Conversion::IDENTITY), window.clone(), follows_calls);
+
+    let code = functions(code);
+    let mut library = Library::default();
+    let object = library.object(&code);
+    let space = space_with(&code, &mut library, Address(0), 1);
+    let rules =
+        Rules { dialect: dialect(model), guest_code: true, coarse_time, traces_kernel, window, ..Rules::default() };
+    // PSBEND, and a TIP.PGE to address zero.
+    let trace = [&PSB[..], &[0x02, 0x23, 0x31, 0, 0], packets].concat();
+    let mut piece = Piece { clock: clock(), rules: Arc::new(rules), ..Piece::whole(trace, space) };
+    if has_threads {
+        piece.schedule = schedule(&code, &mut library);
+    }
+
+    let mut blocks = Blocks::default();
+    let mut walk = Walk::new(piece.clone(), Engine::Scalar);
     while walk.step(&mut blocks, &mut tally) {}
     let plain = tally.take();
-    decoder.decode(piece, &mut tally);
+    Decoder::new(Engine::best()).decode(piece, &mut tally);
     assert!(tally.take() == plain);
 
     let mut profile = Profile::new(Setup::new(Config::minimal(), String::new()), Selection::default());
     profile.catalog.add(object);
-    (0..)
-        .take_while(|&index| plain.time(index).is_some())
-        .for_each(|index| profile.apply(&plain, index, None, &mut ()));
+    for index in (0..).take_while(|&index| plain.time(index).is_some()) {
+        profile.apply(&plain, index, None, &mut ());
+    }
     profile.report();
 }
 
 #[cfg(test)]
 mod tests {
+    use proptest::prelude::*;
+    use proptest::sample::select;
+    use proptest::test_runner::RngSeed;
+
+    use super::{CODE_LENGTH, KERNEL, PSB};
+
+    /// Instructions of even lengths, so that most even addresses start one. Most of them branch.
+    fn code() -> impl Strategy<Value = Vec<u8>> {
+        let short = |opcode: u8| (-12..12_i8).prop_map(move |distance| [opcode, (2 * distance) as u8]);
+        // NOP, RET, an indirect CALL and JMP, SYSCALL and IRETQ.
+        let common = select(&[[0x66, 0x90], [0xf3, 0xc3], [0xff, 0xd0], [0xff, 0xe0], [0x0f, 0x05], [0x48, 0xcf]]);
+        let call = (-12..12_i32).prop_map(|distance| [&[0x48, 0xe8][..], &(2 * distance).to_le_bytes()].concat());
+        // PTWRITE, MOV to CR3 and VMRESUME.
+        let rare = select(&[[0xf3, 0x0f, 0xae, 0xe0], [0x48, 0x0f, 0x22, 0xd8], [0x48, 0x0f, 0x01, 0xc3]]);
+        let instruction = prop_oneof![
+            12 => common.prop_map(Vec::from),
+            4 => short(0x75).prop_map(Vec::from),
+            1 => short(0xeb).prop_map(Vec::from),
+            1 => call,
+            1 => rare.prop_map(Vec::from),
+        ];
+        prop::collection::vec(instruction, CODE_LENGTH / 2).prop_map(|code| code.concat()[..CODE_LENGTH].to_vec())
+    }
+
+    /// A TIP, TIP.PGE, TIP.PGD or FUP with an address in the code, often that of a function.
+    fn ip_packet(header: u8) -> impl Strategy<Value = Vec<u8>> {
+        let offset = prop_oneof![(0..8_u64).prop_map(|index| 16 * index), (0..64_u64).prop_map(|index| 2 * index)];
+        (select(&[0, 0, KERNEL.0]), offset)
+            .prop_map(move |(base, offset)| [&[0x60 | header][..], &(base + offset).to_le_bytes()[..6]].concat())
+    }
+
+    fn packet() -> impl Strategy<Value = Vec<u8>> {
+        let [tip, pge, pgd, fup] = [0x0d, 0x11, 0x01, 0x1d];
+        let tsc =
+            || (0..56_u32, 1..16_u64).prop_map(|(shift, time)| (time << shift << 8 | 0x19).to_le_bytes().to_vec());
+        let off =
+            prop_oneof![Just(vec![pgd]), ip_packet(pgd), ip_packet(fup).prop_map(move |fup| [fup, vec![pgd]].concat())];
+        // OVF, PTW, PIP in and out of a guest, MODE.TSX for an abort, MODE.Exec for 32 and 64 bits.
+        let rare: [&[u8]; 8] = [
+            &[0x02, 0xf3],
+            &[0x02, 0x12, 1, 2, 3, 4],
+            &[0x02, 0x43, 1, 1, 0, 0, 0, 0],
+            &[0x02, 0x43, 1, 2, 0, 0, 0, 0],
+            &[0x02, 0x43, 0, 1, 0, 0, 0, 0],
+            &[0x99, 0x22],
+            &[0x99, 0x02],
+            &[0x99, 0x01],
+        ];
+        prop_oneof![
+            20 => (2..16_u8).prop_map(|bits| vec![bits << 1]),
+            30 => ip_packet(tip),
+            3 => (ip_packet(fup), ip_packet(tip)).prop_map(|(fup, tip)| [fup, tip].concat()),
+            3 => (off, ip_packet(pge)).prop_map(|(off, on)| [off, on].concat()),
+            2 => tsc(),
+            1 => (tsc(), ip_packet(fup)).prop_map(|(tsc, fup)| [&PSB[..], &tsc, &fup, &[0x02, 0x23]].concat()),
+            3 => select(rare.map(Vec::from).to_vec()),
+        ]
+    }
+
+    proptest! {
+        #![proptest_config(ProptestConfig { cases: 1000, rng_seed: RngSeed::Fixed(1), failure_persistence: None, max_shrink_iters: 0, ..Default::default() })]
+
+        #[test]
+        fn the_flow_target_passes_on_plausible_input(model: u8, options: u8, code in code(), packets in prop::collection::vec(packet(), 0..200)) {
+            super::flow(&[vec![model, options], code, packets.concat()].concat());
+        }
+    }
+
     #[test]
     fn what_fuzzing_has_found_stays_mended() {
         let (folder, mut count) = (std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fuzz/found"), 0);

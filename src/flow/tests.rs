@@ -1,174 +1,373 @@
-//! Holds the fast path to the walker, on random walks through this test program's own code.
+//! Holds the fast path to the walker, and the walker to the truth, on traces of several threads that take random
+//! paths through this test program's own code.
 
 use std::fs::File;
+use std::ops::Range;
 use std::sync::{Arc, LazyLock};
 
-use object::{Object, ObjectSymbol, SymbolKind};
+use object::{Object, ObjectSection, ObjectSymbol, SymbolKind};
 use proptest::prelude::*;
 use proptest::sample::Index;
 use proptest::test_runner::{RngAlgorithm, RngSeed, TestRng};
 
 use super::*;
-use crate::code::{AddressSpace, identify};
+use crate::code::{AddressSpace, Library, SpaceId, identify};
 use crate::profile::Tally;
 use crate::pt::clock::Conversion;
 use crate::pt::encode::Encoder;
+use crate::pt::scan::Engine;
 use crate::pt::sync::PsbPlus;
-use crate::stream::Code;
-use crate::units::{Address, Tsc};
+use crate::stream::{Code, Map, Memory, Symbol};
+use crate::units::{Address, FileOffset, Nanos, Pid, Thread, Tid, Tsc};
 use crate::x86::{self, Class, Mode, Reader};
 
-const BASE: u64 = 0x5555_0000_0000;
+/// Where each process maps the program. The first two overlap, so that an address means different code in each.
+const BASES: [u64; 3] = [0x5555_0000_0000, 0x5555_0000_1000, 0x7777_0000_0000];
+/// The process of each thread.
+const PROCESSES: [usize; 4] = [0, 0, 1, 2];
+const INSTRUCTIONS: u64 = 30_000;
+
+const KERNEL: Address = Address(0xffff_ffff_8100_0000);
+const KERNEL_CODE: [u8; 14] = [
+    0xe8, 7, 0, 0, 0, // 0: call 12
+    0xe8, 3, 0, 0, 0, // 5: call 13
+    0x48, 0xcf, // 10: iretq
+    0xc3, // 12: ret
+    0xc3, // 13: ret
+];
+const KERNEL_SYMBOLS: [(u64, &str); 3] = [(0, "interrupt"), (12, "__perf_event_task_sched_out"), (13, "__switch_to")];
+const IRETQ: u64 = 10;
 
 struct Program {
     bytes: Vec<u8>,
-    functions: Vec<Address>,
-    space: Arc<AddressSpace>,
+    /// Their file offsets. The file is mapped whole, so an address is a base plus an offset.
+    functions: Vec<u64>,
+    spaces: [Arc<AddressSpace>; BASES.len()],
+    kernel: Arc<AddressSpace>,
 }
 
-/// The file is mapped whole, so an address is `BASE` plus a file offset.
 static PROGRAM: LazyLock<Program> = LazyLock::new(|| {
     let path = std::env::current_exe().unwrap();
-    let (bytes, file) = (std::fs::read(&path).unwrap(), File::open(&path).unwrap());
+    let bytes = std::fs::read(&path).unwrap();
     let elf = object::File::parse(&*bytes).unwrap();
     let text = elf.section_by_name(".text").unwrap();
-    let shift = object::ObjectSection::address(&text) - object::ObjectSection::file_range(&text).unwrap().0;
+    let shift = text.address() - text.file_range().unwrap().0;
     let functions = elf.symbols().filter(|symbol| symbol.kind() == SymbolKind::Text && symbol.size() > 200);
-    let functions = functions.map(|symbol| Address(BASE + symbol.address() - shift)).collect();
+    let functions = functions.map(|symbol| symbol.address() - shift).collect();
 
-    let code = Code::of_elf(identify(&file).unwrap(), &path, file.into(), None);
-    let (space, _) = AddressSpace::of(code, Address(BASE), bytes.len() as u64);
-    Program { bytes, functions, space }
+    let file = File::open(&path).unwrap();
+    let program = Code::of_elf(identify(&file).unwrap(), &path, file.into(), None);
+    let symbols = KERNEL_SYMBOLS.map(|(at, name)| Symbol { offset: FileOffset(at), size: 0, name: name.into() });
+    let kernel = Code::of_memory("kernel".into(), Memory { symbols: symbols.into(), ..Memory::of(KERNEL_CODE.into()) });
+
+    let mut library = Library::default();
+    let mut last_id = 0;
+    let mut space_with = |code: &Code, start, length: usize| {
+        let mut space = AddressSpace::default();
+        last_id += 1;
+        space.id = SpaceId(last_id);
+        space.insert(space.resolve(Map::of(code, Thread::UNKNOWN, start, length as u64), Nanos(0), &mut library));
+        Arc::new(space)
+    };
+    let spaces = BASES.map(|base| space_with(&program, Address(base), bytes.len()));
+    let kernel = space_with(&kernel, KERNEL, KERNEL_CODE.len());
+    Program { bytes, functions, spaces, kernel }
 });
 
-/// A trace, the addresses that it stands for, and the lengths at which a kernel could have published it.
-fn generate(seed: [u8; 32]) -> (Vec<u8>, Vec<Address>, Vec<usize>) {
-    let mut rng = TestRng::from_seed(RngAlgorithm::ChaCha, &seed);
-    let mut below = move |limit: usize| rng.next_u64() as usize % limit;
-    // Few functions and biased branches, so that paths repeat and tables widen.
-    let functions: Vec<Address> = (0..4).map(|_| PROGRAM.functions[below(PROGRAM.functions.len())]).collect();
-    let (mut encoder, mut trace, mut executed, mut heads) = (Encoder::default(), Vec::new(), Vec::new(), Vec::new());
-    let (mut at, mut stack, mut time, mut since_evidence) = (functions[0], Vec::new(), 1, Vec::new());
-    encoder.psb(Tsc::new(time).unwrap(), None);
-    encoder.enable(at, Mode::Bits64);
-    for _ in 0..30_000 {
-        time += 1;
-        let insn = Reader::new(&PROGRAM.bytes[(at.0 - BASE) as usize..], Mode::Bits64).read();
-        // No decoder can count the turns of a loop that needs no packet.
-        let is_stuck = insn.is_err() || since_evidence.len() > 200;
-        if is_stuck || below(2000) == 0 {
-            encoder.interrupt(at);
-            trace.extend(encoder.take());
-            heads.push(trace.len());
-            at = if is_stuck || below(3) == 0 { functions[below(4)] } else { at };
-            encoder.enable(at, Mode::Bits64);
-            since_evidence.clear();
-            continue;
-        }
-        if encoder.since_psb() > 500 {
-            encoder.psb(Tsc::new(time).unwrap(), Some((at, Mode::Bits64)));
-        } else if below(40) == 0 {
-            encoder.time(Tsc::new(time).unwrap());
-        }
-        let insn = insn.unwrap();
-        let next = at.plus(insn.length.into());
-        let target = next.plus(insn.displacement as u64);
-        let to = match insn.class {
-            Class::Conditional if at.0.is_multiple_of(3) == (below(8) == 0) => next,
-            Class::Return if below(30) != 0 => stack.pop().unwrap_or(functions[0]),
-            Class::IndirectJump if below(4) == 0 => stack.first().copied().unwrap_or(next),
-            class if class == Class::Return || class.is_indirect() => functions[below(4)],
-            _ => target,
-        };
-        if matches!(insn.class, Class::Call | Class::IndirectCall) {
-            stack.push(next);
-        }
-        match insn.class {
-            Class::Plain | Class::Jump | Class::Call | Class::CallNext | Class::CallOver
-                if since_evidence.contains(&to) =>
-            {
-                since_evidence.resize(1000, at);
-                continue;
-            }
-            Class::Plain | Class::Jump | Class::Call | Class::CallNext | Class::CallOver => since_evidence.push(at),
-            _ => since_evidence.clear(),
-        }
-        encoder.branch(insn.class, next, to, Mode::Bits64);
-        executed.push(std::mem::replace(&mut at, to));
-    }
-    encoder.interrupt(at);
-    trace.extend(encoder.take());
-    (trace, executed, heads)
+/// What a trace shows of a switch to another thread.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Switches {
+    /// A timestamp, while tracing is off.
+    Timed,
+    /// Only that tracing comes on at another address than it went off.
+    Untimed,
+    /// The kernel's own flow.
+    InKernel,
 }
 
-fn piece(bytes: &[u8], replay: usize) -> Piece {
-    Piece { replay, ..Piece::whole(bytes.to_vec(), Arc::clone(&PROGRAM.space)) }
+#[derive(Default)]
+struct Trace {
+    bytes: Vec<u8>,
+    rules: Rules,
+    schedule: Vec<ThreadSpan>,
+    executed: Vec<(Thread, Address)>,
+    /// The lengths at which a kernel could have published it.
+    heads: Vec<usize>,
+}
+
+impl Trace {
+    fn piece(&self, part: Range<usize>, replay: usize) -> Piece {
+        let piece = Piece::whole(self.bytes[part].to_vec(), Arc::default());
+        Piece { replay, rules: Arc::new(self.rules.clone()), schedule: self.schedule.clone().into(), ..piece }
+    }
+
+    fn whole(&self) -> Piece {
+        self.piece(0..self.bytes.len(), 0)
+    }
+}
+
+/// A CPU that runs the threads in random turns, and takes their branches at random.
+struct Generator {
+    rng: TestRng,
+    switches: Switches,
+    /// The file offsets of a few functions. With biased branches, paths repeat and tables widen.
+    functions: [u64; 4],
+    encoder: Encoder,
+    trace: Trace,
+    time: u64,
+    thread: usize,
+    /// Where each thread goes on.
+    ips: [Address; PROCESSES.len()],
+    stacks: [Vec<Address>; PROCESSES.len()],
+    /// The instructions that have run since the last one that needed a packet.
+    since_packet: Vec<Address>,
+}
+
+fn generate(seed: [u8; 32], switches: Switches) -> Trace {
+    let mut rng = TestRng::from_seed(RngAlgorithm::ChaCha, &seed);
+    let functions = [(); 4].map(|()| PROGRAM.functions[rng.next_u64() as usize % PROGRAM.functions.len()]);
+    let coarse_time = switches == Switches::Untimed;
+    let rules = Rules { coarse_time, traces_kernel: switches == Switches::InKernel, ..Rules::default() };
+    let mut generator = Generator {
+        rng,
+        switches,
+        functions,
+        encoder: Encoder::default(),
+        trace: Trace { rules, ..Trace::default() },
+        time: 1,
+        thread: 0,
+        ips: PROCESSES.map(|process| Address(BASES[process] + functions[0])),
+        stacks: Default::default(),
+        since_packet: Vec::new(),
+    };
+    generator.begin_span();
+    generator.encoder.psb(generator.now(), None);
+    generator.encoder.enable(generator.ip(), Mode::Bits64);
+    while generator.time < INSTRUCTIONS {
+        generator.step();
+    }
+    generator.encoder.interrupt(generator.ip());
+    generator.trace.bytes.extend(generator.encoder.take());
+    generator.trace
+}
+
+impl Generator {
+    fn below(&mut self, limit: usize) -> usize {
+        self.rng.next_u64() as usize % limit
+    }
+
+    fn one_in(&mut self, times: usize) -> bool {
+        self.below(times) == 0
+    }
+
+    fn now(&self) -> Tsc {
+        Tsc::new(self.time).unwrap()
+    }
+
+    fn ip(&self) -> Address {
+        self.ips[self.thread]
+    }
+
+    fn base(&self) -> u64 {
+        BASES[PROCESSES[self.thread]]
+    }
+
+    fn any_function(&mut self) -> Address {
+        Address(self.base() + self.functions[self.below(4)])
+    }
+
+    fn step(&mut self) {
+        self.time += 1;
+        let at = self.ip();
+        let insn = Reader::new(&PROGRAM.bytes[(at.0 - self.base()) as usize..], Mode::Bits64).read();
+        let Some(insn) = insn.ok().filter(|_| self.since_packet.len() <= 200) else { return self.interrupt(true) };
+        if self.one_in(700) {
+            let is_redirected = self.one_in(6);
+            return self.interrupt(is_redirected);
+        }
+        if self.encoder.since_psb() > 500 {
+            self.encoder.psb(self.now(), Some((at, Mode::Bits64)));
+        } else if self.switches != Switches::Untimed && self.one_in(40) {
+            self.encoder.time(self.now());
+        }
+        let next = at.plus(insn.length.into());
+        let function = self.any_function();
+        let to = match insn.class {
+            Class::Conditional if (at.0 - self.base()).is_multiple_of(3) == self.one_in(8) => next,
+            Class::Return if !self.one_in(30) => self.stacks[self.thread].pop().unwrap_or(function),
+            Class::IndirectJump if self.one_in(4) => self.stacks[self.thread].first().copied().unwrap_or(next),
+            class if class == Class::Return || class.is_indirect() => function,
+            _ => next.plus(insn.displacement as u64),
+        };
+        if !matches!(insn.class, Class::Plain | Class::Jump | Class::Call | Class::CallNext | Class::CallOver) {
+            self.since_packet.clear();
+        } else if self.since_packet.contains(&to) {
+            // No decoder can count the iterations of a loop that needs no packet.
+            return self.interrupt(true);
+        } else {
+            self.since_packet.push(at);
+        }
+        if matches!(insn.class, Class::Call | Class::IndirectCall) {
+            self.stacks[self.thread].push(next);
+        }
+        self.execute(at, insn.class, next, to);
+        self.ips[self.thread] = to;
+    }
+
+    fn execute(&mut self, at: Address, class: Class, next: Address, to: Address) {
+        self.encoder.branch(class, next, to, Mode::Bits64);
+        self.trace.executed.push((self.trace.schedule.last().unwrap().thread, at));
+    }
+
+    /// Interrupts the thread, and may switch to another. One that `is_redirected` goes on elsewhere, as for a signal.
+    fn interrupt(&mut self, is_redirected: bool) {
+        let at = self.ip();
+        self.since_packet.clear();
+        if is_redirected {
+            self.ips[self.thread] = self.any_function();
+        }
+        // Without a timestamp, a signal cannot be told from a switch.
+        let is_switch = self.one_in(2) || (is_redirected && self.switches == Switches::Untimed);
+        if self.switches == Switches::InKernel && !self.one_in(4) {
+            return self.run_kernel(at, is_switch);
+        }
+        self.encoder.interrupt(at);
+        self.trace.bytes.extend(self.encoder.take());
+        // A piece that starts here does not know where tracing went off, which is all that shows an untimed switch.
+        if !(is_switch && self.switches == Switches::Untimed) {
+            self.trace.heads.push(self.trace.bytes.len());
+        }
+        if is_switch {
+            // The timestamp lags, and lies between the two spans.
+            if self.switches != Switches::Untimed {
+                self.encoder.time(self.now());
+            }
+            self.switch();
+            if self.ip() == at {
+                self.ips[self.thread] = Address(self.base() + PROGRAM.functions[self.below(PROGRAM.functions.len())]);
+            }
+        }
+        self.encoder.enable(self.ip(), Mode::Bits64);
+    }
+
+    fn run_kernel(&mut self, interrupted: Address, is_switch: bool) {
+        let execute = |generator: &mut Generator, at, class, next, to| {
+            generator.execute(KERNEL.plus(at), class, KERNEL.plus(next), KERNEL.plus(to));
+        };
+        self.encoder.interrupt_into(interrupted, KERNEL.plus(if is_switch { 0 } else { IRETQ }));
+        if is_switch {
+            execute(self, 0, Class::Call, 5, 12);
+            execute(self, 12, Class::Return, 13, 5);
+            execute(self, 5, Class::Call, IRETQ, 13);
+            self.switch();
+            execute(self, 13, Class::Return, 14, IRETQ);
+        }
+        self.execute(KERNEL.plus(IRETQ), Class::SystemReturn, KERNEL.plus(12), self.ip());
+    }
+
+    fn switch(&mut self) {
+        self.trace.schedule.last_mut().unwrap().end = self.now();
+        self.time += 5;
+        self.thread = (self.thread + 1 + self.below(PROCESSES.len() - 1)) % PROCESSES.len();
+        self.begin_span();
+    }
+
+    fn begin_span(&mut self) {
+        let process = PROCESSES[self.thread];
+        let thread = Thread { pid: Pid(process as u32), tid: Tid(self.thread as u32) };
+        let span = ThreadSpan::of(thread, Arc::clone(&PROGRAM.spaces[process]));
+        self.trace.schedule.push(ThreadSpan { kernel: Arc::clone(&PROGRAM.kernel), start: self.now(), ..span });
+    }
 }
 
 fn walk(piece: Piece, sink: &mut impl Sink) {
-    let (mut walk, mut blocks) = (Walk::new(piece, Engine::Scalar), Blocks::default());
+    let mut blocks = Blocks::default();
+    let mut walk = Walk::new(piece, Engine::Scalar);
     walk.replay(&mut blocks);
     while walk.step(&mut blocks, sink) {}
 }
 
 #[derive(Default)]
-struct Listing(Vec<Address>);
+struct Listing(Vec<(Thread, Address)>);
 
 impl Sink for Listing {
     const LISTS: bool = true;
 
-    fn execute(&mut self, Executed { address, bytes, mode, .. }: Executed<'_>) {
-        self.0.extend(x86::instructions(address, bytes, mode).map(|(address, _)| address));
+    fn execute(&mut self, Executed { who, address, bytes, mode, .. }: Executed<'_>) {
+        self.0.extend(x86::instructions(address, bytes, mode).map(|(address, _)| (who.thread, address)));
     }
 }
 
-fn assert_fast_equals_plain(trace: &[u8]) {
-    let (mut tally, mut decoder) =
-        (Tally::new(Some(Conversion::IDENTITY), Tsc::ALWAYS, true), Decoder::new(Engine::best()));
-    walk(piece(trace, 0), &mut tally);
+fn assert_lists_what_ran(trace: &Trace, pieces: impl IntoIterator<Item = Piece>) {
+    let mut listing = Listing::default();
+    for piece in pieces {
+        walk(piece, &mut listing);
+    }
+    let difference = listing.0.iter().zip(&trace.executed).enumerate().find(|(_, (listed, ran))| listed != ran);
+    assert_eq!(difference, None);
+    assert_eq!(listing.0.len(), trace.executed.len());
+}
+
+fn assert_fast_equals_plain(trace: &Trace, follows_calls: bool) {
+    let mut tally = Tally::new(Some(Conversion::IDENTITY), trace.rules.window.clone(), follows_calls);
+    walk(trace.whole(), &mut tally);
     let plain = tally.take();
+    // Each pass finds the tables as the earlier ones have filled and widened them.
+    let mut decoder = Decoder::new(Engine::best());
     for pass in 0..6 {
-        decoder.decode(piece(trace, 0), &mut tally);
+        decoder.decode(trace.whole(), &mut tally);
         let fast = tally.take();
         if fast != plain {
-            let (fast, plain) = (format!("{fast:#?}"), format!("{plain:#?}"));
-
+            let [fast, plain] = [&fast, &plain].map(|runs| format!("{runs:#?}"));
             let difference = fast.lines().zip(plain.lines()).enumerate().find(|(_, (fast, plain))| fast != plain);
             panic!("pass {pass} differs from the walker at {difference:?}");
         }
     }
 }
 
+fn traces() -> impl Strategy<Value = ([u8; 32], Switches)> {
+    (any::<[u8; 32]>(), prop::sample::select(&[Switches::Timed, Switches::Untimed, Switches::InKernel]))
+}
+
+fn windows() -> impl Strategy<Value = Range<Tsc>> {
+    let part = (1..INSTRUCTIONS, 1..INSTRUCTIONS / 2);
+    let part = part.prop_map(|(start, length)| Tsc::new(start).unwrap()..Tsc::new(start + length).unwrap());
+    prop_oneof![2 => Just(Tsc::ALWAYS), 1 => part]
+}
+
 proptest! {
     #![proptest_config(ProptestConfig { cases: 150, rng_seed: RngSeed::Fixed(1), failure_persistence: None, max_shrink_iters: 0, ..Default::default() })]
 
     #[test]
-    fn the_fast_path_equals_the_walker(seed: [u8; 32]) {
-        assert_fast_equals_plain(&generate(seed).0);
+    fn the_fast_path_equals_the_walker((seed, switches) in traces(), window in windows(), follows_calls: bool) {
+        let mut trace = generate(seed, switches);
+        trace.rules.window = window;
+        assert_fast_equals_plain(&trace, follows_calls);
     }
 
     #[test]
-    fn the_fast_path_equals_the_walker_on_damaged_traces(seed: [u8; 32], changes in prop::collection::vec(any::<(Index, u8)>(), 1..40)) {
-        let mut trace = generate(seed).0;
+    fn the_fast_path_equals_the_walker_on_damaged_traces(
+        (seed, switches) in traces(),
+        window in windows(),
+        follows_calls: bool,
+        changes in prop::collection::vec(any::<(Index, u8)>(), 1..40),
+    ) {
+        let mut trace = generate(seed, switches);
+        trace.rules.window = window;
         for (index, byte) in changes {
-            *index.get_mut(&mut trace) = byte;
+            *index.get_mut(&mut trace.bytes) = byte;
         }
-        assert_fast_equals_plain(&trace);
+        assert_fast_equals_plain(&trace, follows_calls);
     }
 
     #[test]
-    fn pieces_add_up_to_the_whole_wherever_they_are_cut(seed: [u8; 32], cut: Index) {
-        let (trace, executed, heads) = generate(seed);
-        let listed = |pieces: &[(&[u8], usize)]| {
-            let mut listing = Listing::default();
-            pieces.iter().for_each(|&(bytes, replay)| walk(piece(bytes, replay), &mut listing));
-            listing.0
-        };
-        prop_assert!(listed(&[(&trace, 0)]) == executed);
+    fn pieces_add_up_to_what_each_thread_ran_wherever_they_are_cut((seed, switches) in traces(), cut: Index) {
+        let trace = generate(seed, switches);
+        assert_lists_what_ran(&trace, [trace.whole()]);
 
-        let head = *cut.get(&heads);
-        let psb = PsbPlus::backwards(&trace[..head]).next().unwrap();
-        let pieces = [(&trace[..psb.end], 0), (&trace[psb.start..head], 0), (&trace[psb.start..], head - psb.start)];
-        prop_assert!(listed(&pieces) == executed);
+        let head = *cut.get(&trace.heads);
+        let psb = PsbPlus::backwards(&trace.bytes[..head]).next().unwrap();
+        let replayed = trace.piece(psb.start..trace.bytes.len(), head - psb.start);
+        assert_lists_what_ran(&trace, [trace.piece(0..psb.end, 0), trace.piece(psb.start..head, 0), replayed]);
     }
 }

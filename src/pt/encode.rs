@@ -80,6 +80,13 @@ impl Encoder {
         self.disable();
     }
 
+    /// An interrupt came before the instruction at `address`, and its handler is traced too.
+    #[cfg(test)]
+    pub fn interrupt_into(&mut self, address: Address, handler: Address) {
+        self.put_ip(FUP, address);
+        self.put_ip(TIP, handler);
+    }
+
     /// An instruction that ends at `next` passed control to `target`, in code of width `mode`.
     pub fn branch(&mut self, class: Class, next: Address, target: Address, mode: Mode) {
         if matches!(class, Class::Call | Class::CallOver | Class::IndirectCall) {
