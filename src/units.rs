@@ -121,6 +121,11 @@ impl Tsc {
         self.0.get()
     }
 
+    /// The tick before this one, if there is any.
+    pub fn just_before(self) -> Tsc {
+        Tsc::order(Tsc::new(self.get() - 1))
+    }
+
     /// Undoes [`Tsc::new`].
     #[inline]
     pub fn bits(time: Option<Tsc>) -> u64 {

@@ -94,6 +94,7 @@ fn parse_map(line: &[u8], thread: Thread) -> Option<Map> {
         flags: bit('p', libc::MAP_PRIVATE) | bit('s', libc::MAP_SHARED),
         path: if is_anonymous { Map::ANONYMOUS.into() } else { OsString::from_vec(path).into() },
         code: Err(Unavailable::NotFound),
+        is_runtime_code: false,
     })
 }
 

@@ -75,6 +75,8 @@ pub struct Catalog {
     by_first_function: BTreeMap<u32, Arc<Object>>,
     described: FxHashMap<FunctionId, Arc<Function>>,
     lines: FxHashMap<ObjectId, Option<Lines>>,
+    /// How many have been added since the last release.
+    new_objects: usize,
 }
 
 /// A function within its object.
@@ -87,15 +89,23 @@ struct Located<'a> {
 impl Catalog {
     pub fn add(&mut self, object: Arc<Object>) {
         self.unloaded.push(object);
+        self.new_objects += 1;
     }
 
-    /// How many objects it keeps alive.
-    pub fn object_count(&self) -> usize {
+    fn object_count(&self) -> usize {
         self.unloaded.len() + self.by_first_function.len()
+    }
+
+    /// Whether enough objects have come since the last release to be worth another, which goes through `in_use` ids.
+    pub fn is_release_due(&self, in_use: usize) -> bool {
+        const MIN_NEW_OBJECTS: usize = 256;
+        const IDS_FOR_EACH_NEW_OBJECT: usize = 64;
+        self.new_objects >= MIN_NEW_OBJECTS.max(self.object_count() / 2).max(in_use / IDS_FOR_EACH_NEW_OBJECT)
     }
 
     /// Lets go of the objects that no mapping holds. Of their functions, only those `in_use` can be asked for afterwards.
     pub fn release_unmapped(&mut self, in_use: impl Iterator<Item = FunctionId>) {
+        self.new_objects = 0;
         let is_unmapped = |object: &Arc<Object>| Arc::strong_count(object) == 1;
         if !self.unloaded.iter().chain(self.by_first_function.values()).any(is_unmapped) {
             return;

@@ -26,4 +26,4 @@ pub use lines::SourceFrame;
 pub use object::{Library, Object, ObjectId};
 pub use patches::Patches;
 pub use place::{FunctionId, Place, Role, Space};
-pub use space::{AddressSpace, Placement, SpaceId, View};
+pub use space::{AddressSpace, Mapping, Placement, SpaceId, View};

@@ -21,9 +21,10 @@ pub fn list(setup: &Setup, records: impl Iterator<Item = Record>, selection: &Se
                 lister.rings.entry(ring).or_default().pieces.push_back(piece);
             }
             Sequenced::Lost { .. }
-            | Sequenced::Notice(_, Notice::TargetTime(_) | Notice::Change(_, Change::WasAway(_))) => {}
+            | Sequenced::Notice(_, Notice::TargetTime(_) | Notice::Change(_, Change::WasOffCpu(_))) => {}
             Sequenced::Notice(_, notice @ Notice::Object(_)) => listener.notice(notice),
             Sequenced::Notice(time, notice) => {
+                let time = Tsc::order(time);
                 lister.notices.insert(lister.notices.partition_point(|&(other, _)| other <= time), (time, notice));
             }
             Sequenced::Settled(_) if lister.waiting_bytes > MAX_WAITING => lister.advance(Tsc::NEVER, listener),

@@ -1,11 +1,12 @@
 //! Threads, queues, ordering and back-pressure: records in, a profile or an ordered flow out.
 
+mod epoch;
 mod list;
 mod merge;
+mod order;
 mod processes;
-mod ring_sequencer;
 mod sequence;
-mod skipper;
+mod unmerged;
 
 use std::num::NonZeroUsize;
 use std::sync::atomic::{AtomicBool, Ordering};
@@ -21,8 +22,8 @@ use crate::profile::{Observer, Profile, Runs, Selection, Tally};
 use crate::pt::scan::Engine;
 use crate::stream::{Record, Setup};
 use merge::{Merger, Message};
-use sequence::Sequenced;
-use skipper::Backlog;
+use sequence::{Sequenced, Skipper};
+use unmerged::{MAX_LIVE_BACKLOG, MIN_PIECE_WEIGHT, Unmerged};
 
 /// Whether the source can wait for the decoders.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -52,37 +53,35 @@ pub fn profile(
 ) -> Profile {
     let capacity = match options.pace {
         Pace::File => 2 * options.jobs.get(),
-        Pace::Live => skipper::MAX_PIECES,
+        Pace::Live => 2 * MAX_LIVE_BACKLOG / MIN_PIECE_WEIGHT,
     };
     let (work, work_queue) = bounded(capacity);
     let (ordered, ordered_queue) = bounded(2 * capacity + 64);
-    let backlog = Backlog::default();
-    let backlog = (options.pace == Pace::Live).then_some(&backlog);
+    let unmerged = Unmerged::default();
+    let skipper = (options.pace == Pace::Live).then(|| Skipper::new(unmerged.clone()));
     thread::scope(|scope| {
         for _ in 0..options.jobs.get() {
             let work_queue = work_queue.clone();
-            crate::stage::spawn_in(scope, "decode", move || decode(setup, options, &work_queue, backlog));
+            crate::stage::spawn_in(scope, "decode", move || decode(setup, options, &work_queue));
         }
         drop(work_queue);
-        let dispatcher = Dispatcher { work, ordered };
+        let dispatcher = Dispatcher { work, ordered, unmerged };
         crate::stage::spawn_in(scope, "sequence", move || {
-            sequence::run(setup, records, options.selection, backlog, |sequenced| dispatcher.send(sequenced))
+            sequence::run(setup, records, options.selection, skipper, |sequenced| dispatcher.send(sequenced))
         });
         let profile = Profile::new(setup.clone(), options.selection.clone());
         crate::stage::run("merge", || Merger::new(profile, options.cadence, observer).run(ordered_queue))
     })
 }
 
-type Work = (Piece, Sender<Runs>);
+type Work = (Piece, Sender<Runs>, crate::stage::Charge);
 
-fn decode(setup: &Setup, options: Options<'_>, work: &Receiver<Work>, backlog: Option<&Backlog>) {
+fn decode(setup: &Setup, options: Options<'_>, work: &Receiver<Work>) {
     let (mut decoder, mut tally) =
         (Decoder::new(Engine::best()), Tally::new(setup.clock(), options.selection.window(setup), false));
-    for (piece, result) in work {
-        let size = piece.bytes.len();
+    for (piece, result, _charge) in work {
         tally.follows_calls = options.follows_calls.load(Ordering::Relaxed);
         decoder.decode(piece, &mut tally);
-        backlog.into_iter().for_each(|backlog| backlog.remove(size));
         // A merger that has had enough is not there to receive it.
         let _ = result.send(tally.take());
     }
@@ -92,6 +91,7 @@ fn decode(setup: &Setup, options: Options<'_>, work: &Receiver<Work>, backlog: O
 struct Dispatcher {
     work: Sender<Work>,
     ordered: Sender<Message>,
+    unmerged: Unmerged,
 }
 
 impl Dispatcher {
@@ -100,7 +100,8 @@ impl Dispatcher {
         let message = match sequenced {
             Sequenced::Piece { ring, piece, new_bytes } => {
                 let (result, runs) = bounded(1);
-                let _ = self.work.send((piece, result));
+                let charge = self.unmerged.queued.charge(piece.bytes.len().max(MIN_PIECE_WEIGHT));
+                let _ = self.work.send((piece, result, charge));
                 Message::Piece { ring, traced: new_bytes, decoded: new_bytes, runs }
             }
             Sequenced::Lost { ring, start, affected, skipped } => {
@@ -108,7 +109,7 @@ impl Dispatcher {
                 let _ = result.send(Runs::lost(gap, start, &affected));
                 Message::Piece { ring, traced: traced.unwrap_or(0), decoded: 0, runs }
             }
-            Sequenced::Notice(time, notice) => Message::Notice(time, notice),
+            Sequenced::Notice(time, notice) => Message::Notice(crate::units::Tsc::order(time), notice),
             Sequenced::Settled(time) => Message::Settled(time),
         };
         self.ordered.send(message).is_ok()

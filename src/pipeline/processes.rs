@@ -1,138 +1,237 @@
-//! The address space of each process and of the kernel, as side-band records change it.
+//! The one model of processes: what fork, exec, exit, mmap and comm do to threads, their names and their code.
+//!
+//! The sequencer and the history each keep one. Profiles and listings hear of it through [`Change`]s.
 
-use std::cell::RefCell;
-use std::rc::Rc;
+use std::collections::{BTreeMap, VecDeque};
+use std::path::PathBuf;
 use std::sync::Arc;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::FxHashMap;
 
-use crate::code::{AddressSpace, Library, SpaceId};
-use crate::stream::{Map, Whose};
-use crate::units::{Pid, Thread, Tid};
+use super::epoch::{Epoch, EpochMaker, Epochs};
+use crate::code::{Library, Mapping, Object};
+use crate::profile::{Change, unannounced_name};
+use crate::stream::{Map, Record, Setup, Sideband, SidebandKind, Whose, printable};
+use crate::units::{Nanos, Pid, Thread, Tid};
 
-/// An address space for as long as mappings are only added to it. Trace from earlier in that time
-/// sees the later ones too, since its timestamps can make code seem to run before it was mapped.
-pub type Epoch = Rc<RefCell<Arc<AddressSpace>>>;
+/// For how long after its EXIT record a thread may still be seen in the kernel.
+const EXIT_DELAY: Nanos = Nanos(1_000_000_000);
 
-/// All the code that a thread can run.
+/// What a side-band record has done.
 #[derive(Debug)]
-pub struct Epochs {
-    pub user: Epoch,
-    pub kernel: Epoch,
-    pub guest_kernel: Option<Epoch>,
+pub enum Effect {
+    Changed(Thread, Change),
+    /// Code has been replaced in this process, or else in the kernel. Threads that run there need their new [`Epochs`].
+    NewEpoch(Option<Pid>),
+    /// A process can change the code of this file, or may have done so.
+    MadeWritable(PathBuf),
 }
 
 #[derive(Debug)]
 struct Process {
     epoch: Epoch,
-    /// Whether a JIT compiler says what is in its anonymous memory.
-    has_jitdump: bool,
-    threads: FxHashSet<Tid>,
+    /// The mapping by which a JIT compiler has announced that it describes its anonymous memory.
+    jitdump: Option<Map>,
+    /// Each with its name, if a record has given it.
+    threads: BTreeMap<Tid, Option<Vec<u8>>>,
 }
 
-#[derive(Debug, Default)]
+impl Process {
+    fn new(epoch: Epoch) -> Process {
+        Process { epoch, jitdump: None, threads: BTreeMap::new() }
+    }
+}
+
+#[derive(Debug)]
 pub struct Processes {
+    traces_kernel: bool,
+    has_times: bool,
+    library: Library,
+    epochs: EpochMaker,
     processes: FxHashMap<Pid, Process>,
     kernels: FxHashMap<Whose, Epoch>,
-    last_space: u32,
+    /// Threads that have exited but may still run in the kernel, each with the time by which it cannot.
+    dying: VecDeque<(Nanos, Thread)>,
 }
 
 impl Processes {
-    fn new_epoch(&mut self, from: Option<&Epoch>) -> Epoch {
-        self.last_space = self.last_space % SpaceId::MAX + 1;
-        let mut space = from.map_or_else(AddressSpace::default, |epoch| AddressSpace::clone(&epoch.borrow()));
-        space.id = SpaceId(self.last_space);
-        Rc::new(RefCell::new(Arc::new(space)))
+    pub fn new(setup: &Setup) -> Processes {
+        Processes {
+            traces_kernel: setup.traces_kernel,
+            has_times: setup.has_sideband_times,
+            library: Library::default(),
+            epochs: EpochMaker::default(),
+            processes: FxHashMap::default(),
+            kernels: FxHashMap::default(),
+            dying: VecDeque::new(),
+        }
     }
 
-    /// The current epoch of `thread`'s process, which from now on counts it among its threads.
-    pub fn epoch(&mut self, thread: Thread) -> Epoch {
-        if !self.processes.contains_key(&thread.pid) {
-            self.exec(thread);
+    /// Records must come in order of time. What they do is added to `effects`.
+    pub fn apply(&mut self, sideband: &Sideband, effects: &mut Vec<Effect>) {
+        let time = sideband.time;
+        while let Some((_, thread)) = self.dying.pop_front_if(|(deadline, _)| *deadline <= time) {
+            effects.push(self.remove(thread));
         }
-        let process = self.processes.get_mut(&thread.pid).expect("it has just been added");
-        process.threads.insert(thread.tid);
-        Rc::clone(&process.epoch)
+        match sideband.kind {
+            SidebandKind::Map(ref map) if map.start.is_kernel() => {
+                if self.map_kernel(Whose::Host, Map::clone(map), time) {
+                    effects.push(Effect::NewEpoch(None));
+                }
+            }
+            SidebandKind::Map(ref map) => self.map_user(map, time, effects),
+            SidebandKind::Comm { thread, ref name, exec } => effects.push(self.comm(thread, name, exec)),
+            SidebandKind::Fork { child, existing: true, .. } => {
+                self.process(child);
+                effects.push(Effect::Changed(child, Change::Found));
+            }
+            SidebandKind::Fork { child, parent, existing: false } => effects.push(self.fork(parent, child)),
+            SidebandKind::Exit(thread) if self.traces_kernel => self.dying.push_back((time + EXIT_DELAY, thread)),
+            SidebandKind::Exit(thread) => effects.push(self.remove(thread)),
+            _ => {}
+        }
+    }
+
+    /// The objects that have been mapped since the last call, and were not mapped before.
+    pub fn take_new_objects(&mut self) -> Vec<Arc<Object>> {
+        self.library.take_new()
+    }
+
+    /// The code that `thread` can run now.
+    pub fn epochs(&mut self, thread: Thread) -> Epochs {
+        let guest = |pid: Option<Pid>| self.kernels.get(&Whose::Guest(pid));
+        let guest_kernel = guest(Some(thread.pid)).or_else(|| guest(None)).cloned();
+        Epochs { user: self.process(thread).epoch.clone(), kernel: self.kernel(Whose::Host), guest_kernel }
     }
 
     pub fn kernel(&mut self, whose: Whose) -> Epoch {
-        if !self.kernels.contains_key(&whose) {
-            let epoch = self.new_epoch(None);
-            self.kernels.insert(whose, epoch);
+        self.kernels.entry(whose).or_insert_with(|| self.epochs.empty()).clone()
+    }
+
+    /// True if it replaces other code.
+    pub fn map_kernel(&mut self, whose: Whose, map: Map, time: Nanos) -> bool {
+        let epoch = self.kernels.entry(whose).or_insert_with(|| self.epochs.empty());
+        let mapping = epoch.snapshot().resolve(map, time, &mut self.library);
+        self.epochs.insert(epoch, mapping)
+    }
+
+    /// The process of `thread`. Both come to exist here if no record has announced them.
+    fn process(&mut self, thread: Thread) -> &mut Process {
+        let process = self.processes.entry(thread.pid).or_insert_with(|| Process::new(self.epochs.empty()));
+        process.threads.entry(thread.tid).or_default();
+        process
+    }
+
+    fn comm(&mut self, thread: Thread, name: &[u8], is_exec: bool) -> Effect {
+        if is_exec {
+            // An exec ends the other threads, and unmaps everything.
+            self.processes.remove(&thread.pid);
         }
-        Rc::clone(&self.kernels[&whose])
+        self.process(thread).threads.insert(thread.tid, Some(name.to_vec()));
+        let name = printable(name).into();
+        Effect::Changed(thread, if is_exec { Change::Execed(name) } else { Change::Named(name) })
     }
 
-    pub fn epochs(&mut self, thread: Thread) -> Epochs {
-        let guest_kernel =
-            [Some(thread.pid), None].into_iter().find_map(|pid| self.kernels.get(&Whose::Guest(pid))).cloned();
-        Epochs { user: self.epoch(thread), kernel: self.kernel(Whose::Host), guest_kernel }
-    }
-
-    /// `child` starts with a copy of `parent`'s mappings, unless they share a process.
-    pub fn fork(&mut self, parent: Thread, child: Thread) {
+    /// `child` takes its parent's name and, if it is a new process, a copy of its mappings.
+    fn fork(&mut self, parent: Thread, child: Thread) -> Effect {
+        // The id has been reused.
+        self.dying.retain(|(_, thread)| thread.tid != child.tid);
+        let from = self.processes.get(&parent.pid);
+        let inherited = from.and_then(|from| from.threads.get(&parent.tid)?.clone());
         if parent.pid != child.pid {
-            let inherited = self.processes.get(&parent.pid).map(|parent| Rc::clone(&parent.epoch));
-            let epoch = self.new_epoch(inherited.as_ref());
-            self.processes.insert(child.pid, Process { epoch, has_jitdump: false, threads: FxHashSet::default() });
+            let epoch = match from {
+                Some(from) => self.epochs.copy(&from.epoch),
+                None => self.epochs.empty(),
+            };
+            self.processes.insert(child.pid, Process::new(epoch));
         }
-        self.epoch(child);
+        let name = inherited.as_ref().map_or_else(|| unannounced_name(parent).into(), |name| printable(name).into());
+        self.process(child).threads.insert(child.tid, inherited);
+        Effect::Changed(child, Change::Born { parent, name })
     }
 
-    pub fn exec(&mut self, thread: Thread) {
-        let epoch = self.new_epoch(None);
-        self.processes
-            .insert(thread.pid, Process { epoch, has_jitdump: false, threads: FxHashSet::from_iter([thread.tid]) });
-    }
-
-    pub fn exit(&mut self, thread: Thread) {
+    /// A process ends with its last thread.
+    fn remove(&mut self, thread: Thread) -> Effect {
         if let Some(process) = self.processes.get_mut(&thread.pid)
-            && process.threads.remove(&thread.tid)
+            && process.threads.remove(&thread.tid).is_some()
             && process.threads.is_empty()
         {
             self.processes.remove(&thread.pid);
         }
+        Effect::Changed(thread, Change::Exited)
     }
 
-    /// Adds `map` to `current`, or to a new epoch if it replaces other code, and returns that.
-    fn insert(&mut self, current: &Epoch, map: &Map, library: &mut Library) -> Option<Epoch> {
-        let mapping = current.borrow().resolve(map.clone(), crate::units::Nanos(0), library);
-        let renewed = current.borrow().is_changed_by(&mapping).then(|| self.new_epoch(Some(current)));
-        Arc::make_mut(&mut renewed.as_ref().unwrap_or(current).borrow_mut()).insert(mapping);
-        renewed
-    }
-
-    /// True if a new epoch begins.
-    pub fn map_kernel(&mut self, whose: Whose, map: &Map, library: &mut Library) -> bool {
-        let current = self.kernel(whose);
-        self.insert(&current, map, library).map(|renewed| self.kernels.insert(whose, renewed)).is_some()
-    }
-
-    /// True if a new epoch begins.
-    pub fn map(&mut self, map: &Map, library: &mut Library) -> bool {
-        let current = self.epoch(map.thread);
-        let renewed = if map.is_jitdump() {
-            let renewed = self.new_epoch(Some(&current));
-            Arc::make_mut(&mut renewed.borrow_mut()).remove_anonymous();
-            Some(renewed)
-        } else if self.processes[&map.thread.pid].has_jitdump && map.path.as_os_str() == Map::ANONYMOUS {
+    fn map_user(&mut self, map: &Map, time: Nanos, effects: &mut Vec<Effect>) {
+        // A copy of memory names the leader, which may have exited. Nor must a late one bring back its process.
+        if !map.is_runtime_code {
+            self.process(map.thread);
+        }
+        let Some(process) = self.processes.get_mut(&map.thread.pid) else { return };
+        // What was found in /proc at the start may be announced by the kernel too.
+        if self.has_times && time != Nanos(0) && is_rewritable(map, &process.epoch) {
+            effects.push(Effect::MadeWritable(map.path.clone()));
+        }
+        let is_new_epoch = if map.is_jitdump() {
+            process.jitdump = Some(map.clone());
+            self.epochs.remove_anonymous(&mut process.epoch);
+            true
+        } else if process.jitdump.is_some() && map.path.as_os_str() == Map::ANONYMOUS {
             // A compiler that flips the protection of its pages has them announced again and again.
-            None
+            false
         } else {
-            self.insert(&current, map, library)
+            let mapping = process.epoch.snapshot().resolve(map.clone(), time, &mut self.library);
+            self.epochs.insert(&mut process.epoch, mapping)
         };
-        let Some((process, renewed)) = self.processes.get_mut(&map.thread.pid).zip(renewed) else { return false };
-        (process.epoch, process.has_jitdump) = (renewed, process.has_jitdump || map.is_jitdump());
-        true
+        if is_new_epoch {
+            effects.push(Effect::NewEpoch(Some(map.thread.pid)));
+        }
     }
 
-    /// Whether `map` lets a program change code of its own file, or shows that it may have done so.
-    pub fn is_rewritable(&mut self, map: &Map) -> bool {
-        // A library may simply have been loaded again.
-        let is_library = memchr::memmem::find(map.path.as_os_str().as_encoded_bytes(), b".so").is_some();
-        let is_again = self.epoch(map.thread).borrow().mapping(map.start).is_some_and(|old| *old.path == map.path);
-        map.is_file()
-            && !map.is_jitdump()
-            && (map.protection & libc::PROT_WRITE as u32 != 0 || (!is_library && is_again))
+    /// Records that bring another model to the state of this one, as if tracing had begun now.
+    pub fn records(&self) -> Vec<Record> {
+        let mut records = Vec::new();
+        if let Some(kernel) = self.kernels.get(&Whose::Host) {
+            records.extend(runtime_code(kernel.snapshot().mappings(), Pid(0)));
+        }
+        for (&pid, process) in self.processes.iter().collect::<BTreeMap<_, _>>() {
+            let mut existing = |thread, kind| records.push(Record::Sideband(Sideband::existing(thread, kind)));
+            for (&tid, name) in &process.threads {
+                let thread = Thread { pid, tid };
+                existing(thread, SidebandKind::Fork { child: thread, parent: Thread::leader(pid), existing: true });
+                if let Some(name) = name.clone() {
+                    existing(thread, SidebandKind::Comm { thread, name, exec: false });
+                }
+            }
+            let Some(thread) = process.threads.keys().next().map(|&tid| Thread { pid, tid }) else { continue };
+            let space = process.epoch.snapshot();
+            let announced = space.mappings().iter().filter(|mapping| !mapping.origin().1.is_runtime_code);
+            for map in process.jitdump.clone().into_iter().chain(announced.map(Mapping::remainder)) {
+                existing(thread, SidebandKind::Map(Map { thread, ..map }.into()));
+            }
+            records.extend(runtime_code(space.mappings(), pid));
+        }
+        records
     }
+}
+
+/// The code of which a part is still among `mappings`, the oldest first.
+fn runtime_code(mappings: &[Mapping], pid: Pid) -> impl Iterator<Item = Record> {
+    let mut origins: Vec<_> = mappings.iter().map(Mapping::origin).filter(|origin| origin.1.is_runtime_code).collect();
+    origins.sort_by_key(|origin| (origin.0, origin.1.start));
+    origins.dedup_by(|a, b| Arc::ptr_eq(a, b));
+    origins.into_iter().map(move |origin| {
+        let (time, map) = (**origin).clone();
+        // A forked process has its parent's.
+        let thread = Thread::leader(pid);
+        Sideband { time, cpu: None, thread, kind: SidebandKind::Map(Map { thread, ..map }.into()) }.into_record()
+    })
+}
+
+/// Whether `map` lets a program change code of its own file, or shows that it may have done so.
+fn is_rewritable(map: &Map, epoch: &Epoch) -> bool {
+    let is_writable = map.protection & libc::PROT_WRITE as u32 != 0;
+    // Code that is announced again has had its protection changed and restored, unless a library was loaded again.
+    let is_again = epoch.snapshot().mapping(map.start).is_some_and(|old| *old.path == map.path);
+    let is_library = memchr::memmem::find(map.path.as_os_str().as_encoded_bytes(), b".so").is_some();
+    map.is_file() && !map.is_jitdump() && (is_writable || (is_again && !is_library))
 }

@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 use crate::code::Space;
 use crate::flow::{Loss, Outage, ThreadSpan};
 use crate::pt::clock::Conversion;
-use crate::stream::{Cause, Gap, Map, Unavailable, Warning, guest_name, printable_path};
+use crate::stream::{Cause, Gap, Map, Unavailable, guest_name, printable_path};
 use crate::units::{Cpu, Nanos, Pid};
 
 /// Past this many entries, further gaps are told apart only by their cause.
@@ -16,7 +16,8 @@ const MAX_SEPARATE_PAUSES: usize = 200;
 /// Puts an outage of the flow into words, unless the stream has a gap for it already.
 pub fn describe(outage: &Outage, affected: &[ThreadSpan], conversion: Option<Conversion>) -> Option<Gap> {
     const JITDUMP: &str = "have the JIT compiler write a jitdump file, as `node --perf-prof` does";
-    let guest = guest_name(process(affected));
+    let thread = affected.first().and_then(|span| span.thread.known());
+    let guest = guest_name(thread.map(|thread| thread.pid));
     let gap = match &outage.loss {
         Loss::NoImage(Space::GuestKernel) => Gap::new(
             Cause::MissingCode,
@@ -110,24 +111,10 @@ pub fn describe(outage: &Outage, affected: &[ThreadSpan], conversion: Option<Con
         Loss::BufferFull => Gap::buffer_full(),
         Loss::Announced => return None,
     };
-    let thread = affected.first().filter(|_| !outage.loss.spans_threads()).and_then(|span| span.thread.known());
+    let thread = thread.filter(|_| !outage.loss.spans_threads());
     let nanos = |time| conversion.and_then(|conversion| conversion.nanos(time));
     let gap = gap.on(outage.cpu).of(thread).during(nanos(outage.start), nanos(outage.end));
     Some(Gap { count: outage.is_new.into(), ..gap })
-}
-
-fn process(affected: &[ThreadSpan]) -> Option<Pid> {
-    Some(affected.first()?.thread.known()?.pid)
-}
-
-/// What an outage says about the way in which a guest's code is being found.
-pub fn warning(outage: &Outage, affected: &[ThreadSpan]) -> Option<String> {
-    match &outage.loss {
-        _ if outage.guest.is_none() => None,
-        Loss::Unmapped(_, Space::GuestUser) => Some(Warning::guest_code_unreadable(process(affected)).to_string()),
-        Loss::Mismatch(path) => Some(Warning::guest_contradicts(process(affected), path).to_string()),
-        _ => None,
-    }
 }
 
 #[derive(Debug, PartialEq, Eq, Hash)]

@@ -1,4 +1,4 @@
-//! From runs to call stacks, a context tree and a ledger of gaps. No threads, no I/O.
+//! From runs to call stacks, a context tree and a ledger of gaps. It starts no thread.
 //!
 //! A [`Tally`] sums up the runs of one piece without knowing what called them. A [`Profile`]
 //! takes the runs of all pieces in order, and hangs each on its thread's real stack.
@@ -8,6 +8,7 @@ mod comparison;
 mod instructions;
 mod latency;
 mod ledger;
+mod notice;
 mod report;
 mod run;
 mod selection;
@@ -16,6 +17,7 @@ mod sums;
 mod tally;
 mod task;
 mod tree;
+mod warnings;
 
 use std::collections::BTreeSet;
 use std::ops::Range;
@@ -28,52 +30,22 @@ pub use comparison::{Comparer, Comparison};
 pub use instructions::{AnnotatedInstruction, Annotation, Instructions, LineTotals};
 pub use latency::{Latencies, Latency, Matcher, Percentiles, SingleCall};
 pub use ledger::{Ledger, describe};
+pub use notice::{Change, Notice, unannounced_name};
 pub use report::{FunctionTotals, Report, ThreadTotals, Totals};
 pub use selection::Selection;
 pub use sums::{Relative, Relatives, StackFrame};
 pub use tally::{Runs, Tally};
 
-use crate::code::{Catalog, FunctionId, Object, ObjectId};
-use crate::flow::Sink;
-
-use crate::stream::{Gap, Setup, printable};
-use crate::units::{Cpu, FileOffset, Nanos, Pid, Thread, Ticks, Tsc};
-
+use crate::code::{Catalog, FunctionId};
+use crate::stream::{Gap, Setup};
+use crate::units::{Cpu, Pid, Thread, Ticks, Tsc};
 use tally::{Item, Part};
 use task::{Task, TaskId};
 use tree::Tree;
-
-/// A change in a thread's life that concerns its stack, its name or its time.
-#[derive(Clone, Debug, PartialEq, Eq)]
-pub enum Change {
-    Born {
-        parent: Thread,
-    },
-    /// It was running before tracing began.
-    Found,
-    Named(Vec<u8>),
-    Execed(Vec<u8>),
-    /// It is back on a CPU after this long.
-    WasAway(Ticks),
-    Exited,
-}
-
-/// What a consumer of the flow needs to know beside it.
-#[derive(Debug)]
-pub enum Notice {
-    /// Comes before any of its code runs.
-    Object(Arc<Object>),
-    Change(Thread, Change),
-    Gap(Gap),
-    Warning(String),
-    /// The kernel rewrote the code there.
-    Patched(ObjectId, FileOffset),
-    /// The target has been on a traced CPU for this much longer.
-    TargetTime(Nanos),
-}
+use warnings::Warnings;
 
 /// A sink for the flow of a whole stream, in order of time.
-pub trait Listener: Sink {
+pub trait Listener: crate::flow::Sink {
     fn notice(&mut self, notice: Notice);
 
     /// False once it has had enough.
@@ -89,16 +61,14 @@ pub struct Profile {
     pub catalog: Catalog,
     tree: Tree,
     tasks: FxHashMap<TaskId, Task>,
+    /// Each thread's latest name, and its instructions.
     threads: FxHashMap<Thread, (Arc<str>, u64)>,
-    /// By guest function and hypervisor: how many there were, and the time until the next entry.
+    /// VM exits by guest function and hypervisor: how many there were, and the time until the next entry.
     exits: FxHashMap<(FunctionId, Pid), (u64, Ticks)>,
-    /// How many threads stand before the first instruction of each function, having been counted as calling it.
+    /// For each function, how many threads were interrupted before its first instruction, with the call already counted.
     on_threshold: FxHashMap<FunctionId, u32>,
     ledger: Ledger,
-
-    /// Those that have been reported, and those that have yet to be.
-    warned: BTreeSet<String>,
-    warnings: Vec<String>,
+    warnings: Warnings,
     totals: Totals,
     nodes: run::Nodes,
 }
@@ -116,8 +86,7 @@ impl Profile {
             exits: FxHashMap::default(),
             on_threshold: FxHashMap::default(),
             ledger: Ledger::default(),
-            warned: BTreeSet::new(),
-            warnings: Vec::new(),
+            warnings: Warnings::default(),
             totals: Totals::default(),
             nodes: run::Nodes::default(),
         }
@@ -125,23 +94,23 @@ impl Profile {
 
     pub fn notice(&mut self, notice: Notice, observer: &mut dyn Observer) {
         match notice {
-            Notice::Object(object) => self.catalog.add(object),
+            Notice::Object(object) => {
+                self.catalog.add(object);
+                if self.catalog.is_release_due(self.tree.len()) {
+                    self.catalog.release_unmapped(self.tree.functions());
+                }
+            }
             Notice::Change(thread, change) => self.change(thread, change, observer),
             Notice::Gap(gap) if self.selection.has_gap(&gap) => {
                 observer.gap(&gap);
                 self.ledger.add(gap);
             }
-            Notice::Warning(text) => self.warn(text),
-            // It is not known by thread or by time.
+            Notice::Warning(warning) => {
+                self.warnings.add(&warning);
+            }
+            // The target's time is known only as a sum, so a selection has none.
             Notice::TargetTime(span) if self.selection.is_everything() => self.totals.add_target_time(span),
             Notice::Gap(_) | Notice::TargetTime(_) | Notice::Patched(..) => {}
-        }
-    }
-
-    fn warn(&mut self, text: String) {
-        const MAX_WARNINGS: usize = 100;
-        if self.warned.len() < MAX_WARNINGS && self.warned.insert(text.clone()) {
-            self.warnings.push(text);
         }
     }
 
@@ -149,48 +118,72 @@ impl Profile {
     pub fn begin(&mut self, runs: &mut Runs, traced: u64, decoded: u64, observer: &mut dyn Observer) {
         self.totals.trace_bytes += traced;
         self.totals.decoded_bytes += decoded;
-        runs.ledger.drain().for_each(|gap| self.notice(Notice::Gap(gap), observer));
-        std::mem::take(&mut runs.warnings).into_iter().for_each(|text| self.warn(text));
+        for gap in runs.ledger.drain() {
+            self.notice(Notice::Gap(gap), observer);
+        }
+        for warning in &runs.warnings {
+            self.warnings.add(warning);
+        }
     }
 
     fn change(&mut self, thread: Thread, change: Change, observer: &mut dyn Observer) {
         let id = TaskId::new(thread, None);
-        if matches!(change, Change::Born { .. } | Change::Exited)
-            || (matches!(change, Change::Execed(_)) && !self.setup.traces_kernel)
-        {
-            self.cut(id, observer);
-        }
-        let Profile { tasks, tree, .. } = self;
-        let of = if let Change::Born { parent } = change { parent } else { thread };
-        let task = tasks.entry(TaskId::new(of, None)).or_insert_with(|| Task::unannounced(of, tree));
         match change {
-            Change::Born { parent } => {
-                let child =
-                    Task::new(thread, Arc::clone(&task.name), task.stack.offspring(parent.pid == thread.pid, tree));
-                tasks.insert(id, child);
+            Change::Born { parent, name } => {
+                // An earlier thread with this id may have ended unseen.
+                self.cut(id, observer);
+                let (parent_task, tree) = self.task(parent);
+                let stack = parent_task.stack.offspring(parent.pid == thread.pid, tree);
+                let mut child = Task::new(thread, Arc::clone(&parent_task.name), stack);
+                if child.name != name {
+                    child.rename(name, tree);
+                }
+                self.tasks.insert(id, child);
             }
-            Change::Found => {}
-            Change::Named(ref name) | Change::Execed(ref name) => {
-                task.name = printable(name).into();
-                task.move_to(tree.root(&task.name), None, tree);
-                task.stack.is_execing |= matches!(change, Change::Execed(_));
+            Change::Found => {
+                self.task(thread);
             }
-            Change::WasAway(span) => task.call_timer.was_away(span),
-            Change::Exited => _ = tasks.remove(&id),
+            Change::Named(name) => {
+                let (task, tree) = self.task(thread);
+                task.rename(name, tree);
+            }
+            Change::Execed(name) => {
+                // With the kernel's trace, the calls stay open until the system call returns.
+                if !self.setup.traces_kernel {
+                    self.cut(id, observer);
+                }
+                let (task, tree) = self.task(thread);
+                task.rename(name, tree);
+                task.stack.is_execing = true;
+            }
+            Change::WasOffCpu(span) => self.task(thread).0.call_timer.was_away(span),
+            Change::Exited => {
+                self.cut(id, observer);
+                self.tasks.remove(&id);
+            }
         }
+    }
+
+    /// The task of `thread`, and the tree that its stacks are in.
+    fn task(&mut self, thread: Thread) -> (&mut Task, &mut Tree) {
+        let task =
+            self.tasks.entry(TaskId::new(thread, None)).or_insert_with(|| Task::unannounced(thread, &mut self.tree));
+        (task, &mut self.tree)
     }
 
     /// Ends a task's open calls, of which nothing more will be seen.
     fn cut(&mut self, id: TaskId, observer: &mut dyn Observer) {
         if let Some(Task { thread, cpu, name, call_timer, .. }) = self.tasks.get_mut(&id) {
-            let (catalog, tree, window) = (&mut self.catalog, &self.tree, &self.window);
+            let Profile { catalog, tree, window, .. } = self;
             call_timer.cut(&mut ThreadInfo { thread: *thread, name, cpu: *cpu, catalog, tree, window }, observer);
         }
     }
 
     /// The stream has ended.
     pub fn finish(&mut self, observer: &mut dyn Observer) {
-        self.tasks.keys().copied().collect::<BTreeSet<_>>().into_iter().for_each(|id| self.cut(id, observer));
+        for id in self.tasks.keys().copied().collect::<BTreeSet<_>>() {
+            self.cut(id, observer);
+        }
     }
 
     /// Applies item `index` of `runs`, if there is one. Those of one thread must come in the order in which they happened.
@@ -220,7 +213,12 @@ impl Profile {
         for task in self.tasks.values_mut() {
             task.move_to(self.tree.root(&task.name), Some(&old), &mut self.tree);
         }
-        (self.threads, self.exits, self.ledger, self.warnings, self.totals) = Default::default();
+        self.catalog.release_unmapped(self.tree.functions());
+        self.threads.clear();
+        self.exits.clear();
+        self.ledger = Ledger::default();
+        self.warnings.clear();
+        self.totals = Totals::default();
         report
     }
 }

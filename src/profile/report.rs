@@ -3,9 +3,10 @@
 use rustc_hash::FxHashMap;
 use serde::{Serialize, Serializer};
 
+use super::warnings::warning_of_function;
 use super::{Ledger, Profile};
 use crate::code::Space;
-use crate::stream::{Fidelity, Gap, Source};
+use crate::stream::{Gap, Source};
 use crate::units::{Nanos, ObjectAddress, Pid, Thread, Ticks, Tid};
 
 /// Exact totals by thread and by function, and the gaps in them.
@@ -113,9 +114,16 @@ fn as_text<S: Serializer>(address: &ObjectAddress, serializer: S) -> Result<S::O
 
 impl Report {
     pub(crate) fn empty(source: Source) -> Report {
-        let totals = Totals::default();
-        let (threads, functions, gaps, warnings) = Default::default();
-        Report { version: 1, source, resolution_ns: None, totals, threads, functions, gaps, warnings }
+        Report {
+            version: 1,
+            source,
+            resolution_ns: None,
+            totals: Totals::default(),
+            threads: Vec::new(),
+            functions: Vec::new(),
+            gaps: Vec::new(),
+            warnings: Vec::new(),
+        }
     }
 
     /// Adds the report of a later interval.
@@ -126,7 +134,7 @@ impl Report {
         self.totals.cycles = add(self.totals.cycles, later.totals.cycles);
         self.resolution_ns = later.resolution_ns;
         self.warnings.extend_from_slice(&later.warnings);
-        later.totals.target_ns.into_iter().for_each(|span| self.totals.add_target_time(span));
+        self.totals.target_ns = add(self.totals.target_ns, later.totals.target_ns);
 
         let threads: FxHashMap<_, usize> =
             self.threads.iter().map(|thread| (thread.pid, thread.tid)).zip(0..).collect();
@@ -143,7 +151,9 @@ impl Report {
         self.merge_functions();
 
         let mut ledger = Ledger::default();
-        self.gaps.iter().chain(&later.gaps).for_each(|gap| ledger.add(gap.clone()));
+        for gap in self.gaps.iter().chain(&later.gaps) {
+            ledger.add(gap.clone());
+        }
         self.gaps = ledger.gaps();
         self.sort();
         self.fold_threads();
@@ -178,7 +188,7 @@ impl Report {
         self.functions.retain(|_| is_first.next() == Some(true));
     }
 
-    /// A sum for each object, the busiest first. Those of total time would count calls within an object twice, and are left out.
+    /// A sum for each object, the busiest first. Total time is left out, since calls within an object would count twice.
     pub(crate) fn objects(&self) -> Vec<FunctionTotals> {
         let mut objects = FxHashMap::<_, FunctionTotals>::default();
         for function in &self.functions {
@@ -218,8 +228,10 @@ impl FunctionTotals {
     pub(crate) fn absorb(&mut self, other: &FunctionTotals) {
         self.instructions += other.instructions;
         self.calls += other.calls;
-        (self.self_ns, self.total_ns) = (add(self.self_ns, other.self_ns), add(self.total_ns, other.total_ns));
-        (self.vm_exits, self.vm_exit_ns) = (add(self.vm_exits, other.vm_exits), add(self.vm_exit_ns, other.vm_exit_ns));
+        self.self_ns = add(self.self_ns, other.self_ns);
+        self.total_ns = add(self.total_ns, other.total_ns);
+        self.vm_exits = add(self.vm_exits, other.vm_exits);
+        self.vm_exit_ns = add(self.vm_exit_ns, other.vm_exit_ns);
         self.set_cycles(add(self.cycles, other.cycles));
     }
 
@@ -237,10 +249,12 @@ impl Profile {
             let (pid, tid) = (thread.map(|thread| thread.pid), thread.map(|thread| thread.tid));
             report.threads.push(ThreadTotals { pid, tid, comm: name.to_string(), instructions: *instructions });
         }
-        let (sums, clock) = (self.by_function(), self.setup.clock());
+        let sums = self.by_function();
+        let clock = self.setup.clock();
         let nanos = |ticks: Ticks| clock.map(|clock| clock.span(ticks));
         let cycles = sums.iter().fold(0, |sum: u64, (_, own, _)| sum.saturating_add(own.cycles));
-        (report.totals.cycles, report.resolution_ns) = ((cycles != 0).then_some(cycles), self.setup.resolution());
+        report.totals.cycles = (cycles != 0).then_some(cycles);
+        report.resolution_ns = self.setup.resolution();
         for ((id, vm), own, total) in sums {
             let exits = vm.map(|vm| self.exits.get(&(id, vm)).copied().unwrap_or_default());
             let is_idle = own.instructions == 0
@@ -251,12 +265,8 @@ impl Profile {
                 continue;
             }
             let function = std::sync::Arc::clone(self.catalog.function(id));
-            if function.fidelity == Fidelity::Snapshot && own.instructions != 0 {
-                let whose = vm.map_or(String::new(), |vm| format!(" of the guest of pid {vm}"));
-                self.warn(format!(
-                    "code{whose} in {} was decoded from a snapshot of memory, which may differ from what ran",
-                    function.object
-                ));
+            if let Some(warning) = warning_of_function(&function, vm).filter(|_| own.instructions != 0) {
+                self.warnings.add(&warning);
             }
             let totals = report.functions.push_mut(FunctionTotals {
                 name: function.name.to_string(),
@@ -277,8 +287,7 @@ impl Profile {
             });
             totals.set_cycles(report.totals.cycles.and(Some(own.cycles)));
         }
-        report.warnings.clone_from(&self.warnings);
-        report.warnings.sort();
+        report.warnings = self.warnings.texts();
         report.merge_functions();
         report.sort();
         report

@@ -6,13 +6,14 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-use super::ledger::{Ledger, describe, warning};
+use super::ledger::{Ledger, describe};
 use super::tree::{Counts, Edge, MAX_TAILS};
+use super::warnings::warning_of_outage;
 use crate::code::{FunctionId, Place, Space};
 use crate::flow::{Loss, OpenCall, Opening, Outage, Pause, Sink, ThreadSpan, Transfer};
 use crate::pt::clock::{Conversion, Stamp};
 use crate::pt::scan::{Guest, PsbPeriod};
-use crate::stream::Gap;
+use crate::stream::{Gap, Warning};
 use crate::units::{Thread, Tsc};
 
 /// What one context earned in one run. A run's first visit is the context that it starts in.
@@ -78,7 +79,7 @@ pub struct Runs {
     pub(super) open_calls: Vec<(u32, OpenCall)>,
     pub(super) moments: Vec<Moment>,
     pub(super) ledger: Ledger,
-    pub(super) warnings: BTreeSet<String>,
+    pub(super) warnings: BTreeSet<Warning>,
 }
 
 impl Runs {
@@ -384,7 +385,7 @@ impl Sink for Tally {
             None if outage.in_kernel => Part::Kernel,
             None => Part::All,
         };
-        self.runs.warnings.extend(warning(&outage, affected));
+        self.runs.warnings.extend(warning_of_outage(&outage, affected));
         self.runs
             .items
             .extend(gap.take_if(|_| self.follows_calls).map(|gap| (Tsc::order(outage.start), Item::Gap(gap.into()))));

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::call_timer::CallTimer;
+use super::notice::unannounced_name;
 use super::stack::Stack;
 use super::tally::Part;
 use super::tree::{Edge, Node, Tree};
@@ -42,13 +43,21 @@ pub struct Task {
 
 impl Task {
     pub fn new(thread: Thread, name: Arc<str>, stack: Stack) -> Task {
-        let (guests, call_timer) = Default::default();
-        Task { thread, cpu: None, name, stack, guests, in_guest: None, exited: None, call_timer }
+        Task {
+            thread,
+            cpu: None,
+            name,
+            stack,
+            guests: FxHashMap::default(),
+            in_guest: None,
+            exited: None,
+            call_timer: CallTimer::default(),
+        }
     }
 
     /// A thread that no record has announced was running before tracing began.
     pub fn unannounced(thread: Thread, tree: &mut Tree) -> Task {
-        let name: Arc<str> = if thread.tid == Tid(0) { "swapper" } else { "[unknown]" }.into();
+        let name: Arc<str> = unannounced_name(thread).into();
         let stack = Stack::uncertain(tree.root(&name), tree);
         Task::new(thread, name, stack)
     }
@@ -71,10 +80,20 @@ impl Task {
     pub fn forget(&mut self, part: Part, tree: &mut Tree) {
         self.in_guest = None;
         match part {
-            Part::Guest(guest) => self.guests.get_mut(&guest).into_iter().for_each(|stack| stack.forget(tree)),
+            Part::Guest(guest) => {
+                if let Some(stack) = self.guests.get_mut(&guest) {
+                    stack.forget(tree);
+                }
+            }
             Part::Kernel => self.stack.forget_kernel(tree),
             Part::All => self.guests.values_mut().chain([&mut self.stack]).for_each(|stack| stack.forget(tree)),
         }
+    }
+
+    /// Threads of one name share their contexts, so its stacks move to that name's root.
+    pub fn rename(&mut self, name: Arc<str>, tree: &mut Tree) {
+        self.name = name;
+        self.move_to(tree.root(&self.name), None, tree);
     }
 
     /// Builds its stacks anew on `root`. They are in `from`, or else in `tree`.

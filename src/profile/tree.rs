@@ -183,6 +183,11 @@ impl Tree {
         self.contexts.len()
     }
 
+    /// The function of every context, many of them more than once.
+    pub fn functions(&self) -> impl Iterator<Item = FunctionId> {
+        self.contexts.iter().filter_map(|context| context.edge.function())
+    }
+
     /// The root that threads called `name` share.
     pub fn root(&mut self, name: &Arc<str>) -> Node {
         if let Some(&root) = self.roots.get(name) {

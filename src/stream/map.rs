@@ -18,6 +18,8 @@ pub struct Map {
     pub path: PathBuf,
     /// Not found, until a collector or a reader has looked for it.
     pub code: Result<Code, Unavailable>,
+    /// Whether it stands for a `RuntimeCode` record, and not for one of the kernel's.
+    pub is_runtime_code: bool,
 }
 
 impl Map {
@@ -41,6 +43,7 @@ impl Map {
             flags,
             path,
             code: Err(Unavailable::NotFound),
+            is_runtime_code: false,
         }
     }
 

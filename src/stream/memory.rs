@@ -143,6 +143,7 @@ impl RuntimeCode {
 
     pub fn map(&self) -> Map {
         let mut map = Map::new(Thread::leader(self.pid), self.start, self.length, Identity::UNKNOWN, self.path.clone());
+        map.is_runtime_code = true;
         map.set_code(self.code.clone().ok_or(Unavailable::NotFound));
         map
     }

@@ -131,6 +131,29 @@ pub struct Sideband {
 }
 
 impl Sideband {
+    /// Undoes [`Sideband::mapping`], if that made it.
+    pub fn into_record(self) -> Record {
+        match self.kind {
+            SidebandKind::Map(map) if map.is_runtime_code => {
+                let Map { thread, start, length, path, code, .. } = *map;
+                Record::RuntimeCode(RuntimeCode {
+                    since: self.time,
+                    pid: thread.pid,
+                    start,
+                    length,
+                    path,
+                    code: code.ok(),
+                })
+            }
+            _ => Record::Sideband(self),
+        }
+    }
+
+    /// Puts `code` into its address space at `time`.
+    pub fn mapping(code: &RuntimeCode, time: Nanos) -> Sideband {
+        let map = code.map();
+        Sideband { time, cpu: None, thread: map.thread, kind: SidebandKind::Map(map.into()) }
+    }
     /// A fact about a thread that ran before tracing began.
     pub fn existing(thread: Thread, kind: SidebandKind) -> Sideband {
         Sideband { time: Nanos(0), cpu: None, thread, kind }

@@ -203,7 +203,18 @@ fn decode_map(header: Header, mut fields: Fields<'_>) -> Option<Map> {
         (protection, flags) = (fields.u32()?, fields.u32()?);
     }
     let path = OsStr::from_bytes(fields.text()).into();
-    Some(Map { thread, start, length, offset, identity, protection, flags, path, code: Err(Unavailable::NotFound) })
+    Some(Map {
+        thread,
+        start,
+        length,
+        offset,
+        identity,
+        protection,
+        flags,
+        path,
+        code: Err(Unavailable::NotFound),
+        is_runtime_code: false,
+    })
 }
 
 /// Appends `sideband` in [`Layout::OURS`], as a record of the event called `id`.

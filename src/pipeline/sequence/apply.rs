@@ -1,164 +1,128 @@
-//! What each side-band record does to the threads, their code and the rings.
+//! What each side-band record does to the rings' schedules and to the kernel's text.
 
 use std::sync::Arc;
 
 use super::Sequencer;
+use super::ring::RingSequencer;
+use crate::pipeline::processes::Effect;
 use crate::profile::{Change, Notice};
-use crate::stream::{
-    Map, Memory, Ring, RuntimeCode, Sideband, SidebandKind, Switches, Whose, printable, printable_path,
-};
+use crate::stream::{Ring, Sideband, SidebandKind, Switches, Warning, Whose};
 use crate::units::{Address, Nanos, Pid, Thread, Ticks, Tid, Tsc};
 
-/// For how long after its exit a thread may still be seen in the kernel.
-const AFTERLIFE: Nanos = Nanos(1_000_000_000);
+const IDLE: Tid = Tid(0);
 
 impl Sequencer<'_> {
     pub(super) fn apply(&mut self, sideband: Sideband) {
-        let (ring, time) = (self.setup.ring_of(&sideband), sideband.time);
-        while let Some((_, thread)) = self.dying.pop_front_if(|(deadline, _)| *deadline <= time) {
-            self.bury(thread, time);
-        }
+        self.apply_to_processes(&sideband);
+        let time = sideband.time;
         match sideband.kind {
-            SidebandKind::Map(map) => self.map(&map, time),
-            SidebandKind::Comm { thread, name, exec: true } => {
-                self.processes.exec(thread);
-                self.end_run(ring, thread, time);
-                self.notice(time, Notice::Change(thread, Change::Execed(name)));
+            SidebandKind::Poke { address, old, new } if old.is_empty() => {
+                let code = self.trampolines.code(address, new, time);
+                self.apply_to_processes(&Sideband::mapping(&code, time));
             }
-            SidebandKind::Comm { thread, name, exec: false } => {
-                self.end_run(ring, sideband.thread, time);
-                self.notice(time, Notice::Change(thread, Change::Named(name)));
-            }
-            SidebandKind::Fork { child, existing: true, .. } => {
-                self.processes.epoch(child);
-                self.notice(time, Notice::Change(child, Change::Found));
-            }
-            SidebandKind::Fork { child, parent, existing: false } => {
-                self.dying.retain(|(_, thread)| thread.tid != child.tid);
-                self.processes.fork(parent, child);
-                self.end_run(ring, parent, time);
-                self.notice(time, Notice::Change(child, Change::Born { parent }));
-            }
-            SidebandKind::Exit(thread) if self.setup.traces_kernel => {
-                self.dying.push_back((time + AFTERLIFE, thread));
-                if self.setup.switches != Switches::CpuWide {
-                    self.switch(ring, None, time);
+            SidebandKind::Poke { address, old, new } => self.patch(address, &old, &new, time),
+            SidebandKind::KernelSymbol { address, length, is_bpf: false, is_gone, name } => match is_gone {
+                true => self.trampolines.remove_page(address.plus(length.into())),
+                false => self.trampolines.add_page(address.plus(length.into()), &name),
+            },
+            _ => self.apply_to_schedule(&sideband),
+        }
+    }
+
+    fn apply_to_processes(&mut self, sideband: &Sideband) {
+        let mut effects = Vec::new();
+        self.processes.apply(sideband, &mut effects);
+        self.announce_objects();
+        let time = self.outlet.setup.tsc(sideband.time);
+        for effect in effects {
+            match effect {
+                Effect::Changed(thread, Change::Exited) => {
+                    self.off_cpu_since.remove(&thread.tid);
+                    // Without a clock this would overtake the thread's trace.
+                    if self.outlet.setup.sideband_clock().is_some() {
+                        self.outlet.notice(time, Notice::Change(thread, Change::Exited));
+                    }
                 }
+                Effect::Changed(thread, change) => self.outlet.notice(time, Notice::Change(thread, change)),
+                Effect::NewEpoch(process) => self.renew_epochs(process, sideband.time),
+                Effect::MadeWritable(path) => self.outlet.notice(time, Notice::Warning(Warning::made_writable(&path))),
             }
-            SidebandKind::Exit(thread) => {
-                self.switch(ring, None, time);
-                self.bury(thread, time);
-            }
+        }
+    }
+
+    fn apply_to_schedule(&mut self, sideband: &Sideband) {
+        let setup = self.outlet.setup;
+        let time = sideband.time;
+        if matches!(sideband.kind, SidebandKind::Switch { out: true, .. })
+            && sideband.thread.known().is_some_and(|thread| thread.tid != IDLE)
+        {
+            self.off_cpu_since.insert(sideband.thread.tid, time);
+        }
+        let Some(ring) = setup.ring_of(sideband) else { return };
+        match sideband.kind {
+            SidebandKind::Comm { thread, exec: true, .. } => self.split_span(ring, thread, time),
+            SidebandKind::Comm { exec: false, .. } => self.split_span(ring, sideband.thread, time),
+            SidebandKind::Fork { parent, existing: false, .. } => self.split_span(ring, parent, time),
+            // It runs on in the kernel, until a switch record says otherwise.
+            SidebandKind::Exit(_) if setup.traces_kernel && setup.switches == Switches::CpuWide => {}
+            SidebandKind::Exit(_) => self.switch(ring, None, time),
+            // In the kernel, the time between the two records of a switch belongs to neither thread alone.
             SidebandKind::Switch { out: true, other } => {
-                if sideband.thread.known().is_some_and(|thread| thread.tid != Tid(0)) {
-                    self.away.insert(sideband.thread.tid, time);
-                }
-                // In the kernel, the time between the two records belongs to neither thread alone.
-                self.switch(ring, other.filter(|_| !self.setup.traces_kernel), time);
+                self.switch(ring, other.filter(|_| !setup.traces_kernel), time)
             }
             SidebandKind::Switch { out: false, .. } => self.switch(ring, Some(sideband.thread), time),
             SidebandKind::TraceStart(thread) => {
                 self.switch(ring, Some(thread), time);
-                ring.into_iter().for_each(|ring| self.ring_sequencer(ring).start_tracing(time));
+                let ring = self.rings.entry(ring).or_insert_with(|| RingSequencer::new(ring, &self.outlet));
+                ring.start_tracing(time, &self.outlet);
             }
-            SidebandKind::Poke { address, old, new } => self.poke(address, &old, new, time),
-            SidebandKind::KernelSymbol { address, length, is_bpf: false, is_gone, name } => {
-                let end = address.plus(length.into());
-                _ = if is_gone {
-                    self.trampolines.remove(&end)
-                } else {
-                    self.trampolines.insert(end, printable(&name))
-                };
-            }
-            SidebandKind::KernelSymbol { .. }
-            | SidebandKind::Module { .. }
-            | SidebandKind::Lost { .. }
-            | SidebandKind::Aux(_) => {}
+            _ => {}
         }
     }
 
-    fn map(&mut self, map: &Map, time: Nanos) {
-        let is_kernel = map.start.is_kernel();
-        // What was found in /proc may be announced by the kernel too.
-        if !is_kernel && time != Nanos(0) && self.setup.has_sideband_times && self.processes.is_rewritable(map) {
-            let text = format!(
-                "{} has made its code writable, so what ran may differ from the file",
-                printable_path(&map.path)
-            );
-            self.notice(time, Notice::Warning(text));
+    fn patch(&mut self, address: Address, old: &[u8], new: &[u8], time: Nanos) {
+        let time = self.outlet.setup.tsc(time);
+        let kernel = self.processes.kernel(Whose::Host).snapshot();
+        let patches = Arc::make_mut(&mut self.outlet.patches);
+        if let Some((object, offset)) = kernel.poke(patches, address, Tsc::order(time), old, new) {
+            self.outlet.notice(time, Notice::Patched(object, offset));
         }
-        let Sequencer { processes, library, rings, .. } = self;
-        let is_renewed =
-            if is_kernel { processes.map_kernel(Whose::Host, map, library) } else { processes.map(map, library) };
-        if is_renewed {
-            for ring_sequencer in rings.values_mut() {
-                if let Some(thread) =
-                    ring_sequencer.running().filter(|thread| is_kernel || thread.pid == map.thread.pid)
-                {
-                    ring_sequencer.enter(thread, processes.epochs(thread), time);
-                }
+    }
+
+    /// Begins a new span for every running thread of `process`, or for all if it is the kernel's code that has changed.
+    fn renew_epochs(&mut self, process: Option<Pid>, time: Nanos) {
+        for ring in self.rings.values_mut() {
+            if let Some(thread) = ring.schedule.running()
+                && process.is_none_or(|pid| pid == thread.pid)
+            {
+                ring.schedule.enter(thread, self.processes.epochs(thread), time);
             }
         }
-        self.announce_objects();
     }
 
-    fn poke(&mut self, address: Address, old: &[u8], new: Vec<u8>, time: Nanos) {
-        if !old.is_empty() {
-            let (kernel, mut patches) = (self.processes.kernel(Whose::Host), self.common.patches.borrow_mut());
-            let site =
-                kernel.borrow().poke(Arc::make_mut(&mut patches), address, Tsc::order(self.setup.tsc(time)), old, &new);
-            return site.into_iter().for_each(|(object, offset)| self.notice(time, Notice::Patched(object, offset)));
-        }
-        let name = self.trampolines.range(address..).next().map_or("kprobe_insn_page", |(_, name)| name);
-        let runtime_code =
-            RuntimeCode::of(time, Pid(0), address, "[trampoline]".into(), Memory::named(new, name.to_owned()));
-        let map = runtime_code.map();
-        self.map(&map, time);
-    }
-
-    fn bury(&mut self, thread: Thread, time: Nanos) {
-        self.processes.exit(thread);
-        self.away.remove(&thread.tid);
-        // Without a clock this would overtake the thread's trace.
-        if self.setup.sideband_clock().is_some() {
-            self.notice(time, Notice::Change(thread, Change::Exited));
-        }
-    }
-
-    fn switch(&mut self, ring: Option<Ring>, next: Option<Thread>, time: Nanos) {
-        let Some(ring) = ring else { return };
+    fn switch(&mut self, ring: Ring, next: Option<Thread>, time: Nanos) {
+        let setup = self.outlet.setup;
         // Neither the idle task nor one that has been reaped runs user code.
-        let can_run = |thread: &Thread| {
-            self.setup.traces_kernel || !self.setup.per_cpu || (thread.known().is_some() && thread.tid != Tid(0))
-        };
-        match next.filter(can_run) {
-            Some(thread) if self.ring_sequencer(ring).running() == Some(thread) => {}
-            Some(thread) => {
-                if let Some(since) = self.away.remove(&thread.tid) {
-                    self.notice(
-                        time,
-                        Notice::Change(
-                            thread,
-                            Change::WasAway(
-                                Ticks::between(self.setup.tsc(since), self.setup.tsc(time)).unwrap_or_default(),
-                            ),
-                        ),
-                    );
-                }
-                let epochs = self.processes.epochs(thread);
-                self.ring_sequencer(ring).enter(thread, epochs, time);
-            }
-            None => self.ring_sequencer(ring).leave(time),
+        let can_run =
+            |thread: &Thread| setup.traces_kernel || !setup.per_cpu || (thread.known().is_some() && thread.tid != IDLE);
+        let Some(thread) = next.filter(can_run) else { return self.ring(ring).schedule.leave(time) };
+        if self.ring(ring).schedule.running() == Some(thread) {
+            return;
         }
+        if let Some(since) = self.off_cpu_since.remove(&thread.tid)
+            && let Some(span) = Ticks::between(setup.tsc(since), setup.tsc(time))
+        {
+            self.outlet.notice(setup.tsc(time), Notice::Change(thread, Change::WasOffCpu(span)));
+        }
+        let epochs = self.processes.epochs(thread);
+        self.ring(ring).schedule.enter(thread, epochs, time);
     }
 
-    /// Makes the running thread start a new run, so that a change can be applied between the two.
-    fn end_run(&mut self, ring: Option<Ring>, thread: Thread, time: Nanos) {
-        if let Some(ring) = ring
-            && self.ring_sequencer(ring).running().is_some_and(|running| running.pid == thread.pid)
-        {
+    /// Ends the span of `thread`'s process on `ring` and begins another. That ends the run, so a change falls between two runs.
+    fn split_span(&mut self, ring: Ring, thread: Thread, time: Nanos) {
+        if self.ring(ring).schedule.running().is_some_and(|running| running.pid == thread.pid) {
             let epochs = self.processes.epochs(thread);
-            self.ring_sequencer(ring).enter(thread, epochs, time);
+            self.ring(ring).schedule.enter(thread, epochs, time);
         }
     }
 }

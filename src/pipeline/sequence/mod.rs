@@ -1,259 +1,188 @@
-//! Puts side-band records in order of time, and holds each chunk of trace back until those that
-//! concern it have been applied.
+//! The sequencer: holds each chunk of trace back until the side-band that concerns it has been applied,
+//! and then has it cut into pieces.
 
-use std::cell::RefCell;
-use std::collections::{BTreeMap, VecDeque};
+mod apply;
+mod cutter;
+mod outlet;
+mod ring;
+mod schedule;
+mod skipper;
+mod trampolines;
 
-use std::sync::Arc;
+use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
-use super::processes::Processes;
-use super::ring_sequencer::RingSequencer;
-use super::skipper::{Backlog, Skipper};
-use crate::code::{Library, Patches, kernel};
-use crate::flow::{Piece, Rules, ThreadSpan};
-use crate::profile::{Notice, Selection};
-use crate::pt::config::Term;
-use crate::pt::errata::Errata;
-use crate::pt::scan::Dialect;
-use crate::stream::{Chunk, Gap, Identity, Record, Ring, Setup, Sideband, SidebandKind};
-use crate::units::{Address, Nanos, Pid, Thread, Tid, Tsc};
+pub use outlet::Sequenced;
+pub use skipper::Skipper;
 
-mod apply;
+use super::order::SidebandOrder;
+use super::processes::Processes;
+use crate::code::kernel;
+use crate::profile::{Notice, Selection};
+use crate::stream::{Chunk, Record, Ring, Setup, Sideband, SidebandKind};
+use crate::units::{Nanos, Tid, Tsc};
+use outlet::Outlet;
+use ring::RingSequencer;
+use trampolines::Trampolines;
 
 /// A file without rounds has one made up after this many side-band records, to bound memory.
 const MAX_SIDEBANDS: usize = 1 << 21;
 /// How much of a file is handed out before quiet rings are brought up to date. It bounds what the merger holds.
-const SETTLE_BYTES: usize = 8 << 20;
+pub const SETTLE_BYTES: usize = 8 << 20;
 /// While trace keeps coming, a live view gets the tails of the rings no more often than this. Each costs a replay.
 const LIVE_SETTLE_PERIOD: Nanos = Nanos(10_000_000);
 /// How long a live view waits for a ring that owes it trace.
 const MAX_LIVE_LAG: Nanos = Nanos(500_000_000);
 
-/// What the sequencer hands on.
-#[derive(Debug)]
-pub enum Sequenced {
-    Piece {
-        ring: Ring,
-        piece: Piece,
-        /// Those that no other piece counts.
-        new_bytes: u64,
-    },
-    /// These may have run untraced from `start` on.
-    Lost {
-        ring: Ring,
-        start: Tsc,
-        affected: Vec<ThreadSpan>,
-        /// How many bytes were skipped, and their gap. Any other gap is noticed on its own.
-        skipped: Option<(u64, Gap)>,
-    },
-    /// Changes to threads come in order of their times.
-    Notice(Tsc, Notice),
-    /// Everything that happened up to this time has been handed on.
-    Settled(Tsc),
-}
-
-/// What all lanes share.
-#[derive(Debug)]
-pub struct Common<'a> {
-    pub rules: Arc<Rules>,
-    pub selection: Selection,
-    pub patches: RefCell<Arc<Patches>>,
-    /// The process whose trace is not to be decoded.
-    pub ours: Option<Pid>,
-    /// `None` if the source can wait for the decoders.
-    pub skipper: Option<Skipper<'a>>,
-}
-
-impl<'a> Common<'a> {
-    fn new(setup: &Setup, selection: &Selection, backlog: Option<&'a Backlog>) -> Common<'a> {
-        let dialect = Dialect {
-            errata: Errata::of_cpu_id(&setup.cpu_id),
-            lacks_branches: !setup.config.has_branches(),
-            guests_pair_page_tables: !setup.guest_code,
-        };
-        let rules = Rules {
-            dialect,
-            filters: setup.filters.clone(),
-            coarse_time: !setup.config.has(Term::MTC) || setup.sideband_clock().is_none(),
-            traces_kernel: setup.traces_kernel,
-            guest_code: setup.guest_code,
-            window: selection.window(setup),
-        };
-        let (ours, skipper) = backlog.map(|backlog| (Pid(std::process::id()), Skipper::new(backlog))).unzip();
-        Common { rules: Arc::new(rules), selection: selection.clone(), patches: RefCell::default(), ours, skipper }
-    }
-}
-
-/// Calls `consume` with each unit, for as long as it returns true. A live source comes with a `backlog`.
+/// Calls `consume` with all that comes of `records`, for as long as it returns true. A live source comes with a `skipper`.
 pub fn run(
     setup: &Setup,
     records: impl Iterator<Item = Record>,
     selection: &Selection,
-    backlog: Option<&Backlog>,
+    skipper: Option<Skipper>,
     mut consume: impl FnMut(Sequenced) -> bool,
 ) {
-    let common = Common::new(setup, selection, backlog);
-    let mut sequencer = Sequencer::new(setup, &common);
+    let mut sequencer = Sequencer::new(Outlet::new(setup, selection, skipper));
     for record in records {
         sequencer.push(record);
-        if !sequencer.out.drain(..).all(&mut consume) {
+        if !sequencer.outlet.sequenced.drain(..).all(&mut consume) {
             return;
         }
     }
     sequencer.finish();
-    sequencer.out.into_iter().all(consume);
+    sequencer.outlet.sequenced.into_iter().all(consume);
 }
 
 struct Sequencer<'a> {
-    setup: &'a Setup,
-    common: &'a Common<'a>,
-    library: Library,
+    outlet: Outlet<'a>,
+    sidebands: SidebandOrder,
     processes: Processes,
-    rings: BTreeMap<Ring, RingSequencer<'a>>,
-    sidebands: Vec<Sideband>,
-    /// The chunks of this round and of the one before.
-    chunks: [Vec<Chunk>; 2],
-    newest: Nanos,
-    /// The newest time as of the end of the last round. Once this round ends, nothing older can come.
-    limit: Nanos,
-    unsettled_bytes: usize,
-    /// The limit when the rings were last brought up to date.
-    settled_at: Nanos,
+    trampolines: Trampolines,
     /// When each thread that is off the CPUs left.
-    away: FxHashMap<Tid, Nanos>,
-    /// Threads that have exited but may still run in the kernel, with the time by which they cannot.
-    dying: VecDeque<(Nanos, Thread)>,
-    /// The names of the kernel's pages of trampolines, by their end.
-    trampolines: BTreeMap<Address, String>,
-    out: Vec<Sequenced>,
+    off_cpu_since: FxHashMap<Tid, Nanos>,
+    rings: BTreeMap<Ring, RingSequencer>,
+    chunks_of_this_round: Vec<Chunk>,
+    chunks_of_last_round: Vec<Chunk>,
+    /// How much trace has been taken in since the rings were last settled.
+    unsettled_bytes: usize,
+    last_settled: Nanos,
 }
 
 impl<'a> Sequencer<'a> {
-    fn new(setup: &'a Setup, common: &'a Common<'a>) -> Sequencer<'a> {
+    fn new(outlet: Outlet<'a>) -> Sequencer<'a> {
         Sequencer {
-            setup,
-            common,
-            away: FxHashMap::default(),
-            dying: VecDeque::new(),
-            trampolines: BTreeMap::new(),
-
-            library: Library::default(),
-            processes: Processes::default(),
+            sidebands: SidebandOrder::new(outlet.setup),
+            processes: Processes::new(outlet.setup),
+            outlet,
+            trampolines: Trampolines::default(),
+            off_cpu_since: FxHashMap::default(),
             rings: BTreeMap::new(),
-            sidebands: Vec::new(),
-            chunks: Default::default(),
-            newest: Nanos(0),
-            limit: Nanos(0),
+            chunks_of_this_round: Vec::new(),
+            chunks_of_last_round: Vec::new(),
             unsettled_bytes: 0,
-            settled_at: Nanos(0),
-            out: Vec::new(),
+            last_settled: Nanos(0),
         }
     }
 
     fn push(&mut self, record: Record) {
+        let setup = self.outlet.setup;
         match record {
             Record::Trace(chunk) => {
-                let read_at = self
-                    .setup
-                    .conversion
-                    .filter(|_| self.setup.has_sideband_times)
-                    .and_then(|conversion| conversion.nanos(chunk.reference));
-                self.newest = self.newest.max(read_at.unwrap_or_default());
-                self.chunks[0].push(chunk);
-            }
-            Record::Sideband(mut sideband) => {
-                // Where records have no times, their order stands in.
-                sideband.time = if self.setup.has_sideband_times { sideband.time } else { self.newest + Nanos(1) };
-                self.newest = self.newest.max(sideband.time);
-                match (&sideband.kind, self.setup.ring_of(&sideband)) {
-                    (&SidebandKind::Aux(aux), Some(ring)) => self.ring_sequencer(ring).announce(aux, sideband.time),
-                    (SidebandKind::Map(map), _)
-                        if map.start.is_kernel() && !matches!(map.identity, Identity::Build(_)) => {}
-                    _ => self.sidebands.push(sideband),
+                let conversion = setup.conversion.filter(|_| setup.has_sideband_times);
+                if let Some(read_at) = conversion.and_then(|conversion| conversion.nanos(chunk.reference)) {
+                    self.sidebands.stamp(read_at);
                 }
-                if self.sidebands.len() >= MAX_SIDEBANDS {
-                    self.release(self.newest);
-                }
+                self.chunks_of_this_round.push(chunk);
             }
+            Record::Sideband(sideband) => self.push_sideband(sideband),
+            Record::RuntimeCode(code) => self.sidebands.push_runtime_code(&code),
             Record::Kernel(whose, copy) => {
                 for map in kernel::load(&copy, whose) {
-                    self.processes.map_kernel(whose, &map, &mut self.library);
+                    self.processes.map_kernel(whose, map, Nanos(0));
                 }
                 self.announce_objects();
             }
-            Record::RuntimeCode(runtime_code) => {
-                let (map, time) =
-                    (runtime_code.map(), if self.setup.has_sideband_times { runtime_code.since } else { self.newest });
-                self.sidebands.push(Sideband {
-                    time,
-                    cpu: None,
-                    thread: map.thread,
-                    kind: SidebandKind::Map(map.into()),
-                });
-            }
             Record::Section(_) => {}
-            Record::Warning(text) => self.notice(Nanos(0), Notice::Warning(text.to_string())),
-            Record::Gap(gap) => self.notice(gap.start_ns.unwrap_or_default(), Notice::Gap(gap)),
-            Record::TargetTime(span) => self.notice(Nanos(0), Notice::TargetTime(span)),
-            Record::Round => {
-                let limit = std::mem::replace(&mut self.limit, self.newest);
-                self.release(limit);
-                let is_due = self.chunks[1].is_empty() || self.settled_at + LIVE_SETTLE_PERIOD <= limit;
-                if self.common.skipper.as_ref().map_or(self.unsettled_bytes >= SETTLE_BYTES, |_| is_due) {
-                    self.settle(limit);
-                }
-            }
+            Record::Warning(warning) => self.outlet.notice(None, Notice::Warning(warning)),
+            Record::Gap(gap) => self.outlet.gap(gap.start_ns.and_then(|start| setup.tsc(start)), gap),
+            Record::TargetTime(span) => self.outlet.notice(None, Notice::TargetTime(span)),
+            Record::Round => self.end_round(),
         }
     }
 
-    fn announce_objects(&mut self) {
-        let object = self.library.take_new().into_iter();
-        self.out.extend(object.map(|object| Sequenced::Notice(Tsc::EARLIEST, Notice::Object(object))));
+    fn push_sideband(&mut self, sideband: Sideband) {
+        // AUX records go by the bytes that they announce, and need no sorting.
+        if let SidebandKind::Aux(aux) = sideband.kind
+            && let Some(ring) = self.outlet.setup.ring_of(&sideband)
+        {
+            let time = self.sidebands.stamp(sideband.time);
+            return self.ring(ring).announce(aux, time);
+        }
+        self.sidebands.push(sideband);
+        if self.sidebands.waiting().len() >= MAX_SIDEBANDS {
+            self.release(self.sidebands.newest());
+        }
+    }
+
+    fn end_round(&mut self) {
+        let limit = self.sidebands.end_round();
+        self.release(limit);
+        let should_settle = match self.outlet.is_live() {
+            true => self.chunks_of_last_round.is_empty() || self.last_settled + LIVE_SETTLE_PERIOD <= limit,
+            false => self.unsettled_bytes >= SETTLE_BYTES,
+        };
+        if should_settle {
+            self.settle(limit);
+        }
     }
 
     /// Applies the side-band records up to `limit`, and then the chunks of the round before this one.
     fn release(&mut self, limit: Nanos) {
-        self.sidebands.sort_by_key(|sideband| sideband.time);
-        let later = self.sidebands.split_off(self.sidebands.partition_point(|sideband| sideband.time <= limit));
-        for sideband in std::mem::replace(&mut self.sidebands, later) {
+        for sideband in self.sidebands.take_until(limit) {
             self.apply(sideband);
         }
-        let mut out = std::mem::take(&mut self.out);
-        self.unsettled_bytes += self.chunks[1].iter().map(|chunk| chunk.bytes.len()).sum::<usize>();
-        self.common.skipper.iter().for_each(|skipper| skipper.expect(self.unsettled_bytes));
-        for chunk in std::mem::take(&mut self.chunks[1]) {
-            self.ring_sequencer(chunk.ring).receive(&chunk, &mut out);
+        let chunks = std::mem::replace(&mut self.chunks_of_last_round, std::mem::take(&mut self.chunks_of_this_round));
+        self.unsettled_bytes += chunks.iter().map(|chunk| chunk.bytes.len()).sum::<usize>();
+        if let Some(skipper) = &mut self.outlet.skipper {
+            skipper.expect(self.unsettled_bytes);
         }
-        self.out = out;
-        self.chunks.swap(0, 1);
+        for chunk in chunks {
+            let ring = self.rings.entry(chunk.ring).or_insert_with(|| RingSequencer::new(chunk.ring, &self.outlet));
+            ring.receive(&chunk, &mut self.outlet);
+        }
     }
 
+    /// Hands out every ring's tail, and says up to when all of them are complete.
     fn settle(&mut self, limit: Nanos) {
-        let mut settled =
-            self.rings.values_mut().map(|ring_sequencer| ring_sequencer.settle(&mut self.out)).fold(limit, Ord::min);
-        if self.common.skipper.is_some() {
+        let mut settled = self.rings.values_mut().map(|ring| ring.settle(&mut self.outlet)).fold(limit, Ord::min);
+        if self.outlet.is_live() {
             settled = settled.max(limit - MAX_LIVE_LAG);
         }
-        (self.unsettled_bytes, self.settled_at) = (0, limit);
-        self.out.push(Sequenced::Settled(
-            self.setup.sideband_clock().map_or(Tsc::NEVER, |clock| Tsc::order(clock.tsc(settled))),
-        ));
+        self.unsettled_bytes = 0;
+        self.last_settled = limit;
+        // Without a clock there is no order among rings to wait for.
+        let time = self.outlet.setup.sideband_clock().map_or(Tsc::NEVER, |clock| Tsc::order(clock.tsc(settled)));
+        self.outlet.sequenced.push(Sequenced::Settled(time));
     }
 
     fn finish(&mut self) {
+        // Once for the last round's chunks, and once for those of a round that never ended.
         self.release(Nanos::NEVER);
         self.release(Nanos::NEVER);
-        self.rings.values_mut().for_each(|ring_sequencer| ring_sequencer.finish(self.newest, &mut self.out));
-        self.out.push(Sequenced::Settled(Tsc::NEVER));
+        for ring in self.rings.values_mut() {
+            ring.finish(self.sidebands.newest(), &mut self.outlet);
+        }
+        self.outlet.sequenced.push(Sequenced::Settled(Tsc::NEVER));
     }
 
-    fn ring_sequencer(&mut self, ring: Ring) -> &mut RingSequencer<'a> {
-        self.rings.entry(ring).or_insert_with(|| RingSequencer::new(self.setup, self.common, ring))
+    fn ring(&mut self, ring: Ring) -> &mut RingSequencer {
+        self.rings.entry(ring).or_insert_with(|| RingSequencer::new(ring, &self.outlet))
     }
 
-    fn notice(&mut self, time: Nanos, notice: Notice) {
-        self.out.push(Sequenced::Notice(Tsc::order(self.setup.tsc(time)), notice));
+    fn announce_objects(&mut self) {
+        for object in self.processes.take_new_objects() {
+            self.outlet.notice(None, Notice::Object(object));
+        }
     }
 }

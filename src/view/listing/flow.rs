@@ -10,7 +10,7 @@ use crate::code::{Catalog, Place, SourceFrame};
 use crate::flow::{Branch, BranchKind, Executed, Outage, Sink, Site, ThreadSpan, WhoAndWhen};
 use crate::profile::{Change, Ledger, Listener, Notice, Selection, describe};
 use crate::pt::clock::Conversion;
-use crate::stream::{Gap, printable};
+use crate::stream::Gap;
 use crate::units::{Address, Tid};
 use crate::view::annotation::marks;
 use crate::x86::{self, Class, Disassembler};
@@ -142,11 +142,8 @@ impl<W: Write> Listener for Listing<W> {
             Notice::Gap(gap) if self.show == Show::Writes => self.ledger.add(gap),
             Notice::Gap(gap) => self.lines.gap(&gap),
             Notice::Warning(text) if self.show != Show::Writes => self.lines.remark(&format!("warning: {text}")),
-            Notice::Change(thread, Change::Named(name) | Change::Execed(name)) => {
-                _ = self.names.insert(thread.tid, printable(&name).into())
-            }
-            Notice::Change(thread, Change::Born { parent }) => {
-                self.names.extend(self.names.get(&parent.tid).cloned().map(|name| (thread.tid, name)));
+            Notice::Change(thread, Change::Born { name, .. } | Change::Named(name) | Change::Execed(name)) => {
+                self.names.insert(thread.tid, name);
             }
             Notice::Change(thread, Change::Exited) => _ = self.names.remove(&thread.tid),
             _ => {}

@@ -1,0 +1,153 @@
+//! What the sequencer hands on, and which pieces are among it.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use super::cutter::{Cut, MAX_PIECE_SIZE};
+use super::skipper::Skipper;
+use crate::code::{AddressSpace, Patches};
+use crate::flow::{Piece, Rules, ThreadSpan};
+use crate::profile::{Notice, Selection};
+use crate::pt::config::Term;
+use crate::pt::errata::Errata;
+use crate::pt::scan::Dialect;
+use crate::stream::{Cause, Gap, Ring, Setup};
+use crate::units::{Pid, Thread, Tsc};
+
+#[derive(Debug)]
+pub enum Sequenced {
+    Piece {
+        ring: Ring,
+        piece: Piece,
+        /// How many of its bytes no other piece counts.
+        new_bytes: u64,
+    },
+    /// The flow of `affected` is not decoded from `start` on, so their stacks are no longer known.
+    Lost {
+        ring: Ring,
+        start: Tsc,
+        affected: Vec<ThreadSpan>,
+        /// How many bytes were skipped, and their gap. Any other gap is a notice of its own.
+        skipped: Option<(u64, Gap)>,
+    },
+    /// With a time, it waits its turn among the flow.
+    Notice(Option<Tsc>, Notice),
+    /// Everything that happened up to this time has been handed on.
+    Settled(Tsc),
+}
+
+#[derive(Debug)]
+pub struct Outlet<'a> {
+    pub setup: &'a Setup,
+    selection: &'a Selection,
+    pub rules: Arc<Rules>,
+    pub patches: Arc<Patches>,
+    /// `None` if the source can wait for the decoders.
+    pub skipper: Option<Skipper>,
+    /// The process whose trace is not to be decoded.
+    ours: Option<Pid>,
+    pub sequenced: Vec<Sequenced>,
+}
+
+impl<'a> Outlet<'a> {
+    pub fn new(setup: &'a Setup, selection: &'a Selection, skipper: Option<Skipper>) -> Outlet<'a> {
+        let dialect = Dialect {
+            errata: Errata::of_cpu_id(&setup.cpu_id),
+            lacks_branches: !setup.config.has_branches(),
+            guests_pair_page_tables: !setup.guest_code,
+        };
+        let rules = Rules {
+            dialect,
+            filters: setup.filters.clone(),
+            coarse_time: !setup.config.has(Term::MTC) || setup.sideband_clock().is_none(),
+            traces_kernel: setup.traces_kernel,
+            guest_code: setup.guest_code,
+            window: selection.window(setup),
+        };
+        let ours = skipper.is_some().then(|| Pid(std::process::id()));
+        Outlet {
+            setup,
+            selection,
+            rules: Arc::new(rules),
+            patches: Arc::default(),
+            skipper,
+            ours,
+            sequenced: Vec::new(),
+        }
+    }
+
+    pub fn is_live(&self) -> bool {
+        self.skipper.is_some()
+    }
+
+    /// All of time, in which `thread` runs in `space`.
+    pub fn span_of(&self, thread: Thread, space: Arc<AddressSpace>) -> ThreadSpan {
+        ThreadSpan {
+            is_ours: Some(thread.pid) == self.ours,
+            is_selected: self.selection.has_thread(thread),
+            ..ThreadSpan::of(thread, space)
+        }
+    }
+
+    pub fn notice(&mut self, time: Option<Tsc>, notice: Notice) {
+        // A live view must show a pause at once, and while it lasts no trace comes to move the time on.
+        let is_urgent = self.is_live() && !matches!(notice, Notice::Change(..));
+        self.sequenced.push(Sequenced::Notice(time.filter(|_| !is_urgent), notice));
+    }
+
+    pub fn gap(&mut self, time: Option<Tsc>, gap: Gap) {
+        self.notice(time, Notice::Gap(gap));
+    }
+
+    pub fn ring_gap(&mut self, ring: Ring, gap: Gap, time: Range<Option<Tsc>>) {
+        self.gap(time.start, self.place(gap, ring, &time));
+    }
+
+    fn place(&self, gap: Gap, ring: Ring, time: &Range<Option<Tsc>>) -> Gap {
+        gap.on(ring.cpu()).during(self.setup.nanos(time.start), self.setup.nanos(time.end))
+    }
+
+    pub fn lost(&mut self, ring: Ring, start: Option<Tsc>, affected: Vec<ThreadSpan>) {
+        self.sequenced.push(Sequenced::Lost { ring, start: Tsc::order(start), affected, skipped: None });
+    }
+
+    /// So many `bytes` are not decoded, because the decoders have fallen behind.
+    pub fn skipped(&mut self, ring: Ring, time: Range<Option<Tsc>>, affected: Vec<ThreadSpan>, bytes: u64) {
+        let skipped = Some((bytes, self.place(Gap::skipped(), ring, &time)));
+        self.sequenced.push(Sequenced::Lost { ring, start: Tsc::order(time.start), affected, skipped });
+    }
+
+    /// Hands on `cut` as a piece, unless it is damaged, is not selected, or has to be skipped.
+    pub fn piece(&mut self, ring: Ring, cut: Cut<'_>, schedule: &Arc<[ThreadSpan]>) {
+        if cut.bytes.len() > MAX_PIECE_SIZE {
+            let gap = Gap::new(Cause::Corrupt, "megabytes of the trace hold no PSB to decode from", "record again");
+            return self.gap(cut.time.start, gap.on(ring.cpu()));
+        }
+        let mut piece = Piece {
+            cpu: ring.cpu(),
+            bytes: Vec::new(),
+            replay: cut.replay,
+            clock: cut.clock,
+            rules: Arc::clone(&self.rules),
+            patches: Arc::clone(&self.patches),
+            schedule: Arc::clone(schedule),
+            breaks: cut.breaks,
+        };
+        let (start, end) = (Tsc::order(cut.time.start), Tsc::order(cut.time.end));
+        let has_known_end = !cut.is_tail && self.setup.sideband_clock().is_some();
+        if has_known_end && !self.selection.is_everything() {
+            if start >= self.rules.window.end {
+                return;
+            }
+            let spans = &schedule[piece.span_at(start.min(end))..=piece.span_at(end)];
+            if end < self.rules.window.start || !spans.iter().any(|span| span.is_selected) {
+                return self.lost(ring, cut.time.start, spans.to_vec());
+            }
+        }
+        if self.skipper.as_mut().is_some_and(|skipper| !skipper.admits(ring)) {
+            return self.skipped(ring, cut.time, piece.spans_during(start, end).to_vec(), cut.new_bytes);
+        }
+        piece.bytes = cut.bytes.to_vec();
+        self.sequenced.push(Sequenced::Piece { ring, piece, new_bytes: cut.new_bytes });
+    }
+}

@@ -1,0 +1,41 @@
+//! What a profile or a listing needs to know beside the flow.
+
+use std::sync::Arc;
+
+use crate::code::{Object, ObjectId};
+use crate::stream::{Gap, Warning};
+use crate::units::{FileOffset, Nanos, Thread, Ticks, Tid};
+
+#[derive(Debug)]
+pub enum Notice {
+    /// Comes before any of its code runs.
+    Object(Arc<Object>),
+    Change(Thread, Change),
+    Gap(Gap),
+    Warning(Warning),
+    /// The kernel rewrote the code there.
+    Patched(ObjectId, FileOffset),
+    /// The target has been on a traced CPU for this much longer.
+    TargetTime(Nanos),
+}
+
+/// A change in a thread's life that concerns its stack, its name or its time. Names are safe to print.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Change {
+    Born {
+        parent: Thread,
+        name: Arc<str>,
+    },
+    /// It was running before tracing began.
+    Found,
+    Named(Arc<str>),
+    Execed(Arc<str>),
+    /// It is back on a CPU after this long.
+    WasOffCpu(Ticks),
+    Exited,
+}
+
+/// What to call a thread that no record has named.
+pub fn unannounced_name(thread: Thread) -> &'static str {
+    if thread.tid == Tid(0) { "swapper" } else { "[unknown]" }
+}

@@ -1,0 +1,52 @@
+//! The warnings of a profile or a listing. Both gather them here, so that they give the same ones.
+
+use std::collections::BTreeSet;
+
+use crate::code::{Function, Space};
+use crate::flow::{Loss, Outage, ThreadSpan};
+use crate::stream::{Fidelity, MAX_WARNINGS, Warning};
+use crate::units::Pid;
+
+/// Lets each warning through once.
+#[derive(Debug, Default)]
+pub struct Warnings {
+    seen: BTreeSet<Warning>,
+    /// Those that have come since they were last cleared.
+    new: BTreeSet<Warning>,
+}
+
+impl Warnings {
+    /// False if it has come before, or too many others have.
+    pub fn add(&mut self, warning: &Warning) -> bool {
+        let is_new = self.seen.len() < MAX_WARNINGS && self.seen.insert(warning.clone());
+        if is_new {
+            self.new.insert(warning.clone());
+        }
+        is_new
+    }
+
+    pub fn texts(&self) -> Vec<String> {
+        self.new.iter().map(Warning::to_string).collect()
+    }
+
+    /// They have been reported, and will not come again.
+    pub fn clear(&mut self) {
+        self.new.clear();
+    }
+}
+
+/// What follows from `function` having run, in the guest of `hypervisor` if there is one.
+pub fn warning_of_function(function: &Function, hypervisor: Option<Pid>) -> Option<Warning> {
+    (function.fidelity == Fidelity::Snapshot).then(|| Warning::decoded_from_snapshot(&function.object, hypervisor))
+}
+
+/// What an outage says about the way in which a guest's code is being found.
+pub fn warning_of_outage(outage: &Outage, affected: &[ThreadSpan]) -> Option<Warning> {
+    let hypervisor = affected.first().and_then(|span| span.thread.known()).map(|thread| thread.pid);
+    match &outage.loss {
+        _ if outage.guest.is_none() => None,
+        Loss::Unmapped(_, Space::GuestUser) => Some(Warning::guest_code_unreadable(hypervisor)),
+        Loss::Mismatch(path) => Some(Warning::guest_contradicts(hypervisor, path)),
+        _ => None,
+    }
+}
