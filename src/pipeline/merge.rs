@@ -1,155 +1,144 @@
-//! Applies the runs of all rings to one profile, in order of time.
+//! The merger: takes the workers' results as the pieces were handed out, and applies their parts in order of time.
 
-use std::collections::{BTreeMap, VecDeque};
-use std::time::{Duration, Instant};
+use std::sync::Arc;
+use std::time::Instant;
 
 use crossbeam::channel::{Receiver, RecvTimeoutError};
 
-use crate::profile::{Notice, Observer, Profile, Runs};
-use crate::stream::Ring;
-use crate::units::{Nanos, Tsc};
+use super::order::{Due, FlowOrder};
+use crate::flow::ThreadSpan;
+use crate::profile::Notice;
+use crate::stage::{Backlog, Charge};
+use crate::stream::{Gap, Ring};
+use crate::units::Tsc;
 
-/// How many bytes of runs may wait for a ring that lags. Past that they are applied as they are,
-/// which can cost the lagging threads their stacks, but no counts.
-const MAX_WAITING: usize = 128 << 20;
+/// How many bytes of results may wait for a ring that lags.
+const MAX_HELD: usize = 128 << 20;
 
-/// When to report an interval.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Cadence {
-    Never,
-    /// By the clock on the wall, with whatever has been decoded by then.
-    Wall(Duration),
-    /// By the times in the trace. Intervals in which nothing ran are left out.
-    Recorded(Duration),
+/// What a worker has made of one piece: a series of parts, each with a time.
+pub trait PieceResult: Send {
+    /// Stands in for trace that is not decoded, in which `affected` ran from `start` on.
+    fn lost(gap: Option<Gap>, start: Tsc, affected: &[ThreadSpan]) -> Self;
+
+    /// When part `index` happened; `None` past the last.
+    fn time(&self, index: usize) -> Option<Tsc>;
+
+    /// Roughly how much memory it holds, in bytes.
+    fn footprint(&self) -> usize;
 }
 
-pub enum Message {
-    /// `runs` yields the result once a worker has it.
+/// How many bytes of trace a result stands for.
+#[derive(Clone, Copy, Debug)]
+pub struct TraceBytes {
+    pub traced: u64,
+    pub decoded: u64,
+}
+
+/// What results are merged into.
+pub trait Merge {
+    type Result: PieceResult;
+
+    fn notice(&mut self, notice: Notice);
+
+    /// Takes in what concerns `result` as a whole, before any of its parts.
+    fn begin(&mut self, result: &mut Self::Result, bytes: TraceBytes);
+
+    fn apply(&mut self, result: &Self::Result, index: usize, ring: Ring);
+
+    /// Does whatever is due by the clock on the wall, and returns when to be called again.
+    fn tick(&mut self) -> Option<Instant>;
+
+    /// False once it has had enough.
+    fn wants_more(&self) -> bool;
+}
+
+pub enum Message<R> {
+    /// `decoded` yields the result once a worker has it.
     Piece {
         ring: Ring,
-        traced: u64,
-        decoded: u64,
-        runs: Receiver<Runs>,
+        bytes: u64,
+        decoded: Receiver<Decoded<R>>,
     },
-    Notice(Tsc, Notice),
+    Lost {
+        ring: Ring,
+        skipped_bytes: u64,
+        result: Box<R>,
+    },
+    Notice(Option<Tsc>, Notice),
     Settled(Tsc),
 }
 
-/// A piece's runs, from item `next` on.
-struct Waiting {
-    runs: Runs,
+pub struct Decoded<R> {
+    pub result: R,
+    /// The piece's, which keeps its objects alive until their functions have been merged.
+    pub schedule: Arc<[ThreadSpan]>,
+    pub _charge: Charge,
+}
+
+/// A result whose parts from `next` on have yet to be applied.
+struct Held<R> {
+    result: R,
     next: usize,
-    bytes: (u64, u64),
+    /// `None` once it has begun.
+    bytes: Option<TraceBytes>,
+    _schedule: Option<Arc<[ThreadSpan]>>,
+    _charge: Charge,
 }
 
-impl Waiting {
-    fn time(&self) -> Tsc {
-        Tsc::order(self.runs.time(self.next))
-    }
-}
-
-pub struct Merger<'a> {
-    profile: Profile,
-    cadence: Cadence,
-    observer: &'a mut dyn Observer,
-    wall_deadline: Option<Instant>,
-    recorded_deadline: Option<Nanos>,
-    /// No queue is empty.
-    rings: BTreeMap<Ring, VecDeque<Waiting>>,
-    changes: VecDeque<(Tsc, Notice)>,
-    waiting_bytes: usize,
-}
-
-impl<'a> Merger<'a> {
-    pub fn new(profile: Profile, cadence: Cadence, observer: &'a mut dyn Observer) -> Merger<'a> {
-        Merger {
-            profile,
-            cadence,
-            observer,
-            wall_deadline: if let Cadence::Wall(interval) = cadence {
-                Instant::now().checked_add(interval)
-            } else {
-                None
-            },
-            recorded_deadline: None,
-            rings: BTreeMap::new(),
-            changes: VecDeque::new(),
-            waiting_bytes: 0,
-        }
-    }
-
-    pub fn run(mut self, messages: Receiver<Message>) -> Profile {
-        let mut settled = Tsc::EARLIEST;
-        while let Some(message) = self.receive(&messages).filter(|_| self.observer.wants_more()) {
-            match message {
-                Message::Piece { ring, traced, decoded, runs } => {
-                    let Some(runs) = self.receive(&runs) else { break };
-                    self.waiting_bytes += runs.footprint();
-                    self.rings.entry(ring).or_default().push_back(Waiting { runs, next: 0, bytes: (traced, decoded) });
-                }
-                Message::Notice(time, notice @ Notice::Change(..)) => self.changes.push_back((time, notice)),
-                Message::Notice(_, notice) => self.profile.notice(notice, self.observer),
-                Message::Settled(time) => settled = time,
-            }
-            while self.apply_earliest(if self.waiting_bytes > MAX_WAITING { Tsc::NEVER } else { settled }) {}
-        }
-        self.profile.finish(self.observer);
-        self.profile
-    }
-
-    /// Waits for `channel`, and meanwhile reports intervals as they fall due.
-    fn receive<T>(&mut self, channel: &Receiver<T>) -> Option<T> {
-        let (Cadence::Wall(interval), Some(mut deadline)) = (self.cadence, self.wall_deadline) else {
-            return channel.recv().ok();
+/// Ends with the messages, or when `merged` has had enough.
+pub fn run<M: Merge>(merged: &mut M, messages: Receiver<(Message<M::Result>, Charge)>, held: &Backlog) {
+    let mut order = FlowOrder::new(MAX_HELD);
+    while let Some((message, _charge)) = receive(&messages, merged).filter(|_| merged.wants_more()) {
+        let mut hold = |ring: Ring, result: M::Result, bytes: TraceBytes, schedule| {
+            let size = result.footprint();
+            order.push_piece(
+                ring,
+                Held { result, next: 0, bytes: Some(bytes), _schedule: schedule, _charge: held.charge(size) },
+                size,
+            );
         };
-        loop {
-            if Instant::now() >= deadline {
-                self.observer.interval(self.profile.take_report());
-                // Reporting must leave time for merging, however short the interval.
-                deadline = (deadline + interval).max(Instant::now() + interval / 2);
-                self.wall_deadline = Some(deadline);
+        match message {
+            Message::Piece { ring, bytes, decoded } => {
+                let Some(Decoded { result, schedule, .. }) = receive(&decoded, merged) else { return };
+                hold(ring, result, TraceBytes { traced: bytes, decoded: bytes }, Some(schedule));
             }
-            match channel.recv_deadline(deadline) {
-                Err(RecvTimeoutError::Timeout) => {}
-                received => return received.ok(),
+            Message::Lost { ring, skipped_bytes, result } => {
+                hold(ring, *result, TraceBytes { traced: skipped_bytes, decoded: 0 }, None);
             }
+            Message::Notice(time, notice) => order.push_notice(time, notice),
+            Message::Settled(time) => order.settle(time),
+        }
+        apply_what_is_due(merged, &mut order);
+    }
+}
+
+/// Waits for `channel`, and meanwhile lets `merged` keep to the clock.
+fn receive<T>(channel: &Receiver<T>, merged: &mut impl Merge) -> Option<T> {
+    loop {
+        let Some(deadline) = merged.tick() else { return channel.recv().ok() };
+        match channel.recv_deadline(deadline) {
+            Err(RecvTimeoutError::Timeout) => {}
+            received => return received.ok(),
         }
     }
+}
 
-    /// False if nothing that is waiting happened by `limit`.
-    fn apply_earliest(&mut self, limit: Tsc) -> bool {
-        let earliest = self.rings.iter().map(|(&ring, queue)| (queue[0].time(), ring)).min();
-        let limit = earliest.map_or(limit, |(time, _)| time.min(limit));
-        while let Some((_, change)) = self.changes.pop_front_if(|(time, _)| *time <= limit) {
-            self.profile.notice(change, self.observer);
-        }
-        let Some((time, ring)) = earliest.filter(|&(time, _)| time <= limit) else { return false };
-        self.pass_time(time);
-
-        let queue = self.rings.get_mut(&ring).expect("it is the earliest of them");
-        let waiting = &mut queue[0];
-        if waiting.next == 0 {
-            self.profile.begin(&mut waiting.runs, waiting.bytes.0, waiting.bytes.1, self.observer);
-        }
-        self.profile.apply(&waiting.runs, waiting.next, ring.cpu(), self.observer);
-        waiting.next += 1;
-        if waiting.runs.time(waiting.next).is_none() {
-            self.waiting_bytes -= waiting.runs.footprint();
-            queue.pop_front();
-        }
-        if queue.is_empty() {
-            self.rings.remove(&ring);
-        }
-        true
-    }
-
-    fn pass_time(&mut self, time: Tsc) {
-        if let Cadence::Recorded(interval) = self.cadence
-            && let Some(now) = self.profile.setup.clock().and_then(|clock| clock.nanos(time))
-            && self.recorded_deadline.is_none_or(|deadline| now >= deadline)
-            && self.recorded_deadline.replace(now + interval.into()).is_some()
-        {
-            self.observer.interval(self.profile.take_report());
+fn apply_what_is_due<M: Merge>(merged: &mut M, order: &mut FlowOrder<Held<M::Result>>) {
+    while let Some(due) = order.next_due(|_, held| Tsc::order(held.result.time(held.next))) {
+        match due {
+            Due::Notice(notice) => merged.notice(notice),
+            Due::Piece { ring, piece: held, until } => {
+                if let Some(bytes) = held.bytes.take() {
+                    merged.begin(&mut held.result, bytes);
+                }
+                while held.result.time(held.next).is_some_and(|time| time <= until) {
+                    merged.apply(&held.result, held.next, ring);
+                    held.next += 1;
+                }
+                if held.result.time(held.next).is_none() {
+                    order.finish_piece(ring);
+                }
+            }
         }
     }
 }

@@ -10,7 +10,7 @@ use super::tree::{Label, Marker, Node, Tree};
 use crate::code::{Catalog, FunctionId, Role};
 use crate::flow::Pause;
 use crate::stream::Gap;
-use crate::units::{Cpu, Thread, Ticks, Tsc};
+use crate::units::{Cpu, Nanos, Thread, Ticks, Tsc};
 
 /// One call of a function.
 #[derive(Clone, Copy, Debug)]
@@ -72,7 +72,8 @@ pub trait Observer {
     /// Time has passed with `node` on top of the thread's stack.
     fn spend(&mut self, _node: Node, _activity: Activity, _ticks: Ticks, _info: &mut ThreadInfo<'_>) {}
     fn gap(&mut self, _gap: &Gap) {}
-    fn interval(&mut self, _report: Report) {}
+    /// In a replay, `end` is when the interval ended in the recording.
+    fn interval(&mut self, _report: Report, _end: Option<Nanos>) {}
 
     /// False once the observer needs no more of the stream.
     fn wants_more(&self) -> bool {

@@ -78,7 +78,7 @@ pub fn intervals(input: &Input, interval: Duration) -> Outcome {
 struct Reports(Vec<Report>);
 
 impl Observer for Reports {
-    fn interval(&mut self, report: Report) {
+    fn interval(&mut self, report: Report, _: Option<crate::units::Nanos>) {
         self.0.push(report);
     }
 }

@@ -9,7 +9,7 @@ use std::time::Duration;
 
 use super::{Archivist, Control, Places, Progress, Supplied, User};
 use crate::flow::{Executed, Outage, Sink, ThreadSpan};
-use crate::pipeline::{self, Cadence, Options, Pace};
+use crate::pipeline::{self, Cadence, Options, Pace, Workers};
 use crate::profile::{Ledger, Listener, Notice, Observer, Profile, Report, Selection, describe};
 use crate::pt::clock::Conversion;
 use crate::recording::{Reader, open_input, raw};
@@ -116,7 +116,8 @@ impl Recording {
     /// An `observer` hears of single calls.
     pub(crate) fn decode(self, jobs: NonZeroUsize, observer: Option<&mut dyn Observer>) -> Profile {
         let (selection, follows_calls) = (&self.selection, &AtomicBool::new(observer.is_some()));
-        let options = Options { jobs, pace: Pace::File, cadence: Cadence::Never, selection, follows_calls };
+        let options =
+            Options { workers: Workers { jobs, pace: Pace::File }, cadence: Cadence::Never, selection, follows_calls };
         pipeline::profile(&self.setup, self.records, options, observer.unwrap_or(&mut ()))
     }
 
@@ -124,8 +125,7 @@ impl Recording {
     pub(crate) fn replay(self, watching: Watching<'_>, control: &Control, observer: &mut dyn Observer) {
         let Watching { jobs, interval, follows_calls, mut archivist, .. } = watching;
         let options = Options {
-            jobs,
-            pace: Pace::File,
+            workers: Workers { jobs, pace: Pace::File },
             cadence: Cadence::Recorded(interval),
             selection: &self.selection,
             follows_calls,
@@ -133,7 +133,7 @@ impl Recording {
         let records = self.records.take_while(|_| !control.is_stopping());
         let records = records.inspect(|record| archivist.iter_mut().for_each(|archivist| archivist.take(record)));
         let rest = pipeline::profile(&self.setup, records, options, observer).report();
-        observer.interval(rest);
+        observer.interval(rest, None);
     }
 
     pub(crate) fn records(self) -> impl Iterator<Item = Record> {

@@ -13,7 +13,7 @@ use super::trigger::{OnHit, Trigger};
 use super::{Archivist, Condition, Control, Ending, IfBlind, Request, User, Watched, Watching, listen_to_signals};
 use crate::capture::{Capture, Running};
 use crate::host::Host;
-use crate::pipeline::{self, Cadence, Options, Pace};
+use crate::pipeline::{self, Cadence, Options, Pace, Workers};
 use crate::profile::{Ledger, Matcher, Observer, Selection, Totals};
 use crate::recording::{Destination, Writer, Written};
 use crate::stream::{Aux, Cause, Gap, Record, Setup, Sideband, SidebandKind};
@@ -107,13 +107,18 @@ impl Session {
     /// Decodes until the capture ends. The last interval that `observer` gets is the final, partial one.
     pub fn watch(mut self, watching: Watching<'_>, observer: &mut dyn Observer) -> Result<Finished> {
         let Watching { jobs, interval, ref selection, follows_calls, mut archivist } = watching;
-        let options = Options { jobs, pace: Pace::Live, cadence: Cadence::Wall(interval), selection, follows_calls };
+        let options = Options {
+            workers: Workers { jobs, pace: Pace::Live },
+            cadence: Cadence::Wall(interval),
+            selection,
+            follows_calls,
+        };
         let records = self.running.records().inspect(|record| {
             self.sinks.take(record);
             archivist.iter_mut().for_each(|archivist| archivist.take(record));
         });
         let rest = pipeline::profile(&self.setup, records, options, observer).report();
-        observer.interval(rest);
+        observer.interval(rest, None);
         self.finish()
     }
 

@@ -85,7 +85,7 @@ impl Observer for Trigger<'_, '_> {
         }
     }
 
-    fn interval(&mut self, report: Report) {
+    fn interval(&mut self, report: Report, _: Option<crate::units::Nanos>) {
         self.watched.totals.trace_bytes += report.totals.trace_bytes;
         self.watched.totals.decoded_bytes += report.totals.decoded_bytes;
     }

@@ -59,7 +59,7 @@ impl Observer for Feed<'_> {
         self.latencies.iter_mut().for_each(|latencies| latencies.exit(call, info));
     }
 
-    fn interval(&mut self, report: Report) {
+    fn interval(&mut self, report: Report, _: Option<crate::units::Nanos>) {
         self.refocus();
         let load = |began: &mut (Instant, Duration)| {
             let (then, before) = std::mem::replace(began, usage());

@@ -1,0 +1,157 @@
+//! Interleaves the flow of all rings, and the notices beside it, in order of time.
+//!
+//! A ring's pieces keep their own order. What happened after the settled time waits, since a ring that
+//! lags may still bring something older.
+
+use std::collections::{BTreeMap, VecDeque};
+
+use crate::profile::Notice;
+use crate::stream::Ring;
+use crate::units::Tsc;
+
+/// `P` is what is left of a piece: a worker's result for a profile, and the piece itself for a listing.
+#[derive(Debug)]
+pub struct FlowOrder<P> {
+    /// Each piece with its size in bytes. No queue is empty.
+    rings: BTreeMap<Ring, VecDeque<(P, usize)>>,
+    notices: VecDeque<(Tsc, Notice)>,
+    settled: Tsc,
+    bytes: usize,
+    max_bytes: usize,
+}
+
+/// What comes next.
+pub enum Due<'a, P> {
+    /// It comes before any flow of the same time.
+    Notice(Notice),
+    /// `piece` may go on for as long as what comes next in it happened by `until`.
+    Piece { ring: Ring, piece: &'a mut P, until: Tsc },
+}
+
+impl<P> FlowOrder<P> {
+    /// While more than `max_bytes` wait, rings that lag are not waited for. That can cost their threads' stacks, but no counts.
+    pub fn new(max_bytes: usize) -> FlowOrder<P> {
+        FlowOrder { rings: BTreeMap::new(), notices: VecDeque::new(), settled: Tsc::EARLIEST, bytes: 0, max_bytes }
+    }
+
+    pub fn push_piece(&mut self, ring: Ring, piece: P, bytes: usize) {
+        self.bytes += bytes;
+        self.rings.entry(ring).or_default().push_back((piece, bytes));
+    }
+
+    /// Without a `time`, it is due at once.
+    pub fn push_notice(&mut self, time: Option<Tsc>, notice: Notice) {
+        let time = Tsc::order(time);
+        self.notices.insert(self.notices.partition_point(|&(other, _)| other <= time), (time, notice));
+    }
+
+    /// Everything that happened up to `time` has been pushed.
+    pub fn settle(&mut self, time: Tsc) {
+        self.settled = time;
+    }
+
+    /// `None` if all that is left has to wait. `next_time` says when the next thing in a piece happened.
+    pub fn next_due(&mut self, mut next_time: impl FnMut(Ring, &mut P) -> Tsc) -> Option<Due<'_, P>> {
+        let limit = if self.bytes > self.max_bytes { Tsc::NEVER } else { self.settled };
+        let mut earliest: Option<(Tsc, Ring)> = None;
+        // Up to when the earliest ring has no rival. Of two rings at one time, the lower goes first.
+        let mut until = limit;
+        for (&ring, queue) in &mut self.rings {
+            let time = next_time(ring, &mut queue[0].0);
+            match earliest {
+                Some((best, _)) if best <= time => until = until.min(time),
+                _ => {
+                    if let Some((beaten, _)) = earliest.replace((time, ring)) {
+                        until = until.min(beaten.just_before());
+                    }
+                }
+            }
+        }
+        let now = earliest.map_or(limit, |(time, _)| time.min(limit));
+        if let Some((_, notice)) = self.notices.pop_front_if(|(time, _)| *time <= now) {
+            return Some(Due::Notice(notice));
+        }
+        let (_, ring) = earliest.filter(|&(time, _)| time <= limit)?;
+        if let Some((time, _)) = self.notices.front() {
+            until = until.min(time.just_before());
+        }
+        Some(Due::Piece { ring, piece: &mut self.rings.get_mut(&ring)?[0].0, until })
+    }
+
+    /// Drops the first piece of `ring`, which has been used up. True if the ring has another.
+    pub fn finish_piece(&mut self, ring: Ring) -> bool {
+        let Some(queue) = self.rings.get_mut(&ring) else { return false };
+        self.bytes -= queue.pop_front().map_or(0, |(_, bytes)| bytes);
+        let has_more = !queue.is_empty();
+        if !has_more {
+            self.rings.remove(&ring);
+        }
+        has_more
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::stream::Warning;
+    use crate::units::Cpu;
+
+    /// Each piece is the times of the things in it.
+    type Order = FlowOrder<VecDeque<u64>>;
+
+    fn at(time: u64) -> Tsc {
+        Tsc::new(time).unwrap()
+    }
+
+    fn push(order: &mut Order, cpu: u32, times: &[u64]) {
+        order.push_piece(Ring::Cpu(Cpu(cpu)), times.iter().copied().collect(), 10);
+    }
+
+    fn notice(order: &mut Order, time: u64, text: &str) {
+        order.push_notice(Tsc::new(time), Notice::Warning(Warning::verbatim(text)));
+    }
+
+    /// All that is due, as `CPU@TIME` or a notice's text.
+    fn drain(order: &mut Order) -> String {
+        let mut seen = Vec::new();
+        while let Some(due) = order.next_due(|_, piece| at(piece[0])) {
+            match due {
+                Due::Notice(Notice::Warning(text)) => seen.push(text.to_string()),
+                Due::Notice(other) => panic!("{other:?}"),
+                Due::Piece { ring, piece, until } => {
+                    while let Some(time) = piece.pop_front_if(|time| at(*time) <= until) {
+                        seen.push(format!("{}@{time}", ring.cpu().unwrap()));
+                    }
+                    if piece.is_empty() {
+                        order.finish_piece(ring);
+                    }
+                }
+            }
+        }
+        seen.join(" ")
+    }
+
+    #[test]
+    fn notices_go_before_flow_of_their_time_and_lower_rings_before_higher() {
+        let mut order = Order::new(100);
+        push(&mut order, 1, &[10, 20, 30]);
+        push(&mut order, 0, &[20, 30, 40]);
+        notice(&mut order, 30, "timed");
+        notice(&mut order, 0, "untimed");
+        assert_eq!(drain(&mut order), "untimed");
+        order.settle(at(30));
+        assert_eq!(drain(&mut order), "1@10 0@20 1@20 timed 0@30 1@30");
+        order.settle(Tsc::NEVER);
+        assert_eq!(drain(&mut order), "0@40");
+    }
+
+    #[test]
+    fn past_its_bound_it_stops_waiting_until_it_is_within_it_again() {
+        let mut order = Order::new(20);
+        push(&mut order, 0, &[10]);
+        push(&mut order, 0, &[20]);
+        assert_eq!(drain(&mut order), "");
+        push(&mut order, 0, &[30]);
+        assert_eq!(drain(&mut order), "0@10");
+    }
+}

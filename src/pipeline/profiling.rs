@@ -1,0 +1,136 @@
+//! Has the workers tally runs, and merges those into a profile that is reported interval by interval.
+
+use std::sync::atomic::{AtomicBool, Ordering};
+use std::time::{Duration, Instant};
+
+use super::merge::{Merge, PieceResult, TraceBytes};
+use super::workers::{PieceSink, Workers};
+use crate::flow::ThreadSpan;
+use crate::profile::{Notice, Observer, Profile, Runs, Selection, Tally};
+use crate::stream::{Gap, Record, Ring, Setup};
+use crate::units::{Nanos, Tsc};
+
+/// When to report an interval.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Cadence {
+    Never,
+    /// By the clock on the wall, with whatever has been decoded by then.
+    Wall(Duration),
+    /// By the times in the trace. Intervals in which nothing ran are left out.
+    Recorded(Duration),
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Options<'a> {
+    pub workers: Workers,
+    pub cadence: Cadence,
+    pub selection: &'a Selection,
+    /// Whether the observer is to hear of single calls, which costs time. It may change on the way.
+    pub follows_calls: &'a AtomicBool,
+}
+
+/// Decodes `records`, and gives `observer` intervals as the cadence says. Returns what came after the last interval.
+pub fn profile(
+    setup: &Setup,
+    records: impl Iterator<Item = Record> + Send,
+    options: Options<'_>,
+    observer: &mut dyn Observer,
+) -> Profile {
+    let Options { workers, cadence, selection, follows_calls } = options;
+    let new_sink = || Tallying { tally: Tally::new(setup.clock(), selection.window(setup), false), follows_calls };
+    let wall_deadline = if let Cadence::Wall(interval) = cadence { Instant::now().checked_add(interval) } else { None };
+    let profile = Profile::new(setup.clone(), selection.clone());
+    let mut profiling = Profiling { profile, observer, cadence, wall_deadline, recorded_deadline: None };
+    workers.run(setup, records, selection, new_sink, &mut profiling);
+    profiling.profile.finish(profiling.observer);
+    profiling.profile
+}
+
+struct Tallying<'a> {
+    tally: Tally,
+    follows_calls: &'a AtomicBool,
+}
+
+impl PieceSink for Tallying<'_> {
+    type Sink = Tally;
+    type Result = Runs;
+
+    fn begin(&mut self) -> &mut Tally {
+        self.tally.follows_calls = self.follows_calls.load(Ordering::Relaxed);
+        &mut self.tally
+    }
+
+    fn take(&mut self) -> Runs {
+        self.tally.take()
+    }
+}
+
+impl PieceResult for Runs {
+    fn lost(gap: Option<Gap>, start: Tsc, affected: &[ThreadSpan]) -> Runs {
+        Runs::lost(gap, start, affected)
+    }
+
+    fn time(&self, index: usize) -> Option<Tsc> {
+        Runs::time(self, index)
+    }
+
+    fn footprint(&self) -> usize {
+        Runs::footprint(self)
+    }
+}
+
+struct Profiling<'a> {
+    profile: Profile,
+    observer: &'a mut dyn Observer,
+    cadence: Cadence,
+    wall_deadline: Option<Instant>,
+    /// `None` until something has run.
+    recorded_deadline: Option<Nanos>,
+}
+
+impl Profiling<'_> {
+    /// What is applied next happened at `time`, which may lie past the end of a recorded interval.
+    fn pass_time(&mut self, time: Option<Tsc>) {
+        let Cadence::Recorded(interval) = self.cadence else { return };
+        let Some(now) = self.profile.setup.nanos(time.filter(|&time| time != Tsc::EARLIEST)) else { return };
+        if self.recorded_deadline.is_some_and(|deadline| now < deadline) {
+            return;
+        }
+        if let Some(end) = self.recorded_deadline.replace(now + interval.into()) {
+            self.observer.interval(self.profile.take_report(), Some(end));
+        }
+    }
+}
+
+impl Merge for Profiling<'_> {
+    type Result = Runs;
+
+    fn notice(&mut self, notice: Notice) {
+        self.profile.notice(notice, self.observer);
+    }
+
+    fn begin(&mut self, runs: &mut Runs, bytes: TraceBytes) {
+        self.pass_time(runs.time(0));
+        self.profile.begin(runs, bytes.traced, bytes.decoded, self.observer);
+    }
+
+    fn apply(&mut self, runs: &Runs, index: usize, ring: Ring) {
+        self.pass_time(runs.time(index));
+        self.profile.apply(runs, index, ring.cpu(), self.observer);
+    }
+
+    fn tick(&mut self) -> Option<Instant> {
+        let Cadence::Wall(interval) = self.cadence else { return None };
+        let deadline = self.wall_deadline.as_mut()?;
+        if Instant::now() >= *deadline {
+            self.observer.interval(self.profile.take_report(), None);
+            // Reporting must leave time for merging, however short the interval.
+            *deadline = (*deadline + interval).max(Instant::now() + interval / 2);
+        }
+        Some(*deadline)
+    }
+
+    fn wants_more(&self) -> bool {
+        self.observer.wants_more()
+    }
+}

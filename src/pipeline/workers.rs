@@ -1,0 +1,144 @@
+//! Decodes pieces in parallel, each into a sink of its worker's own, and has the results merged.
+
+use std::num::NonZeroUsize;
+use std::sync::Arc;
+
+use crossbeam::channel::{Receiver, Sender, bounded, unbounded};
+
+use super::merge::{self, Decoded, Merge, Message, PieceResult};
+use super::sequence::{self, Sequenced, Skipper};
+use super::unmerged::{MAX_LIVE_BACKLOG, MIN_PIECE_WEIGHT, Unmerged};
+use crate::flow::{Decoder, Piece, Sink};
+use crate::profile::Selection;
+use crate::pt::scan::Engine;
+use crate::stage::{self, Charge};
+use crate::stream::{Record, Setup};
+
+/// Two pieces, so that a worker finds the next one ready and still warm.
+const QUEUED_FOR_EACH_WORKER: usize = 1 << 20;
+/// The merger works in bursts, one for each time that the rings are settled. This lets the workers go on meanwhile.
+const DECODED_FOR_A_BURST: usize = 2 * sequence::SETTLE_BYTES;
+
+/// What a worker decodes into.
+pub trait PieceSink {
+    type Sink: Sink;
+    type Result: PieceResult;
+
+    /// The sink for the next piece.
+    fn begin(&mut self) -> &mut Self::Sink;
+
+    /// What has come of that piece.
+    fn take(&mut self) -> Self::Result;
+}
+
+/// Whether the source can wait for the decoders.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Pace {
+    /// It can: everything is decoded.
+    File,
+    /// It cannot: pieces are skipped when the decoders fall behind, and our own threads always are.
+    Live,
+}
+
+#[derive(Clone, Copy, Debug)]
+pub struct Workers {
+    pub jobs: NonZeroUsize,
+    pub pace: Pace,
+}
+
+/// A piece on its way to a worker.
+struct Work<R> {
+    piece: Piece,
+    result: Sender<Decoded<R>>,
+    _charge: Charge,
+}
+
+impl Workers {
+    /// About how many bytes of a file can have been sequenced and not yet merged, unless a ring lags.
+    pub fn lookahead(self) -> usize {
+        sequence::SETTLE_BYTES + self.max_queued() + self.max_decoded()
+    }
+
+    fn max_queued(self) -> usize {
+        match self.pace {
+            Pace::File => QUEUED_FOR_EACH_WORKER * self.jobs.get(),
+            // Skipping keeps pieces below this, but notices cannot be skipped.
+            Pace::Live => 2 * MAX_LIVE_BACKLOG,
+        }
+    }
+
+    fn max_decoded(self) -> usize {
+        DECODED_FOR_A_BURST + QUEUED_FOR_EACH_WORKER * self.jobs.get()
+    }
+
+    /// Runs the sequencer and the workers on threads of their own, and the merger on this one.
+    pub fn run<S: PieceSink>(
+        self,
+        setup: &Setup,
+        records: impl Iterator<Item = Record> + Send,
+        selection: &Selection,
+        new_sink: impl Fn() -> S + Sync,
+        merged: &mut impl Merge<Result = S::Result>,
+    ) {
+        let unmerged = &Unmerged::default();
+        let new_sink = &new_sink;
+        // These are bounded in bytes, by `unmerged`.
+        let (work, work_queue) = unbounded();
+        let (messages, message_queue) = unbounded();
+        std::thread::scope(|scope| {
+            for _ in 0..self.jobs.get() {
+                let work_queue = work_queue.clone();
+                stage::spawn_in(scope, "decode", move || self.decode(new_sink(), &work_queue, unmerged));
+            }
+            drop(work_queue);
+            stage::spawn_in(scope, "sequence", move || {
+                let skipper = (self.pace == Pace::Live).then(|| Skipper::new(unmerged.clone()));
+                sequence::run(setup, records, selection, skipper, |sequenced| {
+                    unmerged.queued.wait_for_room(self.max_queued());
+                    messages.send(dispatch(sequenced, &work, unmerged)).is_ok()
+                });
+            });
+            stage::run("merge", || merge::run(merged, message_queue, &unmerged.held));
+        });
+    }
+
+    fn decode<S: PieceSink>(self, mut sink: S, queue: &Receiver<Work<S::Result>>, unmerged: &Unmerged) {
+        let mut decoder = Decoder::new(Engine::best());
+        loop {
+            // Waiting with a piece in hand could hold up the very one that the merger needs next.
+            unmerged.decoded.wait_for_room(self.max_decoded());
+            let Ok(Work { piece, result: sender, _charge }) = queue.recv() else { return };
+            let weight = weight(&piece);
+            let schedule = Arc::clone(&piece.schedule);
+            decoder.decode(piece, sink.begin());
+            let result = sink.take();
+            let charge = unmerged.decoded.charge(weight.max(result.footprint()));
+            // A merger that has had enough is not there to receive it.
+            let _ = sender.send(Decoded { result, schedule, _charge: charge });
+        }
+    }
+}
+
+fn weight(piece: &Piece) -> usize {
+    piece.bytes.len().max(MIN_PIECE_WEIGHT)
+}
+
+/// Hands a piece to whichever worker is free. Returns what to tell the merger, which gets everything in the sequencer's order.
+fn dispatch<R: PieceResult>(sequenced: Sequenced, work: &Sender<Work<R>>, unmerged: &Unmerged) -> (Message<R>, Charge) {
+    let message = match sequenced {
+        Sequenced::Piece { ring, piece, new_bytes } => {
+            let (sender, decoded) = bounded(1);
+            // If the workers have panicked, the merger finds that no result will come.
+            let _ = work.send(Work { _charge: unmerged.queued.charge(weight(&piece)), piece, result: sender });
+            Message::Piece { ring, bytes: new_bytes, decoded }
+        }
+        Sequenced::Lost { ring, start, affected, skipped } => {
+            let (bytes, gap) = skipped.unzip();
+            Message::Lost { ring, skipped_bytes: bytes.unwrap_or(0), result: Box::new(R::lost(gap, start, &affected)) }
+        }
+        Sequenced::Notice(time, notice) => Message::Notice(time, notice),
+        Sequenced::Settled(time) => Message::Settled(time),
+    };
+    let payload = if let Message::Lost { result, .. } = &message { result.footprint() } else { 0 };
+    (message, unmerged.queued.charge(size_of::<Message<R>>() + payload))
+}
