@@ -29,7 +29,7 @@ pub fn perf_data(bytes: &[u8]) {
         return;
     };
     profiled.decode(NonZeroUsize::MIN, Some(&mut Calls::new(std::io::sink(), setup.clock()))).report();
-    listed.list(&mut Listing::new(std::io::sink(), Show::Branches, setup.clock(), Selection::default()));
+    listed.list(&mut Listing::new(std::io::sink(), Show::Branches, setup.clock()));
     let mut dump = Dump::new(std::io::sink(), &setup, false);
     file_records.for_each(|record| dump.file_record(&record).expect("a sink takes anything"));
 }

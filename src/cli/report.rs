@@ -8,7 +8,7 @@ use serde::Serialize;
 
 use super::input::{Input, Spaces, clock};
 use super::progress::Bar;
-use crate::code::Pattern;
+use crate::code::{Catalog, Pattern};
 use crate::profile::{
     Annotation, FunctionTotals, Instructions, Latencies, Latency, LineTotals, Observer, Relative, Report,
 };
@@ -95,7 +95,8 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     if arguments.annotate.is_some() || arguments.by == Some(Grouping::Line) {
         arguments.input.keep()?;
     }
-    let (input, recording) = (&arguments.input, arguments.input.open_flow()?);
+    let input = &arguments.input;
+    let recording = input.open_flow()?;
     let title = format!("target: {}", recording.setup.target);
     let latencies = arguments
         .latency
@@ -109,20 +110,26 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     {
         ensure!(profile.has_function(pattern), super::no_such_function(pattern, &report));
     }
-    let count = |pattern: Pattern| -> Result<Instructions> {
+    let count = |pattern: Pattern| -> Result<(Instructions, Catalog)> {
         let recording = input.open()?;
-        let (mut instructions, _bar) = (Instructions::new(pattern, recording.selection.clone()), Bar::show(&recording));
-        recording.list(&mut instructions);
-        Ok(instructions)
+        let _bar = Bar::show(&recording);
+        let mut instructions = Instructions::new(pattern);
+        let catalog = recording.list(&mut instructions).catalog;
+        Ok((instructions, catalog))
     };
     let findings = Findings {
         objects: (arguments.by == Some(Grouping::Object)).then(|| report.objects()),
         lines: (arguments.by == Some(Grouping::Line))
             .then(|| count("*".into()))
             .transpose()?
-            .map(|mut counts| counts.lines()),
+            .map(|(counts, mut catalog)| counts.lines(&mut catalog)),
         latency: latencies.map(|latencies| latencies.summary()),
-        annotations: arguments.annotate.clone().map(count).transpose()?.map(|mut counts| counts.annotations()),
+        annotations: arguments
+            .annotate
+            .clone()
+            .map(count)
+            .transpose()?
+            .map(|(counts, mut catalog)| counts.annotations(&mut catalog)),
         callers: arguments.callers.as_ref().map(|pattern| profile.relatives(pattern).callers),
         callees: arguments.callees.as_ref().map(|pattern| profile.relatives(pattern).callees),
         report,
@@ -135,8 +142,8 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
 }
 
 fn write(out: &mut impl Write, title: &str, findings: &Findings, arguments: &Arguments) -> io::Result<()> {
-    let (Findings { report, objects, lines, latency, annotations, callers, callees }, limit) =
-        (findings, arguments.top.unwrap_or(usize::MAX));
+    let Findings { report, objects, lines, latency, annotations, callers, callees } = findings;
+    let limit = arguments.top.unwrap_or(usize::MAX);
     table::write_heading(out, title, report)?;
     let has_focus = latency.is_some() || annotations.is_some() || callers.is_some() || callees.is_some();
     let rows = match arguments.by {

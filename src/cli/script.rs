@@ -1,8 +1,5 @@
 //! `ptscope script`
 
-use std::io::Write;
-use std::ops::ControlFlow;
-
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 
@@ -50,33 +47,28 @@ pub fn run(&Arguments { show, with_source, ref input }: &Arguments) -> Result<()
     let show = show.unwrap_or(if with_source { Show::Insns } else { Show::Calls });
     anyhow::ensure!(!with_source || show == Show::Insns, "--source goes with --show insns; leave one of them out");
     let recording = if show == Show::Ptwrite { input.open()? } else { input.open_flow()? };
-    let (mut caveats, clock, mut out) =
-        (Report::empty(recording.setup.source), recording.setup.clock(), super::stdout());
+    let mut caveats = Report::empty(recording.setup.source);
+    let clock = recording.setup.clock();
     let bar = Bar::beside_output(&recording);
-    match show {
-        Show::Calls => {
-            let mut calls = Calls::new(out, clock);
-            caveats.warnings = recording.decode(input.decoding.jobs(), Some(&mut calls)).report().warnings;
-            calls.finish()?;
+    let flow = match show {
+        Show::Calls => None,
+        Show::Branches => Some(listing::Show::Branches),
+        Show::Insns => Some(listing::Show::Instructions { with_source }),
+        Show::Addresses => Some(listing::Show::Addresses),
+        Show::Ptwrite => Some(listing::Show::Writes),
+    };
+    if let Some(show) = flow {
+        let mut listing = Listing::new(super::stdout(), show, clock);
+        let listed = recording.list(&mut listing);
+        listing.finish()?;
+        if !show.has_remarks() {
+            caveats.gaps = listed.gaps;
+            caveats.warnings = listed.warnings;
         }
-        Show::Addresses => {
-            let mut result = Ok(());
-            caveats.gaps = recording.walk(|_, address| {
-                result = writeln!(out, "{:x}", address.0);
-                if result.is_ok() { ControlFlow::Continue(()) } else { ControlFlow::Break(()) }
-            });
-            result.and_then(|()| out.flush())?;
-        }
-        Show::Branches | Show::Insns | Show::Ptwrite => {
-            let show = match show {
-                Show::Branches => listing::Show::Branches,
-                Show::Insns => listing::Show::Instructions { with_source },
-                _ => listing::Show::Writes,
-            };
-            let mut listing = Listing::new(out, show, clock, recording.selection.clone());
-            recording.list(&mut listing);
-            caveats.gaps = listing.finish()?;
-        }
+    } else {
+        let mut calls = Calls::new(super::stdout(), clock);
+        caveats.warnings = recording.decode(input.decoding.jobs(), Some(&mut calls)).report().warnings;
+        calls.finish()?;
     }
     drop(bar);
     tell_caveats(&caveats);

@@ -1,96 +1,97 @@
-//! Walks all rings on one thread, taking turns by time, for a listener that wants every branch.
+//! Walks all rings on one thread, in order of time, for a listener that wants every branch.
 
-use std::collections::{BTreeMap, VecDeque};
+use rustc_hash::FxHashMap;
 
+use super::order::{Due, FlowOrder};
 use super::sequence::{self, Sequenced};
 use crate::flow::{Blocks, Piece, Walk};
-use crate::profile::{Change, Listener, Notice, Selection};
+use crate::profile::{Listed, Listener, ListingSink, Selection};
 use crate::pt::scan::Engine;
 use crate::stream::{Record, Ring, Setup};
-use crate::units::Tsc;
 
-/// How many bytes of trace may wait for a ring that lags, before they are listed out of turn.
-const MAX_WAITING: usize = 256 << 20;
+/// How many bytes of trace may wait for a ring that lags.
+const MAX_HELD: usize = 256 << 20;
 
-pub fn list(setup: &Setup, records: impl Iterator<Item = Record>, selection: &Selection, listener: &mut impl Listener) {
-    let mut lister = Lister::default();
+pub fn list(
+    setup: &Setup,
+    records: impl Iterator<Item = Record>,
+    selection: &Selection,
+    listener: &mut impl Listener,
+) -> Listed {
+    let mut sink = ListingSink::new(setup, selection, listener);
+    let mut lister = Lister { order: FlowOrder::new(MAX_HELD), blocks: FxHashMap::default() };
     sequence::run(setup, records, selection, None, |sequenced| {
         match sequenced {
             Sequenced::Piece { ring, piece, .. } => {
-                lister.waiting_bytes += piece.bytes.len();
-                lister.rings.entry(ring).or_default().pieces.push_back(piece);
+                let bytes = piece.bytes.len();
+                lister.order.push_piece(ring, LazyWalk { piece: Some(piece), walk: None }, bytes);
             }
-            Sequenced::Lost { .. }
-            | Sequenced::Notice(_, Notice::TargetTime(_) | Notice::Change(_, Change::WasOffCpu(_))) => {}
-            Sequenced::Notice(_, notice @ Notice::Object(_)) => listener.notice(notice),
-            Sequenced::Notice(time, notice) => {
-                let time = Tsc::order(time);
-                lister.notices.insert(lister.notices.partition_point(|&(other, _)| other <= time), (time, notice));
+            // A listing has no stacks to forget, and skips nothing.
+            Sequenced::Lost { .. } => {}
+            Sequenced::Notice(time, notice) => lister.order.push_notice(time, notice),
+            Sequenced::Settled(time) => {
+                lister.order.settle(time);
+                lister.list_what_is_due(&mut sink);
             }
-            Sequenced::Settled(_) if lister.waiting_bytes > MAX_WAITING => lister.advance(Tsc::NEVER, listener),
-            Sequenced::Settled(time) => lister.advance(time, listener),
         }
-        listener.wants_more()
+        sink.wants_more()
     });
+    sink.finish()
 }
 
-#[derive(Default)]
-struct Queue {
-    /// Each ring has its own, since they can be renewed only between walks.
-    blocks: Blocks,
+/// A piece, whose walk begins once it is the first of its ring.
+struct LazyWalk {
+    piece: Option<Piece>,
     walk: Option<Walk>,
-    pieces: VecDeque<Piece>,
 }
 
-#[derive(Default)]
+impl LazyWalk {
+    fn walk(&mut self, blocks: &mut Blocks) -> &mut Walk {
+        self.walk.get_or_insert_with(|| {
+            let piece = self.piece.take().expect("the piece stays until its walk begins");
+            blocks.prepare(&piece.patches);
+            let mut walk = Walk::new(piece, Engine::best());
+            walk.replay(blocks);
+            walk
+        })
+    }
+}
+
 struct Lister {
-    rings: BTreeMap<Ring, Queue>,
-    notices: VecDeque<(Tsc, Notice)>,
-    waiting_bytes: usize,
+    order: FlowOrder<LazyWalk>,
+    /// Each ring has its own, since blocks can be renewed only between two walks.
+    blocks: FxHashMap<Ring, Blocks>,
 }
 
 impl Lister {
-    fn advance(&mut self, limit: Tsc, listener: &mut impl Listener) {
-        while listener.wants_more() {
-            self.open_walks();
-            let turns = self
-                .rings
-                .values_mut()
-                .filter_map(|queue| Some((queue.walk.as_ref()?.next_time(&mut queue.blocks), queue)));
-            let mut turns: Vec<_> = turns.collect();
-            turns.sort_by_key(|&(time, _)| time);
-            let now = turns.first().map_or(limit, |&(time, _)| time.min(limit));
-            while let Some((_, notice)) = self.notices.pop_front_if(|(time, _)| *time <= now) {
-                listener.notice(notice);
-            }
-
-            let until = turns.get(1).map_or(limit, |&(time, _)| time.min(limit));
-            let notice_due = self.notices.front().map(|&(time, _)| time);
-            let Some((_, Queue { blocks, walk: turn, .. })) =
-                turns.into_iter().next().filter(|&(time, _)| time <= limit)
-            else {
-                return;
-            };
-            let has_turn = |time: Tsc| time <= until && notice_due.is_none_or(|due| time < due);
-            while let Some(walk) =
-                turn.as_mut().filter(|walk| has_turn(walk.next_time(blocks)) && listener.wants_more())
-            {
-                if !walk.step(blocks, listener) {
-                    *turn = None;
+    fn list_what_is_due(&mut self, sink: &mut ListingSink<'_, impl Listener>) {
+        while sink.wants_more() {
+            let due = self.order.next_due(|ring, piece| {
+                let blocks = self.blocks.entry(ring).or_default();
+                piece.walk(blocks).next_time(blocks)
+            });
+            match due {
+                None => return,
+                Some(Due::Notice(notice)) => sink.notice(notice),
+                Some(Due::Piece { ring, piece, until }) => {
+                    let blocks = self.blocks.entry(ring).or_default();
+                    let walk = piece.walk(blocks);
+                    let mut has_more = true;
+                    while has_more && walk.next_time(blocks) <= until && sink.wants_more() {
+                        has_more = walk.step(blocks, sink);
+                    }
+                    if !has_more {
+                        self.finish_piece(ring);
+                    }
                 }
             }
         }
     }
 
-    fn open_walks(&mut self) {
-        for queue in self.rings.values_mut().filter(|queue| queue.walk.is_none()) {
-            if let Some(piece) = queue.pieces.pop_front() {
-                self.waiting_bytes -= piece.bytes.len();
-                queue.blocks.prepare(&piece.patches);
-                queue.walk.insert(Walk::new(piece, Engine::best())).replay(&mut queue.blocks);
-            }
-        }
+    fn finish_piece(&mut self, ring: Ring) {
         // Rings that follow threads come and go.
-        self.rings.retain(|ring, queue| queue.walk.is_some() || ring.cpu().is_some());
+        if !self.order.finish_piece(ring) && ring.cpu().is_none() {
+            self.blocks.remove(&ring);
+        }
     }
 }

@@ -8,6 +8,7 @@ mod comparison;
 mod instructions;
 mod latency;
 mod ledger;
+mod listing;
 mod notice;
 mod report;
 mod run;
@@ -29,7 +30,8 @@ pub use call_timer::{Call, Observer, ThreadInfo};
 pub use comparison::{Comparer, Comparison};
 pub use instructions::{AnnotatedInstruction, Annotation, Instructions, LineTotals};
 pub use latency::{Latencies, Latency, Matcher, Percentiles, SingleCall};
-pub use ledger::{Ledger, describe};
+pub use ledger::Ledger;
+pub use listing::{Listed, Listener, ListingSink, Names};
 pub use notice::{Change, Notice, unannounced_name};
 pub use report::{FunctionTotals, Report, ThreadTotals, Totals};
 pub use selection::Selection;
@@ -43,14 +45,6 @@ use tally::{Item, Part};
 use task::{Task, TaskId};
 use tree::Tree;
 use warnings::Warnings;
-
-/// A sink for the flow of a whole stream, in order of time.
-pub trait Listener: crate::flow::Sink {
-    fn notice(&mut self, notice: Notice);
-
-    /// False once it has had enough.
-    fn wants_more(&self) -> bool;
-}
 
 /// The totals of a stream, or of the part since they were last taken.
 #[derive(Debug)]

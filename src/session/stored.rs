@@ -8,10 +8,9 @@ use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
 use super::{Archivist, Control, Places, Progress, Supplied, User};
-use crate::flow::{Executed, Outage, Sink, ThreadSpan};
+use crate::flow::Executed;
 use crate::pipeline::{self, Cadence, Options, Pace, Workers};
-use crate::profile::{Ledger, Listener, Notice, Observer, Profile, Report, Selection, describe};
-use crate::pt::clock::Conversion;
+use crate::profile::{Listed, Listener, Names, Observer, Profile, Report, Selection};
 use crate::recording::{Reader, open_input, raw};
 use crate::stream::{FileRecord, Gap, KernelCopy, Record, Setup, Whose};
 use crate::units::{Address, Thread};
@@ -106,11 +105,7 @@ impl Recording {
     /// Calls `visit` with each instruction that was executed, in order of time, until it breaks.
     /// Returns the gaps up to there.
     pub fn walk(self, visit: impl FnMut(Thread, Address) -> ControlFlow<()>) -> Vec<Gap> {
-        let (clock, selection) = (self.setup.clock(), self.selection.clone());
-        let mut visitor =
-            Visitor { clock, visit, flow: ControlFlow::Continue(()), selection, ledger: Ledger::default() };
-        self.list(&mut visitor);
-        visitor.ledger.gaps()
+        self.list(&mut Visitor { visit, flow: ControlFlow::Continue(()) }).gaps
     }
 
     /// An `observer` hears of single calls.
@@ -140,8 +135,8 @@ impl Recording {
         self.records
     }
 
-    pub(crate) fn list(self, listener: &mut impl Listener) {
-        pipeline::list(&self.setup, self.records, &self.selection, listener);
+    pub(crate) fn list(self, listener: &mut impl Listener) -> Listed {
+        pipeline::list(&self.setup, self.records, &self.selection, listener)
     }
 }
 
@@ -155,34 +150,15 @@ pub struct Watching<'a> {
 }
 
 struct Visitor<F> {
-    clock: Option<Conversion>,
     visit: F,
     flow: ControlFlow<()>,
-    selection: Selection,
-    ledger: Ledger,
-}
-
-impl<F: FnMut(Thread, Address) -> ControlFlow<()>> Sink for Visitor<F> {
-    const LISTS: bool = true;
-
-    fn execute(&mut self, Executed { who, address, bytes, mode, .. }: Executed<'_>) {
-        if self.flow.is_continue() {
-            self.flow =
-                x86::instructions(address, bytes, mode).try_for_each(|(address, _)| (self.visit)(who.thread, address));
-        }
-    }
-
-    fn lose(&mut self, outage: Outage, affected: &[ThreadSpan]) {
-        describe(&outage, affected, self.clock).into_iter().for_each(|gap| self.notice(Notice::Gap(gap)));
-    }
 }
 
 impl<F: FnMut(Thread, Address) -> ControlFlow<()>> Listener for Visitor<F> {
-    fn notice(&mut self, notice: Notice) {
-        if let Notice::Gap(gap) = notice
-            && self.selection.has_gap(&gap)
-        {
-            self.ledger.add(gap);
+    fn execute(&mut self, Executed { who, address, bytes, mode, .. }: Executed<'_>, _: &mut Names) {
+        if self.flow.is_continue() {
+            self.flow =
+                x86::instructions(address, bytes, mode).try_for_each(|(address, _)| (self.visit)(who.thread, address));
         }
     }
 

@@ -14,7 +14,7 @@ use super::feed::Focus;
 use super::{Display, FRAME_FUNCTIONS};
 use crate::cli::{say, stdout};
 use crate::code::Pattern;
-use crate::profile::{Instructions, Selection};
+use crate::profile::Instructions;
 use crate::session::{Archive, Streams};
 use crate::stream::{Setup, printable};
 use crate::view::format::bytes;
@@ -149,10 +149,10 @@ impl Console<'_> {
                 let (cut, pattern) = (self.archive.latest(DETAIL_BYTES), Pattern::exact(&name));
                 scope.spawn(move || {
                     let details = cut.recordings().map(|[first, second]| {
-                        let mut instructions = Instructions::new(pattern.clone(), Selection::default());
-                        second.list(&mut instructions);
+                        let mut instructions = Instructions::new(pattern.clone());
+                        let mut catalog = second.list(&mut instructions).catalog;
                         let relatives = first.decode(NonZeroUsize::MIN, None).relatives(&pattern);
-                        Details { relatives, annotation: instructions.annotations().into_iter().next() }
+                        Details { relatives, annotation: instructions.annotations(&mut catalog).into_iter().next() }
                     });
                     let _ = done.send(Outcome::Details(name, details.map_err(|error| error.to_string())));
                 });

@@ -19,6 +19,7 @@ pub struct Calls<W> {
     lines: Lines<W>,
     /// The line that opens the latest call, which is not needed if the call ends next.
     held: Vec<u8>,
+    /// The thread and the serial number of that call.
     holder: Option<(Thread, u64)>,
 }
 
@@ -50,7 +51,9 @@ fn push_name(line: &mut Vec<u8>, call: &Call, before: &str, catalog: &mut Catalo
     match function.space {
         Space::User => line.extend_from_slice(function.name.as_bytes()),
         space => {
-            [&function.name, " [", space.name(), "]"].iter().for_each(|part| line.extend_from_slice(part.as_bytes()))
+            for part in [&function.name, " [", space.name(), "]"] {
+                line.extend_from_slice(part.as_bytes());
+            }
         }
     }
 }

@@ -1,80 +1,94 @@
 //! Branches, instructions and PTWRITE values, in order of time.
 
-use std::io::{self, Write};
-use std::sync::Arc;
-
-use rustc_hash::FxHashMap;
-
 use super::Lines;
 use crate::code::{Catalog, Place, SourceFrame};
-use crate::flow::{Branch, BranchKind, Executed, Outage, Sink, Site, ThreadSpan, WhoAndWhen};
-use crate::profile::{Change, Ledger, Listener, Notice, Selection, describe};
+use crate::flow::{Branch, BranchKind, Executed, Site, WhoAndWhen};
+use crate::profile::{Listener, Names};
 use crate::pt::clock::Conversion;
-use crate::stream::Gap;
-use crate::units::{Address, Tid};
+use crate::stream::{Gap, Warning};
+use crate::units::Address;
 use crate::view::annotation::marks;
 use crate::x86::{self, Class, Disassembler};
+use std::io::{self, Write};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Show {
     Branches,
-    Instructions { with_source: bool },
+    Instructions {
+        with_source: bool,
+    },
+    /// For programs, like `Addresses`.
     Writes,
+    Addresses,
+}
+
+impl Show {
+    /// Whether gaps and warnings are shown where they fall. A listing for programs has no place for them.
+    pub fn has_remarks(self) -> bool {
+        matches!(self, Show::Branches | Show::Instructions { .. })
+    }
 }
 
 pub struct Listing<W> {
     lines: Lines<W>,
     show: Show,
-    selection: Selection,
-    catalog: Catalog,
-    names: FxHashMap<Tid, Arc<str>>,
     disassembler: Disassembler,
+    /// Where the last instruction came from.
     source: Vec<SourceFrame>,
-    /// The gaps of a listing for programs, which has no place for them.
-    ledger: Ledger,
 }
 
 impl<W: Write> Listing<W> {
-    pub fn new(out: W, show: Show, clock: Option<Conversion>, selection: Selection) -> Listing<W> {
-        let (catalog, names, disassembler, source, ledger) = Default::default();
-        Listing { lines: Lines::new(out, clock), show, selection, catalog, names, disassembler, source, ledger }
+    pub fn new(out: W, show: Show, clock: Option<Conversion>) -> Listing<W> {
+        Listing { lines: Lines::new(out, clock), show, disassembler: Disassembler::default(), source: Vec::new() }
     }
 
-    /// Returns the gaps that it has not shown.
-    pub fn finish(self) -> io::Result<Vec<Gap>> {
-        self.lines.finish().map(|()| self.ledger.gaps())
+    pub fn finish(self) -> io::Result<()> {
+        self.lines.finish()
     }
 
-    fn line(&mut self, who: WhoAndWhen, text: &str) {
-        let unnamed = if who.thread.tid == Tid(0) { "swapper" } else { "[unknown]" };
-        let name = self.names.get(&who.thread.tid).map_or(unnamed, |name| name);
-        self.lines.begin(name, who).extend_from_slice(text.as_bytes());
+    fn line(&mut self, who: WhoAndWhen, names: &Names, text: &str) {
+        self.lines.begin(names.of(who.thread), who).extend_from_slice(text.as_bytes());
         self.lines.end();
     }
 
-    /// An end outside the traced code is 0, as in perf's listing.
-    fn site(&mut self, site: Option<Site>) -> String {
-        let Some(Site { address, place: Some(place) }) = site else {
-            return format!("{:x} [unknown]", site.map_or(0, |site| site.address.0));
-        };
-        let function = self.catalog.function(place.function);
-        match function.space.is_guest() {
-            true => format!("{:x} {}+{:#x} [{}]", address.0, function.name, place.offset, function.space.name()),
-            false => format!("{:x} {}+{:#x}", address.0, function.name, place.offset),
+    fn instructions(&mut self, executed: Executed<'_>, with_source: bool, names: &mut Names) {
+        let Executed { who, address: start, place, bytes, mode, is_patched } = executed;
+        for (address, _) in x86::instructions(start, bytes, mode) {
+            let into = address.0.wrapping_sub(start.0);
+            let place = Place { offset: place.offset.wrapping_add(into as u32), ..place };
+            if with_source {
+                self.cite(place, &mut names.catalog);
+            }
+            let site = site_text(Some(Site { address, place: Some(place) }), &mut names.catalog);
+            let marks = marks(names.catalog.patchable(place), is_patched);
+            let text = format!("{site:<48} {}{marks}", self.disassembler.text(address, &bytes[into as usize..], mode));
+            self.line(who, names, &text);
         }
     }
 
     /// Says where the instructions to come are from, if that has changed.
-    fn cite(&mut self, place: Place) {
-        let frames = self.catalog.source(place);
+    fn cite(&mut self, place: Place, catalog: &mut Catalog) {
+        let frames = catalog.source(place);
         if frames != self.source {
             for (index, SourceFrame { function, file, line }) in frames.iter().enumerate() {
                 let how = if index == 0 { "" } else { "  inlined at " };
-                self.lines
-                    .remark(&format!("{how}{file}:{line} in {}", function.as_deref().unwrap_or("an unknown function")));
+                let function = function.as_deref().unwrap_or("an unknown function");
+                self.lines.remark(&format!("{how}{file}:{line} in {function}"));
             }
             self.source = frames;
         }
+    }
+}
+
+/// An end outside the traced code is 0, as in perf's listing.
+fn site_text(site: Option<Site>, catalog: &mut Catalog) -> String {
+    let Some(Site { address, place: Some(place) }) = site else {
+        return format!("{:x} [unknown]", site.map_or(0, |site| site.address.0));
+    };
+    let function = catalog.function(place.function);
+    match function.space.is_guest() {
+        true => format!("{:x} {}+{:#x} [{}]", address.0, function.name, place.offset, function.space.name()),
+        false => format!("{:x} {}+{:#x}", address.0, function.name, place.offset),
     }
 }
 
@@ -95,58 +109,42 @@ fn kind_name(kind: BranchKind) -> &'static str {
     }
 }
 
-impl<W: Write> Sink for Listing<W> {
-    const LISTS: bool = true;
-
-    fn branch(&mut self, Branch { kind, who, from, to }: Branch) {
-        if self.show == Show::Branches {
-            let text = format!("{:<13} {} => {}", kind_name(kind), self.site(from), self.site(to));
-            self.line(who, &text);
-        }
-    }
-
-    fn execute(&mut self, Executed { who, address: start, place, bytes, mode, is_patched }: Executed<'_>) {
-        let Show::Instructions { with_source } = self.show else { return };
-        for (address, _) in x86::instructions(start, bytes, mode) {
-            let into = address.0.wrapping_sub(start.0);
-            let place = Place { offset: place.offset.wrapping_add(into as u32), ..place };
-            if with_source {
-                self.cite(place);
-            }
-            let (site, marks) = (
-                self.site(Some(Site { address, place: Some(place) })),
-                marks(self.catalog.patchable(place), is_patched),
-            );
-            let text = format!("{site:<48} {}{marks}", self.disassembler.text(address, &bytes[into as usize..], mode));
-            self.line(who, &text);
-        }
-    }
-
-    fn write(&mut self, _: WhoAndWhen, at: Option<Address>, value: u64) {
-        if self.show == Show::Writes {
-            self.lines.line.extend_from_slice(format!("{:x} {value:x}", at.unwrap_or_default().0).as_bytes());
-            self.lines.end();
-        }
-    }
-
-    fn lose(&mut self, outage: Outage, affected: &[ThreadSpan]) {
-        describe(&outage, affected, self.lines.clock).into_iter().for_each(|gap| self.notice(Notice::Gap(gap)));
-    }
-}
-
 impl<W: Write> Listener for Listing<W> {
-    fn notice(&mut self, notice: Notice) {
-        match notice {
-            Notice::Object(object) => self.catalog.add(object),
-            Notice::Gap(gap) if !self.selection.has_gap(&gap) => {}
-            Notice::Gap(gap) if self.show == Show::Writes => self.ledger.add(gap),
-            Notice::Gap(gap) => self.lines.gap(&gap),
-            Notice::Warning(text) if self.show != Show::Writes => self.lines.remark(&format!("warning: {text}")),
-            Notice::Change(thread, Change::Born { name, .. } | Change::Named(name) | Change::Execed(name)) => {
-                self.names.insert(thread.tid, name);
+    fn branch(&mut self, Branch { kind, who, from, to }: Branch, names: &mut Names) {
+        if self.show == Show::Branches {
+            let from = site_text(from, &mut names.catalog);
+            let to = site_text(to, &mut names.catalog);
+            self.line(who, names, &format!("{:<13} {from} => {to}", kind_name(kind)));
+        }
+    }
+
+    fn execute(&mut self, executed: Executed<'_>, names: &mut Names) {
+        match self.show {
+            Show::Instructions { with_source } => self.instructions(executed, with_source, names),
+            Show::Addresses => {
+                for (address, _) in x86::instructions(executed.address, executed.bytes, executed.mode) {
+                    self.lines.bare(format_args!("{:x}", address.0));
+                }
             }
-            Notice::Change(thread, Change::Exited) => _ = self.names.remove(&thread.tid),
-            _ => {}
+            Show::Branches | Show::Writes => {}
+        }
+    }
+
+    fn write(&mut self, at: Option<Address>, value: u64) {
+        if self.show == Show::Writes {
+            self.lines.bare(format_args!("{:x} {value:x}", at.unwrap_or_default().0));
+        }
+    }
+
+    fn gap(&mut self, gap: &Gap) {
+        if self.show.has_remarks() {
+            self.lines.gap(gap);
+        }
+    }
+
+    fn warning(&mut self, warning: &Warning) {
+        if self.show.has_remarks() {
+            self.lines.remark(&format!("warning: {warning}"));
         }
     }
 

@@ -49,8 +49,8 @@ impl<W: Write> Lines<W> {
         self.end_pauses();
         if self.place.replace((thread.tid, cpu)) != Some((thread.tid, cpu)) || self.name != name {
             let place = cpu.map_or(String::new(), |cpu| format!("[{:03}] ", cpu.0));
-            (self.prefix, self.name) =
-                (format!("{name:>15} {:>7} {place}", thread.tid.0 as i32).into_bytes(), name.to_owned());
+            self.prefix = format!("{name:>15} {:>7} {place}", thread.tid.0 as i32).into_bytes();
+            self.name = name.to_owned();
         }
         self.line.extend_from_slice(&self.prefix);
         if let Some(time) = self.clock.and_then(|clock| clock.nanos(time)) {
@@ -70,9 +70,15 @@ impl<W: Write> Lines<W> {
         self.line.clear();
     }
 
+    /// A whole line, without who ran.
+    fn bare(&mut self, text: std::fmt::Arguments<'_>) {
+        if self.result.is_ok() {
+            self.result = writeln!(self.out, "{text}");
+        }
+    }
+
     fn remark(&mut self, text: &str) {
-        self.line.extend_from_slice(format!("# {text}").as_bytes());
-        self.end();
+        self.bare(format_args!("# {text}"));
     }
 
     fn gap(&mut self, gap: &Gap) {
@@ -81,10 +87,9 @@ impl<W: Write> Lines<W> {
 
     fn end_pauses(&mut self) {
         if !self.pauses.is_empty() {
-            std::mem::take(&mut self.pauses)
-                .gaps()
-                .iter()
-                .for_each(|gap| self.remark(&format!("gap {}", gap_line(gap))));
+            for gap in std::mem::take(&mut self.pauses).gaps() {
+                self.remark(&format!("gap {}", gap_line(&gap)));
+            }
         }
     }
 

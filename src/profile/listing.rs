@@ -1,0 +1,168 @@
+//! What all listings share: the selection, the names of threads and functions, gaps and warnings.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::ledger::{Ledger, describe};
+use super::notice::{Change, Notice, unannounced_name};
+use super::selection::Selection;
+use super::warnings::{Warnings, warning_of_function, warning_of_outage};
+use crate::code::{Catalog, FunctionId, ObjectId};
+use crate::flow::{Branch, Executed, Outage, Sink, ThreadSpan, WhoAndWhen};
+use crate::pt::clock::Conversion;
+use crate::stream::{Gap, Setup, Warning};
+use crate::units::{Address, FileOffset, Thread, Tid};
+
+/// Hears the selected flow of a whole stream, in order of time.
+pub trait Listener {
+    /// Whether it asks the catalog for code after the listing, so that none may be let go.
+    const NEEDS_CODE_AFTERWARDS: bool = false;
+
+    fn execute(&mut self, _executed: Executed<'_>, _names: &mut Names) {}
+
+    fn branch(&mut self, _branch: Branch, _names: &mut Names) {}
+
+    /// A PTWRITE, with its address if the trace or the code gives it.
+    fn write(&mut self, _at: Option<Address>, _value: u64) {}
+
+    fn patched(&mut self, _object: ObjectId, _offset: FileOffset) {}
+
+    fn gap(&mut self, _gap: &Gap) {}
+
+    /// Each comes once.
+    fn warning(&mut self, _warning: &Warning) {}
+
+    /// False once it has had enough.
+    fn wants_more(&self) -> bool {
+        true
+    }
+}
+
+/// What functions and threads are called at this point of the listing.
+#[derive(Debug, Default)]
+pub struct Names {
+    pub catalog: Catalog,
+    threads: FxHashMap<Tid, Arc<str>>,
+}
+
+impl Names {
+    pub fn of(&self, thread: Thread) -> &str {
+        self.threads.get(&thread.tid).map_or(unannounced_name(thread), |name| name)
+    }
+}
+
+/// What is left after a listing.
+#[derive(Debug)]
+pub struct Listed {
+    pub catalog: Catalog,
+    pub gaps: Vec<Gap>,
+    pub warnings: Vec<String>,
+}
+
+/// Stands between the walker and a [`Listener`].
+pub struct ListingSink<'a, L> {
+    listener: &'a mut L,
+    selection: &'a Selection,
+    clock: Option<Conversion>,
+    names: Names,
+    ledger: Ledger,
+    warnings: Warnings,
+    /// What ran last, which needs no second look for a warning.
+    last_ran: Option<(FunctionId, Thread)>,
+}
+
+impl<'a, L: Listener> ListingSink<'a, L> {
+    pub fn new(setup: &Setup, selection: &'a Selection, listener: &'a mut L) -> ListingSink<'a, L> {
+        ListingSink {
+            listener,
+            selection,
+            clock: setup.clock(),
+            names: Names::default(),
+            ledger: Ledger::default(),
+            warnings: Warnings::default(),
+            last_ran: None,
+        }
+    }
+
+    pub fn wants_more(&self) -> bool {
+        self.listener.wants_more()
+    }
+
+    pub fn finish(self) -> Listed {
+        Listed { catalog: self.names.catalog, gaps: self.ledger.gaps(), warnings: self.warnings.texts() }
+    }
+
+    pub fn notice(&mut self, notice: Notice) {
+        match notice {
+            Notice::Object(object) => {
+                self.names.catalog.add(object);
+                if !L::NEEDS_CODE_AFTERWARDS && self.names.catalog.is_release_due(0) {
+                    self.names.catalog.release_unmapped(std::iter::empty());
+                }
+            }
+            Notice::Change(thread, Change::Born { name, .. } | Change::Named(name) | Change::Execed(name)) => {
+                self.names.threads.insert(thread.tid, name);
+            }
+            Notice::Change(thread, Change::Exited) => {
+                self.names.threads.remove(&thread.tid);
+            }
+            Notice::Gap(gap) => self.add_gap(gap),
+            Notice::Warning(warning) => self.warn(&warning),
+            Notice::Patched(object, offset) => self.listener.patched(object, offset),
+            Notice::Change(_, Change::Found | Change::WasOffCpu(_)) | Notice::TargetTime(_) => {}
+        }
+    }
+
+    fn add_gap(&mut self, gap: Gap) {
+        if self.selection.has_gap(&gap) {
+            self.listener.gap(&gap);
+            self.ledger.add(gap);
+        }
+    }
+
+    fn warn(&mut self, warning: &Warning) {
+        if self.warnings.add(warning) {
+            self.listener.warning(warning);
+        }
+    }
+
+    #[inline]
+    fn look_for_warning(&mut self, function: FunctionId, thread: Thread) {
+        if self.last_ran.replace((function, thread)) == Some((function, thread)) {
+            return;
+        }
+        let hypervisor = function.space().is_guest().then_some(thread.pid);
+        if let Some(warning) = warning_of_function(self.names.catalog.function(function), hypervisor) {
+            self.warn(&warning);
+        }
+    }
+}
+
+impl<L: Listener> Sink for ListingSink<'_, L> {
+    const LISTS: bool = true;
+
+    fn execute(&mut self, executed: Executed<'_>) {
+        if self.selection.has_space(executed.place.function.space()) {
+            self.look_for_warning(executed.place.function, executed.who.thread);
+            self.listener.execute(executed, &mut self.names);
+        }
+    }
+
+    fn branch(&mut self, branch: Branch) {
+        self.listener.branch(branch, &mut self.names);
+    }
+
+    fn write(&mut self, _: WhoAndWhen, at: Option<Address>, value: u64) {
+        self.listener.write(at, value);
+    }
+
+    fn lose(&mut self, outage: Outage, affected: &[ThreadSpan]) {
+        if let Some(warning) = warning_of_outage(&outage, affected) {
+            self.warn(&warning);
+        }
+        if let Some(gap) = describe(&outage, affected, self.clock) {
+            self.add_gap(gap);
+        }
+    }
+}
