@@ -177,7 +177,9 @@ impl Capture {
                 .map(|(setup, events)| (setup, Some(events)))?,
         };
         let mut survey = request.kernel.then(Survey::take).transpose()?;
-        survey.iter_mut().for_each(|survey| survey.expect(&request.command));
+        if let Some(survey) = &mut survey {
+            survey.expect(&request.command);
+        }
         Ok(Capture { setup, request, child, events, survey })
     }
 
@@ -251,10 +253,10 @@ pub struct Running {
 }
 
 impl Running {
-    /// With the code that they need. Ends when the capture does.
-    pub fn records(&mut self) -> impl Iterator<Item = Record> + Send {
-        let (rounds, collector) = (self.records.by_ref().map(Some).chain([None]), &mut self.collector);
-        rounds.flat_map(|round| match round {
+    /// The records of each round, with the code that they need. Ends when the capture does.
+    pub fn rounds(&mut self) -> impl Iterator<Item = Vec<Record>> {
+        let Running { records, collector, .. } = self;
+        records.map(Some).chain([None]).map(|round| match round {
             Some(round) => collector.process(round),
             None => collector.finish(),
         })
@@ -267,7 +269,7 @@ impl Running {
     }
 }
 
-/// Attaching takes two descriptors for each thread on each CPU, and each object takes one.
+/// Attaching takes two descriptors for each thread on each CPU, and each mapped file takes one.
 pub fn raise_descriptor_limit() {
     if let Ok((_, hard)) = getrlimit(Resource::RLIMIT_NOFILE) {
         let _ = setrlimit(Resource::RLIMIT_NOFILE, hard, hard);

@@ -10,7 +10,7 @@ use indicatif::{ProgressBar, ProgressStyle};
 
 use crate::session::Recording;
 
-/// Work that takes less than this shows none.
+/// Work that takes less than this shows no bar.
 const PERIOD: Duration = Duration::from_millis(250);
 
 /// Follows the reading of a recording, and is wiped when dropped.

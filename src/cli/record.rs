@@ -8,7 +8,7 @@ use clap::Args;
 
 use super::arguments::{Capture, DEFAULT_RECORDING, Decoding, Target};
 use super::{say, tell_caveats, values};
-use crate::profile::{Report, SingleCall};
+use crate::profile::SingleCall;
 use crate::session::{Condition, Control, Ending, Finished, Request, Session, Streams, Watched, Written};
 use crate::view::format::{bytes, counted, duration, percent};
 use crate::view::latency::flags;
@@ -59,7 +59,8 @@ pub fn run(Arguments { output, snapshot, when, hits, target, capture, decoding }
     if when.is_some() {
         Session::check_output(&output)?;
     }
-    let session = Session::start(request, Some(&*output).filter(|_| when.is_none()), &Control::default())?;
+    let control = Control::default();
+    let session = Session::start(request, Some(&*output).filter(|_| when.is_none()), &control)?;
     tell_start(&session);
     if snapshot {
         say(format_args!(
@@ -70,7 +71,6 @@ pub fn run(Arguments { output, snapshot, when, hits, target, capture, decoding }
     } else if runs_until_stopped {
         say(format_args!("recording {}; press Ctrl-C to stop", session.setup.target));
     }
-    let mut caveats = Report::empty(session.setup.source);
     let finished = match when {
         None => session.record()?,
         Some(condition) => {
@@ -83,8 +83,7 @@ pub fn run(Arguments { output, snapshot, when, hits, target, capture, decoding }
         }
     };
     tell_ending(&finished);
-    (caveats.gaps, caveats.totals) = (finished.gaps.clone(), finished.totals);
-    tell_caveats(&caveats);
+    tell_caveats(&finished.caveats);
     exit_code(&finished)
 }
 
@@ -141,7 +140,7 @@ pub fn tell_ending(finished: &Finished) {
             counted(written.objects as u64, "object"),
             bytes(written.code_bytes),
         ));
-        if written.trace_bytes == 0 && finished.gaps.is_empty() {
+        if written.trace_bytes == 0 && finished.caveats.gaps.is_empty() {
             say("the trace is empty, because the target did not run in that time");
         }
     }

@@ -1,23 +1,27 @@
 //! Threads, ordering and back-pressure: records in, a profile or an ordered flow out.
 //!
 //! ```text
-//!                        ┌─► workers ─► merge ─► a profile
-//! records ─► sequence ───┤
-//!                        └─► list ─────────────► a listing
+//! a capture ─► handoff ─┐               ┌─► workers ─► merge ─► a profile
+//!                       ├─► sequence ───┤
+//! a file ────► read ────┘               └─► list ─────────────► a listing
 //! ```
 
 mod epoch;
+mod handoff;
 mod list;
 mod merge;
 mod order;
 mod processes;
 mod profiling;
+mod read;
 mod sequence;
 mod unmerged;
 mod workers;
 
+pub use handoff::Handoff;
 pub use list::list;
 pub use order::SidebandOrder;
 pub use processes::Processes;
 pub use profiling::{Cadence, Options, profile};
+pub use read::{MAX_READ_AHEAD, read_ahead};
 pub use workers::{Pace, Workers};

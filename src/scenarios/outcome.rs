@@ -13,7 +13,7 @@ use crate::profile::{Call, FunctionTotals, Latencies, Latency, Observer, Profile
 use crate::pt::clock::Conversion;
 use crate::session::{Control, Watching};
 use crate::stream::Gap;
-use crate::units::Tid;
+use crate::units::{Nanos, Tid};
 use crate::view::export::folded;
 
 /// The lines of each section.
@@ -60,7 +60,7 @@ pub fn intervals(input: &Input, interval: Duration) -> Outcome {
         interval,
         selection: input.selection.clone(),
         follows_calls: &AtomicBool::new(false),
-        archivist: None,
+        history: None,
     };
     let mut reports = Reports(Vec::new());
     input.recording().replay(watching, &Control::default(), &mut reports);
@@ -78,7 +78,7 @@ pub fn intervals(input: &Input, interval: Duration) -> Outcome {
 struct Reports(Vec<Report>);
 
 impl Observer for Reports {
-    fn interval(&mut self, report: Report, _: Option<crate::units::Nanos>) {
+    fn interval(&mut self, report: Report, _: Option<Nanos>) {
         self.0.push(report);
     }
 }

@@ -2,9 +2,8 @@
 
 use anyhow::{Result, anyhow};
 
-use super::{Request, Scope};
 use crate::capture::probe::{self, Sample};
-use crate::capture::{PerfEvents, raise_descriptor_limit};
+use crate::capture::{PerfEvents, Request, Scope, raise_descriptor_limit};
 use crate::code::AddressSpace;
 use crate::flow::{Decoder, Piece, Sink};
 use crate::host::{Demand, Diagnosis, Host, Proof, Refusal, Trial};

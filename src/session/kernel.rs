@@ -5,9 +5,8 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
 
-use super::User;
 use super::check::require_kernel_code;
-use crate::capture::Survey;
+use crate::capture::{Survey, User};
 use crate::recording::kcore;
 use crate::stream::KernelCopy;
 

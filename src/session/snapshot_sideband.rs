@@ -1,4 +1,4 @@
-//! Keeps a flight recorder's file from growing with switches whose trace has long been overwritten.
+//! Holds side-band back until a snapshot, so that the file does not grow with switches whose trace has long been overwritten.
 
 use std::collections::VecDeque;
 
@@ -7,7 +7,7 @@ use rustc_hash::FxHashSet;
 use crate::stream::{Record, Sideband, SidebandKind};
 use crate::units::Cpu;
 
-/// Of side-band records; some 100 bytes each.
+/// How many side-band records are held, at some 100 bytes each.
 const CAPACITY: usize = 1 << 19;
 
 #[derive(Debug, Default)]

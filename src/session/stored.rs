@@ -7,11 +7,13 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicBool;
 use std::time::Duration;
 
-use super::{Archivist, Control, Places, Progress, Supplied, User};
+use super::history::History;
+use crate::capture::{Control, User};
 use crate::flow::Executed;
 use crate::pipeline::{self, Cadence, Options, Pace, Workers};
 use crate::profile::{Listed, Listener, Names, Observer, Profile, Report, Selection};
-use crate::recording::{Reader, open_input, raw};
+use crate::recording::raw::{self, Supplied};
+use crate::recording::{Places, Progress, Reader, open_input};
 use crate::stream::{FileRecord, Gap, KernelCopy, Record, Setup, Whose};
 use crate::units::{Address, Thread};
 use crate::x86;
@@ -110,23 +112,28 @@ impl Recording {
 
     /// An `observer` hears of single calls.
     pub(crate) fn decode(self, jobs: NonZeroUsize, observer: Option<&mut dyn Observer>) -> Profile {
-        let (selection, follows_calls) = (&self.selection, &AtomicBool::new(observer.is_some()));
+        let selection = &self.selection;
+        let follows_calls = &AtomicBool::new(observer.is_some());
         let options =
             Options { workers: Workers { jobs, pace: Pace::File }, cadence: Cadence::Never, selection, follows_calls };
-        pipeline::profile(&self.setup, self.records, options, observer.unwrap_or(&mut ()))
+        pipeline::profile(&self.setup, pipeline::read_ahead(self.records, |_| {}), options, observer.unwrap_or(&mut ()))
     }
 
     /// Gives `observer` each `interval` of the recording in which something ran, and the rest.
     pub(crate) fn replay(self, watching: Watching<'_>, control: &Control, observer: &mut dyn Observer) {
-        let Watching { jobs, interval, follows_calls, mut archivist, .. } = watching;
+        let Watching { jobs, interval, follows_calls, history, .. } = watching;
         let options = Options {
             workers: Workers { jobs, pace: Pace::File },
             cadence: Cadence::Recorded(interval),
             selection: &self.selection,
             follows_calls,
         };
-        let records = self.records.take_while(|_| !control.is_stopping());
-        let records = records.inspect(|record| archivist.iter_mut().for_each(|archivist| archivist.take(record)));
+        let keep = move |records: &[Record]| {
+            if let Some(history) = &history {
+                history.push(records);
+            }
+        };
+        let records = pipeline::read_ahead(self.records, keep).take_while(|_| !control.is_stopping());
         let rest = pipeline::profile(&self.setup, records, options, observer).report();
         observer.interval(rest, None);
     }
@@ -136,7 +143,7 @@ impl Recording {
     }
 
     pub(crate) fn list(self, listener: &mut impl Listener) -> Listed {
-        pipeline::list(&self.setup, self.records, &self.selection, listener)
+        pipeline::list(&self.setup, pipeline::read_ahead(self.records, |_| {}), &self.selection, listener)
     }
 }
 
@@ -146,7 +153,13 @@ pub struct Watching<'a> {
     pub interval: Duration,
     pub selection: Selection,
     pub follows_calls: &'a AtomicBool,
-    pub archivist: Option<&'a mut Archivist>,
+    /// It gets every record before the decoders do.
+    pub history: Option<History>,
+}
+
+/// About how many bytes a replay reads ahead of the interval that is being shown.
+pub fn replay_lookahead(jobs: NonZeroUsize) -> usize {
+    pipeline::MAX_READ_AHEAD + Workers { jobs, pace: Pace::File }.lookahead()
 }
 
 struct Visitor<F> {

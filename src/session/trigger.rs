@@ -1,18 +1,27 @@
 //! Watches the live decode for a call, and saves the trace around it.
 
+use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::Ordering;
+use std::sync::atomic::{AtomicBool, Ordering};
 use std::thread::{Scope, ScopedJoinHandle};
+use std::time::Duration;
 
-use anyhow::Result;
+use anyhow::{Result, bail};
 
-use super::{Archive, Control};
+use super::history::History;
+use super::stored::Watching;
+use super::tracing::{Finished, Session};
+use crate::capture::Control;
 use crate::code::Pattern;
-use crate::profile::{Call, Matcher, Observer, Report, SingleCall, ThreadInfo, Totals};
+use crate::profile::{Call, Matcher, Observer, Report, Selection, SingleCall, ThreadInfo, Totals};
 use crate::pt::clock::Conversion;
 use crate::recording::Written;
+use crate::stage;
+use crate::stream::Cause;
 use crate::units::Nanos;
 
+/// How much of the stream a trigger holds. It has to cover the slow call and the decoders' backlog.
+const HISTORY: usize = 192 << 20;
 /// Enough of each ring before the call for some ordinary ones to compare it with.
 const RUN_UP: usize = 256 << 10;
 
@@ -36,21 +45,86 @@ pub struct Watched {
 /// Hears of each hit once it has been saved, on a thread of its own.
 pub type OnHit = dyn Fn(&SingleCall, &Result<(PathBuf, Written)>) + Sync;
 
-pub struct Trigger<'scope, 'env> {
-    pub scope: &'scope Scope<'scope, 'env>,
-    pub matcher: Matcher,
-    pub longer_than: Option<Nanos>,
-    pub wanted: u32,
-    pub output: &'env Path,
-    pub on_hit: &'env OnHit,
-    pub clock: Conversion,
-    pub archive: Archive,
-    pub control: Control,
+impl Session {
+    /// Decodes until `hits` calls have met `condition`, and saves the trace around each.
+    pub fn catch(
+        self,
+        jobs: NonZeroUsize,
+        condition: Condition,
+        hits: u32,
+        output: &Path,
+        on_hit: &OnHit,
+    ) -> Result<(Finished, Watched)> {
+        let Some(clock) = self.setup.clock() else {
+            self.control.stop();
+            self.record()?;
+            bail!("--when needs the time of each call, and this trace has none; see the clock in `ptscope check`");
+        };
+        let history = History::start(&self.setup, HISTORY);
+        let watching = Watching {
+            jobs,
+            interval: Duration::from_secs(1),
+            selection: Selection::default(),
+            follows_calls: &AtomicBool::new(true),
+            history: Some(history.clone()),
+        };
+        std::thread::scope(|scope| {
+            let mut trigger = Trigger {
+                scope,
+                matcher: Matcher::new(condition.function),
+                longer_than: condition.longer_than,
+                wanted: hits,
+                output,
+                on_hit,
+                clock,
+                history,
+                control: self.control.clone(),
+                has_command: self.has_command,
+                watched: Watched::default(),
+                savers: Vec::new(),
+            };
+            let finished = self.watch(watching, &mut trigger);
+            let has_failed = trigger.savers.into_iter().any(|saver| !stage::outcome(saver.join()));
+            let mut finished = finished?;
+            // The trigger itself stops tracing after its last hit.
+            finished.caveats.gaps.retain(|gap| gap.cause != Cause::Stopped);
+            Ok((finished, Watched { has_failed, ..trigger.watched }))
+        })
+    }
+}
+
+struct Trigger<'scope, 'env> {
+    scope: &'scope Scope<'scope, 'env>,
+    matcher: Matcher,
+    longer_than: Option<Nanos>,
+    wanted: u32,
+    output: &'env Path,
+    on_hit: &'env OnHit,
+    clock: Conversion,
+    history: History,
+    control: Control,
     /// A launched command runs on untraced after the last hit, and is waited for.
-    pub has_command: bool,
-    pub watched: Watched,
+    has_command: bool,
+    watched: Watched,
     /// Each says whether its hit was saved.
-    pub savers: Vec<ScopedJoinHandle<'scope, bool>>,
+    savers: Vec<ScopedJoinHandle<'scope, bool>>,
+}
+
+impl Trigger<'_, '_> {
+    fn save(&mut self, call: SingleCall) {
+        // This drops a trailing slash, which the number must not follow.
+        let mut path = self.output.components().as_path().as_os_str().to_owned();
+        if self.watched.hits > 1 {
+            path.push(format!(".{}", self.watched.hits));
+        }
+        let cut = self.history.around(call.start_ns..call.end_ns + Nanos(1), RUN_UP);
+        let on_hit = self.on_hit;
+        self.savers.push(stage::spawn_in(self.scope, "save", move || {
+            let saved = cut.save(path.as_ref());
+            on_hit(&call, &saved);
+            saved.is_ok()
+        }));
+    }
 }
 
 impl Observer for Trigger<'_, '_> {
@@ -59,25 +133,13 @@ impl Observer for Trigger<'_, '_> {
             return;
         }
         let Some(duration) = call.elapsed().map(|ticks| self.clock.span(ticks)) else { return };
-        (self.watched.calls, self.watched.slowest) = (self.watched.calls + 1, self.watched.slowest.max(duration));
+        self.watched.calls += 1;
+        self.watched.slowest = self.watched.slowest.max(duration);
         if self.longer_than.is_some_and(|limit| duration <= limit) {
             return;
         }
         self.watched.hits += 1;
-        let (call, mut path, on_hit) = (
-            SingleCall::new(call, info, self.clock),
-            self.output.components().as_path().as_os_str().to_owned(),
-            self.on_hit,
-        );
-        if self.watched.hits > 1 {
-            path.push(format!(".{}", self.watched.hits));
-        }
-        let cut = self.archive.around(call.start_ns..call.end_ns + Nanos(1), RUN_UP);
-        self.savers.push(self.scope.spawn(move || {
-            let saved = cut.save(path.as_ref());
-            on_hit(&call, &saved);
-            saved.is_ok()
-        }));
+        self.save(SingleCall::new(call, info, self.clock));
         match (self.watched.hits == self.wanted, self.has_command) {
             (true, true) => self.control.toggle().store(true, Ordering::Relaxed),
             (true, false) => self.control.stop(),
@@ -85,7 +147,7 @@ impl Observer for Trigger<'_, '_> {
         }
     }
 
-    fn interval(&mut self, report: Report, _: Option<crate::units::Nanos>) {
+    fn interval(&mut self, report: Report, _: Option<Nanos>) {
         self.watched.totals.trace_bytes += report.totals.trace_bytes;
         self.watched.totals.decoded_bytes += report.totals.decoded_bytes;
     }

@@ -117,6 +117,8 @@ pub enum Joint {
     AfterUnsaved,
     /// What came before it lies outside the time that was asked for.
     AfterUnwanted,
+    /// So many bytes before it were dropped, because the sequencer had fallen behind. It may be empty.
+    AfterSkipped(u64),
 }
 
 /// A side-band record: what the kernel did beside the trace.

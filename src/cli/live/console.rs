@@ -15,8 +15,8 @@ use super::{Display, FRAME_FUNCTIONS};
 use crate::cli::{say, stdout};
 use crate::code::Pattern;
 use crate::profile::Instructions;
-use crate::session::{Archive, Streams};
-use crate::stream::{Setup, printable};
+use crate::session::{History, Recording, Streams};
+use crate::stream::{Record, Setup, printable};
 use crate::view::format::bytes;
 use crate::view::screen::{Action, Details, Interval, Screen, State};
 use crate::view::table;
@@ -64,6 +64,16 @@ impl HeldOutput {
     }
 }
 
+/// Decodes `records` twice: for the instructions of the function `name`, and for its callers and callees.
+fn details(name: &str, setup: &Setup, records: Vec<Record>) -> Details {
+    let pattern = Pattern::exact(name);
+    let mut instructions = Instructions::new(pattern.clone());
+    let mut catalog = Recording::of(setup.clone(), records.clone().into_iter()).list(&mut instructions).catalog;
+    let annotation = instructions.annotations(&mut catalog).into_iter().next();
+    let mut profile = Recording::of(setup.clone(), records.into_iter()).decode(NonZeroUsize::MIN, None);
+    Details { relatives: profile.relatives(&pattern), annotation }
+}
+
 /// What came of work that a key started.
 enum Outcome {
     Details(String, Result<Details, String>),
@@ -74,17 +84,19 @@ pub struct Console<'a> {
     pub display: &'a Display,
     pub setup: &'a Setup,
     pub focus: &'a Focus,
-    pub archive: Archive,
+    pub history: History,
 }
 
 impl Console<'_> {
     /// Afterwards the terminal holds the command's output and the totals of the whole run.
     pub fn run<'scope>(self, queue: &Receiver<Interval>, scope: &'scope Scope<'scope, '_>) -> io::Result<()> {
-        let (mut state, mut saved) =
-            (State::new(self.setup.target.clone(), self.setup.source, self.display.interval), Vec::new());
+        let mut state = State::new(self.setup.target.clone(), self.setup.source, self.display.interval);
+        let mut saved = Vec::new();
         let shown = self.show(&mut state, &mut saved, queue, scope);
         let mut out = stdout();
-        self.display.held_output.iter().try_for_each(|held| held.copy_to(&mut out))?;
+        if let Some(held) = &self.display.held_output {
+            held.copy_to(&mut out)?;
+        }
         table::write(&mut out, &format!("whole run: {}", self.setup.target), &state.whole, FRAME_FUNCTIONS)?;
         out.flush()?;
         saved.iter().for_each(say);
@@ -99,14 +111,19 @@ impl Console<'_> {
         queue: &Receiver<Interval>,
         scope: &'scope Scope<'scope, '_>,
     ) -> io::Result<()> {
-        let (Display { control, interval, is_replay, held_output, .. }, mut screen) = (self.display, Screen::open()?);
-        let ((done, outcomes), mut due, mut is_stale, mut has_ended) = (unbounded(), Instant::now(), true, false);
+        let Display { control, interval, is_replay, held_output, .. } = self.display;
+        let mut screen = Screen::open()?;
+        let (done, outcomes) = unbounded();
+        let mut due = Instant::now();
+        let mut is_stale = true;
+        let mut has_ended = false;
         loop {
             let is_due = !is_replay || control.is_stopping() || (Instant::now() >= due && !state.is_frozen());
             match if is_due { queue.try_recv() } else { Err(TryRecvError::Empty) } {
                 Ok(latest) => {
                     state.add(latest);
-                    (due, is_stale) = (Instant::now() + *interval, true);
+                    due = Instant::now() + *interval;
+                    is_stale = true;
                     // A decoder that keeps the queue filled must not keep the screen from being drawn.
                     if control.is_stopping() || queue.len() > 1 {
                         continue;
@@ -114,7 +131,8 @@ impl Console<'_> {
                 }
                 Err(TryRecvError::Disconnected) if control.is_stopping() || !state.is_being_read() => return Ok(()),
                 Err(TryRecvError::Disconnected) if !std::mem::replace(&mut has_ended, true) => {
-                    (state.message, is_stale) = ("tracing has ended; q quits".into(), true);
+                    state.message = "tracing has ended; q quits".into();
+                    is_stale = true;
                 }
                 Err(_) => {}
             }
@@ -134,7 +152,9 @@ impl Console<'_> {
             let action = screen
                 .poll(if control.is_stopping() { Duration::from_millis(1) } else { KEY_WAIT.min(*interval) }, state)?;
             is_stale = action.is_some();
-            action.into_iter().for_each(|action| self.act(action, state, done.clone(), scope));
+            if let Some(action) = action {
+                self.act(action, state, done.clone(), scope);
+            }
         }
     }
 
@@ -146,20 +166,15 @@ impl Console<'_> {
             Action::Watch(name) => self.focus.set(name.as_deref().map(Pattern::exact)),
             Action::Inspect(name) => {
                 self.focus.set(None);
-                let (cut, pattern) = (self.archive.latest(DETAIL_BYTES), Pattern::exact(&name));
+                let cut = self.history.before(state.shown_until(), DETAIL_BYTES);
                 scope.spawn(move || {
-                    let details = cut.recordings().map(|[first, second]| {
-                        let mut instructions = Instructions::new(pattern.clone());
-                        let mut catalog = second.list(&mut instructions).catalog;
-                        let relatives = first.decode(NonZeroUsize::MIN, None).relatives(&pattern);
-                        Details { relatives, annotation: instructions.annotations(&mut catalog).into_iter().next() }
-                    });
+                    let details = cut.wait().map(|records| details(&name, &cut.setup, records));
                     let _ = done.send(Outcome::Details(name, details.map_err(|error| error.to_string())));
                 });
             }
             Action::Save => {
                 state.message = "saving the last stretch".into();
-                let cut = self.archive.latest(usize::MAX);
+                let cut = self.history.before(state.shown_until(), usize::MAX);
                 scope.spawn(move || {
                     let mut paths = (1..).map(|number| PathBuf::from(format!("ptscope-live-{number}.data")));
                     let path = paths.find(|path| path.symlink_metadata().is_err()).unwrap_or_default();

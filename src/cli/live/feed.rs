@@ -3,14 +3,18 @@
 use std::sync::atomic::{AtomicBool, Ordering};
 use std::time::{Duration, Instant};
 
-use crossbeam::channel::Sender;
+use crossbeam::channel::{Receiver, Sender, TrySendError, bounded};
 use crossbeam::queue::SegQueue;
 use nix::time::{ClockId, clock_gettime};
 
 use crate::code::Pattern;
 use crate::profile::{Call, Latencies, Observer, Report, ThreadInfo};
 use crate::pt::clock::Conversion;
+use crate::units::Nanos;
 use crate::view::screen::Interval;
+
+/// So many live intervals may wait for the display. Further ones are joined.
+const MAX_WAITING: usize = 16;
 
 /// The function whose calls the display wants timed.
 #[derive(Debug, Default)]
@@ -26,22 +30,49 @@ impl Focus {
     }
 }
 
+/// A moment, and ptscope's CPU time up to it.
+#[derive(Clone, Copy)]
+struct Usage {
+    wall: Instant,
+    cpu: Duration,
+}
+
+impl Usage {
+    fn now() -> Usage {
+        let cpu = clock_gettime(ClockId::CLOCK_PROCESS_CPUTIME_ID).map_or(Duration::ZERO, Duration::from);
+        Usage { wall: Instant::now(), cpu }
+    }
+
+    /// As a share of one CPU.
+    fn load_since(self, earlier: Usage) -> f64 {
+        self.cpu.saturating_sub(earlier.cpu).div_duration_f64((self.wall - earlier.wall).max(Duration::from_micros(1)))
+    }
+}
+
 pub struct Feed<'a> {
     intervals: Sender<Interval>,
+    /// The intervals for which the display has had no room, as one.
+    joined: Option<Interval>,
     focus: &'a Focus,
     clock: Option<Conversion>,
     latencies: Option<Latencies>,
-    /// When the interval began, and our CPU time by then. `None` for a replay.
-    began: Option<(Instant, Duration)>,
-}
-
-fn usage() -> (Instant, Duration) {
-    (Instant::now(), clock_gettime(ClockId::CLOCK_PROCESS_CPUTIME_ID).map_or(Duration::ZERO, Duration::from))
+    /// When the last interval that was sent ended. `None` for a replay.
+    last_sent: Option<Usage>,
 }
 
 impl<'a> Feed<'a> {
-    pub fn new(intervals: Sender<Interval>, focus: &'a Focus, clock: Option<Conversion>, is_live: bool) -> Feed<'a> {
-        Feed { intervals, focus, clock, latencies: None, began: is_live.then(usage) }
+    /// A live trace never waits for its display. A replay does, so as not to run ahead of a screen that keeps to the clock.
+    pub fn new(focus: &'a Focus, clock: Option<Conversion>, is_live: bool) -> (Feed<'a>, Receiver<Interval>) {
+        let (intervals, queue) = bounded(if is_live { MAX_WAITING } else { 0 });
+        (Feed { intervals, joined: None, focus, clock, latencies: None, last_sent: is_live.then(Usage::now) }, queue)
+    }
+
+    /// Waits until the display has room for what is left.
+    pub fn finish(self) {
+        if let Some(rest) = self.joined {
+            // A display that has gone wants no more.
+            let _ = self.intervals.send(rest);
+        }
     }
 
     fn refocus(&mut self) {
@@ -56,18 +87,30 @@ impl Observer for Feed<'_> {
         if self.latencies.is_none() {
             self.refocus();
         }
-        self.latencies.iter_mut().for_each(|latencies| latencies.exit(call, info));
+        if let Some(latencies) = &mut self.latencies {
+            latencies.exit(call, info);
+        }
     }
 
-    fn interval(&mut self, report: Report, _: Option<crate::units::Nanos>) {
+    fn interval(&mut self, report: Report, end: Option<Nanos>) {
         self.refocus();
-        let load = |began: &mut (Instant, Duration)| {
-            let (then, before) = std::mem::replace(began, usage());
-            began.1.saturating_sub(before).div_duration_f64((began.0 - then).max(Duration::from_micros(1)))
+        let latencies = self.latencies.as_ref().map_or_else(Vec::new, Latencies::summary);
+        let mut interval = Interval { report, count: 1, end, latencies, own_load: None };
+        let Some(last_sent) = self.last_sent else {
+            // A display that has gone has asked the replay to stop.
+            let _ = self.intervals.send(interval);
+            return;
         };
-        let (latencies, own_load) =
-            (self.latencies.as_ref().map_or_else(Vec::new, Latencies::summary), self.began.as_mut().map(load));
-        // A display that has gone has asked the source to stop.
-        let _ = self.intervals.send(Interval { report, latencies, own_load });
+        if let Some(mut earlier) = self.joined.take() {
+            earlier.report.absorb(&interval.report);
+            interval.report = earlier.report;
+            interval.count = earlier.count.saturating_add(1);
+        }
+        let now = Usage::now();
+        interval.own_load = Some(now.load_since(last_sent));
+        match self.intervals.try_send(interval) {
+            Err(TrySendError::Full(interval)) => self.joined = Some(interval),
+            Ok(()) | Err(TrySendError::Disconnected(_)) => self.last_sent = Some(now),
+        }
     }
 }

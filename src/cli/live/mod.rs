@@ -10,14 +10,15 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::Args;
-use crossbeam::channel::{Receiver, bounded};
+use crossbeam::channel::Receiver;
 
 use super::arguments::{Capture, Decoding, Target};
 use super::input::{Source, Spaces};
 use super::record::{exit_code, tell_ending, tell_start};
 use super::{say, values};
 use crate::profile::{Observer, Report, Selection};
-use crate::session::{Archivist, Control, Session, Streams, Watching, listen_to_signals};
+use crate::session::{Control, History, Session, Streams, Watching, listen_to_signals, replay_lookahead};
+use crate::stage;
 use crate::stream::Setup;
 use crate::view::screen::Interval;
 use crate::view::{table, write_json};
@@ -95,26 +96,29 @@ pub fn run(Arguments { output, interval, json, spaces, target, capture, source, 
     } else {
         Mode::Frames
     };
-    let (interval, control) = (interval.max(Duration::from_millis(1)), Control::default());
+    let interval = interval.max(Duration::from_millis(1));
+    let control = Control::default();
     let mut display =
         Display { mode, interval, control: control.clone(), is_replay: source.is_given(), held_output: None };
-    let (focus, selection) = (Focus::default(), Selection { spaces: spaces.space, ..Selection::default() });
+    let focus = Focus::default();
+    let selection = Selection { spaces: spaces.space, ..Selection::default() };
     let follows_calls = &focus.is_set;
     if display.is_replay {
-        let (recording, jobs) =
-            (source.open(source.path(), &decoding, &target.tid, &selection.spaces)?, decoding.jobs());
+        let recording = source.open(source.path(), &decoding, &target.tid, &selection.spaces)?;
+        let jobs = decoding.jobs();
         listen_to_signals(&control)?;
-        display.show(&recording.setup.clone(), &focus, |archivist, observer| {
-            recording.replay(Watching { jobs, interval, selection, follows_calls, archivist }, &control, observer)
+        display.show(&recording.setup.clone(), &focus, HISTORY + replay_lookahead(jobs), |history, observer| {
+            recording.replay(Watching { jobs, interval, selection, follows_calls, history }, &control, observer)
         })?;
         return Ok(0);
     }
     let streams = display.command_streams().context("cannot set aside the command's output")?;
     let request = capture.request(target, &decoding, streams, Some(interval))?;
-    let (session, jobs) = (Session::start(request, output.as_deref(), &control)?, decoding.jobs_while_tracing());
+    let session = Session::start(request, output.as_deref(), &control)?;
+    let jobs = decoding.jobs_while_tracing();
     tell_start(&session);
-    let finished = display.show(&session.setup.clone(), &focus, |archivist, observer| {
-        session.watch(Watching { jobs, interval, selection, follows_calls, archivist }, observer)
+    let finished = display.show(&session.setup.clone(), &focus, HISTORY, |history, observer| {
+        session.watch(Watching { jobs, interval, selection, follows_calls, history }, observer)
     })??;
     tell_ending(&finished);
     exit_code(&finished)
@@ -131,31 +135,30 @@ impl Display {
         }
     }
 
-    /// Runs `produce` on a thread of its own, and shows what it yields.
+    /// Runs `produce` on a thread of its own, and shows what it yields. A screen keeps a history of `capacity` bytes.
     fn show<T: Send>(
         self,
         setup: &Setup,
         focus: &Focus,
-        produce: impl FnOnce(Option<&mut Archivist>, &mut dyn Observer) -> T + Send,
+        capacity: usize,
+        produce: impl FnOnce(Option<History>, &mut dyn Observer) -> T + Send,
     ) -> Result<T> {
-        // A replay must not run far ahead of a screen that keeps to the clock.
-        let (intervals, queue) = bounded(if self.is_replay { 0 } else { 64 });
-        let (mut archivist, archive) = (self.mode == Mode::Screen).then(|| Archivist::new(setup, HISTORY)).unzip();
-        let mut feed = Feed::new(intervals, focus, setup.clock(), !self.is_replay);
+        let history = (self.mode == Mode::Screen).then(|| History::start(setup, capacity));
+        let (mut feed, queue) = Feed::new(focus, setup.clock(), !self.is_replay);
         std::thread::scope(|scope| {
+            let fed_history = history.clone();
             let producer = scope.spawn(move || {
-                let produced = produce(archivist.as_mut(), &mut feed);
-                drop(feed);
-                archivist.iter_mut().for_each(Archivist::serve_to_the_end);
+                let produced = produce(fed_history, &mut feed);
+                feed.finish();
                 produced
             });
-            let shown = match archive {
-                Some(archive) => Console { display: &self, setup, focus, archive }.run(&queue, scope),
+            let shown = stage::run("view", || match history {
+                Some(history) => Console { display: &self, setup, focus, history }.run(&queue, scope),
                 None => self.print(setup, &queue),
-            };
+            });
             self.control.stop();
             drop(queue);
-            let produced = producer.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic));
+            let produced = stage::outcome(producer.join());
             match shown {
                 Err(error) if error.kind() != io::ErrorKind::BrokenPipe => {
                     Err(error).context("cannot show the results")
@@ -167,19 +170,21 @@ impl Display {
 
     fn print(&self, setup: &Setup, queue: &Receiver<Interval>) -> io::Result<()> {
         let mut out = super::stdout();
-        for (Interval { report, own_load, .. }, number) in queue.iter().zip(1..) {
+        let mut shown: u64 = 0;
+        for Interval { report, count, own_load, .. } in queue {
+            let first = shown + 1;
+            shown += u64::from(count);
             if self.mode == Mode::Json {
-                report.warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
-                write_json(&mut out, &Line { report: &report, own_load })?;
+                for warning in &report.warnings {
+                    say(format_args!("warning: {warning}"));
+                }
+                write_json(&mut out, &Line { report: &report, intervals: count, own_load })?;
             } else {
                 let load =
                     own_load.map_or(String::new(), |load| format!("  (ptscope takes {:.0}% of a CPU)", 100.0 * load));
-                table::write(
-                    &mut out,
-                    &format!("interval {number}: {}{load}", setup.target),
-                    &report,
-                    FRAME_FUNCTIONS,
-                )?;
+                let which =
+                    if count == 1 { format!("interval {first}") } else { format!("intervals {first} to {shown}") };
+                table::write(&mut out, &format!("{which}: {}{load}", setup.target), &report, FRAME_FUNCTIONS)?;
                 writeln!(out)?;
             }
             out.flush()?;
@@ -192,5 +197,7 @@ impl Display {
 struct Line<'a> {
     #[serde(flatten)]
     report: &'a Report,
+    /// How many intervals have been joined into it.
+    intervals: u32,
     own_load: Option<f64>,
 }

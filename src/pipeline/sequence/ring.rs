@@ -99,9 +99,20 @@ impl RingSequencer {
         self.hand_out_all(outlet);
         let start = self.cutter.handed_out_until;
         let first_psb = PsbPlus::first(&chunk.bytes, 0).filter(|psb| !psb.in_guest);
-        let end = first_psb.and_then(|psb| whole_tsc(psb.tsc?, chunk.reference)).or(start);
+        let end = match chunk.joint {
+            Joint::AfterSkipped(_) if chunk.bytes.is_empty() => chunk.reference,
+            _ => first_psb.and_then(|psb| whole_tsc(psb.tsc?, chunk.reference)).or(start),
+        };
         let affected = self.schedule.overlapping(Tsc::order(start), Tsc::order(end), outlet);
-        outlet.lost(self.ring, start, affected);
+        if let Joint::AfterSkipped(bytes) = chunk.joint {
+            outlet.skipped(self.ring, start..end, affected, bytes);
+            // While everything is skipped, no piece is cut that would do this.
+            if let Some(start) = outlet.setup.sideband_clock().and_then(|clock| clock.nanos(start)) {
+                self.schedule.forget_ended_by(start);
+            }
+        } else {
+            outlet.lost(self.ring, start, affected);
+        }
         if chunk.joint == Joint::AfterUnsaved {
             outlet.ring_gap(self.ring, Gap::unsaved(), start..end);
         }

@@ -24,7 +24,8 @@ pub struct Screen {
 
 impl Screen {
     pub fn open() -> io::Result<Screen> {
-        let (terminal, (sender, events)) = (ratatui::try_init()?, bounded(0));
+        let terminal = ratatui::try_init()?;
+        let (sender, events) = bounded(0);
         // On a terminal that has been hung up, crossterm never returns, so nothing may wait for this thread.
         let next = || event::poll(LISTEN_PERIOD)?.then(event::read).transpose();
         std::thread::Builder::new().name("pt-keys".into()).spawn(move || while sender.send(next()).is_ok() {})?;

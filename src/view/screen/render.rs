@@ -45,20 +45,22 @@ pub fn render(frame: &mut Frame<'_>, state: &mut State, has_colour: bool) {
 }
 
 fn header(state: &State) -> Vec<Line<'static>> {
-    let (report, interval) = (state.report(), humantime::format_duration(state.interval));
+    let report = state.report();
+    let length = state.interval.saturating_mul(state.latest.as_ref().map_or(1, |latest| latest.count));
+    let interval = humantime::format_duration(length);
     let status = match &state.latest {
         None => format!("waiting for the first {interval}"),
         Some(latest) => {
             let totals = latest.report.totals;
-            let rate = bytes((totals.trace_bytes as f64 / state.interval.as_secs_f64()) as u64);
+            let rate = bytes((totals.trace_bytes as f64 / length.as_secs_f64()) as u64);
             let load =
                 latest.own_load.map_or(String::new(), |load| format!("; ptscope takes {:.0}% of a CPU", 100.0 * load));
             format!("trace {rate}/s, {} decoded{load}", percent(totals.decoded_bytes.max(1), totals.trace_bytes))
         }
     };
     let span = if state.shows_whole { "whole run".into() } else { format!("last {interval}") };
-    let (instructions, threads) =
-        (counted(report.totals.instructions, "instruction"), counted(report.threads.len() as u64, "thread"));
+    let instructions = counted(report.totals.instructions, "instruction");
+    let threads = counted(report.threads.len() as u64, "thread");
     let frozen = if state.frozen.is_some() { "FROZEN  " } else { "" };
     vec![
         Line::styled(format!("ptscope live: {}", state.title), Style::new().bold()),
@@ -91,7 +93,8 @@ fn footer(state: &State) -> Line<'_> {
 }
 
 fn render_table(frame: &mut Frame<'_>, state: &mut State, area: Rect) {
-    let (report, height) = (state.report(), usize::from(area.height.saturating_sub(1)).max(1));
+    let report = state.report();
+    let height = usize::from(area.height.saturating_sub(1)).max(1);
     let objects = if state.grouping == Grouping::Objects { report.objects() } else { Vec::new() };
     let threads: Vec<_> = report.threads.iter().filter(|thread| state.is_found(&thread.comm)).collect();
     let rows = state.arrange(if state.grouping == Grouping::Functions { &report.functions } else { &objects });

@@ -7,6 +7,7 @@ use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 
 use crate::profile::{Annotation, FunctionTotals, Latency, Relatives, Report};
 use crate::stream::Source;
+use crate::units::Nanos;
 
 pub(super) const KEYS: [(&str, &str); 14] = [
     ("Up Down", "select a row, or scroll; also k j, PgUp PgDn, Home End"),
@@ -25,11 +26,15 @@ pub(super) const KEYS: [(&str, &str); 14] = [
     ("q", "quit; also Ctrl-C"),
 ];
 
-/// What was decoded in one interval.
+/// What was decoded in one interval, or in several that could not be shown in time.
 #[derive(Debug)]
 pub struct Interval {
     pub report: Report,
-    /// Of the watched function, since watching began.
+    /// How many intervals it stands for.
+    pub count: u32,
+    /// In a replay, when it ended in the recording. The last has no end.
+    pub end: Option<Nanos>,
+    /// The watched function's, since watching began.
     pub latencies: Vec<Latency>,
     /// The share of one CPU that ptscope itself took.
     pub own_load: Option<f64>,
@@ -97,25 +102,28 @@ pub struct State {
 
 impl State {
     pub fn new(title: String, source: Source, interval: Duration) -> State {
-        let (latest, frozen, filter, message, output) = Default::default();
-        let (whole, page, grouping) = (Report::empty(source), Page::Table, Grouping::Functions);
         State {
             title,
             interval,
-            latest,
-            whole,
-            frozen,
+            latest: None,
+            whole: Report::empty(source),
+            frozen: None,
             shows_whole: false,
-            page,
-            grouping,
+            page: Page::Table,
+            grouping: Grouping::Functions,
             order: 0,
-            filter,
+            filter: String::new(),
             is_typing: false,
             row: 0,
             scroll: 0,
-            message,
-            output,
+            message: String::new(),
+            output: Vec::new(),
         }
+    }
+
+    /// In a replay, up to when the recording has been shown; `None` once that is all of it.
+    pub fn shown_until(&self) -> Option<Nanos> {
+        self.latest.as_ref()?.end
     }
 
     pub fn add(&mut self, interval: Interval) {
@@ -185,7 +193,9 @@ impl State {
         match key.code {
             KeyCode::Char('c') if key.modifiers == KeyModifiers::CONTROL => return Action::Quit,
             KeyCode::Char(character) if self.is_typing => self.filter.push(character),
-            KeyCode::Backspace if self.is_typing => _ = self.filter.pop(),
+            KeyCode::Backspace if self.is_typing => {
+                self.filter.pop();
+            }
             KeyCode::Enter if self.is_typing => self.is_typing = false,
             KeyCode::Up | KeyCode::Char('k') => *position = position.saturating_sub(1),
             KeyCode::Down | KeyCode::Char('j') => *position = position.saturating_add(1),
@@ -193,17 +203,23 @@ impl State {
             KeyCode::PageDown => *position = position.saturating_add(PAGE),
             KeyCode::Home => *position = 0,
             KeyCode::End => *position = usize::MAX,
-            KeyCode::Esc if matches!(self.page, Page::Table) => (self.filter, self.is_typing) = Default::default(),
+            KeyCode::Esc if matches!(self.page, Page::Table) => {
+                self.filter.clear();
+                self.is_typing = false;
+            }
             KeyCode::Esc => return self.turn_to(Page::Table),
             KeyCode::Char('q') => return Action::Quit,
             KeyCode::Char('w') => return Action::Save,
             KeyCode::Char('/') => {
-                (self.filter, self.is_typing, self.row) = (String::new(), true, 0);
+                self.filter.clear();
+                self.is_typing = true;
+                self.row = 0;
                 return self.turn_to(Page::Table);
             }
             KeyCode::Tab => {
                 const NEXT: [Grouping; 3] = [Grouping::Threads, Grouping::Objects, Grouping::Functions];
-                (self.grouping, self.row) = (NEXT[self.grouping as usize], 0);
+                self.grouping = NEXT[self.grouping as usize];
+                self.row = 0;
                 return self.turn_to(Page::Table);
             }
             KeyCode::Char('s') => self.order = (self.order + 1) % ORDERS.len(),
@@ -225,8 +241,11 @@ impl State {
     }
 
     fn turn_to(&mut self, page: Page) -> Action {
-        (self.scroll, self.page) = (if matches!(page, Page::Output) { usize::MAX } else { 0 }, page);
-        self.latest.iter_mut().for_each(|latest| latest.latencies.clear());
+        self.scroll = if matches!(page, Page::Output) { usize::MAX } else { 0 };
+        self.page = page;
+        if let Some(latest) = &mut self.latest {
+            latest.latencies.clear();
+        }
         match &self.page {
             Page::Details(name, _) => Action::Inspect(name.clone()),
             Page::Latency(name) => Action::Watch(Some(name.clone())),

@@ -1,0 +1,103 @@
+//! Keeps the last stretch of a stream on the thread `pt-history`, and cuts recordings from it for keys and triggers.
+//!
+//! That thread waits for nobody, so it answers while the decoders are busy or a replay stands still.
+
+mod base;
+mod window;
+
+use std::ops::Range;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result};
+use crossbeam::channel::{Receiver, Sender, bounded, unbounded};
+
+use super::recorder::write_failure;
+use crate::capture::User;
+use crate::recording::{Destination, Writer, Written};
+use crate::stage;
+use crate::stream::{Record, Setup};
+use crate::units::Nanos;
+use window::Window;
+
+enum Request {
+    Push(Vec<Record>),
+    Cut { span: Range<Nanos>, run_up: usize, reply: Sender<Vec<Record>> },
+}
+
+/// Clones share the history, which ends with the last of them.
+#[derive(Clone, Debug)]
+pub struct History {
+    setup: Setup,
+    requests: Sender<Request>,
+}
+
+/// A part of the history that has been asked for.
+#[derive(Debug)]
+pub struct HistoryCut {
+    pub setup: Setup,
+    records: Receiver<Vec<Record>>,
+}
+
+impl History {
+    /// It holds about `capacity` bytes of records.
+    pub fn start(setup: &Setup, capacity: usize) -> History {
+        let (requests, queue) = unbounded();
+        let own_setup = setup.clone();
+        stage::spawn("history", move || {
+            let mut window = Window::new(own_setup, capacity);
+            for request in queue {
+                match request {
+                    Request::Push(records) => records.into_iter().for_each(|record| window.push(record)),
+                    Request::Cut { span, run_up, reply } => {
+                        // Whoever asked may have lost interest.
+                        let _ = reply.send(window.cut(span, run_up));
+                    }
+                }
+            }
+        });
+        History { setup: setup.clone(), requests }
+    }
+
+    pub fn push(&self, records: &[Record]) {
+        self.request(Request::Push(records.to_vec()));
+    }
+
+    /// The trace of `span`, and about `run_up` bytes of each ring before it.
+    pub fn around(&self, span: Range<Nanos>, run_up: usize) -> HistoryCut {
+        let (reply, records) = bounded(1);
+        self.request(Request::Cut { span, run_up, reply });
+        HistoryCut { setup: self.setup.clone(), records }
+    }
+
+    /// The `bytes` of each ring that lead up to `time`, or else the latest. There may be fewer.
+    pub fn before(&self, time: Option<Nanos>, bytes: usize) -> HistoryCut {
+        let time = time.unwrap_or(Nanos::NEVER);
+        self.around(time..time, bytes)
+    }
+
+    fn request(&self, request: Request) {
+        // If the thread has panicked, every cut says so.
+        let _ = self.requests.send(request);
+    }
+}
+
+impl HistoryCut {
+    pub fn wait(&self) -> Result<Vec<Record>> {
+        self.records.recv().context("the last stretch has been lost, which is a bug in ptscope")
+    }
+
+    pub fn save(self, path: &Path) -> Result<(PathBuf, Written)> {
+        let records = self.wait()?;
+        User::act(User::invoking().as_ref(), || {
+            let destination = Destination::prepare(path)?;
+            let write = || {
+                let mut writer = Writer::create(&destination, &self.setup)?;
+                records.iter().try_for_each(|record| writer.write(record))?;
+                writer.finish()
+            };
+            let written = write().map_err(|error| write_failure(path, &error))?;
+            destination.commit()?;
+            Ok((path.to_owned(), written))
+        })
+    }
+}

@@ -1,0 +1,98 @@
+//! Writes the recording, and sums up what shows without decoding. It sees every record, and waits only for the disk.
+
+use std::io;
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, anyhow};
+
+use super::snapshot_sideband::SnapshotSideband;
+use crate::capture::Control;
+use crate::profile::{Ledger, Report};
+use crate::recording::{Writer, Written};
+use crate::stream::{Aux, Cause, Gap, Record, Setup, Sideband, SidebandKind};
+
+pub struct Recorder {
+    control: Control,
+    recording: Option<(PathBuf, Writer)>,
+    snapshot_sideband: Option<SnapshotSideband>,
+    failure: Option<anyhow::Error>,
+    ledger: Ledger,
+    /// Its gaps are in the ledger until the end.
+    caveats: Report,
+    /// Whether anything but padding has come.
+    pub has_trace: bool,
+}
+
+impl Recorder {
+    pub fn new(setup: &Setup, recording: Option<(PathBuf, Writer)>, control: Control) -> Recorder {
+        Recorder {
+            control,
+            recording,
+            snapshot_sideband: setup.is_snapshot.then(SnapshotSideband::default),
+            failure: None,
+            ledger: Ledger::default(),
+            caveats: Report::empty(setup.source),
+            has_trace: false,
+        }
+    }
+
+    pub fn take(&mut self, record: &Record) {
+        if let Some((path, writer)) = &mut self.recording
+            && let Err(error) = write(writer, self.snapshot_sideband.as_mut(), record)
+        {
+            let error = write_failure(path, &error);
+            self.fail(error);
+        }
+        match record {
+            Record::Sideband(Sideband { kind: SidebandKind::Aux(aux), cpu, time, .. }) if aux.has(Aux::TRUNCATED) => {
+                self.ledger.add(Gap::buffer_full().on(*cpu).during(Some(*time), None));
+            }
+            Record::Trace(chunk) => self.has_trace = self.has_trace || chunk.bytes.iter().any(|&byte| byte != 0),
+            Record::TargetTime(span) => self.caveats.totals.add_target_time(*span),
+            Record::Gap(gap) => self.ledger.add(gap.clone()),
+            Record::Warning(warning) => self.caveats.warnings.push(warning.to_string()),
+            _ => {}
+        }
+    }
+
+    /// Tracing on with nowhere to put the trace would lose it in silence, so this stops it.
+    pub fn fail(&mut self, error: anyhow::Error) {
+        self.recording = None;
+        self.failure = Some(error);
+        self.control.stop();
+    }
+
+    /// A pause that nobody asked for, with the best reason known.
+    pub fn unwanted_pause(&self) -> Option<Gap> {
+        let is_unwanted = |gap: &Gap| gap.cause.is_pause() && gap.cause != Cause::Stopped;
+        self.ledger.gaps().into_iter().filter(is_unwanted).min_by_key(|gap| gap.cause)
+    }
+
+    /// Completes the recording, if there is one. Also returns a report with only gaps, warnings and the target's time.
+    pub fn finish(self) -> Result<(Option<(PathBuf, Written)>, Report)> {
+        let finish = |(path, writer): (PathBuf, Writer)| match writer.finish() {
+            Ok(written) => Ok((path, written)),
+            Err(error) => Err(write_failure(&path, &error)),
+        };
+        let recording = self.recording.map(finish).transpose()?;
+        match self.failure {
+            Some(error) => Err(error),
+            None => Ok((recording, Report { gaps: self.ledger.gaps(), ..self.caveats })),
+        }
+    }
+}
+
+fn write(writer: &mut Writer, snapshot_sideband: Option<&mut SnapshotSideband>, record: &Record) -> io::Result<()> {
+    let Some(snapshot_sideband) = snapshot_sideband else { return writer.write(record) };
+    let due = snapshot_sideband.pass(record);
+    due.iter().try_for_each(|record| writer.write(record))?;
+    // Each snapshot can be read at once.
+    if matches!(due.last(), Some(Record::Round)) { writer.seal() } else { Ok(()) }
+}
+
+pub fn write_failure(path: &Path, error: &io::Error) -> anyhow::Error {
+    anyhow!(
+        "cannot write the recording {}: {error}; what was written so far can be read. Free some space, or choose another place with -o DIR",
+        path.display()
+    )
+}
