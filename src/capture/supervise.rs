@@ -31,6 +31,8 @@ pub struct Control(Arc<Requests>);
 struct Requests {
     /// The first request counts.
     stop: OnceLock<(Reason, Instant)>,
+    /// Set by a signal that asks us to end, whether or not that was the first request.
+    signalled: OnceLock<()>,
     toggle: Arc<AtomicBool>,
     snapshot: Arc<AtomicBool>,
 }
@@ -53,6 +55,11 @@ impl Control {
     /// We were sent a signal that asks us to end.
     pub fn signal(&self) {
         self.0.stop.get_or_init(|| (Reason::Signal, Instant::now()));
+        self.0.signalled.get_or_init(|| ());
+    }
+
+    pub fn wait_for_signal(&self) {
+        self.0.signalled.wait();
     }
 
     pub fn is_stopping(&self) -> bool {

@@ -13,6 +13,7 @@ mod progress;
 mod record;
 mod report;
 mod script;
+mod stall;
 mod values;
 
 use std::io::{self, Write};

@@ -7,7 +7,8 @@ use anyhow::{Result, bail};
 use clap::Args;
 
 use super::arguments::{Capture, DEFAULT_RECORDING, Decoding, Target};
-use super::{say, tell_caveats, values};
+use super::stall::exit_if_stuck;
+use super::{TRACING_FAILED, say, tell_caveats, values};
 use crate::profile::SingleCall;
 use crate::session::{Condition, Control, Ending, Finished, Request, Session, Streams, Watched, Written};
 use crate::view::format::{bytes, counted, duration, percent};
@@ -82,6 +83,7 @@ pub fn run(Arguments { output, snapshot, when, hits, target, capture, decoding }
             finished
         }
     };
+    exit_if_stuck(&control, exit_code(&finished).unwrap_or(TRACING_FAILED), || {});
     tell_ending(&finished);
     tell_caveats(&finished.caveats);
     exit_code(&finished)

@@ -15,9 +15,10 @@ use crossbeam::channel::Receiver;
 use super::arguments::{Capture, Decoding, Target};
 use super::input::{Source, Spaces};
 use super::record::{exit_code, tell_ending, tell_start};
-use super::{say, values};
+use super::stall::exit_if_stuck;
+use super::{TRACING_FAILED, say, values};
 use crate::profile::{Observer, Report, Selection};
-use crate::session::{Control, History, Session, Streams, Watching, listen_to_signals, replay_lookahead};
+use crate::session::{Control, Finished, History, Session, Streams, Watching, listen_to_signals, replay_lookahead};
 use crate::stage;
 use crate::stream::Setup;
 use crate::view::screen::Interval;
@@ -107,6 +108,7 @@ pub fn run(Arguments { output, interval, json, spaces, target, capture, source, 
         let recording = source.open(source.path(), &decoding, &target.tid, &selection.spaces)?;
         let jobs = decoding.jobs();
         listen_to_signals(&control)?;
+        exit_if_stuck(&control, 0, || {});
         display.show(&recording.setup.clone(), &focus, HISTORY + replay_lookahead(jobs), |history, observer| {
             recording.replay(Watching { jobs, interval, selection, follows_calls, history }, &control, observer)
         })?;
@@ -118,10 +120,22 @@ pub fn run(Arguments { output, interval, json, spaces, target, capture, source, 
     let jobs = decoding.jobs_while_tracing();
     tell_start(&session);
     let finished = display.show(&session.setup.clone(), &focus, HISTORY, |history, observer| {
-        session.watch(Watching { jobs, interval, selection, follows_calls, history }, observer)
+        let finished = session.watch(Watching { jobs, interval, selection, follows_calls, history }, observer);
+        exit_if_display_is_stuck(&control, &finished);
+        finished
     })??;
     tell_ending(&finished);
     exit_code(&finished)
+}
+
+/// Ends as [`run`] would, were the display to get through the last intervals.
+fn exit_if_display_is_stuck(control: &Control, finished: &Result<Finished>) {
+    let outcome = finished.as_ref().map_err(|error| format!("{error:#}")).cloned();
+    let status = outcome.as_ref().ok().and_then(|finished| exit_code(finished).ok());
+    exit_if_stuck(control, status.unwrap_or(TRACING_FAILED), move || match outcome {
+        Ok(finished) => tell_ending(&finished),
+        Err(error) => say(error),
+    });
 }
 
 impl Display {
