@@ -134,7 +134,7 @@ impl FastPath {
     #[inline(always)]
     fn take_steps(&mut self, walk: &mut Walk, progress: &mut Progress) -> usize {
         let Progress { cursor: Cursor { mut bit, item }, mut table, mut instructions, transfers } = *progress;
-        let (tnt_bits, steps) = (walk.period.tnt_bits(), self.steps.steps.as_ptr());
+        let (tnt_bits, steps) = (walk.period.tnt_bytes(), self.steps.steps.as_ptr());
         let (tips, returns) = (self.tips.as_ptr(), walk.returns.slots.as_mut_ptr());
         let (log, mut left) = (self.transfers.as_mut_ptr(), self.left);
         // SAFETY: every pointer stays within its array, and no reference to those is held across a write.

@@ -11,7 +11,7 @@ use crate::x86::{Class, Mode};
 /// How the flow came to the start of a run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Arrival {
-    /// Tracing or decoding took the thread up here.
+    /// Tracing or decoding of the thread began again here.
     Resume,
     /// By a return that the calls of the previous run do not account for.
     Return,
@@ -33,7 +33,7 @@ pub enum Arrival {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Pause {
     SystemCall,
-    /// A fault too.
+    /// An interrupt or a fault.
     Interrupt,
     /// A call or a jump out of an address filter's range.
     Filtered,
@@ -69,14 +69,15 @@ pub struct Executed<'a> {
     pub is_patched: bool,
 }
 
-/// The start of a run: one thread's flow for as long as calls and returns nest in plain sight.
+/// The start of a run: one thread's flow for as long as each return matches a call that was seen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Opening {
     pub thread: Thread,
     pub cpu: Option<Cpu>,
     pub guest: Option<Guest>,
     pub stamp: Stamp,
-    /// Sorts the run after the side-band records that precede it, which its lagging `stamp` may not.
+    /// The time by which to sort the run among the side-band records. Unlike `stamp`, it never lags behind the switch
+    /// to the thread.
     pub order: Tsc,
     pub how: Arrival,
     pub at: Place,
@@ -170,12 +171,13 @@ pub trait Sink {
 
     fn call(&mut self, _callee: FunctionId) {}
 
-    /// The flow passed to another function without a call instruction.
+    /// The flow passed to another function without a call instruction. If it `enters` at the start, that counts as a call.
     fn tail(&mut self, _to: FunctionId, _enters: bool) {}
 
+    /// The current function returned to its caller.
     fn back(&mut self) {}
 
-    /// The fast path's way of saying the above.
+    /// Stands for a `retire` and then a `call`, `tail` or `back`, for each of `transfers`. Only the fast path gives these.
     fn transfers(&mut self, transfers: &[Transfer], period: &PsbPeriod) {
         Transfer::tell(transfers, period, self);
     }
@@ -184,13 +186,13 @@ pub trait Sink {
     /// outermost first.
     fn close(&mut self, _at: Option<Place>, _calls: impl Iterator<Item = OpenCall>) {}
 
-    /// Comes between runs. `affected` are the slices whose flow was lost.
+    /// Comes between runs. `affected` are the spans whose flow was lost.
     fn lose(&mut self, _outage: Outage, _affected: &[ThreadSpan]) {}
 
     fn execute(&mut self, _executed: Executed<'_>) {}
 
     /// A PTWRITE, with its address if the trace or the code gives it.
-    fn write(&mut self, _occasion: WhoAndWhen, _at: Option<Address>, _value: u64) {}
+    fn write(&mut self, _who: WhoAndWhen, _at: Option<Address>, _value: u64) {}
 
     fn branch(&mut self, _branch: Branch) {}
 }

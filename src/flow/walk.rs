@@ -290,7 +290,7 @@ impl Walk {
     /// Takes the evidence that the branch at the end of `id` needs. `None` if the trace has other ideas.
     fn choose_way(&mut self, id: BlockId, class: Class, blocks: &mut Blocks) -> Option<Way> {
         let item = self.item();
-        let tnt_bit = (self.cursor.bit < item.bit).then(|| self.period.window(self.cursor.bit) >> 63 != 0);
+        let tnt_bit = (self.cursor.bit < item.bit).then(|| self.period.tnt_window(self.cursor.bit) >> 63 != 0);
         let way = match (class, tnt_bit, self.due_event().map(|(event, _)| event)) {
             (Class::Jump | Class::Call, _, Some(TraceEvent::Stop { to, .. })) if self.leaves_filter(id, to, blocks) => {
                 Way::Off(to)

@@ -46,10 +46,12 @@ impl Encoder {
         std::mem::take(&mut self.bytes)
     }
 
-    /// `position` is where the flow stands if tracing is on.
+    /// `position` is where the flow is if tracing is on.
     pub fn psb(&mut self, time: Tsc, position: Option<(Address, Mode)>) {
         self.put(&PSB);
-        (self.since_psb, self.last_ip, self.mode) = (0, None, None);
+        self.since_psb = 0;
+        self.last_ip = None;
+        self.mode = None;
         self.returns.clear();
         self.time(time);
         if let Some((address, mode)) = position {
@@ -101,7 +103,8 @@ impl Encoder {
             Class::Return => match self.returns.pop_back() {
                 Some(expected) if expected == target => self.put_tnt_bit(true),
                 _ => {
-                    // Decoders disagree on whether this pops, so no older call is used again.
+                    // Decoders disagree on whether an uncompressed return pops their stack, so no later return is
+                    // compressed against an older call.
                     self.returns.clear();
                     self.put_ip(TIP, target);
                 }
@@ -134,7 +137,8 @@ impl Encoder {
     fn flush_tnt(&mut self) {
         if self.tnt_bits != NO_TNT_BITS {
             self.bytes.push(self.tnt_bits << 1);
-            (self.tnt_bits, self.since_psb) = (NO_TNT_BITS, self.since_psb.saturating_add(1));
+            self.tnt_bits = NO_TNT_BITS;
+            self.since_psb = self.since_psb.saturating_add(1);
         }
     }
 

@@ -63,7 +63,7 @@ struct Headers {
     cyc: u64,
     /// Bytes that are not the first of their packet.
     payload: u64,
-    /// The length of the packets above, which ends at the first of another kind or after `STRIDE`.
+    /// How many bytes the packets above take. They end at the first of another kind, or the first from `STRIDE` on.
     length: u32,
 }
 
@@ -76,7 +76,8 @@ fn scan(bytes: &[u8], last_ip: &mut u64, clock: &mut Clock, out: &mut PsbPeriod)
         let masks = tnt_masks(halves, headers.tnt);
 
         out.reserve_bits();
-        let (first_entry, mut first_bit) = (out.end().item, [0; 8]);
+        let first_item = out.end().item;
+        let mut first_bit = [0; 8];
         for word in 0..STRIDE / 8 {
             first_bit[word] = out.end().bit;
             let tnt_bits = _pext_u64(word_at(window, 8 * word).swap_bytes(), masks[word].swap_bytes());
@@ -91,7 +92,7 @@ fn scan(bytes: &[u8], last_ip: &mut u64, clock: &mut Clock, out: &mut PsbPeriod)
                 let bits = 5 + 7 * (headers.payload >> byte >> 1).trailing_ones();
                 clock.cyc(_bzhi_u64(_pext_u64(word_at(window, byte), 0xfe_fef8), bits));
             }
-            let item = first_entry + _bzhi_u64(headers.tip, byte as u32).count_ones();
+            let item = first_item + _bzhi_u64(headers.tip, byte as u32).count_ones();
             out.push_time(Cursor { bit: bit_at(byte), item }, clock.now());
         }
         for byte in each(headers.tip) {
@@ -126,9 +127,12 @@ fn find_headers([low, high]: [__m256i; 2]) -> Headers {
     let reach9 = equal(0xcd);
     let reach7 = reach9 | equal(0x6d) | equal(0x8d);
     let reach5 = reach7 | equal(0x4d);
-    let (tip, mtc, cyc) = (reach5 | equal(0x2d), equal(0x59), bit0 & bit1);
+    let tip = reach5 | equal(0x2d);
+    let mtc = equal(0x59);
+    let cyc = bit0 & bit1;
     let cyc3 = cyc & bit2 & bit0 >> 1;
-    let (reach3, reach2) = (tip | cyc3, tip | mtc | cyc & bit2);
+    let reach3 = tip | cyc3;
+    let reach2 = tip | mtc | cyc & bit2;
     let covered_by = |headers: u64| {
         let pairs = (reach5 & headers) << 3 | (reach7 & headers) << 5 | (reach9 & headers) << 7;
         (reach2 & headers) << 1 | (reach3 & headers) << 2 | pairs | pairs << 1

@@ -13,7 +13,7 @@ use crate::x86::Mode;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Pending {
     Nothing,
-    /// No whole address has been seen, so IP packets and branch results cannot be placed.
+    /// No whole address has been seen, so IP packets and TNT bits cannot be placed.
     FirstAddress,
     /// Inside a PSB+, with the address of its FUP.
     Status(Option<Address>),
@@ -40,16 +40,18 @@ pub(super) struct Machine {
     in_guest: bool,
     cr3: u64,
     vmcs: u64,
-    /// Where in the evidence the last PIP came.
+    /// Where in the period the last PIP came.
     paged_at: Option<Cursor>,
 }
 
 impl Scanner {
-    pub(super) fn has_changed(&self) -> bool {
-        (self.position.mode, self.position.guest) != (self.machine.mode, self.machine.guest)
+    /// Whether packets have announced a mode or a guest that has yet to take effect.
+    pub(super) fn has_new_mode_or_guest(&self) -> bool {
+        self.position.mode != self.machine.mode || self.position.guest != self.machine.guest
     }
 
     pub(super) fn apply(&mut self, packet: Packet, bytes: &[u8], out: &mut PsbPeriod) -> Option<TraceEvent> {
+        // Whether a packet may claim the next FUP.
         let is_free = matches!(self.pending, Pending::Nothing | Pending::Location);
         match packet {
             Packet::Tnt { bits, count, .. } => match self.pending {
@@ -74,15 +76,17 @@ impl Scanner {
             Packet::Cyc(cycles) => self.tick(out, |clock| clock.cyc(cycles)),
             Packet::Tma { ctc, fast_counter } => self.clock.tma(ctc, fast_counter),
             Packet::Cbr(ratio) => self.clock.cbr(ratio),
-            Packet::Pip { cr3, non_root } => return self.page(cr3, non_root, out),
+            Packet::Pip { cr3, non_root } => return self.apply_pip(cr3, non_root, out),
             Packet::Vmcs(address) => {
-                if ![0, address].contains(&std::mem::replace(&mut self.machine.vmcs, address)) {
+                if self.machine.vmcs != 0 && self.machine.vmcs != address {
                     self.clock.forget_guest();
                 }
+                self.machine.vmcs = address;
                 self.identify_guest();
             }
             Packet::Psb => {
-                (self.last_ip, self.pending) = (0, Pending::Status(None));
+                self.last_ip = 0;
+                self.pending = Pending::Status(None);
                 // The TSC may come before the PIP that says whose it is.
                 self.machine.in_guest = PsbPlus::at(bytes, self.offset - PSB.len()).is_some_and(|psb| psb.in_guest);
                 self.identify_guest();
@@ -108,7 +112,9 @@ impl Scanner {
             Packet::ModeExec(mode) => {
                 self.machine.mode = mode;
                 // With event tracing, a FUP follows when the interrupt flag changes.
-                self.pending = if is_free { Pending::Location } else { self.pending };
+                if is_free {
+                    self.pending = Pending::Location;
+                }
             }
             Packet::ModeTsx { abort: false, .. }
             | Packet::ExStop { has_ip: true }
@@ -131,7 +137,8 @@ impl Scanner {
         }
         self.last_ip = ip.expand(self.last_ip);
         let address = (!ip.is_suppressed()).then_some(Address(self.last_ip));
-        let (pending, errata) = (std::mem::replace(&mut self.pending, Pending::Nothing), self.dialect.errata);
+        let pending = std::mem::replace(&mut self.pending, Pending::Nothing);
+        let errata = self.dialect.errata;
         match (packet, address, pending) {
             (Packet::Fup(_), _, Pending::Status(_)) => self.pending = Pending::Status(address),
             (_, _, Pending::Status(_)) => return Some(TraceEvent::Corrupt),
@@ -161,7 +168,7 @@ impl Scanner {
             (_, Some(address), Pending::Destination { from, is_abort }) => {
                 return Some(TraceEvent::Async { from, to: Some(self.enter(address)), is_abort });
             }
-            (_, Some(address), _) if self.has_changed() => return Some(TraceEvent::Far(self.enter(address))),
+            (_, Some(address), _) if self.has_new_mode_or_guest() => return Some(TraceEvent::Far(self.enter(address))),
             (_, Some(address), _) => out.push_tip(out.end().bit, address),
             (_, None, _) => return Some(TraceEvent::Corrupt),
         }
@@ -180,14 +187,16 @@ impl Scanner {
         self.parser.packets(&bytes[self.offset..]).take(MAX_PACKETS).find_map(verdict).unwrap_or(false)
     }
 
-    fn page(&mut self, cr3: u64, in_guest: bool, out: &PsbPeriod) -> Option<TraceEvent> {
+    /// An event only if a guest changes to another of its address spaces.
+    fn apply_pip(&mut self, cr3: u64, in_guest: bool, out: &PsbPeriod) -> Option<TraceEvent> {
         self.machine = Machine { cr3, in_guest, paged_at: Some(out.end()), ..self.machine };
         self.identify_guest();
         let (old, new) = self.position.guest.zip(self.machine.guest)?;
-        (old != new && self.pending == Pending::Nothing).then(|| {
-            self.position.guest = Some(new);
-            TraceEvent::NonBranch(NonBranch::Pip(new))
-        })
+        if old == new || self.pending != Pending::Nothing {
+            return None;
+        }
+        self.position.guest = Some(new);
+        Some(TraceEvent::NonBranch(NonBranch::Pip(new)))
     }
 
     fn identify_guest(&mut self) {
@@ -197,6 +206,7 @@ impl Scanner {
         self.machine.guest = in_guest.then(|| Guest(NonZeroU32::new(hash as u32).unwrap_or(NonZeroU32::MAX)));
     }
 
+    /// Puts the announced mode and guest into effect at `address`.
     fn enter(&mut self, address: Address) -> Position {
         self.position = Position { address, mode: self.machine.mode, guest: self.machine.guest };
         self.position

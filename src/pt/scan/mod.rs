@@ -1,4 +1,4 @@
-//! Turns packets into [`PsbPeriod`]: binds FUPs, expands addresses and keeps the time.
+//! Reads packets into a [`PsbPeriod`]: binds FUPs, expands addresses and keeps the time.
 
 mod avx2;
 mod bind;
@@ -16,7 +16,7 @@ use super::packet::{BadPacket, OVF, Parser};
 use super::sync::find_psb;
 use bind::{Machine, Pending};
 
-/// Which code reads the common packets. Both give the same evidence.
+/// Which code reads the common packets. Both give the same [`PsbPeriod`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Engine {
     Scalar,
@@ -29,7 +29,7 @@ impl Engine {
         avx2::Available::detect().filter(|_| avx2::is_fast()).map_or(Engine::Scalar, Engine::Vector)
     }
 
-    /// Runs `work`, which, if it is inlined, may use the instructions that this engine does.
+    /// Runs `work` in a function that is compiled for this engine's instructions. Only what is inlined gets them.
     #[inline]
     pub fn with_features<T>(self, work: impl FnOnce() -> T) -> T {
         match self {
@@ -39,7 +39,7 @@ impl Engine {
     }
 }
 
-/// What the packets do not say about themselves.
+/// What must be known of the processor and its set-up in order to read its packets.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Dialect {
     pub errata: Errata,
@@ -49,7 +49,7 @@ pub struct Dialect {
     pub guests_pair_page_tables: bool,
 }
 
-/// Reads a trace in stretches. The bytes may start at any packet.
+/// Reads a trace one PSB period at a time. The bytes may start at any packet.
 #[derive(Debug)]
 pub struct Scanner {
     engine: Engine,
@@ -57,8 +57,9 @@ pub struct Scanner {
     offset: usize,
     /// Where to report [`TraceEvent::Cut`].
     cut: Option<usize>,
-    /// Up to where erratum SKD007 is known not to strike, which only the scalar parser can see.
-    sound_until: usize,
+    /// The offset of the next OVF, on a processor with erratum SKD007. The vector scanner stops there, because only
+    /// the scalar parser can tell a CYC that an OVF has cut short.
+    next_overflow: usize,
     parser: Parser,
     clock: Clock,
     last_ip: u64,
@@ -75,7 +76,7 @@ impl Scanner {
             dialect,
             offset: 0,
             cut,
-            sound_until: if dialect.errata.skd007 { 0 } else { usize::MAX },
+            next_overflow: if dialect.errata.skd007 { 0 } else { usize::MAX },
             parser: Parser::new(dialect.errata),
             clock,
             last_ip: 0,
@@ -92,18 +93,20 @@ impl Scanner {
         self.clock
     }
 
-    /// Replaces `out` with the next stretch of `bytes`, which must be the same at every call. False for the last.
+    /// Replaces `out` with the next period of `bytes`, which must be the same at every call. False for the last.
     pub fn scan(&mut self, bytes: &[u8], out: &mut PsbPeriod) -> bool {
         out.clear(self.clock.now());
         loop {
             let part = &bytes[..self.cut.map_or(bytes.len(), |cut| cut.clamp(self.offset, bytes.len()))];
-            if let (Engine::Vector(avx2), true) = (self.engine, self.is_plain()) {
-                if self.sound_until <= self.offset {
-                    self.sound_until =
+            if let Engine::Vector(avx2) = self.engine
+                && self.is_plain()
+            {
+                if self.next_overflow <= self.offset {
+                    self.next_overflow =
                         memmem::find(&bytes[self.offset..], &OVF).map_or(usize::MAX, |at| self.offset + at);
                 }
-                let sound = &part[self.offset..part.len().min(self.sound_until)];
-                self.offset += avx2.scan(sound, &mut self.last_ip, &mut self.clock, out);
+                let before_overflow = &part[self.offset..part.len().min(self.next_overflow)];
+                self.offset += avx2.scan(before_overflow, &mut self.last_ip, &mut self.clock, out);
             }
             let event = match self.parser.parse(&part[self.offset..]) {
                 Ok((packet, length)) => {
@@ -130,10 +133,10 @@ impl Scanner {
         }
     }
 
-    /// Whether the common packets mean no more than they say.
+    /// Whether the next TNT or TIP packet means only itself, as the vector scanner assumes.
     fn is_plain(&self) -> bool {
         self.pending == Pending::Nothing
-            && !self.has_changed()
+            && !self.has_new_mode_or_guest()
             && !self.parser.in_block()
             && !self.dialect.lacks_branches
     }

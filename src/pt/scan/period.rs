@@ -1,4 +1,5 @@
-//! A stretch of trace as arrays that the flow of control can be read from without parsing.
+//! One PSB period as arrays, from which the flow can be read without parsing: its TNT bits, its *items* (TIPs and
+//! events) and its timestamps.
 
 use std::num::NonZeroU32;
 use std::ops::RangeInclusive;
@@ -30,10 +31,10 @@ impl Position {
     }
 }
 
-/// Something that happened on the way, without changing it.
+/// A packet that belongs to an instruction which is no branch.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum NonBranch {
-    /// The flow came by this address.
+    /// The flow passed this address.
     Fup(Address),
     /// A PTWRITE, at this address or else the next that runs.
     Ptwrite { at: Option<Address>, value: u64 },
@@ -41,7 +42,7 @@ pub enum NonBranch {
     Pip(Guest),
 }
 
-/// Anything that moves the flow other than a branch result or a plain target.
+/// Anything that concerns the flow, other than a TNT bit or a plain TIP.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum TraceEvent {
     /// Tracing came on, or went on after an overflow.
@@ -59,10 +60,10 @@ pub enum TraceEvent {
         /// Whether a transaction was rolled back.
         is_abort: bool,
     },
-    /// The target of a far branch that changed the mode or entered a guest.
+    /// The TIP of a far branch that changed the mode or entered a guest.
     Far(Position),
     NonBranch(NonBranch),
-    /// A PSB+, and where the flow stood if tracing was on.
+    /// A PSB+, and where the flow was if tracing was on.
     Sync(Option<Position>),
     /// The processor dropped packets.
     Overflow,
@@ -73,15 +74,15 @@ pub enum TraceEvent {
     End,
 }
 
-/// An event or an indirect branch's target, and its place among the branch results.
+/// A TIP or an event, and its place among the TNT bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ScanItem {
-    /// The target's address, or the event's index.
+    /// The TIP's address, or the event's index.
     value: u64,
-    /// How many results came before it. A deferred TIP belongs earlier, so for a target this is an upper bound.
+    /// How many TNT bits came before it in the trace. The branch of a deferred TIP ran before some of them.
     pub bit: u32,
-    /// Code may run without regard to this entry while it has used fewer results than this. An
-    /// event can strike anywhere after the last result, so for one it is no more than `bit`.
+    /// The flow can be followed without regard to this item while it has used fewer TNT bits than this. For a TIP that
+    /// is `bit + 1`. For an event it is `bit`, since the event can strike at any instruction after the last bit.
     pub horizon: u32,
 }
 
@@ -92,7 +93,7 @@ impl ScanItem {
     }
 }
 
-/// How much of the evidence has been used.
+/// How many of a period's TNT bits and items have been used.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub struct Cursor {
     pub bit: u32,
@@ -100,30 +101,30 @@ pub struct Cursor {
 }
 
 impl Cursor {
-    /// How many results and entries precede it.
+    /// How many TNT bits and items precede it.
     #[inline]
     pub fn ordinal(self) -> u32 {
         self.bit + self.item
     }
 }
 
-/// What the scanner found from one PSB+ to the end of the next. The last entry is always an event.
+/// What the scanner found from one PSB+ to the end of the next. The last item is always an event.
 #[derive(Debug, Default)]
 pub struct PsbPeriod {
     bits: Vec<u8>,
-    /// The latest results, some of which share a byte with those to come.
+    /// The latest TNT bits, some of which share a byte with those to come.
     recent: u64,
     end: Cursor,
     items: Vec<ScanItem>,
     events: Vec<(TraceEvent, Stamp)>,
-    /// The times that the clock took, each with its ordinal: how many results and entries preceded
-    /// it, plus one. The first is the time at the start.
+    /// Each reading of the clock, with the first ordinal that it holds for: that of the cursor just after the next TNT
+    /// bit or item. The first mark is the time at the start.
     marks: Vec<(u32, Stamp)>,
     /// For each 32 ordinals, a bitmap of those with a mark, and the index of the last mark before them.
     mark_index: Vec<(u32, u32)>,
 }
 
-/// The times of some evidence. A loop that holds this need not look them up again.
+/// A period's timestamps. A loop that holds this keeps the arrays' addresses in registers.
 #[derive(Clone, Copy, Debug)]
 pub struct Stamps<'a> {
     marks: &'a [(u32, Stamp)],
@@ -137,7 +138,7 @@ impl Stamps<'_> {
         (before + (bitmap << (31 - ordinal % 32)).count_ones()) as usize
     }
 
-    /// The time of the last of the first `ordinal` results and entries.
+    /// The time of the last of the first `ordinal` TNT bits and items.
     #[inline]
     pub fn at(self, ordinal: u32) -> Stamp {
         self.marks[self.mark_before(ordinal)].1
@@ -145,7 +146,7 @@ impl Stamps<'_> {
 }
 
 impl PsbPeriod {
-    /// Room for `PsbPeriod::window` and for one turn of the vector scanner.
+    /// Spare bytes after the TNT bits: enough to read eight from the last, and for one window of the vector scanner.
     const SLACK: usize = 128;
 
     pub(super) fn clear(&mut self, now: Stamp) {
@@ -170,7 +171,7 @@ impl PsbPeriod {
         self.end
     }
 
-    /// Appends up to 56 results, for which there must be room.
+    /// Appends up to 56 TNT bits, for which there must be room.
     #[inline]
     pub(super) fn push_bits(&mut self, bits: u64, count: u32) {
         self.recent = self.recent << count | bits;
@@ -181,8 +182,8 @@ impl PsbPeriod {
     }
 
     #[inline]
-    pub(super) fn push_tip(&mut self, bit: u32, target: Address) {
-        self.items.push(ScanItem { value: target.0, bit, horizon: bit + 1 });
+    pub(super) fn push_tip(&mut self, bit: u32, address: Address) {
+        self.items.push(ScanItem { value: address.0, bit, horizon: bit + 1 });
         self.end.item += 1;
     }
 
@@ -193,7 +194,7 @@ impl PsbPeriod {
         self.end.item += 1;
     }
 
-    /// Notes that the clock showed `now` when the evidence reached `at`.
+    /// A timing packet at `at` has set the clock to `now`.
     #[inline]
     pub(super) fn push_time(&mut self, at: Cursor, now: Stamp) {
         let ordinal = at.ordinal() + 1;
@@ -218,13 +219,14 @@ impl PsbPeriod {
         }
     }
 
-    /// The branch results, the oldest in the highest bit of the first byte, and eight bytes or more after the last.
-    pub fn tnt_bits(&self) -> &[u8] {
+    /// The TNT bits, the oldest in the highest bit of the first byte, and then eight spare bytes or more.
+    #[inline]
+    pub fn tnt_bytes(&self) -> &[u8] {
         &self.bits
     }
 
-    /// The 57 or more results from `bit` on, the oldest highest. Past the last one they are arbitrary.
-    pub fn window(&self, bit: u32) -> u64 {
+    /// The 57 or more TNT bits from `bit` on, the oldest highest. Past the last one they are arbitrary.
+    pub fn tnt_window(&self, bit: u32) -> u64 {
         let word = self.bits.get(bit as usize / 8..).and_then(<[u8]>::first_chunk);
         word.map_or(0, |&word| u64::from_be_bytes(word) << (bit & 7))
     }
@@ -233,7 +235,7 @@ impl PsbPeriod {
         &self.items
     }
 
-    /// The next entry, or `None` when all have been used.
+    /// The next item, or `None` when all have been used.
     #[inline]
     pub fn item(&self, at: Cursor) -> Option<ScanItem> {
         self.items.get(at.item as usize).copied()
@@ -259,7 +261,7 @@ impl PsbPeriod {
         self.marks[0].1.time..=self.marks[self.marks.len() - 1].1.time
     }
 
-    /// The first time in the evidence that is later than that of `at`.
+    /// The first time in the period that is later than that of `at`.
     pub fn next_time(&self, at: Cursor) -> Option<Tsc> {
         let mut times = self.marks[self.stamps().mark_before(at.ordinal())..].iter().map(|(_, stamp)| stamp.time);
         let now = times.next()?;
@@ -270,9 +272,11 @@ impl PsbPeriod {
 #[cfg(any(fuzzing, test))]
 impl PartialEq for PsbPeriod {
     fn eq(&self, other: &PsbPeriod) -> bool {
-        let same_bits = (0..self.end.bit).all(|bit| (self.window(bit) ^ other.window(bit)) >> 63 == 0);
+        let same_bits = (0..self.end.bit).all(|bit| (self.tnt_window(bit) ^ other.tnt_window(bit)) >> 63 == 0);
         same_bits
-            && (self.end, &self.items, &self.events, &self.marks)
-                == (other.end, &other.items, &other.events, &other.marks)
+            && self.end == other.end
+            && self.items == other.items
+            && self.events == other.events
+            && self.marks == other.marks
     }
 }

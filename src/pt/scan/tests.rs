@@ -21,10 +21,11 @@ fn scanner(engine: Engine) -> Scanner {
     )
 }
 
-/// The events and targets that follow the opening PSB+.
+/// The events and TIPs that follow the opening PSB+.
 fn scan(packets: &[&[u8]]) -> Vec<Result<TraceEvent, Address>> {
-    let (bytes, mut scanner, mut period) =
-        ([start(), packets.concat()].concat(), scanner(Engine::Scalar), PsbPeriod::default());
+    let bytes = [start(), packets.concat()].concat();
+    let mut scanner = scanner(Engine::Scalar);
+    let mut period = PsbPeriod::default();
     scanner.scan(&bytes, &mut period);
     scanner.scan(&bytes, &mut period);
     let items = (0..).map_while(|item| period.item(Cursor { bit: 0, item }));
@@ -37,22 +38,22 @@ fn at(address: u64) -> Position {
 
 #[test]
 fn addresses_expand_against_the_last_one() {
-    let targets = scan(&[
+    let items = scan(&[
         &[0x6d, 0x11, 0x22, 0x33, 0x44, 0x55, 0x86], // six bytes, sign-extended
         &[0x2d, 0xaa, 0xbb],                         // the low two
         &[0x01],                                     // TIP.PGD without an address keeps the last
         &[0x4d, 1, 2, 3, 4],                         // the low four
         &[0x8d, 1, 0, 0, 0, 0, 0],                   // the low six
     ]);
-    let target = |address| Err(Address(address));
+    let tip = |address| Err(Address(address));
     assert_eq!(
-        targets,
+        items,
         [
-            target(0xffff_8655_4433_2211),
-            target(0xffff_8655_4433_bbaa),
+            tip(0xffff_8655_4433_2211),
+            tip(0xffff_8655_4433_bbaa),
             Ok(TraceEvent::Stop { to: None, after_paging: false }),
-            target(0xffff_8655_0403_0201),
-            target(0xffff_0000_0000_0001),
+            tip(0xffff_8655_0403_0201),
+            tip(0xffff_0000_0000_0001),
             Ok(TraceEvent::End),
         ]
     );
@@ -60,7 +61,9 @@ fn addresses_expand_against_the_last_one() {
 
 #[test]
 fn a_fup_means_what_the_packet_before_it_says() {
-    let (fup, tip, pgd): (&[u8], &[u8], &[u8]) = (&[0x3d, 0x10, 0], &[0x2d, 0x20, 0], &[0x01]);
+    let fup: &[u8] = &[0x3d, 0x10, 0];
+    let tip: &[u8] = &[0x2d, 0x20, 0];
+    let pgd: &[u8] = &[0x01];
     let first = |packets: &[&[u8]]| scan(packets)[0];
     let leaves = |to, is_abort| Ok(TraceEvent::Async { from: Address(0x10), to, is_abort });
     assert_eq!(first(&[fup, &[0x00, 0x59, 1], tip]), leaves(Some(at(0x20)), false));
