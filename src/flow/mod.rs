@@ -4,17 +4,12 @@
 //! hands anything else back to it. Both tell a [`Sink`] the same things.
 
 mod blocks;
-mod far_transfer;
-mod fast_path;
+mod fast;
 mod loss;
-mod non_branch;
 mod piece;
-mod returns;
 mod sink;
-mod steps;
 #[cfg(test)]
 mod tests;
-mod trace_events;
 mod walk;
 
 pub use blocks::Blocks;
@@ -24,7 +19,7 @@ pub use sink::{Arrival, Branch, BranchKind, Executed, OpenCall, Opening, Pause, 
 pub use walk::Walk;
 
 use crate::pt::scan::Engine;
-use fast_path::FastPath;
+use fast::FastPath;
 
 /// Decodes whole pieces on the fast path, and keeps what it learns about their code.
 #[derive(Debug)]

@@ -1,9 +1,9 @@
 //! The walker's rules for when tracing starts, stops, changes thread or breaks off.
 
-use super::blocks::{BlockId, Blocks};
-use super::loss::{Loss, Outage};
-use super::sink::{Arrival, BranchKind, OpenCall, Opening, Pause, Sink, Site};
-use super::walk::{State, Walk};
+use crate::flow::blocks::{BlockId, Blocks};
+use crate::flow::loss::{Loss, Outage};
+use crate::flow::sink::{Arrival, BranchKind, OpenCall, Opening, Pause, Sink, Site};
+use crate::flow::walk::{State, Walk};
 use crate::pt::clock::Stamp;
 use crate::pt::encode::RETURN_STACK_DEPTH;
 use crate::pt::scan::{Position, TraceEvent};
@@ -11,7 +11,7 @@ use crate::units::Tsc;
 
 impl Walk {
     /// Moves to the next entry while the flow is not being followed.
-    pub(super) fn seek(&mut self, blocks: &mut Blocks, sink: &mut impl Sink) {
+    pub(in crate::flow) fn seek(&mut self, blocks: &mut Blocks, sink: &mut impl Sink) {
         if matches!(self.state, State::Off(_)) && self.due_event().is_none() {
             // Branches cannot happen while tracing is off.
             self.lose(Loss::Corrupt, blocks, sink);
@@ -35,7 +35,12 @@ impl Walk {
     }
 
     /// Handles the event that is due. `standing` is where the flow had got to, if tracing was on.
-    pub(super) fn handle_event<S: Sink>(&mut self, standing: Option<Position>, blocks: &mut Blocks, sink: &mut S) {
+    pub(in crate::flow) fn handle_event<S: Sink>(
+        &mut self,
+        standing: Option<Position>,
+        blocks: &mut Blocks,
+        sink: &mut S,
+    ) {
         let Some((event, Stamp { time, .. })) = self.due_event() else { return };
         let may_have_missed = self.piece.breaks.within && !self.is_replaying;
         match event {
@@ -144,7 +149,7 @@ impl Walk {
     }
 
     /// Tracing is on at `position`, perhaps in another thread.
-    pub(super) fn start(&mut self, position: Position, blocks: &mut Blocks, sink: &mut impl Sink) {
+    pub(in crate::flow) fn start(&mut self, position: Position, blocks: &mut Blocks, sink: &mut impl Sink) {
         let how = match (self.here.guest, position.guest) {
             (Some(_), None) => Arrival::VmExit,
             _ if !self.piece.rules.filters.is_empty() => Arrival::Unfiltered,
@@ -156,7 +161,7 @@ impl Walk {
     }
 
     /// The slice whose thread it is that turns up at `position` at `time`.
-    pub(super) fn span_to_start(&self, position: Position, time: Tsc, blocks: &mut Blocks) -> usize {
+    pub(in crate::flow) fn span_to_start(&self, position: Position, time: Tsc, blocks: &mut Blocks) -> usize {
         let by_time = self.piece.span_at(time).max(self.span);
         match &self.state {
             // The thread that entered a guest is the one that comes out of it.
@@ -193,7 +198,7 @@ impl Walk {
     }
 
     /// Follows the flow from `position` in the thread of `span`.
-    pub(super) fn take_up(
+    pub(in crate::flow) fn take_up(
         &mut self,
         position: Position,
         span: usize,
@@ -224,7 +229,7 @@ impl Walk {
         }
     }
 
-    pub(super) fn open_run(&mut self, how: Arrival, id: BlockId, blocks: &Blocks, sink: &mut impl Sink) {
+    pub(in crate::flow) fn open_run(&mut self, how: Arrival, id: BlockId, blocks: &Blocks, sink: &mut impl Sink) {
         let (span, stamp) = (self.span(), self.stamp());
         let order = Tsc::order(stamp.time).max(span.start);
         sink.open(Opening {
@@ -239,7 +244,7 @@ impl Walk {
         self.state = State::At(id);
     }
 
-    pub(super) fn close_run(&mut self, at: Option<BlockId>, blocks: &mut Blocks, sink: &mut impl Sink) {
+    pub(in crate::flow) fn close_run(&mut self, at: Option<BlockId>, blocks: &mut Blocks, sink: &mut impl Sink) {
         let open = self.returns.open();
         let calls =
             open.iter().map(|call| OpenCall { returns_to: blocks[call.block].place, is_system: call.is_system() });
@@ -261,7 +266,7 @@ impl Walk {
     }
 
     /// Gives up the flow until the trace next gives an address.
-    pub(super) fn lose(&mut self, loss: Loss, blocks: &mut Blocks, sink: &mut impl Sink) {
+    pub(in crate::flow) fn lose(&mut self, loss: Loss, blocks: &mut Blocks, sink: &mut impl Sink) {
         self.last_loss = Some(loss.clone());
         match self.state {
             State::Lost(ref outage) if outage.loss == loss => return,
@@ -287,7 +292,7 @@ impl Walk {
     }
 
     /// The return at the end of `id` is compressed, but its call is not on the stack.
-    pub(super) fn lose_unseen_call(&mut self, id: BlockId, blocks: &mut Blocks, sink: &mut impl Sink) {
+    pub(in crate::flow) fn lose_unseen_call(&mut self, id: BlockId, blocks: &mut Blocks, sink: &mut impl Sink) {
         let earlier = self.last_loss.clone();
         let is_new = earlier.is_none();
         self.lose(earlier.unwrap_or_else(|| Loss::Mismatch(blocks.origin(id).0)), blocks, sink);
@@ -314,7 +319,7 @@ impl Walk {
     }
 
     /// Lists a transfer that has been followed to `to`.
-    pub(super) fn list_arrival<S: Sink>(
+    pub(in crate::flow) fn list_arrival<S: Sink>(
         &self,
         kind: BranchKind,
         from: Option<Site>,

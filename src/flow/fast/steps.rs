@@ -5,9 +5,9 @@
 //! branch or change of function. Steps are worked out on first use, and tables that keep running
 //! out of results are replaced by wider ones. The old ones stay valid.
 
-use super::blocks::{BlockId, Blocks, Exit};
-use super::sink::Transfer;
 use crate::code::FunctionId;
+use crate::flow::blocks::{BlockId, Blocks, Exit};
+use crate::flow::sink::Transfer;
 use crate::x86::Class;
 
 /// Past this many steps, a decoder starts afresh.
@@ -17,7 +17,7 @@ const SERVICE_INTERVAL: u16 = 2048;
 
 /// A table's first index, above the shift that turns 63 results into an index within it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Table(u32);
+pub(in crate::flow) struct Table(u32);
 
 impl Table {
     /// No table has this value, since no shift is zero.
@@ -45,7 +45,7 @@ impl Table {
 
 /// What the hot loop needs of a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) struct Head {
+pub(in crate::flow) struct Head {
     pub table: Table,
     /// Its function, with [`Transfer::ENTERS`] if it is the way in.
     pub tag: u32,
@@ -57,7 +57,7 @@ impl Head {
 
 #[derive(Clone, Copy, Debug)]
 #[repr(align(16))]
-pub(super) struct Step {
+pub(in crate::flow) struct Step {
     /// Where it leads, unless it returns or takes a target. None if only the walker can take it.
     pub next: Table,
     /// Where its call returns to.
@@ -81,7 +81,7 @@ impl Step {
 
 /// Every table that this gives out, in a step or otherwise, lies within `steps`, which never shrinks.
 #[derive(Debug)]
-pub(super) struct Steps {
+pub(in crate::flow) struct Steps {
     pub steps: Vec<Step>,
     /// The block of each table, at the table's first index.
     owners: Vec<BlockId>,

@@ -1,17 +1,17 @@
 //! The walker's rules for passing between user code, the kernel, its threads and its guests, with tracing on.
 
-use super::blocks::{BlockId, Blocks};
-use super::loss::Loss;
-use super::returns::{Kind, Return};
-use super::sink::{Arrival, BranchKind, Sink};
-use super::walk::{State, Walk};
+use crate::flow::blocks::{BlockId, Blocks};
+use crate::flow::loss::Loss;
+use crate::flow::sink::{Arrival, BranchKind, Sink};
+use crate::flow::walk::return_stack::{Kind, Return};
+use crate::flow::walk::{State, Walk};
 use crate::pt::scan::Position;
 use crate::units::Address;
 use crate::x86::Class;
 
 impl Walk {
     /// The system call, the return from one or the VM entry that ends `from` led to `to`.
-    pub(super) fn far_transfer<S: Sink>(
+    pub(in crate::flow) fn far_transfer<S: Sink>(
         &mut self,
         from: BlockId,
         class: Class,
@@ -49,7 +49,7 @@ impl Walk {
     }
 
     /// The flow was interrupted before `paused`, and went on at `to`.
-    pub(super) fn divert(&mut self, paused: BlockId, to: Position, blocks: &mut Blocks, sink: &mut impl Sink) {
+    pub(in crate::flow) fn divert(&mut self, paused: BlockId, to: Position, blocks: &mut Blocks, sink: &mut impl Sink) {
         if to.guest == self.here.guest {
             return self.enter_kernel(Return::new(Kind::System, paused), to, blocks, sink);
         }
@@ -66,7 +66,7 @@ impl Walk {
     }
 
     /// The running thread's slice, once whatever it did in the kernel has taken effect.
-    pub(super) fn later_span(&self, to: Position) -> usize {
+    pub(in crate::flow) fn later_span(&self, to: Position) -> usize {
         let (schedule, thread) = (&self.piece.schedule, self.span().thread);
         let own = (self.span..schedule.len()).take_while(|&index| schedule[index].thread == thread);
         let begun = own.clone().take_while(|&index| schedule[index].start <= self.now()).last().unwrap_or(self.span);
@@ -76,7 +76,12 @@ impl Walk {
     }
 
     /// `address` has no code, as `loss` says. A system call may have loaded some since it began, as for a module's init.
-    pub(super) fn catch_up(&mut self, address: Address, loss: Loss, blocks: &mut Blocks) -> Result<BlockId, Loss> {
+    pub(in crate::flow) fn catch_up(
+        &mut self,
+        address: Address,
+        loss: Loss,
+        blocks: &mut Blocks,
+    ) -> Result<BlockId, Loss> {
         if !address.is_kernel() {
             return Err(loss);
         }
@@ -85,7 +90,7 @@ impl Walk {
     }
 
     /// The kernel is at `id`, where it leaves the running thread. The records of that come before and after.
-    pub(super) fn switch_thread(&mut self, id: BlockId, blocks: &mut Blocks, sink: &mut impl Sink) {
+    pub(in crate::flow) fn switch_thread(&mut self, id: BlockId, blocks: &mut Blocks, sink: &mut impl Sink) {
         let next = self.span_after_switch();
         self.is_span_early = false;
         if let Some(next) = next {
@@ -96,7 +101,7 @@ impl Walk {
     }
 
     /// `None` if a switch now would leave the slice as it is.
-    pub(super) fn span_after_switch(&self) -> Option<usize> {
+    pub(in crate::flow) fn span_after_switch(&self) -> Option<usize> {
         let (schedule, now) = (&self.piece.schedule, self.now());
         if self.is_span_early && now < schedule[self.span].start {
             return None;

@@ -4,14 +4,16 @@
 //! Bounds checks would double its instructions, so it keeps its indices valid by construction.
 #![allow(unsafe_code)]
 
+pub(super) mod steps;
+
 use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 use std::hint::{cold_path, select_unpredictable as select};
 
-use super::blocks::Blocks;
-use super::returns::Kind;
-use super::sink::{Sink, Transfer};
-use super::steps::{Head, Step, Steps, Table};
-use super::walk::{MAX_OPEN_CALLS, State, Walk};
+use crate::flow::blocks::Blocks;
+use crate::flow::fast::steps::{Head, Step, Steps, Table};
+use crate::flow::sink::{Sink, Transfer};
+use crate::flow::walk::return_stack::Kind;
+use crate::flow::walk::{MAX_OPEN_CALLS, State, Walk};
 use crate::pt::scan::{Cursor, Engine};
 
 /// How many turns are gathered before the sink gets them.
@@ -29,7 +31,7 @@ struct ResolvedTip {
 }
 
 #[derive(Debug)]
-pub(super) struct FastPath {
+pub(in crate::flow) struct FastPath {
     pub steps: Steps,
     /// By entry, from the cursor up to the next event.
     tips: Vec<ResolvedTip>,

@@ -1,12 +1,12 @@
 //! The calls that are open in a run.
 
-use super::blocks::BlockId;
-use super::steps::Table;
+use crate::flow::blocks::BlockId;
+use crate::flow::fast::steps::Table;
 
 /// Where an open call returns to. The walker knows it by block, and the fast path by table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C, align(8))]
-pub(super) struct Return {
+pub(in crate::flow) struct Return {
     /// None until the fast path first meets it.
     pub table: Table,
     pub kind: Kind,
@@ -15,7 +15,7 @@ pub(super) struct Return {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(u32)]
-pub(super) enum Kind {
+pub(in crate::flow) enum Kind {
     /// Pushed by the fast path, which has yet to fill in the block.
     Fresh,
     Near,
@@ -43,7 +43,7 @@ impl Return {
 
 /// A stack whose slots outlast their values, so that it can be pushed and popped without branching.
 #[derive(Debug)]
-pub(super) struct Returns {
+pub(in crate::flow) struct Returns {
     /// The first is the bottom, whose table is none.
     pub slots: Vec<Return>,
     pub depth: usize,

@@ -1,13 +1,18 @@
 //! The plain walker: follows the code one block at a time. `events`, `crossing` and `notes` hold its rarer rules.
 
+mod far_transfer;
+mod non_branch;
+pub(super) mod return_stack;
+mod trace_events;
+
 use std::collections::VecDeque;
 
-use super::blocks::{BlockId, Blocks, Exit};
-use super::loss::{Loss, Outage};
-use super::piece::{Piece, ThreadSpan};
-use super::returns::{Kind, Return, Returns};
-use super::sink::{Arrival, Branch, BranchKind, Discard, Executed, Pause, Sink, Site, WhoAndWhen};
 use crate::code::{AddressSpace, Place, Role, View};
+use crate::flow::blocks::{BlockId, Blocks, Exit};
+use crate::flow::loss::{Loss, Outage};
+use crate::flow::piece::{Piece, ThreadSpan};
+use crate::flow::sink::{Arrival, Branch, BranchKind, Discard, Executed, Pause, Sink, Site, WhoAndWhen};
+use crate::flow::walk::return_stack::{Kind, Return, Returns};
 use crate::pt::clock::Stamp;
 use crate::pt::config::Filter;
 use crate::pt::scan::{Cursor, Engine, Position, PsbPeriod, ScanItem, Scanner, TraceEvent};
@@ -15,12 +20,12 @@ use crate::units::{Address, Tsc};
 use crate::x86::{Class, Undecodable};
 
 /// A run ends when this many of its calls are open, to bound a decoder's memory.
-pub(super) const MAX_OPEN_CALLS: usize = 1 << 16;
+pub(in crate::flow) const MAX_OPEN_CALLS: usize = 1 << 16;
 /// How far to follow a loop that needs no packet before concluding that the code is not what ran.
 const MAX_IDLE_BLOCKS: u32 = 1000;
 
 #[derive(Debug)]
-pub(super) enum State {
+pub(in crate::flow) enum State {
     /// The next instruction is the first of this block. A run is open.
     At(BlockId),
     /// Tracing is off. A run is open if it is known where the thread should go on.
@@ -33,7 +38,7 @@ pub(super) enum State {
 }
 
 /// Where the branch that ends a block leads.
-pub(super) enum Way {
+pub(in crate::flow) enum Way {
     /// To a successor of the block: its branch's target, or else the next instruction.
     Direct {
         taken: bool,
@@ -48,26 +53,26 @@ pub(super) enum Way {
 /// The decoding of one piece.
 #[derive(Debug)]
 pub struct Walk {
-    pub(super) piece: Piece,
+    pub(in crate::flow) piece: Piece,
     scanner: Scanner,
-    pub(super) period: PsbPeriod,
-    pub(super) cursor: Cursor,
-    pub(super) state: State,
-    pub(super) is_replaying: bool,
-    pub(super) span: usize,
+    pub(in crate::flow) period: PsbPeriod,
+    pub(in crate::flow) cursor: Cursor,
+    pub(in crate::flow) state: State,
+    pub(in crate::flow) is_replaying: bool,
+    pub(in crate::flow) span: usize,
     /// Whether the slice was chosen by time before the kernel had switched to it.
-    pub(super) is_span_early: bool,
+    pub(in crate::flow) is_span_early: bool,
     /// The mode and the guest in which the flow is, and some address in the same half.
-    pub(super) here: Position,
+    pub(in crate::flow) here: Position,
     /// Whether only part of the evidence lies in the window or has a time at all, so that each block's time matters.
-    pub(super) is_at_window_edge: bool,
+    pub(in crate::flow) is_at_window_edge: bool,
     /// Up to which entry the fast path has looked up targets, for this slice and mode.
-    pub(super) resolved: u32,
-    pub(super) returns: Returns,
+    pub(in crate::flow) resolved: u32,
+    pub(in crate::flow) returns: Returns,
     /// What the processor remembers beneath those. Its stack belongs to the ring, not to a thread.
-    pub(super) older_returns: VecDeque<Address>,
+    pub(in crate::flow) older_returns: VecDeque<Address>,
     /// The latest loss since the last PSB, which explains a return whose call went unseen.
-    pub(super) last_loss: Option<Loss>,
+    pub(in crate::flow) last_loss: Option<Loss>,
     /// How many blocks that might loop have been passed since the evidence was at this point.
     idle: (Cursor, u32),
 }
@@ -106,7 +111,7 @@ impl Walk {
         walk
     }
 
-    pub(super) fn is_replaying(&self) -> bool {
+    pub(in crate::flow) fn is_replaying(&self) -> bool {
         self.is_replaying
     }
 
@@ -155,12 +160,12 @@ impl Walk {
             .any(|edge| times.start() < edge && edge <= times.end());
     }
 
-    pub(super) fn item(&self) -> ScanItem {
+    pub(in crate::flow) fn item(&self) -> ScanItem {
         self.period.item(self.cursor).expect("the evidence is renewed when its last entry is taken")
     }
 
     /// Moves past the next entry, which must not be the end.
-    pub(super) fn take_item(&mut self) {
+    pub(in crate::flow) fn take_item(&mut self) {
         self.cursor.item += 1;
         if self.period.item(self.cursor).is_none() {
             self.scan();
@@ -168,26 +173,26 @@ impl Walk {
     }
 
     /// The next event, if no branch result comes before it.
-    pub(super) fn due_event(&self) -> Option<(TraceEvent, Stamp)> {
+    pub(in crate::flow) fn due_event(&self) -> Option<(TraceEvent, Stamp)> {
         let item = self.item();
         self.period.event(item).filter(|_| item.bit == self.cursor.bit)
     }
 
     /// Where the cursor sorts among the spans and the patches.
-    pub(super) fn now(&self) -> Tsc {
+    pub(in crate::flow) fn now(&self) -> Tsc {
         Tsc::order(self.stamp().time)
     }
 
-    pub(super) fn stamp(&self) -> Stamp {
+    pub(in crate::flow) fn stamp(&self) -> Stamp {
         self.period.stamp(self.cursor.ordinal())
     }
 
-    pub(super) fn span(&self) -> &ThreadSpan {
+    pub(in crate::flow) fn span(&self) -> &ThreadSpan {
         &self.piece.schedule[self.span]
     }
 
     #[inline]
-    pub(super) fn view(&self) -> View<'_> {
+    pub(in crate::flow) fn view(&self) -> View<'_> {
         let span = self.span();
         match self.here.guest {
             None => View { user: &span.space, kernel: &span.kernel },
@@ -198,11 +203,11 @@ impl Walk {
         }
     }
 
-    pub(super) fn locate(&self, address: Address, blocks: &mut Blocks) -> Result<BlockId, Loss> {
+    pub(in crate::flow) fn locate(&self, address: Address, blocks: &mut Blocks) -> Result<BlockId, Loss> {
         blocks.locate(self.here.moved_to(address), self.view())
     }
 
-    pub(super) fn address(&self, id: BlockId, blocks: &mut Blocks) -> Address {
+    pub(in crate::flow) fn address(&self, id: BlockId, blocks: &mut Blocks) -> Address {
         blocks.address(id, self.view())
     }
 
@@ -355,7 +360,7 @@ impl Walk {
     }
 
     /// The first `length` bytes of `id` ran.
-    pub(super) fn execute<S: Sink>(
+    pub(in crate::flow) fn execute<S: Sink>(
         &mut self,
         id: BlockId,
         length: usize,
@@ -387,7 +392,14 @@ impl Walk {
         sink.retire(instructions.into(), now);
     }
 
-    pub(super) fn follow<S: Sink>(&mut self, from: BlockId, class: Class, way: Way, blocks: &mut Blocks, sink: &mut S) {
+    pub(in crate::flow) fn follow<S: Sink>(
+        &mut self,
+        from: BlockId,
+        class: Class,
+        way: Way,
+        blocks: &mut Blocks,
+        sink: &mut S,
+    ) {
         let is_listed = S::LISTS && (class == Class::CallNext || !matches!(way, Way::Direct { taken: false }));
         let to = match way {
             Way::Direct { taken } => match blocks.successor(from, taken) {
@@ -428,7 +440,7 @@ impl Walk {
     }
 
     /// Takes on the mode and the guest of `position`.
-    pub(super) fn move_to(&mut self, position: Position) {
+    pub(in crate::flow) fn move_to(&mut self, position: Position) {
         if std::mem::replace(&mut self.here, position).moved_to(position.address) != position {
             self.resolved = 0;
         }
@@ -458,7 +470,7 @@ impl Walk {
     }
 
     /// Enters `to` in a frame of its own, from which the flow should come `back`.
-    pub(super) fn push_frame(&mut self, back: Return, to: BlockId, blocks: &mut Blocks, sink: &mut impl Sink) {
+    pub(in crate::flow) fn push_frame(&mut self, back: Return, to: BlockId, blocks: &mut Blocks, sink: &mut impl Sink) {
         self.state = State::At(to);
         self.returns.push(back);
         sink.call(blocks[to].place.function);
@@ -469,13 +481,19 @@ impl Walk {
     }
 
     /// What follows the call that ends `from`, and whether that lies in another function.
-    pub(super) fn after_call(from: BlockId, blocks: &mut Blocks) -> (BlockId, bool) {
+    pub(in crate::flow) fn after_call(from: BlockId, blocks: &mut Blocks) -> (BlockId, bool) {
         let back = blocks.successor(from, false);
         (back, blocks[back].exit == Exit::Outside || blocks[back].place.function != blocks[from].place.function)
     }
 
     /// Leaves the top frame if it returns to `to`, and is of the kind that `is_system` says.
-    pub(super) fn pop_frame(&mut self, to: BlockId, is_system: bool, blocks: &Blocks, sink: &mut impl Sink) -> bool {
+    pub(in crate::flow) fn pop_frame(
+        &mut self,
+        to: BlockId,
+        is_system: bool,
+        blocks: &Blocks,
+        sink: &mut impl Sink,
+    ) -> bool {
         let Some(call) = self.returns.top().filter(|call| call.block == to && call.is_system() == is_system) else {
             return false;
         };
@@ -524,7 +542,7 @@ impl Walk {
     }
 
     /// The last instruction of `id`.
-    pub(super) fn last_site(&self, id: BlockId, blocks: &mut Blocks) -> Site {
+    pub(in crate::flow) fn last_site(&self, id: BlockId, blocks: &mut Blocks) -> Site {
         let block = blocks[id];
         let into_block = block.length - u16::from(block.last_length);
         let place = Place { offset: block.place.offset.wrapping_add(into_block.into()), ..block.place };
@@ -532,13 +550,13 @@ impl Walk {
     }
 
     /// `None` if what `span` does at `time` is not to be listed.
-    pub(super) fn who(&self, span: usize, time: Option<Tsc>) -> Option<WhoAndWhen> {
+    pub(in crate::flow) fn who(&self, span: usize, time: Option<Tsc>) -> Option<WhoAndWhen> {
         let ThreadSpan { thread, is_selected, .. } = self.piece.schedule[span];
         let is_wanted = is_selected && self.piece.rules.window.contains(&Tsc::order(time));
         is_wanted.then_some(WhoAndWhen { thread, cpu: self.piece.cpu, time })
     }
 
-    pub(super) fn list(&self, kind: BranchKind, from: Option<Site>, to: Option<Site>, sink: &mut impl Sink) {
+    pub(in crate::flow) fn list(&self, kind: BranchKind, from: Option<Site>, to: Option<Site>, sink: &mut impl Sink) {
         if let Some(who) = self.who(self.span, self.stamp().time) {
             sink.branch(Branch { kind, who, from, to });
         }

@@ -1,8 +1,8 @@
 //! The walker's rules for what happens on the way without changing it.
 
-use super::blocks::{BlockId, Blocks, Exit};
-use super::sink::{Arrival, Sink};
-use super::walk::{State, Walk, Way};
+use crate::flow::blocks::{BlockId, Blocks, Exit};
+use crate::flow::sink::{Arrival, Sink};
+use crate::flow::walk::{State, Walk, Way};
 use crate::pt::clock::Stamp;
 use crate::pt::scan::NonBranch;
 use crate::units::{Address, Tsc};
@@ -10,7 +10,7 @@ use crate::x86::{self, Class};
 
 impl Walk {
     /// Runs block `id` up to where `packet` was made. False if that is not in this block.
-    pub(super) fn reach_non_branch(
+    pub(in crate::flow) fn reach_non_branch(
         &mut self,
         id: BlockId,
         packet: NonBranch,
@@ -50,7 +50,7 @@ impl Walk {
     }
 
     /// Handles a note without the code that made it.
-    pub(super) fn pass_non_branch(
+    pub(in crate::flow) fn pass_non_branch(
         &mut self,
         packet: NonBranch,
         time: Option<Tsc>,
