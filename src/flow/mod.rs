@@ -8,6 +8,7 @@ mod fast;
 mod loss;
 mod piece;
 mod sink;
+mod tag;
 #[cfg(test)]
 mod tests;
 mod walk;

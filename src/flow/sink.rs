@@ -2,6 +2,7 @@
 
 use super::loss::Outage;
 use super::piece::ThreadSpan;
+use super::tag::Tag;
 use crate::code::{FunctionId, Place};
 use crate::pt::clock::Stamp;
 use crate::pt::scan::{Guest, PsbPeriod};
@@ -111,43 +112,23 @@ pub struct Branch {
 /// Instructions of the current function, and then a call, a return to the caller or a move to another function.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Transfer {
-    /// With those of the turns before it in its batch.
+    /// A running total, which includes those of the earlier transfers in its batch.
     pub instructions: u64,
-    /// Where in the evidence it happened.
+    /// Where in the PSB period it happened, by which its time can be looked up.
     pub ordinal: u32,
-    /// The function that runs next, beneath the flags.
-    pub tag: u32,
+    pub tag: Tag,
 }
 
 impl Transfer {
-    pub const FUNCTION: u32 = FunctionId::LIMIT - 1;
-    /// Arriving by a jump counts as a call.
-    pub const ENTERS: u32 = 1 << 29;
-    /// A call, unless it returns.
-    pub const NESTS: u32 = 1 << 30;
-    pub const RETURNS: u32 = 1 << 31;
-
-    pub fn function(self) -> FunctionId {
-        FunctionId(self.tag & Transfer::FUNCTION)
-    }
-
-    /// The two highest flags, read as a signed number.
-    #[inline]
-    pub fn depth_change(tag: u32) -> isize {
-        (tag as i32 >> 30) as isize
-    }
-
-    /// Tells `sink` what it would hear from the walker.
+    /// Tells `sink` of a batch one by one, as the walker would.
     pub fn tell(transfers: &[Transfer], period: &PsbPeriod, sink: &mut (impl Sink + ?Sized)) {
         let mut retired = 0;
-        for transfer in transfers {
-            sink.retire(
-                transfer.instructions - std::mem::replace(&mut retired, transfer.instructions),
-                period.stamp(transfer.ordinal),
-            );
-            match Transfer::depth_change(transfer.tag) {
-                1 => sink.call(transfer.function()),
-                0 => sink.tail(transfer.function(), transfer.tag & Transfer::ENTERS != 0),
+        for &Transfer { instructions, ordinal, tag } in transfers {
+            sink.retire(instructions - retired, period.stamp(ordinal));
+            retired = instructions;
+            match tag.depth_change() {
+                1 => sink.call(tag.function()),
+                0 => sink.tail(tag.function(), tag.counts_as_call()),
                 _ => sink.back(),
             }
         }

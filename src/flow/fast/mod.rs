@@ -10,8 +10,9 @@ use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 use std::hint::{cold_path, select_unpredictable as select};
 
 use crate::flow::blocks::Blocks;
-use crate::flow::fast::steps::{Head, Step, Steps, Table};
+use crate::flow::fast::steps::{Head, Steps, Table};
 use crate::flow::sink::{Sink, Transfer};
+use crate::flow::tag::{Destination, Tag};
 use crate::flow::walk::return_stack::Kind;
 use crate::flow::walk::{MAX_OPEN_CALLS, State, Walk};
 use crate::pt::scan::{Cursor, Engine};
@@ -104,11 +105,11 @@ impl FastPath {
     /// Does what the step at `index` waits for. False if that is the walker.
     #[inline(never)]
     fn clear_way(&mut self, index: usize, table: Table, walk: &mut Walk, blocks: &mut Blocks) -> bool {
-        let (step, top) = (self.steps.steps[index], &mut walk.returns.slots[walk.returns.depth]);
-        if self.left == 0 || step.countdown == 0 {
+        let (step, top) = (self.steps.all()[index], &mut walk.returns.slots[walk.returns.depth]);
+        if self.left == 0 || !step.is_filled() {
             self.left = if self.left == 0 { SAMPLE_PERIOD } else { self.left };
             self.steps.count(table, index, SAMPLE_PERIOD as u16, blocks);
-        } else if step.tag & Transfer::RETURNS != 0 && (top.kind, top.table) == (Kind::Near, Table::NONE) {
+        } else if step.tag.is_return() && (top.kind, top.table) == (Kind::Near, Table::NONE) {
             top.table = self.steps.head(top.block, blocks).table;
         } else {
             return false;
@@ -136,7 +137,7 @@ impl FastPath {
     #[inline(always)]
     fn take_steps(&mut self, walk: &mut Walk, progress: &mut Progress) -> usize {
         let Progress { cursor: Cursor { mut bit, item }, mut table, mut instructions, transfers } = *progress;
-        let (tnt_bits, steps) = (walk.period.tnt_bytes(), self.steps.steps.as_ptr());
+        let (tnt_bits, steps) = (walk.period.tnt_bytes(), self.steps.all().as_ptr());
         let (tips, returns) = (self.tips.as_ptr(), walk.returns.slots.as_mut_ptr());
         let (log, mut left) = (self.transfers.as_mut_ptr(), self.left);
         // SAFETY: every pointer stays within its array, and no reference to those is held across a write.
@@ -155,13 +156,9 @@ impl FastPath {
             while left != 0 {
                 let step = steps.add(table.index(window));
                 let (mut tag, mut used) = ((*step).tag, u32::from((*step).tnt_count));
-                let takes_tip = tag & Step::TAKES_TIP != 0;
-                let next = select(
-                    tag & Transfer::RETURNS != 0,
-                    (*top).table,
-                    select(takes_tip, (*tip).head.table, (*step).next),
-                );
-                tag ^= select(takes_tip, (*tip).head.tag, 0);
+                let takes_tip = tag.takes_tip();
+                let next = select(tag.is_return(), (*top).table, select(takes_tip, (*tip).head.table, (*step).next));
+                tag = tag.leading_to(select(takes_tip, (*tip).head.destination, Destination::NONE));
 
                 if next == Table::NONE {
                     break;
@@ -169,36 +166,36 @@ impl FastPath {
                 if bit + used >= (*tip).horizon {
                     cold_path();
                     // A return is not compressed if the next target comes before any result that is left.
-                    let is_return = tag & Transfer::RETURNS != 0 && bit + used == (*tip).horizon;
+                    let is_return = tag.is_return() && bit + used == (*tip).horizon;
                     if !is_return
                         || (*tip).head.table == Table::NONE
                         || self.steps.owner((*tip).head.table) != self.steps.owner(next)
                     {
                         break;
                     }
-                    (used, tag) = (used - 1, tag | Step::TAKES_TIP);
-                } else if tag & !((window.rotate_left(used) as u32) << 31) & Transfer::RETURNS != 0 {
+                    (used, tag) = (used - 1, tag.taking_tip());
+                } else if tag.is_return_not_taken(window.rotate_left(used)) {
                     break;
                 }
-                if tag & (Step::JUMPS | Transfer::FUNCTION) > Step::JUMPS {
+                if tag.jumps_to_other_function() {
                     cold_path();
                     // An indirect jump into the middle of another function ends the run.
-                    if tag & Transfer::ENTERS == 0 {
+                    if !tag.leads_to_entry() {
                         break;
                     }
-                    tag = (*tip).head.tag | Step::IS_TRANSFER | Step::TAKES_TIP;
+                    tag = Tag::tail((*tip).head.destination).taking_tip();
                 }
 
                 left -= 1;
                 ((*top.add(1)).table, (*top.add(1)).kind) = ((*step).back, Kind::Fresh);
                 _mm_prefetch(steps.add((*step).back.first()).cast(), _MM_HINT_T0);
-                top = top.offset(Transfer::depth_change(tag));
-                tip = tip.add(usize::from(tag & Step::TAKES_TIP != 0));
+                top = top.offset(tag.depth_change());
+                tip = tip.add(usize::from(tag.takes_tip()));
                 // Loading from the position before the step keeps the load off the critical path.
                 (window, bit, table) = (window_at(bit) << used, bit + used, next);
                 instructions += u64::from((*step).instructions);
                 *transfer = Transfer { instructions, ordinal: bit + (*tip).item, tag };
-                transfer = transfer.add(usize::from(tag & Step::IS_TRANSFER != 0));
+                transfer = transfer.add(usize::from(tag.is_transfer()));
             }
             self.left = left;
             walk.returns.depth = top.offset_from_unsigned(returns);

@@ -1,21 +1,21 @@
 //! What the walker would do, worked out once and kept in tables.
 //!
-//! Each block that a path starts from has a table, indexed directly by the next few branch results.
-//! An entry is a *step*: the path that those results select, up to the first call, return, indirect
-//! branch or change of function. Steps are worked out on first use, and tables that keep running
-//! out of results are replaced by wider ones. The old ones stay valid.
+//! Each block that a path starts from has a table, indexed directly by the next few TNT bits. It holds *steps*: the
+//! path that those bits select, up to the first call, return, indirect branch or change of function. Steps are worked
+//! out on first use. A table whose hot steps use up all its bits is replaced by a wider one, and the old one stays valid.
 
-use crate::code::FunctionId;
 use crate::flow::blocks::{BlockId, Blocks, Exit};
-use crate::flow::sink::Transfer;
+use crate::flow::tag::{Destination, Tag};
 use crate::x86::Class;
 
 /// Past this many steps, a decoder starts afresh.
 const MAX_STEPS: usize = 1 << 22;
+/// The most TNT bits that index one table.
 const MAX_WIDTH: u32 = 10;
-const SERVICE_INTERVAL: u16 = 2048;
+/// About how often a step is taken between two calls of `Steps::refresh` for it.
+const REFRESH_INTERVAL: u16 = 2048;
 
-/// A table's first index, above the shift that turns 63 results into an index within it.
+/// The index of a table's first step, above six bits of shift that turn 63 TNT bits into an index within the table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::flow) struct Table(u32);
 
@@ -36,53 +36,53 @@ impl Table {
         63 - (self.0 & 63)
     }
 
-    /// `window` holds the next results, the oldest highest.
+    /// The index of the step for the TNT bits in `window`, which has the oldest highest.
     #[inline]
     pub fn index(self, window: u64) -> usize {
         self.first() + (window >> 1).wrapping_shr(self.0) as usize
     }
 }
 
-/// What the hot loop needs of a block.
+/// What the hot loop needs in order to go on at a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::flow) struct Head {
     pub table: Table,
-    /// Its function, with [`Transfer::ENTERS`] if it is the way in.
-    pub tag: u32,
+    pub destination: Destination,
 }
 
 impl Head {
-    pub const NONE: Head = Head { table: Table::NONE, tag: 0 };
+    pub const NONE: Head = Head { table: Table::NONE, destination: Destination::NONE };
 }
 
 #[derive(Clone, Copy, Debug)]
 #[repr(align(16))]
 pub(in crate::flow) struct Step {
-    /// Where it leads, unless it returns or takes a target. None if only the walker can take it.
+    /// Where it leads, unless it returns or takes a TIP. Otherwise `NONE` means that only the walker can take it.
     pub next: Table,
     /// Where its call returns to.
     pub back: Table,
-    /// That of its [`Transfer`], with the flags below. An indirect jump has the function that it is in.
-    pub tag: u32,
-    /// About how often it may be taken before it is serviced. Zero until it has been worked out.
-    pub countdown: u16,
+    pub tag: Tag,
+    /// About how often it may be taken before it is refreshed. Zero until it has been worked out.
+    countdown: u16,
     pub instructions: u8,
-    /// With that of a compressed return.
+    /// How many TNT bits it uses, that of a compressed return included.
     pub tnt_count: u8,
 }
 
 impl Step {
-    pub const IS_TRANSFER: u32 = FunctionId::LIMIT;
-    pub const TAKES_TIP: u32 = FunctionId::LIMIT << 1;
-    pub const JUMPS: u32 = FunctionId::LIMIT << 2;
     const UNFILLED: Step =
-        Step { next: Table::NONE, back: Table::NONE, tag: 0, countdown: 0, instructions: 0, tnt_count: 0 };
+        Step { next: Table::NONE, back: Table::NONE, tag: Tag::STAY, countdown: 0, instructions: 0, tnt_count: 0 };
+
+    pub fn is_filled(self) -> bool {
+        self.countdown != 0
+    }
 }
 
-/// Every table that this gives out, in a step or otherwise, lies within `steps`, which never shrinks.
+/// Every table that this gives out, in a step or otherwise, is `NONE` or lies wholly within `all()`, which never
+/// shrinks. No step both returns and takes a TIP.
 #[derive(Debug)]
 pub(in crate::flow) struct Steps {
-    pub steps: Vec<Step>,
+    steps: Vec<Step>,
     /// The block of each table, at the table's first index.
     owners: Vec<BlockId>,
     /// By block, and always of its latest table.
@@ -97,19 +97,29 @@ impl Default for Steps {
 }
 
 impl Steps {
+    #[inline]
+    pub fn all(&self) -> &[Step] {
+        &self.steps
+    }
+
+    /// Whether to start afresh before the next piece.
     pub fn is_full(&self) -> bool {
         self.steps.len() > MAX_STEPS
     }
 
-    /// The piece in hand may finish, up to a point. The walker takes over beyond it.
+    /// Whether they have grown so far beyond full that the walker must finish the piece alone.
+    #[inline]
     pub fn is_exhausted(&self) -> bool {
         self.steps.len() > 2 * MAX_STEPS
     }
 
+    /// The block at which the steps of `table` start.
+    #[inline]
     pub fn owner(&self, table: Table) -> BlockId {
         self.owners[table.first()]
     }
 
+    /// Its table is never `NONE`.
     #[inline]
     pub fn head(&mut self, id: BlockId, blocks: &Blocks) -> Head {
         match self.heads.get(id.0 as usize) {
@@ -120,11 +130,11 @@ impl Steps {
 
     #[cold]
     fn first_table(&mut self, id: BlockId, blocks: &Blocks) -> Head {
-        let goes_on = matches!(
+        let may_need_tnt = matches!(
             blocks[id].exit,
             Exit::By(Class::Conditional | Class::Plain | Class::Jump | Class::CallNext | Class::CallOver)
         );
-        self.new_table(id, if goes_on { 2 } else { 0 }, blocks)
+        self.new_table(id, if may_need_tnt { 2 } else { 0 }, blocks)
     }
 
     fn new_table(&mut self, id: BlockId, width: u32, blocks: &Blocks) -> Head {
@@ -135,49 +145,57 @@ impl Steps {
         if self.heads.len() <= id.0 as usize {
             self.heads.resize(id.0 as usize + 1, Head::NONE);
         }
-        let tag = blocks[id].place.function.0 | if blocks[id].is_entry { Transfer::ENTERS } else { 0 };
-        self.heads[id.0 as usize] = Head { table: Table::new(first, width), tag };
-        self.heads[id.0 as usize]
+        let destination = Destination::new(blocks[id].place.function, blocks[id].is_entry);
+        let head = Head { table: Table::new(first, width), destination };
+        self.heads[id.0 as usize] = head;
+        head
     }
 
-    /// The step at `index` of `table` has been taken so many `times`, or is wanted for the first.
+    /// The step at `index` of `table` has been taken so many `times`, or is wanted for the first time.
     pub fn count(&mut self, table: Table, index: usize, times: u16, blocks: &mut Blocks) {
-        match self.steps[index].countdown.saturating_sub(times) {
-            0 => self.service(table, index, blocks),
-            countdown => self.steps[index].countdown = countdown,
+        let step = &mut self.steps[index];
+        match step.countdown.saturating_sub(times) {
+            0 if step.instructions == 0 => self.fill(table, index, blocks),
+            0 => self.refresh(table, index, blocks),
+            countdown => step.countdown = countdown,
         }
     }
 
-    fn service(&mut self, table: Table, index: usize, blocks: &mut Blocks) {
-        let (step, owner) = (self.steps[index], self.owner(table));
-        if step.instructions == 0 {
-            return self.fill(table, index, blocks);
+    /// Widens the table of a hot step that ends for lack of TNT bits, and points the step at the latest tables.
+    fn refresh(&mut self, table: Table, index: usize, blocks: &Blocks) {
+        let step = self.steps[index];
+        let ran_out = step.tag == Tag::STAY && u32::from(step.tnt_count) == table.width();
+        if ran_out && table.width() < MAX_WIDTH && self.latest(table) == table {
+            self.new_table(self.owner(table), table.width() + 2, blocks);
         }
-        let ran_out = step.tag == 0 && u32::from(step.tnt_count) == table.width();
-        if ran_out && table.width() < MAX_WIDTH && self.heads[owner.0 as usize].table == table {
-            self.new_table(owner, table.width() + 2, blocks);
-        }
-        let latest =
-            |table: Table| if table == Table::NONE { table } else { self.heads[self.owner(table).0 as usize].table };
         self.steps[index] =
-            Step { next: latest(step.next), back: latest(step.back), countdown: SERVICE_INTERVAL, ..step };
+            Step { next: self.latest(step.next), back: self.latest(step.back), countdown: REFRESH_INTERVAL, ..step };
+    }
+
+    /// The newest table of the same block.
+    fn latest(&self, table: Table) -> Table {
+        if table == Table::NONE { table } else { self.heads[self.owner(table).0 as usize].table }
     }
 
     fn fill(&mut self, table: Table, index: usize, blocks: &mut Blocks) {
         let tnt_bits = index - table.first();
         let step = self.work_out(self.owner(table), tnt_bits, table.width(), blocks);
-        // Neighbours that differ only in results that the step does not use are the same step.
-        let spare = (table.width() - u32::from(step.tnt_count - u8::from(step.tag & Transfer::RETURNS != 0))).min(2);
-        self.steps[table.first() + (tnt_bits >> spare << spare)..][..1 << spare].fill(step);
+        // Neighbours in the cache line that differ only in bits on which the step does not depend get the same step.
+        let deciding_bits = u32::from(step.tnt_count - u8::from(step.tag.is_return()));
+        let spare_bits = (table.width() - deciding_bits).min(2);
+        self.steps[table.first() + (tnt_bits >> spare_bits << spare_bits)..][..1 << spare_bits].fill(step);
     }
 
-    /// Follows the `width` branch `tnt_bits` from block `id`.
+    /// Follows the flow from block `id` by the low `width` of `tnt_bits`. Stops before any block that needs the walker.
     fn work_out(&mut self, mut id: BlockId, tnt_bits: usize, width: u32, blocks: &mut Blocks) -> Step {
         let function = blocks[id].place.function;
         let mut step = Step { countdown: 64 << (width / 2), ..Step::UNFILLED };
         loop {
             let block = blocks[id];
-            let (Exit::By(class), false) = (block.exit, block.is_endless || block.role.is_scheduling()) else { break };
+            let Exit::By(class) = block.exit else { break };
+            if block.is_endless || block.role.is_scheduling() {
+                break;
+            }
             let Some(instructions) = step.instructions.checked_add(block.instructions) else { break };
             let mut longer = Step { instructions, ..step };
             let taken = match (class, block.fixed_way()) {
@@ -187,18 +205,10 @@ impl Steps {
                     longer.tnt_count += 1;
                     tnt_bits >> (width - u32::from(longer.tnt_count)) & 1 != 0
                 }
-                (Class::Return, _) => {
-                    return Step {
-                        tag: Step::IS_TRANSFER | Transfer::RETURNS | Transfer::NESTS,
-                        tnt_count: step.tnt_count + 1,
-                        ..longer
-                    };
-                }
-                (Class::IndirectJump, _) => {
-                    return Step { tag: Step::TAKES_TIP | Step::JUMPS | function.0, ..longer };
-                }
+                (Class::Return, _) => return Step { tag: Tag::RETURN, tnt_count: step.tnt_count + 1, ..longer },
+                (Class::IndirectJump, _) => return Step { tag: Tag::indirect_jump(function), ..longer },
                 (Class::IndirectCall, _) => false,
-                (..) => break,
+                _ => break,
             };
             let next = blocks.successor(id, taken);
             if blocks[next].exit == Exit::Outside {
@@ -209,16 +219,18 @@ impl Steps {
                 if blocks[back].exit == Exit::Outside || blocks[back].place.function != function {
                     break;
                 }
-                (longer.back, longer.tag) = (self.head(back, blocks).table, Step::IS_TRANSFER | Transfer::NESTS);
+                longer.back = self.head(back, blocks).table;
             }
             if class == Class::IndirectCall {
-                return Step { tag: longer.tag | Step::TAKES_TIP, ..longer };
+                return Step { tag: Tag::INDIRECT_CALL, ..longer };
             }
             if class == Class::Call || blocks[next].place.function != function {
-                let Head { table, tag } = self.head(next, blocks);
-                return Step { next: table, tag: longer.tag | Step::IS_TRANSFER | tag, ..longer };
+                let Head { table, destination } = self.head(next, blocks);
+                let tag = if class == Class::Call { Tag::call(destination) } else { Tag::tail(destination) };
+                return Step { next: table, tag, ..longer };
             }
-            (step, id) = (longer, next);
+            step = longer;
+            id = next;
         }
         match step.instructions {
             0 => Step { countdown: 1, ..step },

@@ -258,14 +258,14 @@ impl Tally {
             let instructions = transfer.instructions - std::mem::replace(retired, transfer.instructions);
             charge(&mut visits[current.visit as usize].counts, instructions, &mut clock, stamps.at(transfer.ordinal));
             let [caller, above] = &mut callers[depth..depth + 2] else { unreachable!("there are two") };
-            (*above, depth) = (current, depth.wrapping_add_signed(Transfer::depth_change(transfer.tag)));
-            let returns = transfer.tag & Transfer::RETURNS != 0;
+            (*above, depth) = (current, depth.wrapping_add_signed(transfer.tag.depth_change()));
+            let returns = transfer.tag.is_return();
             let edge = select(
-                transfer.tag & Transfer::NESTS != 0,
-                Edge::call(transfer.function()),
-                Edge::tail(transfer.function()),
+                transfer.tag.is_call_or_return(),
+                Edge::call(transfer.tag.function()),
+                Edge::tail(transfer.tag.function()),
             );
-            let enters = (transfer.tag as i32) >= Transfer::ENTERS as i32;
+            let enters = transfer.tag.counts_as_call();
             let path = select(returns, caller.path, edge.hash(current.path));
             let next = select(returns, caller.visit, buckets[bucket(path)]);
             match visits.get_mut(next as usize) {

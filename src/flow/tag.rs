@@ -1,0 +1,131 @@
+//! What a stretch of code ends in, packed so that the hot loops can act on it without branching.
+
+use crate::code::FunctionId;
+
+/// A function beneath six flags. The fast path finds one in each step, and hands it on to the sink in a transfer.
+///
+/// The fast path's unchecked loop relies on a tag changing the depth of the stack by at most one, and on
+/// [`Tag::RETURN`] taking no TIP. No method can break that.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(transparent)]
+pub struct Tag(u32);
+
+/// The function that runs next. An indirect jump has the one that it is in, and a return has none.
+const FUNCTION: u32 = FunctionId::LIMIT - 1;
+/// The sink must hear of it.
+const IS_TRANSFER: u32 = FunctionId::LIMIT;
+const TAKES_TIP: u32 = 1 << 27;
+const JUMPS_INDIRECTLY: u32 = 1 << 28;
+/// It leads to its function's entry, so that even a jump counts as a call.
+const ENTERS: u32 = 1 << 29;
+/// A call, or with `RETURNS` a return. As a signed number, these two bits are the change in the stack's depth.
+const NESTS: u32 = 1 << 30;
+const RETURNS: u32 = 1 << 31;
+
+const _: () = assert!(IS_TRANSFER < TAKES_TIP);
+
+/// The part of a [`Tag`] that depends on where a branch leads: the function, and whether at its entry.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(transparent)]
+pub(super) struct Destination(u32);
+
+impl Destination {
+    /// Leaves a tag as it is.
+    pub const NONE: Destination = Destination(0);
+
+    pub fn new(function: FunctionId, is_entry: bool) -> Destination {
+        Destination(function.0 & FUNCTION | if is_entry { ENTERS } else { 0 })
+    }
+}
+
+/// For the sink.
+impl Tag {
+    /// The function that runs next, unless this is a return.
+    #[inline]
+    pub fn function(self) -> FunctionId {
+        FunctionId(self.0 & FUNCTION)
+    }
+
+    /// 1 for a call, -1 for a return, and otherwise 0.
+    #[inline]
+    pub fn depth_change(self) -> isize {
+        (self.0 as i32 >> 30) as isize
+    }
+
+    #[inline]
+    pub fn is_return(self) -> bool {
+        self.0 & RETURNS != 0
+    }
+
+    #[inline]
+    pub fn is_call_or_return(self) -> bool {
+        self.0 & NESTS != 0
+    }
+
+    /// Whether it is a call, or a jump to a function's entry.
+    #[inline]
+    pub fn counts_as_call(self) -> bool {
+        // A return is negative.
+        self.0 as i32 >= ENTERS as i32
+    }
+}
+
+/// For the fast path.
+impl Tag {
+    /// The flow stays in its function.
+    pub(super) const STAY: Tag = Tag(0);
+    pub(super) const RETURN: Tag = Tag(IS_TRANSFER | NESTS | RETURNS);
+    pub(super) const INDIRECT_CALL: Tag = Tag(IS_TRANSFER | NESTS | TAKES_TIP);
+
+    pub(super) fn call(to: Destination) -> Tag {
+        Tag(IS_TRANSFER | NESTS | to.0)
+    }
+
+    /// A jump or a fall into another function.
+    #[inline]
+    pub(super) fn tail(to: Destination) -> Tag {
+        Tag(IS_TRANSFER | to.0)
+    }
+
+    pub(super) fn indirect_jump(from: FunctionId) -> Tag {
+        Tag(JUMPS_INDIRECTLY | TAKES_TIP | from.0 & FUNCTION)
+    }
+
+    /// Fills in where an indirect branch's TIP leads. For a jump, the function cancels out if it stays the same.
+    #[inline]
+    pub(super) fn leading_to(self, to: Destination) -> Tag {
+        Tag(self.0 ^ to.0)
+    }
+
+    /// After [`Tag::leading_to`]: whether it is an indirect jump to another function.
+    #[inline]
+    pub(super) fn jumps_to_other_function(self) -> bool {
+        self.0 & (JUMPS_INDIRECTLY | FUNCTION) > JUMPS_INDIRECTLY
+    }
+
+    #[inline]
+    pub(super) fn leads_to_entry(self) -> bool {
+        self.0 & ENTERS != 0
+    }
+
+    /// Whether it is a return, although the lowest of `tnt_bits`, which would be its own, is clear.
+    #[inline]
+    pub(super) fn is_return_not_taken(self, tnt_bits: u64) -> bool {
+        self.0 & !((tnt_bits as u32) << 31) & RETURNS != 0
+    }
+
+    #[inline]
+    pub(super) fn is_transfer(self) -> bool {
+        self.0 & IS_TRANSFER != 0
+    }
+
+    #[inline]
+    pub(super) fn takes_tip(self) -> bool {
+        self.0 & TAKES_TIP != 0
+    }
+
+    #[inline]
+    pub(super) fn taking_tip(self) -> Tag {
+        Tag(self.0 | TAKES_TIP)
+    }
+}
