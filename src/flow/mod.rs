@@ -1,7 +1,7 @@
 //! From packets and code to the flow of control. No I/O.
 //!
-//! [`Walk`] knows every rule and goes block by block. [`FastPath`] memoises its common cases and
-//! hands anything else back to it. Both tell a [`Sink`] the same things.
+//! [`Walk`] knows every rule and goes block by block. A [`Decoder`] looks up the common cases in tables, and hands
+//! anything else to the walker. Both tell a [`Sink`] the same things.
 
 mod blocks;
 mod fast;
@@ -36,23 +36,13 @@ impl Decoder {
     }
 
     pub fn decode(&mut self, piece: Piece, sink: &mut impl Sink) {
-        if self.fast_path.steps.is_full() {
+        if self.fast_path.is_full() {
             *self = Decoder::new(self.engine);
         }
-        if !self.blocks.prepare(&piece.patches) {
+        let kept_blocks = self.blocks.prepare(&piece.patches);
+        if !kept_blocks {
             self.fast_path = FastPath::default();
         }
-        let mut walk = Walk::new(piece, self.engine);
-        while walk.is_replaying() && self.advance(&mut walk, &mut sink::Discard) {}
-        while self.advance(&mut walk, sink) {}
-    }
-
-    fn advance(&mut self, walk: &mut Walk, sink: &mut impl Sink) -> bool {
-        let Decoder { engine, blocks, fast_path } = self;
-        engine.with_features(
-            #[inline(always)]
-            || fast_path.run(*engine, walk, blocks, sink),
-        );
-        walk.step(&mut self.blocks, sink)
+        self.fast_path.finish(Walk::new(piece, self.engine), self.engine, &mut self.blocks, sink);
     }
 }

@@ -17,7 +17,7 @@ const REFRESH_INTERVAL: u16 = 2048;
 
 /// The index of a table's first step, above six bits of shift that turn 63 TNT bits into an index within the table.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::flow) struct Table(u32);
+pub(super) struct Table(u32);
 
 impl Table {
     /// No table has this value, since no shift is zero.
@@ -45,7 +45,7 @@ impl Table {
 
 /// What the hot loop needs in order to go on at a block.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(in crate::flow) struct Head {
+pub(super) struct Head {
     pub table: Table,
     pub destination: Destination,
 }
@@ -56,7 +56,7 @@ impl Head {
 
 #[derive(Clone, Copy, Debug)]
 #[repr(align(16))]
-pub(in crate::flow) struct Step {
+pub(super) struct Step {
     /// Where it leads, unless it returns or takes a TIP. Otherwise `NONE` means that only the walker can take it.
     pub next: Table,
     /// Where its call returns to.
@@ -81,7 +81,7 @@ impl Step {
 /// Every table that this gives out, in a step or otherwise, is `NONE` or lies wholly within `all()`, which never
 /// shrinks. No step both returns and takes a TIP.
 #[derive(Debug)]
-pub(in crate::flow) struct Steps {
+pub(super) struct Steps {
     steps: Vec<Step>,
     /// The block of each table, at the table's first index.
     owners: Vec<BlockId>,

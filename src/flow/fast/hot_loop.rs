@@ -1,0 +1,105 @@
+//! The loop that takes steps.
+//!
+//! Whether a step calls, returns or stays is as good as random, so the loop never branches on it.
+//! Bounds checks would double its instructions, so it checks before it starts that none can fail.
+#![allow(unsafe_code)]
+
+use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
+use std::hint::{cold_path, select_unpredictable as select};
+
+use super::return_tables::{PushedBy, Slot};
+use super::steps::Table;
+use super::{FastPath, Progress};
+use crate::flow::sink::Transfer;
+use crate::flow::tag::{Destination, Tag};
+use crate::pt::scan::Cursor;
+
+impl FastPath {
+    /// Takes steps until one is to be sampled, or cannot be taken here. Returns the index of that step.
+    #[inline(always)]
+    pub(super) fn take_steps(&mut self, tnt_bytes: &[u8], progress: &mut Progress) -> usize {
+        let Progress { cursor: Cursor { mut bit, item }, mut table, mut instructions, transfers } = *progress;
+        let mut left = self.until_sample;
+        let tips = self.tips.starting_at(item);
+        let slots = &mut self.returns.slots[..];
+        assert!(table != Table::NONE);
+        assert!(tips.last().is_some_and(|last| last.head.table == Table::NONE));
+        assert!(bit.max(self.tips.max_horizon()) as usize / 8 + 8 <= tnt_bytes.len());
+        assert!(slots[0].table == Table::NONE && self.returns.depth + left < slots.len());
+        assert!(transfers + left <= self.transfers.len());
+
+        let steps = self.steps.all().as_ptr();
+        let bottom = slots.as_mut_ptr();
+        let first_transfer = self.transfers.as_mut_ptr();
+        // SAFETY: no reference to a slot or a transfer is held across a write, and every pointer stays in its array.
+        // - `table` is never `NONE`. It comes from a step, a TIP or a slot, and so from `self.steps`, which holds it.
+        // - `tip` passes only TIPs that have a table, and the last has none.
+        // - `bit` only ever moves to below a TIP's horizon, and eight bytes can be read from the greatest of those.
+        // - `top` falls by one only from a slot that has a table, and the bottom has none.
+        // - `top` and `transfer` rise by at most one in a step, and have room for all the steps that are `left`.
+        unsafe {
+            let mut tip = tips.as_ptr();
+            let mut top = bottom.add(self.returns.depth);
+            let mut transfer = first_transfer.add(transfers);
+            let window_at = |bit: u32| {
+                u64::from_be(tnt_bytes.as_ptr().add(bit as usize / 8).cast::<u64>().read_unaligned()) << (bit & 7)
+            };
+            let mut window = window_at(bit);
+            while left != 0 {
+                let step = steps.add(table.index(window));
+                let mut tag = (*step).tag;
+                let mut used = u32::from((*step).tnt_count);
+                let takes_tip = tag.takes_tip();
+                let next = select(tag.is_return(), (*top).table, select(takes_tip, (*tip).head.table, (*step).next));
+                tag = tag.leading_to(select(takes_tip, (*tip).head.destination, Destination::NONE));
+
+                if next == Table::NONE {
+                    break;
+                }
+                if bit + used >= (*tip).horizon {
+                    cold_path();
+                    // The step wants a TNT bit from beyond the next item. That is fine only for a return that is not
+                    // compressed: it has a TIP in place of its bit, and the TIP must agree with the stack.
+                    let lacks_only_return_bit = tag.is_return() && bit + used == (*tip).horizon;
+                    if !lacks_only_return_bit
+                        || (*tip).head.table == Table::NONE
+                        || self.steps.owner((*tip).head.table) != self.steps.owner(next)
+                    {
+                        break;
+                    }
+                    used -= 1;
+                    tag = tag.taking_tip();
+                } else if tag.is_return_not_taken(window.rotate_left(used)) {
+                    break;
+                }
+                if tag.jumps_to_other_function() {
+                    cold_path();
+                    // A jump into the middle of another function ends the run.
+                    if !tag.leads_to_entry() {
+                        break;
+                    }
+                    tag = Tag::tail((*tip).head.destination).taking_tip();
+                }
+
+                left -= 1;
+                // The slot and the transfer are always written, and kept only if the pointer then moves on to them.
+                *top.add(1) = Slot { table: (*step).back, pushed_by: PushedBy::HotLoop };
+                _mm_prefetch(steps.add((*step).back.first()).cast(), _MM_HINT_T0);
+                top = top.offset(tag.depth_change());
+                tip = tip.add(usize::from(tag.takes_tip()));
+                // Loading from the position before the step keeps the load off the critical path.
+                window = window_at(bit) << used;
+                bit += used;
+                table = next;
+                instructions += u64::from((*step).instructions);
+                *transfer = Transfer { instructions, ordinal: bit + (*tip).item, tag };
+                transfer = transfer.add(usize::from(tag.is_transfer()));
+            }
+            self.until_sample = left;
+            self.returns.depth = top.offset_from_unsigned(bottom);
+            let transfers = transfer.offset_from_unsigned(first_transfer);
+            *progress = Progress { cursor: Cursor { bit, item: (*tip).item }, table, instructions, transfers };
+            table.index(window)
+        }
+    }
+}

@@ -1,0 +1,173 @@
+//! Which thread runs, in which mode and guest, and so which code an address means.
+//!
+//! The trace does not name threads. The piece's schedule does, by time, but timestamps in the trace lag or are
+//! missing. The rules for picking a span in spite of that are here. Spans go by their index in the schedule.
+
+use std::sync::Arc;
+
+use crate::code::{AddressSpace, View};
+use crate::flow::blocks::{BlockId, Blocks};
+use crate::flow::loss::Loss;
+use crate::flow::piece::{Piece, ThreadSpan};
+use crate::pt::scan::{Guest, Position};
+use crate::units::{Address, Tsc};
+use crate::x86::Mode;
+
+/// Within a piece, an address means the same block for as long as this stays the same.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct ViewKey {
+    span: usize,
+    mode: Mode,
+    guest: Option<Guest>,
+}
+
+#[derive(Debug)]
+pub struct Running {
+    piece: Arc<Piece>,
+    span: usize,
+    /// Whether the span was picked by a time before its start, so that the `__switch_to` for it may be yet to come.
+    is_early: bool,
+    /// The last address that the trace gave, with its mode and guest.
+    here: Position,
+}
+
+impl Running {
+    pub(super) fn new(piece: Arc<Piece>) -> Running {
+        Running { piece, span: 0, is_early: false, here: Position::default() }
+    }
+
+    #[inline]
+    pub(super) fn index(&self) -> usize {
+        self.span
+    }
+
+    #[inline]
+    pub(super) fn span(&self) -> &ThreadSpan {
+        &self.piece.schedule[self.span]
+    }
+
+    pub(super) fn enter_span(&mut self, span: usize) {
+        self.span = span;
+    }
+
+    pub(super) fn set_early(&mut self, is_early: bool) {
+        self.is_early = is_early;
+    }
+
+    /// Takes on the mode and the guest of `position`, and its half of the address space.
+    #[inline]
+    pub(super) fn move_to(&mut self, position: Position) {
+        self.here = position;
+    }
+
+    pub(super) fn enter_guest(&mut self, guest: Guest) {
+        self.here.guest = Some(guest);
+    }
+
+    pub(super) fn mode(&self) -> Mode {
+        self.here.mode
+    }
+
+    #[inline]
+    pub(super) fn guest(&self) -> Option<Guest> {
+        self.here.guest
+    }
+
+    pub(super) fn in_kernel(&self) -> bool {
+        self.here.address.is_kernel()
+    }
+
+    #[inline]
+    pub fn here(&self) -> Position {
+        self.here
+    }
+
+    /// `address`, in the present mode and guest.
+    #[inline]
+    pub(super) fn at(&self, address: Address) -> Position {
+        self.here.moved_to(address)
+    }
+
+    #[inline]
+    pub fn view(&self) -> View<'_> {
+        let span = self.span();
+        match self.here.guest {
+            None => View { user: &span.space, kernel: &span.kernel },
+            Some(_) => View {
+                user: if self.piece.rules.guest_code { &span.space } else { AddressSpace::EMPTY },
+                kernel: span.guest_kernel.as_deref().unwrap_or(AddressSpace::EMPTY),
+            },
+        }
+    }
+
+    #[inline]
+    pub fn view_key(&self) -> ViewKey {
+        ViewKey { span: self.span, mode: self.here.mode, guest: self.here.guest }
+    }
+
+    pub(super) fn locate(&self, address: Address, blocks: &mut Blocks) -> Result<BlockId, Loss> {
+        blocks.locate(self.at(address), self.view())
+    }
+
+    #[inline]
+    pub(super) fn address(&self, id: BlockId, blocks: &mut Blocks) -> Address {
+        blocks.address(id, self.view())
+    }
+
+    /// The span at `time`, or the present one if the trace's clock has yet to reach that.
+    pub(super) fn span_by_time(&self, time: Tsc) -> usize {
+        self.piece.span_at(time).max(self.span)
+    }
+
+    /// The span in which user code resumes at `address`, when timestamps are too few to tell.
+    ///
+    /// It is `by_time` or one that starts before `next_time`, the trace's next timestamp. The first of those with code
+    /// at `address` is taken. A thread that was `paused_at` another address is taken to have been switched out.
+    pub(super) fn guess_span(
+        &self,
+        by_time: usize,
+        address: Address,
+        paused_at: Option<Address>,
+        next_time: Option<Tsc>,
+    ) -> usize {
+        const MAX_CANDIDATES: usize = 256;
+        let schedule = &self.piece.schedule;
+        let has_code = |&index: &usize| schedule[index].space.mapping(address).is_some();
+
+        // With address filters, a thread can come back anywhere.
+        let resumes_elsewhere = self.piece.rules.filters.is_empty() && paused_at.is_some_and(|at| at != address);
+        let first = by_time + usize::from(by_time == self.span && resumes_elsewhere);
+        let deadline = next_time.unwrap_or(Tsc::NEVER);
+        let mut later = (first..schedule.len())
+            .take(MAX_CANDIDATES)
+            .take_while(|&index| index == by_time || schedule[index].start <= deadline);
+        // Without any clock, spans have no end, and an earlier guess may have gone too far.
+        let mut earlier = (0..by_time).rev().take(MAX_CANDIDATES).filter(|&index| schedule[index].end == Tsc::NEVER);
+        later.find(has_code).or_else(|| earlier.find(has_code)).unwrap_or(by_time)
+    }
+
+    /// The running thread's span at `now`, as it goes to `address`. That is a later one than the present if the thread
+    /// has changed its mappings in the kernel, as by an exec.
+    pub(super) fn latest_own_span(&self, address: Address, now: Tsc) -> usize {
+        let schedule = &self.piece.schedule;
+        let own_from =
+            |first| (first..schedule.len()).take_while(|&index| schedule[index].thread == self.span().thread);
+        let begun = own_from(self.span).take_while(|&index| schedule[index].start <= now).last().unwrap_or(self.span);
+        if !self.piece.rules.coarse_time || address.is_kernel() {
+            return begun;
+        }
+        // The clock may not have caught up with an exec.
+        own_from(begun).find(|&index| schedule[index].space.mapping(address).is_some()).unwrap_or(begun)
+    }
+
+    /// The span that a `__switch_to` at `now` leads to. `None` if that is the present one, or if no other follows.
+    pub(super) fn span_after_switch(&self, now: Tsc) -> Option<usize> {
+        let schedule = &self.piece.schedule;
+        if self.is_early && now < self.span().start {
+            return None;
+        }
+        let is_next =
+            |&index: &usize| schedule[index].thread != schedule[index - 1].thread && schedule[index].end > now;
+        (self.span + 1..schedule.len()).find(is_next)
+    }
+}

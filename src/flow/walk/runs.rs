@@ -1,0 +1,123 @@
+//! Opens, resumes and closes runs, and the outages between them in which the flow is lost.
+
+use super::{State, Walk};
+use crate::flow::blocks::{BlockId, Blocks};
+use crate::flow::loss::{Loss, Outage};
+use crate::flow::sink::{Arrival, OpenCall, Opening, Sink};
+use crate::pt::scan::Position;
+use crate::units::Tsc;
+
+impl Walk {
+    /// Follows the flow from `position`, in `span`. The paused run goes on if it was paused there. Otherwise a new
+    /// one opens, which was arrived at as `how` says.
+    pub(super) fn resume_at(
+        &mut self,
+        position: Position,
+        span: usize,
+        how: Arrival,
+        blocks: &mut Blocks,
+        sink: &mut impl Sink,
+    ) {
+        if span != self.running.index() || position.guest != self.running.guest() {
+            self.close_paused_run(blocks, sink);
+            self.end_outage(self.reader.stamp().time, sink);
+            self.running.enter_span(span);
+        }
+        self.running.move_to(position);
+        if self.running.span().is_ours {
+            return self.lose(Loss::Ours, blocks, sink);
+        }
+        match (self.running.locate(position.address, blocks), &self.state) {
+            (Err(loss), _) => self.lose(loss, blocks, sink),
+            // A system call that ends a function pauses at the start of the next one, which has yet to be entered.
+            (Ok(id), &State::Paused(paused)) if id == paused && !blocks[id].place.is_entry() => {
+                sink.resume(self.reader.stamp());
+                self.state = State::At(id);
+            }
+            (Ok(id), _) => {
+                self.close_paused_run(blocks, sink);
+                self.end_outage(self.reader.stamp().time, sink);
+                self.open_run(how, id, blocks, sink);
+            }
+        }
+    }
+
+    pub(super) fn open_run(&mut self, how: Arrival, id: BlockId, blocks: &Blocks, sink: &mut impl Sink) {
+        let span = self.running.span();
+        let stamp = self.reader.stamp();
+        sink.open(Opening {
+            thread: span.thread,
+            cpu: self.piece.cpu,
+            guest: self.running.guest(),
+            stamp,
+            order: Tsc::order(stamp.time).max(span.start),
+            how,
+            at: blocks[id].place,
+        });
+        self.state = State::At(id);
+    }
+
+    /// `at` is where the thread should go on, if that is known.
+    pub(super) fn close_run(&mut self, at: Option<BlockId>, blocks: &mut Blocks, sink: &mut impl Sink) {
+        let calls = self.returns.open().iter();
+        let calls = calls.map(|call| OpenCall { returns_to: blocks[call.block].place, is_system: call.is_system });
+        sink.close(at.map(|id| blocks[id].place), calls);
+        self.returns.end_run(|id| self.running.address(id, blocks));
+        self.state = State::Off;
+    }
+
+    pub(super) fn close_paused_run(&mut self, blocks: &mut Blocks, sink: &mut impl Sink) {
+        if let State::Paused(paused) = self.state {
+            self.close_run(Some(paused), blocks, sink);
+        }
+    }
+
+    /// Gives up the flow until the trace next gives an address.
+    pub(super) fn lose(&mut self, loss: Loss, blocks: &mut Blocks, sink: &mut impl Sink) {
+        match self.state {
+            State::At(_) => self.close_run(None, blocks, sink),
+            _ => self.close_paused_run(blocks, sink),
+        }
+        self.returns.lose(&loss);
+        if matches!(&self.state, State::Lost(outage) if outage.loss == loss) {
+            return;
+        }
+        let time = self.reader.stamp().time;
+        self.end_outage(time, sink);
+        let outage = self.ring_outage(loss, time);
+        self.state = State::Lost(Outage { guest: self.running.guest(), in_kernel: self.running.in_kernel(), ..outage });
+    }
+
+    /// The trace cannot have come from the code of block `id`.
+    pub(super) fn lose_to_mismatch(&mut self, id: BlockId, blocks: &mut Blocks, sink: &mut impl Sink) {
+        let (path, _) = blocks.origin(id);
+        self.lose(Loss::Mismatch(path), blocks, sink);
+    }
+
+    /// The return at the end of `id` is compressed, but its call is not on the stack. If an earlier loss may have
+    /// hidden the call, this only continues that loss.
+    pub(super) fn lose_to_unseen_call(&mut self, id: BlockId, blocks: &mut Blocks, sink: &mut impl Sink) {
+        let Some(earlier) = self.returns.last_loss() else { return self.lose_to_mismatch(id, blocks, sink) };
+        self.lose(earlier.clone(), blocks, sink);
+        if let State::Lost(outage) = &mut self.state {
+            outage.is_new = false;
+        }
+    }
+
+    /// An outage from `start` on that concerns the whole ring, whatever code it ran.
+    pub(super) fn ring_outage(&self, loss: Loss, start: Option<Tsc>) -> Outage {
+        Outage { loss, cpu: self.piece.cpu, guest: None, in_kernel: false, start, end: start, is_new: true }
+    }
+
+    /// Reports the outage, if there is one.
+    pub(super) fn end_outage(&mut self, end: Option<Tsc>, sink: &mut impl Sink) {
+        let State::Lost(outage) = &self.state else { return };
+        let outage = Outage { end: end.max(outage.start), ..outage.clone() };
+        let affected = match outage.loss.spans_threads() {
+            true => self.piece.spans_during(Tsc::order(outage.start), Tsc::order(outage.end)),
+            false => std::slice::from_ref(self.running.span()),
+        };
+        sink.lose(outage, affected);
+        self.state = State::Off;
+    }
+}
