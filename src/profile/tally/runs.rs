@@ -1,0 +1,113 @@
+//! What comes of decoding one piece: its runs, each summed up by calling context, and its losses.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use crate::code::Place;
+use crate::flow::{OpenCall, Opening, Pause, ThreadSpan};
+use crate::profile::ledger::Ledger;
+use crate::profile::tree::{Counts, Edge};
+use crate::pt::scan::Guest;
+use crate::stream::{Gap, Warning};
+use crate::units::{Thread, Tsc};
+
+/// One calling context within one run, with its own counts. A run's first visit is the context that it starts in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::profile) struct Visit {
+    /// An index into [`Runs::visits`].
+    pub parent: u32,
+    pub edge: Edge,
+    pub counts: Counts,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::profile) enum Move {
+    /// To the start of a function.
+    Enter,
+    /// Back to a caller, into the middle of a function, or on after a pause.
+    Pass,
+    Pause(Pause),
+}
+
+/// When the flow came to a visit, or paused in it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::profile) struct Moment {
+    pub time: Option<Tsc>,
+    pub visit: u32,
+    pub how: Move,
+}
+
+/// Its ranges index the arrays of [`Runs`] that have the same names.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(in crate::profile) struct Run {
+    pub opening: Opening,
+    pub visits: Range<usize>,
+    pub open_calls: Range<usize>,
+    /// Empty unless calls are being followed.
+    pub moments: Range<usize>,
+    /// The visit in which it ended.
+    pub last: u32,
+    /// Where the thread should go on, if that is known.
+    pub left_at: Option<Place>,
+}
+
+/// How much of a thread's stack a loss makes unknown.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(in crate::profile) enum Part {
+    All,
+    /// The kernel's frames, above the user code that entered it.
+    Kernel,
+    Guest(Guest),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(in crate::profile) enum Item {
+    Run(Run),
+    /// Part of the thread's flow is missing, so that part of its stack is no longer known.
+    Lost(Thread, Part),
+    /// Only when calls are being followed, so that the gap is listed among them. Otherwise it is in the ledger.
+    Gap(Box<Gap>),
+}
+
+/// Everything that came of one piece.
+#[derive(Debug, Default, PartialEq)]
+pub struct Runs {
+    /// Each with the time by which it is ordered among those of other pieces.
+    pub(in crate::profile) items: Vec<(Tsc, Item)>,
+    pub(in crate::profile) visits: Vec<Visit>,
+    /// The calls that were open at the end of each run, with the visit that made each.
+    pub(in crate::profile) open_calls: Vec<(u32, OpenCall)>,
+    pub(in crate::profile) moments: Vec<Moment>,
+    pub(in crate::profile) ledger: Ledger,
+    pub(in crate::profile) warnings: BTreeSet<Warning>,
+}
+
+impl Runs {
+    /// The flow of `affected` is missing from `start` on.
+    pub fn lost(gap: Option<Gap>, start: Tsc, affected: &[ThreadSpan]) -> Runs {
+        let mut runs = Runs::default();
+        runs.add_gap(gap, start, affected, Part::All);
+        runs
+    }
+
+    pub(super) fn add_gap(&mut self, gap: Option<Gap>, start: Tsc, affected: &[ThreadSpan], part: Part) {
+        if let Some(gap) = gap {
+            self.ledger.add(gap);
+        }
+        self.items.extend(affected.iter().map(|span| (start.max(span.start), Item::Lost(span.thread, part))));
+    }
+
+    /// When item `index` happened; `None` past the last.
+    pub fn time(&self, index: usize) -> Option<Tsc> {
+        self.items.get(index).map(|&(time, _)| time)
+    }
+
+    /// Roughly how much memory this holds, in bytes.
+    pub fn footprint(&self) -> usize {
+        size_of::<Runs>()
+            + size_of_val(&self.items[..])
+            + size_of_val(&self.visits[..])
+            + size_of_val(&self.open_calls[..])
+            + size_of_val(&self.moments[..])
+    }
+}
