@@ -25,9 +25,9 @@ pub fn perf_data(bytes: &[u8]) {
     file.write_all(bytes).expect("there is room for a file");
     let path = format!("/proc/self/fd/{}", file.as_raw_fd());
     let open = || Recording::open_with(path.as_ref(), Places::default(), Selection::default());
-    let (Ok(profiled), Ok(listed), Ok((setup, file_records))) = (open(), open(), file_records(path.as_ref())) else {
-        return;
-    };
+    let Ok(profiled) = open() else { return };
+    let Ok(listed) = open() else { return };
+    let Ok((setup, file_records)) = file_records(path.as_ref()) else { return };
     profiled.decode(NonZeroUsize::MIN, Some(&mut Calls::new(std::io::sink(), setup.clock()))).report();
     listed.list(&mut Listing::new(std::io::sink(), Show::Branches, setup.clock()));
     let mut dump = Dump::new(std::io::sink(), &setup, false);
@@ -46,11 +46,14 @@ fn clock() -> Clock {
 pub fn packets(bytes: &[u8]) {
     let Some((&model, packets)) = bytes.split_first() else { return };
     let trace = [&PSB[..], &[0x02, 0x23], packets].concat();
-    let [mut scalar, mut vector] = [Engine::Scalar, Engine::best()]
-        .map(|engine| (Scanner::new(engine, dialect(model), clock(), None), PsbPeriod::default()));
+    let mut scalar = Scanner::new(Engine::Scalar, dialect(model), clock(), None);
+    let mut vector = Scanner::new(Engine::best(), dialect(model), clock(), None);
+    let mut expected = PsbPeriod::default();
+    let mut found = PsbPeriod::default();
     loop {
-        let goes_on = scalar.0.scan(&trace, &mut scalar.1);
-        assert!(vector.0.scan(&trace, &mut vector.1) == goes_on && scalar.1 == vector.1);
+        let goes_on = scalar.scan(&trace, &mut expected);
+        assert_eq!(vector.scan(&trace, &mut found), goes_on);
+        assert!(found == expected);
         if !goes_on {
             return;
         }
@@ -76,7 +79,7 @@ fn space_with(code: &Code, library: &mut Library, start: Address, id: u32) -> Ar
     Arc::new(space)
 }
 
-/// Three threads in turn. Two have the code at address zero, and the third one function higher.
+/// Three threads alternate. Two have the code at address zero, and the third one function higher.
 /// Each span ends 16 times later than the one before it, so that timestamps of any size fall in different ones.
 fn schedule(code: &Code, library: &mut Library) -> Arc<[ThreadSpan]> {
     let spaces = [space_with(code, library, Address(0), 1), space_with(code, library, Address(16), 2)];
@@ -204,7 +207,8 @@ mod tests {
 
     #[test]
     fn what_fuzzing_has_found_stays_mended() {
-        let (folder, mut count) = (std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fuzz/found"), 0);
+        let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fuzz/found");
+        let mut count = 0;
         for entry in folder.read_dir().unwrap().map(Result::unwrap) {
             let bytes = std::fs::read(entry.path()).unwrap();
             match entry.file_name().to_str().unwrap().split('-').next().unwrap() {

@@ -106,7 +106,7 @@ impl Trace {
     }
 }
 
-/// A CPU that runs the threads in random turns, and takes their branches at random.
+/// A CPU that switches between the threads, and takes their branches, at random.
 struct Generator {
     rng: TestRng,
     switches: Switches,

@@ -118,13 +118,16 @@ proptest! {
             return Ok(());
         };
         let bytes = [start(), packets.concat()].concat();
-        let [mut scalar, mut vector] = [Engine::Scalar, Engine::Vector(avx2)].map(|engine| (scanner(engine), PsbPeriod::default()));
+        let mut scalar = scanner(Engine::Scalar);
+        let mut vector = scanner(Engine::Vector(avx2));
+        let mut expected = PsbPeriod::default();
+        let mut found = PsbPeriod::default();
         loop {
-            scalar.0.scan(&bytes, &mut scalar.1);
-            vector.0.scan(&bytes, &mut vector.1);
-            prop_assert_eq!(&scalar.1, &vector.1);
-            let last = scalar.1.item(Cursor { bit: 0, item: scalar.1.end().item - 1 }).unwrap();
-            if scalar.1.event(last).unwrap().0 == TraceEvent::End {
+            scalar.scan(&bytes, &mut expected);
+            vector.scan(&bytes, &mut found);
+            prop_assert_eq!(&expected, &found);
+            let last = expected.item(Cursor { bit: 0, item: expected.end().item - 1 }).unwrap();
+            if expected.event(last).unwrap().0 == TraceEvent::End {
                 break;
             }
         }
