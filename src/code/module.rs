@@ -96,7 +96,8 @@ impl ModuleFile {
                 _ => {}
             }
         }
-        // The sites that a table lists. Each of its entries has `addresses` relocations, of which the site is the first.
+        // The sites that a table lists.
+        // Each of its entries has `addresses` relocations, of which the site is the first.
         let sites = |table: &str, addresses: usize| -> Vec<Address> {
             let Some(table) = file.section_by_name(table) else { return Vec::new() };
             let entries = relocations(&file, &table, loaded).into_iter().step_by(addresses);

@@ -38,7 +38,8 @@ pub enum Exit {
     By(Class),
     /// The block is empty, because its bytes are no instruction.
     Undecodable(Undecodable),
-    /// The block is empty, and stands for a branch's destination outside its object, which only an address space can resolve.
+    /// The block is empty, and stands for a branch's destination outside its object, which only an address space can
+    /// resolve.
     Outside,
     /// The block is empty, and stands for an instruction that is not the same at all times.
     Patched,

@@ -65,7 +65,8 @@ pub struct ThreadInfo<'a> {
     pub window: &'a Range<Tsc>,
 }
 
-/// Is told of single calls and of gaps as they are merged into a profile. Each thread's calls come in order, a run at a time.
+/// Is told of single calls and of gaps as they are merged into a profile.
+/// Each thread's calls come in order, a run at a time.
 pub trait Observer {
     fn enter(&mut self, _call: &Call, _info: &mut ThreadInfo<'_>) {}
     fn exit(&mut self, _call: &Call, _info: &mut ThreadInfo<'_>) {}
@@ -137,7 +138,8 @@ impl CallTimer {
         self.pop_to(kept, false, info, observer);
     }
 
-    /// The thread has moved to `node`. Closes the calls that are not on that node's stack, and opens those that are new.
+    /// The thread has moved to `node`.
+    /// Closes the calls that are not on that node's stack, and opens those that are new.
     pub(super) fn advance(
         &mut self,
         node: Node,
@@ -165,7 +167,8 @@ impl CallTimer {
             self.to_open.push(shared);
             shared = tree.parent(shared);
         }
-        // If frames appear that nothing was seen to call, the stack has been repaired, and the old calls were not seen to end.
+        // If frames appear that nothing was seen to call, the stack has been repaired, and the old calls were not seen
+        // to end.
         let is_repair = self.to_open.len() > 1
             || (how != Move::Enter && self.to_open.first().is_some_and(|&node| !tree.is_tail(node)));
         self.pop_to(level(shared), !is_repair, info, observer);

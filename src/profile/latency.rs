@@ -113,7 +113,8 @@ impl Spread {
         for (span, count) in &self.0 {
             buckets[bounds[1..bounds.len() - 1].partition_point(|bound| bound <= span)].count += count;
         }
-        // Calls shorter than the clock's step measure zero. The empty buckets between zero and the step are left out too.
+        // Calls shorter than the clock's step measure zero.
+        // The empty buckets between zero and the step are left out too.
         let first = (1..buckets.len()).find(|&index| buckets[index].count != 0).unwrap_or(usize::MAX);
         let last = buckets.iter().rposition(|bucket| bucket.count != 0).unwrap_or(0);
         let used = |(index, bucket): &(usize, Bucket)| bucket.count != 0 || (first..=last).contains(index);

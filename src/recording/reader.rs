@@ -279,7 +279,8 @@ impl Reader {
         }
     }
 
-    /// Passes on the runtime code up to `time`, and the gaps and the target's time that follow from the side-band so far.
+    /// Passes on the runtime code up to `time`, and the gaps and the target's time that follow from the side-band so
+    /// far.
     fn end_round(&mut self, time: Nanos) {
         self.load_kernels();
         let time = if self.setup.has_sideband_times { time } else { Nanos::NEVER };

@@ -80,8 +80,8 @@ impl RuntimeCodeFile {
         RuntimeCodeFile { entries: entries.into(), intact_size: damage.is_none().then_some(bytes.len() as u64), damage }
     }
 
-    /// Compares the file with the `size` that the recorder wrote. Only this shows a cut between two entries, or that the
-    /// file is gone.
+    /// Compares the file with the `size` that the recorder wrote.
+    /// Only this shows a cut between two entries, or that the file is gone.
     pub fn check_size(&self, size: u64) -> Option<Gap> {
         let found = self.intact_size.filter(|&found| found < size)?;
         Some(gap(&format!("has {found} of its {size} bytes")))

@@ -17,7 +17,8 @@ const RUN_UP: u64 = 256 << 10;
 
 #[derive(Debug, Default)]
 struct RingState {
-    /// The latest chunks that were passed over, which make up the run-up. Each has its range in the file, and no bytes yet.
+    /// The latest chunks that were passed over, which make up the run-up.
+    /// Each has its range in the file, and no bytes yet.
     passed: VecDeque<(Chunk, Range<u64>)>,
     passed_bytes: u64,
     /// Whether a chunk has been left out for good since the last one that was read.

@@ -50,7 +50,8 @@ impl SnapshotJoiner {
     }
 }
 
-/// How many bytes at the start of `new` repeat the end of `old`, ignoring the padding of `old`. `new` starts with a PSB.
+/// How many bytes at the start of `new` repeat the end of `old`, ignoring the padding of `old`.
+/// `new` starts with a PSB.
 fn overlap(old: &[u8], new: &[u8]) -> Option<usize> {
     // So many bytes from a PSB on include a TSC packet and are as good as unique, so few places are compared in full.
     const KEY_LENGTH: usize = 64;

@@ -106,7 +106,8 @@ pub fn source_lines(report: &Report, lines: &[LineTotals]) -> Vec<String> {
     table(&["share", "instructions", "line"], lines.iter().map(cells))
 }
 
-/// `noun` is `caller` or `callee`. Each row counts the calls between the two functions, and all that ran in those calls.
+/// `noun` is `caller` or `callee`.
+/// Each row counts the calls between the two functions, and all that ran in those calls.
 pub fn relative_lines(relatives: &[Relative], noun: &str) -> Vec<String> {
     let whole = relatives.iter().map(|relative| relative.instructions).sum();
     let cells = |Relative { name, calls, instructions, total_ns }: &Relative| {

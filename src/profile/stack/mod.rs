@@ -56,7 +56,8 @@ impl CallerFrame {
         self.kind == FrameKind::Call { returns_to: place }
     }
 
-    /// Whether the frame is a system call or an interrupt that came from the kernel if `kernel`, or else from user code.
+    /// Whether the frame is a system call or an interrupt that came from the kernel if `kernel`, or else from user
+    /// code.
     fn is_system_from(&self, kernel: bool) -> bool {
         matches!(self.kind, FrameKind::System { returns_to } if in_kernel(returns_to) == kernel)
     }
@@ -163,7 +164,8 @@ impl Stack {
         self.current = map(self.current);
     }
 
-    /// A run has ended in `current`, and expects to go on `at` a place. `calls` are still open; each comes with its caller.
+    /// A run has ended in `current`, and expects to go on `at` a place.
+    /// `calls` are still open; each comes with its caller.
     pub fn depart(
         &mut self,
         calls: impl Iterator<Item = (Node, OpenCall)>,
@@ -192,7 +194,8 @@ impl Stack {
         self.current = self.push_unknown(self.current, tree);
     }
 
-    /// Makes an unknown frame the top one, with its marker `under` a node, unless one is there already. Returns the marker.
+    /// Makes an unknown frame the top one, with its marker `under` a node, unless one is there already.
+    /// Returns the marker.
     fn push_unknown(&mut self, under: Node, tree: &mut Tree) -> Node {
         if !self.frames.last().is_some_and(CallerFrame::is_unknown) {
             self.frames.push(CallerFrame::unknown(under, tree));

@@ -140,14 +140,16 @@ impl Stack {
         } else if !at.is_entry() {
             self.unwind_to(at, false, tree);
         } else if is_same_function || tree.find(self.current, Edge::call(at.function)).is_some() {
-            // A function that also runs here in the ordinary way is no handler. Trace is missing, or went to another thread.
+            // A function that also runs here in the ordinary way is no handler.
+            // Trace is missing, or went to another thread.
             self.lose_track(at.function, tree);
         } else {
             self.enter_signal_handler(at, tree);
         }
     }
 
-    /// The driver's own instructions between stopping and starting the trace are never seen, so kernel frames may be missing.
+    /// The driver's own instructions between stopping and starting the trace are never seen, so kernel frames may be
+    /// missing.
     fn resume_elsewhere_in_kernel(&mut self, at: Place, tree: &mut Tree) {
         if self.left_at.is_none() {
             self.forget(tree);
@@ -165,7 +167,8 @@ impl Stack {
         self.enter(marker, at, tree);
     }
 
-    /// A signal handler returns `at` the trampoline that calls `sigreturn`, which takes the handler's place under the marker.
+    /// A signal handler returns `at` the trampoline that calls `sigreturn`, which takes the handler's place under the
+    /// marker.
     fn return_from_signal_handler(&mut self, at: Place, tree: &mut Tree) {
         if let Some(CallerFrame { context, kind: FrameKind::Signal { returning, .. } }) = self.frames.last_mut() {
             *returning = true;
@@ -263,7 +266,8 @@ impl Stack {
     /// `function` is on the stack at `outermost` and perhaps again above it, and the trace does not say in which of
     /// its frames the flow came down. All of them give way to an unknown frame.
     fn unwind_into_recursion(&mut self, outermost: usize, function: FunctionId, tree: &mut Tree) {
-        // Any other frame of a forgotten function goes too, or a later return to that function might match the wrong one.
+        // Any other frame of a forgotten function goes too, or a later return to that function might match the wrong
+        // one.
         let function_at = |index: usize| tree.function(self.frames[index].context);
         let mut forgotten: FxHashSet<_> = (outermost..self.frames.len()).map(function_at).collect();
         let mut cut = outermost;
@@ -286,7 +290,8 @@ impl Stack {
         self.enter(self.root, at, tree);
     }
 
-    /// Switches to a parked stack that has, among its top `reach` frames, a call that returns to `at`. False if none has.
+    /// Switches to a parked stack that has, among its top `reach` frames, a call that returns to `at`.
+    /// False if none has.
     fn switch_coroutine(&mut self, at: Place, reach: usize, tree: &mut Tree) -> bool {
         match self.parked.unpark(at, reach) {
             Unparked::Nothing => return false,
