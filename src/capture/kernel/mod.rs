@@ -24,6 +24,8 @@ use modules::{Module, ModuleFiles};
 
 const PAGE: u64 = 4096;
 const MAX_BPF_SIZE: u64 = 4 << 20;
+/// Ranges of text that are no further apart than this are copied as one.
+const MAX_HOLE: u64 = 256;
 
 /// /proc/kcore.
 #[derive(Debug)]
@@ -45,7 +47,7 @@ impl Core {
         self.file.read_exact_at(&mut bytes, segment.offset.0 + (address.0 - segment.address.0)).ok().map(|()| bytes)
     }
 
-    /// How much of the `limit` bytes from `start` on is code, by where padding or a hole begins.
+    /// The length of the code at `start`, at most `limit`. It ends at a page of zeros or a long run of INT3 padding.
     fn code_length(&self, start: Address, limit: u64) -> u64 {
         let mut length = 0;
         while length < limit {
@@ -61,7 +63,7 @@ impl Core {
         length
     }
 
-    /// The sites in a table whose entries start with the distance to theirs.
+    /// The addresses that a table of patch sites lists. Each entry starts with a 32-bit offset from itself to its site.
     fn sites(&self, table: Range<Address>, entry_size: u64) -> Vec<Address> {
         let bytes = self.read(table.start, table.end.0.saturating_sub(table.start.0).min(16 << 20)).unwrap_or_default();
         let site = |(entry, index): (&[u8], u64)| {
@@ -71,14 +73,18 @@ impl Core {
     }
 }
 
-/// The GNU build-id among the notes in the file at `path`.
+/// The GNU build-id among the ELF notes in the file at `path`.
 fn build_id(path: impl AsRef<Path>) -> Option<BuildId> {
+    const NT_GNU_BUILD_ID: u32 = 3;
     let notes = std::fs::read(path).ok()?;
     let mut fields = Fields(&notes);
     loop {
-        let (name_size, size, kind) = (fields.u32()? as usize, fields.u32()? as usize, fields.u32()?);
-        let (name, content) = (fields.take(name_size.next_multiple_of(4))?, fields.take(size.next_multiple_of(4))?);
-        if (name, kind) == (b"GNU\0", 3) {
+        let name_size = fields.u32()? as usize;
+        let size = fields.u32()? as usize;
+        let kind = fields.u32()?;
+        let name = fields.take(name_size.next_multiple_of(4))?;
+        let content = fields.take(size.next_multiple_of(4))?;
+        if name == b"GNU\0" && kind == NT_GNU_BUILD_ID {
             return BuildId::new(&content[..size]);
         }
     }
@@ -103,9 +109,12 @@ impl Survey {
         kernel::reference(&kallsyms)
             .filter(|address| address.is_kernel())
             .with_context(|| format!("/proc/kallsyms shows no addresses; {FIX}"))?;
-        let (files, mut functions) = (ModuleFiles::default(), rustc_hash::FxHashMap::<&str, Vec<Address>>::default());
+        let files = ModuleFiles::default();
+        let mut functions = rustc_hash::FxHashMap::<&str, Vec<Address>>::default();
         for symbol in kernel::symbols(&kallsyms).filter(|symbol| symbol.is_code) {
-            symbol.module.into_iter().for_each(|module| functions.entry(module).or_default().push(symbol.address));
+            if let Some(module) = symbol.module {
+                functions.entry(module).or_default().push(symbol.address);
+            }
         }
         let describe = |listed: &kernel::Module| {
             let mut module = Module::find(&listed.name, &files)?;
@@ -117,24 +126,36 @@ impl Survey {
         Ok(Survey { core, module_list, modules, files, kallsyms })
     }
 
-    /// Modules that `command` names may be loaded from there.
+    /// Remembers the `.ko` files that `command` names, in case it loads them.
     pub fn expect(&mut self, command: &[OsString]) {
         self.files.mention(command.join(" ".as_ref()).as_encoded_bytes(), Path::new("."));
     }
 
-    /// Every executable section of every module, those that were freed after its start too.
+    /// Every executable section of every module, including init sections that have been freed.
     pub fn sections(&self) -> impl Iterator<Item = &ModuleSection> {
         self.modules.iter().flat_map(|module| &module.code)
     }
 
     /// The text as it stands now.
     pub fn copy(&self) -> Result<KernelCopy> {
-        let address = |name: &str| kernel::address_of(&self.kallsyms, name);
-        let (start, end) = kernel::reference(&self.kallsyms)
-            .zip(address("_etext"))
-            .context("/proc/kallsyms does not say where the kernel's text is")?;
         let sections: Vec<ModuleSection> =
             self.sections().filter(|section| !modules::is_init(&section.section)).cloned().collect();
+        let read = |(start, end): (u64, u64)| Some((Address(start), self.core.read(Address(start), end - start)?));
+        let text = self.text_ranges(&sections)?.into_iter().filter_map(read).collect();
+        let metadata = KernelMetadata {
+            build_id: build_id("/sys/kernel/notes"),
+            sections,
+            patchable: self.patchable(),
+            untraced: Vec::new(),
+        };
+        Ok(KernelCopy { kallsyms: self.kallsyms.clone(), modules: self.module_list.clone(), text, metadata })
+    }
+
+    /// The starts and ends of the kernel's own text, the modules' `sections`, BPF programs and trampolines, in order.
+    fn text_ranges(&self, sections: &[ModuleSection]) -> Result<Vec<(u64, u64)>> {
+        let (start, end) = kernel::reference(&self.kallsyms)
+            .zip(kernel::address_of(&self.kallsyms, "_etext"))
+            .context("/proc/kallsyms does not say where the kernel's text is")?;
         let mut ranges = vec![(start.0 / PAGE * PAGE, end.0.next_multiple_of(PAGE))];
         ranges.extend(sections.iter().map(|section| (section.address.0, section.address.0 + section.size)));
         let is_generated = |symbol: &KernelSymbol<'_>| {
@@ -150,40 +171,38 @@ impl Survey {
         }
         ranges.sort_unstable();
         // Alignment leaves small holes between a module's sections, and perf wants it in one piece.
-        ranges.dedup_by(|later, earlier| {
-            (later.0 <= earlier.1 + 256).then(|| earlier.1 = earlier.1.max(later.1)).is_some()
-        });
-        let text = ranges
-            .iter()
-            .filter(|(start, end)| start < end)
-            .filter_map(|&(start, end)| Some((Address(start), self.core.read(Address(start), end - start)?)));
+        let mut joined: Vec<(u64, u64)> = Vec::new();
+        for (start, end) in ranges {
+            match joined.last_mut() {
+                Some((_, last_end)) if start <= *last_end + MAX_HOLE => *last_end = end.max(*last_end),
+                _ => joined.push((start, end)),
+            }
+        }
+        joined.retain(|(start, end)| start < end);
+        Ok(joined)
+    }
 
+    /// The instructions that the kernel may rewrite, in its own text and in modules.
+    fn patchable(&self) -> Vec<(Address, Patchable)> {
+        let address = |name: String| kernel::address_of(&self.kallsyms, &name);
         let mut patchable: Vec<(Address, Patchable)> =
             self.modules.iter().flat_map(|module| module.patchable(&self.core)).collect();
         for (table, entry_size, why) in
             [("__jump_table", 16, Patchable::JumpLabel), ("static_call_sites", 8, Patchable::StaticCall)]
         {
-            let bounds = address(&format!("__start_{table}")).zip(address(&format!("__stop_{table}")));
-            patchable.extend(
-                bounds
-                    .into_iter()
-                    .flat_map(|(start, end)| self.core.sites(start..end, entry_size))
-                    .map(|site| (site, why)),
-            );
+            if let Some(start) = address(format!("__start_{table}"))
+                && let Some(end) = address(format!("__stop_{table}"))
+            {
+                patchable.extend(self.core.sites(start..end, entry_size).into_iter().map(|site| (site, why)));
+            }
         }
         let trampolines = kernel::symbols(&self.kallsyms).filter(|symbol| symbol.name.starts_with("__SCT__"));
         patchable.extend(trampolines.map(|symbol| (symbol.address, Patchable::StaticCall)));
-        let metadata =
-            KernelMetadata { build_id: build_id("/sys/kernel/notes"), sections, patchable, untraced: Vec::new() };
-        Ok(KernelCopy {
-            kallsyms: self.kallsyms.clone(),
-            modules: self.module_list.clone(),
-            text: text.collect(),
-            metadata,
-        })
+        patchable
     }
 
-    /// A copy with the jump labels as they stand under perf, whose first event flips some.
+    /// A copy made while a perf event is open, since opening the first one flips some jump labels.
+    /// The bytes from before go into `metadata.untraced`.
     pub fn copy_as_if_tracing(&self) -> Result<KernelCopy> {
         let mut attr = perf_event_attr {
             type_: abi::PERF_TYPE_SOFTWARE,

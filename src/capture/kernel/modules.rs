@@ -22,7 +22,7 @@ pub fn is_init(section: &str) -> bool {
 #[derive(Debug, Default)]
 pub struct ModuleFiles {
     installed: OnceCell<FxHashMap<String, PathBuf>>,
-    /// The latest that have been seen on a command line.
+    /// The `.ko` paths that have been seen on command lines, the latest first.
     mentioned: Vec<PathBuf>,
 }
 
@@ -40,7 +40,7 @@ impl ModuleFiles {
         )
     }
 
-    /// Takes note of the modules that a command line names, even within a script.
+    /// Remembers the `.ko` files that a command line names, even within a script.
     pub fn mention(&mut self, command_line: &[u8], directory: &Path) {
         const MAX_MENTIONED: usize = 64;
         let words = command_line
@@ -50,7 +50,7 @@ impl ModuleFiles {
         self.mentioned.truncate(MAX_MENTIONED);
     }
 
-    /// Among those installed or mentioned, or else in the current directory, where a developer's would be.
+    /// Looks for the file with build-id `id` among those installed or mentioned, and then in the current directory.
     fn open(&self, name: &str, id: BuildId) -> Option<ModuleFile> {
         let installed = self.installed.get_or_init(|| ModuleFiles::installed().unwrap_or_default()).get(name).cloned();
         let here = ["", ".xz", ".zst", ".gz"]
@@ -68,10 +68,10 @@ impl ModuleFiles {
 pub struct Module {
     pub name: String,
     build_id: Option<BuildId>,
-    /// All of them, in order of address.
+    /// The address and name of every section, in order of address.
     sections: Vec<(Address, String)>,
     pub file: Option<ModuleFile>,
-    /// The executable ones.
+    /// The executable sections.
     pub code: Vec<ModuleSection>,
 }
 
@@ -105,13 +105,14 @@ impl Module {
         self.sections.iter().find(|(_, name)| name == section).map(|&(address, _)| address)
     }
 
-    /// How far it is from `start` to the next section of the same lifetime, or to the end of the memory around it.
-    fn room(&self, start: Address, is_freed: bool) -> Option<u64> {
-        let next = self.sections.iter().find(|(address, name)| *address > start && is_init(name) == is_freed)?;
-        Some(next.0.0 - start.0)
+    /// The distance from `start` to the next init section if `among_init`, and else to the next lasting section.
+    fn room(&self, start: Address, among_init: bool) -> Option<u64> {
+        let (next, _) = self.sections.iter().find(|(address, name)| *address > start && is_init(name) == among_init)?;
+        Some(next.0 - start.0)
     }
 
-    /// Without the file, a section is executable by its name or by holding one of `functions`.
+    /// Fills in `code`. Without the module's file, a section counts as executable if its name has `.text` in it or
+    /// one of `functions` lies in its first page.
     pub fn find_code(&mut self, functions: &[Address], core: &Core) {
         const MAX_SIZE: u64 = 256 << 20;
         let guess = |(address, name): &(Address, String)| {
@@ -141,18 +142,23 @@ impl Module {
         self.code = found.into_iter().filter_map(describe).collect();
     }
 
-    /// Its functions, with addresses for offsets, from its own table. Reading kallsyms takes longer than many a module lives.
+    /// Its functions, from its symbol table in kernel memory: a module may be gone before /proc/kallsyms is read.
+    /// Each symbol's `offset` is its address.
     pub fn functions(&self, core: &Core) -> Option<Vec<Symbol>> {
         const FUNCTION: u8 = 2;
         let start = self.address_of(".gnu.linkonce.this_module")?;
         let module = core.read(start, PAGE)?;
-        // Whatever the layout of `struct module`, a started one points to its table from just before it.
+        // The layout of `struct module` varies. Once a module has started, its `kallsyms` field points to
+        // `core_kallsyms`, the next field, so look for a word that holds the address just after itself.
         let (_, at) = module
             .chunks_exact(8)
             .zip((8..).step_by(8))
             .find(|&(word, at)| Fields(word).u64() == Some(start.plus(at).0))?;
         let mut fields = Fields(&module[at as usize..]);
-        let (table, count, names) = (Address(fields.u64()?), fields.u64()? as u32, Address(fields.u64()?));
+        let table = Address(fields.u64()?);
+        let count = fields.u64()? as u32;
+        let names = Address(fields.u64()?);
+        // Each entry is an Elf64_Sym: the offset of its name at 0, its type at 4 and its address at 8.
         let entries = core.read(table, 24 * u64::from(count.min(1 << 20)))?;
         let functions = entries.chunks_exact(24).filter(|entry| entry[4] & 15 == FUNCTION);
         let functions: Vec<(u32, u64)> =
@@ -175,13 +181,17 @@ impl Module {
             let sites = core.sites(start..start.plus(self.room(start, false).unwrap_or(PAGE)), entry_size);
             Some(sites.into_iter().take_while(is_own).collect::<Vec<_>>())
         };
-        // The entries for alternatives grew in Linux 6.3. The right size finds the most.
+        // The entries for alternatives grew in Linux 6.3. The size that yields more sites is the right one.
         let alternatives = [12, 14].into_iter().filter_map(|size| table(".altinstructions", size)).max_by_key(Vec::len);
         let tables = [
             (table("__jump_table", 16), Patchable::JumpLabel),
             (table(".static_call_sites", 8), Patchable::StaticCall),
             (alternatives, Patchable::Alternative),
         ];
-        tables.into_iter().flat_map(|(sites, why)| sites.into_iter().flatten().map(move |site| (site, why))).collect()
+        let mut patchable = Vec::new();
+        for (sites, why) in tables {
+            patchable.extend(sites.unwrap_or_default().into_iter().map(|site| (site, why)));
+        }
+        patchable
     }
 }

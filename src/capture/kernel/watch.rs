@@ -10,46 +10,64 @@ use super::modules::{Module, is_init};
 use crate::code::kernel;
 use crate::code::module::{Loaded, drop_aliases};
 use crate::stream::{
-    Cause, Gap, Memory, ModuleSection, Owner, Record, RuntimeCode, Sideband, SidebandKind, Symbol, printable,
+    Cause, Gap, Memory, ModuleSection, Owner, Patchable, Record, RuntimeCode, Sideband, SidebandKind, Symbol, printable,
 };
 use crate::units::{Address, FileOffset, Nanos, ObjectAddress, Pid};
 
 /// How often /proc/modules is read where no tracepoint announces changes.
 const POLL_PERIOD: Nanos = Nanos(100_000_000);
 
+/// A module was loaded or unloaded.
+#[derive(Debug)]
+struct Change {
+    time: Nanos,
+    name: String,
+    is_gone: bool,
+}
+
 #[derive(Debug)]
 pub struct KernelWatch {
     survey: Survey,
-    has_events: bool,
-    /// The loads and frees of this round.
-    events: Vec<(Nanos, String, bool)>,
+    has_tracepoints: bool,
+    /// What the tracepoints have reported in this round.
+    changes: Vec<Change>,
     last_poll: Option<Nanos>,
     /// Modules whose symbols cannot be read until they have started, with their times of loading.
     starting: Vec<(Nanos, String)>,
-    /// The init code that the stream has, by module.
+    /// The init sections that are in the stream and are not yet known to have been freed.
     init_code: Vec<ModuleSection>,
+    /// Those of the kernel's global symbols, by name.
     addresses: OnceCell<FxHashMap<String, Address>>,
 }
 
 impl KernelWatch {
-    pub fn new(survey: Survey, has_events: bool) -> KernelWatch {
-        let (events, starting, init_code, addresses) = Default::default();
-        KernelWatch { survey, has_events, events, last_poll: None, starting, init_code, addresses }
+    pub fn new(survey: Survey, has_tracepoints: bool) -> KernelWatch {
+        KernelWatch {
+            survey,
+            has_tracepoints,
+            changes: Vec::new(),
+            last_poll: None,
+            starting: Vec::new(),
+            init_code: Vec::new(),
+            addresses: OnceCell::new(),
+        }
     }
 
     pub fn observe(&mut self, sideband: &Sideband, out: &mut Vec<Record>) {
         match sideband.kind {
             SidebandKind::Module { ref name, is_gone } => {
                 let loader = PathBuf::from(format!("/proc/{}", sideband.thread.pid));
-                if let Some((command_line, directory)) =
-                    std::fs::read(loader.join("cmdline")).ok().zip(loader.join("cwd").read_link().ok())
+                if let Ok(command_line) = std::fs::read(loader.join("cmdline"))
+                    && let Ok(directory) = loader.join("cwd").read_link()
                 {
                     self.survey.files.mention(&command_line, &directory);
                 }
-                self.events.push((sideband.time, printable(name), is_gone));
+                self.changes.push(Change { time: sideband.time, name: printable(name), is_gone });
             }
             SidebandKind::KernelSymbol { address, length, is_bpf: true, is_gone: false, ref name } => {
-                let (name, bytes) = (printable(name), self.survey.core.read(address, length.into()));
+                let name = printable(name);
+                let bytes = self.survey.core.read(address, length.into());
+                // A program that has been freed already reads as zeros or INT3.
                 out.push(Record::RuntimeCode(match bytes.filter(|bytes| !matches!(bytes[..], [] | [0 | 0xcc, ..])) {
                     Some(bytes) => {
                         RuntimeCode::of(sideband.time, Pid(0), address, "[bpf]".into(), Memory::named(bytes, name))
@@ -63,29 +81,21 @@ impl KernelWatch {
 
     /// A round has ended, at `now`.
     pub fn update(&mut self, now: Nanos, out: &mut Vec<Record>) {
-        let mut events = std::mem::take(&mut self.events);
-        // The first look finds what changed while the kernel was being surveyed.
-        if self.last_poll.is_none_or(|last| !self.has_events && last + POLL_PERIOD <= now) {
-            let (since, listed) = (
-                self.last_poll.replace(now).unwrap_or_default(),
-                kernel::modules(&std::fs::read("/proc/modules").unwrap_or_default()),
-            );
-            let (known, mut found) = (&self.survey.modules, Vec::new());
-            found.extend(
-                known.iter().filter(|module| !module.is_loaded()).map(|module| (since, module.name.clone(), true)),
-            );
-            let is_new = |name: &String| !known.iter().any(|module| module.name == *name && module.is_loaded());
-            found.extend(listed.into_iter().map(|module| module.name).filter(is_new).map(|name| (since, name, false)));
-            found.retain(|(_, name, is_gone)| !events.iter().any(|(_, other, gone)| (other, gone) == (name, is_gone)));
-            events.extend(found);
+        let mut changes = std::mem::take(&mut self.changes);
+        // The first poll finds what changed while the kernel was being surveyed.
+        if self.last_poll.is_none_or(|last| !self.has_tracepoints && last + POLL_PERIOD <= now) {
+            let since = self.last_poll.replace(now).unwrap_or_default();
+            let mut polled = self.poll(since);
+            polled.retain(|new| !changes.iter().any(|known| known.name == new.name && known.is_gone == new.is_gone));
+            changes.extend(polled);
         }
-        events.sort_by_key(|&(time, ..)| time);
+        changes.sort_by_key(|change| change.time);
         for (since, name) in std::mem::take(&mut self.starting) {
             self.capture(&name, since, out);
         }
-        for (index, (time, name, is_gone)) in events.iter().enumerate() {
+        for (index, Change { time, name, is_gone }) in changes.iter().enumerate() {
             self.retire(name, *is_gone, *time, out);
-            let is_brief = events[index + 1..].iter().any(|(_, other, is_gone)| other == name && *is_gone);
+            let is_brief = changes[index + 1..].iter().any(|later| later.name == *name && later.is_gone);
             if !is_gone && (is_brief || !self.capture(name, *time, out)) {
                 let detail =
                     format!("the module [{name}] was loaded and unloaded before any of its sections could be copied");
@@ -97,7 +107,23 @@ impl KernelWatch {
         }
     }
 
-    /// From `time` on, the addresses of a module that is gone, and of init code that has been freed, may be another's.
+    /// How /proc/modules differs from the modules that are known. Each change is dated `time`.
+    fn poll(&self, time: Nanos) -> Vec<Change> {
+        let listed = kernel::modules(&std::fs::read("/proc/modules").unwrap_or_default());
+        let known = &self.survey.modules;
+        let gone = known.iter().filter(|module| !module.is_loaded());
+        let mut changes: Vec<Change> =
+            gone.map(|module| Change { time, name: module.name.clone(), is_gone: true }).collect();
+        for name in listed.into_iter().map(|module| module.name) {
+            if !known.iter().any(|module| module.name == name && module.is_loaded()) {
+                changes.push(Change { time, name, is_gone: false });
+            }
+        }
+        changes
+    }
+
+    /// Unmaps, from `time` on, the module `name` if it `is_gone`, and any init code that has been freed.
+    /// The kernel may reuse their addresses.
     fn retire(&mut self, name: &str, is_gone: bool, time: Nanos, out: &mut Vec<Record>) {
         let modules = &mut self.survey.modules;
         let gone = modules.extract_if(.., |module| is_gone && module.name == name).flat_map(|module| module.code);
@@ -111,50 +137,27 @@ impl KernelWatch {
         );
     }
 
-    /// False if it is gone.
+    /// Copies the code of the module `name` into the stream, now or once it has started. False if it is gone.
     fn capture(&mut self, name: &str, since: Nanos, out: &mut Vec<Record>) -> bool {
-        let (Survey { core, files, .. }, mut records) = (&self.survey, Vec::new());
+        let Survey { core, files, .. } = &self.survey;
         let Some(mut module) = Module::find(name, files) else { return false };
         let was_starting = module.is_starting();
-        let functions = module.file.is_none().then(|| module.functions(core)).flatten();
-        module.find_code(&functions.iter().flatten().map(|symbol| Address(symbol.offset.0)).collect::<Vec<_>>(), core);
+        let functions = if module.file.is_none() { module.functions(core) } else { None };
+        let symbols = functions.as_deref().unwrap_or_default();
+        module.find_code(&symbols.iter().map(|symbol| Address(symbol.offset.0)).collect::<Vec<_>>(), core);
         let patchable = module.patchable(core);
+        let mut records = Vec::new();
         for section in &module.code {
-            let within = |address: u64| {
-                address.checked_sub(section.address.0).filter(|&offset| offset < section.size).map(FileOffset)
+            let copy = || self.copy_section(&module, section, symbols);
+            let memory = match (is_init(&section.section), &module.file) {
+                (false, _) => copy(),
+                // Init code is freed once the module has started, so a copy counts only if it was starting throughout.
+                (true, Some(file)) => copy()
+                    .filter(|_| was_starting && module.is_starting())
+                    .or_else(|| file.rebuild(section, &Placed { module: &module, watch: self })),
+                (true, None) => None,
             };
-            let copy = || {
-                let own = || {
-                    functions
-                        .iter()
-                        .flatten()
-                        .filter_map(|symbol| Some(Symbol { offset: within(symbol.offset.0)?, ..symbol.clone() }))
-                        .collect()
-                };
-                let symbols = module.file.as_ref().map_or_else(own, |file| file.symbols(&section.section));
-                Some(Memory { symbols, ..Memory::of(core.read(section.address, section.size)?) })
-            };
-            let rebuilt = || module.file.as_ref()?.rebuild(section, &Placed { module: &module, watch: self });
-            let memory = match is_init(&section.section) {
-                true => {
-                    copy().filter(|_| was_starting && module.file.is_some() && module.is_starting()).or_else(rebuilt)
-                }
-                false => copy(),
-            };
-            let path = format!("[{name}] section {}", section.section);
-            records.push(Record::RuntimeCode(match memory {
-                Some(mut memory) => {
-                    drop_aliases(&mut memory.symbols);
-                    let (object, name) = (format!("[{name}]"), Some(section.section.clone()));
-                    memory.parts[0].owner =
-                        Some(Owner { object, section: name, build_id: section.build_id, address: ObjectAddress(0) });
-                    memory.patchable =
-                        patchable.iter().filter_map(|&(site, why)| Some((within(site.0)?, why))).collect();
-                    memory.patchable.sort();
-                    RuntimeCode::of(since, Pid(0), section.address, path.into(), memory)
-                }
-                None => absent(since, section.address, section.size, path),
-            }));
+            records.push(Record::RuntimeCode(section_code(since, section, memory, &patchable)));
         }
         if !module.is_loaded() {
             return false;
@@ -170,12 +173,50 @@ impl KernelWatch {
         self.survey.modules.push(module);
         true
     }
+
+    /// `section` as it is in kernel memory. Its symbols come from the module's file, or else from `functions`.
+    fn copy_section(&self, module: &Module, section: &ModuleSection, functions: &[Symbol]) -> Option<Memory> {
+        let place = |symbol: &Symbol| Some(Symbol { offset: offset_in(section, symbol.offset.0)?, ..symbol.clone() });
+        let symbols = match &module.file {
+            Some(file) => file.symbols(&section.section),
+            None => functions.iter().filter_map(place).collect(),
+        };
+        Some(Memory { symbols, ..Memory::of(self.survey.core.read(section.address, section.size)?) })
+    }
 }
 
+fn offset_in(section: &ModuleSection, address: u64) -> Option<FileOffset> {
+    address.checked_sub(section.address.0).filter(|&offset| offset < section.size).map(FileOffset)
+}
+
+/// `patchable` holds the sites of the whole module.
+fn section_code(
+    since: Nanos,
+    section: &ModuleSection,
+    memory: Option<Memory>,
+    patchable: &[(Address, Patchable)],
+) -> RuntimeCode {
+    let object = format!("[{}]", section.module);
+    let path = format!("{object} section {}", section.section);
+    let Some(mut memory) = memory else { return absent(since, section.address, section.size, path) };
+    drop_aliases(&mut memory.symbols);
+    memory.parts[0].owner = Some(Owner {
+        object,
+        section: Some(section.section.clone()),
+        build_id: section.build_id,
+        address: ObjectAddress(0),
+    });
+    memory.patchable = patchable.iter().filter_map(|&(site, why)| Some((offset_in(section, site.0)?, why))).collect();
+    memory.patchable.sort();
+    RuntimeCode::of(since, Pid(0), section.address, path.into(), memory)
+}
+
+/// Says that from `since` on, the code at these addresses is not known.
 fn absent(since: Nanos, start: Address, length: u64, path: String) -> RuntimeCode {
     RuntimeCode { since, pid: Pid(0), start, length, path: path.into(), code: None }
 }
 
+/// Where a loaded module's sections and the kernel's symbols are, for relocating the module's file.
 struct Placed<'a> {
     module: &'a Module,
     watch: &'a KernelWatch,
