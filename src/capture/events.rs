@@ -1,7 +1,7 @@
 //! Opens the events that a target needs, with one pair of rings for each CPU.
 //!
-//! Each thread, or each whole CPU, has two events: the trace, and a dummy for side-band records,
-//! which must go on while a full ring keeps the trace disabled.
+//! Each thread, or each whole CPU, has two events: the PT event, and a dummy event, its tracker, for side-band
+//! records. Those must go on while a full ring keeps the PT event disabled.
 
 use std::collections::BTreeSet;
 use std::os::fd::AsRawFd;
@@ -31,11 +31,18 @@ const MIN_DEFAULT_AUX_SIZE: usize = 32 << 10;
 pub struct CpuEvents {
     pub cpu: Cpu,
     pub rings: Rings,
-    /// With the thread that each follows. Empty on a CPU that is only watched for mappings.
+    /// The PT events, with the thread that each follows. Empty on a CPU that is only watched for mappings.
     pub traces: Vec<(Option<Tid>, PerfEvent)>,
     pub trackers: Vec<PerfEvent>,
-    /// Those for changes to the kernel's code, whoever makes them.
+    /// CPU-wide events that report changes to the kernel's code.
     pub kernel_trackers: Vec<PerfEvent>,
+}
+
+impl CpuEvents {
+    /// The event whose rings the others share.
+    fn ring_owner(&self) -> &PerfEvent {
+        self.traces.first().map_or(&self.trackers[0], |(_, owner)| owner)
+    }
 }
 
 #[derive(Debug)]
@@ -62,7 +69,8 @@ impl PerfEvents {
     pub fn open(request: &Request, child: Option<Pid>) -> Result<(Setup, PerfEvents)> {
         let host = Host::this_machine();
         let processor = host.processor().unwrap_or_default();
-        let (pmu, online) = host.pmu().zip(host.online_cpus()).ok_or(Refusal::NoDevice)?;
+        let pmu = host.pmu().ok_or(Refusal::NoDevice)?;
+        let online = host.online_cpus().ok_or(Refusal::NoDevice)?;
         let traced = match &request.scope {
             Scope::Cpus(Some(cpus)) => cpus.clone(),
             _ => online.clone(),
@@ -104,7 +112,7 @@ impl PerfEvents {
     }
 }
 
-/// Adds the events that follow the kernel's own code. False if those for modules are not to be had.
+/// Adds the events that follow the kernel's own code. Returns whether the modules' tracepoints are among them.
 fn watch_kernel(cpus: &mut [CpuEvents]) -> Result<bool, Refusal> {
     let mut common = perf_event_attr { sample_type: Layout::OURS.0, ..Default::default() };
     common.sample_period = 1;
@@ -127,21 +135,23 @@ fn watch_kernel(cpus: &mut [CpuEvents]) -> Result<bool, Refusal> {
             ..common
         })
     };
-    let (modules, mut has_modules) = (["module_load", "module_free"].map(tracepoint), true);
+    let modules = ["module_load", "module_free"].map(tracepoint);
+    let mut has_modules = true;
     for events in cpus {
-        let open = |attr: &perf_event_attr| {
+        let open = |attr: &perf_event_attr| -> nix::Result<PerfEvent> {
             let event = PerfEvent::open(attr, None, Some(events.cpu))?;
-            event.share_rings(events.traces.first().map_or(&events.trackers[0], |(_, owner)| owner)).map(|()| event)
+            event.share_rings(events.ring_owner())?;
+            Ok(event)
         };
-        let mut kernel_trackers: Vec<PerfEvent> = modules.iter().flatten().flat_map(open).collect();
-        has_modules &= kernel_trackers.len() == modules.len();
-        // Before Linux 5.9, the kernel keeps its patches to itself.
-        kernel_trackers.extend(
-            open(&pokes)
-                .map(Some)
-                .or_else(|errno| if errno == Errno::EINVAL { Ok(None) } else { Err(Refusal::Open(errno)) })?,
-        );
-        events.kernel_trackers = kernel_trackers;
+        let mut trackers: Vec<PerfEvent> = modules.iter().flatten().filter_map(|attr| open(attr).ok()).collect();
+        has_modules &= trackers.len() == modules.len();
+        match open(&pokes) {
+            Ok(event) => trackers.push(event),
+            // Before Linux 5.9 there are no TEXT_POKE records.
+            Err(Errno::EINVAL) => {}
+            Err(errno) => return Err(Refusal::Open(errno)),
+        }
+        events.kernel_trackers = trackers;
     }
     Ok(has_modules)
 }
@@ -159,9 +169,9 @@ impl Plan {
         common.set_disabled(1);
         common.set_inherit(matches!(request.scope, Scope::Command | Scope::Processes(_)).into());
 
-        // No flush reaches an inherited event, so a live view depends on a small watermark.
-        let longest_wait = if request.interval.is_some() { 128 << 10 } else { 1 << 20 };
-        let aux_watermark = (aux_size / 4).clamp(PAGE_SIZE, longest_wait) as u32;
+        // A flush does not reach inherited events. Their trace shows only at the watermark, so a live view needs it low.
+        let max_watermark = if request.interval.is_some() { 128 << 10 } else { 1 << 20 };
+        let aux_watermark = (aux_size / 4).clamp(PAGE_SIZE, max_watermark) as u32;
         let mut trace = perf_event_attr { type_: pmu.kind, config: config.0, aux_watermark, ..common };
         trace.set_exclude_kernel((!request.kernel).into());
         trace.set_enable_on_exec((request.scope == Scope::Command).into());
@@ -216,7 +226,7 @@ impl Plan {
         if cpus.is_empty() { Err(Refusal::Open(Errno::ESRCH)) } else { Ok(()) }
     }
 
-    /// Opens the events of `thread` on every CPU. One that `may_have_inherited` them is left alone where it has.
+    /// Opens the events of `thread` on every CPU. If it `may_have_inherited` them, EBUSY means that it has.
     fn attach(&self, cpus: &mut Vec<CpuEvents>, thread: Option<Tid>, may_have_inherited: bool) -> Result<(), Refusal> {
         for &cpu in &self.online {
             let is_traced = self.traced.contains(&cpu);
@@ -261,10 +271,13 @@ impl Plan {
     fn open_tracker(&self, thread: Option<Tid>, cpu: Cpu, with_switches: bool) -> nix::Result<PerfEvent> {
         let mut attr = self.tracker;
         attr.set_context_switch(with_switches.into());
-        PerfEvent::open(&attr, thread, Some(cpu)).or_else(|errno| {
-            // Before Linux 5.12, mappings are known by their inode alone.
-            attr.set_build_id(0);
-            if errno == Errno::EINVAL { PerfEvent::open(&attr, thread, Some(cpu)) } else { Err(errno) }
-        })
+        match PerfEvent::open(&attr, thread, Some(cpu)) {
+            // Before Linux 5.12, MMAP2 records give an inode and no build-id.
+            Err(Errno::EINVAL) => {
+                attr.set_build_id(0);
+                PerfEvent::open(&attr, thread, Some(cpu))
+            }
+            outcome => outcome,
+        }
     }
 }

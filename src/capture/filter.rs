@@ -64,7 +64,7 @@ fn resolve_one(name: &str, request: &Request) -> Result<Vec<Filter>> {
     })
 }
 
-/// Those of the functions in `path` that `pattern` names, or else of all its code.
+/// Filters for the functions in `path` that `pattern` names. Without a pattern, for all of its code.
 fn ranges(path: &Path, pattern: Option<&Pattern>) -> Option<Vec<Filter>> {
     let path = path.canonicalize().ok()?;
     let file = open_regular(&path).ok()?;
@@ -95,7 +95,7 @@ pub fn apply<'a>(filters: &[Filter], mut traces: impl Iterator<Item = &'a PerfEv
     if filters.is_empty() {
         return Ok(());
     }
-    // The notation has no way to write a space or a comma in a path.
+    // The kernel's notation cannot quote a space or a comma, so files are named by descriptor.
     let files: Vec<_> = filters.iter().map(|filter| open_regular(filter.path.as_ref()?).ok()).collect();
     let by_descriptor = filters.iter().zip(&files).map(|(filter, file)| Filter {
         path: file.as_ref().map(|file| format!("/proc/self/fd/{}", file.as_raw_fd()).into()),

@@ -19,19 +19,23 @@ use crate::units::{Address, FileOffset, Nanos, ObjectAddress, Pid, Tid};
 const PART_SIZE: u64 = 64 << 10;
 /// Each part reaches this far into the next, for an instruction that lies in both.
 const OVERLAP: u64 = 15;
-/// Of one mapping, of all copies held for comparing, and of all that go into the stream.
+/// How much of one mapping is read.
 const MAX_MAPPING: u64 = 1 << 30;
+/// The total size of the copies that are kept to detect changes.
 const MAX_HELD: usize = 64 << 20;
+/// The total size of the copies that go into the stream.
 const MAX_EMITTED: usize = 512 << 20;
+/// The shortest time between two readings of the same memory.
 const MIN_PERIOD: Duration = Duration::from_millis(20);
 
+/// An executable mapping that no file backs.
 #[derive(Debug)]
 struct Region {
     map: Map,
     since: Nanos,
     /// When it was last read.
     read_at: Option<Nanos>,
-    /// By offset: from when each copy counts, and the copy.
+    /// By offset: the time from which each part's latest copy is valid, and that copy.
     parts: BTreeMap<u64, (Nanos, Memory)>,
 }
 
@@ -64,9 +68,10 @@ fn open_as(pid: Pid, user: Option<&User>, path: &Path) -> Option<File> {
 }
 
 impl Generated {
-    /// No file holds the code of `map`.
+    /// Starts to watch `map`, which is a jitdump or code that no file holds.
     pub fn add(&mut self, map: &Map, time: Nanos) {
-        let (pid, tid) = (map.thread.pid, Tid(map.thread.pid.0));
+        let pid = map.thread.pid;
+        let tid = Tid(pid.0);
         let process = self.processes.entry(pid).or_insert_with(|| Process {
             memory: File::open(format!("/proc/{pid}/mem")).ok(),
             own_pid: synthesize::status_field(tid, "NSpid:")
@@ -95,26 +100,32 @@ impl Generated {
         }
     }
 
-    /// Looks again at what is due, or at everything if `is_last`. Looking stays a twentieth of the time.
+    /// Reads new mappings at once. The others are read again if `is_last`, and otherwise so rarely that reading
+    /// takes at most a twentieth of the time.
     pub fn update(&mut self, now: Nanos, is_last: bool, nanos: impl Fn(JitTime) -> Nanos, out: &mut Vec<Record>) {
-        let (started, first) = (Instant::now(), out.len());
+        if self.emitted >= MAX_EMITTED {
+            return;
+        }
+        let started = Instant::now();
+        let first = out.len();
         let is_due = is_last || self.next_look.is_none_or(|next| started >= next);
         let held = self
             .processes
             .values()
             .flat_map(|process| &process.regions)
             .map(|region| region.parts.len() * PART_SIZE as usize);
-        let mut room = if self.emitted < MAX_EMITTED { MAX_HELD.saturating_sub(held.sum()) } else { return };
+        let mut room = MAX_HELD.saturating_sub(held.sum());
         let is_new = |process: &Process| {
             process.jitdump.is_none() && process.regions.last().is_some_and(|region| region.read_at.is_none())
         };
         for (&pid, process) in self.processes.iter_mut().filter(|(_, process)| is_due || is_new(process)) {
             process.update(pid, now, &nanos, &mut room, out);
         }
-        self.emitted += out[first..]
-            .iter()
-            .map(|record| if let Record::RuntimeCode(runtime_code) = record { runtime_code.length as usize } else { 0 })
-            .sum::<usize>();
+        for record in &out[first..] {
+            if let Record::RuntimeCode(code) = record {
+                self.emitted += code.length as usize;
+            }
+        }
         if is_due {
             self.next_look = Some(started + (20 * started.elapsed()).max(MIN_PERIOD));
         }
@@ -131,27 +142,30 @@ impl Process {
         out: &mut Vec<Record>,
     ) {
         if let Some((jitdump, announced)) = &mut self.jitdump {
-            return out.extend(jitdump.read(|time| nanos(time).max(*announced)).into_iter().map(Record::RuntimeCode));
+            out.extend(jitdump.read(|time| nanos(time).max(*announced)).into_iter().map(Record::RuntimeCode));
+            return;
         }
         self.read_perf_map(pid);
         let memory = self.memory.as_ref().filter(|_| !self.is_gone);
-        self.regions.iter_mut().for_each(|region| region.update(memory, &self.symbols, now, room, out));
+        for region in &mut self.regions {
+            region.update(memory, &self.symbols, now, room, out);
+        }
     }
 
-    fn read_perf_map(&mut self, pid: Pid) -> Option<()> {
+    /// Reads whatever the process has added to its `/tmp/perf-PID.map`.
+    fn read_perf_map(&mut self, pid: Pid) {
         if self.perf_map.is_none() {
             let path = format!("/tmp/perf-{}.map", self.own_pid.clone().unwrap_or_else(|| pid.to_string()));
-            // Most processes never have one, and looking for it as another user takes a thread.
-            [format!("/proc/{pid}/root{path}"), path.clone()]
-                .iter()
-                .any(|path| Path::new(path).exists())
-                .then_some(())?;
-            self.perf_map = open_as(pid, self.user.as_ref(), path.as_ref());
+            // Most processes never have one, and opening it as another user starts a thread, so look first.
+            if Path::new(&format!("/proc/{pid}/root{path}")).exists() || Path::new(&path).exists() {
+                self.perf_map = open_as(pid, self.user.as_ref(), path.as_ref());
+            }
         }
+        let Some(file) = &self.perf_map else { return };
         let room = jit::MAX_FILE.saturating_sub(self.perf_map_text.len() as u64);
-        self.perf_map.as_ref()?.take(room).read_to_end(&mut self.perf_map_text).ok().filter(|&added| added != 0)?;
-        self.symbols = jit::parse_perf_map(&self.perf_map_text);
-        Some(())
+        if file.take(room).read_to_end(&mut self.perf_map_text).is_ok_and(|added| added != 0) {
+            self.symbols = jit::parse_perf_map(&self.perf_map_text);
+        }
     }
 }
 
@@ -165,28 +179,33 @@ impl Region {
         room: &mut usize,
         out: &mut Vec<Record>,
     ) {
-        let (length, mut buffer) = (self.map.length.min(MAX_MAPPING), vec![0; (PART_SIZE + OVERLAP) as usize]);
+        let length = self.map.length.min(MAX_MAPPING);
+        let mut buffer = vec![0; (PART_SIZE + OVERLAP) as usize];
         let is_blank = |byte: u8| byte == 0 || byte == 0xcc;
         let last_read = self.read_at.replace(now).unwrap_or(self.since);
         for offset in (0..length).step_by(PART_SIZE as usize) {
-            let (start, old) = (self.map.start.plus(offset), self.parts.get(&offset));
+            let start = self.map.start.plus(offset);
+            let old = self.parts.get(&offset);
             let buffer = &mut buffer[..(length - offset).min(PART_SIZE + OVERLAP) as usize];
-            let read = memory.is_some_and(|memory| memory.read_exact_at(buffer, start.0).is_ok())
+            let has_code = memory.is_some_and(|memory| memory.read_exact_at(buffer, start.0).is_ok())
                 && buffer.iter().fold(0, |any, byte| any | byte) != 0;
+            let was_rewritten = |old: &[u8]| old.iter().zip(&*buffer).any(|(old, new)| old != new && !is_blank(*old));
             let (since, bytes): (Nanos, &[u8]) = match old.map(|(since, old)| (*since, &old.parts[0].bytes)) {
-                // What has only been added to is right for all of its time.
-                Some((_, old)) if read && old.iter().zip(&*buffer).any(|(old, new)| old != new && !is_blank(*old)) => {
-                    (last_read, buffer)
-                }
-                Some((since, old)) => (since, if read { buffer } else { old }),
-                None if read && *room >= PART_SIZE as usize => (self.since, buffer),
+                // The change came at some time after the last reading.
+                Some((_, old)) if has_code && was_rewritten(old) => (last_read, buffer),
+                // Code was only added, so the new copy is valid for the old one's time too.
+                Some((since, _)) if has_code => (since, buffer),
+                Some((since, old)) => (since, old),
+                None if has_code && *room >= PART_SIZE as usize => (self.since, buffer),
                 None => continue,
             };
             let symbols = symbols_within(symbols, start, bytes.len() as u64);
             if old.is_some_and(|(_, old)| old.parts[0].bytes == bytes && old.symbols == symbols) {
                 continue;
             }
-            *room -= if old.is_none() { PART_SIZE as usize } else { 0 };
+            if old.is_none() {
+                *room -= PART_SIZE as usize;
+            }
             let mut copy = Memory { symbols, fidelity: Fidelity::Snapshot, ..Memory::of(bytes.to_vec()) };
             let owner = Owner {
                 object: printable_path(&self.map.path),
@@ -202,14 +221,12 @@ impl Region {
     }
 }
 
-/// Those of `symbols`, which are in order, that reach into a part, by their offset in it.
+/// The symbols that overlap `length` bytes at `start`, with offsets from `start`. `symbols` is in order of address.
 fn symbols_within(symbols: &[Symbol], start: Address, length: u64) -> Vec<Symbol> {
     let first = symbols.partition_point(|symbol| symbol.offset.0 < start.0).saturating_sub(1);
     let moved = |symbol: &Symbol| {
-        let (from, to) = (
-            symbol.offset.0.saturating_sub(start.0),
-            symbol.offset.0.saturating_add(symbol.size).checked_sub(start.0)?,
-        );
+        let from = symbol.offset.0.saturating_sub(start.0);
+        let to = symbol.offset.0.saturating_add(symbol.size).checked_sub(start.0)?;
         (to > from).then(|| Symbol { offset: FileOffset(from), size: to - from, name: symbol.name.clone() })
     };
     symbols[first..]

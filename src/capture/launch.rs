@@ -41,7 +41,7 @@ impl CannotRun {
     }
 }
 
-/// Dropped before its release, it exits without having run the command.
+/// A forked process that waits to exec the command. If this is dropped before `release`, it exits instead.
 #[derive(Debug)]
 pub struct Child {
     pid: Pid,
@@ -56,12 +56,22 @@ impl Child {
     pub fn hold(arguments: &[OsString], user: Option<&User>, streams: Streams) -> Result<Child> {
         let (program, rest) = arguments.split_first().context("there is no command to run")?;
         let mut command = Command::new(program);
-        command.args(rest).envs(user.into_iter().flat_map(|user| user.environment.clone()));
-        streams.input.map(|fd| command.stdin(fd));
-        streams.output.map(|fd| command.stdout(fd));
-        streams.error.map(|fd| command.stderr(fd));
+        command.args(rest);
+        if let Some(user) = user {
+            command.envs(user.environment.clone());
+        }
+        if let Some(fd) = streams.input {
+            command.stdin(fd);
+        }
+        if let Some(fd) = streams.output {
+            command.stdout(fd);
+        }
+        if let Some(fd) = streams.error {
+            command.stderr(fd);
+        }
 
-        let ((wait, go), (failure, report)) = (io::pipe()?, io::pipe()?);
+        let (wait, go) = io::pipe()?;
+        let (failure, report) = io::pipe()?;
         // SAFETY: the process has one thread, so no lock is held that the child could wait for.
         match unsafe { fork() }.context("cannot start a process")? {
             ForkResult::Parent { child } => Ok(Child {
@@ -71,7 +81,8 @@ impl Child {
                 failure,
             }),
             ForkResult::Child => {
-                drop((go, failure));
+                drop(go);
+                drop(failure);
                 let error = become_command(command, user, wait);
                 let _ = (&report).write_all(&error.raw_os_error().unwrap_or(libc::EINVAL).to_le_bytes());
                 // SAFETY: it only ends the process, without running the parent's exit handlers.

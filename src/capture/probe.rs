@@ -15,7 +15,7 @@ use crate::stream::{Aux, SidebandKind};
 use crate::units::{Address, Tid};
 
 const ROUNDS: u64 = 1000;
-/// Those of the loop, and those between it and the two system calls.
+/// Two for each round of the loop, and three for the system call that disables tracing.
 pub const INSTRUCTIONS: u64 = 2 * ROUNDS + 3;
 
 /// What the probe ran, and its trace, which is empty if the trace unit is blind.
@@ -31,12 +31,14 @@ pub fn sample(pmu: &Pmu) -> Result<Sample, Refusal> {
     run(pmu, true).map(|(sample, _)| sample)
 }
 
-/// As a rule this traces no instruction, so that it adds nothing to what another observer counts.
+/// Whether the trace unit writes nothing. The first try excludes user code as well as the kernel, so that it adds no
+/// instruction to what another observer counts. Only if that shows neither packets nor a flag is the loop traced.
 pub fn is_blind(pmu: &Pmu) -> Result<bool, Refusal> {
-    match run(pmu, false)? {
-        (sample, false) if sample.trace.is_empty() => Ok(run(pmu, true)?.0.trace.is_empty()),
-        (_, is_flagged) => Ok(is_flagged),
+    let (first_try, is_flagged) = run(pmu, false)?;
+    if is_flagged || !first_try.trace.is_empty() {
+        return Ok(is_flagged);
     }
+    Ok(sample(pmu)?.trace.is_empty())
 }
 
 /// Also returns whether the kernel flagged a pause.
@@ -66,7 +68,8 @@ fn run(pmu: &Pmu, with_instructions: bool) -> Result<(Sample, bool), Refusal> {
 /// Enables `event`, runs a loop and disables it, with no other instruction in between. Returns the code.
 #[inline(never)]
 fn spin(event: &PerfEvent) -> &'static [u8] {
-    let (start, end): (*const u8, *const u8);
+    let start: *const u8;
+    let end: *const u8;
     let status: i64;
     // SAFETY: the two requests take no argument and touch none of our memory, and every register that
     // changes is named. The labels enclose bytes of this function, which stay mapped and readable.

@@ -20,7 +20,7 @@ use crate::units::TraceOffset;
 
 pub const PAGE_SIZE: usize = 4096;
 
-/// What one read of the trace ring found.
+/// What one read of the AUX ring found.
 #[derive(Debug)]
 pub struct Published {
     pub offset: TraceOffset,
@@ -31,7 +31,7 @@ pub struct Published {
 
 #[derive(Debug)]
 pub struct Rings {
-    /// The control page, followed by the ring of records.
+    /// The control page, followed by the data ring, which holds side-band records.
     data: MmapRaw,
     aux: Option<MmapRaw>,
 }
@@ -89,21 +89,24 @@ impl Rings {
         self.field(offset)
     }
 
-    /// Takes the bytes from the tail to the head of the ring that is `area` from byte `skip` on.
+    /// Copies the bytes between a ring's tail and its head, and moves the tail. Returns the old tail and the bytes.
+    /// The ring begins `skip` bytes into `area`. `head` and `tail` are the offsets of its control fields.
     fn consume(&self, area: &MmapRaw, skip: usize, head: usize, tail: usize) -> (u64, Vec<u8>) {
-        let (head, tail, size) = (self.word(head), self.word(tail), area.len() - skip);
-        let (end, start) = (head.load(Ordering::Acquire), tail.load(Ordering::Relaxed));
+        let size = area.len() - skip;
+        let tail = self.word(tail);
+        let end = self.word(head).load(Ordering::Acquire);
+        let start = tail.load(Ordering::Relaxed);
         let bytes = copy(area, skip, start, (end.wrapping_sub(start) as usize).min(size));
         tail.store(end, Ordering::SeqCst);
         (start, bytes)
     }
 
-    /// All that a ring which overwrites itself holds, the oldest first. Its events must be disabled.
+    /// The contents of an AUX ring in overwrite mode, the oldest byte first. Its events must be disabled.
     pub fn take_snapshot(&self) -> Option<Published> {
         let aux = self.aux.as_ref()?;
         let head = self.word(offset_of!(Page, aux_head)).load(Ordering::Acquire) % aux.len() as u64;
         let mut bytes = copy(aux, 0, head, aux.len());
-        // Nothing says that it has wrapped but for what lies beyond the head.
+        // The kernel does not say whether the ring has wrapped. If not, the bytes beyond the head are still zero.
         let unused = aux.len() - head as usize;
         let has_wrapped = bytes[..unused].iter().any(|&byte| byte != 0);
         bytes.drain(..if has_wrapped { 0 } else { unused });
@@ -119,7 +122,7 @@ impl Rings {
         self.consume(&self.data, PAGE_SIZE, offset_of!(Page, data_head), offset_of!(Page, data_tail)).1
     }
 
-    /// Whether so many bytes of records leave the ring too full for one more.
+    /// Whether `records` bytes leave the data ring too full for the largest record, an MMAP2 with a long path.
     pub fn is_filled_by(&self, records: usize) -> bool {
         records + libc::PATH_MAX as usize + 256 > self.data.len() - PAGE_SIZE
     }
@@ -158,10 +161,11 @@ impl Rings {
     }
 }
 
-/// `length` bytes from position `start` of the ring that is `area` from byte `skip` on.
+/// `length` bytes from position `start` of a ring that begins `skip` bytes into `area`.
 fn copy(area: &MmapRaw, skip: usize, start: u64, length: usize) -> Vec<u8> {
     let size = area.len() - skip;
-    let (first, length) = (start as usize % size, length.min(size));
+    let first = start as usize % size;
+    let length = length.min(size);
     let before_wrap = length.min(size - first);
     let mut bytes = Vec::<u8>::with_capacity(length);
     // SAFETY: both source ranges lie within the ring, and the kernel leaves them alone until the tail

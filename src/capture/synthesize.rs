@@ -31,11 +31,11 @@ pub fn existing(scope: &Scope) -> Vec<Sideband> {
                 SidebandKind::Comm { thread, name: name_of(thread.tid), exec: false },
             ));
         }
-        // A leader that has exited before its threads has no mappings.
+        // A leader that has exited before its threads shows no mappings, so try a second thread.
         let maps = tids.iter().take(2).map(|&tid| executable_maps(Thread { pid, tid })).find(|maps| !maps.is_empty());
-        sidebands.extend(
-            maps.into_iter().flatten().map(|map| Sideband::existing(map.thread, SidebandKind::Map(map.into()))),
-        );
+        for map in maps.unwrap_or_default() {
+            sidebands.push(Sideband::existing(map.thread, SidebandKind::Map(map.into())));
+        }
     }
     sidebands
 }
@@ -67,10 +67,15 @@ pub fn executable_maps(thread: Thread) -> Vec<Map> {
 fn parse_map(line: &[u8], thread: Thread) -> Option<Map> {
     let mut fields = line.splitn(6, |&byte| byte == b' ');
     let mut field = || str::from_utf8(fields.next()?).ok();
-    let (range, permissions, offset, device, inode) = (field()?, field()?, field()?, field()?, field()?);
+    let range = field()?;
+    let permissions = field()?;
+    let offset = field()?;
+    let device = field()?;
+    let inode = field()?;
     let hex = |text: &str| u64::from_str_radix(text, 16).ok();
     let pair = |text: &str, separator: char| text.split_once(separator).and_then(|(a, b)| hex(a).zip(hex(b)));
-    let ((start, end), (major, minor)) = (pair(range, '-')?, pair(device, ':')?);
+    let (start, end) = pair(range, '-')?;
+    let (major, minor) = pair(device, ':')?;
     let bit = |letter: char, bit: i32| if permissions.contains(letter) { bit as u32 } else { 0 };
 
     // The kernel escapes a newline, and nothing else.

@@ -35,15 +35,19 @@ impl User {
         Some(User { uid, gid, groups: groups.unwrap_or_else(|| vec![gid]), environment })
     }
 
-    /// Whose rights to take when following what `tid` names. `None` if they are our own; nobody's if it is gone.
+    /// The user with whose rights to open files that `tid` names: its owner, or `nobody` if it has exited.
+    /// `None` if our own rights will do, because we are not root or it is.
     pub(super) fn behind(tid: Tid) -> Option<User> {
         const NOBODY: u32 = 65534;
+        if !Uid::effective().is_root() {
+            return None;
+        }
         let ids = |label: &str| -> Vec<u32> {
-            status_field(tid, label).iter().flat_map(|ids| ids.split_whitespace()).flat_map(str::parse).collect()
+            status_field(tid, label).unwrap_or_default().split_whitespace().filter_map(|id| id.parse().ok()).collect()
         };
-        let [uid, gid] = Uid::effective()
-            .is_root()
-            .then(|| ["Uid:", "Gid:"].map(|label| ids(label).last().copied().unwrap_or(NOBODY)))?;
+        // The last of each line is the id that the file system checks.
+        let uid = ids("Uid:").last().copied().unwrap_or(NOBODY);
+        let gid = ids("Gid:").last().copied().unwrap_or(NOBODY);
         let groups = ids("Groups:").into_iter().map(Gid::from_raw).collect();
         (uid != 0).then(|| User { uid: Uid::from_raw(uid), gid: Gid::from_raw(gid), groups, environment: Vec::new() })
     }
@@ -54,14 +58,14 @@ impl User {
         Some(home.or_else(std::env::home_dir)?.join(".debug"))
     }
 
-    /// Runs `work` with the rights over files that `user` has, which threads that it starts keep.
+    /// Runs `work` on a thread that has the file access rights of `user`. Threads that `work` starts inherit them.
     pub fn act<T: Send>(user: Option<&User>, work: impl FnOnce() -> Result<T> + Send) -> Result<T> {
         let Some(user) = user else { return work() };
         let as_user = || {
             set_thread_groups(&user.groups).with_context(|| format!("cannot act as user {}", user.uid))?;
             setfsgid(user.gid);
             setfsuid(user.uid);
-            // The call reports no failure, only the id that was in force.
+            // setfsuid reports no failure. It returns the previous id, so a second call shows whether the first worked.
             anyhow::ensure!(setfsuid(user.uid) == user.uid, "cannot act as user {}", user.uid);
             work()
         };

@@ -1,7 +1,7 @@
 //! Watches virtual machines come and go, on a processor that cannot trace while there is one.
 //!
 //! KVM announces each in a uevent. A thread of its own waits for those, so that even a process that
-//! lives for a moment can be named. Whatever makes no announcement is found by looking now and then.
+//! lives for a moment can be named. Other hypervisors announce nothing, and are found by scanning /proc.
 
 use std::os::fd::{AsFd, AsRawFd, OwnedFd};
 use std::time::{Duration, Instant};
@@ -17,7 +17,7 @@ use crate::units::{Nanos, Pid, Tid, Tsc};
 
 const WAKE_MILLISECONDS: u16 = 100;
 
-/// All who hold VMX on from this time, or since before tracing began.
+/// A time, and all who hold VMX on from then. No time means since before tracing began.
 type Change = (Option<Tsc>, Vec<VmxUser>);
 
 #[derive(Debug)]
@@ -27,22 +27,30 @@ impl VmxWatch {
     /// `None` on a processor that traces under VMX.
     pub fn start() -> Option<VmxWatch> {
         let host = Host::this_machine();
-        let (changes, queue) = host.is_blind_under_vmx().0.then(unbounded)?;
-        // Listening starts before looking, so that nothing falls between the two.
-        let (uevents, users) = (listen().ok(), host.vmx_users());
+        let (is_blind, _evidence) = host.is_blind_under_vmx();
+        if !is_blind {
+            return None;
+        }
+        let (changes, queue) = unbounded();
+        // Listening starts before the scan, so that nothing falls between the two.
+        let uevents = listen().ok();
+        let users = host.vmx_users();
         changes.send((None, users.clone())).ok()?;
         let watcher = Watcher { host, uevents, users, machines: Vec::new(), changes };
         std::thread::Builder::new().name("pt-vmx".into()).spawn(|| watcher.run()).ok()?;
         Some(VmxWatch(queue))
     }
 
+    /// Opens a span for each holder that has come, and closes that of each that has gone.
     pub fn update(&self, vmx_spans: &mut Vec<VmxSpan>, nanos: impl Fn(Tsc) -> Nanos) {
         for (time, users) in self.0.try_iter() {
             let time = time.map_or(Nanos(0), &nanos);
             let mut new: Vec<VmxSpan> = users.iter().map(|user| user.vmx_span(time)).collect();
-            for vmx_span in vmx_spans.iter_mut().filter(|vmx_span| vmx_span.time.end == Nanos::NEVER) {
+            for vmx_span in vmx_spans.iter_mut().filter(|vmx_span| vmx_span.is_open()) {
                 match new.iter().position(|other| other.description == vmx_span.description) {
-                    Some(index) => _ = new.remove(index),
+                    Some(index) => {
+                        new.remove(index);
+                    }
                     None => vmx_span.time.end = time,
                 }
             }
@@ -62,26 +70,28 @@ fn listen() -> nix::Result<OwnedFd> {
 struct Watcher {
     host: Host,
     uevents: Option<OwnedFd>,
-    /// As of the last look.
+    /// What the last scan of /proc found.
     users: Vec<VmxUser>,
-    /// Those that were announced, by the thread that made each.
+    /// The virtual machines that uevents announced, with the thread that made each.
     machines: Vec<(Tid, VmxUser)>,
     changes: Sender<Change>,
 }
 
 impl Watcher {
-    /// Ends when nobody listens.
+    /// Ends when the `VmxWatch` has been dropped.
     fn run(mut self) {
         let mut next_look = Instant::now();
         loop {
-            let mut fds: Vec<_> = self.uevents.iter().map(|fd| PollFd::new(fd.as_fd(), PollFlags::POLLIN)).collect();
-            let has_event = poll(&mut fds, WAKE_MILLISECONDS).is_ok_and(|ready| ready > 0);
-            let (time, started) = (read_tsc(), Instant::now());
+            // Without the socket, this only sleeps.
+            let mut fd = self.uevents.as_ref().map(|fd| PollFd::new(fd.as_fd(), PollFlags::POLLIN));
+            let has_event = poll(fd.as_mut_slice(), WAKE_MILLISECONDS).is_ok_and(|ready| ready > 0);
+            let time = read_tsc();
+            let started = Instant::now();
             if has_event {
                 self.read_uevent();
             } else if started >= next_look {
                 self.users = self.host.vmx_users();
-                // Looking at every process must stay a small part of our time.
+                // A scan reads every process's descriptors, so it gets at most a fiftieth of the time.
                 next_look = started + (50 * started.elapsed()).max(Duration::from_millis(200));
             }
             let mut users: Vec<VmxUser> = self.machines.iter().map(|(_, user)| user.clone()).collect();
@@ -100,6 +110,7 @@ impl Watcher {
         }
     }
 
+    /// `None` if the uevent is not one of KVM's.
     fn read_uevent(&mut self) -> Option<()> {
         let mut buffer = [0; 4096];
         let length = recv(self.uevents.as_ref()?.as_raw_fd(), &mut buffer, MsgFlags::MSG_DONTWAIT).ok()?;
@@ -120,7 +131,9 @@ impl Watcher {
             VmxUser::Machine { hypervisor, .. } | VmxUser::Hidden { hypervisor, .. } if is_last => *hypervisor != "KVM",
             user => user.pid() != Some(pid),
         });
-        self.machines.retain(|_| !is_last);
+        if is_last {
+            self.machines.clear();
+        }
         Some(())
     }
 }

@@ -17,11 +17,12 @@ pub struct SoftwareCpu {
     encoder: Encoder,
     records: Vec<Record>,
     offset: TraceOffset,
-    /// The counter counts nanoseconds, and never shows a value twice.
+    /// The last reading of our time-stamp counter, which counts nanoseconds and never gives a value twice.
     last_time: u64,
+    /// How many instructions have run since the last timing packet.
     unstamped: u32,
     running: Option<Thread>,
-    /// Where the flow stands, while tracing is on.
+    /// The next instruction. `None` while packet generation is off.
     position: Option<Position>,
 }
 
@@ -47,6 +48,7 @@ impl SoftwareCpu {
         self.records.push(Record::Sideband(Sideband { time, cpu: Some(CPU), thread, kind }));
     }
 
+    /// Turns packet generation off, as an interrupt into the untraced kernel does.
     fn pause(&mut self) {
         if let Some(position) = self.position {
             self.stamp();
@@ -74,10 +76,13 @@ impl SoftwareCpu {
     pub fn sideband(&mut self, thread: Thread, kind: SidebandKind) {
         self.switch_to(thread);
         self.pause();
-        self.running = self.running.filter(|_| !matches!(kind, SidebandKind::Exit(_)));
+        if matches!(kind, SidebandKind::Exit(_)) {
+            self.running = None;
+        }
         self.record(thread, kind);
     }
 
+    /// Makes the trace show `thread` at `position`, with a TIP.PGE unless the flow is there already.
     fn stand_at(&mut self, thread: Thread, position: Position) {
         self.switch_to(thread);
         if self.position != Some(position) {
@@ -99,7 +104,8 @@ impl SoftwareCpu {
         if self.unstamped >= INSTRUCTIONS_PER_TIMESTAMP {
             self.stamp();
         }
-        // The kernel can move a thread at any step. That shows when it next executes something.
+        // `to` is not trusted for direct branches: the kernel may have moved the thread, say to a signal handler.
+        // `stand_at` records such a move at the next instruction.
         let next = at.address.plus(insn.length.into());
         let target = next.plus(i64::from(insn.displacement) as u64);
         let address = match insn.class {
@@ -122,7 +128,8 @@ impl SoftwareCpu {
     /// Everything since the last call, as one round.
     pub fn publish(&mut self) -> Vec<Record> {
         self.pause();
-        let (offset, bytes) = (self.offset, self.encoder.take());
+        let offset = self.offset;
+        let bytes = self.encoder.take();
         if !bytes.is_empty() {
             let aux = Aux { offset, size: bytes.len() as u64, flags: 0 };
             self.offset = aux.end();

@@ -57,7 +57,9 @@ pub fn run(
     })?;
     let mut stepper =
         Stepper { tasks: BTreeMap::from([(root.tid, Task::new(root))]), home: Home::settle(), ..Stepper::default() };
-    let (mut supervisor, mut published, mut idle) = (supervisor(), Instant::now(), Instant::now());
+    let mut supervisor = supervisor();
+    let mut published = Instant::now();
+    let mut idle = Instant::now();
     let ending = loop {
         if published.elapsed() >= request.flush_period() / 2 {
             published = Instant::now();
@@ -94,7 +96,7 @@ struct Task {
     attempt: Option<(Position, Next)>,
     /// To deliver with the next step.
     signal: i32,
-    /// `None` until it steps after a system call.
+    /// `None` if pinning has not been tried since its last system call, and `Some(None)` if it failed.
     pin: Option<Option<Pin>>,
 }
 
@@ -130,10 +132,12 @@ impl Stepper {
             let next = tracee::next(tid, position);
             task.attempt = Some((position, next));
             match next {
-                Next::Instruction(_) => _ = task.pin.get_or_insert_with(|| self.home?.pin(tid)),
+                Next::Instruction(_) => {
+                    task.pin.get_or_insert_with(|| self.home?.pin(tid));
+                }
                 Next::SystemCall | Next::Trap => task.pin = None,
             }
-            // A thread that has been killed reports its exit.
+            // This fails only for a thread that has been killed, whose exit comes next.
             let is_resumed = resume(tid, Resume::Step, std::mem::take(&mut task.signal)).is_ok();
             self.stepping = (is_resumed && matches!(next, Next::Instruction(_))).then_some(tid);
         }
@@ -146,7 +150,8 @@ impl Stepper {
             return;
         };
         if !libc::WIFSTOPPED(status) {
-            return self.exited(thread);
+            self.exited(thread);
+            return;
         }
         let signal = libc::WSTOPSIG(status);
         // ptrace fails only for a thread that has been killed since, whose exit comes next.
@@ -170,7 +175,8 @@ impl Stepper {
     fn stopped(&mut self, thread: Thread, cause: Cause, signal: i32) -> nix::Result<()> {
         let registers = tracee::registers(thread.tid)?;
         let Some(task) = self.tasks.get_mut(&thread.tid) else { return Ok(()) };
-        (task.stopped_at, task.signal) = (Some(registers.position), if cause == Cause::Signal { signal } else { 0 });
+        task.stopped_at = Some(registers.position);
+        task.signal = if cause == Cause::Signal { signal } else { 0 };
         let attempt = task.attempt.take();
         match (attempt, cause) {
             (Some((at, Next::Instruction(insn))), Cause::Step) => {
@@ -208,7 +214,7 @@ impl Stepper {
         resume(parent.tid, Resume::Step, 0)
     }
 
-    /// Whichever thread made the call, it is the leader now.
+    /// An exec gives the calling thread the leader's id, whichever thread it was.
     fn execed(&mut self, leader: Thread) -> nix::Result<()> {
         let caller = Thread { tid: Tid(ptrace::getevent(nix_pid(leader.tid))? as u32), ..leader };
         self.confirm_system_call(caller);
@@ -239,21 +245,26 @@ impl Stepper {
         let is_known = |map: &Map| {
             known.iter().any(|old| (old.start, old.length, old.identity) == (map.start, map.length, map.identity))
         };
-        current
-            .into_iter()
-            .filter(|map| !is_known(map))
-            .for_each(|map| self.cpu.sideband(thread, SidebandKind::Map(map.into())));
+        for map in current.into_iter().filter(|map| !is_known(map)) {
+            self.cpu.sideband(thread, SidebandKind::Map(map.into()));
+        }
     }
 
     /// Lets the threads that outlive the capture run on at full speed.
     fn detach(mut self) {
         const PATIENCE: Duration = Duration::from_secs(1);
-        self.tasks.values_mut().for_each(|task| task.pin = None);
+        for task in self.tasks.values_mut() {
+            task.pin = None;
+        }
+        // Only a stopped thread can be detached. The others are interrupted, and kept until they stop.
         self.tasks.retain(|&tid, task| match task.stopped_at {
             Some(_) => resume(tid, Resume::Detach, task.signal).is_err(),
             None => logged(format_args!("ptrace INTERRUPT thread={tid}"), ptrace::interrupt(nix_pid(tid))).is_ok(),
         });
-        self.early.keys().for_each(|&tid| _ = resume(tid, Resume::Detach, 0));
+        // From here on, ptrace fails only for a thread that has exited and needs no detaching.
+        for &tid in self.early.keys() {
+            let _ = resume(tid, Resume::Detach, 0);
+        }
         let started = Instant::now();
         while !self.tasks.is_empty() && started.elapsed() < PATIENCE {
             let Ok(change) = wait_any(false) else { return };
@@ -261,7 +272,8 @@ impl Stepper {
                 std::thread::sleep(Duration::from_millis(1));
                 continue;
             };
-            let (signal, event) = (libc::WSTOPSIG(status), status >> 16);
+            let signal = libc::WSTOPSIG(status);
+            let event = status >> 16;
             // The trap of a step in progress is still to come, and would kill a thread that had been let go.
             if event != 0 && self.tasks.contains_key(&tid) && tracee::has_pending_trap(tid) {
                 let _ = resume(tid, Resume::Step, 0);

@@ -11,6 +11,7 @@ use crate::units::Tid;
 pub struct Home(usize);
 
 impl Home {
+    /// Binds the calling thread to the CPU that it is on.
     pub fn settle() -> Option<Home> {
         let home = Home(sched_getcpu().ok()?);
         sched_setaffinity(nix_pid(Tid(0)), &home.alone()?).ok().map(|()| home)
@@ -28,7 +29,8 @@ impl Home {
     }
 }
 
-/// Gives the thread its own CPUs back when dropped, which must happen before any system call that could see or pass them on.
+/// Restores the thread's affinity when dropped. That must happen before each system call of the thread, which could
+/// read its affinity or pass it on to a child.
 #[derive(Debug)]
 pub struct Pin {
     tid: Tid,

@@ -50,7 +50,7 @@ pub fn registers(tid: Tid) -> nix::Result<Registers> {
     let registers = ptrace::getregs(nix_pid(tid))?;
     let mode = if registers.cs == USER32_CS { Mode::Bits32 } else { Mode::Bits64 };
     let call = Some(i64::from(registers.orig_rax as i32)).filter(|&number| number >= 0);
-    // Unless a handler runs first, the kernel backs up to an interrupted call.
+    // The kernel restarts an interrupted system call by moving RIP back two bytes, unless a handler runs first.
     let will_restart = call.is_some() && RESTARTS.contains(&(registers.rax as i32));
     Ok(Registers {
         position: Position::in_host(Address(registers.rip.wrapping_sub(if will_restart { 2 } else { 0 })), mode),
@@ -71,14 +71,17 @@ pub fn cause(tid: Tid, signal: i32) -> nix::Result<Cause> {
 }
 
 pub fn next(tid: Tid, position: Position) -> Next {
-    // Aligned words, since one that reaches into an unmapped page cannot be read at all.
-    let (first, skip) = (position.address.0 & !7, position.address.0 as usize & 7);
+    // Read aligned words, since one that reaches into an unmapped page cannot be read at all.
+    let first = position.address.0 & !7;
+    let skip = position.address.0 as usize & 7;
     let mut bytes = Vec::with_capacity(24);
     for address in (0..3).map(|word| first.wrapping_add(8 * word)) {
         let Ok(word) = ptrace::read(nix_pid(tid), address as ptrace::AddressType) else { break };
         bytes.extend(word.to_le_bytes());
         match (&bytes[skip..], Reader::new(&bytes[skip..], position.mode).read()) {
+            // SYSCALL and SYSENTER.
             ([0x0f, 0x05 | 0x34, ..], _) => return Next::SystemCall,
+            // INT3, INT n and INT1.
             ([0xcc | 0xcd | 0xf1, ..], _) => break,
             (_, Ok(insn)) => return Next::Instruction(insn),
             (_, Err(_)) => {}
