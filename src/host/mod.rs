@@ -1,5 +1,5 @@
-//! Facts about this machine, read from `/proc` and `/sys` under a root that tests can replace, and the
-//! diagnosis drawn from them.
+//! What this machine offers and allows, read from `/proc` and `/sys` under a root that tests can replace,
+//! and the diagnosis drawn from that.
 
 mod cpu;
 mod diagnosis;

@@ -10,7 +10,7 @@ pub const PMU_PATH: &str = "sys/bus/event_source/devices/intel_pt";
 
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Pmu {
-    /// Assigned at boot.
+    /// The value for `perf_event_attr.type`, which is assigned at boot.
     pub kind: u32,
     pub caps: Caps,
     pub rates: Rates,

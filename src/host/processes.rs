@@ -56,13 +56,17 @@ impl Host {
             };
             let mut targets = descriptors.filter_map(|entry| entry.ok()?.path().read_link().ok());
             let file = targets.find_map(|target| files.iter().copied().find(|&file| target.as_os_str() == file));
-            census.found.extend(file.and_then(|file| Some((self.process_of(Tid(pid))?, file))));
+            if let Some(file) = file
+                && let Some(process) = self.process_of(Tid(pid))
+            {
+                census.found.push((process, file));
+            }
         }
         census.found.sort_by_key(|(process, _)| process.pid);
         census
     }
 
-    /// Whether `pid` has mapped a perf event beyond its first page, as only a trace buffer is.
+    /// Whether `pid` has mapped an AUX ring: only that maps a perf event at an offset other than zero.
     pub(super) fn has_trace_buffer(&self, pid: Pid) -> bool {
         let is_aux = |line: &str| {
             line.ends_with("[perf_event]") && line.split(' ').nth(2).is_some_and(|offset| offset != "00000000")

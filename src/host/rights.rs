@@ -12,7 +12,7 @@ pub(super) enum Capability {
 }
 
 impl Host {
-    /// Those of a user namespace count for nothing with perf events.
+    /// False inside a user namespace, since perf events need the capability in the initial one.
     pub(super) fn has_capability(&self, capability: Capability) -> bool {
         let is_nested = self.read("proc/self/uid_map").is_some_and(|map| !map.ends_with(" 4294967295"));
         let set = self.status_field("self", "CapEff:").and_then(|hex| u64::from_str_radix(&hex, 16).ok());
@@ -23,7 +23,7 @@ impl Host {
         self.number("proc/sys/kernel/perf_event_paranoid")
     }
 
-    /// The kernel's maker, and the level of `perf_event_paranoid` from which it refuses everything, if it has one.
+    /// For a distribution whose kernel refuses all perf events from some `perf_event_paranoid` on: its name and that level.
     pub(super) fn paranoid_ceiling(&self) -> Option<(&'static str, i32)> {
         let version = self.read("proc/version")?;
         [("Ubuntu", 4), ("Debian", 3)].into_iter().find(|(maker, _)| version.contains(maker))

@@ -51,7 +51,7 @@ impl VmxUser {
         }
     }
 
-    /// From `start` until further notice.
+    /// A span that begins at `start` and has not ended.
     pub fn vmx_span(&self, start: Nanos) -> VmxSpan {
         let (holder, remedy) = match self {
             VmxUser::Machine { process, .. } => (
@@ -82,12 +82,13 @@ impl Host {
         const VMX_MISC: u64 = 0x485;
         const TRACES_UNDER_VMX: u64 = 1 << 14;
         const BROADWELL: [u32; 4] = [0x3d, 0x47, 0x4f, 0x56];
-        let (processor, mut value) = (self.processor().unwrap_or_default(), [0; 8]);
+        let mut value = [0; 8];
         let msr = File::open(self.path("dev/cpu/0/msr")).and_then(|file| file.read_exact_at(&mut value, VMX_MISC));
         if msr.is_ok() {
             let is_set = u64::from_le_bytes(value) & TRACES_UNDER_VMX != 0;
             return (!is_set, format!("bit 14 of MSR IA32_VMX_MISC is {}", u8::from(is_set)));
         }
+        let processor = self.processor().unwrap_or_default();
         let is_broadwell = processor.family == 6 && BROADWELL.contains(&processor.model);
         let is = if is_broadwell { "is" } else { "is not" };
         (
@@ -115,9 +116,10 @@ impl Host {
         let census = self.census(&loaded.iter().map(|&(_, file, _)| file).collect::<Vec<_>>());
         let mut users = Vec::new();
         for (hypervisor, file, module) in loaded {
-            let (before, holders) = (users.len(), census.found.iter().filter(|&&(_, held)| held == file));
+            let before = users.len();
+            let holders = census.found.iter().filter(|&&(_, held)| held == file);
             users.extend(holders.map(|(process, _)| VmxUser::Machine { hypervisor, process: process.clone() }));
-            // Other modules count among its users.
+            // The reference count includes the modules that depend on this one.
             let modules = self.path(format!("sys/module/{module}/holders")).read_dir().map_or(0, Iterator::count);
             let is_used = self.number(format!("sys/module/{module}/refcnt")).is_some_and(|uses: usize| uses > modules);
             if users.len() == before && census.hidden != 0 && is_used {

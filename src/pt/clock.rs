@@ -93,8 +93,9 @@ pub struct Clock {
     /// The time of the last TSC or MTC packet, from which cycles count.
     anchor: Option<Tsc>,
     cycles: u64,
-    /// When the MTC period began in which the last TMA fell.
+    /// The TSC value at the start of the MTC period that holds the last TMA.
     base: u64,
+    /// How many MTC periods have passed since `base`.
     periods: u64,
     last_mtc: u8,
     /// The bits of `last_mtc` that are known; none until a TMA has followed the last TSC.
@@ -108,6 +109,7 @@ pub struct Clock {
     ignores_tma: bool,
 }
 
+/// `count` times the fixed-point `factor`, times 2 to the power of `more_bits`.
 fn scale(count: u64, factor: u64, more_bits: u32) -> u64 {
     ((u128::from(count) * u128::from(factor)) >> (FRACTION - more_bits)) as u64
 }
@@ -172,25 +174,30 @@ impl Clock {
         is_recent && self.reference.is_none_or(|read_at| time <= read_at.get().saturating_add(SLACK))
     }
 
-    /// Another guest has another offset.
+    /// Call this when another guest starts to run, since each has its own TSC offset.
     pub fn forget_guest(&mut self) {
         self.guest_offset = None;
     }
 
-    /// A TSC packet where guests run. Around an entry or an exit it may be of either counter, so its value decides.
+    /// A TSC packet in a trace with guests. Near a VM entry or exit it may hold the host's TSC or the guest's,
+    /// whatever `in_guest` says, so its value decides.
     pub fn tsc_near_guest(&mut self, payload: u64, in_guest: bool) {
         let can_judge = self.now.is_some() && self.reference.is_some();
         let as_host = self.guest_offset.map(|offset| payload.wrapping_sub(offset));
         match as_host.filter(|&time| self.now.is_some() && self.is_plausible(time)) {
             _ if (can_judge || !in_guest) && self.is_plausible(payload) => self.tsc(payload),
             Some(time) if whole_tsc(time, self.reference) >= self.now => self.tsc(time),
-            // It only tells us the offset, or a better one, since MTC has kept the time.
-            _ => (self.guest_offset, self.ignores_tma) = (Some(payload.wrapping_sub(Tsc::bits(self.now))), true),
+            // A guest's TSC with an unknown or wrong offset. MTC has kept the time, so learn the offset from that.
+            _ => {
+                self.guest_offset = Some(payload.wrapping_sub(Tsc::bits(self.now)));
+                self.ignores_tma = true;
+            }
         }
     }
 
     pub fn tsc(&mut self, payload: u64) {
-        (self.known_mtc_bits, self.ignores_tma) = (0, false);
+        self.known_mtc_bits = 0;
+        self.ignores_tma = false;
         self.anchor_at(whole_tsc(payload, self.reference));
     }
 
@@ -201,9 +208,10 @@ impl Clock {
         }
         let into_period = u64::from(ctc) & ((1 << self.mtc_period) - 1);
         let past = u64::from(fast_counter) + scale(into_period, self.ticks_per_ctc, 0);
-        (self.base, self.periods) = (anchor.get().saturating_sub(past), 0);
+        self.base = anchor.get().saturating_sub(past);
+        self.periods = 0;
         self.last_mtc = (ctc >> self.mtc_period) as u8;
-        // TMA holds sixteen bits, which with a long period do not reach the top of an MTC.
+        // TMA gives only bits 15:0 of the CTC. With an `mtc_period` above 8, an MTC's top bits lie beyond them.
         self.known_mtc_bits = (u16::MAX >> self.mtc_period) as u8;
     }
 
@@ -212,10 +220,11 @@ impl Clock {
         if self.known_mtc_bits == 0 {
             return;
         }
-        // A repeated payload means that a whole round has passed.
+        // A repeated payload means that the eight bits have wrapped once.
         let elapsed = ctc.wrapping_sub(self.last_mtc).wrapping_sub(1) & self.known_mtc_bits;
         self.periods += u64::from(elapsed) + 1;
-        (self.last_mtc, self.known_mtc_bits) = (ctc, u8::MAX);
+        self.last_mtc = ctc;
+        self.known_mtc_bits = u8::MAX;
         self.anchor_at(Tsc::new(self.base.wrapping_add(scale(self.periods, self.ticks_per_ctc, self.mtc_period))));
     }
 

@@ -153,13 +153,13 @@ impl FromStr for Terms {
 /// A range of code to which the trace is limited.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Filter {
-    /// The file, of which `range` is then offsets; without one it is addresses.
+    /// With a file, `range` holds offsets in it. Without one, it holds kernel addresses.
     pub path: Option<PathBuf>,
     pub range: Range<u64>,
 }
 
 impl Filter {
-    /// Reads the kernel's notation, `filter 0x1000/0x20@/bin/ls`. Ranges of other kinds limit nothing.
+    /// Reads the kernel's notation, `filter 0x1000/0x20@/bin/ls`. Other kinds, such as `stop`, are ignored.
     pub fn parse_all(text: &str) -> Vec<Filter> {
         let words: Vec<&str> = text.split([' ', ',', '\n']).filter(|word| !word.is_empty()).collect();
         let parse = |word: &str| {
@@ -230,7 +230,9 @@ impl Config {
     /// The driver's own rules, which it would answer with a bare EINVAL.
     fn validate(self, caps: &Caps) -> Result<(), TermError> {
         for term in Term::ALL {
-            let (name, value, valid) = (term.name, self.get(term), term.valid_values(caps));
+            let name = term.name;
+            let value = self.get(term);
+            let valid = term.valid_values(caps);
             if let Some(cap) = term.needs.filter(|_| value != 0 && !term.is_supported(caps)) {
                 return Err(TermError::Unsupported { name, cap });
             }

@@ -13,7 +13,7 @@ pub struct Errata {
     pub skd010: bool,
     /// A VM entry that ends the trace looks like an interrupt before it.
     pub skd022: bool,
-    /// A direct branch out of a filter's range may not give its target.
+    /// The TIP.PGD of a direct branch out of a filter's range may lack its IP.
     pub skl014: bool,
     /// In a guest, a TMA is garbled and followed by a stray byte.
     pub skz84: bool,
@@ -24,7 +24,8 @@ pub struct Errata {
 }
 
 impl Errata {
-    /// SKL168 spoils the calibration of CYC, which we do not need. APL11's stray TIP.PGD says nothing new.
+    /// Two errata need no flag. SKL168 spoils only the calibration of CYC, which we do not use. APL11 only adds a
+    /// TIP.PGD while tracing is off.
     pub fn of(family: u64, model: u64) -> Errata {
         let is = |models: &[u64]| family == 6 && models.contains(&model);
         let broadwell = is(&[0x3d, 0x47, 0x4f, 0x56]);

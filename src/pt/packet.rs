@@ -43,7 +43,7 @@ impl Ip {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Packet {
     Pad,
-    /// `count` branch results, the oldest in the highest bit; 1 is taken.
+    /// `count` TNT bits, the oldest in the highest bit; 1 is taken.
     Tnt {
         bits: u64,
         count: u8,
@@ -166,7 +166,7 @@ pub enum BadPacket {
     Invalid,
 }
 
-/// Parses packets in order. A BIP looks like a TNT, so it must know whether a block is open.
+/// Parses packets in order. A BIP looks like a short TNT, so the parser tracks whether a BBP has opened a block.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Parser {
     errata: Errata,
@@ -233,7 +233,7 @@ fn field(bytes: &[u8], from: usize, to: usize) -> Result<u64, BadPacket> {
     Ok(bytes.iter().rev().fold(0, |value, &byte| value << 8 | u64::from(byte)))
 }
 
-/// Branch results end at a stop bit above the oldest of them.
+/// The payload's highest set bit is the stop bit, and the TNT bits are those below it.
 fn tnt(payload: u64, long: bool) -> Result<Packet, BadPacket> {
     let count = payload.checked_ilog2().ok_or(BadPacket::Invalid)?;
     Ok(Packet::Tnt { bits: payload & !(1 << count), count: count as u8, long })
@@ -290,14 +290,17 @@ fn parse_mode(payload: u8) -> Result<Packet, BadPacket> {
 
 fn parse_cyc(bytes: &[u8]) -> Result<(Packet, usize), BadPacket> {
     const MAX_LENGTH: usize = 10;
-    let (mut cycles, mut more, mut length) = (u64::from(bytes[0] >> 3), bytes[0] & 4 != 0, 1);
+    let mut cycles = u64::from(bytes[0] >> 3);
+    let mut more = bytes[0] & 4 != 0;
+    let mut length = 1;
     while more {
         if length == MAX_LENGTH {
             return Err(BadPacket::Invalid);
         }
         let byte = field(bytes, length, length + 1)?;
         cycles |= byte >> 1 << (7 * length - 2);
-        (more, length) = (byte & 1 != 0, length + 1);
+        more = byte & 1 != 0;
+        length += 1;
     }
     Ok((Packet::Cyc(cycles), length))
 }

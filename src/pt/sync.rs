@@ -22,7 +22,7 @@ pub struct PsbPlus {
     pub end: usize,
     /// The payload of its TSC packet.
     pub tsc: Option<u64>,
-    /// Whether a guest was running, whose own time-stamp counter that is.
+    /// Whether a guest was running. If so, `tsc` is the guest's counter.
     pub in_guest: bool,
 }
 
@@ -30,7 +30,8 @@ impl PsbPlus {
     pub(super) fn at(bytes: &[u8], start: usize) -> Option<PsbPlus> {
         // Far more than the status packets need, so that damage cannot make the search quadratic.
         const MAX_LENGTH: usize = 1024;
-        let (mut tsc, mut in_guest) = (None, false);
+        let mut tsc = None;
+        let mut in_guest = false;
         let tolerant = Parser::new(Errata { skz84: true, ..Errata::default() });
         for (offset, packet) in tolerant.packets(&bytes[start..bytes.len().min(start + MAX_LENGTH)]).skip(1) {
             match packet {

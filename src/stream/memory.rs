@@ -37,20 +37,20 @@ pub struct Part {
     pub owner: Option<Owner>,
 }
 
-/// What people know a part of memory as.
+/// The object and section that a part of memory belongs to, as reports name them.
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Owner {
     pub object: String,
     pub section: Option<String>,
     pub build_id: Option<BuildId>,
-    /// That of the part's first byte.
+    /// The address in that object of the part's first byte.
     pub address: ObjectAddress,
 }
 
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct Symbol {
     pub offset: FileOffset,
-    /// Zero if it reaches to the next.
+    /// Zero if it reaches to the next symbol.
     pub size: u64,
     pub name: String,
 }
@@ -81,14 +81,14 @@ impl Memory {
         Memory { parts: vec![Part { bytes, ..Part::default() }], ..Memory::default() }
     }
 
-    /// Of one function.
+    /// The bytes of one function called `name`.
     pub fn named(bytes: Vec<u8>, name: String) -> Memory {
         Memory { symbols: vec![Symbol { offset: FileOffset(0), size: 0, name }], ..Memory::of(bytes) }
     }
 }
 
 impl Code {
-    /// It goes by the hash of its name, its bytes and its symbols.
+    /// Its build-id is the hash of its path, its bytes and its symbols.
     pub fn of_memory(path: PathBuf, memory: Memory) -> Code {
         let mut hash = sha1_smol::Sha1::from(path.as_os_str().as_encoded_bytes());
         for part in &memory.parts {
@@ -106,7 +106,7 @@ impl Code {
         }
     }
 
-    /// The same code as another object, for bytes that the kernel may patch.
+    /// The same code under another build-id, so that patches to one load of it do not apply to another.
     fn made_unique(self, salt: u64) -> Code {
         let mut hash = sha1_smol::Sha1::from(self.id.as_bytes());
         hash.update(&salt.to_le_bytes());
@@ -114,7 +114,8 @@ impl Code {
     }
 }
 
-/// Code that was made or loaded while tracing. It is copied after it may have run, so its place in the stream says nothing about its time.
+/// Code that was made or loaded while tracing. It may have run before it was copied, so it is valid from `since`,
+/// wherever it comes in the stream.
 #[derive(Clone, Debug)]
 pub struct RuntimeCode {
     pub since: Nanos,
@@ -171,14 +172,14 @@ pub struct KernelCopy {
     pub metadata: KernelMetadata,
 }
 
-/// What a copy of ours knows beyond one of perf's.
+/// What ptscope saves of a kernel that perf's `kcore_dir` lacks.
 #[derive(Clone, Debug, Default, PartialEq, Eq, Serialize, Deserialize)]
 #[serde(default)]
 pub struct KernelMetadata {
     pub build_id: Option<BuildId>,
     pub sections: Vec<ModuleSection>,
     pub patchable: Vec<(Address, Patchable)>,
-    /// The bytes that are different while no perf event is open, as in a guest whose host traces it.
+    /// The bytes that differ from the copy while no perf event is open, which is the case in a guest traced by its host.
     pub untraced: Vec<(Address, u8)>,
 }
 
@@ -186,6 +187,6 @@ pub struct KernelMetadata {
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Whose {
     Host,
-    /// That of one hypervisor's guest, or of every guest that has none of its own.
+    /// The guest of the hypervisor with this pid. Without a pid, every guest that has no copy of its own.
     Guest(Option<Pid>),
 }

@@ -18,6 +18,7 @@ const MISC_VARIANT: u16 = abi::PERF_RECORD_MISC_COMM_EXEC as u16;
 
 const KSYMBOL_BPF: u16 = 1;
 const KSYMBOL_OUT_OF_LINE: u16 = 2;
+const KSYMBOL_UNREGISTER: u16 = 1;
 
 /// The start of every record.
 #[derive(Clone, Copy, Debug)]
@@ -73,18 +74,20 @@ impl Layout {
         self.0 & u64::from(field) != 0
     }
 
-    /// The id of the event that wrote the side-band record with `body`. All events of a file keep it in one place.
+    /// The id of the event that wrote the side-band record with `body`. perf makes all events of a file agree on
+    /// its position, so any of their layouts will do.
     pub fn id(self, body: &[u8]) -> Option<u64> {
-        let after = Layout::TRAILER[3..5].iter().filter(|&&field| self.0 & field != 0).count();
-        let words = if self.has(abi::PERF_SAMPLE_IDENTIFIER) {
+        let words_from_end = if self.has(abi::PERF_SAMPLE_IDENTIFIER) {
             1
+        } else if self.has(abi::PERF_SAMPLE_ID) {
+            1 + usize::from(self.has(abi::PERF_SAMPLE_STREAM_ID)) + usize::from(self.has(abi::PERF_SAMPLE_CPU))
         } else {
-            self.has(abi::PERF_SAMPLE_ID).then_some(1 + after)?
+            return None;
         };
-        Fields(&body[body.len().checked_sub(8 * words)?..]).u64()
+        Fields(&body[body.len().checked_sub(8 * words_from_end)?..]).u64()
     }
 
-    /// Parts a record's body from the fields of `TRAILER`.
+    /// Splits a record's body into its own fields and those of `TRAILER`.
     fn split(self, body: &[u8]) -> Option<(Fields<'_>, [Option<u64>; 6])> {
         let count = Layout::TRAILER.iter().filter(|&&field| self.0 & field != 0).count();
         let (body, trailer) = body.split_at(body.len().checked_sub(8 * count)?);
@@ -112,12 +115,17 @@ pub fn decode_ring(bytes: &[u8]) -> impl Iterator<Item = Sideband> {
     records.flatten().flatten()
 }
 
-/// Our only samples are of the tracepoints `module_load` and `module_free`. Each ends in the place of a name, and that name.
+/// Our only samples are of the tracepoints `module_load` and `module_free`. Their raw data is the common fields, for a
+/// load four bytes of taints, then the offset and length of the module's name, and the name.
 fn decode_module(mut fields: Fields<'_>) -> Option<Sideband> {
     const COMMON_SIZE: usize = 8;
-    let (_id, _ip, thread, time) = (fields.u64()?, fields.u64()?, fields.thread()?, Nanos(fields.u64()?));
-    let (cpu, _size) = (Cpu(fields.u64()? as u32), fields.u32()?);
-    // A load has its taints before the place, where a free has the start of the name, which is text.
+    let _id = fields.u64()?;
+    let _ip = fields.u64()?;
+    let thread = fields.thread()?;
+    let time = Nanos(fields.u64()?);
+    let cpu = Cpu(fields.u64()? as u32);
+    let _raw_size = fields.u32()?;
+    // Where a load has the offset of the name, a free has the name itself, and text never equals that offset.
     let is_gone = Fields(fields.0.get(COMMON_SIZE + 4..)?).u16()? != COMMON_SIZE as u16 + 8;
     let name = Fields(fields.0.get(COMMON_SIZE + if is_gone { 4 } else { 8 }..)?).text().to_vec();
     Some(Sideband { time, cpu: Some(cpu), thread, kind: SidebandKind::Module { name, is_gone } })
@@ -140,6 +148,7 @@ pub fn decode(header: Header, body: &[u8], layout: Layout) -> Result<Option<Side
     }))
 }
 
+/// `None` if the record is too short, and `Some(None)` if it is of no use.
 fn decode_kind(header: Header, mut fields: Fields<'_>) -> Option<Option<SidebandKind>> {
     let variant = header.misc & MISC_VARIANT != 0;
     Some(Some(match header.kind {
@@ -152,8 +161,12 @@ fn decode_kind(header: Header, mut fields: Fields<'_>) -> Option<Option<Sideband
             SidebandKind::Comm { thread: fields.thread()?, name: fields.text().to_vec(), exec: variant }
         }
         abi::PERF_RECORD_FORK | abi::PERF_RECORD_EXIT => {
-            let (pids, tids) = ([fields.u32()?, fields.u32()?], [fields.u32()?, fields.u32()?]);
-            let [child, parent] = [0, 1].map(|index| Thread { pid: Pid(pids[index]), tid: Tid(tids[index]) });
+            let pid = Pid(fields.u32()?);
+            let parent_pid = Pid(fields.u32()?);
+            let tid = Tid(fields.u32()?);
+            let parent_tid = Tid(fields.u32()?);
+            let child = Thread { pid, tid };
+            let parent = Thread { pid: parent_pid, tid: parent_tid };
             match header.kind {
                 abi::PERF_RECORD_FORK => SidebandKind::Fork { child, parent, existing: variant },
                 _ => SidebandKind::Exit(child),
@@ -165,42 +178,54 @@ fn decode_kind(header: Header, mut fields: Fields<'_>) -> Option<Option<Sideband
         abi::PERF_RECORD_AUX => {
             SidebandKind::Aux(Aux { offset: TraceOffset(fields.u64()?), size: fields.u64()?, flags: fields.u64()? })
         }
-        abi::PERF_RECORD_LOST => SidebandKind::Lost { records: fields.u64().and(fields.u64())? },
+        abi::PERF_RECORD_LOST => {
+            let _id = fields.u64()?;
+            SidebandKind::Lost { records: fields.u64()? }
+        }
         abi::PERF_RECORD_TEXT_POKE => {
-            let (address, old, new) = (Address(fields.u64()?), fields.u16()?, fields.u16()?);
+            let address = Address(fields.u64()?);
+            let old_length = fields.u16()?;
+            let new_length = fields.u16()?;
             SidebandKind::Poke {
                 address,
-                old: fields.take(old.into())?.to_vec(),
-                new: fields.take(new.into())?.to_vec(),
+                old: fields.take(old_length.into())?.to_vec(),
+                new: fields.take(new_length.into())?.to_vec(),
             }
         }
-        abi::PERF_RECORD_KSYMBOL => {
-            let (address, length, kind, flags) = (Address(fields.u64()?), fields.u32()?, fields.u16()?, fields.u16()?);
-            SidebandKind::KernelSymbol {
-                address,
-                length,
-                is_bpf: kind == KSYMBOL_BPF,
-                is_gone: flags & 1 != 0,
-                name: fields.text().to_vec(),
-            }
-        }
+        abi::PERF_RECORD_KSYMBOL => SidebandKind::KernelSymbol {
+            address: Address(fields.u64()?),
+            length: fields.u32()?,
+            is_bpf: fields.u16()? == KSYMBOL_BPF,
+            is_gone: fields.u16()? & KSYMBOL_UNREGISTER != 0,
+            name: fields.text().to_vec(),
+        },
         _ => return Some(None),
     }))
 }
 
 fn decode_map(header: Header, mut fields: Fields<'_>) -> Option<Map> {
-    let (thread, start) = (fields.thread()?, Address(fields.u64()?));
-    let (length, offset) = (fields.u64()?, FileOffset(fields.u64()?));
-    let (mut identity, mut protection, mut flags) = (Identity::UNKNOWN, libc::PROT_EXEC as u32, 0);
+    let thread = fields.thread()?;
+    let start = Address(fields.u64()?);
+    let length = fields.u64()?;
+    let offset = FileOffset(fields.u64()?);
+    let mut identity = Identity::UNKNOWN;
+    let mut protection = libc::PROT_EXEC as u32;
+    let mut flags = 0;
     if header.kind == abi::PERF_RECORD_MMAP2 {
         identity = if header.misc & MISC_BUILD_ID != 0 {
-            let (length, id) = (fields.u32()? as u8, fields.take(BuildId::MAX_LENGTH)?);
+            let length = fields.u32()? as u8;
+            let id = fields.take(BuildId::MAX_LENGTH)?;
             BuildId::new(id.get(..length.into())?).map_or(Identity::UNKNOWN, Identity::Build)
         } else {
-            let (major, minor) = (fields.u32()?, fields.u32()?);
-            Identity::Inode { major, minor, inode: fields.u64()?, generation: fields.u64()? }
+            Identity::Inode {
+                major: fields.u32()?,
+                minor: fields.u32()?,
+                inode: fields.u64()?,
+                generation: fields.u64()?,
+            }
         };
-        (protection, flags) = (fields.u32()?, fields.u32()?);
+        protection = fields.u32()?;
+        flags = fields.u32()?;
     }
     let path = OsStr::from_bytes(fields.text()).into();
     Some(Map {
@@ -245,34 +270,32 @@ pub fn encode(sideband: &Sideband, id: u64, out: &mut Vec<u8>) {
 }
 
 fn encode_kind<'a>(sideband: &Sideband, id: u64, out: &'a mut Vec<u8>) -> &'a mut Vec<u8> {
-    let mut task = |child: Thread, parent: Thread| {
-        out.u32(child.pid.0).u32(parent.pid.0).u32(child.tid.0).u32(parent.tid.0).u64(sideband.time.0);
+    let task = |out: &'a mut Vec<u8>, child: Thread, parent: Thread| {
+        out.u32(child.pid.0).u32(parent.pid.0).u32(child.tid.0).u32(parent.tid.0).u64(sideband.time.0)
     };
     match sideband.kind {
-        SidebandKind::Fork { child, parent, .. } => task(child, parent),
-        SidebandKind::Exit(thread) => task(thread, thread),
+        SidebandKind::Fork { child, parent, .. } => task(out, child, parent),
+        SidebandKind::Exit(thread) => task(out, thread, thread),
         SidebandKind::Map(ref map) => encode_map(map, out),
-        SidebandKind::Comm { thread, ref name, .. } => _ = out.thread(thread).text(name),
-        SidebandKind::Switch { other: None, .. } => {}
-        SidebandKind::Switch { other: Some(thread), .. } | SidebandKind::TraceStart(thread) => _ = out.thread(thread),
-        SidebandKind::Aux(aux) => _ = out.u64(aux.offset.0).u64(aux.size).u64(aux.flags),
-        SidebandKind::Lost { records } => _ = out.u64(id).u64(records),
+        SidebandKind::Comm { thread, ref name, .. } => out.thread(thread).text(name),
+        SidebandKind::Switch { other: Some(thread), .. } | SidebandKind::TraceStart(thread) => out.thread(thread),
+        SidebandKind::Aux(aux) => out.u64(aux.offset.0).u64(aux.size).u64(aux.flags),
+        SidebandKind::Lost { records } => out.u64(id).u64(records),
         SidebandKind::Poke { address, ref old, ref new } => {
             let padding = (old.len() + new.len() + 4).wrapping_neg() % 8;
-            out.u64(address.0).u16(old.len() as u16).u16(new.len() as u16).put(old).put(new).put(&[0; 8][..padding]);
+            out.u64(address.0).u16(old.len() as u16).u16(new.len() as u16).put(old).put(new).put(&[0; 8][..padding])
         }
         SidebandKind::KernelSymbol { address, length, is_bpf, is_gone, ref name } => {
             let kind = if is_bpf { KSYMBOL_BPF } else { KSYMBOL_OUT_OF_LINE };
-            out.u64(address.0).u32(length).u16(kind).u16(is_gone.into()).text(name);
+            out.u64(address.0).u32(length).u16(kind).u16(is_gone.into()).text(name)
         }
-        SidebandKind::Module { .. } => {}
+        SidebandKind::Switch { other: None, .. } | SidebandKind::Module { .. } => out,
     }
-    out
 }
 
-fn encode_map(map: &Map, out: &mut Vec<u8>) {
+fn encode_map<'a>(map: &Map, out: &'a mut Vec<u8>) -> &'a mut Vec<u8> {
     out.thread(map.thread).u64(map.start.0).u64(map.length).u64(map.offset.0);
-    // The kernel's own maps belong to no thread, and perf knows them in the older form.
+    // The kernel's own maps belong to no thread, and perf expects them as MMAP records, which end here.
     if map.thread != Thread::UNKNOWN {
         match map.identity {
             Identity::Build(id) => out.u32(id.as_bytes().len() as u32).put(&id.padded()),
@@ -281,5 +304,5 @@ fn encode_map(map: &Map, out: &mut Vec<u8>) {
         out.u32(map.protection).u32(map.flags);
     }
     let path = map.path.as_os_str().as_bytes();
-    out.text(&path[..path.len().min(libc::PATH_MAX as usize - 1)]);
+    out.text(&path[..path.len().min(libc::PATH_MAX as usize - 1)])
 }

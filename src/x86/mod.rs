@@ -54,7 +54,7 @@ pub enum Class {
 }
 
 impl Class {
-    /// Whether the trace gives its target, whatever else has happened.
+    /// Whether it always produces a TIP. A return does not count, since it may be compressed to a TNT bit.
     pub fn is_indirect(self) -> bool {
         use Class::*;
         matches!(self, IndirectJump | IndirectCall | Far | SystemCall | SystemReturn | VmEntry)
@@ -93,12 +93,13 @@ impl<'a> Reader<'a> {
 
     pub fn read(&mut self) -> Result<Insn, Undecodable> {
         const JMPABS_LENGTH: u8 = 11;
-        let (instruction, start) = (&mut self.instruction, self.decoder.position());
+        let start = self.decoder.position();
+        let instruction = &mut self.instruction;
         self.decoder.decode_out(instruction);
         match (self.decoder.last_error(), &self.bytes[start..]) {
             (DecoderError::None, _) => {}
             (DecoderError::NoMoreBytes, _) => return Err(Undecodable::OutOfBytes),
-            // APX's JMPABS holds its target, and yet the trace gives it.
+            // APX's JMPABS, which iced-x86 lacks. It holds its destination, and yet produces a TIP.
             (_, [0xd5, 0x00..=0x7f, 0xa1, ..]) if self.decoder.bitness() == 64 => {
                 self.decoder.set_position(start + usize::from(JMPABS_LENGTH)).map_err(|_| Undecodable::OutOfBytes)?;
                 return Ok(Insn {
@@ -141,11 +142,13 @@ impl<'a> Reader<'a> {
 
 /// Each instruction in `bytes`, which lie at `start`, with its address.
 pub fn instructions(start: Address, bytes: &[u8], mode: Mode) -> impl Iterator<Item = (Address, Insn)> {
-    let (mut reader, mut next) = (Reader::new(bytes, mode), start);
+    let mut reader = Reader::new(bytes, mode);
+    let mut next = start;
     std::iter::from_fn(move || {
         let insn = reader.read().ok()?;
-        let after = next.plus(insn.length.into());
-        Some((std::mem::replace(&mut next, after), insn))
+        let address = next;
+        next = address.plus(insn.length.into());
+        Some((address, insn))
     })
 }
 

@@ -18,7 +18,8 @@ fn sysctl(setting: &str) -> String {
 
 impl Case<'_> {
     pub(super) fn permission(&self) -> Option<Finding> {
-        let (host, level) = (self.host, self.host.paranoid().unwrap_or(2));
+        let host = self.host;
+        let level = host.paranoid().unwrap_or(2);
         let is_admin = host.has_capability(Capability::SysAdmin);
         let is_privileged = is_admin || host.has_capability(Capability::Perfmon);
         let held = match (is_admin, is_privileged) {
@@ -119,7 +120,8 @@ impl Case<'_> {
     }
 
     pub(super) fn memlock(&self) -> Option<Finding> {
-        let (host, cpus) = (self.host, self.cpus());
+        let host = self.host;
+        let cpus = self.cpus();
         let allowance = host.number::<u64>("proc/sys/kernel/perf_event_mlock_kb").unwrap_or(0);
         let limit = host.limit("Max locked memory").map_or("unlimited".into(), |bytes| format!("{} KiB", bytes >> 10));
         let evidence = match host.has_capability(Capability::IpcLock) {
@@ -128,7 +130,7 @@ impl Case<'_> {
                 "kernel.perf_event_mlock_kb is {allowance} for each of {cpus} CPUs, shared by all your perf events, and `ulimit -l` is {limit}"
             ),
         };
-        // A ring of records and its control page come on top of the trace buffer.
+        // The data ring and its control page, 1028 KiB, come on top of the trace buffer.
         let wanted = self.demand.aux_size.unwrap_or(16 << 20) >> 10;
         let fix = sysctl(&format!("perf_event_mlock_kb={}", (allowance + wanted as u64 + 1028).next_multiple_of(1024)));
         Some(match self.trial {
@@ -161,11 +163,12 @@ impl Case<'_> {
         })
     }
 
-    /// Comes before the permission for events, since its fix, being root, is that one's too.
+    /// Runs before the `permission` check: the fix for this one is to be root, which fixes that one too.
     pub(super) fn kernel_code_if_wanted(&self) -> Option<Finding> {
         self.demand.kernel.then(|| self.kernel_code())
     }
 
+    /// Without `--kernel`, unreadable kernel code is only a warning.
     pub(super) fn kernel_code_otherwise(&self) -> Option<Finding> {
         let finding = (!self.demand.kernel).then(|| self.kernel_code())?;
         Some(Finding { status: finding.status.max(Status::Warn), ..finding })
@@ -210,10 +213,10 @@ impl Case<'_> {
             }
             Ok(_) => {}
         }
-        // The symbols before the first of the text are offsets, and zero is among them.
-        let lines =
-            File::open(host.path("proc/kallsyms")).map(|file| BufReader::new(file).lines().map_while(Result::ok));
-        let first = lines.into_iter().flatten().find(|line| line.contains(" T ") || line.contains(" t "));
+        // Look at the first text symbol. The per-CPU symbols before it are offsets, which can be zero anyway.
+        let first = File::open(host.path("proc/kallsyms")).ok().and_then(|file| {
+            BufReader::new(file).lines().map_while(Result::ok).find(|line| line.contains(" T ") || line.contains(" t "))
+        });
         match first.filter(|line| !line.starts_with("0000")) {
             Some(_) => Finding::ok(
                 "kcore",

@@ -50,7 +50,8 @@ impl Case<'_> {
     }
 
     pub(super) fn pmu(&self) -> Option<Finding> {
-        let (host, missing) = (self.host, format!("/{PMU_PATH} does not exist"));
+        let host = self.host;
+        let missing = format!("/{PMU_PATH} does not exist");
         Some(if let Some(pmu) = host.pmu() {
             match host.online_cpus() {
                 Some(_) => Finding::ok("pmu", "the kernel drives it", format!("/{PMU_PATH} has type {}", pmu.kind)),

@@ -1,6 +1,6 @@
 //! Answers "can I trace here, and if not, what do I do?" with one root cause.
 //!
-//! The checks run in the order in which their causes bring about each other's symptoms, and stop at
+//! One fault can make several checks fail. So the checks run from the most basic to the least, and stop at
 //! the first that fails.
 
 mod access;
@@ -48,7 +48,7 @@ pub enum Trial {
 /// What came of tracing a loop.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Proof {
-    /// Another user of the trace unit allows what was asked for, but not this.
+    /// The target's events opened, but another user of the trace unit shut out the probe's.
     NotTried,
     Blind,
     Decoded {
@@ -122,6 +122,7 @@ impl Diagnosis {
     }
 }
 
+/// What every check looks at.
 struct Case<'a> {
     host: &'a Host,
     demand: &'a Demand,
@@ -163,8 +164,14 @@ impl Host {
             Case::kernel_code_otherwise,
         ];
         let mut findings: Vec<Finding> = Vec::new();
-        let mut all = checks.into_iter().filter_map(|check| check(&case));
-        let usable = all.all(|finding| findings.push_mut(finding).status != Status::Fail);
+        let mut usable = true;
+        for finding in checks.into_iter().filter_map(|check| check(&case)) {
+            usable = finding.status != Status::Fail;
+            findings.push(finding);
+            if !usable {
+                break;
+            }
+        }
         findings.sort_by_key(|finding| finding.status);
         Diagnosis { version: 1, usable, findings }
     }

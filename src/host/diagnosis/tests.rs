@@ -80,7 +80,8 @@ impl Tree {
 
 #[test]
 fn each_reason_for_having_no_trace_unit_is_told_apart() {
-    let (own, bare) = (&Demand::default(), || Tree::new().without_pt());
+    let own = &Demand::default();
+    let bare = || Tree::new().without_pt();
     bare().cpu("AuthenticAMD", 1, "hypervisor").fails(own, NO_DEVICE, "cpu", &["not Intel's", "--software"]);
     bare().cpu("GenuineIntel", 0x3f, "vmx").fails(own, NO_DEVICE, "cpu", &["older than"]);
     bare().cpu("GenuineIntel", 0x55, "hypervisor").fails(own, NO_DEVICE, "cpu", &["virtual machine"]);
@@ -93,8 +94,9 @@ fn each_reason_for_having_no_trace_unit_is_told_apart() {
 
 #[test]
 fn each_reason_for_a_refusal_is_told_apart() {
-    let (own, all, denied) =
-        (&Demand::default(), &Demand { all_cpus: true, ..Demand::default() }, refused(Errno::EACCES));
+    let own = &Demand::default();
+    let all = &Demand { all_cpus: true, ..Demand::default() };
+    let denied = refused(Errno::EACCES);
     let at = |maker, level| Tree::new().with("proc/version", maker).with("proc/sys/kernel/perf_event_paranoid", level);
     at("Ubuntu", "4").fails(own, denied, "permission", &["Ubuntu's", "paranoid=2"]);
     at("Ubuntu", "3").fails(all, denied, "permission", &["whole CPUs", "paranoid=0"]);
@@ -138,7 +140,8 @@ fn each_reason_for_a_refusal_is_told_apart() {
 
 #[test]
 fn vmx_is_blamed_on_its_holder_and_only_where_it_blinds() {
-    let (own, blind) = (&Demand::default(), opened(Proof::Blind));
+    let own = &Demand::default();
+    let blind = opened(Proof::Blind);
     let loaded = |module: &str| {
         Tree::new().cpu("GenuineIntel", 0x4f, "intel_pt").with(&format!("sys/module/{module}/refcnt"), "1")
     };
