@@ -169,7 +169,7 @@ impl Plan {
         common.set_disabled(1);
         common.set_inherit(matches!(request.scope, Scope::Command | Scope::Processes(_)).into());
 
-        // A flush does not reach inherited events. Their trace shows only at the watermark, so a live view needs it low.
+        // A flush does not reach inherited events. They publish at the watermark, so a live view needs it low.
         let max_watermark = if request.interval.is_some() { 128 << 10 } else { 1 << 20 };
         let aux_watermark = (aux_size / 4).clamp(PAGE_SIZE, max_watermark) as u32;
         let mut trace = perf_event_attr { type_: pmu.kind, config: config.0, aux_watermark, ..common };

@@ -23,7 +23,7 @@ impl Host {
         self.number("proc/sys/kernel/perf_event_paranoid")
     }
 
-    /// For a distribution whose kernel refuses all perf events from some `perf_event_paranoid` on: its name and that level.
+    /// Some distributions refuse all perf events from a level of `perf_event_paranoid` on. Gives the name and level.
     pub(super) fn paranoid_ceiling(&self) -> Option<(&'static str, i32)> {
         let version = self.read("proc/version")?;
         [("Ubuntu", 4), ("Debian", 3)].into_iter().find(|(maker, _)| version.contains(maker))

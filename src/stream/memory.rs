@@ -179,7 +179,7 @@ pub struct KernelMetadata {
     pub build_id: Option<BuildId>,
     pub sections: Vec<ModuleSection>,
     pub patchable: Vec<(Address, Patchable)>,
-    /// The bytes that differ from the copy while no perf event is open, which is the case in a guest traced by its host.
+    /// The bytes that differ from the copy while no perf event is open, as in a guest that its host traces.
     pub untraced: Vec<(Address, u8)>,
 }
 
