@@ -361,6 +361,21 @@ proptest! {
     }
 
     #[test]
+    fn a_decoder_takes_nothing_stale_from_one_piece_to_the_next((seed, switches) in traces()) {
+        let trace = generate(seed, switches);
+        let psbs: Vec<PsbPlus> = PsbPlus::backwards(&trace.bytes).collect();
+        let mut decoder = Decoder::new(Engine::best());
+        let mut tally = Tally::new(Some(Conversion::IDENTITY), Tsc::ALWAYS, false);
+        for [later, earlier] in psbs.array_windows() {
+            let piece = trace.piece(earlier.start..later.end, 0);
+            walk(piece.clone(), &mut tally);
+            let plain = tally.take();
+            decoder.decode(piece, &mut tally);
+            prop_assert!(tally.take() == plain);
+        }
+    }
+
+    #[test]
     fn pieces_add_up_to_what_each_thread_ran_wherever_they_are_cut((seed, switches) in traces(), cut: Index) {
         let trace = generate(seed, switches);
         assert_lists_what_ran(&trace, [trace.whole()]);
