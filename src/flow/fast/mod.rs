@@ -105,7 +105,10 @@ impl FastPath {
             progress.instructions -= transfers.last().map_or(0, |transfer| transfer.instructions);
             progress.transfers = 0;
         }
-        sink.retire(progress.instructions, period.stamp(progress.cursor.ordinal()));
+        // As with the walker, the sink's clock moves only when something has run.
+        if progress.instructions != 0 {
+            sink.retire(progress.instructions, period.stamp(progress.cursor.ordinal()));
+        }
 
         self.returns.copy_to(walk.returns(), &self.steps);
         walk.skip_to(self.steps.owner(progress.table), progress.cursor);
