@@ -8,6 +8,7 @@ use nix::unistd::{Gid, Uid, getgrouplist, setfsgid, setfsuid};
 
 use super::synthesize::status_field;
 use super::sys::set_thread_groups;
+use crate::stage;
 use crate::units::Tid;
 
 #[derive(Clone, Debug)]
@@ -69,6 +70,6 @@ impl User {
             anyhow::ensure!(setfsuid(user.uid) == user.uid, "cannot act as user {}", user.uid);
             work()
         };
-        std::thread::scope(|scope| scope.spawn(as_user).join().unwrap_or_else(|panic| std::panic::resume_unwind(panic)))
+        std::thread::scope(|scope| stage::outcome(scope.spawn(as_user).join()))
     }
 }

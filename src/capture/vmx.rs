@@ -12,6 +12,7 @@ use nix::sys::socket::{AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProto
 
 use super::sys::{logged, read_tsc};
 use crate::host::{Host, Process, VmxUser};
+use crate::stage;
 use crate::stream::VmxSpan;
 use crate::units::{Nanos, Pid, Tid, Tsc};
 
@@ -37,7 +38,7 @@ impl VmxWatch {
         let users = host.vmx_users();
         changes.send((None, users.clone())).ok()?;
         let watcher = Watcher { host, uevents, users, machines: Vec::new(), changes };
-        std::thread::Builder::new().name("pt-vmx".into()).spawn(|| watcher.run()).ok()?;
+        stage::spawn("vmx", || watcher.run());
         Some(VmxWatch(queue))
     }
 

@@ -5,7 +5,7 @@ use std::io::{self, Write};
 use std::os::fd::OwnedFd;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
-use std::thread::{self, JoinHandle};
+use std::thread::JoinHandle;
 
 use crossbeam::channel::{Receiver, Sender, unbounded};
 use nix::fcntl::renameat;
@@ -14,6 +14,7 @@ use rustc_hash::FxHashSet;
 use super::destination::create_file;
 use super::format::*;
 use super::{kcore, runtime_code};
+use crate::stage;
 use crate::stream::{Code, CodeFile, Content, Map, Record, Sideband, SidebandKind, Whose, printable_path};
 
 /// A larger file of debug information stays where it is, to be looked for when the recording is read.
@@ -37,10 +38,10 @@ struct CopyThread {
 }
 
 impl Copier {
-    pub fn start(directory: OwnedFd) -> io::Result<Copier> {
+    pub fn start(directory: OwnedFd) -> Copier {
         let (records, queue) = unbounded();
-        let handle = thread::Builder::new().name("pt-copy".into()).spawn(move || run(&directory, &queue))?;
-        Ok(Copier(Some(CopyThread { records, handle })))
+        let handle = stage::spawn("copy", move || run(&directory, &queue));
+        Copier(Some(CopyThread { records, handle }))
     }
 
     /// Queues the code that `record` holds or names.
@@ -63,7 +64,7 @@ impl Copier {
     pub fn finish(&mut self) -> io::Result<Copied> {
         let Some(CopyThread { records, handle }) = self.0.take() else { return Ok(Copied::default()) };
         drop(records);
-        handle.join().unwrap_or_else(|panic| std::panic::resume_unwind(panic))
+        stage::outcome(handle.join())
     }
 }
 

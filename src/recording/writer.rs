@@ -80,7 +80,7 @@ impl Writer {
             trace_bytes: 0,
             objects: Vec::new(),
             copied: FxHashSet::default(),
-            copier: Copier::start(directory)?,
+            copier: Copier::start(directory),
             is_sealed: false,
         };
         writer.buffer = writer.file_header(0, &[]);
