@@ -105,7 +105,9 @@ pub fn run<M: Merge>(merged: &mut M, messages: Receiver<(Message<M::Result>, Cha
             Message::Lost { ring, skipped_bytes, result } => {
                 hold(ring, *result, TraceBytes { traced: skipped_bytes, decoded: 0 }, None);
             }
-            Message::Notice(time, notice) => order.push_notice(time, notice),
+            Message::Notice(time, notice @ Notice::Change(..)) => order.push_notice(time, notice),
+            // A view must show a pause at once, and while it lasts no trace comes to move the time on.
+            Message::Notice(_, notice) => order.push_notice(None, notice),
             Message::Settled(time) => order.settle(time),
         }
         apply_what_is_due(merged, &mut order);

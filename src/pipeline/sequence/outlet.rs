@@ -30,7 +30,7 @@ pub enum Sequenced {
         /// How many bytes were skipped, and their gap. Any other gap is a notice of its own.
         skipped: Option<(u64, Gap)>,
     },
-    /// With a time, it waits its turn among the flow.
+    /// With when it happened, if that is known and matters.
     Notice(Option<Tsc>, Notice),
     /// Everything that happened up to this time has been handed on.
     Settled(Tsc),
@@ -90,9 +90,7 @@ impl<'a> Outlet<'a> {
     }
 
     pub fn notice(&mut self, time: Option<Tsc>, notice: Notice) {
-        // A live view must show a pause at once, and while it lasts no trace comes to move the time on.
-        let is_urgent = self.is_live() && !matches!(notice, Notice::Change(..));
-        self.sequenced.push(Sequenced::Notice(time.filter(|_| !is_urgent), notice));
+        self.sequenced.push(Sequenced::Notice(time, notice));
     }
 
     pub fn gap(&mut self, time: Option<Tsc>, gap: Gap) {
