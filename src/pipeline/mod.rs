@@ -15,6 +15,8 @@ mod processes;
 mod profiling;
 mod read;
 mod sequence;
+#[cfg(test)]
+mod tests;
 mod unmerged;
 mod workers;
 
@@ -24,4 +26,6 @@ pub use order::SidebandOrder;
 pub use processes::Processes;
 pub use profiling::{Cadence, Options, profile};
 pub use read::{MAX_READ_AHEAD, read_ahead};
+#[cfg(test)]
+pub use sequence::{PIECE_SIZE, SETTLE_BYTES};
 pub use workers::{Pace, Workers};

@@ -8,6 +8,7 @@ use super::packets::Encoder;
 use super::program::Program;
 use super::text::{Scenario, number};
 use crate::code::Space;
+use crate::pipeline::{PIECE_SIZE, SETTLE_BYTES};
 use crate::profile::Selection;
 use crate::pt::clock::Conversion;
 use crate::pt::config::{Config, Filter, Term};
@@ -15,11 +16,7 @@ use crate::session::Recording;
 use crate::stream::{Aux, Chunk, Gap, Joint, Record, Ring, Setup, Sideband, SidebandKind, Switches};
 use crate::units::{Cpu, Nanos, Pid, Thread, Tid, TraceOffset};
 
-/// A ring is cut at the first PSB after this many bytes.
-const PIECE_SIZE: usize = 512 << 10;
-/// After this many bytes of a file, the tails of all rings are decoded.
-const SETTLE_BYTES: usize = 8 << 20;
-/// The CPU or the thread whose ring supplies those bytes.
+/// The CPU or the thread whose ring supplies the bytes that make the sequencer settle.
 const SPARE_RING: u32 = 999;
 
 /// Where the rings are cut into pieces.

@@ -4,6 +4,7 @@ mod input;
 mod outcome;
 mod packets;
 mod program;
+pub mod stream;
 mod text;
 
 use std::fs;

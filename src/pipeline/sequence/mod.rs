@@ -13,6 +13,8 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
+#[cfg(test)]
+pub use cutter::PIECE_SIZE;
 pub use outlet::Sequenced;
 pub use skipper::Skipper;
 

@@ -1,0 +1,218 @@
+//! Bounds on memory, on streams that are too long to write as scenarios.
+
+use std::num::NonZeroUsize;
+use std::sync::Weak;
+use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::time::{Duration, Instant};
+
+use super::merge::{Merge, PieceResult, TraceBytes};
+use super::workers::PieceSink;
+use super::*;
+use crate::flow::{Sink, ThreadSpan};
+use crate::profile::{Notice, Observer, Report, Selection};
+use crate::pt::clock::Stamp;
+use crate::scenarios::stream::{LOOP_INSTRUCTIONS, PROCESS, Stream, thread};
+use crate::stream::{Cause, Gap, Memory, Record, Ring};
+use crate::units::{Nanos, Tsc};
+
+const MB: usize = 1 << 20;
+const TWO_WORKERS: Workers = Workers { jobs: NonZeroUsize::new(2).unwrap(), pace: Pace::File };
+
+fn decode(records: impl Iterator<Item = Record> + Send, cadence: Cadence, observer: &mut dyn Observer) -> Report {
+    let options = Options {
+        workers: TWO_WORKERS,
+        cadence,
+        selection: &Selection::default(),
+        follows_calls: &AtomicBool::new(false),
+    };
+    profile(&Stream::setup(), records, options, observer).report()
+}
+
+fn take_rounds(records: &mut impl Iterator<Item = Record>, count: usize) -> Vec<Record> {
+    let mut taken = Vec::new();
+    for _ in 0..count {
+        taken.extend(records.take_while(|record| !matches!(record, Record::Round)));
+        taken.push(Record::Round);
+    }
+    taken
+}
+
+#[test]
+fn a_sequencer_that_stands_still_costs_trace_and_every_byte_of_it_is_accounted_for() {
+    let mut stream = Stream::started();
+    let (mut handoff, mut records) = Handoff::new(&Stream::setup());
+    for _ in 0..100 {
+        assert!(handoff.send(stream.run_loop(MB).round()));
+    }
+    // The sequencer catches up, and then gets everything again.
+    let mut seen = take_rounds(&mut records, 100);
+    assert!(crate::stream::footprint(&seen) < 34 * MB);
+    for _ in 0..3 {
+        assert!(handoff.send(stream.run_loop(MB).round()));
+    }
+    drop(handoff);
+    seen.extend(records);
+
+    let report = decode(seen.into_iter(), Cadence::Never, &mut ());
+    assert_eq!(report.totals.trace_bytes, 103 * MB as u64);
+    assert_eq!(report.totals.decoded_bytes, (32 + 3) * MB as u64);
+    assert_eq!(report.totals.instructions, (32 + 3) * LOOP_INSTRUCTIONS);
+    assert_eq!(report.gaps.iter().map(|gap| gap.cause).collect::<Vec<_>>(), [Cause::Skipped]);
+}
+
+#[test]
+fn dropped_switches_are_a_gap_and_no_trace_goes_to_the_wrong_thread() {
+    let mut stream = Stream::started();
+    let (mut handoff, mut records) = Handoff::new(&Stream::setup());
+    let mut rounds = 0;
+    while rounds * 2000 * size_of::<Record>() < 80 * MB {
+        for _ in 0..500 {
+            stream.switch(thread(11)).switch(PROCESS);
+        }
+        handoff.send(stream.round());
+        rounds += 1;
+    }
+    // Thread 11 runs while switches are dropped, but its trace comes only afterwards, before that of thread 12.
+    stream.switch(thread(11));
+    let trace_of_11 = stream.run_loop(1000).take_last();
+    handoff.send(stream.switch(thread(12)).round());
+    let mut seen = take_rounds(&mut records, rounds + 1);
+    assert!(crate::stream::footprint(&seen) < 66 * MB);
+    handoff.send([trace_of_11].into_iter().chain(stream.run_loop(1000).round()).collect());
+    drop(handoff);
+    seen.extend(records);
+
+    let report = decode(seen.into_iter(), Cadence::Never, &mut ());
+    let threads: Vec<_> = report.threads.iter().map(|thread| (thread.tid.unwrap().0, thread.instructions)).collect();
+    assert_eq!(threads, [(12, LOOP_INSTRUCTIONS)]);
+    assert_eq!((report.totals.trace_bytes, report.totals.decoded_bytes), (2000, 1000));
+    assert!(report.gaps.iter().any(|gap| gap.detail.contains("threads switched faster")), "{:?}", report.gaps);
+}
+
+/// A result that claims to be large.
+struct Count(u64);
+
+impl Count {
+    const SIZE: usize = 4 * MB;
+}
+
+impl Sink for Count {
+    fn retire(&mut self, instructions: u64, _: Stamp) {
+        self.0 += instructions;
+    }
+}
+
+impl PieceResult for Count {
+    fn lost(_: Option<Gap>, _: Tsc, _: &[ThreadSpan]) -> Count {
+        unreachable!("nothing is lost")
+    }
+
+    fn time(&self, index: usize) -> Option<Tsc> {
+        (index == 0).then_some(Tsc::EARLIEST)
+    }
+
+    fn footprint(&self) -> usize {
+        Count::SIZE
+    }
+}
+
+struct Counter<'a> {
+    count: Count,
+    unmerged: &'a AtomicUsize,
+}
+
+impl PieceSink for Counter<'_> {
+    type Sink = Count;
+    type Result = Count;
+
+    fn begin(&mut self) -> &mut Count {
+        &mut self.count
+    }
+
+    fn take(&mut self) -> Count {
+        self.unmerged.fetch_add(1, Ordering::SeqCst);
+        std::mem::replace(&mut self.count, Count(0))
+    }
+}
+
+/// It lets the workers get as far ahead as they can.
+struct SlowSum<'a> {
+    sum: u64,
+    unmerged: &'a AtomicUsize,
+    most_unmerged: usize,
+}
+
+impl Merge for SlowSum<'_> {
+    type Result = Count;
+
+    fn notice(&mut self, _: Notice) {}
+
+    fn begin(&mut self, _: &mut Count, _: TraceBytes) {
+        while self.sum == 0 && self.unmerged.load(Ordering::SeqCst) < 5 {
+            std::thread::yield_now();
+        }
+        // Work that takes several times as long as decoding a piece does.
+        std::hint::black_box(sha1_smol::Sha1::from(vec![0; 4 * MB]).digest());
+    }
+
+    fn apply(&mut self, count: &Count, _: usize, _: Ring) {
+        self.sum += count.0;
+        self.most_unmerged = self.most_unmerged.max(self.unmerged.fetch_sub(1, Ordering::SeqCst));
+    }
+
+    fn tick(&mut self) -> Option<Instant> {
+        None
+    }
+
+    fn wants_more(&self) -> bool {
+        true
+    }
+}
+
+#[test]
+fn workers_take_any_sink_and_wait_for_a_slow_merger() {
+    let mut stream = Stream::started();
+    let records = (0..40).flat_map(|_| stream.run_loop(MB).round());
+    let unmerged = &AtomicUsize::new(0);
+    let mut merged = SlowSum { sum: 0, unmerged, most_unmerged: 0 };
+    TWO_WORKERS.run(
+        &Stream::setup(),
+        records,
+        &Selection::default(),
+        || Counter { count: Count(0), unmerged },
+        &mut merged,
+    );
+    assert_eq!(merged.sum, 40 * LOOP_INSTRUCTIONS);
+    // The 18 MB that may wait, one result for each worker beyond that, and the one being merged.
+    assert!((5..=4 + 2 + 1).contains(&merged.most_unmerged), "{}", merged.most_unmerged);
+}
+
+#[test]
+fn code_that_has_been_replaced_is_let_go_and_keeps_its_name() {
+    struct Watcher<'a> {
+        codes: &'a crossbeam::channel::Receiver<Weak<Memory>>,
+        names: Vec<String>,
+    }
+
+    impl Observer for Watcher<'_> {
+        fn interval(&mut self, report: Report, _: Option<Nanos>) {
+            self.names.push(report.functions[0].name.clone());
+            // Whatever ran forty intervals ago has long been unmapped.
+            if self.names.len() > 40 {
+                assert_eq!(self.codes.recv().unwrap().strong_count(), 0, "in interval {}", self.names.len());
+            }
+        }
+    }
+
+    let (sender, codes) = crossbeam::channel::unbounded();
+    let mut stream = Stream::started();
+    let names: Vec<String> = (0..100).map(|number| format!("f{number}")).collect();
+    let records = names.iter().flat_map(|name| {
+        sender.send(stream.load(PROCESS, name)).unwrap();
+        stream.run_loop(MB).round()
+    });
+    let mut watcher = Watcher { codes: &codes, names: Vec::new() };
+    let rest = decode(records, Cadence::Recorded(Duration::from_nanos(1)), &mut watcher);
+    watcher.names.push(rest.functions[0].name.clone());
+    assert_eq!(watcher.names, names);
+}
