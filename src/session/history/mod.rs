@@ -3,6 +3,8 @@
 //! That thread waits for nobody, so it answers while the decoders are busy or a replay stands still.
 
 mod base;
+#[cfg(test)]
+mod tests;
 mod window;
 
 use std::ops::Range;
