@@ -99,6 +99,22 @@ fn every_command_has_examples_a_manual_page_and_completions() {
 }
 
 #[test]
+fn verbose_logs_each_stage_wherever_the_flag_stands() {
+    let scratch = Scratch::new();
+    scratch.build("loop", "loop.S", "-DROUNDS=5");
+    let live = scratch.sh("ptscope -v live --software -o ptscope.data -- ./loop").succeeded().stderr;
+    let report = scratch.sh("ptscope report -v").succeeded().stderr;
+    for (log, stages) in
+        [(live, "drain collect copy sequence decode merge view"), (report, "read sequence decode merge")]
+    {
+        for stage in stages.split(' ') {
+            assert!(log.contains(&format!("stage{{name={stage}}}")), "{stage} is not in:\n{log}");
+        }
+    }
+    scratch.sh("ptscope -v record").exited(125);
+}
+
+#[test]
 fn a_closed_pipe_ends_a_listing_quietly() {
     let output = with_recording().sh("(ptscope script --show branches; echo $? >&2) | head -n 1").succeeded();
     assert!(output.stdout.contains("begin") && output.stdout.contains("_start+0x0"), "{}", output.stdout);

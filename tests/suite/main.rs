@@ -2,6 +2,7 @@
 
 mod commands;
 mod compatibility;
+mod damage;
 mod destination;
 mod lab;
 mod names;
@@ -10,6 +11,8 @@ mod rooms;
 mod scenarios;
 mod screen;
 mod software;
+mod stalls;
 mod support;
 #[path = "../../src/testing.rs"]
 mod testing;
+mod warnings;

@@ -107,6 +107,25 @@ fn each_key_does_what_the_help_says() {
 }
 
 #[test]
+fn a_frozen_replay_shows_details_and_saves_the_stretch_that_is_on_the_screen() {
+    let Some(scratch) = Scratch::with(&["tmux"]) else { return };
+    scratch.build("server", "server.c", "-static").sh("ptscope record --software -- ./server 500").succeeded();
+    // So many intervals that the replay cannot end before it is frozen.
+    let terminal = Terminal::start(scratch, "ptscope live -i ptscope.data --interval 1ms");
+    terminal.wait_for("ptscope live");
+    terminal.press("c", "whole run:");
+    terminal.wait_for("work  (server)");
+    terminal.press("f", "FROZEN");
+    terminal.press("/ handle Enter", "search: handle  Esc");
+    let details = terminal.press("Enter", "address  instruction");
+    assert!(details.contains("FROZEN") && details.contains("  serve\n") && details.contains("  work\n"), "{details}");
+    assert!(terminal.press("w", "to ptscope-live-1.data").contains("FROZEN"));
+    assert!(terminal.0.report("-i ptscope-live-1.data").of("handle", "calls") > 0);
+    terminal.press("q", "status");
+    terminal.ended(0);
+}
+
+#[test]
 fn colour_heeds_no_color_and_a_signal_gives_the_terminal_back() {
     for (setting, has_colour) in [("", true), ("NO_COLOR=1", false)] {
         let Some(scratch) = Scratch::with(&["tmux"]) else { return };
