@@ -40,7 +40,8 @@ pub use tally::{Runs, Tally};
 
 use crate::code::{Catalog, FunctionId};
 use crate::stream::{Gap, Setup};
-use crate::units::{Cpu, Pid, Thread, Ticks, Tsc};
+use crate::units::{Cpu, Pid, Thread, Tsc};
+use run::{ThreadCount, VmExits};
 use tally::{Item, Part};
 use task::{Task, TaskId};
 use tree::Tree;
@@ -55,12 +56,11 @@ pub struct Profile {
     pub catalog: Catalog,
     tree: Tree,
     tasks: FxHashMap<TaskId, Task>,
-    /// Each thread's latest name, and its instructions.
-    threads: FxHashMap<Thread, (Arc<str>, u64)>,
-    /// VM exits by guest function and hypervisor: how many there were, and the time until the next entry.
-    exits: FxHashMap<(FunctionId, Pid), (u64, Ticks)>,
-    /// For each function, how many threads were interrupted before its first instruction, with the call already counted.
-    on_threshold: FxHashMap<FunctionId, u32>,
+    threads: FxHashMap<Thread, ThreadCount>,
+    /// By guest function and hypervisor.
+    exits: FxHashMap<(FunctionId, Pid), VmExits>,
+    /// For each function, how many threads were interrupted between a call of it and its first instruction.
+    counted_before_entry: FxHashMap<FunctionId, u32>,
     ledger: Ledger,
     warnings: Warnings,
     totals: Totals,
@@ -78,7 +78,7 @@ impl Profile {
             tasks: FxHashMap::default(),
             threads: FxHashMap::default(),
             exits: FxHashMap::default(),
-            on_threshold: FxHashMap::default(),
+            counted_before_entry: FxHashMap::default(),
             ledger: Ledger::default(),
             warnings: Warnings::default(),
             totals: Totals::default(),
@@ -180,7 +180,8 @@ impl Profile {
         }
     }
 
-    /// Applies item `index` of `runs`, if there is one. Those of one thread must come in the order in which they happened.
+    /// Applies item `index` of `runs`, if there is one.
+    /// Those of one thread must come in the order in which they happened.
     pub fn apply(&mut self, runs: &Runs, index: usize, cpu: Option<Cpu>, observer: &mut dyn Observer) {
         match runs.items.get(index) {
             None => {}
@@ -193,7 +194,7 @@ impl Profile {
                 }
                 let Some(task) = self.tasks.get_mut(&id) else { return };
                 if let Some((function, since)) = task.exited.take().filter(|_| matches!(part, Part::Guest(_))) {
-                    self.exits.entry((function, thread.pid)).or_default().1 += time - since;
+                    self.exits.entry((function, thread.pid)).or_default().time += time - since;
                 }
                 task.forget(part, &mut self.tree);
             }

@@ -188,7 +188,8 @@ impl Report {
         self.functions.retain(|_| is_first.next() == Some(true));
     }
 
-    /// A sum for each object, the busiest first. Total time is left out, since calls within an object would count twice.
+    /// A sum for each object, the busiest first.
+    /// Total time is left out, since calls within an object would count twice.
     pub(crate) fn objects(&self) -> Vec<FunctionTotals> {
         let mut objects = FxHashMap::<_, FunctionTotals>::default();
         for function in &self.functions {
@@ -244,10 +245,14 @@ impl FunctionTotals {
 impl Profile {
     pub fn report(&mut self) -> Report {
         let mut report = Report { totals: self.totals, gaps: self.ledger.gaps(), ..Report::empty(self.setup.source) };
-        for (&thread, (name, instructions)) in &self.threads {
+        for (&thread, count) in &self.threads {
             let thread: Option<Thread> = thread.known();
-            let (pid, tid) = (thread.map(|thread| thread.pid), thread.map(|thread| thread.tid));
-            report.threads.push(ThreadTotals { pid, tid, comm: name.to_string(), instructions: *instructions });
+            report.threads.push(ThreadTotals {
+                pid: thread.map(|thread| thread.pid),
+                tid: thread.map(|thread| thread.tid),
+                comm: count.name.to_string(),
+                instructions: count.instructions,
+            });
         }
         let sums = self.by_function();
         let clock = self.setup.clock();
@@ -260,7 +265,7 @@ impl Profile {
             let is_idle = own.instructions == 0
                 && own.calls == 0
                 && total == Ticks(0)
-                && exits.is_none_or(|(count, _)| count == 0);
+                && exits.is_none_or(|exits| exits.count == 0);
             if is_idle || !self.selection.has_space(id.space()) {
                 continue;
             }
@@ -282,8 +287,8 @@ impl Profile {
                 total_ns: nanos(total),
                 cycles: None,
                 ipc: None,
-                vm_exits: exits.map(|(count, _)| count),
-                vm_exit_ns: exits.and_then(|(_, ticks)| nanos(ticks)),
+                vm_exits: exits.map(|exits| exits.count),
+                vm_exit_ns: exits.and_then(|exits| nanos(exits.time)),
             });
             totals.set_cycles(report.totals.cycles.and(Some(own.cycles)));
         }

@@ -12,7 +12,7 @@ use crate::flow::{Arrival, Opening};
 use crate::pt::config::Term;
 use crate::units::{Ticks, Tsc};
 
-/// The node and the path of each visit of the run in hand.
+/// For each visit of the run that is being added: its node in the tree, and the hash of its path from the root.
 #[derive(Debug, Default)]
 pub struct Nodes(Vec<(Node, u32)>);
 
@@ -22,16 +22,33 @@ impl Nodes {
     }
 }
 
+/// What one thread ran.
+#[derive(Debug)]
+pub struct ThreadCount {
+    /// Its latest name.
+    pub name: Arc<str>,
+    pub instructions: u64,
+}
+
+/// The VM exits of one guest function.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct VmExits {
+    pub count: u64,
+    /// From each exit to the next entry.
+    pub time: Ticks,
+}
+
 impl Profile {
     pub(super) fn add_run(&mut self, runs: &Runs, run: &Run, observer: &mut dyn Observer) {
-        let (opening, id) = (&run.opening, TaskId::new(run.opening.thread, run.opening.cpu));
+        let opening = &run.opening;
+        let id = TaskId::new(opening.thread, opening.cpu);
         let task = self.tasks.entry(id).or_insert_with(|| Task::unannounced(opening.thread, &mut self.tree));
         task.cpu = opening.cpu;
         let (start, is_call) = task.stack_for(opening, &mut self.tree).arrive(opening.how, opening.at, &mut self.tree);
         let instructions = self.add_visits(runs, run, start);
         let last = self.nodes.of(run.last, run);
-        let was_counted =
-            self.pass_thresholds(opening.at, run.left_at.filter(|at| self.tree.function(last) == Some(at.function)));
+        let left_at = run.left_at.filter(|at| self.tree.function(last) == Some(at.function));
+        let was_counted = self.resumes_counted_call(opening.at, left_at);
 
         let Profile { tasks, tree, nodes, .. } = self;
         let task = tasks.get_mut(&id).expect("it has been added");
@@ -44,13 +61,21 @@ impl Profile {
         tree.counts(start).calls += u64::from(is_call && self.window.contains(&Tsc::order(opening.stamp.time)));
         self.totals.instructions += instructions;
         if instructions != 0 {
-            let totals = self.threads.entry(opening.thread).or_insert_with(|| (Arc::clone(&task.name), 0));
-            *totals = (Arc::clone(&task.name), totals.1 + instructions);
+            let first = || ThreadCount { name: Arc::clone(&task.name), instructions: 0 };
+            let count = self.threads.entry(opening.thread).or_insert_with(first);
+            count.name = Arc::clone(&task.name);
+            count.instructions += instructions;
         }
 
-        let (catalog, window, time) = (&mut self.catalog, &self.window, opening.stamp.time);
-        let info =
-            &mut ThreadInfo { thread: opening.thread, name: &task.name, cpu: opening.cpu, catalog, tree, window };
+        let time = opening.stamp.time;
+        let info = &mut ThreadInfo {
+            thread: opening.thread,
+            name: &task.name,
+            cpu: opening.cpu,
+            catalog: &mut self.catalog,
+            tree,
+            window: &self.window,
+        };
         if run.moments.is_empty() {
             task.call_timer.cut(info, observer);
         } else {
@@ -68,15 +93,17 @@ impl Profile {
     /// Finds the node of each visit, and adds what is wanted of its counts. Returns the instructions among those.
     fn add_visits(&mut self, runs: &Runs, run: &Run, start: Node) -> u64 {
         let Profile { tree, nodes: Nodes(nodes), selection, .. } = self;
-        let (visits, parent) =
-            (&runs.visits[run.visits.clone()], |visit: &Visit| visit.parent as usize - run.visits.start);
+        let visits = &runs.visits[run.visits.clone()];
+        let parent = |visit: &Visit| visit.parent as usize - run.visits.start;
+        // Guess every node first, and check the guesses afterwards.
         nodes.clear();
         nodes.push((start, tree.path(start)));
         for visit in &visits[1..] {
             let path = visit.edge.hash(nodes[parent(visit)].1);
             nodes.push((tree.first_on(path), path));
         }
-        let (is_wanted, mut instructions) = (selection.has_thread(run.opening.thread), 0);
+        let is_wanted = selection.has_thread(run.opening.thread);
+        let mut instructions = 0;
         for (index, visit) in visits.iter().enumerate() {
             if index != 0 {
                 nodes[index].0 = tree.child_or(nodes[index].0, nodes[parent(visit)].0, visit.edge);
@@ -89,16 +116,22 @@ impl Profile {
         instructions
     }
 
-    /// Whether a run that starts `at` takes up a call that has been counted. Without MTC, threads that run the
-    /// same code can be taken for each other, so their stacks do not know.
-    fn pass_thresholds(&mut self, at: Place, left_at: Option<Place>) -> bool {
+    /// Whether a run that starts `at` resumes a call that was interrupted before its first instruction, and so has
+    /// been counted. With MTC the thread's own stack says so. Without, threads that run the same code can be taken
+    /// for each other, so such calls are matched by function, whatever the thread.
+    fn resumes_counted_call(&mut self, at: Place, left_at: Option<Place>) -> bool {
         if self.setup.config.has(Term::MTC) {
             return false;
         }
-        let waiting = self.on_threshold.get_mut(&at.function).filter(|waiting| **waiting != 0 && at.is_entry());
-        let was_counted = waiting.map(|waiting| *waiting -= 1).is_some();
+        let mut was_counted = false;
+        if at.is_entry()
+            && let Some(waiting @ 1..) = self.counted_before_entry.get_mut(&at.function)
+        {
+            *waiting -= 1;
+            was_counted = true;
+        }
         if let Some(left_at) = left_at.filter(|left_at| left_at.is_entry()) {
-            *self.on_threshold.entry(left_at.function).or_default() += 1;
+            *self.counted_before_entry.entry(left_at.function).or_default() += 1;
         }
         was_counted
     }
@@ -106,17 +139,20 @@ impl Profile {
     /// Charges a guest's function with its VM exits, and with the time until the next entry.
     fn count_exits(&mut self, id: TaskId, opening: &Opening, last: Node) {
         let Some(task) = self.tasks.get_mut(&id) else { return };
-        let (time, hypervisor) = (opening.stamp.time, opening.thread.pid);
-        if let Some((function, since)) = task.exited.take_if(|_| opening.guest.is_some()) {
-            self.exits.entry((function, hypervisor)).or_default().1 +=
-                Ticks::between(Some(since), time).unwrap_or_default();
+        let time = opening.stamp.time;
+        let hypervisor = opening.thread.pid;
+        let is_in_guest = opening.guest.is_some();
+        if is_in_guest && let Some((function, since)) = task.exited.take() {
+            let away = Ticks::between(Some(since), time).unwrap_or_default();
+            self.exits.entry((function, hypervisor)).or_default().time += away;
         }
-        let before = std::mem::replace(&mut task.in_guest, opening.guest.and(self.tree.function(last)));
-        if let Some(function) =
-            before.filter(|_| opening.how == Arrival::VmExit && self.window.contains(&Tsc::order(time)))
+        if let Some(function) = task.in_guest
+            && opening.how == Arrival::VmExit
+            && self.window.contains(&Tsc::order(time))
         {
-            self.exits.entry((function, hypervisor)).or_default().0 += 1;
+            self.exits.entry((function, hypervisor)).or_default().count += 1;
             task.exited = time.map(|time| (function, time));
         }
+        task.in_guest = if is_in_guest { self.tree.function(last) } else { None };
     }
 }
