@@ -65,7 +65,8 @@ struct Plan {
 }
 
 impl PerfEvents {
-    /// Everything is left disabled. The error may be a [`Refusal`]. `child` is the launched command, held before its exec.
+    /// Everything is left disabled. The error may be a [`Refusal`].
+    /// `child` is the launched command, held before its exec.
     pub fn open(request: &Request, child: Option<Pid>) -> Result<(Setup, PerfEvents)> {
         let host = Host::this_machine();
         let processor = host.processor().unwrap_or_default();

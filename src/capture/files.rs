@@ -15,7 +15,8 @@ use super::User;
 use crate::code::{find_debug_file, first_available, identify, open_regular, own_vdso};
 use crate::stream::{BuildId, Code, Content, ElfFiles, Identity, Map, Unavailable};
 
-/// So many of the files that were mapped last stay open, because a brief process may be gone before we can reach its files again.
+/// So many of the files that were mapped last stay open, because a brief process may be gone before we can reach its
+/// files again.
 const KEPT_OPEN: usize = 64;
 /// Past this many, the files that have been identified are forgotten.
 const MAX_IDENTIFIED: usize = 1 << 16;

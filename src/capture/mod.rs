@@ -20,6 +20,7 @@ mod vmx;
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
+use std::path::Path;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -226,23 +227,24 @@ fn starting_records(request: &Request, child: Option<Pid>, survey: Option<&Surve
         records.push(Record::Kernel(Whose::Host, survey.copy()?.into()));
         records.extend(survey.sections().cloned().map(Record::Section));
         // In the kernel, a command is traced from shortly before it gets its name.
-        if let Some((thread, program)) =
-            child.map(Thread::leader).zip(request.command.first()).filter(|_| request.scope == Scope::Command)
+        if request.scope == Scope::Command
+            && let Some(child) = child
+            && let Some(program) = request.command.first()
         {
-            let name = std::path::Path::new(program)
-                .file_name()
-                .unwrap_or_default()
-                .as_encoded_bytes()
-                .iter()
-                .copied()
-                .take(15)
-                .collect();
-            records
-                .push(Record::Sideband(Sideband::existing(thread, SidebandKind::Comm { thread, name, exec: false })));
+            records.push(Record::Sideband(name_before_exec(Thread::leader(child), Path::new(program))));
         }
     }
     records.extend(synthesize::existing(&request.scope).into_iter().map(Record::Sideband));
     Ok(records)
+}
+
+/// The name that `thread` will get when it execs `program`.
+fn name_before_exec(thread: Thread, program: &Path) -> Sideband {
+    /// The kernel's `TASK_COMM_LEN`, less the NUL.
+    const MAX_NAME: usize = 15;
+    let file_name = program.file_name().unwrap_or_default().as_encoded_bytes();
+    let name = file_name.iter().copied().take(MAX_NAME).collect();
+    Sideband::existing(thread, SidebandKind::Comm { thread, name, exec: false })
 }
 
 /// A capture under way.

@@ -103,7 +103,8 @@ impl Catalog {
         self.new_objects >= MIN_NEW_OBJECTS.max(self.object_count() / 2).max(in_use / IDS_FOR_EACH_NEW_OBJECT)
     }
 
-    /// Lets go of the objects that no mapping holds. Of their functions, only those `in_use` can be asked for afterwards.
+    /// Lets go of the objects that no mapping holds.
+    /// Of their functions, only those `in_use` can be asked for afterwards.
     pub fn release_unmapped(&mut self, in_use: impl Iterator<Item = FunctionId>) {
         self.new_objects = 0;
         let is_unmapped = |object: &Arc<Object>| Arc::strong_count(object) == 1;
@@ -145,12 +146,13 @@ impl Catalog {
     /// Why the kernel may rewrite the instruction at `place`, as far as its tables say.
     pub fn patchable(&mut self, place: Place) -> Option<Patchable> {
         let Located { image, index, .. } = self.locate(place.function);
-        let (sites, offset) =
-            (&image.memory()?.patchable, image.functions.range(index).start.0 + u64::from(place.offset));
+        let sites = &image.memory()?.patchable;
+        let function_start = image.functions.range(index).start.0;
+        let offset = function_start + u64::from(place.offset);
         let listed = sites.binary_search_by_key(&offset, |(site, _)| site.0).ok().map(|found| sites[found].1);
         // The table of ftrace's sites is freed at boot, but each is a five-byte NOP that opens a function,
         // after an ENDBR or the NOP that has taken its place.
-        let start = image.text(FileOffset(offset - u64::from(place.offset)))?.bytes;
+        let start = image.text(FileOffset(function_start))?.bytes;
         let first = [b"\xf3\x0f\x1e\xfa", b"\x66\x0f\x1f\0"]
             .iter()
             .find_map(|endbr| start.strip_prefix(*endbr))
@@ -184,7 +186,8 @@ impl Catalog {
 
 fn find(objects: &BTreeMap<u32, Arc<Object>>, id: FunctionId) -> Option<Located<'_>> {
     let (first, object) = objects.range(..=id.index()).next_back()?;
-    let (image, index) = (object.loaded_image()?, (id.index() - first) as usize);
+    let image = object.loaded_image()?;
+    let index = (id.index() - first) as usize;
     (index < image.functions.len()).then_some(Located { object, image, index })
 }
 

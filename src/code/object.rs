@@ -93,7 +93,8 @@ impl Library {
         object
     }
 
-    /// The objects that have been made since the last call. A [`Catalog`](super::Catalog) must get them before their code runs.
+    /// The objects that have been made since the last call.
+    /// A [`Catalog`](super::Catalog) must get them before their code runs.
     pub fn take_new(&mut self) -> Vec<Arc<Object>> {
         std::mem::take(&mut self.new)
     }

@@ -1,4 +1,5 @@
-//! From packets and code to the flow of control. No I/O.
+//! From packets and code to the flow of control. It does no I/O itself, though the first use of an object makes `code`
+//! read its file.
 //!
 //! [`Walk`] knows every rule and goes block by block. A [`Decoder`] looks up the common cases in tables, and hands
 //! anything else to the walker. Both tell a [`Sink`] the same things.

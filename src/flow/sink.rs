@@ -152,13 +152,15 @@ pub trait Sink {
 
     fn call(&mut self, _callee: FunctionId) {}
 
-    /// The flow passed to another function without a call instruction. If it `enters` at the start, that counts as a call.
+    /// The flow passed to another function without a call instruction.
+    /// If it `enters` at the start, that counts as a call.
     fn tail(&mut self, _to: FunctionId, _enters: bool) {}
 
     /// The current function returned to its caller.
     fn back(&mut self) {}
 
-    /// Stands for a `retire` and then a `call`, `tail` or `back`, for each of `transfers`. Only the fast path gives these.
+    /// Stands for a `retire` and then a `call`, `tail` or `back`, for each of `transfers`.
+    /// Only the fast path gives these.
     fn transfers(&mut self, transfers: &[Transfer], period: &PsbPeriod) {
         Transfer::tell(transfers, period, self);
     }

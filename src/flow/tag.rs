@@ -73,7 +73,7 @@ impl Tag {
 /// For the fast path.
 impl Tag {
     /// The flow stays in its function.
-    pub(super) const STAY: Tag = Tag(0);
+    pub(super) const SAME_FUNCTION: Tag = Tag(0);
     pub(super) const RETURN: Tag = Tag(IS_TRANSFER | NESTS | RETURNS);
     pub(super) const INDIRECT_CALL: Tag = Tag(IS_TRANSFER | NESTS | TAKES_TIP);
 

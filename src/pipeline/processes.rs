@@ -75,7 +75,8 @@ impl Processes {
         }
         match sideband.kind {
             SidebandKind::Map(ref map) if map.start.is_kernel() => {
-                if self.map_kernel(Whose::Host, Map::clone(map), time) {
+                let has_changed = self.map_kernel(Whose::Host, Map::clone(map), time);
+                if has_changed {
                     effects.push(Effect::NewEpoch(None));
                 }
             }
@@ -162,7 +163,8 @@ impl Processes {
     }
 
     fn map_user(&mut self, map: &Map, time: Nanos, effects: &mut Vec<Effect>) {
-        // A copy of memory names the leader, which may have exited. Nor must a late one bring back its process.
+        // Run-time code is copied some time after it appears, when its thread or process may have exited.
+        // Such a mapping must bring neither back.
         if !map.is_runtime_code {
             self.process(map.thread);
         }

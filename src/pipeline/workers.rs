@@ -123,7 +123,8 @@ fn weight(piece: &Piece) -> usize {
     piece.bytes.len().max(MIN_PIECE_WEIGHT)
 }
 
-/// Hands a piece to whichever worker is free. Returns what to tell the merger, which gets everything in the sequencer's order.
+/// Hands a piece to whichever worker is free.
+/// Returns what to tell the merger, which gets everything in the sequencer's order.
 fn dispatch<R: PieceResult>(sequenced: Sequenced, work: &Sender<Work<R>>, unmerged: &Unmerged) -> (Message<R>, Charge) {
     let message = match sequenced {
         Sequenced::Piece { ring, piece, new_bytes } => {

@@ -1,4 +1,5 @@
-//! Holds side-band back until a snapshot, so that the file does not grow with switches whose trace has long been overwritten.
+//! Holds side-band back until a snapshot, so that the file does not grow with switches whose trace has long been
+//! overwritten.
 
 use std::collections::VecDeque;
 

@@ -68,7 +68,8 @@ impl Session {
 
         let running = capture.start(control.clone());
         let started = Instant::now();
-        // The recording takes its name only if tracing has begun. Otherwise dropping it removes it, which takes the same rights.
+        // The recording takes its name only if tracing has begun.
+        // Otherwise dropping it removes it, which takes the same rights.
         let has_begun = running.is_ok();
         let commit = move || destination.filter(|_| has_begun).map_or(Ok(()), Destination::commit);
         if let Err(error) = User::act(owner.as_ref(), commit) {

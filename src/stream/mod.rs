@@ -156,7 +156,7 @@ impl Sideband {
         let map = code.map();
         Sideband { time, cpu: None, thread: map.thread, kind: SidebandKind::Map(map.into()) }
     }
-    /// A fact about a thread that ran before tracing began.
+    /// Side-band for a thread that ran before tracing began.
     pub fn existing(thread: Thread, kind: SidebandKind) -> Sideband {
         Sideband { time: Nanos(0), cpu: None, thread, kind }
     }

@@ -81,14 +81,14 @@ impl Setup {
 
     /// The time between two timing packets, where that is fixed. With `cyc` it is a matter of cycles.
     pub fn resolution(&self) -> Option<Nanos> {
-        let ((ticks, crystal_ticks), clock) = (self.rates.tsc_per_ctc, self.clock()?);
-        let period = (u64::from(ticks) << self.config.get(Term::MTC_PERIOD)).checked_div(crystal_ticks.into());
-        match self.config.has(Term::CYC) && self.rates.max_nonturbo_ratio != 0 {
-            true => Some(clock.span(Ticks(1 << self.config.get(Term::CYC_THRESH).saturating_sub(1))).max(Nanos(1))),
-            false => period
-                .filter(|&period| period != 0 && self.config.has(Term::MTC))
-                .map(|period| clock.span(Ticks(period))),
+        let clock = self.clock()?;
+        if self.config.has(Term::CYC) && self.rates.max_nonturbo_ratio != 0 {
+            let cycles = 1 << self.config.get(Term::CYC_THRESH).saturating_sub(1);
+            return Some(clock.span(Ticks(cycles)).max(Nanos(1)));
         }
+        let (ticks, crystal_ticks) = self.rates.tsc_per_ctc;
+        let period = (u64::from(ticks) << self.config.get(Term::MTC_PERIOD)).checked_div(crystal_ticks.into())?;
+        (self.config.has(Term::MTC) && period != 0).then(|| clock.span(Ticks(period)))
     }
 
     /// How times in the trace map to perf's clock, if it has times and they do.

@@ -1,4 +1,4 @@
-//! The words of every warning. Whoever has the evidence picks one; `profile::Caveats` gathers them for all views.
+//! The words of every warning. The stage that sees the cause picks one, and `profile::warnings` gathers them.
 
 use std::fmt;
 use std::path::Path;

@@ -106,7 +106,8 @@ fn calls_are_listed_by_depth_with_their_durations() {
 fn a_raw_trace_takes_its_names_from_an_elf_file_wherever_that_is_loaded() {
     let scratch = Scratch::new();
     scratch.build("loop", "loop.S", "-DROUNDS=5");
-    // A PSB+, then TIP.PGE at `spin`, moved up by 0x10000000, and five turns of its loop before a return out of the trace.
+    // A PSB+, then TIP.PGE at `spin`, moved up by 0x10000000, and five rounds of its loop.
+    // Then it returns out of the trace.
     let spin =
         u64::from_str_radix(scratch.sh("nm loop | sed -n 's/ t spin//p'").stdout.trim(), 16).unwrap() + 0x1000_0000;
     let trace =

@@ -1,10 +1,12 @@
-//! Each rule of the flow and each erratum, as a few bytes of code, a few packets and the addresses that Intel's manual says ran.
+//! Each rule of the flow and each erratum, as a few bytes of code, a few packets and the addresses that Intel's manual
+//! says ran.
 
 use crate::support::Scratch;
 
 const START: u64 = 0x1000;
 
-/// Words are packets. A number after a colon is an offset into the code; a word of hexadecimal digits stands for itself.
+/// Words are packets.
+/// A number after a colon is an offset into the code; a word of hexadecimal digits stands for itself.
 fn assemble(packets: &str) -> Vec<u8> {
     let hex = |text: &str| {
         (0..text.len()).step_by(2).map(|at| u8::from_str_radix(&text[at..at + 2], 16).unwrap()).collect::<Vec<u8>>()

@@ -99,7 +99,9 @@ impl Console<'_> {
         }
         table::write(&mut out, &format!("whole run: {}", self.setup.target), &state.whole, FRAME_FUNCTIONS)?;
         out.flush()?;
-        saved.iter().for_each(say);
+        for line in &saved {
+            say(line);
+        }
         shown
     }
 

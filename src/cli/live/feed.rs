@@ -61,7 +61,8 @@ pub struct Feed<'a> {
 }
 
 impl<'a> Feed<'a> {
-    /// A live trace never waits for its display. A replay does, so as not to run ahead of a screen that keeps to the clock.
+    /// A live trace never waits for its display.
+    /// A replay does, so as not to run ahead of a screen that keeps to the clock.
     pub fn new(focus: &'a Focus, clock: Option<Conversion>, is_live: bool) -> (Feed<'a>, Receiver<Interval>) {
         let (intervals, queue) = bounded(if is_live { MAX_WAITING } else { 0 });
         (Feed { intervals, joined: None, focus, clock, latencies: None, last_sent: is_live.then(Usage::now) }, queue)

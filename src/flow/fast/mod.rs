@@ -114,7 +114,8 @@ impl FastPath {
         walk.skip_to(self.steps.owner(progress.table), progress.cursor);
     }
 
-    /// Counts or works out the step at `index`, if that is why the hot loop stopped there. False if it needs the walker.
+    /// Counts or works out the step at `index`, if that is why the hot loop stopped there.
+    /// False if it needs the walker.
     #[inline(never)]
     fn sample_or_fill(&mut self, table: Table, index: usize, blocks: &mut Blocks) -> bool {
         if self.until_sample == 0 {

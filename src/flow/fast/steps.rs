@@ -2,7 +2,8 @@
 //!
 //! Each block that a path starts from has a table, indexed directly by the next few TNT bits. It holds *steps*: the
 //! path that those bits select, up to the first call, return, indirect branch or change of function. Steps are worked
-//! out on first use. A table whose hot steps use up all its bits is replaced by a wider one, and the old one stays valid.
+//! out on first use.
+//! A table whose hot steps use up all its bits is replaced by a wider one, and the old one stays valid.
 
 use crate::flow::blocks::{BlockId, Blocks, Exit};
 use crate::flow::tag::{Destination, Tag};
@@ -70,8 +71,14 @@ pub(super) struct Step {
 }
 
 impl Step {
-    const UNFILLED: Step =
-        Step { next: Table::NONE, back: Table::NONE, tag: Tag::STAY, countdown: 0, instructions: 0, tnt_count: 0 };
+    const UNFILLED: Step = Step {
+        next: Table::NONE,
+        back: Table::NONE,
+        tag: Tag::SAME_FUNCTION,
+        countdown: 0,
+        instructions: 0,
+        tnt_count: 0,
+    };
 
     pub fn is_filled(self) -> bool {
         self.countdown != 0
@@ -164,7 +171,7 @@ impl Steps {
     /// Widens the table of a hot step that ends for lack of TNT bits, and points the step at the latest tables.
     fn refresh(&mut self, table: Table, index: usize, blocks: &Blocks) {
         let step = self.steps[index];
-        let ran_out = step.tag == Tag::STAY && u32::from(step.tnt_count) == table.width();
+        let ran_out = step.tag == Tag::SAME_FUNCTION && u32::from(step.tnt_count) == table.width();
         if ran_out && table.width() < MAX_WIDTH && self.latest(table) == table {
             self.new_table(self.owner(table), table.width() + 2, blocks);
         }

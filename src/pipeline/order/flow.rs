@@ -29,7 +29,8 @@ pub enum Due<'a, P> {
 }
 
 impl<P> FlowOrder<P> {
-    /// While more than `max_bytes` wait, rings that lag are not waited for. That can cost their threads' stacks, but no counts.
+    /// While more than `max_bytes` wait, rings that lag are not waited for.
+    /// That can cost their threads' stacks, but no counts.
     pub fn new(max_bytes: usize) -> FlowOrder<P> {
         FlowOrder { rings: BTreeMap::new(), notices: VecDeque::new(), settled: Tsc::EARLIEST, bytes: 0, max_bytes }
     }

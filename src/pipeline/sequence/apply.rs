@@ -118,7 +118,8 @@ impl Sequencer<'_> {
         self.ring(ring).schedule.enter(thread, epochs, time);
     }
 
-    /// Ends the span of `thread`'s process on `ring` and begins another. That ends the run, so a change falls between two runs.
+    /// Ends the span of `thread`'s process on `ring` and begins another.
+    /// That ends the run, so a change falls between two runs.
     fn split_span(&mut self, ring: Ring, thread: Thread, time: Nanos) {
         if self.ring(ring).schedule.running().is_some_and(|running| running.pid == thread.pid) {
             let epochs = self.processes.epochs(thread);

@@ -37,7 +37,8 @@ const LIVE_SETTLE_PERIOD: Nanos = Nanos(10_000_000);
 /// How long a live view waits for a ring that owes it trace.
 const MAX_LIVE_LAG: Nanos = Nanos(500_000_000);
 
-/// Calls `consume` with all that comes of `records`, for as long as it returns true. A live source comes with a `skipper`.
+/// Calls `consume` with all that comes of `records`, for as long as it returns true.
+/// A live source comes with a `skipper`.
 pub fn run(
     setup: &Setup,
     records: impl Iterator<Item = Record>,

@@ -131,7 +131,8 @@ impl<'a> Outlet<'a> {
             schedule: Arc::clone(schedule),
             breaks: cut.breaks,
         };
-        let (start, end) = (Tsc::order(cut.time.start), Tsc::order(cut.time.end));
+        let start = Tsc::order(cut.time.start);
+        let end = Tsc::order(cut.time.end);
         let has_known_end = !cut.is_tail && self.setup.sideband_clock().is_some();
         if has_known_end && !self.selection.is_everything() {
             if start >= self.rules.window.end {

@@ -73,7 +73,8 @@ impl RingSequencer {
                 self.hand_out_all(outlet);
                 self.cutter.may_have_holes = true;
             }
-            // A little at a time keeps the buffer small and warm. Without a clock, the next record has to be waited for.
+            // A little at a time keeps the buffer small and warm.
+            // Without a clock, the next record has to be waited for.
             if clock.is_some() {
                 self.hand_out_whole_pieces(outlet);
             }

@@ -25,7 +25,8 @@ impl Skipper {
         Skipper { unmerged, share: 1.0, credits: FxHashMap::default() }
     }
 
-    /// About so many bytes are to come, in one go. Nothing is skipped while they and the backlog each fit in half the limit.
+    /// About so many bytes are to come, in one go.
+    /// Nothing is skipped while they and the backlog each fit in half the limit.
     pub fn expect(&mut self, bytes: usize) {
         let room = MAX_LIVE_BACKLOG.saturating_sub(self.unmerged.bytes());
         self.share = (room as f64 / bytes.max(MAX_LIVE_BACKLOG / 2) as f64).min(1.0);

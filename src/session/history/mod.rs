@@ -49,7 +49,11 @@ impl History {
             let mut window = Window::new(own_setup, capacity);
             for request in queue {
                 match request {
-                    Request::Push(records) => records.into_iter().for_each(|record| window.push(record)),
+                    Request::Push(records) => {
+                        for record in records {
+                            window.push(record);
+                        }
+                    }
                     Request::Cut { span, run_up, reply } => {
                         // Whoever asked may have lost interest.
                         let _ = reply.send(window.cut(span, run_up));

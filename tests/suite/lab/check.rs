@@ -4,7 +4,8 @@ use serde_json::Value;
 
 use crate::support::{AS_NOBODY, PTSCOPE, Report, Scratch};
 
-/// Sets up shell functions: `nobody` runs ptscope without privilege, and `mend` runs the fix that the last check printed.
+/// Sets up shell functions: `nobody` runs ptscope without privilege, and `mend` runs the fix that the last check
+/// printed.
 fn prelude() -> String {
     format!(
         r#"install '{PTSCOPE}' /tmp/ptscope; mkfifo /tmp/ready

@@ -60,7 +60,8 @@ fn assert_same(ours: &[String], theirs: &[String], what: &str) {
     assert!(ours.len() == theirs.len() && !ours.is_empty(), "{what}: {} and {}", ours.len(), theirs.len());
 }
 
-/// Holds our list to that in `branches.txt`, one CPU after the other. Nothing in a trace tells its end from an interrupt.
+/// Holds our list to that in `branches.txt`, one CPU after the other.
+/// Nothing in a trace tells its end from an interrupt.
 #[track_caller]
 fn assert_branches_are_true(scratch: &Scratch, input: &str) {
     let truth = scratch.read("branches.txt").replace(" end ", " interrupt ");
