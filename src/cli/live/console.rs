@@ -14,9 +14,10 @@ use super::feed::Focus;
 use super::{Display, FRAME_FUNCTIONS};
 use crate::cli::{say, stdout};
 use crate::code::Pattern;
-use crate::profile::Instructions;
+use crate::profile::{Instructions, Selection};
 use crate::session::{History, Recording, Streams};
 use crate::stream::{Record, Setup, printable};
+use crate::units::Nanos;
 use crate::view::format::bytes;
 use crate::view::screen::{Action, Details, Interval, Screen, State};
 use crate::view::table;
@@ -65,12 +66,15 @@ impl HeldOutput {
 }
 
 /// Decodes `records` twice: for the instructions of the function `name`, and for its callers and callees.
-fn details(name: &str, setup: &Setup, records: Vec<Record>) -> Details {
+/// Counts what ran before `end`. The records reach a little further, to where their chunk ends.
+fn details(name: &str, setup: &Setup, records: Vec<Record>, end: Option<Nanos>) -> Details {
+    let selection = Selection { time: end.map(|end| Nanos(0)..end), ..Selection::default() };
+    let open = |records: Vec<Record>| Recording::of(setup.clone(), records.into_iter()).selecting(selection.clone());
     let pattern = Pattern::exact(name);
     let mut instructions = Instructions::new(pattern.clone());
-    let mut catalog = Recording::of(setup.clone(), records.clone().into_iter()).list(&mut instructions).catalog;
+    let mut catalog = open(records.clone()).list(&mut instructions).catalog;
     let annotation = instructions.annotations(&mut catalog).into_iter().next();
-    let mut profile = Recording::of(setup.clone(), records.into_iter()).decode(NonZeroUsize::MIN, None);
+    let mut profile = open(records).decode(NonZeroUsize::MIN, None);
     Details { relatives: profile.relatives(&pattern), annotation }
 }
 
@@ -168,9 +172,10 @@ impl Console<'_> {
             Action::Watch(name) => self.focus.set(name.as_deref().map(Pattern::exact)),
             Action::Inspect(name) => {
                 self.focus.set(None);
-                let cut = self.history.before(state.shown_until(), DETAIL_BYTES);
+                let end = state.shown_until();
+                let cut = self.history.before(end, DETAIL_BYTES);
                 scope.spawn(move || {
-                    let details = cut.wait().map(|records| details(&name, &cut.setup, records));
+                    let details = cut.wait().map(|records| details(&name, &cut.setup, records, end));
                     let _ = done.send(Outcome::Details(name, details.map_err(|error| error.to_string())));
                 });
             }
