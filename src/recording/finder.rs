@@ -91,20 +91,23 @@ impl Finder {
 
     /// Tries the caches, then our own vDSO, then the mapping's path.
     fn find_build(&self, id: BuildId, map: &Map) -> Result<Code, Unavailable> {
-        let accept = |found: Result<NamedFile, Unavailable>, otherwise: Unavailable| {
+        let accept = |found: Result<NamedFile, Unavailable>| {
             let found = found?;
             match identify(&found.file) {
                 Ok(other) if other.matches(id) => self.code(id, found, map),
                 Err(Unavailable::Damaged) => Err(Unavailable::Damaged),
-                _ => Err(otherwise),
+                _ => Err(Unavailable::WrongBuild),
             }
         };
         let entries = self.places.caches.iter().map(|cache| cache.join(cache_path(id)));
         let copies = entries.flat_map(|entry| [entry.join("elf"), entry.join("vdso"), entry]);
-        let cached =
-            copies.filter(|path| path.exists()).map(|path| accept(NamedFile::open(path), Unavailable::Damaged));
+        let cached = copies.filter(|path| path.is_file()).map(|path| {
+            let found = NamedFile::open(path)?;
+            // A cache holds only ELF files, so anything else there has been damaged.
+            if Headers::read(&found.file).is_none() { Err(Unavailable::Damaged) } else { accept(Ok(found)) }
+        });
         let ours = std::iter::once_with(|| own_vdso_if_same(id, map));
-        let originals = self.at_path(map).map(|found| accept(found, Unavailable::WrongBuild));
+        let originals = self.at_path(map).map(accept);
         first_available(cached.chain(ours).chain(originals))
     }
 

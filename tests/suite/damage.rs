@@ -27,6 +27,14 @@ fn a_damaged_elf_file_is_called_that() {
 }
 
 #[test]
+fn a_stored_copy_of_another_build_is_not_called_damaged() {
+    let (scratch, copy) = with_stored_copy();
+    scratch.sh(&format!("cp /bin/true {copy}")).succeeded();
+    let report = scratch.report("");
+    assert!(report.gaps("code-mismatch")[0]["detail"].as_str().unwrap().contains("has another build-id"));
+}
+
+#[test]
 fn a_file_that_was_replaced_before_it_could_be_saved_is_called_that() {
     let Some(scratch) = Scratch::with_lab() else { return };
     let script = "kill -STOP \\$PPID; ./loop; mv other loop; kill -CONT \\$PPID";
