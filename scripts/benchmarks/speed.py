@@ -107,14 +107,14 @@ def stages(name: str) -> dict[str, float]:
 
 def workers(runs: int) -> None:
     """what a second worker gains, and the share of the stages that have one thread"""
-    heading("Workload", "`--jobs 2`, by the clock", "Peak MB", "Sequence", "Merge", "Start and report",
+    heading("Workload", "`--jobs 2`, by the clock", "Peak MB", "Read and sequence", "Merge", "Start and report",
             "Workers until a serial stage is the limit")
     for name in WORKLOADS:
         one, two = (measure(report(name, f"--jobs={jobs}"), runs) for jobs in (1, 2))
         spent = min((stages(name) for _ in range(runs)), key=lambda spent: sum(spent.values()))
         rest = max(one.cpu - sum(spent.values()), 0)
-        shares = [f"{seconds / one.cpu:.1%}" for seconds in (spent["sequence"], spent["merge"], rest)]
-        limit = spent["decode"] / max(spent["sequence"], spent["merge"])
+        shares = [f"{seconds / one.cpu:.1%}" for seconds in (spent["read"] + spent["sequence"], spent["merge"], rest)]
+        limit = spent["decode"] / max(spent["read"], spent["sequence"], spent["merge"])
         row(name, f"{one.wall / two.wall:.2f}×", f"{two.megabytes:.0f}", *shares, f"{limit:.0f}")
 
 
