@@ -35,7 +35,8 @@ pub fn exit_if_stuck(control: &Control, status: u8, last_words: impl FnOnce() + 
     });
 }
 
-/// Waits patiently. A pipe whose reader has gone has room, in that a write fails at once.
+/// Waits up to [`PATIENCE_MILLISECONDS`] for `output` to become writable.
+/// A pipe whose reader has gone counts as writable, since a write fails at once.
 fn has_room(output: BorrowedFd<'_>) -> bool {
     poll(&mut [PollFd::new(output, PollFlags::POLLOUT)], PATIENCE_MILLISECONDS) != Ok(0)
 }

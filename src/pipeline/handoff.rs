@@ -11,7 +11,7 @@ use crate::units::{Nanos, TraceOffset, Tsc};
 
 /// While more bytes than this wait, trace is skipped.
 const MAX_WITH_TRACE: usize = 32 << 20;
-/// While more than this wait, so are the records that come by the million.
+/// While more than this wait, context switches and AUX records without flags are dropped too.
 const MAX_WITH_SWITCHES: usize = 64 << 20;
 
 #[derive(Debug)]
@@ -40,7 +40,7 @@ impl Handoff {
         let mut kept = if drops_switches { Vec::new() } else { self.resume_switches() };
         for record in round {
             match record {
-                Record::Trace(chunk) => kept.push(Record::Trace(self.thin(chunk, waiting > MAX_WITH_TRACE))),
+                Record::Trace(chunk) => kept.push(Record::Trace(self.skip_if_behind(chunk, waiting > MAX_WITH_TRACE))),
                 Record::Sideband(sideband) if drops_switches => kept.extend(self.drop_switch(sideband)),
                 _ => kept.push(record),
             }
@@ -50,7 +50,7 @@ impl Handoff {
     }
 
     /// What is left of `chunk`, which says how much has been skipped.
-    fn thin(&mut self, chunk: Chunk, is_full: bool) -> Chunk {
+    fn skip_if_behind(&mut self, chunk: Chunk, is_full: bool) -> Chunk {
         let resume_at = match self.interrupted.get(&chunk.ring) {
             _ if is_full => None,
             None => return chunk,

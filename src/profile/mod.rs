@@ -212,7 +212,7 @@ impl Profile {
         self.threads.clear();
         self.exits.clear();
         self.ledger = Ledger::default();
-        self.warnings.clear();
+        self.warnings.mark_reported();
         self.totals = Totals::default();
         report
     }

@@ -30,7 +30,7 @@ impl Warnings {
     }
 
     /// They have been reported, and will not come again.
-    pub fn clear(&mut self) {
+    pub fn mark_reported(&mut self) {
         self.new.clear();
     }
 }

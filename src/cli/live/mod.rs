@@ -128,7 +128,7 @@ pub fn run(Arguments { output, interval, json, spaces, target, capture, source, 
     exit_code(&finished)
 }
 
-/// Ends as [`run`] would, were the display to get through the last intervals.
+/// After a signal, exits with the status and the last message of [`run`], even if the output is blocked.
 fn exit_if_display_is_stuck(control: &Control, finished: &Result<Finished>) {
     let outcome = finished.as_ref().map_err(|error| format!("{error:#}")).cloned();
     let status = outcome.as_ref().ok().and_then(|finished| exit_code(finished).ok());

@@ -105,7 +105,7 @@ impl Walk {
     ) {
         match blocks[id].role {
             // The kernel begins a new switch, so the one for which the span was picked early is over.
-            Role::SwitchOut => self.running.set_early(false),
+            Role::SwitchOut => self.running.set_awaits_switch_to(false),
             Role::Switch if instructions != 0 => self.switch_thread(id, blocks, sink),
             _ => {}
         }

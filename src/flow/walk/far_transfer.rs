@@ -88,7 +88,7 @@ impl Walk {
     /// records, which are written some time before and after, say only to which.
     pub(super) fn switch_thread(&mut self, id: BlockId, blocks: &mut Blocks, sink: &mut impl Sink) {
         let next = self.running.span_after_switch(self.reader.now());
-        self.running.set_early(false);
+        self.running.set_awaits_switch_to(false);
         if let Some(next) = next {
             self.close_run(Some(id), blocks, sink);
             self.running.enter_span(next);

@@ -119,7 +119,8 @@ impl ReturnStack {
 
     /// Calls and returns may go unseen during `loss`.
     pub(super) fn lose(&mut self, loss: &Loss) {
-        // An announced loss may not be here at all, and the code of another privilege level balances its calls.
+        // Side-band does not say where in the trace an announced loss is, so it may not be here.
+        // Code of another privilege level, for which there is no image, returns from all its calls.
         if !matches!(loss, Loss::Announced | Loss::NoImage(_)) {
             self.older.clear();
         }

@@ -26,14 +26,14 @@ pub struct Running {
     piece: Arc<Piece>,
     span: usize,
     /// Whether the span was picked by a time before its start, so that the `__switch_to` for it may be yet to come.
-    is_early: bool,
+    awaits_switch_to: bool,
     /// The last address that the trace gave, with its mode and guest.
     here: Position,
 }
 
 impl Running {
     pub(super) fn new(piece: Arc<Piece>) -> Running {
-        Running { piece, span: 0, is_early: false, here: Position::default() }
+        Running { piece, span: 0, awaits_switch_to: false, here: Position::default() }
     }
 
     #[inline]
@@ -50,8 +50,8 @@ impl Running {
         self.span = span;
     }
 
-    pub(super) fn set_early(&mut self, is_early: bool) {
-        self.is_early = is_early;
+    pub(super) fn set_awaits_switch_to(&mut self, awaits_switch_to: bool) {
+        self.awaits_switch_to = awaits_switch_to;
     }
 
     /// Takes on the mode and the guest of `position`, and its half of the address space.
@@ -163,7 +163,7 @@ impl Running {
     /// The span that a `__switch_to` at `now` leads to. `None` if that is the present one, or if no other follows.
     pub(super) fn span_after_switch(&self, now: Tsc) -> Option<usize> {
         let schedule = &self.piece.schedule;
-        if self.is_early && now < self.span().start {
+        if self.awaits_switch_to && now < self.span().start {
             return None;
         }
         let is_next =

@@ -118,7 +118,7 @@ impl Walk {
         if reached.is_some() && (is_switching || position.guest.is_some()) {
             span = self.running.index();
         } else {
-            self.running.set_early(is_switching);
+            self.running.set_awaits_switch_to(is_switching);
         }
         self.resume_at(position, span, Arrival::Resume, blocks, sink);
     }
@@ -163,7 +163,7 @@ impl Walk {
         };
         let now = self.reader.now();
         let span = self.span_to_start(position, now, blocks);
-        self.running.set_early(self.piece.schedule[span].start > now);
+        self.running.set_awaits_switch_to(self.piece.schedule[span].start > now);
         self.resume_at(position, span, how, blocks, sink);
     }
 

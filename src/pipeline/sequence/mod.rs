@@ -148,7 +148,7 @@ impl<'a> Sequencer<'a> {
         let chunks = std::mem::replace(&mut self.chunks_of_last_round, std::mem::take(&mut self.chunks_of_this_round));
         self.unsettled_bytes += chunks.iter().map(|chunk| chunk.bytes.len()).sum::<usize>();
         if let Some(skipper) = &mut self.outlet.skipper {
-            skipper.expect(self.unsettled_bytes);
+            skipper.set_share_for(self.unsettled_bytes);
         }
         for chunk in chunks {
             let ring = self.rings.entry(chunk.ring).or_insert_with(|| RingSequencer::new(chunk.ring, &self.outlet));

@@ -44,8 +44,8 @@ pub struct Outlet<'a> {
     pub patches: Arc<Patches>,
     /// `None` if the source can wait for the decoders.
     pub skipper: Option<Skipper>,
-    /// The process whose trace is not to be decoded.
-    ours: Option<Pid>,
+    /// ptscope itself, whose trace is not decoded while it is live.
+    own_pid: Option<Pid>,
     pub sequenced: Vec<Sequenced>,
 }
 
@@ -64,14 +64,14 @@ impl<'a> Outlet<'a> {
             guest_code: setup.guest_code,
             window: selection.window(setup),
         };
-        let ours = skipper.is_some().then(|| Pid(std::process::id()));
+        let own_pid = skipper.is_some().then(|| Pid(std::process::id()));
         Outlet {
             setup,
             selection,
             rules: Arc::new(rules),
             patches: Arc::default(),
             skipper,
-            ours,
+            own_pid,
             sequenced: Vec::new(),
         }
     }
@@ -83,7 +83,7 @@ impl<'a> Outlet<'a> {
     /// All of time, in which `thread` runs in `space`.
     pub fn span_of(&self, thread: Thread, space: Arc<AddressSpace>) -> ThreadSpan {
         ThreadSpan {
-            is_ours: Some(thread.pid) == self.ours,
+            is_ours: Some(thread.pid) == self.own_pid,
             is_selected: self.selection.has_thread(thread),
             ..ThreadSpan::of(thread, space)
         }
@@ -98,10 +98,10 @@ impl<'a> Outlet<'a> {
     }
 
     pub fn ring_gap(&mut self, ring: Ring, gap: Gap, time: Range<Option<Tsc>>) {
-        self.gap(time.start, self.place(gap, ring, &time));
+        self.gap(time.start, self.with_ring_and_time(gap, ring, &time));
     }
 
-    fn place(&self, gap: Gap, ring: Ring, time: &Range<Option<Tsc>>) -> Gap {
+    fn with_ring_and_time(&self, gap: Gap, ring: Ring, time: &Range<Option<Tsc>>) -> Gap {
         gap.on(ring.cpu()).during(self.setup.nanos(time.start), self.setup.nanos(time.end))
     }
 
@@ -111,7 +111,7 @@ impl<'a> Outlet<'a> {
 
     /// So many `bytes` are not decoded, because the decoders have fallen behind.
     pub fn skipped(&mut self, ring: Ring, time: Range<Option<Tsc>>, affected: Vec<ThreadSpan>, bytes: u64) {
-        let skipped = Some((bytes, self.place(Gap::skipped(), ring, &time)));
+        let skipped = Some((bytes, self.with_ring_and_time(Gap::skipped(), ring, &time)));
         self.sequenced.push(Sequenced::Lost { ring, start: Tsc::order(time.start), affected, skipped });
     }
 

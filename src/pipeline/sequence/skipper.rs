@@ -27,7 +27,7 @@ impl Skipper {
 
     /// About so many bytes are to come, in one go.
     /// Nothing is skipped while they and the backlog each fit in half the limit.
-    pub fn expect(&mut self, bytes: usize) {
+    pub fn set_share_for(&mut self, bytes: usize) {
         let room = MAX_LIVE_BACKLOG.saturating_sub(self.unmerged.bytes());
         self.share = (room as f64 / bytes.max(MAX_LIVE_BACKLOG / 2) as f64).min(1.0);
     }
@@ -53,7 +53,7 @@ mod tests {
     #[test]
     fn every_ring_gets_its_share_of_a_flood_however_late_its_pieces_come() {
         let mut skipper = Skipper::new(Unmerged::default());
-        skipper.expect(4 * MAX_LIVE_BACKLOG);
+        skipper.set_share_for(4 * MAX_LIVE_BACKLOG);
         for ring in (0..64).map(|cpu| Ring::Cpu(Cpu(cpu))) {
             assert_eq!((0..400).filter(|_| skipper.admits(ring)).count(), 100);
         }
@@ -65,7 +65,7 @@ mod tests {
         let mut skipper = Skipper::new(unmerged.clone());
         let mut charges = Vec::new();
         for _ in 0..MAX_LIVE_BACKLOG / 2 / MIN_PIECE_WEIGHT {
-            skipper.expect(MIN_PIECE_WEIGHT);
+            skipper.set_share_for(MIN_PIECE_WEIGHT);
             assert!(skipper.admits(Ring::Cpu(Cpu(0))));
             charges.push(unmerged.queued.charge(MIN_PIECE_WEIGHT));
         }
@@ -76,10 +76,10 @@ mod tests {
         let unmerged = Unmerged::default();
         let mut skipper = Skipper::new(unmerged.clone());
         let charges = [&unmerged.decoded, &unmerged.held].map(|backlog| backlog.charge(MAX_LIVE_BACKLOG / 2));
-        skipper.expect(MIN_PIECE_WEIGHT);
+        skipper.set_share_for(MIN_PIECE_WEIGHT);
         assert!(!skipper.admits(Ring::Cpu(Cpu(0))));
         drop(charges);
-        skipper.expect(MIN_PIECE_WEIGHT);
+        skipper.set_share_for(MIN_PIECE_WEIGHT);
         assert!(skipper.admits(Ring::Cpu(Cpu(0))));
     }
 }
