@@ -62,6 +62,9 @@ enum Format {
 
 pub fn run(mut arguments: Arguments) -> Result<()> {
     arguments.input.spaces = std::mem::take(&mut arguments.spaces.space);
+    if let Some(output) = &arguments.output {
+        arguments.input.source.refuse_as_output(output)?;
+    }
     let recording = arguments.input.open_flow()?;
     let mut perfetto = None;
     if arguments.format == Format::Perfetto {

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsRawFd;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, ensure};
@@ -16,7 +17,7 @@ use crate::code::Space;
 use crate::profile::{Observer, Profile, Selection};
 use crate::pt::clock::Conversion;
 use crate::pt::config::{Config, Filter};
-use crate::session::{Places, Recording, Supplied};
+use crate::session::{Places, RECORDING_PARTS, Recording, Supplied};
 use crate::stream::{Setup, printable_path};
 use crate::units::{Nanos, Tid};
 
@@ -96,6 +97,25 @@ impl Source {
 
     pub fn path(&self) -> &Path {
         self.raw.as_ref().or(self.input.as_ref()).map_or(DEFAULT_RECORDING.as_ref(), PathBuf::as_path)
+    }
+
+    /// Fails if writing `output` would destroy any of the input, by whatever name.
+    pub fn refuse_as_output(&self, output: &Path) -> Result<()> {
+        let identity = |path: &Path| path.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()));
+        let Some(real) = output.canonicalize().ok().filter(|real| real.is_file()) else { return Ok(()) };
+        let trace = if self.path() == "-" { "/dev/stdin".as_ref() } else { self.path() };
+        let recording = if trace.ends_with("data") { trace.with_file_name("") } else { trace.to_owned() };
+        let parts = RECORDING_PARTS.map(|part| recording.join(part));
+        let code =
+            self.elf.iter().chain(&self.map).map(|(Supplied::Map { path, .. } | Supplied::Elf { path, .. })| path);
+        let file = Some(trace).filter(|trace| !trace.is_dir());
+        let mut inputs = parts.iter().chain(code).map(PathBuf::as_path).chain(file).filter_map(identity);
+        ensure!(
+            !inputs.any(|input| real.ancestors().any(|path| identity(path) == Some(input))),
+            "{} is part of the input; choose another place with -o FILE",
+            output.display()
+        );
+        Ok(())
     }
 
     pub fn open(&self, path: &Path, decoding: &Decoding, tids: &[u32], spaces: &[Space]) -> Result<Recording> {

@@ -19,5 +19,6 @@ mod writer;
 
 pub use destination::Destination;
 pub use finder::Places;
+pub use format::RECORDING_PARTS;
 pub use reader::{Progress, Reader, open_input};
 pub use writer::{Writer, Written};

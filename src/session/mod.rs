@@ -19,4 +19,4 @@ pub use trigger::{Condition, Watched};
 
 pub use crate::capture::{CannotRun, Control, Ending, IfBlind, Request, Scope, Streams, User};
 pub use crate::recording::raw::Supplied;
-pub use crate::recording::{Places, Written};
+pub use crate::recording::{Places, RECORDING_PARTS, Written};

@@ -46,6 +46,21 @@ fn a_file_that_was_replaced_before_it_could_be_saved_is_called_that() {
 }
 
 #[test]
+fn an_export_never_writes_over_its_input() {
+    let (scratch, copy) = with_stored_copy();
+    let before = scratch.report("");
+    scratch.sh("ln ptscope.data/data linked").succeeded();
+    for output in ["ptscope.data/data", "linked", &copy] {
+        for input in ["ptscope.data", "ptscope.data/data"] {
+            let export = format!("ptscope export --format folded -i {input} -o {output}");
+            assert!(scratch.sh(&export).said("is part of the input").status != 0);
+        }
+    }
+    assert_eq!(scratch.report(""), before);
+    scratch.sh("for twice in 1 2; do ptscope export --format folded -o ptscope.data/folded.txt; done").succeeded();
+}
+
+#[test]
 fn too_few_descriptors_are_called_that() {
     let (scratch, _) = with_stored_copy();
     // The three standard streams and the recording's `data`.
