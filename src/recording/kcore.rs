@@ -11,7 +11,7 @@ use anyhow::{Result, anyhow, ensure};
 use super::destination::create_file;
 use crate::code::{Headers, kernel, open_regular};
 use crate::stream::bytes::Put;
-use crate::stream::{BuildId, KernelCopy, Map, Unavailable, Warning};
+use crate::stream::{BuildId, KernelCopy, KernelMetadata, Map, Unavailable, Warning};
 use crate::units::Address;
 
 const PAGE: usize = 4096;
@@ -48,7 +48,8 @@ fn elf_head(copy: &KernelCopy) -> io::Result<Vec<u8>> {
     const PHDR_SIZE: usize = 56;
 
     // A note is the sizes of its name and its content, its type, and then the two themselves.
-    let json = serde_json::to_vec(&copy.metadata)?;
+    let lines = Some([&copy.kallsyms, &copy.modules].map(|text| count_lines(text)));
+    let json = serde_json::to_vec(&KernelMetadata { lines, ..copy.metadata.clone() })?;
     let mut note = Vec::new();
     note.u32(8).u32(json.len() as u32).u32(1).text(Headers::OWN_NOTE).text(&json);
     note.truncate((20 + json.len()).next_multiple_of(4));
@@ -88,6 +89,11 @@ fn read_text(directory: &Path, name: &str) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
+/// Blank lines do not count, since copying a file as text may add them.
+fn count_lines(text: &[u8]) -> usize {
+    text.split(|&byte| byte == b'\n').filter(|line| !line.trim_ascii().is_empty()).count()
+}
+
 pub fn read(directory: &Path) -> Result<KernelCopy> {
     let damaged = || anyhow!("{} is damaged; save the kernel again", directory.join("kcore").display());
     let kallsyms = read_text(directory, "kallsyms")?;
@@ -104,7 +110,13 @@ pub fn read(directory: &Path) -> Result<KernelCopy> {
     headers.segments.sort_by_key(|extent| extent.address);
     headers.segments.dedup_by(|later, earlier| earlier.addresses().contains(&later.address));
     let text = headers.segments.iter().map(|extent| Some((Address(extent.address.0), extent.read(&file)?)));
-    let metadata = serde_json::from_slice(&headers.own_note).unwrap_or_default();
+    let mut metadata: KernelMetadata = serde_json::from_slice(&headers.own_note).unwrap_or_default();
+    // The last symbol before a cut would lend its name to all code after it.
+    let [symbol_lines, module_lines] = metadata.lines.take().unwrap_or_default();
+    let has_end = kernel::symbols(&kallsyms).any(|symbol| symbol.name == "_etext");
+    let cut = |name: &str| anyhow!("{} is cut short; copy it or save the kernel again", directory.join(name).display());
+    ensure!(count_lines(&kallsyms) >= symbol_lines && (has_end || symbol_lines != 0), cut("kallsyms"));
+    ensure!(count_lines(&modules) >= module_lines, cut("modules"));
     Ok(KernelCopy { kallsyms, modules, text: text.collect::<Option<_>>().ok_or_else(damaged)?, metadata })
 }
 

@@ -181,6 +181,8 @@ pub struct KernelMetadata {
     pub patchable: Vec<(Address, Patchable)>,
     /// The bytes that differ from the copy while no perf event is open, as in a guest that its host traces.
     pub untraced: Vec<(Address, u8)>,
+    /// How many lines `kallsyms` and `modules` had when they were written.
+    pub lines: Option<[usize; 2]>,
 }
 
 /// Whose kernel a copy is.

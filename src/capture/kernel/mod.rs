@@ -146,7 +146,7 @@ impl Survey {
             build_id: build_id("/sys/kernel/notes"),
             sections,
             patchable: self.patchable(),
-            untraced: Vec::new(),
+            ..KernelMetadata::default()
         };
         Ok(KernelCopy { kallsyms: self.kallsyms.clone(), modules: self.module_list.clone(), text, metadata })
     }

@@ -67,6 +67,19 @@ fn in_the_whole_system_each_stack_stays_with_its_thread() {
 }
 
 #[test]
+fn a_cut_list_of_symbols_is_said_to_be_cut_and_names_nothing() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    scratch.lab("", "ptscope record --kernel --no-probe -- true").succeeded();
+    for file in ["modules", "kallsyms"] {
+        scratch.sh(&format!("sed -i '$d' ptscope.data/kcore_dir/{file}")).succeeded();
+        let report = scratch.report("");
+        let is_told = |warning: &serde_json::Value| warning.as_str().unwrap().contains(&format!("{file} is cut short"));
+        assert!(report.list("warnings").iter().any(is_told), "{:?}", report.list("warnings"));
+        assert!(report.list("functions").iter().all(|function| function["space"] == "user"));
+    }
+}
+
+#[test]
 fn live_follows_the_kernel_too() {
     let Some(scratch) = Scratch::with_lab() else { return };
     let intervals =
