@@ -10,7 +10,7 @@ use super::sys;
 use crate::code::jit::JitTime;
 use crate::pt::clock::Conversion;
 use crate::stream::{MAX_WARNINGS, Map, Record, Setup, Sideband, SidebandKind, Source, Unavailable, Warning};
-use crate::units::{Nanos, Thread};
+use crate::units::{Nanos, Pid};
 
 #[derive(Debug, Default)]
 pub struct Collector {
@@ -83,14 +83,18 @@ impl Collector {
         }
         match &mut sideband.kind {
             SidebandKind::Map(map) if !map.start.is_kernel() => self.collect(map, sideband.time, out),
-            &mut (SidebandKind::Exit(thread) | SidebandKind::Comm { thread, exec: true, .. })
-                if thread == Thread::leader(thread.pid) =>
-            {
-                let (now, nanos) = self.clock();
-                self.generated.end(thread.pid, now, nanos, out);
+            &mut SidebandKind::Exit(thread) if self.generated.was_last(thread) => self.end(thread.pid, out),
+            &mut SidebandKind::Comm { thread, exec: true, .. } => self.end(thread.pid, out),
+            &mut SidebandKind::Fork { child, parent, existing: false } if child.pid != parent.pid => {
+                self.generated.fork(parent.pid, child, sideband.time);
             }
             _ => {}
         }
+    }
+
+    fn end(&mut self, process: Pid, out: &mut Vec<Record>) {
+        let (now, nanos) = self.clock();
+        self.generated.end(process, now, nanos, out);
     }
 
     fn collect(&mut self, map: &mut Map, time: Nanos, out: &mut Vec<Record>) {

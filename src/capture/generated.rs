@@ -2,18 +2,19 @@
 
 use std::collections::BTreeMap;
 use std::fs::File;
-use std::io::Read;
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
+use super::perf_map::PerfMap;
 use super::{User, synthesize};
-use crate::code::jit::{self, JitTime, Jitdump};
+use crate::code::jit::{JitTime, Jitdump};
 use crate::code::open_regular;
 use crate::stream::{Fidelity, Map, Memory, Owner, Record, RuntimeCode, Symbol, Warning, printable_path};
-use crate::units::{Address, FileOffset, Nanos, ObjectAddress, Pid, Tid};
+use crate::units::{Address, FileOffset, Nanos, ObjectAddress, Pid, Thread, Tid};
 
 /// Memory is copied in parts of this size, so that a small change costs little.
 const PART_SIZE: u64 = 64 << 10;
@@ -36,7 +37,7 @@ struct Region {
     /// When it was last read.
     read_at: Option<Nanos>,
     /// By offset: the time from which each part's latest copy is valid, and that copy.
-    parts: BTreeMap<u64, (Nanos, Memory)>,
+    parts: BTreeMap<u64, (Nanos, Arc<Memory>)>,
 }
 
 #[derive(Debug, Default)]
@@ -45,9 +46,9 @@ struct Process {
     regions: Vec<Region>,
     /// With the time at which it was announced.
     jitdump: Option<(Jitdump, Nanos)>,
-    perf_map: Option<File>,
-    perf_map_text: Vec<u8>,
-    symbols: Vec<Symbol>,
+    perf_map: PerfMap,
+    /// A thread through which to reach its files. The first may have exited.
+    thread: Tid,
     /// Its id in its own namespace.
     own_pid: Option<String>,
     user: Option<User>,
@@ -61,9 +62,9 @@ pub struct Generated {
     emitted: usize,
 }
 
-/// Opens what the process `pid` calls `path`, with its rights.
-fn open_as(pid: Pid, user: Option<&User>, path: &Path) -> Option<File> {
-    let beneath_root = PathBuf::from(format!("/proc/{pid}/root")).join(path.strip_prefix("/").ok()?);
+/// Opens what `thread` calls `path`, with its rights.
+fn open_as(thread: Tid, user: Option<&User>, path: &Path) -> Option<File> {
+    let beneath_root = PathBuf::from(format!("/proc/{thread}/root")).join(path.strip_prefix("/").ok()?);
     User::act(user, || Ok(open_regular(&beneath_root).or_else(|_| open_regular(path)).ok())).ok()?
 }
 
@@ -71,22 +72,44 @@ impl Generated {
     /// Starts to watch `map`, which is a jitdump or code that no file holds.
     pub fn add(&mut self, map: &Map, time: Nanos) {
         let pid = map.thread.pid;
-        let tid = Tid(pid.0);
-        let process = self.processes.entry(pid).or_insert_with(|| Process {
-            memory: File::open(format!("/proc/{pid}/mem")).ok(),
-            own_pid: synthesize::status_field(tid, "NSpid:")
-                .and_then(|pids| Some(pids.split_whitespace().last()?.to_owned())),
-            user: User::behind(tid),
-            ..Process::default()
-        });
+        let process = self.processes.entry(pid).or_insert_with(|| Process::open(map.thread));
         if map.is_jitdump() {
             process.jitdump =
-                open_as(pid, process.user.as_ref(), &map.path).map(|file| (Jitdump::new(file, pid), time));
+                open_as(process.thread, process.user.as_ref(), &map.path).map(|file| (Jitdump::new(file, pid), time));
         } else {
             let end = |map: &Map| map.start.plus(map.length);
             process.regions.retain(|old| old.map.start < map.start || end(&old.map) > end(map));
             process.regions.push(Region { map: map.clone(), since: time, read_at: None, parts: BTreeMap::new() });
         }
+    }
+
+    /// The new process `child` has a copy of its parent's memory, and may change it.
+    pub fn fork(&mut self, parent: Pid, child: Thread, time: Nanos) {
+        self.processes.remove(&child.pid);
+        let Some(parent) = self.processes.get(&parent).filter(|parent| parent.jitdump.is_none()) else { return };
+        // Its copies must come after the FORK record, which gives it the parent's.
+        let since = time + Nanos(1);
+        let inherit = |region: &Region| Region {
+            map: Map { thread: child, ..region.map.clone() },
+            since,
+            read_at: Some(since),
+            parts: region.parts.iter().map(|(&offset, (_, copy))| (offset, (since, Arc::clone(copy)))).collect(),
+        };
+        let regions = parent.regions.iter().map(inherit).collect();
+        let process = Process { regions, perf_map: parent.perf_map.inherited(), ..Process::open(child) };
+        self.processes.insert(child.pid, process);
+    }
+
+    /// Takes in that `thread` has exited. Returns whether it was the last of a process that is being watched.
+    pub fn was_last(&mut self, thread: Thread) -> bool {
+        let Some(process) = self.processes.get_mut(&thread.pid) else { return false };
+        if process.thread != thread.tid {
+            return false;
+        }
+        let is_running = |&tid: &Tid| tid != thread.tid && has_memory(tid);
+        let survivor = synthesize::threads_of(thread.pid).into_iter().find(is_running);
+        process.thread = survivor.unwrap_or(thread.tid);
+        survivor.is_none()
     }
 
     /// The process has exited, or has begun another program.
@@ -132,7 +155,24 @@ impl Generated {
     }
 }
 
+/// False for a thread that has exited.
+fn has_memory(thread: Tid) -> bool {
+    synthesize::status_field(thread, "VmSize:").is_some()
+}
+
 impl Process {
+    fn open(thread: Thread) -> Process {
+        let threads = std::iter::once_with(|| synthesize::threads_of(thread.pid)).flatten();
+        let tid = std::iter::once(thread.tid).chain(threads).find(|&tid| has_memory(tid)).unwrap_or(thread.tid);
+        Process {
+            memory: File::open(format!("/proc/{tid}/mem")).ok(),
+            thread: tid,
+            own_pid: synthesize::status_field(tid, "NStgid:")
+                .and_then(|pids| Some(pids.split_whitespace().last()?.to_owned())),
+            user: User::behind(tid),
+            ..Process::default()
+        }
+    }
     fn update(
         &mut self,
         pid: Pid,
@@ -145,36 +185,31 @@ impl Process {
             out.extend(jitdump.read(|time| nanos(time).max(*announced)).into_iter().map(Record::RuntimeCode));
             return;
         }
-        self.read_perf_map(pid);
+        let is_renamed = self.read_perf_map(pid);
         let memory = self.memory.as_ref().filter(|_| !self.is_gone);
         for region in &mut self.regions {
-            region.update(memory, &self.symbols, now, room, out);
+            region.update(memory, &self.perf_map.symbols, is_renamed, now, room, out);
         }
     }
 
-    /// Reads whatever the process has added to its `/tmp/perf-PID.map`.
-    fn read_perf_map(&mut self, pid: Pid) {
-        if self.perf_map.is_none() {
-            let path = format!("/tmp/perf-{}.map", self.own_pid.clone().unwrap_or_else(|| pid.to_string()));
-            // Most processes never have one, and opening it as another user starts a thread, so look first.
-            if Path::new(&format!("/proc/{pid}/root{path}")).exists() || Path::new(&path).exists() {
-                self.perf_map = open_as(pid, self.user.as_ref(), path.as_ref());
-            }
-        }
-        let Some(file) = &self.perf_map else { return };
-        let room = jit::MAX_FILE.saturating_sub(self.perf_map_text.len() as u64);
-        if file.take(room).read_to_end(&mut self.perf_map_text).is_ok_and(|added| added != 0) {
-            self.symbols = jit::parse_perf_map(&self.perf_map_text);
-        }
+    /// Returns whether the process has rewritten its `/tmp/perf-PID.map`.
+    fn read_perf_map(&mut self, pid: Pid) -> bool {
+        let path = format!("/tmp/perf-{}.map", self.own_pid.clone().unwrap_or_else(|| pid.to_string()));
+        // Most processes never have one, and opening it as another user starts a thread, so look first.
+        let metadata =
+            std::fs::metadata(format!("/proc/{}/root{path}", self.thread)).or_else(|_| std::fs::metadata(&path));
+        let open = || open_as(self.thread, self.user.as_ref(), path.as_ref());
+        metadata.is_ok_and(|metadata| self.perf_map.update(&metadata, open))
     }
 }
 
 impl Region {
-    /// Emits the parts whose bytes or names have changed.
+    /// Emits the parts whose bytes or names have changed. If `is_renamed`, the old names were right for their time.
     fn update(
         &mut self,
         memory: Option<&File>,
         symbols: &[Symbol],
+        is_renamed: bool,
         now: Nanos,
         room: &mut usize,
         out: &mut Vec<Record>,
@@ -203,6 +238,8 @@ impl Region {
             if old.is_some_and(|(_, old)| old.parts[0].bytes == bytes && old.symbols == symbols) {
                 continue;
             }
+            let had_names = old.is_some_and(|(_, old)| !old.symbols.is_empty());
+            let since = if is_renamed && had_names { since.max(last_read) } else { since };
             if old.is_none() {
                 *room -= PART_SIZE as usize;
             }
@@ -216,7 +253,7 @@ impl Region {
             copy.parts[0].owner = Some(owner);
             let runtime_code = RuntimeCode::of(since, self.map.thread.pid, start, self.map.path.clone(), copy.clone());
             out.push(Record::RuntimeCode(RuntimeCode { length: runtime_code.length.min(PART_SIZE), ..runtime_code }));
-            self.parts.insert(offset, (since, copy));
+            self.parts.insert(offset, (since, Arc::new(copy)));
         }
     }
 }

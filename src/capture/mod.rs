@@ -9,6 +9,7 @@ mod filter;
 mod generated;
 mod kernel;
 mod launch;
+mod perf_map;
 pub mod probe;
 mod ring;
 mod software;
