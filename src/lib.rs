@@ -32,7 +32,7 @@ mod x86;
 #[doc(hidden)]
 pub use cli::main;
 pub use code::Space;
-pub use profile::{FunctionTotals, Report, ThreadTotals, Totals};
+pub use profile::{FunctionTotals, Report, Share, ThreadTotals, Totals};
 pub use session::{Error, Recording};
 pub use stream::{Cause, Gap, Holder, Source};
 pub use units::{Address, Cpu, Nanos, ObjectAddress, Pid, Thread, Tid};

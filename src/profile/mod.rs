@@ -13,6 +13,7 @@ mod notice;
 mod report;
 mod run;
 mod selection;
+mod shares;
 mod stack;
 mod sums;
 mod tally;
@@ -35,6 +36,7 @@ pub use listing::{Listed, Listener, ListingSink, Names};
 pub use notice::{Change, Notice, unannounced_name};
 pub use report::{FunctionTotals, Report, ThreadTotals, Totals};
 pub use selection::Selection;
+pub use shares::{Share, Shares};
 pub use sums::{Relative, Relatives, StackFrame};
 pub use tally::{Runs, Tally};
 

@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 use serde::{Serialize, Serializer};
 
 use super::warnings::warning_of_function;
-use super::{Ledger, Profile};
+use super::{Ledger, Profile, Share, Shares};
 use crate::code::Space;
 use crate::stream::{Gap, Source};
 use crate::units::{Nanos, ObjectAddress, Pid, Thread, Ticks, Tid};
@@ -43,6 +43,8 @@ pub struct Totals {
     pub decoded_bytes: u64,
     /// For how long the target was on a traced CPU, summed over CPUs. The gaps are part of this time.
     pub target_ns: Option<Nanos>,
+    /// The share of that time which was decoded. `None` if it or the length of a gap is not known.
+    pub covered: Option<Share>,
     /// The core cycles that the instructions took, if the trace has CYC packets.
     pub cycles: Option<u64>,
 }
@@ -154,9 +156,15 @@ impl Report {
         for gap in self.gaps.iter().chain(&later.gaps) {
             ledger.add(gap.clone());
         }
-        self.gaps = ledger.gaps();
+        self.set_gaps(ledger.gaps());
         self.sort();
         self.fold_threads();
+    }
+
+    /// The target's time must be complete.
+    pub(crate) fn set_gaps(&mut self, gaps: Vec<Gap>) {
+        self.totals.covered = Shares::covered(&gaps, self.totals.target_ns);
+        self.gaps = gaps;
     }
 
     /// Keeps a long run among brief processes from growing without end.
@@ -244,7 +252,8 @@ impl FunctionTotals {
 
 impl Profile {
     pub fn report(&mut self) -> Report {
-        let mut report = Report { totals: self.totals, gaps: self.ledger.gaps(), ..Report::empty(self.setup.source) };
+        let mut report = Report { totals: self.totals, ..Report::empty(self.setup.source) };
+        report.set_gaps(self.ledger.gaps());
         for (&thread, count) in &self.threads {
             let thread: Option<Thread> = thread.known();
             report.threads.push(ThreadTotals {

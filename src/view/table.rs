@@ -1,17 +1,19 @@
 //! A report as lines of plain text, which the live screen shares.
 
-use std::collections::BTreeMap;
 use std::io::{self, Write};
 
 use super::format::{bytes, columns, count, counted, duration, percent, seconds};
 use super::source_label;
 use crate::code::Space;
-use crate::profile::{FunctionTotals, LineTotals, Relative, Report, ThreadTotals};
-use crate::stream::{Cause, Gap, Source};
+use crate::profile::{FunctionTotals, LineTotals, Relative, Report, Shares, ThreadTotals};
+use crate::stream::{Gap, Source};
 use crate::units::Nanos;
 
 /// Gaps past this many are listed only in JSON.
-const MAX_GAPS: usize = 20;
+/// How many gaps with one cause and remedy get a line each.
+const MAX_LIKE_GAPS: usize = 4;
+/// How many such groups are shown.
+const MAX_GROUPS: usize = 12;
 
 /// The totals, in one line.
 pub fn totals_line(report: &Report) -> String {
@@ -140,34 +142,53 @@ pub fn gap_line(gap: &Gap) -> String {
 
 /// What share of the target's time lies outside the gaps, and what each cause took. `None` if that is not known.
 pub fn coverage_line(gaps: &[Gap], target: Option<Nanos>) -> Option<String> {
-    let mut by_cause = BTreeMap::<Cause, u64>::new();
-    for gap in gaps {
-        let lost = by_cause.entry(gap.cause).or_default();
-        *lost = lost.saturating_add(gap.duration_ns?.0);
-    }
-    let target = target.filter(|_| !gaps.is_empty())?.0;
-    let lost = by_cause.values().copied().fold(0, u64::saturating_add);
-    let causes = by_cause.iter().map(|(cause, &lost)| format!("{cause} {}", percent(lost.min(target), target)));
-    // With any gap at all, the share must not read 100%.
-    let covered = percent(target.saturating_sub(lost.max(1)), target);
-    Some(format!("covered {covered} of the target's time; lost to {}", causes.collect::<Vec<_>>().join(", ")))
+    const WHOLE: u64 = 1000;
+    let shares = Shares::of(gaps, target.filter(|_| !gaps.is_empty()), WHOLE)?;
+    let causes: Vec<String> =
+        shares.lost.iter().map(|(cause, &lost)| format!("{cause} {}", percent(lost, WHOLE))).collect();
+    Some(format!("covered {} of the target's time; lost to {}", percent(shares.covered, WHOLE), causes.join(", ")))
 }
 
-/// Each gap, and each remedy once.
+/// One gap that stands for all of `like`, in the words of the longest.
+fn fold(like: &[&Gap]) -> Gap {
+    let longest = like.iter().copied().max_by_key(|gap| gap.duration_ns).expect("a group is never empty");
+    let others = like.iter().filter(|gap| gap.detail != longest.detail).count();
+    let mut folded = Gap {
+        cpu: longest.cpu.filter(|_| like.iter().all(|gap| gap.cpu == longest.cpu)),
+        pid: longest.pid.filter(|_| like.iter().all(|gap| gap.pid == longest.pid)),
+        start_ns: like.iter().filter_map(|gap| gap.start_ns).min(),
+        end_ns: like.iter().filter_map(|gap| gap.end_ns).max(),
+        duration_ns: like.iter().try_fold(Nanos(0), |sum, gap| Some(sum + gap.duration_ns?)),
+        count: like.iter().fold(0, |sum, gap| gap.count.saturating_add(sum)),
+        ..longest.clone()
+    };
+    if others != 0 {
+        folded.detail += &format!(", and {others} more like it, which `ptscope report --json` lists");
+    }
+    folded
+}
+
+/// Each gap, and each remedy once. Many gaps with one cause and remedy take one line.
 pub fn write_gaps(out: &mut impl Write, gaps: &[Gap], target: Option<Nanos>) -> io::Result<()> {
     if let Some(line) = coverage_line(gaps, target) {
         writeln!(out, "  {line}")?;
     }
-    let mut shown: Vec<&Gap> = gaps.iter().take(MAX_GAPS).collect();
-    shown.sort_by_key(|gap| (gap.cause, &gap.remedy));
-    for group in shown.chunk_by(|a, b| a.remedy == b.remedy) {
-        for gap in group {
-            writeln!(out, "  {}", gap_line(gap))?;
+    let mut sorted: Vec<&Gap> = gaps.iter().collect();
+    sorted.sort_by_key(|gap| (gap.cause, &gap.remedy));
+    let mut groups = sorted.chunk_by(|a, b| (a.cause, &a.remedy) == (b.cause, &b.remedy));
+    for group in groups.by_ref().take(MAX_GROUPS) {
+        if group.len() > MAX_LIKE_GAPS {
+            writeln!(out, "  {}", gap_line(&fold(group)))?;
+        } else {
+            for gap in group {
+                writeln!(out, "  {}", gap_line(gap))?;
+            }
         }
         writeln!(out, "    remedy: {}", group[0].remedy)?;
     }
-    if gaps.len() > MAX_GAPS {
-        writeln!(out, "  and {} more, which `ptscope report --json` lists", gaps.len() - MAX_GAPS)?;
+    let rest: usize = groups.map(<[_]>::len).sum();
+    if rest != 0 {
+        writeln!(out, "  and {rest} more, which `ptscope report --json` lists")?;
     }
     Ok(())
 }
