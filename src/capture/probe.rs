@@ -55,7 +55,7 @@ fn run(pmu: &Pmu, with_instructions: bool) -> Result<(Sample, bool), Refusal> {
     attr.set_exclude_hv(1);
     attr.set_exclude_user((!with_instructions).into());
     let event = PerfEvent::open(&attr, Some(Tid(0)), None).map_err(Refusal::Open)?;
-    let rings = Rings::map(&event, PAGE_SIZE, Some(4 * PAGE_SIZE), false)?;
+    let mut rings = Rings::map(&event, PAGE_SIZE, Some(4 * PAGE_SIZE), false)?;
     let code = spin(&event);
 
     let is_flagged = wire::decode_ring(&rings.take_records())

@@ -24,6 +24,7 @@ pub const PAGE_SIZE: usize = 4096;
 #[derive(Debug)]
 pub struct Published {
     pub offset: TraceOffset,
+    /// Empty if the kernel has overwritten them.
     pub bytes: Vec<u8>,
     /// Where the ring was full, if it was. The kernel then disables the event, not always with a record.
     pub full_at: Option<TraceOffset>,
@@ -34,6 +35,8 @@ pub struct Rings {
     /// The control page, followed by the data ring, which holds side-band records.
     data: MmapRaw,
     aux: Option<MmapRaw>,
+    /// Up to where the trace has been taken. The tail that the kernel sees lags by up to a page.
+    taken: TraceOffset,
 }
 
 impl Rings {
@@ -48,7 +51,7 @@ impl Rings {
         let refusal = |error: io::Error| Refusal::Map(Errno::from_raw(error.raw_os_error().unwrap_or(0)));
         let data = MmapOptions::new().len(PAGE_SIZE + data_size).map_raw(fd);
         let data = logged(format_args!("mmap data ring {event} size={data_size}"), data).map_err(refusal)?;
-        let mut rings = Rings { data, aux: None };
+        let mut rings = Rings { data, aux: None, taken: TraceOffset(0) };
         if let Some(size) = aux_size {
             let offset = rings.data.len() as u64;
             rings.word(offset_of!(Page, aux_offset)).store(offset, Ordering::Relaxed);
@@ -71,7 +74,9 @@ impl Rings {
             area[offset..][..bytes.len()].copy_from_slice(bytes);
             MmapRaw::from(area)
         };
-        let rings = Rings { data: area(4 * PAGE_SIZE, PAGE_SIZE, records), aux: Some(area(aux_size, 0, trace)) };
+        let data = area(4 * PAGE_SIZE, PAGE_SIZE, records);
+        let aux = Some(area(aux_size, 0, &trace[..trace.len().min(aux_size)]));
+        let rings = Rings { data, aux, taken: TraceOffset(0) };
         rings.word(offset_of!(Page, data_head)).store(records.len() as u64, Ordering::Relaxed);
         rings.word(offset_of!(Page, aux_head)).store(trace.len() as u64, Ordering::Relaxed);
         rings
@@ -87,18 +92,6 @@ impl Rings {
 
     fn word(&self, offset: usize) -> &AtomicU64 {
         self.field(offset)
-    }
-
-    /// Copies the bytes between a ring's tail and its head, and moves the tail. Returns the old tail and the bytes.
-    /// The ring begins `skip` bytes into `area`. `head` and `tail` are the offsets of its control fields.
-    fn consume(&self, area: &MmapRaw, skip: usize, head: usize, tail: usize) -> (u64, Vec<u8>) {
-        let size = area.len() - skip;
-        let tail = self.word(tail);
-        let end = self.word(head).load(Ordering::Acquire);
-        let start = tail.load(Ordering::Relaxed);
-        let bytes = copy(area, skip, start, (end.wrapping_sub(start) as usize).min(size));
-        tail.store(end, Ordering::SeqCst);
-        (start, bytes)
     }
 
     /// The contents of an AUX ring in overwrite mode, the oldest byte first. Its events must be disabled.
@@ -119,7 +112,12 @@ impl Rings {
 
     /// Whole records, in the order in which they were written.
     pub fn take_records(&self) -> Vec<u8> {
-        self.consume(&self.data, PAGE_SIZE, offset_of!(Page, data_head), offset_of!(Page, data_tail)).1
+        let tail = self.word(offset_of!(Page, data_tail));
+        let end = self.word(offset_of!(Page, data_head)).load(Ordering::Acquire);
+        let start = tail.load(Ordering::Relaxed);
+        let bytes = copy(&self.data, PAGE_SIZE, start, end.wrapping_sub(start) as usize);
+        tail.store(end, Ordering::SeqCst);
+        bytes
     }
 
     /// Whether `records` bytes leave the data ring too full for the largest record, an MMAP2 with a long path.
@@ -129,17 +127,31 @@ impl Rings {
 
     /// Up to where the trace has been taken.
     pub fn trace_tail(&self) -> TraceOffset {
-        TraceOffset(self.word(offset_of!(Page, aux_tail)).load(Ordering::Relaxed))
+        self.taken
     }
 
     /// `None` if no trace has been published since the last call.
-    pub fn take_trace(&self) -> Option<Published> {
+    pub fn take_trace(&mut self) -> Option<Published> {
         let aux = self.aux.as_ref()?;
-        let (start, bytes) = self.consume(aux, 0, offset_of!(Page, aux_head), offset_of!(Page, aux_tail));
+        let size = aux.len() as u64;
+        let head = self.word(offset_of!(Page, aux_head));
+        let offset = self.taken;
+        let end = head.load(Ordering::Acquire);
+        let length = end.wrapping_sub(offset.0);
+        if length == 0 {
+            return None;
+        }
+        // A head that has lapped us is still moving, so none of the ring can be trusted.
+        let is_overwritten = length > size;
+        let bytes = if is_overwritten { Vec::new() } else { copy(aux, 0, offset.0, length as usize) };
+        // Linux's driver rounds the head and the free space down to pages separately, to place its stop marker. With a
+        // tail inside a page, it can put the marker behind the head, and then overwrites trace that has not been read.
+        let old_tail = self.word(offset_of!(Page, aux_tail)).swap(end - end % PAGE_SIZE as u64, Ordering::SeqCst);
         // Until the tail moved, the kernel could go on filling the ring.
-        let head = self.word(offset_of!(Page, aux_head)).load(Ordering::SeqCst);
-        let full_at = (head.wrapping_sub(start) >= aux.len() as u64 - 1).then_some(TraceOffset(head));
-        (!bytes.is_empty()).then_some(Published { offset: TraceOffset(start), bytes, full_at })
+        let latest = if is_overwritten { end } else { head.load(Ordering::SeqCst) };
+        let full_at = (latest.wrapping_sub(old_tail) >= size - 1).then_some(TraceOffset(latest));
+        self.taken = TraceOffset(end);
+        Some(Published { offset, bytes, full_at })
     }
 
     /// `None` where the kernel's clock does not follow the time-stamp counter.
