@@ -15,6 +15,19 @@ pub fn find_psb(bytes: &[u8]) -> Option<usize> {
     Some(offset)
 }
 
+/// The payload of the TSC packet with which `bytes` open, as the trace does wherever it was turned on.
+pub fn first_tsc(bytes: &[u8]) -> Option<u64> {
+    // Room for a PSB and the status packets that may come first.
+    const MAX_OFFSET: usize = 64;
+    Parser::new(Errata::default()).packets(&bytes[..bytes.len().min(MAX_OFFSET)]).find_map(
+        |(_, packet)| match packet {
+            Packet::Tsc(payload) => Some(Some(payload)),
+            Packet::Tnt { .. } | Packet::Tip(_) | Packet::TipPge(_) | Packet::TipPgd(_) | Packet::Mtc(_) => Some(None),
+            _ => None,
+        },
+    )?
+}
+
 /// A PSB and the status packets that follow it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct PsbPlus {

@@ -10,6 +10,8 @@ use crate::units::{Cpu, Nanos, Pid, Thread, Tid};
 /// What to do when the kernel refuses an ioctl on an event that it has let us open.
 pub(super) const IOCTL_REMEDY: &str = "see `sudo dmesg` for the security policy that forbids ioctls on perf events";
 
+const DETACHED_REMEDY: &str = "trace whole CPUs, with `sudo ptscope record -a -- COMMAND`";
+
 /// Why there is a gap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -37,12 +39,19 @@ pub enum Cause {
     Corrupt,
     /// `live` fell behind.
     Skipped,
+    /// The kernel says that the target ran, and there is no trace of it.
+    Untraced,
 }
 
 impl Cause {
     /// Whether the trace unit was not running at all.
     pub(crate) fn is_pause(self) -> bool {
         matches!(self, Cause::Vmx | Cause::Paused | Cause::Stopped)
+    }
+
+    /// Whether it is a hole in a ring's trace, which has its place in the flow.
+    pub(crate) fn is_hole(self) -> bool {
+        matches!(self, Cause::BufferFull | Cause::Untraced)
     }
 
     /// The name in JSON.
@@ -59,6 +68,7 @@ impl Cause {
             Cause::UnknownInstruction => "unknown-instruction",
             Cause::Corrupt => "corrupt",
             Cause::Skipped => "skipped",
+            Cause::Untraced => "untraced",
         }
     }
 }
@@ -180,6 +190,36 @@ impl Gap {
         )
     }
 
+    pub(crate) fn untraced() -> Gap {
+        Gap::new(
+            Cause::Untraced,
+            "the target ran while the kernel had its PT event off, reason unknown",
+            "record again; if it recurs, run `sudo ptscope check` meanwhile, which names any other user of the trace unit",
+        )
+    }
+
+    pub(crate) fn hotplugged() -> Gap {
+        Gap::new(
+            Cause::Untraced,
+            "the CPU went offline or came online, and had no PT event for a moment",
+            "trace a command or a process instead of whole CPUs, since its events are there from the first instruction",
+        )
+    }
+
+    /// The process has exec'd the program called `name`.
+    pub(crate) fn detached(name: &[u8]) -> Gap {
+        let detail = format!(
+            "the kernel stopped tracing at the exec of {}, which is setuid, setgid, unreadable or has capabilities",
+            super::printable(name)
+        );
+        Gap::new(Cause::Untraced, detail, DETACHED_REMEDY)
+    }
+
+    pub(crate) fn ran_without_events() -> Gap {
+        let detail = "the command used more CPU time than was traced, as it does when a setuid program runs";
+        Gap::new(Cause::Untraced, detail, DETACHED_REMEDY)
+    }
+
     pub(crate) fn skipped() -> Gap {
         Gap::new(
             Cause::Skipped,
@@ -193,6 +233,14 @@ impl Gap {
             Cause::Stopped,
             "only the last stretch before each snapshot or sample was kept",
             "give a larger --aux-size to keep more",
+        )
+    }
+
+    pub(crate) fn before_cut() -> Gap {
+        Gap::new(
+            Cause::Stopped,
+            "only the stretch around a hit, or before the key `w`, was saved",
+            "`ptscope record` without --when keeps everything, and so does `ptscope live -o DIR`",
         )
     }
 

@@ -14,7 +14,7 @@ pub mod wire;
 use std::sync::Arc;
 
 pub use code::{BuildId, Code, CodeFile, Content, ElfFiles, FileVersion, Unavailable};
-pub use coverage::{Coverage, Off, VmxSpan};
+pub use coverage::{Coverage, Depth, Off, VmxSpan};
 pub use gap::{Cause, Gap, Holder};
 pub use map::{Identity, Map};
 pub use memory::{
@@ -37,7 +37,7 @@ pub enum Record {
     Section(ModuleSection),
     Gap(Gap),
     Warning(Warning),
-    /// The target has been on a traced CPU for this much longer. It follows from the side-band, and is not stored.
+    /// The target has been on a traced CPU for this much longer.
     TargetTime(Nanos),
     /// Every ring's side-band has been read once. No later side-band record is older than the newest record of
     /// the round before this one.

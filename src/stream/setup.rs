@@ -50,6 +50,8 @@ pub struct Setup {
     pub filters: Vec<Filter>,
     /// Whether guests run their hypervisor's own code, at the same addresses.
     pub guest_code: bool,
+    /// Whether the stream has a gap wherever the target ran untraced, full rings included.
+    pub is_audited: bool,
 }
 
 impl Setup {
@@ -71,7 +73,17 @@ impl Setup {
             is_snapshot: false,
             filters: Vec::new(),
             guest_code: false,
+            is_audited: false,
         }
+    }
+
+    /// Whether the records say when the target ran on each ring, and the rings are meant to hold all of that.
+    pub fn can_be_audited(&self) -> bool {
+        self.source == Source::Hardware
+            && self.per_cpu
+            && self.switches != Switches::None
+            && self.has_sideband_times
+            && !self.is_snapshot
     }
 
     /// [`Setup::clock`], if side-band records can be placed in the trace by it.

@@ -3,7 +3,11 @@
 //! The kernel flags a pause only in its next AUX record (PARTIAL), and gives neither times nor a reason. The
 //! times come from the records around the flag, and the reason from who is known to have held VMX on.
 //! While the recorder knows an event to be off, it writes such records itself, and gives the reason.
+//! What the kernel does not flag at all is found by the [`audit`].
 
+mod audit;
+#[cfg(test)]
+mod audit_tests;
 #[cfg(test)]
 mod tests;
 mod vmx;
@@ -13,10 +17,12 @@ use std::ops::Range;
 
 use nix::errno::Errno;
 
+pub use audit::Depth;
 pub use vmx::VmxSpan;
 
-use super::{Aux, Gap, Record, Ring, Setup, Sideband, SidebandKind, Switches};
+use super::{Aux, Chunk, Gap, Record, Ring, Setup, Sideband, SidebandKind, Switches};
 use crate::units::{Cpu, Nanos, Tid};
+use audit::Audit;
 use vmx::{MAX_LAG, USUAL_LAG};
 
 /// How long after its end a VMX span can still be blamed for a pause.
@@ -24,6 +30,12 @@ const VMX_SPANS_KEPT: Nanos = Nanos(30_000_000_000);
 
 /// How often the gap of a failed enable is continued in the stream.
 const CONTINUATION_PERIOD: Nanos = Nanos(1_000_000_000);
+
+/// How long after its events are turned on again a hole is still put down to the reason for which they were off.
+const ENABLING: Nanos = Nanos(100_000_000);
+
+/// A file does not say when all events were on. Within this of its start and its end, some may not have been.
+const FILE_EDGE: Nanos = Nanos(500_000_000);
 
 /// Why the recorder knows a ring's events to be off.
 #[derive(Clone, Copy, Debug)]
@@ -36,9 +48,16 @@ pub enum Off {
 pub struct Coverage {
     setup: Setup,
     rings: BTreeMap<Ring, RingCoverage>,
-    /// Whether tracing has begun on any ring. Before that, the target's time does not count.
-    has_started: bool,
+    /// When tracing began on any ring. Before that, the target's time does not count.
+    started: Option<Nanos>,
+    /// `None` without an audit.
+    depth: Option<Depth>,
+    audits: BTreeMap<Ring, Audit>,
+    /// When all events had been enabled, if that is known.
+    enabled: Option<Nanos>,
     newest: Nanos,
+    /// The time of the round before this one.
+    last_round: Nanos,
     /// How long the target has run since `advance` last said.
     target_time: Nanos,
     pub vmx_spans: Vec<VmxSpan>,
@@ -93,12 +112,74 @@ impl Coverage {
         Coverage {
             setup,
             rings: BTreeMap::new(),
-            has_started: false,
+            started: None,
+            depth: None,
+            audits: BTreeMap::new(),
+            enabled: None,
+            last_round: Nanos(0),
             newest: Nanos(0),
             target_time: Nanos(0),
             vmx_spans: Vec::new(),
             gaps: Vec::new(),
         }
+    }
+
+    /// Also holds the target's time to the trace. `enabled` is when all events had been enabled, if that is known.
+    pub fn audited(self, depth: Depth, enabled: Option<Nanos>) -> Coverage {
+        // Without TSC packets, a short run may write nothing at all.
+        let depth = if self.setup.clock().is_some() { depth } else { Depth::FullRings };
+        Coverage { depth: Some(depth), enabled, ..self }
+    }
+
+    fn audit(&mut self, ring: Ring) -> Option<&mut Audit> {
+        let depth = self.depth?;
+        let audit = self.audits.entry(ring).or_insert_with(|| Audit::new(ring.cpu(), depth, self.setup.clock()));
+        audit.from = self.enabled.or(self.started.map(|started| started + FILE_EDGE)).unwrap_or_default();
+        Some(audit)
+    }
+
+    /// The gaps that the audit has found since the last call.
+    pub fn take_audit_gaps(&mut self) -> impl Iterator<Item = Gap> {
+        self.audits.values_mut().flat_map(|audit| audit.gaps.drain(..))
+    }
+
+    /// `chunk` has `size` bytes, which may have been left unread. It should come after its AUX records.
+    pub fn observe_trace(&mut self, chunk: &Chunk, size: u64) {
+        if let Some(audit) = self.audit(chunk.ring) {
+            audit.receive(chunk, size);
+        }
+    }
+
+    /// The CPU of `id` is offline. It went at some time after its last trace.
+    pub fn note_offline(&mut self, id: Ring, now: Nanos) {
+        let Some(since) = self.rings.get_mut(&id).and_then(|ring| ring.running_since.take()) else { return };
+        self.target_time = self.target_time + (now - since);
+        if let Some(audit) = self.audit(id) {
+            audit.explain(Gap::hotplugged(), now);
+            audit.stop(now);
+        }
+    }
+
+    /// The CPU of `id` is online and has no events. If it was offline, it came back after `since`.
+    pub fn note_online(&mut self, id: Ring, since: Nanos, now: Nanos) {
+        self.rings.entry(id).or_insert_with(|| RingCoverage::new(id)).start_running(since);
+        if let Some(audit) = self.audit(id) {
+            audit.explain(Gap::hotplugged(), now);
+            audit.start(since, false);
+        }
+    }
+
+    /// Ends the audit. `disabled` is when the first event was disabled, if that is known.
+    pub fn end_audit(&mut self, disabled: Option<Nanos>) {
+        for audit in self.audits.values_mut() {
+            let edge = if audit.is_full() { Nanos(0) } else { FILE_EDGE };
+            audit.finish(disabled.unwrap_or(self.newest - edge));
+        }
+    }
+
+    /// Whether tracing has begun on any ring.
+    pub fn has_started(&self) -> bool {
+        self.started.is_some()
     }
 
     /// The time of the newest record so far.
@@ -108,6 +189,13 @@ impl Coverage {
 
     /// Says why `ring` is off from now on, or that it is not. A failed enable keeps its first errno and time.
     pub fn set_off(&mut self, id: Ring, off: Option<Off>) {
+        // Threads run on between the last record of a pause and the enable that ends it.
+        if let Some(ended) = self.rings.get(&id).and_then(|ring| ring.off).filter(|_| off.is_none()) {
+            let until = self.newest + ENABLING;
+            if let Some(audit) = self.audit(id) {
+                audit.explain(Gap { count: 0, ..ended.gap(&(until..until)) }, until);
+            }
+        }
         let ring = self.rings.entry(id).or_insert_with(|| RingCoverage::new(id));
         let fails = matches!(off, Some(Off::EnableFailed { .. }));
         if fails && ring.has_failed_enable() {
@@ -133,16 +221,19 @@ impl Coverage {
     /// The records of one ring must come in order.
     pub fn observe(&mut self, sideband: &Sideband) {
         let Some(id) = self.setup.ring_of(sideband) else { return };
+        if matches!(sideband.kind, SidebandKind::TraceStart(_)) {
+            self.started = Some(self.started.map_or(sideband.time, |started| started.min(sideband.time)));
+        }
+        self.tell_audit(id, sideband);
         let ring = self.rings.entry(id).or_insert_with(|| RingCoverage::new(id));
         let time = sideband.time;
         let is_per_task = self.setup.switches == Switches::PerTask;
         self.newest = self.newest.max(time);
         match sideband.kind {
-            SidebandKind::TraceStart(_) => {
-                self.has_started = true;
-                ring.start_running(time);
+            SidebandKind::TraceStart(_) => ring.start_running(time),
+            SidebandKind::Switch { out: false, .. } if is_per_task && self.started.is_some() => {
+                ring.start_running(time)
             }
-            SidebandKind::Switch { out: false, .. } if is_per_task && self.has_started => ring.start_running(time),
             SidebandKind::Switch { out: true, .. } | SidebandKind::Exit(_) if is_per_task => {
                 if let Some(since) = ring.running_since.take() {
                     self.target_time = self.target_time + (time - since);
@@ -169,8 +260,29 @@ impl Coverage {
         ring.last_record = (time != Nanos(0)).then_some(time);
     }
 
+    fn tell_audit(&mut self, id: Ring, sideband: &Sideband) {
+        // A round gives one ring after the other, so an earlier record may come after tracing has begun.
+        let has_started = self.started.is_some_and(|started| started <= sideband.time);
+        let is_per_task = self.setup.switches == Switches::PerTask;
+        let Some(audit) = self.audit(id) else { return };
+        let time = sideband.time;
+        match sideband.kind {
+            SidebandKind::TraceStart(_) => audit.start(time, true),
+            SidebandKind::Switch { out: false, .. } if is_per_task && has_started => audit.start(time, false),
+            SidebandKind::Switch { out: true, .. } | SidebandKind::Exit(_) if is_per_task => audit.stop(time),
+            SidebandKind::Aux(aux) => audit.announce(aux, time),
+            SidebandKind::Lost { .. } => audit.excuse(time, !is_per_task),
+            _ => {}
+        }
+    }
+
     /// Every ring has been read up to `now`. Returns how long the target has run since the last call, if at all.
     pub fn advance(&mut self, now: Nanos) -> Option<Record> {
+        // A file's rounds do not end at one time for all rings, but each has passed the end of the round before.
+        let last_round = std::mem::replace(&mut self.last_round, now);
+        for audit in self.audits.values_mut() {
+            audit.advance(last_round);
+        }
         self.vmx_spans.retain(|span| span.time.end + VMX_SPANS_KEPT > now);
         let vmx_on_since = self.vmx_spans.iter().filter(|span| span.is_open()).map(|span| span.time.start).min();
         for ring in self.rings.values_mut() {

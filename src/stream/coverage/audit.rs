@@ -1,0 +1,249 @@
+//! Holds the time for which the target ran on one CPU to the trace that the kernel published there.
+//!
+//! The processor writes a TSC packet whenever tracing is turned on, and the kernel writes an AUX record whenever it is
+//! turned off. So each record proves that the time from the first TSC packet of its bytes to its own time was traced.
+//! Whatever else the target ran is a hole, whether or not anything has announced it.
+
+use std::collections::VecDeque;
+use std::ops::Range;
+
+use crate::pt::clock::{Conversion, whole_tsc};
+use crate::pt::sync::first_tsc;
+use crate::stream::{Aux, Chunk, Gap};
+use crate::units::{Cpu, Nanos, TraceOffset};
+
+/// The kernel stops and restarts tracing at each watermark and flush, with interrupts off. None of the target's code
+/// runs meanwhile. That takes microseconds, unless a hypervisor takes the CPU away.
+const MAX_RESTART: Nanos = Nanos(500_000_000);
+/// Likewise, how long after a switch its AUX record may be written.
+const MAX_AUX_DELAY: Nanos = Nanos(1_000_000_000);
+/// Bounds the stretches and the records that wait.
+const MAX_WAITING: usize = 1 << 16;
+/// How many chunks are remembered, for AUX records that come after their bytes.
+const CHUNKS_KEPT: usize = 4;
+
+/// What the records of a stream can prove.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Depth {
+    /// Only for how long a full ring stayed off.
+    FullRings,
+    Everything,
+}
+
+/// A stretch in which the target ran, and for which no trace has been seen yet.
+#[derive(Debug)]
+struct Stretch {
+    /// Ends at [`Nanos::NEVER`] while it lasts.
+    time: Range<Nanos>,
+    /// Whether it begins as the kernel is about to start or restart tracing.
+    is_restart: bool,
+}
+
+/// When the trace of an AUX record starts.
+#[derive(Clone, Copy)]
+enum Start {
+    At(Nanos),
+    Unknown,
+    /// Its bytes were overwritten before they were read.
+    Overwritten,
+}
+
+#[derive(Debug)]
+pub struct Audit {
+    cpu: Option<Cpu>,
+    depth: Depth,
+    clock: Option<Conversion>,
+    /// Before this time the events were still being enabled, one after the other.
+    pub from: Nanos,
+    ran: VecDeque<Stretch>,
+    /// AUX records whose bytes have yet to come, each with its time.
+    announced: VecDeque<(Aux, Nanos)>,
+    received: TraceOffset,
+    chunk_starts: VecDeque<(TraceOffset, Nanos)>,
+    /// Whether no trace has come since the ring was last full.
+    is_full: bool,
+    /// A full ring disables each thread's event as that thread next runs, so it may cause holes at any later time.
+    has_been_full: bool,
+    /// When the ring filled, until a gap has counted that.
+    uncounted_fill: Option<Nanos>,
+    /// What the recorder knows of the holes that start before the given time.
+    reason: Option<(Gap, Nanos)>,
+    pub gaps: Vec<Gap>,
+}
+
+impl Audit {
+    pub fn new(cpu: Option<Cpu>, depth: Depth, clock: Option<Conversion>) -> Audit {
+        Audit {
+            cpu,
+            depth,
+            clock,
+            from: Nanos(0),
+            ran: VecDeque::new(),
+            announced: VecDeque::new(),
+            received: TraceOffset(0),
+            chunk_starts: VecDeque::new(),
+            is_full: false,
+            has_been_full: false,
+            uncounted_fill: None,
+            reason: None,
+            gaps: Vec::new(),
+        }
+    }
+
+    /// The target runs from `time` on. `is_restart` if that is known from tracing being started.
+    pub fn start(&mut self, time: Nanos, is_restart: bool) {
+        if self.is_running() {
+            return;
+        }
+        if self.ran.len() >= MAX_WAITING
+            && let Some(oldest) = self.ran.pop_front()
+        {
+            self.ran[0].time.start = oldest.time.start;
+        }
+        self.ran.push_back(Stretch { time: time..Nanos::NEVER, is_restart });
+    }
+
+    pub fn stop(&mut self, time: Nanos) {
+        if let Some(last) = self.ran.back_mut().filter(|last| last.time.end == Nanos::NEVER) {
+            last.time.end = time.max(last.time.start);
+        }
+    }
+
+    fn is_running(&self) -> bool {
+        self.ran.back().is_some_and(|last| last.time.end == Nanos::NEVER)
+    }
+
+    /// Holes that start before `until` become gaps like `reason`.
+    pub fn explain(&mut self, reason: Gap, until: Nanos) {
+        self.reason = Some((reason, until));
+    }
+
+    /// Records up to `time` were lost. That has a gap of its own, and nothing can be proved about it.
+    pub fn excuse(&mut self, time: Nanos, keeps_running: bool) {
+        if !keeps_running {
+            self.stop(time);
+        }
+        self.take_until(time);
+    }
+
+    pub fn announce(&mut self, aux: Aux, time: Nanos) {
+        self.announced.push_back((aux, time));
+        let is_crowded = self.announced.len() > MAX_WAITING;
+        if let Some((aux, time)) = self.announced.pop_front_if(|(aux, _)| is_crowded || aux.end() <= self.received) {
+            let known = self.chunk_starts.iter().find(|(offset, _)| *offset == aux.offset);
+            self.settle(aux, time, known.map_or(Start::Unknown, |&(_, start)| Start::At(start)));
+        }
+    }
+
+    /// `chunk` has `size` bytes. They may have been left unread.
+    pub fn receive(&mut self, chunk: &Chunk, size: u64) {
+        let clock = self.clock;
+        let start_at = |offset: TraceOffset| {
+            let bytes = chunk.bytes.get(usize::try_from(offset.0.checked_sub(chunk.offset.0)?).ok()?..)?;
+            clock?.nanos(whole_tsc(first_tsc(bytes)?, chunk.reference))
+        };
+        if let Some(start) = start_at(chunk.offset) {
+            self.chunk_starts.truncate(CHUNKS_KEPT - 1);
+            self.chunk_starts.push_front((chunk.offset, start));
+        }
+        let skipped = self.received..chunk.offset;
+        self.received = TraceOffset(chunk.offset.0.saturating_add(size));
+        while let Some((aux, time)) = self.announced.pop_front_if(|(aux, _)| aux.end() <= self.received) {
+            let is_overwritten = aux.size != 0 && skipped.start < aux.end() && aux.end() <= skipped.end;
+            let start = start_at(aux.offset).map_or(Start::Unknown, Start::At);
+            self.settle(aux, time, if is_overwritten { Start::Overwritten } else { start });
+        }
+    }
+
+    /// Accounts for all the time up to an AUX record.
+    fn settle(&mut self, aux: Aux, time: Nanos, start: Start) {
+        let has_trace = aux.size != 0 && !matches!(start, Start::Overwritten);
+        let fills = aux.has(Aux::TRUNCATED) || matches!(start, Start::Overwritten);
+        if fills && !has_trace {
+            self.fill(time);
+        }
+        match start {
+            // The time before such a record is a pause, which has a gap of its own.
+            _ if aux.has(Aux::PARTIAL) => {}
+            Start::At(start) if has_trace => self.lose_until(start.min(time)),
+            Start::Unknown if has_trace && !self.is_full => {}
+            _ => self.lose_until(time),
+        }
+        self.take_until(time);
+        if has_trace {
+            self.count_fill();
+            self.is_full = false;
+        }
+        if fills {
+            self.fill(time);
+        }
+    }
+
+    fn fill(&mut self, time: Nanos) {
+        if !std::mem::replace(&mut self.is_full, true) {
+            self.uncounted_fill = Some(time);
+        }
+        self.has_been_full = true;
+    }
+
+    /// A full ring is a gap even if the target did not run again before it was drained.
+    fn count_fill(&mut self) {
+        if let Some(time) = self.uncounted_fill.take() {
+            self.gaps.push(Gap::buffer_full().on(self.cpu).during(Some(time), Some(time)));
+        }
+    }
+
+    /// The ring's records have been read up to `time`. A target that left the CPU well before will get no AUX record.
+    pub fn advance(&mut self, time: Nanos) {
+        if self.announced.is_empty() && self.ran.back().is_some_and(|last| last.time.end < time - MAX_AUX_DELAY) {
+            self.lose_until(time);
+        }
+    }
+
+    /// No more records or bytes will come. Up to `end`, every event was meant to be on.
+    pub fn finish(&mut self, end: Nanos) {
+        while let Some((aux, time)) = self.announced.pop_front() {
+            if aux.has(Aux::TRUNCATED) {
+                self.fill(time);
+            }
+        }
+        self.lose_until(end);
+        self.count_fill();
+    }
+
+    pub fn is_full(&self) -> bool {
+        self.is_full
+    }
+
+    /// Removes the stretches before `time`, and returns them.
+    fn take_until(&mut self, time: Nanos) -> Vec<Stretch> {
+        let whole = self.ran.iter().take_while(|stretch| stretch.time.end <= time).count();
+        let mut taken: Vec<Stretch> = self.ran.drain(..whole).collect();
+        if let Some(first) = self.ran.front_mut().filter(|first| first.time.start < time) {
+            taken.push(Stretch { time: first.time.start..time, is_restart: first.is_restart });
+            *first = Stretch { time: time..first.time.end, is_restart: true };
+        }
+        taken
+    }
+
+    /// Makes one gap of all that the target ran before `time`.
+    pub fn lose_until(&mut self, time: Nanos) {
+        let mut holes = self.take_until(time);
+        let reason =
+            self.reason.as_ref().filter(|(_, until)| holes.first().is_some_and(|hole| hole.time.start < *until));
+        if !self.is_full && reason.is_none() {
+            let is_restart = |hole: &Stretch| hole.is_restart && hole.time.end - hole.time.start < MAX_RESTART;
+            let from = if self.has_been_full { Nanos(0) } else { self.from };
+            holes.retain(|hole| self.depth == Depth::Everything && !is_restart(hole) && hole.time.end > from);
+        }
+        let Some((first, last)) = holes.first().zip(holes.last()) else { return };
+        let gap = match reason {
+            Some((reason, _)) if !self.is_full => reason.clone(),
+            _ if self.has_been_full => Gap { count: self.uncounted_fill.take().is_some().into(), ..Gap::buffer_full() },
+            _ => Gap::untraced(),
+        };
+        let duration = holes.iter().fold(Nanos(0), |sum, hole| sum + (hole.time.end - hole.time.start));
+        let gap = gap.on(self.cpu).during(Some(first.time.start), Some(last.time.end));
+        self.gaps.push(Gap { duration_ns: Some(duration), ..gap });
+    }
+}
