@@ -30,6 +30,8 @@ pub enum Loss {
     Corrupt,
     /// The ring was full, so the kernel stopped tracing.
     BufferFull,
+    /// The same, where the audit gives the gap for the time until tracing went on.
+    AuditedBufferFull,
     /// The stream has a gap for this loss already, so it only ends the run and adds none.
     Announced,
 }
@@ -37,7 +39,7 @@ pub enum Loss {
 impl Loss {
     /// Whether the loss can hide a switch to another thread.
     pub fn spans_threads(&self) -> bool {
-        matches!(self, Loss::Overflow | Loss::Corrupt | Loss::BufferFull | Loss::Announced)
+        matches!(self, Loss::Overflow | Loss::Corrupt | Loss::BufferFull | Loss::AuditedBufferFull | Loss::Announced)
     }
 }
 

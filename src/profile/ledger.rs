@@ -71,7 +71,7 @@ pub fn describe(outage: &Outage, affected: &[ThreadSpan], conversion: Option<Con
         Loss::NoBytes(path) if path.as_os_str() == Map::ANONYMOUS => Gap::new(
             Cause::MissingCode,
             "code ran in anonymous memory (//anon), as a JIT compiler's does, and was gone before it could be copied",
-            JITDUMP,
+            format!("{JITDUMP}; failing that, `-e noretcomp` lets decoding go on at each return from such code"),
         ),
         Loss::NoBytes(path) => Gap::new(
             Cause::MissingCode,
@@ -109,7 +109,7 @@ pub fn describe(outage: &Outage, affected: &[ThreadSpan], conversion: Option<Con
             "if the file was copied, compare it with the original; otherwise record again",
         ),
         Loss::BufferFull => Gap::buffer_full(),
-        Loss::Announced => return None,
+        Loss::AuditedBufferFull | Loss::Announced => return None,
     };
     let thread = thread.filter(|_| !outage.loss.spans_threads());
     let nanos = |time| conversion.and_then(|conversion| conversion.nanos(time));

@@ -17,6 +17,7 @@ struct Origin {
     source: Source,
     target: String,
     guest_code: bool,
+    is_audited: bool,
 }
 
 pub struct FileRecords {
@@ -41,10 +42,11 @@ impl FileRecords {
         let header = &self.container.header;
         let info = self.info.clone()?;
         let attr = header.attrs.iter().find(|attr| attr.kind == info.pmu_type)?;
-        let Origin { source, target, guest_code } = self.origin.clone().unwrap_or_else(|| Origin {
+        let Origin { source, target, guest_code, is_audited } = self.origin.clone().unwrap_or_else(|| Origin {
             source: Source::Hardware,
             target: printable(&header.command_line.join(&b' ')),
             guest_code: false,
+            is_audited: false,
         });
         let TraceInfo { pmu_type, conversion, switches, per_cpu, rates, is_snapshot, filters } = info;
         Some(Setup {
@@ -62,6 +64,7 @@ impl FileRecords {
             is_snapshot: is_snapshot || header.attrs.iter().any(|attr| attr.sample_type.has(abi::PERF_SAMPLE_AUX)),
             filters,
             guest_code,
+            is_audited,
         })
     }
 
@@ -95,10 +98,11 @@ impl FileRecords {
                 None
             }
             RECORD_PTSCOPE => match PtscopeRecord::decode(body) {
-                Ok(PtscopeRecord::Origin { source, target, guest_code }) => {
-                    self.origin = Some(Origin { source, target, guest_code });
+                Ok(PtscopeRecord::Origin { source, target, guest_code, is_audited }) => {
+                    self.origin = Some(Origin { source, target, guest_code, is_audited });
                     None
                 }
+                Ok(PtscopeRecord::TargetTime { ns }) => Some(Record::TargetTime(ns)),
                 Ok(PtscopeRecord::Gap(gap)) => Some(Record::Gap(gap.made_printable())),
                 Ok(PtscopeRecord::Warning { text }) => Some(Record::Warning(Warning::verbatim(&text))),
                 Ok(PtscopeRecord::ModuleSection(section)) => {

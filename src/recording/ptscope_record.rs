@@ -5,6 +5,7 @@ use serde::{Deserialize, Serialize};
 use super::format::RECORD_PTSCOPE;
 use crate::stream::bytes::{Fields, Put};
 use crate::stream::{Gap, ModuleSection, Source, wire};
+use crate::units::Nanos;
 
 /// Raised only when an older reader could not make sense of a recording.
 pub const FORMAT_VERSION: u32 = 1;
@@ -24,6 +25,13 @@ pub enum PtscopeRecord {
         target: String,
         #[serde(default)]
         guest_code: bool,
+        /// Whether the target's time and the gaps of full rings are stored, so that a reader need not work them out.
+        #[serde(default, rename = "audited")]
+        is_audited: bool,
+    },
+    /// The target has been on a traced CPU for this much longer.
+    TargetTime {
+        ns: Nanos,
     },
     Gap(Gap),
     ModuleSection(ModuleSection),

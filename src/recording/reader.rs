@@ -23,8 +23,8 @@ use super::snapshots::SnapshotJoiner;
 use crate::code::first_available;
 use crate::code::jit::{JitTime, Jitdump};
 use crate::stream::{
-    Cause, Chunk, Coverage, FileRecord, Gap, Joint, Map, Record, Setup, Sideband, SidebandKind, Unavailable, Warning,
-    Whose,
+    Cause, Chunk, Coverage, Depth, FileRecord, Gap, Joint, Map, Record, Setup, Sideband, SidebandKind, Switches,
+    Unavailable, Warning, Whose,
 };
 use crate::units::{Nanos, Pid, Tsc};
 
@@ -56,6 +56,8 @@ pub struct Reader {
     /// The mappings of the kernel and its modules so far; `None` once the kernel's code has been looked for.
     kernel_maps: Option<Vec<Map>>,
     coverage: Coverage,
+    /// Whether the file holds the target's time and the audit's gaps.
+    has_stored_audit: bool,
     ready: VecDeque<Record>,
     is_done: bool,
 }
@@ -69,7 +71,7 @@ impl Reader {
         let written = file.metadata().and_then(|metadata| metadata.modified()).unwrap_or_else(|_| SystemTime::now());
         let mut file_records = FileRecords::new(Container::open(file).map_err(|error| anyhow!("{name} {error}"))?);
         let mut early = VecDeque::new();
-        let setup = loop {
+        let mut setup = loop {
             if let Some(setup) = file_records.setup() {
                 break setup;
             }
@@ -94,8 +96,17 @@ impl Reader {
 
         let mut runtime_code = directory.as_deref().map(RuntimeCodeFile::read).unwrap_or_default();
         let total = file_records.container.is_seekable().then_some(file_records.container.header.data.end);
+        let has_stored_audit = setup.is_audited;
+        let mut coverage = Coverage::new(setup.clone());
+        if !has_stored_audit && setup.can_be_audited() {
+            // perf takes the switches of whole CPUs wherever it may, even if it traces only one task.
+            let knows_target = setup.switches == Switches::PerTask || file_records.is_ours();
+            coverage = coverage.audited(if knows_target { Depth::Everything } else { Depth::FullRings }, None);
+            setup.is_audited = true;
+        }
         Ok(Reader {
-            coverage: Coverage::new(setup.clone()),
+            coverage,
+            has_stored_audit,
             setup,
             progress: Arc::new(Progress { done: AtomicU64::new(0), total }),
             file_records,
@@ -227,10 +238,15 @@ impl Reader {
         let is_sample = chunk.joint == Joint::AfterUnsaved;
         let end = container.position.saturating_add(size);
         if let Some(seeker) = &mut self.seeker {
-            self.ready.extend(seeker.take(chunk, size, container)?.into_iter().map(Record::Trace));
+            let unread = chunk.clone();
+            let taken = seeker.take(chunk, size, container)?;
+            let read = taken.iter().find(|taken| (taken.ring, taken.offset) == (unread.ring, unread.offset));
+            self.coverage.observe_trace(read.unwrap_or(&unread), size);
+            self.ready.extend(taken.into_iter().map(Record::Trace));
         } else {
             if !is_sample {
                 chunk.bytes = container.payload(size)?;
+                self.coverage.observe_trace(&chunk, size);
             }
             let chunk = if self.setup.is_snapshot { self.snapshots.join(chunk, !is_sample) } else { Some(chunk) };
             self.ready.extend(chunk.map(Record::Trace));
@@ -287,7 +303,9 @@ impl Reader {
         while let Some(due) = self.runtime_code.entries.pop_front_if(|entry| entry.since <= time) {
             self.ready.push_back(Record::RuntimeCode(due));
         }
-        self.ready.extend(self.coverage.advance(self.coverage.newest()));
+        let target_time = self.coverage.advance(self.coverage.newest());
+        self.ready.extend(target_time.filter(|_| !self.has_stored_audit));
+        self.ready.extend(self.coverage.take_audit_gaps().map(Record::Gap));
         self.coverage.finish();
         // One of our recordings has these gaps as records, since the recorder knew more than a reader can.
         self.ready.extend(self.coverage.gaps.drain(..).filter(|_| !self.file_records.is_ours()).map(Record::Gap));
@@ -300,7 +318,11 @@ impl Iterator for Reader {
     fn next(&mut self) -> Option<Record> {
         while self.ready.is_empty() && !self.is_done {
             match self.read_record() {
-                Ok(has_more) => self.is_done = !has_more,
+                Ok(true) => {}
+                Ok(false) => {
+                    self.coverage.end_audit(None);
+                    self.is_done = true;
+                }
                 Err(damage) => {
                     self.ready.push_back(Record::Gap(self.gap(&damage)));
                     self.is_done = true;

@@ -17,7 +17,7 @@ use crate::code::kernel;
 use crate::stream::bytes::Put;
 use crate::stream::wire::{self, Layout, put_record};
 use crate::stream::{BuildId, Chunk, Map, Record, Ring, Setup, Sideband, SidebandKind, Switches, Whose};
-use crate::units::Tsc;
+use crate::units::{Nanos, Tsc};
 
 /// The size of `perf_event_attr` in the file. perf refuses one that is larger than its own.
 const ATTR_SIZE: u32 = 128;
@@ -57,6 +57,8 @@ pub struct Writer {
     /// Where each AUXTRACE record is, for perf's index.
     chunk_positions: Vec<u64>,
     trace_bytes: u64,
+    /// It waits for a round that is written anyway.
+    unwritten_target_time: Nanos,
     objects: Vec<(BuildId, PathBuf)>,
     copied: FxHashSet<BuildId>,
     copier: Copier,
@@ -78,6 +80,7 @@ impl Writer {
             round_start: 0,
             chunk_positions: Vec::new(),
             trace_bytes: 0,
+            unwritten_target_time: Nanos(0),
             objects: Vec::new(),
             copied: FxHashSet::default(),
             copier: Copier::start(directory),
@@ -118,9 +121,10 @@ impl Writer {
             Record::Section(section) => PtscopeRecord::ModuleSection(section.clone()).encode(&mut self.buffer),
             Record::Warning(warning) => PtscopeRecord::Warning { text: warning.to_string() }.encode(&mut self.buffer),
             Record::Gap(gap) => PtscopeRecord::Gap(gap.clone()).encode(&mut self.buffer),
-            Record::TargetTime(_) => {}
+            Record::TargetTime(span) => self.unwritten_target_time = self.unwritten_target_time + *span,
             Record::Round if self.position == self.round_start => self.copier.check()?,
             Record::Round => {
+                self.put_target_time();
                 put_record(&mut self.buffer, RECORD_FINISHED_ROUND, 0, |_| {});
                 self.write_buffer()?;
                 self.round_start = self.position;
@@ -131,7 +135,16 @@ impl Writer {
         self.write_buffer()
     }
 
+    fn put_target_time(&mut self) {
+        let ns = std::mem::take(&mut self.unwritten_target_time);
+        if self.setup.is_audited && ns != Nanos(0) {
+            PtscopeRecord::TargetTime { ns }.encode(&mut self.buffer);
+        }
+    }
+
     pub fn finish(mut self) -> io::Result<Written> {
+        self.put_target_time();
+        self.write_buffer()?;
         // The trace is safe first, however long the copying takes and however it ends.
         self.seal()?;
         let copied = self.copier.finish()?;
@@ -220,6 +233,7 @@ impl Writer {
             source: self.setup.source,
             target: self.setup.target.clone(),
             guest_code: self.setup.guest_code,
+            is_audited: self.setup.is_audited,
         }
         .encode(out);
         if let Some([shift, mult, zero]) = self.setup.conversion.map(|conversion| conversion.parts()) {

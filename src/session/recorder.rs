@@ -16,6 +16,8 @@ pub struct Recorder {
     recording: Option<(PathBuf, Writer)>,
     snapshot_sideband: Option<SnapshotSideband>,
     failure: Option<anyhow::Error>,
+    /// Whether full rings come as gaps.
+    is_audited: bool,
     ledger: Ledger,
     /// Its gaps are in the ledger until the end.
     caveats: Report,
@@ -30,6 +32,7 @@ impl Recorder {
             recording,
             snapshot_sideband: setup.is_snapshot.then(SnapshotSideband::default),
             failure: None,
+            is_audited: setup.is_audited,
             ledger: Ledger::default(),
             caveats: Report::empty(setup.source),
             has_trace: false,
@@ -44,7 +47,9 @@ impl Recorder {
             self.fail(error);
         }
         match record {
-            Record::Sideband(Sideband { kind: SidebandKind::Aux(aux), cpu, time, .. }) if aux.has(Aux::TRUNCATED) => {
+            Record::Sideband(Sideband { kind: SidebandKind::Aux(aux), cpu, time, .. })
+                if aux.has(Aux::TRUNCATED) && !self.is_audited =>
+            {
                 self.ledger.add(Gap::buffer_full().on(*cpu).during(Some(*time), None));
             }
             Record::Trace(chunk) => self.has_trace = self.has_trace || chunk.bytes.iter().any(|&byte| byte != 0),
@@ -69,7 +74,8 @@ impl Recorder {
     }
 
     /// Completes the recording, if there is one. Also returns a report with only gaps, warnings and the target's time.
-    pub fn finish(self) -> Result<(Option<(PathBuf, Written)>, Report)> {
+    pub fn finish(mut self) -> Result<(Option<(PathBuf, Written)>, Report)> {
+        self.caveats.set_gaps(self.ledger.gaps());
         let finish = |(path, writer): (PathBuf, Writer)| match writer.finish() {
             Ok(written) => Ok((path, written)),
             Err(error) => Err(write_failure(&path, &error)),
@@ -77,7 +83,7 @@ impl Recorder {
         let recording = self.recording.map(finish).transpose()?;
         match self.failure {
             Some(error) => Err(error),
-            None => Ok((recording, Report { gaps: self.ledger.gaps(), ..self.caveats })),
+            None => Ok((recording, self.caveats)),
         }
     }
 }

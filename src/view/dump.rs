@@ -195,6 +195,7 @@ fn describe(record: &Record) -> String {
             printable(text.as_bytes())
         }
         Record::Gap(gap) => format!(": gap {}", gap_line(gap)),
+        Record::TargetTime(span) => format!(": the target ran for {span} ns"),
         Record::Warning(text) => format!(": warning: {text}"),
         _ => String::new(),
     }

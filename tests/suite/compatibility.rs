@@ -52,7 +52,15 @@ impl Case {
     }
 
     fn expected_report(&self) -> Report {
-        Report(serde_json::from_str(&self.expected("report.json")).unwrap())
+        let mut report: Value = serde_json::from_str(&self.expected("report.json")).unwrap();
+        if self.0.join("corrections.json").exists() {
+            let corrections: BTreeMap<String, Value> =
+                serde_json::from_str(&self.expected("corrections.json")).unwrap();
+            for (pointer, value) in corrections {
+                *report.pointer_mut(&pointer).unwrap() = value;
+            }
+        }
+        Report(report)
     }
 
     #[track_caller]

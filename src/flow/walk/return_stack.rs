@@ -124,7 +124,8 @@ impl ReturnStack {
         if !matches!(loss, Loss::Announced | Loss::NoImage(_)) {
             self.older.clear();
         }
-        self.last_loss = Some(loss.clone());
+        // The audit's gap ends where tracing goes on, so what is lost after that needs a gap from the walker.
+        self.last_loss = Some(if *loss == Loss::AuditedBufferFull { Loss::BufferFull } else { loss.clone() });
     }
 
     /// The loss that would explain a compressed return whose call is not here.

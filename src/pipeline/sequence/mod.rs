@@ -22,7 +22,7 @@ use super::order::SidebandOrder;
 use super::processes::Processes;
 use crate::code::kernel;
 use crate::profile::{Notice, Selection};
-use crate::stream::{Chunk, Record, Ring, Setup, Sideband, SidebandKind};
+use crate::stream::{Cause, Chunk, Record, Ring, Setup, Sideband, SidebandKind, Switches};
 use crate::units::{Nanos, Tid, Tsc};
 use outlet::Outlet;
 use ring::RingSequencer;
@@ -108,7 +108,15 @@ impl<'a> Sequencer<'a> {
             }
             Record::Section(_) => {}
             Record::Warning(warning) => self.outlet.notice(None, Notice::Warning(warning)),
-            Record::Gap(gap) => self.outlet.gap(gap.start_ns.and_then(|start| setup.tsc(start)), gap),
+            Record::Gap(gap) => {
+                // With CPU-wide events, the AUX record of a full ring says exactly where its trace breaks off.
+                let is_hole = gap.cause == Cause::Untraced
+                    || (gap.cause == Cause::BufferFull && setup.switches == Switches::PerTask);
+                if let Some((cpu, end)) = gap.cpu.zip(gap.end_ns).filter(|_| is_hole) {
+                    self.ring(Ring::Cpu(cpu)).note_hole(end);
+                }
+                self.outlet.gap(gap.start_ns.and_then(|start| setup.tsc(start)), gap);
+            }
             Record::TargetTime(span) => self.outlet.notice(None, Notice::TargetTime(span)),
             Record::Round => self.end_round(),
         }

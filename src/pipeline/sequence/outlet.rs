@@ -11,8 +11,8 @@ use crate::profile::{Notice, Selection};
 use crate::pt::config::Term;
 use crate::pt::errata::Errata;
 use crate::pt::scan::Dialect;
-use crate::stream::{Cause, Gap, Ring, Setup};
-use crate::units::{Pid, Thread, Tsc};
+use crate::stream::{Cause, Gap, Ring, Setup, Switches};
+use crate::units::{Nanos, Pid, Thread, Tsc};
 
 #[derive(Debug)]
 pub enum Sequenced {
@@ -111,7 +111,15 @@ impl<'a> Outlet<'a> {
 
     /// So many `bytes` are not decoded, because the decoders have fallen behind.
     pub fn skipped(&mut self, ring: Ring, time: Range<Option<Tsc>>, affected: Vec<ThreadSpan>, bytes: u64) {
-        let skipped = Some((bytes, self.with_ring_and_time(Gap::skipped(), ring, &time)));
+        let mut gap = self.with_ring_and_time(Gap::skipped(), ring, &time);
+        // A thread's time on the CPU is all that counts, as it is in the target's time.
+        if let Some((start, end)) = time.start.zip(time.end)
+            && let Some(clock) = self.setup.sideband_clock().filter(|_| self.setup.switches == Switches::PerTask)
+        {
+            let ran = |span: &ThreadSpan| clock.span(span.end.min(end) - span.start.max(start));
+            gap.duration_ns = Some(affected.iter().map(ran).fold(Nanos(0), |sum, ran| sum + ran));
+        }
+        let skipped = Some((bytes, gap));
         self.sequenced.push(Sequenced::Lost { ring, start: Tsc::order(time.start), affected, skipped });
     }
 

@@ -26,6 +26,8 @@ pub struct RingSequencer {
     published: Option<Nanos>,
     /// Up to when threads may run untraced without the kernel saying so.
     doubtful_until: Option<Nanos>,
+    /// The ends of the holes that the audit has found, and that the received bytes have yet to pass.
+    holes: VecDeque<Nanos>,
 }
 
 impl RingSequencer {
@@ -38,6 +40,7 @@ impl RingSequencer {
             received: TraceOffset(0),
             published: None,
             doubtful_until: None,
+            holes: VecDeque::new(),
         }
     }
 
@@ -50,6 +53,11 @@ impl RingSequencer {
 
     pub fn announce(&mut self, aux: Aux, time: Nanos) {
         self.announced.push_back((aux, time));
+    }
+
+    /// Threads ran untraced until `end`.
+    pub fn note_hole(&mut self, end: Nanos) {
+        self.holes.push_back(end);
     }
 
     /// Takes in `chunk`, whose side-band records must all have been applied.
@@ -68,8 +76,8 @@ impl RingSequencer {
         let end = self.end_without_padding(chunk);
         while self.received < end {
             self.acknowledge(outlet);
-            let next = self.announced.front().map(|&(aux, _)| aux);
-            if !self.cutter.may_have_holes && next.is_some_and(|aux| self.is_doubtful(aux)) {
+            let next = self.announced.front().copied();
+            if !self.cutter.may_have_holes && next.is_some_and(|(aux, time)| self.is_doubtful(aux, time)) {
                 self.hand_out_all(outlet);
                 self.cutter.may_have_holes = true;
             }
@@ -79,7 +87,7 @@ impl RingSequencer {
                 self.hand_out_whole_pieces(outlet);
             }
             let step = end.min(TraceOffset(self.received.0.saturating_add(PIECE_SIZE as u64)));
-            let until = next.map_or(step, |aux| aux.end().min(step));
+            let until = next.map_or(step, |(aux, _)| aux.end().min(step));
             let index = |offset: TraceOffset| (offset.0 - chunk.offset.0) as usize;
             self.cutter.extend(&chunk.bytes[index(self.received)..index(until)]);
             self.received = until;
@@ -124,11 +132,13 @@ impl RingSequencer {
     /// Acts on the AUX records whose bytes have all come.
     fn acknowledge(&mut self, outlet: &mut Outlet<'_>) {
         while let Some((aux, time)) = self.announced.pop_front_if(|(aux, _)| aux.end() <= self.received) {
-            let is_doubtful = self.is_doubtful(aux);
+            let is_doubtful = self.is_doubtful(aux, time);
+            self.holes.retain(|&end| end > time);
             let since = self.published.unwrap_or(time).min(time);
             self.published = self.published.max(Some(time));
             if aux.has(Aux::TRUNCATED) {
-                self.break_off(Loss::BufferFull, time, outlet);
+                let loss = if outlet.setup.is_audited { Loss::AuditedBufferFull } else { Loss::BufferFull };
+                self.break_off(loss, time, outlet);
                 self.doubtful_until = (outlet.setup.switches == Switches::PerTask).then_some(Nanos::NEVER);
             } else if is_doubtful {
                 self.doubtful_until = self.doubtful_until.map(|until| until.min(time + REVIVAL));
@@ -145,9 +155,11 @@ impl RingSequencer {
         }
     }
 
-    /// Whether trace may be missing anywhere between `aux` and the record before it.
-    fn is_doubtful(&self, aux: Aux) -> bool {
-        aux.has(Aux::PARTIAL) || self.doubtful_until.is_some_and(|until| self.published.unwrap_or_default() < until)
+    /// Whether trace may be missing anywhere between `aux`, which has `time`, and the record before it.
+    fn is_doubtful(&self, aux: Aux, time: Nanos) -> bool {
+        aux.has(Aux::PARTIAL)
+            || self.holes.front().is_some_and(|&end| end <= time)
+            || self.doubtful_until.is_some_and(|until| self.published.unwrap_or_default() < until)
     }
 
     /// The bytes to come do not continue those received, as was noticed at `time`.

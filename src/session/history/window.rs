@@ -61,7 +61,7 @@ impl Window {
     pub fn push(&mut self, record: Record) {
         let round = self.rounds.back_mut().expect("there is always a round that has yet to end");
         let ends_round = matches!(record, Record::Round);
-        if matches!(record, Record::TargetTime(_)) || (ends_round && round.is_empty()) {
+        if ends_round && round.is_empty() {
             return;
         }
         self.size += record.footprint();
@@ -106,7 +106,7 @@ impl Window {
         }
         let mut stream = base.records();
         if wanted.0.values().any(|range| range.start != TraceOffset(0)) {
-            stream.push(Record::Gap(Gap::unsaved().during(None, Some(since))));
+            stream.push(Record::Gap(Gap::before_cut().during(None, Some(since))));
         }
         stream.extend(self.rounds.range(first..end).flatten().filter_map(|record| wanted.clip(record, &self.setup)));
         stream
