@@ -94,7 +94,8 @@ def flood(_runs: int) -> None:
         intervals = [json.loads(line) for line in (CACHE / "output").open()]
         fed, seconds, full = map(float, (RINGS / "fed").read_text().split())
         traced, decoded = (sum(each["totals"][key] for each in intervals) for key in ("trace_bytes", "decoded_bytes"))
-        if {gap["cause"] for each in intervals for gap in each["gaps"]} - {"skipped"}:
+        # The feeder holds trace back while a ring is full, which looks like time without trace.
+        if {gap["cause"] for each in intervals for gap in each["gaps"]} - {"skipped", "untraced"}:
             sys.exit(f"bench: {title}: there are other gaps than skipped ones; see {CACHE / 'output'}")
         rounds = Counter(name for name, count in plan for _ in range(count))
         whole = shares((json.loads(output_of(*report(name))), count) for name, count in rounds.items())

@@ -4,17 +4,17 @@
 //! records. Those must go on while a full ring keeps the PT event disabled.
 
 use std::collections::BTreeSet;
-use std::os::fd::AsRawFd;
 
 use anyhow::{Result, bail};
 use nix::errno::Errno;
 use perf_event_open_sys::bindings::{self as abi, perf_event_attr};
 
+use super::kernel_trackers::KernelTrackers;
 use super::ring::{PAGE_SIZE, Rings};
-use super::sys::{PerfEvent, mount_tracefs};
+use super::sys::PerfEvent;
 use super::{Request, Scope, filter, synthesize};
 use crate::host::{Host, Pmu, Refusal};
-use crate::pt::config::Config;
+use crate::pt::config::{Config, Filter};
 use crate::stream::wire::Layout;
 use crate::stream::{Setup, Switches};
 use crate::units::{Cpu, Pid, Tid};
@@ -51,15 +51,37 @@ pub struct PerfEvents {
     pub aux_size: usize,
     /// Whether modules are announced as they come and go.
     pub has_module_events: bool,
+    /// For each traced thread, an event that only counts its time on any CPU, and that of its descendants.
+    pub clocks: Vec<PerfEvent>,
+    pub opener: Opener,
+}
+
+/// Opens the CPU-wide events of a CPU that comes online.
+#[derive(Debug)]
+pub struct Opener {
+    plan: Plan,
+    scope: Scope,
+    filters: Vec<Filter>,
+    /// `None` unless the kernel is traced.
+    kernel: Option<KernelTrackers>,
+}
+
+/// The events of a target, as far as they have been opened.
+#[derive(Default)]
+struct Opened {
+    cpus: Vec<CpuEvents>,
+    clocks: Vec<PerfEvent>,
 }
 
 /// What to open, at one size of ring.
+#[derive(Debug)]
 struct Plan {
     trace: perf_event_attr,
     tracker: perf_event_attr,
     data_size: usize,
     aux_size: usize,
-    online: Vec<Cpu>,
+    /// The CPUs that get a tracker.
+    watched: Vec<Cpu>,
     traced: Vec<Cpu>,
     overwrites: bool,
 }
@@ -72,22 +94,30 @@ impl PerfEvents {
         let processor = host.processor().unwrap_or_default();
         let pmu = host.pmu().ok_or(Refusal::NoDevice)?;
         let online = host.online_cpus().ok_or(Refusal::NoDevice)?;
-        let traced = match &request.scope {
-            Scope::Cpus(Some(cpus)) => cpus.clone(),
-            _ => online.clone(),
+        let (watched, traced) = match &request.scope {
+            Scope::Cpus(Some(cpus)) => {
+                if let Some(cpu) = cpus.iter().find(|cpu| !online.contains(cpu)) {
+                    bail!("CPU {cpu} is not online; see /sys/devices/system/cpu/online for those that are");
+                }
+                (online.clone(), cpus.clone())
+            }
+            Scope::Cpus(None) => (online.clone(), online.clone()),
+            // An event that is opened later would not reach the threads that have inherited the others by then.
+            _ => {
+                let present = host.present_cpus().unwrap_or_else(|| online.clone());
+                (present.clone(), present)
+            }
         };
-        if let Some(cpu) = traced.iter().find(|cpu| !online.contains(cpu)) {
-            bail!("CPU {cpu} is not online; see /sys/devices/system/cpu/online for those that are");
-        }
 
         let share = 1 << (MAX_DEFAULT_TOTAL / traced.len()).ilog2();
         let default_size = if request.snapshot { DEFAULT_SNAPSHOT_SIZE } else { DEFAULT_AUX_SIZE };
         let mut aux_size = request.aux_size.unwrap_or(default_size.min(share));
-        let (config, mut cpus) = loop {
+        let (config, plan, Opened { mut cpus, clocks }) = loop {
             let config = Config::choose(&request.terms, &pmu.caps, aux_size)?;
-            match Plan::new(request, &pmu, config, aux_size, &online, &traced).open(&request.scope, child) {
+            let plan = Plan::new(request, &pmu, config, aux_size, &watched, &traced);
+            match plan.open(&request.scope, child) {
                 Err(Refusal::Map(_)) if request.aux_size.is_none() && aux_size > MIN_DEFAULT_AUX_SIZE => aux_size /= 2,
-                result => break (config, result?),
+                result => break (config, plan, result?),
             }
         };
         tracing::debug!(
@@ -96,8 +126,17 @@ impl PerfEvents {
         );
         let filters = filter::resolve(request, &pmu.caps)?;
         filter::apply(&filters, cpus.iter().flat_map(|events| &events.traces).map(|(_, trace)| trace))?;
-        let has_module_events = request.kernel && watch_kernel(&mut cpus)?;
-        let setup = Setup {
+        let kernel = request.kernel.then(KernelTrackers::new);
+        let mut has_module_events = request.kernel;
+        if let Some(kernel) = &kernel {
+            for events in cpus.iter_mut().filter(|events| online.contains(&events.cpu)) {
+                let (trackers, has_modules) = kernel.open(events.cpu, events.ring_owner()).map_err(Refusal::Open)?;
+                events.kernel_trackers = trackers;
+                has_module_events &= has_modules;
+            }
+        }
+        let opener = Opener { plan, scope: request.scope.clone(), filters: filters.clone(), kernel };
+        let mut setup = Setup {
             pmu_type: pmu.kind,
             conversion: cpus.first().and_then(|events| events.rings.conversion()),
             rates: pmu.rates,
@@ -109,56 +148,56 @@ impl PerfEvents {
             guest_code: request.guest_code,
             ..Setup::new(config, request.describe_target())
         };
-        Ok((setup, PerfEvents { cpus, aux_size, has_module_events }))
+        setup.is_audited = setup.can_be_audited();
+        Ok((setup, PerfEvents { cpus, aux_size, has_module_events, clocks, opener }))
     }
 }
 
-/// Adds the events that follow the kernel's own code. Returns whether the modules' tracepoints are among them.
-fn watch_kernel(cpus: &mut [CpuEvents]) -> Result<bool, Refusal> {
-    let mut common = perf_event_attr { sample_type: Layout::OURS.0, ..Default::default() };
-    common.sample_period = 1;
-    common.set_sample_id_all(1);
-    common.set_disabled(1);
-    let mut pokes =
-        perf_event_attr { type_: abi::PERF_TYPE_SOFTWARE, config: abi::PERF_COUNT_SW_DUMMY.into(), ..common };
-    pokes.set_ksymbol(1);
-    pokes.set_text_poke(1);
-    let mount = std::cell::LazyCell::new(|| mount_tracefs().ok());
-    let tracepoint = |name: &str| {
-        let read = |root: String| std::fs::read_to_string(format!("{root}/events/module/{name}/id")).ok();
-        let id = read("/sys/kernel/tracing".into())
-            .or_else(|| read(format!("/proc/self/fd/{}", mount.as_ref()?.as_raw_fd())))?;
-        let sample_type = Layout::OURS.0 | u64::from(abi::PERF_SAMPLE_RAW);
-        Some(perf_event_attr {
-            type_: abi::PERF_TYPE_TRACEPOINT,
-            config: id.trim().parse().ok()?,
-            sample_type,
-            ..common
-        })
-    };
-    let modules = ["module_load", "module_free"].map(tracepoint);
-    let mut has_modules = true;
-    for events in cpus {
-        let open = |attr: &perf_event_attr| -> nix::Result<PerfEvent> {
-            let event = PerfEvent::open(attr, None, Some(events.cpu))?;
-            event.share_rings(events.ring_owner())?;
-            Ok(event)
-        };
-        let mut trackers: Vec<PerfEvent> = modules.iter().flatten().filter_map(|attr| open(attr).ok()).collect();
-        has_modules &= trackers.len() == modules.len();
-        match open(&pokes) {
-            Ok(event) => trackers.push(event),
-            // Before Linux 5.9 there are no TEXT_POKE records.
-            Err(Errno::EINVAL) => {}
-            Err(errno) => return Err(Refusal::Open(errno)),
-        }
-        events.kernel_trackers = trackers;
+impl Opener {
+    /// Whether the target is CPUs, not threads.
+    pub fn is_cpu_wide(&self) -> bool {
+        matches!(self.scope, Scope::Cpus(_))
     }
-    Ok(has_modules)
+
+    pub fn has_cpu_wide_events(&self) -> bool {
+        self.is_cpu_wide() || self.kernel.is_some()
+    }
+
+    /// Whether everything that runs on `cpu` is to be traced.
+    pub fn traces_whole(&self, cpu: Cpu) -> bool {
+        matches!(&self.scope, Scope::Cpus(cpus) if cpus.as_ref().is_none_or(|cpus| cpus.contains(&cpu)))
+    }
+
+    /// The events and rings of a CPU that has had none. `None` if the target is threads.
+    pub fn open_cpu(&self, cpu: Cpu) -> Result<Option<CpuEvents>> {
+        if !self.is_cpu_wide() {
+            return Ok(None);
+        }
+        let mut cpus = Vec::new();
+        self.plan.attach_on(&mut cpus, None, cpu, self.traces_whole(cpu))?;
+        let mut events = cpus.remove(0);
+        filter::apply(&self.filters, events.traces.iter().map(|(_, trace)| trace))?;
+        events.kernel_trackers = self.reopen_kernel_trackers(cpu, events.ring_owner())?;
+        Ok(Some(events))
+    }
+
+    /// A PT event for the whole of `cpu` if that is traced, and a tracker. Both write to the rings of `owner`.
+    pub fn reopen(&self, cpu: Cpu, owner: &PerfEvent) -> Result<(Option<PerfEvent>, PerfEvent)> {
+        let is_traced = self.traces_whole(cpu);
+        let trace = is_traced.then(|| PerfEvent::open(&self.plan.trace, None, Some(cpu))).transpose()?;
+        let tracker = self.plan.open_tracker(None, cpu, is_traced)?;
+        trace.iter().chain([&tracker]).try_for_each(|event| event.share_rings(owner))?;
+        filter::apply(&self.filters, trace.iter())?;
+        Ok((trace, tracker))
+    }
+
+    pub fn reopen_kernel_trackers(&self, cpu: Cpu, owner: &PerfEvent) -> nix::Result<Vec<PerfEvent>> {
+        self.kernel.as_ref().map_or(Ok(Vec::new()), |kernel| Ok(kernel.open(cpu, owner)?.0))
+    }
 }
 
 impl Plan {
-    fn new(request: &Request, pmu: &Pmu, config: Config, aux_size: usize, online: &[Cpu], traced: &[Cpu]) -> Plan {
+    fn new(request: &Request, pmu: &Pmu, config: Config, aux_size: usize, watched: &[Cpu], traced: &[Cpu]) -> Plan {
         let data_size = aux_size.clamp(128 << 10, 1 << 20);
         let mut common = perf_event_attr { sample_type: Layout::OURS.0, ..Default::default() };
         common.sample_period = 1;
@@ -190,25 +229,25 @@ impl Plan {
             tracker,
             data_size,
             aux_size,
-            online: online.to_vec(),
+            watched: watched.to_vec(),
             traced: traced.to_vec(),
             overwrites: request.snapshot,
         }
     }
 
-    fn open(&self, scope: &Scope, child: Option<Pid>) -> Result<Vec<CpuEvents>, Refusal> {
-        let mut cpus = Vec::new();
+    fn open(&self, scope: &Scope, child: Option<Pid>) -> Result<Opened, Refusal> {
+        let mut opened = Opened::default();
         match scope {
-            Scope::Command => self.attach(&mut cpus, child.map(|pid| Tid(pid.0)), false)?,
-            Scope::Cpus(_) => self.attach(&mut cpus, None, false)?,
-            Scope::Threads(tids) => tids.iter().try_for_each(|&tid| self.attach(&mut cpus, Some(tid), false))?,
-            Scope::Processes(pids) => self.attach_processes(&mut cpus, pids)?,
+            Scope::Command => self.attach(&mut opened, child.map(|pid| Tid(pid.0)), false)?,
+            Scope::Cpus(_) => self.attach(&mut opened, None, false)?,
+            Scope::Threads(tids) => tids.iter().try_for_each(|&tid| self.attach(&mut opened, Some(tid), false))?,
+            Scope::Processes(pids) => self.attach_processes(&mut opened, pids)?,
         }
-        Ok(cpus)
+        Ok(opened)
     }
 
     /// Goes over the threads until no new one turns up, since one may be born while the others are attached.
-    fn attach_processes(&self, cpus: &mut Vec<CpuEvents>, pids: &[Pid]) -> Result<(), Refusal> {
+    fn attach_processes(&self, opened: &mut Opened, pids: &[Pid]) -> Result<(), Refusal> {
         const MAX_PASSES: usize = 16;
         let mut seen = BTreeSet::new();
         for pass in 0..MAX_PASSES {
@@ -218,54 +257,67 @@ impl Plan {
                 break;
             }
             for tid in new {
-                match self.attach(cpus, Some(tid), pass > 0) {
+                match self.attach(opened, Some(tid), pass > 0) {
                     Err(Refusal::Open(Errno::ESRCH)) => {}
                     result => result?,
                 }
             }
         }
-        if cpus.is_empty() { Err(Refusal::Open(Errno::ESRCH)) } else { Ok(()) }
+        if opened.cpus.is_empty() { Err(Refusal::Open(Errno::ESRCH)) } else { Ok(()) }
     }
 
     /// Opens the events of `thread` on every CPU. If it `may_have_inherited` them, EBUSY means that it has.
-    fn attach(&self, cpus: &mut Vec<CpuEvents>, thread: Option<Tid>, may_have_inherited: bool) -> Result<(), Refusal> {
-        for &cpu in &self.online {
-            let is_traced = self.traced.contains(&cpu);
-            let trace = match is_traced.then(|| PerfEvent::open(&self.trace, thread, Some(cpu))).transpose() {
-                Err(Errno::EBUSY) if may_have_inherited => continue,
-                result => result.map_err(Refusal::Open)?,
-            };
-            let tracker = self.open_tracker(thread, cpu, is_traced).map_err(Refusal::Open)?;
-            let index = match cpus.iter().position(|events| events.cpu == cpu) {
-                Some(index) => index,
-                None => {
-                    let rings = Rings::map(
-                        trace.as_ref().unwrap_or(&tracker),
-                        self.data_size,
-                        is_traced.then_some(self.aux_size),
-                        self.overwrites,
-                    )?;
-
-                    cpus.push(CpuEvents {
-                        cpu,
-                        rings,
-                        traces: Vec::new(),
-                        trackers: Vec::new(),
-                        kernel_trackers: Vec::new(),
-                    });
-                    cpus.len() - 1
-                }
-            };
-            let events = &mut cpus[index];
-            if let Some(trace) = trace {
-                if let Some((_, owner)) = events.traces.first() {
-                    trace.share_rings(owner).map_err(Refusal::Open)?;
-                }
-                tracker.share_rings(events.traces.first().map_or(&trace, |(_, owner)| owner)).map_err(Refusal::Open)?;
-                events.traces.push((thread, trace));
+    fn attach(&self, opened: &mut Opened, thread: Option<Tid>, may_have_inherited: bool) -> Result<(), Refusal> {
+        let mut has_inherited = false;
+        for &cpu in &self.watched {
+            match self.attach_on(&mut opened.cpus, thread, cpu, self.traced.contains(&cpu)) {
+                Err(Refusal::Open(Errno::EBUSY)) if may_have_inherited => has_inherited = true,
+                result => result?,
             }
-            events.trackers.push(tracker);
         }
+        // The clock comes last, so a thread that has inherited no PT event has inherited no clock either.
+        if thread.is_some() && !has_inherited {
+            let config = abi::PERF_COUNT_SW_DUMMY.into();
+            let clock = perf_event_attr { type_: abi::PERF_TYPE_SOFTWARE, config, aux_watermark: 0, ..self.trace };
+            opened.clocks.push(PerfEvent::open(&clock, thread, None).map_err(Refusal::Open)?);
+        }
+        Ok(())
+    }
+
+    fn attach_on(
+        &self,
+        cpus: &mut Vec<CpuEvents>,
+        thread: Option<Tid>,
+        cpu: Cpu,
+        is_traced: bool,
+    ) -> Result<(), Refusal> {
+        let trace =
+            is_traced.then(|| PerfEvent::open(&self.trace, thread, Some(cpu))).transpose().map_err(Refusal::Open)?;
+        let tracker = self.open_tracker(thread, cpu, is_traced).map_err(Refusal::Open)?;
+        let index = match cpus.iter().position(|events| events.cpu == cpu) {
+            Some(index) => index,
+            None => {
+                let aux_size = is_traced.then_some(self.aux_size);
+                let rings = Rings::map(trace.as_ref().unwrap_or(&tracker), self.data_size, aux_size, self.overwrites)?;
+                cpus.push(CpuEvents {
+                    cpu,
+                    rings,
+                    traces: Vec::new(),
+                    trackers: Vec::new(),
+                    kernel_trackers: Vec::new(),
+                });
+                cpus.len() - 1
+            }
+        };
+        let events = &mut cpus[index];
+        if let Some(trace) = trace {
+            if let Some((_, owner)) = events.traces.first() {
+                trace.share_rings(owner).map_err(Refusal::Open)?;
+            }
+            tracker.share_rings(events.traces.first().map_or(&trace, |(_, owner)| owner)).map_err(Refusal::Open)?;
+            events.traces.push((thread, trace));
+        }
+        events.trackers.push(tracker);
         Ok(())
     }
 

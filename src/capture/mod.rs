@@ -8,6 +8,7 @@ mod files;
 mod filter;
 mod generated;
 mod kernel;
+mod kernel_trackers;
 mod launch;
 mod perf_map;
 pub mod probe;

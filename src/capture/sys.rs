@@ -9,7 +9,7 @@ use nix::errno::Errno;
 use nix::unistd::Gid;
 use perf_event_open_sys::bindings::{self as abi, perf_event_attr};
 
-use crate::units::{Cpu, Tid, Tsc};
+use crate::units::{Cpu, Nanos, Tid, Tsc};
 
 /// Logs a request to the kernel with its outcome, which it passes on.
 pub fn logged<T, E: fmt::Display>(request: fmt::Arguments<'_>, outcome: Result<T, E>) -> Result<T, E> {
@@ -42,7 +42,8 @@ impl PerfEvent {
     /// Without a `thread`, the event covers everything on `cpu`.
     pub fn open(attr: &perf_event_attr, thread: Option<Tid>, cpu: Option<Cpu>) -> nix::Result<PerfEvent> {
         // The kernel reads no further than `size`, and takes zero to mean its oldest layout.
-        let mut attr = perf_event_attr { size: size_of::<perf_event_attr>() as u32, ..*attr };
+        let size = size_of::<perf_event_attr>() as u32;
+        let mut attr = perf_event_attr { size, read_format: abi::PERF_FORMAT_TOTAL_TIME_RUNNING.into(), ..*attr };
         let thread = thread.map_or(-1, |tid| tid.0 as i32);
         let cpu = cpu.map_or(-1, |cpu| cpu.0 as i32);
         // SAFETY: `attr` is valid for the `size` bytes that the kernel may read or write.
@@ -93,6 +94,14 @@ impl PerfEvent {
         // SAFETY: this request reads one u64, which outlives the call.
         let status = unsafe { libc::ioctl(self.fd.as_raw_fd(), abi::PERIOD as _, &raw const period) };
         logged_quietly(format_args!("ioctl PERIOD {self}"), Errno::result(status).map(drop))
+    }
+
+    /// For how long the event and those inherited from it have been on, with their threads on their CPU.
+    pub fn time_running(&self) -> nix::Result<Nanos> {
+        // The event's count comes first.
+        let mut words = [[0; 8]; 2];
+        logged_quietly(format_args!("read {self}"), nix::unistd::read(&self.fd, words.as_flattened_mut()).map(drop))?;
+        Ok(Nanos(u64::from_ne_bytes(words[1])))
     }
 
     fn ioctl(&self, request: abi::perf_event_ioctls, argument: libc::c_int) -> nix::Result<()> {

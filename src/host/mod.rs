@@ -44,6 +44,11 @@ impl Host {
         self.path(path).exists()
     }
 
+    /// The CPUs that are online, or could be brought online.
+    pub fn present_cpus(&self) -> Option<Vec<Cpu>> {
+        parse_cpu_list(&self.read("sys/devices/system/cpu/present")?)
+    }
+
     pub fn online_cpus(&self) -> Option<Vec<Cpu>> {
         parse_cpu_list(&self.read("sys/devices/system/cpu/online")?)
     }

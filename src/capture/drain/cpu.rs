@@ -1,5 +1,8 @@
 //! One CPU's rings, and what their contents mean for its events.
 
+use std::collections::BTreeSet;
+use std::time::{Duration, Instant};
+
 use super::events::{Ioctls, Request, TraceEvents};
 use crate::capture::ring::{Published, Rings};
 use crate::capture::sys::read_tsc;
@@ -10,6 +13,9 @@ use crate::units::{Cpu, Nanos, Thread, Tid, TraceOffset};
 /// after our first enable.
 const REENABLES: u8 = 2;
 
+/// For how long after a full ring the threads are watched closely.
+const CLOSE_WATCH: Duration = Duration::from_secs(10);
+
 pub struct CpuDrain<E> {
     pub id: Cpu,
     rings: Rings,
@@ -17,6 +23,16 @@ pub struct CpuDrain<E> {
     /// The thread on this CPU, as of the last side-band record.
     running: Option<Tid>,
     reenables_left: u8,
+    /// Whether the AUX ring has been full since the events were last restarted.
+    needs_restart: bool,
+    last_full: Option<Instant>,
+    /// The threads that have left the CPU since their events were last enabled, once the ring has been full.
+    ///
+    /// A thread that meets a full ring has its event marked. The kernel disables it when that thread next leaves the
+    /// CPU with the event on, however much later that is, and writes no record.
+    switched_out: BTreeSet<Tid>,
+    /// Records that were read between two passes.
+    read_early: Vec<Sideband>,
     /// Where the AUX ring was seen full, until an AUX record has been flagged to say so.
     full_at: Option<TraceOffset>,
     /// Whether the data ring was full when it last held any records.
@@ -31,6 +47,10 @@ impl<E: Ioctls> CpuDrain<E> {
             events: TraceEvents::new(events),
             running: None,
             reenables_left: 0,
+            needs_restart: false,
+            last_full: None,
+            switched_out: BTreeSet::new(),
+            read_early: Vec::new(),
             full_at: None,
             may_have_lost_records: false,
         }
@@ -56,10 +76,32 @@ impl<E: Ioctls> CpuDrain<E> {
 
     /// Enables the events if a full ring may have disabled them.
     pub fn reenable(&mut self) {
+        if std::mem::take(&mut self.needs_restart) {
+            self.halt();
+        }
+        let switched_out = std::mem::take(&mut self.switched_out);
         if self.reenables_left > 0 {
             self.reenables_left -= 1;
             self.events.switch(Request::Reenable);
+        } else if !switched_out.is_empty() {
+            self.events.reenable_those_of(&switched_out);
         }
+    }
+
+    /// A full ring can leave an event stopped but enabled, which an enable does not mend. So it is disabled first.
+    fn halt(&mut self) {
+        self.events.halt();
+        self.read_records();
+        // If the kernel had restarted an event by itself, its trace breaks off here once more.
+        let mut latest_first = self.read_early.iter_mut().rev().map(|sideband| &mut sideband.kind);
+        if let Some(SidebandKind::Aux(aux)) = latest_first.find(|kind| matches!(kind, SidebandKind::Aux(_))) {
+            aux.flags |= Aux::TRUNCATED;
+        }
+    }
+
+    /// Whether a thread that leaves the CPU may well need its event enabled before it comes back.
+    pub fn needs_close_watch(&self) -> bool {
+        self.events.follows_threads() && self.last_full.is_some_and(|time| time.elapsed() < CLOSE_WATCH)
     }
 
     pub fn take_chunk(&mut self) -> Option<Chunk> {
@@ -71,7 +113,7 @@ impl<E: Ioctls> CpuDrain<E> {
             // Like perf, enable it in case it was disabled without a sign. For many events that costs too much.
             self.reenables_left = REENABLES;
         }
-        Some(self.chunk(published))
+        (!published.bytes.is_empty()).then(|| self.chunk(published))
     }
 
     /// The events must be disabled.
@@ -85,11 +127,36 @@ impl<E: Ioctls> CpuDrain<E> {
 
     fn note_full_ring(&mut self) {
         self.events.note_full_ring();
+        self.needs_restart = true;
+        self.last_full = Some(Instant::now());
         self.reenables_left = REENABLES;
     }
 
     /// Appends the data ring's records. Wherever the AUX ring was full, an AUX record says TRUNCATED.
     pub fn take_records(&mut self, sidebands: &mut Vec<Sideband>, now: Nanos) {
+        if let Some(full_at) = self.full_at {
+            self.flag_early_record(full_at);
+        }
+        self.read_records();
+        sidebands.append(&mut self.read_early);
+        // The record for that range went out in an earlier pass, or was lost.
+        if let Some(offset) = self.full_at.take() {
+            sidebands.push(self.sideband(now, SidebandKind::Aux(Aux { offset, size: 0, flags: Aux::TRUNCATED })));
+        }
+    }
+
+    fn flag_early_record(&mut self, full_at: TraceOffset) {
+        for sideband in &mut self.read_early {
+            if let SidebandKind::Aux(aux) = &mut sideband.kind
+                && aux.end() == full_at
+            {
+                aux.flags |= Aux::TRUNCATED;
+                self.full_at = None;
+            }
+        }
+    }
+
+    fn read_records(&mut self) {
         let bytes = self.rings.take_records();
         if !bytes.is_empty() {
             self.may_have_lost_records = self.rings.is_filled_by(bytes.len());
@@ -99,7 +166,12 @@ impl<E: Ioctls> CpuDrain<E> {
                 SidebandKind::Switch { out: false, .. } | SidebandKind::TraceStart(_) => {
                     self.running = Some(sideband.thread.tid)
                 }
-                SidebandKind::Switch { out: true, .. } => self.running = None,
+                SidebandKind::Switch { out: true, .. } => {
+                    self.running = None;
+                    if self.last_full.is_some() {
+                        self.switched_out.insert(sideband.thread.tid);
+                    }
+                }
                 SidebandKind::Aux(aux) => {
                     if self.full_at.take_if(|full_at| *full_at == aux.end()).is_some() {
                         aux.flags |= Aux::TRUNCATED;
@@ -110,11 +182,7 @@ impl<E: Ioctls> CpuDrain<E> {
                 }
                 _ => {}
             }
-            sidebands.push(sideband);
-        }
-        // The record for that range went out in an earlier pass, or was lost.
-        if let Some(offset) = self.full_at.take() {
-            sidebands.push(self.sideband(now, SidebandKind::Aux(Aux { offset, size: 0, flags: Aux::TRUNCATED })));
+            self.read_early.push(sideband);
         }
     }
 }

@@ -3,10 +3,12 @@
 //! No errno is harmless here. These ioctls succeed even for a thread that has exited. They fail only if a security
 //! module or a seccomp filter forbids them (EACCES, EPERM), or if the driver has gone (ENODEV).
 
+use std::collections::BTreeSet;
+
 use nix::errno::Errno;
 
 use crate::capture::sys::PerfEvent;
-use crate::units::Tid;
+use crate::units::{Nanos, Tid};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Request {
@@ -14,12 +16,19 @@ pub enum Request {
     /// Enables an event that a full ring may have disabled.
     Reenable,
     Disable,
+    /// Disables an event that is about to be enabled again.
+    Halt,
     Flush,
 }
 
 /// The ioctls of a PT event. Tests put in one that fails.
 pub trait Ioctls {
     fn request(&self, request: Request) -> nix::Result<()>;
+
+    /// For how long it has been on, if the kernel says.
+    fn time_on(&self) -> Option<Nanos> {
+        None
+    }
 }
 
 impl Ioctls for PerfEvent {
@@ -27,9 +36,13 @@ impl Ioctls for PerfEvent {
         match request {
             Request::Enable => self.enable(),
             Request::Reenable => self.enable_again(),
-            Request::Disable => self.disable(),
+            Request::Disable | Request::Halt => self.disable(),
             Request::Flush => self.flush(),
         }
+    }
+
+    fn time_on(&self) -> Option<Nanos> {
+        self.time_running().ok()
     }
 }
 
@@ -74,6 +87,32 @@ impl<E: Ioctls> TraceEvents<E> {
             event.switch(request);
             self.failures.extend(event.failed);
         }
+    }
+
+    /// Disables every event, for an enable that follows at once. If that fails too, it is the one to be reported.
+    pub fn halt(&mut self) {
+        for event in &self.events {
+            let _ = event.ioctls.request(Request::Halt);
+        }
+    }
+
+    /// Enables the events that `threads` may have. A thread without one of its own has inherited any of them.
+    pub fn reenable_those_of(&mut self, threads: &BTreeSet<Tid>) {
+        let is_own = |event: &TraceEvent<E>| event.thread.is_some_and(|tid| threads.contains(&tid));
+        let has_heirs = self.events.iter().filter(|event| is_own(event)).count() < threads.len();
+        for event in self.events.iter_mut().filter(|event| has_heirs || is_own(event)) {
+            event.switch(Request::Reenable);
+            self.failures.extend(event.failed);
+        }
+    }
+
+    pub fn follows_threads(&self) -> bool {
+        self.events.first().is_some_and(|event| event.thread.is_some())
+    }
+
+    /// The sum over all events.
+    pub fn time_on(&self) -> Option<Nanos> {
+        self.events.iter().try_fold(Nanos(0), |sum, event| Some(sum + event.ioctls.time_on()?))
     }
 
     /// Repeats each enable or disable that failed.

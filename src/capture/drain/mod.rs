@@ -3,29 +3,38 @@
 //! This file is the loop, which decides when to make a pass over the rings. `rounds` makes the passes.
 
 mod cpu;
+mod detached;
 mod events;
+mod hotplug;
 mod rounds;
 #[cfg(test)]
 mod tests;
+mod totals;
+mod trackers;
 
-use std::os::fd::AsFd;
+use std::path::Path;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result};
-use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::events::{CpuEvents, PerfEvents};
 use super::supervise::{Ending, Supervisor};
-use super::sys::PerfEvent;
 use super::vmx::VmxWatch;
 use super::{Batches, Request, Scope};
 use crate::stream::{Record, Setup};
+use crate::units::Nanos;
 use cpu::CpuDrain;
-use rounds::Drain;
+use hotplug::Hotplug;
+use rounds::{Drain, End};
+use totals::children_user_time;
+use trackers::{Trackers, wait};
 
 /// Side-band records wake nobody until their ring is a quarter full, yet code has to be opened before it vanishes.
 const LONGEST_SLEEP: Duration = Duration::from_millis(20);
+
+/// The same after a full ring. A thread that comes back to the CPU sooner than this may find its event off.
+const CLOSE_WATCH_SLEEP: Duration = Duration::from_millis(2);
 
 /// Traces until the supervisor says to stop or the targets are gone. `supervisor` is called once tracing is on.
 /// `first` gives the records of the threads, mappings and kernel code that exist already.
@@ -48,20 +57,27 @@ pub fn run(
         for (_, trace) in events.cpus.iter().flat_map(|cpu| &cpu.traces) {
             trace.enable().context("cannot enable tracing")?;
         }
+        // These go on last and are read first, so they never count more than the PT events should.
+        for clock in &events.clocks {
+            clock.enable().context("cannot enable the target's clock")?;
+        }
     }
 
     let mut cpus = Vec::new();
     let mut trackers = Vec::new();
-    for CpuEvents { cpu, rings, traces, trackers: of_threads, kernel_trackers } in events.cpus {
+    for CpuEvents { cpu, rings, traces, trackers: of_target, kernel_trackers } in events.cpus {
         cpus.push(CpuDrain::new(cpu, rings, traces));
-        trackers.push(Trackers { of_threads, polled: 0, _of_kernel: kernel_trackers });
+        trackers.push(Trackers::new(cpu, of_target, kernel_trackers));
     }
     let mut drain = Drain::new(setup, cpus, vmx);
+    let mut hotplug = Hotplug::new(events.opener, drain.now());
+    let earlier_user_time = children_user_time();
     let mut supervisor = supervisor();
     let flush_period = request.flush_period();
     let mut last_flush = Instant::now();
     let ending = loop {
-        let timeout = if drain.has_unread_rings() { Duration::ZERO } else { flush_period.min(LONGEST_SLEEP) };
+        let longest_sleep = if drain.needs_close_watch() { CLOSE_WATCH_SLEEP } else { LONGEST_SLEEP };
+        let timeout = if drain.has_unread_rings() { Duration::ZERO } else { flush_period.min(longest_sleep) };
         wait(&mut trackers, timeout);
         let targets_are_gone = trackers.iter().all(|cpu| cpu.to_poll().is_none());
         if let Some(ending) = supervisor.poll(targets_are_gone) {
@@ -79,35 +95,12 @@ pub fn run(
         }
         batches.send(drain.round());
         drain.reenable();
+        hotplug.look(&mut trackers, &mut drain);
     };
-    batches.send(drain.finish());
+    let on_cpu = events.clocks.iter().try_fold(Nanos(0), |sum, clock| Some(sum + clock.time_running().ok()?));
+    let has_exited = request.scope == Scope::Command && matches!(ending, Ending::Exited(_));
+    let program = request.command.first().filter(|_| has_exited).and_then(|program| Path::new(program).file_name());
+    let command = program.map(|name| (name.as_encoded_bytes(), children_user_time() - earlier_user_time));
+    batches.send(drain.finish(End { on_cpu, command }));
     Ok(ending)
-}
-
-/// The side-band events of one CPU. They share its rings, so polling one of them waits for both rings.
-struct Trackers {
-    of_threads: Vec<PerfEvent>,
-    /// The index of the one to poll. Those before it have hung up: their threads and all descendants have exited.
-    polled: usize,
-    /// Held only to keep them open.
-    _of_kernel: Vec<PerfEvent>,
-}
-
-impl Trackers {
-    fn to_poll(&self) -> Option<&PerfEvent> {
-        self.of_threads.get(self.polled)
-    }
-}
-
-/// Sleeps until a ring wants draining, a tracker hangs up, or the time is up.
-fn wait(trackers: &mut [Trackers], timeout: Duration) {
-    let polled = trackers.iter().filter_map(Trackers::to_poll);
-    let mut fds: Vec<PollFd<'_>> = polled.map(|event| PollFd::new(event.as_fd(), PollFlags::POLLIN)).collect();
-    // Being interrupted only makes the next pass come sooner.
-    let _ = poll(&mut fds, PollTimeout::try_from(timeout).unwrap_or(PollTimeout::ZERO));
-    let hung_up: Vec<bool> =
-        fds.iter().map(|fd| fd.revents().is_some_and(|events| events.contains(PollFlags::POLLHUP))).collect();
-    for (cpu, has_hung_up) in trackers.iter_mut().filter(|cpu| cpu.to_poll().is_some()).zip(hung_up) {
-        cpu.polled += usize::from(has_hung_up);
-    }
 }

@@ -1,11 +1,13 @@
 //! Passes over all rings. Each gives one round of records, with the gaps and warnings that it found.
 
 use super::cpu::CpuDrain;
-use super::events::{Failure, Ioctls, Request};
+use super::detached::Detached;
+use super::events::{Failure, Ioctls, Request, TraceEvents};
+use super::totals::KernelTotals;
 use crate::capture::sys::read_tsc;
 use crate::capture::vmx::VmxWatch;
-use crate::stream::{Coverage, Gap, Off, Record, Setup, Sideband, SidebandKind, Warning};
-use crate::units::{Nanos, Tsc};
+use crate::stream::{Coverage, Depth, Gap, Off, Record, Ring, Setup, Sideband, SidebandKind, Switches, Warning};
+use crate::units::{Cpu, Nanos, Tsc};
 
 /// A routine pass leaves the other rings for the next once it has this much trace, so that a burst needs little memory.
 const PASS_SIZE: usize = 8 << 20;
@@ -16,7 +18,17 @@ enum Pass {
     /// Before tracing stops or goes on.
     Toggle,
     Snapshot,
-    Last,
+    /// The events were being disabled from this time on.
+    Last(Nanos),
+}
+
+/// What is known when tracing ends, for the last checks.
+#[derive(Default)]
+pub struct End<'a> {
+    /// For how long the traced threads have been on any CPU, if the target is threads and the kernel says.
+    pub on_cpu: Option<Nanos>,
+    /// The name and the user time of the command, if that is the target and it has exited.
+    pub command: Option<(&'a [u8], Nanos)>,
 }
 
 pub struct Drain<E> {
@@ -24,6 +36,9 @@ pub struct Drain<E> {
     cpus: Vec<CpuDrain<E>>,
     coverage: Coverage,
     vmx: Option<VmxWatch>,
+    detached: Detached,
+    /// The length of all gaps so far.
+    reported: Nanos,
     /// How many AUX rings the last pass left unread. They come first in `cpus`.
     unread: usize,
     /// Whether the user has stopped tracing.
@@ -33,9 +48,52 @@ pub struct Drain<E> {
 }
 
 impl<E: Ioctls> Drain<E> {
+    /// The events are on, or will go on at the exec.
     pub fn new(setup: Setup, cpus: Vec<CpuDrain<E>>, vmx: Option<VmxWatch>) -> Drain<E> {
-        let coverage = Coverage::new(setup.clone());
-        Drain { setup, cpus, coverage, vmx, unread: 0, is_stopped: false, warned_of: Vec::new() }
+        let mut coverage = Coverage::new(setup.clone());
+        if setup.is_audited {
+            coverage = coverage.audited(Depth::Everything, setup.nanos(read_tsc()));
+        }
+        Drain {
+            setup,
+            cpus,
+            coverage,
+            vmx,
+            detached: Detached::default(),
+            reported: Nanos(0),
+            unread: 0,
+            is_stopped: false,
+            warned_of: Vec::new(),
+        }
+    }
+
+    pub fn now(&self) -> Nanos {
+        self.clock()(read_tsc())
+    }
+
+    pub fn needs_close_watch(&self) -> bool {
+        self.cpus.iter().any(CpuDrain::needs_close_watch)
+    }
+
+    pub fn note_offline(&mut self, cpu: Cpu) {
+        self.coverage.note_offline(Ring::Cpu(cpu), self.now());
+    }
+
+    /// `cpu` is online and has no events. If it was offline, it came back after `since`.
+    pub fn note_online(&mut self, cpu: Cpu, since: Nanos) {
+        self.coverage.note_online(Ring::Cpu(cpu), since, self.now());
+    }
+
+    pub fn add_cpu(&mut self, cpu: CpuDrain<E>) {
+        self.cpus.push(cpu);
+    }
+
+    /// Makes `event`, which is disabled, the one that traces the whole of `cpu`.
+    pub fn replace_event(&mut self, id: Cpu, event: Option<E>) {
+        if let Some(cpu) = self.cpus.iter_mut().find(|cpu| cpu.id == id) {
+            cpu.events = TraceEvents::new(Vec::from_iter(event.map(|event| (None, event))));
+            cpu.events.switch(if self.is_stopped { Request::Disable } else { Request::Enable });
+        }
     }
 
     pub fn has_unread_rings(&self) -> bool {
@@ -94,9 +152,33 @@ impl<E: Ioctls> Drain<E> {
     }
 
     /// Ends tracing. Disabling the events publishes the rest of their trace.
-    pub fn finish(&mut self) -> Vec<Record> {
+    pub fn finish(&mut self, end: End<'_>) -> Vec<Record> {
+        let now = self.now();
         self.switch(Request::Disable);
-        self.pass(Pass::Last)
+        let mut batch = self.pass(Pass::Last(now));
+        let last_checks = self.last_checks(end);
+        if !last_checks.is_empty() {
+            batch.extend(last_checks);
+            batch.push(Record::Round);
+        }
+        batch
+    }
+
+    /// Finds what the rings have no record of at all.
+    fn last_checks(&self, End { on_cpu, command }: End<'_>) -> Vec<Record> {
+        if let Some((name, user_time)) = command
+            && !self.coverage.has_started()
+            && !self.detached.has_reported
+            && !self.is_stopped
+        {
+            // It lost its events at its own exec, and was gone before we looked.
+            let gap = Gap { duration_ns: Some(user_time), ..Gap::detached(name) };
+            return vec![Record::TargetTime(user_time), Record::Gap(gap)];
+        }
+        let traced = self.cpus.iter().try_fold(Nanos(0), |sum, cpu| Some(sum + cpu.events.time_on()?));
+        let Some((on_cpu, traced)) = on_cpu.zip(traced).filter(|_| self.setup.is_audited) else { return Vec::new() };
+        let command_user_time = command.map_or(Nanos(0), |(_, user_time)| user_time);
+        KernelTotals { on_cpu, traced, command_user_time }.unreported(self.reported)
     }
 
     fn switch(&mut self, request: Request) {
@@ -143,17 +225,33 @@ impl<E: Ioctls> Drain<E> {
         if let Some(vmx) = &self.vmx {
             vmx.update(&mut self.coverage.vmx_spans, clock);
         }
-        for sideband in sidebands {
-            self.coverage.observe(&sideband);
-            batch.push(Record::Sideband(sideband));
+        for sideband in &sidebands {
+            self.coverage.observe(sideband);
         }
+        for record in &batch {
+            if let Record::Trace(chunk) = record {
+                self.coverage.observe_trace(chunk, chunk.bytes.len() as u64);
+            }
+        }
+        if self.setup.switches == Switches::PerTask {
+            self.detached.observe(&sidebands, now);
+        }
+        batch.extend(sidebands.into_iter().map(Record::Sideband));
+        self.detached.report(now, matches!(pass, Pass::Last(_)), &mut batch);
         batch.extend(self.coverage.advance(now));
         self.note_rings_that_are_off();
-        if pass == Pass::Last {
+        if let Pass::Last(disabled) = pass {
             self.coverage.finish();
+            self.coverage.end_audit(Some(disabled));
             batch.extend(self.unpublished_tails(now).map(Record::Gap));
         }
         batch.extend(self.coverage.gaps.drain(..).map(Record::Gap));
+        batch.extend(self.coverage.take_audit_gaps().map(Record::Gap));
+        for record in &batch {
+            if let Record::Gap(Gap { duration_ns: Some(duration), .. }) = record {
+                self.reported = self.reported + *duration;
+            }
+        }
         self.warn_of_failures(&mut batch);
         batch.push(Record::Round);
         batch
@@ -176,7 +274,7 @@ impl<E: Ioctls> Drain<E> {
     }
 
     fn take_snapshots(&self, pass: Pass) -> Vec<Record> {
-        if !matches!(pass, Pass::Snapshot | Pass::Last) {
+        if !matches!(pass, Pass::Snapshot | Pass::Last(_)) {
             return Vec::new();
         }
         let take = |cpu: &CpuDrain<E>| match cpu.events.stuck_on() {
@@ -196,7 +294,7 @@ impl<E: Ioctls> Drain<E> {
                 sidebands.push(cpu.pause_record(now));
             }
             // The kernel reports lost records only together with the next record, and there will be none.
-            if pass == Pass::Last && cpu.may_have_lost_records {
+            if matches!(pass, Pass::Last(_)) && cpu.may_have_lost_records {
                 sidebands.push(cpu.sideband(now, SidebandKind::Lost { records: 1 }));
             }
         }
@@ -222,7 +320,7 @@ impl<E: Ioctls> Drain<E> {
                 self.warned_of.push(failure);
                 batch.push(Record::Warning(match failure.request {
                     Request::Enable | Request::Reenable => Warning::enable_failed(cpu.id, failure.errno),
-                    Request::Disable => Warning::disable_failed(cpu.id, failure.errno),
+                    Request::Disable | Request::Halt => Warning::disable_failed(cpu.id, failure.errno),
                     Request::Flush => Warning::flush_failed(cpu.id, failure.errno),
                 }));
             }

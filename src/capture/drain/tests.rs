@@ -6,7 +6,7 @@ use nix::errno::Errno;
 
 use super::cpu::CpuDrain;
 use super::events::{Ioctls, Request};
-use super::rounds::Drain;
+use super::rounds::{Drain, End};
 use crate::capture::ring::Rings;
 use crate::capture::sys::read_tsc;
 use crate::pt::clock::Conversion;
@@ -114,7 +114,7 @@ fn a_failed_enable_is_one_gap_until_a_retry_succeeds() {
     assert_eq!(gaps[0].end_ns, gaps[1].start_ns);
 
     let mut afterwards = rounds(&mut drain, 3);
-    afterwards.extend(drain.finish());
+    afterwards.extend(drain.finish(End::default()));
     assert_eq!(pause_records(&afterwards), 0);
     assert_eq!(causes_and_counts(&afterwards), []);
 }
@@ -126,7 +126,7 @@ fn a_failed_enable_after_a_full_ring_is_a_gap_until_the_end() {
     event.refuses.set(true);
     let mut records = rounds(&mut drain, 5);
     let before_end = Conversion::new(4, 1, 0).unwrap().nanos(read_tsc());
-    records.extend(drain.finish());
+    records.extend(drain.finish(End::default()));
     assert_eq!(causes_and_counts(&records), [(Cause::Paused, 1), (Cause::Paused, 0)]);
     assert!(gaps(&records)[1].end_ns >= before_end);
 }
@@ -197,7 +197,7 @@ fn a_failed_disable_at_the_end_loses_the_unpublished_tail() {
         let mut drain = drain(&event, false, 0);
         rounds(&mut drain, 1);
         event.refuses.set(refuses);
-        let records = drain.finish();
+        let records = drain.finish(End::default());
         let tails: Vec<bool> = gaps(&records).iter().map(|gap| gap.duration_ns > Some(Nanos(0))).collect();
         assert_eq!(tails, if refuses { vec![true] } else { vec![] });
         check_warnings(&records, if refuses { &["to disable"] } else { &[] });
