@@ -1,0 +1,144 @@
+//! Whatever the target ran is decoded or lies in a gap, and a clean run has none.
+
+use serde_json::Value;
+
+use crate::support::{AS_NOBODY, PTSCOPE, ROOT, Report, Scratch};
+
+/// Until the process $1 has run its own code for $2 more hundredths of a second.
+const AWAIT_RUNNING: &str = r#"user_ticks() { cut -d' ' -f14 /proc/$1/stat; }
+    await_running() { goal=$(($(user_ticks $1) + $2)); until [ $(user_ticks $1) -ge $goal ]; do sleep 0.1; done; }"#;
+
+fn covered(report: &Report) -> f64 {
+    report.0["totals"]["covered"].as_f64().unwrap()
+}
+
+#[track_caller]
+fn only_gaps<'a>(report: &'a Report, cause: &str) -> Vec<&'a Value> {
+    let gaps = report.gaps(cause);
+    assert!(!gaps.is_empty() && gaps.len() == report.list("gaps").len(), "{:?}", report.list("gaps"));
+    gaps
+}
+
+fn coverage_line(text: &str) -> &str {
+    text.lines().find(|line| line.contains("of the target's time")).unwrap()
+}
+
+#[test]
+fn every_thread_comes_back_after_a_full_ring() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    let script = format!(
+        "{AWAIT_RUNNING}; mkfifo /tmp/said; nice -n 19 ./burst & target=$!
+        until [ $(ls /proc/$target/task | wc -l) = 17 ]; do sleep 0.1; done
+        ptscope record --aux-size 1M -p $target 2>/tmp/said & exec 3</tmp/said; read line <&3
+        kill -STOP $!; touch /tmp/go; await_running $target 20; kill -CONT $!; wait $!; cat <&3 >&2"
+    );
+    scratch.build("burst", "burst.c", "").lab("", &script).succeeded().said("buffer-full");
+    let report = scratch.report("");
+    only_gaps(&report, "buffer-full");
+    assert_eq!(report.of("calm", "calls"), 1600);
+}
+
+#[test]
+fn the_covered_share_is_that_of_the_calls_seen_and_the_same_in_record_and_report() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    let script = format!(
+        "{AWAIT_RUNNING}; ptscope record --aux-size 128K -- ./rounds 300 10000 &
+        until target=$(pgrep -x rounds); do sleep 0.1; done
+        kill -STOP $!; await_running $target 10; kill -CONT $!; wait $!"
+    );
+    let recorded = scratch.build("rounds", "rounds.c", "").lab("", &script).succeeded();
+    let report = scratch.report("");
+    only_gaps(&report, "buffer-full");
+    let seen = report.of("leaf", "calls") as f64 / (300.0 * 20_000.0);
+    // The lab runs untraced code some three times faster, so lost calls take less than their share of the time.
+    let (lost_calls, lost_time) = (1.0 - seen, 1.0 - covered(&report));
+    assert!(lost_calls > 0.02 && (0.1..2.0).contains(&(lost_time / lost_calls)), "{lost_calls}, {lost_time}");
+    assert_eq!(coverage_line(&recorded.stderr), coverage_line(&scratch.sh("ptscope report").stdout));
+}
+
+#[test]
+fn a_cpu_that_comes_back_or_comes_for_the_first_time_is_traced() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    const ONLINE: &str = "/sys/devices/system/cpu/cpu1/online";
+    scratch.build("hotplug", "hotplug.c", "");
+    for before in [String::new(), format!("echo 0 >{ONLINE};")] {
+        scratch.lab("", &format!("{before} ptscope record -a -- ./hotplug")).succeeded().said("came online");
+        let report = scratch.report("");
+        assert!(only_gaps(&report, "untraced").iter().all(|gap| gap["cpu"] == 1));
+        assert_eq!(report.of("leaf", "calls"), 100_000);
+
+        // The gap's remedy.
+        scratch.lab("", &format!("{before} ptscope record -- ./hotplug")).succeeded();
+        let report = scratch.report("");
+        assert_eq!((report.of("leaf", "calls"), report.exact_instructions()), (100_000, scratch.truth("instructions")));
+    }
+}
+
+#[test]
+fn a_setuid_program_is_a_gap_that_names_it_and_whole_cpus_see_it() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    let script = format!(
+        "sysctl -q kernel.perf_event_paranoid=2
+        mount -t tmpfs none /mnt; install '{PTSCOPE}' /mnt; install -m 4755 rounds /mnt/raised; cd /mnt
+        {AS_NOBODY} ./ptscope record -o shell -- sh -c './raised 50; true'
+        {AS_NOBODY} ./ptscope record -o alone -- ./raised 0
+        ./ptscope record -a -o cpus -- {AS_NOBODY} ./raised 2; cp -r shell alone cpus $OLDPWD"
+    );
+    scratch.build("rounds", "rounds.c", "").lab("", &script).succeeded();
+    for recording in ["shell", "alone"] {
+        let report = scratch.report(&format!("-i {recording}"));
+        let gap = only_gaps(&report, "untraced")[0];
+        assert!(gap["detail"].as_str().unwrap().contains("the exec of raised"), "{gap}");
+        assert!(gap["remedy"].as_str().unwrap().contains("record -a") && covered(&report) < 0.9, "{gap}");
+    }
+    assert_eq!(scratch.report("-i cpus").of("leaf", "calls"), 40_000);
+}
+
+#[test]
+fn a_clean_run_is_covered_whole() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    // Short switches, sleeping threads and an idle CPU.
+    let busy = "sh -c './calls & ./rounds 20 100; wait'";
+    let script = format!(
+        "ptscope record -o task -- {busy}; ptscope record -o cpus -a -- {busy}
+        ptscope record -o filter --filter round_of_work -- ./rounds 20 100"
+    );
+    scratch.build("rounds", "rounds.c", "").build("calls", "calls.c", "").lab("", &script).succeeded();
+    for recording in ["task", "cpus", "filter"] {
+        let report = scratch.report(&format!("-i {recording}"));
+        assert_eq!((report.list("gaps"), covered(&report)), (&[][..], 1.0), "{recording}");
+    }
+}
+
+#[test]
+fn a_few_seeds_of_the_soak_lose_nothing_in_silence() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    scratch.sh(&format!("'{ROOT}/scripts/soak' --ptscope '{PTSCOPE}' 10 18 36 >&2")).succeeded().said("buffer-full");
+}
+
+#[test]
+fn jit_memory_is_followed_across_a_fork() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    scratch.build("jit", "forked-jit.c", "").lab("", "ptscope record -- ./jit").succeeded();
+    let report = scratch.report("");
+    assert_eq!([report.of("first", "instructions"), report.of("second", "instructions")], [11_000, 31_000]);
+}
+
+#[test]
+fn jit_memory_is_followed_after_the_main_thread_has_left_and_across_a_new_perf_map() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    scratch.build("jit", "orphaned-jit.c", "").lab("", "ptscope record -- ./jit").succeeded();
+    let report = scratch.report("");
+    assert_eq!([report.of("first", "instructions"), report.of("other", "instructions")], [11_000, 31_000]);
+}
+
+#[test]
+fn the_remedy_for_vanished_code_brings_back_the_calls_after_it() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    // The recorder is stopped meanwhile, so that it cannot copy the stub.
+    let command = "sh -c 'kill -STOP $PPID; ./stub; kill -CONT $PPID'";
+    let script = format!("ptscope record -- {command}; ptscope record -e noretcomp -o remedied -- {command}");
+    scratch.build("stub", "vanishing-stub.c", "").lab("", &script).succeeded();
+    assert!(only_gaps(&scratch.report(""), "missing-code")[0]["remedy"].as_str().unwrap().contains("-e noretcomp"));
+    assert_eq!(scratch.report("-i remedied").of("after", "calls"), 20);
+}
