@@ -85,8 +85,20 @@ impl Generated {
 
     /// The new process `child` has a copy of its parent's memory, and may change it.
     pub fn fork(&mut self, parent: Pid, child: Thread, time: Nanos) {
+        // A round gives one CPU's records after the other, so the child's own may have come first.
+        let is_newer = |process: &Process| {
+            process.jitdump.as_ref().is_some_and(|(_, announced)| *announced > time)
+                || process.regions.iter().any(|region| region.since > time)
+        };
+        if self.processes.get(&child.pid).is_some_and(is_newer) {
+            return;
+        }
         self.processes.remove(&child.pid);
         let Some(parent) = self.processes.get(&parent).filter(|parent| parent.jitdump.is_none()) else { return };
+        // Its exit may have come first too, and nothing would then end it.
+        if !has_memory(child.tid) {
+            return;
+        }
         // Its copies must come after the FORK record, which gives it the parent's.
         let since = time + Nanos(1);
         let inherit = |region: &Region| Region {
@@ -136,7 +148,9 @@ impl Generated {
             .processes
             .values()
             .flat_map(|process| &process.regions)
-            .map(|region| region.parts.len() * PART_SIZE as usize);
+            .flat_map(|region| region.parts.values())
+            // A forked child shares its parent's copies.
+            .map(|(_, copy)| PART_SIZE as usize / Arc::strong_count(copy));
         let mut room = MAX_HELD.saturating_sub(held.sum());
         let is_new = |process: &Process| {
             process.jitdump.is_none() && process.regions.last().is_some_and(|region| region.read_at.is_none())
