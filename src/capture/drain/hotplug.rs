@@ -3,7 +3,7 @@
 //! A CPU that goes offline loses its CPU-wide events for good, and no record says so. Their time stops, which also
 //! shows a CPU that was back before we looked. Events that follow a thread last, and need nothing here.
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BTreeSet};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -25,11 +25,13 @@ pub struct Hotplug {
     last_look_at: Nanos,
     /// For how long each CPU's events had been on at the last look.
     times: BTreeMap<Cpu, Nanos>,
+    /// The CPUs that have been seen offline, and have had no new events since.
+    dead: BTreeSet<Cpu>,
 }
 
 impl Hotplug {
     pub fn new(opener: Opener, now: Nanos) -> Hotplug {
-        Hotplug { opener, last_look: Instant::now(), last_look_at: now, times: BTreeMap::new() }
+        Hotplug { opener, last_look: Instant::now(), last_look_at: now, times: BTreeMap::new(), dead: BTreeSet::new() }
     }
 
     /// Gives each CPU that is online its CPU-wide events, if it is time to look.
@@ -41,6 +43,7 @@ impl Hotplug {
         let since = std::mem::replace(&mut self.last_look_at, drain.now());
         let Some(online) = Host::this_machine().online_cpus() else { return };
         for offline in trackers.iter().filter(|trackers| !online.contains(&trackers.cpu)) {
+            self.dead.insert(offline.cpu);
             if self.opener.traces_whole(offline.cpu) {
                 drain.note_offline(offline.cpu);
             }
@@ -66,7 +69,7 @@ impl Hotplug {
 
     fn is_alive(&mut self, trackers: &Trackers) -> bool {
         let cpu_wide = if self.opener.is_cpu_wide() { &trackers.of_target } else { &trackers.of_kernel };
-        let Some(event) = cpu_wide.first() else { return false };
+        let Some(event) = cpu_wide.first().filter(|_| !self.dead.contains(&trackers.cpu)) else { return false };
         match event.time_running() {
             Ok(Nanos(0)) | Err(_) => true,
             Ok(time) => self.times.insert(trackers.cpu, time) != Some(time),
@@ -86,6 +89,7 @@ impl Hotplug {
         of_kernel.iter().try_for_each(PerfEvent::enable)?;
         trackers.of_kernel = of_kernel;
         self.times.remove(&cpu);
+        self.dead.remove(&cpu);
         Ok(())
     }
 
