@@ -15,7 +15,7 @@ use nix::errno::Errno;
 use nix::fcntl::{OFlag, open, openat, renameat};
 use nix::sys::stat::{Mode, mkdirat};
 
-use super::format::{ALL_NAMES, CODE_DIR, DATA_FILE, MAGIC};
+use super::format::{CODE_DIR, DATA_FILE, MAGIC, RECORDING_PARTS};
 use crate::code::open_regular;
 
 const DIRECTORY: OFlag = OFlag::O_DIRECTORY.union(OFlag::O_CLOEXEC);
@@ -109,7 +109,7 @@ fn check_replaceable(parent: &Path, name: &OsStr) -> Result<bool> {
         bail!("{} exists and is not a recording; move it away, or choose another place with -o DIR", path.display());
     }
     let is_ours = |entry: io::Result<fs::DirEntry>| {
-        entry.is_ok_and(|entry| ALL_NAMES.iter().any(|&name| entry.file_name() == name))
+        entry.is_ok_and(|entry| RECORDING_PARTS.iter().any(|&name| entry.file_name() == name))
     };
     let can_go = || is_recording(&old) && fs::read_dir(&old).is_ok_and(|mut entries| entries.all(is_ours));
     if old.symlink_metadata().is_ok() && !can_go() {

@@ -17,7 +17,6 @@ pub const ANY_GUEST: &str = "any";
 pub const RUNTIME_CODE_FILE: &str = "late-code";
 /// All that a recording may hold.
 pub const RECORDING_PARTS: [&str; 5] = [DATA_FILE, CODE_DIR, KERNEL_DIR, GUESTS_DIR, RUNTIME_CODE_FILE];
-pub const ALL_NAMES: [&str; 5] = [DATA_FILE, CODE_DIR, KERNEL_DIR, GUESTS_DIR, RUNTIME_CODE_FILE];
 
 pub const MAGIC: &[u8; 8] = b"PERFILE2";
 pub const HEADER_SIZE: u64 = 104;

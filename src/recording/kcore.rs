@@ -113,6 +113,7 @@ pub fn read(directory: &Path) -> Result<KernelCopy> {
     let mut metadata: KernelMetadata = serde_json::from_slice(&headers.own_note).unwrap_or_default();
     // The last symbol before a cut would lend its name to all code after it.
     let [symbol_lines, module_lines] = metadata.lines.take().unwrap_or_default();
+    // perf's copies and our older ones have no count of lines, but a whole `kallsyms` has the end of the text.
     let has_end = kernel::symbols(&kallsyms).any(|symbol| symbol.name == "_etext");
     let cut = |name: &str| anyhow!("{} is cut short; copy it or save the kernel again", directory.join(name).display());
     ensure!(count_lines(&kallsyms) >= symbol_lines && (has_end || symbol_lines != 0), cut("kallsyms"));

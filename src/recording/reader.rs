@@ -318,17 +318,14 @@ impl Iterator for Reader {
     fn next(&mut self) -> Option<Record> {
         while self.ready.is_empty() && !self.is_done {
             match self.read_record() {
-                Ok(true) => {}
-                Ok(false) => {
-                    self.coverage.end_audit(None);
-                    self.is_done = true;
-                }
+                Ok(has_more) => self.is_done = !has_more,
                 Err(damage) => {
                     self.ready.push_back(Record::Gap(self.gap(&damage)));
                     self.is_done = true;
                 }
             }
             if self.is_done {
+                self.coverage.end_audit(None);
                 self.end_round(Nanos::NEVER);
                 let shortfall = self.file_records.runtime_code_size.and_then(|size| self.runtime_code.check_size(size));
                 self.ready.extend(shortfall.map(Record::Gap));
