@@ -79,12 +79,17 @@ impl<E: Ioctls> CpuDrain<E> {
         if std::mem::take(&mut self.needs_restart) {
             self.halt();
         }
-        let switched_out = std::mem::take(&mut self.switched_out);
         if self.reenables_left > 0 {
             self.reenables_left -= 1;
             self.events.switch(Request::Reenable);
-        } else if !switched_out.is_empty() {
-            self.events.reenable_those_of(&switched_out);
+            self.switched_out.clear();
+        }
+    }
+
+    /// Enables the events that the kernel may have disabled as their threads left the CPU.
+    pub fn reenable_switched_out(&mut self) {
+        if !self.switched_out.is_empty() {
+            self.events.reenable_those_of(&std::mem::take(&mut self.switched_out));
         }
     }
 

@@ -1,12 +1,14 @@
 //! Passes over all rings. Each gives one round of records, with the gaps and warnings that it found.
 
+use std::time::Instant;
+
 use super::cpu::CpuDrain;
 use super::detached::Detached;
 use super::events::{Failure, Ioctls, Request, TraceEvents};
 use super::totals::KernelTotals;
 use crate::capture::sys::read_tsc;
 use crate::capture::vmx::VmxWatch;
-use crate::stream::{Coverage, Depth, Gap, Off, Record, Ring, Setup, Sideband, SidebandKind, Switches, Warning};
+use crate::stream::{Cause, Coverage, Depth, Gap, Off, Record, Ring, Setup, Sideband, SidebandKind, Switches, Warning};
 use crate::units::{Cpu, Nanos, Tsc};
 
 /// A routine pass leaves the other rings for the next once it has this much trace, so that a burst needs little memory.
@@ -37,8 +39,10 @@ pub struct Drain<E> {
     coverage: Coverage,
     vmx: Option<VmxWatch>,
     detached: Detached,
-    /// The length of all gaps so far.
+    /// The length of the gaps so far in which an event was off.
     reported: Nanos,
+    /// When the events of threads that have left their CPUs may next be enabled.
+    next_sweep: Instant,
     /// How many AUX rings the last pass left unread. They come first in `cpus`.
     unread: usize,
     /// Whether the user has stopped tracing.
@@ -61,6 +65,7 @@ impl<E: Ioctls> Drain<E> {
             vmx,
             detached: Detached::default(),
             reported: Nanos(0),
+            next_sweep: Instant::now(),
             unread: 0,
             is_stopped: false,
             warned_of: Vec::new(),
@@ -118,18 +123,28 @@ impl<E: Ioctls> Drain<E> {
         for cpu in &mut self.cpus {
             cpu.reenable();
         }
+        // With many threads and CPUs this is slow, so it gets at most a quarter of the time.
+        let start = Instant::now();
+        if start >= self.next_sweep {
+            for cpu in &mut self.cpus {
+                cpu.reenable_switched_out();
+            }
+            self.next_sweep = start + 4 * start.elapsed();
+        }
         self.note_rings_that_are_off();
     }
 
     /// Stops tracing, or lets it go on.
     pub fn toggle(&mut self) -> Vec<Record> {
         if !self.is_stopped {
+            self.coverage.note_disabling(self.now());
             self.switch(Request::Disable);
         }
         let batch = self.pass(Pass::Toggle);
         self.is_stopped = !self.is_stopped;
         if !self.is_stopped {
             self.switch(Request::Enable);
+            self.coverage.note_enabled(self.now());
         }
         self.note_rings_that_are_off();
         batch
@@ -154,6 +169,7 @@ impl<E: Ioctls> Drain<E> {
     /// Ends tracing. Disabling the events publishes the rest of their trace.
     pub fn finish(&mut self, end: End<'_>) -> Vec<Record> {
         let now = self.now();
+        self.coverage.note_disabling(now);
         self.switch(Request::Disable);
         let mut batch = self.pass(Pass::Last(now));
         let last_checks = self.last_checks(end);
@@ -248,7 +264,9 @@ impl<E: Ioctls> Drain<E> {
         batch.extend(self.coverage.gaps.drain(..).map(Record::Gap));
         batch.extend(self.coverage.take_audit_gaps().map(Record::Gap));
         for record in &batch {
-            if let Record::Gap(Gap { duration_ns: Some(duration), .. }) = record {
+            if let Record::Gap(Gap { cause, duration_ns: Some(duration), .. }) = record
+                && !matches!(cause, Cause::Vmx | Cause::LostRecords)
+            {
                 self.reported = self.reported + *duration;
             }
         }

@@ -15,7 +15,7 @@ use crate::units::{Cpu, Nanos, TraceOffset};
 /// The kernel stops and restarts tracing at each watermark and flush, with interrupts off. None of the target's code
 /// runs meanwhile. That takes microseconds, unless a hypervisor takes the CPU away.
 const MAX_RESTART: Nanos = Nanos(500_000_000);
-/// Likewise, how long after a switch its AUX record may be written.
+/// How long after a switch its AUX record may be written, if a hypervisor takes the CPU away between the two.
 const MAX_AUX_DELAY: Nanos = Nanos(1_000_000_000);
 /// Bounds the stretches and the records that wait.
 const MAX_WAITING: usize = 1 << 16;
@@ -32,7 +32,7 @@ pub enum Depth {
 
 /// A stretch in which the target ran, and for which no trace has been seen yet.
 #[derive(Debug)]
-struct Stretch {
+struct Uncovered {
     /// Ends at [`Nanos::NEVER`] while it lasts.
     time: Range<Nanos>,
     /// Whether it begins as the kernel is about to start or restart tracing.
@@ -53,9 +53,9 @@ pub struct Audit {
     cpu: Option<Cpu>,
     depth: Depth,
     clock: Option<Conversion>,
-    /// Before this time the events were still being enabled, one after the other.
-    pub from: Nanos,
-    ran: VecDeque<Stretch>,
+    /// When all events were meant to be on. They are enabled and disabled one after the other.
+    pub window: Range<Nanos>,
+    ran: VecDeque<Uncovered>,
     /// AUX records whose bytes have yet to come, each with its time.
     announced: VecDeque<(Aux, Nanos)>,
     received: TraceOffset,
@@ -77,7 +77,7 @@ impl Audit {
             cpu,
             depth,
             clock,
-            from: Nanos(0),
+            window: Nanos(0)..Nanos::NEVER,
             ran: VecDeque::new(),
             announced: VecDeque::new(),
             received: TraceOffset(0),
@@ -100,7 +100,7 @@ impl Audit {
         {
             self.ran[0].time.start = oldest.time.start;
         }
-        self.ran.push_back(Stretch { time: time..Nanos::NEVER, is_restart });
+        self.ran.push_back(Uncovered { time: time..Nanos::NEVER, is_restart });
     }
 
     pub fn stop(&mut self, time: Nanos) {
@@ -216,25 +216,27 @@ impl Audit {
     }
 
     /// Removes the stretches before `time`, and returns them.
-    fn take_until(&mut self, time: Nanos) -> Vec<Stretch> {
+    fn take_until(&mut self, time: Nanos) -> Vec<Uncovered> {
         let whole = self.ran.iter().take_while(|stretch| stretch.time.end <= time).count();
-        let mut taken: Vec<Stretch> = self.ran.drain(..whole).collect();
+        let mut taken: Vec<Uncovered> = self.ran.drain(..whole).collect();
         if let Some(first) = self.ran.front_mut().filter(|first| first.time.start < time) {
-            taken.push(Stretch { time: first.time.start..time, is_restart: first.is_restart });
-            *first = Stretch { time: time..first.time.end, is_restart: true };
+            taken.push(Uncovered { time: first.time.start..time, is_restart: first.is_restart });
+            *first = Uncovered { time: time..first.time.end, is_restart: true };
         }
         taken
     }
 
-    /// Makes one gap of all that the target ran before `time`.
-    pub fn lose_until(&mut self, time: Nanos) {
+    /// No trace will come for what the target ran before `time`. Makes one gap of that, with the best reason known.
+    /// Without a reason, restarts and whatever lies outside the window are passed over.
+    fn lose_until(&mut self, time: Nanos) {
         let mut holes = self.take_until(time);
         let reason =
             self.reason.as_ref().filter(|(_, until)| holes.first().is_some_and(|hole| hole.time.start < *until));
         if !self.is_full && reason.is_none() {
-            let is_restart = |hole: &Stretch| hole.is_restart && hole.time.end - hole.time.start < MAX_RESTART;
-            let from = if self.has_been_full { Nanos(0) } else { self.from };
-            holes.retain(|hole| self.depth == Depth::Everything && !is_restart(hole) && hole.time.end > from);
+            let is_restart = |hole: &Uncovered| hole.is_restart && hole.time.end - hole.time.start < MAX_RESTART;
+            let from = if self.has_been_full { Nanos(0) } else { self.window.start };
+            let is_within = |hole: &Uncovered| from < hole.time.end && hole.time.start < self.window.end;
+            holes.retain(|hole| self.depth == Depth::Everything && !is_restart(hole) && is_within(hole));
         }
         let Some((first, last)) = holes.first().zip(holes.last()) else { return };
         let gap = match reason {

@@ -24,6 +24,7 @@ enum Step {
     Lost(u64),
     Offline(u64),
     Online(u64, u64),
+    Disabling(u64),
     Round(u64),
     End(u64),
 }
@@ -60,6 +61,7 @@ fn check(switches: Switches, steps: &[Step], expected: &[(Cause, u64, u64, u64, 
             Lost(time) => coverage.observe(&record(time, SidebandKind::Lost { records: 1 })),
             Offline(now) => coverage.note_offline(ring, ms(now)),
             Online(since, now) => coverage.note_online(ring, ms(since), ms(now)),
+            Disabling(now) => coverage.note_disabling(ms(now)),
             Round(now) => drop(coverage.advance(ms(now))),
             End(time) => coverage.end_audit(Some(ms(time))),
         }
@@ -105,6 +107,12 @@ fn a_cpu_whose_event_has_died_is_a_gap_but_not_while_it_is_offline() {
     check(Switches::CpuWide, &[Start(10), Trace(10, 20), End(900)], &[(Cause::Untraced, 20, 900, 880, 1)]);
     let steps = [Start(10), Trace(10, 20), Offline(50), Online(700, 800), Start(809), Trace(810, 850), End(849)];
     check(Switches::CpuWide, &steps, &[(Cause::Untraced, 20, 810, 140, 1)]);
+}
+
+#[test]
+fn a_thread_whose_event_is_disabled_before_the_others_is_no_gap() {
+    let steps = [Start(10), Out(20), Trace(10, 21), Disabling(30), In(31), Out(32), In(34), Trace(33, 40), End(30)];
+    check(Switches::PerTask, &steps, &[]);
 }
 
 #[test]

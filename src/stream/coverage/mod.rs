@@ -55,6 +55,8 @@ pub struct Coverage {
     audits: BTreeMap<Ring, Audit>,
     /// When all events had been enabled, if that is known.
     enabled: Option<Nanos>,
+    /// When the first event was disabled, unless they have been enabled again since.
+    disabled: Option<Nanos>,
     newest: Nanos,
     /// The time of the round before this one.
     last_round: Nanos,
@@ -116,6 +118,7 @@ impl Coverage {
             depth: None,
             audits: BTreeMap::new(),
             enabled: None,
+            disabled: None,
             last_round: Nanos(0),
             newest: Nanos(0),
             target_time: Nanos(0),
@@ -134,8 +137,20 @@ impl Coverage {
     fn audit(&mut self, ring: Ring) -> Option<&mut Audit> {
         let depth = self.depth?;
         let audit = self.audits.entry(ring).or_insert_with(|| Audit::new(ring.cpu(), depth, self.setup.clock()));
-        audit.from = self.enabled.or(self.started.map(|started| started + FILE_EDGE)).unwrap_or_default();
+        let start = self.enabled.or(self.started.map(|started| started + FILE_EDGE)).unwrap_or_default();
+        audit.window = start..self.disabled.unwrap_or(Nanos::NEVER);
         Some(audit)
+    }
+
+    /// The events are disabled, one after the other, from `now` on.
+    pub fn note_disabling(&mut self, now: Nanos) {
+        self.disabled = Some(now);
+    }
+
+    /// The events that were disabled are all on again by `now`.
+    pub fn note_enabled(&mut self, now: Nanos) {
+        self.disabled = None;
+        self.newest = self.newest.max(now);
     }
 
     /// The gaps that the audit has found since the last call.
