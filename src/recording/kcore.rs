@@ -89,9 +89,10 @@ fn read_text(directory: &Path, name: &str) -> Result<Vec<u8>> {
     Ok(bytes)
 }
 
-/// Blank lines do not count, since copying a file as text may add them.
+/// Empty lines do not count, since copying a file as text may add them.
 fn count_lines(text: &[u8]) -> usize {
-    text.split(|&byte| byte == b'\n').filter(|line| !line.trim_ascii().is_empty()).count()
+    let ends = memchr::memchr_iter(b'\n', text).chain([text.len()]);
+    ends.filter(|&end| text[..end].last().is_some_and(|&byte| byte != b'\n')).count()
 }
 
 pub fn read(directory: &Path) -> Result<KernelCopy> {
