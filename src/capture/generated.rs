@@ -1,7 +1,7 @@
 //! Captures code that a process makes as it runs: from its jitdump if it writes one, and else from its memory.
 
 use std::collections::BTreeMap;
-use std::fs::File;
+use std::fs::{File, Metadata};
 use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
@@ -59,6 +59,8 @@ struct Process {
 pub struct Generated {
     processes: FxHashMap<Pid, Process>,
     next_look: Option<Instant>,
+    /// The same for processes whose perf map has changed, which says that they have new code.
+    next_prompted_look: Option<Instant>,
     emitted: usize,
 }
 
@@ -136,7 +138,7 @@ impl Generated {
     }
 
     /// Reads new mappings at once. The others are read again if `is_last`, and otherwise so rarely that reading
-    /// takes at most a twentieth of the time.
+    /// takes at most a twentieth of the time. New lines in a perf map raise that to a third.
     pub fn update(&mut self, now: Nanos, is_last: bool, nanos: impl Fn(JitTime) -> Nanos, out: &mut Vec<Record>) {
         if self.emitted >= MAX_EMITTED {
             return;
@@ -144,6 +146,7 @@ impl Generated {
         let started = Instant::now();
         let first = out.len();
         let is_due = is_last || self.next_look.is_none_or(|next| started >= next);
+        let heeds_prompts = self.next_prompted_look.is_none_or(|next| started >= next);
         let held = self
             .processes
             .values()
@@ -155,13 +158,18 @@ impl Generated {
         let is_new = |process: &Process| {
             process.jitdump.is_none() && process.regions.last().is_some_and(|region| region.read_at.is_none())
         };
-        for (&pid, process) in self.processes.iter_mut().filter(|(_, process)| is_due || is_new(process)) {
-            process.update(pid, now, &nanos, &mut room, out);
+        for (&pid, process) in self.processes.iter_mut() {
+            if is_due || is_new(process) || (heeds_prompts && process.has_new_names(pid)) {
+                process.update(pid, now, &nanos, &mut room, out);
+            }
         }
         for record in &out[first..] {
             if let Record::RuntimeCode(code) = record {
                 self.emitted += code.length as usize;
             }
+        }
+        if heeds_prompts {
+            self.next_prompted_look = Some(started + (3 * started.elapsed()).max(MIN_PERIOD));
         }
         if is_due {
             self.next_look = Some(started + (20 * started.elapsed()).max(MIN_PERIOD));
@@ -206,14 +214,24 @@ impl Process {
         }
     }
 
-    /// Returns whether the process has rewritten its `/tmp/perf-PID.map`.
-    fn read_perf_map(&mut self, pid: Pid) -> bool {
+    /// The path of its `/tmp/perf-PID.map`, and what that file is now. `None` if it has none.
+    fn find_perf_map(&self, pid: Pid) -> Option<(String, Metadata)> {
         let path = format!("/tmp/perf-{}.map", self.own_pid.clone().unwrap_or_else(|| pid.to_string()));
-        // Most processes never have one, and opening it as another user starts a thread, so look first.
         let metadata =
             std::fs::metadata(format!("/proc/{}/root{path}", self.thread)).or_else(|_| std::fs::metadata(&path));
-        let open = || open_as(self.thread, self.user.as_ref(), path.as_ref());
-        metadata.is_ok_and(|metadata| self.perf_map.update(&metadata, open))
+        Some((path, metadata.ok()?))
+    }
+
+    fn has_new_names(&self, pid: Pid) -> bool {
+        self.jitdump.is_none()
+            && self.find_perf_map(pid).is_some_and(|(_, metadata)| self.perf_map.is_behind(&metadata))
+    }
+
+    /// Returns whether the process has rewritten its perf map.
+    fn read_perf_map(&mut self, pid: Pid) -> bool {
+        // Most processes never have one, and opening it as another user starts a thread, so look first.
+        let Some((path, metadata)) = self.find_perf_map(pid) else { return false };
+        self.perf_map.update(&metadata, || open_as(self.thread, self.user.as_ref(), path.as_ref()))
     }
 }
 
@@ -250,6 +268,17 @@ impl Region {
             };
             let symbols = symbols_within(symbols, start, bytes.len() as u64);
             if old.is_some_and(|(_, old)| old.parts[0].bytes == bytes && old.symbols == symbols) {
+                continue;
+            }
+            // Other code has taken the place of what was named here, and it can no longer be read.
+            let is_kept = |symbol: &Symbol| {
+                symbols.binary_search_by_key(&symbol.offset, |new| new.offset).is_ok_and(|at| symbols[at] == *symbol)
+            };
+            if !has_code && old.is_some_and(|(_, old)| !old.symbols.iter().all(is_kept)) {
+                let (pid, path) = (self.map.thread.pid, self.map.path.clone());
+                let length = PART_SIZE.min(length - offset);
+                out.push(Record::RuntimeCode(RuntimeCode { since: last_read, pid, start, length, path, code: None }));
+                self.parts.remove(&offset);
                 continue;
             }
             let had_names = old.is_some_and(|(_, old)| !old.symbols.is_empty());

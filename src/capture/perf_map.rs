@@ -8,10 +8,17 @@ use std::time::SystemTime;
 use crate::code::jit;
 use crate::stream::Symbol;
 
+/// A file's inode, size and time.
+type Version = (u64, u64, Option<SystemTime>);
+
+fn version(metadata: &Metadata) -> Version {
+    (metadata.ino(), metadata.len(), metadata.modified().ok())
+}
+
 #[derive(Clone, Debug, Default)]
 pub struct PerfMap {
-    /// The inode, size and time of the file when it was last read.
-    version: Option<(u64, u64, Option<SystemTime>)>,
+    /// Of the file when it was last read.
+    version: Option<Version>,
     text: Vec<u8>,
     /// The names from before the file was last rewritten, and from the parent. The file's own come first.
     earlier: Vec<Symbol>,
@@ -25,12 +32,16 @@ impl PerfMap {
         PerfMap { earlier: self.symbols.clone(), symbols: self.symbols.clone(), ..PerfMap::default() }
     }
 
+    pub fn is_behind(&self, metadata: &Metadata) -> bool {
+        self.version != Some(version(metadata))
+    }
+
     /// Reads the file if its `metadata` is new. Returns whether it was rewritten, and not only added to.
     pub fn update(&mut self, metadata: &Metadata, open: impl FnOnce() -> Option<File>) -> bool {
-        let version = Some((metadata.ino(), metadata.len(), metadata.modified().ok()));
-        if std::mem::replace(&mut self.version, version) == version {
+        if !self.is_behind(metadata) {
             return false;
         }
+        self.version = Some(version(metadata));
         let mut text = Vec::new();
         if open().is_none_or(|file| file.take(jit::MAX_FILE).read_to_end(&mut text).is_err()) {
             return false;

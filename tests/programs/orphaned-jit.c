@@ -1,6 +1,8 @@
 /*
  * The main thread runs `first` (11 instructions) 1,000 times and leaves. Another thread then writes `other` (31)
  * further on, writes the perf map anew and no longer than it was, and runs that 1,000 times.
+ *
+ * With an argument, the main thread stays. It makes /tmp/copied, waits for /tmp/go, and puts `other` over `first`.
  */
 #include "case.h"
 
@@ -30,12 +32,19 @@ static void *go_on(void *main_thread)
 	return NULL;
 }
 
-int main(void)
+int main(int argc, char **argv)
 {
 	pthread_t thread;
 
 	code = mmap(NULL, 1 << 16, PROT_READ | PROT_WRITE | PROT_EXEC, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 	emit_and_run(code, 10, "first");
+	if (argc > 1) {
+		creat("/tmp/copied", 0666);
+		while (access("/tmp/go", F_OK))
+			usleep(20000);
+		emit_and_run(code, 30, "other");
+		return 0;
+	}
 	pthread_create(&thread, NULL, go_on, (void *)pthread_self());
 	pthread_exit(NULL);
 }

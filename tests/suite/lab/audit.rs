@@ -133,6 +133,18 @@ fn jit_memory_is_followed_after_the_main_thread_has_left_and_across_a_new_perf_m
 }
 
 #[test]
+fn stale_jit_code_is_never_counted_under_the_name_of_what_replaced_it() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    // The recorder sees nothing of the second function until the process has gone.
+    let script = "ptscope record -- ./jit replace & until [ -e /tmp/copied ]; do sleep 0.1; done
+        kill -STOP $!; >/tmp/go; while ps -o stat= -C jit | grep -qv Z; do sleep 0.1; done; kill -CONT $!; wait $!";
+    scratch.build("jit", "orphaned-jit.c", "").lab("", script).succeeded();
+    let report = scratch.report("");
+    assert_eq!(report.of("other", "instructions"), 0);
+    only_gaps(&report, "missing-code");
+}
+
+#[test]
 fn the_remedy_for_vanished_code_brings_back_the_calls_after_it() {
     let Some(scratch) = Scratch::with_lab() else { return };
     // The recorder is stopped meanwhile, so that it cannot copy the stub.
