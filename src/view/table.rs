@@ -230,3 +230,18 @@ pub fn write(out: &mut impl Write, title: &str, report: &Report, limit: usize) -
     write_heading(out, title, report)?;
     write_lines(out, &function_lines(report, report.functions.iter(), "function"), limit)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::units::Cpu;
+
+    #[test]
+    fn twenty_like_gaps_take_one_line_and_one_remedy() {
+        let on = |cpu| Gap::buffer_full().on(Some(Cpu(cpu))).during(Some(Nanos(1000)), Some(Nanos(1010)));
+        let mut text = Vec::new();
+        write_gaps(&mut text, &(0..20).map(on).collect::<Vec<_>>(), None).unwrap();
+        let text = String::from_utf8(text).unwrap();
+        assert!(text.lines().count() == 2 && text.contains("(20 times, 200 ns, from"), "{text}");
+    }
+}

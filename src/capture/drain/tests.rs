@@ -92,6 +92,14 @@ fn check_warnings(records: &[Record], expected: &[&str]) {
 }
 
 #[test]
+fn a_head_that_has_lapped_the_tail_is_a_full_ring_and_yields_no_bytes() {
+    let event = FakeEvent::default();
+    let records = rounds(&mut drain(&event, false, AUX_SIZE + 100), 1);
+    let is_full = |record: &Record| matches!(record, Record::Sideband(Sideband { kind: SidebandKind::Aux(aux), .. }) if aux.has(Aux::TRUNCATED));
+    assert!(!has_trace(&records) && records.iter().any(is_full), "{records:?}");
+}
+
+#[test]
 fn a_failed_enable_is_one_gap_until_a_retry_succeeds() {
     let event = FakeEvent::default();
     let mut drain = drain(&event, false, 0);

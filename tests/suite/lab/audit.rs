@@ -57,6 +57,22 @@ fn the_covered_share_is_that_of_the_calls_seen_and_the_same_in_record_and_report
 }
 
 #[test]
+fn live_and_report_agree_on_a_full_ring_and_its_remedy_works() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    let command = "sh -c 'kill -STOP $PPID; ./rounds 30; kill -CONT $PPID; sleep 0.3; ./rounds 1'";
+    let script = format!(
+        "ptscope record --aux-size 16M -o remedied -- {command}
+        ptscope live --json --interval 1h --aux-size 64K -o full -- {command}"
+    );
+    let live = scratch.build("rounds", "rounds.c", "").lab("", &script).succeeded().json_lines().remove(0);
+    let report = scratch.report("-i full");
+    assert!(only_gaps(&report, "buffer-full")[0]["remedy"].as_str().unwrap().contains("a larger --aux-size"));
+    assert_eq!((live.instructions(), covered(&live)), (report.instructions(), covered(&report)));
+    let remedied = scratch.report("-i remedied");
+    assert_eq!((remedied.of("leaf", "calls"), covered(&remedied)), (31 * 20_000, 1.0));
+}
+
+#[test]
 fn a_cpu_that_comes_back_or_comes_for_the_first_time_is_traced() {
     let Some(scratch) = Scratch::with_lab() else { return };
     const ONLINE: &str = "/sys/devices/system/cpu/cpu1/online";

@@ -20,6 +20,11 @@ fn the_one_slow_call_is_caught_on_its_worker_and_explained() {
         output.said("caught handle taking").said("examined 100.0% of");
         let report = scratch.report("--latency handle");
         assert!(report.0["totals"]["trace_bytes"].as_u64().unwrap() < scratch.truth("bytes") / 2, "{flags}");
+        let remedies: Vec<&str> = report.gaps("stopped").iter().map(|gap| gap["remedy"].as_str().unwrap()).collect();
+        assert!(
+            !remedies.is_empty() && remedies.iter().all(|remedy| remedy.contains("without --when")),
+            "{remedies:?}"
+        );
         let slowest = &report.list("latency")[0]["slowest"][0];
         assert!(slowest["tid"] != slowest["pid"] && slowest["off_cpu_ns"].as_u64() >= Some(890 * MS), "{slowest}");
         let explanation = scratch.sh("ptscope explain handle").succeeded().stdout;
