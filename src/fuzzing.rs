@@ -122,6 +122,7 @@ pub fn flow(bytes: &[u8]) {
 
     let mut blocks = Blocks::default();
     let mut walk = Walk::new(piece.clone(), Engine::Scalar);
+    walk.begin(&mut blocks);
     while walk.step(&mut blocks, &mut tally) {}
     let plain = tally.take();
     Decoder::new(Engine::best()).decode(piece, &mut tally);

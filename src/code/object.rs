@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock, Weak};
 use rustc_hash::FxHashMap;
 
 use super::image::{FunctionIds, Image};
-use crate::stream::{BuildId, Code, Content, Unavailable};
+use crate::stream::{BuildId, Code, Content, Fidelity, Unavailable};
 
 /// Tells objects apart within one stream. An object that is let go and mapped again keeps its id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -37,6 +37,10 @@ impl Object {
             Content::Elf(files) => Image::read(&self.path, self.build, files, &self.function_ids),
             Content::Memory(memory) => Image::of_memory(memory, &self.function_ids),
         }
+    }
+
+    pub(super) fn is_snapshot(&self) -> bool {
+        matches!(&self.content, Content::Memory(memory) if memory.fidelity == Fidelity::Snapshot)
     }
 
     /// `None` unless its code has run.

@@ -47,6 +47,11 @@ impl Mapping {
         FileOffset(address.0.wrapping_sub(self.base.0))
     }
 
+    /// Whether its code was copied from memory at some other time than it ran.
+    pub fn is_snapshot(&self) -> bool {
+        self.code.as_ref().is_ok_and(|(object, _)| object.is_snapshot())
+    }
+
     fn placement(&self) -> Option<Placement> {
         self.code.as_ref().ok().map(|&(_, placement)| placement)
     }
@@ -72,6 +77,7 @@ pub struct AddressSpace {
     pub id: SpaceId,
     /// Ascending and disjoint.
     mappings: Vec<Mapping>,
+    has_had_snapshot: bool,
 }
 
 /// The two halves of what a thread, or the guest that it runs, can address.
@@ -89,7 +95,7 @@ impl<'a> View<'a> {
 }
 
 impl AddressSpace {
-    pub const EMPTY: &AddressSpace = &AddressSpace { id: SpaceId(0), mappings: Vec::new() };
+    pub const EMPTY: &AddressSpace = &AddressSpace { id: SpaceId(0), mappings: Vec::new(), has_had_snapshot: false };
 
     /// One that has `length` bytes of `code` at `start`, and the object that they are in.
     pub fn of(code: Code, start: Address, length: u64) -> (Arc<AddressSpace>, Arc<Object>) {
@@ -106,6 +112,11 @@ impl AddressSpace {
 
     pub fn is_empty(&self) -> bool {
         self.mappings.is_empty()
+    }
+
+    /// Whether any mapping so far has been a snapshot.
+    pub fn has_had_snapshot(&self) -> bool {
+        self.has_had_snapshot
     }
 
     /// Notes that the bytes at `address` changed, and returns where they are.
@@ -173,6 +184,7 @@ impl AddressSpace {
         if new.start == new.end {
             return;
         }
+        self.has_had_snapshot |= new.is_snapshot();
         let range = self.overlapped(&new);
         let old = &self.mappings[range.clone()];
         let before =

@@ -105,6 +105,7 @@ struct Region {
     placement: Placement,
     mode: Mode,
     space: Space,
+    is_snapshot: bool,
     /// The address space that asked last, and the object's base address in it.
     base: Option<(SpaceId, Address)>,
 }
@@ -254,6 +255,7 @@ impl Blocks {
                 placement: *placement,
                 mode,
                 space,
+                is_snapshot: space == Space::User && mapping.is_snapshot(),
                 base: None,
             });
             self.regions.len() as u32 - 1
@@ -287,6 +289,11 @@ impl Blocks {
         self.variants.insert((id, bytes), variant);
         self.variant_bytes.insert(variant, bytes);
         variant
+    }
+
+    /// Whether `id` is in a copy of a program's memory, which may not be what ran.
+    pub fn is_snapshot(&self, id: BlockId) -> bool {
+        self.regions[self[id].region as usize].is_snapshot
     }
 
     pub fn is_variant(&self, id: BlockId) -> bool {

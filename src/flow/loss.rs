@@ -21,6 +21,8 @@ pub enum Loss {
     Unusable(Arc<Path>, Unavailable),
     /// The packets contradict the code of this file.
     Mismatch(Arc<Path>),
+    /// The packets contradict the code in or after a snapshot of the program's memory.
+    StaleSnapshot,
     UnknownInstruction(Arc<Path>, FileOffset),
     /// The thread is one of the decoder's own.
     Ours,

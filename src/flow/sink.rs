@@ -180,7 +180,7 @@ pub trait Sink {
     fn branch(&mut self, _branch: Branch) {}
 }
 
-/// Takes the part of a piece that has been reported before.
+/// Takes a trial walk, and the part of a piece that has been reported before.
 pub(super) struct Discard;
 
 impl Sink for Discard {}

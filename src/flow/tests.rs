@@ -283,7 +283,7 @@ impl Generator {
 fn walk(piece: Piece, sink: &mut impl Sink) {
     let mut blocks = Blocks::default();
     let mut walk = Walk::new(piece, Engine::Scalar);
-    walk.replay(&mut blocks);
+    walk.begin(&mut blocks);
     while walk.step(&mut blocks, sink) {}
 }
 

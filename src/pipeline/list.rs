@@ -51,7 +51,7 @@ impl LazyWalk {
             let piece = self.piece.take().expect("the piece stays until its walk begins");
             blocks.prepare(&piece.patches);
             let mut walk = Walk::new(piece, Engine::best());
-            walk.replay(blocks);
+            walk.begin(blocks);
             walk
         })
     }

@@ -58,9 +58,9 @@ pub fn describe(outage: &Outage, affected: &[ThreadSpan], conversion: Option<Con
             format!("the code of {} contradicts what {guest} ran", printable_path(path)),
             "the guest has changed its code, or runs other code at those addresses; save its kernel again, or leave out --guest-code",
         ),
-        Loss::Mismatch(path) if **path == *Map::ANONYMOUS => Gap::new(
+        Loss::StaleSnapshot => Gap::new(
             Cause::CodeMismatch,
-            "the snapshot of anonymous memory (//anon) contradicts the trace, so the program has rewritten it",
+            "the trace contradicts the flow in or after a snapshot of anonymous memory (//anon), which the program may have rewritten",
             JITDUMP,
         ),
         Loss::Unmapped(page, _) => Gap::new(

@@ -64,7 +64,11 @@ impl FastPath {
 
     /// Takes `walk` to its end. `blocks` must be those of all earlier calls.
     pub fn finish(&mut self, mut walk: Walk, engine: Engine, blocks: &mut Blocks, sink: &mut impl Sink) {
-        self.tips.begin_piece();
+        walk.try_out(|trial| {
+            self.tips.begin_walk();
+            while self.advance(trial, engine, blocks, &mut Discard) {}
+        });
+        self.tips.begin_walk();
         while walk.is_replaying() && self.advance(&mut walk, engine, blocks, &mut Discard) {}
         while self.advance(&mut walk, engine, blocks, sink) {}
     }
@@ -84,7 +88,7 @@ impl FastPath {
         if self.steps.is_exhausted() || walk.reader().is_at_window_edge() {
             return;
         }
-        self.tips.update(walk.reader(), walk.running(), &mut self.steps, blocks);
+        self.tips.update(walk, &mut self.steps, blocks);
         self.returns.copy_from(walk.returns(), &mut self.steps, blocks);
 
         let period = walk.reader().period();

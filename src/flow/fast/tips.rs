@@ -4,7 +4,7 @@ use std::ops::Range;
 
 use super::steps::{Head, Steps};
 use crate::flow::blocks::Blocks;
-use crate::flow::walk::{Reader, Running, ViewKey};
+use crate::flow::walk::{ViewKey, Walk};
 
 /// An item of the period, with its address looked up.
 #[derive(Clone, Copy, Debug)]
@@ -30,14 +30,15 @@ pub(super) struct ResolvedTips {
 }
 
 impl ResolvedTips {
-    /// Periods and views can be told apart only within one piece.
-    pub fn begin_piece(&mut self) {
+    /// Periods and views can be told apart only within one walk.
+    pub fn begin_walk(&mut self) {
         self.valid_for = None;
     }
 
     /// Resolves the items from the cursor on, unless that has been done for this period and view.
     #[inline(always)]
-    pub fn update(&mut self, reader: &Reader, running: &Running, steps: &mut Steps, blocks: &mut Blocks) {
+    pub fn update(&mut self, walk: &Walk, steps: &mut Steps, blocks: &mut Blocks) {
+        let (reader, running) = (walk.reader(), walk.running());
         let key = Some((reader.period_number(), running.view_key()));
         let first = reader.cursor().item;
         if self.valid_for == key && self.resolved.contains(&first) {
@@ -49,13 +50,14 @@ impl ResolvedTips {
 
         let view = running.view();
         let here = running.here();
+        let for_walker = walk.last_trusted_item();
         let mut end = first;
         let mut max_horizon = 0;
         for (item, tip) in items.iter().zip(&mut self.tips).skip(first as usize) {
             *tip = ResolvedTip { horizon: item.horizon, item: end, ..unresolved };
             end += 1;
             max_horizon = max_horizon.max(item.horizon);
-            let Some(address) = item.tip() else { break };
+            let Some(address) = item.tip().filter(|_| Some(tip.item) != for_walker) else { break };
             let Some(block) = blocks.find(here.moved_to(address), view) else { break };
             tip.head = steps.head(block, blocks);
         }

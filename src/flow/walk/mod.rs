@@ -13,21 +13,24 @@ mod reader;
 mod return_stack;
 mod running;
 mod runs;
+mod stale_code;
 mod trace_events;
 
 use std::sync::Arc;
 
-pub(super) use reader::Reader;
+use reader::Reader;
 pub(super) use return_stack::{MAX_OPEN_CALLS, Return, ReturnStack};
-pub(super) use running::{Running, ViewKey};
+use running::Running;
+pub(super) use running::ViewKey;
 
 use super::blocks::{BlockId, Blocks};
-use super::loss::Outage;
+use super::loss::{Loss, Outage};
 use super::piece::Piece;
 use super::sink::{Arrival, Discard, Sink};
 use crate::code::Role;
 use crate::pt::scan::{Cursor, Engine, Position, TraceEvent};
 use crate::units::{Address, Tsc};
+use stale_code::StaleCode;
 
 /// A run is open in the first two states, and in no other.
 #[derive(Debug)]
@@ -66,17 +69,22 @@ pub struct Walk {
     returns: ReturnStack,
     state: State,
     is_replaying: bool,
+    stale_code: StaleCode,
 }
 
 impl Walk {
     pub fn new(piece: Piece, engine: Engine) -> Walk {
-        let piece = Arc::new(piece);
+        Walk::of_shared(Arc::new(piece), engine)
+    }
+
+    fn of_shared(piece: Arc<Piece>, engine: Engine) -> Walk {
         let mut walk = Walk {
             reader: Reader::new(Arc::clone(&piece), engine),
             running: Running::new(Arc::clone(&piece)),
             returns: ReturnStack::default(),
             state: State::Off,
             is_replaying: piece.replay != 0,
+            stale_code: StaleCode::default(),
             piece,
         };
         if let Some((loss, reported_until)) = walk.piece.breaks.before.clone() {
@@ -86,8 +94,9 @@ impl Walk {
         walk
     }
 
-    /// Passes over what an earlier piece has reported.
-    pub fn replay(&mut self, blocks: &mut Blocks) {
+    /// Call this before the first step. It passes over what an earlier piece has reported.
+    pub fn begin(&mut self, blocks: &mut Blocks) {
+        self.try_out(|trial| while trial.step(blocks, &mut Discard) {});
         while self.is_replaying && self.step(blocks, &mut Discard) {}
     }
 
@@ -115,6 +124,7 @@ impl Walk {
     /// Handles one block or one event. False once the piece is done.
     pub fn step(&mut self, blocks: &mut Blocks, sink: &mut impl Sink) -> bool {
         match self.state {
+            State::At(_) if self.is_in_doubt() => self.lose(Loss::StaleSnapshot, blocks, sink),
             State::At(id) => self.walk_block(id, blocks, sink),
             State::Paused(_) | State::Off | State::Lost(_) => self.seek(blocks, sink),
             State::Replayed(position) => {
@@ -123,6 +133,7 @@ impl Walk {
             }
             State::Done => return false,
         }
+        self.note_snapshot(blocks);
         true
     }
 }
@@ -136,7 +147,10 @@ impl Walk {
     /// The block that runs next, if the flow is being followed.
     #[inline]
     pub(super) fn next_block(&self) -> Option<BlockId> {
-        if let State::At(id) = self.state { Some(id) } else { None }
+        match self.state {
+            State::At(id) if !self.is_in_doubt() => Some(id),
+            _ => None,
+        }
     }
 
     #[inline]

@@ -54,6 +54,10 @@ impl Reader {
         self.is_at_window_edge = [Tsc::EARLIEST, window.start, window.end].into_iter().any(is_crossed);
     }
 
+    pub(super) fn engine(&self) -> Engine {
+        self.scanner.engine()
+    }
+
     #[inline]
     pub fn period(&self) -> &PsbPeriod {
         &self.period

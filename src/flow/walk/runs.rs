@@ -27,6 +27,9 @@ impl Walk {
         if self.running.span().is_ours {
             return self.lose(Loss::Ours, blocks, sink);
         }
+        if self.is_in_doubt() {
+            return self.lose(Loss::StaleSnapshot, blocks, sink);
+        }
         match (self.running.locate(position.address, blocks), &self.state) {
             (Err(loss), _) => self.lose(loss, blocks, sink),
             // A system call that ends a function pauses at the start of the next one, which has yet to be entered.
@@ -74,6 +77,7 @@ impl Walk {
 
     /// Gives up the flow until the trace next gives an address.
     pub(super) fn lose(&mut self, loss: Loss, blocks: &mut Blocks, sink: &mut impl Sink) {
+        self.note_loss(&loss);
         match self.state {
             State::At(_) => self.close_run(None, blocks, sink),
             _ => self.close_paused_run(blocks, sink),

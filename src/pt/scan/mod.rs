@@ -86,6 +86,10 @@ impl Scanner {
         }
     }
 
+    pub fn engine(&self) -> Engine {
+        self.engine
+    }
+
     /// The clock as it stands at the end of `bytes`.
     pub fn clock_after(mut self, bytes: &[u8]) -> Clock {
         let mut period = PsbPeriod::default();

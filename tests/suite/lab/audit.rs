@@ -161,6 +161,22 @@ fn stale_jit_code_is_never_counted_under_the_name_of_what_replaced_it() {
 }
 
 #[test]
+fn a_stale_snapshot_takes_the_blame_and_the_calls_that_it_invents_are_not_counted() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    scratch.build("jit", "rewritten-jit.c", "");
+    // The second model defers TIPs.
+    for model in ["--model skylake", "--model geminilake"] {
+        scratch.lab(model, "ptscope record -- ./jit").succeeded();
+        let report = scratch.report("");
+        assert!(
+            only_gaps(&report, "code-mismatch").iter().all(|gap| gap["detail"].as_str().unwrap().contains("//anon"))
+        );
+        assert_eq!([report.of("decoy", "calls"), report.of("afterwards", "calls")], [0, 100], "{model}");
+        assert_eq!(scratch.sh("ptscope script --show branches | grep -c decoy").stdout, "0\n");
+    }
+}
+
+#[test]
 fn the_remedy_for_vanished_code_brings_back_the_calls_after_it() {
     let Some(scratch) = Scratch::with_lab() else { return };
     // The recorder is stopped meanwhile, so that it cannot copy the stub.
