@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use crate::code::{AddressSpace, Library, SpaceId};
 use crate::flow::{Blocks, Decoder, Piece, Rules, ThreadSpan, Walk};
-use crate::profile::{Profile, Selection, Tally};
+use crate::profile::{Detail, Profile, Selection, Tally};
 use crate::pt::clock::{Clock, Conversion, Rates};
 use crate::pt::config::Config;
 use crate::pt::errata::Errata;
@@ -28,7 +28,9 @@ pub fn perf_data(bytes: &[u8]) {
     let Ok(profiled) = open() else { return };
     let Ok(listed) = open() else { return };
     let Ok((setup, file_records)) = file_records(path.as_ref()) else { return };
-    profiled.decode(NonZeroUsize::MIN, Some(&mut Calls::new(std::io::sink(), setup.clock()))).report();
+    let Ok(followed) = open() else { return };
+    profiled.profile(NonZeroUsize::MIN);
+    followed.decode(NonZeroUsize::MIN, Detail::AllCalls, &mut Calls::new(std::io::sink(), setup.clock())).report();
     listed.list(&mut Listing::new(std::io::sink(), Show::Branches, setup.clock()));
     let mut dump = Dump::new(std::io::sink(), &setup, false);
     file_records.for_each(|record| dump.file_record(&record).expect("a sink takes anything"));
@@ -102,10 +104,12 @@ fn schedule(code: &Code, library: &mut Library) -> Arc<[ThreadSpan]> {
 pub fn flow(bytes: &[u8]) {
     let Some((&[model, options], rest)) = bytes.split_first_chunk() else { return };
     let Some((code, packets)) = rest.split_first_chunk() else { return };
-    let [follows_calls, has_threads, coarse_time, traces_kernel, has_window] =
+    let [follows_calls, has_threads, coarse_time, traces_kernel, has_window, is_flat] =
         std::array::from_fn(|bit| options >> bit & 1 != 0);
+    let flat = if follows_calls { Detail::calls_of(&"1".into()) } else { Detail::Functions };
+    let detail = if is_flat { flat } else { flat.with_stacks() };
     let window = if has_window { Tsc::order(Tsc::new(1 << 10))..Tsc::order(Tsc::new(1 << 42)) } else { Tsc::ALWAYS };
-    let mut tally = Tally::new(Some(Conversion::IDENTITY), window.clone(), follows_calls);
+    let mut tally = Tally::new(Some(Conversion::IDENTITY), window.clone(), detail.clone());
 
     let code = functions(code);
     let mut library = Library::default();
@@ -120,12 +124,14 @@ pub fn flow(bytes: &[u8]) {
         piece.schedule = schedule(&code, &mut library);
     }
 
-    let mut blocks = Blocks::default();
+    let mut blocks = Blocks::watching(detail.watched().cloned());
     let mut walk = Walk::new(piece.clone(), Engine::Scalar);
     walk.begin(&mut blocks);
     while walk.step(&mut blocks, &mut tally) {}
     let plain = tally.take();
-    Decoder::new(Engine::best()).decode(piece, &mut tally);
+    let mut decoder = Decoder::new(Engine::best());
+    decoder.watch(detail.watched());
+    decoder.decode(piece, &mut tally);
     assert!(tally.take() == plain);
 
     let mut profile = Profile::new(Setup::new(Config::minimal(), String::new()), Selection::default());

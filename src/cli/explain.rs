@@ -8,7 +8,7 @@ use clap::Args;
 use super::input::{Input, clock};
 use super::{no_such_function, tell_caveats};
 use crate::code::Pattern;
-use crate::profile::Comparer;
+use crate::profile::{Comparer, Detail};
 use crate::view::{latency, write_json};
 
 /// Set a function's slowest call beside a typical one, and say what makes up the difference
@@ -32,7 +32,7 @@ pub struct Arguments {
 pub fn run(Arguments { function, json, input }: &Arguments) -> Result<()> {
     let recording = input.open_flow()?;
     let mut comparer = Comparer::new(function.clone(), clock(&recording, "explain")?);
-    let mut profile = input.decode(recording, Some(&mut comparer));
+    let mut profile = input.decode(recording, Detail::AllCalls, &mut comparer);
     let report = profile.report();
     ensure!(profile.has_function(function), no_such_function(function, &report));
     let Some(comparison) = comparer.finish(&mut profile) else {

@@ -9,7 +9,7 @@ use clap::{Args, ValueEnum};
 
 use super::input::{Input, Spaces, clock};
 use super::{say, tell_caveats, values};
-use crate::profile::Observer;
+use crate::profile::Detail;
 use crate::units::Nanos;
 use crate::view::export::perfetto::{Dropped, PerfettoTrace};
 use crate::view::export::{flame, folded, pprof};
@@ -71,7 +71,10 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         let clock = clock(&recording, "a timeline")?;
         perfetto = Some(PerfettoTrace::new(clock, arguments.min_duration, arguments.max_size));
     }
-    let mut profile = arguments.input.decode(recording, perfetto.as_mut().map(|trace| trace as &mut dyn Observer));
+    let mut profile = match &mut perfetto {
+        Some(trace) => arguments.input.decode(recording, Detail::AllCalls, trace),
+        None => arguments.input.decode(recording, Detail::Stacks, &mut ()),
+    };
     let report = profile.report();
     let summary = format!("source: {}; {}", source_label(report.source), totals_line(&report));
     let write = |out: &mut dyn Write| -> io::Result<()> {

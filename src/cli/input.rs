@@ -14,7 +14,7 @@ use super::arguments::{DEFAULT_RECORDING, Decoding};
 use super::progress::Bar;
 use super::{say, values};
 use crate::code::Space;
-use crate::profile::{Observer, Profile, Selection};
+use crate::profile::{Detail, Observer, Profile, Selection};
 use crate::pt::clock::Conversion;
 use crate::pt::config::{Config, Filter};
 use crate::session::{Places, RECORDING_PARTS, Recording, Supplied};
@@ -174,9 +174,9 @@ impl Input {
         Ok(())
     }
 
-    pub fn decode(&self, recording: Recording, observer: Option<&mut dyn Observer>) -> Profile {
+    pub fn decode(&self, recording: Recording, detail: Detail, observer: &mut dyn Observer) -> Profile {
         let _bar = Bar::show(&recording);
-        recording.decode(self.decoding.jobs(), observer)
+        recording.decode(self.decoding.jobs(), detail, observer)
     }
 }
 

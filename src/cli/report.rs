@@ -10,7 +10,7 @@ use super::input::{Input, Spaces, clock};
 use super::progress::Bar;
 use crate::code::{Catalog, Pattern};
 use crate::profile::{
-    Annotation, FunctionTotals, Instructions, Latencies, Latency, LineTotals, Observer, Relative, Report,
+    Annotation, Detail, FunctionTotals, Instructions, Latencies, Latency, LineTotals, Relative, Report,
 };
 use crate::view::format::counted;
 use crate::view::{annotation, latency, table, write_json};
@@ -103,7 +103,14 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         .clone()
         .map(|pattern| clock(&recording, "--latency").map(|clock| Latencies::new(pattern, clock)));
     let mut latencies = latencies.transpose()?;
-    let mut profile = input.decode(recording, latencies.as_mut().map(|latencies| latencies as &mut dyn Observer));
+    let mut detail = arguments.latency.as_ref().map_or(Detail::Functions, Detail::calls_of);
+    if arguments.callers.is_some() || arguments.callees.is_some() {
+        detail = detail.with_stacks();
+    }
+    let mut profile = match &mut latencies {
+        Some(latencies) => input.decode(recording, detail, latencies),
+        None => input.decode(recording, detail, &mut ()),
+    };
     let report = profile.report();
     for pattern in
         [&arguments.latency, &arguments.annotate, &arguments.callers, &arguments.callees].into_iter().flatten()

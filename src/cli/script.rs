@@ -6,7 +6,7 @@ use clap::{Args, ValueEnum};
 use super::input::Input;
 use super::progress::Bar;
 use super::tell_caveats;
-use crate::profile::Report;
+use crate::profile::{Detail, Report};
 use crate::view::listing::{self, Calls, Listing};
 
 /// List what was executed, in order of time
@@ -67,7 +67,7 @@ pub fn run(&Arguments { show, with_source, ref input }: &Arguments) -> Result<()
         }
     } else {
         let mut calls = Calls::new(super::stdout(), clock);
-        caveats.warnings = recording.decode(input.decoding.jobs(), Some(&mut calls)).report().warnings;
+        caveats.warnings = recording.decode(input.decoding.jobs(), Detail::AllCalls, &mut calls).report().warnings;
         calls.finish()?;
     }
     drop(bar);

@@ -12,8 +12,8 @@ use super::lines::{Lines, SourceFrame};
 use super::object::{Object, ObjectId};
 use super::place::{FunctionId, Place, Role, Space};
 use crate::stream::{BuildId, Fidelity, Patchable, printable, printable_path};
-use crate::units::{FileOffset, ObjectAddress};
-use crate::x86::Mode;
+use crate::units::{Address, FileOffset, ObjectAddress};
+use crate::x86::{self, Class, Mode};
 
 /// A function as people know it. All text is safe to print.
 #[derive(Debug, PartialEq, Eq)]
@@ -138,6 +138,22 @@ impl Catalog {
         (text.map_or(&[], |text| &text.bytes[..text.function_bytes.min(text.bytes.len())]), located.image.mode)
     }
 
+    /// Whether `caller` has a direct call of `callee`, or an indirect call. True if its code has been let go.
+    pub fn may_call(&mut self, caller: FunctionId, callee: FunctionId) -> bool {
+        // Code without symbols can be one function of any size.
+        const MAX_BYTES: usize = 64 << 10;
+        let Some(located) = self.try_locate(caller) else { return true };
+        let (object, start) = (located.object.id, located.image.functions.range(located.index).start);
+        let callee = self.try_locate(callee).filter(|callee| callee.object.id == object);
+        let entry = callee.map(|callee| Address(callee.image.functions.range(callee.index).start.0));
+        let (bytes, mode) = self.text(caller);
+        bytes.len() > MAX_BYTES
+            || x86::instructions(Address(start.0), bytes, mode).any(|(address, insn)| {
+                let target = address.plus(insn.length.into()).plus(insn.displacement as u64);
+                insn.class == Class::IndirectCall || (insn.class == Class::Call && Some(target) == entry)
+            })
+    }
+
     pub fn origin(&mut self, place: Place) -> Option<(ObjectId, FileOffset)> {
         let located = self.locate(place.function);
         Some((located.object.id, FileOffset(located.offsets()?.start.0 + u64::from(place.offset))))
@@ -173,6 +189,10 @@ impl Catalog {
     }
 
     fn locate(&mut self, id: FunctionId) -> Located<'_> {
+        self.try_locate(id).expect("objects are announced before their code runs")
+    }
+
+    fn try_locate(&mut self, id: FunctionId) -> Option<Located<'_>> {
         if find(&self.by_first_function, id).is_none() {
             self.unloaded.retain(|object| {
                 let Some(image) = object.loaded_image() else { return true };
@@ -180,7 +200,7 @@ impl Catalog {
                 false
             });
         }
-        find(&self.by_first_function, id).expect("objects are announced before their code runs")
+        find(&self.by_first_function, id)
     }
 }
 
@@ -192,6 +212,13 @@ fn find(objects: &BTreeMap<u32, Arc<Object>>, id: FunctionId) -> Option<Located<
 }
 
 impl Object {
+    /// Whether `pattern` names the function `id`, which must be one of this object's.
+    pub fn is_named(&self, id: FunctionId, pattern: &Pattern) -> bool {
+        let Some(image) = self.loaded_image() else { return false };
+        let index = (id.index() - image.first_function) as usize;
+        pattern.matches(&Located { object: self, image, index }.describe(id.space()))
+    }
+
     /// The functions that `pattern` names, each with its bytes' place in the file.
     pub fn search(&self, pattern: &Pattern) -> Vec<Range<FileOffset>> {
         let Ok(image) = self.image() else { return Vec::new() };

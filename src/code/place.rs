@@ -49,8 +49,6 @@ impl Space {
 pub struct FunctionId(pub u32);
 
 impl FunctionId {
-    /// Every id is below this, so the higher bits are free for flags.
-    pub const LIMIT: u32 = 1 << 26;
     /// The low bits of an id number the function. The two above them are its [`Space`].
     pub(super) const INDEX_BITS: u32 = 24;
 
@@ -63,7 +61,7 @@ impl FunctionId {
         Space::ALL[(self.0 >> FunctionId::INDEX_BITS) as usize % 4]
     }
 
-    pub(super) fn index(self) -> u32 {
+    pub fn index(self) -> u32 {
         self.0 & ((1 << FunctionId::INDEX_BITS) - 1)
     }
 }

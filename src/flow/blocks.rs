@@ -8,8 +8,9 @@ use std::sync::{Arc, Weak};
 
 use rustc_hash::FxHashMap;
 
+use super::functions::{FunctionNumber, MetFunction, MetFunctions};
 use super::loss::Loss;
-use crate::code::{Image, Object, ObjectId, Patches, Place, Placement, Role, Space, SpaceId, View};
+use crate::code::{Image, Object, ObjectId, Patches, Pattern, Place, Placement, Role, Space, SpaceId, View};
 use crate::pt::scan::Position;
 use crate::stream::Unavailable;
 use crate::units::{Address, FileOffset, Tsc};
@@ -56,6 +57,8 @@ pub struct Block {
     /// The next block when falling through, and when branching. Each is linked on first use.
     links: [BlockId; 2],
     pub place: Place,
+    /// That of the place's function.
+    pub number: FunctionNumber,
     /// The block's size in bytes, and that of its last instruction.
     pub length: u16,
     pub last_length: u8,
@@ -148,6 +151,7 @@ pub struct Blocks {
     blocks: Vec<Block>,
     /// By region and file offset.
     by_offset: FxHashMap<(u32, u32), BlockId>,
+    functions: MetFunctions,
     regions: Vec<Region>,
     region_indices: FxHashMap<RegionKey, u32>,
     /// How many pieces have been prepared for.
@@ -161,10 +165,18 @@ pub struct Blocks {
 
 impl Default for Blocks {
     fn default() -> Blocks {
+        Blocks::watching(None)
+    }
+}
+
+impl Blocks {
+    /// The functions that `pattern` names will be marked as watched.
+    pub fn watching(pattern: Option<Arc<Pattern>>) -> Blocks {
         let empty = CachedIp { address: Address(0), space_and_mode: u32::MAX, block: BlockId::UNLINKED };
         Blocks {
             blocks: Vec::new(),
             by_offset: FxHashMap::default(),
+            functions: MetFunctions::new(pattern),
             regions: Vec::new(),
             region_indices: FxHashMap::default(),
             pieces: 0,
@@ -191,7 +203,7 @@ impl Blocks {
     pub fn prepare(&mut self, patches: &Arc<Patches>) -> bool {
         let is_kept = self.blocks.len() <= MAX_BLOCKS && patches.extent <= self.patches.extent;
         if !is_kept {
-            *self = Blocks::default();
+            *self = Blocks::watching(self.functions.watched.take());
         }
         if patches.version > self.patches.version {
             self.patches = Arc::clone(patches);
@@ -204,6 +216,16 @@ impl Blocks {
             }
         }
         is_kept
+    }
+
+    #[inline]
+    pub fn functions(&self) -> &MetFunctions {
+        &self.functions
+    }
+
+    #[inline]
+    pub fn function(&self, id: BlockId) -> MetFunction {
+        self.functions[self[id].number]
     }
 
     /// The block that starts at `position`.
@@ -326,7 +348,7 @@ impl Blocks {
             self.block_at(from.region, offset)
         } else {
             let place = Place { offset: u32::MAX, ..from.place };
-            self.push(empty_block(from.region, offset, place, Exit::Outside))
+            self.push(Block { number: from.number, ..empty_block(from.region, offset, place, Exit::Outside) })
         };
         self.blocks[id.0 as usize].links[usize::from(taken)] = next;
         next
@@ -353,7 +375,8 @@ impl Blocks {
         let next_id = BlockId(self.blocks.len() as u32);
         let id = *self.by_offset.entry((region, offset.0 as u32)).or_insert(next_id);
         if id == next_id {
-            self.push(self.disassemble(region, offset));
+            let block = self.disassemble(region, offset);
+            self.push(block);
         }
         id
     }
@@ -367,13 +390,17 @@ impl Blocks {
         BlockId(self.blocks.len() as u32 - 1)
     }
 
-    fn disassemble(&self, index: u32, offset: FileOffset) -> Block {
+    fn disassemble(&mut self, index: u32, offset: FileOffset) -> Block {
         let region = &self.regions[index as usize];
         let Some(text) = region.image().text(offset) else {
-            return empty_block(index, offset, Place::default(), Exit::Undecodable(Undecodable::OutOfBytes));
+            let block = empty_block(index, offset, Place::default(), Exit::Undecodable(Undecodable::OutOfBytes));
+            return Block { number: self.functions.meet(block.place.function, Role::Ordinary, |_| false), ..block };
         };
         let place = Place { function: text.place.function.in_space(region.space), ..text.place };
         let mut block = empty_block(index, offset, place, Exit::By(Class::Plain));
+        let is_named =
+            |pattern: &Pattern| region.object.upgrade().is_some_and(|object| object.is_named(place.function, pattern));
+        block.number = self.functions.meet(place.function, text.role, is_named);
         block.is_entry = text.is_entry;
         if !text.role.is_scheduling() || (text.is_entry && region.space == Space::Kernel) {
             block.role = text.role;
@@ -456,6 +483,7 @@ fn empty_block(region: u32, offset: FileOffset, place: Place, exit: Exit) -> Blo
         displacement: 0,
         links: [BlockId::UNLINKED; 2],
         place,
+        number: FunctionNumber::NONE,
         length: 0,
         last_length: 0,
         instructions: 0,

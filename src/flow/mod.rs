@@ -6,20 +6,27 @@
 
 mod blocks;
 mod fast;
+mod functions;
 mod loss;
 mod piece;
 mod sink;
+mod sums;
 mod tag;
 #[cfg(test)]
 mod tests;
 mod walk;
 
 pub use blocks::Blocks;
+pub use functions::{MetFunction, MetFunctions};
 pub use loss::{Loss, Outage};
 pub use piece::{Breaks, Piece, Rules, ThreadSpan};
 pub use sink::{Arrival, Branch, BranchKind, Executed, OpenCall, Opening, Pause, Sink, Site, Transfer, WhoAndWhen};
+pub use sums::{Entry, FunctionSums, MAX_TAILS, Sum, TimedCall};
 pub use walk::Walk;
 
+use std::sync::Arc;
+
+use crate::code::Pattern;
 use crate::pt::scan::Engine;
 use fast::FastPath;
 
@@ -36,9 +43,21 @@ impl Decoder {
         Decoder { engine, blocks: Blocks::default(), fast_path: FastPath::default() }
     }
 
+    /// From now on, [`FunctionSums`] time each call of the functions that `pattern` names.
+    pub fn watch(&mut self, pattern: Option<&Arc<Pattern>>) {
+        if pattern.map(Arc::as_ptr) != self.blocks.functions().watched.as_ref().map(Arc::as_ptr) {
+            self.start_afresh(pattern.cloned());
+        }
+    }
+
+    fn start_afresh(&mut self, watched: Option<Arc<Pattern>>) {
+        self.blocks = Blocks::watching(watched);
+        self.fast_path = FastPath::default();
+    }
+
     pub fn decode(&mut self, piece: Piece, sink: &mut impl Sink) {
         if self.fast_path.is_full() {
-            *self = Decoder::new(self.engine);
+            self.start_afresh(self.blocks.functions().watched.clone());
         }
         let kept_blocks = self.blocks.prepare(&piece.patches);
         if !kept_blocks {

@@ -1,9 +1,11 @@
 //! What a decoder reports.
 
+use super::functions::{MetFunction, MetFunctions};
 use super::loss::Outage;
 use super::piece::ThreadSpan;
+use super::sums::FunctionSums;
 use super::tag::Tag;
-use crate::code::{FunctionId, Place};
+use crate::code::Place;
 use crate::pt::clock::Stamp;
 use crate::pt::scan::{Guest, PsbPeriod};
 use crate::units::{Address, Cpu, Thread, Tsc};
@@ -121,16 +123,12 @@ pub struct Transfer {
 
 impl Transfer {
     /// Tells `sink` of a batch one by one, as the walker would.
-    pub fn tell(transfers: &[Transfer], period: &PsbPeriod, sink: &mut (impl Sink + ?Sized)) {
+    pub fn tell(transfers: &[Transfer], period: &PsbPeriod, functions: &MetFunctions, sink: &mut (impl Sink + ?Sized)) {
         let mut retired = 0;
         for &Transfer { instructions, ordinal, tag } in transfers {
             sink.retire(instructions - retired, period.stamp(ordinal));
             retired = instructions;
-            match tag.depth_change() {
-                1 => sink.call(tag.function()),
-                0 => sink.tail(tag.function(), tag.counts_as_call()),
-                _ => sink.back(),
-            }
+            tag.tell(functions, sink);
         }
     }
 }
@@ -140,7 +138,7 @@ pub trait Sink {
     /// Whether `execute`, `branch` and `write` are wanted. Only the walker gives them.
     const LISTS: bool = false;
 
-    fn open(&mut self, _opening: Opening) {}
+    fn open(&mut self, _opening: Opening, _function: MetFunction) {}
 
     /// The current function ran more instructions, and the clock has reached `now`.
     fn retire(&mut self, _instructions: u64, _now: Stamp) {}
@@ -150,19 +148,25 @@ pub trait Sink {
     /// Tracing was off until `now`, and the run goes on.
     fn resume(&mut self, _now: Stamp) {}
 
-    fn call(&mut self, _callee: FunctionId) {}
+    fn call(&mut self, _callee: MetFunction) {}
 
     /// The flow passed to another function without a call instruction.
     /// If it `enters` at the start, that counts as a call.
-    fn tail(&mut self, _to: FunctionId, _enters: bool) {}
+    fn tail(&mut self, _to: MetFunction, _enters: bool) {}
 
     /// The current function returned to its caller.
     fn back(&mut self) {}
 
     /// Stands for a `retire` and then a `call`, `tail` or `back`, for each of `transfers`.
     /// Only the fast path gives these.
-    fn transfers(&mut self, transfers: &[Transfer], period: &PsbPeriod) {
-        Transfer::tell(transfers, period, self);
+    fn transfers(&mut self, transfers: &[Transfer], period: &PsbPeriod, functions: &MetFunctions) {
+        Transfer::tell(transfers, period, functions, self);
+    }
+
+    /// Sums that the fast path is to add to instead, and the time up to which they have been charged.
+    /// The sink then hears only of the transfers that the sums have a trap for.
+    fn sums(&mut self) -> Option<(&mut FunctionSums, &mut Stamp)> {
+        None
     }
 
     /// The run ends. `at` is where the thread should go on, and `calls` are those still open,

@@ -1,8 +1,9 @@
 //! What a stretch of code ends in, packed so that the hot loops can act on it without branching.
 
-use crate::code::FunctionId;
+use super::functions::{FunctionNumber, MetFunctions};
+use super::sink::Sink;
 
-/// A function beneath six flags. The fast path finds one in each step, and hands it on to the sink in a transfer.
+/// A function's number beneath seven flags. The fast path finds one in each step, and hands it on to the sink in a transfer.
 ///
 /// The fast path's unchecked loop relies on a tag changing the depth of the stack by at most one, and on
 /// [`Tag::RETURN`] taking no TIP. No method can break that.
@@ -11,9 +12,11 @@ use crate::code::FunctionId;
 pub struct Tag(u32);
 
 /// The function that runs next. An indirect jump has the one that it is in, and a return has none.
-const FUNCTION: u32 = FunctionId::LIMIT - 1;
+const FUNCTION: u32 = IS_TAIL - 1;
+/// A jump or a fall into another function.
+const IS_TAIL: u32 = 1 << 25;
 /// The sink must hear of it.
-const IS_TRANSFER: u32 = FunctionId::LIMIT;
+const IS_TRANSFER: u32 = 1 << 26;
 const TAKES_TIP: u32 = 1 << 27;
 const JUMPS_INDIRECTLY: u32 = 1 << 28;
 /// It leads to its function's entry, so that even a jump counts as a call.
@@ -22,7 +25,22 @@ const ENTERS: u32 = 1 << 29;
 const NESTS: u32 = 1 << 30;
 const RETURNS: u32 = 1 << 31;
 
-const _: () = assert!(IS_TRANSFER < TAKES_TIP);
+/// Picks out some kinds of tag, with one test.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(transparent)]
+pub(super) struct Trap(u32);
+
+impl Trap {
+    pub const NOTHING: Trap = Trap(0);
+    pub const TAILS: Trap = Trap(IS_TAIL);
+    pub const RETURNS: Trap = Trap(RETURNS);
+    pub const TRANSFERS: Trap = Trap(IS_TRANSFER);
+
+    #[inline]
+    pub fn or(self, other: Trap) -> Trap {
+        Trap(self.0 | other.0)
+    }
+}
 
 /// The part of a [`Tag`] that depends on where a branch leads: the function, and whether at its entry.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -33,17 +51,32 @@ impl Destination {
     /// Leaves a tag as it is.
     pub const NONE: Destination = Destination(0);
 
-    pub fn new(function: FunctionId, is_entry: bool) -> Destination {
+    pub fn new(function: FunctionNumber, is_entry: bool) -> Destination {
         Destination(function.0 & FUNCTION | if is_entry { ENTERS } else { 0 })
     }
 }
 
 /// For the sink.
 impl Tag {
-    /// The function that runs next, unless this is a return.
+    /// The function that is entered, if any is.
     #[inline]
-    pub fn function(self) -> FunctionId {
-        FunctionId(self.0 & FUNCTION)
+    pub fn function(self) -> FunctionNumber {
+        FunctionNumber(self.0 & FUNCTION)
+    }
+
+    /// Tells `sink` of a transfer, as the walker would.
+    #[inline]
+    pub(super) fn tell(self, functions: &MetFunctions, sink: &mut (impl Sink + ?Sized)) {
+        match self.depth_change() {
+            1 => sink.call(functions[self.function()]),
+            0 => sink.tail(functions[self.function()], self.counts_as_call()),
+            _ => sink.back(),
+        }
+    }
+
+    #[inline]
+    pub(super) fn is_caught_by(self, trap: Trap) -> bool {
+        self.0 & trap.0 != 0
     }
 
     /// 1 for a call, -1 for a return, and otherwise 0.
@@ -81,13 +114,12 @@ impl Tag {
         Tag(IS_TRANSFER | NESTS | to.0)
     }
 
-    /// A jump or a fall into another function.
     #[inline]
     pub(super) fn tail(to: Destination) -> Tag {
-        Tag(IS_TRANSFER | to.0)
+        Tag(IS_TRANSFER | IS_TAIL | to.0)
     }
 
-    pub(super) fn indirect_jump(from: FunctionId) -> Tag {
+    pub(super) fn indirect_jump(from: FunctionNumber) -> Tag {
         Tag(JUMPS_INDIRECTLY | TAKES_TIP | from.0 & FUNCTION)
     }
 

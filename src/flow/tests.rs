@@ -12,7 +12,7 @@ use proptest::test_runner::{RngAlgorithm, RngSeed, TestRng};
 
 use super::*;
 use crate::code::{AddressSpace, Library, SpaceId, identify};
-use crate::profile::Tally;
+use crate::profile::{Detail, Tally};
 use crate::pt::clock::Conversion;
 use crate::pt::encode::Encoder;
 use crate::pt::scan::Engine;
@@ -280,8 +280,8 @@ impl Generator {
     }
 }
 
-fn walk(piece: Piece, sink: &mut impl Sink) {
-    let mut blocks = Blocks::default();
+fn walk(piece: Piece, detail: &Detail, sink: &mut impl Sink) {
+    let mut blocks = Blocks::watching(detail.watched().cloned());
     let mut walk = Walk::new(piece, Engine::Scalar);
     walk.begin(&mut blocks);
     while walk.step(&mut blocks, sink) {}
@@ -301,19 +301,20 @@ impl Sink for Listing {
 fn assert_lists_what_ran(trace: &Trace, pieces: impl IntoIterator<Item = Piece>) {
     let mut listing = Listing::default();
     for piece in pieces {
-        walk(piece, &mut listing);
+        walk(piece, &Detail::AllCalls, &mut listing);
     }
     let difference = listing.0.iter().zip(&trace.executed).enumerate().find(|(_, (listed, ran))| listed != ran);
     assert_eq!(difference, None);
     assert_eq!(listing.0.len(), trace.executed.len());
 }
 
-fn assert_fast_equals_plain(trace: &Trace, follows_calls: bool) {
-    let mut tally = Tally::new(Some(Conversion::IDENTITY), trace.rules.window.clone(), follows_calls);
-    walk(trace.whole(), &mut tally);
+fn assert_fast_equals_plain(trace: &Trace, detail: &Detail) {
+    let mut tally = Tally::new(Some(Conversion::IDENTITY), trace.rules.window.clone(), detail.clone());
+    walk(trace.whole(), detail, &mut tally);
     let plain = tally.take();
     // Each pass finds the tables as the earlier ones have filled and widened them.
     let mut decoder = Decoder::new(Engine::best());
+    decoder.watch(detail.watched());
     for pass in 0..6 {
         decoder.decode(trace.whole(), &mut tally);
         let fast = tally.take();
@@ -329,6 +330,10 @@ fn traces() -> impl Strategy<Value = ([u8; 32], Switches)> {
     (any::<[u8; 32]>(), prop::sample::select(&[Switches::Timed, Switches::Untimed, Switches::InKernel]))
 }
 
+fn details() -> impl Strategy<Value = Detail> {
+    prop::sample::select(vec![Detail::Functions, Detail::calls_of(&"*r*t*".into()), Detail::Stacks, Detail::AllCalls])
+}
+
 fn windows() -> impl Strategy<Value = Range<Tsc>> {
     let part = (1..INSTRUCTIONS, 1..INSTRUCTIONS / 2);
     let part = part.prop_map(|(start, length)| Tsc::new(start).unwrap()..Tsc::new(start + length).unwrap());
@@ -339,17 +344,17 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 150, rng_seed: RngSeed::Fixed(1), failure_persistence: None, max_shrink_iters: 0, ..Default::default() })]
 
     #[test]
-    fn the_fast_path_equals_the_walker((seed, switches) in traces(), window in windows(), follows_calls: bool) {
+    fn the_fast_path_equals_the_walker((seed, switches) in traces(), window in windows(), detail in details()) {
         let mut trace = generate(seed, switches);
         trace.rules.window = window;
-        assert_fast_equals_plain(&trace, follows_calls);
+        assert_fast_equals_plain(&trace, &detail);
     }
 
     #[test]
     fn the_fast_path_equals_the_walker_on_damaged_traces(
         (seed, switches) in traces(),
         window in windows(),
-        follows_calls: bool,
+        detail in details(),
         changes in prop::collection::vec(any::<(Index, u8)>(), 1..40),
     ) {
         let mut trace = generate(seed, switches);
@@ -357,18 +362,19 @@ proptest! {
         for (index, byte) in changes {
             *index.get_mut(&mut trace.bytes) = byte;
         }
-        assert_fast_equals_plain(&trace, follows_calls);
+        assert_fast_equals_plain(&trace, &detail);
     }
 
     #[test]
-    fn a_decoder_takes_nothing_stale_from_one_piece_to_the_next((seed, switches) in traces()) {
+    fn a_decoder_takes_nothing_stale_from_one_piece_to_the_next((seed, switches) in traces(), detail in details()) {
         let trace = generate(seed, switches);
         let psbs: Vec<PsbPlus> = PsbPlus::backwards(&trace.bytes).collect();
         let mut decoder = Decoder::new(Engine::best());
-        let mut tally = Tally::new(Some(Conversion::IDENTITY), Tsc::ALWAYS, false);
+        decoder.watch(detail.watched());
+        let mut tally = Tally::new(Some(Conversion::IDENTITY), Tsc::ALWAYS, detail.clone());
         for [later, earlier] in psbs.array_windows() {
             let piece = trace.piece(earlier.start..later.end, 0);
-            walk(piece.clone(), &mut tally);
+            walk(piece.clone(), &detail, &mut tally);
             let plain = tally.take();
             decoder.decode(piece, &mut tally);
             prop_assert!(tally.take() == plain);

@@ -1,12 +1,12 @@
 //! Has the workers tally runs, and merges those into a profile that is reported interval by interval.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::RwLock;
 use std::time::{Duration, Instant};
 
 use super::merge::{Merge, PieceResult, TraceBytes};
 use super::workers::{PieceSink, Workers};
-use crate::flow::ThreadSpan;
-use crate::profile::{Notice, Observer, Profile, Runs, Selection, Tally};
+use crate::flow::{Decoder, Piece, ThreadSpan};
+use crate::profile::{Detail, Notice, Observer, Profile, Runs, Selection, Tally};
 use crate::stream::{Gap, Record, Ring, Setup};
 use crate::units::{Nanos, Tsc};
 
@@ -25,8 +25,8 @@ pub struct Options<'a> {
     pub workers: Workers,
     pub cadence: Cadence,
     pub selection: &'a Selection,
-    /// Whether the observer is to hear of single calls, which costs time. It may change on the way.
-    pub follows_calls: &'a AtomicBool,
+    /// It may change on the way.
+    pub detail: &'a RwLock<Detail>,
 }
 
 /// Decodes `records`, and gives `observer` intervals as the cadence says. Returns what came after the last interval.
@@ -36,8 +36,9 @@ pub fn profile(
     options: Options<'_>,
     observer: &mut dyn Observer,
 ) -> Profile {
-    let Options { workers, cadence, selection, follows_calls } = options;
-    let new_sink = || Tallying { tally: Tally::new(setup.clock(), selection.window(setup), false), follows_calls };
+    let Options { workers, cadence, selection, detail } = options;
+    let new_tally = || Tally::new(setup.clock(), selection.window(setup), Detail::default());
+    let new_sink = || Tallying { tally: new_tally(), detail, selection };
     let wall_deadline = if let Cadence::Wall(interval) = cadence { Instant::now().checked_add(interval) } else { None };
     let profile = Profile::new(setup.clone(), selection.clone());
     let mut profiling = Profiling { profile, observer, cadence, wall_deadline, recorded_deadline: None };
@@ -48,19 +49,19 @@ pub fn profile(
 
 struct Tallying<'a> {
     tally: Tally,
-    follows_calls: &'a AtomicBool,
+    detail: &'a RwLock<Detail>,
+    selection: &'a Selection,
 }
 
 impl PieceSink for Tallying<'_> {
-    type Sink = Tally;
     type Result = Runs;
 
-    fn begin(&mut self) -> &mut Tally {
-        self.tally.follows_calls = self.follows_calls.load(Ordering::Relaxed);
-        &mut self.tally
-    }
-
-    fn take(&mut self) -> Runs {
+    fn decode(&mut self, piece: Piece, decoder: &mut Decoder) -> Runs {
+        let detail = self.detail.read().expect("nothing panics while it holds the lock").clone();
+        // Total time then leaves out what callees spent in the other spaces, which only the tree can tell.
+        self.tally.detail = if self.selection.spaces.is_empty() { detail } else { detail.with_stacks() };
+        decoder.watch(self.tally.detail.watched());
+        decoder.decode(piece, &mut self.tally);
         self.tally.take()
     }
 }

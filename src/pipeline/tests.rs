@@ -1,14 +1,14 @@
 //! Bounds on memory, on streams that are too long to write as scenarios.
 
 use std::num::NonZeroUsize;
-use std::sync::Weak;
-use std::sync::atomic::{AtomicBool, AtomicUsize, Ordering};
+use std::sync::atomic::{AtomicUsize, Ordering};
+use std::sync::{RwLock, Weak};
 use std::time::{Duration, Instant};
 
 use super::merge::{Merge, PieceResult, TraceBytes};
 use super::workers::PieceSink;
 use super::*;
-use crate::flow::{Sink, ThreadSpan};
+use crate::flow::{Decoder, Piece, Sink, ThreadSpan};
 use crate::profile::{Notice, Observer, Report, Selection};
 use crate::pt::clock::Stamp;
 use crate::scenarios::stream::{LOOP_INSTRUCTIONS, PROCESS, Stream, thread};
@@ -19,12 +19,8 @@ const MB: usize = 1 << 20;
 const TWO_WORKERS: Workers = Workers { jobs: NonZeroUsize::new(2).unwrap(), pace: Pace::File };
 
 fn decode(records: impl Iterator<Item = Record> + Send, cadence: Cadence, observer: &mut dyn Observer) -> Report {
-    let options = Options {
-        workers: TWO_WORKERS,
-        cadence,
-        selection: &Selection::default(),
-        follows_calls: &AtomicBool::new(false),
-    };
+    let options =
+        Options { workers: TWO_WORKERS, cadence, selection: &Selection::default(), detail: &RwLock::default() };
     profile(&Stream::setup(), records, options, observer).report()
 }
 
@@ -117,21 +113,17 @@ impl PieceResult for Count {
 }
 
 struct Counter<'a> {
-    count: Count,
     unmerged: &'a AtomicUsize,
 }
 
 impl PieceSink for Counter<'_> {
-    type Sink = Count;
     type Result = Count;
 
-    fn begin(&mut self) -> &mut Count {
-        &mut self.count
-    }
-
-    fn take(&mut self) -> Count {
+    fn decode(&mut self, piece: Piece, decoder: &mut Decoder) -> Count {
+        let mut count = Count(0);
+        decoder.decode(piece, &mut count);
         self.unmerged.fetch_add(1, Ordering::SeqCst);
-        std::mem::replace(&mut self.count, Count(0))
+        count
     }
 }
 
@@ -175,13 +167,7 @@ fn workers_take_any_sink_and_wait_for_a_slow_merger() {
     let records = (0..40).flat_map(|_| stream.run_loop(MB).round());
     let unmerged = &AtomicUsize::new(0);
     let mut merged = SlowSum { sum: 0, unmerged, most_unmerged: 0 };
-    TWO_WORKERS.run(
-        &Stream::setup(),
-        records,
-        &Selection::default(),
-        || Counter { count: Count(0), unmerged },
-        &mut merged,
-    );
+    TWO_WORKERS.run(&Stream::setup(), records, &Selection::default(), || Counter { unmerged }, &mut merged);
     assert_eq!(merged.sum, 40 * LOOP_INSTRUCTIONS);
     // The 18 MB that may wait, one result for each worker beyond that, and the one being merged.
     assert!((5..=4 + 2 + 1).contains(&merged.most_unmerged), "{}", merged.most_unmerged);

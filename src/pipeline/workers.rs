@@ -8,7 +8,7 @@ use crossbeam::channel::{Receiver, Sender, bounded, unbounded};
 use super::merge::{self, Decoded, Merge, Message, PieceResult};
 use super::sequence::{self, Sequenced, Skipper};
 use super::unmerged::{MAX_LIVE_BACKLOG, MIN_PIECE_WEIGHT, Unmerged};
-use crate::flow::{Decoder, Piece, Sink};
+use crate::flow::{Decoder, Piece};
 use crate::profile::Selection;
 use crate::pt::scan::Engine;
 use crate::stage::{self, Charge};
@@ -21,14 +21,9 @@ const DECODED_FOR_A_BURST: usize = 2 * sequence::SETTLE_BYTES;
 
 /// What a worker decodes into.
 pub trait PieceSink {
-    type Sink: Sink;
     type Result: PieceResult;
 
-    /// The sink for the next piece.
-    fn begin(&mut self) -> &mut Self::Sink;
-
-    /// What has come of that piece.
-    fn take(&mut self) -> Self::Result;
+    fn decode(&mut self, piece: Piece, decoder: &mut Decoder) -> Self::Result;
 }
 
 /// Whether the source can wait for the decoders.
@@ -110,8 +105,7 @@ impl Workers {
             let Ok(Work { piece, result: sender, _charge }) = queue.recv() else { return };
             let weight = weight(&piece);
             let schedule = Arc::clone(&piece.schedule);
-            decoder.decode(piece, sink.begin());
-            let result = sink.take();
+            let result = sink.decode(piece, &mut decoder);
             let charge = unmerged.decoded.charge(weight.max(result.footprint()));
             // A merger that has had enough is not there to receive it.
             let _ = sender.send(Decoded { result, schedule, _charge: charge });

@@ -8,7 +8,7 @@ use super::report::Report;
 use super::tally::Move;
 use super::tree::{Label, Marker, Node, Tree};
 use crate::code::{Catalog, FunctionId, Role};
-use crate::flow::Pause;
+use crate::flow::{Pause, TimedCall};
 use crate::stream::Gap;
 use crate::units::{Cpu, Nanos, Thread, Ticks, Tsc};
 
@@ -182,6 +182,23 @@ impl CallTimer {
         }
     }
 
+    /// Reports a call that began and ended within the run which started in `node`, and so never left the CPU.
+    pub fn report_inner(
+        &mut self,
+        call: &TimedCall,
+        node: Node,
+        info: &mut ThreadInfo<'_>,
+        observer: &mut dyn Observer,
+    ) {
+        let &TimedCall { function, has_start, start, end } = call;
+        // As in `advance`, the thread's time never runs backwards.
+        let (start, end) = (start.max(self.now), end.max(self.now));
+        let CallTimer { calls: depth, serial, .. } = *self;
+        self.serial += 1;
+        let call = Call { function, node, depth, serial, start, end, off_cpu: Ticks(0), has_start, has_end: true };
+        report_exit(call, info, observer);
+    }
+
     /// Moves `now` on to `time`, and charges the time in between to the top frame.
     fn spend(&mut self, time: Option<Tsc>, info: &mut ThreadInfo<'_>, observer: &mut dyn Observer) {
         let span = Ticks::between(self.now, time).unwrap_or_default();
@@ -219,25 +236,31 @@ impl CallTimer {
         }
     }
 
-    /// Closes all but the outermost `length` frames. The observer gets each call clipped to the window.
+    /// Closes all but the outermost `length` frames.
     fn pop_to(&mut self, length: usize, has_end: bool, info: &mut ThreadInfo<'_>, observer: &mut dyn Observer) {
         while self.frames.len() > length {
             let Some(call) = self.frames.pop().and_then(|frame| frame.call) else { continue };
             self.calls -= 1;
-            let Range { start: from, end: until } = *info.window;
-            let start = Tsc::order(call.start);
-            let end = Tsc::order(self.now);
-            if start < until && end >= from {
-                let clipped = Call {
-                    start: call.start.map(|start| start.max(from)),
-                    end: self.now.map(|end| end.min(until)),
-                    off_cpu: Ticks(self.off_cpu.0 - call.off_cpu.0),
-                    has_start: call.has_start && start >= from,
-                    has_end: has_end && end < until,
-                    ..call
-                };
-                observer.exit(&clipped, info);
-            }
+            let off_cpu = Ticks(self.off_cpu.0 - call.off_cpu.0);
+            report_exit(Call { end: self.now, off_cpu, has_end, ..call }, info, observer);
         }
+    }
+}
+
+/// Gives `observer` the part of `call` that lies in the window.
+#[inline]
+fn report_exit(call: Call, info: &mut ThreadInfo<'_>, observer: &mut dyn Observer) {
+    let Range { start: from, end: until } = *info.window;
+    let start = Tsc::order(call.start);
+    let end = Tsc::order(call.end);
+    if start < until && end >= from {
+        let clipped = Call {
+            start: call.start.map(|start| start.max(from)),
+            end: call.end.map(|end| end.min(until)),
+            has_start: call.has_start && start >= from,
+            has_end: call.has_end && end < until,
+            ..call
+        };
+        observer.exit(&clipped, info);
     }
 }

@@ -4,7 +4,9 @@
 //! takes the runs of all pieces in order, and hangs each on its thread's real stack.
 
 mod call_timer;
+mod called;
 mod comparison;
+mod detail;
 mod instructions;
 mod latency;
 mod ledger;
@@ -16,6 +18,7 @@ mod selection;
 mod shares;
 mod stack;
 mod sums;
+mod table;
 mod tally;
 mod task;
 mod tree;
@@ -29,6 +32,7 @@ use rustc_hash::FxHashMap;
 
 pub use call_timer::{Call, Observer, ThreadInfo};
 pub use comparison::{Comparer, Comparison};
+pub use detail::Detail;
 pub use instructions::{AnnotatedInstruction, Annotation, Instructions, LineTotals};
 pub use latency::{Latencies, Latency, Matcher, Percentiles, SingleCall};
 pub use ledger::Ledger;
@@ -43,7 +47,9 @@ pub use tally::{Runs, Tally};
 use crate::code::{Catalog, FunctionId};
 use crate::stream::{Gap, Setup};
 use crate::units::{Cpu, Pid, Thread, Tsc};
+use called::Called;
 use run::{ThreadCount, VmExits};
+use table::Table;
 use tally::{Item, Part};
 use task::{Task, TaskId};
 use tree::Tree;
@@ -56,7 +62,10 @@ pub struct Profile {
     selection: Selection,
     window: Range<Tsc>,
     pub catalog: Catalog,
+    /// Each count is either in the tree or in the table, by the [`Detail`] of its run.
     tree: Tree,
+    table: Table,
+    called: Called,
     tasks: FxHashMap<TaskId, Task>,
     threads: FxHashMap<Thread, ThreadCount>,
     /// By guest function and hypervisor.
@@ -77,6 +86,8 @@ impl Profile {
             selection,
             catalog: Catalog::default(),
             tree: Tree::default(),
+            table: Table::default(),
+            called: Called::default(),
             tasks: FxHashMap::default(),
             threads: FxHashMap::default(),
             exits: FxHashMap::default(),
@@ -93,7 +104,7 @@ impl Profile {
             Notice::Object(object) => {
                 self.catalog.add(object);
                 if self.catalog.is_release_due(self.tree.len()) {
-                    self.catalog.release_unmapped(self.tree.functions());
+                    self.catalog.release_unmapped(self.tree.functions().chain(self.table.functions()));
                 }
             }
             Notice::Change(thread, change) => self.change(thread, change, observer),
@@ -211,6 +222,7 @@ impl Profile {
             task.move_to(self.tree.root(&task.name), Some(&old), &mut self.tree);
         }
         self.catalog.release_unmapped(self.tree.functions());
+        self.table = Table::default();
         self.threads.clear();
         self.exits.clear();
         self.ledger = Ledger::default();

@@ -44,8 +44,10 @@ impl Profile {
         let id = TaskId::new(opening.thread, opening.cpu);
         let task = self.tasks.entry(id).or_insert_with(|| Task::unannounced(opening.thread, &mut self.tree));
         task.cpu = opening.cpu;
-        let (start, is_call) = task.stack_for(opening, &mut self.tree).arrive(opening.how, opening.at, &mut self.tree);
-        let instructions = self.add_visits(runs, run, start);
+        let mut is_called_by = |caller| self.called.is_ordinary(caller, opening.at.function, &mut self.catalog);
+        let stack = task.stack_for(opening, &mut self.tree);
+        let (start, is_call) = stack.arrive(opening.how, opening.at, &mut is_called_by, &mut self.tree);
+        let instructions = self.add_visits(runs, run, start) + self.add_summaries(runs, run);
         let last = self.nodes.of(run.last, run);
         let left_at = run.left_at.filter(|at| self.tree.function(last) == Some(at.function));
         let was_counted = self.resumes_counted_call(opening.at, left_at);
@@ -83,6 +85,9 @@ impl Profile {
                 task.call_timer.suspend(start, time, info, observer);
             }
             task.call_timer.advance(start, time, if is_call { Move::Enter } else { Move::Pass }, info, observer);
+            for call in &runs.timed_calls[run.timed_calls.clone()] {
+                task.call_timer.report_inner(call, start, info, observer);
+            }
             for moment in &runs.moments[run.moments.clone()] {
                 task.call_timer.advance(nodes.of(moment.visit, run), moment.time, moment.how, info, observer);
             }
@@ -92,7 +97,7 @@ impl Profile {
 
     /// Finds the node of each visit, and adds what is wanted of its counts. Returns the instructions among those.
     fn add_visits(&mut self, runs: &Runs, run: &Run, start: Node) -> u64 {
-        let Profile { tree, nodes: Nodes(nodes), selection, .. } = self;
+        let Profile { tree, nodes: Nodes(nodes), selection, called, .. } = self;
         let visits = &runs.visits[run.visits.clone()];
         let parent = |visit: &Visit| visit.parent as usize - run.visits.start;
         // Guess every node first, and check the guesses afterwards.
@@ -108,9 +113,28 @@ impl Profile {
             if index != 0 {
                 nodes[index].0 = tree.child_or(nodes[index].0, nodes[parent(visit)].0, visit.edge);
             }
-            if is_wanted && visit.edge.function().is_some_and(|id| selection.has_space(id.space())) {
+            let Some(function) = visit.edge.function() else { continue };
+            called.note(function, visit.counts.calls);
+            if is_wanted && selection.has_space(function.space()) {
                 tree.counts(nodes[index].0).add(visit.counts);
                 instructions += visit.counts.instructions;
+            }
+        }
+        instructions
+    }
+
+    /// Adds the run's sums by function, if they are wanted. Returns their instructions.
+    fn add_summaries(&mut self, runs: &Runs, run: &Run) -> u64 {
+        let is_wanted = self.selection.has_thread(run.opening.thread);
+        let mut instructions = 0;
+        for summary in &runs.summaries[run.summaries.clone()] {
+            let sums = &runs.sums[summary.sums.clone()];
+            for sum in sums {
+                self.called.note(sum.function, sum.calls.into());
+                instructions += sum.instructions;
+            }
+            if is_wanted {
+                self.table.add(self.nodes.of(summary.visit, run), sums, &self.tree, &mut self.catalog);
             }
         }
         instructions

@@ -118,7 +118,17 @@ impl Profile {
             elapsed.0 = elapsed.0.wrapping_add(tree.own(node).ticks.0);
             pending.extend(children.of(node).iter().map(|&node| Step::Enter { node, vm, caller }));
         }
-        sums.into_iter().map(|sum| (sum.key, sum.own, sum.total)).collect()
+        let mut all: Vec<_> = sums.into_iter().map(|sum| (sum.key, sum.own, sum.total)).collect();
+        for (key, own, total) in self.table.by_function() {
+            match indices.get(&key) {
+                Some(&index) => {
+                    all[index].1.add(own);
+                    all[index].2 += total;
+                }
+                None => all.push((key, own, total)),
+            }
+        }
+        all
     }
 
     /// Calls `visit` with each distinct stack, outermost frame first, and the counts of its innermost frame. A stack

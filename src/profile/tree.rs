@@ -8,14 +8,13 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use crate::code::FunctionId;
+use crate::flow::MAX_TAILS;
 use crate::units::{Pid, Ticks};
 
 /// Stacks deeper than this are folded.
 pub const MAX_DEPTH: u16 = 1024;
 /// Once the tree has this many nodes, new stacks are folded.
 pub const MAX_NODES: usize = 1 << 21;
-/// In a chain of this many tail calls, a further one takes the place of the last.
-pub const MAX_TAILS: u8 = 8;
 
 /// A frame that is not a function.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -245,7 +244,7 @@ impl Tree {
 
     /// Like [`Tree::child`], but adds nothing.
     #[inline]
-    pub fn find(&self, parent: Node, edge: Edge) -> Option<Node> {
+    fn find(&self, parent: Node, edge: Edge) -> Option<Node> {
         let mut node = self.first_on(edge.hash(self.path(parent)));
         while node != Node::TOP {
             let context = &self.contexts[node.index()];

@@ -4,12 +4,16 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::fmt::Display;
 use std::num::NonZeroUsize;
 use std::ops::ControlFlow;
-use std::sync::atomic::AtomicBool;
+use std::sync::RwLock;
 use std::time::Duration;
+
+use serde::Serialize;
 
 use super::input::Input;
 use crate::code::Space;
-use crate::profile::{Call, FunctionTotals, Latencies, Latency, Observer, Profile, Report, SingleCall, ThreadInfo};
+use crate::profile::{
+    Call, Detail, FunctionTotals, Latencies, Latency, Observer, Profile, Report, SingleCall, ThreadInfo,
+};
 use crate::pt::clock::Conversion;
 use crate::session::{Control, Watching};
 use crate::stream::Gap;
@@ -20,20 +24,37 @@ use crate::view::export::folded;
 pub type Outcome = BTreeMap<&'static str, Vec<String>>;
 
 pub fn profile(input: &Input, jobs: NonZeroUsize) -> Outcome {
-    describe(input.recording().decode(jobs, None))
+    let mut with_stacks = input.recording().decode(jobs, Detail::Stacks, &mut ());
+    assert_eq!(json(&input.recording().profile(jobs)), json(&with_stacks.report()), "the table needs no tree");
+    describe(with_stacks)
+}
+
+fn json(value: &impl Serialize) -> serde_json::Value {
+    serde_json::to_value(value).unwrap()
 }
 
 pub fn single_calls(input: &Input, jobs: NonZeroUsize) -> Outcome {
     let latencies = Latencies::new("*".into(), Conversion::IDENTITY);
     let mut log = CallLog { open: BTreeSet::new(), lines: Vec::new(), latencies };
-    let mut outcome = describe(input.recording().decode(jobs, Some(&mut log)));
+    let mut outcome = describe(input.recording().decode(jobs, Detail::AllCalls, &mut log));
     assert!(log.open.is_empty(), "each call that is entered is left");
     log.lines.sort();
     outcome.insert("timed", log.lines.into_iter().map(|(_, line)| line).collect());
     let latencies = log.latencies.summary();
+    let names = latencies.iter().map(|latency| &*latency.function);
+    for name in names.chain(["*"]) {
+        let expected: Vec<_> = latencies.iter().filter(|latency| name == "*" || *latency.function == *name).collect();
+        assert_eq!(json(&latencies_of(name, input, jobs)), json(&expected), "{name} needs no other function's calls");
+    }
     outcome.insert("latency", latencies.iter().map(latency_line).collect());
     outcome.insert("slowest", latencies.iter().filter(|latency| latency.count != 0).map(slowest_line).collect());
     outcome
+}
+
+fn latencies_of(name: &str, input: &Input, jobs: NonZeroUsize) -> Vec<Latency> {
+    let mut latencies = Latencies::new(name.into(), Conversion::IDENTITY);
+    input.recording().decode(jobs, Detail::calls_of(&name.into()), &mut latencies);
+    latencies.summary()
 }
 
 /// The way of listings, which has one thread and no stacks.
@@ -59,7 +80,7 @@ pub fn intervals(input: &Input, interval: Duration) -> Outcome {
         jobs: NonZeroUsize::MIN,
         interval,
         selection: input.selection.clone(),
-        follows_calls: &AtomicBool::new(false),
+        detail: &RwLock::default(),
         history: None,
     };
     let mut reports = Reports(Vec::new());

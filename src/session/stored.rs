@@ -3,15 +3,14 @@
 use std::num::NonZeroUsize;
 use std::ops::ControlFlow;
 use std::path::Path;
-use std::sync::Arc;
-use std::sync::atomic::AtomicBool;
+use std::sync::{Arc, RwLock};
 use std::time::Duration;
 
 use super::history::History;
 use crate::capture::{Control, User};
 use crate::flow::Executed;
 use crate::pipeline::{self, Cadence, Options, Pace, Workers};
-use crate::profile::{Listed, Listener, Names, Observer, Profile, Report, Selection};
+use crate::profile::{Detail, Listed, Listener, Names, Observer, Profile, Report, Selection};
 use crate::recording::raw::{self, Supplied};
 use crate::recording::{Places, Progress, Reader, open_input};
 use crate::stream::{FileRecord, Gap, KernelCopy, Record, Setup, Whose};
@@ -101,7 +100,7 @@ impl Recording {
 
     /// Decodes all of it on `jobs` threads. The result is the same for any number.
     pub fn profile(self, jobs: NonZeroUsize) -> Report {
-        self.decode(jobs, None).report()
+        self.decode(jobs, Detail::Functions, &mut ()).report()
     }
 
     /// Calls `visit` with each instruction that was executed, in order of time, until it breaks.
@@ -110,23 +109,25 @@ impl Recording {
         self.list(&mut Visitor { visit, flow: ControlFlow::Continue(()) }).gaps
     }
 
-    /// An `observer` hears of single calls.
-    pub(crate) fn decode(self, jobs: NonZeroUsize, observer: Option<&mut dyn Observer>) -> Profile {
-        let selection = &self.selection;
-        let follows_calls = &AtomicBool::new(observer.is_some());
-        let options =
-            Options { workers: Workers { jobs, pace: Pace::File }, cadence: Cadence::Never, selection, follows_calls };
-        pipeline::profile(&self.setup, pipeline::read_ahead(self.records, |_| {}), options, observer.unwrap_or(&mut ()))
+    /// `observer` hears of the single calls that `detail` asks for.
+    pub(crate) fn decode(self, jobs: NonZeroUsize, detail: Detail, observer: &mut dyn Observer) -> Profile {
+        let options = Options {
+            workers: Workers { jobs, pace: Pace::File },
+            cadence: Cadence::Never,
+            selection: &self.selection,
+            detail: &RwLock::new(detail),
+        };
+        pipeline::profile(&self.setup, pipeline::read_ahead(self.records, |_| {}), options, observer)
     }
 
     /// Gives `observer` each `interval` of the recording in which something ran, and the rest.
     pub(crate) fn replay(self, watching: Watching<'_>, control: &Control, observer: &mut dyn Observer) {
-        let Watching { jobs, interval, follows_calls, history, .. } = watching;
+        let Watching { jobs, interval, detail, history, .. } = watching;
         let options = Options {
             workers: Workers { jobs, pace: Pace::File },
             cadence: Cadence::Recorded(interval),
             selection: &self.selection,
-            follows_calls,
+            detail,
         };
         let keep = move |records: &[Record]| {
             if let Some(history) = &history {
@@ -152,7 +153,8 @@ pub struct Watching<'a> {
     pub jobs: NonZeroUsize,
     pub interval: Duration,
     pub selection: Selection,
-    pub follows_calls: &'a AtomicBool,
+    /// It may change on the way.
+    pub detail: &'a RwLock<Detail>,
     /// It gets every record before the decoders do.
     pub history: Option<History>,
 }

@@ -92,7 +92,7 @@ impl Session {
     ///
     /// The recording is written and completed on the thread `pt-collect`, whatever the decoders and `observer` do.
     pub fn watch(self, watching: Watching<'_>, observer: &mut dyn Observer) -> Result<Finished> {
-        let Watching { jobs, interval, selection, follows_calls, history } = watching;
+        let Watching { jobs, interval, selection, detail, history } = watching;
         let setup = self.setup.clone();
         let control = self.control.clone();
         let (mut handoff, records) = Handoff::new(&setup);
@@ -107,7 +107,7 @@ impl Session {
             })
         });
         let workers = Workers { jobs, pace: Pace::Live };
-        let options = Options { workers, cadence: Cadence::Wall(interval), selection: &selection, follows_calls };
+        let options = Options { workers, cadence: Cadence::Wall(interval), selection: &selection, detail };
         let rest = pipeline::profile(&setup, records, options, observer).report();
         observer.interval(rest, None);
         stage::outcome(collector.join())

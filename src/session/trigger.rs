@@ -2,7 +2,8 @@
 
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::RwLock;
+use std::sync::atomic::Ordering;
 use std::thread::{Scope, ScopedJoinHandle};
 use std::time::Duration;
 
@@ -13,7 +14,7 @@ use super::stored::Watching;
 use super::tracing::{Finished, Session};
 use crate::capture::Control;
 use crate::code::Pattern;
-use crate::profile::{Call, Matcher, Observer, Report, Selection, SingleCall, ThreadInfo, Totals};
+use crate::profile::{Call, Detail, Matcher, Observer, Report, Selection, SingleCall, ThreadInfo, Totals};
 use crate::pt::clock::Conversion;
 use crate::recording::Written;
 use crate::stage;
@@ -65,7 +66,7 @@ impl Session {
             jobs,
             interval: Duration::from_secs(1),
             selection: Selection::default(),
-            follows_calls: &AtomicBool::new(true),
+            detail: &RwLock::new(Detail::calls_of(&condition.function)),
             history: Some(history.clone()),
         };
         std::thread::scope(|scope| {

@@ -14,7 +14,7 @@ use super::feed::Focus;
 use super::{Display, FRAME_FUNCTIONS};
 use crate::cli::{say, stdout};
 use crate::code::Pattern;
-use crate::profile::{Instructions, Selection};
+use crate::profile::{Detail, Instructions, Selection};
 use crate::session::{History, Recording, Streams};
 use crate::stream::{Record, Setup, printable};
 use crate::units::Nanos;
@@ -74,7 +74,7 @@ fn details(name: &str, setup: &Setup, records: Vec<Record>, end: Option<Nanos>) 
     let mut instructions = Instructions::new(pattern.clone());
     let mut catalog = open(records.clone()).list(&mut instructions).catalog;
     let annotation = instructions.annotations(&mut catalog).into_iter().next();
-    let mut profile = open(records).decode(NonZeroUsize::MIN, None);
+    let mut profile = open(records).decode(NonZeroUsize::MIN, Detail::Stacks, &mut ());
     Details { relatives: profile.relatives(&pattern), annotation }
 }
 

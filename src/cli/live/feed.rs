@@ -1,6 +1,6 @@
 //! Passes intervals from the decoder to the display, with the latencies of whatever function it watches.
 
-use std::sync::atomic::{AtomicBool, Ordering};
+use std::sync::RwLock;
 use std::time::{Duration, Instant};
 
 use crossbeam::channel::{Receiver, Sender, TrySendError, bounded};
@@ -8,7 +8,7 @@ use crossbeam::queue::SegQueue;
 use nix::time::{ClockId, clock_gettime};
 
 use crate::code::Pattern;
-use crate::profile::{Call, Latencies, Observer, Report, ThreadInfo};
+use crate::profile::{Call, Detail, Latencies, Observer, Report, ThreadInfo};
 use crate::pt::clock::Conversion;
 use crate::units::Nanos;
 use crate::view::screen::Interval;
@@ -19,13 +19,15 @@ const MAX_WAITING: usize = 16;
 /// The function whose calls the display wants timed.
 #[derive(Debug, Default)]
 pub struct Focus {
-    pub is_set: AtomicBool,
+    /// For the workers.
+    pub detail: RwLock<Detail>,
     changes: SegQueue<Option<Pattern>>,
 }
 
 impl Focus {
     pub fn set(&self, function: Option<Pattern>) {
-        self.is_set.store(function.is_some(), Ordering::Relaxed);
+        let detail = function.as_ref().map_or(Detail::Functions, Detail::calls_of);
+        *self.detail.write().expect("nothing panics while it holds the lock") = detail;
         self.changes.push(function);
     }
 }

@@ -103,14 +103,14 @@ pub fn run(Arguments { output, interval, json, spaces, target, capture, source, 
         Display { mode, interval, control: control.clone(), is_replay: source.is_given(), held_output: None };
     let focus = Focus::default();
     let selection = Selection { spaces: spaces.space, ..Selection::default() };
-    let follows_calls = &focus.is_set;
+    let detail = &focus.detail;
     if display.is_replay {
         let recording = source.open(source.path(), &decoding, &target.tid, &selection.spaces)?;
         let jobs = decoding.jobs();
         listen_to_signals(&control)?;
         exit_if_stuck(&control, 0, || {});
         display.show(&recording.setup.clone(), &focus, HISTORY + replay_lookahead(jobs), |history, observer| {
-            recording.replay(Watching { jobs, interval, selection, follows_calls, history }, &control, observer)
+            recording.replay(Watching { jobs, interval, selection, detail, history }, &control, observer)
         })?;
         return Ok(0);
     }
@@ -120,7 +120,7 @@ pub fn run(Arguments { output, interval, json, spaces, target, capture, source, 
     let jobs = decoding.jobs_while_tracing();
     tell_start(&session);
     let finished = display.show(&session.setup.clone(), &focus, HISTORY, |history, observer| {
-        let finished = session.watch(Watching { jobs, interval, selection, follows_calls, history }, observer);
+        let finished = session.watch(Watching { jobs, interval, selection, detail, history }, observer);
         exit_if_display_is_stuck(&control, &finished);
         finished
     })??;

@@ -9,16 +9,17 @@ use std::hint::{cold_path, select_unpredictable as select};
 
 use super::return_tables::{PushedBy, Slot};
 use super::steps::Table;
-use super::{FastPath, Progress};
-use crate::flow::sink::Transfer;
+use super::{StepSink, Stepper, Stop};
 use crate::flow::tag::{Destination, Tag};
-use crate::pt::scan::Cursor;
+use crate::pt::scan::{Cursor, PsbPeriod};
 
-impl FastPath {
-    /// Takes steps until one is to be sampled, or cannot be taken here. Returns the index of that step.
+impl Stepper {
+    /// Takes steps until one is to be sampled, cannot be taken here, or is handed back by `sink`.
     #[inline(always)]
-    pub(super) fn take_steps(&mut self, tnt_bytes: &[u8], progress: &mut Progress) -> usize {
-        let Progress { cursor: Cursor { mut bit, item }, mut table, mut instructions, transfers } = *progress;
+    pub(super) fn take_steps(&mut self, period: &PsbPeriod, mut sink: impl StepSink) -> Stop {
+        let tnt_bytes = period.tnt_bytes();
+        let Cursor { mut bit, item } = self.cursor;
+        let mut table = self.table;
         let mut left = self.until_sample;
         let tips = self.tips.starting_at(item);
         let slots = &mut self.returns.slots[..];
@@ -26,21 +27,19 @@ impl FastPath {
         assert!(tips.last().is_some_and(|last| last.head.table == Table::NONE));
         assert!(bit.max(self.tips.max_horizon()) as usize / 8 + 8 <= tnt_bytes.len());
         assert!(slots[0].table == Table::NONE && self.returns.depth + left < slots.len());
-        assert!(transfers + left <= self.transfers.len());
 
         let steps = self.steps.all().as_ptr();
         let bottom = slots.as_mut_ptr();
-        let first_transfer = self.transfers.as_mut_ptr();
-        // SAFETY: no reference to a slot or a transfer is held across a write, and every pointer stays in its array.
+        // SAFETY: no reference to a slot is held across a write, and every pointer stays in its array.
         // - `table` is never `NONE`. It comes from a step, a TIP or a slot, and so from `self.steps`, which holds it.
         // - `tip` passes only TIPs that have a table, and the last has none.
         // - `bit` only ever moves to below a TIP's horizon, and eight bytes can be read from the greatest of those.
         // - `top` falls by one only from a slot that has a table, and the bottom has none.
-        // - `top` and `transfer` rise by at most one in a step, and have room for all the steps that are `left`.
+        // - `top` rises by at most one in a step, and has room for all the steps that are `left`.
         unsafe {
             let mut tip = tips.as_ptr();
             let mut top = bottom.add(self.returns.depth);
-            let mut transfer = first_transfer.add(transfers);
+            let mut handed_back = None;
             let window_at = |bit: u32| {
                 u64::from_be(tnt_bytes.as_ptr().add(bit as usize / 8).cast::<u64>().read_unaligned()) << (bit & 7)
             };
@@ -82,7 +81,7 @@ impl FastPath {
                 }
 
                 left -= 1;
-                // The slot and the transfer are always written, and kept only if the pointer then moves on to them.
+                // The slot is always written, and kept only if the pointer then moves on to it.
                 *top.add(1) = Slot { table: (*step).back, pushed_by: PushedBy::HotLoop };
                 _mm_prefetch(steps.add((*step).back.first()).cast(), _MM_HINT_T0);
                 top = top.offset(tag.depth_change());
@@ -91,15 +90,18 @@ impl FastPath {
                 window = window_at(bit) << used;
                 bit += used;
                 table = next;
-                instructions += u64::from((*step).instructions);
-                *transfer = Transfer { instructions, ordinal: bit + (*tip).item, tag };
-                transfer = transfer.add(usize::from(tag.is_transfer()));
+                if !sink.take((*step).instructions, bit + (*tip).item, tag) {
+                    cold_path();
+                    handed_back = Some(tag);
+                    break;
+                }
             }
             self.until_sample = left;
             self.returns.depth = top.offset_from_unsigned(bottom);
-            let transfers = transfer.offset_from_unsigned(first_transfer);
-            *progress = Progress { cursor: Cursor { bit, item: (*tip).item }, table, instructions, transfers };
-            table.index(window)
+            self.cursor = Cursor { bit, item: (*tip).item };
+            self.table = table;
+            sink.finish();
+            handed_back.map_or(Stop::Before(table.index(window)), Stop::HandedBack)
         }
     }
 }

@@ -3,131 +3,195 @@
 //! Its hot loop indexes tables unchecked. That is sound because a [`Table`] never leaves this folder, and stays with
 //! the [`Steps`] that made it: both are private to one [`FastPath`]. All else that the loop relies on, it asserts.
 
+mod batch;
 mod hot_loop;
 mod return_tables;
 mod steps;
 mod tips;
 
 use super::blocks::Blocks;
-use super::sink::{Discard, Sink, Transfer};
+use super::sink::{Discard, Sink};
+use super::sums::Adder;
+use super::tag::Tag;
 use super::walk::{MAX_OPEN_CALLS, Walk};
-use crate::pt::scan::{Cursor, Engine};
+use crate::pt::scan::{Cursor, Engine, PsbPeriod};
+use batch::Batch;
 use return_tables::ReturnTables;
 use steps::{Steps, Table};
 use tips::ResolvedTips;
 
-/// The sink gets the transfers once there are this many.
-const BATCH: usize = 256;
-/// One step in this many is counted, to find the hot ones. It is prime, so that all steps of a loop get counted.
+/// One step in this many is sampled, to find the hot ones. It is prime, so that all steps of a loop get sampled.
+/// The hot loop stops for each sample, so this also bounds what it can add to a stack or a batch.
 const SAMPLE_PERIOD: usize = 251;
-/// A batch is checked for being full only when the hot loop stops, which it does at least for each sample.
-const MAX_BATCH: usize = BATCH + SAMPLE_PERIOD;
 
-#[derive(Debug)]
+/// What the hot loop does with each step.
+pub(super) trait StepSink {
+    /// So many `instructions` ran, up to `ordinal` in the period, and ended in `tag`. False hands the tag back: the
+    /// loop then stops, and the [`Sink`] hears of it as it would from the walker.
+    fn take(&mut self, instructions: u8, ordinal: u32, tag: Tag) -> bool;
+
+    fn finish(self);
+}
+
+#[derive(Debug, Default)]
 pub(super) struct FastPath {
+    stepper: Stepper,
+    batch: Batch,
+}
+
+/// What the hot loop works on.
+#[derive(Debug, Default)]
+struct Stepper {
     steps: Steps,
     tips: ResolvedTips,
     returns: ReturnTables,
-    transfers: Box<[Transfer; MAX_BATCH]>,
-    /// How many steps to take before the next one that is counted.
+    cursor: Cursor,
+    /// That of the next step.
+    table: Table,
+    /// How many steps to take before the next one that is sampled.
     until_sample: usize,
 }
 
-impl Default for FastPath {
-    fn default() -> FastPath {
-        FastPath {
-            steps: Steps::default(),
-            tips: ResolvedTips::default(),
-            returns: ReturnTables::default(),
-            transfers: Box::new([Transfer::default(); MAX_BATCH]),
-            until_sample: SAMPLE_PERIOD,
-        }
-    }
-}
-
-/// Where the hot loop has got to.
-#[derive(Clone, Copy)]
-struct Progress {
-    cursor: Cursor,
-    table: Table,
-    /// Since the last transfer that the sink has got.
-    instructions: u64,
-    /// How many are in the batch.
-    transfers: usize,
+/// Why the hot loop has stopped.
+enum Stop {
+    /// The step at this index is to be sampled, or cannot be taken here.
+    Before(usize),
+    HandedBack(Tag),
 }
 
 impl FastPath {
     /// Whether it should be replaced by a new one, to bound memory.
     pub fn is_full(&self) -> bool {
-        self.steps.is_full()
+        self.stepper.steps.is_full()
     }
 
     /// Takes `walk` to its end. `blocks` must be those of all earlier calls.
     pub fn finish(&mut self, mut walk: Walk, engine: Engine, blocks: &mut Blocks, sink: &mut impl Sink) {
         walk.try_out(|trial| {
-            self.tips.begin_walk();
+            self.stepper.tips.begin_walk();
             while self.advance(trial, engine, blocks, &mut Discard) {}
         });
-        self.tips.begin_walk();
+        self.stepper.tips.begin_walk();
         while walk.is_replaying() && self.advance(&mut walk, engine, blocks, &mut Discard) {}
         while self.advance(&mut walk, engine, blocks, sink) {}
     }
 
     /// Goes as far as the tables reach, and has the walker take what stopped them. False once the piece is done.
     fn advance(&mut self, walk: &mut Walk, engine: Engine, blocks: &mut Blocks, sink: &mut impl Sink) -> bool {
-        engine.with_features(
-            #[inline(always)]
-            || self.run(walk, engine, blocks, sink),
-        );
+        if self.stepper.take_over(walk, blocks) {
+            let period = walk.reader().period();
+            engine.with_features(
+                #[inline(always)]
+                || {
+                    if self.stepper.fill_sums(period, engine, blocks, sink) {
+                        self.fill_batches(period, engine, blocks, sink);
+                    }
+                },
+            );
+            self.stepper.hand_over(walk);
+        }
         walk.step(blocks, sink)
     }
 
     #[inline(always)]
-    fn run(&mut self, walk: &mut Walk, engine: Engine, blocks: &mut Blocks, sink: &mut impl Sink) {
-        let Some(start) = walk.next_block() else { return };
+    fn fill_batches(&mut self, period: &PsbPeriod, engine: Engine, blocks: &mut Blocks, sink: &mut impl Sink) {
+        let FastPath { stepper, batch } = self;
+        let mut goes_on = true;
+        while goes_on {
+            let stop = engine.with_features(
+                #[inline(always)]
+                || stepper.take_steps(period, batch.filler()),
+            );
+            goes_on = stepper.deal_with(stop, blocks, sink);
+            if !goes_on || batch.room() <= SAMPLE_PERIOD {
+                sink.transfers(batch.take_transfers(), period, blocks.functions());
+            }
+        }
+        // As with the walker, the sink's clock moves only when something has run.
+        if let instructions @ 1.. = batch.take_rest() {
+            sink.retire(instructions, period.stamp(stepper.cursor.ordinal()));
+        }
+    }
+}
+
+impl Stepper {
+    /// Prepares to go on from where `walk` is. False if the walker must.
+    #[inline]
+    fn take_over(&mut self, walk: &mut Walk, blocks: &mut Blocks) -> bool {
+        let Some(start) = walk.next_block() else { return false };
         if self.steps.is_exhausted() || walk.reader().is_at_window_edge() {
-            return;
+            return false;
         }
         self.tips.update(walk, &mut self.steps, blocks);
         self.returns.copy_from(walk.returns(), &mut self.steps, blocks);
-
-        let period = walk.reader().period();
-        let table = self.steps.head(start, blocks).table;
-        let mut progress = Progress { cursor: walk.reader().cursor(), table, instructions: 0, transfers: 0 };
-        let mut goes_on = true;
-        while goes_on && self.returns.depth + MAX_BATCH < MAX_OPEN_CALLS {
-            self.returns.reserve(MAX_BATCH);
-            while goes_on && progress.transfers < BATCH {
-                let index = engine.with_features(
-                    #[inline(always)]
-                    || self.take_steps(period.tnt_bytes(), &mut progress),
-                );
-                goes_on = self.sample_or_fill(progress.table, index, blocks);
-            }
-            let transfers = &self.transfers[..progress.transfers];
-            sink.transfers(transfers, period);
-            progress.instructions -= transfers.last().map_or(0, |transfer| transfer.instructions);
-            progress.transfers = 0;
+        self.table = self.steps.head(start, blocks).table;
+        self.cursor = walk.reader().cursor();
+        if !self.make_room() {
+            self.hand_over(walk);
+            return false;
         }
-        // As with the walker, the sink's clock moves only when something has run.
-        if progress.instructions != 0 {
-            sink.retire(progress.instructions, period.stamp(progress.cursor.ordinal()));
-        }
-
-        self.returns.copy_to(walk.returns(), &self.steps);
-        walk.skip_to(self.steps.owner(progress.table), progress.cursor);
+        true
     }
 
-    /// Counts or works out the step at `index`, if that is why the hot loop stopped there.
+    #[inline]
+    fn hand_over(&mut self, walk: &mut Walk) {
+        self.returns.copy_to(walk.returns(), &self.steps);
+        walk.skip_to(self.steps.owner(self.table), self.cursor);
+    }
+
+    /// Makes room for the calls up to the next sample. False if they could end the run, which is the walker's to do.
+    #[inline]
+    fn make_room(&mut self) -> bool {
+        self.returns.reserve(SAMPLE_PERIOD);
+        self.returns.depth + SAMPLE_PERIOD < MAX_OPEN_CALLS
+    }
+
+    /// Takes steps for as long as the sink has sums to add them to. False if the walker is needed.
+    #[inline(always)]
+    fn fill_sums(&mut self, period: &PsbPeriod, engine: Engine, blocks: &mut Blocks, sink: &mut impl Sink) -> bool {
+        let is_dense = period.has_dense_times();
+        while let Some((sums, clock)) = sink.sums() {
+            let functions = blocks.functions();
+            let stop = if is_dense {
+                engine.with_features(
+                    #[inline(always)]
+                    || self.take_steps(period, Adder::<true>::new(sums, clock, period, functions)),
+                )
+            } else {
+                engine.with_features(
+                    #[inline(always)]
+                    || self.take_steps(period, Adder::<false>::new(sums, clock, period, functions)),
+                )
+            };
+            if !self.deal_with(stop, blocks, sink) {
+                return false;
+            }
+        }
+        true
+    }
+
+    /// False if the walker is needed.
+    #[inline(always)]
+    fn deal_with(&mut self, stop: Stop, blocks: &mut Blocks, sink: &mut impl Sink) -> bool {
+        match stop {
+            Stop::HandedBack(tag) => {
+                tag.tell(blocks.functions(), sink);
+                true
+            }
+            Stop::Before(index) => self.sample_or_fill(index, blocks) && self.make_room(),
+        }
+    }
+
+    /// Samples or works out the step at `index`, if that is why the hot loop stopped there.
     /// False if it needs the walker.
     #[inline(never)]
-    fn sample_or_fill(&mut self, table: Table, index: usize, blocks: &mut Blocks) -> bool {
+    fn sample_or_fill(&mut self, index: usize, blocks: &mut Blocks) -> bool {
         if self.until_sample == 0 {
             self.until_sample = SAMPLE_PERIOD;
         } else if self.steps.all()[index].is_filled() {
             return false;
         }
-        self.steps.count(table, index, SAMPLE_PERIOD as u16, blocks);
+        self.steps.sample(self.table, index, SAMPLE_PERIOD as u16, blocks);
         !self.steps.is_exhausted()
     }
 }

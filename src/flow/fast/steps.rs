@@ -17,7 +17,7 @@ const MAX_WIDTH: u32 = 10;
 const REFRESH_INTERVAL: u16 = 2048;
 
 /// The index of a table's first step, above six bits of shift that turn 63 TNT bits into an index within the table.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Table(u32);
 
 impl Table {
@@ -152,14 +152,14 @@ impl Steps {
         if self.heads.len() <= id.0 as usize {
             self.heads.resize(id.0 as usize + 1, Head::NONE);
         }
-        let destination = Destination::new(blocks[id].place.function, blocks[id].is_entry);
+        let destination = Destination::new(blocks[id].number, blocks[id].is_entry);
         let head = Head { table: Table::new(first, width), destination };
         self.heads[id.0 as usize] = head;
         head
     }
 
     /// The step at `index` of `table` has been taken so many `times`, or is wanted for the first time.
-    pub fn count(&mut self, table: Table, index: usize, times: u16, blocks: &mut Blocks) {
+    pub fn sample(&mut self, table: Table, index: usize, times: u16, blocks: &mut Blocks) {
         let step = &mut self.steps[index];
         match step.countdown.saturating_sub(times) {
             0 if step.instructions == 0 => self.fill(table, index, blocks),
@@ -213,7 +213,7 @@ impl Steps {
                     tnt_bits >> (width - u32::from(longer.tnt_count)) & 1 != 0
                 }
                 (Class::Return, _) => return Step { tag: Tag::RETURN, tnt_count: step.tnt_count + 1, ..longer },
-                (Class::IndirectJump, _) => return Step { tag: Tag::indirect_jump(function), ..longer },
+                (Class::IndirectJump, _) => return Step { tag: Tag::indirect_jump(block.number), ..longer },
                 (Class::IndirectCall, _) => false,
                 _ => break,
             };

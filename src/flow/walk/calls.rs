@@ -17,7 +17,7 @@ impl Walk {
         blocks: &mut Blocks,
         sink: &mut impl Sink,
     ) {
-        let function = blocks[to].place.function;
+        let function = blocks.function(to);
         self.state = State::At(to);
         match class {
             Class::Call | Class::IndirectCall => self.push_frame(Walk::return_after(from, blocks), to, blocks, sink),
@@ -29,7 +29,7 @@ impl Walk {
                 self.returns.pop_before_run();
                 self.open_run(Arrival::Return, to, blocks, sink);
             }
-            _ if function == blocks[from].place.function => {}
+            _ if function.id == blocks[from].place.function => {}
             // Perhaps a longjmp or an exception's landing, which leave any number of frames.
             _ if class.is_indirect() && !blocks[to].place.is_entry() => {
                 let same_object = blocks[from].in_same_object(&blocks[to]);
@@ -52,7 +52,7 @@ impl Walk {
     pub(super) fn push_frame(&mut self, back: Return, to: BlockId, blocks: &mut Blocks, sink: &mut impl Sink) {
         self.state = State::At(to);
         self.returns.push(back);
-        sink.call(blocks[to].place.function);
+        sink.call(blocks.function(to));
         if self.returns.open().len() >= MAX_OPEN_CALLS {
             self.close_run(Some(to), blocks, sink);
             self.open_run(Arrival::Resume, to, blocks, sink);
@@ -67,7 +67,7 @@ impl Walk {
         self.state = State::At(to);
         sink.back();
         if call.ends_function {
-            sink.tail(blocks[to].place.function, false);
+            sink.tail(blocks.function(to), false);
         }
         true
     }

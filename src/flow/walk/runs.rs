@@ -48,7 +48,7 @@ impl Walk {
     pub(super) fn open_run(&mut self, how: Arrival, id: BlockId, blocks: &Blocks, sink: &mut impl Sink) {
         let span = self.running.span();
         let stamp = self.reader.stamp();
-        sink.open(Opening {
+        let opening = Opening {
             thread: span.thread,
             cpu: self.piece.cpu,
             guest: self.running.guest(),
@@ -56,7 +56,8 @@ impl Walk {
             order: Tsc::order(stamp.time).max(span.start),
             how,
             at: blocks[id].place,
-        });
+        };
+        sink.open(opening, blocks.function(id));
         self.state = State::At(id);
     }
 

@@ -14,9 +14,12 @@ use crate::profile::tree::{Edge, Marker, Node, Tree};
 /// How far below the top of a parked stack a return may take that stack up again.
 const PARKED_REACH: usize = 16;
 
+/// Whether a function calls the one in which a run starts, in the ordinary way.
+type IsCaller<'a> = &'a mut dyn FnMut(FunctionId) -> bool;
+
 impl Stack {
     /// A run starts `at` a place. Returns its context, and whether the function there is being called.
-    pub fn arrive(&mut self, mut how: Arrival, at: Place, tree: &mut Tree) -> (Node, bool) {
+    pub fn arrive(&mut self, mut how: Arrival, at: Place, is_caller: IsCaller<'_>, tree: &mut Tree) -> (Node, bool) {
         if self.is_execing && !in_kernel(at) {
             how = self.finish_exec(how);
         }
@@ -24,14 +27,14 @@ impl Stack {
             self.forget(tree);
         }
         match how {
-            _ if self.is_leaving_kernel(at, tree) => self.return_from_system(at, tree),
-            Arrival::SystemReturn => self.return_from_system(at, tree),
+            _ if self.is_leaving_kernel(at, tree) => self.return_from_system(at, is_caller, tree),
+            Arrival::SystemReturn => self.return_from_system(at, is_caller, tree),
             _ if tree.function(self.current).is_none() => self.enter_first_function(how, at, tree),
-            Arrival::VmEntry => self.enter_guest(at, tree),
+            Arrival::VmEntry => self.enter_guest(at, is_caller, tree),
             // The host goes on at an address of its choosing, in the frame that entered the guest.
             Arrival::VmExit => {}
             Arrival::Unfiltered => self.come_into_filter(at, tree),
-            Arrival::Resume | Arrival::Switch => self.resume(at, tree),
+            Arrival::Resume | Arrival::Switch => self.resume(at, is_caller, tree),
             Arrival::Return => self.return_to(at, tree),
             Arrival::Jump { same_object } => self.jump(at, same_object, tree),
         }
@@ -74,7 +77,7 @@ impl Stack {
 
     /// A return from a system call or an interrupt drops all frames back to the latest one from the privilege of `at`.
     /// The thread then resumes there, which may turn out to be the start or the end of a signal handler.
-    fn return_from_system(&mut self, at: Place, tree: &mut Tree) {
+    fn return_from_system(&mut self, at: Place, is_caller: IsCaller<'_>, tree: &mut Tree) {
         match self.frames.iter().rposition(|frame| frame.is_system_from(in_kernel(at))) {
             Some(index) => {
                 if let FrameKind::System { returns_to } = self.frames[index].kind {
@@ -90,18 +93,22 @@ impl Stack {
             }
             None => self.forget(tree),
         }
-        if tree.function(self.current).is_none() { self.enter(self.current, at, tree) } else { self.resume(at, tree) }
+        if tree.function(self.current).is_none() {
+            self.enter(self.current, at, tree)
+        } else {
+            self.resume(at, is_caller, tree)
+        }
     }
 
     /// A VM entry. If the guest does not go on where it exited but at the start of a kernel function, the hypervisor
     /// has injected an interrupt or a fault.
-    fn enter_guest(&mut self, at: Place, tree: &mut Tree) {
+    fn enter_guest(&mut self, at: Place, is_caller: IsCaller<'_>, tree: &mut Tree) {
         match self.left_at {
             Some(returns_to) if returns_to != at && in_kernel(at) && at.is_entry() => {
                 self.push(FrameKind::System { returns_to });
                 self.enter(self.current, at, tree);
             }
-            _ => self.resume(at, tree),
+            _ => self.resume(at, is_caller, tree),
         }
     }
 
@@ -126,7 +133,7 @@ impl Stack {
     // Tracing comes on again, and signals.
 
     /// Tracing or decoding takes the thread up again. As a rule that is where it stopped, and nothing changes.
-    fn resume(&mut self, at: Place, tree: &mut Tree) {
+    fn resume(&mut self, at: Place, is_caller: IsCaller<'_>, tree: &mut Tree) {
         if self.left_at != Some(at) {
             self.finish_sigreturn();
         }
@@ -139,7 +146,7 @@ impl Stack {
             self.resume_elsewhere_in_kernel(at, tree);
         } else if !at.is_entry() {
             self.unwind_to(at, false, tree);
-        } else if is_same_function || tree.find(self.current, Edge::call(at.function)).is_some() {
+        } else if is_same_function || tree.function(self.current).is_some_and(is_caller) {
             // A function that also runs here in the ordinary way is no handler.
             // Trace is missing, or went to another thread.
             self.lose_track(at.function, tree);

@@ -1,4 +1,8 @@
-//! Sums up one piece by calling context, without knowing the stacks that its runs start on.
+//! Sums up one piece, without knowing the stacks that its runs start on.
+//!
+//! For a view that needs stacks, each calling context gets a visit with its counts. Otherwise the counts are summed by
+//! function. Visits are then only for the merger to follow the stack by: those of the run's first frame, and those
+//! that are open at its end.
 
 mod runs;
 mod visit_index;
@@ -9,22 +13,31 @@ use std::ops::Range;
 pub use runs::Runs;
 pub(super) use runs::{Item, Move, Part, Run, Visit};
 
+use super::detail::Detail;
 use super::ledger::describe;
 use super::tree::{Counts, Edge};
 use super::warnings::warning_of_outage;
-use crate::code::{FunctionId, Place, Space};
-use crate::flow::{Loss, OpenCall, Opening, Outage, Pause, Sink, ThreadSpan, Transfer};
+use crate::code::{Place, Space};
+use crate::flow::{
+    Entry, FunctionSums, Loss, MetFunction, MetFunctions, OpenCall, Opening, Outage, Pause, Sink, ThreadSpan, Transfer,
+};
 use crate::pt::clock::{Conversion, Stamp};
 use crate::pt::scan::PsbPeriod;
 use crate::units::Tsc;
-use runs::Moment;
+use runs::{Moment, Summary};
 use visit_index::{Context, VisitIndex};
+
+/// Each tail call in a run's first frame starts a new summary. After this many, as in a threaded interpreter, visits
+/// are the cheaper way.
+const MAX_SUMMARIES: usize = 64;
 
 #[derive(Debug)]
 struct OpenRun {
     opening: Opening,
     first_visit: usize,
     first_moment: usize,
+    first_summary: usize,
+    first_timed_call: usize,
 }
 
 /// The sink that makes [`Runs`].
@@ -33,9 +46,14 @@ pub struct Tally {
     runs: Runs,
     conversion: Option<Conversion>,
     window: Range<Tsc>,
-    /// Whether to log each call and return with its time.
-    pub follows_calls: bool,
+    /// It may change between pieces.
+    pub detail: Detail,
     open_run: Option<OpenRun>,
+    /// Whether the open run goes into `sums`. `current` then stays in its first frame.
+    is_summing: bool,
+    sums: FunctionSums,
+    /// Why tracing is off, if it is.
+    pause: Option<Pause>,
     current: Context,
     /// Those from 1 to `depth` are in use. The others let a call be pushed without branching.
     callers: Vec<Context>,
@@ -54,13 +72,16 @@ fn charge(counts: &mut Counts, instructions: u64, clock: Stamp, now: Stamp) {
 }
 
 impl Tally {
-    pub fn new(conversion: Option<Conversion>, window: Range<Tsc>, follows_calls: bool) -> Tally {
+    pub fn new(conversion: Option<Conversion>, window: Range<Tsc>, detail: Detail) -> Tally {
         Tally {
             runs: Runs::default(),
             conversion,
             window,
-            follows_calls,
+            detail,
             open_run: None,
+            is_summing: false,
+            sums: FunctionSums::default(),
+            pause: None,
             current: Context::default(),
             callers: vec![Context::default()],
             depth: 0,
@@ -77,6 +98,7 @@ impl Tally {
         let copy = runs.visits.clone();
         self.runs.visits = std::mem::replace(&mut runs.visits, copy);
         self.runs.visits.clear();
+        runs.timed_calls = std::mem::take(&mut self.sums.timed_calls);
         runs
     }
 
@@ -97,8 +119,32 @@ impl Tally {
 
     #[inline]
     fn log(&mut self, how: Move) {
-        if self.follows_calls {
+        if self.detail.follows_calls() {
             self.runs.moments.push(Moment { time: self.clock.time, visit: self.current.visit, how });
+        }
+    }
+
+    /// Keeps the sums of the flow that began in `visit`.
+    fn end_summary(&mut self, visit: u32) {
+        let first = self.runs.sums.len();
+        self.sums.finish(|sum| self.runs.sums.push(sum));
+        self.runs.summaries.push(Summary { visit, sums: first..self.runs.sums.len() });
+    }
+
+    /// Makes visits for the functions that are open in the sums, and goes on in the last.
+    fn visit_open_functions(&mut self) {
+        self.reserve_callers(self.sums.depth());
+        for function in self.sums.open_functions() {
+            if !function.is_tail {
+                self.depth += 1;
+                self.callers[self.depth] = self.current;
+            }
+            let edge = if function.is_tail { Edge::tail(function.id) } else { Edge::call(function.id) };
+            self.current = self.index.child(self.current, edge, &mut self.runs.visits);
+            if let Some(Entry { time, is_at_start }) = function.entry {
+                let how = if is_at_start { Move::Enter } else { Move::Pass };
+                self.runs.moments.push(Moment { time, visit: self.current.visit, how });
+            }
         }
     }
 
@@ -110,6 +156,7 @@ impl Tally {
         transfers: &mut std::slice::Iter<'_, Transfer>,
         retired: &mut u64,
         period: &PsbPeriod,
+        functions: &MetFunctions,
     ) {
         // Local copies stay in registers.
         let visits = &mut self.runs.visits[..];
@@ -128,7 +175,8 @@ impl Tally {
             *above = current;
             depth = depth.wrapping_add_signed(tag.depth_change());
 
-            let edge = select(tag.is_call_or_return(), Edge::call(tag.function()), Edge::tail(tag.function()));
+            let function = functions[tag.function()].id;
+            let edge = select(tag.is_call_or_return(), Edge::call(function), Edge::tail(function));
             let path = select(tag.is_return(), caller.path, edge.hash(current.path));
             let next = select(tag.is_return(), caller.visit, buckets.first(path));
             let difference = |visit: &Visit| (visit.parent ^ current.visit) | (visit.edge.bits() ^ edge.bits());
@@ -154,9 +202,18 @@ impl Tally {
 }
 
 impl Sink for Tally {
-    fn open(&mut self, opening: Opening) {
-        self.open_run =
-            Some(OpenRun { opening, first_visit: self.runs.visits.len(), first_moment: self.runs.moments.len() });
+    fn open(&mut self, opening: Opening, function: MetFunction) {
+        self.open_run = Some(OpenRun {
+            opening,
+            first_visit: self.runs.visits.len(),
+            first_moment: self.runs.moments.len(),
+            first_summary: self.runs.summaries.len(),
+            first_timed_call: self.sums.timed_calls.len(),
+        });
+        self.is_summing = !self.detail.has_stacks();
+        if self.is_summing {
+            self.sums.begin(function);
+        }
         self.current = self.index.begin_run(Edge::call(opening.at.function), &mut self.runs.visits);
         self.clock = opening.stamp;
     }
@@ -166,54 +223,103 @@ impl Sink for Tally {
             // Until the first timestamp of a trace there is nothing to measure from.
             let since = self.clock.time.or(now.time).map(|time| time.max(self.window.start));
             let since = Stamp { time: since, ..self.clock };
-            charge(self.counts(), instructions, since, now);
+            if self.is_summing {
+                let mut counts = Counts::default();
+                charge(&mut counts, instructions, since, now);
+                self.sums.charge(instructions, counts.ticks, counts.cycles);
+            } else {
+                charge(self.counts(), instructions, since, now);
+            }
         }
         self.clock = now;
     }
 
     fn pause(&mut self, why: Pause) {
-        self.log(Move::Pause(why));
+        self.pause = Some(why);
+        if !self.is_summing {
+            self.log(Move::Pause(why));
+        }
     }
 
     fn resume(&mut self, now: Stamp) {
         self.clock = now;
-        self.log(Move::Pass);
+        self.pause = None;
+        if !self.is_summing {
+            self.log(Move::Pass);
+        }
     }
 
     #[inline(always)]
-    fn transfers(&mut self, transfers: &[Transfer], period: &PsbPeriod) {
-        if self.follows_calls || !self.is_in_window(self.clock) {
-            return Transfer::tell(transfers, period, self);
+    fn sums(&mut self) -> Option<(&mut FunctionSums, &mut Stamp)> {
+        (self.is_summing && self.is_in_window(self.clock)).then_some((&mut self.sums, &mut self.clock))
+    }
+
+    #[inline(always)]
+    fn transfers(&mut self, transfers: &[Transfer], period: &PsbPeriod, functions: &MetFunctions) {
+        if self.detail.follows_calls() || !self.is_in_window(self.clock) {
+            return Transfer::tell(transfers, period, functions, self);
         }
         self.reserve_callers(transfers.len());
         let mut transfers = transfers.iter();
         let mut retired = 0;
         while transfers.len() != 0 {
-            self.count_transfers(&mut transfers, &mut retired, period);
+            self.count_transfers(&mut transfers, &mut retired, period, functions);
         }
     }
 
-    fn call(&mut self, callee: FunctionId) {
+    #[inline]
+    fn call(&mut self, callee: MetFunction) {
+        if self.is_summing {
+            return self.sums.call(callee, self.is_in_window(self.clock), self.clock.time);
+        }
         self.reserve_callers(1);
         self.depth += 1;
         self.callers[self.depth] = self.current;
-        self.descend(Edge::call(callee), true);
+        self.descend(Edge::call(callee.id), true);
     }
 
-    fn tail(&mut self, to: FunctionId, enters: bool) {
-        self.descend(Edge::tail(to), enters);
+    #[inline]
+    fn tail(&mut self, to: MetFunction, enters: bool) {
+        if self.is_summing && self.sums.depth() != 0 {
+            let entry = Entry { time: self.clock.time, is_at_start: enters };
+            return self.sums.tail(to, entry, enters && self.is_in_window(self.clock));
+        }
+        // The first frame may hold tail calls of earlier runs, so only the merger can tell where this one leads.
+        if self.is_summing {
+            self.end_summary(self.current.visit);
+            let summaries = self.open_run.as_ref().map_or(0, |run| self.runs.summaries.len() - run.first_summary);
+            self.is_summing = summaries < MAX_SUMMARIES;
+            if self.is_summing {
+                self.sums.begin(to);
+            }
+        }
+        self.descend(Edge::tail(to.id), enters);
     }
 
+    #[inline]
     fn back(&mut self) {
+        if self.is_summing {
+            return self.sums.back(self.clock.time);
+        }
         self.current = self.callers[self.depth];
         self.depth -= 1;
         self.log(Move::Pass);
     }
 
     fn close(&mut self, at: Option<Place>, calls: impl Iterator<Item = OpenCall>) {
-        let Some(OpenRun { opening, first_visit, first_moment }) = self.open_run.take() else { return };
+        let Some(OpenRun { opening, first_visit, first_moment, first_summary, first_timed_call }) =
+            self.open_run.take()
+        else {
+            return;
+        };
         // The last moment gives the time at which the run ended.
-        if !self.runs.moments[first_moment..].last().is_some_and(|moment| matches!(moment.how, Move::Pause(_))) {
+        let pause = self.pause.take();
+        if std::mem::take(&mut self.is_summing) {
+            let first_frame = self.current.visit;
+            self.visit_open_functions();
+            self.end_summary(first_frame);
+            self.log(pause.map_or(Move::Pass, Move::Pause));
+        } else if pause.is_none() {
             self.log(Move::Pass);
         }
         let first_call = self.runs.open_calls.len();
@@ -225,6 +331,8 @@ impl Sink for Tally {
             visits: first_visit..self.runs.visits.len(),
             open_calls: first_call..self.runs.open_calls.len(),
             moments: first_moment..self.runs.moments.len(),
+            summaries: first_summary..self.runs.summaries.len(),
+            timed_calls: first_timed_call..self.sums.timed_calls.len(),
             last: self.current.visit,
             left_at: at,
         };
@@ -241,7 +349,7 @@ impl Sink for Tally {
         };
         self.runs.warnings.extend(warning_of_outage(&outage, affected));
         let mut gap = describe(&outage, affected, self.conversion);
-        if self.follows_calls
+        if matches!(self.detail, Detail::AllCalls)
             && let Some(gap) = gap.take()
         {
             self.runs.items.push((start, Item::Gap(gap.into())));

@@ -1,10 +1,10 @@
-//! What comes of decoding one piece: its runs, each summed up by calling context, and its losses.
+//! What comes of decoding one piece: its runs, each summed up by calling context or by function, and its losses.
 
 use std::collections::BTreeSet;
 use std::ops::Range;
 
 use crate::code::Place;
-use crate::flow::{OpenCall, Opening, Pause, ThreadSpan};
+use crate::flow::{OpenCall, Opening, Pause, Sum, ThreadSpan, TimedCall};
 use crate::profile::ledger::Ledger;
 use crate::profile::tree::{Counts, Edge};
 use crate::pt::scan::Guest;
@@ -37,6 +37,14 @@ pub(in crate::profile) struct Moment {
     pub how: Move,
 }
 
+/// The flow that began in a visit, summed up by function.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub(in crate::profile) struct Summary {
+    pub visit: u32,
+    /// A range of [`Runs::sums`]. The first is that of the visit's own function.
+    pub sums: Range<usize>,
+}
+
 /// Its ranges index the arrays of [`Runs`] that have the same names.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub(in crate::profile) struct Run {
@@ -45,6 +53,8 @@ pub(in crate::profile) struct Run {
     pub open_calls: Range<usize>,
     /// Empty unless calls are being followed.
     pub moments: Range<usize>,
+    pub summaries: Range<usize>,
+    pub timed_calls: Range<usize>,
     /// The visit in which it ended.
     pub last: u32,
     /// Where the thread should go on, if that is known.
@@ -65,7 +75,7 @@ pub(in crate::profile) enum Item {
     Run(Run),
     /// Part of the thread's flow is missing, so that part of its stack is no longer known.
     Lost(Thread, Part),
-    /// Only when calls are being followed, so that the gap is listed among them. Otherwise it is in the ledger.
+    /// Only when all calls are being followed, so that the gap is listed among them. Otherwise it is in the ledger.
     Gap(Box<Gap>),
 }
 
@@ -78,6 +88,10 @@ pub struct Runs {
     /// The calls that were open at the end of each run, with the visit that made each.
     pub(in crate::profile) open_calls: Vec<(u32, OpenCall)>,
     pub(in crate::profile) moments: Vec<Moment>,
+    pub(in crate::profile) summaries: Vec<Summary>,
+    pub(in crate::profile) sums: Vec<Sum>,
+    /// The watched calls that have no moments, since they began and ended within a summary.
+    pub(in crate::profile) timed_calls: Vec<TimedCall>,
     pub(in crate::profile) ledger: Ledger,
     pub(in crate::profile) warnings: BTreeSet<Warning>,
 }
@@ -109,5 +123,8 @@ impl Runs {
             + size_of_val(&self.visits[..])
             + size_of_val(&self.open_calls[..])
             + size_of_val(&self.moments[..])
+            + size_of_val(&self.summaries[..])
+            + size_of_val(&self.sums[..])
+            + size_of_val(&self.timed_calls[..])
     }
 }

@@ -3,7 +3,8 @@
 use rustc_hash::FxHashMap;
 
 use super::runs::Visit;
-use crate::profile::tree::{Counts, Edge, MAX_TAILS};
+use crate::flow::MAX_TAILS;
+use crate::profile::tree::{Counts, Edge};
 
 const BUCKET_BITS: u32 = 15;
 const NO_VISIT: u32 = u32::MAX;

@@ -6,7 +6,7 @@ mod period;
 #[cfg(test)]
 mod tests;
 
-pub use period::{Cursor, Guest, NonBranch, Position, PsbPeriod, ScanItem, TraceEvent};
+pub use period::{Cursor, Guest, NonBranch, Position, PsbPeriod, ScanItem, Stamps, TraceEvent};
 
 use memchr::memmem;
 

@@ -1,0 +1,118 @@
+//! The table by function, for flow that the workers have summed up without its contexts.
+//!
+//! A run's sums know nothing of the stack beneath the run. Each function on that stack gets all of the run's time
+//! as total time, in place of whatever the run found for it.
+
+use rustc_hash::FxHashMap;
+
+use super::sums::Key;
+use super::tree::{Counts, Label, Node, Tree};
+use crate::code::{Catalog, FunctionId, Role};
+use crate::flow::Sum;
+use crate::units::{Pid, Ticks};
+
+#[derive(Debug)]
+struct Row {
+    key: Key,
+    own: Counts,
+    total: Ticks,
+    /// How many frames of the stack it has.
+    open: u32,
+    /// What `elapsed` was when it got the first of them.
+    entered: Ticks,
+}
+
+/// A node of the stack, and what holds from there up.
+#[derive(Clone, Copy, Debug)]
+struct Level {
+    node: Node,
+    vm: Option<Pid>,
+    /// The row of the innermost function. A thunk has that of the function which uses it.
+    row: Option<usize>,
+}
+
+#[derive(Debug, Default)]
+pub struct Table {
+    rows: Vec<Row>,
+    indices: FxHashMap<Key, usize>,
+    /// The stack beneath the latest sums, by depth. The next differs little as a rule, so it is changed in place.
+    stack: Vec<Level>,
+    /// The time of all sums so far.
+    elapsed: Ticks,
+}
+
+impl Table {
+    /// Adds the `sums` of flow that began in `node`. The first of them is that of the node's own function.
+    pub fn add(&mut self, node: Node, sums: &[Sum], tree: &Tree, catalog: &mut Catalog) {
+        self.move_to(node, tree, catalog);
+        let Some(&Level { vm, row: first_row, .. }) = self.stack.last() else { return };
+        for (position, &Sum { function, calls, instructions, ticks, cycles, total }) in sums.iter().enumerate() {
+            let index = first_row.filter(|_| position == 0).unwrap_or_else(|| self.index_of((function, vm)));
+            let row = &mut self.rows[index];
+            row.own.add(Counts { instructions, calls: calls.into(), ticks, cycles });
+            if row.open == 0 {
+                row.total += total;
+            }
+            self.elapsed.0 = self.elapsed.0.wrapping_add(ticks.0);
+        }
+    }
+
+    /// For each function: its own counts, and the time for which it was on a stack.
+    pub fn by_function(&mut self) -> impl Iterator<Item = (Key, Counts, Ticks)> {
+        self.pop_to(0);
+        self.rows.iter().map(|row| (row.key, row.own, row.total))
+    }
+
+    pub fn functions(&self) -> impl Iterator<Item = FunctionId> {
+        self.rows.iter().map(|row| row.key.0)
+    }
+
+    #[inline]
+    fn index_of(&mut self, key: Key) -> usize {
+        *self.indices.entry(key).or_insert_with(|| {
+            self.rows.push(Row { key, own: Counts::default(), total: Ticks(0), open: 0, entered: Ticks(0) });
+            self.rows.len() - 1
+        })
+    }
+
+    fn move_to(&mut self, node: Node, tree: &Tree, catalog: &mut Catalog) {
+        let mut new_nodes = Vec::new();
+        let mut shared = node;
+        while shared != Node::TOP && self.stack.get(tree.depth(shared) - 1).is_none_or(|level| level.node != shared) {
+            new_nodes.push(shared);
+            shared = tree.parent(shared);
+        }
+        self.pop_to(tree.depth(shared));
+        for node in new_nodes.into_iter().rev() {
+            self.push(node, tree, catalog);
+        }
+    }
+
+    fn push(&mut self, node: Node, tree: &Tree, catalog: &mut Catalog) {
+        let mut level = self.stack.last().map_or(Level { node, vm: None, row: None }, |&level| Level { node, ..level });
+        match tree.label(node) {
+            Label::Function(id) if level.row.is_none() || catalog.function(id).role != Role::Thunk => {
+                level.row = Some(self.index_of((id, level.vm)));
+            }
+            Label::Vm(hypervisor) => level = Level { node, vm: Some(hypervisor), row: None },
+            _ => {}
+        }
+        if let Some(row) = level.row.map(|index| &mut self.rows[index]) {
+            if row.open == 0 {
+                row.entered = self.elapsed;
+            }
+            row.open += 1;
+        }
+        self.stack.push(level);
+    }
+
+    fn pop_to(&mut self, depth: usize) {
+        for index in self.stack.drain(depth..).filter_map(|level| level.row) {
+            let row = &mut self.rows[index];
+            row.open -= 1;
+            if row.open == 0 {
+                row.total += Ticks(self.elapsed.0.wrapping_sub(row.entered.0));
+            }
+        }
+    }
+}
