@@ -1,9 +1,6 @@
 //! The arguments that name a stored trace, and the part of it that is wanted.
 
-use std::fs::File;
-use std::io;
 use std::ops::Range;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
@@ -84,10 +81,6 @@ pub struct Input {
 
     #[arg(skip)]
     pub spaces: Vec<Space>,
-
-    /// A copy of the standard input, for reading it twice.
-    #[arg(skip)]
-    spool: Option<File>,
 }
 
 impl Source {
@@ -118,7 +111,8 @@ impl Source {
         Ok(())
     }
 
-    pub fn open(&self, path: &Path, decoding: &Decoding, tids: &[u32], spaces: &[Space]) -> Result<Recording> {
+    pub fn open(&self, decoding: &Decoding, tids: &[u32], spaces: &[Space]) -> Result<Recording> {
+        let path = self.path();
         let selection = Selection {
             time: self.time.clone(),
             tids: tids.iter().copied().map(Tid).collect(),
@@ -128,7 +122,7 @@ impl Source {
             let config = Config::minimal().overlaid(&decoding.event.clone().unwrap_or_default());
             let filters = self.range.iter().map(|range| Filter { path: None, range: range.clone() }).collect();
             let cpu_id = self.cpu_model.clone().unwrap_or_default();
-            let target = printable_path(self.path());
+            let target = printable_path(path);
             let setup =
                 Setup { per_cpu: false, has_sideband_times: false, cpu_id, filters, ..Setup::new(config, target) };
             Recording::open_raw(path, setup, &[&self.elf[..], &self.map].concat())?.selecting(selection)
@@ -150,8 +144,7 @@ impl Source {
 
 impl Input {
     pub fn open(&self) -> Result<Recording> {
-        let spooled = self.spool.as_ref().map(|file| PathBuf::from(format!("/proc/self/fd/{}", file.as_raw_fd())));
-        self.source.open(spooled.as_deref().unwrap_or(self.source.path()), &self.decoding, &self.tid, &self.spaces)
+        self.source.open(&self.decoding, &self.tid, &self.spaces)
     }
 
     /// Like [`Input::open`], for a command that follows the flow. It warns if the trace was made without branches.
@@ -163,15 +156,6 @@ impl Input {
             );
         }
         Ok(recording)
-    }
-
-    /// Lets the input be opened more than once, by copying the standard input to a temporary file.
-    pub fn keep(&mut self) -> Result<()> {
-        if self.source.path() == "-" {
-            let copy = tempfile::tempfile().and_then(|mut file| io::copy(&mut io::stdin(), &mut file).map(|_| file));
-            self.spool = Some(copy.context("cannot copy the standard input to TMPDIR; name a file with -i PATH")?);
-        }
-        Ok(())
     }
 
     pub fn decode(&self, recording: Recording, detail: Detail, observer: &mut dyn Observer) -> Profile {

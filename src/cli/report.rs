@@ -7,11 +7,8 @@ use clap::{Args, ValueEnum};
 use serde::Serialize;
 
 use super::input::{Input, Spaces, clock};
-use super::progress::Bar;
-use crate::code::{Catalog, Pattern};
-use crate::profile::{
-    Annotation, Detail, FunctionTotals, Instructions, Latencies, Latency, LineTotals, Relative, Report,
-};
+use crate::code::Pattern;
+use crate::profile::{Annotation, Detail, FunctionTotals, Latencies, Latency, LineTotals, Relative, Report};
 use crate::view::format::counted;
 use crate::view::{annotation, latency, table, write_json};
 
@@ -67,7 +64,7 @@ enum Grouping {
     Function,
     Object,
     Thread,
-    /// Source lines, which take debug information and far longer
+    /// Source lines, which take debug information
     Line,
 }
 
@@ -92,11 +89,9 @@ struct Findings {
 
 pub fn run(mut arguments: Arguments) -> Result<()> {
     arguments.input.spaces = std::mem::take(&mut arguments.spaces.space);
-    if arguments.annotate.is_some() || arguments.by == Some(Grouping::Line) {
-        arguments.input.keep()?;
-    }
     let input = &arguments.input;
-    let recording = input.open_flow()?;
+    let mut recording = input.open_flow()?;
+    recording.counts_instructions = arguments.annotate.is_some() || arguments.by == Some(Grouping::Line);
     let title = format!("target: {}", recording.setup.target);
     let latencies = arguments
         .latency
@@ -117,26 +112,11 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     {
         ensure!(profile.has_function(pattern), super::no_such_function(pattern, &report));
     }
-    let count = |pattern: Pattern| -> Result<(Instructions, Catalog)> {
-        let recording = input.open()?;
-        let _bar = Bar::show(&recording);
-        let mut instructions = Instructions::new(pattern);
-        let catalog = recording.list(&mut instructions).catalog;
-        Ok((instructions, catalog))
-    };
     let findings = Findings {
         objects: (arguments.by == Some(Grouping::Object)).then(|| report.objects()),
-        lines: (arguments.by == Some(Grouping::Line))
-            .then(|| count("*".into()))
-            .transpose()?
-            .map(|(counts, mut catalog)| counts.lines(&mut catalog)),
+        lines: (arguments.by == Some(Grouping::Line)).then(|| profile.lines()),
         latency: latencies.map(|latencies| latencies.summary()),
-        annotations: arguments
-            .annotate
-            .clone()
-            .map(count)
-            .transpose()?
-            .map(|(counts, mut catalog)| counts.annotations(&mut catalog)),
+        annotations: arguments.annotate.as_ref().map(|pattern| profile.annotations(pattern)),
         callers: arguments.callers.as_ref().map(|pattern| profile.relatives(pattern).callers),
         callees: arguments.callees.as_ref().map(|pattern| profile.relatives(pattern).callees),
         report,

@@ -179,13 +179,22 @@ impl Catalog {
 
     /// The innermost first; none without debug information.
     pub fn source(&mut self, place: Place) -> Vec<SourceFrame> {
-        self.locate(place.function);
-        let Some(Located { object, image, index }) = find(&self.by_first_function, place.function) else {
-            return Vec::new();
-        };
-        let address = ObjectAddress(image.functions.range(index).start.0.wrapping_add(place.offset.into()));
+        let Some((lines, start)) = self.lines_of(place.function) else { return Vec::new() };
+        lines.frames(ObjectAddress(start.0.wrapping_add(place.offset.into())))
+    }
+
+    /// Sums `counts`, which go by offsets in the function `id`, by their innermost line. Leaves out those without one.
+    pub fn sum_by_line(&mut self, id: FunctionId, counts: impl Iterator<Item = (u32, u64)>) -> Vec<(SourceFrame, u64)> {
+        let Some((lines, start)) = self.lines_of(id) else { return Vec::new() };
+        lines.sum(counts.map(|(offset, count)| (ObjectAddress(start.0.wrapping_add(offset.into())), count)))
+    }
+
+    /// The lines of the function's object, and the function's address among them.
+    fn lines_of(&mut self, id: FunctionId) -> Option<(&Lines, ObjectAddress)> {
+        self.locate(id);
+        let Located { object, image, index } = find(&self.by_first_function, id)?;
         let lines = self.lines.entry(object.id).or_insert_with(|| Lines::read(&*object.debug_file()?));
-        lines.as_ref().map_or_else(Vec::new, |lines| lines.frames(address))
+        Some((lines.as_ref()?, image.functions.range(index).start))
     }
 
     fn locate(&mut self, id: FunctionId) -> Located<'_> {

@@ -4,6 +4,7 @@ use std::fs::File;
 use std::sync::Arc;
 
 use gimli::{Dwarf, EndianArcSlice, LittleEndian, SectionId};
+use rustc_hash::FxHashMap;
 
 use super::elf::Headers;
 use super::functions::demangle;
@@ -18,7 +19,24 @@ pub struct SourceFrame {
     pub line: u32,
 }
 
-pub struct Lines(addr2line::Context<EndianArcSlice<LittleEndian>>);
+type Bytes = EndianArcSlice<LittleEndian>;
+
+/// A [`SourceFrame`] as the DWARF has it. Making its text safe and demangling it costs more than finding it.
+#[derive(PartialEq, Eq, Hash)]
+struct RawFrame<'a> {
+    function: Option<Bytes>,
+    file: &'a str,
+    line: u32,
+}
+
+impl RawFrame<'_> {
+    fn describe(self) -> SourceFrame {
+        let function = self.function.map(|name| demangle(&name));
+        SourceFrame { function, file: printable(self.file.as_bytes()), line: self.line }
+    }
+}
+
+pub struct Lines(addr2line::Context<Bytes>);
 
 impl std::fmt::Debug for Lines {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -38,13 +56,29 @@ impl Lines {
 
     /// The line at `address`, and then the line of each call by which it was inlined.
     pub fn frames(&self, address: ObjectAddress) -> Vec<SourceFrame> {
-        let Ok(mut frames) = self.0.find_frames(address.0).skip_all_loads() else { return Vec::new() };
-        let describe = |frame: addr2line::Frame<'_, EndianArcSlice<LittleEndian>>| {
+        self.raw_frames(address).map(RawFrame::describe).collect()
+    }
+
+    /// Sums `counts` by the line at their address. Leaves out those without one.
+    pub fn sum(&self, counts: impl Iterator<Item = (ObjectAddress, u64)>) -> Vec<(SourceFrame, u64)> {
+        let mut sums = FxHashMap::<RawFrame<'_>, u64>::default();
+        for (address, count) in counts {
+            if let Some(frame) = self.raw_frames(address).next() {
+                *sums.entry(frame).or_default() += count;
+            }
+        }
+        sums.into_iter().map(|(frame, sum)| (frame.describe(), sum)).collect()
+    }
+
+    fn raw_frames(&self, address: ObjectAddress) -> impl Iterator<Item = RawFrame<'_>> {
+        let mut frames = self.0.find_frames(address.0).skip_all_loads().ok();
+        std::iter::from_fn(move || frames.as_mut()?.next().ok().flatten()).filter_map(|frame| {
             let location = frame.location?;
-            let raw_name = frame.function.as_ref().and_then(|name| name.raw_name().ok());
-            let function = raw_name.map(|name| demangle(name.as_bytes()));
-            Some(SourceFrame { function, file: printable(location.file?.as_bytes()), line: location.line? })
-        };
-        std::iter::from_fn(|| frames.next().ok().flatten()).filter_map(describe).collect()
+            Some(RawFrame {
+                function: frame.function.map(|name| name.name),
+                file: location.file?,
+                line: location.line?,
+            })
+        })
     }
 }

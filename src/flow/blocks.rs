@@ -8,6 +8,7 @@ use std::sync::{Arc, Weak};
 
 use rustc_hash::FxHashMap;
 
+use super::executions::BlockCounts;
 use super::functions::{FunctionNumber, MetFunction, MetFunctions};
 use super::loss::Loss;
 use crate::code::{Image, Object, ObjectId, Patches, Pattern, Place, Placement, Role, Space, SpaceId, View};
@@ -161,6 +162,8 @@ pub struct Blocks {
     variants: FxHashMap<(BlockId, InstructionBytes), BlockId>,
     variant_bytes: FxHashMap<BlockId, InstructionBytes>,
     by_ip: Box<[CachedIp; 1 << IP_CACHE_BITS]>,
+    /// `None` unless instructions are being counted.
+    pub(super) counts: Option<BlockCounts>,
 }
 
 impl Default for Blocks {
@@ -184,6 +187,7 @@ impl Blocks {
             variants: FxHashMap::default(),
             variant_bytes: FxHashMap::default(),
             by_ip: vec![empty; 1 << IP_CACHE_BITS].try_into().expect("the lengths agree"),
+            counts: None,
         }
     }
 }
@@ -198,11 +202,15 @@ impl Index<BlockId> for Blocks {
 }
 
 impl Blocks {
-    /// Call this before each piece, with the piece's patches. False if all blocks had to be dropped, because there are
-    /// too many or because bytes are patched that were not before.
-    pub fn prepare(&mut self, patches: &Arc<Patches>) -> bool {
-        let is_kept = self.blocks.len() <= MAX_BLOCKS && patches.extent <= self.patches.extent;
-        if !is_kept {
+    /// Whether they stay for a piece with `patches`. They do not if there are too many, or if bytes are patched that
+    /// were not before.
+    pub fn are_kept_for(&self, patches: &Patches) -> bool {
+        self.blocks.len() <= MAX_BLOCKS && patches.extent <= self.patches.extent
+    }
+
+    /// Call this before each piece, with the piece's patches.
+    pub fn prepare(&mut self, patches: &Arc<Patches>) {
+        if !self.blocks.is_empty() && !self.are_kept_for(patches) {
             *self = Blocks::watching(self.functions.watched.take());
         }
         if patches.version > self.patches.version {
@@ -215,7 +223,6 @@ impl Blocks {
                 region.image = None;
             }
         }
-        is_kept
     }
 
     #[inline]
@@ -316,6 +323,10 @@ impl Blocks {
     /// Whether `id` is in a copy of a program's memory, which may not be what ran.
     pub fn is_snapshot(&self, id: BlockId) -> bool {
         self.regions[self[id].region as usize].is_snapshot
+    }
+
+    pub fn mode(&self, id: BlockId) -> Mode {
+        self.regions[self[id].region as usize].mode
     }
 
     pub fn is_variant(&self, id: BlockId) -> bool {
@@ -460,7 +471,7 @@ impl Blocks {
         if length >= self[id].length.max(1).into() {
             return None;
         }
-        let mut reader = Reader::new(self.bytes(id), self.regions[self[id].region as usize].mode);
+        let mut reader = Reader::new(self.bytes(id), self.mode(id));
         let mut count = 0;
         let mut covered = 0;
         while covered < length {

@@ -5,6 +5,7 @@
 //! anything else to the walker. Both tell a [`Sink`] the same things.
 
 mod blocks;
+mod executions;
 mod fast;
 mod functions;
 mod loss;
@@ -17,6 +18,7 @@ mod tests;
 mod walk;
 
 pub use blocks::Blocks;
+pub use executions::{Executions, Stretch, Times};
 pub use functions::{MetFunction, MetFunctions};
 pub use loss::{Loss, Outage};
 pub use piece::{Breaks, Piece, Rules, ThreadSpan};
@@ -36,11 +38,30 @@ pub struct Decoder {
     engine: Engine,
     blocks: Blocks,
     fast_path: FastPath,
+    /// Those of the blocks that have been dropped.
+    executions: Executions,
 }
 
 impl Decoder {
     pub fn new(engine: Engine) -> Decoder {
-        Decoder { engine, blocks: Blocks::default(), fast_path: FastPath::default() }
+        Decoder { engine, blocks: Blocks::default(), fast_path: FastPath::default(), executions: Executions::default() }
+    }
+
+    /// From now on it counts each instruction. The objects that it meets must be kept until [`Decoder::finish`].
+    pub fn count_instructions(&mut self) {
+        self.blocks.counts.get_or_insert_default();
+    }
+
+    pub fn finish(mut self) -> Executions {
+        self.expand_counts();
+        self.executions
+    }
+
+    fn expand_counts(&mut self) {
+        if let Some(mut counts) = self.blocks.counts.as_mut().map(std::mem::take) {
+            self.fast_path.expand_counts(&mut self.blocks, &mut counts);
+            self.executions.absorb(counts.into_executions(&self.blocks));
+        }
     }
 
     /// From now on, [`FunctionSums`] time each call of the functions that `pattern` names.
@@ -51,18 +72,18 @@ impl Decoder {
     }
 
     fn start_afresh(&mut self, watched: Option<Arc<Pattern>>) {
+        self.expand_counts();
+        let counts = self.blocks.counts.take();
         self.blocks = Blocks::watching(watched);
+        self.blocks.counts = counts;
         self.fast_path = FastPath::default();
     }
 
     pub fn decode(&mut self, piece: Piece, sink: &mut impl Sink) {
-        if self.fast_path.is_full() {
+        if self.fast_path.is_full() || !self.blocks.are_kept_for(&piece.patches) {
             self.start_afresh(self.blocks.functions().watched.clone());
         }
-        let kept_blocks = self.blocks.prepare(&piece.patches);
-        if !kept_blocks {
-            self.fast_path = FastPath::default();
-        }
+        self.blocks.prepare(&piece.patches);
         self.fast_path.finish(Walk::new(piece, self.engine), self.engine, &mut self.blocks, sink);
     }
 }

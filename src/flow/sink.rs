@@ -137,6 +137,8 @@ impl Transfer {
 pub trait Sink {
     /// Whether `execute`, `branch` and `write` are wanted. Only the walker gives them.
     const LISTS: bool = false;
+    /// False for flow that is decoded once more, and must not be counted twice.
+    const REPORTS: bool = true;
 
     fn open(&mut self, _opening: Opening, _function: MetFunction) {}
 
@@ -187,4 +189,6 @@ pub trait Sink {
 /// Takes a trial walk, and the part of a piece that has been reported before.
 pub(super) struct Discard;
 
-impl Sink for Discard {}
+impl Sink for Discard {
+    const REPORTS: bool = false;
+}

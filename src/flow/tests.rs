@@ -1,6 +1,7 @@
 //! Holds the fast path to the walker, and the walker to the truth, on traces of several threads that take random
 //! paths through this test program's own code.
 
+use std::collections::BTreeMap;
 use std::fs::File;
 use std::ops::Range;
 use std::sync::{Arc, LazyLock};
@@ -11,7 +12,7 @@ use proptest::sample::Index;
 use proptest::test_runner::{RngAlgorithm, RngSeed, TestRng};
 
 use super::*;
-use crate::code::{AddressSpace, Library, SpaceId, identify};
+use crate::code::{AddressSpace, FunctionId, Library, Place, SpaceId, identify};
 use crate::profile::{Detail, Tally};
 use crate::pt::clock::Conversion;
 use crate::pt::encode::Encoder;
@@ -326,6 +327,54 @@ fn assert_fast_equals_plain(trace: &Trace, detail: &Detail) {
     }
 }
 
+/// How often each instruction ran, and how often it was a conditional branch that was taken.
+#[derive(Debug, Default, PartialEq)]
+struct ByInstruction(BTreeMap<(FunctionId, u32), Times>);
+
+impl ByInstruction {
+    fn add(&mut self, place: Place, bytes: &[u8], mode: Mode, Times { ran, taken }: Times) {
+        let mut last = place.offset;
+        for (Address(start), _) in x86::instructions(Address(0), bytes, mode) {
+            last = place.offset + start as u32;
+            self.0.entry((place.function, last)).or_default().ran += ran;
+        }
+        self.0.entry((place.function, last)).or_default().taken += taken;
+    }
+}
+
+impl Sink for ByInstruction {
+    const LISTS: bool = true;
+
+    fn execute(&mut self, Executed { place, bytes, mode, .. }: Executed<'_>) {
+        self.add(place, bytes, mode, Times { ran: 1, taken: 0 });
+    }
+
+    fn branch(&mut self, branch: Branch) {
+        if branch.kind == BranchKind::Instruction(Class::Conditional) {
+            self.add(branch.from.unwrap().place.unwrap(), &[], Mode::Bits64, Times { ran: 0, taken: 1 });
+        }
+    }
+}
+
+/// One decoder takes all `pieces`, and must count what a new walker lists for each.
+fn assert_counts_equal_listing(pieces: impl IntoIterator<Item = Piece>, detail: &Detail) {
+    let mut listed = ByInstruction::default();
+    let mut decoder = Decoder::new(Engine::best());
+    decoder.count_instructions();
+    decoder.watch(detail.watched());
+    for piece in pieces {
+        walk(piece.clone(), detail, &mut listed);
+        let mut tally = Tally::new(Some(Conversion::IDENTITY), piece.rules.window.clone(), detail.clone());
+        decoder.decode(piece, &mut tally);
+    }
+    let mut counted = ByInstruction::default();
+    for (stretch, times) in decoder.finish().iter() {
+        counted.add(stretch.place, &stretch.bytes, stretch.mode, times);
+    }
+    assert_eq!(counted.0.iter().zip(&listed.0).find(|(counted, listed)| counted != listed), None);
+    assert_eq!(counted.0.len(), listed.0.len());
+}
+
 fn traces() -> impl Strategy<Value = ([u8; 32], Switches)> {
     (any::<[u8; 32]>(), prop::sample::select(&[Switches::Timed, Switches::Untimed, Switches::InKernel]))
 }
@@ -363,6 +412,29 @@ proptest! {
             *index.get_mut(&mut trace.bytes) = byte;
         }
         assert_fast_equals_plain(&trace, &detail);
+    }
+
+    #[test]
+    fn steps_expand_to_what_the_walker_lists_instruction_by_instruction(
+        (seed, switches) in traces(),
+        window in windows(),
+        detail in details(),
+        left_out in 0..2 * PROCESSES.len() as u32,
+        cut: Index,
+        changes in prop::collection::vec(any::<(Index, u8)>(), 0..3),
+    ) {
+        let mut trace = generate(seed, switches);
+        trace.rules.window = window;
+        for span in &mut trace.schedule {
+            span.is_selected = span.thread.tid != Tid(left_out);
+        }
+        let head = *cut.get(&trace.heads);
+        let psb = PsbPlus::backwards(&trace.bytes[..head]).next().unwrap();
+        for (index, byte) in changes {
+            *index.get_mut(&mut trace.bytes) = byte;
+        }
+        let replayed = trace.piece(psb.start..trace.bytes.len(), head - psb.start);
+        assert_counts_equal_listing(std::iter::repeat_n(trace.whole(), 4).chain([replayed]), &detail);
     }
 
     #[test]

@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use super::merge::{Merge, PieceResult, TraceBytes};
 use super::workers::{PieceSink, Workers};
-use crate::flow::{Decoder, Piece, ThreadSpan};
+use crate::flow::{Decoder, Executions, Piece, ThreadSpan};
 use crate::profile::{Detail, Notice, Observer, Profile, Runs, Selection, Tally};
 use crate::stream::{Gap, Record, Ring, Setup};
 use crate::units::{Nanos, Tsc};
@@ -27,6 +27,8 @@ pub struct Options<'a> {
     pub selection: &'a Selection,
     /// It may change on the way.
     pub detail: &'a RwLock<Detail>,
+    /// Whether the profile gets the count of each instruction too, at the end.
+    pub counts_instructions: bool,
 }
 
 /// Decodes `records`, and gives `observer` intervals as the cadence says. Returns what came after the last interval.
@@ -36,13 +38,18 @@ pub fn profile(
     options: Options<'_>,
     observer: &mut dyn Observer,
 ) -> Profile {
-    let Options { workers, cadence, selection, detail } = options;
+    let Options { workers, cadence, selection, detail, counts_instructions } = options;
     let new_tally = || Tally::new(setup.clock(), selection.window(setup), Detail::default());
-    let new_sink = || Tallying { tally: new_tally(), detail, selection };
+    let new_sink = || Tallying { tally: new_tally(), detail, selection, counts_instructions };
     let wall_deadline = if let Cadence::Wall(interval) = cadence { Instant::now().checked_add(interval) } else { None };
-    let profile = Profile::new(setup.clone(), selection.clone());
+    let mut profile = Profile::new(setup.clone(), selection.clone());
+    if counts_instructions {
+        profile.keep_code();
+    }
     let mut profiling = Profiling { profile, observer, cadence, wall_deadline, recorded_deadline: None };
-    workers.run(setup, records, selection, new_sink, &mut profiling);
+    for executions in workers.run(setup, records, selection, new_sink, &mut profiling) {
+        profiling.profile.add_executions(executions);
+    }
     profiling.profile.finish(profiling.observer);
     profiling.profile
 }
@@ -51,18 +58,27 @@ struct Tallying<'a> {
     tally: Tally,
     detail: &'a RwLock<Detail>,
     selection: &'a Selection,
+    counts_instructions: bool,
 }
 
 impl PieceSink for Tallying<'_> {
     type Result = Runs;
+    type Rest = Executions;
 
     fn decode(&mut self, piece: Piece, decoder: &mut Decoder) -> Runs {
         let detail = self.detail.read().expect("nothing panics while it holds the lock").clone();
         // Total time then leaves out what callees spent in the other spaces, which only the tree can tell.
         self.tally.detail = if self.selection.spaces.is_empty() { detail } else { detail.with_stacks() };
         decoder.watch(self.tally.detail.watched());
+        if self.counts_instructions {
+            decoder.count_instructions();
+        }
         decoder.decode(piece, &mut self.tally);
         self.tally.take()
+    }
+
+    fn finish(self, decoder: Decoder) -> Executions {
+        decoder.finish()
     }
 }
 

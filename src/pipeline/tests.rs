@@ -19,8 +19,13 @@ const MB: usize = 1 << 20;
 const TWO_WORKERS: Workers = Workers { jobs: NonZeroUsize::new(2).unwrap(), pace: Pace::File };
 
 fn decode(records: impl Iterator<Item = Record> + Send, cadence: Cadence, observer: &mut dyn Observer) -> Report {
-    let options =
-        Options { workers: TWO_WORKERS, cadence, selection: &Selection::default(), detail: &RwLock::default() };
+    let options = Options {
+        workers: TWO_WORKERS,
+        cadence,
+        selection: &Selection::default(),
+        detail: &RwLock::default(),
+        counts_instructions: false,
+    };
     profile(&Stream::setup(), records, options, observer).report()
 }
 
@@ -118,6 +123,9 @@ struct Counter<'a> {
 
 impl PieceSink for Counter<'_> {
     type Result = Count;
+    type Rest = ();
+
+    fn finish(self, _: Decoder) {}
 
     fn decode(&mut self, piece: Piece, decoder: &mut Decoder) -> Count {
         let mut count = Count(0);

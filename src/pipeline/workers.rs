@@ -22,8 +22,12 @@ const DECODED_FOR_A_BURST: usize = 2 * sequence::SETTLE_BYTES;
 /// What a worker decodes into.
 pub trait PieceSink {
     type Result: PieceResult;
+    /// What comes of all of a worker's pieces together.
+    type Rest: Send;
 
     fn decode(&mut self, piece: Piece, decoder: &mut Decoder) -> Self::Result;
+
+    fn finish(self, decoder: Decoder) -> Self::Rest;
 }
 
 /// Whether the source can wait for the decoders.
@@ -67,6 +71,7 @@ impl Workers {
     }
 
     /// Runs the sequencer and the workers on threads of their own, and the merger on this one.
+    /// Returns the rest of each worker.
     pub fn run<S: PieceSink>(
         self,
         setup: &Setup,
@@ -74,18 +79,16 @@ impl Workers {
         selection: &Selection,
         new_sink: impl Fn() -> S + Sync,
         merged: &mut impl Merge<Result = S::Result>,
-    ) {
+    ) -> Vec<S::Rest> {
         let unmerged = &Unmerged::default();
         let new_sink = &new_sink;
         // These are bounded in bytes, by `unmerged`.
         let (work, work_queue) = unbounded();
         let (messages, message_queue) = unbounded();
         std::thread::scope(|scope| {
-            for _ in 0..self.jobs.get() {
-                let work_queue = work_queue.clone();
-                stage::spawn_in(scope, "decode", move || self.decode(new_sink(), &work_queue, unmerged));
-            }
-            drop(work_queue);
+            let spawn_worker =
+                |work_queue| stage::spawn_in(scope, "decode", move || self.decode(new_sink(), &work_queue, unmerged));
+            let workers: Vec<_> = std::iter::repeat_n(work_queue, self.jobs.get()).map(spawn_worker).collect();
             stage::spawn_in(scope, "sequence", move || {
                 let skipper = (self.pace == Pace::Live).then(|| Skipper::new(unmerged.clone()));
                 sequence::run(setup, records, selection, skipper, |sequenced| {
@@ -94,15 +97,16 @@ impl Workers {
                 });
             });
             stage::run("merge", || merge::run(merged, message_queue, &unmerged.held));
-        });
+            workers.into_iter().map(|worker| stage::outcome(worker.join())).collect()
+        })
     }
 
-    fn decode<S: PieceSink>(self, mut sink: S, queue: &Receiver<Work<S::Result>>, unmerged: &Unmerged) {
+    fn decode<S: PieceSink>(self, mut sink: S, queue: &Receiver<Work<S::Result>>, unmerged: &Unmerged) -> S::Rest {
         let mut decoder = Decoder::new(Engine::best());
         loop {
             // Waiting with a piece in hand could hold up the very one that the merger needs next.
             unmerged.decoded.wait_for_room(self.max_decoded());
-            let Ok(Work { piece, result: sender, _charge }) = queue.recv() else { return };
+            let Ok(Work { piece, result: sender, _charge }) = queue.recv() else { return sink.finish(decoder) };
             let weight = weight(&piece);
             let schedule = Arc::clone(&piece.schedule);
             let result = sink.decode(piece, &mut decoder);

@@ -1,14 +1,13 @@
-//! Exact counts for single instructions and source lines, which only the walker gives.
+//! Exact counts for single instructions and source lines.
 
 use std::collections::BTreeMap;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 
-use super::latency::Matcher;
-use super::listing::{Listener, Names};
-use crate::code::{Catalog, FunctionId, ObjectId, Pattern, Place};
-use crate::flow::{Branch, BranchKind, Executed};
+use super::{Profile, Selection};
+use crate::code::{Catalog, FunctionId, ObjectId, Pattern, Place, SourceFrame};
+use crate::flow::{Executions, Stretch, Times};
 use crate::stream::Patchable;
 use crate::units::{Address, FileOffset};
 use crate::x86::{self, Class, Disassembler, Mode, Reader};
@@ -45,51 +44,23 @@ pub struct LineTotals {
     pub instructions: u64,
 }
 
-#[derive(Debug)]
-struct Stretch {
-    bytes: Box<[u8]>,
-    mode: Mode,
-    count: u64,
-}
-
-/// The listener that counts them.
-#[derive(Debug)]
-pub struct Instructions {
-    matcher: Matcher,
-    /// By their start and their length. A patched instruction has a stretch for each of its forms, by its first bytes.
-    stretches: FxHashMap<(Place, usize, u64), Stretch>,
-    taken: FxHashMap<Place, u64>,
+#[derive(Debug, Default)]
+pub(super) struct Instructions {
+    executions: Executions,
     patched: FxHashSet<(ObjectId, FileOffset)>,
 }
 
-impl Listener for Instructions {
-    const NEEDS_CODE_AFTERWARDS: bool = true;
+/// The counts of each instruction of a function, by its offset and its bytes.
+type Counts = BTreeMap<(u32, Vec<u8>), (Mode, Times)>;
 
-    fn execute(&mut self, Executed { place, bytes, mode, is_patched, .. }: Executed<'_>, names: &mut Names) {
-        if self.matcher.matches(place.function, &mut names.catalog) {
-            let form =
-                if is_patched { bytes.iter().take(8).fold(0, |form, &byte| form << 8 | u64::from(byte)) } else { 0 };
-            let first = || Stretch { bytes: bytes.into(), mode, count: 0 };
-            self.stretches.entry((place, bytes.len(), form)).or_insert_with(first).count += 1;
-        }
-    }
-
-    fn branch(&mut self, branch: Branch, names: &mut Names) {
-        if branch.kind == BranchKind::Instruction(Class::Conditional)
-            && let Some(place) = branch.from.and_then(|site| site.place)
-            && self.matcher.matches(place.function, &mut names.catalog)
-        {
-            *self.taken.entry(place).or_default() += 1;
-        }
-    }
-
-    fn patched(&mut self, object: ObjectId, offset: FileOffset) {
-        self.patched.insert((object, offset));
-    }
+/// Each instruction of `stretch`, with its offset in the function.
+fn instructions_of(stretch: &Stretch, times: Times) -> impl Iterator<Item = (u32, &[u8], Times)> {
+    x86::instructions(Address(0), &stretch.bytes, stretch.mode).map(move |(Address(start), insn)| {
+        let end = start as usize + usize::from(insn.length);
+        let taken = if end == stretch.bytes.len() { times.taken } else { 0 };
+        (stretch.place.offset.wrapping_add(start as u32), &stretch.bytes[start as usize..end], Times { taken, ..times })
+    })
 }
-
-/// The count of each instruction of a function, by its offset and its bytes.
-type Counts = BTreeMap<(u32, Vec<u8>), (Mode, u64)>;
 
 /// Adds the instructions of a function's `bytes` that never ran, without overlapping those that did.
 fn add_unexecuted(counts: &mut Counts, bytes: &[u8], default_mode: Mode) {
@@ -107,7 +78,7 @@ fn add_unexecuted(counts: &mut Counts, bytes: &[u8], default_mode: Mode) {
             Some((start, length)) if start == offset => offset + length,
             Some((start, _)) if start < offset + length => start,
             _ => {
-                counts.insert((offset as u32, bytes[offset..offset + length].to_vec()), (mode, 0));
+                counts.insert((offset as u32, bytes[offset..offset + length].to_vec()), (mode, Times::default()));
                 offset + length
             }
         };
@@ -115,51 +86,39 @@ fn add_unexecuted(counts: &mut Counts, bytes: &[u8], default_mode: Mode) {
 }
 
 impl Instructions {
-    pub fn new(pattern: Pattern) -> Instructions {
-        Instructions {
-            matcher: Matcher::new(pattern),
-            stretches: FxHashMap::default(),
-            taken: FxHashMap::default(),
-            patched: FxHashSet::default(),
-        }
+    pub(super) fn note_patch(&mut self, object: ObjectId, offset: FileOffset) {
+        self.patched.insert((object, offset));
     }
 
-    fn by_function(&self) -> BTreeMap<FunctionId, Counts> {
-        let mut functions = BTreeMap::<FunctionId, Counts>::new();
-        for (&(place, ..), stretch) in &self.stretches {
-            for (Address(offset), insn) in x86::instructions(Address(0), &stretch.bytes, stretch.mode) {
-                let key = (
-                    place.offset.wrapping_add(offset as u32),
-                    stretch.bytes[offset as usize..][..insn.length.into()].to_vec(),
-                );
-                functions.entry(place.function).or_default().entry(key).or_insert((stretch.mode, 0)).1 += stretch.count;
+    /// What ran of each function in the selected spaces.
+    fn by_function(&self, selection: &Selection) -> BTreeMap<FunctionId, Vec<(&Stretch, Times)>> {
+        let mut functions = FxHashMap::<FunctionId, Vec<_>>::default();
+        for (stretch, times) in self.executions.iter() {
+            functions.entry(stretch.place.function).or_default().push((stretch, times));
+        }
+        functions.into_iter().filter(|(id, _)| selection.has_space(id.space())).collect()
+    }
+
+    fn annotate(&self, id: FunctionId, stretches: &[(&Stretch, Times)], catalog: &mut Catalog) -> Annotation {
+        let mut counts = Counts::new();
+        for &(stretch, times) in stretches {
+            for (offset, bytes, times) in instructions_of(stretch, times) {
+                counts.entry((offset, bytes.to_vec())).or_insert((stretch.mode, Times::default())).1 += times;
             }
         }
-        functions
-    }
-
-    /// Each function that ran, the busiest first.
-    pub fn annotations(&self, catalog: &mut Catalog) -> Vec<Annotation> {
-        let mut all: Vec<Annotation> =
-            self.by_function().into_iter().map(|(id, counts)| self.annotate(id, counts, catalog)).collect();
-        all.sort_by(|a, b| (b.total, &a.function).cmp(&(a.total, &b.function)));
-        all
-    }
-
-    fn annotate(&self, id: FunctionId, mut counts: Counts, catalog: &mut Catalog) -> Annotation {
         let (bytes, mode) = catalog.text(id);
         add_unexecuted(&mut counts, bytes, mode);
         let function = std::sync::Arc::clone(catalog.function(id));
         let mut disassembler = Disassembler::default();
-        let describe = |((offset, bytes), (mode, count)): ((u32, Vec<u8>), (Mode, u64))| {
+        let describe = |((offset, bytes), (mode, times)): ((u32, Vec<u8>), (Mode, Times))| {
             let place = Place { function: id, offset };
             let address = Address(function.address.0).plus(offset.into());
             let is_conditional = Reader::new(&bytes, mode).read().is_ok_and(|insn| insn.class == Class::Conditional);
             AnnotatedInstruction {
                 address: address.to_string(),
                 text: disassembler.text(address, &bytes, mode).to_owned(),
-                count,
-                taken: is_conditional.then(|| self.taken.get(&place).copied().unwrap_or(0)),
+                count: times.ran,
+                taken: is_conditional.then_some(times.taken),
                 patchable: catalog.patchable(place),
                 patched: catalog.origin(place).is_some_and(|site| self.patched.contains(&site)),
                 source: catalog.source(place).first().map(|frame| format!("{}:{}", frame.file, frame.line)),
@@ -169,19 +128,41 @@ impl Instructions {
         let total = instructions.iter().map(|instruction| instruction.count).sum();
         Annotation { function: function.label(), object: function.object.clone(), total, instructions }
     }
+}
+
+/// These views are empty unless the workers have counted instructions.
+impl Profile {
+    pub fn add_executions(&mut self, executions: Executions) {
+        self.instructions.executions.absorb(executions);
+    }
+
+    /// Each function that `pattern` names and that ran, the busiest first.
+    pub fn annotations(&mut self, pattern: &Pattern) -> Vec<Annotation> {
+        let mut all = Vec::new();
+        for (id, stretches) in self.instructions.by_function(&self.selection) {
+            if pattern.matches(self.catalog.function(id)) {
+                all.push(self.instructions.annotate(id, &stretches, &mut self.catalog));
+            }
+        }
+        all.sort_by(|a, b| (b.total, &a.function).cmp(&(a.total, &b.function)));
+        all
+    }
 
     /// The busiest first.
-    pub fn lines(&self, catalog: &mut Catalog) -> Vec<LineTotals> {
+    pub fn lines(&mut self) -> Vec<LineTotals> {
         let mut sums = BTreeMap::<(Option<String>, Option<u32>, String), u64>::new();
-        for (function, counts) in self.by_function() {
-            for ((offset, _), (_, count)) in counts {
-                let frame = catalog.source(Place { function, offset }).into_iter().next();
-                let name = frame
-                    .as_ref()
-                    .and_then(|frame| frame.function.clone())
-                    .unwrap_or_else(|| catalog.function(function).label());
-                let (file, line) = frame.map(|frame| (frame.file, frame.line)).unzip();
-                *sums.entry((file, line, name)).or_default() += count;
+        for (id, stretches) in self.instructions.by_function(&self.selection) {
+            let label = self.catalog.function(id).label();
+            let instructions = stretches.iter().flat_map(|&(stretch, times)| instructions_of(stretch, times));
+            let counts = instructions.map(|(offset, _, times)| (offset, times.ran));
+            let mut without_line: u64 =
+                stretches.iter().map(|(stretch, times)| u64::from(stretch.instructions) * times.ran).sum();
+            for (SourceFrame { function, file, line }, count) in self.catalog.sum_by_line(id, counts) {
+                *sums.entry((Some(file), Some(line), function.unwrap_or_else(|| label.clone()))).or_default() += count;
+                without_line -= count;
+            }
+            if without_line != 0 {
+                *sums.entry((None, None, label)).or_default() += without_line;
             }
         }
         let mut lines: Vec<LineTotals> = sums

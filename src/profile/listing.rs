@@ -8,25 +8,20 @@ use super::ledger::{Ledger, describe};
 use super::notice::{Change, Notice, unannounced_name};
 use super::selection::Selection;
 use super::warnings::{Warnings, warning_of_function, warning_of_outage};
-use crate::code::{Catalog, FunctionId, ObjectId};
+use crate::code::{Catalog, FunctionId};
 use crate::flow::{Branch, Executed, Outage, Sink, ThreadSpan, WhoAndWhen};
 use crate::pt::clock::Conversion;
 use crate::stream::{Gap, Setup, Warning};
-use crate::units::{Address, FileOffset, Thread, Tid};
+use crate::units::{Address, Thread, Tid};
 
 /// Hears the selected flow of a whole stream, in order of time.
 pub trait Listener {
-    /// Whether it asks the catalog for code after the listing, so that none may be let go.
-    const NEEDS_CODE_AFTERWARDS: bool = false;
-
     fn execute(&mut self, _executed: Executed<'_>, _names: &mut Names) {}
 
     fn branch(&mut self, _branch: Branch, _names: &mut Names) {}
 
     /// A PTWRITE, with its address if the trace or the code gives it.
     fn write(&mut self, _at: Option<Address>, _value: u64) {}
-
-    fn patched(&mut self, _object: ObjectId, _offset: FileOffset) {}
 
     fn gap(&mut self, _gap: &Gap) {}
 
@@ -55,7 +50,6 @@ impl Names {
 /// What is left after a listing.
 #[derive(Debug)]
 pub struct Listed {
-    pub catalog: Catalog,
     pub gaps: Vec<Gap>,
     pub warnings: Vec<String>,
 }
@@ -90,14 +84,14 @@ impl<'a, L: Listener> ListingSink<'a, L> {
     }
 
     pub fn finish(self) -> Listed {
-        Listed { catalog: self.names.catalog, gaps: self.ledger.gaps(), warnings: self.warnings.texts() }
+        Listed { gaps: self.ledger.gaps(), warnings: self.warnings.texts() }
     }
 
     pub fn notice(&mut self, notice: Notice) {
         match notice {
             Notice::Object(object) => {
                 self.names.catalog.add(object);
-                if !L::NEEDS_CODE_AFTERWARDS && self.names.catalog.is_release_due(0) {
+                if self.names.catalog.is_release_due(0) {
                     self.names.catalog.release_unmapped(std::iter::empty());
                 }
             }
@@ -109,8 +103,7 @@ impl<'a, L: Listener> ListingSink<'a, L> {
             }
             Notice::Gap(gap) => self.add_gap(gap),
             Notice::Warning(warning) => self.warn(&warning),
-            Notice::Patched(object, offset) => self.listener.patched(object, offset),
-            Notice::Change(_, Change::Found | Change::WasOffCpu(_)) | Notice::TargetTime(_) => {}
+            Notice::Change(_, Change::Found | Change::WasOffCpu(_)) | Notice::TargetTime(_) | Notice::Patched(..) => {}
         }
     }
 

@@ -33,7 +33,7 @@ use rustc_hash::FxHashMap;
 pub use call_timer::{Call, Observer, ThreadInfo};
 pub use comparison::{Comparer, Comparison};
 pub use detail::Detail;
-pub use instructions::{AnnotatedInstruction, Annotation, Instructions, LineTotals};
+pub use instructions::{AnnotatedInstruction, Annotation, LineTotals};
 pub use latency::{Latencies, Latency, Matcher, Percentiles, SingleCall};
 pub use ledger::Ledger;
 pub use listing::{Listed, Listener, ListingSink, Names};
@@ -48,6 +48,7 @@ use crate::code::{Catalog, FunctionId};
 use crate::stream::{Gap, Setup};
 use crate::units::{Cpu, Pid, Thread, Tsc};
 use called::Called;
+use instructions::Instructions;
 use run::{ThreadCount, VmExits};
 use table::Table;
 use tally::{Item, Part};
@@ -66,6 +67,9 @@ pub struct Profile {
     tree: Tree,
     table: Table,
     called: Called,
+    instructions: Instructions,
+    /// Whether objects stay although nothing maps them.
+    keeps_code: bool,
     tasks: FxHashMap<TaskId, Task>,
     threads: FxHashMap<Thread, ThreadCount>,
     /// By guest function and hypervisor.
@@ -88,6 +92,8 @@ impl Profile {
             tree: Tree::default(),
             table: Table::default(),
             called: Called::default(),
+            instructions: Instructions::default(),
+            keeps_code: false,
             tasks: FxHashMap::default(),
             threads: FxHashMap::default(),
             exits: FxHashMap::default(),
@@ -99,11 +105,16 @@ impl Profile {
         }
     }
 
+    /// From now on no code is let go, so that the workers can count its instructions.
+    pub fn keep_code(&mut self) {
+        self.keeps_code = true;
+    }
+
     pub fn notice(&mut self, notice: Notice, observer: &mut dyn Observer) {
         match notice {
             Notice::Object(object) => {
                 self.catalog.add(object);
-                if self.catalog.is_release_due(self.tree.len()) {
+                if !self.keeps_code && self.catalog.is_release_due(self.tree.len()) {
                     self.catalog.release_unmapped(self.tree.functions().chain(self.table.functions()));
                 }
             }
@@ -117,6 +128,7 @@ impl Profile {
             }
             // The target's time is known only as a sum, so a selection has none.
             Notice::TargetTime(span) if self.selection.is_everything() => self.totals.add_target_time(span),
+            Notice::Patched(object, offset) if self.keeps_code => self.instructions.note_patch(object, offset),
             Notice::Gap(_) | Notice::TargetTime(_) | Notice::Patched(..) => {}
         }
     }

@@ -36,6 +36,8 @@ pub struct Error(anyhow::Error);
 pub struct Recording {
     pub(crate) setup: Setup,
     pub(crate) selection: Selection,
+    /// Whether its profile is to have the count of each instruction.
+    pub(crate) counts_instructions: bool,
     pub(crate) progress: Option<Arc<Progress>>,
     records: Box<dyn Iterator<Item = Record> + Send>,
 }
@@ -80,7 +82,13 @@ impl Recording {
     }
 
     pub(crate) fn of(setup: Setup, records: impl Iterator<Item = Record> + Send + 'static) -> Recording {
-        Recording { setup, selection: Selection::default(), progress: None, records: Box::new(records) }
+        Recording {
+            setup,
+            selection: Selection::default(),
+            counts_instructions: false,
+            progress: None,
+            records: Box::new(records),
+        }
     }
 
     pub(crate) fn selecting(self, selection: Selection) -> Recording {
@@ -116,6 +124,7 @@ impl Recording {
             cadence: Cadence::Never,
             selection: &self.selection,
             detail: &RwLock::new(detail),
+            counts_instructions: self.counts_instructions,
         };
         pipeline::profile(&self.setup, pipeline::read_ahead(self.records, |_| {}), options, observer)
     }
@@ -128,6 +137,7 @@ impl Recording {
             cadence: Cadence::Recorded(interval),
             selection: &self.selection,
             detail,
+            counts_instructions: false,
         };
         let keep = move |records: &[Record]| {
             if let Some(history) = &history {

@@ -107,7 +107,13 @@ impl Session {
             })
         });
         let workers = Workers { jobs, pace: Pace::Live };
-        let options = Options { workers, cadence: Cadence::Wall(interval), selection: &selection, detail };
+        let options = Options {
+            workers,
+            cadence: Cadence::Wall(interval),
+            selection: &selection,
+            detail,
+            counts_instructions: false,
+        };
         let rest = pipeline::profile(&setup, records, options, observer).report();
         observer.interval(rest, None);
         stage::outcome(collector.join())

@@ -2,30 +2,27 @@
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
-use std::num::NonZeroUsize;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
+use std::sync::Arc;
 use std::thread::Scope;
 use std::time::{Duration, Instant};
 
 use crossbeam::channel::{Receiver, Sender, TryRecvError, unbounded};
 
+use super::details::{DETAIL_BYTES, Inspection};
 use super::feed::Focus;
 use super::{Display, FRAME_FUNCTIONS};
 use crate::cli::{say, stdout};
 use crate::code::Pattern;
-use crate::profile::{Detail, Instructions, Selection};
-use crate::session::{History, Recording, Streams};
-use crate::stream::{Record, Setup, printable};
-use crate::units::Nanos;
+use crate::session::{History, Streams};
+use crate::stream::{Setup, printable};
 use crate::view::format::bytes;
-use crate::view::screen::{Action, Details, Interval, Screen, State};
+use crate::view::screen::{Action, Inspected, Interval, Screen, State};
 use crate::view::table;
 
 /// How long the screen waits for a key before it looks for a new interval.
 const KEY_WAIT: Duration = Duration::from_millis(50);
-/// How much of each ring is decoded again for a function's details.
-const DETAIL_BYTES: usize = 2 << 20;
 
 /// Where a command writes while the screen has the terminal.
 pub struct HeldOutput(File);
@@ -65,22 +62,9 @@ impl HeldOutput {
     }
 }
 
-/// Decodes `records` twice: for the instructions of the function `name`, and for its callers and callees.
-/// Counts what ran before `end`. The records reach a little further, to where their chunk ends.
-fn details(name: &str, setup: &Setup, records: Vec<Record>, end: Option<Nanos>) -> Details {
-    let selection = Selection { time: end.map(|end| Nanos(0)..end), ..Selection::default() };
-    let open = |records: Vec<Record>| Recording::of(setup.clone(), records.into_iter()).selecting(selection.clone());
-    let pattern = Pattern::exact(name);
-    let mut instructions = Instructions::new(pattern.clone());
-    let mut catalog = open(records.clone()).list(&mut instructions).catalog;
-    let annotation = instructions.annotations(&mut catalog).into_iter().next();
-    let mut profile = open(records).decode(NonZeroUsize::MIN, Detail::Stacks, &mut ());
-    Details { relatives: profile.relatives(&pattern), annotation }
-}
-
 /// What came of work that a key started.
 enum Outcome {
-    Details(String, Result<Details, String>),
+    Details(String, Inspected),
     Saved(String),
 }
 
@@ -89,14 +73,17 @@ pub struct Console<'a> {
     pub setup: &'a Setup,
     pub focus: &'a Focus,
     pub history: History,
+    /// Dropping it stops the work on a function's details.
+    pub details_page: Option<Arc<()>>,
 }
 
 impl Console<'_> {
     /// Afterwards the terminal holds the command's output and the totals of the whole run.
-    pub fn run<'scope>(self, queue: &Receiver<Interval>, scope: &'scope Scope<'scope, '_>) -> io::Result<()> {
+    pub fn run<'scope>(mut self, queue: &Receiver<Interval>, scope: &'scope Scope<'scope, '_>) -> io::Result<()> {
         let mut state = State::new(self.setup.target.clone(), self.setup.source, self.display.interval);
         let mut saved = Vec::new();
         let shown = self.show(&mut state, &mut saved, queue, scope);
+        self.details_page = None;
         let mut out = stdout();
         if let Some(held) = &self.display.held_output {
             held.copy_to(&mut out)?;
@@ -111,7 +98,7 @@ impl Console<'_> {
 
     /// A replay keeps to the clock, and stands still while the screen is being read.
     fn show<'scope>(
-        &self,
+        &mut self,
         state: &mut State,
         saved: &mut Vec<String>,
         queue: &Receiver<Interval>,
@@ -164,7 +151,16 @@ impl Console<'_> {
         }
     }
 
-    fn act<'scope>(&self, action: Action, state: &mut State, done: Sender<Outcome>, scope: &'scope Scope<'scope, '_>) {
+    fn act<'scope>(
+        &mut self,
+        action: Action,
+        state: &mut State,
+        done: Sender<Outcome>,
+        scope: &'scope Scope<'scope, '_>,
+    ) {
+        if matches!(action, Action::Watch(_) | Action::Quit) {
+            self.details_page = None;
+        }
         match action {
             Action::Redraw => {}
             Action::Quit => self.display.control.stop(),
@@ -174,9 +170,16 @@ impl Console<'_> {
                 self.focus.set(None);
                 let end = state.shown_until();
                 let cut = self.history.before(end, DETAIL_BYTES);
-                scope.spawn(move || {
-                    let details = cut.wait().map(|records| details(&name, &cut.setup, records, end));
-                    let _ = done.send(Outcome::Details(name, details.map_err(|error| error.to_string())));
+                let page = Arc::downgrade(self.details_page.insert(Arc::new(())));
+                let inspection = Inspection { function: name.clone(), end, jobs: self.display.jobs, page };
+                // A screen that has gone wants no more.
+                let tell = move |inspected| drop(done.send(Outcome::Details(name.clone(), inspected)));
+                let tell_progress = tell.clone();
+                let progress = move |percent| tell_progress(Inspected::Partly { percent });
+                scope.spawn(move || match cut.wait().map(|records| inspection.run(&cut.setup, records, progress)) {
+                    Ok(Some(details)) => tell(Inspected::Done(details)),
+                    Ok(None) => {}
+                    Err(error) => tell(Inspected::Failed(error.to_string())),
                 });
             }
             Action::Save => {

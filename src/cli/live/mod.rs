@@ -1,9 +1,11 @@
 //! `ptscope live`
 
 mod console;
+mod details;
 mod feed;
 
 use std::io::{self, IsTerminal, Write};
+use std::num::NonZeroUsize;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -84,6 +86,7 @@ struct Display {
     mode: Mode,
     interval: Duration,
     control: Control,
+    jobs: NonZeroUsize,
     is_replay: bool,
     held_output: Option<HeldOutput>,
 }
@@ -99,13 +102,19 @@ pub fn run(Arguments { output, interval, json, spaces, target, capture, source, 
     };
     let interval = interval.max(Duration::from_millis(1));
     let control = Control::default();
-    let mut display =
-        Display { mode, interval, control: control.clone(), is_replay: source.is_given(), held_output: None };
+    let mut display = Display {
+        mode,
+        interval,
+        control: control.clone(),
+        jobs: decoding.jobs(),
+        is_replay: source.is_given(),
+        held_output: None,
+    };
     let focus = Focus::default();
     let selection = Selection { spaces: spaces.space, ..Selection::default() };
     let detail = &focus.detail;
     if display.is_replay {
-        let recording = source.open(source.path(), &decoding, &target.tid, &selection.spaces)?;
+        let recording = source.open(&decoding, &target.tid, &selection.spaces)?;
         let jobs = decoding.jobs();
         listen_to_signals(&control)?;
         exit_if_stuck(&control, 0, || {});
@@ -167,7 +176,9 @@ impl Display {
                 produced
             });
             let shown = stage::run("view", || match history {
-                Some(history) => Console { display: &self, setup, focus, history }.run(&queue, scope),
+                Some(history) => {
+                    Console { display: &self, setup, focus, history, details_page: None }.run(&queue, scope)
+                }
                 None => self.print(setup, &queue),
             });
             self.control.stop();

@@ -15,8 +15,9 @@ use crate::pt::scan::{Cursor, PsbPeriod};
 
 impl Stepper {
     /// Takes steps until one is to be sampled, cannot be taken here, or is handed back by `sink`.
+    /// If it `COUNTS`, each step also adds one to its place in `taken`.
     #[inline(always)]
-    pub(super) fn take_steps(&mut self, period: &PsbPeriod, mut sink: impl StepSink) -> Stop {
+    pub(super) fn take_steps<const COUNTS: bool>(&mut self, period: &PsbPeriod, mut sink: impl StepSink) -> Stop {
         let tnt_bytes = period.tnt_bytes();
         let Cursor { mut bit, item } = self.cursor;
         let mut table = self.table;
@@ -27,11 +28,14 @@ impl Stepper {
         assert!(tips.last().is_some_and(|last| last.head.table == Table::NONE));
         assert!(bit.max(self.tips.max_horizon()) as usize / 8 + 8 <= tnt_bytes.len());
         assert!(slots[0].table == Table::NONE && self.returns.depth + left < slots.len());
+        assert!(!COUNTS || self.taken.len() == self.steps.all().len());
 
         let steps = self.steps.all().as_ptr();
+        let taken = self.taken.as_mut_ptr();
         let bottom = slots.as_mut_ptr();
         // SAFETY: no reference to a slot is held across a write, and every pointer stays in its array.
         // - `table` is never `NONE`. It comes from a step, a TIP or a slot, and so from `self.steps`, which holds it.
+        //   `taken` is as long.
         // - `tip` passes only TIPs that have a table, and the last has none.
         // - `bit` only ever moves to below a TIP's horizon, and eight bytes can be read from the greatest of those.
         // - `top` falls by one only from a slot that has a table, and the bottom has none.
@@ -45,7 +49,8 @@ impl Stepper {
             };
             let mut window = window_at(bit);
             while left != 0 {
-                let step = steps.add(table.index(window));
+                let index = table.index(window);
+                let step = steps.add(index);
                 let mut tag = (*step).tag;
                 let mut used = u32::from((*step).tnt_count);
                 let takes_tip = tag.takes_tip();
@@ -81,6 +86,9 @@ impl Stepper {
                 }
 
                 left -= 1;
+                if COUNTS {
+                    *taken.add(index) += 1;
+                }
                 // The slot is always written, and kept only if the pointer then moves on to it.
                 *top.add(1) = Slot { table: (*step).back, pushed_by: PushedBy::HotLoop };
                 _mm_prefetch(steps.add((*step).back.first()).cast(), _MM_HINT_T0);

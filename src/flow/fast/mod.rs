@@ -10,6 +10,7 @@ mod steps;
 mod tips;
 
 use super::blocks::Blocks;
+use super::executions::BlockCounts;
 use super::sink::{Discard, Sink};
 use super::sums::Adder;
 use super::tag::Tag;
@@ -50,6 +51,9 @@ struct Stepper {
     table: Table,
     /// How many steps to take before the next one that is sampled.
     until_sample: usize,
+    is_counting: bool,
+    /// How often each step has been taken while counting.
+    taken: Vec<u64>,
 }
 
 /// Why the hot loop has stopped.
@@ -65,6 +69,11 @@ impl FastPath {
         self.stepper.steps.is_full()
     }
 
+    /// Moves the counts of its steps to those of their blocks.
+    pub fn expand_counts(&mut self, blocks: &mut Blocks, counts: &mut BlockCounts) {
+        self.stepper.steps.expand(&std::mem::take(&mut self.stepper.taken), blocks, counts);
+    }
+
     /// Takes `walk` to its end. `blocks` must be those of all earlier calls.
     pub fn finish(&mut self, mut walk: Walk, engine: Engine, blocks: &mut Blocks, sink: &mut impl Sink) {
         walk.try_out(|trial| {
@@ -77,8 +86,9 @@ impl FastPath {
     }
 
     /// Goes as far as the tables reach, and has the walker take what stopped them. False once the piece is done.
-    fn advance(&mut self, walk: &mut Walk, engine: Engine, blocks: &mut Blocks, sink: &mut impl Sink) -> bool {
+    fn advance<S: Sink>(&mut self, walk: &mut Walk, engine: Engine, blocks: &mut Blocks, sink: &mut S) -> bool {
         if self.stepper.take_over(walk, blocks) {
+            self.stepper.is_counting = walk.is_counting::<S>(blocks);
             let period = walk.reader().period();
             engine.with_features(
                 #[inline(always)]
@@ -98,10 +108,7 @@ impl FastPath {
         let FastPath { stepper, batch } = self;
         let mut goes_on = true;
         while goes_on {
-            let stop = engine.with_features(
-                #[inline(always)]
-                || stepper.take_steps(period, batch.filler()),
-            );
+            let stop = stepper.run(period, engine, || batch.filler());
             goes_on = stepper.deal_with(stop, blocks, sink);
             if !goes_on || batch.room() <= SAMPLE_PERIOD {
                 sink.transfers(batch.take_transfers(), period, blocks.functions());
@@ -153,21 +160,32 @@ impl Stepper {
         while let Some((sums, clock)) = sink.sums() {
             let functions = blocks.functions();
             let stop = if is_dense {
-                engine.with_features(
-                    #[inline(always)]
-                    || self.take_steps(period, Adder::<true>::new(sums, clock, period, functions)),
-                )
+                self.run(period, engine, || Adder::<true>::new(sums, clock, period, functions))
             } else {
-                engine.with_features(
-                    #[inline(always)]
-                    || self.take_steps(period, Adder::<false>::new(sums, clock, period, functions)),
-                )
+                self.run(period, engine, || Adder::<false>::new(sums, clock, period, functions))
             };
             if !self.deal_with(stop, blocks, sink) {
                 return false;
             }
         }
         true
+    }
+
+    /// Runs the hot loop in a function of its own. The sink is made in there, so that it stays in registers.
+    #[inline(always)]
+    fn run<S: StepSink>(&mut self, period: &PsbPeriod, engine: Engine, new_sink: impl FnOnce() -> S) -> Stop {
+        if self.is_counting {
+            self.taken.resize(self.steps.all().len(), 0);
+            engine.with_features(
+                #[inline(always)]
+                || self.take_steps::<true>(period, new_sink()),
+            )
+        } else {
+            engine.with_features(
+                #[inline(always)]
+                || self.take_steps::<false>(period, new_sink()),
+            )
+        }
     }
 
     /// False if the walker is needed.

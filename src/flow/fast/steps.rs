@@ -5,7 +5,10 @@
 //! out on first use.
 //! A table whose hot steps use up all its bits is replaced by a wider one, and the old one stays valid.
 
+use std::ops::Range;
+
 use crate::flow::blocks::{BlockId, Blocks, Exit};
+use crate::flow::executions::{BlockCounts, Times};
 use crate::flow::tag::{Destination, Tag};
 use crate::x86::Class;
 
@@ -35,6 +38,10 @@ impl Table {
 
     fn width(self) -> u32 {
         63 - (self.0 & 63)
+    }
+
+    fn indices(self) -> Range<usize> {
+        self.first()..self.first() + (1 << self.width())
     }
 
     /// The index of the step for the TNT bits in `window`, which has the oldest highest.
@@ -94,12 +101,18 @@ pub(super) struct Steps {
     owners: Vec<BlockId>,
     /// By block, and always of its latest table.
     heads: Vec<Head>,
+    tables: Vec<Table>,
 }
 
 impl Default for Steps {
     /// Room that is never touched costs nothing, while growing would touch everything twice.
     fn default() -> Steps {
-        Steps { steps: Vec::with_capacity(MAX_STEPS), owners: Vec::with_capacity(MAX_STEPS), heads: Vec::new() }
+        Steps {
+            steps: Vec::with_capacity(MAX_STEPS),
+            owners: Vec::with_capacity(MAX_STEPS),
+            heads: Vec::new(),
+            tables: Vec::new(),
+        }
     }
 }
 
@@ -155,6 +168,7 @@ impl Steps {
         let destination = Destination::new(blocks[id].number, blocks[id].is_entry);
         let head = Head { table: Table::new(first, width), destination };
         self.heads[id.0 as usize] = head;
+        self.tables.push(head.table);
         head
     }
 
@@ -191,6 +205,33 @@ impl Steps {
         let deciding_bits = u32::from(step.tnt_count - u8::from(step.tag.is_return()));
         let spare_bits = (table.width() - deciding_bits).min(2);
         self.steps[table.first() + (tnt_bits >> spare_bits << spare_bits)..][..1 << spare_bits].fill(step);
+    }
+
+    /// Adds the blocks of each step to `counts`, as many times as `taken` has at the step's index.
+    pub fn expand(&self, taken: &[u64], blocks: &mut Blocks, counts: &mut BlockCounts) {
+        for &table in &self.tables {
+            for index in table.indices() {
+                if let Some(&times @ 1..) = taken.get(index) {
+                    self.expand_step(table, index, times, blocks, counts);
+                }
+            }
+        }
+    }
+
+    fn expand_step(&self, table: Table, index: usize, times: u64, blocks: &mut Blocks, counts: &mut BlockCounts) {
+        let mut tnt_bits = (0..table.width()).rev().map(|bit| (index - table.first()) >> bit & 1 != 0);
+        let mut id = self.owner(table);
+        let mut instructions = self.steps[index].instructions;
+        loop {
+            let block = blocks[id];
+            let is_taken = block.exit == Exit::By(Class::Conditional) && tnt_bits.next() == Some(true);
+            counts.add(id, Times { ran: times, taken: if is_taken { times } else { 0 } });
+            instructions -= block.instructions;
+            if instructions == 0 {
+                return;
+            }
+            id = blocks.successor(id, block.fixed_way().unwrap_or(is_taken));
+        }
     }
 
     /// Follows the flow from block `id` by the low `width` of `tnt_bits`. Stops before any block that needs the walker.

@@ -94,14 +94,14 @@ impl Walk {
     }
 
     /// The first `length` bytes of `id` ran, which are so many `instructions`.
-    pub(super) fn execute(
+    pub(super) fn execute<S: Sink>(
         &mut self,
         id: BlockId,
         length: usize,
         instructions: u8,
         now: Stamp,
         blocks: &mut Blocks,
-        sink: &mut impl Sink,
+        sink: &mut S,
     ) {
         match blocks[id].role {
             // The kernel begins a new switch, so the one for which the span was picked early is over.
@@ -111,6 +111,7 @@ impl Walk {
         }
         if instructions != 0 {
             self.list_executed(id, length, now.time, blocks, sink);
+            self.count_executed::<S>(id, length, instructions, now.time, blocks);
         }
         sink.retire(instructions.into(), now);
     }

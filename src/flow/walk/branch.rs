@@ -89,7 +89,11 @@ impl Walk {
 
     /// Goes the `way` of the branch that ends `from`.
     pub(super) fn follow<S: Sink>(&mut self, from: BlockId, class: Class, way: Way, blocks: &mut Blocks, sink: &mut S) {
-        let is_listed = S::LISTS && (class == Class::CallNext || !matches!(way, Way::Direct { taken: false }));
+        let falls_through = matches!(way, Way::Direct { taken: false });
+        let is_listed = S::LISTS && (class == Class::CallNext || !falls_through);
+        if class == Class::Conditional && !falls_through {
+            self.count_taken::<S>(from, blocks);
+        }
         let target = match way {
             Way::Direct { taken } => {
                 let next = blocks.successor(from, taken);

@@ -10,12 +10,8 @@ use crate::units::{Address, Tsc};
 impl Walk {
     /// `None` if what the thread of `span` does at `time` is not to be listed.
     fn listed_as<S: Sink>(&self, span: usize, time: Option<Tsc>) -> Option<WhoAndWhen> {
-        if !S::LISTS {
-            return None;
-        }
-        let span = &self.piece.schedule[span];
-        let is_wanted = span.is_selected && self.piece.rules.window.contains(&Tsc::order(time));
-        is_wanted.then_some(WhoAndWhen { thread: span.thread, cpu: self.piece.cpu, time })
+        let who = || WhoAndWhen { thread: self.piece.schedule[span].thread, cpu: self.piece.cpu, time };
+        (S::LISTS && self.is_wanted(span, time)).then(who)
     }
 
     /// Lists the first `length` bytes of `id`.

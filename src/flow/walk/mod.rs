@@ -6,6 +6,7 @@
 mod block;
 mod branch;
 mod calls;
+mod counting;
 mod far_transfer;
 mod listing;
 mod non_branch;
@@ -119,6 +120,12 @@ impl Walk {
         }
         // Timestamps in the trace lag, but the records that announce a thread must be listed before its code.
         time.max(self.piece.schedule[span].start)
+    }
+
+    /// Whether the user has asked about what the thread of `span` does at `time`.
+    #[inline]
+    fn is_wanted(&self, span: usize, time: Option<Tsc>) -> bool {
+        self.piece.schedule[span].is_selected && self.piece.rules.window.contains(&Tsc::order(time))
     }
 
     /// Handles one block or one event. False once the piece is done.

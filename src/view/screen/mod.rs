@@ -10,7 +10,7 @@ use crossbeam::channel::{Receiver, bounded};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event};
 
-pub use state::{Action, Details, Interval, State};
+pub use state::{Action, Details, Inspected, Interval, State};
 
 /// How soon the reader of keys notices that the screen has closed.
 const LISTEN_PERIOD: Duration = Duration::from_millis(200);

@@ -8,7 +8,7 @@ use ratatui::style::{Color, Style};
 use ratatui::text::Line;
 use ratatui::widgets::{Paragraph, Wrap};
 
-use super::state::{Details, Grouping, KEYS, ORDERS, Page, State};
+use super::state::{Details, Grouping, Inspected, KEYS, ORDERS, Page, State};
 use crate::stream::Gap;
 use crate::view::format::{bytes, counted, percent};
 use crate::view::table::{self, gap_line};
@@ -119,9 +119,11 @@ fn page_lines(state: &State, width: usize) -> Vec<String> {
     let or_else = |lines: Vec<String>, text: String| if lines.is_empty() { vec![text] } else { lines };
     match &state.page {
         Page::Table | Page::Help => KEYS.iter().map(|(key, meaning)| format!("{key:>8}  {meaning}")).collect(),
-        Page::Details(name, None) => vec![format!("decoding the last stretch for {name}")],
-        Page::Details(_, Some(Err(error))) => vec![error.clone()],
-        Page::Details(name, Some(Ok(details))) => detail_lines(name, details),
+        Page::Details(name, Inspected::Partly { percent }) => {
+            vec![format!("decoding the last stretch for {name}: {percent}%; Esc stops")]
+        }
+        Page::Details(_, Inspected::Failed(error)) => vec![error.clone()],
+        Page::Details(name, Inspected::Done(details)) => detail_lines(name, details),
         Page::Latency(name) => {
             let lines = state.latest.iter().flat_map(|latest| &latest.latencies).flat_map(latency::spread_lines);
             or_else(lines.collect(), format!("waiting for a call of {name} to end"))

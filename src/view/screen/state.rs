@@ -57,6 +57,14 @@ pub enum Action {
     Save,
 }
 
+/// How far the work on a function's details has come.
+#[derive(Debug)]
+pub enum Inspected {
+    Partly { percent: u8 },
+    Done(Details),
+    Failed(String),
+}
+
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(super) enum Grouping {
     Functions,
@@ -67,8 +75,7 @@ pub(super) enum Grouping {
 #[derive(Debug)]
 pub(super) enum Page {
     Table,
-    /// `None` while they are being worked out.
-    Details(String, Option<Result<Details, String>>),
+    Details(String, Inspected),
     Latency(String),
     Output,
     Gaps,
@@ -133,11 +140,11 @@ impl State {
         }
     }
 
-    pub fn set_details(&mut self, name: &str, details: Result<Details, String>) {
+    pub fn set_details(&mut self, name: &str, inspected: Inspected) {
         if let Page::Details(wanted, slot) = &mut self.page
             && wanted == name
         {
-            *slot = Some(details);
+            *slot = inspected;
         }
     }
 
@@ -226,7 +233,9 @@ impl State {
             KeyCode::Char('c') => self.shows_whole ^= true,
             KeyCode::Char('f' | ' ') => self.frozen = self.frozen.is_none().then(|| self.whole.clone()),
             KeyCode::Enter | KeyCode::Char('l') => match self.selected() {
-                Some(name) if key.code == KeyCode::Enter => return self.turn_to(Page::Details(name, None)),
+                Some(name) if key.code == KeyCode::Enter => {
+                    return self.turn_to(Page::Details(name, Inspected::Partly { percent: 0 }));
+                }
                 Some(name) => return self.turn_to(Page::Latency(name)),
                 None => self.message = "select a function first".into(),
             },

@@ -1,0 +1,48 @@
+//! Decodes the last stretch again, for one function's instructions, callers and callees.
+
+use std::num::NonZeroUsize;
+use std::sync::Weak;
+
+use crate::code::Pattern;
+use crate::profile::{Detail, Selection};
+use crate::session::Recording;
+use crate::stream::{Record, Setup, footprint};
+use crate::units::Nanos;
+use crate::view::screen::Details;
+
+/// How much of each ring is decoded again.
+pub const DETAIL_BYTES: usize = 2 << 20;
+
+pub struct Inspection {
+    pub function: String,
+    /// Only what ran before this counts. The records reach a little further, to where their chunk ends.
+    pub end: Option<Nanos>,
+    pub jobs: NonZeroUsize,
+    /// Dangles once the user has left the page.
+    pub page: Weak<()>,
+}
+
+impl Inspection {
+    /// Tells `progress` of each further percent. `None` if the user has left the page meanwhile.
+    pub fn run(self, setup: &Setup, records: Vec<Record>, progress: impl Fn(u8) + Send + 'static) -> Option<Details> {
+        let total = footprint(&records);
+        let mut read = 0;
+        let percent = move |bytes: usize| (100 * bytes / total) as u8;
+        let page = Weak::clone(&self.page);
+        let records = records.into_iter().take_while(move |_| page.strong_count() != 0).inspect(move |record| {
+            let before = percent(read);
+            read += record.footprint();
+            if percent(read) != before {
+                progress(percent(read));
+            }
+        });
+        let selection = Selection { time: self.end.map(|end| Nanos(0)..end), ..Selection::default() };
+        let mut recording = Recording::of(setup.clone(), records).selecting(selection);
+        recording.counts_instructions = true;
+        let mut profile = recording.decode(self.jobs, Detail::Stacks, &mut ());
+        self.page.upgrade()?;
+        let pattern = Pattern::exact(&self.function);
+        let annotation = profile.annotations(&pattern).into_iter().next();
+        Some(Details { relatives: profile.relatives(&pattern), annotation })
+    }
+}

@@ -1,0 +1,99 @@
+//! How often each instruction ran.
+//!
+//! The fast path counts its steps, and the walker its blocks. Both are fixed paths, so they are expanded only at the
+//! end, or before a decoder forgets them.
+
+use std::ops::AddAssign;
+
+use rustc_hash::FxHashMap;
+
+use super::blocks::{BlockId, Blocks};
+use crate::code::Place;
+use crate::x86::Mode;
+
+/// Instructions of one function that ran one after the other. Each form of a patched instruction has its own.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Stretch {
+    pub place: Place,
+    pub bytes: Box<[u8]>,
+    pub mode: Mode,
+    pub instructions: u8,
+}
+
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct Times {
+    pub ran: u64,
+    /// How often the conditional branch at the end was taken.
+    pub taken: u64,
+}
+
+impl AddAssign for Times {
+    #[inline]
+    fn add_assign(&mut self, more: Times) {
+        self.ran += more.ran;
+        self.taken += more.taken;
+    }
+}
+
+/// Stretches may overlap, since the flow can enter and leave straight-line code anywhere.
+#[derive(Debug, Default)]
+pub struct Executions(FxHashMap<Stretch, Times>);
+
+impl Executions {
+    pub fn iter(&self) -> impl Iterator<Item = (&Stretch, Times)> {
+        self.0.iter().map(|(stretch, &times)| (stretch, times))
+    }
+
+    pub fn absorb(&mut self, mut other: Executions) {
+        if other.0.len() > self.0.len() {
+            std::mem::swap(self, &mut other);
+        }
+        for (stretch, times) in other.0 {
+            *self.0.entry(stretch).or_default() += times;
+        }
+    }
+}
+
+/// The counts of one decoder's blocks.
+#[derive(Debug, Default)]
+pub(super) struct BlockCounts {
+    /// By block.
+    whole: Vec<Times>,
+    /// For the first bytes of a block, by their length and how many instructions they are.
+    parts: FxHashMap<(BlockId, usize, u8), u64>,
+}
+
+impl BlockCounts {
+    #[inline]
+    pub fn add(&mut self, id: BlockId, times: Times) {
+        let index = id.0 as usize;
+        if self.whole.len() <= index {
+            self.whole.resize(index + 1, Times::default());
+        }
+        self.whole[index] += times;
+    }
+
+    /// An event struck after the first `length` bytes of `id`, which are so many `instructions`.
+    pub fn add_part(&mut self, id: BlockId, length: usize, instructions: u8) {
+        *self.parts.entry((id, length, instructions)).or_default() += 1;
+    }
+
+    /// The code of the counted `blocks` must not have been let go.
+    pub fn into_executions(self, blocks: &Blocks) -> Executions {
+        let stretch = |id: BlockId, length: usize, instructions: u8| Stretch {
+            place: blocks[id].place,
+            bytes: blocks.bytes(id)[..length].into(),
+            mode: blocks.mode(id),
+            instructions,
+        };
+        let mut all = FxHashMap::<Stretch, Times>::default();
+        all.reserve(self.whole.len());
+        for (id, times) in (0..).map(BlockId).zip(self.whole).filter(|(_, times)| *times != Times::default()) {
+            *all.entry(stretch(id, blocks[id].length.into(), blocks[id].instructions)).or_default() += times;
+        }
+        for ((id, length, instructions), ran) in self.parts {
+            all.entry(stretch(id, length, instructions)).or_default().ran += ran;
+        }
+        Executions(all)
+    }
+}
