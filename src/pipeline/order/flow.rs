@@ -3,7 +3,10 @@
 //! A ring's pieces keep their own order. What happened after the settled time waits, since a ring that
 //! lags may still bring something older.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::cmp::Reverse;
+use std::collections::{BinaryHeap, VecDeque};
+
+use rustc_hash::FxHashMap;
 
 use crate::profile::Notice;
 use crate::stream::Ring;
@@ -13,7 +16,12 @@ use crate::units::Tsc;
 #[derive(Debug)]
 pub struct FlowOrder<P> {
     /// Each piece with its size in bytes. No queue is empty.
-    rings: BTreeMap<Ring, VecDeque<(P, usize)>>,
+    rings: FxHashMap<Ring, VecDeque<(P, usize)>>,
+    /// Each of those rings is either here, with the time of what comes next in it, or in `untimed`.
+    /// Of two rings at one time, the lower goes first.
+    by_time: BinaryHeap<Reverse<(Tsc, Ring)>>,
+    /// The rings that are new, or have moved on.
+    untimed: Vec<Ring>,
     notices: VecDeque<(Tsc, Notice)>,
     settled: Tsc,
     bytes: usize,
@@ -32,12 +40,16 @@ impl<P> FlowOrder<P> {
     /// While more than `max_bytes` wait, rings that lag are not waited for.
     /// That can cost their threads' stacks, but no counts.
     pub fn new(max_bytes: usize) -> FlowOrder<P> {
-        FlowOrder { rings: BTreeMap::new(), notices: VecDeque::new(), settled: Tsc::EARLIEST, bytes: 0, max_bytes }
+        FlowOrder { rings: FxHashMap::default(), by_time: BinaryHeap::new(), untimed: Vec::new(), notices: VecDeque::new(), settled: Tsc::EARLIEST, bytes: 0, max_bytes }
     }
 
     pub fn push_piece(&mut self, ring: Ring, piece: P, bytes: usize) {
         self.bytes += bytes;
-        self.rings.entry(ring).or_default().push_back((piece, bytes));
+        let queue = self.rings.entry(ring).or_default();
+        if queue.is_empty() {
+            self.untimed.push(ring);
+        }
+        queue.push_back((piece, bytes));
     }
 
     /// Without a `time`, it is due at once.
@@ -54,38 +66,36 @@ impl<P> FlowOrder<P> {
     /// `None` if all that is left has to wait. `next_time` says when the next thing in a piece happened.
     pub fn next_due(&mut self, mut next_time: impl FnMut(Ring, &mut P) -> Tsc) -> Option<Due<'_, P>> {
         let limit = if self.bytes > self.max_bytes { Tsc::NEVER } else { self.settled };
-        let mut earliest: Option<(Tsc, Ring)> = None;
-        // Up to when the earliest ring has no rival. Of two rings at one time, the lower goes first.
-        let mut until = limit;
-        for (&ring, queue) in &mut self.rings {
-            let time = next_time(ring, &mut queue[0].0);
-            match earliest {
-                Some((best, _)) if best <= time => until = until.min(time),
-                _ => {
-                    if let Some((beaten, _)) = earliest.replace((time, ring)) {
-                        until = until.min(beaten.just_before());
-                    }
-                }
-            }
+        for ring in self.untimed.drain(..) {
+            let (piece, _) = &mut self.rings.get_mut(&ring).expect("it has a piece")[0];
+            self.by_time.push(Reverse((next_time(ring, piece), ring)));
         }
+        let earliest = self.by_time.peek().map(|&Reverse(earliest)| earliest);
         let now = earliest.map_or(limit, |(time, _)| time.min(limit));
         if let Some((_, notice)) = self.notices.pop_front_if(|(time, _)| *time <= now) {
             return Some(Due::Notice(notice));
         }
         let (_, ring) = earliest.filter(|&(time, _)| time <= limit)?;
+        self.by_time.pop();
+        self.untimed.push(ring);
+        let mut until = limit;
+        if let Some(&Reverse((time, rival))) = self.by_time.peek() {
+            until = until.min(if ring < rival { time } else { time.just_before() });
+        }
         if let Some((time, _)) = self.notices.front() {
             until = until.min(time.just_before());
         }
         Some(Due::Piece { ring, piece: &mut self.rings.get_mut(&ring)?[0].0, until })
     }
 
-    /// Drops the first piece of `ring`, which has been used up. True if the ring has another.
+    /// Drops the piece of `ring` that was due last, which has been used up. True if the ring has another.
     pub fn finish_piece(&mut self, ring: Ring) -> bool {
         let Some(queue) = self.rings.get_mut(&ring) else { return false };
         self.bytes -= queue.pop_front().map_or(0, |(_, bytes)| bytes);
         let has_more = !queue.is_empty();
         if !has_more {
             self.rings.remove(&ring);
+            self.untimed.retain(|&other| other != ring);
         }
         has_more
     }
