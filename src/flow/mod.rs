@@ -30,6 +30,7 @@ use std::sync::Arc;
 
 use crate::code::Pattern;
 use crate::pt::scan::Engine;
+use blocks::Renewal;
 use fast::FastPath;
 
 /// Decodes whole pieces on the fast path, and keeps what it learns about their code.
@@ -67,23 +68,32 @@ impl Decoder {
     /// From now on, [`FunctionSums`] time each call of the functions that `pattern` names.
     pub fn watch(&mut self, pattern: Option<&Arc<Pattern>>) {
         if pattern.map(Arc::as_ptr) != self.blocks.functions().watched.as_ref().map(Arc::as_ptr) {
-            self.start_afresh(pattern.cloned());
+            self.forget_steps(&Renewal::Whole);
+            let counts = self.blocks.counts.take();
+            self.blocks = Blocks::watching(pattern.cloned());
+            self.blocks.counts = counts;
         }
     }
 
-    fn start_afresh(&mut self, watched: Option<Arc<Pattern>>) {
-        self.expand_counts();
-        let counts = self.blocks.counts.take();
-        self.blocks = Blocks::watching(watched);
-        self.blocks.counts = counts;
-        self.fast_path = FastPath::default();
+    /// Forgets the steps that a `renewal` of the blocks would outdate.
+    fn forget_steps(&mut self, renewal: &Renewal) {
+        match renewal {
+            Renewal::Of(outdated) if outdated.is_empty() => {}
+            Renewal::Of(outdated) => {
+                self.expand_counts();
+                self.fast_path.forget_functions_of(outdated, &self.blocks);
+            }
+            Renewal::Whole => {
+                self.expand_counts();
+                self.fast_path = FastPath::default();
+            }
+        }
     }
 
     pub fn decode(&mut self, piece: Piece, sink: &mut impl Sink) {
-        if self.fast_path.is_full() || !self.blocks.are_kept_for(&piece.patches) {
-            self.start_afresh(self.blocks.functions().watched.clone());
-        }
-        self.blocks.prepare(&piece.patches);
+        let renewal = if self.fast_path.is_full() { Renewal::Whole } else { self.blocks.renewal_for(&piece.patches) };
+        self.forget_steps(&renewal);
+        self.blocks.prepare(&piece.patches, &renewal);
         self.fast_path.finish(Walk::new(piece, self.engine), self.engine, &mut self.blocks, sink);
     }
 }

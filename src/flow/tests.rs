@@ -12,7 +12,7 @@ use proptest::sample::Index;
 use proptest::test_runner::{RngAlgorithm, RngSeed, TestRng};
 
 use super::*;
-use crate::code::{AddressSpace, FunctionId, Library, Place, SpaceId, identify};
+use crate::code::{AddressSpace, FunctionId, Library, Patches, Place, SpaceId, identify};
 use crate::profile::{Detail, Tally};
 use crate::pt::clock::Conversion;
 use crate::pt::encode::Encoder;
@@ -283,6 +283,7 @@ impl Generator {
 
 fn walk(piece: Piece, detail: &Detail, sink: &mut impl Sink) {
     let mut blocks = Blocks::watching(detail.watched().cloned());
+    blocks.prepare(&piece.patches, &blocks.renewal_for(&piece.patches));
     let mut walk = Walk::new(piece, Engine::Scalar);
     walk.begin(&mut blocks);
     while walk.step(&mut blocks, sink) {}
@@ -435,6 +436,25 @@ proptest! {
         }
         let replayed = trace.piece(psb.start..trace.bytes.len(), head - psb.start);
         assert_counts_equal_listing(std::iter::repeat_n(trace.whole(), 4).chain([replayed]), &detail);
+    }
+
+    #[test]
+    fn a_warm_decoder_follows_each_new_patch((seed, switches) in traces(), sites: [(Index, bool); 4]) {
+        let trace = generate(seed, switches);
+        let mut patches = Patches::default();
+        let mut pieces = vec![trace.whole(); 2];
+        for (site, changes_flow) in sites {
+            let &(thread, address) = site.get(&trace.executed);
+            let process = thread.pid.0 as usize;
+            if address.is_kernel() {
+                continue;
+            }
+            let old = &PROGRAM.bytes[(address.0 - BASES[process]) as usize..][..1];
+            let new = if changes_flow { &[0xc3] } else { old };
+            PROGRAM.spaces[process].poke(&mut patches, address, Tsc::new(INSTRUCTIONS / 2).unwrap(), old, new).unwrap();
+            pieces.push(Piece { patches: Arc::new(patches.clone()), ..trace.whole() });
+        }
+        assert_counts_equal_listing(pieces, &Detail::Functions);
     }
 
     #[test]

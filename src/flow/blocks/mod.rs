@@ -2,6 +2,8 @@
 //!
 //! Blocks are keyed by object and file offset, so all processes share them wherever they load the code.
 
+mod patched;
+
 use std::ops::Index;
 use std::path::Path;
 use std::sync::{Arc, Weak};
@@ -14,7 +16,7 @@ use super::loss::Loss;
 use crate::code::{Image, Object, ObjectId, Patches, Pattern, Place, Placement, Role, Space, SpaceId, View};
 use crate::pt::scan::Position;
 use crate::stream::Unavailable;
-use crate::units::{Address, FileOffset, Tsc};
+use crate::units::{Address, FileOffset};
 use crate::x86::{Class, Insn, Mode, Reader, Undecodable};
 
 const MAX_INSTRUCTIONS: u8 = 100;
@@ -147,6 +149,15 @@ struct CachedIp {
 
 type InstructionBytes = [u8; MAX_INSTRUCTION_LENGTH];
 
+/// What has to change before a piece is decoded.
+#[derive(Debug)]
+pub enum Renewal {
+    /// These blocks are disassembled again. As a rule there are none.
+    Of(Vec<BlockId>),
+    /// All blocks are dropped.
+    Whole,
+}
+
 #[derive(Debug)]
 pub struct Blocks {
     blocks: Vec<Block>,
@@ -202,19 +213,21 @@ impl Index<BlockId> for Blocks {
 }
 
 impl Blocks {
-    /// Whether they stay for a piece with `patches`. They do not if there are too many, or if bytes are patched that
-    /// were not before.
-    pub fn are_kept_for(&self, patches: &Patches) -> bool {
-        self.blocks.len() <= MAX_BLOCKS && patches.extent <= self.patches.extent
+    /// What a piece with `patches` needs.
+    pub fn renewal_for(&self, patches: &Patches) -> Renewal {
+        let outdated = self.outdated_by(patches);
+        let can_stay = self.blocks.len() <= MAX_BLOCKS && outdated.iter().all(|&id| self.can_mend(id));
+        if can_stay { Renewal::Of(outdated) } else { Renewal::Whole }
     }
 
-    /// Call this before each piece, with the piece's patches.
-    pub fn prepare(&mut self, patches: &Arc<Patches>) {
-        if !self.blocks.is_empty() && !self.are_kept_for(patches) {
-            *self = Blocks::watching(self.functions.watched.take());
-        }
-        if patches.version > self.patches.version {
-            self.patches = Arc::clone(patches);
+    /// Call this before each piece, with the piece's patches and what they need.
+    pub fn prepare(&mut self, patches: &Arc<Patches>, renewal: &Renewal) {
+        match renewal {
+            Renewal::Of(outdated) => self.mend(patches, outdated),
+            Renewal::Whole => {
+                let fresh = Blocks::watching(self.functions.watched.take());
+                *self = Blocks { patches: Arc::clone(patches), counts: self.counts.take(), ..fresh };
+            }
         }
         self.pieces = self.pieces.wrapping_add(1);
         if self.pieces.is_multiple_of(RELEASE_PERIOD) {
@@ -297,29 +310,6 @@ impl Blocks {
         Ok(id)
     }
 
-    /// The block of the one instruction that the patched block `id` stood for at `time`.
-    pub fn variant(&mut self, id: BlockId, time: Tsc) -> BlockId {
-        let patched = self[id];
-        let region = &self.regions[patched.region as usize];
-        let copied = region.image().text(patched.offset).map_or(&[][..], |text| text.bytes);
-        let length = copied.len().min(MAX_INSTRUCTION_LENGTH);
-        let mut bytes = [0; MAX_INSTRUCTION_LENGTH];
-        bytes[..length].copy_from_slice(&copied[..length]);
-        self.patches.apply(region.object_id, patched.offset, &mut bytes, time);
-        if let Some(&variant) = self.variants.get(&(id, bytes)) {
-            return variant;
-        }
-        let mut block = patched;
-        match Reader::new(&bytes, region.mode).read() {
-            Ok(insn) => block.extend(insn),
-            Err(why) => block.exit = Exit::Undecodable(why),
-        }
-        let variant = self.push(block);
-        self.variants.insert((id, bytes), variant);
-        self.variant_bytes.insert(variant, bytes);
-        variant
-    }
-
     /// Whether `id` is in a copy of a program's memory, which may not be what ran.
     pub fn is_snapshot(&self, id: BlockId) -> bool {
         self.regions[self[id].region as usize].is_snapshot
@@ -327,10 +317,6 @@ impl Blocks {
 
     pub fn mode(&self, id: BlockId) -> Mode {
         self.regions[self[id].region as usize].mode
-    }
-
-    pub fn is_variant(&self, id: BlockId) -> bool {
-        !self.variant_bytes.is_empty() && self.variant_bytes.contains_key(&id)
     }
 
     /// The block reached by taking the direct branch that ends `id`, or else by falling through.

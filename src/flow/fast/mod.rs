@@ -9,7 +9,9 @@ mod return_tables;
 mod steps;
 mod tips;
 
-use super::blocks::Blocks;
+use rustc_hash::FxHashSet;
+
+use super::blocks::{BlockId, Blocks};
 use super::executions::BlockCounts;
 use super::sink::{Discard, Sink};
 use super::sums::Adder;
@@ -72,6 +74,12 @@ impl FastPath {
     /// Moves the counts of its steps to those of their blocks.
     pub fn expand_counts(&mut self, blocks: &mut Blocks, counts: &mut BlockCounts) {
         self.stepper.steps.expand(&std::mem::take(&mut self.stepper.taken), blocks, counts);
+    }
+
+    /// Forgets the steps through the functions that hold the `outdated` blocks. Their counts must have been expanded.
+    pub fn forget_functions_of(&mut self, outdated: &[BlockId], blocks: &Blocks) {
+        let functions: FxHashSet<_> = outdated.iter().map(|&id| blocks[id].place.function).collect();
+        self.stepper.steps.forget(|owner| functions.contains(&blocks[owner].place.function));
     }
 
     /// Takes `walk` to its end. `blocks` must be those of all earlier calls.

@@ -207,6 +207,15 @@ impl Steps {
         self.steps[table.first() + (tnt_bits >> spare_bits << spare_bits)..][..1 << spare_bits].fill(step);
     }
 
+    /// Empties the tables of the blocks that `is_outdated` picks. The tables stay valid.
+    pub fn forget(&mut self, is_outdated: impl Fn(BlockId) -> bool) {
+        for table in &self.tables {
+            if is_outdated(self.owners[table.first()]) {
+                self.steps[table.indices()].fill(Step::UNFILLED);
+            }
+        }
+    }
+
     /// Adds the blocks of each step to `counts`, as many times as `taken` has at the step's index.
     pub fn expand(&self, taken: &[u64], blocks: &mut Blocks, counts: &mut BlockCounts) {
         for &table in &self.tables {
