@@ -344,18 +344,13 @@ impl Tree {
         }
     }
 
-    /// Looks for `function` in `node`, and in the ancestors that led to `node` by tail calls and so share its frame.
-    pub fn in_tail_chain(&self, mut node: Node, function: FunctionId) -> Option<Node> {
-        loop {
-            let context = &self.contexts[node.index()];
-            if context.edge.function() == Some(function) {
-                return Some(node);
-            }
-            if !context.edge.is_tail() {
-                return None;
-            }
-            node = context.parent;
-        }
+    /// `node`, and the ancestors that led to it by tail calls and so share its frame.
+    pub fn tail_chain(&self, node: Node) -> impl Iterator<Item = Node> {
+        std::iter::successors(Some(node), |&node| self.is_tail(node).then(|| self.parent(node)))
+    }
+
+    pub fn in_tail_chain(&self, node: Node, function: FunctionId) -> Option<Node> {
+        self.tail_chain(node).find(|&node| self.function(node) == Some(function))
     }
 
     /// Copies the stack of `node` onto a new root, and returns the copy. `node` is in `from`, or else in this tree.

@@ -40,7 +40,15 @@ impl<P> FlowOrder<P> {
     /// While more than `max_bytes` wait, rings that lag are not waited for.
     /// That can cost their threads' stacks, but no counts.
     pub fn new(max_bytes: usize) -> FlowOrder<P> {
-        FlowOrder { rings: FxHashMap::default(), by_time: BinaryHeap::new(), untimed: Vec::new(), notices: VecDeque::new(), settled: Tsc::EARLIEST, bytes: 0, max_bytes }
+        FlowOrder {
+            rings: FxHashMap::default(),
+            by_time: BinaryHeap::new(),
+            untimed: Vec::new(),
+            notices: VecDeque::new(),
+            settled: Tsc::EARLIEST,
+            bytes: 0,
+            max_bytes,
+        }
     }
 
     pub fn push_piece(&mut self, ring: Ring, piece: P, bytes: usize) {

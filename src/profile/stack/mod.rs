@@ -3,6 +3,7 @@
 //! [`Stack::arrive`] finds the context in which a run starts, by the rules in `repair.rs`. [`Stack::depart`] takes over
 //! the calls that the run leaves open. This file also has what a thread's start, a fork and a gap do to the stack.
 
+mod frames;
 mod parked;
 mod repair;
 
@@ -11,6 +12,7 @@ use rustc_hash::FxHashMap;
 use super::tree::{Edge, Marker, Node, Tree};
 use crate::code::Place;
 use crate::flow::OpenCall;
+use frames::Frames;
 use parked::ParkedStacks;
 
 /// Past this many frames, the older half is forgotten.
@@ -70,8 +72,8 @@ fn in_kernel(place: Place) -> bool {
 #[derive(Clone, Debug)]
 pub struct Stack {
     root: Node,
-    /// The callers of the running function, the outermost first.
-    frames: Vec<CallerFrame>,
+    /// The callers of the running function.
+    frames: Frames,
     /// The running function; or the root or a marker, before any function has been seen.
     current: Node,
     /// Where the last run expected the thread to go on.
@@ -88,7 +90,7 @@ impl Stack {
     pub fn new(root: Node) -> Stack {
         Stack {
             root,
-            frames: Vec::new(),
+            frames: Frames::default(),
             current: root,
             left_at: None,
             parked: ParkedStacks::default(),
@@ -100,13 +102,13 @@ impl Stack {
     /// The stack of a thread whose callers were not seen.
     pub fn uncertain(root: Node, tree: &mut Tree) -> Stack {
         let frame = CallerFrame::unknown(root, tree);
-        Stack { frames: vec![frame], current: frame.context, ..Stack::new(root) }
+        Stack { frames: Frames::from_iter([frame]), current: frame.context, ..Stack::new(root) }
     }
 
     /// Fork and clone: the stack of this thread's child. A process inherits the user frames, and a thread starts with
     /// none. Both go on in user code where the parent made its system call.
     pub fn offspring(&self, is_thread: bool, tree: &mut Tree) -> Stack {
-        let Some(entry) = self.kernel_entry() else {
+        let Some(inherited) = self.frames.through_kernel_entry() else {
             // The kernel is not traced, or the parent's way into it was not seen.
             return match self.left_at.filter(|&at| !in_kernel(at)) {
                 Some(_) if !is_thread => self.clone(),
@@ -114,11 +116,8 @@ impl Stack {
                 None => Stack::uncertain(self.root, tree),
             };
         };
-        let frames = if is_thread {
-            vec![CallerFrame { context: self.root, ..self.frames[entry] }]
-        } else {
-            self.frames[..=entry].to_vec()
-        };
+        let entry = CallerFrame { context: self.root, ..inherited[inherited.len() - 1] };
+        let frames = if is_thread { Frames::from_iter([entry]) } else { inherited };
         let mut stack = Stack { current: frames[frames.len() - 1].context, frames, ..Stack::new(self.root) };
         // The child starts in the kernel, under frames that it never pushed.
         stack.mark_uncertain(tree);
@@ -132,7 +131,7 @@ impl Stack {
 
     /// A gap in the kernel alone, which leaves the user frames as they were.
     pub fn forget_kernel(&mut self, tree: &mut Tree) {
-        match self.kernel_entry() {
+        match self.frames.kernel_entry() {
             Some(entry) => {
                 self.frames.truncate(entry + 1);
                 self.current = self.frames[entry].context;
@@ -157,9 +156,8 @@ impl Stack {
     }
 
     pub fn map_nodes(&mut self, mut map: impl FnMut(Node) -> Node) {
-        for frame in self.frames.iter_mut().chain(self.parked.frames_mut()) {
-            frame.context = map(frame.context);
-        }
+        self.frames.map_nodes(&mut map);
+        self.parked.map_nodes(&mut map);
         self.root = map(self.root);
         self.current = map(self.current);
     }
@@ -176,17 +174,15 @@ impl Stack {
         let kind = |OpenCall { returns_to, is_system }| {
             if is_system { FrameKind::System { returns_to } } else { FrameKind::Call { returns_to } }
         };
-        self.frames.extend(calls.map(|(context, call)| CallerFrame { context, kind: kind(call) }));
+        for (context, call) in calls {
+            self.frames.push(CallerFrame { context, kind: kind(call) });
+        }
         self.current = current;
         self.left_at = at;
         if self.frames.len() > MAX_FRAMES {
-            self.frames.splice(..self.frames.len() - MAX_FRAMES / 2, [CallerFrame::unknown(self.root, tree)]);
+            let newer = self.frames[self.frames.len() - MAX_FRAMES / 2..].iter().copied();
+            self.frames = std::iter::once(CallerFrame::unknown(self.root, tree)).chain(newer).collect();
         }
-    }
-
-    /// The index of the system call or interrupt by which user code entered the kernel.
-    fn kernel_entry(&self) -> Option<usize> {
-        self.frames.iter().position(|frame| frame.is_system_from(false))
     }
 
     /// Frames may be missing above the running function. The known frames stay beneath, for a return to find.

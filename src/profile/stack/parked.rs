@@ -5,7 +5,9 @@
 use std::collections::VecDeque;
 
 use super::CallerFrame;
+use super::frames::Frames;
 use crate::code::Place;
+use crate::profile::tree::Node;
 
 const MAX_STACKS: usize = 256;
 /// A deeper stack is dropped instead of parked.
@@ -13,13 +15,13 @@ const MAX_FRAMES: usize = 1024;
 
 /// One thread's parked stacks, the oldest first.
 #[derive(Clone, Debug, Default)]
-pub struct ParkedStacks(VecDeque<Vec<CallerFrame>>);
+pub(super) struct ParkedStacks(VecDeque<Frames>);
 
 /// What a search of the parked stacks has found.
-pub enum Unparked {
+pub(super) enum Unparked {
     Nothing,
     /// A stack that is no longer parked, cut so that the matching call is its top frame.
-    Stack(Vec<CallerFrame>),
+    Stack(Frames),
     /// Several stacks match, with different callers. They all stay parked.
     Ambiguous,
 }
@@ -29,12 +31,14 @@ impl ParkedStacks {
         self.0.is_empty()
     }
 
-    pub fn frames_mut(&mut self) -> impl Iterator<Item = &mut CallerFrame> {
-        self.0.iter_mut().flatten()
+    pub fn map_nodes(&mut self, mut map: impl FnMut(Node) -> Node) {
+        for frames in &mut self.0 {
+            frames.map_nodes(&mut map);
+        }
     }
 
     /// Keeps `frames`, unless they are too many or none of them is known. The oldest stack makes room.
-    pub fn park(&mut self, frames: Vec<CallerFrame>) {
+    pub fn park(&mut self, frames: Frames) {
         if frames.len() <= MAX_FRAMES && !frames.iter().all(CallerFrame::is_unknown) {
             if self.0.len() == MAX_STACKS {
                 self.0.pop_front();

@@ -3,8 +3,7 @@
 //! Every run starts with an [`Arrival`], which [`Stack::arrive`] hands to one rule. Afterwards the stack is right, or
 //! shows [`Marker::Uncertain`] where frames may be missing. No rule guesses between two stacks that both fit.
 
-use rustc_hash::FxHashSet;
-
+use super::frames::{Found, Frames, Wanted};
 use super::parked::Unparked;
 use super::{CallerFrame, FrameKind, Stack, in_kernel};
 use crate::code::{FunctionId, Place};
@@ -72,7 +71,7 @@ impl Stack {
     /// Whether user code follows the kernel's, whatever the arrival says: the return itself may not have been traced.
     fn is_leaving_kernel(&self, at: Place, tree: &Tree) -> bool {
         let was_in_kernel = tree.function(self.current).is_none_or(|id| id.space().is_kernel());
-        was_in_kernel && !in_kernel(at) && self.kernel_entry().is_some()
+        was_in_kernel && !in_kernel(at) && self.frames.kernel_entry().is_some()
     }
 
     /// A return from a system call or an interrupt drops all frames back to the latest one from the privilege of `at`.
@@ -177,9 +176,10 @@ impl Stack {
     /// A signal handler returns `at` the trampoline that calls `sigreturn`, which takes the handler's place under the
     /// marker.
     fn return_from_signal_handler(&mut self, at: Place, tree: &mut Tree) {
-        if let Some(CallerFrame { context, kind: FrameKind::Signal { returning, .. } }) = self.frames.last_mut() {
-            *returning = true;
-            let marker = tree.child(*context, Edge::marker(Marker::Signal));
+        if let Some(&CallerFrame { context, kind: FrameKind::Signal { interrupted, .. } }) = self.frames.last() {
+            self.pop();
+            self.push(FrameKind::Signal { interrupted, returning: true });
+            let marker = tree.child(context, Edge::marker(Marker::Signal));
             self.current = tree.child(marker, Edge::call(at.function));
         }
     }
@@ -216,7 +216,7 @@ impl Stack {
     /// A return that does not go to the top frame. The explanations are tried from the likeliest on.
     fn return_elsewhere(&mut self, at: Place, tree: &mut Tree) {
         if self.switch_coroutine(at, 1, tree)
-            || self.return_past_frames(at)
+            || self.return_past_frames(at, tree)
             || self.switch_coroutine(at, PARKED_REACH, tree)
         {
             return;
@@ -230,9 +230,9 @@ impl Stack {
     }
 
     /// A return that skips frames ends the innermost call that returns to `at`. False if there is no such call.
-    fn return_past_frames(&mut self, at: Place) -> bool {
-        let Some(index) = self.frames.iter().rposition(|frame| frame.returns_to(at)) else { return false };
-        self.pop_through(index);
+    fn return_past_frames(&mut self, at: Place, tree: &Tree) -> bool {
+        let Some(found) = self.frames.find(Wanted::ReturningTo(at), tree) else { return false };
+        self.pop_through(found.innermost);
         true
     }
 
@@ -259,13 +259,13 @@ impl Stack {
     /// If the function has no frame, `may_be_cold_part` allows it to be a part of the running function that a jump
     /// table leads to, provided that the whole stack is known.
     fn unwind_to(&mut self, at: Place, may_be_cold_part: bool, tree: &mut Tree) {
-        let holds = |frame: &CallerFrame| tree.in_tail_chain(frame.context, at.function).is_some();
-        match self.frames.iter().position(holds) {
-            Some(index) if self.frames[index + 1..].iter().any(|frame| holds(frame) || frame.is_unknown()) => {
-                self.unwind_into_recursion(index, at.function, tree);
+        let unknown = self.frames.find(Wanted::Unknown, tree).map(|found| found.innermost);
+        match self.frames.find(Wanted::Holding(at.function), tree) {
+            Some(Found { outermost, innermost }) if innermost != outermost || unknown > Some(outermost) => {
+                self.unwind_into_recursion(outermost, at.function, tree);
             }
-            Some(index) => self.pop_through(index),
-            None if may_be_cold_part && self.parked.is_empty() && !self.frames.iter().any(CallerFrame::is_unknown) => {}
+            Some(found) => self.pop_through(found.outermost),
+            None if may_be_cold_part && self.parked.is_empty() && unknown.is_none() => {}
             None => self.lose_track(at.function, tree),
         }
     }
@@ -275,13 +275,13 @@ impl Stack {
     fn unwind_into_recursion(&mut self, outermost: usize, function: FunctionId, tree: &mut Tree) {
         // Any other frame of a forgotten function goes too, or a later return to that function might match the wrong
         // one.
-        let function_at = |index: usize| tree.function(self.frames[index].context);
-        let mut forgotten: FxHashSet<_> = (outermost..self.frames.len()).map(function_at).collect();
         let mut cut = outermost;
-        for index in (0..outermost).rev() {
-            if function_at(index).is_some() && forgotten.contains(&function_at(index)) {
-                forgotten.extend((index..cut).map(function_at));
-                cut = index;
+        let mut index = self.frames.len();
+        while index > cut {
+            index -= 1;
+            let caller = tree.function(self.frames[index].context);
+            if let Some(found) = caller.and_then(|caller| self.frames.find(Wanted::Caller(caller), tree)) {
+                cut = cut.min(found.outermost);
             }
         }
         self.frames.truncate(cut);
@@ -293,7 +293,7 @@ impl Stack {
 
     /// A return to the start of a user function starts a coroutine, on an empty stack of its own.
     fn start_coroutine(&mut self, at: Place, tree: &mut Tree) {
-        self.swap_frames(Vec::new());
+        self.swap_frames(Frames::default());
         self.enter(self.root, at, tree);
     }
 
@@ -316,11 +316,8 @@ impl Stack {
     /// later return may come back to it.
     fn lose_track(&mut self, function: FunctionId, tree: &mut Tree) {
         // Whatever the kernel does, it does on top of the user code that entered it.
-        let kept = match self.kernel_entry() {
-            Some(entry) if function.space().is_kernel() => self.frames[..=entry].to_vec(),
-            _ => Vec::new(),
-        };
-        self.swap_frames(kept);
+        let kept = if function.space().is_kernel() { self.frames.through_kernel_entry() } else { None };
+        self.swap_frames(kept.unwrap_or_default());
         let marker = self.push_unknown(self.top_context(), tree);
         self.current = tree.child(marker, Edge::call(function));
     }
@@ -349,7 +346,7 @@ impl Stack {
     }
 
     /// Parks the frames, and goes on with `frames` instead.
-    fn swap_frames(&mut self, frames: Vec<CallerFrame>) {
+    fn swap_frames(&mut self, frames: Frames) {
         self.parked.park(std::mem::replace(&mut self.frames, frames));
     }
 
