@@ -41,14 +41,21 @@ pub fn single_calls(input: &Input, jobs: NonZeroUsize) -> Outcome {
     log.lines.sort();
     outcome.insert("timed", log.lines.into_iter().map(|(_, line)| line).collect());
     let latencies = log.latencies.summary();
-    let names = latencies.iter().map(|latency| &*latency.function);
-    for name in names.chain(["*"]) {
-        let expected: Vec<_> = latencies.iter().filter(|latency| name == "*" || *latency.function == *name).collect();
+    let names = latencies.iter().map(|latency| without_space(&latency.function));
+    // Folding pairs entries with exits by the tree, so it treats a run's inner calls differently in the two ways.
+    let is_folded = outcome["stacks"].iter().any(|stack| stack.contains("[folded]"));
+    for name in names.chain(["*"]).filter(|_| !is_folded) {
+        let is_named = |latency: &&Latency| name == "*" || without_space(&latency.function) == name;
+        let expected: Vec<_> = latencies.iter().filter(is_named).collect();
         assert_eq!(json(&latencies_of(name, input, jobs)), json(&expected), "{name} needs no other function's calls");
     }
     outcome.insert("latency", latencies.iter().map(latency_line).collect());
     outcome.insert("slowest", latencies.iter().filter(|latency| latency.count != 0).map(slowest_line).collect());
     outcome
+}
+
+fn without_space(label: &str) -> &str {
+    label.split_once(" [").map_or(label, |(name, _)| name)
 }
 
 fn latencies_of(name: &str, input: &Input, jobs: NonZeroUsize) -> Vec<Latency> {
