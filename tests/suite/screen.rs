@@ -55,6 +55,10 @@ impl Drop for Terminal {
     }
 }
 
+fn selected(screen: &str) -> &str {
+    screen.lines().find(|line| line.starts_with('>')).unwrap_or_default()
+}
+
 #[test]
 fn each_key_does_what_the_help_says() {
     let Some(scratch) = Scratch::with(&["tmux"]) else { return };
@@ -76,10 +80,10 @@ fn each_key_does_what_the_help_says() {
     terminal.press("Tab", "total  object");
     terminal.press("Tab c", "whole run:");
     terminal.press("s s s", "sort: total time");
-    let selected = |screen: String| screen.lines().find(|line| line.starts_with('>')).unwrap().to_owned();
     terminal.press("s", "sort: instructions");
-    terminal.wait_until("`work` on top", |screen| selected(screen.to_owned()).ends_with("work  (server)"));
+    terminal.wait_until("`work` on top", |screen| selected(screen).ends_with("work  (server)"));
     assert!(!terminal.press("/ HANDLEx BSpace Enter", "search: HANDLE  Esc").contains("work"));
+    terminal.wait_until("`handle` on top", |screen| selected(screen).ends_with("handle  (server)"));
     let details = terminal.press("Enter", "address  instruction");
     assert!(
         details.contains("caller\n100.0%") && details.contains("  serve\n") && details.contains("  work\n"),
@@ -94,8 +98,8 @@ fn each_key_does_what_the_help_says() {
     std::thread::sleep(Duration::from_millis(1200));
     assert_eq!(terminal.tmux("capture-pane -p"), frozen);
     assert_ne!(
-        selected(terminal.press("Down s", "sort: calls")),
-        selected(terminal.press("Up s s s", "sort: instructions"))
+        selected(&terminal.press("Down s", "sort: calls")),
+        selected(&terminal.press("Up s s s", "sort: instructions"))
     );
     assert!(!terminal.press("f w", "to ptscope-live-1.data").contains("FROZEN"));
     assert!(terminal.0.report("-i ptscope-live-1.data").of("handle", "calls") > 0);
@@ -115,8 +119,10 @@ fn a_frozen_replay_shows_details_and_saves_the_stretch_that_is_on_the_screen() {
     terminal.wait_for("ptscope live");
     terminal.press("c", "whole run:");
     terminal.wait_for("work  (server)");
-    terminal.press("f", "FROZEN");
     terminal.press("/ handle Enter", "search: handle  Esc");
+    // On Intel's processors, libc's `handle_intel` leads at first.
+    terminal.wait_until("`handle` on top", |screen| selected(screen).ends_with("handle  (server)"));
+    terminal.press("f", "FROZEN");
     let details = terminal.press("Enter", "address  instruction");
     assert!(details.contains("FROZEN") && details.contains("  serve\n") && details.contains("  work\n"), "{details}");
     assert!(terminal.press("w", "to ptscope-live-1.data").contains("FROZEN"));
