@@ -184,12 +184,13 @@ impl<E: Ioctls> Drain<E> {
     fn last_checks(&self, End { on_cpu, command }: End<'_>) -> Vec<Record> {
         if let Some((name, user_time)) = command
             && !self.coverage.has_started()
-            && !self.detached.has_reported
             && !self.is_stopped
         {
-            // It lost its events at its own exec, and was gone before we looked.
-            let gap = Gap { duration_ns: Some(user_time), ..Gap::detached(name) };
-            return vec![Record::TargetTime(user_time), Record::Gap(gap)];
+            // It lost its events at its own exec. We have seen it last a moment before its end, or never.
+            let unseen = user_time - self.reported;
+            let count = u64::from(!self.detached.has_reported);
+            let gap = Gap { duration_ns: Some(unseen), count, ..Gap::detached(name) };
+            return vec![Record::TargetTime(unseen), Record::Gap(gap)];
         }
         let traced = self.cpus.iter().try_fold(Nanos(0), |sum, cpu| Some(sum + cpu.events.time_on()?));
         let Some((on_cpu, traced)) = on_cpu.zip(traced).filter(|_| self.setup.is_audited) else { return Vec::new() };
