@@ -35,6 +35,8 @@ struct Level {
 pub struct Table {
     rows: Vec<Row>,
     indices: FxHashMap<Key, usize>,
+    /// By the index of a function's id, the row that it had last. That spares nearly all hashing.
+    guesses: Vec<u32>,
     /// The stack beneath the latest sums, by depth. The next differs little as a rule, so it is changed in place.
     stack: Vec<Level>,
     /// The time of all sums so far.
@@ -69,10 +71,20 @@ impl Table {
 
     #[inline]
     fn index_of(&mut self, key: Key) -> usize {
-        *self.indices.entry(key).or_insert_with(|| {
+        let guess = self.guesses.get(key.0.index() as usize).map(|&guess| guess as usize);
+        guess.filter(|&guess| self.rows[guess].key == key).unwrap_or_else(|| self.look_up(key))
+    }
+
+    #[cold]
+    fn look_up(&mut self, key: Key) -> usize {
+        let index = *self.indices.entry(key).or_insert_with(|| {
             self.rows.push(Row { key, own: Counts::default(), total: Ticks(0), open: 0, entered: Ticks(0) });
             self.rows.len() - 1
-        })
+        });
+        let function = key.0.index() as usize;
+        self.guesses.resize(self.guesses.len().max(function + 1), 0);
+        self.guesses[function] = index as u32;
+        index
     }
 
     fn move_to(&mut self, node: Node, tree: &Tree, catalog: &mut Catalog) {
