@@ -3,7 +3,6 @@
 use super::functions::{MetFunction, MetFunctions};
 use super::loss::Outage;
 use super::piece::ThreadSpan;
-use super::sums::FunctionSums;
 use super::tag::Tag;
 use crate::code::Place;
 use crate::pt::clock::Stamp;
@@ -121,13 +120,25 @@ pub struct Transfer {
     pub tag: Tag,
 }
 
-impl Transfer {
-    /// Tells `sink` of a batch one by one, as the walker would.
-    pub fn tell(transfers: &[Transfer], period: &PsbPeriod, functions: &MetFunctions, sink: &mut (impl Sink + ?Sized)) {
-        let mut retired = 0;
-        for &Transfer { instructions, ordinal, tag } in transfers {
-            sink.retire(instructions - retired, period.stamp(ordinal));
-            retired = instructions;
+/// What is left of a batch of transfers.
+#[derive(Clone, Debug)]
+pub struct Pending<'a> {
+    pub transfers: std::slice::Iter<'a, Transfer>,
+    /// How many of the batch's instructions have been counted.
+    pub retired: u64,
+}
+
+impl Pending<'_> {
+    #[inline]
+    pub fn of(batch: &[Transfer]) -> Pending<'_> {
+        Pending { transfers: batch.iter(), retired: 0 }
+    }
+
+    /// Tells `sink` of them one by one, as the walker would.
+    pub fn tell(mut self, period: &PsbPeriod, functions: &MetFunctions, sink: &mut (impl Sink + ?Sized)) {
+        for &Transfer { instructions, ordinal, tag } in self.transfers {
+            sink.retire(instructions - self.retired, period.stamp(ordinal));
+            self.retired = instructions;
             tag.tell(functions, sink);
         }
     }
@@ -162,13 +173,7 @@ pub trait Sink {
     /// Stands for a `retire` and then a `call`, `tail` or `back`, for each of `transfers`.
     /// Only the fast path gives these.
     fn transfers(&mut self, transfers: &[Transfer], period: &PsbPeriod, functions: &MetFunctions) {
-        Transfer::tell(transfers, period, functions, self);
-    }
-
-    /// Sums that the fast path is to add to instead, and the time up to which they have been charged.
-    /// The sink then hears only of the transfers that the sums have a trap for.
-    fn sums(&mut self) -> Option<(&mut FunctionSums, &mut Stamp)> {
-        None
+        Pending::of(transfers).tell(period, functions, self);
     }
 
     /// The run ends. `at` is where the thread should go on, and `calls` are those still open,

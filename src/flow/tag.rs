@@ -66,7 +66,7 @@ impl Tag {
 
     /// Tells `sink` of a transfer, as the walker would.
     #[inline]
-    pub(super) fn tell(self, functions: &MetFunctions, sink: &mut (impl Sink + ?Sized)) {
+    pub fn tell(self, functions: &MetFunctions, sink: &mut (impl Sink + ?Sized)) {
         match self.depth_change() {
             1 => sink.call(functions[self.function()]),
             0 => sink.tail(functions[self.function()], self.counts_as_call()),
@@ -140,10 +140,10 @@ impl Tag {
         self.0 & ENTERS != 0
     }
 
-    /// Whether it is a return, although the lowest of `tnt_bits`, which would be its own, is clear.
+    /// Whether it is a return, although the highest of `tnt_bits`, which would be its own, is clear.
     #[inline]
     pub(super) fn is_return_not_taken(self, tnt_bits: u64) -> bool {
-        self.0 & !((tnt_bits as u32) << 31) & RETURNS != 0
+        i64::from(self.0 as i32) & !tnt_bits as i64 & i64::MIN != 0
     }
 
     #[inline]
@@ -154,10 +154,5 @@ impl Tag {
     #[inline]
     pub(super) fn takes_tip(self) -> bool {
         self.0 & TAKES_TIP != 0
-    }
-
-    #[inline]
-    pub(super) fn taking_tip(self) -> Tag {
-        Tag(self.0 | TAKES_TIP)
     }
 }

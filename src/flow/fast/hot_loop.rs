@@ -7,43 +7,47 @@
 use std::arch::x86_64::{_MM_HINT_T0, _mm_prefetch};
 use std::hint::{cold_path, select_unpredictable as select};
 
+use super::FastPath;
 use super::return_tables::{PushedBy, Slot};
 use super::steps::Table;
-use super::{StepSink, Stepper, Stop};
+use crate::flow::sink::Transfer;
 use crate::flow::tag::{Destination, Tag};
 use crate::pt::scan::{Cursor, PsbPeriod};
 
-impl Stepper {
-    /// Takes steps until one is to be sampled, cannot be taken here, or is handed back by `sink`.
+impl FastPath {
+    /// Takes steps until one is to be sampled or cannot be taken here, and returns its index.
     /// If it `COUNTS`, each step also adds one to its place in `taken`.
     #[inline(always)]
-    pub(super) fn take_steps<const COUNTS: bool>(&mut self, period: &PsbPeriod, mut sink: impl StepSink) -> Stop {
+    pub(super) fn take_steps<const COUNTS: bool>(&mut self, period: &PsbPeriod) -> usize {
         let tnt_bytes = period.tnt_bytes();
         let Cursor { mut bit, item } = self.cursor;
         let mut table = self.table;
         let mut left = self.until_sample;
+        let mut instructions = self.batch.instructions;
         let tips = self.tips.starting_at(item);
         let slots = &mut self.returns.slots[..];
         assert!(table != Table::NONE);
         assert!(tips.last().is_some_and(|last| last.head.table == Table::NONE));
         assert!(bit.max(self.tips.max_horizon()) as usize / 8 + 8 <= tnt_bytes.len());
         assert!(slots[0].table == Table::NONE && self.returns.depth + left < slots.len());
+        assert!(self.batch.length + left <= self.batch.transfers.len());
         assert!(!COUNTS || self.taken.len() == self.steps.all().len());
 
         let steps = self.steps.all().as_ptr();
         let taken = self.taken.as_mut_ptr();
         let bottom = slots.as_mut_ptr();
+        let batch = self.batch.transfers.as_mut_ptr();
         // SAFETY: no reference to a slot is held across a write, and every pointer stays in its array.
         // - `table` is never `NONE`. It comes from a step, a TIP or a slot, and so from `self.steps`, which holds it.
         //   `taken` is as long.
         // - `tip` passes only TIPs that have a table, and the last has none.
         // - `bit` only ever moves to below a TIP's horizon, and eight bytes can be read from the greatest of those.
         // - `top` falls by one only from a slot that has a table, and the bottom has none.
-        // - `top` rises by at most one in a step, and has room for all the steps that are `left`.
+        // - `top` and `transfer` rise by at most one in a step, and have room for all the steps that are `left`.
         unsafe {
             let mut tip = tips.as_ptr();
             let mut top = bottom.add(self.returns.depth);
-            let mut handed_back = None;
+            let mut transfer = batch.add(self.batch.length);
             let window_at = |bit: u32| {
                 u64::from_be(tnt_bytes.as_ptr().add(bit as usize / 8).cast::<u64>().read_unaligned()) << (bit & 7)
             };
@@ -56,6 +60,7 @@ impl Stepper {
                 let takes_tip = tag.takes_tip();
                 let next = select(tag.is_return(), (*top).table, select(takes_tip, (*tip).head.table, (*step).next));
                 tag = tag.leading_to(select(takes_tip, (*tip).head.destination, Destination::NONE));
+                let mut next_tip = tip.add(usize::from(takes_tip));
 
                 if next == Table::NONE {
                     break;
@@ -72,8 +77,8 @@ impl Stepper {
                         break;
                     }
                     used -= 1;
-                    tag = tag.taking_tip();
-                } else if tag.is_return_not_taken(window.rotate_left(used)) {
+                    next_tip = tip.add(1);
+                } else if tag.is_return_not_taken(window >> 1 << used) {
                     break;
                 }
                 if tag.jumps_to_other_function() {
@@ -82,34 +87,34 @@ impl Stepper {
                     if !tag.leads_to_entry() {
                         break;
                     }
-                    tag = Tag::tail((*tip).head.destination).taking_tip();
+                    tag = Tag::tail((*tip).head.destination);
                 }
 
                 left -= 1;
                 if COUNTS {
                     *taken.add(index) += 1;
                 }
-                // The slot is always written, and kept only if the pointer then moves on to it.
-                *top.add(1) = Slot { table: (*step).back, pushed_by: PushedBy::HotLoop };
-                _mm_prefetch(steps.add((*step).back.first()).cast(), _MM_HINT_T0);
-                top = top.offset(tag.depth_change());
-                tip = tip.add(usize::from(tag.takes_tip()));
+                instructions += u64::from((*step).instructions);
+                let back = (*step).back;
+                _mm_prefetch(steps.add(back.first()).cast(), _MM_HINT_T0);
                 // Loading from the position before the step keeps the load off the critical path.
                 window = window_at(bit) << used;
                 bit += used;
+                tip = next_tip;
                 table = next;
-                if !sink.take((*step).instructions, bit + (*tip).item, tag) {
-                    cold_path();
-                    handed_back = Some(tag);
-                    break;
-                }
+                // The slot and the transfer are always written, and kept only if their pointers then move on.
+                *top.add(1) = Slot { table: back, pushed_by: PushedBy::HotLoop };
+                top = top.offset(tag.depth_change());
+                *transfer = Transfer { instructions, ordinal: bit + (*tip).item, tag };
+                transfer = transfer.add(usize::from(tag.is_transfer()));
             }
             self.until_sample = left;
             self.returns.depth = top.offset_from_unsigned(bottom);
+            self.batch.length = transfer.offset_from_unsigned(batch);
+            self.batch.instructions = instructions;
             self.cursor = Cursor { bit, item: (*tip).item };
             self.table = table;
-            sink.finish();
-            handed_back.map_or(Stop::Before(table.index(window)), Stop::HandedBack)
+            table.index(window)
         }
     }
 }

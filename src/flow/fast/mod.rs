@@ -14,8 +14,6 @@ use rustc_hash::FxHashSet;
 use super::blocks::{BlockId, Blocks};
 use super::executions::BlockCounts;
 use super::sink::{Discard, Sink};
-use super::sums::Adder;
-use super::tag::Tag;
 use super::walk::{MAX_OPEN_CALLS, Walk};
 use crate::pt::scan::{Cursor, Engine, PsbPeriod};
 use batch::Batch;
@@ -27,25 +25,10 @@ use tips::ResolvedTips;
 /// The hot loop stops for each sample, so this also bounds what it can add to a stack or a batch.
 const SAMPLE_PERIOD: usize = 251;
 
-/// What the hot loop does with each step.
-pub(super) trait StepSink {
-    /// So many `instructions` ran, up to `ordinal` in the period, and ended in `tag`. False hands the tag back: the
-    /// loop then stops, and the [`Sink`] hears of it as it would from the walker.
-    fn take(&mut self, instructions: u8, ordinal: u32, tag: Tag) -> bool;
-
-    fn finish(self);
-}
-
 #[derive(Debug, Default)]
 pub(super) struct FastPath {
-    stepper: Stepper,
-    batch: Batch,
-}
-
-/// What the hot loop works on.
-#[derive(Debug, Default)]
-struct Stepper {
     steps: Steps,
+    batch: Batch,
     tips: ResolvedTips,
     returns: ReturnTables,
     cursor: Cursor,
@@ -53,83 +36,63 @@ struct Stepper {
     table: Table,
     /// How many steps to take before the next one that is sampled.
     until_sample: usize,
-    is_counting: bool,
     /// How often each step has been taken while counting.
     taken: Vec<u64>,
-}
-
-/// Why the hot loop has stopped.
-enum Stop {
-    /// The step at this index is to be sampled, or cannot be taken here.
-    Before(usize),
-    HandedBack(Tag),
 }
 
 impl FastPath {
     /// Whether it should be replaced by a new one, to bound memory.
     pub fn is_full(&self) -> bool {
-        self.stepper.steps.is_full()
+        self.steps.is_full()
     }
 
     /// Moves the counts of its steps to those of their blocks.
     pub fn expand_counts(&mut self, blocks: &mut Blocks, counts: &mut BlockCounts) {
-        self.stepper.steps.expand(&std::mem::take(&mut self.stepper.taken), blocks, counts);
+        self.steps.expand(&std::mem::take(&mut self.taken), blocks, counts);
     }
 
     /// Forgets the steps through the functions that hold the `outdated` blocks. Their counts must have been expanded.
     pub fn forget_functions_of(&mut self, outdated: &[BlockId], blocks: &Blocks) {
         let functions: FxHashSet<_> = outdated.iter().map(|&id| blocks[id].place.function).collect();
-        self.stepper.steps.forget(|owner| functions.contains(&blocks[owner].place.function));
+        self.steps.forget(|owner| functions.contains(&blocks[owner].place.function));
     }
 
     /// Takes `walk` to its end. `blocks` must be those of all earlier calls.
     pub fn finish(&mut self, mut walk: Walk, engine: Engine, blocks: &mut Blocks, sink: &mut impl Sink) {
         walk.try_out(|trial| {
-            self.stepper.tips.begin_walk();
+            self.tips.begin_walk();
             while self.advance(trial, engine, blocks, &mut Discard) {}
         });
-        self.stepper.tips.begin_walk();
+        self.tips.begin_walk();
         while walk.is_replaying() && self.advance(&mut walk, engine, blocks, &mut Discard) {}
         while self.advance(&mut walk, engine, blocks, sink) {}
     }
 
     /// Goes as far as the tables reach, and has the walker take what stopped them. False once the piece is done.
     fn advance<S: Sink>(&mut self, walk: &mut Walk, engine: Engine, blocks: &mut Blocks, sink: &mut S) -> bool {
-        if self.stepper.take_over(walk, blocks) {
-            self.stepper.is_counting = walk.is_counting::<S>(blocks);
+        if self.take_over(walk, blocks) {
+            let counts = walk.is_counting::<S>(blocks);
             let period = walk.reader().period();
-            engine.with_features(
-                #[inline(always)]
-                || {
-                    if self.stepper.fill_sums(period, engine, blocks, sink) {
-                        self.fill_batches(period, engine, blocks, sink);
-                    }
-                },
-            );
-            self.stepper.hand_over(walk);
+            let mut goes_on = true;
+            while goes_on {
+                let index = self.run(period, engine, counts);
+                goes_on = self.sample_or_fill(index, blocks) && self.make_room();
+                if !goes_on || self.batch.room() <= SAMPLE_PERIOD {
+                    engine.with_features(
+                        #[inline(always)]
+                        || sink.transfers(self.batch.take_transfers(), period, blocks.functions()),
+                    );
+                }
+            }
+            // As with the walker, the sink's clock moves only when something has run.
+            if let instructions @ 1.. = self.batch.take_rest() {
+                sink.retire(instructions, period.stamp(self.cursor.ordinal()));
+            }
+            self.hand_over(walk);
         }
         walk.step(blocks, sink)
     }
 
-    #[inline(always)]
-    fn fill_batches(&mut self, period: &PsbPeriod, engine: Engine, blocks: &mut Blocks, sink: &mut impl Sink) {
-        let FastPath { stepper, batch } = self;
-        let mut goes_on = true;
-        while goes_on {
-            let stop = stepper.run(period, engine, || batch.filler());
-            goes_on = stepper.deal_with(stop, blocks, sink);
-            if !goes_on || batch.room() <= SAMPLE_PERIOD {
-                sink.transfers(batch.take_transfers(), period, blocks.functions());
-            }
-        }
-        // As with the walker, the sink's clock moves only when something has run.
-        if let instructions @ 1.. = batch.take_rest() {
-            sink.retire(instructions, period.stamp(stepper.cursor.ordinal()));
-        }
-    }
-}
-
-impl Stepper {
     /// Prepares to go on from where `walk` is. False if the walker must.
     #[inline]
     fn take_over(&mut self, walk: &mut Walk, blocks: &mut Blocks) -> bool {
@@ -161,50 +124,20 @@ impl Stepper {
         self.returns.depth + SAMPLE_PERIOD < MAX_OPEN_CALLS
     }
 
-    /// Takes steps for as long as the sink has sums to add them to. False if the walker is needed.
-    #[inline(always)]
-    fn fill_sums(&mut self, period: &PsbPeriod, engine: Engine, blocks: &mut Blocks, sink: &mut impl Sink) -> bool {
-        let is_dense = period.has_dense_times();
-        while let Some((sums, clock)) = sink.sums() {
-            let functions = blocks.functions();
-            let stop = if is_dense {
-                self.run(period, engine, || Adder::<true>::new(sums, clock, period, functions))
-            } else {
-                self.run(period, engine, || Adder::<false>::new(sums, clock, period, functions))
-            };
-            if !self.deal_with(stop, blocks, sink) {
-                return false;
-            }
-        }
-        true
-    }
-
-    /// Runs the hot loop in a function of its own. The sink is made in there, so that it stays in registers.
-    #[inline(always)]
-    fn run<S: StepSink>(&mut self, period: &PsbPeriod, engine: Engine, new_sink: impl FnOnce() -> S) -> Stop {
-        if self.is_counting {
+    /// Runs the hot loop, and returns the index of the step before which it has stopped.
+    #[inline]
+    fn run(&mut self, period: &PsbPeriod, engine: Engine, counts: bool) -> usize {
+        if counts {
             self.taken.resize(self.steps.all().len(), 0);
             engine.with_features(
                 #[inline(always)]
-                || self.take_steps::<true>(period, new_sink()),
+                || self.take_steps::<true>(period),
             )
         } else {
             engine.with_features(
                 #[inline(always)]
-                || self.take_steps::<false>(period, new_sink()),
+                || self.take_steps::<false>(period),
             )
-        }
-    }
-
-    /// False if the walker is needed.
-    #[inline(always)]
-    fn deal_with(&mut self, stop: Stop, blocks: &mut Blocks, sink: &mut impl Sink) -> bool {
-        match stop {
-            Stop::HandedBack(tag) => {
-                tag.tell(blocks.functions(), sink);
-                true
-            }
-            Stop::Before(index) => self.sample_or_fill(index, blocks) && self.make_room(),
         }
     }
 

@@ -1,104 +1,93 @@
-//! Adds the hot loop's steps to the sums, without branching on whether a step calls, returns or stays.
+//! Adds a batch of transfers to the sums, without branching on whether each is a call or a return.
 
-use std::hint::cold_path;
-
-use super::{ColdRow, Frame, FunctionSums, Row};
-use crate::flow::fast::StepSink;
+use super::{Entry, Frame, FunctionSums};
 use crate::flow::functions::MetFunctions;
-use crate::flow::tag::{Tag, Trap};
-use crate::flow::walk::MAX_OPEN_CALLS;
+use crate::flow::sink::{Pending, Transfer};
+use crate::flow::tag::Tag;
 use crate::pt::clock::Stamp;
 use crate::pt::scan::{PsbPeriod, Stamps};
 use crate::units::Tsc;
 
-/// Borrows [`FunctionSums`] in a form that stays in registers.
-///
-/// Time moves only at a timing packet, so as a rule it branches on reaching one. Where they are `DENSE`, as with CYC,
-/// that branch could not be predicted, and it looks the time up at each step.
-pub struct Adder<'a, const DENSE: bool> {
-    rows: &'a mut [Row],
-    cold_rows: &'a mut [ColdRow],
-    frames: &'a mut [Frame; MAX_OPEN_CALLS + 1],
-    /// Any value indexes `frames`, and so does the next one.
-    depth: u16,
-    elapsed: u64,
-    stamps: Stamps<'a>,
-    /// The time up to which the running function has been charged.
-    clock: Stamp,
-    /// The ordinal from which on the time may be later than that.
-    next_tick: u32,
-    /// Where `depth`, `elapsed` and `clock` go back to.
-    owners: (&'a mut usize, &'a mut u64, &'a mut Stamp),
-}
-
-impl<'a, const DENSE: bool> Adder<'a, DENSE> {
+impl FunctionSums {
+    /// Adds the `pending` transfers, and moves `clock` along. It stops at a tail call in the first frame, which is the
+    /// owner's to take, and returns its tag.
     #[inline(always)]
-    pub fn new(
-        sums: &'a mut FunctionSums,
-        clock: &'a mut Stamp,
-        period: &'a PsbPeriod,
+    pub fn add_transfers(
+        &mut self,
+        pending: &mut Pending<'_>,
+        clock: &mut Stamp,
+        period: &PsbPeriod,
         functions: &MetFunctions,
-    ) -> Self {
-        sums.reserve(functions.limit());
-        let length = sums.rows.len();
-        Adder {
-            rows: &mut sums.rows,
-            cold_rows: &mut sums.cold_rows[..length],
-            frames: &mut sums.frames,
-            depth: sums.depth.try_into().expect("the fast path keeps below the most open calls"),
-            elapsed: sums.elapsed,
-            stamps: period.stamps(),
-            clock: *clock,
-            next_tick: 0,
-            owners: (&mut sums.depth, &mut sums.elapsed, clock),
+    ) -> Option<Tag> {
+        self.reserve(functions.limit(), pending.transfers.len());
+        let has_cycles = period.last_stamp().cycles != clock.cycles;
+        loop {
+            let trapped = if has_cycles {
+                self.add_until_trap::<true>(pending, clock, period.stamps())
+            } else {
+                self.add_until_trap::<false>(pending, clock, period.stamps())
+            }?;
+            let function = functions[trapped.function()];
+            match trapped.depth_change() {
+                1 => self.call(function, true, clock.time),
+                0 if self.is_in_first_frame() => return Some(trapped),
+                0 => {
+                    let is_at_start = trapped.counts_as_call();
+                    self.tail(function, Entry { time: clock.time, is_at_start }, is_at_start);
+                }
+                _ => self.back(clock.time),
+            }
         }
     }
 
+    /// Returns the tag of the first transfer that a trap catches. The instructions and the time before it are counted.
     #[inline(always)]
-    fn pass_time(&mut self, row: usize, now: Stamp) {
-        let ticks = Tsc::bits(now.time).wrapping_sub(Tsc::bits(self.clock.time));
-        self.rows[row].ticks = self.rows[row].ticks.wrapping_add(ticks);
-        self.elapsed = self.elapsed.wrapping_add(ticks);
-        if DENSE || now.cycles != self.clock.cycles {
-            let cycles = &mut self.cold_rows[row].cycles;
-            *cycles = cycles.wrapping_add(now.cycles.wrapping_sub(self.clock.cycles));
-        }
-        self.clock = now;
-    }
-}
+    fn add_until_trap<const HAS_CYCLES: bool>(
+        &mut self,
+        pending: &mut Pending<'_>,
+        clock: &mut Stamp,
+        stamps: Stamps<'_>,
+    ) -> Option<Tag> {
+        // Local copies stay in registers.
+        let Pending { mut transfers, mut retired } = pending.clone();
+        let rows = &mut self.rows[..];
+        let cold_rows = &mut self.cold_rows[..rows.len()];
+        let frames = &mut self.frames[..];
+        let mut top = self.top;
+        let mut time = Tsc::bits(clock.time);
+        let mut cycles = clock.cycles;
+        // While transfers are added, `elapsed` keeps step with the time.
+        let time_at_zero = time.wrapping_sub(self.elapsed);
+        let trapped = loop {
+            let Some(&Transfer { instructions, ordinal, tag }) = transfers.next() else { break None };
+            let [frame, above] = &mut frames[top..top + 2] else { unreachable!("there are two") };
+            let now = stamps.at(ordinal);
+            let row = &mut rows[frame.row.index()];
+            row.instructions += instructions - retired;
+            retired = instructions;
+            row.ticks = row.ticks.wrapping_add(Tsc::bits(now.time).wrapping_sub(time));
+            time = Tsc::bits(now.time);
+            let elapsed = time.wrapping_sub(time_at_zero);
+            row.total = elapsed.wrapping_sub(frame.lag);
+            if HAS_CYCLES {
+                let sum = &mut cold_rows[frame.row.index()].cycles;
+                *sum = sum.wrapping_add(now.cycles.wrapping_sub(cycles));
+                cycles = now.cycles;
+            }
 
-impl<const DENSE: bool> StepSink for Adder<'_, DENSE> {
-    #[inline(always)]
-    fn take(&mut self, instructions: u8, ordinal: u32, tag: Tag) -> bool {
-        let frame = self.frames[usize::from(self.depth)];
-        let running = frame.row.index();
-        if DENSE {
-            self.pass_time(running, self.stamps.at(ordinal));
-        } else if ordinal >= self.next_tick {
-            cold_path();
-            let now;
-            (now, self.next_tick) = self.stamps.at_and_until(ordinal);
-            self.pass_time(running, now);
-        }
-        let row = &mut self.rows[running];
-        row.instructions += u64::from(instructions);
-        row.total = self.elapsed.wrapping_sub(frame.lag);
-
-        let callee = &mut self.rows[tag.function().index()];
-        if tag.is_caught_by(frame.trap.or(callee.trap)) {
-            return false;
-        }
-        callee.calls = callee.calls.wrapping_add(1);
-        // The frame is always written, and kept only if the depth then rises to it.
-        let lag = self.elapsed.wrapping_sub(callee.total);
-        self.frames[usize::from(self.depth) + 1] = Frame { row: tag.function(), trap: Trap::NOTHING, lag };
-        self.depth = self.depth.wrapping_add(tag.depth_change() as u16);
-        true
-    }
-
-    #[inline(always)]
-    fn finish(self) {
-        let (depth, elapsed, clock) = self.owners;
-        (*depth, *elapsed, *clock) = (self.depth.into(), self.elapsed, self.clock);
+            let callee = &mut rows[tag.function().index()];
+            if tag.is_caught_by(frame.trap.or(callee.trap)) {
+                break Some(tag);
+            }
+            callee.calls = callee.calls.wrapping_add(1);
+            // The frame is always written, and kept only if the top then rises to it.
+            *above = Frame::called(tag.function(), elapsed.wrapping_sub(callee.total));
+            top = top.wrapping_add_signed(tag.depth_change());
+        };
+        *pending = Pending { transfers, retired };
+        *clock = Stamp { time: Tsc::new(time), cycles };
+        self.top = top;
+        self.elapsed = time.wrapping_sub(time_at_zero);
+        trapped
     }
 }

@@ -6,11 +6,8 @@
 
 mod adder;
 
-pub(super) use adder::Adder;
-
 use super::functions::{FunctionNumber, MetFunction};
 use super::tag::Trap;
-use super::walk::MAX_OPEN_CALLS;
 use crate::code::FunctionId;
 use crate::units::{Ticks, Tsc};
 
@@ -64,7 +61,7 @@ struct Row {
     ticks: u64,
     total: u64,
     calls: u32,
-    /// The ways of entering the function that an [`Adder`] must hand back.
+    /// The ways of entering the function that need more than a plain frame.
     trap: Trap,
 }
 
@@ -80,23 +77,25 @@ struct ColdRow {
     cycles: u64,
 }
 
+/// One function on the stack. Unlike the processor's stack, this one grows at a tail call too.
 #[derive(Clone, Copy, Debug, Default)]
 struct Frame {
-    /// The function that runs in it. For a thunk, that is the function which uses it.
+    function: FunctionNumber,
+    /// The function that it counts for. For a thunk, that is the function which uses it.
     row: FunctionNumber,
-    /// Catches the return, if the frame has links.
+    /// Catches the return, if that must do more than pop this frame.
     trap: Trap,
-    /// `elapsed` less the function's total time.
+    /// How many tail calls have led here since the last call.
+    tails: u32,
+    /// `elapsed` less the row's total time.
     lag: u64,
 }
 
-/// One function of a frame that needs more than a [`Frame`]: it has tail calls, a thunk or a watched function.
-#[derive(Clone, Copy, Debug)]
-struct Link {
-    depth: usize,
-    function: FunctionId,
-    frame: Frame,
-    entry: Option<Entry>,
+impl Frame {
+    #[inline]
+    fn called(function: FunctionNumber, lag: u64) -> Frame {
+        Frame { function, row: function, trap: Trap::NOTHING, tails: 0, lag }
+    }
 }
 
 /// The sums of the flow from one function on, for as long as that function's frame keeps it.
@@ -106,11 +105,11 @@ pub struct FunctionSums {
     rows: Vec<Row>,
     cold_rows: Vec<ColdRow>,
     used: Vec<FunctionNumber>,
-    /// Those up to `depth` are in use.
-    frames: Box<[Frame; MAX_OPEN_CALLS + 1]>,
-    depth: usize,
-    /// In order of depth. A frame's last link is the function that runs in it.
-    links: Vec<Link>,
+    /// Those up to `top` are in use. The others let a call be pushed without branching.
+    frames: Vec<Frame>,
+    top: usize,
+    /// The frames of watched functions, by index, the outermost first.
+    watched: Vec<(usize, Entry)>,
     /// All the time that has been charged.
     elapsed: u64,
     /// In order of their ends. The owner empties it.
@@ -120,13 +119,13 @@ pub struct FunctionSums {
 impl Default for FunctionSums {
     fn default() -> FunctionSums {
         FunctionSums {
-            // A step that enters no function counts a call in this row, which nothing reads.
+            // A return enters no function, and counts a call in this row, which nothing reads.
             rows: vec![Row { trap: Trap::NOTHING, ..Row::UNUSED }],
             cold_rows: vec![ColdRow::default()],
             used: Vec::new(),
-            frames: vec![Frame::default(); MAX_OPEN_CALLS + 1].try_into().expect("the lengths agree"),
-            depth: 0,
-            links: Vec::new(),
+            frames: vec![Frame::default()],
+            top: 0,
+            watched: Vec::new(),
             elapsed: 0,
             timed_calls: Vec::new(),
         }
@@ -136,87 +135,69 @@ impl Default for FunctionSums {
 impl FunctionSums {
     /// Starts in `function`, whose entry and exit are the owner's business.
     pub fn begin(&mut self, function: MetFunction) {
-        self.frames[0] = self.frame_of(function);
+        self.use_row(function);
+        self.frames[0] = Frame::called(function.number, self.elapsed);
     }
 
-    /// How many calls are open.
     #[inline]
-    pub fn depth(&self) -> usize {
-        self.depth
+    pub fn is_in_first_frame(&self) -> bool {
+        self.top == 0
     }
 
     /// The running function has taken more.
     #[inline]
     pub fn charge(&mut self, instructions: u64, Ticks(ticks): Ticks, cycles: u64) {
-        let index = self.frames[self.depth].row.index();
+        let index = self.frames[self.top].row.index();
         self.rows[index].instructions += instructions;
         self.rows[index].ticks = self.rows[index].ticks.wrapping_add(ticks);
         self.cold_rows[index].cycles = self.cold_rows[index].cycles.wrapping_add(cycles);
         self.elapsed = self.elapsed.wrapping_add(ticks);
     }
 
+    #[inline(always)]
     pub fn call(&mut self, callee: MetFunction, is_counted: bool, time: Option<Tsc>) {
-        self.depth += 1;
-        self.enter(callee, self.frames[self.depth - 1], is_counted);
-        if callee.is_thunk || callee.is_watched {
-            self.link(callee.id, callee.is_watched.then_some(Entry { time, is_at_start: true }));
-        }
+        self.push(callee, 0, Entry { time, is_at_start: true }, is_counted);
     }
 
     /// A jump `to` another function, in any frame but the first. Chains of them fold as they do in the tree.
+    #[inline(always)]
     pub fn tail(&mut self, to: MetFunction, entry: Entry, is_counted: bool) {
-        if self.frames[self.depth].trap == Trap::NOTHING {
-            self.link(self.function_in(self.frames[self.depth]), None);
-        }
-        let chain = self.links.iter().rev().take_while(|link| link.depth == self.depth);
-        let length = chain.clone().count();
-        let first = self.links.len() - length;
-        if let Some(earlier) = self.links[first..].iter().position(|link| link.function == to.id) {
+        let first = self.start_of_chain();
+        if let Some(earlier) = self.frames[first..=self.top].iter().position(|frame| frame.function == to.number) {
             // A loop of tail calls, or a jump back from a function's cold part.
-            self.unlink_from(first + earlier + 1, entry.time);
+            self.pop_from(first + earlier + 1, entry.time);
             if !entry.is_at_start {
                 return;
             }
-            self.unlink_from(first + earlier, entry.time);
-        } else if length > MAX_TAILS.into() {
-            self.unlink_from(self.links.len() - 1, entry.time);
+            self.pop_from(first + earlier, entry.time);
+        } else if self.top - first == usize::from(MAX_TAILS) {
+            self.pop_from(self.top, entry.time);
         }
-        let beneath = self.frames[self.depth - usize::from(self.links.len() == first)];
-        self.enter(to, beneath, is_counted);
-        self.link(to.id, to.is_watched.then_some(entry));
+        self.push(to, (self.top + 1 - first) as u32, entry, is_counted);
     }
 
+    #[inline(always)]
     pub fn back(&mut self, time: Option<Tsc>) {
-        self.update_total(self.frames[self.depth]);
-        self.unlink_from(self.first_link_at_depth(), time);
-        self.depth -= 1;
+        self.pop_from(self.start_of_chain(), time);
     }
 
     /// The functions above the first, the outermost first.
-    pub fn open_functions(&self) -> impl Iterator<Item = OpenFunction> {
-        let mut links = self.links.chunk_by(|a, b| a.depth == b.depth);
-        self.frames[1..=self.depth].iter().flat_map(move |&frame| {
-            let is_plain = frame.trap == Trap::NOTHING;
-            let plain = is_plain.then(|| OpenFunction { id: self.function_in(frame), is_tail: false, entry: None });
-            let chain = if is_plain { &[] } else { links.next().expect("a frame with a trap has links") };
-            let describe = |(index, link): (usize, &Link)| OpenFunction {
-                id: link.function,
-                is_tail: index != 0,
-                entry: link.entry,
-            };
-            plain.into_iter().chain(chain.iter().enumerate().map(describe))
+    pub fn open_functions(&self) -> impl ExactSizeIterator<Item = OpenFunction> {
+        let mut watched = self.watched.iter().peekable();
+        (1..self.top + 1).map(move |index| OpenFunction {
+            id: self.function_in(self.frames[index]),
+            is_tail: self.frames[index].tails != 0,
+            entry: watched.next_if(|&&(frame, _)| frame == index).map(|&(_, entry)| entry),
         })
     }
 
     /// Gives `take` the sum of each function, in the order of their first entries, and forgets all.
     pub fn finish(&mut self, mut take: impl FnMut(Sum)) {
-        for depth in (0..=self.depth).rev() {
-            self.update_total(self.frames[depth]);
-            while let Some(link) = self.links.pop_if(|link| link.depth == depth) {
-                self.update_total(link.frame);
-            }
+        for index in (0..=self.top).rev() {
+            self.update_total(self.frames[index]);
         }
-        self.depth = 0;
+        self.top = 0;
+        self.watched.clear();
         for number in self.used.drain(..) {
             let Row { instructions, ticks, total, calls, .. } =
                 std::mem::replace(&mut self.rows[number.index()], Row::UNUSED);
@@ -226,20 +207,22 @@ impl FunctionSums {
         }
     }
 
-    /// Makes room for the numbers below `limit`.
+    /// Makes room for the numbers below `limit`, and for so many more `calls`.
     #[inline]
-    fn reserve(&mut self, limit: usize) {
+    fn reserve(&mut self, limit: usize, calls: usize) {
         if self.rows.len() < limit {
             self.rows.resize(limit, Row::UNUSED);
             self.cold_rows.resize(limit, ColdRow::default());
         }
+        if self.frames.len() <= self.top + calls {
+            self.frames.resize(self.top + calls + 1, Frame::default());
+        }
     }
 
-    /// A new frame for `function`, whose row is put to use.
-    #[inline]
-    fn frame_of(&mut self, function: MetFunction) -> Frame {
+    #[inline(always)]
+    fn use_row(&mut self, function: MetFunction) {
         let index = function.number.index();
-        self.reserve(index + 1);
+        self.reserve(index + 1, 1);
         if self.cold_rows[index].function.is_none() {
             self.cold_rows[index].function = Some(function.id);
             self.used.push(function.number);
@@ -247,55 +230,45 @@ impl FunctionSums {
                 self.rows[index].trap = Trap::TAILS;
             }
         }
-        self.frame_in(function.number)
     }
 
-    #[inline]
-    fn frame_in(&self, row: FunctionNumber) -> Frame {
-        Frame { row, trap: Trap::NOTHING, lag: self.elapsed.wrapping_sub(self.rows[row.index()].total) }
+    /// Enters `function`, to which so many `tails` have led.
+    #[inline(always)]
+    fn push(&mut self, function: MetFunction, tails: u32, entry: Entry, is_counted: bool) {
+        self.use_row(function);
+        let row = if function.is_thunk { self.frames[self.top].row } else { function.number };
+        let Row { calls, total, .. } = &mut self.rows[row.index()];
+        *calls = calls.wrapping_add(u32::from(is_counted && !function.is_thunk));
+        let trap = if tails != 0 || function.is_watched { Trap::RETURNS } else { Trap::NOTHING };
+        self.top += 1;
+        self.frames[self.top] =
+            Frame { function: function.number, row, trap, tails, lag: self.elapsed.wrapping_sub(*total) };
+        if function.is_watched {
+            self.watched.push((self.top, entry));
+        }
     }
 
-    /// Has `function` run in the top frame. A thunk counts for the function `beneath` it.
+    /// The index of the frame that was called last. Those above it are its tail calls.
     #[inline]
-    fn enter(&mut self, function: MetFunction, beneath: Frame, is_counted: bool) {
-        self.frames[self.depth] = if function.is_thunk { self.frame_in(beneath.row) } else { self.frame_of(function) };
-        if is_counted && !function.is_thunk {
-            let calls = &mut self.rows[function.number.index()].calls;
-            *calls = calls.wrapping_add(1);
+    fn start_of_chain(&self) -> usize {
+        self.top - self.frames[self.top].tails as usize
+    }
+
+    /// The functions of the frames from index `first` on have ended.
+    #[inline(always)]
+    fn pop_from(&mut self, first: usize, end: Option<Tsc>) {
+        while self.top >= first {
+            self.update_total(self.frames[self.top]);
+            self.top -= 1;
+        }
+        while let Some((index, entry)) = self.watched.pop_if(|&mut (index, _)| index >= first) {
+            let function = self.function_in(self.frames[index]);
+            self.timed_calls.push(TimedCall { function, has_start: entry.is_at_start, start: entry.time, end });
         }
     }
 
     fn function_in(&self, frame: Frame) -> FunctionId {
-        self.cold_rows[frame.row.index()].function.expect("a frame's row is in use")
-    }
-
-    /// Adds the top frame, in which `function` runs, to the links.
-    #[inline]
-    fn link(&mut self, function: FunctionId, entry: Option<Entry>) {
-        let frame = &mut self.frames[self.depth];
-        frame.trap = Trap::RETURNS;
-        self.links.push(Link { depth: self.depth, function, frame: *frame, entry });
-    }
-
-    #[inline]
-    fn first_link_at_depth(&self) -> usize {
-        self.links.iter().rposition(|link| link.depth != self.depth).map_or(0, |index| index + 1)
-    }
-
-    /// The functions of the top frame's links from `first` on have ended. The one before them runs, if there is one.
-    #[inline]
-    fn unlink_from(&mut self, first: usize, end: Option<Tsc>) {
-        while self.links.len() > first
-            && let Some(Link { function, frame, entry, .. }) = self.links.pop()
-        {
-            self.update_total(frame);
-            if let Some(Entry { time: start, is_at_start: has_start }) = entry {
-                self.timed_calls.push(TimedCall { function, has_start, start, end });
-            }
-        }
-        if let Some(link) = self.links.last().filter(|link| link.depth == self.depth) {
-            self.frames[self.depth] = link.frame;
-        }
+        self.cold_rows[frame.function.index()].function.expect("the row of a frame's function is in use")
     }
 
     #[inline]

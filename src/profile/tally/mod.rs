@@ -19,7 +19,8 @@ use super::tree::{Counts, Edge};
 use super::warnings::warning_of_outage;
 use crate::code::{Place, Space};
 use crate::flow::{
-    Entry, FunctionSums, Loss, MetFunction, MetFunctions, OpenCall, Opening, Outage, Pause, Sink, ThreadSpan, Transfer,
+    Entry, FunctionSums, Loss, MetFunction, MetFunctions, OpenCall, Opening, Outage, Pause, Pending, Sink, ThreadSpan,
+    Transfer,
 };
 use crate::pt::clock::{Conversion, Stamp};
 use crate::pt::scan::PsbPeriod;
@@ -133,7 +134,8 @@ impl Tally {
 
     /// Makes visits for the functions that are open in the sums, and goes on in the last.
     fn visit_open_functions(&mut self) {
-        self.reserve_callers(self.sums.depth());
+        let open = self.sums.open_functions().len();
+        self.reserve_callers(open);
         for function in self.sums.open_functions() {
             if !function.is_tail {
                 self.depth += 1;
@@ -149,12 +151,11 @@ impl Tally {
     }
 
     /// Counts calls, returns and tail calls without branching on which each is. Stops after the first whose visit is
-    /// not at the front of its bucket. `retired` is how many instructions of the batch have been counted.
+    /// not at the front of its bucket.
     #[inline(always)]
     fn count_transfers(
         &mut self,
-        transfers: &mut std::slice::Iter<'_, Transfer>,
-        retired: &mut u64,
+        Pending { transfers, retired }: &mut Pending<'_>,
         period: &PsbPeriod,
         functions: &MetFunctions,
     ) {
@@ -250,20 +251,21 @@ impl Sink for Tally {
     }
 
     #[inline(always)]
-    fn sums(&mut self) -> Option<(&mut FunctionSums, &mut Stamp)> {
-        (self.is_summing && self.is_in_window(self.clock)).then_some((&mut self.sums, &mut self.clock))
-    }
-
-    #[inline(always)]
     fn transfers(&mut self, transfers: &[Transfer], period: &PsbPeriod, functions: &MetFunctions) {
-        if self.detail.follows_calls() || !self.is_in_window(self.clock) {
-            return Transfer::tell(transfers, period, functions, self);
+        let mut pending = Pending::of(transfers);
+        if !self.is_in_window(self.clock) {
+            return pending.tell(period, functions, self);
+        }
+        while self.is_summing {
+            let Some(tail) = self.sums.add_transfers(&mut pending, &mut self.clock, period, functions) else { return };
+            tail.tell(functions, self);
+        }
+        if self.detail.follows_calls() {
+            return pending.tell(period, functions, self);
         }
         self.reserve_callers(transfers.len());
-        let mut transfers = transfers.iter();
-        let mut retired = 0;
-        while transfers.len() != 0 {
-            self.count_transfers(&mut transfers, &mut retired, period, functions);
+        while pending.transfers.len() != 0 {
+            self.count_transfers(&mut pending, period, functions);
         }
     }
 
@@ -280,7 +282,7 @@ impl Sink for Tally {
 
     #[inline]
     fn tail(&mut self, to: MetFunction, enters: bool) {
-        if self.is_summing && self.sums.depth() != 0 {
+        if self.is_summing && !self.sums.is_in_first_frame() {
             let entry = Entry { time: self.clock.time, is_at_start: enters };
             return self.sums.tail(to, entry, enters && self.is_in_window(self.clock));
         }

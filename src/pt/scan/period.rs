@@ -143,13 +143,6 @@ impl Stamps<'_> {
     pub fn at(self, ordinal: u32) -> Stamp {
         self.marks[self.mark_before(ordinal)].1
     }
-
-    /// That time, and the first ordinal that has another timing packet before it.
-    #[inline]
-    pub fn at_and_until(self, ordinal: u32) -> (Stamp, u32) {
-        let mark = self.mark_before(ordinal);
-        (self.marks[mark].1, self.marks.get(mark + 1).map_or(u32::MAX, |next| next.0))
-    }
 }
 
 impl PsbPeriod {
@@ -263,16 +256,14 @@ impl PsbPeriod {
         self.stamps().at(ordinal)
     }
 
-    /// Whether timing packets come every few branches.
     #[inline]
-    pub fn has_dense_times(&self) -> bool {
-        const MIN_SPARSE_ORDINALS: usize = 16;
-        self.marks.len() * MIN_SPARSE_ORDINALS > self.end.ordinal() as usize
+    pub fn last_stamp(&self) -> Stamp {
+        self.marks[self.marks.len() - 1].1
     }
 
     /// From the first time to the last.
     pub fn times(&self) -> RangeInclusive<Option<Tsc>> {
-        self.marks[0].1.time..=self.marks[self.marks.len() - 1].1.time
+        self.marks[0].1.time..=self.last_stamp().time
     }
 
     /// The first time in the period that is later than that of `at`.
