@@ -3,14 +3,14 @@
 use rustc_hash::FxHashMap;
 
 use super::order::{Due, FlowOrder};
-use super::sequence::{self, Sequenced};
+use super::sequence::{self, Grain, Sequenced};
 use crate::flow::{Blocks, Piece, Walk};
 use crate::profile::{Listed, Listener, ListingSink, Selection};
 use crate::pt::scan::Engine;
 use crate::stream::{Record, Ring, Setup};
 
 /// How many bytes of trace may wait for a ring that lags.
-const MAX_HELD: usize = 256 << 20;
+const MAX_HELD: usize = 128 << 20;
 
 pub fn list(
     setup: &Setup,
@@ -20,7 +20,7 @@ pub fn list(
 ) -> Listed {
     let mut sink = ListingSink::new(setup, selection, listener);
     let mut lister = Lister { order: FlowOrder::new(MAX_HELD), blocks: FxHashMap::default() };
-    sequence::run(setup, records, selection, None, |sequenced| {
+    sequence::run(setup, records, selection, Grain::COARSE, None, |sequenced| {
         match sequenced {
             Sequenced::Piece { ring, piece, .. } => {
                 let bytes = piece.bytes.len();

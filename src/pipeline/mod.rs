@@ -27,5 +27,5 @@ pub use processes::Processes;
 pub use profiling::{Cadence, Options, profile};
 pub use read::{MAX_READ_AHEAD, read_ahead};
 #[cfg(test)]
-pub use sequence::{PIECE_SIZE, SETTLE_BYTES};
+pub use sequence::Grain;
 pub use workers::{Pace, Workers};

@@ -4,6 +4,7 @@ use std::sync::RwLock;
 use std::time::{Duration, Instant};
 
 use super::merge::{Merge, PieceResult, TraceBytes};
+use super::sequence::Grain;
 use super::workers::{PieceSink, Workers};
 use crate::flow::{Decoder, Executions, Piece, ThreadSpan};
 use crate::profile::{Detail, Notice, Observer, Profile, Runs, Selection, Tally};
@@ -47,11 +48,16 @@ pub fn profile(
         profile.keep_code();
     }
     let mut profiling = Profiling { profile, observer, cadence, wall_deadline, recorded_deadline: None };
-    for executions in workers.run(setup, records, selection, new_sink, &mut profiling) {
+    let grain = if matches!(current(detail), Detail::AllCalls) { Grain::FINE } else { Grain::COARSE };
+    for executions in workers.run(setup, records, selection, grain, new_sink, &mut profiling) {
         profiling.profile.add_executions(executions);
     }
     profiling.profile.finish(profiling.observer);
     profiling.profile
+}
+
+fn current(detail: &RwLock<Detail>) -> Detail {
+    detail.read().expect("nothing panics while it holds the lock").clone()
 }
 
 struct Tallying<'a> {
@@ -66,7 +72,7 @@ impl PieceSink for Tallying<'_> {
     type Rest = Executions;
 
     fn decode(&mut self, piece: Piece, decoder: &mut Decoder) -> Runs {
-        let detail = self.detail.read().expect("nothing panics while it holds the lock").clone();
+        let detail = current(self.detail);
         // Total time then leaves out what callees spent in the other spaces, which only the tree can tell.
         self.tally.detail = if self.selection.spaces.is_empty() { detail } else { detail.with_stacks() };
         decoder.watch(self.tally.detail.watched());

@@ -175,7 +175,14 @@ fn workers_take_any_sink_and_wait_for_a_slow_merger() {
     let records = (0..40).flat_map(|_| stream.run_loop(MB).round());
     let unmerged = &AtomicUsize::new(0);
     let mut merged = SlowSum { sum: 0, unmerged, most_unmerged: 0 };
-    TWO_WORKERS.run(&Stream::setup(), records, &Selection::default(), || Counter { unmerged }, &mut merged);
+    TWO_WORKERS.run(
+        &Stream::setup(),
+        records,
+        &Selection::default(),
+        Grain::COARSE,
+        || Counter { unmerged },
+        &mut merged,
+    );
     assert_eq!(merged.sum, 40 * LOOP_INSTRUCTIONS);
     // The 18 MB that may wait, one result for each worker beyond that, and the one being merged.
     assert!((5..=4 + 2 + 1).contains(&merged.most_unmerged), "{}", merged.most_unmerged);

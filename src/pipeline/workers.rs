@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crossbeam::channel::{Receiver, Sender, bounded, unbounded};
 
 use super::merge::{self, Decoded, Merge, Message, PieceResult};
-use super::sequence::{self, Sequenced, Skipper};
+use super::sequence::{self, Grain, Sequenced, Skipper};
 use super::unmerged::{MAX_LIVE_BACKLOG, MIN_PIECE_WEIGHT, Unmerged};
 use crate::flow::{Decoder, Piece};
 use crate::profile::Selection;
@@ -17,7 +17,7 @@ use crate::stream::{Record, Setup};
 /// Two pieces, so that a worker finds the next one ready and still warm.
 const QUEUED_FOR_EACH_WORKER: usize = 1 << 20;
 /// The merger works in bursts, one for each time that the rings are settled. This lets the workers go on meanwhile.
-const DECODED_FOR_A_BURST: usize = 2 * sequence::SETTLE_BYTES;
+const DECODED_FOR_A_BURST: usize = 2 * Grain::COARSE.settle_bytes;
 
 /// What a worker decodes into.
 pub trait PieceSink {
@@ -55,7 +55,7 @@ struct Work<R> {
 impl Workers {
     /// About how many bytes of a file can have been sequenced and not yet merged, unless a ring lags.
     pub fn lookahead(self) -> usize {
-        sequence::SETTLE_BYTES + self.max_queued() + self.max_decoded()
+        Grain::COARSE.settle_bytes + self.max_queued() + self.max_decoded()
     }
 
     fn max_queued(self) -> usize {
@@ -77,6 +77,7 @@ impl Workers {
         setup: &Setup,
         records: impl Iterator<Item = Record> + Send,
         selection: &Selection,
+        grain: Grain,
         new_sink: impl Fn() -> S + Sync,
         merged: &mut impl Merge<Result = S::Result>,
     ) -> Vec<S::Rest> {
@@ -91,7 +92,7 @@ impl Workers {
             let workers: Vec<_> = std::iter::repeat_n(work_queue, self.jobs.get()).map(spawn_worker).collect();
             stage::spawn_in(scope, "sequence", move || {
                 let skipper = (self.pace == Pace::Live).then(|| Skipper::new(unmerged.clone()));
-                sequence::run(setup, records, selection, skipper, |sequenced| {
+                sequence::run(setup, records, selection, grain, skipper, |sequenced| {
                     unmerged.queued.wait_for_room(self.max_queued());
                     messages.send(dispatch(sequenced, &work, unmerged)).is_ok()
                 });

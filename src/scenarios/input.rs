@@ -8,7 +8,7 @@ use super::packets::Encoder;
 use super::program::Program;
 use super::text::{Scenario, number};
 use crate::code::Space;
-use crate::pipeline::{PIECE_SIZE, SETTLE_BYTES};
+use crate::pipeline::Grain;
 use crate::profile::Selection;
 use crate::pt::clock::Conversion;
 use crate::pt::config::{Config, Filter, Term};
@@ -18,6 +18,7 @@ use crate::units::{Cpu, Nanos, Pid, Thread, Tid, TraceOffset};
 
 /// The CPU or the thread whose ring supplies the bytes that make the sequencer settle.
 const SPARE_RING: u32 = 999;
+const PIECE_SIZE: usize = Grain::COARSE.piece_bytes;
 
 /// Where the rings are cut into pieces.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -221,7 +222,7 @@ impl Stream<'_> {
     fn settle(&mut self) {
         let ring = if self.setup.per_cpu { Ring::Cpu(Cpu(SPARE_RING)) } else { Ring::Thread(Tid(SPARE_RING)) };
         let idle_piece = Encoder { padding: PIECE_SIZE, ..self.encoder }.encode(&["psb+"]);
-        self.buffers.entry(ring).or_default().bytes = idle_piece.repeat(SETTLE_BYTES / PIECE_SIZE);
+        self.buffers.entry(ring).or_default().bytes = idle_piece.repeat(Grain::COARSE.settle_bytes / PIECE_SIZE);
         let chunk = self.take_chunk(self.newest, ring);
         self.records.extend([Record::Trace(chunk), Record::Round, Record::Round]);
         self.records.append(&mut self.late);

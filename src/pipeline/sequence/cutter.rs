@@ -18,8 +18,6 @@ use crate::pt::sync::PsbPlus;
 use crate::stream::Setup;
 use crate::units::Tsc;
 
-/// Larger pieces mean less merging; smaller ones keep a worker's contexts in its cache.
-pub const PIECE_SIZE: usize = 512 << 10;
 /// No processor goes this long without a PSB.
 pub const MAX_PIECE_SIZE: usize = 8 << 20;
 
@@ -50,6 +48,7 @@ pub struct Cutter {
     rates: Rates,
     mtc_period: u32,
     dialect: Dialect,
+    piece_bytes: usize,
     /// The time-stamp counter when the latest bytes were read.
     pub reference: Option<Tsc>,
     /// Whether trace may be missing among the bytes that are cut from now on.
@@ -67,11 +66,12 @@ pub struct Cutter {
 }
 
 impl Cutter {
-    pub fn new(setup: &Setup, dialect: Dialect) -> Cutter {
+    pub fn new(setup: &Setup, dialect: Dialect, piece_bytes: usize) -> Cutter {
         Cutter {
             rates: setup.rates,
             mtc_period: setup.config.get(Term::MTC_PERIOD) as u32,
             dialect,
+            piece_bytes,
             reference: None,
             may_have_holes: false,
             bytes: Vec::new(),
@@ -110,7 +110,7 @@ impl Cutter {
     pub fn cut(&mut self, tail: Option<Tail>, mut emit: impl FnMut(Cut<'_>)) -> Option<Tsc> {
         let mut start = 0;
         let mut start_time = None;
-        while let Some(psb) = PsbPlus::first(&self.bytes, start + self.replay + PIECE_SIZE) {
+        while let Some(psb) = PsbPlus::first(&self.bytes, start + self.replay + self.piece_bytes) {
             let carried_clock = self.clock_to_carry(start, psb);
             start_time = self.time_of(psb, carried_clock);
             let until = start_time.or(self.handed_out_until);

@@ -3,6 +3,7 @@
 
 mod apply;
 mod cutter;
+mod grain;
 mod outlet;
 mod ring;
 mod schedule;
@@ -13,8 +14,7 @@ use std::collections::BTreeMap;
 
 use rustc_hash::FxHashMap;
 
-#[cfg(test)]
-pub use cutter::PIECE_SIZE;
+pub use grain::Grain;
 pub use outlet::Sequenced;
 pub use skipper::Skipper;
 
@@ -30,8 +30,6 @@ use trampolines::Trampolines;
 
 /// A file without rounds has one made up after this many side-band records, to bound memory.
 const MAX_SIDEBANDS: usize = 1 << 21;
-/// How much of a file is handed out before quiet rings are brought up to date. It bounds what the merger holds.
-pub const SETTLE_BYTES: usize = 8 << 20;
 /// While trace keeps coming, a live view gets the tails of the rings no more often than this. Each costs a replay.
 const LIVE_SETTLE_PERIOD: Nanos = Nanos(10_000_000);
 /// How long a live view waits for a ring that owes it trace.
@@ -43,10 +41,11 @@ pub fn run(
     setup: &Setup,
     records: impl Iterator<Item = Record>,
     selection: &Selection,
+    grain: Grain,
     skipper: Option<Skipper>,
     mut consume: impl FnMut(Sequenced) -> bool,
 ) {
-    let mut sequencer = Sequencer::new(Outlet::new(setup, selection, skipper));
+    let mut sequencer = Sequencer::new(Outlet::new(setup, selection, grain, skipper));
     for record in records {
         sequencer.push(record);
         if !sequencer.outlet.sequenced.drain(..).all(&mut consume) {
@@ -141,7 +140,7 @@ impl<'a> Sequencer<'a> {
         self.release(limit);
         let should_settle = match self.outlet.is_live() {
             true => self.chunks_of_last_round.is_empty() || self.last_settled + LIVE_SETTLE_PERIOD <= limit,
-            false => self.unsettled_bytes >= SETTLE_BYTES,
+            false => self.unsettled_bytes >= self.outlet.grain.settle_bytes,
         };
         if should_settle {
             self.settle(limit);

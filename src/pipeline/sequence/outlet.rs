@@ -4,6 +4,7 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use super::cutter::{Cut, MAX_PIECE_SIZE};
+use super::grain::Grain;
 use super::skipper::Skipper;
 use crate::code::{AddressSpace, Patches};
 use crate::flow::{Piece, Rules, ThreadSpan};
@@ -40,6 +41,7 @@ pub enum Sequenced {
 pub struct Outlet<'a> {
     pub setup: &'a Setup,
     selection: &'a Selection,
+    pub grain: Grain,
     pub rules: Arc<Rules>,
     pub patches: Arc<Patches>,
     /// `None` if the source can wait for the decoders.
@@ -50,7 +52,7 @@ pub struct Outlet<'a> {
 }
 
 impl<'a> Outlet<'a> {
-    pub fn new(setup: &'a Setup, selection: &'a Selection, skipper: Option<Skipper>) -> Outlet<'a> {
+    pub fn new(setup: &'a Setup, selection: &'a Selection, grain: Grain, skipper: Option<Skipper>) -> Outlet<'a> {
         let dialect = Dialect {
             errata: Errata::of_cpu_id(&setup.cpu_id),
             lacks_branches: !setup.config.has_branches(),
@@ -68,6 +70,7 @@ impl<'a> Outlet<'a> {
         Outlet {
             setup,
             selection,
+            grain,
             rules: Arc::new(rules),
             patches: Arc::default(),
             skipper,

@@ -2,7 +2,7 @@
 
 use std::collections::VecDeque;
 
-use super::cutter::{Cutter, PIECE_SIZE, Tail};
+use super::cutter::{Cutter, Tail};
 use super::outlet::Outlet;
 use super::schedule::Schedule;
 use crate::flow::Loss;
@@ -35,7 +35,7 @@ impl RingSequencer {
         RingSequencer {
             ring,
             schedule: Schedule::default(),
-            cutter: Cutter::new(outlet.setup, outlet.rules.dialect),
+            cutter: Cutter::new(outlet.setup, outlet.rules.dialect, outlet.grain.piece_bytes),
             announced: VecDeque::new(),
             received: TraceOffset(0),
             published: None,
@@ -86,7 +86,7 @@ impl RingSequencer {
             if clock.is_some() {
                 self.hand_out_whole_pieces(outlet);
             }
-            let step = end.min(TraceOffset(self.received.0.saturating_add(PIECE_SIZE as u64)));
+            let step = end.min(TraceOffset(self.received.0.saturating_add(outlet.grain.piece_bytes as u64)));
             let until = next.map_or(step, |(aux, _)| aux.end().min(step));
             let index = |offset: TraceOffset| (offset.0 - chunk.offset.0) as usize;
             self.cutter.extend(&chunk.bytes[index(self.received)..index(until)]);
@@ -208,7 +208,7 @@ impl RingSequencer {
 
     /// Waits for enough bytes that a PSB is sure to lie a piece's length into them.
     fn hand_out_whole_pieces(&mut self, outlet: &mut Outlet<'_>) {
-        if self.cutter.new_bytes() > 2 * PIECE_SIZE {
+        if self.cutter.new_bytes() > 2 * outlet.grain.piece_bytes {
             self.hand_out(None, Nanos::NEVER, outlet);
         }
     }
