@@ -17,6 +17,7 @@ use crate::units::{Cpu, Nanos, Thread};
 
 /// No slice takes fewer bytes in the file, which bounds how many are worth keeping in memory.
 const MIN_SLICE_SIZE: u64 = 32;
+const MAX_RESERVED_SLICES: usize = 1 << 22;
 /// The kinds of [`TrackEvent`] that begin and end a slice.
 const BEGIN: u32 = 1;
 const END: u32 = 2;
@@ -98,6 +99,11 @@ impl Slice {
     }
 }
 
+/// How many slices are gathered before those that cannot fit in `max_size` are dropped.
+fn max_slices(max_size: u64) -> usize {
+    (max_size / MIN_SLICE_SIZE * 5 / 4 + 1) as usize
+}
+
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct GapSlice {
     start: Nanos,
@@ -150,8 +156,8 @@ impl Observer for PerfettoTrace {
             self.names.len() as u32 - 1
         });
         self.slices.push(Slice { start, end, serial: call.serial, track, name, depth: call.depth as u32 });
-        let capacity = (self.max_size / MIN_SLICE_SIZE) as usize;
-        if self.slices.len() > capacity.saturating_add(capacity / 2) {
+        if self.slices.len() >= max_slices(self.max_size) {
+            let capacity = (self.max_size / MIN_SLICE_SIZE) as usize;
             self.slices.select_nth_unstable_by_key(capacity, Slice::rank);
             self.truncate(capacity);
         }
@@ -180,7 +186,8 @@ impl PerfettoTrace {
             clock,
             min_duration,
             max_size,
-            slices: Vec::new(),
+            // Room that is never touched costs nothing, while growing would hold everything twice.
+            slices: Vec::with_capacity(max_slices(max_size).min(MAX_RESERVED_SLICES)),
             track_ids: FxHashMap::default(),
             tracks: Vec::new(),
             name_ids: FxHashMap::default(),
