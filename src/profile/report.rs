@@ -6,7 +6,7 @@ use serde::{Serialize, Serializer};
 use super::warnings::warning_of_function;
 use super::{Ledger, Profile, Share, Shares};
 use crate::code::Space;
-use crate::stream::{Gap, Source};
+use crate::stream::{Gap, Source, Warning};
 use crate::units::{Nanos, ObjectAddress, Pid, Thread, Ticks, Tid};
 
 /// Exact totals by thread and by function, and the gaps in them.
@@ -300,6 +300,9 @@ impl Profile {
                 vm_exit_ns: exits.and_then(|exits| nanos(exits.time)),
             });
             totals.set_cycles(report.totals.cycles.and(Some(own.cycles)));
+        }
+        if self.tree.has_folded {
+            self.warnings.add(&Warning::stacks_folded());
         }
         report.warnings = self.warnings.texts();
         report.merge_functions();

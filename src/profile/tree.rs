@@ -152,6 +152,8 @@ pub struct Tree {
     buckets: Vec<Node>,
     /// For each parent and edge that got no node of its own, the node that is used instead.
     folds: FxHashMap<(Node, Edge), Node>,
+    /// Whether any stack has `[folded]` in it.
+    pub has_folded: bool,
     thread_names: Vec<Arc<str>>,
     roots: FxHashMap<Arc<str>, Node>,
 }
@@ -171,6 +173,7 @@ impl Default for Tree {
             }],
             buckets: vec![Node::TOP; 1 << 10],
             folds: FxHashMap::default(),
+            has_folded: false,
             thread_names: Vec::new(),
             roots: FxHashMap::default(),
         }
@@ -317,6 +320,7 @@ impl Tree {
     fn push(&mut self, parent: Node, edge: Edge) -> Node {
         let caller = self.contexts[parent.index()];
         let child = Node(self.contexts.len() as u32);
+        self.has_folded |= edge == Edge::marker(Marker::Folded);
         self.contexts.push(Context {
             parent,
             edge,

@@ -75,6 +75,13 @@ impl Warning {
         ))
     }
 
+    pub fn stacks_folded() -> Warning {
+        Warning::verbatim(
+            "stacks were too deep or too many to keep, so some are [folded]; their callers, total times and \
+             durations may be wrong, while instructions, calls and self time are exact",
+        )
+    }
+
     pub fn unread_jitdump(pid: Pid, offset: FileOffset) -> Warning {
         Warning(format!(
             "the jitdump of pid {pid} is damaged or too large from offset {offset} on, so its later code is missing"
