@@ -170,10 +170,13 @@ impl CallTimer {
         // If frames appear that nothing was seen to call, the stack has been repaired, and the old calls were not seen
         // to end.
         let is_repair = self.to_open.len() > 1
+            || tree.is_folded(node)
             || (how != Move::Enter && self.to_open.first().is_some_and(|&node| !tree.is_tail(node)));
         self.pop_to(level(shared), !is_repair, info, observer);
         while let Some(node) = self.to_open.pop() {
-            self.push(node, how == Move::Enter && self.to_open.is_empty(), info, observer);
+            // Calls that share a folded node cannot be paired with their returns, so none of them is whole.
+            let has_start = how == Move::Enter && self.to_open.is_empty() && !tree.is_folded(node);
+            self.push(node, has_start, info, observer);
         }
         // A return out of the traced code ends the calls above the frames that were not seen.
         if how == Move::Pause(Pause::Return) {

@@ -6,6 +6,7 @@ use serde::{Serialize, Serializer};
 use super::warnings::warning_of_function;
 use super::{Ledger, Profile, Share, Shares};
 use crate::code::Space;
+use crate::flow::MAX_TAILS;
 use crate::stream::{Gap, Source, Warning};
 use crate::units::{Nanos, ObjectAddress, Pid, Thread, Ticks, Tid};
 
@@ -303,6 +304,9 @@ impl Profile {
         }
         if self.tree.has_folded {
             self.warnings.add(&Warning::stacks_folded());
+        }
+        if self.tree.has_dropped_tails {
+            self.warnings.add(&Warning::tails_dropped(MAX_TAILS));
         }
         report.warnings = self.warnings.texts();
         report.merge_functions();

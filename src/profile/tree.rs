@@ -154,6 +154,8 @@ pub struct Tree {
     folds: FxHashMap<(Node, Edge), Node>,
     /// Whether any stack has `[folded]` in it.
     pub has_folded: bool,
+    /// Whether a chain of tail calls has been too long to keep whole.
+    pub has_dropped_tails: bool,
     thread_names: Vec<Arc<str>>,
     roots: FxHashMap<Arc<str>, Node>,
 }
@@ -174,6 +176,7 @@ impl Default for Tree {
             buckets: vec![Node::TOP; 1 << 10],
             folds: FxHashMap::default(),
             has_folded: false,
+            has_dropped_tails: false,
             thread_names: Vec::new(),
             roots: FxHashMap::default(),
         }
@@ -212,6 +215,13 @@ impl Tree {
 
     pub fn parent(&self, node: Node) -> Node {
         self.contexts[node.index()].parent
+    }
+
+    /// Whether `node` stands for many stacks, which share only their innermost function.
+    #[inline]
+    pub fn is_folded(&self, node: Node) -> bool {
+        let parent = self.parent(node);
+        self.has_folded && parent != Node::TOP && self.contexts[parent.index()].edge == Edge::marker(Marker::Folded)
     }
 
     pub fn is_tail(&self, node: Node) -> bool {
@@ -304,7 +314,10 @@ impl Tree {
         let child = match jumps_to.and_then(|function| self.in_tail_chain(parent, function)) {
             // A loop of tail calls, or a jump back from a function's cold part.
             Some(earlier) => earlier,
-            None if edge.is_tail() && caller.tails == MAX_TAILS => self.child(caller.parent, edge),
+            None if edge.is_tail() && caller.tails == MAX_TAILS => {
+                self.has_dropped_tails = true;
+                self.child(caller.parent, edge)
+            }
             None if caller.depth == MAX_DEPTH && !is_fold => {
                 let fold = self.child(parent, folded);
                 self.child(fold, as_call)

@@ -10,7 +10,7 @@ use crate::units::{Cpu, Nanos, Pid, Thread, Tid};
 /// What to do when the kernel refuses an ioctl on an event that it has let us open.
 pub(super) const IOCTL_REMEDY: &str = "see `sudo dmesg` for the security policy that forbids ioctls on perf events";
 
-const DETACHED_REMEDY: &str = "trace whole CPUs, with `sudo ptscope record -a -- COMMAND`";
+pub(super) const DETACHED_REMEDY: &str = "trace whole CPUs, with `sudo ptscope record -a -- COMMAND`";
 
 /// Why there is a gap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]

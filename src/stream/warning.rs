@@ -7,7 +7,7 @@ use std::time::Duration;
 use nix::errno::Errno;
 
 use super::code::Unavailable;
-use super::gap::IOCTL_REMEDY;
+use super::gap::{DETACHED_REMEDY, IOCTL_REMEDY};
 use super::map::Map;
 use super::text::{printable, printable_path};
 use crate::units::{Address, Cpu, FileOffset, Pid};
@@ -80,6 +80,28 @@ impl Warning {
             "stacks were too deep or too many to keep, so some are [folded]; their callers, total times and \
              durations may be wrong, while instructions, calls and self time are exact",
         )
+    }
+
+    pub fn tails_dropped(limit: u8) -> Warning {
+        Warning(format!(
+            "more than {limit} tail calls came in a row; from there on, a function's total time and duration end \
+             where it jumps to the next"
+        ))
+    }
+
+    pub fn merged_out_of_order() -> Warning {
+        Warning::verbatim(
+            "too much was waiting for a CPU whose trace lagged, so CPUs were merged out of order; stacks, total times \
+             and durations of threads that moved between them may be wrong; select less with --tid or --time",
+        )
+    }
+
+    /// `name` is safe to print.
+    pub fn detached(name: &str) -> Warning {
+        Warning(format!(
+            "{name} was not traced from its exec on, and neither were its children; gaps have only the time in which \
+             it was seen to run, so the covered share may be too high; {DETACHED_REMEDY}"
+        ))
     }
 
     pub fn unread_jitdump(pid: Pid, offset: FileOffset) -> Warning {

@@ -79,6 +79,7 @@ impl FunctionSums {
             if tag.is_caught_by(frame.trap.or(callee.trap)) {
                 break Some(tag);
             }
+            // This is a call or a return, since every tail call is trapped. A return counts in a row that nothing reads.
             callee.calls = callee.calls.wrapping_add(1);
             // The frame is always written, and kept only if the top then rises to it.
             *above = Frame::called(tag.function(), elapsed.wrapping_sub(callee.total));

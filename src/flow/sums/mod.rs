@@ -66,6 +66,7 @@ struct Row {
 }
 
 impl Row {
+    /// Its trap catches the first entry, so that the row can be noted as used.
     const UNUSED: Row = Row { instructions: 0, ticks: 0, total: 0, calls: 0, trap: Trap::TRANSFERS };
 }
 
@@ -98,7 +99,7 @@ impl Frame {
     }
 }
 
-/// The sums of the flow from one function on, for as long as that function's frame keeps it.
+/// The sums of the flow that starts in one function, until that function returns or makes a tail call.
 #[derive(Debug)]
 pub struct FunctionSums {
     /// By number.
@@ -114,6 +115,8 @@ pub struct FunctionSums {
     elapsed: u64,
     /// In order of their ends. The owner empties it.
     pub timed_calls: Vec<TimedCall>,
+    /// Whether a chain of tail calls has been too long to keep whole. The owner clears it.
+    pub has_dropped_tails: bool,
 }
 
 impl Default for FunctionSums {
@@ -128,6 +131,7 @@ impl Default for FunctionSums {
             watched: Vec::new(),
             elapsed: 0,
             timed_calls: Vec::new(),
+            has_dropped_tails: false,
         }
     }
 }
@@ -171,6 +175,7 @@ impl FunctionSums {
             }
             self.pop_from(first + earlier, entry.time);
         } else if self.top - first == usize::from(MAX_TAILS) {
+            self.has_dropped_tails = true;
             self.pop_from(self.top, entry.time);
         }
         self.push(to, (self.top + 1 - first) as u32, entry, is_counted);

@@ -19,11 +19,12 @@ use super::tree::{Counts, Edge};
 use super::warnings::warning_of_outage;
 use crate::code::{Place, Space};
 use crate::flow::{
-    Entry, FunctionSums, Loss, MetFunction, MetFunctions, OpenCall, Opening, Outage, Pause, Pending, Sink, ThreadSpan,
-    Transfer,
+    Entry, FunctionSums, Loss, MAX_TAILS, MetFunction, MetFunctions, OpenCall, Opening, Outage, Pause, Pending, Sink,
+    ThreadSpan, Transfer,
 };
 use crate::pt::clock::{Conversion, Stamp};
 use crate::pt::scan::PsbPeriod;
+use crate::stream::Warning;
 use crate::units::Tsc;
 use runs::{Moment, Summary};
 use visit_index::{Context, VisitIndex};
@@ -100,6 +101,9 @@ impl Tally {
         self.runs.visits = std::mem::replace(&mut runs.visits, copy);
         self.runs.visits.clear();
         runs.timed_calls = std::mem::take(&mut self.sums.timed_calls);
+        if std::mem::take(&mut self.sums.has_dropped_tails) {
+            runs.warnings.insert(Warning::tails_dropped(MAX_TAILS));
+        }
         runs
     }
 
@@ -256,6 +260,7 @@ impl Sink for Tally {
         if !self.is_in_window(self.clock) {
             return pending.tell(period, functions, self);
         }
+        // Too many tail calls in the first frame end the summing. The remaining transfers then go to visits.
         while self.is_summing {
             let Some(tail) = self.sums.add_transfers(&mut pending, &mut self.clock, period, functions) else { return };
             tail.tell(functions, self);
