@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 use super::epoch::{Epoch, EpochMaker, Epochs};
 use crate::code::{Library, Mapping, Object};
 use crate::profile::{Change, unannounced_name};
-use crate::stream::{Map, Record, Setup, Sideband, SidebandKind, Whose, printable};
+use crate::stream::{Map, Record, Setup, Sideband, SidebandKind, Switches, Whose, printable};
 use crate::units::{Nanos, Pid, Thread, Tid};
 
 /// For how long after its EXIT record a thread may still be seen in the kernel.
@@ -25,6 +25,8 @@ pub enum Effect {
     NewEpoch(Option<Pid>),
     /// A process can change the code of this file, or may have done so.
     MadeWritable(PathBuf),
+    /// The EXIT record is none: the kernel has taken the events from this program at its exec, and it runs on.
+    Detached(String),
 }
 
 #[derive(Debug)]
@@ -34,11 +36,13 @@ struct Process {
     jitdump: Option<Map>,
     /// Each with its name, if a record has given it.
     threads: BTreeMap<Tid, Option<Vec<u8>>>,
+    /// The name of the program that is being executed, until its first mapping.
+    loading: Option<String>,
 }
 
 impl Process {
     fn new(epoch: Epoch) -> Process {
-        Process { epoch, jitdump: None, threads: BTreeMap::new() }
+        Process { epoch, jitdump: None, threads: BTreeMap::new(), loading: None }
     }
 }
 
@@ -46,6 +50,7 @@ impl Process {
 pub struct Processes {
     traces_kernel: bool,
     has_times: bool,
+    sees_whole_cpus: bool,
     library: Library,
     epochs: EpochMaker,
     processes: FxHashMap<Pid, Process>,
@@ -59,6 +64,7 @@ impl Processes {
         Processes {
             traces_kernel: setup.traces_kernel,
             has_times: setup.has_sideband_times,
+            sees_whole_cpus: setup.switches == Switches::CpuWide,
             library: Library::default(),
             epochs: EpochMaker::default(),
             processes: FxHashMap::default(),
@@ -87,8 +93,13 @@ impl Processes {
                 effects.push(Effect::Changed(child, Change::Found));
             }
             SidebandKind::Fork { child, parent, existing: false } => effects.push(self.fork(parent, child)),
-            SidebandKind::Exit(thread) if self.traces_kernel => self.dying.push_back((time + EXIT_DELAY, thread)),
-            SidebandKind::Exit(thread) => effects.push(self.remove(thread)),
+            SidebandKind::Exit(thread) => self.exit(thread, time, effects),
+            // The first mappings may be among them.
+            SidebandKind::Lost { .. } => {
+                for process in self.processes.values_mut() {
+                    process.loading = None;
+                }
+            }
             _ => {}
         }
     }
@@ -128,7 +139,9 @@ impl Processes {
             // An exec ends the other threads, and unmaps everything.
             self.processes.remove(&thread.pid);
         }
-        self.process(thread).threads.insert(thread.tid, Some(name.to_vec()));
+        let process = self.process(thread);
+        process.threads.insert(thread.tid, Some(name.to_vec()));
+        process.loading = is_exec.then(|| printable(name));
         let name = printable(name).into();
         Effect::Changed(thread, if is_exec { Change::Execed(name) } else { Change::Named(name) })
     }
@@ -151,6 +164,22 @@ impl Processes {
         Effect::Changed(child, Change::Born { parent, name })
     }
 
+    /// At the exec of a setuid program the kernel writes an EXIT record too, before any mapping.
+    fn exit(&mut self, thread: Thread, time: Nanos, effects: &mut Vec<Effect>) {
+        let process = self.processes.get_mut(&thread.pid).filter(|process| process.threads.contains_key(&thread.tid));
+        if let Some(name) = process.and_then(|process| process.loading.take()) {
+            effects.push(Effect::Detached(name));
+            if self.sees_whole_cpus {
+                return;
+            }
+        }
+        if self.traces_kernel {
+            self.dying.push_back((time + EXIT_DELAY, thread));
+        } else {
+            effects.push(self.remove(thread));
+        }
+    }
+
     /// A process ends with its last thread.
     fn remove(&mut self, thread: Thread) -> Effect {
         if let Some(process) = self.processes.get_mut(&thread.pid)
@@ -166,7 +195,7 @@ impl Processes {
         // Run-time code is copied some time after it appears, when its thread or process may have exited.
         // Such a mapping must bring neither back.
         if !map.is_runtime_code {
-            self.process(map.thread);
+            self.process(map.thread).loading = None;
         }
         let Some(process) = self.processes.get_mut(&map.thread.pid) else { return };
         // What was found in /proc at the start may be announced by the kernel too.

@@ -1,5 +1,6 @@
 //! What each side-band record does to the rings' schedules and to the kernel's text.
 
+use std::ops::ControlFlow;
 use std::sync::Arc;
 
 use super::Sequencer;
@@ -13,12 +14,14 @@ const IDLE: Tid = Tid(0);
 
 impl Sequencer<'_> {
     pub(super) fn apply(&mut self, sideband: Sideband) {
-        self.apply_to_processes(&sideband);
+        if self.apply_to_processes(&sideband).is_break() {
+            return;
+        }
         let time = sideband.time;
         match sideband.kind {
             SidebandKind::Poke { address, old, new } if old.is_empty() => {
                 let code = self.trampolines.code(address, new, time);
-                self.apply_to_processes(&Sideband::mapping(&code, time));
+                let _ = self.apply_to_processes(&Sideband::mapping(&code, time));
             }
             SidebandKind::Poke { address, old, new } => self.patch(address, &old, &new, time),
             SidebandKind::KernelSymbol { address, length, is_bpf: false, is_gone, name } => match is_gone {
@@ -29,7 +32,8 @@ impl Sequencer<'_> {
         }
     }
 
-    fn apply_to_processes(&mut self, sideband: &Sideband) {
+    /// Breaks if the record means nothing further.
+    fn apply_to_processes(&mut self, sideband: &Sideband) -> ControlFlow<()> {
         let mut effects = Vec::new();
         self.processes.apply(sideband, &mut effects);
         self.announce_objects();
@@ -46,8 +50,12 @@ impl Sequencer<'_> {
                 Effect::Changed(thread, change) => self.outlet.notice(time, Notice::Change(thread, change)),
                 Effect::NewEpoch(process) => self.renew_epochs(process, sideband.time),
                 Effect::MadeWritable(path) => self.outlet.notice(time, Notice::Warning(Warning::made_writable(&path))),
+                // Events on whole CPUs go on tracing it.
+                Effect::Detached(_) if self.outlet.setup.switches == Switches::CpuWide => return ControlFlow::Break(()),
+                Effect::Detached(name) => self.outlet.notice(time, Notice::Warning(Warning::detached(&name))),
             }
         }
+        ControlFlow::Continue(())
     }
 
     fn apply_to_schedule(&mut self, sideband: &Sideband) {
