@@ -17,7 +17,7 @@ use crate::stream::{Record, Setup};
 /// Two pieces, so that a worker finds the next one ready and still warm.
 const QUEUED_FOR_EACH_WORKER: usize = 1 << 20;
 /// The merger works in bursts, one for each time that the rings are settled. This lets the workers go on meanwhile.
-const DECODED_FOR_A_BURST: usize = 2 * Grain::COARSE.settle_bytes;
+const DECODED_FOR_A_BURST: usize = 2 * Grain::MAX_SETTLE_BYTES;
 
 /// What a worker decodes into.
 pub trait PieceSink {
@@ -55,7 +55,7 @@ struct Work<R> {
 impl Workers {
     /// About how many bytes of a file can have been sequenced and not yet merged, unless a ring lags.
     pub fn lookahead(self) -> usize {
-        Grain::COARSE.settle_bytes + self.max_queued() + self.max_decoded()
+        Grain::MAX_SETTLE_BYTES + self.max_queued() + self.max_decoded()
     }
 
     fn max_queued(self) -> usize {

@@ -150,6 +150,10 @@ impl Stream<'_> {
                 map.protection |= libc::PROT_WRITE as u32;
                 SidebandKind::Map(map)
             }
+            ["exec", name, "setuid"] => {
+                let comm = SidebandKind::Comm { thread: running, name: name.into(), exec: true };
+                return vec![comm, SidebandKind::Exit(running)];
+            }
             ["exec", name] => {
                 let comm = SidebandKind::Comm { thread: running, name: name.into(), exec: true };
                 return vec![comm, SidebandKind::Map(map(name))];
@@ -222,7 +226,7 @@ impl Stream<'_> {
     fn settle(&mut self) {
         let ring = if self.setup.per_cpu { Ring::Cpu(Cpu(SPARE_RING)) } else { Ring::Thread(Tid(SPARE_RING)) };
         let idle_piece = Encoder { padding: PIECE_SIZE, ..self.encoder }.encode(&["psb+"]);
-        self.buffers.entry(ring).or_default().bytes = idle_piece.repeat(Grain::COARSE.settle_bytes / PIECE_SIZE);
+        self.buffers.entry(ring).or_default().bytes = idle_piece.repeat(Grain::MAX_SETTLE_BYTES / PIECE_SIZE);
         let chunk = self.take_chunk(self.newest, ring);
         self.records.extend([Record::Trace(chunk), Record::Round, Record::Round]);
         self.records.append(&mut self.late);

@@ -9,7 +9,7 @@ use std::collections::{BinaryHeap, VecDeque};
 use rustc_hash::FxHashMap;
 
 use crate::profile::Notice;
-use crate::stream::Ring;
+use crate::stream::{Ring, Warning};
 use crate::units::Tsc;
 
 /// `P` is what is left of a piece: a worker's result for a profile, and the piece itself for a listing.
@@ -24,6 +24,8 @@ pub struct FlowOrder<P> {
     untimed: Vec<Ring>,
     notices: VecDeque<(Tsc, Notice)>,
     settled: Tsc,
+    /// The latest flow that has gone ahead of the settled time for lack of room.
+    forced: Option<(Tsc, Ring)>,
     bytes: usize,
     max_bytes: usize,
 }
@@ -38,7 +40,7 @@ pub enum Due<'a, P> {
 
 impl<P> FlowOrder<P> {
     /// While more than `max_bytes` wait, rings that lag are not waited for.
-    /// That can cost their threads' stacks, but no counts.
+    /// If one of them then brings something older, a warning comes first.
     pub fn new(max_bytes: usize) -> FlowOrder<P> {
         FlowOrder {
             rings: FxHashMap::default(),
@@ -46,6 +48,7 @@ impl<P> FlowOrder<P> {
             untimed: Vec::new(),
             notices: VecDeque::new(),
             settled: Tsc::EARLIEST,
+            forced: None,
             bytes: 0,
             max_bytes,
         }
@@ -76,14 +79,21 @@ impl<P> FlowOrder<P> {
         let limit = if self.bytes > self.max_bytes { Tsc::NEVER } else { self.settled };
         for ring in self.untimed.drain(..) {
             let (piece, _) = &mut self.rings.get_mut(&ring).expect("it has a piece")[0];
-            self.by_time.push(Reverse((next_time(ring, piece), ring)));
+            let time = next_time(ring, piece);
+            self.by_time.push(Reverse((time, ring)));
+            if self.forced.take_if(|&mut (forced, by)| by != ring && time != Tsc::EARLIEST && time < forced).is_some() {
+                self.notices.push_front((Tsc::EARLIEST, Notice::Warning(Warning::merged_out_of_order())));
+            }
         }
         let earliest = self.by_time.peek().map(|&Reverse(earliest)| earliest);
         let now = earliest.map_or(limit, |(time, _)| time.min(limit));
         if let Some((_, notice)) = self.notices.pop_front_if(|(time, _)| *time <= now) {
             return Some(Due::Notice(notice));
         }
-        let (_, ring) = earliest.filter(|&(time, _)| time <= limit)?;
+        let (time, ring) = earliest.filter(|&(time, _)| time <= limit)?;
+        if time > self.settled {
+            self.forced = Some((time, ring));
+        }
         self.by_time.pop();
         self.untimed.push(ring);
         let mut until = limit;
@@ -112,7 +122,6 @@ impl<P> FlowOrder<P> {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::stream::Warning;
     use crate::units::Cpu;
 
     /// Each piece is the times of the things in it.
@@ -172,5 +181,7 @@ mod tests {
         assert_eq!(drain(&mut order), "");
         push(&mut order, 0, &[30]);
         assert_eq!(drain(&mut order), "0@10");
+        push(&mut order, 1, &[5]);
+        assert_eq!(drain(&mut order), format!("{} 1@5", Warning::merged_out_of_order()));
     }
 }

@@ -140,7 +140,7 @@ impl<'a> Sequencer<'a> {
         self.release(limit);
         let should_settle = match self.outlet.is_live() {
             true => self.chunks_of_last_round.is_empty() || self.last_settled + LIVE_SETTLE_PERIOD <= limit,
-            false => self.unsettled_bytes >= self.outlet.grain.settle_bytes,
+            false => self.unsettled_bytes >= self.outlet.grain.settle_bytes(self.rings.len()),
         };
         if should_settle {
             self.settle(limit);
