@@ -15,9 +15,10 @@ use crate::pt::clock::Conversion;
 use crate::stream::{Cause, Gap};
 use crate::units::{Cpu, Nanos, Thread};
 
-/// No slice takes fewer bytes in the file, which bounds how many are worth keeping in memory.
-const MIN_SLICE_SIZE: u64 = 32;
-const MAX_RESERVED_SLICES: usize = 1 << 22;
+/// No slice takes fewer bytes in the file, besides its name. That bounds how many are worth keeping in memory.
+const MIN_SLICE_SIZE: u64 = 30;
+/// Enough for the default size of a file.
+const RESERVED_SLICES: usize = 1 << 22;
 /// The kinds of [`TrackEvent`] that begin and end a slice.
 const BEGIN: u32 = 1;
 const END: u32 = 2;
@@ -99,11 +100,6 @@ impl Slice {
     }
 }
 
-/// How many slices are gathered before those that cannot fit in `max_size` are dropped.
-fn max_slices(max_size: u64) -> usize {
-    (max_size / MIN_SLICE_SIZE * 5 / 4 + 1) as usize
-}
-
 #[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct GapSlice {
     start: Nanos,
@@ -126,6 +122,8 @@ pub struct PerfettoTrace {
     min_duration: Nanos,
     max_size: u64,
     slices: Vec<Slice>,
+    /// They would take at least so many bytes in the file.
+    least_size: u64,
     track_ids: FxHashMap<Thread, u32>,
     /// Each thread with its latest name.
     tracks: Vec<(Thread, String)>,
@@ -156,10 +154,9 @@ impl Observer for PerfettoTrace {
             self.names.len() as u32 - 1
         });
         self.slices.push(Slice { start, end, serial: call.serial, track, name, depth: call.depth as u32 });
-        if self.slices.len() >= max_slices(self.max_size) {
-            let capacity = (self.max_size / MIN_SLICE_SIZE) as usize;
-            self.slices.select_nth_unstable_by_key(capacity, Slice::rank);
-            self.truncate(capacity);
+        self.least_size += self.least_size_from(self.slices.len() - 1);
+        if self.least_size / 5 > self.max_size / 4 {
+            self.drop_some_that_cannot_fit();
         }
     }
 
@@ -187,13 +184,33 @@ impl PerfettoTrace {
             min_duration,
             max_size,
             // Room that is never touched costs nothing, while growing would hold everything twice.
-            slices: Vec::with_capacity(max_slices(max_size).min(MAX_RESERVED_SLICES)),
+            slices: Vec::with_capacity(RESERVED_SLICES),
+            least_size: 0,
             track_ids: FxHashMap::default(),
             tracks: Vec::new(),
             name_ids: FxHashMap::default(),
             names: Vec::new(),
             gaps: BTreeMap::new(),
             dropped: Dropped::default(),
+        }
+    }
+
+    fn least_size_from(&self, first: usize) -> u64 {
+        self.slices[first..].iter().map(|slice| MIN_SLICE_SIZE + self.names[slice.name as usize].len() as u64).sum()
+    }
+
+    /// Drops up to a sixth of the slices, as long as the better ones still fill the file.
+    fn drop_some_that_cannot_fit(&mut self) {
+        let mut surplus = self.slices.len() / 6;
+        while surplus != 0 {
+            let length = self.slices.len() - surplus;
+            self.slices.select_nth_unstable_by_key(length, Slice::rank);
+            let rest = self.least_size - self.least_size_from(length);
+            if rest >= self.max_size {
+                self.least_size = rest;
+                return self.truncate(length);
+            }
+            surplus /= 2;
         }
     }
 
