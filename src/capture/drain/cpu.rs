@@ -1,4 +1,9 @@
 //! One CPU's rings, and what their contents mean for its events.
+//!
+//! When the AUX ring is found full:
+//! 1. the AUX record that reaches that place is flagged TRUNCATED, since the kernel does not always do so;
+//! 2. the events are disabled, which brings them all to one state, and then enabled in each of the next passes;
+//! 3. from then on, a thread's event is enabled again whenever the thread has left the CPU.
 
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};

@@ -65,6 +65,7 @@ impl FastPath {
                 if next == Table::NONE {
                     break;
                 }
+                // The horizon is the first TNT position that cannot be reached without the next item.
                 if bit + used >= (*tip).horizon {
                     cold_path();
                     // The step wants a TNT bit from beyond the next item. That is fine only for a return that is not
@@ -79,6 +80,7 @@ impl FastPath {
                     used -= 1;
                     next_tip = tip.add(1);
                 } else if tag.is_return_not_taken(window >> 1 << used) {
+                    // The last bit used is the return's own, and a compressed return is always taken.
                     break;
                 }
                 if tag.jumps_to_other_function() {

@@ -159,6 +159,7 @@ impl Audit {
     fn settle(&mut self, aux: Aux, time: Nanos, start: Start) {
         let has_trace = aux.size != 0 && !matches!(start, Start::Overwritten);
         let fills = aux.has(Aux::TRUNCATED) || matches!(start, Start::Overwritten);
+        // Without trace, the time before the record was lost to the full ring already. With it, only what follows is.
         if fills && !has_trace {
             self.fill(time);
         }
@@ -241,6 +242,7 @@ impl Audit {
         let Some((first, last)) = holes.first().zip(holes.last()) else { return };
         let gap = match reason {
             Some((reason, _)) if !self.is_full => reason.clone(),
+            // Only the first part of a full ring's gap counts. The others continue it.
             _ if self.has_been_full => Gap { count: self.uncounted_fill.take().is_some().into(), ..Gap::buffer_full() },
             _ => Gap::untraced(),
         };
