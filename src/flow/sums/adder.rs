@@ -1,4 +1,6 @@
-//! Adds a batch of transfers to the sums, without branching on whether each is a call or a return.
+//! Adds a batch of transfers to the sums, without branching on whether each is a call, a return or a tail call.
+
+use std::hint::select_unpredictable as select;
 
 use super::{Entry, Frame, FunctionSums};
 use crate::flow::functions::MetFunctions;
@@ -60,7 +62,7 @@ impl FunctionSums {
         let time_at_zero = time.wrapping_sub(self.elapsed);
         let trapped = loop {
             let Some(&Transfer { instructions, ordinal, tag }) = transfers.next() else { break None };
-            let [frame, above] = &mut frames[top..top + 2] else { unreachable!("there are two") };
+            let frame = frames[top];
             let now = stamps.at(ordinal);
             let row = &mut rows[frame.row.index()];
             row.instructions += instructions - retired;
@@ -69,6 +71,9 @@ impl FunctionSums {
             time = Tsc::bits(now.time);
             let elapsed = time.wrapping_sub(time_at_zero);
             row.total = elapsed.wrapping_sub(frame.lag);
+            // A return also ends the frame that made a tail call. Without one, this is the same frame again.
+            let first = top - frame.tails as usize;
+            rows[frames[first].row.index()].total = elapsed.wrapping_sub(frames[first].lag);
             if HAS_CYCLES {
                 let sum = &mut cold_rows[frame.row.index()].cycles;
                 *sum = sum.wrapping_add(now.cycles.wrapping_sub(cycles));
@@ -79,11 +84,10 @@ impl FunctionSums {
             if tag.is_caught_by(frame.trap.or(callee.trap)) {
                 break Some(tag);
             }
-            // This is a call or a return, since every tail call is trapped. A return counts in a row that nothing reads.
-            callee.calls = callee.calls.wrapping_add(1);
+            callee.calls = callee.calls.wrapping_add(tag.counts_as_call().into());
             // The frame is always written, and kept only if the top then rises to it.
-            *above = Frame::called(tag.function(), elapsed.wrapping_sub(callee.total));
-            top = top.wrapping_add_signed(tag.depth_change());
+            frames[top + 1] = Frame::entered_by(tag, elapsed.wrapping_sub(callee.total));
+            top = select(tag.is_return(), first.wrapping_sub(1), top + 1);
         };
         *pending = Pending { transfers, retired };
         *clock = Stamp { time: Tsc::new(time), cycles };

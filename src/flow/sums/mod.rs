@@ -7,7 +7,7 @@
 mod adder;
 
 use super::functions::{FunctionNumber, MetFunction};
-use super::tag::Trap;
+use super::tag::{Tag, Trap};
 use crate::code::FunctionId;
 use crate::units::{Ticks, Tsc};
 
@@ -84,7 +84,8 @@ struct Frame {
     function: FunctionNumber,
     /// The function that it counts for. For a thunk, that is the function which uses it.
     row: FunctionNumber,
-    /// Catches the return, if that must do more than pop this frame.
+    /// Catches the ways out that need more than a plain push or pop: any tail call but the first of a chain, and
+    /// the return from a longer chain or from a watched function.
     trap: Trap,
     /// How many tail calls have led here since the last call.
     tails: u32,
@@ -94,8 +95,16 @@ struct Frame {
 
 impl Frame {
     #[inline]
-    fn called(function: FunctionNumber, lag: u64) -> Frame {
-        Frame { function, row: function, trap: Trap::NOTHING, tails: 0, lag }
+    fn entered_by(tag: Tag, lag: u64) -> Frame {
+        let function = tag.function();
+        let is_tail = tag.is_caught_by(Trap::TAILS);
+        Frame {
+            function,
+            row: function,
+            trap: if is_tail { Trap::TAILS } else { Trap::NOTHING },
+            tails: is_tail.into(),
+            lag,
+        }
     }
 }
 
@@ -122,7 +131,7 @@ pub struct FunctionSums {
 impl Default for FunctionSums {
     fn default() -> FunctionSums {
         FunctionSums {
-            // A return enters no function, and counts a call in this row, which nothing reads.
+            // A return enters no function, so it looks at this row.
             rows: vec![Row { trap: Trap::NOTHING, ..Row::UNUSED }],
             cold_rows: vec![ColdRow::default()],
             used: Vec::new(),
@@ -140,7 +149,8 @@ impl FunctionSums {
     /// Starts in `function`, whose entry and exit are the owner's business.
     pub fn begin(&mut self, function: MetFunction) {
         self.use_row(function);
-        self.frames[0] = Frame::called(function.number, self.elapsed);
+        let number = function.number;
+        self.frames[0] = Frame { function: number, row: number, trap: Trap::TAILS, tails: 0, lag: self.elapsed };
     }
 
     #[inline]
@@ -213,8 +223,15 @@ impl FunctionSums {
     }
 
     /// Makes room for the numbers below `limit`, and for so many more `calls`.
-    #[inline]
+    #[inline(always)]
     fn reserve(&mut self, limit: usize, calls: usize) {
+        if self.rows.len() < limit || self.frames.len() <= self.top + calls {
+            self.grow(limit, calls);
+        }
+    }
+
+    #[cold]
+    fn grow(&mut self, limit: usize, calls: usize) {
         if self.rows.len() < limit {
             self.rows.resize(limit, Row::UNUSED);
             self.cold_rows.resize(limit, ColdRow::default());
@@ -232,7 +249,7 @@ impl FunctionSums {
             self.cold_rows[index].function = Some(function.id);
             self.used.push(function.number);
             if !function.is_thunk && !function.is_watched {
-                self.rows[index].trap = Trap::TAILS;
+                self.rows[index].trap = Trap::NOTHING;
             }
         }
     }
@@ -244,7 +261,7 @@ impl FunctionSums {
         let row = if function.is_thunk { self.frames[self.top].row } else { function.number };
         let Row { calls, total, .. } = &mut self.rows[row.index()];
         *calls = calls.wrapping_add(u32::from(is_counted && !function.is_thunk));
-        let trap = if tails != 0 || function.is_watched { Trap::RETURNS } else { Trap::NOTHING };
+        let trap = if tails != 0 || function.is_watched { Trap::RETURNS.or(Trap::TAILS) } else { Trap::NOTHING };
         self.top += 1;
         self.frames[self.top] =
             Frame { function: function.number, row, trap, tails, lag: self.elapsed.wrapping_sub(*total) };
