@@ -87,16 +87,21 @@ fn event(time: Nanos, kind: u32, track: u32, name: &str) -> Vec<u8> {
 struct Slice {
     start: Nanos,
     end: Nanos,
-    serial: u64,
+    /// The call's serial number, above 16 bits for its depth. Millions of slices are held, so their size matters.
+    serial_and_depth: u64,
     track: u32,
     name: u32,
-    depth: u32,
 }
 
 impl Slice {
+    /// Stacks are folded long before they are too deep for it.
+    fn depth(&self) -> u16 {
+        self.serial_and_depth as u16
+    }
+
     /// The order in which slices are kept when not all fit: the longest first, and a caller always before its callees.
-    fn rank(&self) -> (Reverse<Nanos>, u32) {
-        (Reverse(self.end - self.start), self.depth)
+    fn rank(&self) -> (Reverse<Nanos>, u16) {
+        (Reverse(self.end - self.start), self.depth())
     }
 }
 
@@ -153,7 +158,7 @@ impl Observer for PerfettoTrace {
             self.names.push(info.catalog.function(call.function).label());
             self.names.len() as u32 - 1
         });
-        self.slices.push(Slice { start, end, serial: call.serial, track, name, depth: call.depth as u32 });
+        self.slices.push(Slice { start, end, serial_and_depth: call.serial << 16 | call.depth as u64, track, name });
         self.least_size += self.least_size_from(self.slices.len() - 1);
         if self.least_size / 5 > self.max_size / 4 {
             self.drop_some_that_cannot_fit();
@@ -276,11 +281,11 @@ impl PerfettoTrace {
         self.truncate(fitting);
 
         out.write_all(&preamble)?;
-        self.slices.sort_unstable_by_key(|slice| (slice.track, slice.start, slice.serial));
+        self.slices.sort_unstable_by_key(|slice| (slice.track, slice.start, slice.serial_and_depth));
         let mut open: Vec<&Slice> = Vec::new();
         for slice in &self.slices {
             while let Some(done) =
-                open.pop_if(|top| top.track != slice.track || top.depth >= slice.depth || top.end < slice.end)
+                open.pop_if(|top| top.track != slice.track || top.depth() >= slice.depth() || top.end < slice.end)
             {
                 out.write_all(&end(done))?;
             }
