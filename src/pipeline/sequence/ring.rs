@@ -13,6 +13,8 @@ use crate::units::{Nanos, TraceOffset, Tsc};
 
 /// A full ring disables each thread's event on its own, so some may still be off this long after trace has resumed.
 const REVIVAL: Nanos = Nanos(200_000_000);
+/// How many bytes go into the cutter at a time. Each ring has one, and it holds little more than a piece.
+const STEP: usize = 64 << 10;
 
 #[derive(Debug)]
 pub struct RingSequencer {
@@ -86,7 +88,7 @@ impl RingSequencer {
             if clock.is_some() {
                 self.hand_out_whole_pieces(outlet);
             }
-            let step = end.min(TraceOffset(self.received.0.saturating_add(outlet.grain.piece_bytes as u64)));
+            let step = end.min(TraceOffset(self.received.0.saturating_add(STEP as u64)));
             let until = next.map_or(step, |(aux, _)| aux.end().min(step));
             let index = |offset: TraceOffset| (offset.0 - chunk.offset.0) as usize;
             self.cutter.extend(&chunk.bytes[index(self.received)..index(until)]);
@@ -206,9 +208,9 @@ impl RingSequencer {
         self.hand_out(Some(self.tail(outlet)), Nanos::NEVER, outlet);
     }
 
-    /// Waits for enough bytes that a PSB is sure to lie a piece's length into them.
+    /// Waits for enough bytes that a PSB is likely to lie a piece's length into them.
     fn hand_out_whole_pieces(&mut self, outlet: &mut Outlet<'_>) {
-        if self.cutter.new_bytes() > 2 * outlet.grain.piece_bytes {
+        if self.cutter.new_bytes() > outlet.grain.piece_bytes + STEP / 2 {
             self.hand_out(None, Nanos::NEVER, outlet);
         }
     }
