@@ -64,7 +64,7 @@ impl Handoff {
         let skipped = resume_at.unwrap_or(chunk.bytes.len());
         Chunk {
             offset: TraceOffset(chunk.offset.0 + skipped as u64),
-            bytes: chunk.bytes[skipped..].to_vec(),
+            bytes: chunk.bytes[skipped..].to_vec().into(),
             joint: Joint::AfterSkipped(skipped as u64),
             ..chunk
         }

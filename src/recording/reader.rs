@@ -149,7 +149,7 @@ impl Reader {
         if let Some(Record::Trace(chunk)) = &mut file_record.record
             && payload != 0
         {
-            chunk.bytes = self.file_records.container.payload(payload)?;
+            chunk.bytes = self.file_records.container.payload(payload)?.into();
         }
         Ok(Some(file_record))
     }
@@ -245,7 +245,7 @@ impl Reader {
             self.ready.extend(taken.into_iter().map(Record::Trace));
         } else {
             if !is_sample {
-                chunk.bytes = container.payload(size)?;
+                chunk.bytes = container.payload(size)?.into();
                 self.coverage.observe_trace(&chunk, size);
             }
             let chunk = if self.setup.is_snapshot { self.snapshots.join(chunk, !is_sample) } else { Some(chunk) };

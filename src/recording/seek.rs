@@ -53,13 +53,13 @@ impl Seeker {
             }
             return Ok(Vec::new());
         }
-        chunk.bytes = container.payload(size)?;
+        chunk.bytes = container.payload(size)?.into();
         let first = PsbPlus::first(&chunk.bytes, 0).filter(|psb| !psb.in_guest).and_then(|psb| psb.tsc);
         ring.is_done = first.is_some_and(|tsc| whole_tsc(tsc, chunk.reference) >= Some(self.window.end));
         ring.passed_bytes = 0;
         let mut chunks = Vec::new();
         for (earlier, range) in ring.passed.drain(..) {
-            chunks.push(Chunk { bytes: container.read_back(range)?, ..earlier });
+            chunks.push(Chunk { bytes: container.read_back(range)?.into(), ..earlier });
         }
         chunks.push(chunk);
         // After trace that was left out, decoding has to start at a PSB.
@@ -68,7 +68,7 @@ impl Seeker {
                 return true;
             }
             let Some(start) = find_psb(&chunk.bytes) else { return false };
-            chunk.bytes.drain(..start);
+            chunk.bytes = chunk.bytes.slice(start..);
             chunk.offset.0 = chunk.offset.0.saturating_add(start as u64);
             chunk.joint = Joint::AfterUnwanted;
             ring.has_dropped = false;

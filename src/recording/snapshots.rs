@@ -39,9 +39,9 @@ impl SnapshotJoiner {
             let bytes = chunk.bytes.split_off(find_psb(&chunk.bytes)?);
             let repeated = overlap(&previous.bytes, &bytes);
             chunk.joint = if repeated.is_some() { Joint::Continues } else { Joint::AfterUnsaved };
-            chunk.bytes = bytes[repeated.unwrap_or(0)..].to_vec();
+            chunk.bytes = bytes.slice(repeated.unwrap_or(0)..);
             if !chunk.bytes.is_empty() {
-                previous.bytes = bytes;
+                previous.bytes = bytes.to_vec();
             }
         }
         chunk.offset = TraceOffset(previous.passed);

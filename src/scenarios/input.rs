@@ -183,7 +183,7 @@ impl Stream<'_> {
         let buffer = self.buffers.entry(ring).or_default();
         let bytes = std::mem::take(&mut buffer.bytes);
         let reference = Conversion::IDENTITY.tsc(time);
-        let chunk = Chunk { ring, offset: buffer.offset, reference, bytes, joint: Joint::Continues };
+        let chunk = Chunk { ring, offset: buffer.offset, reference, bytes: bytes.into(), joint: Joint::Continues };
         buffer.offset = chunk.end();
         chunk
     }
@@ -205,7 +205,9 @@ impl Stream<'_> {
             match flag {
                 "truncated" => aux.flags |= Aux::TRUNCATED,
                 "partial" => aux.flags |= Aux::PARTIAL,
-                "padded" => chunk.bytes.resize(chunk.bytes.len().next_multiple_of(8), 0),
+                "padded" => {
+                    chunk.bytes = [&chunk.bytes[..], &[0; 7][..chunk.bytes.len().wrapping_neg() % 8]].concat().into()
+                }
                 "late" => {}
                 _ => panic!("`{flag}` is no flag of an AUX record"),
             }

@@ -87,7 +87,7 @@ impl Stream {
             ring: Ring::Cpu(Cpu(0)),
             offset: aux.offset,
             reference,
-            bytes,
+            bytes: bytes.into(),
             joint: Joint::Continues,
         }));
         self

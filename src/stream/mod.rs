@@ -99,7 +99,8 @@ pub struct Chunk {
     pub offset: TraceOffset,
     /// The time-stamp counter, read after the bytes were. A raw trace has none.
     pub reference: Option<Tsc>,
-    pub bytes: Vec<u8>,
+    /// The history shares them with the sequencer.
+    pub bytes: ::bytes::Bytes,
     pub joint: Joint,
 }
 

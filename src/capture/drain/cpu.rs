@@ -132,7 +132,7 @@ impl<E: Ioctls> CpuDrain<E> {
     }
 
     fn chunk(&self, Published { offset, bytes, .. }: Published) -> Chunk {
-        Chunk { ring: self.ring(), offset, reference: Some(read_tsc()), bytes, joint: Joint::Continues }
+        Chunk { ring: self.ring(), offset, reference: Some(read_tsc()), bytes: bytes.into(), joint: Joint::Continues }
     }
 
     fn note_full_ring(&mut self) {

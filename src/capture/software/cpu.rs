@@ -139,7 +139,7 @@ impl SoftwareCpu {
                 ring: Ring::Cpu(CPU),
                 offset,
                 reference,
-                bytes,
+                bytes: bytes.into(),
                 joint: Joint::Continues,
             }));
         }

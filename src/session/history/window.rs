@@ -36,7 +36,7 @@ impl Wanted {
         match record {
             Record::Trace(chunk) if self.has_part_of(chunk) => {
                 let offset = chunk.offset.max(self.0[&chunk.ring].start);
-                let bytes = chunk.bytes[(offset.0 - chunk.offset.0) as usize..].to_vec();
+                let bytes = chunk.bytes.slice((offset.0 - chunk.offset.0) as usize..);
                 Some(Record::Trace(Chunk { offset, bytes, ..*chunk }))
             }
             Record::Trace(_) => None,

@@ -53,7 +53,13 @@ fn check(switches: Switches, steps: &[Step], expected: &[(Cause, u64, u64, u64, 
                 if let Trace(start, _) | Fills(start, _) = step {
                     // A TSC packet is 0x19 and seven bytes.
                     let bytes = (ms(start).0 << 8 | 0x19).to_le_bytes().to_vec();
-                    let chunk = Chunk { ring, offset, reference: Tsc::new(ms(end).0), bytes, joint: Joint::Continues };
+                    let chunk = Chunk {
+                        ring,
+                        offset,
+                        reference: Tsc::new(ms(end).0),
+                        bytes: bytes.into(),
+                        joint: Joint::Continues,
+                    };
                     coverage.observe_trace(&chunk, SIZE);
                 }
                 offset.0 += SIZE;
