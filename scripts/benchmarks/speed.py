@@ -11,9 +11,11 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from .workloads import CACHE, HERE, PTSCOPE, Argument, output_of, recording, truth, unpack
+from .workloads import CACHE, HERE, PTSCOPE, Argument, output_of, recording, truth, unpack, untraced_seconds
 
-WORKLOADS = ["gzip", "python3", "cc1", "kernel", "python3-cyc"]
+# The mean is taken over these.
+PROGRAMS = ["gzip", "python3", "cc1"]
+WORKLOADS = [*PROGRAMS, "kernel", "python3-cyc", "python3-mtc6"]
 MIN_TRACE_BYTES = 30_000_000
 
 
@@ -86,17 +88,20 @@ def libipt(name: str, runs: int) -> Timing:
 def peers(runs: int) -> None:
     """`report --jobs 1` beside libipt's block decoder and `perf report`"""
     output_of("gcc", "-O2", "-Wall", "-o", "ipt-blocks", HERE / "ipt-blocks.c", "-lipt")
-    heading("Workload", "MB of trace", "Million instructions", "ptscope", "libipt", "perf")
-    ratios: tuple[list[float], list[float]] = ([], [])
+    heading("Workload", "MB of trace", "Million instructions", "ptscope", "libipt", "perf",
+            "Cores for one busy core")
+    ratios: tuple[dict[str, float], dict[str, float]] = ({}, {})
     for name in WORKLOADS:
         size, ours = checked_size(name) / 1e6, measure(report(name, "--jobs=1"), runs).cpu
         cells = [name, f"{size:.0f}", f"{truth(name) / 1e6:.0f}", f"{ours:.2f} s, {size / ours:.0f} MB/s"]
         others = None if name == "kernel" else libipt(name, min(runs, 2))
         for peer, column in zip([others, measure(perf(name, "report", "--itrace=i1000i", "--stdio"), 1)], ratios):
-            column += [peer.cpu / ours] if peer else []
-            cells.append(f"{peer.cpu:.1f} s, {column[-1]:.1f}×" if peer else "")
-        row(*cells)
-    row("geometric mean", "", "", "", *(f"{statistics.geometric_mean(column):.1f}×" for column in ratios))
+            if peer:
+                column[name] = peer.cpu / ours
+            cells.append(f"{peer.cpu:.1f} s, {column[name]:.1f}×" if peer else "")
+        row(*cells, "" if name == "kernel" else f"{ours / untraced_seconds(name):.1f}")
+    means = (statistics.geometric_mean(column[name] for name in PROGRAMS) for column in ratios)
+    row("geometric mean of the first three", "", "", "", *(f"{mean:.1f}×" for mean in means), "")
 
 
 def stages(name: str) -> dict[str, float]:
@@ -137,14 +142,3 @@ def seeking(runs: int) -> None:
         whole = measure(report(name, "--jobs=1"), runs).cpu
         part = measure(report(name, "--jobs=1", f"--time={start:.9f},{end:.9f}"), runs).cpu
         row(name, f"{whole:.2f} s", f"{part:.3f} s, {part / whole:.1%}")
-
-
-def length(runs: int) -> None:
-    """time and memory at ten times the trace"""
-    heading("Workload", "MB of trace", "CPU time with `--jobs 2`", "Peak MB")
-    first = None
-    for name in ["cc1", "cc1-tenfold"]:
-        size, timing = checked_size(name), measure(report(name, "--jobs=2"), runs)
-        first = first or timing
-        row(name, f"{size / 1e6:.0f}", f"{timing.cpu:.2f} s, {timing.cpu / first.cpu:.1f}×",
-            f"{timing.megabytes:.0f}, {timing.megabytes / first.megabytes:.2f}×")

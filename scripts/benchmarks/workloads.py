@@ -52,7 +52,8 @@ def command_of(name: str) -> list[Argument]:
         (CACHE / "text").write_bytes(b"".join(path.read_bytes() for path in sources)[:8_000_000])
         return ["--", "gzip", "--keep", "--force", "text"]
     if name.startswith("python3"):
-        return ["-e", "cyc" if name.endswith("-cyc") else "", "--", "/usr/bin/python3", "-c", PYTHON_PROGRAM]
+        terms = {"python3": "", "python3-cyc": "cyc", "python3-mtc6": "mtc_period=6"}[name]
+        return ["-e", terms, "--", "/usr/bin/python3", "-c", PYTHON_PROGRAM]
     if name == "kernel":
         return ["-a", "--kernel", "--no-probe", "--", "sh", "-c", FILES]
     (CACHE / "source.i").write_text(output_of("gcc", "-E", ROOT / "tests" / "ptlab" / "plugin" / "trace.c"))
@@ -75,6 +76,17 @@ def recording(name: str) -> Path:
 def truth(name: str) -> int:
     """How many instructions the lab ran."""
     return int(json.loads((CACHE / f"{name}.truth.json").read_text())["total"]["instructions"])
+
+
+def untraced_seconds(name: str) -> float:
+    """The least user time of the workload's command on this machine, outside the lab."""
+    command = command_of(name)
+    times: list[float] = []
+    for _ in range(5):
+        with subprocess.Popen(command[command.index("--") + 1:], cwd=CACHE) as process:
+            usage = os.wait4(process.pid, 0)[2]
+        times.append(usage.ru_utime)
+    return min(times)
 
 
 def records(path: Path) -> Iterator[tuple[int, int, bytes]]:

@@ -1,0 +1,42 @@
+"""What each view of a recording costs, in time and in memory."""
+
+import json
+
+from .speed import PROGRAMS, checked_size, heading, measure, report, row
+from .workloads import PTSCOPE, Argument, output_of, recording
+
+VIEWS = {
+    "`report`": ["report", "--json"],
+    "`--annotate`": ["report", "--json", "--annotate={}"],
+    "`--by line`": ["report", "--json", "--by=line"],
+    "`--latency`": ["report", "--json", "--latency={}"],
+    "the tree": ["export", "--format=folded"],
+    "`script`": ["script"],
+    "a timeline": ["export", "--format=perfetto"],
+}
+
+
+def commands(name: str, titles: list[str], jobs: int) -> list[list[Argument]]:
+    """A view of one function gets the one that has the most instructions among those with a name."""
+    functions = json.loads(output_of(*report(name)))["functions"]
+    busiest = next(each["name"] for each in functions if each["calls"] and "0x" not in each["name"])
+    return [[PTSCOPE, *(word.format(busiest) for word in VIEWS[title]), f"--jobs={jobs}", "-i", recording(name)]
+            for title in titles]
+
+
+def views(runs: int) -> None:
+    """the time of other views beside that of a plain report"""
+    titles = ["`report`", "`--annotate`", "`--by line`", "`--latency`", "the tree"]
+    heading("Workload", *titles)
+    for name in [*PROGRAMS, "kernel"]:
+        plain, *others = (measure(command, runs).cpu for command in commands(name, titles, jobs=1))
+        row(name, f"{plain:.2f} s", *(f"{other / plain:.2f}×" for other in others))
+
+
+def memory(_runs: int) -> None:
+    """peak MB with 2 workers, and at ten times the trace"""
+    titles = ["`report`", "`--latency`", "`script`", "a timeline"]
+    heading("Workload", "MB of trace", *titles)
+    for name in [*PROGRAMS, "kernel", "cc1-tenfold"]:
+        peaks = (measure(command, 1).megabytes for command in commands(name, titles, jobs=2))
+        row(name, f"{checked_size(name) / 1e6:.0f}", *(f"{peak:.0f}" for peak in peaks))
