@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use crate::code::{Function, Space};
 use crate::flow::{Loss, Outage, ThreadSpan};
-use crate::stream::{Fidelity, MAX_WARNINGS, Warning};
+use crate::stream::{Fidelity, MAX_WARNINGS, Map, Warning};
 use crate::units::Pid;
 
 /// Lets each warning through once.
@@ -40,10 +40,12 @@ pub fn warning_of_function(function: &Function, hypervisor: Option<Pid>) -> Opti
     (function.fidelity == Fidelity::Snapshot).then(|| Warning::decoded_from_snapshot(&function.object, hypervisor))
 }
 
-/// What an outage says about the way in which a guest's code is being found.
+/// What an outage says about the way in which code is being found.
 pub fn warning_of_outage(outage: &Outage, affected: &[ThreadSpan]) -> Option<Warning> {
     let hypervisor = affected.first().and_then(|span| span.thread.known()).map(|thread| thread.pid);
     match &outage.loss {
+        // Nothing may be left counted in the snapshot's functions, which would give this warning too.
+        Loss::StaleSnapshot => Some(Warning::decoded_from_snapshot(Map::ANONYMOUS, None)),
         _ if outage.guest.is_none() => None,
         Loss::Unmapped(_, Space::GuestUser) => Some(Warning::guest_code_unreadable(hypervisor)),
         Loss::Mismatch(path) => Some(Warning::guest_contradicts(hypervisor, path)),
