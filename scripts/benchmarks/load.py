@@ -29,7 +29,7 @@ PLANS = {
 CHURN = """script -qec 'stty rows 24 cols 80; exec "$PTSCOPE" live -a --kernel --duration 600s' /dev/null >/dev/null &
     view=$!; sleep 20; pid=$(pgrep -x ptscope)
     for worker in 1 2; do timeout 570 sh -c 'while :; do /bin/true; sh -c "exec env true"; done' & done
-    for minute in 1 2 3 4 5 6 7 8 9 10; do
+    for minute in 1 2 3 4 5 6 7 8 9; do
         sleep 55; echo $(grep RssAnon /proc/$pid/status) $(ls /proc/$pid/fd | wc -l) $(grep processes /proc/stat)
     done
     wait $view"""
