@@ -25,7 +25,7 @@ pub enum Effect {
     NewEpoch(Option<Pid>),
     /// A process can change the code of this file, or may have done so.
     MadeWritable(PathBuf),
-    /// The EXIT record is none: the kernel has taken the events from this program at its exec, and it runs on.
+    /// The program with this name has not exited. The kernel wrote an EXIT record as it took its events away at exec.
     Detached(String),
 }
 
@@ -94,7 +94,7 @@ impl Processes {
             }
             SidebandKind::Fork { child, parent, existing: false } => effects.push(self.fork(parent, child)),
             SidebandKind::Exit(thread) => self.exit(thread, time, effects),
-            // The first mappings may be among them.
+            // A program's first MMAP may have been lost, and its true exit would then look like that of a setuid exec.
             SidebandKind::Lost { .. } => {
                 for process in self.processes.values_mut() {
                     process.loading = None;

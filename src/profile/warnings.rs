@@ -44,7 +44,7 @@ pub fn warning_of_function(function: &Function, hypervisor: Option<Pid>) -> Opti
 pub fn warning_of_outage(outage: &Outage, affected: &[ThreadSpan]) -> Option<Warning> {
     let hypervisor = affected.first().and_then(|span| span.thread.known()).map(|thread| thread.pid);
     match &outage.loss {
-        // Nothing may be left counted in the snapshot's functions, which would give this warning too.
+        // If all that ran in the snapshot is contradicted, no function has counts to give this warning.
         Loss::StaleSnapshot => Some(Warning::decoded_from_snapshot(Map::ANONYMOUS, None)),
         _ if outage.guest.is_none() => None,
         Loss::Unmapped(_, Space::GuestUser) => Some(Warning::guest_code_unreadable(hypervisor)),

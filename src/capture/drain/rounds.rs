@@ -186,7 +186,7 @@ impl<E: Ioctls> Drain<E> {
             && !self.coverage.has_started()
             && !self.is_stopped
         {
-            // It lost its events at its own exec. We have seen it last a moment before its end, or never.
+            // The command lost its events at its own exec, so all of its time that no gap has yet is untraced.
             let unseen = user_time - self.reported;
             let count = u64::from(!self.detached.has_reported);
             let gap = Gap { duration_ns: Some(unseen), count, ..Gap::detached(name) };

@@ -71,7 +71,7 @@ impl FunctionSums {
             time = Tsc::bits(now.time);
             let elapsed = time.wrapping_sub(time_at_zero);
             row.total = elapsed.wrapping_sub(frame.lag);
-            // A return also ends the frame that made a tail call. Without one, this is the same frame again.
+            // A return ends the whole chain of tail calls. `first` is the chain's first frame, and most often `top`.
             let first = top - frame.tails as usize;
             rows[frames[first].row.index()].total = elapsed.wrapping_sub(frames[first].lag);
             if HAS_CYCLES {

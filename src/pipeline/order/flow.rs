@@ -81,7 +81,10 @@ impl<P> FlowOrder<P> {
             let (piece, _) = &mut self.rings.get_mut(&ring).expect("it has a piece")[0];
             let time = next_time(ring, piece);
             self.by_time.push(Reverse((time, ring)));
-            if self.forced.take_if(|&mut (forced, by)| by != ring && time != Tsc::EARLIEST && time < forced).is_some() {
+            let is_overtaken = self.forced.is_some_and(|(forced, by)| by != ring && time < forced);
+            // Flow without a time has no place in the order to miss.
+            if is_overtaken && time != Tsc::EARLIEST {
+                self.forced = None;
                 self.notices.push_front((Tsc::EARLIEST, Notice::Warning(Warning::merged_out_of_order())));
             }
         }

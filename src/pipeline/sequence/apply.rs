@@ -32,7 +32,7 @@ impl Sequencer<'_> {
         }
     }
 
-    /// Breaks if the record means nothing further.
+    /// Breaks for the EXIT record of a thread that is still traced, since that must stay on its ring's schedule.
     fn apply_to_processes(&mut self, sideband: &Sideband) -> ControlFlow<()> {
         let mut effects = Vec::new();
         self.processes.apply(sideband, &mut effects);

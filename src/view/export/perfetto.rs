@@ -94,7 +94,7 @@ struct Slice {
 }
 
 impl Slice {
-    /// Stacks are folded long before they are too deep for it.
+    /// Sixteen bits are enough, since the tree folds deep stacks.
     fn depth(&self) -> u16 {
         self.serial_and_depth as u16
     }
@@ -127,7 +127,7 @@ pub struct PerfettoTrace {
     min_duration: Nanos,
     max_size: u64,
     slices: Vec<Slice>,
-    /// They would take at least so many bytes in the file.
+    /// The slices would take at least so many bytes in the file.
     least_size: u64,
     track_ids: FxHashMap<Thread, u32>,
     /// Each thread with its latest name.
