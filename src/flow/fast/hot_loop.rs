@@ -21,12 +21,11 @@ impl FastPath {
     pub(super) fn take_steps<const COUNTS: bool>(&mut self, period: &PsbPeriod) -> usize {
         let tnt_bytes = period.tnt_bytes();
         let Cursor { mut bit, item } = self.cursor;
-        let mut table = self.table;
         let mut left = self.until_sample;
         let mut instructions = self.batch.instructions;
         let tips = self.tips.starting_at(item);
         let slots = &mut self.returns.slots[..];
-        assert!(table != Table::NONE);
+        assert!(self.table != Table::NONE);
         assert!(tips.last().is_some_and(|last| last.head.table == Table::NONE));
         assert!(bit.max(self.tips.max_horizon()) as usize / 8 + 8 <= tnt_bytes.len());
         assert!(slots[0].table == Table::NONE && self.returns.depth + left < slots.len());
@@ -38,7 +37,7 @@ impl FastPath {
         let bottom = slots.as_mut_ptr();
         let batch = self.batch.transfers.as_mut_ptr();
         // SAFETY: no reference to a slot is held across a write, and every pointer stays in its array.
-        // - `table` is never `NONE`. It comes from a step, a TIP or a slot, and so from `self.steps`, which holds it.
+        // - `self.table` is never `NONE`. It comes from a step, a TIP or a slot, and so from `self.steps`, which holds it.
         //   `taken` is as long.
         // - `tip` passes only TIPs that have a table, and the last has none.
         // - `bit` only ever moves to below a TIP's horizon, and eight bytes can be read from the greatest of those.
@@ -51,10 +50,10 @@ impl FastPath {
             let window_at = |bit: u32| {
                 u64::from_be(tnt_bytes.as_ptr().add(bit as usize / 8).cast::<u64>().read_unaligned()) << (bit & 7)
             };
-            let mut window = window_at(bit);
+            let mut step = steps.add(self.table.index(window_at(bit)));
             while left != 0 {
-                let index = table.index(window);
-                let step = steps.add(index);
+                // Loading from the position before the step keeps the load off the critical path.
+                let window = window_at(bit);
                 let mut tag = (*step).tag;
                 let mut used = u32::from((*step).tnt_count);
                 let takes_tip = tag.takes_tip();
@@ -94,16 +93,16 @@ impl FastPath {
 
                 left -= 1;
                 if COUNTS {
-                    *taken.add(index) += 1;
+                    *taken.add(step.offset_from_unsigned(steps)) += 1;
                 }
                 instructions += u64::from((*step).instructions);
                 let back = (*step).back;
                 _mm_prefetch(steps.add(back.first()).cast(), _MM_HINT_T0);
-                // Loading from the position before the step keeps the load off the critical path.
-                window = window_at(bit) << used;
+                step = steps.add(next.index(window << used));
                 bit += used;
                 tip = next_tip;
-                table = next;
+                // The loop has no register to spare for the table, and a volatile write keeps it out of one.
+                (&raw mut self.table).write_volatile(next);
                 // The slot and the transfer are always written, and kept only if their pointers then move on.
                 *top.add(1) = Slot { table: back, pushed_by: PushedBy::HotLoop };
                 top = top.offset(tag.depth_change());
@@ -115,8 +114,7 @@ impl FastPath {
             self.batch.length = transfer.offset_from_unsigned(batch);
             self.batch.instructions = instructions;
             self.cursor = Cursor { bit, item: (*tip).item };
-            self.table = table;
-            table.index(window)
+            step.offset_from_unsigned(steps)
         }
     }
 }
