@@ -62,7 +62,7 @@ impl FunctionSums {
         let time_at_zero = time.wrapping_sub(self.elapsed);
         let trapped = loop {
             let Some(&Transfer { instructions, ordinal, tag }) = transfers.next() else { break None };
-            let frame = frames[top];
+            let [below, frame, above] = frames[top - 1..].first_chunk_mut().expect("room has been reserved");
             let now = stamps.at(ordinal);
             let row = &mut rows[frame.row.index()];
             row.instructions += instructions - retired;
@@ -71,9 +71,8 @@ impl FunctionSums {
             time = Tsc::bits(now.time);
             let elapsed = time.wrapping_sub(time_at_zero);
             row.total = elapsed.wrapping_sub(frame.lag);
-            // A return ends the whole chain of tail calls. `first` is the chain's first frame, and most often `top`.
-            let first = top - frame.tails as usize;
-            rows[frames[first].row.index()].total = elapsed.wrapping_sub(frames[first].lag);
+            // The return from a tail call ends the frame below too. Otherwise this does no harm.
+            rows[below.row.index()].total = elapsed.wrapping_sub(below.lag);
             if HAS_CYCLES {
                 let sum = &mut cold_rows[frame.row.index()].cycles;
                 *sum = sum.wrapping_add(now.cycles.wrapping_sub(cycles));
@@ -86,8 +85,8 @@ impl FunctionSums {
             }
             callee.calls = callee.calls.wrapping_add(tag.counts_as_call().into());
             // The frame is always written, and kept only if the top then rises to it.
-            frames[top + 1] = Frame::entered_by(tag, elapsed.wrapping_sub(callee.total));
-            top = select(tag.is_return(), first.wrapping_sub(1), top + 1);
+            *above = Frame::entered_by(tag, elapsed.wrapping_sub(callee.total));
+            top = top.wrapping_add_signed(select(tag.is_return(), -1 - frame.tails as isize, 1));
         };
         *pending = Pending { transfers, retired };
         *clock = Stamp { time: Tsc::new(time), cycles };

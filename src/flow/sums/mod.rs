@@ -13,6 +13,8 @@ use crate::units::{Ticks, Tsc};
 
 /// In a chain of this many tail calls, a further one takes the place of the last.
 pub const MAX_TAILS: u8 = 8;
+/// The index of the first frame. The one below stands for no function.
+const FIRST: usize = 1;
 
 /// What one function ran.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -135,8 +137,8 @@ impl Default for FunctionSums {
             rows: vec![Row { trap: Trap::NOTHING, ..Row::UNUSED }],
             cold_rows: vec![ColdRow::default()],
             used: Vec::new(),
-            frames: vec![Frame::default()],
-            top: 0,
+            frames: vec![Frame::default(); FIRST + 1],
+            top: FIRST,
             watched: Vec::new(),
             elapsed: 0,
             timed_calls: Vec::new(),
@@ -150,12 +152,12 @@ impl FunctionSums {
     pub fn begin(&mut self, function: MetFunction) {
         self.use_row(function);
         let number = function.number;
-        self.frames[0] = Frame { function: number, row: number, trap: Trap::TAILS, tails: 0, lag: self.elapsed };
+        self.frames[FIRST] = Frame { function: number, row: number, trap: Trap::TAILS, tails: 0, lag: self.elapsed };
     }
 
     #[inline]
     pub fn is_in_first_frame(&self) -> bool {
-        self.top == 0
+        self.top == FIRST
     }
 
     /// The running function has taken more.
@@ -199,7 +201,7 @@ impl FunctionSums {
     /// The functions above the first, the outermost first.
     pub fn open_functions(&self) -> impl ExactSizeIterator<Item = OpenFunction> {
         let mut watched = self.watched.iter().peekable();
-        (1..self.top + 1).map(move |index| OpenFunction {
+        (FIRST + 1..self.top + 1).map(move |index| OpenFunction {
             id: self.function_in(self.frames[index]),
             is_tail: self.frames[index].tails != 0,
             entry: watched.next_if(|&&(frame, _)| frame == index).map(|&(_, entry)| entry),
@@ -208,10 +210,10 @@ impl FunctionSums {
 
     /// Gives `take` the sum of each function, in the order of their first entries, and forgets all.
     pub fn finish(&mut self, mut take: impl FnMut(Sum)) {
-        for index in (0..=self.top).rev() {
+        for index in (FIRST..=self.top).rev() {
             self.update_total(self.frames[index]);
         }
-        self.top = 0;
+        self.top = FIRST;
         self.watched.clear();
         for number in self.used.drain(..) {
             let Row { instructions, ticks, total, calls, .. } =
