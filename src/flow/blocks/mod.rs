@@ -2,6 +2,7 @@
 //!
 //! Blocks are keyed by object and file offset, so all processes share them wherever they load the code.
 
+mod ip_cache;
 mod patched;
 
 use std::ops::Index;
@@ -9,6 +10,8 @@ use std::path::Path;
 use std::sync::{Arc, Weak};
 
 use rustc_hash::FxHashMap;
+
+pub use ip_cache::KnownIps;
 
 use super::executions::BlockCounts;
 use super::functions::{FunctionNumber, MetFunction, MetFunctions};
@@ -18,6 +21,7 @@ use crate::pt::scan::Position;
 use crate::stream::Unavailable;
 use crate::units::{Address, FileOffset};
 use crate::x86::{Class, Insn, Mode, Reader, Undecodable};
+use ip_cache::IpCache;
 
 const MAX_INSTRUCTIONS: u8 = 100;
 const MAX_INSTRUCTION_LENGTH: usize = 15;
@@ -25,8 +29,6 @@ const MAX_INSTRUCTION_LENGTH: usize = 15;
 const MAX_BLOCKS: usize = 1 << 20;
 /// Images that nothing maps are looked for once in this many pieces.
 const RELEASE_PERIOD: u32 = 8;
-/// The cache from an IP to its block has two to the power of this many slots.
-const IP_CACHE_BITS: u32 = 14;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct BlockId(pub u32);
@@ -139,14 +141,6 @@ impl Region {
     }
 }
 
-/// The block at an IP that a packet has given.
-#[derive(Clone, Copy, Debug)]
-struct CachedIp {
-    address: Address,
-    space_and_mode: u32,
-    block: BlockId,
-}
-
 type InstructionBytes = [u8; MAX_INSTRUCTION_LENGTH];
 
 /// What has to change before a piece is decoded.
@@ -172,7 +166,7 @@ pub struct Blocks {
     /// A block for each form that a patched instruction has taken, by its [`Exit::Patched`] block and its bytes.
     variants: FxHashMap<(BlockId, InstructionBytes), BlockId>,
     variant_bytes: FxHashMap<BlockId, InstructionBytes>,
-    by_ip: Box<[CachedIp; 1 << IP_CACHE_BITS]>,
+    by_ip: IpCache,
     /// `None` unless instructions are being counted.
     pub(super) counts: Option<BlockCounts>,
 }
@@ -186,7 +180,6 @@ impl Default for Blocks {
 impl Blocks {
     /// The functions that `pattern` names will be marked as watched.
     pub fn watching(pattern: Option<Arc<Pattern>>) -> Blocks {
-        let empty = CachedIp { address: Address(0), space_and_mode: u32::MAX, block: BlockId::UNLINKED };
         Blocks {
             blocks: Vec::new(),
             by_offset: FxHashMap::default(),
@@ -197,7 +190,7 @@ impl Blocks {
             patches: Arc::default(),
             variants: FxHashMap::default(),
             variant_bytes: FxHashMap::default(),
-            by_ip: vec![empty; 1 << IP_CACHE_BITS].try_into().expect("the lengths agree"),
+            by_ip: IpCache::default(),
             counts: None,
         }
     }
@@ -256,16 +249,17 @@ impl Blocks {
     /// Like [`Blocks::locate`], without the reason for a failure.
     #[inline(always)]
     pub fn find(&mut self, position: Position, view: View<'_>) -> Option<BlockId> {
-        let slot = (position.address.0.wrapping_mul(0x9e37_79b9_7f4a_7c15) >> (64 - IP_CACHE_BITS)) as usize;
-        let space = view.half(position.address.is_kernel()).id.0;
-        let space_and_mode = space << 3 | u32::from(position.guest.is_some()) << 2 | position.mode as u32;
-        let cached = self.by_ip[slot];
-        if cached.address == position.address && cached.space_and_mode == space_and_mode {
-            return Some(cached.block);
-        }
-        let block = self.locate_uncached(position, view).ok()?;
-        self.by_ip[slot] = CachedIp { address: position.address, space_and_mode, block };
-        Some(block)
+        self.known_ips(position, view).block_at(position.address).or_else(|| {
+            let block = self.locate_uncached(position, view).ok()?;
+            self.by_ip.insert(position, view, block);
+            Some(block)
+        })
+    }
+
+    /// What [`Blocks::find`] has found lately, in the mode and the guest of `position`.
+    #[inline]
+    pub fn known_ips(&self, position: Position, view: View<'_>) -> KnownIps<'_> {
+        self.by_ip.seen_from(position, view)
     }
 
     #[cold]

@@ -142,10 +142,12 @@ impl Steps {
     /// Its table is never `NONE`.
     #[inline]
     pub fn head(&mut self, id: BlockId, blocks: &Blocks) -> Head {
-        match self.heads.get(id.0 as usize) {
-            Some(&head) if head.table != Table::NONE => head,
-            _ => self.first_table(id, blocks),
-        }
+        self.known_head(id).unwrap_or_else(|| self.first_table(id, blocks))
+    }
+
+    #[inline]
+    pub fn known_head(&self, id: BlockId) -> Option<Head> {
+        self.heads.get(id.0 as usize).copied().filter(|head| head.table != Table::NONE)
     }
 
     #[cold]

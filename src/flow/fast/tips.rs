@@ -3,18 +3,41 @@
 use std::ops::Range;
 
 use super::steps::{Head, Steps};
-use crate::flow::blocks::Blocks;
+use crate::flow::blocks::{Blocks, KnownIps};
 use crate::flow::walk::{ViewKey, Walk};
+use crate::pt::scan::ScanItem;
 
 /// An item of the period, with its address looked up.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct ResolvedTip {
     /// `NONE` for an event, or where there is no code.
     pub head: Head,
-    /// That of its [`ScanItem`](crate::pt::scan::ScanItem).
+    /// That of its [`ScanItem`].
     pub horizon: u32,
     /// Its index in the period.
     pub item: u32,
+}
+
+impl ResolvedTip {
+    #[inline]
+    fn new(head: Head, item: ScanItem, index: usize) -> ResolvedTip {
+        ResolvedTip { head, horizon: item.horizon, item: index as u32 }
+    }
+}
+
+/// Resolves `items` from index `first` on, for as long as each is a TIP to a block that has been seen before.
+/// Returns the index of the first that is not. It calls nothing, so all its values stay in registers.
+#[inline(never)]
+fn resolve_known(items: &[ScanItem], tips: &mut [ResolvedTip], first: usize, known: KnownIps, steps: &Steps) -> usize {
+    let tips = &mut tips[..items.len()];
+    for index in first..items.len() {
+        let item = items[index];
+        match item.tip().and_then(|address| known.block_at(address)).and_then(|block| steps.known_head(block)) {
+            Some(head) => tips[index] = ResolvedTip::new(head, item, index),
+            None => return index,
+        }
+    }
+    items.len()
 }
 
 /// The items from where the cursor once stood, up to and including the first that the hot loop cannot take.
@@ -23,7 +46,7 @@ pub(super) struct ResolvedTips {
     /// By item. Those outside `resolved` are stale.
     tips: Vec<ResolvedTip>,
     resolved: Range<u32>,
-    /// The greatest horizon among those in `resolved`.
+    /// No horizon among those in `resolved` is greater.
     max_horizon: u32,
     /// The number of the period that they are in, and the view in which they were looked up.
     valid_for: Option<(usize, ViewKey)>,
@@ -45,24 +68,23 @@ impl ResolvedTips {
             return;
         }
         let items = reader.period().items();
-        let unresolved = ResolvedTip { head: Head::NONE, horizon: 0, item: 0 };
-        self.tips.resize(self.tips.len().max(items.len()), unresolved);
+        self.tips.resize(self.tips.len().max(items.len()), ResolvedTip { head: Head::NONE, horizon: 0, item: 0 });
 
-        let view = running.view();
-        let here = running.here();
-        let for_walker = walk.last_trusted_item();
-        let mut end = first;
-        let mut max_horizon = 0;
-        for (item, tip) in items.iter().zip(&mut self.tips).skip(first as usize) {
-            *tip = ResolvedTip { horizon: item.horizon, item: end, ..unresolved };
-            end += 1;
-            max_horizon = max_horizon.max(item.horizon);
-            let Some(address) = item.tip().filter(|_| Some(tip.item) != for_walker) else { break };
-            let Some(block) = blocks.find(here.moved_to(address), view) else { break };
-            tip.head = steps.head(block, blocks);
+        let (view, here) = (running.view(), running.here());
+        let for_walker = walk.last_trusted_item().filter(|&item| item >= first);
+        let limit = for_walker.map_or(items.len(), |item| items.len().min(item as usize));
+        let mut next = first as usize;
+        loop {
+            next = resolve_known(&items[..limit], &mut self.tips, next, blocks.known_ips(here, view), steps);
+            let address = items[..limit].get(next).and_then(|item| item.tip());
+            let Some(block) = address.and_then(|address| blocks.find(here.moved_to(address), view)) else { break };
+            self.tips[next] = ResolvedTip::new(steps.head(block, blocks), items[next], next);
+            next += 1;
         }
-        self.resolved = first..end;
-        self.max_horizon = max_horizon;
+        self.tips[next] = ResolvedTip::new(Head::NONE, items[next], next);
+        self.resolved = first..next as u32 + 1;
+        // Items are in order of their bits.
+        self.max_horizon = items[next].bit + 1;
         self.valid_for = key;
     }
 
