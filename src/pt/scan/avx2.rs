@@ -3,7 +3,7 @@
 
 use std::arch::x86_64::*;
 
-use super::{Cursor, PsbPeriod};
+use super::PsbPeriod;
 use crate::pt::clock::Clock;
 use crate::pt::packet::Ip;
 use crate::units::Address;
@@ -73,38 +73,91 @@ fn scan(bytes: &[u8], last_ip: &mut u64, clock: &mut Clock, out: &mut PsbPeriod)
     while let Some(window) = bytes[used..].first_chunk() {
         let halves = [load(window, 0), load(window, 32)];
         let headers = find_headers(halves);
-        let masks = tnt_masks(halves, headers.tnt);
+        let masks = halves_to_words(tnt_masks(halves, headers.tnt));
+        let start = out.end();
+        let ordinals = Ordinals::count(halves, &headers, start.ordinal());
 
-        out.reserve_bits();
-        let first_item = out.end().item;
-        let mut first_bit = [0; 8];
-        for word in 0..STRIDE / 8 {
-            first_bit[word] = out.end().bit;
+        out.reserve();
+        out.push_bits(std::array::from_fn::<_, { STRIDE / 8 }, _>(|word| {
             let tnt_bits = _pext_u64(word_at(window, 8 * word).swap_bytes(), masks[word].swap_bytes());
-            out.push_bits(tnt_bits, masks[word].count_ones());
-        }
-        let bit_at = |byte: usize| first_bit[byte / 8] + _bzhi_u64(masks[byte / 8], byte as u32 % 8 * 8).count_ones();
-
-        for byte in each(headers.mtc | headers.cyc) {
-            if headers.mtc >> byte & 1 != 0 {
+            (tnt_bits, masks[word].count_ones())
+        }));
+        if headers.cyc == 0 {
+            out.push_times(each(headers.mtc).map(|byte| {
                 clock.mtc(window[byte + 1]);
-            } else {
-                let bits = 5 + 7 * (headers.payload >> byte >> 1).trailing_ones();
-                clock.cyc(_bzhi_u64(_pext_u64(word_at(window, byte), 0xfe_fef8), bits));
-            }
-            let item = first_item + _bzhi_u64(headers.tip, byte as u32).count_ones();
-            out.push_time(Cursor { bit: bit_at(byte), item }, clock.now());
+                (ordinals.before(byte), clock.now())
+            }));
+        } else {
+            push_cycles(window, &headers, &ordinals, clock, out);
         }
-        for byte in each(headers.tip) {
-            *last_ip = Ip { form: window[byte] >> 5, payload: word_at(window, byte + 1) }.expand(*last_ip);
-            out.push_tip(bit_at(byte), Address(*last_ip));
-        }
+        let mut ip = *last_ip;
+        out.push_tips(each(headers.tip).zip(start.item..start.item + 64).map(|(byte, item)| {
+            ip = Ip { form: window[byte] >> 5, payload: word_at(window, byte + 1) }.expand(ip);
+            (ordinals.before(byte) - item, Address(ip))
+        }));
+        *last_ip = ip;
         used += headers.length as usize;
         if (headers.length as usize) < STRIDE {
             break;
         }
     }
     used
+}
+
+/// Follows the timing packets of a window that has CYC packets.
+#[inline(never)]
+#[target_feature(enable = "avx2,bmi1,bmi2,popcnt")]
+fn push_cycles(window: &Window, headers: &Headers, ordinals: &Ordinals, clock: &mut Clock, out: &mut PsbPeriod) {
+    // A local copy stays in registers.
+    let mut local = *clock;
+    out.push_times(each(headers.mtc | headers.cyc).map(|byte| {
+        if headers.mtc >> byte & 1 != 0 {
+            std::hint::cold_path();
+            local.mtc(window[byte + 1]);
+        } else {
+            let bits = 5 + 7 * (headers.payload >> byte >> 1).trailing_ones();
+            local.cyc(_bzhi_u64(_pext_u64(word_at(window, byte), 0xfe_fef8), bits));
+        }
+        (ordinals.before(byte), local.now())
+    }));
+    *clock = local;
+}
+
+/// How many TNT bits and items precede each byte of a window.
+struct Ordinals {
+    /// For the first of each 16 bytes.
+    by_lane: [u32; 4],
+    /// For each byte, from the start of its lane.
+    in_lane: [u8; 64],
+}
+
+impl Ordinals {
+    #[inline]
+    #[target_feature(enable = "avx2,bmi1,bmi2,popcnt")]
+    fn count(halves: [__m256i; 2], headers: &Headers, first: u32) -> Ordinals {
+        let by_low_nibble = _mm_setr_epi8(0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 2, 2, 2, 2);
+        let by_high_nibble = _mm_setr_epi8(0, 3, 4, 4, 5, 5, 5, 5, 6, 6, 6, 6, 6, 6, 6, 6);
+        let sums = [0, 1].map(|half| {
+            let tnt_bits = look_up_nibbles(halves[half], by_low_nibble, by_high_nibble);
+            let tnt_bits = _mm256_and_si256(tnt_bits, spread(headers.tnt, half));
+            let own = _mm256_sub_epi8(tnt_bits, spread(headers.tip, half));
+            let sums = _mm256_add_epi8(own, _mm256_slli_si256::<1>(own));
+            let sums = _mm256_add_epi8(sums, _mm256_slli_si256::<2>(sums));
+            let sums = _mm256_add_epi8(sums, _mm256_slli_si256::<4>(sums));
+            _mm256_add_epi8(sums, _mm256_slli_si256::<8>(sums))
+        });
+        let inclusive = halves_to_bytes(sums);
+        let mut by_lane = [first; 4];
+        for lane in 1..4 {
+            by_lane[lane] = by_lane[lane - 1] + u32::from(inclusive[16 * lane - 1]);
+        }
+        Ordinals { by_lane, in_lane: halves_to_bytes(sums.map(|sums| _mm256_slli_si256::<1>(sums))) }
+    }
+
+    #[inline]
+    fn before(&self, byte: usize) -> u32 {
+        self.by_lane[byte / 16] + u32::from(self.in_lane[byte])
+    }
 }
 
 /// Treats every byte as a header, then drops those that lie in another's payload until nothing
@@ -151,25 +204,43 @@ fn find_headers([low, high]: [__m256i; 2]) -> Headers {
 /// For each byte in `tnt`, the bits between its stop bit and bit 0; zero for all other bytes.
 #[inline]
 #[target_feature(enable = "avx2,bmi1,bmi2,popcnt")]
-fn tnt_masks(halves: [__m256i; 2], tnt: u64) -> [u64; 8] {
-    const ONES: i64 = 0x0101_0101_0101_0101;
+fn tnt_masks(halves: [__m256i; 2], tnt: u64) -> [__m256i; 2] {
     let by_low_nibble = _mm_setr_epi8(0, 0, 0, 0, 2, 2, 2, 2, 6, 6, 6, 6, 6, 6, 6, 6);
     let by_high_nibble = _mm_setr_epi8(0, 14, 30, 30, 62, 62, 62, 62, 126, 126, 126, 126, 126, 126, 126, 126);
+    [0, 1].map(|half| _mm256_and_si256(look_up_nibbles(halves[half], by_low_nibble, by_high_nibble), spread(tnt, half)))
+}
+
+/// For each byte, the greater of what the tables have for its two nibbles.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn look_up_nibbles(bytes: __m256i, by_low: __m128i, by_high: __m128i) -> __m256i {
     let look_up = |table: __m128i, index: __m256i| {
         _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), _mm256_and_si256(index, _mm256_set1_epi8(15)))
     };
-    let masks_of = |bytes: __m256i, tnt: u32| {
-        let own_bit = _mm256_set1_epi64x(0x8040_2010_0804_0201_u64 as i64);
-        let spread =
-            _mm256_shuffle_epi8(_mm256_set1_epi32(tnt as i32), _mm256_setr_epi64x(0, ONES, 2 * ONES, 3 * ONES));
-        let is_tnt = _mm256_cmpeq_epi8(_mm256_and_si256(spread, own_bit), own_bit);
-        let below_stop =
-            _mm256_or_si256(look_up(by_low_nibble, bytes), look_up(by_high_nibble, _mm256_srli_epi16::<4>(bytes)));
-        _mm256_and_si256(below_stop, is_tnt)
-    };
-    let masks = [masks_of(halves[0], tnt as u32), masks_of(halves[1], (tnt >> 32) as u32)];
+    _mm256_max_epu8(look_up(by_low, bytes), look_up(by_high, _mm256_srli_epi16::<4>(bytes)))
+}
+
+/// A byte of ones for each set bit in one `half` of `mask`, and a zero for each other.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn spread(mask: u64, half: usize) -> __m256i {
+    const ONES: i64 = 0x0101_0101_0101_0101;
+    let own_bit = _mm256_set1_epi64x(0x8040_2010_0804_0201_u64 as i64);
+    let own_byte = _mm256_setr_epi64x(0, ONES, 2 * ONES, 3 * ONES);
+    let bytes = _mm256_shuffle_epi8(_mm256_set1_epi32((mask >> (32 * half)) as i32), own_byte);
+    _mm256_cmpeq_epi8(_mm256_and_si256(bytes, own_bit), own_bit)
+}
+
+#[inline]
+fn halves_to_bytes(halves: [__m256i; 2]) -> [u8; 64] {
     // SAFETY: both types are 64 bytes of plain integers, for which any bits are valid.
-    unsafe { std::mem::transmute::<[__m256i; 2], [u64; 8]>(masks) }
+    unsafe { std::mem::transmute::<[__m256i; 2], [u8; 64]>(halves) }
+}
+
+#[inline]
+fn halves_to_words(halves: [__m256i; 2]) -> [u64; 8] {
+    // SAFETY: as for `halves_to_bytes`.
+    unsafe { std::mem::transmute::<[__m256i; 2], [u64; 8]>(halves) }
 }
 
 #[inline]
@@ -185,11 +256,11 @@ fn word_at(window: &Window, offset: usize) -> u64 {
     window[offset..].first_chunk().map_or(0, |&word| u64::from_le_bytes(word))
 }
 
-/// The positions of the set bits, lowest first.
+/// The positions of the set bits, lowest first. A `Vec` trusts the length of a range, and so makes room only once.
 #[inline]
 fn each(mut mask: u64) -> impl Iterator<Item = usize> {
-    std::iter::from_fn(move || {
-        let position = (mask != 0).then(|| mask.trailing_zeros() as usize);
+    (0..mask.count_ones()).map(move |_| {
+        let position = mask.trailing_zeros() as usize % 64;
         mask &= mask.wrapping_sub(1);
         position
     })

@@ -1,5 +1,6 @@
 //! What each packet means, given those before it.
 
+use std::iter::once;
 use std::num::NonZeroU32;
 
 use super::{Cursor, Guest, NonBranch, Position, PsbPeriod, Scanner, TraceEvent};
@@ -60,8 +61,8 @@ impl Scanner {
                 Pending::Status(_) | Pending::Destination { .. } => return Some(TraceEvent::Corrupt),
                 _ => {
                     self.pending = Pending::Nothing;
-                    out.reserve_bits();
-                    out.push_bits(bits, count.into());
+                    out.reserve();
+                    out.push_bits([(bits, count.into())]);
                 }
             },
             Packet::Tip(ip) | Packet::TipPge(ip) | Packet::TipPgd(ip) | Packet::Fup(ip) => {
@@ -169,7 +170,7 @@ impl Scanner {
                 return Some(TraceEvent::Async { from, to: Some(self.enter(address)), is_abort });
             }
             (_, Some(address), _) if self.has_new_mode_or_guest() => return Some(TraceEvent::Far(self.enter(address))),
-            (_, Some(address), _) => out.push_tip(out.end().bit, address),
+            (_, Some(address), _) => out.push_tips(once((out.end().bit, address))),
             (_, None, _) => return Some(TraceEvent::Corrupt),
         }
         None
@@ -214,6 +215,7 @@ impl Scanner {
 
     fn tick(&mut self, out: &mut PsbPeriod, advance: impl FnOnce(&mut Clock)) {
         advance(&mut self.clock);
-        out.push_time(out.end(), self.clock.now());
+        out.reserve();
+        out.push_times(once((out.end().ordinal(), self.clock.now())));
     }
 }

@@ -118,8 +118,9 @@ pub struct PsbPeriod {
     items: Vec<ScanItem>,
     events: Vec<(TraceEvent, Stamp)>,
     /// Each reading of the clock, with the first ordinal that it holds for: that of the cursor just after the next TNT
-    /// bit or item. The first mark is the time at the start.
+    /// bit or item. The first mark is the time at the start. Those after `last_mark` are spare.
     marks: Vec<(u32, Stamp)>,
+    last_mark: usize,
     /// For each 32 ordinals, a bitmap of those with a mark, and the index of the last mark before them.
     mark_index: Vec<(u32, u32)>,
 }
@@ -146,24 +147,33 @@ impl Stamps<'_> {
 }
 
 impl PsbPeriod {
-    /// Spare bytes after the TNT bits: enough to read eight from the last, and for one window of the vector scanner.
+    /// Spare marks, and spare bytes after the TNT bits: enough for one window of the vector scanner, and to read eight
+    /// bytes from the last.
     const SLACK: usize = 128;
 
     pub(super) fn clear(&mut self, now: Stamp) {
         self.end = Cursor::default();
         self.items.clear();
         self.events.clear();
-        self.marks.clear();
-        self.marks.push((0, now));
-        self.reserve_bits();
+        self.last_mark = 0;
+        self.reserve();
+        self.marks[0] = (0, now);
     }
 
     #[inline]
-    pub(super) fn reserve_bits(&mut self) {
-        let needed = self.end.bit as usize / 8 + PsbPeriod::SLACK;
-        if self.bits.len() < needed {
-            self.bits.resize(2 * needed, 0);
+    pub(super) fn reserve(&mut self) {
+        let bytes = self.end.bit as usize / 8 + PsbPeriod::SLACK;
+        if self.bits.len() < bytes {
+            self.bits.resize(2 * bytes, 0);
         }
+        let marks = self.last_mark + PsbPeriod::SLACK;
+        if self.marks.len() < marks {
+            self.marks.resize(2 * marks, (0, Stamp::default()));
+        }
+    }
+
+    fn marks(&self) -> &[(u32, Stamp)] {
+        &self.marks[..=self.last_mark]
     }
 
     #[inline]
@@ -171,20 +181,26 @@ impl PsbPeriod {
         self.end
     }
 
-    /// Appends up to 56 TNT bits, for which there must be room.
-    #[inline]
-    pub(super) fn push_bits(&mut self, bits: u64, count: u32) {
-        self.recent = self.recent << count | bits;
-        let aligned = self.recent.rotate_right((self.end.bit & 7) + count);
-        let byte = self.end.bit as usize / 8;
-        self.bits[byte..byte + 8].copy_from_slice(&aligned.to_be_bytes());
-        self.end.bit += count;
+    /// Appends groups of up to 56 TNT bits, each with its count. There must be room for them.
+    #[inline(always)]
+    pub(super) fn push_bits<const N: usize>(&mut self, groups: [(u64, u32); N]) {
+        let (mut recent, mut bit) = (self.recent, self.end.bit);
+        let bytes = &mut self.bits[..];
+        for (bits, count) in groups {
+            recent = recent << count | bits;
+            let aligned = recent.rotate_right((bit & 7) + count);
+            let byte = bit as usize / 8;
+            bytes[byte..byte + 8].copy_from_slice(&aligned.to_be_bytes());
+            bit += count;
+        }
+        (self.recent, self.end.bit) = (recent, bit);
     }
 
-    #[inline]
-    pub(super) fn push_tip(&mut self, bit: u32, address: Address) {
-        self.items.push(ScanItem { value: address.0, bit, horizon: bit + 1 });
-        self.end.item += 1;
+    /// Appends TIPs, each with the number of TNT bits before it.
+    #[inline(always)]
+    pub(super) fn push_tips(&mut self, tips: impl Iterator<Item = (u32, Address)>) {
+        self.items.extend(tips.map(|(bit, address)| ScanItem { value: address.0, bit, horizon: bit + 1 }));
+        self.end.item = self.items.len() as u32;
     }
 
     pub(super) fn push_event(&mut self, event: TraceEvent, now: Stamp) {
@@ -194,22 +210,27 @@ impl PsbPeriod {
         self.end.item += 1;
     }
 
-    /// A timing packet at `at` has set the clock to `now`.
-    #[inline]
-    pub(super) fn push_time(&mut self, at: Cursor, now: Stamp) {
-        let ordinal = at.ordinal() + 1;
-        match self.marks.last_mut() {
-            Some(last) if last.0 == ordinal => last.1 = now,
-            _ => self.marks.push((ordinal, now)),
+    /// Appends the clock's readings after timing packets, each with its packet's ordinal. There must be room for them.
+    #[inline(always)]
+    pub(super) fn push_times(&mut self, readings: impl Iterator<Item = (u32, Stamp)>) {
+        let marks = &mut self.marks[..];
+        let mut last = self.last_mark;
+        let mut last_ordinal = marks[last].0;
+        for (before, now) in readings {
+            // Of the readings with no TNT bit or item between them, only the last is kept.
+            last += usize::from(before + 1 != last_ordinal);
+            last_ordinal = before + 1;
+            marks[last] = (last_ordinal, now);
         }
+        self.last_mark = last;
     }
 
     #[inline(always)]
     pub(super) fn index_times(&mut self) {
-        self.reserve_bits();
+        self.reserve();
         self.mark_index.clear();
         self.mark_index.resize((self.end.bit + self.end.item + 1) as usize / 32 + 1, (0, 0));
-        for &(ordinal, _) in &self.marks[1..] {
+        for &(ordinal, _) in &self.marks[1..=self.last_mark] {
             self.mark_index[ordinal as usize / 32].0 |= 1 << (ordinal % 32);
         }
         let mut earlier = 0;
@@ -258,7 +279,7 @@ impl PsbPeriod {
 
     #[inline]
     pub fn last_stamp(&self) -> Stamp {
-        self.marks[self.marks.len() - 1].1
+        self.marks[self.last_mark].1
     }
 
     /// From the first time to the last.
@@ -268,7 +289,7 @@ impl PsbPeriod {
 
     /// The first time in the period that is later than that of `at`.
     pub fn next_time(&self, at: Cursor) -> Option<Tsc> {
-        let mut times = self.marks[self.stamps().mark_before(at.ordinal())..].iter().map(|(_, stamp)| stamp.time);
+        let mut times = self.marks()[self.stamps().mark_before(at.ordinal())..].iter().map(|(_, stamp)| stamp.time);
         let now = times.next()?;
         times.find(|&time| time > now)?
     }
@@ -282,6 +303,6 @@ impl PartialEq for PsbPeriod {
             && self.end == other.end
             && self.items == other.items
             && self.events == other.events
-            && self.marks == other.marks
+            && self.marks() == other.marks()
     }
 }
