@@ -65,7 +65,9 @@ impl Profile {
         if instructions != 0 {
             let first = || ThreadCount { name: Arc::clone(&task.name), instructions: 0 };
             let count = self.threads.entry(opening.thread).or_insert_with(first);
-            count.name = Arc::clone(&task.name);
+            if !Arc::ptr_eq(&count.name, &task.name) {
+                count.name = Arc::clone(&task.name);
+            }
             count.instructions += instructions;
         }
 

@@ -14,6 +14,7 @@ use crate::units::{Pid, Ticks};
 #[derive(Debug)]
 struct Row {
     key: Key,
+    is_thunk: bool,
     own: Counts,
     total: Ticks,
     /// How many frames of the stack it has.
@@ -39,6 +40,8 @@ pub struct Table {
     guesses: Vec<u32>,
     /// The stack beneath the latest sums, by depth. The next differs little as a rule, so it is changed in place.
     stack: Vec<Level>,
+    /// The nodes that `move_to` has yet to push. It is a field only to keep its allocation.
+    to_push: Vec<Node>,
     /// The time of all sums so far.
     elapsed: Ticks,
 }
@@ -49,7 +52,7 @@ impl Table {
         self.move_to(node, tree, catalog);
         let Some(&Level { vm, row: first_row, .. }) = self.stack.last() else { return };
         for (position, &Sum { function, calls, instructions, ticks, cycles, total }) in sums.iter().enumerate() {
-            let index = first_row.filter(|_| position == 0).unwrap_or_else(|| self.index_of((function, vm)));
+            let index = first_row.filter(|_| position == 0).unwrap_or_else(|| self.index_of((function, vm), catalog));
             let row = &mut self.rows[index];
             row.own.add(Counts { instructions, calls: calls.into(), ticks, cycles });
             if row.open == 0 {
@@ -70,15 +73,16 @@ impl Table {
     }
 
     #[inline]
-    fn index_of(&mut self, key: Key) -> usize {
+    fn index_of(&mut self, key: Key, catalog: &mut Catalog) -> usize {
         let guess = self.guesses.get(key.0.index() as usize).map(|&guess| guess as usize);
-        guess.filter(|&guess| self.rows[guess].key == key).unwrap_or_else(|| self.look_up(key))
+        guess.filter(|&guess| self.rows[guess].key == key).unwrap_or_else(|| self.look_up(key, catalog))
     }
 
     #[cold]
-    fn look_up(&mut self, key: Key) -> usize {
+    fn look_up(&mut self, key: Key, catalog: &mut Catalog) -> usize {
         let index = *self.indices.entry(key).or_insert_with(|| {
-            self.rows.push(Row { key, own: Counts::default(), total: Ticks(0), open: 0, entered: Ticks(0) });
+            let is_thunk = catalog.function(key.0).role == Role::Thunk;
+            self.rows.push(Row { key, is_thunk, own: Counts::default(), total: Ticks(0), open: 0, entered: Ticks(0) });
             self.rows.len() - 1
         });
         let function = key.0.index() as usize;
@@ -88,14 +92,13 @@ impl Table {
     }
 
     fn move_to(&mut self, node: Node, tree: &Tree, catalog: &mut Catalog) {
-        let mut new_nodes = Vec::new();
         let mut shared = node;
         while shared != Node::TOP && self.stack.get(tree.depth(shared) - 1).is_none_or(|level| level.node != shared) {
-            new_nodes.push(shared);
+            self.to_push.push(shared);
             shared = tree.parent(shared);
         }
         self.pop_to(tree.depth(shared));
-        for node in new_nodes.into_iter().rev() {
+        while let Some(node) = self.to_push.pop() {
             self.push(node, tree, catalog);
         }
     }
@@ -103,8 +106,9 @@ impl Table {
     fn push(&mut self, node: Node, tree: &Tree, catalog: &mut Catalog) {
         let mut level = self.stack.last().map_or(Level { node, vm: None, row: None }, |&level| Level { node, ..level });
         match tree.label(node) {
-            Label::Function(id) if level.row.is_none() || catalog.function(id).role != Role::Thunk => {
-                level.row = Some(self.index_of((id, level.vm)));
+            Label::Function(id) => {
+                let index = self.index_of((id, level.vm), catalog);
+                level.row = level.row.filter(|_| self.rows[index].is_thunk).or(Some(index));
             }
             Label::Vm(hypervisor) => level = Level { node, vm: Some(hypervisor), row: None },
             _ => {}
