@@ -1,10 +1,12 @@
 //! What an instruction does to the flow of control.
 
 mod format;
+mod stack;
 
 use iced_x86::{Code, Decoder, DecoderError, DecoderOptions, FlowControl, Instruction, Mnemonic, Register};
 
 pub use format::Disassembler;
+pub use stack::{StackTop, StackUse};
 
 use crate::units::Address;
 
@@ -69,6 +71,7 @@ pub struct Insn {
     /// From the end of the instruction to the target of a direct branch.
     pub displacement: i32,
     pub is_ptwrite: bool,
+    pub stack: StackUse,
 }
 
 /// Why bytes are not an instruction.
@@ -107,6 +110,7 @@ impl<'a> Reader<'a> {
                     class: Class::IndirectJump,
                     displacement: 0,
                     is_ptwrite: false,
+                    stack: StackUse::None,
                 });
             }
             _ => return Err(Undecodable::Unknown),
@@ -136,7 +140,7 @@ impl<'a> Reader<'a> {
         let direct = matches!(class, Class::Conditional | Class::Jump | Class::Call | Class::CallOver);
         let displacement = if direct { displacement } else { 0 };
         let is_ptwrite = matches!(instruction.code(), Code::Ptwrite_rm32 | Code::Ptwrite_rm64);
-        Ok(Insn { length: instruction.len() as u8, class, displacement, is_ptwrite })
+        Ok(Insn { length: instruction.len() as u8, class, displacement, is_ptwrite, stack: StackUse::of(instruction) })
     }
 }
 
@@ -156,12 +160,14 @@ pub fn instructions(start: Address, bytes: &[u8], mode: Mode) -> impl Iterator<I
 ///
 /// Position-independent 32-bit stubs address it from `got`, which they hold in EBX.
 pub fn stub_slot(stub: &[u8], address: u64, mode: Mode, got: u64) -> Option<u64> {
+    // A stub with a retpoline loads the slot first.
+    let is_load = |instruction: &Instruction| instruction.code() == Code::Mov_r64_rm64;
     let jump = Decoder::with_ip(mode.bits(), stub, address, DecoderOptions::NONE)
         .into_iter()
-        .find(|instruction| instruction.flow_control() != FlowControl::Next)?;
+        .find(|instruction| instruction.flow_control() != FlowControl::Next || is_load(instruction))?;
     let displacement = jump.memory_displacement64();
     match jump.code() {
-        Code::Jmp_rm64 if jump.is_ip_rel_memory_operand() => Some(displacement),
+        Code::Jmp_rm64 | Code::Mov_r64_rm64 if jump.is_ip_rel_memory_operand() => Some(displacement),
         Code::Jmp_rm32 if jump.memory_base() == Register::EBX => Some(u64::from(got.wrapping_add(displacement) as u32)),
         Code::Jmp_rm32 => Some(displacement),
         _ => None,

@@ -1,0 +1,79 @@
+//! What instructions do to the stack pointer, as far as it takes to tell an ordinary return from a switch of stacks.
+
+use iced_x86::{Instruction, Mnemonic, Register};
+
+use super::Class;
+
+/// In order of how likely it is to lead to another stack.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum StackUse {
+    None,
+    Push,
+    /// It moves the stack pointer by a constant.
+    Adjust,
+    /// It computes the stack pointer from a frame's base, as an epilogue does.
+    Leave,
+    /// It computes the stack pointer from another register. Epilogues that undo an alignment do that too.
+    Derive,
+    /// It copies the stack pointer from RBX, where the dynamic linker keeps it while it binds a symbol.
+    Restore,
+    /// It loads the stack pointer from anywhere else.
+    Switch,
+}
+
+impl StackUse {
+    #[inline]
+    pub(super) fn of(instruction: &Instruction) -> StackUse {
+        let is_stack_pointer = |register| matches!(register, Register::RSP | Register::ESP);
+        match (instruction.mnemonic(), is_stack_pointer(instruction.op0_register())) {
+            (Mnemonic::Push, _) => StackUse::Push,
+            (Mnemonic::Leave, _) => StackUse::Leave,
+            (Mnemonic::Pop | Mnemonic::Xchg, true) => StackUse::Switch,
+            (Mnemonic::Xchg, _) if is_stack_pointer(instruction.op1_register()) => StackUse::Switch,
+            (Mnemonic::Pop | Mnemonic::Popfq | Mnemonic::Popfd, _) => StackUse::Adjust,
+            (Mnemonic::Mov, true) => match instruction.op1_register() {
+                Register::RBP | Register::EBP => StackUse::Leave,
+                Register::RBX | Register::EBX => StackUse::Restore,
+                _ => StackUse::Switch,
+            },
+            (Mnemonic::Lea, true) => match instruction.memory_base() {
+                Register::RBP | Register::EBP => StackUse::Leave,
+                Register::RSP | Register::ESP => StackUse::Adjust,
+                _ => StackUse::Derive,
+            },
+            (Mnemonic::Add | Mnemonic::Sub, true) => StackUse::Adjust,
+            _ => StackUse::None,
+        }
+    }
+}
+
+/// What the instructions of a block so far have left on top of the stack.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum StackTop {
+    /// Whatever the function has there.
+    Own,
+    Pushed,
+    /// It may be another stack.
+    Elsewhere,
+}
+
+impl StackTop {
+    #[inline]
+    pub fn after(self, stack: StackUse) -> StackTop {
+        match (self, stack) {
+            (_, StackUse::Switch | StackUse::Restore) => StackTop::Elsewhere,
+            (_, StackUse::Leave) | (StackTop::Pushed, StackUse::Adjust | StackUse::Derive) => StackTop::Own,
+            (StackTop::Own, StackUse::Push) => StackTop::Pushed,
+            _ => self,
+        }
+    }
+
+    /// Whether a branch of `class` from here may do more than return, or jump within a frame.
+    #[inline]
+    pub fn is_left_by(self, class: Class) -> bool {
+        matches!(
+            (self, class),
+            (StackTop::Pushed, Class::Return) | (StackTop::Elsewhere, Class::Return | Class::IndirectJump)
+        )
+    }
+}
