@@ -30,7 +30,9 @@ pub fn perf_data(bytes: &[u8]) {
     let Ok((setup, file_records)) = file_records(path.as_ref()) else { return };
     let Ok(followed) = open() else { return };
     profiled.profile(NonZeroUsize::MIN);
-    followed.decode(NonZeroUsize::MIN, Detail::AllCalls, &mut Calls::new(std::io::sink(), setup.clock())).report();
+    followed
+        .decode(NonZeroUsize::MIN, Detail::AllCalls, &mut Calls::new(std::io::sink(), setup.clock(), None))
+        .report();
     listed.list(&mut Listing::new(std::io::sink(), Show::Branches, setup.clock()));
     let mut dump = Dump::new(std::io::sink(), &setup, false);
     file_records.for_each(|record| dump.file_record(&record).expect("a sink takes anything"));

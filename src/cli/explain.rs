@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use anyhow::{Result, bail, ensure};
+use anyhow::{Result, anyhow, ensure};
 use clap::Args;
 
 use super::input::{Input, clock};
@@ -35,17 +35,21 @@ pub fn run(Arguments { function, json, input }: &Arguments) -> Result<()> {
     let mut profile = input.decode(recording, Detail::AllCalls, &mut comparer);
     let report = profile.report();
     ensure!(profile.has_function(function), no_such_function(function, &report));
-    let Some(comparison) = comparer.finish(&mut profile) else {
-        bail!(
-            "no call of {} lies whole in the trace; record for longer, or name a function that it calls",
+    let comparison = comparer.finish(&mut profile.catalog).map_err(|untimed| {
+        let reasons = match untimed.total() {
+            0 => "it was running already".into(),
+            _ => latency::reasons(untimed, None),
+        };
+        anyhow!(
+            "no call of {} lies whole in the trace ({reasons}); record for longer, or name a function that it calls",
             function.text
-        );
-    };
+        )
+    })?;
     let mut out = super::stdout();
     if *json {
         write_json(&mut out, &comparison)?;
     } else {
-        writeln!(out, "{}", latency::comparison_lines(&comparison).join("\n"))?;
+        writeln!(out, "{}", latency::comparison_lines(&comparison, &report).join("\n"))?;
     }
     out.flush()?;
     tell_caveats(&report);

@@ -9,10 +9,9 @@ use clap::Args;
 use super::arguments::{Capture, DEFAULT_RECORDING, Decoding, Target};
 use super::stall::exit_if_stuck;
 use super::{TRACING_FAILED, say, tell_caveats, values};
-use crate::profile::SingleCall;
-use crate::session::{Condition, Control, Ending, Finished, Request, Session, Streams, Watched, Written};
-use crate::view::format::{bytes, counted, duration, percent};
-use crate::view::latency::flags;
+use crate::session::{Condition, Control, Ending, Finished, Hit, Request, Seen, Session, Streams, Watched, Written};
+use crate::view::format::{bytes, call_duration, counted, duration, percent};
+use crate::view::latency::{calls_and_reasons, flags};
 use crate::view::table::gap_line;
 
 /// Trace into a recording that holds its own code and that perf can read
@@ -89,8 +88,12 @@ pub fn run(Arguments { output, snapshot, when, hits, target, capture, decoding }
     exit_code(&finished)
 }
 
-fn tell_hit(call: &SingleCall, saved: &Result<(PathBuf, Written)>) {
-    let caught = format!("caught {} taking {} in {}", call.function, duration(call.duration_ns), call.comm);
+fn tell_hit(Hit { call, is_timed, resolution }: &Hit, saved: &Result<(PathBuf, Written)>) {
+    let span = match is_timed {
+        true => call_duration(call.duration_ns, *resolution),
+        false => format!("at least {}", duration(call.duration_ns)),
+    };
+    let caught = format!("caught {} taking {span} in {}", call.function, call.comm);
     match saved {
         Ok((path, written)) => {
             say(format_args!("{caught}; saved {} of trace to {}", bytes(written.trace_bytes), path.display()));
@@ -100,17 +103,35 @@ fn tell_hit(call: &SingleCall, saved: &Result<(PathBuf, Written)>) {
     }
 }
 
-fn tell_watched(name: &str, &Watched { hits, calls, slowest, totals, .. }: &Watched) {
+fn tell_watched(name: &str, Watched { hits, functions, totals, resolution, .. }: &Watched) {
+    const MAX_FUNCTIONS: usize = 10;
     let share = percent(totals.decoded_bytes.max(1), totals.trace_bytes);
-    say(format_args!(
-        "examined {share} of {} of trace, with {} of {name}",
-        bytes(totals.trace_bytes),
-        counted(calls, "call")
-    ));
-    match (hits, calls) {
-        (0, 0) => say("nothing was saved, since it was never called; `ptscope live` shows the names of what runs"),
-        (0, _) => say(format_args!("nothing was saved, since the slowest took {}", duration(slowest))),
-        _ => {}
+    let examined = format!("examined {share} of {} of trace", bytes(totals.trace_bytes));
+    let mut all: Vec<_> = functions.all.iter().collect();
+    all.sort_by_key(|(function, seen)| (std::cmp::Reverse(seen.slowest), function.label()));
+    let calls = |seen: &Seen| seen.timed + seen.untimed.total();
+    match all[..] {
+        [] => say(format_args!("{examined}, with 0 calls of {name}")),
+        [(function, seen)] => {
+            say(format_args!("{examined}, with {} of {}", counted(calls(seen), "call"), function.label()))
+        }
+        _ => say(format_args!("{examined}, with calls of {}", counted(all.len() as u64, "function"))),
+    }
+    for (function, seen) in
+        all.iter().take(MAX_FUNCTIONS).filter(|(_, seen)| all.len() > 1 || seen.untimed.total() != 0)
+    {
+        say(format_args!("{}: {}", function.label(), calls_and_reasons(seen.timed, seen.untimed, None)));
+    }
+    if *hits != 0 {
+        return;
+    }
+    let Some((_, worst)) = all.first() else {
+        return say("nothing was saved, since it was never called; `ptscope live` shows the names of what runs");
+    };
+    if all.iter().any(|(_, seen)| seen.untimed.total() != 0) {
+        say("nothing was saved, since no call is known to have passed the limit; one that was not timed may have");
+    } else {
+        say(format_args!("nothing was saved, since the slowest took {}", call_duration(worst.slowest, *resolution)));
     }
 }
 

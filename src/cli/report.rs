@@ -112,6 +112,11 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     {
         ensure!(profile.has_function(pattern), super::no_such_function(pattern, &report));
     }
+    if let Some(latencies) = &mut latencies {
+        for function in profile.functions_named(&latencies.matcher.pattern) {
+            latencies.include(function, &mut profile.catalog);
+        }
+    }
     let findings = Findings {
         objects: (arguments.by == Some(Grouping::Object)).then(|| report.objects()),
         lines: (arguments.by == Some(Grouping::Line)).then(|| profile.lines()),
@@ -149,8 +154,10 @@ fn write(out: &mut impl Write, title: &str, findings: &Findings, arguments: &Arg
         }
     }
     for latency in latency.iter().flatten().take(limit) {
-        writeln!(out, "\n{}", latency::spread_lines(latency).join("\n"))?;
-        table::write_lines(out, &latency::slowest_lines(latency), limit)?;
+        let resolution = report.resolution_ns;
+        writeln!(out, "\n{}", latency::spread_lines(latency, &latency.function, resolution).join("\n"))?;
+        table::write_lines(out, &latency::call_lines("slowest", &latency.slowest, resolution), limit)?;
+        table::write_lines(out, &latency::call_lines("open for", &latency.still_open, resolution), limit)?;
     }
     for annotation in annotations.iter().flatten() {
         write!(

@@ -66,7 +66,7 @@ pub fn run(&Arguments { show, with_source, ref input }: &Arguments) -> Result<()
             caveats.warnings = listed.warnings;
         }
     } else {
-        let mut calls = Calls::new(super::stdout(), clock);
+        let mut calls = Calls::new(super::stdout(), clock, recording.setup.resolution());
         caveats.warnings = recording.decode(input.decoding.jobs(), Detail::AllCalls, &mut calls).report().warnings;
         calls.finish()?;
     }

@@ -10,13 +10,17 @@ use wildmatch::WildMatch;
 use super::image::Image;
 use super::lines::{Lines, SourceFrame};
 use super::object::{Object, ObjectId};
-use super::place::{FunctionId, Place, Role, Space};
+use super::place::{FunctionId, Place, Space};
+use super::role::Role;
 use crate::stream::{BuildId, Fidelity, Patchable, printable, printable_path};
 use crate::units::{Address, FileOffset, ObjectAddress};
-use crate::x86::{self, Class, Mode};
+use crate::x86::{self, Class, Mode, StackUse};
+
+/// No more of a function is searched for an instruction. Code without symbols can be one function of any size.
+const MAX_SEARCHED_BYTES: usize = 64 << 10;
 
 /// A function as people know it. All text is safe to print.
-#[derive(Debug, PartialEq, Eq)]
+#[derive(Debug, PartialEq, Eq, Hash)]
 pub struct Function {
     /// `object+offset` where there is no symbol.
     pub name: Arc<str>,
@@ -75,6 +79,7 @@ pub struct Catalog {
     by_first_function: BTreeMap<u32, Arc<Object>>,
     described: FxHashMap<FunctionId, Arc<Function>>,
     lines: FxHashMap<ObjectId, Option<Lines>>,
+    stack_uses: FxHashMap<FunctionId, StackUse>,
     /// How many have been added since the last release.
     new_objects: usize,
 }
@@ -112,6 +117,7 @@ impl Catalog {
             return;
         }
         let in_use: FxHashSet<FunctionId> = in_use.collect();
+        self.stack_uses.retain(|id, _| in_use.contains(id));
         self.described = in_use.into_iter().map(|id| (id, Arc::clone(self.function(id)))).collect();
         // Another thread may map an object again at any moment. Unwrapping either wins that race or fails.
         let keep = |object: Arc<Object>| Arc::try_unwrap(object).err();
@@ -140,18 +146,41 @@ impl Catalog {
 
     /// Whether `caller` has a direct call of `callee`, or an indirect call. True if its code has been let go.
     pub fn may_call(&mut self, caller: FunctionId, callee: FunctionId) -> bool {
-        // Code without symbols can be one function of any size.
-        const MAX_BYTES: usize = 64 << 10;
         let Some(located) = self.try_locate(caller) else { return true };
         let (object, start) = (located.object.id, located.image.functions.range(located.index).start);
         let callee = self.try_locate(callee).filter(|callee| callee.object.id == object);
         let entry = callee.map(|callee| Address(callee.image.functions.range(callee.index).start.0));
         let (bytes, mode) = self.text(caller);
-        bytes.len() > MAX_BYTES
+        bytes.len() > MAX_SEARCHED_BYTES
             || x86::instructions(Address(start.0), bytes, mode).any(|(address, insn)| {
                 let target = address.plus(insn.length.into()).plus(insn.displacement as u64);
                 insn.class == Class::IndirectCall || (insn.class == Class::Call && Some(target) == entry)
             })
+    }
+
+    /// The most that any instruction of the function does to the stack pointer.
+    pub fn stack_use(&mut self, id: FunctionId) -> StackUse {
+        if let Some(&known) = self.stack_uses.get(&id) {
+            return known;
+        }
+        let most = if self.function(id).role.switches_stacks() || self.try_locate(id).is_none() {
+            StackUse::Switch
+        } else {
+            let (bytes, mode) = self.text(id);
+            let searched = &bytes[..bytes.len().min(MAX_SEARCHED_BYTES)];
+            let uses = x86::instructions(Address(0), searched, mode).map(|(_, insn)| insn.stack);
+            uses.chain((searched.len() < bytes.len()).then_some(StackUse::Switch)).max().unwrap_or(StackUse::None)
+        };
+        *self.stack_uses.entry(id).or_insert(most)
+    }
+
+    /// Whether `place` follows the signature that the kernel demands of a restartable sequence's abort handler.
+    pub fn is_rseq_abort(&mut self, place: Place) -> bool {
+        const RSEQ_SIG: [u8; 4] = 0x5305_3053_u32.to_le_bytes();
+        let Some(located) = self.try_locate(place.function) else { return false };
+        let signature = |start: FileOffset| (start.0 + u64::from(place.offset)).checked_sub(RSEQ_SIG.len() as u64);
+        let text = located.offsets().and_then(|offsets| located.image.text(FileOffset(signature(offsets.start)?)));
+        text.is_some_and(|text| text.bytes.starts_with(&RSEQ_SIG))
     }
 
     pub fn origin(&mut self, place: Place) -> Option<(ObjectId, FileOffset)> {

@@ -78,6 +78,10 @@ impl SymbolTable {
         self.names.extend(name.iter().chain(&[0]));
     }
 
+    pub fn has_name(&self, name: &[u8]) -> bool {
+        memchr::memmem::find(&self.names, name).is_some()
+    }
+
     pub fn name(&self, offset: u32) -> &[u8] {
         Fields(self.names.get(offset as usize..).unwrap_or_default()).text()
     }

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::elf::{Extent, Headers, Relocation, Symbol, SymbolTable, unpack};
 use super::identify::memory_file;
-use super::place::Role;
+use super::role::{Go, Role};
 use crate::stream::{self, printable};
 use crate::units::ObjectAddress;
 use crate::x86;
@@ -22,6 +22,8 @@ enum Name {
     Stub(u32),
     /// A PLT stub for the function that the resolver at this address picks.
     ResolvedStub(ObjectAddress),
+    /// A part of a PLT that belongs to no symbol.
+    Binder,
     None,
 }
 
@@ -142,14 +144,12 @@ impl Functions {
     }
 
     pub fn role(&self, index: usize) -> Role {
-        let name = self.symbol_name(index).unwrap_or_default();
-        let is_thunk = [&b"__x86_indirect_"[..], b"__llvm_retpoline_"].iter().any(|start| name.starts_with(start))
-            || [&b"_return_thunk"[..], b"_safe_ret"].iter().any(|end| name.ends_with(end));
-        match name {
-            b"__perf_event_task_sched_out" => Role::SwitchOut,
-            b"__switch_to" => Role::Switch,
-            _ if is_thunk => Role::Thunk,
-            _ => Role::Ordinary,
+        match self.symbol_name(index) {
+            // The assembly function that jumps is local, and so has no package in its name.
+            Some(b"gogo") if self.table().has_name(b"runtime.mcall") => Role::Go(Go::Gogo),
+            Some(name) => Role::of_symbol(name),
+            None if self.names[index] == Name::Binder => Role::Binder,
+            None => Role::Ordinary,
         }
     }
 
@@ -167,7 +167,7 @@ impl Functions {
                 Some(name) => demangle(name) + "@plt",
                 None => format!("*ABS*+{resolver}@plt"),
             }),
-            Name::None => None,
+            Name::Binder | Name::None => None,
         }
     }
 }
@@ -211,7 +211,9 @@ fn stubs(file: &File, headers: &Headers, imports: &SymbolTable) -> impl Iterator
             _ => {}
         });
     }
-    found.into_iter().map(move |(address, slot)| (address, slot.map_or(Name::None, |slot| slots[&slot])))
+    let name = move |slot: Option<u64>| slot.map(|slot| slots[&slot]).filter(|&name| name != Name::None);
+    let unnamed = if headers.section(".dynamic").is_some() { Name::Binder } else { Name::None };
+    found.into_iter().map(move |(address, slot)| (address, name(slot).unwrap_or(unnamed)))
 }
 
 pub(super) fn demangle(symbol: &[u8]) -> String {

@@ -7,7 +7,8 @@ use std::sync::{Arc, OnceLock};
 
 use super::elf::{Extent, Headers};
 use super::functions::Functions;
-use super::place::{FunctionId, Place, Role};
+use super::place::{FunctionId, Place};
+use super::role::Role;
 use crate::stream::{
     BuildId, CodeFile, ElfFiles, Fidelity, Memory, Owner, Part, Unavailable, printable, printable_path,
 };

@@ -14,6 +14,7 @@ pub mod module;
 mod object;
 mod patches;
 mod place;
+mod role;
 mod space;
 
 pub use catalog::{Catalog, Function, Pattern};
@@ -25,5 +26,6 @@ pub use image::Image;
 pub use lines::SourceFrame;
 pub use object::{Library, Object, ObjectId};
 pub use patches::Patches;
-pub use place::{FunctionId, Place, Role, Space};
+pub use place::{FunctionId, Place, Space};
+pub use role::{Go, Role};
 pub use space::{AddressSpace, Mapping, Placement, SpaceId, View};

@@ -66,26 +66,6 @@ impl FunctionId {
     }
 }
 
-/// What is special about a function, for following the flow.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
-    Ordinary,
-    /// A retpoline or a return thunk, which stands in for one indirect branch or return.
-    Thunk,
-    /// `__perf_event_task_sched_out`, in which the kernel records that it is about to leave a thread.
-    SwitchOut,
-    /// `__switch_to`, in which the kernel leaves one thread for another.
-    Switch,
-}
-
-impl Role {
-    /// Whether the function is part of a switch of threads. That matters only at its entry in the host's kernel, where
-    /// the fast path leaves it to the walker.
-    pub fn is_scheduling(self) -> bool {
-        matches!(self, Role::SwitchOut | Role::Switch)
-    }
-}
-
 /// A point in the code, wherever it is loaded.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Place {

@@ -21,6 +21,13 @@ pub enum Arrival {
     Jump {
         same_object: bool,
     },
+    /// By a return or an indirect jump that may have left the stack, since its block has replaced the stack pointer or
+    /// the return address.
+    Leap {
+        is_return: bool,
+    },
+    /// The flow has simply come to a function in which Go's runtime gives up the running goroutine.
+    Yield,
     /// By a return from a system call or an interrupt that the previous run does not account for.
     SystemReturn,
     /// From code that an address filter leaves out.

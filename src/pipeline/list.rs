@@ -72,7 +72,7 @@ impl Lister {
             });
             match due {
                 None => return,
-                Some(Due::Notice(notice)) => sink.notice(notice),
+                Some(Due::Notice(_, notice)) => sink.notice(notice),
                 Some(Due::Piece { ring, piece, until }) => {
                     let blocks = self.blocks.entry(ring).or_default();
                     let walk = piece.walk(blocks);

@@ -38,7 +38,8 @@ pub struct TraceBytes {
 pub trait Merge {
     type Result: PieceResult;
 
-    fn notice(&mut self, notice: Notice);
+    /// `time` is the earliest possible if the notice has none.
+    fn notice(&mut self, time: Tsc, notice: Notice);
 
     /// Takes in what concerns `result` as a whole, before any of its parts.
     fn begin(&mut self, result: &mut Self::Result, bytes: TraceBytes);
@@ -105,7 +106,7 @@ pub fn run<M: Merge>(merged: &mut M, messages: Receiver<(Message<M::Result>, Cha
             Message::Lost { ring, skipped_bytes, result } => {
                 hold(ring, *result, TraceBytes { traced: skipped_bytes, decoded: 0 }, None);
             }
-            Message::Notice(time, notice @ Notice::Change(..)) => order.push_notice(time, notice),
+            Message::Notice(time, notice @ (Notice::Change(..) | Notice::End)) => order.push_notice(time, notice),
             Message::Notice(time, Notice::Gap(gap)) if gap.cause.is_hole() => order.push_notice(time, Notice::Gap(gap)),
             // A view must show a pause at once, and while it lasts no trace comes to move the time on.
             Message::Notice(_, notice) => order.push_notice(None, notice),
@@ -129,7 +130,7 @@ fn receive<T>(channel: &Receiver<T>, merged: &mut impl Merge) -> Option<T> {
 fn apply_what_is_due<M: Merge>(merged: &mut M, order: &mut FlowOrder<Held<M::Result>>) {
     while let Some(due) = order.next_due(|_, held| Tsc::order(held.result.time(held.next))) {
         match due {
-            Due::Notice(notice) => merged.notice(notice),
+            Due::Notice(time, notice) => merged.notice(time, notice),
             Due::Piece { ring, piece: held, until } => {
                 if let Some(bytes) = held.bytes.take() {
                     merged.begin(&mut held.result, bytes);

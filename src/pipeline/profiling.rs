@@ -128,7 +128,8 @@ impl Profiling<'_> {
 impl Merge for Profiling<'_> {
     type Result = Runs;
 
-    fn notice(&mut self, notice: Notice) {
+    fn notice(&mut self, time: Tsc, notice: Notice) {
+        self.profile.reach(time);
         self.profile.notice(notice, self.observer);
     }
 

@@ -145,7 +145,7 @@ struct SlowSum<'a> {
 impl Merge for SlowSum<'_> {
     type Result = Count;
 
-    fn notice(&mut self, _: Notice) {}
+    fn notice(&mut self, _: Tsc, _: Notice) {}
 
     fn begin(&mut self, _: &mut Count, _: TraceBytes) {
         while self.sum == 0 && self.unmerged.load(Ordering::SeqCst) < 5 {

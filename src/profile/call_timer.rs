@@ -1,269 +1,221 @@
-//! Times single calls, by following a thread from node to node of the context tree.
-//!
-//! Following nodes instead of call instructions means that every repair of a stack also opens and closes calls here.
+//! Keeps a thread's time, and tells the observer of the calls and stays that its stack begins and ends.
 
 use std::ops::Range;
 
-use super::report::Report;
-use super::tally::Move;
-use super::tree::{Label, Marker, Node, Tree};
-use crate::code::{Catalog, FunctionId, Role};
+use super::observer::{Activity, Boundary, Call, Fate, Observer, Serial, Stay, ThreadInfo};
+use super::tree::Marker;
+use crate::code::{FunctionId, Role};
 use crate::flow::{Pause, TimedCall};
-use crate::stream::Gap;
-use crate::units::{Cpu, Nanos, Thread, Ticks, Tsc};
+use crate::units::{Ticks, Tsc};
 
-/// One call of a function.
-#[derive(Clone, Copy, Debug)]
-pub struct Call {
-    pub function: FunctionId,
-    pub node: Node,
-    /// How many calls are open beneath it.
-    pub depth: usize,
-    /// Orders the calls of a thread by their start, however coarse the clock.
-    pub serial: u64,
-    pub start: Option<Tsc>,
-    /// The same as `start` while the call is open.
-    pub end: Option<Tsc>,
-    pub off_cpu: Ticks,
-    /// Whether its entry was seen, and its exit. A gap or the edge of the trace hides them.
-    pub has_start: bool,
-    pub has_end: bool,
+/// What a thread's clocks show.
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Reading {
+    time: Option<Tsc>,
+    /// The thread's total time off the CPU.
+    off_cpu: Ticks,
 }
 
-impl Call {
-    pub fn is_whole(&self) -> bool {
-        self.has_start && self.has_end
-    }
-
-    /// For how long it was seen to be open; `None` if the trace has no time for its start.
-    pub fn elapsed(&self) -> Option<Ticks> {
-        Ticks::between(self.start, self.end)
-    }
-
-    /// `None` unless it was seen from entry to exit.
-    pub fn duration(&self) -> Option<Ticks> {
-        self.elapsed().filter(|_| self.is_whole())
-    }
-}
-
-/// What a thread's time went to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Activity {
-    Running,
-    /// On a CPU, in code that is not traced.
-    Untraced(Pause),
-    OffCpu,
-}
-
-/// The thread in which a call happens, and what an observer needs to name the call.
-pub struct ThreadInfo<'a> {
-    pub thread: Thread,
-    pub name: &'a str,
-    pub cpu: Option<Cpu>,
-    pub catalog: &'a mut Catalog,
-    pub tree: &'a Tree,
-    pub window: &'a Range<Tsc>,
-}
-
-/// Is told of single calls and of gaps as they are merged into a profile.
-/// Each thread's calls come in order, a run at a time.
-pub trait Observer {
-    fn enter(&mut self, _call: &Call, _info: &mut ThreadInfo<'_>) {}
-    fn exit(&mut self, _call: &Call, _info: &mut ThreadInfo<'_>) {}
-    /// Time has passed with `node` on top of the thread's stack.
-    fn spend(&mut self, _node: Node, _activity: Activity, _ticks: Ticks, _info: &mut ThreadInfo<'_>) {}
-    fn gap(&mut self, _gap: &Gap) {}
-    /// In a replay, `end` is when the interval ended in the recording.
-    fn interval(&mut self, _report: Report, _end: Option<Nanos>) {}
-
-    /// False once the observer needs no more of the stream.
-    fn wants_more(&self) -> bool {
-        true
-    }
-}
-
-impl Observer for () {}
-
-#[derive(Clone, Copy, Debug)]
-struct OpenFrame {
-    node: Node,
-    /// `None` for a marker or a thunk. While the call is open, its `off_cpu` holds the thread's total at its start.
-    call: Option<Call>,
-}
-
-/// The open calls of one thread.
-#[derive(Clone, Debug, Default)]
-pub struct CallTimer {
-    /// One for each node of the stack but the root, the outermost first.
-    frames: Vec<OpenFrame>,
-    /// How many of the frames have a call.
-    calls: usize,
-    /// The serial of the next call.
-    serial: u64,
-    now: Option<Tsc>,
+/// What the timer keeps of a thread between its runs.
+#[derive(Debug, Default)]
+pub struct ThreadClock {
+    now: Reading,
     /// Why tracing has been off since `now`, if it has.
     pause: Option<Pause>,
-    /// The thread's total time off the CPU, up to `now`.
-    off_cpu: Ticks,
-    /// Its time off the CPU since `now`, which no call has been charged with yet.
+    /// The time off the CPU since `now`.
     unspent: Ticks,
-    /// The nodes that `advance` has to open, the innermost first. It is a field only to keep its allocation.
-    to_open: Vec<Node>,
+    open_stays: usize,
 }
 
-impl CallTimer {
+impl ThreadClock {
     pub fn was_away(&mut self, span: Ticks) {
         self.unspent += span;
     }
+}
 
-    pub fn map_nodes(&mut self, mut map: impl FnMut(Node) -> Node) {
-        for frame in &mut self.frames {
-            frame.node = map(frame.node);
-            if let Some(call) = &mut frame.call {
-                call.node = frame.node;
-            }
-        }
-    }
+/// An open call on a thread's stack.
+#[derive(Clone, Copy, Debug)]
+pub struct Begun {
+    /// The index of the frame with which it ends.
+    pub frame: usize,
+    pub function: FunctionId,
+    serial: Serial,
+    /// Its `off_cpu` is such that the thread's, less that, is the call's own. It can wrap round.
+    start: Reading,
+}
 
-    /// Closes all open calls as incomplete, since their ends will not be seen.
-    pub fn cut(&mut self, info: &mut ThreadInfo<'_>, observer: &mut dyn Observer) {
-        self.pop_to(0, false, info, observer);
-    }
-
-    /// A guest has exited to `host`. Its calls have not ended, but they are off the thread's stack.
-    pub fn suspend(&mut self, host: Node, time: Option<Tsc>, info: &mut ThreadInfo<'_>, observer: &mut dyn Observer) {
-        self.spend(time.max(self.now), info, observer);
-        let is_vm = |frame: &OpenFrame| matches!(info.tree.label(frame.node), Label::Vm(_));
-        let kept = self.frames.iter().position(is_vm).unwrap_or(info.tree.depth(host));
-        self.pop_to(kept, false, info, observer);
-    }
-
-    /// The thread has moved to `node`.
-    /// Closes the calls that are not on that node's stack, and opens those that are new.
-    pub(super) fn advance(
-        &mut self,
-        node: Node,
-        time: Option<Tsc>,
-        how: Move,
-        info: &mut ThreadInfo<'_>,
-        observer: &mut dyn Observer,
-    ) {
-        if time > self.now {
-            self.spend(time, info, observer);
-        }
-        self.pause = if let Move::Pause(why) = how { Some(why) } else { None };
-        let tree = info.tree;
-        // How many frames a node's stack has.
-        let level = |node: Node| tree.depth(node).saturating_sub(1);
-        // Find the innermost node that the old stack and the new one share.
-        let mut shared = node;
-        self.to_open.clear();
-        while level(shared) != 0 && self.frames.get(level(shared) - 1).is_none_or(|frame| frame.node != shared) {
-            self.to_open.push(shared);
-            shared = tree.parent(shared);
-        }
-        // A loop of tail calls comes round to a node that is open already.
-        if how == Move::Enter && self.to_open.is_empty() {
-            self.to_open.push(shared);
-            shared = tree.parent(shared);
-        }
-        // If frames appear that nothing was seen to call, the stack has been repaired, and the old calls were not seen
-        // to end.
-        let is_repair = self.to_open.len() > 1
-            || tree.is_folded(node)
-            || (how != Move::Enter && self.to_open.first().is_some_and(|&node| !tree.is_tail(node)));
-        self.pop_to(level(shared), !is_repair, info, observer);
-        while let Some(node) = self.to_open.pop() {
-            // Calls that share a folded node cannot be paired with their returns, so none of them is whole.
-            let has_start = how == Move::Enter && self.to_open.is_empty() && !tree.is_folded(node);
-            self.push(node, has_start, info, observer);
-        }
-        // A return out of the traced code ends the calls above the frames that were not seen.
-        if how == Move::Pause(Pause::Return) {
-            let is_uncertain = |frame: &OpenFrame| matches!(tree.label(frame.node), Label::Marker(Marker::Uncertain));
-            self.pop_to(self.frames.iter().rposition(is_uncertain).map_or(0, |index| index + 1), true, info, observer);
-        }
-    }
-
-    /// Reports a call that began and ended within the run which started in `node`, and so never left the CPU.
-    pub fn report_inner(
-        &mut self,
-        call: &TimedCall,
-        node: Node,
-        info: &mut ThreadInfo<'_>,
-        observer: &mut dyn Observer,
-    ) {
-        let &TimedCall { function, has_start, start, end } = call;
-        // As in `advance`, the thread's time never runs backwards.
-        let (start, end) = (start.max(self.now), end.max(self.now));
-        let CallTimer { calls: depth, serial, .. } = *self;
-        self.serial += 1;
-        let call = Call { function, node, depth, serial, start, end, off_cpu: Ticks(0), has_start, has_end: true };
-        report_exit(call, info, observer);
-    }
-
-    /// Moves `now` on to `time`, and charges the time in between to the top frame.
-    fn spend(&mut self, time: Option<Tsc>, info: &mut ThreadInfo<'_>, observer: &mut dyn Observer) {
-        let span = Ticks::between(self.now, time).unwrap_or_default();
-        self.now = time;
-        let away = std::mem::take(&mut self.unspent).min(span);
-        self.off_cpu += away;
-        let Some(top) = self.frames.last() else { return };
-        let activity = self.pause.map_or(Activity::Running, Activity::Untraced);
-        observer.spend(top.node, activity, Ticks(span.0 - away.0), info);
-        if away != Ticks(0) {
-            observer.spend(top.node, Activity::OffCpu, away, info);
-        }
-    }
-
-    fn push(&mut self, node: Node, has_start: bool, info: &mut ThreadInfo<'_>, observer: &mut dyn Observer) {
-        let function = info.tree.function(node).filter(|&id| info.catalog.function(id).role != Role::Thunk);
-        let call = function.map(|function| Call {
-            function,
-            node,
-            depth: self.calls,
-            serial: self.serial,
-            start: self.now,
-            end: self.now,
-            off_cpu: self.off_cpu,
-            has_start,
-            has_end: false,
-        });
-        self.frames.push(OpenFrame { node, call });
-        if let Some(call) = call {
-            self.calls += 1;
-            self.serial += 1;
-            if info.window.contains(&Tsc::order(call.start)) {
-                observer.enter(&call, info);
-            }
-        }
-    }
-
-    /// Closes all but the outermost `length` frames.
-    fn pop_to(&mut self, length: usize, has_end: bool, info: &mut ThreadInfo<'_>, observer: &mut dyn Observer) {
-        while self.frames.len() > length {
-            let Some(call) = self.frames.pop().and_then(|frame| frame.call) else { continue };
-            self.calls -= 1;
-            let off_cpu = Ticks(self.off_cpu.0 - call.off_cpu.0);
-            report_exit(Call { end: self.now, off_cpu, has_end, ..call }, info, observer);
-        }
+impl Begun {
+    pub fn moved_to(self, frame: usize) -> Begun {
+        Begun { frame, ..self }
     }
 }
 
-/// Gives `observer` the part of `call` that lies in the window.
-#[inline]
-fn report_exit(call: Call, info: &mut ThreadInfo<'_>, observer: &mut dyn Observer) {
-    let Range { start: from, end: until } = *info.window;
-    let start = Tsc::order(call.start);
-    let end = Tsc::order(call.end);
-    if start < until && end >= from {
-        let clipped = Call {
-            start: call.start.map(|start| start.max(from)),
-            end: call.end.map(|end| end.min(until)),
-            has_start: call.has_start && start >= from,
-            has_end: call.has_end && end < until,
-            ..call
+/// An open call on a parked stack, which belongs to no thread.
+#[derive(Clone, Copy, Debug)]
+pub struct Suspended {
+    call: Begun,
+    /// On the thread that it left.
+    left: Reading,
+}
+
+impl Suspended {
+    /// The call on a thread that took its stack up `at` a reading of its own clocks.
+    pub fn resume(self, at: Reading) -> Begun {
+        let Suspended { call, left } = self;
+        let parked = Ticks::between(left.time, at.time).unwrap_or_default();
+        let own = left.off_cpu.0.wrapping_sub(call.start.off_cpu.0).wrapping_add(parked.0);
+        Begun { start: Reading { off_cpu: Ticks(at.off_cpu.0.wrapping_sub(own)), ..call.start }, ..call }
+    }
+
+    pub fn frame(&self) -> usize {
+        self.call.frame
+    }
+}
+
+pub struct CallTimer<'a> {
+    pub clock: &'a mut ThreadClock,
+    pub next_serial: &'a mut Serial,
+    pub window: &'a Range<Tsc>,
+    pub info: ThreadInfo<'a>,
+    pub observer: &'a mut dyn Observer,
+    /// Whether calls that begin now are to be timed.
+    pub times_calls: bool,
+    pub follows_stays: bool,
+}
+
+impl CallTimer<'_> {
+    pub fn reading(&self) -> Reading {
+        self.clock.now
+    }
+
+    /// Moves on to `time`, unless the thread is past that. Tracing is on from then.
+    #[inline]
+    pub fn advance(&mut self, time: Option<Tsc>) {
+        let pause = self.clock.pause.take();
+        if time <= self.clock.now.time {
+            return;
+        }
+        let span = Ticks::between(self.clock.now.time, time).unwrap_or_default();
+        let away = std::mem::take(&mut self.clock.unspent).min(span);
+        self.clock.now.time = time;
+        self.clock.now.off_cpu += away;
+        if self.clock.open_stays != 0 {
+            let activity = pause.map_or(Activity::Running, Activity::Untraced);
+            self.observer.spend(activity, Ticks(span.0 - away.0), &mut self.info);
+            if away != Ticks(0) {
+                self.observer.spend(Activity::OffCpu, away, &mut self.info);
+            }
+        }
+    }
+
+    pub fn pause(&mut self, why: Pause) {
+        self.clock.pause = Some(why);
+    }
+
+    fn serial(&mut self) -> Serial {
+        self.next_serial.0 += 1;
+        *self.next_serial
+    }
+
+    fn is_thunk(&mut self, function: FunctionId) -> bool {
+        self.info.catalog.function(function).role == Role::Thunk
+    }
+
+    /// `function` has been called in `frame`. `None` if that call is not to be timed.
+    #[inline]
+    pub fn begin(&mut self, function: FunctionId, frame: usize) -> Option<Begun> {
+        let start = self.clock.now;
+        let is_timed = self.times_calls && self.window.contains(&Tsc::order(start.time)) && !self.is_thunk(function);
+        is_timed.then(|| Begun { frame, function, serial: self.serial(), start })
+    }
+
+    pub fn end(&mut self, call: Begun, fate: Fate) {
+        self.report(call, self.clock.now, fate);
+    }
+
+    pub fn suspend(&self, call: Begun) -> Suspended {
+        Suspended { call, left: self.clock.now }
+    }
+
+    /// Gives up on a parked call. It was last seen when it was parked.
+    pub fn abandon(&mut self, Suspended { call, left }: Suspended, fate: Fate) {
+        self.report(call, left, fate);
+    }
+
+    /// Reports a call that has not run since it was suspended, and is still open at `end`.
+    pub fn abandon_at(&mut self, call: Suspended, end: Option<Tsc>) {
+        let end = Reading { time: end.max(call.left.time), off_cpu: Ticks(0) };
+        self.report(call.resume(end), end, Fate::Open);
+    }
+
+    /// Reports a call that began and ended within one run, and so never left the CPU.
+    pub fn report_inner(&mut self, &TimedCall { function, start, end }: &TimedCall) {
+        // As in `advance`, the thread's time never runs backwards.
+        let at = |time: Option<Tsc>| Reading { time: time.max(self.clock.now.time), off_cpu: Ticks(0) };
+        let (start, end) = (at(start), at(end));
+        if self.times_calls && self.window.contains(&Tsc::order(start.time)) {
+            let serial = self.serial();
+            self.report(Begun { frame: 0, function, serial, start }, end, Fate::Ended);
+        }
+    }
+
+    fn report(&mut self, Begun { function, serial, start, .. }: Begun, end: Reading, fate: Fate) {
+        let is_outside = start.time.is_none() || Tsc::order(end.time) >= self.window.end;
+        let call = Call {
+            function,
+            serial,
+            start: start.time,
+            // Another CPU's timestamps may lag behind those of the one on which the call began.
+            end: end.time.max(start.time).map(|end| end.min(self.window.end)),
+            off_cpu: Ticks(end.off_cpu.0.wrapping_sub(start.off_cpu.0)),
+            fate: if is_outside { Fate::Edge } else { fate },
         };
-        observer.exit(&clipped, info);
+        self.observer.call(&Call { off_cpu: call.off_cpu.min(call.age().unwrap_or_default()), ..call }, &mut self.info);
+    }
+
+    /// `None` for a thunk, which is not shown.
+    pub fn open_stay(
+        &mut self,
+        function: FunctionId,
+        marker: Option<Marker>,
+        call: Option<&Begun>,
+        opening: Boundary,
+    ) -> Option<Stay> {
+        if self.is_thunk(function) {
+            return None;
+        }
+        let stay = Stay {
+            function,
+            marker,
+            depth: self.clock.open_stays,
+            serial: self.serial(),
+            call: call.and_then(|call| Some((call.serial, call.start.time?))),
+            start: self.clock.now.time,
+            end: self.clock.now.time,
+            opening,
+            closing: Boundary::Unseen,
+        };
+        self.clock.open_stays += 1;
+        if self.window.contains(&Tsc::order(stay.start)) {
+            self.observer.enter(&stay, &mut self.info);
+        }
+        Some(stay)
+    }
+
+    /// Reports the part of `stay` that lies in the window.
+    pub fn close_stay(&mut self, stay: Stay, closing: Boundary) {
+        self.clock.open_stays -= 1;
+        let Range { start: from, end: until } = *self.window;
+        let (start, end) = (Tsc::order(stay.start), Tsc::order(self.clock.now.time));
+        if start < until && end >= from {
+            let clipped = Stay {
+                start: stay.start.map(|start| start.max(from)),
+                end: self.clock.now.time.map(|end| end.min(until)),
+                opening: if start >= from { stay.opening } else { Boundary::Unseen },
+                closing: if end < until { closing } else { Boundary::Unseen },
+                ..stay
+            };
+            self.observer.exit(&clipped, &mut self.info);
+        }
     }
 }

@@ -6,15 +6,14 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
-use super::Profile;
-use super::call_timer::{Activity, Call, Observer, ThreadInfo};
-use super::latency::{Matcher, SingleCall, Spread};
+use super::latency::{ByFunction, Matcher, SingleCall, Spread, Untimed};
+use super::observer::{Activity, Boundary, Call, Observer, Serial, Stay, ThreadInfo};
 use super::sums::StackFrame;
-use super::tree::Node;
-use crate::code::Pattern;
+use super::tree::{Edge, Node, Tree};
+use crate::code::{Catalog, FunctionId, Pattern};
 use crate::flow::Pause;
 use crate::pt::clock::Conversion;
-use crate::units::{Nanos, Thread, Ticks};
+use crate::units::{Nanos, Thread, Ticks, Tsc};
 
 /// Between this many calls and twice as many are kept, evenly spaced. The one nearest the median is the typical call.
 const SAMPLES: usize = 128;
@@ -31,6 +30,8 @@ pub enum Kind {
     FaultsOrInterrupts,
     SystemCalls,
     FilteredOut,
+    /// From leaving its coroutine's stack until that stack is known to run again.
+    Parked,
 }
 
 impl Kind {
@@ -43,6 +44,7 @@ impl Kind {
             Kind::FaultsOrInterrupts => "page faults or interrupts",
             Kind::SystemCalls => "system calls",
             Kind::FilteredOut => "outside the filter",
+            Kind::Parked => "parked",
         }
     }
 }
@@ -63,7 +65,12 @@ pub struct Difference {
 
 #[derive(Clone, Debug, Serialize)]
 pub struct Comparison {
+    /// The timed calls of the function that has the slowest.
     pub calls: u64,
+    /// Its other calls, any of which may have been slower.
+    pub untimed: Untimed,
+    /// The other functions that the name matches.
+    pub others: Vec<String>,
     pub slowest: SingleCall,
     /// `None` if there is only one call.
     pub typical: Option<SingleCall>,
@@ -71,11 +78,38 @@ pub struct Comparison {
     pub differences: Vec<Difference>,
 }
 
-/// A call, and its time by context and activity.
-#[derive(Clone, Debug)]
+/// A call's time by context and activity. There is no activity while it is parked.
+type Spent = FxHashMap<(Node, Option<Activity>), Ticks>;
+
+/// A call that is being followed.
+#[derive(Debug)]
 struct Breakdown {
-    call: Call,
-    spent: FxHashMap<(Node, Activity), Ticks>,
+    function: FunctionId,
+    call: Serial,
+    /// The contexts of its own stay and of those above it.
+    path: Vec<Node>,
+    /// Where and when its stack was left, until it is taken up again.
+    parked: Option<(Node, Option<Tsc>)>,
+    spent: Spent,
+}
+
+#[derive(Clone, Debug)]
+struct Sample {
+    serial: Serial,
+    call: SingleCall,
+    spent: Spent,
+}
+
+/// The calls of one function.
+#[derive(Debug, Default)]
+struct Samples {
+    spread: Spread,
+    count: u64,
+    untimed: Untimed,
+    slowest: Option<Sample>,
+    kept: Vec<Sample>,
+    /// One call in two to the power of this is kept.
+    halvings: u32,
 }
 
 /// The observer that keeps the calls to compare. In a recursion, only the outermost call counts.
@@ -83,46 +117,76 @@ struct Breakdown {
 pub struct Comparer {
     matcher: Matcher,
     clock: Conversion,
-    open: FxHashMap<Thread, Breakdown>,
-    spread: Spread,
-    count: u64,
-    slowest: Option<(SingleCall, Breakdown)>,
-    /// Every `stride`th call.
-    samples: Vec<(SingleCall, Breakdown)>,
-    stride: u64,
+    /// The stacks above those calls, so that it does not matter what lies beneath them.
+    tree: Tree,
+    on_threads: FxHashMap<Thread, Vec<Breakdown>>,
+    /// The calls that have left their thread, and have yet to be reported or resumed.
+    waiting: FxHashMap<Serial, Breakdown>,
+    functions: ByFunction<Samples>,
 }
 
 impl Observer for Comparer {
-    fn enter(&mut self, call: &Call, info: &mut ThreadInfo<'_>) {
-        if call.has_start && self.matcher.matches(call.function, info.catalog) {
-            self.open.entry(info.thread).or_insert_with(|| Breakdown { call: *call, spent: FxHashMap::default() });
+    fn follows_stays(&self) -> bool {
+        true
+    }
+
+    fn enter(&mut self, stay: &Stay, info: &mut ThreadInfo<'_>) {
+        let edge = Edge::call(stay.function);
+        let open = self.on_threads.entry(info.thread).or_default();
+        for Breakdown { path, .. } in open.iter_mut() {
+            let caller = path[path.len() - 1];
+            let parent = stay.marker.map_or(caller, |marker| self.tree.child(caller, Edge::marker(marker)));
+            path.push(self.tree.child(parent, edge));
+        }
+        let Some((call, _)) = stay.call.filter(|_| self.matcher.matches(stay.function, info.catalog)) else { return };
+        let is_outermost = stay.opening == Boundary::Seen && open.iter().all(|other| other.function != stay.function);
+        let new =
+            || Breakdown { function: stay.function, call, path: Vec::new(), parked: None, spent: Spent::default() };
+        let Some(mut breakdown) = self.waiting.remove(&call).or_else(|| is_outermost.then(new)) else { return };
+        if let Some((node, since)) = breakdown.parked.take() {
+            *breakdown.spent.entry((node, None)).or_default() += Ticks::between(since, stay.start).unwrap_or_default();
+        }
+        breakdown.path.push(self.tree.child(Node::TOP, edge));
+        open.push(breakdown);
+    }
+
+    fn spend(&mut self, activity: Activity, ticks: Ticks, info: &mut ThreadInfo<'_>) {
+        for Breakdown { path, spent, .. } in self.on_threads.get_mut(&info.thread).into_iter().flatten() {
+            *spent.entry((path[path.len() - 1], Some(activity))).or_default() += ticks;
         }
     }
 
-    fn spend(&mut self, node: Node, activity: Activity, ticks: Ticks, info: &mut ThreadInfo<'_>) {
-        if let Some(open) = self.open.get_mut(&info.thread) {
-            *open.spent.entry((node, activity)).or_default() += ticks;
+    fn exit(&mut self, stay: &Stay, info: &mut ThreadInfo<'_>) {
+        let Some(open) = self.on_threads.get_mut(&info.thread) else { return };
+        for breakdown in open.iter_mut() {
+            let node = breakdown.path.pop().filter(|_| stay.closing == Boundary::Switch);
+            breakdown.parked = breakdown.parked.or(node.zip(Some(stay.end)));
         }
+        self.waiting.extend(open.pop_if(|breakdown| breakdown.path.is_empty()).map(|left| (left.call, left)));
     }
 
-    fn exit(&mut self, call: &Call, info: &mut ThreadInfo<'_>) {
-        let is_open = self.open.get(&info.thread).is_some_and(|open| open.call.serial == call.serial);
-        if !is_open {
-            return;
+    fn call(&mut self, call: &Call, info: &mut ThreadInfo<'_>) {
+        let Some(Breakdown { mut spent, parked, .. }) = self.waiting.remove(&call.serial) else { return };
+        let samples = self.functions.of(call.function, info.catalog);
+        let Some(duration) = call.duration().map(|ticks| self.clock.span(ticks)) else {
+            return samples.untimed.add(call.fate);
+        };
+        // Its own return is what has settled which stack had been taken up.
+        if let Some((node, since)) = parked {
+            *spent.entry((node, None)).or_default() += Ticks::between(since, call.end).unwrap_or_default();
         }
-        let Some(breakdown) = self.open.remove(&info.thread) else { return };
-        let Some(duration) = call.duration().map(|ticks| self.clock.span(ticks)) else { return };
-        self.spread.add(duration);
-        if self.slowest.as_ref().is_none_or(|(slowest, _)| duration > slowest.duration_ns) {
-            self.slowest = Some((SingleCall::new(call, info, self.clock), breakdown.clone()));
+        let mut sample = |spent| Sample { serial: call.serial, call: SingleCall::new(call, info, self.clock), spent };
+        samples.spread.add(duration);
+        if samples.slowest.as_ref().is_none_or(|slowest| duration > slowest.call.duration_ns) {
+            samples.slowest = Some(sample(spent.clone()));
         }
-        if self.count.is_multiple_of(self.stride) {
-            self.samples.push((SingleCall::new(call, info, self.clock), breakdown));
+        if samples.count.trailing_zeros() >= samples.halvings {
+            samples.kept.push(sample(spent));
         }
-        self.count += 1;
-        if self.samples.len() == 2 * SAMPLES {
-            self.samples = self.samples.drain(..).step_by(2).collect();
-            self.stride *= 2;
+        samples.count += 1;
+        if samples.kept.len() == 2 * SAMPLES {
+            samples.kept = samples.kept.drain(..).step_by(2).collect();
+            samples.halvings += 1;
         }
     }
 }
@@ -132,26 +196,30 @@ impl Comparer {
         Comparer {
             matcher: Matcher::new(pattern),
             clock,
-            open: FxHashMap::default(),
-            spread: Spread::default(),
-            count: 0,
-            slowest: None,
-            samples: Vec::new(),
-            stride: 1,
+            tree: Tree::default(),
+            on_threads: FxHashMap::default(),
+            waiting: FxHashMap::default(),
+            functions: ByFunction::default(),
         }
     }
 
-    /// `None` if no whole call was seen. `profile` is the one that was observed.
-    pub fn finish(self, profile: &mut Profile) -> Option<Comparison> {
-        let (slowest, slow) = self.slowest?;
-        let median = self.spread.percentiles().p50_ns;
-        let others = self
-            .samples
-            .into_iter()
-            .filter(|(call, breakdown)| (call.tid, breakdown.call.serial) != (slowest.tid, slow.call.serial));
-        let (typical, usual) = others.min_by_key(|(call, _)| call.duration_ns.0.abs_diff(median.0)).unzip();
-        let slow = costs(&slow, profile);
-        let usual = usual.map_or_else(Vec::new, |usual| costs(&usual, profile));
+    /// Compares the calls of the function that has the slowest. If no call was timed, says why not.
+    pub fn finish(self, catalog: &mut Catalog) -> Result<Comparison, Untimed> {
+        let mut all = self.functions.all;
+        all.sort_by_key(|(function, samples)| {
+            (
+                samples.slowest.as_ref().map(|slowest| slowest.call.duration_ns),
+                samples.untimed.total(),
+                function.label(),
+            )
+        });
+        let Samples { spread, count, untimed, slowest, kept, .. } = all.pop().map(|(_, last)| last).unwrap_or_default();
+        let slowest = slowest.ok_or(untimed)?;
+        let median = spread.percentiles().p50_ns;
+        let candidates = kept.into_iter().filter(|sample| sample.serial != slowest.serial);
+        let typical = candidates.min_by_key(|sample| sample.call.duration_ns.0.abs_diff(median.0));
+        let slow = costs(&slowest.spent, &self.tree, catalog);
+        let usual = typical.as_ref().map_or_else(Vec::new, |typical| costs(&typical.spent, &self.tree, catalog));
         let reached: BTreeSet<&[Arc<str>]> = usual.iter().flat_map(Cost::prefixes).collect();
 
         // A path that the typical call never reached has one row. Any other has a row for each kind.
@@ -176,7 +244,14 @@ impl Comparer {
             .map(|((path, _), row)| Difference { path: path.iter().map(|name| name.to_string()).collect(), ..row });
         let mut differences: Vec<Difference> = named.filter(|row| row.slow_ns > row.typical_ns).collect();
         differences.sort_by_key(|row| std::cmp::Reverse(row.slow_ns - row.typical_ns));
-        Some(Comparison { calls: self.count, slowest, typical, differences })
+        Ok(Comparison {
+            calls: count,
+            untimed,
+            others: all.iter().rev().map(|(function, _)| function.label()).collect(),
+            slowest: slowest.call,
+            typical: typical.map(|typical| typical.call),
+            differences,
+        })
     }
 }
 
@@ -205,11 +280,9 @@ fn kind_of_handler(name: &str) -> Option<Kind> {
 }
 
 /// Where a call's time went. A fault or an interrupt counts for the function that it interrupted.
-fn costs(breakdown: &Breakdown, profile: &mut Profile) -> Vec<Cost> {
-    let Profile { tree, catalog, .. } = profile;
-    let describe = |(&(node, activity), &ticks): (&(Node, Activity), &Ticks)| {
-        let nodes = std::iter::successors(Some(node), |&node| Some(tree.parent(node)));
-        let own = nodes.take((tree.depth(node) + 1).saturating_sub(tree.depth(breakdown.call.node)));
+fn costs(spent: &Spent, tree: &Tree, catalog: &mut Catalog) -> Vec<Cost> {
+    let describe = |(&(node, activity), &ticks): (&(Node, Option<Activity>), &Ticks)| {
+        let own = std::iter::successors(Some(node), |&node| Some(tree.parent(node))).take(tree.depth(node));
         let mut path: Vec<Arc<str>> = own.filter_map(|node| Some(StackFrame::of(node, tree, catalog)?.name)).collect();
         path.reverse();
         let handler = path.iter().enumerate().skip(1).find_map(|(index, name)| Some((index, kind_of_handler(name)?)));
@@ -217,14 +290,15 @@ fn costs(breakdown: &Breakdown, profile: &mut Profile) -> Vec<Cost> {
             path.truncate(index);
         }
         let kind = match activity {
-            Activity::OffCpu => Kind::OffCpu,
+            None => Kind::Parked,
+            Some(Activity::OffCpu) => Kind::OffCpu,
             _ if let Some((_, kind)) = handler => kind,
-            Activity::Running => Kind::Running,
-            Activity::Untraced(Pause::SystemCall) => Kind::SystemCalls,
-            Activity::Untraced(Pause::Interrupt) => Kind::FaultsOrInterrupts,
-            Activity::Untraced(Pause::Filtered | Pause::Return) => Kind::FilteredOut,
+            Some(Activity::Running) => Kind::Running,
+            Some(Activity::Untraced(Pause::SystemCall)) => Kind::SystemCalls,
+            Some(Activity::Untraced(Pause::Interrupt)) => Kind::FaultsOrInterrupts,
+            Some(Activity::Untraced(Pause::Filtered | Pause::Return)) => Kind::FilteredOut,
         };
         Cost { path, kind, ticks }
     };
-    breakdown.spent.iter().filter(|(_, ticks)| ticks.0 != 0).map(describe).collect()
+    spent.iter().filter(|(_, ticks)| ticks.0 != 0).map(describe).collect()
 }

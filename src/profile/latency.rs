@@ -1,16 +1,17 @@
 //! How long single calls of some functions take.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
-use super::call_timer::{Call, Observer, ThreadInfo};
-use crate::code::{Catalog, FunctionId, Pattern};
+use super::observer::{Call, Fate, Observer, ThreadInfo};
+use crate::code::{Catalog, Function, FunctionId, Pattern};
 use crate::pt::clock::Conversion;
-use crate::units::{Nanos, Pid, Tid};
+use crate::units::{Nanos, ObjectAddress, Pid, Tid};
 
-/// How many of a function's slowest calls are kept.
+/// How many of a function's slowest calls are kept, and how many of the oldest that are still open.
 const SLOWEST: usize = 10;
 /// Past this many distinct durations, further ones keep only their ten leading bits.
 const MAX_DISTINCT: usize = 1 << 20;
@@ -43,19 +44,50 @@ pub struct SingleCall {
     pub off_cpu_ns: Nanos,
 }
 
+/// How many calls have no duration, by their [`Fate`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
+pub struct Untimed {
+    pub gap: u64,
+    pub edge: u64,
+    pub open: u64,
+    pub stack_switch: u64,
+}
+
+impl Untimed {
+    pub fn add(&mut self, fate: Fate) {
+        match fate {
+            Fate::Ended => {}
+            Fate::Gap => self.gap += 1,
+            Fate::Edge => self.edge += 1,
+            Fate::Open => self.open += 1,
+            Fate::Switch => self.stack_switch += 1,
+        }
+    }
+
+    pub fn total(self) -> u64 {
+        self.gap + self.edge + self.open + self.stack_switch
+    }
+}
+
 #[derive(Clone, Debug, Serialize)]
 pub struct Latency {
     pub function: String,
+    pub object: String,
+    #[serde(serialize_with = "super::report::as_text")]
+    pub address: ObjectAddress,
     /// How many calls were seen from entry to exit. The times are of these calls alone.
     pub count: u64,
-    /// How many more were cut by a gap or an edge of the trace.
+    /// The function's other calls.
     pub incomplete: u64,
+    pub untimed: Untimed,
     #[serde(flatten)]
     pub elapsed: Percentiles,
     pub on_cpu: Percentiles,
     pub off_cpu: Percentiles,
     pub histogram: Vec<Bucket>,
     pub slowest: Vec<SingleCall>,
+    /// The oldest of the calls that were still open. Each has its age as its duration.
+    pub still_open: Vec<SingleCall>,
 }
 
 impl SingleCall {
@@ -67,7 +99,7 @@ impl SingleCall {
             comm: info.name.to_owned(),
             start_ns: clock.nanos(call.start).unwrap_or_default(),
             end_ns: clock.nanos(call.end).unwrap_or_default(),
-            duration_ns: clock.span(call.elapsed().unwrap_or_default()),
+            duration_ns: clock.span(call.age().unwrap_or_default()),
             off_cpu_ns: clock.span(call.off_cpu),
         }
     }
@@ -142,12 +174,32 @@ impl Matcher {
 /// The calls of one function.
 #[derive(Debug, Default)]
 struct Calls {
-    name: String,
-    incomplete: u64,
+    untimed: Untimed,
     elapsed: Spread,
     on_cpu: Spread,
     off_cpu: Spread,
     slowest: Vec<SingleCall>,
+    still_open: Vec<SingleCall>,
+}
+
+/// Keeps a `T` for each function. Code that is loaded or copied twice is still one function, as in a report.
+#[derive(Debug, Default)]
+pub struct ByFunction<T> {
+    indices: FxHashMap<FunctionId, usize>,
+    by_description: FxHashMap<Arc<Function>, usize>,
+    pub all: Vec<(Arc<Function>, T)>,
+}
+
+impl<T: Default> ByFunction<T> {
+    pub fn of(&mut self, id: FunctionId, catalog: &mut Catalog) -> &mut T {
+        let index = *self.indices.entry(id).or_insert_with(|| {
+            *self.by_description.entry(Arc::clone(catalog.function(id))).or_insert_with_key(|function| {
+                self.all.push((Arc::clone(function), T::default()));
+                self.all.len() - 1
+            })
+        });
+        &mut self.all[index].1
+    }
 }
 
 /// The observer that times the calls of the functions that a pattern names.
@@ -155,52 +207,68 @@ struct Calls {
 pub struct Latencies {
     pub matcher: Matcher,
     clock: Conversion,
-    functions: FxHashMap<FunctionId, Calls>,
+    functions: ByFunction<Calls>,
 }
 
 impl Latencies {
     pub fn new(pattern: Pattern, clock: Conversion) -> Latencies {
-        Latencies { matcher: Matcher::new(pattern), clock, functions: FxHashMap::default() }
+        Latencies { matcher: Matcher::new(pattern), clock, functions: ByFunction::default() }
+    }
+
+    /// Gives a function that has run a summary, even if no call of it was seen.
+    pub fn include(&mut self, id: FunctionId, catalog: &mut Catalog) {
+        self.functions.of(id, catalog);
     }
 
     /// For each function, the most called first.
     pub fn summary(&self) -> Vec<Latency> {
-        let summarise = |calls: &Calls| Latency {
-            function: calls.name.clone(),
+        let summarise = |(function, calls): &(Arc<Function>, Calls)| Latency {
+            function: function.label(),
+            object: function.object.clone(),
+            address: function.address,
             count: calls.elapsed.count(),
-            incomplete: calls.incomplete,
+            incomplete: calls.untimed.total(),
+            untimed: calls.untimed,
             elapsed: calls.elapsed.percentiles(),
             on_cpu: calls.on_cpu.percentiles(),
             off_cpu: calls.off_cpu.percentiles(),
             histogram: calls.elapsed.histogram(),
             slowest: calls.slowest.clone(),
+            still_open: calls.still_open.clone(),
         };
-        let mut all: Vec<Latency> = self.functions.values().map(summarise).collect();
-        all.sort_by(|a, b| (b.count, &a.function).cmp(&(a.count, &b.function)));
+        let mut all: Vec<Latency> = self.functions.all.iter().map(summarise).collect();
+        all.sort_by(|a, b| {
+            (b.count, &a.function, &a.object, a.address).cmp(&(a.count, &b.function, &b.object, b.address))
+        });
         all
     }
 }
 
 impl Observer for Latencies {
-    fn exit(&mut self, call: &Call, info: &mut ThreadInfo<'_>) {
+    fn call(&mut self, call: &Call, info: &mut ThreadInfo<'_>) {
         if !self.matcher.matches(call.function, info.catalog) {
             return;
         }
-        let first = || Calls { name: info.catalog.function(call.function).label(), ..Calls::default() };
-        let calls = self.functions.entry(call.function).or_insert_with(first);
-        let Some(duration) = call.duration() else {
-            calls.incomplete += 1;
-            return;
+        let calls = self.functions.of(call.function, info.catalog);
+        let elapsed = self.clock.span(call.age().unwrap_or_default());
+        calls.untimed.add(call.fate);
+        let longest = match call.fate {
+            Fate::Ended => {
+                let off_cpu = self.clock.span(call.off_cpu);
+                calls.elapsed.add(elapsed);
+                calls.on_cpu.add(elapsed - off_cpu);
+                calls.off_cpu.add(off_cpu);
+                &mut calls.slowest
+            }
+            Fate::Open => &mut calls.still_open,
+            Fate::Gap | Fate::Edge | Fate::Switch => return,
         };
-        let elapsed = self.clock.span(duration);
-        let off_cpu = self.clock.span(call.off_cpu);
-        calls.elapsed.add(elapsed);
-        calls.on_cpu.add(elapsed - off_cpu);
-        calls.off_cpu.add(off_cpu);
-        let rank = calls.slowest.partition_point(|other| other.duration_ns >= elapsed);
+        // Of two that are equally long, the earlier goes first, in whatever order they are reported.
+        let start = self.clock.nanos(call.start).unwrap_or_default();
+        let rank = longest.partition_point(|other| (other.duration_ns, start) >= (elapsed, other.start_ns));
         if rank < SLOWEST {
-            calls.slowest.insert(rank, SingleCall::new(call, info, self.clock));
-            calls.slowest.truncate(SLOWEST);
+            longest.insert(rank, SingleCall::new(call, info, self.clock));
+            longest.truncate(SLOWEST);
         }
     }
 }

@@ -103,7 +103,10 @@ impl<'a, L: Listener> ListingSink<'a, L> {
             }
             Notice::Gap(gap) => self.add_gap(gap),
             Notice::Warning(warning) => self.warn(&warning),
-            Notice::Change(_, Change::Found | Change::WasOffCpu(_)) | Notice::TargetTime(_) | Notice::Patched(..) => {}
+            Notice::Change(_, Change::Found | Change::WasOffCpu(_))
+            | Notice::TargetTime(_)
+            | Notice::Patched(..)
+            | Notice::End => {}
         }
     }
 

@@ -12,6 +12,7 @@ mod latency;
 mod ledger;
 mod listing;
 mod notice;
+mod observer;
 mod report;
 mod run;
 mod selection;
@@ -21,23 +22,24 @@ mod sums;
 mod table;
 mod tally;
 mod task;
+mod threads;
 mod tree;
 mod warnings;
 
-use std::collections::BTreeSet;
 use std::ops::Range;
-use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-pub use call_timer::{Call, Observer, ThreadInfo};
 pub use comparison::{Comparer, Comparison};
 pub use detail::Detail;
 pub use instructions::{AnnotatedInstruction, Annotation, LineTotals};
-pub use latency::{Latencies, Latency, Matcher, Percentiles, SingleCall};
+pub use latency::{ByFunction, Latencies, Latency, Matcher, Percentiles, SingleCall, Untimed};
 pub use ledger::Ledger;
 pub use listing::{Listed, Listener, ListingSink, Names};
 pub use notice::{Change, Notice, unannounced_name};
+#[cfg(test)]
+pub use observer::Activity;
+pub use observer::{Boundary, Call, Fate, Observer, Serial, Stay, ThreadInfo};
 pub use report::{FunctionTotals, Report, ThreadTotals, Totals};
 pub use selection::Selection;
 pub use shares::{Share, Shares};
@@ -50,8 +52,9 @@ use crate::units::{Cpu, Pid, Thread, Tsc};
 use called::Called;
 use instructions::Instructions;
 use run::{ThreadCount, VmExits};
+use stack::Parked;
 use table::Table;
-use tally::{Item, Part};
+use tally::Item;
 use task::{Task, TaskId};
 use tree::Tree;
 use warnings::Warnings;
@@ -71,6 +74,14 @@ pub struct Profile {
     /// Whether objects stay although nothing maps them.
     keeps_code: bool,
     tasks: FxHashMap<TaskId, Task>,
+    /// By process. Guests share the one without a pid.
+    parked: FxHashMap<Option<Pid>, Parked>,
+    /// Whether the latest run came with the times of its calls.
+    times_calls: bool,
+    can_order_cpus: bool,
+    next_serial: Serial,
+    /// The latest time that has been merged.
+    now: Option<Tsc>,
     threads: FxHashMap<Thread, ThreadCount>,
     /// By guest function and hypervisor.
     exits: FxHashMap<(FunctionId, Pid), VmExits>,
@@ -86,6 +97,7 @@ impl Profile {
     pub fn new(setup: Setup, selection: Selection) -> Profile {
         Profile {
             window: selection.window(&setup),
+            can_order_cpus: threads::can_order_cpus(&setup),
             setup,
             selection,
             catalog: Catalog::default(),
@@ -95,6 +107,10 @@ impl Profile {
             instructions: Instructions::default(),
             keeps_code: false,
             tasks: FxHashMap::default(),
+            parked: FxHashMap::default(),
+            times_calls: false,
+            next_serial: Serial::default(),
+            now: None,
             threads: FxHashMap::default(),
             exits: FxHashMap::default(),
             counted_before_entry: FxHashMap::default(),
@@ -110,12 +126,18 @@ impl Profile {
         self.keeps_code = true;
     }
 
+    /// Tracing is known to have gone on until `time`.
+    pub fn reach(&mut self, time: Tsc) {
+        self.now = self.now.max(Some(time).filter(|&time| time != Tsc::EARLIEST));
+    }
+
     pub fn notice(&mut self, notice: Notice, observer: &mut dyn Observer) {
         match notice {
             Notice::Object(object) => {
+                observer.object(&object);
                 self.catalog.add(object);
                 if !self.keeps_code && self.catalog.is_release_due(self.tree.len()) {
-                    self.catalog.release_unmapped(self.tree.functions().chain(self.table.functions()));
+                    self.release_code();
                 }
             }
             Notice::Change(thread, change) => self.change(thread, change, observer),
@@ -129,7 +151,7 @@ impl Profile {
             // The target's time is known only as a sum, so a selection has none.
             Notice::TargetTime(span) if self.selection.is_everything() => self.totals.add_target_time(span),
             Notice::Patched(object, offset) if self.keeps_code => self.instructions.note_patch(object, offset),
-            Notice::Gap(_) | Notice::TargetTime(_) | Notice::Patched(..) => {}
+            Notice::Gap(_) | Notice::TargetTime(_) | Notice::Patched(..) | Notice::End => {}
         }
     }
 
@@ -145,66 +167,6 @@ impl Profile {
         }
     }
 
-    fn change(&mut self, thread: Thread, change: Change, observer: &mut dyn Observer) {
-        let id = TaskId::new(thread, None);
-        match change {
-            Change::Born { parent, name } => {
-                // An earlier thread with this id may have ended unseen.
-                self.cut(id, observer);
-                let (parent_task, tree) = self.task(parent);
-                let stack = parent_task.stack.offspring(parent.pid == thread.pid, tree);
-                let mut child = Task::new(thread, Arc::clone(&parent_task.name), stack);
-                if child.name != name {
-                    child.rename(name, tree);
-                }
-                self.tasks.insert(id, child);
-            }
-            Change::Found => {
-                self.task(thread);
-            }
-            Change::Named(name) => {
-                let (task, tree) = self.task(thread);
-                task.rename(name, tree);
-            }
-            Change::Execed(name) => {
-                // With the kernel's trace, the calls stay open until the system call returns.
-                if !self.setup.traces_kernel {
-                    self.cut(id, observer);
-                }
-                let (task, tree) = self.task(thread);
-                task.rename(name, tree);
-                task.stack.is_execing = true;
-            }
-            Change::WasOffCpu(span) => self.task(thread).0.call_timer.was_away(span),
-            Change::Exited => {
-                self.cut(id, observer);
-                self.tasks.remove(&id);
-            }
-        }
-    }
-
-    /// The task of `thread`, and the tree that its stacks are in.
-    fn task(&mut self, thread: Thread) -> (&mut Task, &mut Tree) {
-        let task =
-            self.tasks.entry(TaskId::new(thread, None)).or_insert_with(|| Task::unannounced(thread, &mut self.tree));
-        (task, &mut self.tree)
-    }
-
-    /// Ends a task's open calls, of which nothing more will be seen.
-    fn cut(&mut self, id: TaskId, observer: &mut dyn Observer) {
-        if let Some(Task { thread, cpu, name, call_timer, .. }) = self.tasks.get_mut(&id) {
-            let Profile { catalog, tree, window, .. } = self;
-            call_timer.cut(&mut ThreadInfo { thread: *thread, name, cpu: *cpu, catalog, tree, window }, observer);
-        }
-    }
-
-    /// The stream has ended.
-    pub fn finish(&mut self, observer: &mut dyn Observer) {
-        for id in self.tasks.keys().copied().collect::<BTreeSet<_>>() {
-            self.cut(id, observer);
-        }
-    }
-
     /// Applies item `index` of `runs`, if there is one.
     /// Those of one thread must come in the order in which they happened.
     pub fn apply(&mut self, runs: &Runs, index: usize, cpu: Option<Cpu>, observer: &mut dyn Observer) {
@@ -212,29 +174,19 @@ impl Profile {
             None => {}
             Some((_, Item::Gap(gap))) => self.notice(Notice::Gap(Gap::clone(gap)), observer),
             Some((_, Item::Run(run))) => self.add_run(runs, run, observer),
-            Some(&(time, Item::Lost(thread, part))) => {
-                let id = TaskId::new(thread, cpu);
-                if part == Part::All {
-                    self.cut(id, observer);
-                }
-                let Some(task) = self.tasks.get_mut(&id) else { return };
-                if let Some((function, since)) = task.exited.take().filter(|_| matches!(part, Part::Guest(_))) {
-                    self.exits.entry((function, thread.pid)).or_default().time += time - since;
-                }
-                task.forget(part, &mut self.tree);
-            }
+            Some(&(time, Item::Lost(thread, part))) => self.lose(thread, cpu, part, time, observer),
         }
     }
 
     /// The totals so far. They start again from zero, while every thread keeps its stack.
     pub fn take_report(&mut self) -> Report {
         let report = self.report();
-        let old = std::mem::take(&mut self.tree);
-        for task in self.tasks.values_mut() {
-            task.move_to(self.tree.root(&task.name), Some(&old), &mut self.tree);
-        }
-        self.catalog.release_unmapped(self.tree.functions());
+        self.tree = Tree::default();
         self.table = Table::default();
+        for task in self.tasks.values_mut() {
+            task.hang_on(&mut self.tree);
+        }
+        self.release_code();
         self.threads.clear();
         self.exits.clear();
         self.ledger = Ledger::default();

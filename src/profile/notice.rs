@@ -17,6 +17,8 @@ pub enum Notice {
     Patched(ObjectId, FileOffset),
     /// The target has been on a traced CPU for this much longer.
     TargetTime(Nanos),
+    /// It has the time of the stream's last record.
+    End,
 }
 
 /// A change in a thread's life that concerns its stack, its name or its time. Names are safe to print.

@@ -111,7 +111,7 @@ fn add<T: std::ops::Add<Output = T>>(a: Option<T>, b: Option<T>) -> Option<T> {
     a.into_iter().chain(b).reduce(|a, b| a + b)
 }
 
-fn as_text<S: Serializer>(address: &ObjectAddress, serializer: S) -> Result<S::Ok, S::Error> {
+pub(super) fn as_text<S: Serializer>(address: &ObjectAddress, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_str(address)
 }
 

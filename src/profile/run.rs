@@ -3,22 +3,78 @@
 use std::sync::Arc;
 
 use super::Profile;
-use super::call_timer::{Observer, ThreadInfo};
+use super::observer::Observer;
+use super::stack::{Scene, Stack};
 use super::tally::{Move, Run, Runs, Visit};
 use super::task::{Task, TaskId};
-use super::tree::Node;
-use crate::code::Place;
-use crate::flow::{Arrival, Opening};
+use super::tree::{Node, Tree};
+use crate::code::{FunctionId, Place};
+use crate::flow::{Arrival, Opening, Pause};
 use crate::pt::config::Term;
-use crate::units::{Ticks, Tsc};
+use crate::units::{Thread, Ticks, Tsc};
 
 /// For each visit of the run that is being added: its node in the tree, and the hash of its path from the root.
 #[derive(Debug, Default)]
-pub struct Nodes(Vec<(Node, u32)>);
+pub struct Nodes {
+    nodes: Vec<(Node, u32)>,
+    /// The visits that are open at the end of the run, the innermost first. It is a field only to keep its allocation.
+    open: Vec<u32>,
+}
 
 impl Nodes {
     fn of(&self, visit: u32, run: &Run) -> Node {
-        self.0[visit as usize - run.visits.start].0
+        self.nodes[visit as usize - run.visits.start].0
+    }
+
+    /// Finds the node of each visit of `run`, which has begun in `start`.
+    fn find(&mut self, runs: &Runs, run: &Run, start: Node, tree: &mut Tree) {
+        let nodes = &mut self.nodes;
+        let visits = &runs.visits[run.visits.clone()];
+        let parent = |visit: &Visit| visit.parent as usize - run.visits.start;
+        // Guess every node first, and check the guesses afterwards.
+        nodes.clear();
+        nodes.push((start, tree.path(start)));
+        for visit in &visits[1..] {
+            let path = visit.edge.hash(nodes[parent(visit)].1);
+            nodes.push((tree.first_on(path), path));
+        }
+        for (index, visit) in visits.iter().enumerate().skip(1) {
+            nodes[index].0 = tree.child_or(nodes[index].0, nodes[parent(visit)].0, visit.edge);
+        }
+    }
+
+    /// Takes `stack` through each move of `run` that has a time.
+    fn replay(&self, runs: &Runs, run: &Run, stack: &mut Stack, scene: &mut Scene<'_>) {
+        for call in &runs.timed_calls[run.timed_calls.clone()] {
+            scene.timer.report_inner(call);
+        }
+        for moment in &runs.moments[run.moments.clone()] {
+            scene.timer.advance(moment.time);
+            let (edge, node) = (runs.visits[moment.visit as usize].edge, self.of(moment.visit, run));
+            match moment.how {
+                Move::Enter | Move::Jump => stack.descend(edge, node, moment.how == Move::Enter, scene),
+                Move::Back => stack.pop(scene),
+                Move::Pass => {}
+                Move::Pause(why) => {
+                    scene.timer.pause(why);
+                    if why == Pause::Return {
+                        stack.return_out_of_trace(scene);
+                    }
+                }
+            }
+        }
+    }
+
+    /// Takes `stack` straight to where `run` has ended.
+    fn skip_to_end(&mut self, runs: &Runs, run: &Run, stack: &mut Stack, scene: &mut Scene<'_>) {
+        let mut visit = run.last;
+        while visit as usize != run.visits.start {
+            self.open.push(visit);
+            visit = runs.visits[visit as usize].parent;
+        }
+        while let Some(visit) = self.open.pop() {
+            stack.descend(runs.visits[visit as usize].edge, self.of(visit, run), false, scene);
+        }
     }
 }
 
@@ -44,81 +100,56 @@ impl Profile {
         let id = TaskId::new(opening.thread, opening.cpu);
         let task = self.tasks.entry(id).or_insert_with(|| Task::unannounced(opening.thread, &mut self.tree));
         task.cpu = opening.cpu;
-        let mut is_called_by = |caller| self.called.is_ordinary(caller, opening.at.function, &mut self.catalog);
-        let stack = task.stack_for(opening, &mut self.tree);
-        let (start, is_call) = stack.arrive(opening.how, opening.at, &mut is_called_by, &mut self.tree);
-        let instructions = self.add_visits(runs, run, start) + self.add_summaries(runs, run);
-        let last = self.nodes.of(run.last, run);
-        let left_at = run.left_at.filter(|at| self.tree.function(last) == Some(at.function));
-        let was_counted = self.resumes_counted_call(opening.at, left_at);
+        self.times_calls = !run.moments.is_empty();
+        let last_function = runs.visits[run.last as usize].edge.function();
+        let was_counted =
+            self.resumes_counted_call(opening.at, run.left_at.filter(|at| last_function == Some(at.function)));
 
-        let Profile { tasks, tree, nodes, .. } = self;
-        let task = tasks.get_mut(&id).expect("it has been added");
-        let calls = runs.open_calls[run.open_calls.clone()].iter().map(|&(caller, call)| (nodes.of(caller, run), call));
-        task.stack_for(opening, tree).depart(calls, last, run.left_at, tree);
-        if !self.selection.has_thread(opening.thread) {
-            return;
-        }
-        let is_call = is_call && !was_counted;
-        tree.counts(start).calls += u64::from(is_call && self.window.contains(&Tsc::order(opening.stamp.time)));
-        self.totals.instructions += instructions;
-        if instructions != 0 {
-            let first = || ThreadCount { name: Arc::clone(&task.name), instructions: 0 };
-            let count = self.threads.entry(opening.thread).or_insert_with(first);
-            if !Arc::ptr_eq(&count.name, &task.name) {
-                count.name = Arc::clone(&task.name);
-            }
-            count.instructions += instructions;
-        }
-
-        let time = opening.stamp.time;
-        let info = &mut ThreadInfo {
-            thread: opening.thread,
-            name: &task.name,
-            cpu: opening.cpu,
-            catalog: &mut self.catalog,
-            tree,
-            window: &self.window,
-        };
+        let mut nodes = std::mem::take(&mut self.nodes);
+        let (stacks, mut scene, called) = self.stage(id, observer).expect("it has been added");
+        scene.parked.pid.take_if(|_| opening.guest.is_some());
+        let stack = stacks.for_run(opening, &mut scene);
+        let is_call = stack.arrive(opening, was_counted, called, &mut scene);
+        let start = stack.current();
+        nodes.find(runs, run, start, scene.tree);
         if run.moments.is_empty() {
-            task.call_timer.cut(info, observer);
+            nodes.skip_to_end(runs, run, stack, &mut scene);
         } else {
-            if opening.how == Arrival::VmExit {
-                task.call_timer.suspend(start, time, info, observer);
-            }
-            task.call_timer.advance(start, time, if is_call { Move::Enter } else { Move::Pass }, info, observer);
-            for call in &runs.timed_calls[run.timed_calls.clone()] {
-                task.call_timer.report_inner(call, start, info, observer);
-            }
-            for moment in &runs.moments[run.moments.clone()] {
-                task.call_timer.advance(nodes.of(moment.visit, run), moment.time, moment.how, info, observer);
-            }
+            nodes.replay(runs, run, stack, &mut scene);
         }
-        self.count_exits(id, opening, last);
+        stack.depart(&runs.open_calls[run.open_calls.clone()], run.left_at, &mut scene);
+        self.nodes = nodes;
+
+        let instructions = self.add_visits(runs, run) + self.add_summaries(runs, run);
+        if self.selection.has_thread(opening.thread) {
+            self.tree.counts(start).calls +=
+                u64::from(is_call && self.window.contains(&Tsc::order(opening.stamp.time)));
+            self.count_instructions(id, opening.thread, instructions);
+            self.count_exits(id, opening, last_function);
+        }
     }
 
-    /// Finds the node of each visit, and adds what is wanted of its counts. Returns the instructions among those.
-    fn add_visits(&mut self, runs: &Runs, run: &Run, start: Node) -> u64 {
-        let Profile { tree, nodes: Nodes(nodes), selection, called, .. } = self;
-        let visits = &runs.visits[run.visits.clone()];
-        let parent = |visit: &Visit| visit.parent as usize - run.visits.start;
-        // Guess every node first, and check the guesses afterwards.
-        nodes.clear();
-        nodes.push((start, tree.path(start)));
-        for visit in &visits[1..] {
-            let path = visit.edge.hash(nodes[parent(visit)].1);
-            nodes.push((tree.first_on(path), path));
+    fn count_instructions(&mut self, id: TaskId, thread: Thread, instructions: u64) {
+        let Some(task) = self.tasks.get(&id).filter(|_| instructions != 0) else { return };
+        self.totals.instructions += instructions;
+        let first = || ThreadCount { name: Arc::clone(&task.name), instructions: 0 };
+        let count = self.threads.entry(thread).or_insert_with(first);
+        if !Arc::ptr_eq(&count.name, &task.name) {
+            count.name = Arc::clone(&task.name);
         }
+        count.instructions += instructions;
+    }
+
+    /// Adds what is wanted of each visit's counts. Returns the instructions among those.
+    fn add_visits(&mut self, runs: &Runs, run: &Run) -> u64 {
+        let Profile { tree, nodes, selection, called, .. } = self;
         let is_wanted = selection.has_thread(run.opening.thread);
         let mut instructions = 0;
-        for (index, visit) in visits.iter().enumerate() {
-            if index != 0 {
-                nodes[index].0 = tree.child_or(nodes[index].0, nodes[parent(visit)].0, visit.edge);
-            }
+        for (visit, &(node, _)) in runs.visits[run.visits.clone()].iter().zip(&nodes.nodes) {
             let Some(function) = visit.edge.function() else { continue };
             called.note(function, visit.counts.calls);
             if is_wanted && selection.has_space(function.space()) {
-                tree.counts(nodes[index].0).add(visit.counts);
+                tree.counts(node).add(visit.counts);
                 instructions += visit.counts.instructions;
             }
         }
@@ -163,7 +194,7 @@ impl Profile {
     }
 
     /// Charges a guest's function with its VM exits, and with the time until the next entry.
-    fn count_exits(&mut self, id: TaskId, opening: &Opening, last: Node) {
+    fn count_exits(&mut self, id: TaskId, opening: &Opening, last_function: Option<FunctionId>) {
         let Some(task) = self.tasks.get_mut(&id) else { return };
         let time = opening.stamp.time;
         let hypervisor = opening.thread.pid;
@@ -179,6 +210,6 @@ impl Profile {
             self.exits.entry((function, hypervisor)).or_default().count += 1;
             task.exited = time.map(|time| (function, time));
         }
-        task.in_guest = if is_in_guest { self.tree.function(last) } else { None };
+        task.in_guest = last_function.filter(|_| is_in_guest);
     }
 }

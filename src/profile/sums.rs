@@ -175,8 +175,14 @@ impl Profile {
         Ok(())
     }
 
+    /// The functions that `pattern` names, among those that have run or been on a stack.
+    pub fn functions_named(&mut self, pattern: &Pattern) -> Vec<FunctionId> {
+        let all = self.by_function().into_iter().map(|((id, _), ..)| id);
+        all.filter(|&id| pattern.matches(self.catalog.function(id))).collect()
+    }
+
     pub fn has_function(&mut self, pattern: &Pattern) -> bool {
-        self.by_function().into_iter().any(|((id, _), ..)| pattern.matches(self.catalog.function(id)))
+        !self.functions_named(pattern).is_empty()
     }
 
     /// The callers and callees of the functions that `pattern` names. Within a recursion every call counts, but

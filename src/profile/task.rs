@@ -4,11 +4,11 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::call_timer::CallTimer;
+use super::call_timer::ThreadClock;
 use super::notice::unannounced_name;
-use super::stack::Stack;
+use super::stack::{Scene, Stack};
 use super::tally::Part;
-use super::tree::{Edge, Node, Tree};
+use super::tree::{Edge, Tree};
 use crate::code::FunctionId;
 use crate::flow::Opening;
 use crate::pt::scan::Guest;
@@ -32,27 +32,18 @@ pub struct Task {
     pub thread: Thread,
     pub cpu: Option<Cpu>,
     pub name: Arc<str>,
-    pub stack: Stack,
-    guests: FxHashMap<Guest, Stack>,
+    pub stacks: Stacks,
     /// The function in which its guest was last seen running.
     pub in_guest: Option<FunctionId>,
     /// Where and when its guest exited, until it is entered again.
     pub exited: Option<(FunctionId, Tsc)>,
-    pub call_timer: CallTimer,
+    pub clock: ThreadClock,
 }
 
 impl Task {
-    pub fn new(thread: Thread, name: Arc<str>, stack: Stack) -> Task {
-        Task {
-            thread,
-            cpu: None,
-            name,
-            stack,
-            guests: FxHashMap::default(),
-            in_guest: None,
-            exited: None,
-            call_timer: CallTimer::default(),
-        }
+    pub fn new(thread: Thread, name: Arc<str>, host: Stack) -> Task {
+        let stacks = Stacks { host, guests: FxHashMap::default(), running: None };
+        Task { thread, cpu: None, name, stacks, in_guest: None, exited: None, clock: ThreadClock::default() }
     }
 
     /// A thread that no record has announced was running before tracing began.
@@ -62,10 +53,43 @@ impl Task {
         Task::new(thread, name, stack)
     }
 
+    /// Threads of one name share their contexts, so its stacks move to that name's root.
+    pub fn rename(&mut self, name: Arc<str>, tree: &mut Tree) {
+        self.name = name;
+        self.hang_on(tree);
+    }
+
+    /// Builds its stacks anew in `tree`.
+    pub fn hang_on(&mut self, tree: &mut Tree) {
+        let Stacks { host, guests, .. } = &mut self.stacks;
+        host.move_to(tree.root(&self.name), tree);
+        for stack in guests.values_mut() {
+            stack.move_to(tree.child(host.current(), Edge::vm(self.thread.pid)), tree);
+        }
+    }
+}
+
+/// A thread's own stack, and one for each address space of its guest.
+#[derive(Debug)]
+pub struct Stacks {
+    pub host: Stack,
+    guests: FxHashMap<Guest, Stack>,
+    /// That of the latest run.
+    running: Option<Guest>,
+}
+
+impl Stacks {
     /// The stack that a run goes on. A guest's nests under that which entered it.
-    pub fn stack_for(&mut self, opening: &Opening, tree: &mut Tree) -> &mut Stack {
-        let Some(guest) = opening.guest else { return &mut self.stack };
-        let root = tree.child(self.stack.current(), Edge::vm(opening.thread.pid));
+    #[inline]
+    pub fn for_run(&mut self, opening: &Opening, scene: &mut Scene<'_>) -> &mut Stack {
+        if self.running != opening.guest {
+            scene.timer.advance(opening.stamp.time);
+            self.leave_guest(scene);
+        }
+        let Some(guest) = opening.guest else { return &mut self.host };
+        self.running = Some(guest);
+        let tree = &mut *scene.tree;
+        let root = tree.child(self.host.current(), Edge::vm(opening.thread.pid));
         if self.guests.len() >= MAX_GUEST_STACKS && !self.guests.contains_key(&guest) {
             self.guests.clear();
         }
@@ -77,30 +101,41 @@ impl Task {
         stack
     }
 
-    pub fn forget(&mut self, part: Part, tree: &mut Tree) {
-        self.in_guest = None;
+    fn running_guest(&mut self) -> Option<&mut Stack> {
+        self.guests.get_mut(&self.running?)
+    }
+
+    fn leave_guest(&mut self, scene: &mut Scene<'_>) {
+        if let Some(stack) = self.running_guest() {
+            stack.leave_guest(scene);
+        }
+        self.running = None;
+    }
+
+    pub fn forget(&mut self, part: Part, scene: &mut Scene<'_>) {
         match part {
             Part::Guest(guest) => {
                 if let Some(stack) = self.guests.get_mut(&guest) {
-                    stack.forget(tree);
+                    stack.forget(scene);
                 }
             }
-            Part::Kernel => self.stack.forget_kernel(tree),
-            Part::All => self.guests.values_mut().chain([&mut self.stack]).for_each(|stack| stack.forget(tree)),
+            Part::Kernel => {
+                self.leave_guest(scene);
+                self.host.forget_kernel(scene);
+            }
+            Part::All => self.guests.values_mut().chain([&mut self.host]).for_each(|stack| stack.forget(scene)),
         }
     }
 
-    /// Threads of one name share their contexts, so its stacks move to that name's root.
-    pub fn rename(&mut self, name: Arc<str>, tree: &mut Tree) {
-        self.name = name;
-        self.move_to(tree.root(&self.name), None, tree);
+    /// Nothing more will be seen of the thread or its program. Its calls are known to be open until `end`.
+    pub fn finish(&mut self, end: Option<Tsc>, scene: &mut Scene<'_>) {
+        if let Some(stack) = self.running_guest() {
+            stack.finish(None, scene);
+        }
+        self.host.finish(end, scene);
     }
 
-    /// Builds its stacks anew on `root`. They are in `from`, or else in `tree`.
-    pub fn move_to(&mut self, root: Node, from: Option<&Tree>, tree: &mut Tree) {
-        let mut moved = FxHashMap::from_iter([(self.stack.root(), root)]);
-        let mut graft = |node: Node| tree.graft(node, from, &mut moved);
-        self.guests.values_mut().chain([&mut self.stack]).for_each(|stack| stack.map_nodes(&mut graft));
-        self.call_timer.map_nodes(graft);
+    pub fn functions(&self) -> impl Iterator<Item = FunctionId> {
+        self.guests.values().chain([&self.host]).flat_map(Stack::functions)
     }
 }

@@ -94,6 +94,15 @@ impl Edge {
         self.0
     }
 
+    /// The call of the same function.
+    pub fn untailed(self) -> Edge {
+        Edge(self.0 & !Edge::TAIL)
+    }
+
+    pub fn as_marker(self) -> Option<Marker> {
+        Marker::ALL.into_iter().find(|&marker| self == Edge::marker(marker))
+    }
+
     pub fn is_tail(self) -> bool {
         self.0 & Edge::TAIL != 0
     }
@@ -217,14 +226,7 @@ impl Tree {
         self.contexts[node.index()].parent
     }
 
-    /// Whether `node` stands for many stacks, which share only their innermost function.
-    #[inline]
-    pub fn is_folded(&self, node: Node) -> bool {
-        let parent = self.parent(node);
-        self.has_folded && parent != Node::TOP && self.contexts[parent.index()].edge == Edge::marker(Marker::Folded)
-    }
-
-    pub fn is_tail(&self, node: Node) -> bool {
+    fn is_tail(&self, node: Node) -> bool {
         self.contexts[node.index()].edge.is_tail()
     }
 
@@ -362,29 +364,12 @@ impl Tree {
     }
 
     /// `node`, and the ancestors that led to it by tail calls and so share its frame.
-    pub fn tail_chain(&self, node: Node) -> impl Iterator<Item = Node> {
+    fn tail_chain(&self, node: Node) -> impl Iterator<Item = Node> {
         std::iter::successors(Some(node), |&node| self.is_tail(node).then(|| self.parent(node)))
     }
 
-    pub fn in_tail_chain(&self, node: Node, function: FunctionId) -> Option<Node> {
+    fn in_tail_chain(&self, node: Node, function: FunctionId) -> Option<Node> {
         self.tail_chain(node).find(|&node| self.function(node) == Some(function))
-    }
-
-    /// Copies the stack of `node` onto a new root, and returns the copy. `node` is in `from`, or else in this tree.
-    /// `moved` maps old nodes to their copies, and must begin by mapping the old root to the new one.
-    pub fn graft(&mut self, mut node: Node, from: Option<&Tree>, moved: &mut FxHashMap<Node, Node>) -> Node {
-        let mut path = Vec::new();
-        while node != Node::TOP && !moved.contains_key(&node) {
-            let context = from.unwrap_or(self).contexts[node.index()];
-            path.push((node, context.edge));
-            node = context.parent;
-        }
-        let mut copy = moved.get(&node).copied().unwrap_or(Node::TOP);
-        for (old, edge) in path.into_iter().rev() {
-            copy = self.child(copy, edge);
-            moved.insert(old, copy);
-        }
-        copy
     }
 
     /// Sorts the nodes by parent, with a counting sort.

@@ -1,6 +1,6 @@
 //! Decodes a scenario's input in each of the product's ways, and writes the results as a scenario would.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::fmt::Display;
 use std::num::NonZeroUsize;
 use std::ops::ControlFlow;
@@ -12,12 +12,13 @@ use serde::Serialize;
 use super::input::Input;
 use crate::code::Space;
 use crate::profile::{
-    Call, Detail, FunctionTotals, Latencies, Latency, Observer, Profile, Report, SingleCall, ThreadInfo,
+    Activity, Boundary, Call, Detail, FunctionTotals, Latencies, Latency, Observer, Profile, Report, Serial, Stay,
+    ThreadInfo, Untimed,
 };
 use crate::pt::clock::Conversion;
 use crate::session::{Control, Watching};
 use crate::stream::Gap;
-use crate::units::{Nanos, Tid};
+use crate::units::{Cpu, Nanos, Ticks, Tid};
 use crate::view::export::folded;
 
 /// The lines of each section.
@@ -40,16 +41,21 @@ fn json(value: &impl Serialize) -> serde_json::Value {
 
 pub fn single_calls(input: &Input, jobs: NonZeroUsize) -> Outcome {
     let latencies = Latencies::new("*".into(), Conversion::IDENTITY);
-    let mut log = CallLog { open: BTreeSet::new(), lines: Vec::new(), latencies };
+    let mut log = CallLog { open: BTreeMap::new(), lines: Vec::new(), latencies };
     let mut outcome = describe(input.recording().decode(jobs, Detail::AllCalls, &mut log));
-    assert!(log.open.is_empty(), "each call that is entered is left");
+    assert!(log.open.values().all(Vec::is_empty), "each stay that is entered is left");
     log.lines.sort();
     outcome.insert("timed", log.lines.into_iter().map(|(_, line)| line).collect());
     let latencies = log.latencies.summary();
     let names = latencies.iter().map(|latency| without_space(&latency.function));
-    // Folding pairs entries with exits by the tree, so it treats a run's inner calls differently in the two ways.
-    let is_folded = outcome["stacks"].iter().any(|stack| stack.contains("[folded]"));
-    for name in names.chain(["*"]).filter(|_| !is_folded) {
+    if input.selection.spaces.is_empty() {
+        let line = |each: &Latency| format!("{} {}", without_space(&each.function), each.count + each.incomplete);
+        let [mut reported, mut counted] = [latencies.iter().map(line).collect(), outcome["calls"].clone()];
+        reported.sort();
+        counted.sort();
+        assert_eq!(reported, counted, "each call is reported once, timed or not");
+    }
+    for name in names.chain(["*"]) {
         let is_named = |latency: &&Latency| name == "*" || without_space(&latency.function) == name;
         let expected: Vec<_> = latencies.iter().filter(is_named).collect();
         assert_eq!(json(&latencies_of(name, input, jobs)), json(&expected), "{name} needs no other function's calls");
@@ -117,33 +123,56 @@ impl Observer for Reports {
 }
 
 struct CallLog {
-    /// The thread and the serial number of each call that has been entered and not left.
-    open: BTreeSet<(Tid, u64)>,
+    /// For each task, the stays that have been entered and not left, with their time off the CPU.
+    open: BTreeMap<(Tid, Option<Cpu>), Vec<(Serial, Ticks)>>,
     /// Each after its thread, its start and its serial number.
-    lines: Vec<((Tid, u64, u64), String)>,
+    lines: Vec<((Tid, Nanos, Serial), String)>,
     latencies: Latencies,
 }
 
+impl CallLog {
+    fn open(&mut self, info: &ThreadInfo<'_>) -> &mut Vec<(Serial, Ticks)> {
+        // The idle tasks share an id.
+        self.open.entry((info.thread.tid, info.cpu.filter(|_| info.thread.tid == Tid(0)))).or_default()
+    }
+}
+
 impl Observer for CallLog {
-    fn enter(&mut self, call: &Call, info: &mut ThreadInfo<'_>) {
-        self.open.insert((info.thread.tid, call.serial));
+    fn call(&mut self, call: &Call, info: &mut ThreadInfo<'_>) {
+        self.latencies.call(call, info);
     }
 
-    fn exit(&mut self, call: &Call, info: &mut ThreadInfo<'_>) {
-        let was_entered = self.open.remove(&(info.thread.tid, call.serial));
-        // The idle tasks share an id, and so serial numbers.
-        assert!(was_entered || !call.has_start || info.thread.tid == Tid(0), "a call with a start was entered");
-        self.latencies.exit(call, info);
-        let SingleCall { function, tid, start_ns, end_ns, off_cpu_ns, .. } =
-            SingleCall::new(call, info, Conversion::IDENTITY);
-        let doubt = |was_seen: bool| if was_seen { "" } else { "?" };
-        let indent = ". ".repeat(call.depth);
-        let mut line =
-            format!("{tid} {indent}{function} {}{start_ns}..{end_ns}{}", doubt(call.has_start), doubt(call.has_end));
-        if off_cpu_ns.0 != 0 {
-            line += &format!(" off-cpu {off_cpu_ns}");
+    fn follows_stays(&self) -> bool {
+        true
+    }
+
+    fn enter(&mut self, stay: &Stay, info: &mut ThreadInfo<'_>) {
+        self.open(info).push((stay.serial, Ticks(0)));
+    }
+
+    fn spend(&mut self, activity: Activity, ticks: Ticks, info: &mut ThreadInfo<'_>) {
+        for (_, off_cpu) in self.open(info).iter_mut().filter(|_| activity == Activity::OffCpu) {
+            *off_cpu += ticks;
         }
-        self.lines.push(((tid, start_ns.0, call.serial), line));
+    }
+
+    fn exit(&mut self, stay: &Stay, info: &mut ThreadInfo<'_>) {
+        let entered = self.open(info).pop_if(|(serial, _)| *serial == stay.serial);
+        assert!(entered.is_some() || stay.opening == Boundary::Unseen, "stays nest");
+        let [start, end] = [stay.start, stay.end].map(|time| Conversion::IDENTITY.nanos(time).unwrap_or_default());
+        let [opening, closing] = [stay.opening, stay.closing].map(|boundary| match boundary {
+            Boundary::Seen => "",
+            Boundary::Switch => "~",
+            Boundary::Unseen => "?",
+        });
+        let tid = info.thread.tid;
+        let indent = if stay.depth < 16 { ". ".repeat(stay.depth) } else { format!(".*{} ", stay.depth) };
+        let function = info.catalog.function(stay.function).label();
+        let mut line = format!("{tid} {indent}{function} {opening}{start}..{end}{closing}");
+        if let Some((_, Ticks(off_cpu @ 1..))) = entered {
+            line += &format!(" off-cpu {off_cpu}");
+        }
+        self.lines.push(((tid, start, stay.serial), line));
     }
 }
 
@@ -219,8 +248,13 @@ fn exit_line(function: &FunctionTotals) -> Option<String> {
 }
 
 fn latency_line(latency: &Latency) -> String {
-    let Latency { function, count, incomplete, elapsed, on_cpu, off_cpu, .. } = latency;
-    let mut line = format!("{function} whole {count} cut {incomplete}");
+    let Latency { function, count, untimed, elapsed, on_cpu, off_cpu, still_open, .. } = latency;
+    let Untimed { gap, edge, open, stack_switch } = *untimed;
+    let mut line = format!("{function} timed {count}");
+    for (reason, calls) in [("gap", gap), ("edge", edge), ("switch", stack_switch), ("open", open)] {
+        line.extend((calls != 0).then(|| format!(" {reason} {calls}")));
+    }
+    line.extend(still_open.first().map(|call| format!(" for {}", call.duration_ns)));
     if *count != 0 {
         line += &format!(" median {} max {}", elapsed.p50_ns, elapsed.max_ns);
         line += &format!(" on-cpu {} off-cpu {}", on_cpu.max_ns, off_cpu.max_ns);

@@ -42,6 +42,9 @@ fn encode(instruction: &str) -> (&'static [u8], Option<&str>) {
         ["iret"] => (b"\x48\xcf", None),
         ["vmresume"] => (b"\x0f\x01\xc3", None),
         ["mov", "cr3"] => (b"\x0f\x22\xd8", None),
+        ["mov", "rsp"] => (b"\x48\x8b\x27", None),
+        ["push"] => (b"\x50", None),
+        ["rseq-signature"] => (b"\x0f\xb9\x3d\x53\x30\x05\x53", None),
         _ => panic!("`{instruction}` is no instruction of a scenario"),
     }
 }

@@ -15,7 +15,7 @@ pub use history::History;
 pub use signals::listen_to_signals;
 pub use stored::{Error, Recording, Watching, file_records, replay_lookahead};
 pub use tracing::{Finished, Session};
-pub use trigger::{Condition, Watched};
+pub use trigger::{Condition, Hit, Seen, Watched};
 
 pub use crate::capture::{CannotRun, Control, Ending, IfBlind, Request, Scope, Streams, User};
 pub use crate::recording::raw::Supplied;

@@ -14,7 +14,9 @@ use super::stored::Watching;
 use super::tracing::{Finished, Session};
 use crate::capture::Control;
 use crate::code::Pattern;
-use crate::profile::{Call, Detail, Matcher, Observer, Report, Selection, SingleCall, ThreadInfo, Totals};
+use crate::profile::{
+    ByFunction, Call, Detail, Fate, Matcher, Observer, Report, Selection, SingleCall, ThreadInfo, Totals, Untimed,
+};
 use crate::pt::clock::Conversion;
 use crate::recording::Written;
 use crate::stage;
@@ -36,15 +38,33 @@ pub struct Condition {
 #[derive(Debug, Default)]
 pub struct Watched {
     pub hits: u32,
-    pub calls: u64,
-    pub slowest: Nanos,
+    pub functions: ByFunction<Seen>,
     pub totals: Totals,
+    pub resolution: Option<Nanos>,
     /// Whether a hit could not be saved.
     pub has_failed: bool,
 }
 
+/// The calls of one function.
+#[derive(Debug, Default)]
+pub struct Seen {
+    pub timed: u64,
+    /// Among the timed ones.
+    pub slowest: Nanos,
+    pub untimed: Untimed,
+}
+
+/// A call that has met the condition.
+#[derive(Debug)]
+pub struct Hit {
+    pub call: SingleCall,
+    /// If not, it has taken at least as long as `call` says.
+    pub is_timed: bool,
+    pub resolution: Option<Nanos>,
+}
+
 /// Hears of each hit once it has been saved, on a thread of its own.
-pub type OnHit = dyn Fn(&SingleCall, &Result<(PathBuf, Written)>) + Sync;
+pub type OnHit = dyn Fn(&Hit, &Result<(PathBuf, Written)>) + Sync;
 
 impl Session {
     /// Decodes until `hits` calls have met `condition`, and saves the trace around each.
@@ -81,7 +101,7 @@ impl Session {
                 history,
                 control: self.control.clone(),
                 has_command: self.has_command,
-                watched: Watched::default(),
+                watched: Watched { resolution: self.setup.resolution(), ..Watched::default() },
                 savers: Vec::new(),
             };
             let finished = self.watch(watching, &mut trigger);
@@ -112,35 +132,40 @@ struct Trigger<'scope, 'env> {
 }
 
 impl Trigger<'_, '_> {
-    fn save(&mut self, call: SingleCall) {
+    fn save(&mut self, hit: Hit) {
         // This drops a trailing slash, which the number must not follow.
         let mut path = self.output.components().as_path().as_os_str().to_owned();
         if self.watched.hits > 1 {
             path.push(format!(".{}", self.watched.hits));
         }
-        let cut = self.history.around(call.start_ns..call.end_ns + Nanos(1), RUN_UP);
+        let cut = self.history.around(hit.call.start_ns..hit.call.end_ns + Nanos(1), RUN_UP);
         let on_hit = self.on_hit;
         self.savers.push(stage::spawn_in(self.scope, "save", move || {
             let saved = cut.save(path.as_ref());
-            on_hit(&call, &saved);
+            on_hit(&hit, &saved);
             saved.is_ok()
         }));
     }
 }
 
 impl Observer for Trigger<'_, '_> {
-    fn exit(&mut self, call: &Call, info: &mut ThreadInfo<'_>) {
-        if self.watched.hits == self.wanted || !call.has_start || !self.matcher.matches(call.function, info.catalog) {
+    fn call(&mut self, call: &Call, info: &mut ThreadInfo<'_>) {
+        if self.watched.hits == self.wanted || !self.matcher.matches(call.function, info.catalog) {
             return;
         }
-        let Some(duration) = call.elapsed().map(|ticks| self.clock.span(ticks)) else { return };
-        self.watched.calls += 1;
-        self.watched.slowest = self.watched.slowest.max(duration);
-        if self.longer_than.is_some_and(|limit| duration <= limit) {
+        let age = call.age().map(|ticks| self.clock.span(ticks));
+        let is_timed = call.fate == Fate::Ended;
+        let seen = self.watched.functions.of(call.function, info.catalog);
+        seen.untimed.add(call.fate);
+        if is_timed {
+            seen.timed += 1;
+            seen.slowest = seen.slowest.max(age.unwrap_or_default());
+        }
+        if age <= self.longer_than {
             return;
         }
         self.watched.hits += 1;
-        self.save(SingleCall::new(call, info, self.clock));
+        self.save(Hit { call: SingleCall::new(call, info, self.clock), is_timed, resolution: self.watched.resolution });
         match (self.watched.hits == self.wanted, self.has_command) {
             (true, true) => self.control.toggle().store(true, Ordering::Relaxed),
             (true, false) => self.control.stop(),

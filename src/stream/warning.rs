@@ -77,15 +77,15 @@ impl Warning {
 
     pub fn stacks_folded() -> Warning {
         Warning::verbatim(
-            "stacks were too deep or too many to keep, so some are [folded]; their callers, total times and \
-             durations may be wrong, while instructions, calls and self time are exact",
+            "stacks were too deep or too many to keep, so some are [folded]; their callers and total times may be \
+             wrong, while instructions, calls, self time and durations are exact",
         )
     }
 
     pub fn tails_dropped(limit: u8) -> Warning {
         Warning(format!(
-            "more than {limit} tail calls came in a row; from there on, a function's total time and duration end \
-             where it jumps to the next"
+            "more than {limit} tail calls came in a row; from there on, a function's total time ends where it jumps \
+             to the next"
         ))
     }
 

@@ -34,6 +34,15 @@ pub fn duration(span: Nanos) -> String {
     scaled(span.0, &["ns", "µs", "ms", "s"])
 }
 
+/// The duration of a call. If the clock has not moved within it, it is only known to be short.
+pub fn call_duration(span: Nanos, resolution: Option<Nanos>) -> String {
+    match (span, resolution) {
+        (Nanos(0), Some(resolution)) => format!("<{}", duration(resolution)),
+        (Nanos(0), None) => "unknown".into(),
+        _ => duration(span),
+    }
+}
+
 /// A time on perf's clock, as listings and `--time` write it.
 pub fn seconds(time: Nanos) -> String {
     format!("{}.{:09}", time.0 / 1_000_000_000, time.0 % 1_000_000_000)

@@ -2,8 +2,8 @@
 
 use std::collections::BTreeMap;
 
-use super::format::{columns, count, counted, duration, percent, seconds};
-use crate::profile::{Comparison, Latency, Percentiles, SingleCall};
+use super::format::{call_duration, columns, count, counted, duration, percent, seconds};
+use crate::profile::{Comparison, Latency, Percentiles, Report, SingleCall, Untimed};
 use crate::units::Nanos;
 
 const BAR_WIDTH: u64 = 40;
@@ -14,49 +14,87 @@ pub fn flags(call: &SingleCall) -> String {
     format!("--tid {} --time {},{}", call.tid, seconds(call.start_ns), seconds(call.end_ns + Nanos(1)))
 }
 
-/// The number of calls, their percentiles and a histogram.
-pub fn spread_lines(latency: &Latency) -> Vec<String> {
-    let cut = match latency.incomplete {
-        0 => String::new(),
-        cut => format!(", and {} more that a gap or an edge of the trace cuts", count(cut)),
-    };
-    let mut lines = vec![format!("{}: {}{cut}", latency.function, counted(latency.count, "call"))];
+/// `3 cut by a gap, 1 still open`; `oldest` is the greatest age among the latter.
+pub fn reasons(Untimed { gap, edge, open, stack_switch }: Untimed, oldest: Option<Nanos>) -> String {
+    let age = oldest.map(|age| format!(" after {}{}", if open == 1 { "" } else { "up to " }, duration(age)));
+    let reasons = [
+        (gap, "cut by a gap"),
+        (edge, "cut by an edge of the trace"),
+        (open, &format!("still open{}", age.unwrap_or_default())),
+        (stack_switch, "across a stack switch that the trace does not settle"),
+    ];
+    let given = reasons.iter().filter(|&&(calls, _)| calls != 0);
+    given.map(|&(calls, words)| format!("{} {words}", count(calls))).collect::<Vec<_>>().join(", ")
+}
+
+/// `20 calls`, or `20 calls, 16 timed; 4 cut by a gap`.
+pub fn calls_and_reasons(timed: u64, untimed: Untimed, oldest: Option<Nanos>) -> String {
+    let calls = counted(timed + untimed.total(), "call");
+    match untimed.total() {
+        0 => calls,
+        _ => format!("{calls}, {} timed; {}", count(timed), reasons(untimed, oldest)),
+    }
+}
+
+/// The number of calls, their percentiles and a histogram. `name` is what to call the function.
+pub fn spread_lines(latency: &Latency, name: &str, resolution: Option<Nanos>) -> Vec<String> {
+    let oldest = latency.still_open.first().map(|call| call.duration_ns);
+    let mut lines = vec![format!("{name}: {}", calls_and_reasons(latency.count, latency.untimed, oldest))];
     if latency.count == 0 {
         return lines;
     }
-    let row = |name: &str, Percentiles { p50_ns, p90_ns, p99_ns, max_ns }| {
-        [p50_ns, p90_ns, p99_ns, max_ns].map(duration).into_iter().chain([name.to_owned()]).collect()
+    let row = |name: &str, Percentiles { p50_ns, p90_ns, p99_ns, max_ns }, show: &dyn Fn(Nanos) -> String| {
+        [p50_ns, p90_ns, p99_ns, max_ns].map(show).into_iter().chain([name.to_owned()]).collect()
     };
+    let measured = |span| call_duration(span, resolution);
     let rows = [
         ["p50", "p90", "p99", "max", ""].map(str::to_owned).to_vec(),
-        row("elapsed", latency.elapsed),
-        row("on a CPU", latency.on_cpu),
-        row("off the CPU", latency.off_cpu),
+        row("elapsed", latency.elapsed, &measured),
+        row("on a CPU", latency.on_cpu, &measured),
+        row("off the CPU", latency.off_cpu, &time_away),
     ];
     lines.extend(columns(&rows, &[9, 8, 8, 8]));
     lines.push(String::new());
     let most = latency.histogram.iter().map(|bucket| bucket.count).max().unwrap_or(1);
     let bars = latency.histogram.iter().map(|bucket| {
         let bar = "#".repeat((bucket.count * BAR_WIDTH).div_ceil(most) as usize);
-        vec![duration(bucket.from_ns), "to".into(), duration(bucket.to_ns), count(bucket.count), bar]
+        let range = match bucket.from_ns {
+            Nanos(0) => [String::new(), String::new(), measured(Nanos(0))],
+            from => [duration(from), "to".into(), duration(bucket.to_ns)],
+        };
+        range.into_iter().chain([count(bucket.count), bar]).collect()
     });
     lines.extend(columns(&bars.collect::<Vec<_>>(), &[9]));
     lines.iter().map(|line| line.trim_end().to_owned()).collect()
 }
 
-pub fn slowest_lines(latency: &Latency) -> Vec<String> {
-    let cells =
-        |call: &SingleCall| vec![duration(call.duration_ns), duration(call.off_cpu_ns), call.comm.clone(), flags(call)];
-    let mut rows = vec![["slowest", "off CPU", "thread", "to see it"].map(str::to_owned).to_vec()];
-    rows.extend(latency.slowest.iter().map(cells));
-    columns(&rows, &[9])
+/// Time off the CPU comes from the switch records, so zero is exact.
+fn time_away(span: Nanos) -> String {
+    if span == Nanos(0) { "none".into() } else { duration(span) }
 }
 
-pub fn comparison_lines(Comparison { calls, slowest, typical, differences }: &Comparison) -> Vec<String> {
-    let describe = |kind: &str, call: &SingleCall| {
-        format!("{kind} {:>8}  in {}  {}", duration(call.duration_ns), call.comm, flags(call))
+/// A table of `calls`, whose durations have `title`. It is empty without any.
+pub fn call_lines(title: &str, calls: &[SingleCall], resolution: Option<Nanos>) -> Vec<String> {
+    let cells = |call: &SingleCall| {
+        vec![call_duration(call.duration_ns, resolution), time_away(call.off_cpu_ns), call.comm.clone(), flags(call)]
     };
-    let mut lines = vec![format!("{}: {}", slowest.function, counted(*calls, "call")), describe("slowest", slowest)];
+    let mut rows = vec![[title, "off CPU", "thread", "to see it"].map(str::to_owned).to_vec()];
+    rows.extend(calls.iter().map(cells));
+    if calls.is_empty() { Vec::new() } else { columns(&rows, &[9]) }
+}
+
+pub fn comparison_lines(comparison: &Comparison, report: &Report) -> Vec<String> {
+    let Comparison { calls, untimed, others, slowest, typical, differences } = comparison;
+    let describe = |kind: &str, call: &SingleCall| {
+        let span = call_duration(call.duration_ns, report.resolution_ns);
+        format!("{kind} {span:>8}  in {}  {}", call.comm, flags(call))
+    };
+    let mut lines = vec![format!("{}: {}", slowest.function, calls_and_reasons(*calls, *untimed, None))];
+    if !others.is_empty() {
+        let more = counted(others.len() as u64, "other function");
+        lines.push(format!("it has the slowest call; the name also matches {more}, such as {}", others[0]));
+    }
+    lines.push(describe("slowest", slowest));
     lines.push(match typical {
         Some(typical) => describe("typical", typical),
         None => "there is no other call to compare it with".into(),

@@ -86,12 +86,12 @@ impl<'a> Feed<'a> {
 }
 
 impl Observer for Feed<'_> {
-    fn exit(&mut self, call: &Call, info: &mut ThreadInfo<'_>) {
+    fn call(&mut self, call: &Call, info: &mut ThreadInfo<'_>) {
         if self.latencies.is_none() {
             self.refocus();
         }
         if let Some(latencies) = &mut self.latencies {
-            latencies.exit(call, info);
+            latencies.call(call, info);
         }
     }
 

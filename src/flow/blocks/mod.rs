@@ -20,7 +20,7 @@ use crate::code::{Image, Object, ObjectId, Patches, Pattern, Place, Placement, R
 use crate::pt::scan::Position;
 use crate::stream::Unavailable;
 use crate::units::{Address, FileOffset};
-use crate::x86::{Class, Insn, Mode, Reader, Undecodable};
+use crate::x86::{Class, Insn, Mode, Reader, StackTop, Undecodable};
 use ip_cache::IpCache;
 
 const MAX_INSTRUCTIONS: u8 = 100;
@@ -73,7 +73,9 @@ pub struct Block {
     pub is_entry: bool,
     /// Whether the flow from here loops without ever needing a packet.
     pub is_endless: bool,
-    /// The function's role. A role in switching threads is given only to the function's first block.
+    /// Whether it ends with a return or an indirect jump that may leave the stack.
+    pub leaps: bool,
+    /// The function's role. A role in scheduling is given only to the function's first block.
     pub role: Role,
 }
 
@@ -393,19 +395,25 @@ impl Blocks {
             |pattern: &Pattern| region.object.upgrade().is_some_and(|object| object.is_named(place.function, pattern));
         block.number = self.functions.meet(place.function, text.role, is_named);
         block.is_entry = text.is_entry;
-        if !text.role.is_scheduling() || (text.is_entry && region.space == Space::Kernel) {
+        if !text.role.is_scheduling() || (text.is_entry && !region.space.is_guest()) {
             block.role = text.role;
         }
         let untouched = self.patches.untouched(region.object_id, offset);
         let has_holes = region.image().has_holes();
         let mut reader = Reader::new(text.bytes, region.mode);
+        let mut stack = if text.role.switches_stacks() { StackTop::Elsewhere } else { StackTop::Own };
         loop {
             let is_hole = has_holes && text.bytes[block.length.into()..].starts_with(&[0, 0]);
             let insn = if is_hole { Err(Undecodable::OutOfBytes) } else { reader.read() };
             let end = u64::from(block.length) + insn.map_or(MAX_INSTRUCTION_LENGTH as u64, |insn| insn.length.into());
             let is_patched = end > untouched;
             match insn {
-                Ok(insn) if !is_patched => block.extend(insn),
+                Ok(insn) if !is_patched => {
+                    block.extend(insn);
+                    // The kernel changes stacks all the time, but its threads are followed in another way.
+                    block.leaps = stack.is_left_by(insn.class) && !region.space.is_kernel();
+                    stack = stack.after(insn.stack);
+                }
                 // A patched or undecodable instruction gets an empty block of its own.
                 _ if block.instructions != 0 => return block,
                 Err(why) if !is_patched => return Block { exit: Exit::Undecodable(why), ..block },
@@ -481,6 +489,7 @@ fn empty_block(region: u32, offset: FileOffset, place: Place, exit: Exit) -> Blo
         exit,
         is_entry: false,
         is_endless: false,
+        leaps: false,
         role: Role::Ordinary,
     }
 }

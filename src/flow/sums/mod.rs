@@ -28,7 +28,7 @@ pub struct Sum {
     pub total: Ticks,
 }
 
-/// How a watched function was entered.
+/// How a function was entered.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Entry {
     pub time: Option<Tsc>,
@@ -40,7 +40,6 @@ pub struct Entry {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TimedCall {
     pub function: FunctionId,
-    pub has_start: bool,
     pub start: Option<Tsc>,
     pub end: Option<Tsc>,
 }
@@ -51,8 +50,23 @@ pub struct OpenFunction {
     pub id: FunctionId,
     /// Whether it shares the frame of the one before.
     pub is_tail: bool,
-    /// `None` unless it is watched.
+    /// `None` unless it is watched, and was called.
     pub entry: Option<Entry>,
+}
+
+/// An open call of a watched function.
+#[derive(Clone, Copy, Debug)]
+struct Watched {
+    /// The index of the frame with which it ends. In too long a chain of tail calls, that may be another function's.
+    frame: usize,
+    function: FunctionId,
+    entry: Entry,
+}
+
+impl Watched {
+    fn ending_at(self, end: Option<Tsc>) -> TimedCall {
+        TimedCall { function: self.function, start: self.entry.time, end }
+    }
 }
 
 /// What each step touches of a function. Two share a cache line.
@@ -120,8 +134,8 @@ pub struct FunctionSums {
     /// Those up to `top` are in use. The others let a call be pushed without branching.
     frames: Vec<Frame>,
     top: usize,
-    /// The frames of watched functions, by index, the outermost first.
-    watched: Vec<(usize, Entry)>,
+    /// The outermost first.
+    watched: Vec<Watched>,
     /// All the time that has been charged.
     elapsed: u64,
     /// In order of their ends. The owner empties it.
@@ -187,10 +201,23 @@ impl FunctionSums {
             }
             self.pop_from(first + earlier, entry.time);
         } else if self.top - first == usize::from(MAX_TAILS) {
-            self.has_dropped_tails = true;
-            self.pop_from(self.top, entry.time);
+            self.drop_last_tail(to, entry);
         }
         self.push(to, (self.top + 1 - first) as u32, entry, is_counted);
+    }
+
+    /// Makes room for `to` in a full chain. The calls that have had the last place go on until the chain returns, or
+    /// until their function is entered again.
+    #[inline]
+    fn drop_last_tail(&mut self, to: MetFunction, entry: Entry) {
+        self.has_dropped_tails = true;
+        if to.is_watched && entry.is_at_start {
+            let first = self.watched.partition_point(|call| call.frame < self.top);
+            let earlier = self.watched.extract_if(first.., |call| call.function == to.id);
+            self.timed_calls.extend(earlier.map(|call| call.ending_at(entry.time)));
+        }
+        self.update_total(self.frames[self.top]);
+        self.top -= 1;
     }
 
     #[inline(always)]
@@ -198,14 +225,20 @@ impl FunctionSums {
         self.pop_from(self.start_of_chain(), time);
     }
 
-    /// The functions above the first, the outermost first.
-    pub fn open_functions(&self) -> impl ExactSizeIterator<Item = OpenFunction> {
+    /// Gives `take` the functions above the first, the outermost first.
+    pub fn for_each_open(&self, mut take: impl FnMut(OpenFunction)) {
         let mut watched = self.watched.iter().peekable();
-        (FIRST + 1..self.top + 1).map(move |index| OpenFunction {
-            id: self.function_in(self.frames[index]),
-            is_tail: self.frames[index].tails != 0,
-            entry: watched.next_if(|&&(frame, _)| frame == index).map(|&(_, entry)| entry),
-        })
+        for index in FIRST + 1..=self.top {
+            let (id, is_tail) = (self.function_in(self.frames[index]), self.frames[index].tails != 0);
+            let mut latest = None;
+            while let Some(call) = watched.next_if(|call| call.frame == index) {
+                take(OpenFunction { id: call.function, is_tail, entry: Some(call.entry) });
+                latest = Some(call.function);
+            }
+            if latest != Some(id) {
+                take(OpenFunction { id, is_tail, entry: None });
+            }
+        }
     }
 
     /// Gives `take` the sum of each function, in the order of their first entries, and forgets all.
@@ -267,8 +300,8 @@ impl FunctionSums {
         self.top += 1;
         self.frames[self.top] =
             Frame { function: function.number, row, trap, tails, lag: self.elapsed.wrapping_sub(*total) };
-        if function.is_watched {
-            self.watched.push((self.top, entry));
+        if function.is_watched && entry.is_at_start {
+            self.watched.push(Watched { frame: self.top, function: function.id, entry });
         }
     }
 
@@ -285,9 +318,8 @@ impl FunctionSums {
             self.update_total(self.frames[self.top]);
             self.top -= 1;
         }
-        while let Some((index, entry)) = self.watched.pop_if(|&mut (index, _)| index >= first) {
-            let function = self.function_in(self.frames[index]);
-            self.timed_calls.push(TimedCall { function, has_start: entry.is_at_start, start: entry.time, end });
+        while let Some(call) = self.watched.pop_if(|call| call.frame >= first) {
+            self.timed_calls.push(call.ending_at(end));
         }
     }
 

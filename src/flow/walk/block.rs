@@ -1,10 +1,10 @@
 //! Runs one block: to its end, or to the instruction at which an event strikes.
 
 use super::{State, Walk, Way};
-use crate::code::Role;
+use crate::code::{Go, Role};
 use crate::flow::blocks::{BlockId, Blocks, Exit};
 use crate::flow::loss::Loss;
-use crate::flow::sink::Sink;
+use crate::flow::sink::{Arrival, Sink};
 use crate::pt::clock::Stamp;
 use crate::pt::scan::{Position, TraceEvent};
 use crate::x86::{Class, Undecodable};
@@ -107,6 +107,10 @@ impl Walk {
             // The kernel begins a new switch, so the one for which the span was picked early is over.
             Role::SwitchOut => self.running.set_awaits_switch_to(false),
             Role::Switch if instructions != 0 => self.switch_thread(id, blocks, sink),
+            Role::Go(Go::Mcall | Go::Preempt) if instructions != 0 => {
+                self.close_run(Some(id), blocks, sink);
+                self.open_run(Arrival::Yield, id, blocks, sink);
+            }
             _ => {}
         }
         if instructions != 0 {

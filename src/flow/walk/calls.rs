@@ -21,6 +21,14 @@ impl Walk {
         self.state = State::At(to);
         match class {
             Class::Call | Class::IndirectCall => self.push_frame(Walk::return_after(from, blocks), to, blocks, sink),
+            _ if blocks[from].leaps => {
+                let is_return = class == Class::Return;
+                self.close_run(None, blocks, sink);
+                if is_return {
+                    self.returns.pop_before_run();
+                }
+                self.open_run(Arrival::Leap { is_return }, to, blocks, sink);
+            }
             Class::Return if self.pop_frame(to, false, blocks, sink) => {}
             // A retpoline returns to where its indirect branch was to go.
             Class::Return if blocks[from].role == Role::Thunk && blocks[to].is_entry => sink.tail(function, true),

@@ -33,7 +33,7 @@ pub struct FlowOrder<P> {
 /// What comes next.
 pub enum Due<'a, P> {
     /// It comes before any flow of the same time.
-    Notice(Notice),
+    Notice(Tsc, Notice),
     /// `piece` may go on for as long as what comes next in it happened by `until`.
     Piece { ring: Ring, piece: &'a mut P, until: Tsc },
 }
@@ -90,8 +90,8 @@ impl<P> FlowOrder<P> {
         }
         let earliest = self.by_time.peek().map(|&Reverse(earliest)| earliest);
         let now = earliest.map_or(limit, |(time, _)| time.min(limit));
-        if let Some((_, notice)) = self.notices.pop_front_if(|(time, _)| *time <= now) {
-            return Some(Due::Notice(notice));
+        if let Some((time, notice)) = self.notices.pop_front_if(|(time, _)| *time <= now) {
+            return Some(Due::Notice(time, notice));
         }
         let (time, ring) = earliest.filter(|&(time, _)| time <= limit)?;
         if time > self.settled {
@@ -147,8 +147,8 @@ mod tests {
         let mut seen = Vec::new();
         while let Some(due) = order.next_due(|_, piece| at(piece[0])) {
             match due {
-                Due::Notice(Notice::Warning(text)) => seen.push(text.to_string()),
-                Due::Notice(other) => panic!("{other:?}"),
+                Due::Notice(_, Notice::Warning(text)) => seen.push(text.to_string()),
+                Due::Notice(_, other) => panic!("{other:?}"),
                 Due::Piece { ring, piece, until } => {
                     while let Some(time) = piece.pop_front_if(|time| at(*time) <= until) {
                         seen.push(format!("{}@{time}", ring.cpu().unwrap()));

@@ -183,6 +183,7 @@ impl<'a> Sequencer<'a> {
         for ring in self.rings.values_mut() {
             ring.finish(self.sidebands.newest(), &mut self.outlet);
         }
+        self.outlet.notice(self.outlet.setup.tsc(self.sidebands.newest()), Notice::End);
         self.outlet.sequenced.push(Sequenced::Settled(Tsc::NEVER));
     }
 

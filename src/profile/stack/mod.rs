@@ -1,67 +1,39 @@
-//! One thread's call stack, as it is kept from one run to the next.
+//! One thread's call stack, with the calls that are being timed on it.
 //!
-//! [`Stack::arrive`] finds the context in which a run starts, by the rules in `repair.rs`. [`Stack::depart`] takes over
-//! the calls that the run leaves open. This file also has what a thread's start, a fork and a gap do to the stack.
+//! [`Stack::arrive`] finds the frame in which a run starts, by the rules in `repair.rs`, `coroutines.rs` and `go.rs`.
+//! The run's own moves follow. This file has the steps that all of them are made of. A frame leaves the stack only by
+//! one of those, which says what became of its call, so each call is reported once.
 
+mod coroutines;
 mod frames;
+mod go;
+mod lifetime;
 mod parked;
 mod repair;
 
-use rustc_hash::FxHashMap;
+pub use parked::{Parked, ParkedByProcess};
 
+use super::call_timer::{Begun, CallTimer};
+use super::observer::{Boundary, Fate, Stay};
 use super::tree::{Edge, Marker, Node, Tree};
-use crate::code::Place;
-use crate::flow::OpenCall;
-use frames::Frames;
-use parked::ParkedStacks;
+use crate::code::{FunctionId, Place, Role};
+use crate::flow::{MAX_TAILS, OpenCall};
+use coroutines::Resumed;
+use frames::{Frame, Frames, Link, Step, Wanted};
 
 /// Past this many frames, the older half is forgotten.
 const MAX_FRAMES: usize = 1 << 18;
 
-/// What pushed a frame.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum FrameKind {
-    Call {
-        returns_to: Place,
-    },
-    /// A system call or an interrupt.
-    System {
-        returns_to: Place,
-    },
-    /// A signal handler. `returning` is set once the handler has returned into the code that calls `sigreturn`.
-    Signal {
-        interrupted: Option<Place>,
-        returning: bool,
-    },
-    /// Any number of frames that were not seen. The frame's context is a [`Marker::Uncertain`].
-    Unknown,
+/// All that a stack works with besides itself.
+pub struct Scene<'a> {
+    pub tree: &'a mut Tree,
+    pub parked: ParkedByProcess<'a>,
+    pub timer: CallTimer<'a>,
 }
 
-#[derive(Clone, Copy, Debug)]
-struct CallerFrame {
-    /// What was running when the frame was pushed, and runs again when it is popped.
-    context: Node,
-    kind: FrameKind,
-}
-
-impl CallerFrame {
-    fn unknown(under: Node, tree: &mut Tree) -> CallerFrame {
-        CallerFrame { context: tree.child(under, Edge::marker(Marker::Uncertain)), kind: FrameKind::Unknown }
-    }
-
-    fn is_unknown(&self) -> bool {
-        self.kind == FrameKind::Unknown
-    }
-
-    /// Whether the frame is a call whose return address is `place`.
-    fn returns_to(&self, place: Place) -> bool {
-        self.kind == FrameKind::Call { returns_to: place }
-    }
-
-    /// Whether the frame is a system call or an interrupt that came from the kernel if `kernel`, or else from user
-    /// code.
-    fn is_system_from(&self, kernel: bool) -> bool {
-        matches!(self.kind, FrameKind::System { returns_to } if in_kernel(returns_to) == kernel)
+impl Scene<'_> {
+    fn role(&mut self, function: FunctionId) -> Role {
+        self.timer.info.catalog.function(function).role
     }
 }
 
@@ -69,133 +41,199 @@ fn in_kernel(place: Place) -> bool {
     place.function.space().is_kernel()
 }
 
-#[derive(Clone, Debug)]
+#[derive(Debug)]
 pub struct Stack {
     root: Node,
-    /// The callers of the running function.
+    /// The last is the running function's.
     frames: Frames,
-    /// The running function; or the root or a marker, before any function has been seen.
-    current: Node,
+    /// The calls that are being timed, in the order of their frames.
+    calls: Vec<Begun>,
+    /// One for each of the outermost frames, as far as the observer has been told of them.
+    stays: Vec<Option<Stay>>,
     /// Where the last run expected the thread to go on.
     left_at: Option<Place>,
-    parked: ParkedStacks,
+    /// Set while the stack is one of several that were parked, and the trace has yet to say which.
+    resumed: Option<Resumed>,
     /// The thread is in an exec, and will come back to user code with no callers.
     pub is_execing: bool,
     /// Set by a rule of [`Stack::arrive`] if the run starts with a call that should be counted.
     has_entered: bool,
 }
 
+/// Following a run's own moves.
 impl Stack {
-    /// The stack of a thread that has yet to run its first instruction.
-    pub fn new(root: Node) -> Stack {
-        Stack {
-            root,
-            frames: Frames::default(),
-            current: root,
-            left_at: None,
-            parked: ParkedStacks::default(),
-            is_execing: false,
-            has_entered: false,
-        }
-    }
-
-    /// The stack of a thread whose callers were not seen.
-    pub fn uncertain(root: Node, tree: &mut Tree) -> Stack {
-        let frame = CallerFrame::unknown(root, tree);
-        Stack { frames: Frames::from_iter([frame]), current: frame.context, ..Stack::new(root) }
-    }
-
-    /// Fork and clone: the stack of this thread's child. A process inherits the user frames, and a thread starts with
-    /// none. Both go on in user code where the parent made its system call.
-    pub fn offspring(&self, is_thread: bool, tree: &mut Tree) -> Stack {
-        let Some(inherited) = self.frames.through_kernel_entry() else {
-            // The kernel is not traced, or the parent's way into it was not seen.
-            return match self.left_at.filter(|&at| !in_kernel(at)) {
-                Some(_) if !is_thread => self.clone(),
-                Some(at) => Stack { left_at: Some(at), ..Stack::new(self.root) },
-                None => Stack::uncertain(self.root, tree),
-            };
-        };
-        let entry = CallerFrame { context: self.root, ..inherited[inherited.len() - 1] };
-        let frames = if is_thread { Frames::from_iter([entry]) } else { inherited };
-        let mut stack = Stack { current: frames[frames.len() - 1].context, frames, ..Stack::new(self.root) };
-        // The child starts in the kernel, under frames that it never pushed.
-        stack.mark_uncertain(tree);
-        stack
-    }
-
-    /// A gap: part of the thread's flow is missing, so none of its frames can be trusted.
-    pub fn forget(&mut self, tree: &mut Tree) {
-        *self = Stack { left_at: self.left_at, is_execing: self.is_execing, ..Stack::uncertain(self.root, tree) };
-    }
-
-    /// A gap in the kernel alone, which leaves the user frames as they were.
-    pub fn forget_kernel(&mut self, tree: &mut Tree) {
-        match self.frames.kernel_entry() {
-            Some(entry) => {
-                self.frames.truncate(entry + 1);
-                self.current = self.frames[entry].context;
-                self.mark_uncertain(tree);
-            }
-            None => self.forget(tree),
-        }
-    }
-
-    pub fn root(&self) -> Node {
-        self.root
-    }
-
+    /// The context of the running function; or the root or a marker, before any function has been seen.
     pub fn current(&self) -> Node {
-        self.current
+        self.frames.last().map_or(self.root, |frame| frame.node)
     }
 
-    /// Hangs the stack on another root: the thread has a new name, or the guest has been entered from elsewhere.
-    pub fn move_to(&mut self, root: Node, tree: &mut Tree) {
-        let mut moved = FxHashMap::from_iter([(self.root, root)]);
-        self.map_nodes(|node| tree.graft(node, None, &mut moved));
-    }
-
-    pub fn map_nodes(&mut self, mut map: impl FnMut(Node) -> Node) {
-        self.frames.map_nodes(&mut map);
-        self.parked.map_nodes(&mut map);
-        self.root = map(self.root);
-        self.current = map(self.current);
-    }
-
-    /// A run has ended in `current`, and expects to go on `at` a place.
-    /// `calls` are still open; each comes with its caller.
-    pub fn depart(
-        &mut self,
-        calls: impl Iterator<Item = (Node, OpenCall)>,
-        current: Node,
-        at: Option<Place>,
-        tree: &mut Tree,
-    ) {
-        let kind = |OpenCall { returns_to, is_system }| {
-            if is_system { FrameKind::System { returns_to } } else { FrameKind::Call { returns_to } }
+    /// A call or a tail call by `edge`, whose context is `node`. It is timed if it `is_counted`.
+    #[inline]
+    pub fn descend(&mut self, edge: Edge, node: Node, is_counted: bool, scene: &mut Scene<'_>) {
+        let link = if edge.is_tail() { Link::Tail } else { Link::Unseen };
+        let needs_frame = match edge.function() {
+            Some(function) if edge.is_tail() => self.make_room_in_chain(function, is_counted, scene),
+            _ => true,
         };
-        for (context, call) in calls {
-            self.frames.push(CallerFrame { context, kind: kind(call) });
+        if needs_frame {
+            self.frames.push(Frame { step: Step { edge, link }, node });
         }
-        self.current = current;
+        self.announce(is_counted, scene);
+    }
+
+    /// The running function returns, and with it those that led to it by tail calls.
+    #[inline]
+    pub fn pop(&mut self, scene: &mut Scene<'_>) {
+        self.cut(self.frames.chain_start(), Fate::Ended, scene);
+    }
+
+    /// A return out of the traced code ends the calls above the frames that were not seen. Their frames stay, since
+    /// the next run may show where the return went.
+    pub fn return_out_of_trace(&mut self, scene: &mut Scene<'_>) {
+        let length = self.frames.find(Wanted::Unknown).map_or(0, |found| found.innermost + 1);
+        self.end_calls(length, Fate::Ended, scene);
+        if scene.timer.follows_stays {
+            self.stays.resize(self.frames.len(), None);
+        }
+    }
+
+    /// A run has ended, and expects to go on `at` a place. Its `calls` are still open, the outermost first.
+    pub fn depart(&mut self, calls: &[OpenCall], at: Option<Place>, scene: &mut Scene<'_>) {
+        self.frames.link_latest(calls);
         self.left_at = at;
         if self.frames.len() > MAX_FRAMES {
-            let newer = self.frames[self.frames.len() - MAX_FRAMES / 2..].iter().copied();
-            self.frames = std::iter::once(CallerFrame::unknown(self.root, tree)).chain(newer).collect();
+            self.forget_older_half(scene);
         }
     }
 
-    /// Frames may be missing above the running function. The known frames stay beneath, for a return to find.
-    fn mark_uncertain(&mut self, tree: &mut Tree) {
-        self.current = self.push_unknown(self.current, tree);
+    fn forget_older_half(&mut self, scene: &mut Scene<'_>) {
+        let first = self.frames.chain_start_of(self.frames.len() - MAX_FRAMES / 2);
+        let newer = self.frames[first..].to_vec();
+        let calls = self.calls.split_off(self.calls.partition_point(|call| call.frame < first));
+        self.cut(0, Fate::Edge, scene);
+        self.push_marker(Link::Unseen, scene.tree);
+        for frame in newer {
+            self.frames.push(frame);
+        }
+        self.calls.extend(calls.into_iter().map(|call| call.moved_to(call.frame + 1 - first)));
+    }
+}
+
+/// The steps that the rules are made of.
+impl Stack {
+    /// The running function.
+    fn function(&self) -> Option<FunctionId> {
+        self.frames.last()?.function()
     }
 
-    /// Makes an unknown frame the top one, with its marker `under` a node, unless one is there already.
-    /// Returns the marker.
-    fn push_unknown(&mut self, under: Node, tree: &mut Tree) -> Node {
-        if !self.frames.last().is_some_and(CallerFrame::is_unknown) {
-            self.frames.push(CallerFrame::unknown(under, tree));
+    fn role_at(&self, frame: usize, scene: &mut Scene<'_>) -> Role {
+        self.frames.get(frame).and_then(Frame::function).map_or(Role::Ordinary, |function| scene.role(function))
+    }
+
+    fn running_role(&self, scene: &mut Scene<'_>) -> Role {
+        self.function().map_or(Role::Ordinary, |function| scene.role(function))
+    }
+
+    fn push(&mut self, step: Step, tree: &mut Tree) {
+        let node = tree.child(self.current(), step.edge);
+        self.frames.push(Frame { step, node });
+    }
+
+    /// Stands for any number of frames that were not seen. The first of them has `link`.
+    fn push_marker(&mut self, link: Link, tree: &mut Tree) {
+        self.push(Step { edge: Edge::marker(Marker::Uncertain), link }, tree);
+    }
+
+    /// Runs the function of `at` in a new frame. That counts as a call if the thread is newly at its start.
+    fn enter(&mut self, link: Link, at: Place, tree: &mut Tree) {
+        self.push(Step { edge: Edge::call(at.function), link }, tree);
+        self.has_entered = at.is_entry() && self.left_at != Some(at);
+    }
+
+    /// The running function has jumped to `function`. That is a call if it `enters` at the start.
+    fn tail(&mut self, function: FunctionId, enters: bool, scene: &mut Scene<'_>) {
+        if self.make_room_in_chain(function, enters, scene) {
+            self.push(Step { edge: Edge::tail(function), link: Link::Tail }, scene.tree);
         }
-        self.frames[self.frames.len() - 1].context
+        self.has_entered |= enters;
+    }
+
+    /// Folds a chain of tail calls as the tree does. False if `function` has a frame in the chain already.
+    fn make_room_in_chain(&mut self, function: FunctionId, enters: bool, scene: &mut Scene<'_>) -> bool {
+        let top = self.frames.len() - 1;
+        // A loop of tail calls, or a jump back from a function's cold part.
+        if let Some(earlier) = self.frames.find_in_chain(function) {
+            self.cut(earlier + 1, Fate::Ended, scene);
+            if enters {
+                self.end_calls(earlier, Fate::Ended, scene);
+            }
+            return false;
+        }
+        // The new function takes the place of the last. The calls that have had that place last until the chain
+        // returns, or until their function is entered again.
+        if top - self.frames.chain_start() == usize::from(MAX_TAILS) {
+            let is_earlier = |call: &Begun| enters && call.frame == top && call.function == function;
+            let first = self.calls.partition_point(|call| call.frame < top);
+            for call in self.calls.extract_if(first.., |call| is_earlier(call)) {
+                scene.timer.end(call, Fate::Ended);
+            }
+            self.close_stays(top, Boundary::Unseen, scene);
+            self.truncate(top, scene);
+        }
+        true
+    }
+
+    /// Drops all but the outermost `length` frames.
+    #[inline]
+    fn cut(&mut self, length: usize, fate: Fate, scene: &mut Scene<'_>) {
+        self.end_calls(length, fate, scene);
+        self.truncate(length, scene);
+    }
+
+    #[inline]
+    fn truncate(&mut self, length: usize, scene: &mut Scene<'_>) {
+        self.frames.truncate(length);
+        if self.resumed.is_some() {
+            self.shorten_candidates(length, scene);
+        }
+    }
+
+    /// Reports the calls and the stays of all but the outermost `length` frames.
+    #[inline]
+    fn end_calls(&mut self, length: usize, fate: Fate, scene: &mut Scene<'_>) {
+        self.close_stays(length, if fate == Fate::Ended { Boundary::Seen } else { Boundary::Unseen }, scene);
+        while let Some(call) = self.calls.pop_if(|call| call.frame >= length) {
+            scene.timer.end(call, fate);
+        }
+    }
+
+    #[inline]
+    fn close_stays(&mut self, length: usize, closing: Boundary, scene: &mut Scene<'_>) {
+        while self.stays.len() > length {
+            if let Some(stay) = self.stays.pop().flatten() {
+                scene.timer.close_stay(stay, closing);
+            }
+        }
+    }
+
+    /// Begins the call of the running function if it `is_called`, and the stay of each frame that has none.
+    #[inline]
+    fn announce(&mut self, is_called: bool, scene: &mut Scene<'_>) {
+        if is_called && let Some(function) = self.function() {
+            self.calls.extend(scene.timer.begin(function, self.frames.len() - 1));
+        }
+        while scene.timer.follows_stays && self.stays.len() < self.frames.len() {
+            let index = self.stays.len();
+            let function = self.frames[index].function();
+            let own = self.calls[..self.calls.partition_point(|call| call.frame <= index)].last();
+            let call = own.filter(|call| call.frame == index && Some(call.function) == function);
+            let opening = match call {
+                _ if is_called && index + 1 == self.frames.len() => Boundary::Seen,
+                Some(_) => Boundary::Switch,
+                None => Boundary::Unseen,
+            };
+            let marker = index.checked_sub(1).and_then(|below| self.frames[below].step.edge.as_marker());
+            self.stays.push(function.and_then(|function| scene.timer.open_stay(function, marker, call, opening)));
+        }
     }
 }

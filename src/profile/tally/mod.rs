@@ -19,8 +19,8 @@ use super::tree::{Counts, Edge};
 use super::warnings::warning_of_outage;
 use crate::code::{Place, Space};
 use crate::flow::{
-    Entry, FunctionSums, Loss, MAX_TAILS, MetFunction, MetFunctions, OpenCall, Opening, Outage, Pause, Pending, Sink,
-    ThreadSpan, Transfer,
+    Arrival, Entry, FunctionSums, Loss, MAX_TAILS, MetFunction, MetFunctions, OpenCall, Opening, Outage, Pause,
+    Pending, Sink, ThreadSpan, Transfer,
 };
 use crate::pt::clock::{Conversion, Stamp};
 use crate::pt::scan::PsbPeriod;
@@ -119,7 +119,7 @@ impl Tally {
     fn descend(&mut self, edge: Edge, is_call: bool) {
         self.current = self.index.child(self.current, edge, &mut self.runs.visits);
         self.counts().calls += u64::from(is_call && self.is_in_window(self.clock));
-        self.log(if is_call { Move::Enter } else { Move::Pass });
+        self.log(if is_call { Move::Enter } else { Move::Jump });
     }
 
     #[inline]
@@ -138,20 +138,15 @@ impl Tally {
 
     /// Makes visits for the functions that are open in the sums, and goes on in the last.
     fn visit_open_functions(&mut self) {
-        let open = self.sums.open_functions().len();
-        self.reserve_callers(open);
-        for function in self.sums.open_functions() {
-            if !function.is_tail {
-                self.depth += 1;
-                self.callers[self.depth] = self.current;
-            }
+        let follows_calls = self.detail.follows_calls();
+        self.sums.for_each_open(|function| {
             let edge = if function.is_tail { Edge::tail(function.id) } else { Edge::call(function.id) };
             self.current = self.index.child(self.current, edge, &mut self.runs.visits);
-            if let Some(Entry { time, is_at_start }) = function.entry {
-                let how = if is_at_start { Move::Enter } else { Move::Pass };
+            if follows_calls {
+                let (how, time) = function.entry.map_or((Move::Jump, None), |entry| (Move::Enter, entry.time));
                 self.runs.moments.push(Moment { time, visit: self.current.visit, how });
             }
-        }
+        });
     }
 
     /// Counts calls, returns and tail calls without branching on which each is. Stops after the first whose visit is
@@ -310,7 +305,7 @@ impl Sink for Tally {
         }
         self.current = self.callers[self.depth];
         self.depth -= 1;
-        self.log(Move::Pass);
+        self.log(Move::Back);
     }
 
     fn close(&mut self, at: Option<Place>, calls: impl Iterator<Item = OpenCall>) {
@@ -330,8 +325,7 @@ impl Sink for Tally {
             self.log(Move::Pass);
         }
         let first_call = self.runs.open_calls.len();
-        let callers = self.callers[1..=self.depth].iter().map(|caller| caller.visit);
-        self.runs.open_calls.extend(callers.zip(calls));
+        self.runs.open_calls.extend(calls);
         self.depth = 0;
         let run = Run {
             opening,
@@ -343,7 +337,10 @@ impl Sink for Tally {
             last: self.current.visit,
             left_at: at,
         };
-        self.runs.items.push((opening.order, Item::Run(run)));
+        // A goroutine must be parked before another thread takes it up, which may be within the same timing period.
+        // So that goes with the run before.
+        let earlier = self.runs.items.last().filter(|_| opening.how == Arrival::Yield).map(|&(order, _)| order);
+        self.runs.items.push((earlier.unwrap_or(opening.order), Item::Run(run)));
     }
 
     fn lose(&mut self, outage: Outage, affected: &[ThreadSpan]) {

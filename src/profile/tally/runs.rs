@@ -22,9 +22,12 @@ pub(in crate::profile) struct Visit {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::profile) enum Move {
-    /// To the start of a function.
+    /// To the start of a function, by a call or a tail call.
     Enter,
-    /// Back to a caller, into the middle of a function, or on after a pause.
+    /// To another function, with no call to time.
+    Jump,
+    Back,
+    /// On after a pause, or to the end of the run.
     Pass,
     Pause(Pause),
 }
@@ -85,8 +88,8 @@ pub struct Runs {
     /// Each with the time by which it is ordered among those of other pieces.
     pub(in crate::profile) items: Vec<(Tsc, Item)>,
     pub(in crate::profile) visits: Vec<Visit>,
-    /// The calls that were open at the end of each run, with the visit that made each.
-    pub(in crate::profile) open_calls: Vec<(u32, OpenCall)>,
+    /// The calls that were open at the end of each run.
+    pub(in crate::profile) open_calls: Vec<OpenCall>,
     pub(in crate::profile) moments: Vec<Moment>,
     pub(in crate::profile) summaries: Vec<Summary>,
     pub(in crate::profile) sums: Vec<Sum>,

@@ -10,7 +10,7 @@ use prost::Message;
 use rustc_hash::FxHashMap;
 
 use crate::code::FunctionId;
-use crate::profile::{Call, Observer, ThreadInfo};
+use crate::profile::{Observer, Stay, ThreadInfo};
 use crate::pt::clock::Conversion;
 use crate::stream::{Cause, Gap};
 use crate::units::{Cpu, Nanos, Thread};
@@ -19,6 +19,8 @@ use crate::units::{Cpu, Nanos, Thread};
 const MIN_SLICE_SIZE: u64 = 30;
 /// Enough for the default size of a file.
 const RESERVED_SLICES: usize = 1 << 22;
+/// A stack is cut back long before its depth needs more.
+const DEPTH_BITS: u32 = 20;
 /// The kinds of [`TrackEvent`] that begin and end a slice.
 const BEGIN: u32 = 1;
 const END: u32 = 2;
@@ -87,20 +89,19 @@ fn event(time: Nanos, kind: u32, track: u32, name: &str) -> Vec<u8> {
 struct Slice {
     start: Nanos,
     end: Nanos,
-    /// The call's serial number, above 16 bits for its depth. Millions of slices are held, so their size matters.
+    /// The serial number of its stay, above the bits for its depth. Millions of slices are held, so their size matters.
     serial_and_depth: u64,
     track: u32,
     name: u32,
 }
 
 impl Slice {
-    /// Sixteen bits are enough, since the tree folds deep stacks.
-    fn depth(&self) -> u16 {
-        self.serial_and_depth as u16
+    fn depth(&self) -> u64 {
+        self.serial_and_depth % (1 << DEPTH_BITS)
     }
 
     /// The order in which slices are kept when not all fit: the longest first, and a caller always before its callees.
-    fn rank(&self) -> (Reverse<Nanos>, u16) {
+    fn rank(&self) -> (Reverse<Nanos>, u64) {
         (Reverse(self.end - self.start), self.depth())
     }
 }
@@ -139,7 +140,11 @@ pub struct PerfettoTrace {
 }
 
 impl Observer for PerfettoTrace {
-    fn exit(&mut self, call: &Call, info: &mut ThreadInfo<'_>) {
+    fn follows_stays(&self) -> bool {
+        true
+    }
+
+    fn exit(&mut self, call: &Stay, info: &mut ThreadInfo<'_>) {
         let Some((start, end)) = self.clock.nanos(call.start).zip(self.clock.nanos(call.end)) else { return };
         if end - start < self.min_duration {
             self.dropped.too_short += 1;
@@ -158,7 +163,8 @@ impl Observer for PerfettoTrace {
             self.names.push(info.catalog.function(call.function).label());
             self.names.len() as u32 - 1
         });
-        self.slices.push(Slice { start, end, serial_and_depth: call.serial << 16 | call.depth as u64, track, name });
+        let serial_and_depth = call.serial.0 << DEPTH_BITS | call.depth as u64;
+        self.slices.push(Slice { start, end, serial_and_depth, track, name });
         self.least_size += self.least_size_from(self.slices.len() - 1);
         if self.least_size / 5 > self.max_size / 4 {
             self.drop_some_that_cannot_fit();

@@ -125,7 +125,10 @@ fn page_lines(state: &State, width: usize) -> Vec<String> {
         Page::Details(_, Inspected::Failed(error)) => vec![error.clone()],
         Page::Details(name, Inspected::Done(details)) => detail_lines(name, details),
         Page::Latency(name) => {
-            let lines = state.latest.iter().flat_map(|latest| &latest.latencies).flat_map(latency::spread_lines);
+            let lines = state.latest.iter().flat_map(|latest| {
+                let resolution = latest.report.resolution_ns;
+                latest.latencies.iter().flat_map(move |each| latency::spread_lines(each, &each.function, resolution))
+            });
             or_else(lines.collect(), format!("waiting for a call of {name} to end"))
         }
         Page::Output => or_else(state.output.clone(), "there is no output so far".into()),

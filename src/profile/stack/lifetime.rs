@@ -1,0 +1,95 @@
+//! What a thread's start and end, a fork, a gap and a new name do to its stack.
+
+use super::frames::{Frames, Link};
+use super::{Scene, Stack, in_kernel};
+use crate::code::FunctionId;
+use crate::profile::observer::{Boundary, Fate};
+use crate::profile::tree::{Node, Tree};
+use crate::units::Tsc;
+
+impl Stack {
+    /// The stack of a thread that has yet to run its first instruction.
+    pub fn new(root: Node) -> Stack {
+        Stack {
+            root,
+            frames: Frames::default(),
+            calls: Vec::new(),
+            stays: Vec::new(),
+            left_at: None,
+            resumed: None,
+            is_execing: false,
+            has_entered: false,
+        }
+    }
+
+    /// The stack of a thread whose callers were not seen.
+    pub fn uncertain(root: Node, tree: &mut Tree) -> Stack {
+        let mut stack = Stack::new(root);
+        stack.push_marker(Link::Unseen, tree);
+        stack
+    }
+
+    /// Fork and clone: the stack of this thread's child. A process inherits the user frames, and a thread starts with
+    /// none. Both go on in user code where the parent made its system call. The calls stay the parent's.
+    pub fn offspring(&self, is_thread: bool, tree: &mut Tree) -> Stack {
+        let entry = self.frames.kernel_entry();
+        let left_at = self.left_at.filter(|&at| !in_kernel(at));
+        if entry.is_none() && left_at.is_none() {
+            return Stack::uncertain(self.root, tree);
+        }
+        let mut child = Stack { left_at, ..Stack::new(self.root) };
+        if !is_thread {
+            child.frames = self.frames[..entry.unwrap_or(self.frames.len())].iter().copied().collect();
+        }
+        // The child starts in the kernel, under frames that it never pushed.
+        if let Some(entry) = entry {
+            child.push_marker(self.frames[entry].step.link, tree);
+        }
+        child
+    }
+
+    /// Part of the thread's flow is missing, so none of its frames can be trusted.
+    pub fn forget(&mut self, scene: &mut Scene<'_>) {
+        self.cut(0, Fate::Gap, scene);
+        self.push_marker(Link::Unseen, scene.tree);
+    }
+
+    /// A gap in the kernel alone, which leaves the user frames as they were.
+    pub fn forget_kernel(&mut self, scene: &mut Scene<'_>) {
+        let Some(entry) = self.frames.kernel_entry() else { return self.forget(scene) };
+        let link = self.frames[entry].step.link;
+        self.cut(entry, Fate::Gap, scene);
+        self.push_marker(link, scene.tree);
+    }
+
+    /// Nothing more will be seen of the thread or its program. Its calls are known to be open until `end`.
+    pub fn finish(&mut self, end: Option<Tsc>, scene: &mut Scene<'_>) {
+        self.close_stays(0, Boundary::Unseen, scene);
+        while let Some(call) = self.calls.pop() {
+            scene.timer.abandon_at(scene.timer.suspend(call), end);
+        }
+        self.stop_narrowing(scene);
+    }
+
+    /// The thread has left this stack of its guest. The guest's own threads are not known, so its calls are given up.
+    pub fn leave_guest(&mut self, scene: &mut Scene<'_>) {
+        self.close_stays(0, Boundary::Switch, scene);
+        self.end_calls(0, Fate::Switch, scene);
+    }
+
+    pub fn root(&self) -> Node {
+        self.root
+    }
+
+    /// Those that may yet be asked about. A folded stack has more than its context shows.
+    pub fn functions(&self) -> impl Iterator<Item = FunctionId> {
+        self.frames.iter().filter_map(|frame| frame.function()).chain(self.calls.iter().map(|call| call.function))
+    }
+
+    /// Builds the stack anew on `root`: the thread has a new name, its guest has been entered from elsewhere, or the
+    /// tree is a new one.
+    pub fn move_to(&mut self, root: Node, tree: &mut Tree) {
+        self.root = root;
+        self.frames.hang_on(root, tree);
+    }
+}

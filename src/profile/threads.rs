@@ -1,0 +1,168 @@
+//! The threads of a profile, and what their births, names, gaps and exits do to their stacks.
+
+use std::collections::BTreeSet;
+use std::sync::Arc;
+
+use super::call_timer::CallTimer;
+use super::notice::Change;
+use super::observer::{Fate, Observer, ThreadInfo};
+use super::stack::{Parked, ParkedByProcess, Scene};
+use super::tally::Part;
+use super::task::{Stacks, Task, TaskId};
+use super::tree::Tree;
+use super::{Called, Profile};
+
+use crate::pt::config::Term;
+use crate::stream::{Setup, Source};
+use crate::units::{Cpu, Nanos, Thread, Tsc};
+
+/// Whether timestamps are fine enough to show that one CPU parked a stack before another took it up.
+pub fn can_order_cpus(setup: &Setup) -> bool {
+    const MAX_RESOLUTION: Nanos = Nanos(5_000);
+    let is_fine = setup.resolution().map_or(setup.config.has(Term::MTC), |resolution| resolution <= MAX_RESOLUTION);
+    is_fine || setup.source == Source::Software
+}
+
+impl Profile {
+    /// The task of `thread`, and the tree that its stacks are in.
+    fn task(&mut self, thread: Thread) -> (&mut Task, &mut Tree) {
+        let id = TaskId::new(thread, None);
+        (self.tasks.entry(id).or_insert_with(|| Task::unannounced(thread, &mut self.tree)), &mut self.tree)
+    }
+
+    /// The stacks of a task, with all that they work with. `None` if there is no such task.
+    #[inline]
+    pub(super) fn stage<'a>(
+        &'a mut self,
+        id: TaskId,
+        observer: &'a mut dyn Observer,
+    ) -> Option<(&'a mut Stacks, Scene<'a>, &'a Called)> {
+        let Task { thread, cpu, name, stacks, clock, .. } = self.tasks.get_mut(&id)?;
+        let times_calls = self.times_calls && self.selection.has_thread(*thread);
+        let timer = CallTimer {
+            clock,
+            next_serial: &mut self.next_serial,
+            window: &self.window,
+            info: ThreadInfo { thread: *thread, name, cpu: *cpu, catalog: &mut self.catalog },
+            times_calls,
+            follows_stays: times_calls && observer.follows_stays(),
+            observer,
+        };
+        let can_order_cpus = self.can_order_cpus;
+        let parked = ParkedByProcess { all: &mut self.parked, pid: Some(thread.pid), can_order_cpus };
+        Some((stacks, Scene { tree: &mut self.tree, parked, timer }, &self.called))
+    }
+
+    pub(super) fn change(&mut self, thread: Thread, change: Change, observer: &mut dyn Observer) {
+        let id = TaskId::new(thread, None);
+        match change {
+            Change::Born { parent, name } => self.bear(thread, parent, name, observer),
+            Change::Found => {
+                self.task(thread);
+            }
+            Change::Named(name) => {
+                let (task, tree) = self.task(thread);
+                task.rename(name, tree);
+            }
+            Change::Execed(name) => {
+                // With the kernel's trace, the calls stay open until the system call returns.
+                if !self.setup.traces_kernel {
+                    self.finish_task(id, self.now, observer);
+                }
+                self.finish_process(id, self.now, observer);
+                // Threads that are not selected are not all decoded.
+                if self.selection.tids.is_empty() {
+                    self.parked.insert(Some(thread.pid), Parked::complete());
+                }
+                let (task, tree) = self.task(thread);
+                task.rename(name, tree);
+                task.stacks.host.is_execing = true;
+            }
+            Change::WasOffCpu(span) => self.task(thread).0.clock.was_away(span),
+            Change::Exited => {
+                self.finish_task(id, self.now, observer);
+                if thread == Thread::leader(thread.pid) {
+                    self.finish_process(id, self.now, observer);
+                }
+                self.tasks.remove(&id);
+            }
+        }
+    }
+
+    fn bear(&mut self, thread: Thread, parent: Thread, name: Arc<str>, observer: &mut dyn Observer) {
+        let id = TaskId::new(thread, None);
+        let is_thread = parent.pid == thread.pid;
+        // An earlier thread with this id may have ended unseen.
+        self.finish_task(id, None, observer);
+        if !is_thread {
+            self.finish_process(id, None, observer);
+            let inherited = self.parked.get(&Some(parent.pid)).map(Parked::offspring);
+            self.parked.extend(inherited.map(|parked| (Some(thread.pid), parked)));
+        }
+        let (parent_task, tree) = self.task(parent);
+        let stack = parent_task.stacks.host.offspring(is_thread, tree);
+        let mut child = Task::new(thread, Arc::clone(&parent_task.name), stack);
+        if child.name != name {
+            child.rename(name, tree);
+        }
+        self.tasks.insert(id, child);
+    }
+
+    /// `part` of the flow of `thread` is missing from `time` on.
+    pub(super) fn lose(
+        &mut self,
+        thread: Thread,
+        cpu: Option<Cpu>,
+        part: Part,
+        time: Tsc,
+        observer: &mut dyn Observer,
+    ) {
+        let id = TaskId::new(thread, cpu);
+        let Some(task) = self.tasks.get_mut(&id) else { return };
+        task.in_guest = None;
+        if let Some((function, since)) = task.exited.take().filter(|_| matches!(part, Part::Guest(_))) {
+            self.exits.entry((function, thread.pid)).or_default().time += time - since;
+        }
+        let Some((stacks, mut scene, _)) = self.stage(id, observer) else { return };
+        stacks.forget(part, &mut scene);
+        if part == Part::All {
+            scene.parked.get().forget(Fate::Gap, &mut scene.timer);
+        }
+    }
+
+    /// Reports a task's open calls, which are known to have lasted until `end`.
+    fn finish_task(&mut self, id: TaskId, end: Option<Tsc>, observer: &mut dyn Observer) {
+        if let Some((stacks, mut scene, _)) = self.stage(id, observer) {
+            stacks.finish(end, &mut scene);
+        }
+    }
+
+    /// The same for the parked stacks of the task's process.
+    fn finish_process(&mut self, id: TaskId, end: Option<Tsc>, observer: &mut dyn Observer) {
+        let Some((_, Scene { parked, mut timer, .. }, _)) = self.stage(id, observer) else { return };
+        for call in parked.all.remove(&parked.pid).iter_mut().flat_map(Parked::drain) {
+            timer.abandon_at(call, end);
+        }
+    }
+
+    /// The stream has ended.
+    pub fn finish(&mut self, observer: &mut dyn Observer) {
+        // What comes after the selected time has not all been read.
+        let end = if self.selection.time.is_some() { Some(self.window.end) } else { self.now };
+        let tasks: BTreeSet<TaskId> = self.tasks.keys().copied().collect();
+        for &id in &tasks {
+            self.finish_task(id, end, observer);
+        }
+        for &id in &tasks {
+            self.finish_process(id, end, observer);
+        }
+    }
+
+    /// Lets go of the code that nothing maps, and of the names that nothing here can ask for.
+    pub(super) fn release_code(&mut self) {
+        let running = self.tasks.values().flat_map(|task| task.stacks.functions());
+        let on_stacks = running.chain(self.parked.values().flat_map(Parked::functions));
+        let in_use = self.tree.functions().chain(self.table.functions()).chain(on_stacks);
+        self.catalog.release_unmapped(in_use);
+    }
+}
