@@ -6,7 +6,7 @@ use rustc_hash::FxHashSet;
 use super::files::MappedFiles;
 use super::generated::Generated;
 use super::kernel::KernelWatch;
-use super::sys;
+use super::{moved_text, sys};
 use crate::code::jit::JitTime;
 use crate::pt::clock::Conversion;
 use crate::stream::{MAX_WARNINGS, Map, Record, Setup, Sideband, SidebandKind, Source, Unavailable, Warning};
@@ -102,6 +102,11 @@ impl Collector {
         let failure = code.as_ref().err().copied();
         map.set_code(code);
         let Some(why) = failure.filter(|_| !self.files.was_collected(map)) else { return };
+        if let Some(original) = moved_text::original(map, &mut self.files) {
+            self.generated.remove_within(map);
+            *map = original;
+            return;
+        }
         // The process's memory is the next best thing.
         self.generated.add(map, time);
         // Whoever reads the recording can tell for themselves that a file is not there, but not why.

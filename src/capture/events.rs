@@ -89,7 +89,7 @@ struct Plan {
 impl PerfEvents {
     /// Everything is left disabled. The error may be a [`Refusal`].
     /// `child` is the launched command, held before its exec.
-    pub fn open(request: &Request, child: Option<Pid>) -> Result<(Setup, PerfEvents)> {
+    pub fn open(request: &Request, child: Option<Pid>, notes: &mut Vec<String>) -> Result<(Setup, PerfEvents)> {
         let host = Host::this_machine();
         let processor = host.processor().unwrap_or_default();
         let pmu = host.pmu().ok_or(Refusal::NoDevice)?;
@@ -124,7 +124,7 @@ impl PerfEvents {
             "opened intel_pt/{config}/ with {aux_size} bytes of trace buffer for each of {} CPUs",
             traced.len()
         );
-        let filters = filter::resolve(request, &pmu.caps)?;
+        let filters = filter::resolve(request, &pmu.caps, notes)?;
         filter::apply(&filters, cpus.iter().flat_map(|events| &events.traces).map(|(_, trace)| trace))?;
         let kernel = request.kernel.then(KernelTrackers::new);
         let mut has_module_events = request.kernel;

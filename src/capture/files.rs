@@ -12,7 +12,7 @@ use std::sync::{Arc, Weak};
 use rustc_hash::FxHashMap;
 
 use super::User;
-use crate::code::{find_debug_file, first_available, identify, open_regular, own_vdso};
+use crate::code::{find_cached_debug_file, find_debug_file, first_available, identify, open_regular, own_vdso};
 use crate::stream::{BuildId, Code, Content, ElfFiles, Identity, Map, Unavailable};
 
 /// So many of the files that were mapped last stay open, because a brief process may be gone before we can reach its
@@ -52,6 +52,15 @@ impl MappedFiles {
         Ok(Code { id, path: map.path.as_path().into(), content: Content::Elf(files) })
     }
 
+    /// Opens the file of `map`, without taking it into the stream.
+    pub fn peek(map: &Map) -> Option<File> {
+        let is_mapped = |file: &File| {
+            let inode = file.metadata().map(|metadata| metadata.ino());
+            matches!(map.identity, Identity::Inode { inode: wanted, .. } if inode.is_ok_and(|inode| inode == wanted))
+        };
+        candidates(map).filter_map(|candidate| open_regular(&candidate.path).ok()).find(is_mapped)
+    }
+
     /// Whether an earlier mapping has brought the code of `map` into the stream.
     pub fn was_collected(&self, map: &Map) -> bool {
         matches!(map.identity, Identity::Build(id) if self.collected.contains_key(&id))
@@ -78,6 +87,8 @@ impl MappedFiles {
         let find_debug = || Ok(find_debug_file(&file, &map.path, &roots));
         // Without the process's rights there are no names from a debug file, but there is still the code.
         let debug = User::act(User::behind(map.thread.tid).as_ref(), find_debug).unwrap_or(Ok(None))?;
+        let find_cached = || Ok(find_cached_debug_file(&file, &User::debuginfod_caches())?);
+        let debug = debug.or_else(|| User::act(User::invoking().as_ref(), find_cached).ok()?);
         Ok((id, Arc::new(ElfFiles { code: file.into(), debug: debug.map(|debug| debug.file.into()) })))
     }
 

@@ -79,9 +79,15 @@ impl Generated {
             process.jitdump =
                 open_as(process.thread, process.user.as_ref(), &map.path).map(|file| (Jitdump::new(file, pid), time));
         } else {
-            let end = |map: &Map| map.start.plus(map.length);
-            process.regions.retain(|old| old.map.start < map.start || end(&old.map) > end(map));
+            process.remove_within(map);
             process.regions.push(Region { map: map.clone(), since: time, read_at: None, parts: BTreeMap::new() });
+        }
+    }
+
+    /// Stops watching what `map` has replaced.
+    pub fn remove_within(&mut self, map: &Map) {
+        if let Some(process) = self.processes.get_mut(&map.thread.pid) {
+            process.remove_within(map);
         }
     }
 
@@ -195,6 +201,12 @@ impl Process {
             ..Process::default()
         }
     }
+
+    fn remove_within(&mut self, map: &Map) {
+        let end = |map: &Map| map.start.plus(map.length);
+        self.regions.retain(|old| old.map.start < map.start || end(&old.map) > end(map));
+    }
+
     fn update(
         &mut self,
         pid: Pid,

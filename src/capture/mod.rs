@@ -10,6 +10,7 @@ mod generated;
 mod kernel;
 mod kernel_trackers;
 mod launch;
+mod moved_text;
 mod perf_map;
 pub mod probe;
 mod ring;
@@ -32,6 +33,7 @@ use crossbeam::channel::bounded;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 pub use events::PerfEvents;
+pub use filter::NoSuchFilter;
 pub use kernel::Survey;
 pub use launch::{CannotRun, Streams};
 pub use supervise::{Control, Ending};
@@ -143,7 +145,7 @@ impl Request {
             Scope::Command => printable(self.command.join(" ".as_ref()).as_encoded_bytes()),
             Scope::Processes(pids) => format!("pid {}", list(pids)),
             Scope::Threads(tids) => format!("tid {}", list(tids)),
-            Scope::Cpus(Some(cpus)) => format!("CPU {}", list(cpus)),
+            Scope::Cpus(Some(cpus)) => format!("{}{}", Setup::SOME_CPUS, list(cpus)),
             Scope::Cpus(None) => "all CPUs".to_owned(),
         };
         text.chars().take(MAX_LENGTH).collect()
@@ -159,6 +161,8 @@ impl Request {
 /// Ready to trace. A launched command has yet to run.
 pub struct Capture {
     pub setup: Setup,
+    /// What the user should know of how the request was understood.
+    pub notes: Vec<String>,
     request: Request,
     child: Option<Child>,
     /// `None` for single-stepping.
@@ -174,21 +178,22 @@ impl Capture {
         let child = (!request.command.is_empty()).then(launch).transpose()?;
         // After the fork, so that the command keeps the limit that it was meant to have.
         raise_descriptor_limit();
+        let mut notes = Vec::new();
         let (setup, events) = match request.software {
             true => (software::setup(request.describe_target()), None),
-            false => PerfEvents::open(&request, child.as_ref().map(Child::pid))
+            false => PerfEvents::open(&request, child.as_ref().map(Child::pid), &mut notes)
                 .map(|(setup, events)| (setup, Some(events)))?,
         };
         let mut survey = request.kernel.then(Survey::take).transpose()?;
         if let Some(survey) = &mut survey {
             survey.expect(&request.command);
         }
-        Ok(Capture { setup, request, child, events, survey })
+        Ok(Capture { setup, notes, request, child, events, survey })
     }
 
     /// Starts tracing and lets the command run.
     pub fn start(self, control: Control) -> Result<Running> {
-        let Capture { setup, request, child, events, survey } = self;
+        let Capture { setup, request, child, events, survey, .. } = self;
         let has_module_events = events.as_ref().is_some_and(|events| events.has_module_events);
         let kept_setup = setup.clone();
         let (sender, records) = queue::new();

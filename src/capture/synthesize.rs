@@ -59,11 +59,16 @@ pub fn status_field(tid: Tid, label: &str) -> Option<String> {
 }
 
 pub fn executable_maps(thread: Thread) -> Vec<Map> {
+    maps(thread).into_iter().filter(|map| map.protection & libc::PROT_EXEC as u32 != 0).collect()
+}
+
+/// In order of address.
+pub fn maps(thread: Thread) -> Vec<Map> {
     let text = std::fs::read(format!("/proc/{}/maps", thread.tid)).unwrap_or_default();
     text.split(|&byte| byte == b'\n').filter_map(|line| parse_map(line, thread)).collect()
 }
 
-/// `None` unless the line is of an executable mapping. The path is the rest of the line, whatever its bytes.
+/// The path is the rest of the line, whatever its bytes.
 fn parse_map(line: &[u8], thread: Thread) -> Option<Map> {
     let mut fields = line.splitn(6, |&byte| byte == b' ');
     let mut field = || str::from_utf8(fields.next()?).ok();
@@ -84,7 +89,7 @@ fn parse_map(line: &[u8], thread: Thread) -> Option<Map> {
         path.splice(at..at + 4, *b"\n");
     }
     let is_anonymous = path.is_empty() || path.starts_with(b"[anon");
-    permissions.contains('x').then_some(Map {
+    Some(Map {
         thread,
         start: Address(start),
         length: end.checked_sub(start)?,
@@ -117,8 +122,7 @@ mod tests {
     }
 
     #[test]
-    fn only_executable_mappings_count() {
-        assert!(parse_map(b"1000-2000 rw-p 00000000 00:00 0 ", Thread::UNKNOWN).is_none());
+    fn a_mapping_without_a_path_is_anonymous() {
         let anonymous = parse_map(b"1000-2000 rwxp 00000000 00:00 0 ", Thread::UNKNOWN).unwrap();
         assert_eq!(anonymous.path.to_str(), Some("//anon"));
     }

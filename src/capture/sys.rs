@@ -9,7 +9,7 @@ use nix::errno::Errno;
 use nix::unistd::Gid;
 use perf_event_open_sys::bindings::{self as abi, perf_event_attr};
 
-use crate::units::{Cpu, Nanos, Tid, Tsc};
+use crate::units::{Address, Cpu, Nanos, Tid, Tsc};
 
 /// Logs a request to the kernel with its outcome, which it passes on.
 pub fn logged<T, E: fmt::Display>(request: fmt::Arguments<'_>, outcome: Result<T, E>) -> Result<T, E> {
@@ -125,6 +125,13 @@ impl fmt::Display for PerfEvent {
 pub fn read_tsc() -> Tsc {
     // SAFETY: every x86-64 processor has the instruction, and it touches no memory.
     Tsc::order(Tsc::new(unsafe { std::arch::x86_64::_rdtsc() }))
+}
+
+/// Where `name` leads in our own libraries. For an IFUNC, that is the implementation for this processor.
+pub fn own_symbol(name: &std::ffi::CStr) -> Option<Address> {
+    // SAFETY: `name` ends with a zero, and the address is only compared, never called or read.
+    let address = unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) };
+    (!address.is_null()).then_some(Address(address as u64))
 }
 
 /// A mount of tracefs that is attached nowhere, and goes when it is closed.

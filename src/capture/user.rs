@@ -1,7 +1,9 @@
 //! The user on whose behalf ptscope runs under sudo.
 
 use std::ffi::CString;
-use std::path::PathBuf;
+use std::os::unix::process::CommandExt;
+use std::path::{Path, PathBuf};
+use std::process::Command;
 
 use anyhow::{Context, Result};
 use nix::unistd::{Gid, Uid, getgrouplist, setfsgid, setfsuid};
@@ -10,6 +12,8 @@ use super::synthesize::status_field;
 use super::sys::set_thread_groups;
 use crate::stage;
 use crate::units::Tid;
+
+const NOBODY: u32 = 65534;
 
 #[derive(Clone, Debug)]
 pub struct User {
@@ -39,7 +43,6 @@ impl User {
     /// The user with whose rights to open files that `tid` names: its owner, or `nobody` if it has exited.
     /// `None` if our own rights will do, because we are not root or it is.
     pub(super) fn behind(tid: Tid) -> Option<User> {
-        const NOBODY: u32 = 65534;
         if !Uid::effective().is_root() {
             return None;
         }
@@ -53,10 +56,38 @@ impl User {
         (uid != 0).then(|| User { uid: Uid::from_raw(uid), gid: Gid::from_raw(gid), groups, environment: Vec::new() })
     }
 
-    /// The build-id cache of the user on whose behalf we run.
-    pub fn cache() -> Option<PathBuf> {
+    pub fn nobody_if_root() -> Option<User> {
+        let (uid, gid) = (Uid::from_raw(NOBODY), Gid::from_raw(NOBODY));
+        Uid::effective().is_root().then(|| User { uid, gid, groups: Vec::new(), environment: Vec::new() })
+    }
+
+    /// Makes `command` run as this user, without any further groups.
+    pub fn apply_to(&self, command: &mut Command) {
+        command.uid(self.uid.as_raw()).gid(self.gid.as_raw()).envs(self.environment.iter().cloned());
+    }
+
+    pub fn give(&self, path: &Path) -> std::io::Result<()> {
+        std::os::unix::fs::chown(path, Some(self.uid.as_raw()), Some(self.gid.as_raw()))
+    }
+
+    /// That of the user on whose behalf we run.
+    fn home() -> Option<PathBuf> {
         let home = User::invoking().and_then(|user| Some(user.environment.into_iter().next()?.1.into()));
-        Some(home.or_else(std::env::home_dir)?.join(".debug"))
+        home.or_else(std::env::home_dir)
+    }
+
+    /// That user's build-id cache.
+    pub fn cache() -> Option<PathBuf> {
+        Some(User::home()?.join(".debug"))
+    }
+
+    /// Where debuginfod's clients keep what they have fetched for that user.
+    pub fn debuginfod_caches() -> Vec<PathBuf> {
+        let variable = |name| std::env::var_os(name).map(PathBuf::from);
+        let caches = variable("XDG_CACHE_HOME").or_else(|| Some(User::home()?.join(".cache")));
+        let older = User::home().map(|home| home.join(".debuginfod_client_cache"));
+        let all = [variable("DEBUGINFOD_CACHE_PATH"), older, caches.map(|caches| caches.join("debuginfod_client"))];
+        all.into_iter().flatten().collect()
     }
 
     /// Runs `work` on a thread that has the file access rights of `user`. Threads that `work` starts inherit them.

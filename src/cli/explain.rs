@@ -2,23 +2,24 @@
 
 use std::io::Write;
 
-use anyhow::{Result, anyhow, ensure};
+use anyhow::{Result, anyhow};
 use clap::Args;
 
 use super::input::{Input, clock};
-use super::{no_such_function, tell_caveats};
+use super::names::{Naming, function_help, look_up};
+use super::{say, tell_caveats};
 use crate::code::Pattern;
 use crate::profile::{Comparer, Detail};
 use crate::view::{latency, write_json};
 
 /// Set a function's slowest call beside a typical one, and say what makes up the difference
 #[derive(Debug, Args)]
-#[command(after_help = "\
+#[command(after_help = concat!(function_help!(), "\
 Example:
   ptscope record --when 'handle_request > 2ms' -p $(pidof server)
-  ptscope explain handle_request")]
+  ptscope explain handle_request"))]
 pub struct Arguments {
-    /// A symbol, a demangled name with or without its parameters, or a glob
+    /// Of several that it names, the one with the slowest call is explained
     function: Pattern,
 
     /// Print one JSON object instead of text
@@ -26,15 +27,19 @@ pub struct Arguments {
     json: bool,
 
     #[command(flatten)]
+    naming: Naming,
+
+    #[command(flatten)]
     input: Input,
 }
 
-pub fn run(Arguments { function, json, input }: &Arguments) -> Result<()> {
+pub fn run(Arguments { function, json, naming, input }: &Arguments) -> Result<()> {
     let recording = input.open_flow()?;
     let mut comparer = Comparer::new(function.clone(), clock(&recording, "explain")?);
     let mut profile = input.decode(recording, Detail::AllCalls, &mut comparer);
-    let report = profile.report();
-    ensure!(profile.has_function(function), no_such_function(function, &report));
+    let mut report = profile.report();
+    naming.apply(&mut report);
+    look_up(function, &mut profile, &report)?.iter().for_each(say);
     let comparison = comparer.finish(&mut profile.catalog).map_err(|untimed| {
         let reasons = match untimed.total() {
             0 => "it was running already".into(),

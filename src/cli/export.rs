@@ -8,6 +8,7 @@ use anyhow::{Context, Result};
 use clap::{Args, ValueEnum};
 
 use super::input::{Input, Spaces, clock};
+use super::names::Naming;
 use super::{say, tell_caveats, values};
 use crate::profile::Detail;
 use crate::units::Nanos;
@@ -40,6 +41,9 @@ pub struct Arguments {
     /// Keep a timeline within this size, by dropping its shortest calls
     #[arg(long, value_name = "SIZE", default_value = "100MB", value_parser = values::file_size)]
     max_size: u64,
+
+    #[command(flatten)]
+    naming: Naming,
 
     #[command(flatten)]
     spaces: Spaces,
@@ -75,7 +79,8 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         Some(trace) => arguments.input.decode(recording, Detail::AllCalls, trace),
         None => arguments.input.decode(recording, Detail::Stacks, &mut ()),
     };
-    let report = profile.report();
+    let mut report = profile.report();
+    arguments.naming.apply(&mut report);
     let summary = format!("source: {}; {}", source_label(report.source), totals_line(&report));
     let write = |out: &mut dyn Write| -> io::Result<()> {
         let mut out = BufWriter::new(out);
@@ -86,8 +91,8 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
                 comments.extend(report.gaps.iter().map(gap_line));
                 pprof::write(&mut out, &mut profile, &comments)?;
             }
-            (_, Format::Svg) => flame::write(&mut out, &mut profile, report.totals.instructions, &summary)?,
-            _ => folded::write(&mut out, &mut profile)?,
+            (_, Format::Svg) => flame::write(&mut out, &mut profile, &report, &summary)?,
+            _ => folded::write(&mut out, &mut profile, &report.short_names())?,
         }
         out.flush()
     };

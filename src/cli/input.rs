@@ -3,11 +3,13 @@
 use std::ops::Range;
 use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
+use std::sync::{Arc, OnceLock};
 
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 
 use super::arguments::{DEFAULT_RECORDING, Decoding};
+use super::debuginfod::Debuginfod;
 use super::progress::Bar;
 use super::{say, values};
 use crate::code::Space;
@@ -57,6 +59,14 @@ pub struct Source {
     /// Look for code beneath this copy of the traced machine's root too
     #[arg(long, value_name = "DIR")]
     symfs: Option<PathBuf>,
+
+    /// Fetch missing code and debug files from the servers in DEBUGINFOD_URLS, through debuginfod-find
+    #[arg(long, conflicts_with = "raw")]
+    debuginfod: bool,
+
+    /// The files that it has fetched may last only as long as it does.
+    #[arg(skip)]
+    fetcher: OnceLock<Arc<Debuginfod>>,
 }
 
 #[derive(Debug, Args)]
@@ -131,7 +141,12 @@ impl Source {
                 decoding.event.is_none(),
                 "-e is for tracing and for --raw, since a recording has its settings; leave it out"
             );
-            let places = Places { caches: self.buildid_dir.clone(), symfs: self.symfs.clone() };
+            let mut places =
+                Places { caches: self.buildid_dir.clone(), symfs: self.symfs.clone(), ..Places::default() };
+            if self.debuginfod {
+                let fetcher = Arc::new(Debuginfod::new()?);
+                places.fetcher = Some(self.fetcher.get_or_init(|| fetcher).clone());
+            }
             Recording::open_with(path, places, selection)?
         };
         if self.time.is_some() {

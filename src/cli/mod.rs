@@ -2,6 +2,7 @@
 
 mod arguments;
 mod check;
+mod debuginfod;
 mod dump;
 mod explain;
 mod export;
@@ -9,6 +10,7 @@ mod input;
 mod kcore;
 mod live;
 mod manual;
+mod names;
 mod progress;
 mod record;
 mod report;
@@ -23,9 +25,8 @@ use anyhow::{Result, ensure};
 use clap::{ArgAction, Parser, Subcommand};
 use nix::unistd::{Gid, Uid};
 
-use crate::code::Pattern;
 use crate::profile::Report;
-use crate::session::CannotRun;
+use crate::session::{CannotRun, NoSuchFilter};
 use crate::stream::Source;
 use crate::view::{source_label, table};
 
@@ -82,6 +83,10 @@ pub fn main() -> ExitCode {
         Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {
             say(format_args!("{error:#}"));
+            if let Some(NoSuchFilter { pattern, absence }) = error.downcast_ref() {
+                say(names::absence_words(pattern, absence, false));
+                say(format_args!("for a function in another library, write {}@LIBRARY", pattern.text));
+            }
             let failure = if is_tracing { TRACING_FAILED } else { FAILED };
             error.downcast_ref().map_or(failure, CannotRun::exit_code).into()
         }
@@ -143,16 +148,4 @@ fn tell_caveats(Report { source, gaps, warnings, totals, .. }: &Report) {
         say("the trace has gaps:");
         let _ = table::write_gaps(&mut io::stderr(), gaps, totals.target_ns);
     }
-}
-
-fn no_such_function(pattern: &Pattern, report: &Report) -> String {
-    let wanted = pattern.text.trim_matches('*').to_lowercase();
-    let names = report.functions.iter().map(|function| function.name.as_str());
-    let near: Vec<&str> = names.filter(|name| name.to_lowercase().contains(&wanted)).take(5).collect();
-    let hint = if near.is_empty() {
-        "`ptscope report` lists those that did".into()
-    } else {
-        format!("did you mean {}?", near.join(" or "))
-    };
-    format!("no function called {} ran in this trace; {hint}", pattern.text)
 }

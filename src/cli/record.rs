@@ -7,8 +7,10 @@ use anyhow::{Result, bail};
 use clap::Args;
 
 use super::arguments::{Capture, DEFAULT_RECORDING, Decoding, Target};
+use super::names::absence_words;
 use super::stall::exit_if_stuck;
 use super::{TRACING_FAILED, say, tell_caveats, values};
+use crate::code::{Absence, Pattern};
 use crate::session::{Condition, Control, Ending, Finished, Hit, Request, Seen, Session, Streams, Watched, Written};
 use crate::view::format::{bytes, call_duration, counted, duration, percent};
 use crate::view::latency::{calls_and_reasons, flags};
@@ -74,10 +76,10 @@ pub fn run(Arguments { output, snapshot, when, hits, target, capture, decoding }
     let finished = match when {
         None => session.record()?,
         Some(condition) => {
-            let name = condition.function.text.clone();
+            let pattern = condition.function.clone();
             let (finished, watched) =
                 session.catch(decoding.jobs_while_tracing(), condition, hits, &output, &tell_hit)?;
-            tell_watched(&name, &watched);
+            tell_watched(&pattern, &watched);
             anyhow::ensure!(!watched.has_failed, "a hit could not be saved; see above");
             finished
         }
@@ -103,7 +105,7 @@ fn tell_hit(Hit { call, is_timed, resolution }: &Hit, saved: &Result<(PathBuf, W
     }
 }
 
-fn tell_watched(name: &str, Watched { hits, functions, totals, resolution, .. }: &Watched) {
+fn tell_watched(pattern: &Pattern, Watched { hits, functions, totals, resolution, objects, is_whole, .. }: &Watched) {
     const MAX_FUNCTIONS: usize = 10;
     let share = percent(totals.decoded_bytes.max(1), totals.trace_bytes);
     let examined = format!("examined {share} of {} of trace", bytes(totals.trace_bytes));
@@ -111,7 +113,7 @@ fn tell_watched(name: &str, Watched { hits, functions, totals, resolution, .. }:
     all.sort_by_key(|(function, seen)| (std::cmp::Reverse(seen.slowest), function.label()));
     let calls = |seen: &Seen| seen.timed + seen.untimed.total();
     match all[..] {
-        [] => say(format_args!("{examined}, with 0 calls of {name}")),
+        [] => say(format_args!("{examined}, with 0 calls of {}", pattern.text)),
         [(function, seen)] => {
             say(format_args!("{examined}, with {} of {}", counted(calls(seen), "call"), function.label()))
         }
@@ -122,11 +124,15 @@ fn tell_watched(name: &str, Watched { hits, functions, totals, resolution, .. }:
     {
         say(format_args!("{}: {}", function.label(), calls_and_reasons(seen.timed, seen.untimed, None)));
     }
+    all.iter().take(MAX_FUNCTIONS).filter_map(|(function, _)| function.note()).for_each(say);
     if *hits != 0 {
         return;
     }
     let Some((_, worst)) = all.first() else {
-        return say("nothing was saved, since it was never called; `ptscope live` shows the names of what runs");
+        return say(format_args!(
+            "nothing was saved: {}",
+            absence_words(pattern, &Absence::of(pattern, objects), *is_whole)
+        ));
     };
     if all.iter().any(|(_, seen)| seen.untimed.total() != 0) {
         say("nothing was saved, since no call is known to have passed the limit; one that was not timed may have");
@@ -136,6 +142,7 @@ fn tell_watched(name: &str, Watched { hits, functions, totals, resolution, .. }:
 }
 
 pub fn tell_start(session: &Session) {
+    session.notes.iter().for_each(say);
     if let Some(gap) = &session.blindness {
         say(format_args!("warning: {}\n  trace will appear when that ends; remedy: {}", gap_line(gap), gap.remedy));
     }

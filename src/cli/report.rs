@@ -2,11 +2,12 @@
 
 use std::io::{self, Write};
 
-use anyhow::{Result, ensure};
+use anyhow::Result;
 use clap::{Args, ValueEnum};
 use serde::Serialize;
 
 use super::input::{Input, Spaces, clock};
+use super::names::{Naming, function_help, look_up};
 use crate::code::Pattern;
 use crate::profile::{Annotation, Detail, FunctionTotals, Latencies, Latency, LineTotals, Relative, Report};
 use crate::view::format::counted;
@@ -14,15 +15,13 @@ use crate::view::{annotation, latency, table, write_json};
 
 /// Show exact instructions, calls and time for each function of a recording
 #[derive(Debug, Args)]
-#[command(after_help = "\
-FUNCTION is a symbol, a demangled name with or without its parameters, or a glob.
-
+#[command(after_help = concat!(function_help!(), "\
 Examples:
   ptscope report | less -S
   ptscope report -i perf.data --json | jq '.functions[0]'
   ptscope report --latency 'handle_*'
   ptscope report --annotate crc32 --callers crc32
-  ptscope report --raw trace.pt --elf a.out")]
+  ptscope report --raw trace.pt --elf a.out"))]
 pub struct Arguments {
     /// Print one JSON object instead of a table
     #[arg(long)]
@@ -53,6 +52,9 @@ pub struct Arguments {
     callees: Option<Pattern>,
 
     #[command(flatten)]
+    naming: Naming,
+
+    #[command(flatten)]
     spaces: Spaces,
 
     #[command(flatten)]
@@ -73,6 +75,9 @@ enum Grouping {
 struct Findings {
     #[serde(flatten)]
     report: Report,
+    /// What there is to know about the functions that were named.
+    #[serde(skip_serializing_if = "Vec::is_empty")]
+    notes: Vec<String>,
     #[serde(skip_serializing_if = "Option::is_none")]
     objects: Option<Vec<FunctionTotals>>,
     #[serde(skip_serializing_if = "Option::is_none")]
@@ -106,12 +111,18 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         Some(latencies) => input.decode(recording, detail, latencies),
         None => input.decode(recording, detail, &mut ()),
     };
-    let report = profile.report();
+    let mut report = profile.report();
+    if !arguments.json {
+        arguments.naming.apply(&mut report);
+    }
+    let mut notes = Vec::new();
     for pattern in
         [&arguments.latency, &arguments.annotate, &arguments.callers, &arguments.callees].into_iter().flatten()
     {
-        ensure!(profile.has_function(pattern), super::no_such_function(pattern, &report));
+        notes.extend(look_up(pattern, &mut profile, &report)?);
     }
+    notes.sort();
+    notes.dedup();
     if let Some(latencies) = &mut latencies {
         for function in profile.functions_named(&latencies.matcher.pattern) {
             latencies.include(function, &mut profile.catalog);
@@ -125,6 +136,7 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         callers: arguments.callers.as_ref().map(|pattern| profile.relatives(pattern).callers),
         callees: arguments.callees.as_ref().map(|pattern| profile.relatives(pattern).callees),
         report,
+        notes,
     };
     // Freeing a large profile piece by piece takes longer than printing it.
     std::mem::forget(profile);
@@ -134,28 +146,39 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
 }
 
 fn write(out: &mut impl Write, title: &str, findings: &Findings, arguments: &Arguments) -> io::Result<()> {
-    let Findings { report, objects, lines, latency, annotations, callers, callees } = findings;
+    let Findings { report, notes, objects, lines, latency, annotations, callers, callees } = findings;
+    let names = report.short_names();
     let limit = arguments.top.unwrap_or(usize::MAX);
     table::write_heading(out, title, report)?;
+    for note in notes {
+        writeln!(out, "note: {note}")?;
+    }
     let has_focus = latency.is_some() || annotations.is_some() || callers.is_some() || callees.is_some();
     let rows = match arguments.by {
         None if has_focus => Vec::new(),
         None | Some(Grouping::Function) => table::function_lines(report, report.functions.iter(), "function"),
         Some(Grouping::Object) => table::function_lines(report, objects.iter().flatten(), "object"),
         Some(Grouping::Thread) => table::thread_lines(report, report.threads.iter()),
-        Some(Grouping::Line) => table::source_lines(report, lines.as_deref().unwrap_or_default()),
+        Some(Grouping::Line) => {
+            table::source_lines(report, lines.as_deref().unwrap_or_default(), arguments.naming.full_names)
+        }
     };
     table::write_lines(out, &rows, limit)?;
     for (relatives, noun) in [(callers, "caller"), (callees, "callee")] {
         match relatives.as_deref() {
             None => {}
             Some([]) => writeln!(out, "\nit has no {noun}s")?,
-            Some(relatives) => table::write_lines(out, &table::relative_lines(relatives, noun), limit)?,
+            Some(relatives) => {
+                for of_one in relatives.chunk_by(|a, b| a.function == b.function) {
+                    let heading = format!("{noun} of {}", names.of(&of_one[0].function));
+                    table::write_lines(out, &table::relative_lines(of_one, &heading, report), limit)?;
+                }
+            }
         }
     }
-    for latency in latency.iter().flatten().take(limit) {
+    for (title, latency) in latency::titled(latency.as_deref().unwrap_or_default(), &names).take(limit) {
         let resolution = report.resolution_ns;
-        writeln!(out, "\n{}", latency::spread_lines(latency, &latency.function, resolution).join("\n"))?;
+        writeln!(out, "\n{}", latency::spread_lines(latency, &title, resolution).join("\n"))?;
         table::write_lines(out, &latency::call_lines("slowest", &latency.slowest, resolution), limit)?;
         table::write_lines(out, &latency::call_lines("open for", &latency.still_open, resolution), limit)?;
     }
@@ -163,7 +186,7 @@ fn write(out: &mut impl Write, title: &str, findings: &Findings, arguments: &Arg
         write!(
             out,
             "\n{} in {}: {}",
-            annotation.function,
+            names.of(&annotation.function),
             annotation.object,
             counted(annotation.total, "instruction")
         )?;

@@ -5,72 +5,20 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-use wildmatch::WildMatch;
 
+use super::function::Function;
 use super::image::Image;
 use super::lines::{Lines, SourceFrame};
+use super::name::Name;
 use super::object::{Object, ObjectId};
+use super::pattern::Pattern;
 use super::place::{FunctionId, Place, Space};
-use super::role::Role;
-use crate::stream::{BuildId, Fidelity, Patchable, printable, printable_path};
+use crate::stream::{Patchable, printable, printable_path};
 use crate::units::{Address, FileOffset, ObjectAddress};
 use crate::x86::{self, Class, Mode, StackUse};
 
 /// No more of a function is searched for an instruction. Code without symbols can be one function of any size.
 const MAX_SEARCHED_BYTES: usize = 64 << 10;
-
-/// A function as people know it. All text is safe to print.
-#[derive(Debug, PartialEq, Eq, Hash)]
-pub struct Function {
-    /// `object+offset` where there is no symbol.
-    pub name: Arc<str>,
-    symbol: Option<String>,
-    pub object: String,
-    pub build_id: Option<BuildId>,
-    pub address: ObjectAddress,
-    pub section: Option<String>,
-    pub space: Space,
-    pub role: Role,
-    pub fidelity: Fidelity,
-}
-
-impl Function {
-    /// The name, with the space unless that is the host's user space.
-    pub fn label(&self) -> String {
-        match self.space {
-            Space::User => self.name.to_string(),
-            space => format!("{} [{}]", self.name, space.name()),
-        }
-    }
-}
-
-/// Names functions as a user would: by symbol, demangled with or without parameters, or by a glob of any of these.
-#[derive(Clone, Debug)]
-pub struct Pattern {
-    pub text: String,
-    /// `None` if wildcards stand for themselves.
-    glob: Option<WildMatch>,
-}
-
-impl From<&str> for Pattern {
-    fn from(text: &str) -> Pattern {
-        Pattern { text: text.to_owned(), glob: Some(WildMatch::new(text)) }
-    }
-}
-
-impl Pattern {
-    pub fn exact(name: &str) -> Pattern {
-        Pattern { text: name.to_owned(), glob: None }
-    }
-
-    pub fn matches(&self, function: &Function) -> bool {
-        let bare = function.name.rsplit_once('(').map(|(bare, _)| bare);
-        [Some(&*function.name), function.symbol.as_deref(), bare]
-            .into_iter()
-            .flatten()
-            .any(|name| name == self.text || self.glob.as_ref().is_some_and(|glob| glob.matches(name)))
-    }
-}
 
 /// Describes functions on demand, since few of an object's ever run.
 #[derive(Debug, Default)]
@@ -80,6 +28,8 @@ pub struct Catalog {
     described: FxHashMap<FunctionId, Arc<Function>>,
     lines: FxHashMap<ObjectId, Option<Lines>>,
     stack_uses: FxHashMap<FunctionId, StackUse>,
+    /// For each function, the others into whose middle it can jump.
+    jumps_into: FxHashMap<FunctionId, Vec<FunctionId>>,
     /// How many have been added since the last release.
     new_objects: usize,
 }
@@ -95,6 +45,13 @@ impl Catalog {
     pub fn add(&mut self, object: Arc<Object>) {
         self.unloaded.push(object);
         self.new_objects += 1;
+    }
+
+    /// Those that have not been let go, in the order in which they were first mapped.
+    pub fn objects(&self) -> Vec<Arc<Object>> {
+        let mut objects: Vec<_> = self.unloaded.iter().chain(self.by_first_function.values()).cloned().collect();
+        objects.sort_by_key(|object| object.id);
+        objects
     }
 
     fn object_count(&self) -> usize {
@@ -118,6 +75,7 @@ impl Catalog {
         }
         let in_use: FxHashSet<FunctionId> = in_use.collect();
         self.stack_uses.retain(|id, _| in_use.contains(id));
+        self.jumps_into.retain(|id, _| in_use.contains(id));
         self.described = in_use.into_iter().map(|id| (id, Arc::clone(self.function(id)))).collect();
         // Another thread may map an object again at any moment. Unwrapping either wins that race or fails.
         let keep = |object: Arc<Object>| Arc::try_unwrap(object).err();
@@ -158,6 +116,15 @@ impl Catalog {
             })
     }
 
+    /// Whether `from` has a direct jump into `to`, other than to its start.
+    pub fn jumps_into(&mut self, from: FunctionId, to: FunctionId) -> bool {
+        if !self.jumps_into.contains_key(&from) {
+            let targets = self.try_locate(from).and_then(|located| located.jump_targets(from.space()));
+            self.jumps_into.insert(from, targets.unwrap_or_default());
+        }
+        self.jumps_into[&from].contains(&to)
+    }
+
     /// The most that any instruction of the function does to the stack pointer.
     pub fn stack_use(&mut self, id: FunctionId) -> StackUse {
         if let Some(&known) = self.stack_uses.get(&id) {
@@ -177,10 +144,19 @@ impl Catalog {
     /// Whether `place` follows the signature that the kernel demands of a restartable sequence's abort handler.
     pub fn is_rseq_abort(&mut self, place: Place) -> bool {
         const RSEQ_SIG: [u8; 4] = 0x5305_3053_u32.to_le_bytes();
-        let Some(located) = self.try_locate(place.function) else { return false };
-        let signature = |start: FileOffset| (start.0 + u64::from(place.offset)).checked_sub(RSEQ_SIG.len() as u64);
-        let text = located.offsets().and_then(|offsets| located.image.text(FileOffset(signature(offsets.start)?)));
-        text.is_some_and(|text| text.bytes.starts_with(&RSEQ_SIG))
+        self.bytes_before(place) == Some(RSEQ_SIG)
+    }
+
+    /// Whether `place` follows a direct call of anything but the start of its own function.
+    pub fn follows_inner_call(&mut self, place: Place) -> bool {
+        let Some([0xe8, displacement @ ..]) = self.bytes_before::<5>(place) else { return false };
+        place.offset.wrapping_add_signed(i32::from_le_bytes(displacement)) != 0
+    }
+
+    fn bytes_before<const N: usize>(&mut self, place: Place) -> Option<[u8; N]> {
+        let located = self.try_locate(place.function)?;
+        let start = (located.offsets()?.start.0 + u64::from(place.offset)).checked_sub(N as u64)?;
+        located.image.text(FileOffset(start))?.bytes.first_chunk().copied()
     }
 
     pub fn origin(&mut self, place: Place) -> Option<(ObjectId, FileOffset)> {
@@ -222,7 +198,7 @@ impl Catalog {
     fn lines_of(&mut self, id: FunctionId) -> Option<(&Lines, ObjectAddress)> {
         self.locate(id);
         let Located { object, image, index } = find(&self.by_first_function, id)?;
-        let lines = self.lines.entry(object.id).or_insert_with(|| Lines::read(&*object.debug_file()?));
+        let lines = self.lines.entry(object.id).or_insert_with(|| Lines::new(object.debug_info()?));
         Some((lines.as_ref()?, image.functions.range(index).start))
     }
 
@@ -257,17 +233,38 @@ impl Object {
         pattern.matches(&Located { object: self, image, index }.describe(id.space()))
     }
 
+    fn all(&self) -> impl Iterator<Item = Located<'_>> {
+        let image = self.image().ok().into_iter();
+        image.flat_map(move |image| (0..image.functions.len()).map(move |index| Located { object: self, image, index }))
+    }
+
+    /// Whether or not they have run.
+    pub(super) fn functions(&self) -> impl Iterator<Item = Function> {
+        self.all().map(|located| located.describe(Space::User))
+    }
+
     /// The functions that `pattern` names, each with its bytes' place in the file.
-    pub fn search(&self, pattern: &Pattern) -> Vec<Range<FileOffset>> {
-        let Ok(image) = self.image() else { return Vec::new() };
-        let all = (0..image.functions.len()).map(|index| Located { object: self, image, index });
-        all.filter(|located| pattern.matches(&located.describe(Space::User)))
-            .filter_map(|located| located.offsets())
-            .collect()
+    pub fn search(&self, pattern: &Pattern) -> Vec<(Function, Range<FileOffset>)> {
+        let found = self.all().filter_map(|located| Some((located.describe(Space::User), located.offsets()?)));
+        found.filter(|(function, _)| pattern.matches(function)).collect()
     }
 }
 
 impl Located<'_> {
+    /// The other functions into whose middle it can jump.
+    fn jump_targets(&self, space: Space) -> Option<Vec<FunctionId>> {
+        let start = self.offsets()?.start;
+        let own = self.image.text(start)?;
+        let bytes = &own.bytes[..own.function_bytes.min(own.bytes.len()).min(MAX_SEARCHED_BYTES)];
+        let jumps = x86::instructions(Address(start.0), bytes, self.image.mode)
+            .filter(|(_, insn)| matches!(insn.class, Class::Jump | Class::Conditional))
+            .map(|(at, insn)| at.plus(insn.length.into()).plus(insn.displacement as u64).0)
+            .filter(|target| target.wrapping_sub(start.0) >= bytes.len() as u64);
+        let targets =
+            jumps.filter_map(|target| self.image.text(FileOffset(target))).filter(|text| !text.place.is_entry());
+        Some(targets.map(|text| text.place.function.in_space(space)).collect())
+    }
+
     fn offsets(&self) -> Option<Range<FileOffset>> {
         let range = self.image.functions.range(self.index);
         let start = self.image.offset_of(range.start)?;
@@ -283,15 +280,17 @@ impl Located<'_> {
         let owner = owner.map(|(_, owner)| owner);
         let object = owner.map_or_else(|| printable_path(&object.path), |owner| printable(owner.object.as_bytes()));
         let nameless = || format!("{}+{address}", object.rsplit('/').next().unwrap_or_default());
+        let (name, aliases) = image.functions.names(index);
         Function {
-            name: image.functions.name(index).unwrap_or_else(nameless).into(),
-            symbol: image.functions.raw_name(index),
+            name: name.unwrap_or_else(|| Name::plain(nameless())),
+            aliases,
             object,
             build_id: owner.map_or(image.build_id, |owner| owner.build_id),
             address,
             section: owner.and_then(|owner| Some(printable(owner.section.as_ref()?.as_bytes()))),
             space,
             role: image.functions.role(index),
+            is_cold_part: image.functions.is_cold_part(index),
             fidelity: image.fidelity(),
         }
     }

@@ -30,6 +30,18 @@ pub fn find_debug_file(file: &File, path: &Path, roots: &[PathBuf]) -> Result<Op
     first_that_belongs(roots.iter().flat_map(|root| paths.iter().map(|path| root.join(path))), belongs)
 }
 
+/// The build-id of `file`, if it has one and no DWARF.
+pub fn lacks_debug_info(file: &File) -> Option<BuildId> {
+    Headers::read(file).filter(|headers| headers.section(".debug_info").is_none())?.build_id
+}
+
+/// Looks among what debuginfod's clients have fetched into `caches`.
+pub fn find_cached_debug_file(file: &File, caches: &[PathBuf]) -> Result<Option<NamedFile>, Unavailable> {
+    let Some(id) = lacks_debug_info(file) else { return Ok(None) };
+    let paths = caches.iter().map(|cache| cache.join(id.to_string()).join("debuginfo"));
+    first_that_belongs(paths, |debug| Headers::read(debug).is_some_and(|headers| headers.build_id == Some(id)))
+}
+
 /// The first of the debug files at `paths` that `belongs` to an object.
 pub fn first_that_belongs(
     paths: impl Iterator<Item = PathBuf>,

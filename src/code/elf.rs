@@ -1,10 +1,13 @@
 //! Reads the few parts of an ELF file that decoding needs. Files are read and never mapped,
 //! because their owner could truncate them.
 
+use std::ffi::OsStr;
 use std::fs::File;
 use std::io::Read;
 use std::ops::Range;
+use std::os::unix::ffi::OsStrExt;
 use std::os::unix::fs::FileExt;
+use std::path::PathBuf;
 
 use gimli::{BaseAddresses, CieOrFde, EhFrame, UnwindSection};
 use object::elf::{self, FileHeader32, FileHeader64};
@@ -64,6 +67,16 @@ pub struct Symbol {
     pub global: bool,
     /// Whether it marks code in this file.
     pub is_code: bool,
+    /// Whether that code is a resolver, which returns the function that the name stands for.
+    pub is_ifunc: bool,
+}
+
+/// What a program asks the dynamic linker for.
+#[derive(Debug, Default)]
+pub struct Needs {
+    pub libraries: Vec<PathBuf>,
+    /// Where to look for them.
+    pub directories: Vec<PathBuf>,
 }
 
 #[derive(Debug, Default)]
@@ -78,8 +91,10 @@ impl SymbolTable {
         self.names.extend(name.iter().chain(&[0]));
     }
 
-    pub fn has_name(&self, name: &[u8]) -> bool {
-        memchr::memmem::find(&self.names, name).is_some()
+    pub fn extend(&mut self, other: &SymbolTable) {
+        for &symbol in &other.symbols {
+            self.push(symbol, other.name(symbol.name));
+        }
     }
 
     pub fn name(&self, offset: u32) -> &[u8] {
@@ -213,6 +228,7 @@ impl Headers {
                 is_code: matches!(symbol.st_type(), elf::STT_FUNC | elf::STT_GNU_IFUNC | elf::STT_NOTYPE)
                     && symbol.st_name(LE) != 0
                     && section.is_some_and(|section| section.executable),
+                is_ifunc: symbol.st_type() == elf::STT_GNU_IFUNC,
             }
         };
         entries(bytes).iter().map(symbol).collect()
@@ -239,6 +255,22 @@ impl Headers {
                 .map(|rel| relocation(Rel::r_offset(rel, LE).into(), Rel::r_sym(rel, LE), 0))
                 .collect(),
         }
+    }
+
+    /// `None` unless it is a dynamically linked 64-bit file.
+    pub fn needs(&self, file: &File) -> Option<Needs> {
+        let section = self.section(".dynamic").filter(|_| self.mode == Mode::Bits64)?;
+        let names = SymbolTable { symbols: Vec::new(), names: self.sections.get(section.link)?.extent.read(file)? };
+        let mut needs = Needs::default();
+        for entry in entries::<<Elf64 as FileHeader>::Dyn>(&section.extent.read(file)?) {
+            let text = OsStr::from_bytes(names.name(entry.d_val.get(LE) as u32));
+            match entry.d_tag.get(LE) {
+                elf::DT_NEEDED => needs.libraries.push(text.into()),
+                elf::DT_RUNPATH | elf::DT_RPATH => needs.directories.extend(std::env::split_paths(text)),
+                _ => {}
+            }
+        }
+        Some(needs)
     }
 
     /// The functions that `.eh_frame` describes, which stripping leaves in place.

@@ -3,42 +3,56 @@
 use std::cmp::Reverse;
 use std::fs::File;
 use std::ops::Range;
+use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::FxHashSet;
 
-use super::elf::{Extent, Headers, Relocation, Symbol, SymbolTable, unpack};
+use super::elf::{Extent, Headers, Symbol, SymbolTable, unpack};
+use super::function::Alias;
+use super::go_symbols;
 use super::identify::memory_file;
+use super::name::{Language, Name};
+use super::plt::{Stub, stubs};
 use super::role::{Go, Role};
-use crate::stream::{self, printable};
+use super::spelling::{RESOLVER_SUFFIX, STUB_SUFFIX};
+use crate::stream;
 use crate::units::ObjectAddress;
-use crate::x86;
+
+/// A linker can fold very many functions into one. Further names of it are not known.
+const MAX_ALIASES: usize = 4096;
 
 /// Where a function's name is. The variants are in order of preference.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-enum Name {
+enum Origin {
     /// An offset into the names of `symbols`.
     Symbol(u32),
-    /// A PLT stub, with an offset into the names of `imports`.
-    Stub(u32),
-    /// A PLT stub for the function that the resolver at this address picks.
-    ResolvedStub(ObjectAddress),
-    /// A part of a PLT that belongs to no symbol.
-    Binder,
+    /// The same, for an IFUNC whose resolver this is.
+    Resolver(u32),
+    Stub(Stub),
     None,
+}
+
+/// A further name of the function at an address.
+#[derive(Clone, Copy, Debug)]
+struct OtherName {
+    address: ObjectAddress,
+    /// An offset into the names of `symbols`.
+    name: u32,
+    is_ifunc: bool,
 }
 
 /// An address at which a function may start. Of several at one address, the first in this order wins.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
 struct Bound {
     address: ObjectAddress,
-    name: Name,
+    name: Origin,
     /// Zero unless a symbol gives the function's size.
     size: u64,
 }
 
 impl Bound {
     fn unnamed(address: ObjectAddress) -> Bound {
-        Bound { address, name: Name::None, size: 0 }
+        Bound { address, name: Origin::None, size: 0 }
     }
 }
 
@@ -47,7 +61,12 @@ impl Bound {
 pub struct Functions {
     /// Ascending, from zero.
     starts: Vec<ObjectAddress>,
-    names: Vec<Name>,
+    names: Vec<Origin>,
+    /// In order of address, and then of preference.
+    other_names: Vec<OtherName>,
+    /// Every IFUNC, in the same order.
+    ifuncs: Vec<Symbol>,
+    is_go: bool,
     /// The full symbol table, unless the file is stripped.
     symbols: Option<SymbolTable>,
     /// The dynamic symbol table.
@@ -60,44 +79,58 @@ impl Functions {
         let full =
             |file: &File| Some(Headers::read(file)?.symbols(file, false)).filter(|table| !table.symbols.is_empty());
         // MiniDebugInfo is a compressed ELF file with only those symbols that the dynamic table lacks.
-        let mini = || {
-            let bytes = unpack(&headers.content(file, ".gnu_debugdata")?)?;
-            let mut table = full(&memory_file(&bytes).ok()?)?;
-            for &symbol in &imports.symbols {
-                table.push(symbol, imports.name(symbol.name));
-            }
+        let mini = || full(&memory_file(&unpack(&headers.content(file, ".gnu_debugdata")?)?).ok()?);
+        let is_go = go_symbols::is_go(headers);
+        let partial = || {
+            let mut table = mini().or_else(|| is_go.then(|| go_symbols::read(file, headers))?)?;
+            table.extend(&imports);
             Some(table)
         };
-        let symbols = debug.and_then(full).or_else(|| full(file)).or_else(mini);
+        let symbols = debug.and_then(full).or_else(|| full(file)).or_else(partial);
         let sections = headers.sections.iter().filter(|section| section.executable).map(|section| section.extent);
         let ranges = sections.chain(headers.segments.iter().copied()).map(|extent| extent.addresses());
-        let stubs = stubs(file, headers, &imports).collect();
-        Functions::divide(symbols, imports, ranges.chain(headers.unwind_ranges(file)), stubs)
+        let stubs = stubs(file, headers, &imports);
+        Functions { is_go, ..Functions::divide(symbols, imports, ranges.chain(headers.unwind_ranges(file)), stubs) }
     }
 
     pub fn of_memory(parts: &[Extent], symbols: &[stream::Symbol]) -> Functions {
         let mut table = SymbolTable::default();
         for stream::Symbol { offset, size, name } in symbols {
-            let symbol = Symbol { name: 0, address: ObjectAddress(offset.0), size: *size, global: true, is_code: true };
+            let address = ObjectAddress(offset.0);
+            let symbol = Symbol { name: 0, address, size: *size, global: true, is_code: true, is_ifunc: false };
             table.push(symbol, name.as_bytes());
         }
-        Functions::divide(Some(table), SymbolTable::default(), parts.iter().map(|part| part.addresses()), Vec::new())
+        let is_go = symbols.iter().any(|symbol| symbol.name == "runtime.mcall");
+        let ranges = parts.iter().map(|part| part.addresses());
+        Functions { is_go, ..Functions::divide(Some(table), SymbolTable::default(), ranges, Vec::new()) }
     }
 
     fn divide(
         symbols: Option<SymbolTable>,
         imports: SymbolTable,
         ranges: impl Iterator<Item = Range<ObjectAddress>>,
-        stubs: Vec<(ObjectAddress, Name)>,
+        stubs: Vec<(ObjectAddress, Option<Stub>)>,
     ) -> Functions {
-        let mut functions = Functions { starts: Vec::new(), names: Vec::new(), symbols, imports };
-        let named = best_symbols(functions.table());
+        let named = ranked_symbols(symbols.as_ref().unwrap_or(&imports));
+        let mut other_names = Vec::new();
         let mut bounds = vec![Bound::unnamed(ObjectAddress(0))];
         bounds.extend(ranges.flat_map(|range| [range.start, range.end]).map(Bound::unnamed));
-        bounds.extend(stubs.into_iter().map(|(address, name)| Bound { address, name, size: 0 }));
-        for symbol in &named {
-            bounds.push(Bound { address: symbol.address, name: Name::Symbol(symbol.name), size: symbol.size });
-            bounds.push(Bound::unnamed(ObjectAddress(symbol.address.0.saturating_add(symbol.size))));
+        let stub = |(address, stub): (_, Option<Stub>)| Bound {
+            address,
+            name: stub.map_or(Origin::None, Origin::Stub),
+            size: 0,
+        };
+        bounds.extend(stubs.into_iter().map(stub));
+        for same in named.chunk_by(|a, b| a.address == b.address) {
+            let Symbol { address, name, size, is_ifunc, .. } = same[0];
+            bounds.push(Bound {
+                address,
+                name: if is_ifunc { Origin::Resolver(name) } else { Origin::Symbol(name) },
+                size,
+            });
+            bounds.push(Bound::unnamed(ObjectAddress(address.0.saturating_add(size))));
+            let aliases = same[1..].iter().filter(|alias| !alias.is_ifunc);
+            other_names.extend(aliases.map(|alias| OtherName { address, name: alias.name, is_ifunc: false }));
         }
         bounds.sort_unstable();
         bounds.dedup_by_key(|bound| bound.address);
@@ -111,8 +144,26 @@ impl Functions {
             }
             starts_function
         });
-        (functions.starts, functions.names) = bounds.into_iter().map(|bound| (bound.address, bound.name)).unzip();
-        functions
+        let (starts, names) = bounds.into_iter().map(|bound| (bound.address, bound.name)).unzip();
+        let ifuncs = named.into_iter().filter(|symbol| symbol.is_ifunc).collect();
+        Functions { starts, names, other_names, ifuncs, is_go: false, symbols, imports }
+    }
+
+    /// Gives the name of each IFUNC to the functions that its resolver can choose.
+    /// `addresses_in` gives the addresses that the code in a range computes.
+    pub fn name_implementations(&mut self, addresses_in: impl Fn(Range<ObjectAddress>) -> Vec<ObjectAddress>) {
+        for same in self.ifuncs.chunk_by(|a, b| a.address == b.address) {
+            let mut chosen = addresses_in(self.range(self.index_of(same[0].address)));
+            chosen.retain(|address| self.starts.binary_search(address).is_ok());
+            for address in chosen {
+                self.other_names.extend(same.iter().map(|ifunc| OtherName {
+                    address,
+                    name: ifunc.name,
+                    is_ifunc: true,
+                }));
+            }
+        }
+        self.other_names.sort_by_key(|other| other.address);
     }
 
     fn table(&self) -> &SymbolTable {
@@ -133,113 +184,71 @@ impl Functions {
 
     fn symbol_name(&self, index: usize) -> Option<&[u8]> {
         match self.names[index] {
-            Name::Symbol(offset) => Some(self.table().name(offset)),
+            Origin::Symbol(offset) => Some(self.table().name(offset)),
             _ => None,
         }
     }
 
     /// Whether the compiler split this off another function, which jumps to it without calling it.
     pub fn is_cold_part(&self, index: usize) -> bool {
-        self.symbol_name(index).is_some_and(|name| name.split(|&byte| byte == b'.').skip(1).any(|part| part == b"cold"))
+        let is_cold = |name: &[u8]| name.split(|&byte| byte == b'.').skip(1).any(|part| part == b"cold");
+        !self.is_go && self.symbol_name(index).is_some_and(is_cold)
     }
 
     pub fn role(&self, index: usize) -> Role {
         match self.symbol_name(index) {
             // The assembly function that jumps is local, and so has no package in its name.
-            Some(b"gogo") if self.table().has_name(b"runtime.mcall") => Role::Go(Go::Gogo),
+            Some(b"gogo") if self.is_go => Role::Go(Go::Gogo),
             Some(name) => Role::of_symbol(name),
-            None if self.names[index] == Name::Binder => Role::Binder,
+            None if self.names[index] == Origin::Stub(Stub::Binder) => Role::Binder,
             None => Role::Ordinary,
         }
     }
 
-    /// The name as the symbol table has it, still mangled.
-    pub fn raw_name(&self, index: usize) -> Option<String> {
-        self.symbol_name(index).map(printable)
+    fn name_at(&self, offset: u32) -> Name {
+        let name = Name::of_symbol(self.table().name(offset));
+        if self.is_go && name.language == Language::Other { Name { language: Language::Go, ..name } } else { name }
     }
 
-    /// Demangled and safe to print.
-    pub fn name(&self, index: usize) -> Option<String> {
-        match self.names[index] {
-            Name::Symbol(offset) => Some(demangle(self.table().name(offset))),
-            Name::Stub(offset) => Some(demangle(self.imports.name(offset)) + "@plt"),
-            Name::ResolvedStub(resolver) => Some(match self.symbol_name(self.index_of(resolver)) {
-                Some(name) => demangle(name) + "@plt",
-                None => format!("*ABS*+{resolver}@plt"),
-            }),
-            Name::Binder | Name::None => None,
-        }
+    /// The name to show, and the others. An implementation that has no symbol goes by the name of its IFUNC.
+    pub fn names(&self, index: usize) -> (Option<Name>, Vec<Alias>) {
+        let first = self.other_names.partition_point(|other| other.address < self.starts[index]);
+        let others = self.other_names[first..].iter().take_while(|other| other.address == self.starts[index]);
+        let others =
+            others.take(MAX_ALIASES).map(|other| Alias { name: self.name_at(other.name), is_ifunc: other.is_ifunc });
+        let mut aliases: Vec<Alias> = others.collect();
+        let name = match self.names[index] {
+            Origin::Symbol(offset) => Some(self.name_at(offset)),
+            Origin::Resolver(offset) => Some(self.name_at(offset).with_suffix(RESOLVER_SUFFIX)),
+            Origin::Stub(Stub::Import(offset)) => {
+                Some(Name::of_symbol(self.imports.name(offset)).with_suffix(STUB_SUFFIX))
+            }
+            Origin::Stub(Stub::Resolved(resolver)) => {
+                let ifunc = self.ifuncs.get(self.ifuncs.partition_point(|ifunc| ifunc.address < resolver));
+                let name = match (ifunc.filter(|ifunc| ifunc.address == resolver), self.names[self.index_of(resolver)])
+                {
+                    (Some(&Symbol { name, .. }), _) | (None, Origin::Symbol(name)) => self.name_at(name),
+                    _ => Name::plain(format!("*ABS*+{resolver}")),
+                };
+                Some(name.with_suffix(STUB_SUFFIX))
+            }
+            Origin::Stub(Stub::Binder) | Origin::None => aliases.first().map(|alias| alias.name.clone()),
+        };
+        // Versions of one symbol, and a constructor's variants, read the same.
+        let mut seen: FxHashSet<Arc<str>> = name.iter().map(|name| Arc::clone(&name.text)).collect();
+        aliases.retain(|alias| seen.insert(Arc::clone(&alias.name.text)));
+        (name, aliases)
     }
 }
 
-/// One symbol for each address. Among aliases, it prefers the name that people know the function by.
-fn best_symbols(table: &SymbolTable) -> Vec<Symbol> {
+/// The symbols of code, by address. Among aliases, the name that people know the function by comes first.
+fn ranked_symbols(table: &SymbolTable) -> Vec<Symbol> {
     let mut symbols: Vec<Symbol> = table.symbols.iter().filter(|symbol| symbol.is_code).copied().collect();
     let rank = |symbol: &Symbol| {
         let name = table.name(symbol.name);
         let underscores = name.iter().take_while(|&&byte| byte == b'_').count();
-        (symbol.size == 0, underscores, Reverse(symbol.global), name.len(), name)
+        (symbol.is_ifunc, symbol.size == 0, underscores, Reverse(symbol.global), name.len(), name)
     };
     symbols.sort_unstable_by(|a, b| a.address.cmp(&b.address).then_with(|| rank(a).cmp(&rank(b))));
-    symbols.dedup_by_key(|symbol| symbol.address);
     symbols
-}
-
-/// Names each PLT stub after the symbol whose slot it jumps through.
-fn stubs(file: &File, headers: &Headers, imports: &SymbolTable) -> impl Iterator<Item = (ObjectAddress, Name)> {
-    let mut found = Vec::new();
-    let got = headers.section(".got.plt").or(headers.section(".got")).map_or(0, |got| got.extent.address.0);
-    for name in [".plt", ".plt.sec", ".plt.got", ".iplt"] {
-        let Some(section) = headers.section(name) else { continue };
-        let bytes = section.extent.read(file).unwrap_or_default();
-        let jumps_at =
-            |offset: usize| bytes.get(offset..offset + 2).is_some_and(|op| op == [0xff, 0x25] || op == [0xff, 0xa3]);
-        // Not every linker sets the entry size. Two indirect jumps eight bytes apart also mean short stubs.
-        let size = if section.entry_size == 8 || (jumps_at(0) && jumps_at(8)) { 8 } else { 16 };
-        for (index, stub) in bytes.chunks(size).enumerate() {
-            let address = section.extent.address.0.wrapping_add((index * size) as u64);
-            found.push((ObjectAddress(address), x86::stub_slot(stub, address, headers.mode, got)));
-        }
-    }
-
-    let mut slots: FxHashMap<u64, Name> = found.iter().filter_map(|&(_, slot)| Some((slot?, Name::None))).collect();
-    let tables = [".rela.plt", ".rela.iplt", ".rela.dyn", ".rel.plt", ".rel.dyn"];
-    for Relocation { slot, symbol, addend } in tables.into_iter().flat_map(|table| headers.relocations(file, table)) {
-        slots.entry(slot).and_modify(|name| match imports.symbols.get(symbol) {
-            Some(import) if symbol != 0 => *name = Name::Stub(import.name),
-            _ if addend.0 != 0 => *name = Name::ResolvedStub(addend),
-            _ => {}
-        });
-    }
-    let name = move |slot: Option<u64>| slot.map(|slot| slots[&slot]).filter(|&name| name != Name::None);
-    let unnamed = if headers.section(".dynamic").is_some() { Name::Binder } else { Name::None };
-    found.into_iter().map(move |(address, slot)| (address, name(slot).unwrap_or(unnamed)))
-}
-
-pub(super) fn demangle(symbol: &[u8]) -> String {
-    // A full symbol table may append the version: `memcpy@@GLIBC_2.14`.
-    let is_plain = |name: &&[u8]| !name.is_empty() && !name.contains(&b' ');
-    let symbol = symbol.split(|&byte| byte == b'@').next().filter(is_plain).unwrap_or(symbol);
-    let demangled = str::from_utf8(symbol).ok().and_then(|text| match rustc_demangle::try_demangle(text) {
-        // A C++ name in a namespace looks like a Rust one until its parameters follow.
-        Ok(rust) => Some(format!("{rust:#}")),
-        Err(_) if text.starts_with("_Z") => cpp_demangle::Symbol::new(text).ok()?.demangle().ok(),
-        Err(_) => None,
-    });
-    printable(demangled.as_ref().map_or(symbol, |name| name.as_bytes()))
-}
-
-#[cfg(test)]
-mod tests {
-    use super::demangle;
-
-    #[test]
-    fn names_read_as_in_the_source() {
-        // The right sides are what c++filt prints, less Rust's hash.
-        assert_eq!(demangle(b"_ZN5shape4areaEii"), "shape::area(int, int)");
-        assert_eq!(demangle(b"_ZN4core3fmt5write17h0123456789abcdefE"), "core::fmt::write");
-        assert_eq!(demangle(b"_RNvCs15kBYyAo9fc_7mycrate7example"), "mycrate::example");
-        assert_eq!(demangle(b"memcpy@@GLIBC_2.14"), "memcpy");
-        assert_eq!(demangle(b"f"), "f");
-    }
 }

@@ -13,7 +13,7 @@ use crate::stream::{
     BuildId, CodeFile, ElfFiles, Fidelity, Memory, Owner, Part, Unavailable, printable, printable_path,
 };
 use crate::units::{FileOffset, ObjectAddress};
-use crate::x86::Mode;
+use crate::x86::{self, Mode};
 
 /// The code of one object, from one point to the end of its segment.
 pub struct Text<'a> {
@@ -65,7 +65,8 @@ impl Image {
             bytes.push(extent.read(&file).ok_or(Unavailable::Damaged)?);
         }
         let debug = files.debug.as_ref().map(CodeFile::open).transpose()?;
-        let functions = Functions::read(&file, &headers, debug.as_deref());
+        let mut functions = Functions::read(&file, &headers, debug.as_deref());
+        functions.name_implementations(|resolver| computed_addresses(resolver, &headers, &bytes));
         let Headers { build_id, mode, segments, sections, .. } = headers;
         let owners = sections.iter().filter(|section| section.executable).map(|section| {
             let owner = Owner {
@@ -151,6 +152,18 @@ impl Image {
             role: self.functions.role(index),
         })
     }
+}
+
+/// The addresses of code that the instructions in `range` put into a register. `bytes` are those of each segment.
+fn computed_addresses(range: Range<ObjectAddress>, headers: &Headers, bytes: &[Vec<u8>]) -> Vec<ObjectAddress> {
+    const MAX_BYTES: u64 = 4096;
+    let segment_of =
+        |address: ObjectAddress| headers.segments.iter().position(|each| each.addresses().contains(&address));
+    let Some(segment) = segment_of(range.start) else { return Vec::new() };
+    let code = &bytes[segment][(range.start.0 - headers.segments[segment].address.0) as usize..];
+    let code = &code[..code.len().min((range.end.0 - range.start.0).min(MAX_BYTES) as usize)];
+    let addresses = x86::loaded_addresses(code, range.start.0, headers.mode).map(ObjectAddress);
+    addresses.filter(|&address| address.0 != 0 && segment_of(address).is_some()).collect()
 }
 
 /// Hands out the ids of one object's functions: the same ones each time that it is read.

@@ -1,25 +1,22 @@
 //! Source lines and inlined calls, from DWARF.
 
-use std::fs::File;
 use std::sync::Arc;
 
-use gimli::{Dwarf, EndianArcSlice, LittleEndian, SectionId};
+use addr2line::{LookupContinuation, LookupResult};
 use rustc_hash::FxHashMap;
 
-use super::elf::Headers;
-use super::functions::demangle;
+use super::dwarf::{Bytes, DebugInfo};
+use super::name::Name;
 use crate::stream::printable;
 use crate::units::ObjectAddress;
 
 /// A line of a function, which may have been inlined. All text is safe to print.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SourceFrame {
-    pub function: Option<String>,
+    pub function: Option<Name>,
     pub file: String,
     pub line: u32,
 }
-
-type Bytes = EndianArcSlice<LittleEndian>;
 
 /// A [`SourceFrame`] as the DWARF has it. Making its text safe and demangling it costs more than finding it.
 #[derive(PartialEq, Eq, Hash)]
@@ -31,12 +28,15 @@ struct RawFrame<'a> {
 
 impl RawFrame<'_> {
     fn describe(self) -> SourceFrame {
-        let function = self.function.map(|name| demangle(&name));
+        let function = self.function.map(|name| Name::of_symbol(&name));
         SourceFrame { function, file: printable(self.file.as_bytes()), line: self.line }
     }
 }
 
-pub struct Lines(addr2line::Context<Bytes>);
+pub struct Lines {
+    context: addr2line::Context<Bytes>,
+    info: DebugInfo,
+}
 
 impl std::fmt::Debug for Lines {
     fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
@@ -45,13 +45,8 @@ impl std::fmt::Debug for Lines {
 }
 
 impl Lines {
-    pub fn read(file: &File) -> Option<Lines> {
-        let headers = Headers::read(file).filter(|headers| headers.section(".debug_line").is_some())?;
-        let section = |id: SectionId| {
-            let bytes: Arc<[u8]> = headers.content(file, id.name()).unwrap_or_default().into();
-            Ok::<_, gimli::Error>(EndianArcSlice::new(bytes, LittleEndian))
-        };
-        addr2line::Context::from_dwarf(Dwarf::load(section).ok()?).ok().map(Lines)
+    pub fn new(info: DebugInfo) -> Option<Lines> {
+        Some(Lines { context: addr2line::Context::from_arc_dwarf(Arc::clone(&info.main)).ok()?, info })
     }
 
     /// The line at `address`, and then the line of each call by which it was inlined.
@@ -71,7 +66,16 @@ impl Lines {
     }
 
     fn raw_frames(&self, address: ObjectAddress) -> impl Iterator<Item = RawFrame<'_>> {
-        let mut frames = self.0.find_frames(address.0).skip_all_loads().ok();
+        let mut lookup = self.context.find_frames(address.0);
+        let mut frames = loop {
+            match lookup {
+                LookupResult::Load { load, continuation } => {
+                    let part = self.info.split_part(load.dwo_id, load.comp_dir.as_ref(), load.path.as_ref());
+                    lookup = continuation.resume(part.map(Arc::new));
+                }
+                LookupResult::Output(frames) => break frames.ok(),
+            }
+        };
         std::iter::from_fn(move || frames.as_mut()?.next().ok().flatten()).filter_map(|frame| {
             let location = frame.location?;
             Some(RawFrame {

@@ -1,31 +1,45 @@
 //! What was in memory and when, and what it is called.
 
+mod absence;
 mod catalog;
 mod debug;
+mod dwarf;
 mod elf;
 mod files;
+mod function;
 mod functions;
+mod go_symbols;
 mod identify;
 mod image;
 pub mod jit;
 pub mod kernel;
 mod lines;
 pub mod module;
+mod name;
 mod object;
 mod patches;
+mod pattern;
 mod place;
+mod plt;
 mod role;
+mod short_names;
 mod space;
+mod spelling;
 
-pub use catalog::{Catalog, Function, Pattern};
-pub use debug::{find_debug_file, first_that_belongs};
+pub use absence::Absence;
+pub use catalog::Catalog;
+pub use debug::{find_cached_debug_file, find_debug_file, first_that_belongs, lacks_debug_info};
 pub use elf::{Extent, Headers};
 pub use files::{NamedFile, first_available, open_regular};
+pub use function::Function;
 pub use identify::{identify, own_vdso};
 pub use image::Image;
 pub use lines::SourceFrame;
+pub use name::{Language, Name};
 pub use object::{Library, Object, ObjectId};
 pub use patches::Patches;
+pub use pattern::Pattern;
 pub use place::{FunctionId, Place, Space};
 pub use role::{Go, Role};
+pub use short_names::short_names;
 pub use space::{AddressSpace, Mapping, Placement, SpaceId, View};

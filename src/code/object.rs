@@ -1,12 +1,12 @@
 //! Executable files. Each is read when its code first runs, and let go when nothing maps it any more.
 
-use std::fs::File;
 use std::path::Path;
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, OnceLock, Weak};
 
 use rustc_hash::FxHashMap;
 
+use super::dwarf::DebugInfo;
 use super::image::{FunctionIds, Image};
 use crate::stream::{BuildId, Code, Content, Fidelity, Unavailable};
 
@@ -48,10 +48,10 @@ impl Object {
         self.image.get()?.as_deref().ok()
     }
 
-    /// The file that has its lines, if any does.
-    pub(super) fn debug_file(&self) -> Option<Arc<File>> {
+    /// Reads its DWARF, if it has any.
+    pub(super) fn debug_info(&self) -> Option<DebugInfo> {
         let Content::Elf(files) = &self.content else { return None };
-        files.debug.as_ref().unwrap_or(&files.code).open().ok()
+        DebugInfo::read(&*files.debug.as_ref().unwrap_or(&files.code).open().ok()?, &self.path)
     }
 }
 

@@ -6,7 +6,8 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
-use super::latency::{ByFunction, Matcher, SingleCall, Spread, Untimed};
+use super::latency::{SingleCall, Spread, Untimed};
+use super::named::{ByFunction, Matcher};
 use super::observer::{Activity, Boundary, Call, Observer, Serial, Stay, ThreadInfo};
 use super::sums::StackFrame;
 use super::tree::{Edge, Node, Tree};

@@ -6,7 +6,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 
 use super::{Profile, Selection};
-use crate::code::{Catalog, FunctionId, ObjectId, Pattern, Place, SourceFrame};
+use crate::code::{Catalog, FunctionId, Language, ObjectId, Pattern, Place, SourceFrame, short_names};
 use crate::flow::{Executions, Stretch, Times};
 use crate::stream::Patchable;
 use crate::units::{Address, FileOffset};
@@ -41,6 +41,7 @@ pub struct LineTotals {
     pub line: Option<u32>,
     /// The innermost, which may have been inlined.
     pub function: String,
+    pub short_name: String,
     pub instructions: u64,
 }
 
@@ -151,23 +152,35 @@ impl Profile {
     /// The busiest first.
     pub fn lines(&mut self) -> Vec<LineTotals> {
         let mut sums = BTreeMap::<(Option<String>, Option<u32>, String), u64>::new();
+        let mut languages = FxHashMap::<String, Language>::default();
         for (id, stretches) in self.instructions.by_function(&self.selection) {
             let label = self.catalog.function(id).label();
+            languages.insert(label.clone(), self.catalog.function(id).name.language);
             let instructions = stretches.iter().flat_map(|&(stretch, times)| instructions_of(stretch, times));
             let counts = instructions.map(|(offset, _, times)| (offset, times.ran));
             let mut without_line: u64 =
                 stretches.iter().map(|(stretch, times)| u64::from(stretch.instructions) * times.ran).sum();
             for (SourceFrame { function, file, line }, count) in self.catalog.sum_by_line(id, counts) {
-                *sums.entry((Some(file), Some(line), function.unwrap_or_else(|| label.clone()))).or_default() += count;
+                let name = function.as_ref().map_or_else(|| label.clone(), |name| name.text.to_string());
+                languages.extend(function.map(|function| (name.clone(), function.language)));
+                *sums.entry((Some(file), Some(line), name)).or_default() += count;
                 without_line -= count;
             }
             if without_line != 0 {
                 *sums.entry((None, None, label)).or_default() += without_line;
             }
         }
+        let names = short_names(sums.keys().map(|(.., name)| (name.as_str(), languages[name])));
         let mut lines: Vec<LineTotals> = sums
             .into_iter()
-            .map(|((file, line, function), instructions)| LineTotals { file, line, function, instructions })
+            .zip(names)
+            .map(|(((file, line, function), instructions), short_name)| LineTotals {
+                file,
+                line,
+                function,
+                short_name,
+                instructions,
+            })
             .collect();
         lines.sort_by_key(|line| u64::MAX - line.instructions);
         lines

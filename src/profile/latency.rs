@@ -6,6 +6,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
+use super::named::{ByFunction, Matcher};
 use super::observer::{Call, Fate, Observer, ThreadInfo};
 use crate::code::{Catalog, Function, FunctionId, Pattern};
 use crate::pt::clock::Conversion;
@@ -72,6 +73,8 @@ impl Untimed {
 #[derive(Clone, Debug, Serialize)]
 pub struct Latency {
     pub function: String,
+    /// The other names whose calls these are.
+    pub aliases: Vec<String>,
     pub object: String,
     #[serde(serialize_with = "super::report::as_text")]
     pub address: ObjectAddress,
@@ -154,23 +157,6 @@ impl Spread {
     }
 }
 
-/// Remembers which functions a pattern names.
-#[derive(Debug)]
-pub struct Matcher {
-    pub pattern: Pattern,
-    known: FxHashMap<FunctionId, bool>,
-}
-
-impl Matcher {
-    pub fn new(pattern: Pattern) -> Matcher {
-        Matcher { pattern, known: FxHashMap::default() }
-    }
-
-    pub fn matches(&mut self, id: FunctionId, catalog: &mut Catalog) -> bool {
-        *self.known.entry(id).or_insert_with(|| self.pattern.matches(catalog.function(id)))
-    }
-}
-
 /// The calls of one function.
 #[derive(Debug, Default)]
 struct Calls {
@@ -180,26 +166,6 @@ struct Calls {
     off_cpu: Spread,
     slowest: Vec<SingleCall>,
     still_open: Vec<SingleCall>,
-}
-
-/// Keeps a `T` for each function. Code that is loaded or copied twice is still one function, as in a report.
-#[derive(Debug, Default)]
-pub struct ByFunction<T> {
-    indices: FxHashMap<FunctionId, usize>,
-    by_description: FxHashMap<Arc<Function>, usize>,
-    pub all: Vec<(Arc<Function>, T)>,
-}
-
-impl<T: Default> ByFunction<T> {
-    pub fn of(&mut self, id: FunctionId, catalog: &mut Catalog) -> &mut T {
-        let index = *self.indices.entry(id).or_insert_with(|| {
-            *self.by_description.entry(Arc::clone(catalog.function(id))).or_insert_with_key(|function| {
-                self.all.push((Arc::clone(function), T::default()));
-                self.all.len() - 1
-            })
-        });
-        &mut self.all[index].1
-    }
 }
 
 /// The observer that times the calls of the functions that a pattern names.
@@ -215,15 +181,18 @@ impl Latencies {
         Latencies { matcher: Matcher::new(pattern), clock, functions: ByFunction::default() }
     }
 
-    /// Gives a function that has run a summary, even if no call of it was seen.
+    /// Gives a function that has run a summary, even if no call of it was seen. A cold part never has one.
     pub fn include(&mut self, id: FunctionId, catalog: &mut Catalog) {
-        self.functions.of(id, catalog);
+        if !catalog.function(id).is_cold_part {
+            self.functions.of(id, catalog);
+        }
     }
 
     /// For each function, the most called first.
     pub fn summary(&self) -> Vec<Latency> {
         let summarise = |(function, calls): &(Arc<Function>, Calls)| Latency {
             function: function.label(),
+            aliases: function.alias_names(),
             object: function.object.clone(),
             address: function.address,
             count: calls.elapsed.count(),

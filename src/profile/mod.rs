@@ -11,6 +11,7 @@ mod instructions;
 mod latency;
 mod ledger;
 mod listing;
+mod named;
 mod notice;
 mod observer;
 mod report;
@@ -33,9 +34,10 @@ use rustc_hash::FxHashMap;
 pub use comparison::{Comparer, Comparison};
 pub use detail::Detail;
 pub use instructions::{AnnotatedInstruction, Annotation, LineTotals};
-pub use latency::{ByFunction, Latencies, Latency, Matcher, Percentiles, SingleCall, Untimed};
+pub use latency::{Latencies, Latency, Percentiles, SingleCall, Untimed};
 pub use ledger::Ledger;
 pub use listing::{Listed, Listener, ListingSink, Names};
+pub use named::{ByFunction, Matcher, ShortNames};
 pub use notice::{Change, Notice, unannounced_name};
 #[cfg(test)]
 pub use observer::Activity;
@@ -124,6 +126,14 @@ impl Profile {
     /// From now on no code is let go, so that the workers can count its instructions.
     pub fn keep_code(&mut self) {
         self.keeps_code = true;
+    }
+
+    /// Whether no selection and no address filter leaves out any of what was traced.
+    pub fn is_unlimited(&self) -> bool {
+        self.selection.is_everything()
+            && self.selection.spaces.is_empty()
+            && self.setup.filters.is_empty()
+            && !self.setup.is_snapshot
     }
 
     /// Tracing is known to have gone on until `time`.

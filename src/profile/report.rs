@@ -4,8 +4,8 @@ use rustc_hash::FxHashMap;
 use serde::{Serialize, Serializer};
 
 use super::warnings::warning_of_function;
-use super::{Ledger, Profile, Share, Shares};
-use crate::code::Space;
+use super::{Ledger, Profile, Share, Shares, ShortNames};
+use crate::code::{FunctionId, Language, Space, short_names};
 use crate::flow::MAX_TAILS;
 use crate::stream::{Gap, Source, Warning};
 use crate::units::{Nanos, ObjectAddress, Pid, Thread, Ticks, Tid};
@@ -76,6 +76,14 @@ pub struct ThreadTotals {
 pub struct FunctionTotals {
     /// Demangled, or `object+offset` where there is no symbol.
     pub name: String,
+    /// A C++ or Rust name without what is not needed to tell it from the others in the report. Any other is `name`.
+    pub short_name: String,
+    #[serde(skip)]
+    pub(crate) language: Language,
+    /// The other names that lead to the same code: symbols at its address, and IFUNCs that it implements.
+    pub aliases: Vec<String>,
+    /// If it ran and has no calls: a function that ran, and has a jump into its middle.
+    pub entered_from: Option<String>,
     /// The path of the file that holds it.
     pub object: String,
     /// That file's build-id in hexadecimal, if it has one.
@@ -159,7 +167,27 @@ impl Report {
         }
         self.set_gaps(ledger.gaps());
         self.sort();
+        self.shorten_names();
         self.fold_threads();
+    }
+
+    fn shorten_names(&mut self) {
+        let names = short_names(self.functions.iter().map(|function| (&*function.name, function.language)));
+        for (function, short_name) in self.functions.iter_mut().zip(names) {
+            function.short_name = short_name;
+        }
+    }
+
+    /// Makes every view show whole names.
+    pub(crate) fn use_full_names(&mut self) {
+        for function in &mut self.functions {
+            function.short_name.clone_from(&function.name);
+            function.language = Language::Other;
+        }
+    }
+
+    pub(crate) fn short_names(&self) -> ShortNames<'_> {
+        self.functions.iter().map(|function| (&*function.name, &*function.short_name)).collect()
     }
 
     /// The target's time must be complete.
@@ -204,6 +232,9 @@ impl Report {
         for function in &self.functions {
             let first = || FunctionTotals {
                 name: function.object.clone(),
+                short_name: function.object.clone(),
+                aliases: Vec::new(),
+                entered_from: None,
                 address: ObjectAddress(0),
                 section: None,
                 ..function.clone()
@@ -238,6 +269,7 @@ impl FunctionTotals {
     pub(crate) fn absorb(&mut self, other: &FunctionTotals) {
         self.instructions += other.instructions;
         self.calls += other.calls;
+        self.entered_from = self.entered_from.take().or(other.entered_from.clone()).filter(|_| self.calls == 0);
         self.self_ns = add(self.self_ns, other.self_ns);
         self.total_ns = add(self.total_ns, other.total_ns);
         self.vm_exits = add(self.vm_exits, other.vm_exits);
@@ -270,6 +302,9 @@ impl Profile {
         let cycles = sums.iter().fold(0, |sum: u64, (_, own, _)| sum.saturating_add(own.cycles));
         report.totals.cycles = (cycles != 0).then_some(cycles);
         report.resolution_ns = self.setup.resolution();
+        let mut ran: Vec<FunctionId> =
+            sums.iter().filter(|(_, own, _)| own.instructions != 0).map(|&((id, _), ..)| id).collect();
+        ran.sort_unstable();
         for ((id, vm), own, total) in sums {
             let exits = vm.map(|vm| self.exits.get(&(id, vm)).copied().unwrap_or_default());
             let is_idle = own.instructions == 0
@@ -283,8 +318,13 @@ impl Profile {
             if let Some(warning) = warning_of_function(&function, vm).filter(|_| own.instructions != 0) {
                 self.warnings.add(&warning);
             }
+            let is_unexplained = own.calls == 0 && own.instructions != 0 && !function.is_cold_part;
             let totals = report.functions.push_mut(FunctionTotals {
-                name: function.name.to_string(),
+                name: function.name.text.to_string(),
+                short_name: String::new(),
+                language: function.name.language,
+                aliases: function.alias_names(),
+                entered_from: is_unexplained.then(|| self.neighbour_that_enters(id, &ran)).flatten(),
                 object: function.object.clone(),
                 build_id: function.build_id.map(|id| id.to_string()),
                 address: function.address,
@@ -311,6 +351,18 @@ impl Profile {
         report.warnings = self.warnings.texts();
         report.merge_functions();
         report.sort();
+        report.shorten_names();
         report
+    }
+
+    /// Code that shares another function's body lies near it. `ran` is in order, which within an object is by address.
+    fn neighbour_that_enters(&mut self, function: FunctionId, ran: &[FunctionId]) -> Option<String> {
+        const NEIGHBOURS: usize = 16;
+        let position = ran.partition_point(|&other| other < function);
+        let near = &ran[position.saturating_sub(NEIGHBOURS)..ran.len().min(position + NEIGHBOURS)];
+        let catalog = &mut self.catalog;
+        let &from =
+            near.iter().find(|&&from| !catalog.function(from).is_cold_part && catalog.jumps_into(from, function))?;
+        Some(catalog.function(from).name.text.to_string())
     }
 }

@@ -6,9 +6,10 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
-use super::Profile;
-use super::tree::{Counts, Label, Node, Tree};
-use crate::code::{Catalog, Function, FunctionId, Pattern, Role};
+use super::named::{ByFunction, Matcher, titles};
+use super::tree::{Counts, Edge, Label, Node, Tree};
+use super::{Profile, ShortNames};
+use crate::code::{Catalog, Function, FunctionId, Pattern, Role, Space};
 use crate::units::{Nanos, Pid, Ticks};
 
 /// A function, and the hypervisor in whose guest it ran.
@@ -26,13 +27,15 @@ pub struct StackFrame {
 /// A function that calls another, or is called by it, and what ran in those calls.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Relative {
+    /// The function that it is a caller or a callee of, among those that were asked for.
+    pub function: String,
     pub name: String,
     pub calls: u64,
     pub instructions: u64,
     pub total_ns: Option<Nanos>,
 }
 
-/// Each list has the busiest first.
+/// Each list goes by the function that was asked for, and then has the busiest first.
 #[derive(Clone, Debug, Default, Serialize)]
 pub struct Relatives {
     pub callers: Vec<Relative>,
@@ -49,13 +52,23 @@ impl StackFrame {
             Label::Vm(_) => None,
             Label::Function(id) => {
                 let function = Arc::clone(catalog.function(id));
-                let name = match id.space().suffix() {
-                    "" => Arc::clone(&function.name),
-                    suffix => format!("{}{suffix}", function.name).into(),
-                };
+                let name = with_suffix(&function.name.text, function.space);
                 (function.role != Role::Thunk).then_some(StackFrame { name, function: Some(function) })
             }
         }
+    }
+
+    fn shortened(self, names: &ShortNames<'_>) -> StackFrame {
+        let short =
+            |function: &Arc<Function>| Some(with_suffix(&names.get(&function.name.text)?.into(), function.space));
+        StackFrame { name: self.function.as_ref().and_then(short).unwrap_or(self.name), ..self }
+    }
+}
+
+fn with_suffix(name: &Arc<str>, space: Space) -> Arc<str> {
+    match space.suffix() {
+        "" => Arc::clone(name),
+        suffix => format!("{name}{suffix}").into(),
     }
 }
 
@@ -135,6 +148,7 @@ impl Profile {
     /// comes before the stacks that extend it.
     pub fn for_each_stack<E>(
         &mut self,
+        names: &ShortNames<'_>,
         mut visit: impl FnMut(&[StackFrame], Counts) -> Result<(), E>,
     ) -> Result<(), E> {
         /// The nodes that show as one stack. There can be several, as for a function that is both called and jumped to.
@@ -147,6 +161,7 @@ impl Profile {
         let top = StackFrame { name: "".into(), function: None };
         let mut pending = vec![Group { depth: 0, frame: top, nodes: vec![Node::TOP] }];
         let mut path: Vec<StackFrame> = Vec::new();
+        let mut frames = FxHashMap::<Edge, Option<StackFrame>>::default();
         while let Some(Group { depth, frame, mut nodes }) = pending.pop() {
             path.truncate(depth);
             path.push(frame);
@@ -157,7 +172,8 @@ impl Profile {
             let mut callees = BTreeMap::<Arc<str>, Group>::new();
             while let Some(node) = nodes.pop() {
                 for &child in children.of(node) {
-                    if let Some(frame) = StackFrame::of(child, &self.tree, &mut self.catalog) {
+                    let describe = || Some(StackFrame::of(child, &self.tree, &mut self.catalog)?.shortened(names));
+                    if let Some(frame) = frames.entry(self.tree.edge(child)).or_insert_with(describe).clone() {
                         let group = callees.entry(Arc::clone(&frame.name));
                         group.or_insert(Group { depth: depth + 1, frame, nodes: Vec::new() }).nodes.push(child);
                     } else {
@@ -181,59 +197,86 @@ impl Profile {
         all.filter(|&id| pattern.matches(self.catalog.function(id))).collect()
     }
 
-    pub fn has_function(&mut self, pattern: &Pattern) -> bool {
-        !self.functions_named(pattern).is_empty()
-    }
-
-    /// The callers and callees of the functions that `pattern` names. Within a recursion every call counts, but
+    /// The callers and callees of each function that `pattern` names. Within a recursion every call counts, but
     /// instructions and time count only once.
     pub fn relatives(&mut self, pattern: &Pattern) -> Relatives {
-        /// What lies beneath a node.
-        #[derive(Clone)]
-        struct Beneath {
-            /// The name of the nearest frame that is shown.
-            caller: Arc<str>,
-            caller_matches: bool,
-            /// How many of all the frames match.
-            matches: u32,
+        /// A step of a depth-first walk.
+        enum Step {
+            /// `caller` is the nearest frame that is shown, with its index among the named functions if it is one.
+            Enter {
+                node: Node,
+                caller: Arc<str>,
+                named: Option<usize>,
+            },
+            Leave(usize),
+        }
+        #[derive(Default)]
+        struct Sums {
+            /// How many of its frames the walk is inside.
+            open: u32,
+            callers: BTreeMap<Arc<str>, Counts>,
+            callees: BTreeMap<Arc<str>, Counts>,
         }
         let children = self.tree.children();
         let inclusive = self.tree.inclusive();
-        let mut callers = BTreeMap::<Arc<str>, Counts>::new();
-        let mut callees = BTreeMap::<Arc<str>, Counts>::new();
-        let mut matches = FxHashMap::default();
-        let mut pending = vec![(Node::TOP, Beneath { caller: "".into(), caller_matches: false, matches: 0 })];
-        while let Some((node, mut beneath)) = pending.pop() {
+        let mut matcher = Matcher::new(pattern.clone());
+        let mut sums = ByFunction::<Sums>::default();
+        let mut pending = vec![Step::Enter { node: Node::TOP, caller: "".into(), named: None }];
+        while let Some(step) = pending.pop() {
+            let (node, mut caller, mut named) = match step {
+                Step::Enter { node, caller, named } => (node, caller, named),
+                Step::Leave(index) => {
+                    sums.all[index].1.open -= 1;
+                    continue;
+                }
+            };
             if let Some(frame) = StackFrame::of(node, &self.tree, &mut self.catalog).filter(|_| node != Node::TOP) {
-                let function = self.tree.function(node).zip(frame.function);
-                let is_match = function
-                    .is_some_and(|(id, function)| *matches.entry(id).or_insert_with(|| pattern.matches(&function)));
                 let calls = self.tree.own(node).calls;
                 let counts = |is_outermost: bool| Counts {
                     calls,
                     ..if is_outermost { inclusive[node.index()] } else { Counts::default() }
                 };
-                if is_match {
-                    callers.entry(Arc::clone(&beneath.caller)).or_default().add(counts(beneath.matches == 0));
+                if let Some((_, Sums { open, callees, .. })) = named.map(|index| &mut sums.all[index]) {
+                    callees.entry(Arc::clone(&frame.name)).or_default().add(counts(*open == 1));
                 }
-                if beneath.caller_matches {
-                    callees.entry(Arc::clone(&frame.name)).or_default().add(counts(beneath.matches == 1));
+                let function = self.tree.function(node).filter(|&id| matcher.matches(id, &mut self.catalog));
+                named = function.map(|id| sums.index_of(id, &mut self.catalog));
+                if let Some(index) = named {
+                    let Sums { open, callers, .. } = &mut sums.all[index].1;
+                    callers.entry(caller).or_default().add(counts(*open == 0));
+                    *open += 1;
+                    pending.push(Step::Leave(index));
                 }
-                let matches = beneath.matches + u32::from(is_match);
-                beneath = Beneath { caller: frame.name, caller_matches: is_match, matches };
+                caller = frame.name;
             }
-            pending.extend(children.of(node).iter().map(|&child| (child, beneath.clone())));
+            pending.extend(children.of(node).iter().map(|&node| Step::Enter {
+                node,
+                caller: Arc::clone(&caller),
+                named,
+            }));
         }
-        let list = |sums: BTreeMap<Arc<str>, Counts>| {
-            let relative = |(name, counts): (Arc<str>, Counts)| {
-                let total_ns = self.setup.clock().map(|clock| clock.span(counts.ticks));
-                Relative { name: name.to_string(), calls: counts.calls, instructions: counts.instructions, total_ns }
+        let mut all = sums.all;
+        // A cold part is entered by its own function alone, which lists it as a callee.
+        if all.iter().any(|(function, _)| !function.is_cold_part) {
+            all.retain(|(function, _)| !function.is_cold_part);
+        }
+        all.sort_by_key(|(function, _)| (function.label(), function.object.clone(), function.address));
+        let titles = titles(all.iter().map(|(function, _)| &**function));
+        let list = |function: &str, sums: BTreeMap<Arc<str>, Counts>| {
+            let relative = |(name, Counts { calls, instructions, ticks, .. }): (Arc<str>, Counts)| {
+                let total_ns = self.setup.clock().map(|clock| clock.span(ticks));
+                Relative { function: function.to_owned(), name: name.to_string(), calls, instructions, total_ns }
             };
             let mut list: Vec<Relative> =
                 sums.into_iter().filter(|(_, counts)| *counts != Counts::default()).map(relative).collect();
             list.sort_by_key(|relative| std::cmp::Reverse(relative.instructions));
             list
         };
-        Relatives { callers: list(callers), callees: list(callees) }
+        let mut relatives = Relatives::default();
+        for (title, (_, Sums { callers, callees, .. })) in titles.iter().zip(all) {
+            relatives.callers.extend(list(title, callers));
+            relatives.callees.extend(list(title, callees));
+        }
+        relatives
     }
 }

@@ -71,7 +71,7 @@ impl Profile {
                 }
                 self.finish_process(id, self.now, observer);
                 // Threads that are not selected are not all decoded.
-                if self.selection.tids.is_empty() {
+                if self.selection.tids.is_empty() && !self.setup.is_of_some_cpus() {
                     self.parked.insert(Some(thread.pid), Parked::complete());
                 }
                 let (task, tree) = self.task(thread);

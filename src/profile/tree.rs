@@ -235,6 +235,10 @@ impl Tree {
         self.contexts[node.index()].depth.into()
     }
 
+    pub fn edge(&self, node: Node) -> Edge {
+        self.contexts[node.index()].edge
+    }
+
     pub fn function(&self, node: Node) -> Option<FunctionId> {
         self.contexts[node.index()].edge.function()
     }

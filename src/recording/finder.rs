@@ -3,12 +3,16 @@
 use std::fs::File;
 use std::os::unix::ffi::OsStrExt;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
 use super::format::cache_path;
 use super::header::FileHeader;
-use crate::code::{Headers, NamedFile, find_debug_file, first_available, first_that_belongs, identify, own_vdso};
+use crate::code::{
+    Headers, NamedFile, find_cached_debug_file, find_debug_file, first_available, first_that_belongs, identify,
+    lacks_debug_info, own_vdso,
+};
 use crate::stream::{BuildId, Code, CodeFile, Identity, Map, Unavailable};
 use crate::units::Address;
 
@@ -19,6 +23,16 @@ pub struct Places {
     pub caches: Vec<PathBuf>,
     /// A copy of the traced machine's root, which is tried before our own root.
     pub symfs: Option<PathBuf>,
+    /// Those of debuginfod's clients.
+    pub debuginfod_caches: Vec<PathBuf>,
+    /// It is asked for whatever is nowhere else.
+    pub fetcher: Option<Arc<dyn Fetcher>>,
+}
+
+/// Gets files from elsewhere.
+pub trait Fetcher: std::fmt::Debug + Send + Sync {
+    /// `kind` is `executable` or `debuginfo`. The build `id` was mapped from `object`.
+    fn fetch(&self, kind: &str, id: BuildId, object: &Path) -> Option<PathBuf>;
 }
 
 #[derive(Debug, PartialEq, Eq, Hash)]
@@ -89,7 +103,11 @@ impl Finder {
         }))
     }
 
-    /// Tries the caches, then our own vDSO, then the mapping's path.
+    fn fetch(&self, kind: &str, id: BuildId, map: &Map) -> Option<PathBuf> {
+        self.places.fetcher.as_ref().filter(|_| map.is_file())?.fetch(kind, id, &map.path)
+    }
+
+    /// Tries the caches, then our own vDSO, then the mapping's path, then debuginfod.
     fn find_build(&self, id: BuildId, map: &Map) -> Result<Code, Unavailable> {
         let accept = |found: Result<NamedFile, Unavailable>| {
             let found = found?;
@@ -108,7 +126,10 @@ impl Finder {
         });
         let ours = std::iter::once_with(|| own_vdso_if_same(id, map));
         let originals = self.at_path(map).map(accept);
-        first_available(cached.chain(ours).chain(originals))
+        let kept = self.places.debuginfod_caches.iter().map(|cache| cache.join(id.to_string()).join("executable"));
+        let fetched = std::iter::once_with(|| self.fetch("executable", id, map)).flatten();
+        let remote = kept.chain(fetched).filter_map(|path| NamedFile::open(path).ok()).map(|found| accept(Ok(found)));
+        first_available(cached.chain(ours).chain(originals).chain(remote))
     }
 
     /// Adds the debug file, if there is one, to the ELF file that was found.
@@ -117,10 +138,17 @@ impl Finder {
         let belongs = |debug: &File| {
             Headers::read(debug).is_some_and(|headers| headers.build_id.is_none_or(|own| own.matches(id)))
         };
-        let debug = match first_that_belongs(cached, belongs)? {
-            None => find_debug_file(&found.file, &map.path, &self.roots())?,
-            cached => cached,
-        };
+        let mut debug = first_that_belongs(cached, belongs)?;
+        if debug.is_none() {
+            debug = find_debug_file(&found.file, &map.path, &self.roots())?;
+        }
+        if debug.is_none() {
+            debug = find_cached_debug_file(&found.file, &self.places.debuginfod_caches)?;
+        }
+        if debug.is_none() && self.places.fetcher.is_some() {
+            let fetched = lacks_debug_info(&found.file).and_then(|id| self.fetch("debuginfo", id, map));
+            debug = first_that_belongs(fetched.into_iter(), belongs)?;
+        }
         let debug: Option<CodeFile> = debug.map(NamedFile::close).transpose()?;
         Ok(Code::of_elf(id, &map.path, found.close()?, debug))
     }

@@ -18,7 +18,7 @@ mod snapshots;
 mod writer;
 
 pub use destination::Destination;
-pub use finder::Places;
+pub use finder::{Fetcher, Places};
 pub use format::RECORDING_PARTS;
 pub use reader::{Progress, Reader, open_input};
 pub use writer::{Writer, Written};

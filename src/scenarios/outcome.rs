@@ -122,16 +122,18 @@ impl Observer for Reports {
     }
 }
 
+/// The stays that a task has entered and not left, with their time off the CPU.
+type OpenStays = Vec<(Serial, Ticks)>;
+
 struct CallLog {
-    /// For each task, the stays that have been entered and not left, with their time off the CPU.
-    open: BTreeMap<(Tid, Option<Cpu>), Vec<(Serial, Ticks)>>,
+    open: BTreeMap<(Tid, Option<Cpu>), OpenStays>,
     /// Each after its thread, its start and its serial number.
     lines: Vec<((Tid, Nanos, Serial), String)>,
     latencies: Latencies,
 }
 
 impl CallLog {
-    fn open(&mut self, info: &ThreadInfo<'_>) -> &mut Vec<(Serial, Ticks)> {
+    fn open(&mut self, info: &ThreadInfo<'_>) -> &mut OpenStays {
         // The idle tasks share an id.
         self.open.entry((info.thread.tid, info.cpu.filter(|_| info.thread.tid == Tid(0)))).or_default()
     }
@@ -178,7 +180,7 @@ impl Observer for CallLog {
 
 fn describe(mut profile: Profile) -> Outcome {
     let mut stacks = Vec::new();
-    folded::write(&mut stacks, &mut profile).unwrap();
+    folded::write(&mut stacks, &mut profile, &Default::default()).unwrap();
     let report = profile.report();
     let functions = || report.functions.iter();
     let instructions: u64 = functions().map(|function| function.instructions).sum();

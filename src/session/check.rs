@@ -23,7 +23,8 @@ pub fn check(mut scope: Scope, kernel: bool) -> Result<Diagnosis> {
         request.scope = Scope::Threads(vec![Tid(std::process::id())]);
     }
     // The events are closed before the probe opens its own, which they would shut out.
-    let opened = PerfEvents::open(&request, None).map(|(setup, events)| (events.aux_size, setup.conversion.is_some()));
+    let opened = PerfEvents::open(&request, None, &mut Vec::new())
+        .map(|(setup, events)| (events.aux_size, setup.conversion.is_some()));
     let trial = match opened {
         Ok((aux_size, has_clock)) => {
             let sample = host.pmu().and_then(|pmu| probe::sample(&pmu).ok());

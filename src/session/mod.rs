@@ -17,6 +17,6 @@ pub use stored::{Error, Recording, Watching, file_records, replay_lookahead};
 pub use tracing::{Finished, Session};
 pub use trigger::{Condition, Hit, Seen, Watched};
 
-pub use crate::capture::{CannotRun, Control, Ending, IfBlind, Request, Scope, Streams, User};
+pub use crate::capture::{CannotRun, Control, Ending, IfBlind, NoSuchFilter, Request, Scope, Streams, User};
 pub use crate::recording::raw::Supplied;
-pub use crate::recording::{Places, RECORDING_PARTS, Written};
+pub use crate::recording::{Fetcher, Places, RECORDING_PARTS, Written};

@@ -61,6 +61,7 @@ impl Recording {
 
     pub(crate) fn open_with(path: &Path, mut places: Places, selection: Selection) -> anyhow::Result<Recording> {
         places.caches.extend(User::cache());
+        places.debuginfod_caches = User::debuginfod_caches();
         let mut reader = Reader::open(path, places)?;
         if selection.time.is_some() {
             reader.seek(selection.window(&reader.setup));

@@ -32,6 +32,8 @@ pub struct Finished {
 /// Tracing is under way.
 pub struct Session {
     pub setup: Setup,
+    /// What the user should know of how the request was understood.
+    pub notes: Vec<String>,
     /// Why the trace unit was blind at the start, if it was.
     pub blindness: Option<Gap>,
     pub(super) control: Control,
@@ -56,7 +58,7 @@ impl Session {
         let capture = Capture::open(request).map_err(|error| explain(error, &demand))?;
         listen_to_signals(control)?;
 
-        let setup = capture.setup.clone();
+        let (setup, notes) = (capture.setup.clone(), capture.notes.clone());
         let owner = User::invoking();
         let create = |path: &Path| {
             let destination = Destination::prepare(path)?;
@@ -75,7 +77,8 @@ impl Session {
         if let Err(error) = User::act(owner.as_ref(), commit) {
             recorder.fail(error);
         }
-        Ok(Session { setup, blindness, control: control.clone(), has_command, running: running?, started, recorder })
+        let control = control.clone();
+        Ok(Session { setup, notes, blindness, control, has_command, running: running?, started, recorder })
     }
 
     /// Fails if a recording could not be made at `path`.

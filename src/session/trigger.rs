@@ -2,8 +2,8 @@
 
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
-use std::sync::RwLock;
 use std::sync::atomic::Ordering;
+use std::sync::{Arc, RwLock};
 use std::thread::{Scope, ScopedJoinHandle};
 use std::time::Duration;
 
@@ -13,7 +13,7 @@ use super::history::History;
 use super::stored::Watching;
 use super::tracing::{Finished, Session};
 use crate::capture::Control;
-use crate::code::Pattern;
+use crate::code::{Object, Pattern};
 use crate::profile::{
     ByFunction, Call, Detail, Fate, Matcher, Observer, Report, Selection, SingleCall, ThreadInfo, Totals, Untimed,
 };
@@ -27,6 +27,8 @@ use crate::units::Nanos;
 const HISTORY: usize = 192 << 20;
 /// Enough of each ring before the call for some ordinary ones to compare it with.
 const RUN_UP: usize = 256 << 10;
+/// Each object that is kept holds a descriptor or two.
+const MAX_OBJECTS: usize = 256;
 
 #[derive(Clone, Debug)]
 pub struct Condition {
@@ -41,6 +43,10 @@ pub struct Watched {
     pub functions: ByFunction<Seen>,
     pub totals: Totals,
     pub resolution: Option<Nanos>,
+    /// The first of those that the target has mapped, until a call is seen. They tell why there was none.
+    pub objects: Vec<Arc<Object>>,
+    /// Whether all that the target ran was decoded.
+    pub is_whole: bool,
     /// Whether a hit could not be saved.
     pub has_failed: bool,
 }
@@ -101,7 +107,11 @@ impl Session {
                 history,
                 control: self.control.clone(),
                 has_command: self.has_command,
-                watched: Watched { resolution: self.setup.resolution(), ..Watched::default() },
+                watched: Watched {
+                    resolution: self.setup.resolution(),
+                    is_whole: self.setup.filters.is_empty(),
+                    ..Watched::default()
+                },
                 savers: Vec::new(),
             };
             let finished = self.watch(watching, &mut trigger);
@@ -153,6 +163,7 @@ impl Observer for Trigger<'_, '_> {
         if self.watched.hits == self.wanted || !self.matcher.matches(call.function, info.catalog) {
             return;
         }
+        self.watched.objects.clear();
         let age = call.age().map(|ticks| self.clock.span(ticks));
         let is_timed = call.fate == Fate::Ended;
         let seen = self.watched.functions.of(call.function, info.catalog);
@@ -173,7 +184,14 @@ impl Observer for Trigger<'_, '_> {
         }
     }
 
+    fn object(&mut self, object: &Arc<Object>) {
+        if self.watched.functions.all.is_empty() && self.watched.objects.len() < MAX_OBJECTS {
+            self.watched.objects.push(Arc::clone(object));
+        }
+    }
+
     fn interval(&mut self, report: Report, _: Option<Nanos>) {
+        self.watched.is_whole &= report.gaps.is_empty();
         self.watched.totals.trace_bytes += report.totals.trace_bytes;
         self.watched.totals.decoded_bytes += report.totals.decoded_bytes;
     }

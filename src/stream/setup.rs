@@ -55,6 +55,14 @@ pub struct Setup {
 }
 
 impl Setup {
+    /// How `target` starts if only some of the CPUs were traced.
+    pub const SOME_CPUS: &str = "CPU ";
+
+    /// Whether the threads that it has can also have run where they were not traced.
+    pub fn is_of_some_cpus(&self) -> bool {
+        self.target.starts_with(Setup::SOME_CPUS)
+    }
+
     /// Of user code on hardware of which nothing is known.
     pub fn new(config: Config, target: String) -> Setup {
         Setup {

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 
 use super::format::{call_duration, columns, count, counted, duration, percent, seconds};
-use crate::profile::{Comparison, Latency, Percentiles, Report, SingleCall, Untimed};
+use crate::profile::{Comparison, Latency, Percentiles, Report, ShortNames, SingleCall, Untimed};
 use crate::units::Nanos;
 
 const BAR_WIDTH: u64 = 40;
@@ -36,10 +36,25 @@ pub fn calls_and_reasons(timed: u64, untimed: Untimed, oldest: Option<Nanos>) ->
     }
 }
 
+/// Each with what to call it. Functions of one name are told apart by where they are.
+pub fn titled<'a>(all: &'a [Latency], names: &'a ShortNames<'_>) -> impl Iterator<Item = (String, &'a Latency)> {
+    let mut namesakes = BTreeMap::<&str, usize>::new();
+    for latency in all {
+        *namesakes.entry(&latency.function).or_default() += 1;
+    }
+    all.iter().map(move |latency| match (names.of(&latency.function), namesakes[&*latency.function]) {
+        (name, 1) => (name.to_owned(), latency),
+        (name, _) => (format!("{name} at {} in {}", latency.address, latency.object), latency),
+    })
+}
+
 /// The number of calls, their percentiles and a histogram. `name` is what to call the function.
 pub fn spread_lines(latency: &Latency, name: &str, resolution: Option<Nanos>) -> Vec<String> {
     let oldest = latency.still_open.first().map(|call| call.duration_ns);
     let mut lines = vec![format!("{name}: {}", calls_and_reasons(latency.count, latency.untimed, oldest))];
+    if latency.count + latency.incomplete == 0 {
+        lines.push("it ran all the same: it was running before, or was entered by a jump into its middle".into());
+    }
     if latency.count == 0 {
         return lines;
     }
@@ -89,10 +104,11 @@ pub fn comparison_lines(comparison: &Comparison, report: &Report) -> Vec<String>
         let span = call_duration(call.duration_ns, report.resolution_ns);
         format!("{kind} {span:>8}  in {}  {}", call.comm, flags(call))
     };
-    let mut lines = vec![format!("{}: {}", slowest.function, calls_and_reasons(*calls, *untimed, None))];
+    let names = report.short_names();
+    let mut lines = vec![format!("{}: {}", names.of(&slowest.function), calls_and_reasons(*calls, *untimed, None))];
     if !others.is_empty() {
         let more = counted(others.len() as u64, "other function");
-        lines.push(format!("it has the slowest call; the name also matches {more}, such as {}", others[0]));
+        lines.push(format!("it has the slowest call; the name also matches {more}, such as {}", names.of(&others[0])));
     }
     lines.push(describe("slowest", slowest));
     lines.push(match typical {
@@ -111,14 +127,15 @@ pub fn comparison_lines(comparison: &Comparison, report: &Report) -> Vec<String>
     let mut rows = vec![["extra", "share", "slowest", "typical", "where"].map(str::to_owned).to_vec()];
     let mut totals = BTreeMap::new();
     for row in differences {
-        let Some((function, callers)) = row.path.split_last() else { continue };
+        let path: Vec<&str> = row.path.iter().map(|name| names.of(name)).collect();
+        let Some((function, callers)) = path.split_last() else { continue };
         let spent: Vec<_> = row.kinds.iter().map(|(kind, &span)| (kind.words(), span - row.typical_ns)).collect();
         for &(words, span) in &spent {
             totals.entry(words).and_modify(|sum| *sum = *sum + span).or_insert(span);
         }
         let from = if callers.is_empty() { String::new() } else { format!(", from {}", callers.join(" > ")) };
         let extra = row.slow_ns - row.typical_ns;
-        let typical = if row.is_new { "never".into() } else { duration(row.typical_ns) };
+        let typical = if row.is_new { "never".into() } else { call_duration(row.typical_ns, report.resolution_ns) };
         rows.push(vec![
             duration(extra),
             percent(extra.0, whole),

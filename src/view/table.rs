@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use super::format::{bytes, columns, count, counted, duration, percent, seconds};
+use super::format::{bytes, call_duration, columns, count, counted, duration, percent, seconds};
 use super::source_label;
 use crate::code::Space;
 use crate::profile::{FunctionTotals, LineTotals, Relative, Report, Shares, ThreadTotals};
@@ -35,8 +35,10 @@ pub fn totals_line(report: &Report) -> String {
     )
 }
 
-fn time(span: Option<Nanos>) -> String {
-    span.map_or("-".to_owned(), duration)
+/// Time in which the clock has not moved is not known to be zero.
+fn time(span: Option<Nanos>, resolution: Option<Nanos>) -> String {
+    span.filter(|&span| span != Nanos(0) || resolution.is_some())
+        .map_or("-".into(), |span| call_duration(span, resolution))
 }
 
 /// The heading, and a line for each of `functions`. `noun` heads the column of names.
@@ -56,13 +58,13 @@ pub fn function_lines<'a>(
             percent(function.instructions, report.totals.instructions),
             count(function.instructions),
             count(function.calls),
-            time(function.self_ns),
-            time(function.total_ns),
+            time(function.self_ns, report.resolution_ns),
+            time(function.total_ns, report.resolution_ns),
             function.cycles.map_or("-".into(), count),
             function.ipc.map_or("-".into(), |ipc| format!("{ipc:.2}")),
             function.vm_exits.map_or("-".into(), count),
-            time(function.vm_exit_ns),
-            name(function),
+            time(function.vm_exit_ns, None),
+            name(function, report),
         ])
     };
     let heading = ["share", "instructions", "calls", "self", "total", "cycles", "IPC", "exits", "in host", noun]
@@ -72,7 +74,7 @@ pub fn function_lines<'a>(
 }
 
 /// The function's name, followed by where it is, unless that is plain from the name.
-fn name(function: &FunctionTotals) -> String {
+fn name(function: &FunctionTotals, report: &Report) -> String {
     let file = function.object.rsplit('/').next().unwrap_or_default();
     // A function without a symbol is named after its object already.
     let is_named = function.name != function.object
@@ -83,10 +85,11 @@ fn name(function: &FunctionTotals) -> String {
         (function.space != Space::User).then(|| function.space.name().to_owned()),
         function.section.as_ref().filter(|_| is_module).map(|section| format!("section {section}")),
         function.vm.map(|vm| format!("pid {vm}")),
+        function.entered_from.as_ref().map(|from| format!("jumped into from {}", report.short_names().of(from))),
     ];
     match details.into_iter().flatten().collect::<Vec<_>>().join(", ") {
-        details if details.is_empty() => function.name.clone(),
-        details => format!("{}  ({details})", function.name),
+        details if details.is_empty() => function.short_name.clone(),
+        details => format!("{}  ({details})", function.short_name),
     }
 }
 
@@ -99,8 +102,9 @@ pub fn thread_lines<'a>(report: &Report, threads: impl Iterator<Item = &'a Threa
     table(&["share", "instructions", "pid", "tid", "thread"], threads.map(cells))
 }
 
-pub fn source_lines(report: &Report, lines: &[LineTotals]) -> Vec<String> {
-    let cells = |LineTotals { file, line, function, instructions }: &LineTotals| {
+pub fn source_lines(report: &Report, lines: &[LineTotals], has_full_names: bool) -> Vec<String> {
+    let cells = |LineTotals { file, line, function, short_name, instructions }: &LineTotals| {
+        let function = if has_full_names { function } else { short_name };
         let place =
             file.as_ref().zip(*line).map_or("no line information".into(), |(file, line)| format!("{file}:{line}"));
         vec![percent(*instructions, report.totals.instructions), count(*instructions), format!("{place}  ({function})")]
@@ -110,10 +114,18 @@ pub fn source_lines(report: &Report, lines: &[LineTotals]) -> Vec<String> {
 
 /// `noun` is `caller` or `callee`.
 /// Each row counts the calls between the two functions, and all that ran in those calls.
-pub fn relative_lines(relatives: &[Relative], noun: &str) -> Vec<String> {
+pub fn relative_lines(relatives: &[Relative], noun: &str, report: &Report) -> Vec<String> {
+    let names = report.short_names();
     let whole = relatives.iter().map(|relative| relative.instructions).sum();
-    let cells = |Relative { name, calls, instructions, total_ns }: &Relative| {
-        vec![percent(*instructions, whole), count(*instructions), count(*calls), time(*total_ns), name.clone()]
+    let cells = |Relative { name, calls, instructions, total_ns, .. }: &Relative| {
+        let name = names.of(name).to_owned();
+        vec![
+            percent(*instructions, whole),
+            count(*instructions),
+            count(*calls),
+            time(*total_ns, report.resolution_ns),
+            name,
+        ]
     };
     table(&["share", "instructions", "calls", "total", noun], relatives.iter().map(cells))
 }

@@ -156,6 +156,16 @@ pub fn instructions(start: Address, bytes: &[u8], mode: Mode) -> impl Iterator<I
     })
 }
 
+/// The constants that `bytes`, which lie at `address`, put into registers as a compiler does with an address.
+pub fn loaded_addresses(bytes: &[u8], address: u64, mode: Mode) -> impl Iterator<Item = u64> {
+    let instructions = Decoder::with_ip(mode.bits(), bytes, address, DecoderOptions::NONE).into_iter();
+    instructions.filter_map(|instruction| match instruction.code() {
+        Code::Lea_r64_m if instruction.is_ip_rel_memory_operand() => Some(instruction.memory_displacement64()),
+        Code::Mov_r32_imm32 | Code::Mov_rm64_imm32 | Code::Mov_r64_imm64 => Some(instruction.immediate(1)),
+        _ => None,
+    })
+}
+
 /// The table slot through which the PLT stub at `address` jumps.
 ///
 /// Position-independent 32-bit stubs address it from `got`, which they hold in EBX.

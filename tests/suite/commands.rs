@@ -50,6 +50,7 @@ fn the_json_has_the_fields_of_the_contract() {
     let spin = &report.list("functions")[0];
     let expected = serde_json::json!({
         "name": "spin", "object": scratch.path("loop"), "build_id": build_id.trim(), "address": symbol.trim(),
+        "short_name": "spin", "aliases": [], "entered_from": null,
         "section": ".text", "space": "user", "vm": null, "instructions": LENGTH - 8, "calls": 1,
         "self_ns": spin["self_ns"].as_u64().unwrap(), "total_ns": spin["self_ns"],
         "cycles": null, "ipc": null, "vm_exits": null, "vm_exit_ns": null,

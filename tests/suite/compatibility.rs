@@ -156,10 +156,27 @@ fn stacks_stay_the_same() {
 fn listings_of_calls_stay_the_same() {
     let scratch = Scratch::new();
     for case in Case::all_with("calls.txt") {
-        let expected = case.0.join("calls.txt");
-        scratch.sh(&format!("ptscope script --show calls {} >calls", case.input())).succeeded();
-        scratch.sh(&format!("diff -u '{}' calls", expected.display())).succeeded();
+        let expected = std::fs::read_to_string(case.0.join("calls.txt")).unwrap();
+        let listing = scratch.sh(&format!("ptscope script --show calls {}", case.input())).succeeded().stdout;
+        assert_eq!(listing.lines().count(), expected.lines().count(), "{}", case.name());
+        for (old, new) in expected.lines().zip(listing.lines()) {
+            assert!(old == new || is_correction(old, new), "{}:\n{old}\n{new}", case.name());
+        }
     }
+}
+
+/// Whether a line of a listing differs only where the old one was wrong: it gave a call within one step of the clock
+/// no time, or missed the return from a signal handler or into unseen callers.
+fn is_correction(old: &str, new: &str) -> bool {
+    const DURATION_WIDTH: usize = 16;
+    let split = |line: &str| {
+        let (start, rest) = line.split_once(':').unwrap();
+        let (duration, call) = rest.split_at(rest.char_indices().nth(DURATION_WIDTH).unwrap().0);
+        [start, duration.trim(), call].map(str::to_owned)
+    };
+    let ([start, duration, call], [new_start, new_duration, new_call]) = (split(old), split(new));
+    let is_short = duration == "0.000 µs" && (new_duration.starts_with('<') || new_duration == "unknown");
+    start == new_start && ((is_short && call == new_call) || call == new_call + "  (its end was not seen)")
 }
 
 #[test]

@@ -7,6 +7,7 @@ use crossbeam::channel::{Receiver, Sender, TrySendError, bounded};
 use crossbeam::queue::SegQueue;
 use nix::time::{ClockId, clock_gettime};
 
+use crate::cli::names::Naming;
 use crate::code::Pattern;
 use crate::profile::{Call, Detail, Latencies, Observer, Report, ThreadInfo};
 use crate::pt::clock::Conversion;
@@ -57,6 +58,7 @@ pub struct Feed<'a> {
     joined: Option<Interval>,
     focus: &'a Focus,
     clock: Option<Conversion>,
+    naming: Naming,
     latencies: Option<Latencies>,
     /// When the last interval that was sent ended. `None` for a replay.
     last_sent: Option<Usage>,
@@ -65,9 +67,15 @@ pub struct Feed<'a> {
 impl<'a> Feed<'a> {
     /// A live trace never waits for its display.
     /// A replay does, so as not to run ahead of a screen that keeps to the clock.
-    pub fn new(focus: &'a Focus, clock: Option<Conversion>, is_live: bool) -> (Feed<'a>, Receiver<Interval>) {
+    pub fn new(
+        focus: &'a Focus,
+        clock: Option<Conversion>,
+        naming: Naming,
+        is_live: bool,
+    ) -> (Feed<'a>, Receiver<Interval>) {
         let (intervals, queue) = bounded(if is_live { MAX_WAITING } else { 0 });
-        (Feed { intervals, joined: None, focus, clock, latencies: None, last_sent: is_live.then(Usage::now) }, queue)
+        let last_sent = is_live.then(Usage::now);
+        (Feed { intervals, joined: None, focus, clock, naming, latencies: None, last_sent }, queue)
     }
 
     /// Waits until the display has room for what is left.
@@ -95,7 +103,8 @@ impl Observer for Feed<'_> {
         }
     }
 
-    fn interval(&mut self, report: Report, end: Option<Nanos>) {
+    fn interval(&mut self, mut report: Report, end: Option<Nanos>) {
+        self.naming.apply(&mut report);
         self.refocus();
         let latencies = self.latencies.as_ref().map_or_else(Vec::new, Latencies::summary);
         let mut interval = Interval { report, count: 1, end, latencies, own_load: None };

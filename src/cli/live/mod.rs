@@ -16,6 +16,7 @@ use crossbeam::channel::Receiver;
 
 use super::arguments::{Capture, Decoding, Target};
 use super::input::{Source, Spaces};
+use super::names::Naming;
 use super::record::{exit_code, tell_ending, tell_start};
 use super::stall::exit_if_stuck;
 use super::{TRACING_FAILED, say, values};
@@ -59,6 +60,9 @@ pub struct Arguments {
     json: bool,
 
     #[command(flatten)]
+    naming: Naming,
+
+    #[command(flatten)]
     spaces: Spaces,
 
     #[command(flatten)]
@@ -88,10 +92,12 @@ struct Display {
     control: Control,
     jobs: NonZeroUsize,
     is_replay: bool,
+    naming: Naming,
     held_output: Option<HeldOutput>,
 }
 
-pub fn run(Arguments { output, interval, json, spaces, target, capture, source, decoding }: Arguments) -> Result<u8> {
+pub fn run(arguments: Arguments) -> Result<u8> {
+    let Arguments { output, interval, json, naming, spaces, target, capture, source, decoding } = arguments;
     let has_screen = io::stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb");
     let mode = if json {
         Mode::Json
@@ -108,6 +114,7 @@ pub fn run(Arguments { output, interval, json, spaces, target, capture, source, 
         control: control.clone(),
         jobs: decoding.jobs(),
         is_replay: source.is_given(),
+        naming: Naming { full_names: naming.full_names && !json },
         held_output: None,
     };
     let focus = Focus::default();
@@ -167,7 +174,7 @@ impl Display {
         produce: impl FnOnce(Option<History>, &mut dyn Observer) -> T + Send,
     ) -> Result<T> {
         let history = (self.mode == Mode::Screen).then(|| History::start(setup, capacity));
-        let (mut feed, queue) = Feed::new(focus, setup.clock(), !self.is_replay);
+        let (mut feed, queue) = Feed::new(focus, setup.clock(), self.naming, !self.is_replay);
         std::thread::scope(|scope| {
             let fed_history = history.clone();
             let producer = scope.spawn(move || {

@@ -248,9 +248,10 @@ impl Stack {
         }
     }
 
-    /// Whether the running function has been called from within itself or, in a PLT, from a stub.
+    /// Whether the running function has called into its own middle or, in a PLT, has been called from a stub.
     fn is_retpoline(&self, returns_to: Place, scene: &mut Scene<'_>) -> bool {
-        self.function().is_some_and(|function| function == returns_to.function || scene.role(function) == Role::Binder)
+        self.running_role(scene) == Role::Binder
+            || (self.function() == Some(returns_to.function) && scene.timer.info.catalog.follows_inner_call(returns_to))
     }
 
     /// A return that does not go to the top frame. The explanations are tried from the likeliest on.

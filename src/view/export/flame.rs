@@ -5,7 +5,7 @@ use std::hash::{Hash, Hasher};
 use std::io::{self, Write};
 
 use crate::code::Space;
-use crate::profile::{Profile, StackFrame};
+use crate::profile::{Profile, Report, StackFrame};
 use crate::view::format::{count, percent};
 
 const WIDTH: f64 = 1200.0;
@@ -24,7 +24,8 @@ struct Bar {
 }
 
 /// Each bar comes after the one beneath it.
-fn lay_out(profile: &mut Profile, total: u64) -> Vec<Bar> {
+fn lay_out(profile: &mut Profile, report: &Report) -> Vec<Bar> {
+    let total = report.totals.instructions;
     let all = Bar { frame: StackFrame { name: "all".into(), function: None }, depth: 0, start: 0, width: total };
     let mut bars = vec![all];
     // The bars of the latest stack, whose widths are not known yet.
@@ -34,7 +35,7 @@ fn lay_out(profile: &mut Profile, total: u64) -> Vec<Bar> {
         let closed = open.drain(kept..).map(|bar| Bar { width: at - bar.start, ..bar });
         bars.extend(closed.filter(|bar| bar.width.saturating_mul(NARROWEST) >= total));
     };
-    let Ok(()) = profile.for_each_stack(|stack, counts| {
+    let Ok(()) = profile.for_each_stack(&report.short_names(), |stack, counts| {
         let shared = open.iter().zip(stack).take_while(|(bar, frame)| bar.frame.name == frame.name).count();
         close(&mut open, shared, at);
         for frame in &stack[shared..] {
@@ -66,8 +67,9 @@ fn colour(frame: &StackFrame) -> String {
 }
 
 /// `total` is the profile's instructions.
-pub fn write(out: &mut impl Write, profile: &mut Profile, total: u64, subtitle: &str) -> io::Result<()> {
-    let bars = lay_out(profile, total);
+pub fn write(out: &mut impl Write, profile: &mut Profile, report: &Report, subtitle: &str) -> io::Result<()> {
+    let total = report.totals.instructions;
+    let bars = lay_out(profile, report);
     let bottom = ROW * (bars.iter().map(|bar| bar.depth).max().unwrap_or(0) + 4);
     let height = bottom + 2 * ROW;
     let title = escape(&profile.setup.target);

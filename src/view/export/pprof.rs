@@ -8,7 +8,7 @@ use flate2::write::GzEncoder;
 use prost::Message;
 use rustc_hash::FxHashMap;
 
-use crate::profile::{Profile, StackFrame};
+use crate::profile::{Profile, ShortNames, StackFrame};
 
 /// A part of the `Profile` message. Protobuf merges messages that follow one another, so each sample is written as a
 /// part of its own, and the samples are never all in memory.
@@ -104,7 +104,7 @@ pub fn write(out: &mut impl Write, profile: &mut Profile, comments: &[String]) -
     }
     tables.comments = comments.iter().map(|comment| tables.string(comment)).collect();
     let mut ids = FxHashMap::<Arc<str>, u64>::default();
-    profile.for_each_stack(|frames, counts| {
+    profile.for_each_stack(&ShortNames::default(), |frames, counts| {
         let locations = frames
             .iter()
             .rev()

@@ -52,7 +52,8 @@ fn push_microseconds(line: &mut Vec<u8>, span: Nanos) {
 /// A call within which the clock has not moved is only known to be shorter than its `resolution`.
 fn push_duration(line: &mut Vec<u8>, span: Option<Nanos>, resolution: Option<Nanos>) {
     match (span, resolution) {
-        (None, _) | (Some(Nanos(0)), None) => line.resize(line.len() + DURATION_WIDTH, b' '),
+        (None, _) => line.resize(line.len() + DURATION_WIDTH, b' '),
+        (Some(Nanos(0)), None) => line.extend_from_slice(b"        unknown"),
         (Some(Nanos(0)), Some(resolution)) => {
             let start = line.len();
             push_microseconds(line, resolution);
@@ -71,9 +72,9 @@ fn push_name(line: &mut Vec<u8>, call: &Stay, before: &str, catalog: &mut Catalo
     line.extend_from_slice(before.as_bytes());
     let function = catalog.function(call.function);
     match function.space {
-        Space::User => line.extend_from_slice(function.name.as_bytes()),
+        Space::User => line.extend_from_slice(function.name.text.as_bytes()),
         space => {
-            for part in [&function.name, " [", space.name(), "]"] {
+            for part in [&function.name.text, " [", space.name(), "]"] {
                 line.extend_from_slice(part.as_bytes());
             }
         }

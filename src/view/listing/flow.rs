@@ -72,7 +72,7 @@ impl<W: Write> Listing<W> {
         if frames != self.source {
             for (index, SourceFrame { function, file, line }) in frames.iter().enumerate() {
                 let how = if index == 0 { "" } else { "  inlined at " };
-                let function = function.as_deref().unwrap_or("an unknown function");
+                let function = function.as_ref().map(|name| &*name.text).unwrap_or("an unknown function");
                 self.lines.remark(&format!("{how}{file}:{line} in {function}"));
             }
             self.source = frames;
@@ -87,8 +87,8 @@ fn site_text(site: Option<Site>, catalog: &mut Catalog) -> String {
     };
     let function = catalog.function(place.function);
     match function.space.is_guest() {
-        true => format!("{:x} {}+{:#x} [{}]", address.0, function.name, place.offset, function.space.name()),
-        false => format!("{:x} {}+{:#x}", address.0, function.name, place.offset),
+        true => format!("{:x} {}+{:#x} [{}]", address.0, function.name.text, place.offset, function.space.name()),
+        false => format!("{:x} {}+{:#x}", address.0, function.name.text, place.offset),
     }
 }
 

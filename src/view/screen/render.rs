@@ -9,6 +9,7 @@ use ratatui::text::Line;
 use ratatui::widgets::{Paragraph, Wrap};
 
 use super::state::{Details, Grouping, Inspected, KEYS, ORDERS, Page, State};
+use crate::profile::Report;
 use crate::stream::Gap;
 use crate::view::format::{bytes, counted, percent};
 use crate::view::table::{self, gap_line};
@@ -117,19 +118,19 @@ fn render_table(frame: &mut Frame<'_>, state: &mut State, area: Rect) {
 
 fn page_lines(state: &State, width: usize) -> Vec<String> {
     let or_else = |lines: Vec<String>, text: String| if lines.is_empty() { vec![text] } else { lines };
+    let names = state.whole.short_names();
     match &state.page {
         Page::Table | Page::Help => KEYS.iter().map(|(key, meaning)| format!("{key:>8}  {meaning}")).collect(),
         Page::Details(name, Inspected::Partly { percent }) => {
-            vec![format!("decoding the last stretch for {name}: {percent}%; Esc stops")]
+            vec![format!("decoding the last stretch for {}: {percent}%; Esc stops", names.of(name))]
         }
         Page::Details(_, Inspected::Failed(error)) => vec![error.clone()],
-        Page::Details(name, Inspected::Done(details)) => detail_lines(name, details),
+        Page::Details(name, Inspected::Done(details)) => detail_lines(names.of(name), details, &state.whole),
         Page::Latency(name) => {
-            let lines = state.latest.iter().flat_map(|latest| {
-                let resolution = latest.report.resolution_ns;
-                latest.latencies.iter().flat_map(move |each| latency::spread_lines(each, &each.function, resolution))
-            });
-            or_else(lines.collect(), format!("waiting for a call of {name} to end"))
+            let latencies = state.latest.as_ref().map_or(&[][..], |latest| &latest.latencies);
+            let lines = latency::titled(latencies, &names)
+                .flat_map(|(title, each)| latency::spread_lines(each, &title, state.whole.resolution_ns));
+            or_else(lines.collect(), format!("waiting for a call of {} to end", names.of(name)))
         }
         Page::Output => or_else(state.output.clone(), "there is no output so far".into()),
         Page::Gaps => {
@@ -144,12 +145,12 @@ fn page_lines(state: &State, width: usize) -> Vec<String> {
     }
 }
 
-fn detail_lines(name: &str, Details { relatives, annotation }: &Details) -> Vec<String> {
+fn detail_lines(name: &str, Details { relatives, annotation }: &Details, report: &Report) -> Vec<String> {
     const MAX_RELATIVES: usize = 4;
     const MAX_INSTRUCTIONS: usize = 40;
     let mut lines = vec![format!("{name}, in the last stretch")];
     for (relatives, noun) in [(&relatives.callers, "caller"), (&relatives.callees, "callee")] {
-        lines.extend(table::relative_lines(relatives, noun).into_iter().take(1 + MAX_RELATIVES));
+        lines.extend(table::relative_lines(relatives, noun, report).into_iter().take(1 + MAX_RELATIVES));
     }
     if let Some(annotation) = annotation {
         let mut hot: Vec<_> = annotation.instructions.iter().filter(|instruction| instruction.count != 0).collect();

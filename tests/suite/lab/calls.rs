@@ -48,7 +48,7 @@ fn further_hits_get_recordings_of_their_own_and_no_hit_gets_none() {
                 > Some(400 * MS)
         );
     }
-    scratch.lab("", "ptscope record --when absent -o miss -- ./server 0").succeeded().said("never called");
+    scratch.lab("", "ptscope record --when absent -o miss -- ./server 0").succeeded().said("no such symbol");
     assert!(!scratch.path("hit.4").exists() && !scratch.path("miss").exists());
 }
 

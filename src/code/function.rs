@@ -1,0 +1,63 @@
+//! A function as people know it.
+
+use super::name::Name;
+use super::place::Space;
+use super::role::Role;
+use crate::stream::{BuildId, Fidelity};
+use crate::units::ObjectAddress;
+
+/// All text is safe to print.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub struct Function {
+    /// `object+offset` where there is no symbol.
+    pub name: Name,
+    pub aliases: Vec<Alias>,
+    pub object: String,
+    pub build_id: Option<BuildId>,
+    pub address: ObjectAddress,
+    pub section: Option<String>,
+    pub space: Space,
+    pub role: Role,
+    /// Whether the compiler split it off another function, which jumps to it without calling it.
+    pub is_cold_part: bool,
+    pub fidelity: Fidelity,
+}
+
+/// Another name by which a function is called.
+#[derive(Debug, PartialEq, Eq, Hash)]
+pub struct Alias {
+    pub name: Name,
+    /// Whether it is an IFUNC whose resolver can choose the function. If not, it is a symbol at the same address.
+    pub is_ifunc: bool,
+}
+
+impl Function {
+    /// The name, with the space unless that is the host's user space.
+    pub fn label(&self) -> String {
+        match self.space {
+            Space::User => self.name.text.to_string(),
+            space => format!("{} [{}]", self.name.text, space.name()),
+        }
+    }
+
+    pub fn alias_names(&self) -> Vec<String> {
+        self.aliases.iter().map(|alias| alias.name.text.to_string()).collect()
+    }
+
+    /// Says that its counts are those of several names. `None` if it has only one.
+    pub fn note(&self) -> Option<String> {
+        const MAX_NAMES: usize = 6;
+        let list = |is_ifunc: bool| {
+            let names: Vec<&str> =
+                self.aliases.iter().filter(|alias| alias.is_ifunc == is_ifunc).map(|alias| &*alias.name.text).collect();
+            let more = (names.len() > MAX_NAMES).then(|| format!(" and {} more", names.len() - MAX_NAMES));
+            (!names.is_empty()).then(|| names[..names.len().min(MAX_NAMES)].join(", ") + &more.unwrap_or_default())
+        };
+        let same =
+            list(false).map(|names| format!("is one function with {names}, folded or aliased to the same address"));
+        let chosen = list(true).map(|names| format!("is the implementation of the IFUNC {names}"));
+        let facts: Vec<String> = same.into_iter().chain(chosen).collect();
+        (!facts.is_empty())
+            .then(|| format!("{} {}; calls by any of these names count", self.label(), facts.join(", and ")))
+    }
+}

@@ -1,0 +1,148 @@
+//! What a user types to name functions. Every flag and command that takes a FUNCTION goes through this.
+
+use wildmatch::WildMatch;
+
+use super::function::Function;
+use super::name::{Language, Name};
+use super::spelling::Spelling;
+
+#[derive(Clone, Debug)]
+pub struct Pattern {
+    pub text: String,
+    kind: Kind,
+}
+
+#[derive(Clone, Debug)]
+enum Kind {
+    /// One function's name, as a report has it.
+    Exact,
+    /// Any spelling of any name. Spaces do not count.
+    Typed {
+        glob: WildMatch,
+        /// The longest word, which a name must hold for its spellings to be worth trying.
+        word: String,
+    },
+}
+
+fn without_spaces(text: &str) -> String {
+    text.replace(' ', "")
+}
+
+impl From<&str> for Pattern {
+    fn from(text: &str) -> Pattern {
+        let words = text.split(|character: char| !character.is_alphanumeric() && character != '_');
+        let word = words.max_by_key(|word| word.len()).unwrap_or_default().to_owned();
+        Pattern { text: text.to_owned(), kind: Kind::Typed { glob: WildMatch::new(&without_spaces(text)), word } }
+    }
+}
+
+impl Pattern {
+    pub fn exact(name: &str) -> Pattern {
+        Pattern { text: name.to_owned(), kind: Kind::Exact }
+    }
+
+    pub fn matches(&self, function: &Function) -> bool {
+        let aliases = function.aliases.iter().filter(|_| !matches!(self.kind, Kind::Exact));
+        self.matches_name(&function.name) || aliases.into_iter().any(|alias| self.matches_name(&alias.name))
+    }
+
+    pub fn matches_name(&self, name: &Name) -> bool {
+        let Kind::Typed { glob, word } = &self.kind else { return *name.text == self.text };
+        let mut written = [Some(&*name.text), name.symbol.as_deref()].into_iter().flatten();
+        if !written.clone().any(|text| text.contains(word)) {
+            return false;
+        }
+        let fits = |text: &str| glob.matches(&without_spaces(text));
+        written.any(fits) || spellings(name).any(|spelled| fits(&spelled))
+    }
+
+    /// Whether it gives `name` whole, and not only what a compiler's clone of that has in common with it.
+    pub fn is_whole_name_of(&self, name: &Name) -> bool {
+        let bare = name.text.rsplit_once('(').map(|(bare, _)| bare).filter(|_| !name.text.ends_with(']'));
+        [Some(&*name.text), name.symbol.as_deref(), bare].contains(&Some(&self.text))
+    }
+}
+
+/// The ways in which a programmer may write `name`.
+fn spellings(name: &Name) -> impl Iterator<Item = String> {
+    let rungs = if matches!(name.language, Language::Cpp | Language::Rust) { usize::MAX } else { 1 };
+    let both = |spelling| [spelling, Spelling { has_clone_suffix: false, ..spelling }];
+    let spelled =
+        Spelling::ladder().take(rungs).flat_map(both).map(|spelling| spelling.apply(&name.text, name.language));
+    spelled.flat_map(|spelled| {
+        let mut all = match name.language {
+            Language::Cpp => {
+                let visible = spelled.replace("(anonymous namespace)::", "");
+                vec![visible.trim_end_matches(" const").to_owned(), visible]
+            }
+            Language::Go => go_spellings(&spelled),
+            Language::Rust | Language::Other => Vec::new(),
+        };
+        all.push(spelled);
+        all
+    })
+}
+
+/// `net/http.(*conn).serve` is also `http.(*conn).serve`, and either can have `conn.serve`. Type arguments can go.
+fn go_spellings(name: &str) -> Vec<String> {
+    let generic = name.find('[').zip(name.rfind(']')).filter(|(open, close)| open < close);
+    let name = generic.map_or(name.to_owned(), |(open, close)| [&name[..open], &name[close + 1..]].concat());
+    let local = name.rsplit('/').next().unwrap_or_default().to_owned();
+    [name, local].into_iter().flat_map(|name| [name.replace("(*", "").replace(')', ""), name]).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    fn finds(typed: &str, symbol: &str) -> bool {
+        Pattern::from(typed).matches_name(&Name::of_symbol(symbol.as_bytes()))
+    }
+
+    #[test]
+    fn what_a_programmer_types_finds_the_function() {
+        // c++filt: int shape::twice<int>(int), and shape::box<int>::name[abi:cxx11](char const*) const
+        let [twice, name] = ["_ZN5shape5twiceIiEET_S1_", "_ZNK5shape3boxIiE4nameB5cxx11EPKc"];
+        for (typed, symbol) in [
+            ("shape::twice", twice),
+            ("shape::twice<int>", twice),
+            ("shape::twice(int)", twice),
+            ("int shape::twice<int>(int)", twice),
+            (twice, twice),
+            ("shape::tw*", twice),
+            ("shape::box::name", name),
+            ("shape::box<int>::name(char const *)", name),
+            ("hidden", "_ZN12_GLOBAL__N_16hiddenEv"),
+            ("shape::area", "_ZN5shape4areaEii.isra.0"),
+            ("cloned", "cloned.constprop.0.isra.0"),
+            ("cloned", "cloned.part.12"),
+            ("cloned", "cloned.llvm.1234567"),
+            ("core::fmt::write", "_ZN4core3fmt5write17h0123456789abcdefE.llvm.42"),
+        ] {
+            assert!(finds(typed, symbol), "{typed}");
+        }
+    }
+
+    #[test]
+    fn it_finds_no_other_function() {
+        for (typed, symbol) in [
+            ("twice", "_ZN5shape5twiceIiEET_S1_"),
+            ("shape::twice<long>", "_ZN5shape5twiceIiEET_S1_"),
+            ("cloned.part.1", "cloned.part.12"),
+            ("clone", "cloned.part.12"),
+            ("main", "main.handle"),
+            ("f", "_ZZ1fvENKUlvE_clEv"),
+        ] {
+            assert!(!finds(typed, symbol), "{typed}");
+        }
+    }
+
+    #[test]
+    fn a_go_method_needs_no_path_and_no_star() {
+        let go = |text: &str| Name { language: Language::Go, ..Name::plain(text.into()) };
+        assert!(Pattern::from("http.conn.serve").matches_name(&go("net/http.(*conn).serve")));
+        assert!(Pattern::from("main.Map").matches_name(&go("main.Map[go.shape.int_0]")));
+        assert!(Pattern::from("runtime.futex").matches_name(&go("runtime.futex.abi0")));
+        assert!(!Pattern::from("main").matches_name(&go("main.cold")));
+    }
+}
