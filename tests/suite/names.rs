@@ -93,7 +93,7 @@ fn an_annotation_has_objdumps_addresses_with_exact_counts_and_taken_rates() {
 #[test]
 fn calls_are_listed_by_depth_with_their_durations() {
     let listing = with_inlining()
-        .sh("ptscope script --show calls | cut -d: -f2 | sed 's/ *[0-9.]* µs/ TIME/; s/^ \\{16\\}/ none/'")
+        .sh("ptscope script --show calls | cut -d: -f2 | sed 's/ *[0-9.]* µs/ TIME/; s/ *unknown/ TIME/; s/^ \\{16\\}/ none/'")
         .succeeded()
         .stdout;
     assert_eq!(
@@ -118,4 +118,110 @@ fn a_raw_trace_takes_its_names_from_an_elf_file_wherever_that_is_loaded() {
     scratch.sh("ptscope report --raw loop").exited(1).said("no PSB");
     scratch.sh("ptscope report --raw trace --elf trace").exited(1).said("not an ELF file");
     scratch.sh("ptscope report --raw trace --latency spin").exited(1).said("needs times");
+}
+
+fn with_spellings(flags: &str) -> Scratch {
+    let scratch = Scratch::new();
+    scratch.build("spellings", "spellings.cc", &format!("-nostdlib -static {flags}"));
+    scratch.sh("ptscope record --software -- ./spellings").succeeded();
+    scratch
+}
+
+#[test]
+fn cpp_functions_are_found_and_shown_by_short_names_that_stay_distinct() {
+    let scratch = with_spellings("");
+    for name in ["shape::box::area", "shape::box<int>::area(int)", "shape::tagged", "shape::twice<int>"] {
+        assert_eq!(scratch.report(&format!("--latency '{name}'")).latency()["count"], 3, "{name}");
+    }
+    let report = scratch.report("--latency shape::twice --callers 'shape::tw*'");
+    let cells = |list: &str, name: &str, number: &str| -> Vec<String> {
+        report.list(list).iter().map(|row| format!("{} {}", row[name].as_str().unwrap(), row[number])).collect()
+    };
+    let twice = ["long shape::twice<long>(long) 6", "int shape::twice<int>(int) 3"];
+    assert_eq!(cells("latency", "function", "count"), twice);
+    assert_eq!(cells("callers", "function", "calls"), [twice[1], twice[0]]);
+    assert!(scratch.sh("ptscope explain shape::twice").succeeded().stdout.contains("also matches 1 other function"));
+
+    let short = ["shape::box::area", "shape::tagged", "shape::twice(int)", "shape::twice(long)"];
+    for command in ["report", "live -i ptscope.data", "export --format folded", "export --format svg"] {
+        let [text, full] =
+            ["", "--full-names"].map(|flag| scratch.sh(&format!("ptscope {command} {flag}")).succeeded().stdout);
+        assert!(short.iter().all(|name| text.contains(name)) && !text.contains("[abi:v2]"), "{command}: {text}");
+        assert!(full.contains("shape::tagged[abi:v2](char const*)"), "{command}: {full}");
+    }
+    assert!(cells("functions", "short_name", "calls").contains(&"shape::twice(long) 6".into()));
+}
+
+#[test]
+fn a_name_that_finds_nothing_says_why() {
+    for flags in ["-g", "-g -gsplit-dwarf"] {
+        let scratch = with_spellings(flags);
+        for (name, words) in [
+            ("shape::never_run", "and was never called"),
+            ("only_inlined", "is only inlined"),
+            ("shape::box::grow", "is only inlined"),
+            ("twice", "no such symbol: twice; did you mean shape::twice?"),
+            ("shape::taged", "did you mean shape::tagged?"),
+        ] {
+            let output = scratch.sh(&format!("ptscope report --latency {name}")).exited(1).said(words);
+            assert_eq!(output.stderr.contains("never called"), name.ends_with("never_run"));
+        }
+    }
+    with_spellings("").sh("ptscope explain only_inlined").exited(1).said("may be stripped or inlined");
+}
+
+#[test]
+fn a_function_that_is_only_jumped_into_says_from_where() {
+    let scratch = with_spellings("");
+    let report = scratch.report("");
+    let whole = report.list("functions").iter().find(|function| function["name"] == "whole").unwrap();
+    assert_eq!(
+        (&whole["calls"], &whole["instructions"], &whole["entered_from"]),
+        (&0.into(), &6.into(), &"shortcut".into())
+    );
+    assert!(scratch.sh("ptscope report").stdout.contains("jumped into from shortcut"));
+}
+
+#[test]
+fn a_name_that_demangles_to_100_mb_is_bounded() {
+    let scratch = Scratch::new();
+    scratch.build("long", "long-name.c", "-O0 -nostdlib -static").sh("ptscope record --software -- ./long").succeeded();
+    let report = scratch.report("--latency f");
+    assert_eq!(report.latency()["count"], 1);
+    assert!(report.list("functions").iter().all(|function| function["name"].as_str().unwrap().len() <= 4000));
+}
+
+#[test]
+fn split_dwarf_gives_inlined_functions() {
+    let Some(scratch) = Scratch::with(&["dwp"]) else { return };
+    for (version, pack) in [("5", "true"), ("4", "dwp -e inlined; rm *.dwo")] {
+        scratch.build("inlined", "inlined.c", &format!("-gdwarf-{version} -gsplit-dwarf -nostdlib -static"));
+        scratch.sh(&format!("{pack}; ptscope record --software -- ./inlined")).succeeded();
+        let report = scratch.report("--by line");
+        let paused = report.list("lines").iter().find(|line| line["function"] == "relax");
+        assert_eq!(paused.unwrap()["instructions"], 30, "{pack}");
+    }
+}
+
+#[test]
+fn debuginfod_names_a_stripped_program_and_is_never_asked_by_root() {
+    let Some(scratch) = Scratch::with(&["debuginfod", "debuginfod-find"]) else { return };
+    scratch.build("calls", "calls.c", "-g -static");
+    let port = std::net::TcpListener::bind("127.0.0.1:0").unwrap().local_addr().unwrap().port();
+    // The stand-in for the client only notes who runs it.
+    let script = format!(
+        "mkdir served bin; cp calls served; strip calls; ptscope record --software -- ./calls 25
+        debuginfod -F -p {port} -d db served >server.log 2>&1 & trap \"kill $!\" EXIT
+        export DEBUGINFOD_URLS=http://127.0.0.1:{port} DEBUGINFOD_CACHE_PATH=$PWD/cache
+        unset http_proxy HTTP_PROXY all_proxy ALL_PROXY
+        for try in $(seq 100); do rm -rf cache; debuginfod-find debuginfo ./calls >/dev/null 2>&1 && break; sleep 0.1; done
+        ptscope report --json; rm -r cache; ptscope report --json
+        printf '#!/bin/sh\\nid -u >>%s/users; exec %s \"$@\"\\n' $PWD $(command -v debuginfod-find) >bin/debuginfod-find
+        chmod -R 755 bin; PATH=$PWD/bin:$PATH ptscope report --json --debuginfod"
+    );
+    let reports = scratch.sh(&script).succeeded().json_lines();
+    assert_eq!(reports.iter().map(|report| report.of("counted", "calls")).collect::<Vec<_>>(), [100, 0, 100]);
+    let users = scratch.read("users");
+    assert!(!users.is_empty() && users.lines().all(|user| user != "0"), "{users}");
+    scratch.sh("DEBUGINFOD_URLS= ptscope report --debuginfod").exited(1).said("set DEBUGINFOD_URLS");
 }

@@ -115,6 +115,11 @@ impl Scratch {
             Some("cc") => "g++ -O2",
             Some("rs") => "rustc -O --edition=2024",
             Some("S") => "gcc -nostdlib -static",
+            Some("go") => {
+                let cache = format!("GOCACHE='{}/go'", env!("CARGO_TARGET_TMPDIR"));
+                self.sh(&format!("{cache} go build -o {name} {flags} '{ROOT}/tests/programs/{source}'")).succeeded();
+                return self;
+            }
             _ => "gcc -O2 -pthread",
         };
         self.sh(&format!("{compiler} '{ROOT}/tests/programs/{source}' -o {name} {flags}")).succeeded();
@@ -173,6 +178,18 @@ impl Report {
     pub fn of(&self, name: &str, field: &str) -> u64 {
         let named = self.list("functions").iter().filter(|function| function["name"] == name);
         named.map(|function| function[field].as_u64().unwrap()).sum()
+    }
+
+    /// The one entry of `--latency`, after checking that it has each of its function's calls once.
+    #[track_caller]
+    pub fn latency(&self) -> &Value {
+        let [latency] = self.list("latency") else { panic!("{:?}", self.list("latency")) };
+        let number = |value: &Value| value.as_u64().unwrap();
+        let untimed: u64 = latency["untimed"].as_object().unwrap().values().map(number).sum();
+        let name = latency["function"].as_str().unwrap().trim_end_matches(" [kernel]");
+        assert_eq!(number(&latency["incomplete"]), untimed);
+        assert_eq!(number(&latency["count"]) + untimed, self.of(name, "calls"));
+        latency
     }
 
     pub fn hottest(&self) -> &str {

@@ -71,3 +71,24 @@ fn code_in_no_file_is_a_gap_that_leaves_the_stack_marked() {
         && stack.ends_with(";afterwards")
         && count == 3));
 }
+
+#[test]
+fn returns_that_jump_keep_their_callers_and_lazy_binding_leaves_no_frames() {
+    let Some(scratch) = Scratch::with_lab().and(Scratch::with(&["ld.lld"])) else { return };
+    for flags in ["", "-fcf-protection -Wl,-z,ibtplt", "-fuse-ld=lld -Wl,-z,retpolineplt"] {
+        scratch.build("jumps", "jumps.c", &format!("-Wl,-z,lazy {flags}"));
+        scratch.lab("", "ptscope record -- ./jumps").succeeded();
+        let stacks = scratch.stacks("");
+        let expected = ["outer;at_after 1", "outer;hook;at_hook 1", "outer;pushes;target;at_target 1"];
+        assert_eq!(probes(&stacks, "main"), expected, "{flags}");
+        let called: Vec<&String> = stacks.keys().filter(|stack| stack.ends_with(";getppid")).collect();
+        assert!(
+            matches!(called[..], [only] if only.ends_with(";main;outer;getppid@plt;getppid")),
+            "{flags}: {called:?}"
+        );
+        assert!(
+            stacks.keys().all(|stack| stack.matches(";_start").count() <= 1 && !stack.contains("[uncertain]")),
+            "{flags}"
+        );
+    }
+}

@@ -1,0 +1,54 @@
+//! Single calls that are deep, in the kernel, or shorter than the clock's step.
+
+use crate::support::Scratch;
+
+const MILLISECOND: u64 = 1_000_000;
+
+#[test]
+fn a_task_s_kernel_calls_last_across_its_sleep() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    scratch.build("handler", "handler.c", "").lab("", "ptscope record --kernel -- ./handler 0 0 slow").succeeded();
+    let report = scratch.report("--latency do_nanosleep");
+    let latency = report.latency();
+    assert_eq!((&latency["count"], &latency["incomplete"]), (&21.into(), &0.into()));
+    let slowest = &latency["slowest"][0];
+    assert!(slowest["duration_ns"].as_u64().unwrap() >= 300 * MILLISECOND, "{slowest}");
+    assert!(slowest["off_cpu_ns"].as_u64().unwrap() >= 280 * MILLISECOND, "{slowest}");
+
+    let explained = scratch.sh("ptscope explain handle --json").succeeded().json_lines().remove(0);
+    let path = explained.list("differences")[0]["path"].as_array().unwrap();
+    assert_eq!(path[path.len() - 3..], ["do_nanosleep_[k]", "schedule_[k]", "__schedule_[k]"]);
+    // The driver's own calls are cut where it stops the trace.
+    assert_eq!(scratch.report("--latency pt_event_stop").latency()["count"], 0);
+}
+
+#[test]
+fn calls_are_timed_at_any_depth() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    scratch.build("handler", "handler.c", "").lab("", "ptscope record -- ./handler 0 1100 slow").succeeded();
+    for flags in ["", "--callers leaf"] {
+        let report = scratch.report(&format!("--latency handle {flags}"));
+        let latency = report.latency();
+        assert_eq!(latency["count"], 20);
+        assert!(latency["max_ns"].as_u64().unwrap() >= 300 * MILLISECOND, "{latency}");
+        assert!(latency["histogram"][0]["from_ns"].as_u64().unwrap() >= 2 * MILLISECOND, "{latency}");
+    }
+    assert_eq!(scratch.report("--latency descend").latency()["count"], 1101);
+    assert!(scratch.sh("ptscope explain handle").succeeded().stdout.contains("from handle > usleep@plt"));
+
+    // Most calls of `leaf` have no timing packet in them.
+    let text = scratch.sh("ptscope report --latency leaf").succeeded().stdout;
+    let elapsed = text.lines().find(|line| line.ends_with("elapsed")).unwrap();
+    assert!(elapsed.trim_start().starts_with('<') && !text.contains(" 0 ns"), "{text}");
+}
+
+#[test]
+fn a_call_that_never_returns_is_still_open_and_has_its_age() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    let script = "ptscope record -- timeout 3 ./handler 0 0 hang || [ $? = 124 ]";
+    scratch.build("handler", "handler.c", "").lab("", script).succeeded();
+    let report = scratch.report("--latency handle");
+    let latency = report.latency();
+    assert_eq!((&latency["count"], &latency["untimed"]["open"]), (&10.into(), &1.into()));
+    assert!(latency["still_open"][0]["duration_ns"].as_u64().unwrap() >= 1000 * MILLISECOND, "{latency}");
+}
