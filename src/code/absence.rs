@@ -69,7 +69,10 @@ fn nearest(pattern: &Pattern, objects: &[Arc<Object>]) -> Vec<String> {
         let is_close = |text: &&str| text.len().abs_diff(wanted.len()) <= max_distance;
         let distances = [&name, last].into_iter().filter(is_close).map(|text| strsim::osa_distance(text, &wanted));
         let distance = distances.min().filter(|&distance| distance <= max_distance);
-        distance.or_else(|| name.contains(&wanted).then_some(max_distance + 1))
+        let has_other_scope = wanted.rsplit("::").next() == Some(last);
+        distance.or_else(|| {
+            (has_other_scope || name.contains(&wanted)).then_some(max_distance + 1 + usize::from(!has_other_scope))
+        })
     };
     let mut ranked = Vec::new();
     for function in objects.iter().flat_map(|object| object.functions()) {

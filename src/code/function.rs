@@ -1,6 +1,6 @@
 //! A function as people know it.
 
-use super::name::Name;
+use super::name::{Language, Name};
 use super::place::Space;
 use super::role::Role;
 use crate::stream::{BuildId, Fidelity};
@@ -44,9 +44,15 @@ impl Function {
         self.aliases.iter().map(|alias| alias.name.text.to_string()).collect()
     }
 
-    /// Says that its counts are those of several names. `None` if it has only one.
+    /// Says why its calls may be more or fewer than the source's name suggests.
     pub fn note(&self) -> Option<String> {
         const MAX_NAMES: usize = 6;
+        if self.name.language != Language::Go && self.name.text.contains(".part.") {
+            return Some(format!(
+                "{} is a part of a function; calls that end in the rest, which may be inlined, are not its own",
+                self.label()
+            ));
+        }
         let list = |is_ifunc: bool| {
             let names: Vec<&str> =
                 self.aliases.iter().filter(|alias| alias.is_ifunc == is_ifunc).map(|alias| &*alias.name.text).collect();

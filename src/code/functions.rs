@@ -243,7 +243,13 @@ impl Functions {
 
 /// The symbols of code, by address. Among aliases, the name that people know the function by comes first.
 fn ranked_symbols(table: &SymbolTable) -> Vec<Symbol> {
-    let mut symbols: Vec<Symbol> = table.symbols.iter().filter(|symbol| symbol.is_code).copied().collect();
+    // Go's linker gives each section of a C object a symbol like a function's.
+    let is_section = |symbol: &Symbol| {
+        let name = table.name(symbol.name);
+        name.ends_with(b")") && memchr::memmem::find(name, b"(.text").is_some()
+    };
+    let mut symbols: Vec<Symbol> =
+        table.symbols.iter().filter(|symbol| symbol.is_code && !is_section(symbol)).copied().collect();
     let rank = |symbol: &Symbol| {
         let name = table.name(symbol.name);
         let underscores = name.iter().take_while(|&&byte| byte == b'_').count();

@@ -10,6 +10,8 @@ use crate::stream::printable;
 const MAX_LENGTH: usize = 4000;
 /// Demangling stops after so many bytes. A symbol of 256 can stand for a name of 100 MB.
 const MAX_DEMANGLED: usize = 128 << 10;
+/// Comes before the checksum that ends an abridged name.
+const ABRIDGED: &str = "… #";
 
 /// Says how a name is built, and so how it can be shortened.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -59,6 +61,11 @@ impl Name {
         Name { text: text.into(), language, symbol }
     }
 
+    /// The text, less what marks it as abridged.
+    pub fn without_checksum(&self) -> &str {
+        self.text.rsplit_once(ABRIDGED).map_or(&self.text, |(text, _)| text)
+    }
+
     /// The name of something that stands for the function, such as its PLT stub.
     pub fn with_suffix(self, suffix: &str) -> Name {
         Name { text: format!("{}{suffix}", self.text).into(), symbol: None, ..self }
@@ -80,7 +87,7 @@ fn demangle(symbol: &str) -> Option<(String, Language)> {
 
 /// Leaves out the deepest template arguments, and then the end. A checksum keeps two such names apart.
 fn abridge(text: &str, language: Language, symbol: &[u8]) -> String {
-    let suffix = format!("… #{:08x}", crc32fast::hash(symbol));
+    let suffix = format!("{ABRIDGED}{:08x}", crc32fast::hash(symbol));
     let room = MAX_LENGTH - suffix.len();
     let spell = |templates| Spelling { templates, has_parameters: true, has_clone_suffix: true }.apply(text, language);
     let shorter = [3, 2, 1].into_iter().map(spell).find(|shorter| shorter.len() <= room).unwrap_or_else(|| spell(0));

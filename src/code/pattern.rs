@@ -24,15 +24,53 @@ enum Kind {
     },
 }
 
-fn without_spaces(text: &str) -> String {
-    text.replace(' ', "")
+/// Stands for a star that is part of a name, and no wildcard.
+const STAR: &str = "\u{1}";
+
+/// Spaces do not count, and nor does Rust's `::` before type arguments.
+fn normalised(text: &str) -> String {
+    text.replace(' ', "").replace("::<", "<")
+}
+
+/// Tells the stars of pointers and operators from wildcards, and puts `const` after its type, as demanglers do.
+fn as_glob(typed: &str) -> String {
+    let mut glob = String::new();
+    let mut depth = 0;
+    let mut owes_const = false;
+    let mut rest = typed;
+    while let Some(character) = rest.chars().next() {
+        if depth != 0
+            && glob.trim_end().ends_with(['(', '<', ','])
+            && let Some(after) = rest.strip_prefix("const ")
+        {
+            (owes_const, rest) = (true, after);
+            continue;
+        }
+        if matches!(character, '*' | '&' | ',' | ')' | '>') && std::mem::take(&mut owes_const) {
+            glob.push_str("const");
+        }
+        rest = &rest[character.len_utf8()..];
+        let is_whole_argument = glob.ends_with(['(', '<']) && rest.starts_with([')', '>']);
+        match character {
+            '*' if glob.ends_with("operator") || (depth != 0 && !is_whole_argument && !rest.is_empty()) => {
+                glob.push_str(STAR)
+            }
+            _ => glob.push(character),
+        }
+        depth = match character {
+            '(' | '<' => depth + 1,
+            ')' | '>' => usize::saturating_sub(depth, 1),
+            _ => depth,
+        };
+    }
+    normalised(&glob)
 }
 
 impl From<&str> for Pattern {
     fn from(text: &str) -> Pattern {
         let words = text.split(|character: char| !character.is_alphanumeric() && character != '_');
         let word = words.max_by_key(|word| word.len()).unwrap_or_default().to_owned();
-        Pattern { text: text.to_owned(), kind: Kind::Typed { glob: WildMatch::new(&without_spaces(text)), word } }
+        Pattern { text: text.to_owned(), kind: Kind::Typed { glob: WildMatch::new(&as_glob(text)), word } }
     }
 }
 
@@ -52,7 +90,7 @@ impl Pattern {
         if !written.clone().any(|text| text.contains(word)) {
             return false;
         }
-        let fits = |text: &str| glob.matches(&without_spaces(text));
+        let fits = |text: &str| text == self.text || glob.matches(&normalised(text).replace('*', STAR));
         written.any(fits) || spellings(name).any(|spelled| fits(&spelled))
     }
 
@@ -67,13 +105,13 @@ impl Pattern {
 fn spellings(name: &Name) -> impl Iterator<Item = String> {
     let rungs = if matches!(name.language, Language::Cpp | Language::Rust) { usize::MAX } else { 1 };
     let both = |spelling| [spelling, Spelling { has_clone_suffix: false, ..spelling }];
-    let spelled =
-        Spelling::ladder().take(rungs).flat_map(both).map(|spelling| spelling.apply(&name.text, name.language));
+    let text = name.without_checksum();
+    let spelled = Spelling::ladder().take(rungs).flat_map(both).map(|spelling| spelling.apply(text, name.language));
     spelled.flat_map(|spelled| {
         let mut all = match name.language {
             Language::Cpp => {
                 let visible = spelled.replace("(anonymous namespace)::", "");
-                vec![visible.trim_end_matches(" const").to_owned(), visible]
+                vec![visible.trim_end_matches([' ', '&']).trim_end_matches(" const").to_owned(), visible]
             }
             Language::Go => go_spellings(&spelled),
             Language::Rust | Language::Other => Vec::new(),
@@ -112,6 +150,8 @@ mod tests {
             ("shape::tw*", twice),
             ("shape::box::name", name),
             ("shape::box<int>::name(char const *)", name),
+            ("shape::box::name(const char*)", name),
+            ("shape::box::name(*)", name),
             ("hidden", "_ZN12_GLOBAL__N_16hiddenEv"),
             ("shape::area", "_ZN5shape4areaEii.isra.0"),
             ("cloned", "cloned.constprop.0.isra.0"),
@@ -131,6 +171,9 @@ mod tests {
             ("cloned.part.1", "cloned.part.12"),
             ("clone", "cloned.part.12"),
             ("main", "main.handle"),
+            ("p(char*)", "_Z1pc"),
+            ("W::operator*", "_ZN1WmLEi"),
+            ("multi", "_Z5multii.resolver"),
             ("f", "_ZZ1fvENKUlvE_clEv"),
         ] {
             assert!(!finds(typed, symbol), "{typed}");

@@ -86,7 +86,7 @@ impl Spelling {
                 Part::Group('[', inner) if inner.starts_with("abi:") => {}
                 Part::Group('[', inner) if let Some(suffix) = inner.strip_prefix("clone ") => {
                     out.truncate(out.trim_end().len());
-                    out.push_str(if self.has_clone_suffix { suffix } else { "" });
+                    out.push_str(if self.has_clone_suffix || suffix == ".resolver" { suffix } else { "" });
                 }
                 Part::Group('(', inner) if !self.has_parameters && inner != ANONYMOUS => {
                     follows_dropped_parameters = true
@@ -109,7 +109,7 @@ impl Spelling {
                 Part::Text(text) => out.push_str(text),
                 // The type that a method is of: `<Type as Trait>::method` or `module::<impl Trait for Type>::method`.
                 Part::Group('<', inner) if index == 0 || inner.starts_with("impl ") => {
-                    let is_bare = self.templates == 0 && !self.has_parameters;
+                    let is_bare = !self.has_parameters;
                     out.extend((!is_bare).then_some('<'));
                     self.write_rust(if is_bare { self_type(inner) } else { inner }, level, nesting + 1, out);
                     out.extend((!is_bare).then_some('>'));
