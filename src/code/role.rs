@@ -14,6 +14,8 @@ pub enum Role {
     SwitchOut,
     /// `__switch_to`, in which the kernel leaves one thread for another.
     Switch,
+    /// It lands an exception, which never leaves its stack.
+    Unwinder,
     /// It leaves one coroutine for another.
     Swap,
     /// It leaves a coroutine, and runs a function on top of another's stack.
@@ -58,6 +60,7 @@ impl Role {
             b"swapcontext" | b"jump_fcontext" => Role::Swap,
             b"ontop_fcontext" => Role::SwapOnTop,
             b"make_fcontext" => Role::Trampoline,
+            _ if name.starts_with(b"_Unwind_") => Role::Unwinder,
             _ if is_thunk => Role::Thunk,
             _ => Role::Ordinary,
         }

@@ -40,7 +40,8 @@ pub struct Begun {
     pub frame: usize,
     pub function: FunctionId,
     serial: Serial,
-    /// Its `off_cpu` is such that the thread's, less that, is the call's own. It can wrap round.
+    /// The call's time off the CPU is the thread's total minus `start.off_cpu`. For a call that has been parked, the
+    /// latter is made up to keep that true, and can wrap round.
     start: Reading,
 }
 

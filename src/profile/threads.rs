@@ -81,7 +81,12 @@ impl Profile {
             Change::WasOffCpu(span) => self.task(thread).0.clock.was_away(span),
             Change::Exited => {
                 self.finish_task(id, self.now, observer);
-                if thread == Thread::leader(thread.pid) {
+                // Finding the last thread takes a search, which only a process with coroutines is worth.
+                let is_last = match self.parked.get(&Some(thread.pid)).is_some_and(Parked::has_switched) {
+                    true => self.tasks.values().all(|task| task.thread.pid != thread.pid || task.thread == thread),
+                    false => thread == Thread::leader(thread.pid),
+                };
+                if is_last {
                     self.finish_process(id, self.now, observer);
                 }
                 self.tasks.remove(&id);

@@ -12,6 +12,9 @@ use crate::profile::call_timer::Reading;
 use crate::profile::observer::{Boundary, Fate};
 use crate::profile::tree::{Edge, Marker};
 
+/// A coroutine calls `setjmp` shortly before it leaves its stack: at most so many frames from the top.
+const SETJMP_REACH: usize = 8;
+
 /// A stack that has been taken up, while it may be any of several.
 #[derive(Debug)]
 pub(super) struct Resumed {
@@ -28,35 +31,45 @@ impl Stack {
     pub(super) fn switch_stacks(&mut self, at: Place, scene: &mut Scene<'_>) -> bool {
         let Some(switcher) = self.function() else { return false };
         let role = scene.role(switcher);
-        let is_named = matches!(role, Role::Swap | Role::SwapOnTop);
-        let parked = scene.parked.get();
-        let is_held = self.frames.find(Wanted::Function(at.function)).is_some();
-        let may_be_another = if self.frames.top_link() == (Link::Call { returns_to: at }) {
-            parked.has_any_at(at) || (!parked.is_complete() && (is_named || parked.has_switched_in(switcher)))
-        } else {
-            is_named
-                || at.is_entry()
-                || !is_held
-                || parked.has_any_at(at)
-                || !parked.holding(at.function, Some(switcher)).is_empty()
-        };
-        if !may_be_another {
-            return false;
-        }
-        // An exception has been thrown into the parked stack beneath.
-        if !is_named && self.frames.get(1).is_some_and(|frame| frame.step.link == Link::Parked) {
+        let is_library_switch = matches!(role, Role::Swap | Role::SwapOnTop);
+        // An exception has been thrown from on top of a parked stack, and lands in that.
+        let is_on_top = self.frames.get(1).is_some_and(|frame| frame.step.link == Link::Parked);
+        if is_on_top && !is_library_switch && self.frames.find(Wanted::Function(at.function)).is_none() {
             self.cut(0, Fate::Ended, scene);
-            self.come_to_stack(at, None, scene);
+            self.come_to_stack(at, scene);
             return true;
+        }
+        if role == Role::Unwinder || !self.may_leave_stack(at, switcher, is_library_switch, scene) {
+            return false;
         }
         self.park(scene);
         if role == Role::SwapOnTop {
             self.push_marker(Link::Unseen, scene.tree);
             self.enter(Link::Parked, at, scene.tree);
         } else {
-            self.come_to_stack(at, Some(switcher), scene);
+            self.come_to_stack(at, scene);
         }
         true
+    }
+
+    fn may_leave_stack(
+        &mut self,
+        at: Place,
+        switcher: FunctionId,
+        is_library_switch: bool,
+        scene: &mut Scene<'_>,
+    ) -> bool {
+        let parked = scene.parked.get();
+        if parked.has_any_at(at) {
+            return true;
+        }
+        // It looks like a plain return. It is none only if a stack that was parked unseen goes on there too.
+        if self.frames.top_link() == (Link::Call { returns_to: at }) {
+            return !parked.is_complete() && (is_library_switch || parked.has_switched_in(switcher));
+        }
+        // It may be a `longjmp` within this stack, if this is the only one with a frame that it could land in.
+        let has_frame = self.frames.find(Wanted::Function(at.function)).is_some();
+        is_library_switch || at.is_entry() || !has_frame || !parked.holding(at.function, SETJMP_REACH).is_empty()
     }
 
     /// Parks all frames, with their calls.
@@ -74,13 +87,13 @@ impl Stack {
     }
 
     /// The thread has no frames, and goes on `at` a place in another stack. Unless that is where a parked stack
-    /// resumes, it may be a `longjmp` into one that was left in the same `switcher`.
-    pub(super) fn come_to_stack(&mut self, at: Place, switcher: Option<FunctionId>, scene: &mut Scene<'_>) {
+    /// resumes, it may be a `longjmp` into one of its frames.
+    pub(super) fn come_to_stack(&mut self, at: Place, scene: &mut Scene<'_>) {
         let is_new = at.is_entry() || scene.role(at.function) == Role::Trampoline;
         let parked = scene.parked.for_switch(&mut scene.timer);
         let mut candidates = parked.resuming_at(at);
         if candidates.is_empty() && !is_new {
-            candidates = parked.holding(at.function, switcher);
+            candidates = parked.holding(at.function, usize::MAX);
         }
         if !candidates.is_empty() {
             return self.take_up(candidates, scene.timer.reading(), scene);

@@ -53,9 +53,8 @@ impl Stack {
             }
         } else {
             // The scheduler never returns. It starts afresh at the next `mcall`.
-            let gogo = self.function();
             self.cut(0, Fate::Ended, scene);
-            self.come_to_stack(at, gogo, scene);
+            self.come_to_stack(at, scene);
         }
     }
 }

@@ -3,8 +3,8 @@
 //! The trace does not show the stack pointer, so a stack is recognised by its frames alone. Stacks of one *shape*, the
 //! same frames with the same return addresses, cannot be told apart. They are counted together.
 //!
-//! There may be shapes here that no stack has any more, which costs only certainty. A parked stack is never missing,
-//! unless `is_complete` is false.
+//! There may be shapes here that no stack has any more, which costs only certainty. Whatever could make a stack go
+//! missing clears `is_complete`.
 
 use std::sync::Arc;
 
@@ -71,7 +71,7 @@ pub struct Parked {
     by_resume_address: FxHashMap<Place, FxHashMap<Shape, Lookalikes>>,
     /// The functions in which a thread has left a stack.
     switchers: FxHashSet<FunctionId>,
-    /// The only CPU on which the process has switched, for as long as that matters.
+    /// That of the process's latest switch.
     cpu: Option<Cpu>,
     weight: usize,
 }
@@ -124,7 +124,7 @@ impl Parked {
         self.is_complete
     }
 
-    pub(super) fn has_switched(&self) -> bool {
+    pub fn has_switched(&self) -> bool {
         !self.switchers.is_empty()
     }
 
@@ -189,7 +189,7 @@ impl Parked {
     /// Parks a stack that is one of `candidates`, with the frames `above` on top. Each shape that it may have is kept.
     pub(super) fn park_one_of(&mut self, candidates: &[Candidate], above: &[Step], timer: &mut CallTimer<'_>) {
         self.abandon_calls_of(candidates, timer);
-        // A stack that is back where it was has never been taken out.
+        // Candidates stay in the pool until one is left. So if the stack has its old shape again, nothing has changed.
         if candidates.iter().all(|candidate| candidate.shape[candidate.length..] == *above) {
             return;
         }
@@ -242,16 +242,12 @@ impl Parked {
         shapes.map(|shape| Candidate::cut_to(shape, chain_start(shape))).collect()
     }
 
-    /// Each frame of `function` in the stacks that were left in `switcher`, or else in any.
-    pub(super) fn holding(&self, function: FunctionId, switcher: Option<FunctionId>) -> Vec<Candidate> {
+    /// Each frame of `function` among the innermost `reach` of a stack.
+    pub(super) fn holding(&self, function: FunctionId, reach: usize) -> Vec<Candidate> {
         let mut candidates = Vec::new();
-        if switcher.is_some_and(|switcher| !self.has_switched_in(switcher)) {
-            return candidates;
-        }
-        for shape in
-            self.shapes().filter(|shape| switcher.is_none() || shape[shape.len() - 1].edge.function() == switcher)
-        {
-            let frames = (0..shape.len()).filter(|&index| shape[index].edge.function() == Some(function));
+        for shape in self.shapes() {
+            let frames =
+                (0..shape.len()).rev().take(reach).filter(|&index| shape[index].edge.function() == Some(function));
             candidates.extend(frames.map(|index| Candidate::cut_to(shape, index + 1)));
         }
         candidates

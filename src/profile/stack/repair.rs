@@ -16,7 +16,8 @@ use crate::x86::StackUse;
 const MAX_TRACER_FRAMES: usize = 24;
 
 impl Stack {
-    /// A run starts. Returns whether it does so with a call, which is timed too. It cannot if that `was_counted`.
+    /// A run starts. Returns whether it starts with a call to count. `was_counted` says that an earlier run has counted
+    /// the call already.
     pub fn arrive(&mut self, opening: &Opening, was_counted: bool, called: &Called, scene: &mut Scene<'_>) -> bool {
         let &Opening { mut how, at, .. } = opening;
         if matches!(how, Arrival::Resume | Arrival::Switch) && in_kernel(at) && self.left_at != Some(at) {
@@ -237,7 +238,7 @@ impl Stack {
             }
             (Link::Parked, _) => {
                 self.cut(0, Fate::Ended, scene);
-                self.come_to_stack(at, None, scene);
+                self.come_to_stack(at, scene);
             }
             // A retpoline calls, replaces the return address and returns. Together that is one jump.
             (Link::Call { returns_to }, _) if self.is_retpoline(returns_to, scene) => {
@@ -251,6 +252,7 @@ impl Stack {
     /// Whether the running function has called into its own middle or, in a PLT, has been called from a stub.
     fn is_retpoline(&self, returns_to: Place, scene: &mut Scene<'_>) -> bool {
         self.running_role(scene) == Role::Binder
+            || scene.role(returns_to.function) == Role::Thunk
             || (self.function() == Some(returns_to.function) && scene.timer.info.catalog.follows_inner_call(returns_to))
     }
 
@@ -355,7 +357,9 @@ impl Stack {
         if self.running_role(scene) == Role::Go(Go::Gogo) {
             return self.run_goroutine(at, scene);
         }
-        let can_switch = self.may_switch(StackUse::Switch, scene);
+        // The dynamic linker restores the stack pointer too, and then jumps to the start of a function.
+        let can_switch =
+            self.may_switch(if is_return || !at.is_entry() { StackUse::Restore } else { StackUse::Switch }, scene);
         if self.finish_binding(at, scene) || (can_switch && self.switch_stacks(at, scene)) {
             return;
         }
@@ -365,10 +369,21 @@ impl Stack {
             || (is_return && (is_handler || (!matches!(link, Link::Call { .. }) && !at.is_entry())))
         {
             self.return_to(at, scene);
-        } else if !(can_switch && self.return_past_frames(at, Fate::Switch, scene)) {
-            // Otherwise it was a coroutine that had been started by a call, and the frames above may go on later.
+        } else if can_switch
+            && self.running_role(scene) != Role::Unwinder
+            && self.frames.find(Wanted::ReturningTo(at)).is_some()
+        {
+            self.leave_nested_coroutine(at, scene);
+        } else {
             self.jump(at, !can_switch, scene);
         }
+    }
+
+    /// A switch goes back to a call deeper in the stack. So the frames above that call were a coroutine's, which was
+    /// started by a call on another stack. It is not known which of them, so no stack is recognised from now on.
+    fn leave_nested_coroutine(&mut self, at: Place, scene: &mut Scene<'_>) {
+        scene.parked.get().forget(Fate::Switch, &mut scene.timer);
+        self.return_past_frames(at, Fate::Switch, scene);
     }
 
     /// Whether user code in the running frame has an instruction that does `at_least` so much to the stack pointer.

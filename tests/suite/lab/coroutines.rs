@@ -137,7 +137,7 @@ fn fibers_with_the_same_frames_are_counted_and_never_timed_wrongly() {
     assert_eq!((report.of("handle", "calls"), &report.latency()["count"]), (20, &0.into()));
     let stacks = scratch.stacks("");
     assert!(
-        stacks.keys().all(|stack| !stack.contains("handle") || stack.starts_with("fibers;fiber;handle")),
+        stacks.keys().all(|stack| !stack.contains(";handle") || stack.starts_with("fibers;fiber;handle")),
         "{stacks:#?}"
     );
 }

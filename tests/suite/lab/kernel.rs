@@ -54,14 +54,14 @@ fn in_the_whole_system_each_stack_stays_with_its_thread() {
         let ending = |end: &'static str| stacks.keys().filter(move |stack| stack.ends_with(end));
         assert_eq!(ending(";counted").collect::<Vec<_>>(), ["calls;clone3;start_thread;worker;counted"]);
         let is_whole = |stack: &String| {
-            stack.starts_with("cat;_start;")
+            stack.starts_with("cat;cat+0x")
                 && stack.contains("read;entry_SYSCALL_64_[k];")
                 && !stack.contains("uncertain")
         };
         assert!(ending(";ksys_read_[k];vfs_read_[k]").any(is_whole), "{machine}");
         assert!(
             ending(";handle_mm_fault_[k]")
-                .any(|stack| stack.starts_with("cat;_start;") && stack.contains("asm_exc_page_fault_[k]"))
+                .any(|stack| stack.starts_with("cat;cat+0x") && stack.contains("asm_exc_page_fault_[k]"))
         );
     }
 }

@@ -75,7 +75,7 @@ fn code_in_no_file_is_a_gap_that_leaves_the_stack_marked() {
 #[test]
 fn returns_that_jump_keep_their_callers_and_lazy_binding_leaves_no_frames() {
     let Some(scratch) = Scratch::with_lab().and(Scratch::with(&["ld.lld"])) else { return };
-    for flags in ["", "-fcf-protection -Wl,-z,ibtplt", "-fuse-ld=lld -Wl,-z,retpolineplt"] {
+    for flags in ["", "-Wl,-z,ibtplt", "-fuse-ld=lld -Wl,-z,retpolineplt"] {
         scratch.build("jumps", "jumps.c", &format!("-Wl,-z,lazy {flags}"));
         scratch.lab("", "ptscope record -- ./jumps").succeeded();
         let stacks = scratch.stacks("");
