@@ -120,11 +120,10 @@ fn patches_apply_at_their_times_and_are_marked() {
 #[test]
 fn modules_that_share_addresses_keep_their_own_names_sections_and_counts() {
     let Some(scratch) = Scratch::with_lab() else { return };
-    let release = scratch.lab("", "uname -r").succeeded().stdout;
     let build = format!(
         "for name in first second resident; do printf '#define PREFIX %s\\n#include \"{ROOT}/tests/programs/module.c\"\\n' $name >$name.c; done
-        echo 'obj-m := first.o second.o resident.o' >Kbuild; make -s -C /lib/modules/{}/build M=$PWD; xz first.ko",
-        release.trim()
+        echo 'obj-m := first.o second.o resident.o' >Kbuild
+        make -s -C \"$('{ROOT}/tests/ptlab/ptlab' kernel)/headers\" M=$PWD; xz first.ko"
     );
     scratch.sh(&build).succeeded();
     // Only the first has a file that can be found.
