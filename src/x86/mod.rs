@@ -1,12 +1,14 @@
 //! What an instruction does to the flow of control.
 
 mod format;
+mod lengths;
 mod stack;
 
 use iced_x86::{Code, Decoder, DecoderError, DecoderOptions, FlowControl, Instruction, Mnemonic, Register};
 
 pub use format::Disassembler;
-pub use stack::{StackTop, StackUse};
+use lengths::Newer;
+pub use stack::{StackTop, StackUse, replaces_return_address};
 
 use crate::units::Address;
 
@@ -95,24 +97,13 @@ impl<'a> Reader<'a> {
     }
 
     pub fn read(&mut self) -> Result<Insn, Undecodable> {
-        const JMPABS_LENGTH: u8 = 11;
         let start = self.decoder.position();
         let instruction = &mut self.instruction;
         self.decoder.decode_out(instruction);
-        match (self.decoder.last_error(), &self.bytes[start..]) {
-            (DecoderError::None, _) => {}
-            (DecoderError::NoMoreBytes, _) => return Err(Undecodable::OutOfBytes),
-            // APX's JMPABS, which iced-x86 lacks. It holds its destination, and yet produces a TIP.
-            (_, [0xd5, 0x00..=0x7f, 0xa1, ..]) if self.decoder.bitness() == 64 => {
-                self.decoder.set_position(start + usize::from(JMPABS_LENGTH)).map_err(|_| Undecodable::OutOfBytes)?;
-                return Ok(Insn {
-                    length: JMPABS_LENGTH,
-                    class: Class::IndirectJump,
-                    displacement: 0,
-                    is_ptwrite: false,
-                    stack: StackUse::None,
-                });
-            }
+        match self.decoder.last_error() {
+            DecoderError::None => {}
+            error if self.decoder.bitness() == 64 => return self.read_newer(start, error),
+            DecoderError::NoMoreBytes => return Err(Undecodable::OutOfBytes),
             _ => return Err(Undecodable::Unknown),
         }
         let displacement = instruction.near_branch_target().wrapping_sub(instruction.next_ip()) as i32;
@@ -141,6 +132,26 @@ impl<'a> Reader<'a> {
         let displacement = if direct { displacement } else { 0 };
         let is_ptwrite = matches!(instruction.code(), Code::Ptwrite_rm32 | Code::Ptwrite_rm64);
         Ok(Insn { length: instruction.len() as u8, class, displacement, is_ptwrite, stack: StackUse::of(instruction) })
+    }
+
+    /// iced-x86 has met an `error` in the instruction at `start`.
+    #[cold]
+    fn read_newer(&mut self, start: usize, error: DecoderError) -> Result<Insn, Undecodable> {
+        let other = |length, class| Insn { length, class, displacement: 0, is_ptwrite: false, stack: StackUse::None };
+        let insn = match lengths::read(&self.bytes[start..]) {
+            None if error == DecoderError::NoMoreBytes => return Err(Undecodable::OutOfBytes),
+            None => return Err(Undecodable::Unknown),
+            Some(Newer::Plain { length }) => other(length, Class::Plain),
+            Some(Newer::AbsoluteJump { length }) => other(length, Class::IndirectJump),
+            Some(Newer::Older { bytes, extra }) => {
+                let is_valid = !Decoder::new(64, &bytes, DecoderOptions::NONE).decode().is_invalid();
+                let older =
+                    is_valid.then(|| Reader::new(&bytes, Mode::Bits64).read()).ok_or(Undecodable::Unknown)??;
+                Insn { length: older.length + extra, ..older }
+            }
+        };
+        self.decoder.set_position(start + usize::from(insn.length)).map_err(|_| Undecodable::OutOfBytes)?;
+        Ok(insn)
     }
 }
 

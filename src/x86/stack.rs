@@ -47,6 +47,11 @@ impl StackUse {
     }
 }
 
+/// Whether `code` starts by storing a register on top of the stack, as a retpoline does.
+pub fn replaces_return_address(code: &[u8]) -> bool {
+    matches!(code, [0x48 | 0x4c, 0x89, modrm, 0x24, ..] | [0x89, modrm, 0x24, ..] if modrm & 0xc7 == 0x04)
+}
+
 /// What the instructions of a block so far have left on top of the stack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StackTop {

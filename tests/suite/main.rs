@@ -6,6 +6,7 @@ mod damage;
 mod destination;
 mod lab;
 mod names;
+mod newer_instructions;
 mod public;
 mod rooms;
 mod scenarios;
