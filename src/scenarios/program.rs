@@ -43,6 +43,7 @@ fn encode(instruction: &str) -> (&'static [u8], Option<&str>) {
         ["vmresume"] => (b"\x0f\x01\xc3", None),
         ["mov", "cr3"] => (b"\x0f\x22\xd8", None),
         ["mov", "rsp"] => (b"\x48\x8b\x27", None),
+        ["mov", "(rsp)"] => (b"\x48\x89\x04\x24", None),
         ["push"] => (b"\x50", None),
         ["rseq-signature"] => (b"\x0f\xb9\x3d\x53\x30\x05\x53", None),
         _ => panic!("`{instruction}` is no instruction of a scenario"),

@@ -20,7 +20,7 @@ use crate::code::{Image, Object, ObjectId, Patches, Pattern, Place, Placement, R
 use crate::pt::scan::Position;
 use crate::stream::Unavailable;
 use crate::units::{Address, FileOffset};
-use crate::x86::{Class, Insn, Mode, Reader, StackTop, Undecodable};
+use crate::x86::{self, Class, Insn, Mode, Reader, StackTop, Undecodable};
 use ip_cache::IpCache;
 
 const MAX_INSTRUCTIONS: u8 = 100;
@@ -89,14 +89,21 @@ impl Block {
         }
     }
 
-    fn extend(&mut self, insn: Insn) {
+    /// `code` starts with the block.
+    fn extend(&mut self, insn: Insn, code: &[u8]) {
         self.length += u16::from(insn.length);
         self.instructions += 1;
         self.last_length = insn.length;
         self.displacement = insn.displacement;
-        // A thunk's call only jumps over the trap that it sets for speculation.
-        let is_call_over = self.role == Role::Thunk && insn.class == Class::Call;
-        self.exit = Exit::By(if is_call_over { Class::CallOver } else { insn.class });
+        // Such a call only jumps over the trap that it sets for speculation. The return address is then dropped, or
+        // else replaced for a return that must undo the call.
+        let is_over_trap = insn.class == Class::CallOver || (insn.class == Class::Call && self.role == Role::Thunk);
+        let target = usize::from(self.length).wrapping_add_signed(insn.displacement as isize);
+        self.exit = Exit::By(match is_over_trap {
+            true if code.get(target..).is_some_and(x86::replaces_return_address) => Class::Call,
+            true => Class::CallOver,
+            false => insn.class,
+        });
     }
 
     pub fn in_same_object(&self, other: &Block) -> bool {
@@ -409,7 +416,7 @@ impl Blocks {
             let is_patched = end > untouched;
             match insn {
                 Ok(insn) if !is_patched => {
-                    block.extend(insn);
+                    block.extend(insn, text.bytes);
                     // The kernel changes stacks all the time, but its threads are followed in another way.
                     block.leaps = stack.is_left_by(insn.class) && !region.space.is_kernel();
                     stack = stack.after(insn.stack);

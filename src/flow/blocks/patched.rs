@@ -22,7 +22,7 @@ impl Blocks {
         }
         let mut block = patched;
         match Reader::new(&bytes, region.mode).read() {
-            Ok(insn) => block.extend(insn),
+            Ok(insn) => block.extend(insn, &bytes),
             Err(why) => block.exit = Exit::Undecodable(why),
         }
         let variant = self.push(block);

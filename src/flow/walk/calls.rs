@@ -30,8 +30,13 @@ impl Walk {
                 self.open_run(Arrival::Leap { is_return }, to, blocks, sink);
             }
             Class::Return if self.pop_frame(to, false, blocks, sink) => {}
-            // A retpoline returns to where its indirect branch was to go.
-            Class::Return if blocks[from].role == Role::Thunk && blocks[to].is_entry => sink.tail(function, true),
+            // A retpoline's return undoes its own call, whatever the processor does with the rest of its stack.
+            Class::Return
+                if self.returns.pop_if(|call| !call.is_system && blocks[call.block].role == Role::Thunk).is_some() =>
+            {
+                sink.back();
+                self.transfer(from, Class::IndirectJump, to, blocks, sink);
+            }
             Class::Return => {
                 self.close_run(None, blocks, sink);
                 self.returns.pop_before_run();
