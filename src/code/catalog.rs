@@ -155,13 +155,13 @@ impl Catalog {
 
     fn bytes_before<const N: usize>(&mut self, place: Place) -> Option<[u8; N]> {
         let located = self.try_locate(place.function)?;
-        let start = (located.offsets()?.start.0 + u64::from(place.offset)).checked_sub(N as u64)?;
+        let start = located.offsets()?.start.0.checked_add_signed(place.signed_offset() - N as i64)?;
         located.image.text(FileOffset(start))?.bytes.first_chunk().copied()
     }
 
     pub fn origin(&mut self, place: Place) -> Option<(ObjectId, FileOffset)> {
         let located = self.locate(place.function);
-        Some((located.object.id, FileOffset(located.offsets()?.start.0 + u64::from(place.offset))))
+        Some((located.object.id, FileOffset(located.offsets()?.start.0.wrapping_add_signed(place.signed_offset()))))
     }
 
     /// Why the kernel may rewrite the instruction at `place`, as far as its tables say.
@@ -169,7 +169,7 @@ impl Catalog {
         let Located { image, index, .. } = self.locate(place.function);
         let sites = &image.memory()?.patchable;
         let function_start = image.functions.range(index).start.0;
-        let offset = function_start + u64::from(place.offset);
+        let offset = function_start.wrapping_add_signed(place.signed_offset());
         let listed = sites.binary_search_by_key(&offset, |(site, _)| site.0).ok().map(|found| sites[found].1);
         // The table of ftrace's sites is freed at boot, but each is a five-byte NOP that opens a function,
         // after an ENDBR or the NOP that has taken its place.
@@ -185,7 +185,7 @@ impl Catalog {
     /// The innermost first; none without debug information.
     pub fn source(&mut self, place: Place) -> Vec<SourceFrame> {
         let Some((lines, start)) = self.lines_of(place.function) else { return Vec::new() };
-        lines.frames(ObjectAddress(start.0.wrapping_add(place.offset.into())))
+        lines.frames(ObjectAddress(start.0.wrapping_add_signed(place.signed_offset())))
     }
 
     /// Sums `counts`, which go by offsets in the function `id`, by their innermost line. Leaves out those without one.

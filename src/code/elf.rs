@@ -119,6 +119,8 @@ pub struct Headers {
     pub segments: Vec<Extent>,
     /// Where the first segment of any kind is loaded.
     pub lowest: ObjectAddress,
+    /// Zero in most libraries.
+    pub entry: ObjectAddress,
     pub sections: Vec<Section>,
     /// The content of the note called [`Headers::OWN_NOTE`], which ptscope puts into its copies of a kernel.
     pub own_note: Vec<u8>,
@@ -183,7 +185,8 @@ impl Headers {
             kind: section.sh_type(LE),
             link: section.sh_link(LE) as usize,
         };
-        Some(Headers { mode, build_id, segments, lowest, own_note, sections: table.iter().map(section).collect() })
+        let (entry, sections) = (ObjectAddress(header.e_entry(LE).into()), table.iter().map(section).collect());
+        Some(Headers { mode, build_id, segments, lowest, entry, own_note, sections })
     }
 
     pub fn section(&self, name: &str) -> Option<&Section> {

@@ -189,6 +189,13 @@ impl Functions {
         }
     }
 
+    /// If this is the padding that the kernel keeps before a function: that function.
+    pub fn owner_of_padding(&self, index: usize) -> Option<usize> {
+        let name = self.symbol_name(index)?;
+        let owner = name.strip_prefix(b"__pfx_").or_else(|| name.strip_prefix(b"__cfi_"));
+        (owner.is_some() && index + 1 < self.len()).then_some(index + 1)
+    }
+
     /// Whether the compiler split this off another function, which jumps to it without calling it.
     pub fn is_cold_part(&self, index: usize) -> bool {
         let is_cold = |name: &[u8]| name.split(|&byte| byte == b'.').skip(1).any(|part| part == b"cold");

@@ -46,6 +46,8 @@ pub struct Image {
     pub first_function: u32,
     pub(super) build_id: Option<BuildId>,
     pub(super) mode: Mode,
+    /// Where a program starts.
+    pub(super) entry: Option<FileOffset>,
 }
 
 impl Image {
@@ -67,7 +69,7 @@ impl Image {
         let debug = files.debug.as_ref().map(CodeFile::open).transpose()?;
         let mut functions = Functions::read(&file, &headers, debug.as_deref());
         functions.name_implementations(|resolver| computed_addresses(resolver, &headers, &bytes));
-        let Headers { build_id, mode, segments, sections, .. } = headers;
+        let Headers { build_id, mode, segments, sections, entry, .. } = headers;
         let owners = sections.iter().filter(|section| section.executable).map(|section| {
             let owner = Owner {
                 object: printable_path(path),
@@ -78,6 +80,7 @@ impl Image {
             (section.extent, owner)
         });
         Ok(Image {
+            entry: offset_among(&segments, entry),
             segments,
             bytes: Bytes::Read(bytes),
             owners: owners.collect(),
@@ -100,7 +103,16 @@ impl Image {
         let functions = Functions::of_memory(&segments, &memory.symbols);
         let first_function = ids.reserve(functions.len())?;
         let bytes = Bytes::Memory(Arc::clone(memory));
-        Ok(Image { segments, bytes, owners, functions, first_function, build_id: None, mode: Mode::Bits64 })
+        Ok(Image {
+            segments,
+            bytes,
+            owners,
+            functions,
+            first_function,
+            build_id: None,
+            mode: Mode::Bits64,
+            entry: None,
+        })
     }
 
     pub(super) fn memory(&self) -> Option<&Memory> {
@@ -127,8 +139,7 @@ impl Image {
     }
 
     pub(super) fn offset_of(&self, address: ObjectAddress) -> Option<FileOffset> {
-        let extent = self.segments.iter().find(|extent| extent.addresses().contains(&address))?;
-        Some(FileOffset(extent.offset.0 + (address.0 - extent.address.0)))
+        offset_among(&self.segments, address)
     }
 
     /// `None` outside the executable segments.
@@ -142,16 +153,23 @@ impl Image {
         let into_segment = offset.0 - extent.offset.0;
         let address = ObjectAddress(extent.address.0.checked_add(into_segment)?);
         let index = self.functions.index_of(address);
+        let end = self.functions.range(index).end;
+        let index = self.functions.owner_of_padding(index).unwrap_or(index);
         let range = self.functions.range(index);
         let function = FunctionId(self.first_function + index as u32);
         Some(Text {
             bytes: &bytes[into_segment as usize..],
-            place: Place { function, offset: (address.0 - range.start.0) as u32 },
-            function_bytes: (range.end.0 - address.0) as usize,
-            is_entry: address == range.start && !self.functions.is_cold_part(index),
+            place: Place { function, offset: address.0.wrapping_sub(range.start.0) as u32 },
+            function_bytes: (end.0 - address.0) as usize,
+            is_entry: address <= range.start && !self.functions.is_cold_part(index),
             role: self.functions.role(index),
         })
     }
+}
+
+fn offset_among(segments: &[Extent], address: ObjectAddress) -> Option<FileOffset> {
+    let extent = segments.iter().find(|extent| extent.addresses().contains(&address))?;
+    Some(FileOffset(extent.offset.0 + (address.0 - extent.address.0)))
 }
 
 /// The addresses of code that the instructions in `range` put into a register. `bytes` are those of each segment.

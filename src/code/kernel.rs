@@ -23,6 +23,10 @@ pub struct KernelSymbol<'a> {
 
 /// Parses kallsyms. It leaves out the `__pfx_` symbols, which name the padding before functions.
 pub fn symbols(kallsyms: &[u8]) -> impl Iterator<Item = KernelSymbol<'_>> {
+    with_padding(kallsyms).filter(|symbol| !symbol.name.starts_with("__pfx_"))
+}
+
+fn with_padding(kallsyms: &[u8]) -> impl Iterator<Item = KernelSymbol<'_>> {
     fn parse(line: &[u8]) -> Option<KernelSymbol<'_>> {
         let mut words = str::from_utf8(line).ok()?.split_ascii_whitespace();
         let address = Address(u64::from_str_radix(words.next()?, 16).ok()?);
@@ -31,7 +35,7 @@ pub fn symbols(kallsyms: &[u8]) -> impl Iterator<Item = KernelSymbol<'_>> {
         let is_code = matches!(kind, "t" | "T" | "w" | "W");
         let is_global = matches!(kind, "T" | "W");
         let module = words.next().map(|module| module.trim_matches(['[', ']']));
-        (!name.starts_with("__pfx_")).then_some(KernelSymbol { address, is_code, is_global, name, module })
+        Some(KernelSymbol { address, is_code, is_global, name, module })
     }
     kallsyms.split(|&byte| byte == b'\n').filter_map(parse)
 }
@@ -92,7 +96,9 @@ pub fn perf_maps(copy: &KernelCopy) -> Vec<Map> {
 pub fn load(copy: &KernelCopy, whose: Whose) -> Vec<Map> {
     let offset = |address: Address| FileOffset(address.0.wrapping_sub(BASE));
     let mut named: Vec<KernelSymbol<'_>> =
-        symbols(&copy.kallsyms).filter(|symbol| symbol.is_code && symbol.address.0 >= BASE).collect();
+        with_padding(&copy.kallsyms).filter(|symbol| symbol.is_code && symbol.address.0 >= BASE).collect();
+    // Padding is a run of NOPs that nothing reaches, unless a mitigation has put an instruction at its end.
+    named.retain(|symbol| !symbol.name.starts_with("__pfx_") || is_used_padding(copy, symbol.address));
     named.sort_by_key(|symbol| symbol.address);
     let mut memory = Memory::default();
     let owners = owners(copy, &named, whose);
@@ -134,6 +140,13 @@ pub fn load(copy: &KernelCopy, whose: Whose) -> Vec<Map> {
         ..Map::of(&code, Thread::UNKNOWN, Address(BASE + offset.0), length)
     };
     ranges.into_iter().map(map).collect()
+}
+
+fn is_used_padding(copy: &KernelCopy, start: Address) -> bool {
+    const SIZE: usize = 16;
+    let part = copy.text[..copy.text.partition_point(|(first, _)| *first <= start)].last();
+    let padding = part.and_then(|(first, bytes)| bytes.get((start.0 - first.0) as usize..)?.first_chunk::<SIZE>());
+    padding.is_some_and(|padding| padding.iter().any(|&byte| byte != 0x90 && byte != 0xcc))
 }
 
 fn kernel_name(whose: Whose) -> &'static str {

@@ -67,7 +67,7 @@ impl ModuleFile {
         let named = own.filter_map(|symbol| {
             Some(Symbol { offset: FileOffset(symbol.address()), size: 0, name: symbol.name().ok()?.to_owned() })
         });
-        let mut symbols: Vec<Symbol> = named.filter(|symbol| !symbol.name.starts_with("__pfx_")).collect();
+        let mut symbols: Vec<Symbol> = named.collect();
         drop_aliases(&mut symbols);
         symbols
     }

@@ -70,12 +70,17 @@ impl FunctionId {
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Place {
     pub function: FunctionId,
-    /// Bytes from the function's start.
+    /// Bytes from the function's start. It wraps round in the padding before a kernel function.
     pub offset: u32,
 }
 
 impl Place {
+    pub fn signed_offset(self) -> i64 {
+        (self.offset as i32).into()
+    }
+
+    /// Some mitigations have calls land in the padding.
     pub fn is_entry(self) -> bool {
-        self.offset == 0
+        self.signed_offset() <= 0
     }
 }

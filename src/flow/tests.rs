@@ -336,7 +336,7 @@ impl ByInstruction {
     fn add(&mut self, place: Place, bytes: &[u8], mode: Mode, Times { ran, taken }: Times) {
         let mut last = place.offset;
         for (Address(start), _) in x86::instructions(Address(0), bytes, mode) {
-            last = place.offset + start as u32;
+            last = place.offset.wrapping_add(start as u32);
             self.0.entry((place.function, last)).or_default().ran += ran;
         }
         self.0.entry((place.function, last)).or_default().taken += taken;

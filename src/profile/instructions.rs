@@ -113,7 +113,7 @@ impl Instructions {
         let mut disassembler = Disassembler::default();
         let describe = |((offset, bytes), (mode, times)): ((u32, Vec<u8>), (Mode, Times))| {
             let place = Place { function: id, offset };
-            let address = Address(function.address.0).plus(offset.into());
+            let address = Address(function.address.0).plus(place.signed_offset() as u64);
             let is_conditional = Reader::new(&bytes, mode).read().is_ok_and(|insn| insn.class == Class::Conditional);
             AnnotatedInstruction {
                 address: address.to_string(),
@@ -125,7 +125,8 @@ impl Instructions {
                 source: catalog.source(place).first().map(|frame| format!("{}:{}", frame.file, frame.line)),
             }
         };
-        let instructions: Vec<AnnotatedInstruction> = counts.into_iter().map(describe).collect();
+        let in_padding = counts.split_off(&(1 << 31, Vec::new()));
+        let instructions: Vec<AnnotatedInstruction> = in_padding.into_iter().chain(counts).map(describe).collect();
         let total = instructions.iter().map(|instruction| instruction.count).sum();
         Annotation { function: function.label(), object: function.object.clone(), total, instructions }
     }

@@ -347,7 +347,7 @@ impl Blocks {
         let next = if !is_at_edge && image.holds_together(from.offset, offset) && offset.0 <= u32::MAX.into() {
             self.block_at(from.region, offset)
         } else {
-            let place = Place { offset: u32::MAX, ..from.place };
+            let place = Place { offset: i32::MAX as u32, ..from.place };
             self.push(Block { number: from.number, ..empty_block(from.region, offset, place, Exit::Outside) })
         };
         self.blocks[id.0 as usize].links[usize::from(taken)] = next;
@@ -402,7 +402,7 @@ impl Blocks {
             |pattern: &Pattern| region.object.upgrade().is_some_and(|object| object.is_named(place.function, pattern));
         block.number = self.functions.meet(place.function, text.role, is_named);
         block.is_entry = text.is_entry;
-        if !text.role.is_scheduling() || (text.is_entry && !region.space.is_guest()) {
+        if !text.role.is_scheduling() || (place.offset == 0 && !region.space.is_guest()) {
             block.role = text.role;
         }
         let untouched = self.patches.untouched(region.object_id, offset);

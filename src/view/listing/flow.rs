@@ -86,9 +86,10 @@ fn site_text(site: Option<Site>, catalog: &mut Catalog) -> String {
         return format!("{:x} [unknown]", site.map_or(0, |site| site.address.0));
     };
     let function = catalog.function(place.function);
+    let (sign, distance) = (if place.signed_offset() < 0 { "-" } else { "+" }, place.signed_offset().unsigned_abs());
     match function.space.is_guest() {
-        true => format!("{:x} {}+{:#x} [{}]", address.0, function.name.text, place.offset, function.space.name()),
-        false => format!("{:x} {}+{:#x}", address.0, function.name.text, place.offset),
+        true => format!("{:x} {}{sign}{distance:#x} [{}]", address.0, function.name.text, function.space.name()),
+        false => format!("{:x} {}{sign}{distance:#x}", address.0, function.name.text),
     }
 }
 
