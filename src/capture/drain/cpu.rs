@@ -27,6 +27,8 @@ pub struct CpuDrain<E> {
     pub events: TraceEvents<E>,
     /// The thread on this CPU, as of the last side-band record.
     running: Option<Tid>,
+    /// Whether any task but the idle one may have run since the last flush.
+    has_run: bool,
     reenables_left: u8,
     /// Whether the AUX ring has been full since the events were last restarted.
     needs_restart: bool,
@@ -51,6 +53,7 @@ impl<E: Ioctls> CpuDrain<E> {
             rings,
             events: TraceEvents::new(events),
             running: None,
+            has_run: true,
             reenables_left: 0,
             needs_restart: false,
             last_full: None,
@@ -75,8 +78,19 @@ impl<E: Ioctls> CpuDrain<E> {
         self.sideband(time, SidebandKind::Aux(Aux { offset: self.rings.trace_tail(), size: 0, flags: Aux::PARTIAL }))
     }
 
-    pub fn flush(&mut self) {
-        self.events.flush(self.running);
+    /// A flush interrupts whoever runs, so it is made only where trace can be waiting. A thread's own event publishes
+    /// all as the thread leaves the CPU, and the idle task makes no trace unless `traces_kernel`.
+    pub fn flush(&mut self, traces_kernel: bool) {
+        self.read_records();
+        let is_busy = self.running.is_some_and(|tid| tid != Tid(0));
+        let has_run = std::mem::replace(&mut self.has_run, is_busy);
+        if self.events.follows_threads() {
+            if self.running.is_some() {
+                self.events.flush(self.running);
+            }
+        } else if has_run || is_busy || traces_kernel {
+            self.events.flush(None);
+        }
     }
 
     /// Enables the events if a full ring may have disabled them.
@@ -119,9 +133,6 @@ impl<E: Ioctls> CpuDrain<E> {
         self.full_at = published.full_at;
         if self.full_at.is_some() {
             self.note_full_ring();
-        } else if self.events.count() == 1 {
-            // Like perf, enable it in case it was disabled without a sign. For many events that costs too much.
-            self.reenables_left = REENABLES;
         }
         (!published.bytes.is_empty()).then(|| self.chunk(published))
     }
@@ -174,7 +185,8 @@ impl<E: Ioctls> CpuDrain<E> {
         for mut sideband in wire::decode_ring(&bytes) {
             match &mut sideband.kind {
                 SidebandKind::Switch { out: false, .. } | SidebandKind::TraceStart(_) => {
-                    self.running = Some(sideband.thread.tid)
+                    self.running = Some(sideband.thread.tid);
+                    self.has_run |= sideband.thread.tid != Tid(0);
                 }
                 SidebandKind::Switch { out: true, .. } => {
                     self.running = None;
@@ -182,6 +194,7 @@ impl<E: Ioctls> CpuDrain<E> {
                         self.switched_out.insert(sideband.thread.tid);
                     }
                 }
+                SidebandKind::Exit(thread) => drop(self.running.take_if(|running| *running == thread.tid)),
                 SidebandKind::Aux(aux) => {
                     if self.full_at.take_if(|full_at| *full_at == aux.end()).is_some() {
                         aux.flags |= Aux::TRUNCATED;

@@ -77,10 +77,6 @@ impl<E: Ioctls> TraceEvents<E> {
         TraceEvents { events: events.collect(), failures: Vec::new() }
     }
 
-    pub fn count(&self) -> usize {
-        self.events.len()
-    }
-
     /// Enables or disables every event.
     pub fn switch(&mut self, request: Request) {
         for event in &mut self.events {
@@ -125,10 +121,9 @@ impl<E: Ioctls> TraceEvents<E> {
         }
     }
 
-    /// Of several threads' events, only that of the `running` one has unpublished trace.
-    pub fn flush(&mut self, running: Option<Tid>) {
-        let is_only_one = self.events.len() == 1;
-        if let Some(event) = self.events.iter().find(|event| is_only_one || event.thread == running)
+    /// Flushes the event of `thread`, or else that of the whole CPU. One that has been inherited cannot be reached.
+    pub fn flush(&mut self, thread: Option<Tid>) {
+        if let Some(event) = self.events.iter().find(|event| event.thread == thread)
             && let Err(errno) = event.ioctls.request(Request::Flush)
         {
             self.failures.push(Failure { request: Request::Flush, errno });

@@ -107,7 +107,7 @@ impl<E: Ioctls> Drain<E> {
 
     pub fn flush(&mut self) {
         for cpu in &mut self.cpus {
-            cpu.flush();
+            cpu.flush(self.setup.traces_kernel);
         }
     }
 
