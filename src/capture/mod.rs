@@ -40,7 +40,7 @@ pub use supervise::{Control, Ending};
 pub use sys::{ignore_hangup, is_hangup_ignored};
 pub use user::User;
 
-use crate::host::Demand;
+use crate::host::{Demand, Host};
 use crate::pt::config::Terms;
 use crate::stage::{self, queue};
 use crate::stream::{KernelCopy, Record, Setup, Sideband, SidebandKind, Whose, printable};
@@ -91,6 +91,8 @@ impl Scope {
 #[derive(Debug, Default)]
 pub struct Request {
     pub scope: Scope,
+    /// Processes with whose end tracing ends, although the scope is CPUs.
+    pub ends_with: Vec<Pid>,
     /// Empty if there is none to launch.
     pub command: Vec<OsString>,
     pub terms: Terms,
@@ -181,7 +183,7 @@ impl Capture {
         let mut notes = Vec::new();
         let (setup, events) = match request.software {
             true => (software::setup(request.describe_target()), None),
-            false => PerfEvents::open(&request, child.as_ref().map(Child::pid), &mut notes)
+            false => open_events(&mut request, child.as_ref().map(Child::pid), &mut notes)
                 .map(|(setup, events)| (setup, Some(events)))?,
         };
         let mut survey = request.kernel.then(Survey::take).transpose()?;
@@ -224,6 +226,34 @@ impl Capture {
             _ => Ok(running),
         }
     }
+}
+
+/// Each thread takes two descriptors for each CPU. If that is too many, whole CPUs are traced instead where we may.
+fn open_events(request: &mut Request, child: Option<Pid>, notes: &mut Vec<String>) -> Result<(Setup, PerfEvents)> {
+    const SPARE_DESCRIPTORS: usize = 256;
+    let threads = match &request.scope {
+        Scope::Processes(pids) => pids.iter().map(|&pid| synthesize::threads_of(pid).len()).sum(),
+        Scope::Threads(tids) => tids.len(),
+        Scope::Command | Scope::Cpus(_) => 0,
+    };
+    let needed = threads * (2 * Host::this_machine().present_cpus().map_or(1, |cpus| cpus.len()) + 1);
+    let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(usize::MAX, |(limit, _)| limit as usize);
+    if threads > 1 && needed + SPARE_DESCRIPTORS.min(limit / 4) > limit {
+        let (processes, target) = (request.demand().processes, request.describe_target());
+        let scope = std::mem::replace(&mut request.scope, Scope::Cpus(None));
+        match PerfEvents::open(request, child, notes) {
+            Ok(opened) => {
+                request.ends_with = processes;
+                notes.push(format!(
+                    "the {threads} threads of {target} would take {needed} descriptors, and the limit is {limit}; \
+                     tracing whole CPUs instead, so other processes are in the trace too"
+                ));
+                return Ok(opened);
+            }
+            Err(_) => request.scope = scope,
+        }
+    }
+    PerfEvents::open(request, child, notes)
 }
 
 /// What was there before tracing began.

@@ -44,6 +44,12 @@ pub fn threads_of(pid: Pid) -> Vec<Tid> {
     Host::this_machine().numbered_entries(&format!("{pid}/task")).map(Tid).collect()
 }
 
+/// True for a process that waits to be reaped, too.
+pub fn has_exited(pid: Pid) -> bool {
+    let field = |label| status_field(Tid(pid.0), label);
+    field("State:").is_none_or(|state| state.starts_with('Z')) && field("Threads:").is_none_or(|threads| threads == "1")
+}
+
 pub fn process_of(tid: Tid) -> Option<Pid> {
     status_field(tid, "Tgid:")?.parse().ok().map(Pid)
 }

@@ -115,6 +115,7 @@ impl Capture {
         };
         Ok(Request {
             scope,
+            ends_with: Vec::new(),
             command: target.command,
             terms,
             kernel,

@@ -21,7 +21,7 @@ use anyhow::{Context, Result};
 use super::events::{CpuEvents, PerfEvents};
 use super::supervise::{Ending, Supervisor};
 use super::vmx::VmxWatch;
-use super::{Batches, Request, Scope};
+use super::{Batches, Request, Scope, synthesize};
 use crate::stream::{Record, Setup};
 use crate::units::Nanos;
 use cpu::CpuDrain;
@@ -79,7 +79,10 @@ pub fn run(
         let longest_sleep = if drain.needs_close_watch() { CLOSE_WATCH_SLEEP } else { LONGEST_SLEEP };
         let timeout = if drain.has_unread_rings() { Duration::ZERO } else { flush_period.min(longest_sleep) };
         wait(&mut trackers, timeout);
-        let targets_are_gone = trackers.iter().all(|cpu| cpu.to_poll().is_none());
+        let targets_are_gone = match &request.ends_with[..] {
+            [] => trackers.iter().all(|cpu| cpu.to_poll().is_none()),
+            processes => processes.iter().all(|&pid| synthesize::has_exited(pid)),
+        };
         if let Some(ending) = supervisor.poll(targets_are_gone) {
             break ending;
         }
