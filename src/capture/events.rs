@@ -25,6 +25,9 @@ const DEFAULT_SNAPSHOT_SIZE: usize = 4 << 20;
 /// The default shrinks to keep all rings within this, and further if the kernel refuses.
 const MAX_DEFAULT_TOTAL: usize = 512 << 20;
 const MIN_DEFAULT_AUX_SIZE: usize = 32 << 10;
+/// The bounds of a ring of side-band records.
+const MIN_DATA_SIZE: usize = 32 << 10;
+const MAX_DATA_SIZE: usize = 1 << 20;
 
 /// The events on one CPU.
 #[derive(Debug)]
@@ -112,11 +115,17 @@ impl PerfEvents {
         let share = 1 << (MAX_DEFAULT_TOTAL / traced.len()).ilog2();
         let default_size = if request.snapshot { DEFAULT_SNAPSHOT_SIZE } else { DEFAULT_AUX_SIZE };
         let mut aux_size = request.aux_size.unwrap_or(default_size.min(share));
+        // Locked memory is scarce without privilege, and the side-band gives way before the trace does.
+        let mut data_size = aux_size.clamp(128 << 10, MAX_DATA_SIZE);
         let (config, plan, Opened { mut cpus, clocks }) = loop {
             let config = Config::choose(&request.terms, &pmu.caps, aux_size)?;
-            let plan = Plan::new(request, &pmu, config, aux_size, &watched, &traced);
+            let plan = Plan::new(request, &pmu, config, (data_size, aux_size), &watched, &traced);
             match plan.open(&request.scope, child) {
-                Err(Refusal::Map(_)) if request.aux_size.is_none() && aux_size > MIN_DEFAULT_AUX_SIZE => aux_size /= 2,
+                Err(Refusal::Map(_)) if data_size > (aux_size / 16).max(MIN_DATA_SIZE) => data_size /= 2,
+                Err(Refusal::Map(_)) if request.aux_size.is_none() && aux_size > MIN_DEFAULT_AUX_SIZE => {
+                    aux_size /= 2;
+                    data_size = (aux_size / 4).clamp(MIN_DATA_SIZE, MAX_DATA_SIZE);
+                }
                 result => break (config, plan, result?),
             }
         };
@@ -197,8 +206,15 @@ impl Opener {
 }
 
 impl Plan {
-    fn new(request: &Request, pmu: &Pmu, config: Config, aux_size: usize, watched: &[Cpu], traced: &[Cpu]) -> Plan {
-        let data_size = aux_size.clamp(128 << 10, 1 << 20);
+    fn new(
+        request: &Request,
+        pmu: &Pmu,
+        config: Config,
+        sizes: (usize, usize),
+        watched: &[Cpu],
+        traced: &[Cpu],
+    ) -> Plan {
+        let (data_size, aux_size) = sizes;
         let mut common = perf_event_attr { sample_type: Layout::OURS.0, ..Default::default() };
         common.sample_period = 1;
         common.wakeup_watermark = data_size as u32 / 4;
