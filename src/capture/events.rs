@@ -14,7 +14,7 @@ use super::ring::{PAGE_SIZE, Rings};
 use super::sys::PerfEvent;
 use super::{Request, Scope, filter, synthesize};
 use crate::host::{Host, Pmu, Refusal};
-use crate::pt::config::{Config, Filter};
+use crate::pt::config::Config;
 use crate::stream::wire::Layout;
 use crate::stream::{Setup, Switches};
 use crate::units::{Cpu, Pid, Tid};
@@ -64,7 +64,7 @@ pub struct PerfEvents {
 pub struct Opener {
     plan: Plan,
     scope: Scope,
-    filters: Vec<Filter>,
+    filters: Vec<filter::Located>,
     /// `None` unless the kernel is traced.
     kernel: Option<KernelTrackers>,
 }
@@ -134,6 +134,7 @@ impl PerfEvents {
             traced.len()
         );
         let filters = filter::resolve(request, &pmu.caps, notes)?;
+        let ranges = filters.iter().map(|located| located.filter.clone()).collect();
         filter::apply(&filters, cpus.iter().flat_map(|events| &events.traces).map(|(_, trace)| trace))?;
         let kernel = request.kernel.then(KernelTrackers::new);
         let mut has_module_events = request.kernel;
@@ -144,7 +145,7 @@ impl PerfEvents {
                 has_module_events &= has_modules;
             }
         }
-        let opener = Opener { plan, scope: request.scope.clone(), filters: filters.clone(), kernel };
+        let opener = Opener { plan, scope: request.scope.clone(), filters, kernel };
         let mut setup = Setup {
             pmu_type: pmu.kind,
             conversion: cpus.first().and_then(|events| events.rings.conversion()),
@@ -153,7 +154,7 @@ impl PerfEvents {
             cpu_id: processor.id(),
             traces_kernel: request.kernel,
             is_snapshot: request.snapshot,
-            filters,
+            filters: ranges,
             guest_code: request.guest_code,
             ..Setup::new(config, request.describe_target())
         };

@@ -5,15 +5,19 @@
 
 use std::collections::VecDeque;
 use std::fs::File;
-use std::os::unix::fs::MetadataExt;
+use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::PathBuf;
 use std::sync::{Arc, Weak};
 
+use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, fstatfs};
 use rustc_hash::FxHashMap;
 
 use super::User;
-use crate::code::{find_cached_debug_file, find_debug_file, first_available, identify, open_regular, own_vdso};
+use crate::code::{
+    Extent, NamedFile, find_cached_debug_file, find_debug_file, first_available, identify, open_regular, own_vdso,
+};
 use crate::stream::{BuildId, Code, Content, ElfFiles, Identity, Map, Unavailable};
+use crate::units::ObjectAddress;
 
 /// So many of the files that were mapped last stay open, because a brief process may be gone before we can reach its
 /// files again.
@@ -53,12 +57,10 @@ impl MappedFiles {
     }
 
     /// Opens the file of `map`, without taking it into the stream.
-    pub fn peek(map: &Map) -> Option<File> {
-        let is_mapped = |file: &File| {
-            let inode = file.metadata().map(|metadata| metadata.ino());
-            matches!(map.identity, Identity::Inode { inode: wanted, .. } if inode.is_ok_and(|inode| inode == wanted))
-        };
-        candidates(map).filter_map(|candidate| open_regular(&candidate.path).ok()).find(is_mapped)
+    pub fn peek(map: &Map) -> Option<NamedFile> {
+        candidates(map)
+            .filter_map(|candidate| NamedFile::open(candidate.path).ok())
+            .find(|found| is_mapped(&found.file, map))
     }
 
     /// Whether an earlier mapping has brought the code of `map` into the stream.
@@ -79,7 +81,7 @@ impl MappedFiles {
         if !map.is_file() {
             return Err(Unavailable::NotFound);
         }
-        let (id, file) = first_available(candidates(map).map(|candidate| self.open(&candidate, map.identity)))?;
+        let (id, file) = first_available(candidates(map).map(|candidate| self.open(&candidate, map)))?;
         if let Some(files) = self.still_open(id) {
             return Ok((id, files));
         }
@@ -92,15 +94,15 @@ impl MappedFiles {
         Ok((id, Arc::new(ElfFiles { code: file.into(), debug: debug.map(|debug| debug.file.into()) })))
     }
 
-    fn open(&mut self, candidate: &Candidate, identity: Identity) -> Result<(BuildId, File), Unavailable> {
-        match self.verify(open_regular(&candidate.path), identity) {
+    fn open(&mut self, candidate: &Candidate, map: &Map) -> Result<(BuildId, File), Unavailable> {
+        match self.verify(open_regular(&candidate.path), map) {
             // That a guess is wrong says nothing about the file.
             Err(why) if candidate.is_guess && why != Unavailable::TooFewDescriptors => Err(Unavailable::NotFound),
             outcome => outcome,
         }
     }
 
-    fn verify(&mut self, file: Result<File, Unavailable>, identity: Identity) -> Result<(BuildId, File), Unavailable> {
+    fn verify(&mut self, file: Result<File, Unavailable>, map: &Map) -> Result<(BuildId, File), Unavailable> {
         let file = file?;
         let metadata = file.metadata()?;
         if self.identified.len() == MAX_IDENTIFIED {
@@ -108,13 +110,28 @@ impl MappedFiles {
         }
         let version = (metadata.dev(), metadata.ino(), metadata.size(), metadata.ctime(), metadata.ctime_nsec());
         let mut id = || *self.identified.entry(version).or_insert_with(|| identify(&file));
-        match identity {
-            // Overlay and btrfs files have another device than their mappings, so the inode has to do.
-            Identity::Inode { inode, .. } if inode == metadata.ino() => Ok((id()?, file)),
+        match map.identity {
+            Identity::Inode { .. } if is_mapped(&file, map) => Ok((id()?, file)),
             Identity::Build(wanted) if id() == Ok(wanted) => Ok((wanted, file)),
             _ => Err(Unavailable::Replaced),
         }
     }
+}
+
+/// Whether `file` is that of `map`, which gives an inode.
+fn is_mapped(file: &File, map: &Map) -> bool {
+    let (Identity::Inode { inode, .. }, Ok(metadata)) = (map.identity, file.metadata()) else { return false };
+    // A file that overlayfs has copied up has another inode than its mappings, so its bytes have to tell.
+    let has_same_bytes = || {
+        let size = map.length.min(metadata.size().checked_sub(map.offset.0)?);
+        let expected = Extent { offset: map.offset, address: ObjectAddress(0), size }.read(file)?;
+        let mut found = vec![0; expected.len()];
+        File::open(format!("/proc/{}/mem", map.thread.tid)).ok()?.read_exact_at(&mut found, map.start.0).ok()?;
+        Some(size != 0 && found == expected)
+    };
+    let is_in_overlay = || fstatfs(file).is_ok_and(|found| found.filesystem_type() == OVERLAYFS_SUPER_MAGIC);
+    // Overlay and btrfs files have another device than their mappings, so the inode has to do.
+    inode == metadata.ino() || (is_in_overlay() && has_same_bytes() == Some(true))
 }
 
 struct Candidate {

@@ -7,7 +7,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::{Result, anyhow, ensure};
+use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, statfs};
 
+use super::files::MappedFiles;
 use super::sys::{self, PerfEvent};
 use super::{Request, Scope, User, synthesize};
 use crate::code::{
@@ -28,9 +30,31 @@ pub struct NoSuchFilter {
     pub absence: Absence,
 }
 
+/// A file as the target knows it, and as we can open it. The two differ in a container.
+#[derive(Clone, Debug, PartialEq, Eq)]
+struct TargetFile {
+    name: PathBuf,
+    ours: PathBuf,
+}
+
+impl TargetFile {
+    fn plain(path: PathBuf) -> Option<TargetFile> {
+        let name = path.canonicalize().ok().filter(|path| path.is_file())?;
+        Some(TargetFile { ours: name.clone(), name })
+    }
+}
+
+/// A filter, with the path by which we can open its file.
+#[derive(Debug)]
+pub struct Located {
+    pub filter: Filter,
+    file: Option<PathBuf>,
+}
+
 /// A range of code that a name stands for.
 struct Wanted {
     filter: Filter,
+    file: Option<PathBuf>,
     /// It can be left out if the processor has too few filters.
     need: Need,
     function: String,
@@ -48,7 +72,7 @@ enum Need {
 }
 
 /// What the user should know of the filters goes into `notes`.
-pub fn resolve(request: &Request, caps: &Caps, notes: &mut Vec<String>) -> Result<Vec<Filter>> {
+pub fn resolve(request: &Request, caps: &Caps, notes: &mut Vec<String>) -> Result<Vec<Located>> {
     let files = if request.filters.is_empty() { Vec::new() } else { target_files(request) };
     let mut ranges = Vec::new();
     for name in &request.filters {
@@ -76,21 +100,27 @@ pub fn resolve(request: &Request, caps: &Caps, notes: &mut Vec<String>) -> Resul
         "with -a or -C only the kernel's functions can be filtered; name the process with -p instead"
     );
     notes.extend(ranges.iter().filter(|range| range.need != Need::Unused).filter_map(|range| range.note.clone()));
-    Ok(ranges.into_iter().map(|range| range.filter).collect())
+    let is_in_overlay =
+        |path: &PathBuf| statfs(path).is_ok_and(|found| found.filesystem_type() == OVERLAYFS_SUPER_MAGIC);
+    if ranges.iter().filter_map(|range| range.file.as_ref()).any(is_in_overlay) {
+        notes.push("--filter names a file on overlayfs, which Linux before 6.18 may not match; if nothing is traced, leave it out".into());
+    }
+    Ok(ranges.into_iter().map(|Wanted { filter, file, .. }| Located { filter, file }).collect())
 }
 
 /// The files that the target is known to run: all that a process has mapped, or a launched command's own and the
 /// libraries that it asks for.
-fn target_files(request: &Request) -> Vec<PathBuf> {
+fn target_files(request: &Request) -> Vec<TargetFile> {
     let maps = request.demand().processes.into_iter().flat_map(|pid| synthesize::executable_maps(Thread::leader(pid)));
-    let mut files: Vec<PathBuf> = maps.filter(Map::is_file).map(|map| map.path).collect();
+    let reach = |map: Map| Some(TargetFile { ours: MappedFiles::peek(&map)?.path, name: map.path });
+    let mut files: Vec<TargetFile> = maps.filter(Map::is_file).filter_map(reach).collect();
     if let Some(program) = request.command.first().map(Path::new) {
         let path = std::env::var_os("PATH").filter(|_| program.components().count() == 1).unwrap_or_default();
         let found = std::env::split_paths(&path).map(|directory| directory.join(program)).find(|path| path.is_file());
         let libraries = found.as_deref().and_then(libraries_of).unwrap_or_default();
-        files.extend(found.into_iter().chain(libraries));
+        files.extend(found.into_iter().chain(libraries).filter_map(TargetFile::plain));
     }
-    files.dedup();
+    files.dedup_by(|a, b| a.name == b.name);
     files
 }
 
@@ -110,20 +140,19 @@ fn libraries_of(program: &Path) -> Option<Vec<PathBuf>> {
 }
 
 /// `name` is FUNCTION, OBJECT or FUNCTION@OBJECT.
-fn resolve_one(name: &str, files: &[PathBuf], request: &Request) -> Result<Vec<Wanted>> {
+fn resolve_one(name: &str, files: &[TargetFile], request: &Request) -> Result<Vec<Wanted>> {
     let find_file = |name: &str| {
-        let known = files.iter().filter(|file| file.ends_with(name)).cloned();
-        known
-            .chain([name.into()])
-            .chain(LIBRARY_DIRS.map(|directory| Path::new(directory).join(name)))
-            .find(|path| path.is_file())
+        let known = files.iter().find(|file| file.name.ends_with(name)).cloned();
+        let mut places = [name.into()].into_iter().chain(LIBRARY_DIRS.map(|directory| Path::new(directory).join(name)));
+        known.or_else(|| places.find_map(TargetFile::plain))
     };
     let (pattern, files) = match name.rsplit_once('@').and_then(|(function, file)| Some((function, find_file(file)?))) {
         Some((function, file)) => (Pattern::from(function), vec![file]),
         None => (Pattern::from(name), files.to_vec()),
     };
-    let objects: Vec<Arc<Object>> = files.iter().filter_map(|path| open_object(path)).collect();
-    let mut found = objects.iter().map(|object| in_object(object, &pattern)).find(|ranges| !ranges.is_empty());
+    let (files, objects): (Vec<_>, Vec<_>) = files.iter().filter_map(|file| Some((file, open_object(file)?))).unzip();
+    let mut by_object = files.iter().zip(&objects).map(|(file, object)| in_object(object, file, &pattern));
+    let mut found = by_object.find(|ranges| !ranges.is_empty());
     found = found.or_else(|| whole_file(&find_file(name)?));
     found = found.or_else(|| request.kernel.then(|| in_kernel(&pattern)).flatten());
     let mut ranges = found.ok_or_else(|| NoSuchFilter { absence: Absence::of(&pattern, &objects), pattern })?;
@@ -134,30 +163,29 @@ fn resolve_one(name: &str, files: &[PathBuf], request: &Request) -> Result<Vec<W
     Ok(ranges)
 }
 
-fn open_object(path: &Path) -> Option<Arc<Object>> {
-    let path = path.canonicalize().ok()?;
-    let file = open_regular(&path).ok()?;
+fn open_object(TargetFile { name: path, ours }: &TargetFile) -> Option<Arc<Object>> {
+    let file = open_regular(ours).ok()?;
     let debug = find_debug_file(&file, &path, &["/".into()]).ok()?;
     let debug = debug.or_else(|| find_cached_debug_file(&file, &User::debuginfod_caches()).ok()?);
     let code = Code::of_elf(identify(&file).ok()?, &path, file.into(), debug.map(|debug| debug.file.into()));
     Some(Library::default().object(&code))
 }
 
-fn whole_file(path: &Path) -> Option<Vec<Wanted>> {
-    let path = path.canonicalize().ok()?;
+fn whole_file(TargetFile { name, ours }: &TargetFile) -> Option<Vec<Wanted>> {
     let range = |range| Wanted {
-        filter: Filter { path: Some(path.clone()), range },
+        filter: Filter { path: Some(name.clone()), range },
+        file: Some(ours.clone()),
         need: Need::Named,
         function: String::new(),
         note: None,
     };
-    let segments = Headers::read(&open_regular(&path).ok()?)?.segments;
+    let segments = Headers::read(&open_regular(ours).ok()?)?.segments;
     Some(segments.iter().map(|extent| range(extent.offset.0..extent.offset.0 + extent.size)).collect())
 }
 
 /// A cold part is left out, unless it is asked for by its own name.
-fn in_object(object: &Object, pattern: &Pattern) -> Vec<Wanted> {
-    let chosen = own_choice(&object.path, &pattern.text);
+fn in_object(object: &Object, file: &TargetFile, pattern: &Pattern) -> Vec<Wanted> {
+    let chosen = own_choice(&file.ours, &pattern.text);
     let range = |(function, offsets): (Function, Range<FileOffset>)| {
         let is_whole = pattern.is_whole_name_of(&function.name);
         let need = match chosen {
@@ -169,6 +197,7 @@ fn in_object(object: &Object, pattern: &Pattern) -> Vec<Wanted> {
         let filter = Filter { path: Some(object.path.to_path_buf()), range: offsets.start.0..offsets.end.0 };
         (is_whole || !function.is_cold_part).then(|| Wanted {
             filter,
+            file: Some(file.ours.clone()),
             need,
             function: function.label(),
             note: function.note(),
@@ -181,7 +210,9 @@ fn in_object(object: &Object, pattern: &Pattern) -> Vec<Wanted> {
 fn own_choice(path: &Path, symbol: &str) -> Option<u64> {
     let address = sys::own_symbol(&CString::new(symbol).ok()?)?;
     let ours = synthesize::executable_maps(Thread::leader(Pid(std::process::id())));
-    let map = ours.iter().find(|map| map.path == path && (map.start..map.start.plus(map.length)).contains(&address))?;
+    let map = ours.iter().find(|map| (map.start..map.start.plus(map.length)).contains(&address))?;
+    let build = |path: &Path| identify(&open_regular(path).ok()?).ok();
+    build(path).filter(|&wanted| Some(wanted) == build(&map.path))?;
     Some(map.offset.0 + (address.0 - map.start.0))
 }
 
@@ -201,6 +232,7 @@ fn in_kernel(pattern: &Pattern) -> Option<Vec<Wanted>> {
             let is_first = is_whole && ranges.iter().all(|range| range.need != Need::Named);
             ranges.push(Wanted {
                 filter: Filter { path: None, range: symbol.address.0..end.address.0 },
+                file: None,
                 need: if is_first { Need::Named } else { Need::Clone },
                 function: format!("{} at {}", name.text, symbol.address),
                 note: None,
@@ -210,12 +242,13 @@ fn in_kernel(pattern: &Pattern) -> Option<Vec<Wanted>> {
     Some(ranges).filter(|ranges| !ranges.is_empty())
 }
 
-pub fn apply<'a>(filters: &[Filter], mut traces: impl Iterator<Item = &'a PerfEvent>) -> Result<()> {
+pub fn apply<'a>(located: &[Located], mut traces: impl Iterator<Item = &'a PerfEvent>) -> Result<()> {
+    let filters: &[Filter] = &located.iter().map(|each| each.filter.clone()).collect::<Vec<_>>();
     if filters.is_empty() {
         return Ok(());
     }
     // The kernel's notation cannot quote a space or a comma, so files are named by descriptor.
-    let files: Vec<_> = filters.iter().map(|filter| open_regular(filter.path.as_ref()?).ok()).collect();
+    let files: Vec<_> = located.iter().map(|each| open_regular(each.file.as_ref()?).ok()).collect();
     let by_descriptor = filters.iter().zip(&files).map(|(filter, file)| Filter {
         path: file.as_ref().map(|file| format!("/proc/self/fd/{}", file.as_raw_fd()).into()),
         range: filter.range.clone(),

@@ -24,7 +24,7 @@ pub fn original(map: &Map, files: &mut MappedFiles) -> Option<Map> {
     all.retain(|other| other.is_file() && other.start != map.start);
     let (below, above) = all.split_at(all.partition_point(|other| other.start < map.start));
     below.iter().rev().take(NEIGHBOURS).chain(above.iter().take(NEIGHBOURS)).find_map(|neighbour| {
-        let file = MappedFiles::peek(neighbour)?;
+        let file = MappedFiles::peek(neighbour)?.file;
         let headers = Headers::read(&file)?;
         let moved = headers.segments.iter().find_map(|&segment| {
             let mut starts = starts_of(segment, &headers, neighbour).into_iter();

@@ -81,6 +81,8 @@ pub struct Profile {
     /// Whether the latest run came with the times of its calls.
     times_calls: bool,
     can_order_cpus: bool,
+    /// Whether any run has been merged.
+    has_run: bool,
     next_serial: Serial,
     /// The latest time that has been merged.
     now: Option<Tsc>,
@@ -111,6 +113,7 @@ impl Profile {
             tasks: FxHashMap::default(),
             parked: FxHashMap::default(),
             times_calls: false,
+            has_run: false,
             next_serial: Serial::default(),
             now: None,
             threads: FxHashMap::default(),

@@ -100,6 +100,7 @@ impl Profile {
         let id = TaskId::new(opening.thread, opening.cpu);
         let task = self.tasks.entry(id).or_insert_with(|| Task::unannounced(opening.thread, &mut self.tree));
         task.cpu = opening.cpu;
+        self.has_run = true;
         self.times_calls = !run.moments.is_empty();
         let last_function = runs.visits[run.last as usize].edge.function();
         let was_counted =

@@ -13,7 +13,7 @@ use super::tree::Tree;
 use super::{Called, Profile};
 
 use crate::pt::config::Term;
-use crate::stream::{Setup, Source};
+use crate::stream::{Setup, Source, Warning};
 use crate::units::{Cpu, Nanos, Thread, Tsc};
 
 /// Whether timestamps are fine enough to show that one CPU parked a stack before another took it up.
@@ -152,6 +152,9 @@ impl Profile {
 
     /// The stream has ended.
     pub fn finish(&mut self, observer: &mut dyn Observer) {
+        if !self.has_run && !self.setup.filters.is_empty() && self.selection.is_everything() {
+            self.warnings.add(&Warning::filter_matched_nothing());
+        }
         // What comes after the selected time has not all been read.
         let end = if self.selection.time.is_some() { Some(self.window.end) } else { self.now };
         let tasks: BTreeSet<TaskId> = self.tasks.keys().copied().collect();

@@ -89,6 +89,27 @@ impl Warning {
         ))
     }
 
+    pub fn may_run_guest(pid: Pid) -> Warning {
+        Warning(format!(
+            "pid {pid} holds a virtual machine, and without --kernel its guest's code cannot be told from its own; \
+             whatever may be the guest's is left out"
+        ))
+    }
+
+    pub fn thread_in_doubt() -> Warning {
+        Warning::verbatim(
+            "threads with the same code and callers took turns between two timestamps, so some of their instructions \
+             and calls may be given to the wrong one; the sums are exact. Record with --kernel or a lower mtc_period",
+        )
+    }
+
+    pub fn filter_matched_nothing() -> Warning {
+        Warning::verbatim(
+            "no code within the address filter was traced: it did not run, or the kernel could not match its file, \
+             as on overlayfs before Linux 6.18; record without --filter to tell which",
+        )
+    }
+
     pub fn merged_out_of_order() -> Warning {
         Warning::verbatim(
             "too much was waiting for a CPU whose trace lagged, so CPUs were merged out of order; stacks, total times \
