@@ -9,10 +9,10 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::epoch::{Epoch, EpochMaker, Epochs};
-use crate::code::{Library, Mapping, Object};
+use crate::code::{Extent, Headers, Library, Mapping, Object};
 use crate::profile::{Change, unannounced_name};
-use crate::stream::{Map, Record, Setup, Sideband, SidebandKind, Switches, Whose, printable};
-use crate::units::{Nanos, Pid, Thread, Tid};
+use crate::stream::{Code, Content, Map, Record, Setup, Sideband, SidebandKind, Switches, Whose, printable};
+use crate::units::{Address, Nanos, Pid, Thread, Tid};
 
 /// For how long after its EXIT record a thread may still be seen in the kernel.
 const EXIT_DELAY: Nanos = Nanos(1_000_000_000);
@@ -262,7 +262,28 @@ fn runtime_code(mappings: &[Mapping], pid: Pid) -> impl Iterator<Item = Record> 
 fn is_rewritable(map: &Map, epoch: &Epoch) -> bool {
     let is_writable = map.protection & libc::PROT_WRITE as u32 != 0;
     // Code that is announced again has had its protection changed and restored, unless a library was loaded again.
-    let is_again = epoch.snapshot().mapping(map.start).is_some_and(|old| *old.path == map.path);
+    // A mapping that only grows has been merged with a new neighbour.
+    let was_mapped = |address| epoch.snapshot().mapping(address).is_some_and(|old| *old.path == map.path);
+    let is_again = was_mapped(map.start) && was_mapped(map.start.plus(map.length.saturating_sub(1)));
     let is_library = memchr::memmem::find(map.path.as_os_str().as_encoded_bytes(), b".so").is_some();
-    map.is_file() && !map.is_jitdump() && (is_writable || (is_again && !is_library))
+    map.is_file() && !map.is_jitdump() && (is_writable || (is_again && !is_library)) && !is_data(map, epoch)
+}
+
+/// Where every readable page is executable, as in a 32-bit program without GNU_STACK, data is announced too.
+fn is_data(map: &Map, epoch: &Epoch) -> bool {
+    const PAGE_SIZE: u64 = 4096;
+    let Ok(Code { content: Content::Elf(files), .. }) = &map.code else { return false };
+    let Some(headers) = files.code.open().ok().and_then(|file| Headers::read(&file)) else { return false };
+    let end = map.offset.0.saturating_add(map.length);
+    let holds_code =
+        |segment: &Extent| segment.offset.0 < end && map.offset.0 < segment.offset.0.saturating_add(segment.size);
+    // A page of the file that holds both is mapped twice: first as code, and a page or more higher up as data.
+    let base = Address(map.start.0.wrapping_sub(map.offset.0));
+    let is_text = |other: &Mapping| {
+        let text = other.remainder();
+        *other.path == map.path
+            && other.base() < base
+            && map.start.0.wrapping_sub(text.start.plus(text.length).0) < 512 * PAGE_SIZE
+    };
+    !headers.segments.iter().any(holds_code) || epoch.snapshot().mappings().iter().any(is_text)
 }
