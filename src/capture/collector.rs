@@ -9,7 +9,7 @@ use super::kernel::KernelWatch;
 use super::{moved_text, sys};
 use crate::code::jit::JitTime;
 use crate::pt::clock::Conversion;
-use crate::stream::{MAX_WARNINGS, Map, Record, Setup, Sideband, SidebandKind, Source, Unavailable, Warning};
+use crate::stream::{MAX_WARNINGS, Map, Record, Setup, Sideband, SidebandKind, Source, Unavailable, Warning, Whose};
 use crate::units::{Nanos, Pid};
 
 #[derive(Debug, Default)]
@@ -37,9 +37,11 @@ impl Collector {
     pub fn process(&mut self, round: Vec<Record>) -> Vec<Record> {
         let mut out = Vec::with_capacity(round.len());
         for mut record in round {
-            match &mut record {
-                Record::Sideband(sideband) => self.observe(sideband, &mut out),
-                Record::Round => self.look(false, &mut out),
+            match (&mut record, &mut self.kernel) {
+                (Record::Sideband(sideband), _) => self.observe(sideband, &mut out),
+                (Record::Round, _) => self.look(false, &mut out),
+                (Record::Kernel(Whose::Host, copy), Some(kernel)) => kernel.observe_copy(copy),
+                (Record::Trace(chunk), Some(kernel)) => kernel.observe_trace(chunk),
                 _ => {}
             }
             out.push(record);

@@ -1,8 +1,10 @@
 //! Copies the running kernel's text, and nothing else of its memory.
 
 mod modules;
+mod unlisted;
 mod watch;
 
+use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::File;
 use std::ops::Range;
@@ -141,14 +143,42 @@ impl Survey {
         let sections: Vec<ModuleSection> =
             self.sections().filter(|section| !modules::is_init(&section.section)).cloned().collect();
         let read = |(start, end): (u64, u64)| Some((Address(start), self.core.read(Address(start), end - start)?));
-        let text = self.text_ranges(&sections)?.into_iter().filter_map(read).collect();
+        let ranges = self.text_ranges(&sections)?;
+        let mut text: Vec<(Address, Vec<u8>)> = ranges.iter().copied().filter_map(read).collect();
+        let mut kallsyms = self.kallsyms.clone();
+        self.add_thunks(&ranges, &mut text, &mut kallsyms);
         let metadata = KernelMetadata {
             build_id: build_id("/sys/kernel/notes"),
             sections,
             patchable: self.patchable(),
             ..KernelMetadata::default()
         };
-        Ok(KernelCopy { kallsyms: self.kallsyms.clone(), modules: self.module_list.clone(), text, metadata })
+        Ok(KernelCopy { kallsyms, modules: self.module_list.clone(), text, metadata })
+    }
+
+    /// Adds the thunks that `text` branches to, with a symbol for each. `ranges` are those of `text`, in order.
+    fn add_thunks(&self, ranges: &[(u64, u64)], text: &mut Vec<(Address, Vec<u8>)>, kallsyms: &mut Vec<u8>) {
+        let is_known = |Address(address)| {
+            ranges.get(ranges.partition_point(|&(_, end)| end <= address)).is_some_and(|&(start, _)| start <= address)
+        };
+        let highest = Address(ranges.last().map_or(0, |&(_, end)| end));
+        let of_range =
+            |(start, bytes): &(Address, Vec<u8>)| unlisted::thunks_of(*start, bytes, highest, &self.core, is_known);
+        let thunks: BTreeMap<Address, _> = text.iter().flat_map(of_range).map(|thunk| (thunk.start, thunk)).collect();
+        let mut pages = Vec::<(Address, Vec<u8>)>::new();
+        for (start, thunk) in thunks {
+            let name = thunk.thunk_name().unwrap_or_default();
+            kallsyms.extend(format!("{:x} t {name}\t[__builtin__thunks]\n", start.0).bytes());
+            match pages.last_mut().filter(|(first, _)| first.0 / PAGE == start.0 / PAGE) {
+                Some((first, bytes)) => {
+                    bytes.resize((start.0 - first.0) as usize, 0xcc);
+                    bytes.extend(thunk.bytes);
+                }
+                None => pages.push((start, thunk.bytes)),
+            }
+        }
+        text.extend(pages);
+        text.sort_by_key(|&(start, _)| start);
     }
 
     /// The starts and ends of the kernel's own text, the modules' `sections`, BPF programs and trampolines, in order.

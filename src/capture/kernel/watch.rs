@@ -7,10 +7,12 @@ use rustc_hash::FxHashMap;
 
 use super::Survey;
 use super::modules::{Module, is_init};
+use super::unlisted::{Unlisted, thunks_of};
 use crate::code::kernel;
 use crate::code::module::{Loaded, drop_aliases};
 use crate::stream::{
-    Cause, Gap, Memory, ModuleSection, Owner, Patchable, Record, RuntimeCode, Sideband, SidebandKind, Symbol, printable,
+    Cause, Chunk, Gap, KernelCopy, Memory, ModuleSection, Owner, Patchable, Record, RuntimeCode, Sideband,
+    SidebandKind, Symbol, printable,
 };
 use crate::units::{Address, FileOffset, Nanos, ObjectAddress, Pid};
 
@@ -28,6 +30,8 @@ struct Change {
 #[derive(Debug)]
 pub struct KernelWatch {
     survey: Survey,
+    /// `None` until the copy of the kernel has come.
+    unlisted: Option<Unlisted>,
     has_tracepoints: bool,
     /// What the tracepoints have reported in this round.
     changes: Vec<Change>,
@@ -44,6 +48,7 @@ impl KernelWatch {
     pub fn new(survey: Survey, has_tracepoints: bool) -> KernelWatch {
         KernelWatch {
             survey,
+            unlisted: None,
             has_tracepoints,
             changes: Vec::new(),
             last_poll: None,
@@ -53,8 +58,40 @@ impl KernelWatch {
         }
     }
 
+    pub fn observe_copy(&mut self, copy: &KernelCopy) {
+        self.unlisted =
+            Some(Unlisted::new(copy.text.iter().map(|(start, bytes)| *start..start.plus(bytes.len() as u64))));
+    }
+
+    pub fn observe_trace(&mut self, chunk: &Chunk) {
+        if let Some(unlisted) = &mut self.unlisted {
+            unlisted.scan(chunk);
+        }
+    }
+
+    /// Takes in the text that `records` add or take away.
+    fn note_listed(&mut self, records: &[Record]) {
+        for record in records {
+            if let (Record::RuntimeCode(code), Some(unlisted)) = (record, &mut self.unlisted) {
+                unlisted.note(code);
+            }
+        }
+    }
+
     pub fn observe(&mut self, sideband: &Sideband, out: &mut Vec<Record>) {
         match sideband.kind {
+            // Trampolines and the slots of kprobes come with their bytes.
+            SidebandKind::Poke { address, ref new, .. } => {
+                if let Some(unlisted) = self.unlisted.as_mut().filter(|unlisted| !unlisted.is_listed(address)) {
+                    unlisted.note(&RuntimeCode::of(
+                        sideband.time,
+                        Pid(0),
+                        address,
+                        PathBuf::new(),
+                        Memory::of(new.clone()),
+                    ));
+                }
+            }
             SidebandKind::Module { ref name, is_gone } => {
                 let loader = PathBuf::from(format!("/proc/{}", sideband.thread.pid));
                 if let Ok(command_line) = std::fs::read(loader.join("cmdline"))
@@ -74,6 +111,7 @@ impl KernelWatch {
                     }
                     None => absent(sideband.time, address, length.into(), format!("[bpf] {name}")),
                 }));
+                self.note_listed(&out[out.len() - 1..]);
             }
             _ => {}
         }
@@ -81,6 +119,16 @@ impl KernelWatch {
 
     /// A round has ended, at `now`.
     pub fn update(&mut self, now: Nanos, out: &mut Vec<Record>) {
+        let first = out.len();
+        self.update_modules(now, out);
+        self.note_listed(&out[first..]);
+        // The text of a module that is starting will be listed soon.
+        if let Some(unlisted) = self.unlisted.as_mut().filter(|_| self.starting.is_empty()) {
+            unlisted.update(&self.survey.core, now, out);
+        }
+    }
+
+    fn update_modules(&mut self, now: Nanos, out: &mut Vec<Record>) {
         let mut changes = std::mem::take(&mut self.changes);
         // The first poll finds what changed while the kernel was being surveyed.
         if self.last_poll.is_none_or(|last| !self.has_tracepoints && last + POLL_PERIOD <= now) {
@@ -157,6 +205,13 @@ impl KernelWatch {
                     .or_else(|| file.rebuild(section, &Placed { module: &module, watch: self })),
                 (true, None) => None,
             };
+            if let Some((memory, unlisted)) = memory.as_ref().zip(self.unlisted.as_ref()) {
+                let is_own = |address| module.code.iter().any(|section| offset_in(section, address).is_some());
+                let is_known = |address: Address| unlisted.is_listed(address) || is_own(address.0);
+                let highest = unlisted.highest().max(section.address);
+                let thunks = thunks_of(section.address, &memory.parts[0].bytes, highest, core, is_known);
+                records.extend(thunks.into_iter().map(|thunk| Record::RuntimeCode(thunk.into_code(since))));
+            }
             records.push(Record::RuntimeCode(section_code(since, section, memory, &patchable)));
         }
         if !module.is_loaded() {

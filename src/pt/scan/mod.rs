@@ -90,6 +90,12 @@ impl Scanner {
         self.engine
     }
 
+    /// Makes it ready for the bytes that follow those it has scanned. Returns how many of those it has used.
+    pub fn rewind(&mut self) -> usize {
+        self.next_overflow = if self.dialect.errata.skd007 { 0 } else { usize::MAX };
+        std::mem::take(&mut self.offset)
+    }
+
     /// The clock as it stands at the end of `bytes`.
     pub fn clock_after(mut self, bytes: &[u8]) -> Clock {
         let mut period = PsbPeriod::default();
