@@ -121,6 +121,10 @@ impl Tsc {
         self.0.get()
     }
 
+    pub fn saturating_add(self, Ticks(more): Ticks) -> Tsc {
+        Tsc(self.0.saturating_add(more))
+    }
+
     /// The tick before this one, if there is any.
     pub fn just_before(self) -> Tsc {
         Tsc::order(Tsc::new(self.get() - 1))

@@ -5,6 +5,7 @@ use rustc_hash::FxHashSet;
 
 use super::files::MappedFiles;
 use super::generated::Generated;
+use super::hypervisors::Hypervisors;
 use super::kernel::KernelWatch;
 use super::{moved_text, sys};
 use crate::code::jit::JitTime;
@@ -19,6 +20,8 @@ pub struct Collector {
     warned: FxHashSet<Warning>,
     generated: Generated,
     kernel: Option<KernelWatch>,
+    /// `None` unless guests could be taken for their hosts.
+    hypervisors: Option<Hypervisors>,
     /// `None` where records go by the monotonic clock, or by one that we cannot read.
     conversion: Option<Conversion>,
     newest: Nanos,
@@ -28,6 +31,7 @@ impl Collector {
     pub(super) fn new(setup: &Setup, kernel: Option<KernelWatch>) -> Collector {
         Collector {
             kernel,
+            hypervisors: (setup.source == Source::Hardware && !setup.traces_kernel).then(Hypervisors::default),
             conversion: setup.conversion.filter(|_| setup.source == Source::Hardware),
             ..Collector::default()
         }
@@ -61,6 +65,9 @@ impl Collector {
         if let Some(kernel) = &mut self.kernel {
             kernel.update(now, out);
         }
+        if let Some(hypervisors) = &mut self.hypervisors {
+            hypervisors.update(now, out);
+        }
         self.generated.update(now, is_last, nanos, out);
     }
 
@@ -83,7 +90,12 @@ impl Collector {
         if let Some(kernel) = &mut self.kernel {
             kernel.observe(sideband, out);
         }
+        if let Some(hypervisors) = &mut self.hypervisors {
+            hypervisors.observe(sideband);
+        }
         match &mut sideband.kind {
+            // The page holds copies of probed instructions, which are decoded where they came from.
+            SidebandKind::Map(map) if map.path.as_os_str() == Map::UPROBES => {}
             SidebandKind::Map(map) if !map.start.is_kernel() => self.collect(map, sideband.time, out),
             &mut SidebandKind::Exit(thread) if self.generated.was_last(thread) => self.end(thread.pid, out),
             &mut SidebandKind::Comm { thread, exec: true, .. } => self.end(thread.pid, out),

@@ -7,6 +7,7 @@ mod events;
 mod files;
 mod filter;
 mod generated;
+mod hypervisors;
 mod kernel;
 mod kernel_trackers;
 mod launch;

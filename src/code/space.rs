@@ -52,6 +52,18 @@ impl Mapping {
         self.code.as_ref().is_ok_and(|(object, _)| object.is_snapshot())
     }
 
+    /// Whether `address` is one of the two places behind the entry point at which gdb steps displaced instructions.
+    pub fn is_debugger_s_slot(&self, address: Address) -> bool {
+        let entry = self.code.as_ref().ok().and_then(|(object, _)| object.image().ok()?.entry);
+        entry.is_some_and(|entry| entry.0 != 0 && matches!(self.offset_of(address).0.wrapping_sub(entry.0), 2 | 18))
+    }
+
+    pub fn follows_syscall(&self, address: Address) -> bool {
+        let before = FileOffset(self.offset_of(address).0.wrapping_sub(2));
+        let text = self.code.as_ref().ok().and_then(|(object, _)| object.image().ok()?.text(before));
+        text.is_some_and(|text| text.bytes.starts_with(b"\x0f\x05"))
+    }
+
     fn placement(&self) -> Option<Placement> {
         self.code.as_ref().ok().map(|&(_, placement)| placement)
     }
@@ -112,6 +124,11 @@ impl AddressSpace {
 
     pub fn is_empty(&self) -> bool {
         self.mappings.is_empty()
+    }
+
+    #[inline]
+    pub fn holds_vm(&self) -> bool {
+        self.mappings.first().is_some_and(|first| first.start == Address(0) && first.path.as_os_str() == Map::VM_MARK)
     }
 
     /// Whether any mapping so far has been a snapshot.

@@ -24,6 +24,12 @@ pub enum Loss {
     /// The packets contradict the code in or after a snapshot of the program's memory.
     StaleSnapshot,
     UnknownInstruction(Arc<Path>, FileOffset),
+    /// The kernel has stepped the copy of some probed instruction.
+    Uprobe,
+    /// A debugger has stepped the copy of some instruction, written over other code.
+    Breakpoint,
+    /// Nothing says whether this is a hypervisor's flow or its guest's.
+    MaybeGuest,
     /// The thread is one of the decoder's own.
     Ours,
     /// An OVF packet: the processor has dropped packets.

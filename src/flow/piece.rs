@@ -8,7 +8,7 @@ use crate::code::{AddressSpace, Patches};
 use crate::pt::clock::{Clock, Rates};
 use crate::pt::config::Filter;
 use crate::pt::scan::Dialect;
-use crate::units::{Cpu, Thread, Tsc};
+use crate::units::{Cpu, Thread, Ticks, Tsc};
 
 /// What holds for every piece of a stream.
 #[derive(Clone, Debug)]
@@ -17,6 +17,8 @@ pub struct Rules {
     pub filters: Vec<Filter>,
     /// Whether timestamps are too far apart to tell by them alone which thread runs.
     pub coarse_time: bool,
+    /// Otherwise, by how much a timestamp can lag.
+    pub lag: Ticks,
     pub traces_kernel: bool,
     /// Whether guests run their hypervisor's own code.
     pub guest_code: bool,
@@ -30,6 +32,7 @@ impl Default for Rules {
             dialect: Dialect::default(),
             filters: Vec::new(),
             coarse_time: false,
+            lag: Ticks(0),
             traces_kernel: false,
             guest_code: false,
             window: Tsc::ALWAYS,

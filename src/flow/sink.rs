@@ -190,6 +190,9 @@ pub trait Sink {
     /// Comes between runs. `affected` are the spans whose flow was lost.
     fn lose(&mut self, _outage: Outage, _affected: &[ThreadSpan]) {}
 
+    /// The flow that follows may be another thread's.
+    fn doubt_thread(&mut self) {}
+
     fn execute(&mut self, _executed: Executed<'_>) {}
 
     /// A PTWRITE, with its address if the trace or the code gives it.

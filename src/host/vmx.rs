@@ -106,6 +106,24 @@ impl Host {
         KVM_MODULES.into_iter().find(|module| self.has(format!("sys/module/{module}"))).map(VmxUser::Module)
     }
 
+    fn is_in_use(&self, module: &str) -> bool {
+        // The reference count includes the modules that depend on this one.
+        let modules = || self.path(format!("sys/module/{module}/holders")).read_dir().map_or(0, Iterator::count);
+        self.number(format!("sys/module/{module}/refcnt")).is_some_and(|uses: usize| uses != 0 && uses > modules())
+    }
+
+    /// Whether any process may hold a KVM virtual machine. If KVM is built into the kernel, nothing says that none does.
+    pub fn is_kvm_in_use(&self) -> bool {
+        let is_built_in =
+            |module| self.has(format!("sys/module/{module}")) && !self.has(format!("sys/module/{module}/refcnt"));
+        KVM_MODULES.into_iter().any(|module| self.is_in_use(module) || is_built_in(module))
+    }
+
+    pub fn holds_kvm_machine(&self, pid: Pid) -> bool {
+        let mut descriptors = self.path(format!("proc/{pid}/fd")).read_dir().into_iter().flatten().flatten();
+        descriptors.any(|descriptor| descriptor.path().read_link().is_ok_and(|target| target.as_os_str() == KVM_VM))
+    }
+
     /// Virtual machines first, since they must go before a module can.
     pub fn vmx_users(&self) -> Vec<VmxUser> {
         let hypervisors = KVM_MODULES.map(|module| ("KVM", KVM_VM, module)).into_iter().chain(OTHERS);
@@ -119,10 +137,7 @@ impl Host {
             let before = users.len();
             let holders = census.found.iter().filter(|&&(_, held)| held == file);
             users.extend(holders.map(|(process, _)| VmxUser::Machine { hypervisor, process: process.clone() }));
-            // The reference count includes the modules that depend on this one.
-            let modules = self.path(format!("sys/module/{module}/holders")).read_dir().map_or(0, Iterator::count);
-            let is_used = self.number(format!("sys/module/{module}/refcnt")).is_some_and(|uses: usize| uses > modules);
-            if users.len() == before && census.hidden != 0 && is_used {
+            if users.len() == before && census.hidden != 0 && self.is_in_use(module) {
                 users.push(VmxUser::Hidden { hypervisor, module });
             }
         }

@@ -93,6 +93,21 @@ pub fn describe(outage: &Outage, affected: &[ThreadSpan], conversion: Option<Con
             format!("the bytes at offset {offset} of {} are no instruction that ptscope knows", printable_path(path)),
             "if the file is the one that ran, report those bytes as a bug in ptscope",
         ),
+        Loss::Uprobe => Gap::new(
+            Cause::MissingCode,
+            "an instruction under a uprobe was stepped out of line, and the trace does not say which",
+            "record again without the uprobe",
+        ),
+        Loss::Breakpoint => Gap::new(
+            Cause::MissingCode,
+            "a debugger stepped an instruction under a breakpoint out of line, at the program's entry point",
+            "record again without the breakpoint, or give gdb `set displaced-stepping off`",
+        ),
+        Loss::MaybeGuest => Gap::new(
+            Cause::MissingCode,
+            "code ran in a process that holds a virtual machine, and without --kernel it may be the guest's",
+            "record with --kernel, which tells a guest from its host",
+        ),
         Loss::Ours => Gap::new(
             Cause::Skipped,
             "ptscope's own threads are not decoded, since that would make ever more trace",

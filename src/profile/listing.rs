@@ -153,6 +153,10 @@ impl<L: Listener> Sink for ListingSink<'_, L> {
         self.listener.write(at, value);
     }
 
+    fn doubt_thread(&mut self) {
+        self.warn(&Warning::thread_in_doubt());
+    }
+
     fn lose(&mut self, outage: Outage, affected: &[ThreadSpan]) {
         if let Some(warning) = warning_of_outage(&outage, affected) {
             self.warn(&warning);

@@ -25,6 +25,10 @@ pub struct Map {
 impl Map {
     pub const ANONYMOUS: &str = "//anon";
     pub const VDSO: &str = "[vdso]";
+    /// The page in which the kernel steps the instructions that uprobes have replaced.
+    pub const UPROBES: &str = "[uprobes]";
+    /// No mapping, but our mark at address zero of a process that holds a virtual machine.
+    pub const VM_MARK: &str = "[holds a virtual machine]";
 
     pub const KERNEL: &str = "[kernel.kallsyms]";
     pub const JIT: &str = "[jit]";

@@ -106,9 +106,13 @@ impl Setup {
             let cycles = 1 << self.config.get(Term::CYC_THRESH).saturating_sub(1);
             return Some(clock.span(Ticks(cycles)).max(Nanos(1)));
         }
+        self.mtc_period().map(|period| clock.span(period))
+    }
+
+    pub fn mtc_period(&self) -> Option<Ticks> {
         let (ticks, crystal_ticks) = self.rates.tsc_per_ctc;
         let period = (u64::from(ticks) << self.config.get(Term::MTC_PERIOD)).checked_div(crystal_ticks.into())?;
-        (self.config.has(Term::MTC) && period != 0).then(|| clock.span(Ticks(period)))
+        (self.config.has(Term::MTC) && period != 0).then_some(Ticks(period))
     }
 
     /// How times in the trace map to perf's clock, if it has times and they do.

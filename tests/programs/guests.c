@@ -3,6 +3,7 @@
  * A hypervisor whose guest runs outer, middle and inner, and exits to the host within inner.
  * Usage: guests VCPUS [anonymous]. The first virtual CPU makes ROUNDS rounds, and the second twice as many.
  * PADDING moves the code. With `anonymous`, the guest runs a copy of its code in memory of no file.
+ * With USER_MODE it runs in ring 3 until its tenth exit, and the machine is kept for a second.
  */
 #define main lab_main
 #include "../ptlab/workloads/kvm-guest.c"
@@ -49,6 +50,24 @@ static void *drive(void *argument)
 
 	offer_all_features(kvm, vcpu);
 	enter_long_mode(vcpu);
+#ifdef USER_MODE
+	struct kvm_sregs sregs;
+
+	pml4[0] |= 4, pdpt[0] |= 4;
+	for (int i = 0; i < ENTRIES; i++)
+		directory[i] |= 4;
+	CONTROL(vcpu, KVM_GET_SREGS, &sregs);
+	sregs.cs.dpl = sregs.ss.dpl = 3;
+	sregs.cs.selector |= 3, sregs.ss.selector |= 3;
+	CONTROL(vcpu, KVM_SET_SREGS, &sregs);
+	regs.rflags |= 3 << 12; /* IOPL */
+	CONTROL(vcpu, KVM_SET_REGS, &regs);
+	for (int exits = 0; exits < 10; exits++)
+		CONTROL(vcpu, KVM_RUN, NULL);
+	if (run->exit_reason != KVM_EXIT_IO)
+		errx(EXIT_FAILURE, "exit reason %u", run->exit_reason);
+	return (void *)(long)sleep(1);
+#endif
 	CONTROL(vcpu, KVM_SET_REGS, &regs);
 	do
 		CONTROL(vcpu, KVM_RUN, NULL);

@@ -54,7 +54,9 @@ impl Walk {
             // These belong to a branch.
             TraceEvent::Stop { .. } | TraceEvent::Far(_) => return false,
             TraceEvent::NonBranch(packet) => return self.reach_non_branch(id, packet, stamp, blocks, sink),
-            TraceEvent::Async { from, .. } | TraceEvent::Sync(Some(Position { address: from, .. })) => (from, stamp),
+            TraceEvent::Async { from, .. } | TraceEvent::Sync(Some(Position { address: from, .. })) => {
+                (self.undisplaced(from), stamp)
+            }
             // These have no address, so nothing says that any of the block ran.
             TraceEvent::Start(_)
             | TraceEvent::Sync(None)

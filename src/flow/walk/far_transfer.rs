@@ -1,6 +1,7 @@
 //! Passing between user code, the kernel, its threads and its guests, while tracing stays on.
 
 use super::return_stack::Return;
+use super::whose::Stopped;
 use super::{State, Walk};
 use crate::flow::blocks::{BlockId, Blocks};
 use crate::flow::loss::Loss;
@@ -39,6 +40,10 @@ impl Walk {
     /// An interrupt, a fault or a VM exit came before `paused`, and has led to `to`.
     pub(super) fn async_transfer(&mut self, paused: BlockId, to: Position, blocks: &mut Blocks, sink: &mut impl Sink) {
         if to.guest == self.running.guest() {
+            let from = self.running.address(paused, blocks);
+            if !from.is_kernel() {
+                self.stops.insert(self.running.span().thread.tid, Stopped::at(from));
+            }
             self.enter_kernel(Return { is_system: true, ..Return::plain(paused) }, to, blocks, sink);
         } else {
             self.change_guest(paused, to, self.running.index(), blocks, sink);

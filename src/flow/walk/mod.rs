@@ -8,6 +8,8 @@ mod branch;
 mod calls;
 mod counting;
 mod far_transfer;
+mod foreign;
+mod foresight;
 mod listing;
 mod non_branch;
 mod reader;
@@ -16,13 +18,18 @@ mod running;
 mod runs;
 mod stale_code;
 mod trace_events;
+mod whose;
 
 use std::sync::Arc;
 
+use foreign::Displaced;
+use foresight::Foresight;
 use reader::Reader;
 pub(super) use return_stack::{MAX_OPEN_CALLS, Return, ReturnStack};
 use running::Running;
 pub(super) use running::ViewKey;
+use rustc_hash::FxHashMap;
+use whose::Stopped;
 
 use super::blocks::{BlockId, Blocks};
 use super::loss::{Loss, Outage};
@@ -30,11 +37,11 @@ use super::piece::Piece;
 use super::sink::{Arrival, Discard, Sink};
 use crate::code::Role;
 use crate::pt::scan::{Cursor, Engine, Position, TraceEvent};
-use crate::units::{Address, Tsc};
+use crate::units::{Address, Tid, Tsc};
 use stale_code::StaleCode;
 
 /// A run is open in the first two states, and in no other.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 enum State {
     /// The next instruction is the first of this block.
     At(BlockId),
@@ -62,7 +69,7 @@ enum Way {
 }
 
 /// The decoding of one piece.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Walk {
     piece: Arc<Piece>,
     reader: Reader,
@@ -71,6 +78,10 @@ pub struct Walk {
     state: State,
     is_replaying: bool,
     stale_code: StaleCode,
+    /// Where each thread's user code last stopped.
+    stops: FxHashMap<Tid, Stopped>,
+    displaced: Option<Displaced>,
+    foresight: Foresight,
 }
 
 impl Walk {
@@ -86,6 +97,9 @@ impl Walk {
             state: State::Off,
             is_replaying: piece.replay != 0,
             stale_code: StaleCode::default(),
+            stops: FxHashMap::default(),
+            displaced: None,
+            foresight: Foresight::default(),
             piece,
         };
         if let Some((loss, reported_until)) = walk.piece.breaks.before.clone() {
@@ -109,7 +123,10 @@ impl Walk {
             (State::Off | State::Paused(_), Some((event, stamp))) => {
                 time = Tsc::order(stamp.time);
                 span = match event {
-                    TraceEvent::Start(position) => self.span_to_start(position, time, blocks),
+                    TraceEvent::Start(position) => {
+                        let cursor = self.reader.cursor();
+                        self.span_to_start(position, time, Cursor { item: cursor.item + 1, ..cursor }, blocks).span
+                    }
                     _ => self.piece.span_at(time),
                 };
             }

@@ -11,7 +11,7 @@ use crate::units::{Address, Tsc};
 const MAX_IDLE_BLOCKS: u32 = 1000;
 
 /// There is always a next item: taking the last of a period scans the next period.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Reader {
     piece: Arc<Piece>,
     scanner: Scanner,

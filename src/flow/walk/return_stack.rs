@@ -33,7 +33,7 @@ impl Return {
     }
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct ReturnStack {
     /// The run's open calls, outermost first.
     open: Vec<Return>,
@@ -121,7 +121,7 @@ impl ReturnStack {
     pub(super) fn lose(&mut self, loss: &Loss) {
         // Side-band does not say where in the trace an announced loss is, so it may not be here.
         // Code of another privilege level, for which there is no image, returns from all its calls.
-        if !matches!(loss, Loss::Announced | Loss::NoImage(_)) {
+        if !matches!(loss, Loss::Announced | Loss::NoImage(_) | Loss::Uprobe | Loss::Breakpoint) {
             self.older.clear();
         }
         // The audit's gap ends where tracing goes on, so what is lost after that needs a gap from the walker.

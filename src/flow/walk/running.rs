@@ -21,7 +21,7 @@ pub struct ViewKey {
     guest: Option<Guest>,
 }
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Running {
     piece: Arc<Piece>,
     span: usize,
@@ -117,33 +117,6 @@ impl Running {
     /// The span at `time`, or the present one if the trace's clock has yet to reach that.
     pub(super) fn span_by_time(&self, time: Tsc) -> usize {
         self.piece.span_at(time).max(self.span)
-    }
-
-    /// The span in which user code resumes at `address`, when timestamps are too few to tell.
-    ///
-    /// It is `by_time` or one that starts before `next_time`, the trace's next timestamp. The first of those with code
-    /// at `address` is taken. A thread that was `paused_at` another address is taken to have been switched out.
-    pub(super) fn guess_span(
-        &self,
-        by_time: usize,
-        address: Address,
-        paused_at: Option<Address>,
-        next_time: Option<Tsc>,
-    ) -> usize {
-        const MAX_CANDIDATES: usize = 256;
-        let schedule = &self.piece.schedule;
-        let has_code = |&index: &usize| schedule[index].space.mapping(address).is_some();
-
-        // With address filters, a thread can come back anywhere.
-        let resumes_elsewhere = self.piece.rules.filters.is_empty() && paused_at.is_some_and(|at| at != address);
-        let first = by_time + usize::from(by_time == self.span && resumes_elsewhere);
-        let deadline = next_time.unwrap_or(Tsc::NEVER);
-        let mut later = (first..schedule.len())
-            .take(MAX_CANDIDATES)
-            .take_while(|&index| index == by_time || schedule[index].start <= deadline);
-        // Without any clock, spans have no end, and an earlier guess may have gone too far.
-        let mut earlier = (0..by_time).rev().take(MAX_CANDIDATES).filter(|&index| schedule[index].end == Tsc::NEVER);
-        later.find(has_code).or_else(|| earlier.find(has_code)).unwrap_or(by_time)
     }
 
     /// The running thread's span at `now`, as it goes to `address`. That is a later one than the present if the thread

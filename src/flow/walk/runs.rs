@@ -18,7 +18,12 @@ impl Walk {
         blocks: &mut Blocks,
         sink: &mut impl Sink,
     ) {
+        let own = self.own_position(position, span, blocks);
+        let position = *own.as_ref().unwrap_or(&position);
         if span != self.running.index() || position.guest != self.running.guest() {
+            if let Some(stopped) = self.stop_of_running(blocks).filter(|stopped| !stopped.at.is_kernel()) {
+                self.stops.insert(self.running.span().thread.tid, stopped);
+            }
             self.close_paused_run(blocks, sink);
             self.end_outage(self.reader.stamp().time, sink);
             self.running.enter_span(span);
@@ -30,7 +35,7 @@ impl Walk {
         if self.is_in_doubt() {
             return self.lose(Loss::StaleSnapshot, blocks, sink);
         }
-        match (self.running.locate(position.address, blocks), &self.state) {
+        match (own.and_then(|_| self.running.locate(position.address, blocks)), &self.state) {
             (Err(loss), _) => self.lose(loss, blocks, sink),
             // A system call that ends a function pauses at the start of the next one, which has yet to be entered.
             (Ok(id), &State::Paused(paused)) if id == paused && !blocks[id].place.is_entry() => {

@@ -24,7 +24,7 @@ struct Trial {
     searched: u32,
 }
 
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub(super) struct StaleCode {
     /// `None` in the real walk.
     trial: Option<Trial>,

@@ -3,12 +3,13 @@
 //! Throughout, `reached` is where the flow had been followed to when the event came, and `None` if it was not being
 //! followed.
 
+use super::whose::Choice;
 use super::{State, Walk};
 use crate::flow::blocks::Blocks;
 use crate::flow::loss::{Loss, Outage};
 use crate::flow::sink::{Arrival, BranchKind, Pause, Sink};
 use crate::pt::clock::Stamp;
-use crate::pt::scan::{Position, TraceEvent};
+use crate::pt::scan::{Cursor, Position, TraceEvent};
 use crate::units::Tsc;
 
 impl Walk {
@@ -24,6 +25,13 @@ impl Walk {
                 self.reader.skip_tnt();
                 self.reader.take_item();
             }
+        }
+        // A guest is left only by way of the kernel.
+        while matches!(self.state, State::Lost(Outage { loss: Loss::MaybeGuest, .. }))
+            && self.reader.next_tip().is_some()
+        {
+            self.reader.skip_tnt();
+            self.reader.take_item();
         }
         self.reader.skip_tnt();
         match self.reader.next_tip() {
@@ -120,7 +128,11 @@ impl Walk {
         } else {
             self.running.set_awaits_switch_to(is_switching);
         }
+        let was_mistaken = reached.is_some() && self.piece.schedule[span].thread != self.running.span().thread;
         self.resume_at(position, span, Arrival::Resume, blocks, sink);
+        if was_mistaken {
+            self.stops.clear();
+        }
     }
 
     /// The replayed bytes end at `time`. Their run or outage is the earlier piece's to report.
@@ -162,25 +174,18 @@ impl Walk {
             _ => Arrival::Resume,
         };
         let now = self.reader.now();
-        let span = self.span_to_start(position, now, blocks);
+        let choice = self.span_to_start(position, now, self.reader.cursor(), blocks);
+        let span = self.settle(choice, position, blocks, sink);
         self.running.set_awaits_switch_to(self.piece.schedule[span].start > now);
         self.resume_at(position, span, how, blocks, sink);
     }
 
-    /// The span of the thread that appears at `position` at `time`.
-    pub(super) fn span_to_start(&self, position: Position, time: Tsc, blocks: &mut Blocks) -> usize {
+    /// The span of the thread that appears at `position` at `time`. The trace goes on at `cursor`.
+    pub(super) fn span_to_start(&self, position: Position, time: Tsc, cursor: Cursor, blocks: &mut Blocks) -> Choice {
         // The thread that entered a guest is the one that comes out of it.
         if matches!(&self.state, State::Lost(Outage { guest: Some(_), loss, .. }) if !loss.spans_threads()) {
-            return self.running.index();
+            return Choice { span: self.running.index(), ..Choice::default() };
         }
-        let by_time = self.running.span_by_time(time);
-        if !self.piece.rules.coarse_time || position.address.is_kernel() {
-            return by_time;
-        }
-        let paused_at = match self.state {
-            State::Paused(paused) => Some(self.running.address(paused, blocks)),
-            _ => None,
-        };
-        self.running.guess_span(by_time, position.address, paused_at, self.reader.next_time())
+        self.choose_span(position, time, cursor, blocks)
     }
 }

@@ -62,6 +62,7 @@ impl<'a> Outlet<'a> {
             dialect,
             filters: setup.filters.clone(),
             coarse_time: !setup.config.has(Term::MTC) || setup.sideband_clock().is_none(),
+            lag: setup.mtc_period().unwrap_or_default(),
             traces_kernel: setup.traces_kernel,
             guest_code: setup.guest_code,
             window: selection.window(setup),

@@ -343,6 +343,10 @@ impl Sink for Tally {
         self.runs.items.push((earlier.unwrap_or(opening.order), Item::Run(run)));
     }
 
+    fn doubt_thread(&mut self) {
+        self.runs.warnings.insert(Warning::thread_in_doubt());
+    }
+
     fn lose(&mut self, outage: Outage, affected: &[ThreadSpan]) {
         let start = Tsc::order(outage.start);
         let part = match outage.guest {

@@ -50,7 +50,7 @@ pub struct Dialect {
 }
 
 /// Reads a trace one PSB period at a time. The bytes may start at any packet.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Scanner {
     engine: Engine,
     dialect: Dialect,

@@ -109,7 +109,7 @@ impl Cursor {
 }
 
 /// What the scanner found from one PSB+ to the end of the next. The last item is always an event.
-#[derive(Debug, Default)]
+#[derive(Clone, Debug, Default)]
 pub struct PsbPeriod {
     bits: Vec<u8>,
     /// The latest TNT bits, some of which share a byte with those to come.

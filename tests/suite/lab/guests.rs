@@ -79,3 +79,14 @@ fn a_guest_is_never_decoded_against_the_host_by_accident() {
     );
     scratch.sh("ptscope record --guest-code -- true").exited(125).said("guests need --kernel");
 }
+
+#[test]
+fn without_the_kernel_a_hypervisor_is_said_to_be_one_and_its_guest_is_left_out() {
+    let Some(scratch) = with_hypervisors() else { return };
+    scratch.build("user", "guests.c", "-static -DPADDING=1 -DUSER_MODE");
+    scratch.lab("--kvm", "ptscope record -- ./user 1").succeeded().said("holds a virtual machine").said("--kernel");
+    let report = scratch.report("");
+    assert_eq!(["outer", "middle", "inner"].map(|name| report.of(name, "instructions")), [0; 3]);
+    assert_eq!(report.of("drive", "calls"), 1);
+    report.only_missing_code(&["--kernel"]);
+}

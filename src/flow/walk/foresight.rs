@@ -1,0 +1,176 @@
+//! Settles which of two threads resumes, where both fit, by trying each until the clock says who runs.
+//!
+//! A wrong guess puts the flow out of step with the switches. It then has to pass over a thread's whole turn, or to
+//! resume a thread where that has not stopped, or it is in the wrong thread when the next timestamp comes.
+
+use super::whose::Choice;
+use super::{State, Walk};
+use crate::flow::blocks::Blocks;
+use crate::flow::sink::{Arrival, Discard, Sink};
+use crate::pt::scan::{Position, TraceEvent};
+use crate::units::Tsc;
+
+/// A trial gives up after so many PSB periods.
+const MAX_PERIODS: usize = 4;
+/// With more guesses than this before the clock has its say, no others are tried.
+const MAX_GUESSES: u32 = 16;
+/// The rival is taken at up to so many guesses, and so many of the best trials are taken a step further.
+const SEARCH_WIDTH: usize = 3;
+
+/// How the guesses to come are made.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Foresight {
+    /// A bit for each, from the lowest on, that says to take the rival.
+    rivals: u32,
+    /// For how many more starts that holds.
+    starts: u32,
+    /// `None` in the real walk.
+    trial: Option<Trial>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+struct Trial {
+    starts: u32,
+    /// The clock at the latest start.
+    started: Option<Tsc>,
+    guesses: u32,
+    /// Those of them at which both threads had the same callers.
+    lookalikes: u32,
+    /// Whether the running thread may have given way to a rival unseen, since it began its turn.
+    has_rival: bool,
+    /// Whether it was in the wrong thread when the clock had its say.
+    is_refuted: bool,
+    /// How often a thread resumed where it had not stopped. It may also have run on another ring meanwhile.
+    misfits: usize,
+    /// A turn can be over before any user code has run. These came while a rival was about, which is suspect.
+    turns_passed_over: usize,
+    /// Whether it has come to where the clock alone says who runs.
+    is_anchored: bool,
+}
+
+impl Trial {
+    /// The worst kind first.
+    fn contradictions(&self) -> [usize; 3] {
+        [self.is_refuted.into(), self.misfits, self.turns_passed_over]
+    }
+
+    fn pass_over(&mut self, turns: usize) {
+        self.turns_passed_over += if self.has_rival { turns } else { 0 };
+    }
+}
+
+impl Walk {
+    /// The span in which the flow resumes at `position`. The `sink` is told if that is not settled.
+    pub(super) fn settle(
+        &mut self,
+        choice: Choice,
+        position: Position,
+        blocks: &mut Blocks,
+        sink: &mut impl Sink,
+    ) -> usize {
+        if self.foresight.starts == 0 && self.foresight.trial.is_none() {
+            if choice.rival.is_none() {
+                return choice.span;
+            }
+            self.look_ahead(choice, position, blocks, sink);
+        }
+        let mut span = choice.span;
+        let guess = choice.rival.filter(|rival| rival.is_as_likely);
+        if let Some(rival) = guess {
+            if self.foresight.rivals & 1 != 0 {
+                span = rival.span;
+            }
+            self.foresight.rivals >>= 1;
+        }
+        self.foresight.starts = self.foresight.starts.saturating_sub(1);
+        if let Some(mut trial) = self.foresight.trial {
+            trial.starts += 1;
+            trial.started = Some(self.reader.now());
+            trial.guesses += u32::from(guess.is_some());
+            trial.lookalikes += u32::from(guess.is_some_and(|rival| rival.is_lookalike));
+            trial.misfits += usize::from(choice.is_misfit);
+            trial.pass_over(self.turns_before(span));
+            let is_same_turn = self.piece.schedule[span].thread == self.running.span().thread;
+            trial.has_rival = choice.rival.is_some() || (trial.has_rival && is_same_turn);
+            trial.is_anchored = choice.is_by_time;
+            self.foresight.trial = Some(trial);
+        }
+        span
+    }
+
+    /// Tries the likelier thread at each guess. Unless that works out, it tries the rival at more and more of them.
+    #[cold]
+    fn look_ahead(&mut self, choice: Choice, position: Position, blocks: &mut Blocks, sink: &mut impl Sink) {
+        let plain = self.try_guesses(0, choice, position, blocks);
+        let is_settled = plain.is_anchored && plain.contradictions() == [0; 3];
+        let is_untried = !is_settled && (plain.guesses > MAX_GUESSES || plain.lookalikes > 1);
+        let mut trials = vec![(0u32, plain)];
+        let mut best = if is_settled || is_untried { Vec::new() } else { trials.clone() };
+        for _ in 0..SEARCH_WIDTH {
+            let further = best.iter().flat_map(|&(rivals, trial)| {
+                (u32::BITS - rivals.leading_zeros()..trial.guesses.min(MAX_GUESSES))
+                    .map(move |guess| rivals | 1 << guess)
+            });
+            best = further.map(|rivals| (rivals, self.try_guesses(rivals, choice, position, blocks))).collect();
+            trials.extend(&best);
+            if trials.iter().any(|(_, trial)| trial.contradictions() == [0; 3]) {
+                break;
+            }
+            // A first mistake that is mended leaves fewer contradictions, even if a second one keeps the trial refuted.
+            best.sort_by_key(|(_, trial)| trial.misfits + trial.turns_passed_over);
+            best.truncate(SEARCH_WIDTH);
+        }
+        trials.sort_by_key(|(_, trial)| trial.contradictions());
+        let (rivals, best) = trials[0];
+        let has_tie = trials.get(1).is_some_and(|(_, next)| next.contradictions() == best.contradictions());
+        if has_tie || is_untried || best.is_refuted || best.turns_passed_over != 0 {
+            sink.doubt_thread();
+        }
+        self.foresight = Foresight { rivals, starts: best.starts, trial: None };
+    }
+
+    fn try_guesses(&self, rivals: u32, choice: Choice, position: Position, blocks: &mut Blocks) -> Trial {
+        let mut walk = self.clone();
+        walk.foresight = Foresight { rivals, starts: 0, trial: Some(Trial::default()) };
+        let span = walk.settle(choice, position, blocks, &mut Discard);
+        walk.resume_at(position, span, Arrival::Resume, blocks, &mut Discard);
+        loop {
+            let mut trial = walk.foresight.trial.unwrap_or_default();
+            if trial.is_anchored || walk.reader.period_number() > self.reader.period_number() + MAX_PERIODS {
+                return trial;
+            }
+            if let Some(time) = walk.time_in_user_code(trial.started) {
+                let by_time = self.piece.span_at(time);
+                trial.is_refuted = self.piece.schedule[by_time].thread != walk.running.span().thread;
+                trial.pass_over(walk.turns_before(by_time));
+                return Trial { is_anchored: true, ..trial };
+            }
+            if let Some((TraceEvent::End, stamp)) = walk.reader.due_event() {
+                trial.pass_over(walk.turns_before(self.piece.span_at(Tsc::order(stamp.time))));
+                return trial;
+            }
+            if !walk.step(blocks, &mut Discard) {
+                return trial;
+            }
+        }
+    }
+
+    /// A timestamp that has come while the flow went on, since it `started`.
+    fn time_in_user_code(&self, started: Option<Tsc>) -> Option<Tsc> {
+        match (&self.state, self.reader.due_event()) {
+            (State::At(_), Some((TraceEvent::Sync(Some(_)), stamp))) => stamp.time,
+            (State::At(_), _) => self.reader.stamp().time.filter(|&now| Some(now) > started),
+            _ => None,
+        }
+    }
+
+    /// How many turns of other threads with user code lie between the running one's and `span`.
+    fn turns_before(&self, span: usize) -> usize {
+        if !matches!(self.state, State::At(_) | State::Paused(_)) || span <= self.running.index() + 1 {
+            return 0;
+        }
+        let spans = &self.piece.schedule[self.running.index()..=span];
+        let turns = spans.chunk_by(|a, b| a.thread == b.thread).filter(|turn| !turn[0].space.is_empty());
+        turns.count().saturating_sub(2)
+    }
+}

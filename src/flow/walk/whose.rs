@@ -1,0 +1,207 @@
+//! Which thread resumes in user code, where a switch is too near a timestamp for the time to tell.
+//!
+//! A thread goes on where it stopped, and returns to the callers that it had. So the flow is held to what each
+//! candidate left behind on this ring.
+
+use super::{State, Walk};
+use crate::code::View;
+use crate::flow::blocks::{Blocks, Exit};
+use crate::pt::scan::{Cursor, Position, TraceEvent};
+use crate::units::{Address, Tsc};
+use crate::x86::Class;
+
+/// So many of a thread's callers are compared.
+const MAX_CALLERS: usize = 6;
+/// How far the flow is followed for them.
+const MAX_BLOCKS: usize = 200;
+const MAX_CANDIDATES: usize = 256;
+
+/// Where a thread has stopped.
+#[derive(Clone, Copy, Debug)]
+pub struct Stopped {
+    pub at: Address,
+    /// Its return addresses, the innermost first, as far as they are known.
+    callers: [Option<Address>; MAX_CALLERS],
+}
+
+impl Stopped {
+    pub(super) fn at(at: Address) -> Stopped {
+        Stopped { at, callers: [None; MAX_CALLERS] }
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Fit {
+    /// It resumes where the thread was interrupted, or returns from a system call to a caller that the thread had.
+    Yes,
+    /// It resumes after the thread's system call, which others make too, and no caller can be compared.
+    ByAddress,
+    No,
+    Unknown,
+}
+
+/// The span that fits best, by its index.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Choice {
+    pub span: usize,
+    /// Whether the clock leaves no other.
+    pub is_by_time: bool,
+    /// Whether it was taken only for lack of one that fits.
+    pub is_misfit: bool,
+    pub rival: Option<Rival>,
+}
+
+/// Another thread's span, where nothing rules that out.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Rival {
+    pub span: usize,
+    pub is_as_likely: bool,
+    /// Whether both threads are known to fit.
+    pub is_lookalike: bool,
+}
+
+impl Walk {
+    /// Where the running thread is paused, if it is.
+    pub(super) fn stop_of_running(&self, blocks: &mut Blocks) -> Option<Stopped> {
+        let State::Paused(paused) = self.state else { return None };
+        let mut calls = self.returns.open().iter().rev();
+        let callers = std::array::from_fn(|_| Some(self.running.address(calls.next()?.block, blocks)));
+        let at = self.running.address(paused, blocks);
+        // A thread that is interrupted as it resumes still has the callers that it stopped with.
+        let earlier = self.stops.get(&self.running.span().thread.tid).filter(|_| self.returns.open().is_empty());
+        Some(earlier.copied().filter(|earlier| earlier.at == at).unwrap_or(Stopped { at, callers }))
+    }
+
+    /// Where the thread of `span` last stopped in this piece. It may have run on another ring since.
+    pub(super) fn stop_of(&self, span: usize, blocks: &mut Blocks) -> Option<Stopped> {
+        let thread = self.piece.schedule[span].thread;
+        let own = (thread == self.running.span().thread).then(|| self.stop_of_running(blocks)).flatten();
+        own.or_else(|| self.stops.get(&thread.tid).copied())
+    }
+
+    /// The span in which user code resumes at `position`. The trace goes on at `cursor`, and its clock shows `time`.
+    pub(super) fn choose_span(&self, position: Position, time: Tsc, cursor: Cursor, blocks: &mut Blocks) -> Choice {
+        let (schedule, rules) = (&self.piece.schedule, &self.piece.rules);
+        let by_time = self.running.span_by_time(time);
+        // The clock lags by less than the period of its packets, and never passes its own next reading.
+        let by_period = if rules.coarse_time { Tsc::NEVER } else { time.saturating_add(rules.lag) };
+        let is_open = |deadline| schedule.get(by_time + 1).is_some_and(|next| next.start < deadline);
+        if position.address.is_kernel() || !(rules.coarse_time || is_open(by_period)) {
+            return Choice { span: by_time, is_by_time: true, ..Choice::default() };
+        }
+        let deadline = self.reader.period().next_time(cursor).map_or(by_period, |next| next.min(by_period));
+        let has_code = |&span: &usize| schedule[span].space.mapping(position.address).is_some();
+        let spans = (by_time..schedule.len()).take(MAX_CANDIDATES);
+        let mut candidates =
+            spans.take_while(|&span| span == by_time || schedule[span].start <= deadline).filter(has_code);
+
+        let mut first_misfit = None;
+        let chosen = candidates.find_map(|span| match self.fit(span, position, cursor, blocks) {
+            Fit::No => {
+                first_misfit = first_misfit.or(Some(span).filter(|&span| span != self.running.index()));
+                None
+            }
+            Fit::Unknown if first_misfit.is_some() => None,
+            fit => Some((span, fit)),
+        });
+        let Some((span, fit)) = chosen else {
+            // Without any clock, spans have no end, and an earlier choice may have gone too far.
+            let mut earlier = (0..by_time).rev().take(MAX_CANDIDATES).filter(|&span| schedule[span].end == Tsc::NEVER);
+            let span = first_misfit.or_else(|| earlier.find(has_code)).unwrap_or(by_time);
+            return Choice { span, is_misfit: true, ..Choice::default() };
+        };
+        // Once the running thread is ruled out, the order of the switches says who is next.
+        let has_switched =
+            matches!(self.state, State::Paused(_)) && schedule[span].thread != self.running.span().thread;
+        let next = candidates.find(|&other| schedule[other].thread != schedule[span].thread).filter(|_| !has_switched);
+        let period = self.reader.period();
+        let due = period.item(cursor).filter(|item| item.bit == cursor.bit).and_then(|item| period.event(item));
+        // If the flow is interrupted before its first instruction, the choice does not matter.
+        let is_empty = matches!(due, Some((TraceEvent::Async { from, .. }, _)) if from == position.address);
+        let next = next.filter(|_| !is_empty).map(|next| (next, self.fit(next, position, cursor, blocks)));
+        let (span, rival) = match next {
+            None | Some((_, Fit::No)) => (span, None),
+            Some((next, its)) => {
+                let is_lookalike = fit == Fit::Yes && its == Fit::Yes;
+                let (span, other) = if its == Fit::Yes && !is_lookalike { (next, span) } else { (span, next) };
+                (span, Some(Rival { span: other, is_as_likely: fit != Fit::Yes || is_lookalike, is_lookalike }))
+            }
+        };
+        Choice { span, rival, ..Choice::default() }
+    }
+
+    fn fit(&self, span: usize, position: Position, cursor: Cursor, blocks: &mut Blocks) -> Fit {
+        // With address filters, a thread can come back anywhere.
+        let Some(stopped) = self.stop_of(span, blocks).filter(|_| self.piece.rules.filters.is_empty()) else {
+            return Fit::Unknown;
+        };
+        if stopped.at != position.address {
+            return Fit::No;
+        }
+        let thread = &self.piece.schedule[span];
+        let found = self.returns_ahead(position, cursor, View { user: &thread.space, kernel: &thread.kernel }, blocks);
+        let mut same = found.iter().zip(stopped.callers).filter_map(|(&found, own)| Some(own? == found)).peekable();
+        if same.peek().is_none() {
+            let mapping = thread.space.mapping(position.address);
+            let is_shared = mapping.is_some_and(|mapping| mapping.follows_syscall(position.address));
+            return if is_shared { Fit::ByAddress } else { Fit::Yes };
+        }
+        if same.all(|is_same| is_same) { Fit::Yes } else { Fit::No }
+    }
+
+    /// Where the flow from `position` returns to out of the frames that it has now, as far as that is easy to see.
+    fn returns_ahead(
+        &self,
+        position: Position,
+        mut cursor: Cursor,
+        view: View<'_>,
+        blocks: &mut Blocks,
+    ) -> Vec<Address> {
+        let period = self.reader.period();
+        let mut found = Vec::new();
+        let mut calls = Vec::new();
+        let mut next = blocks.find(position, view);
+        for _ in 0..MAX_BLOCKS {
+            let Some((id, item)) = next.zip(period.item(cursor)).filter(|_| found.len() < MAX_CALLERS) else { break };
+            let block = blocks[id];
+            let Exit::By(class) = block.exit else { break };
+            let bit = (cursor.bit < item.bit).then(|| period.tnt_window(cursor.bit) >> 63 != 0);
+            if block.leaps || (bit.is_none() && item.tip().is_none()) {
+                break;
+            }
+            if matches!(class, Class::Call | Class::IndirectCall) {
+                calls.push(blocks.successor(id, false));
+            }
+            let mut tip = || {
+                cursor.item += 1;
+                item.tip()
+            };
+            next = match (class, block.fixed_way(), bit) {
+                (_, Some(taken), _) => Some(blocks.successor(id, taken)),
+                (Class::Conditional, _, Some(taken)) => {
+                    cursor.bit += 1;
+                    Some(blocks.successor(id, taken))
+                }
+                (Class::Return, _, Some(_)) => {
+                    cursor.bit += 1;
+                    calls.pop().or_else(|| {
+                        // The processor's own stack is that of whoever ran last.
+                        let call = self.returns.open().iter().rev().nth(found.len())?;
+                        found.push(self.running.address(call.block, blocks));
+                        blocks.find(position.moved_to(found[found.len() - 1]), view)
+                    })
+                }
+                (Class::Return, _, None) => {
+                    let target = tip();
+                    found.extend(target.filter(|_| calls.pop().is_none()));
+                    target.and_then(|target| blocks.find(position.moved_to(target), view))
+                }
+                (Class::IndirectJump | Class::IndirectCall, ..) => {
+                    tip().and_then(|target| blocks.find(position.moved_to(target), view))
+                }
+                _ => None,
+            };
+        }
+        found
+    }
+}
