@@ -98,9 +98,13 @@ impl Scratch {
     }
 
     /// Runs a shell script in the lab, which leaves its truth in `truth.json`.
+    /// `PTSCOPE_MITIGATIONS` boots it with mitigations, and has further arguments for its kernel.
     pub fn lab(&self, options: &str, script: &str) -> Output {
         let mut command = Command::new(format!("{ROOT}/tests/ptlab/ptlab"));
         command.args(["run", "--timeout=300", "--truth=truth.json"]).args(options.split_whitespace());
+        if let Ok(arguments) = std::env::var("PTSCOPE_MITIGATIONS") {
+            command.args(["--mitigations", "--append", &arguments]);
+        }
         self.run(command.args(["--", "sh", "-ec", script]))
     }
 
