@@ -8,7 +8,7 @@ use iced_x86::{Code, Decoder, DecoderError, DecoderOptions, FlowControl, Instruc
 
 pub use format::Disassembler;
 use lengths::Newer;
-pub use stack::{StackTop, StackUse, replaces_return_address};
+pub use stack::{INLINE_TRAP, StackTop, StackUse, ends_inline_retpoline, replaces_return_address};
 
 use crate::units::Address;
 

@@ -52,6 +52,16 @@ pub fn replaces_return_address(code: &[u8]) -> bool {
     matches!(code, [0x48 | 0x4c, 0x89, modrm, 0x24, ..] | [0x89, modrm, 0x24, ..] if modrm & 0xc7 == 0x04)
 }
 
+/// What GCC puts between the CALL of an inline thunk and its target, to catch speculation: PAUSE, LFENCE and a loop.
+pub const INLINE_TRAP: [u8; 7] = [0xf3, 0x90, 0x0f, 0xae, 0xe8, 0xeb, 0xf9];
+
+/// Whether the RET that follows `before` is that of an inline retpoline.
+pub fn ends_inline_retpoline(before: &[u8; 11]) -> bool {
+    let is_store = |code: &[u8]| code.starts_with(&INLINE_TRAP) && replaces_return_address(&code[INLINE_TRAP.len()..]);
+    // The store has no REX prefix in 32-bit code.
+    (is_store(before) && before[7] != 0x89) || is_store(&before[1..])
+}
+
 /// What the instructions of a block so far have left on top of the stack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StackTop {

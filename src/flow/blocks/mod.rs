@@ -99,7 +99,10 @@ impl Block {
         // else replaced for a return that must undo the call.
         let is_over_trap = insn.class == Class::CallOver || (insn.class == Class::Call && self.role == Role::Thunk);
         let target = usize::from(self.length).wrapping_add_signed(insn.displacement as isize);
+        let is_inline_thunk =
+            self.role != Role::Thunk && code.get(self.length.into()..target) == Some(&x86::INLINE_TRAP);
         self.exit = Exit::By(match is_over_trap {
+            _ if insn.class == Class::Call && is_inline_thunk => Class::CallOver,
             true if code.get(target..).is_some_and(x86::replaces_return_address) => Class::Call,
             true => Class::CallOver,
             false => insn.class,
@@ -420,6 +423,13 @@ impl Blocks {
                     // The kernel changes stacks all the time, but its threads are followed in another way.
                     block.leaps = stack.is_left_by(insn.class) && !region.space.is_kernel();
                     stack = stack.after(insn.stack);
+                    // Its call was not pushed, so it pops nothing, and is the jump that it stands for.
+                    if insn.class == Class::Return && text.role != Role::Thunk {
+                        let before = region.image().text(FileOffset((offset.0 + end).saturating_sub(12)));
+                        if before.and_then(|text| text.bytes.first_chunk()).is_some_and(x86::ends_inline_retpoline) {
+                            block.exit = Exit::By(Class::IndirectJump);
+                        }
+                    }
                 }
                 // A patched or undecodable instruction gets an empty block of its own.
                 _ if block.instructions != 0 => return block,

@@ -26,13 +26,14 @@ fn threads_that_yield_to_each_other_keep_their_own_calls_with_few_timestamps() {
 #[test]
 fn a_retpoline_into_the_middle_of_a_function_leaves_the_return_stack_right() {
     let Some(scratch) = Scratch::with_lab() else { return };
-    for kind in ["thunk", "thunk-inline"] {
+    for kind in ["thunk", "thunk-inline", "thunk-inline -mfunction-return=thunk-inline"] {
         scratch.build("goto", "retpoline-goto.c", &format!("-mindirect-branch={kind} -fcf-protection=none"));
         for machine in ["--returns=pop", "--returns=empty"] {
             scratch.lab(machine, "ptscope record --no-probe -- ./goto").succeeded();
             let report = scratch.report("");
             assert_eq!(report.exact_instructions(), scratch.truth("instructions"), "{kind} {machine}");
-            assert_eq!(["after_inner", "after_outer", "exit"].map(|name| report.of(name, "calls")), [1000, 1000, 1]);
+            let calls = ["interpret", "after_inner", "after_outer", "exit"].map(|name| report.of(name, "calls"));
+            assert_eq!(calls, [1000, 1000, 1000, 1], "{kind} {machine}");
             let stacks = scratch.stacks("");
             let inner: Vec<&String> = stacks.keys().filter(|stack| stack.ends_with(";after_inner")).collect();
             assert!(matches!(inner[..], [only] if only.ends_with(";main;outer;inner;after_inner")), "{inner:?}");
