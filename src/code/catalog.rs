@@ -153,6 +153,17 @@ impl Catalog {
         place.offset.wrapping_add_signed(i32::from_le_bytes(displacement)) != 0
     }
 
+    /// If the instruction at `from` is a direct call or jump to `to`: its class, and the place after it.
+    pub fn direct_branch(&mut self, from: Place, to: Place) -> Option<(Class, Place)> {
+        let (object, start) = self.origin(from)?;
+        let image = self.try_locate(from.function)?.image;
+        let insn = x86::Reader::new(image.text(start)?.bytes, image.mode).read().ok()?;
+        let target = FileOffset((start.0 + u64::from(insn.length)).wrapping_add_signed(insn.displacement.into()));
+        let next = Place { offset: from.offset.wrapping_add(insn.length.into()), ..from };
+        let is_direct = matches!(insn.class, Class::Call | Class::Jump | Class::Conditional);
+        (is_direct && self.origin(to) == Some((object, target))).then_some((insn.class, next))
+    }
+
     fn bytes_before<const N: usize>(&mut self, place: Place) -> Option<[u8; N]> {
         let located = self.try_locate(place.function)?;
         let start = located.offsets()?.start.0.checked_add_signed(place.signed_offset() - N as i64)?;
@@ -160,7 +171,7 @@ impl Catalog {
     }
 
     pub fn origin(&mut self, place: Place) -> Option<(ObjectId, FileOffset)> {
-        let located = self.locate(place.function);
+        let located = self.try_locate(place.function)?;
         Some((located.object.id, FileOffset(located.offsets()?.start.0.wrapping_add_signed(place.signed_offset()))))
     }
 

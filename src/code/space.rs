@@ -52,8 +52,8 @@ impl Mapping {
         self.code.as_ref().is_ok_and(|(object, _)| object.is_snapshot())
     }
 
-    /// Whether `address` is one of the two places behind the entry point at which gdb steps displaced instructions.
-    pub fn is_debugger_s_slot(&self, address: Address) -> bool {
+    /// gdb steps displaced instructions in two slots of 16 bytes, which start two bytes past the entry point.
+    pub fn has_gdb_slot_at(&self, address: Address) -> bool {
         let entry = self.code.as_ref().ok().and_then(|(object, _)| object.image().ok()?.entry);
         entry.is_some_and(|entry| entry.0 != 0 && matches!(self.offset_of(address).0.wrapping_sub(entry.0), 2 | 18))
     }

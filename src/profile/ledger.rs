@@ -13,6 +13,14 @@ const MAX_ENTRIES: usize = 1000;
 /// Up to this many entries, each pause is listed with its own start and end.
 const MAX_SEPARATE_PAUSES: usize = 200;
 
+fn in_uprobes_page() -> Gap {
+    Gap::new(
+        Cause::MissingCode,
+        "the trampoline of a return probe ran, or an instruction under a uprobe that the trace does not name",
+        "record again without the uprobe",
+    )
+}
+
 /// Puts an outage of the flow into words, unless the stream has a gap for it already.
 pub fn describe(outage: &Outage, affected: &[ThreadSpan], conversion: Option<Conversion>) -> Option<Gap> {
     const JITDUMP: &str = "have the JIT compiler write a jitdump file, as `node --perf-prof` does";
@@ -43,6 +51,12 @@ pub fn describe(outage: &Outage, affected: &[ThreadSpan], conversion: Option<Con
             Cause::MissingCode,
             format!("{} code ran in the page at {page}, which the copy of the kernel lacks", space.name()),
             "code that is loaded later is captured only by `ptscope record --kernel`, and only if it stays for a moment",
+        ),
+        Loss::NoBytes(path) if **path == *Map::UPROBES => in_uprobes_page(),
+        Loss::NoBytes(path) if **path == *Map::REPLACED => Gap::new(
+            Cause::MissingCode,
+            "classic BPF was replaced by another program between two looks, so it is not known which of them ran",
+            "keep each filter attached, and its place free, for a tenth of a second",
         ),
         Loss::NoBytes(path)
             if path.as_os_str().as_encoded_bytes().contains(&b']') && !path.is_absolute() && **path != *Map::VDSO =>
@@ -93,11 +107,7 @@ pub fn describe(outage: &Outage, affected: &[ThreadSpan], conversion: Option<Con
             format!("the bytes at offset {offset} of {} are no instruction that ptscope knows", printable_path(path)),
             "if the file is the one that ran, report those bytes as a bug in ptscope",
         ),
-        Loss::Uprobe => Gap::new(
-            Cause::MissingCode,
-            "an instruction under a uprobe was stepped out of line, and the trace does not say which",
-            "record again without the uprobe",
-        ),
+        Loss::Uprobe => in_uprobes_page(),
         Loss::Breakpoint => Gap::new(
             Cause::MissingCode,
             "a debugger stepped an instruction under a breakpoint out of line, at the program's entry point",

@@ -27,7 +27,10 @@ impl Map {
     pub const VDSO: &str = "[vdso]";
     /// The page in which the kernel steps the instructions that uprobes have replaced.
     pub const UPROBES: &str = "[uprobes]";
-    /// No mapping, but our mark at address zero of a process that holds a virtual machine.
+    /// Kernel text without a symbol, for the time in which it may have been either of two programs.
+    pub const REPLACED: &str = "[replaced]";
+    /// No mapping, but our mark at address zero of a process that holds a virtual machine. As a mapping, it has a time
+    /// and goes with the address space.
     pub const VM_MARK: &str = "[holds a virtual machine]";
 
     pub const KERNEL: &str = "[kernel.kallsyms]";

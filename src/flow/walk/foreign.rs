@@ -46,11 +46,14 @@ impl Walk {
         };
         if mapping.path.as_os_str() == Map::UPROBES {
             let slot = Address(position.address.0 / SLOT_SIZE * SLOT_SIZE);
-            let origin = self.origin_of_slot(position.moved_to(slot), span, blocks).ok_or(Loss::Uprobe)?;
+            // The first slot holds the trampoline of return probes.
+            let origin =
+                (slot != mapping.remainder().start).then(|| self.origin_of_slot(position.moved_to(slot), span, blocks));
+            let origin = origin.flatten().ok_or(Loss::Uprobe)?;
             self.displaced = Some(Displaced { slot, origin });
             return Ok(position.moved_to(self.undisplaced(position.address)));
         }
-        let loss = if mapping.is_debugger_s_slot(position.address) {
+        let loss = if mapping.has_gdb_slot_at(position.address) {
             Loss::Breakpoint
         } else if thread.space.holds_vm()
             && !self.piece.rules.traces_kernel

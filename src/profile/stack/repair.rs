@@ -10,7 +10,7 @@ use crate::flow::{Arrival, Opening};
 use crate::profile::called::Called;
 use crate::profile::observer::Fate;
 use crate::profile::tree::{Edge, Marker};
-use crate::x86::StackUse;
+use crate::x86::{Class, StackUse};
 
 /// How far beneath the point at which a thread's trace stops its `__schedule` can be.
 const MAX_TRACER_FRAMES: usize = 24;
@@ -157,6 +157,13 @@ impl Stack {
     fn resume(&mut self, at: Place, called: &Called, scene: &mut Scene<'_>) {
         let was_in_handler = self.left_at != Some(at) && self.finish_sigreturn(scene);
         let is_same_function = self.function() == Some(at.function);
+        // Under a probe, the kernel does the work of a direct branch itself.
+        let from = self.left_at.filter(|&from| from != at && !was_in_handler);
+        match from.and_then(|from| scene.timer.info.catalog.direct_branch(from, at)) {
+            Some((Class::Call, returns_to)) => return self.enter(Link::Call { returns_to }, at, scene.tree),
+            Some(_) if !is_same_function => return self.tail(at.function, at.is_entry(), scene),
+            _ => {}
+        }
         // A restarted system call, or the instruction after a trap, is elsewhere in the same function.
         if self.left_at == Some(at) || (is_same_function && !at.is_entry()) {
             return;

@@ -121,3 +121,26 @@ fn a_uprobe_is_decoded_through() {
     let report = scratch.report("");
     assert_eq!((report.of("leaf", "calls"), report.exact_instructions()), (20_000, scratch.truth("instructions")));
 }
+
+#[test]
+fn a_probed_call_still_counts_and_a_return_probe_invents_nothing() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    let script = r#"cp handler /tmp; events=/sys/kernel/tracing/uprobe_events; on=/sys/kernel/tracing/events/uprobes/enable
+        call=$(objdump -d handler | sed -n 's/^ *\(.*\):.*call .*<leaf>/0x\1/p'); leaf=0x$(nm handler | sed -n 's/ T leaf//p')
+        ptscope record -o plain -- /tmp/handler 0 0 slow
+        echo "p:a /tmp/handler:$call" >$events; echo 1 >$on; ptscope record -o call -- /tmp/handler 0 0 slow; echo 0 >$on
+        echo "r:b /tmp/handler:$leaf" >$events; echo 1 >$on; ptscope record -o return -- /tmp/handler 0 0 slow"#;
+    scratch.build("handler", "handler.c", "").lab("", script).succeeded();
+    let [plain, call, returns] = ["plain", "call", "return"].map(|name| scratch.report(&format!("-i {name}")));
+    assert_eq!((call.of("leaf", "calls"), call.list("gaps").len()), (20, 0));
+    assert!(
+        scratch
+            .stacks("-i call")
+            .keys()
+            .all(|stack| !stack.contains("leaf") || stack.ends_with(";descend;handle;leaf"))
+    );
+    returns.only_missing_code(&["return probe"]);
+    for name in ["leaf", "handle"] {
+        assert!(returns.of(name, "instructions") <= plain.of(name, "instructions") && returns.of(name, "calls") == 20);
+    }
+}
