@@ -10,7 +10,7 @@ use std::time::{Duration, Instant};
 use super::{Core, PAGE};
 use crate::pt::clock::{Clock, Rates};
 use crate::pt::scan::{Dialect, Engine, PsbPeriod, Scanner, TraceEvent};
-use crate::stream::{Chunk, Joint, Memory, Record, Ring, RuntimeCode};
+use crate::stream::{Chunk, Joint, Map, Memory, Record, Ring, RuntimeCode};
 use crate::units::{Address, Nanos, Pid};
 use crate::x86::{Class, Mode, Reader};
 
@@ -24,8 +24,11 @@ const MAX_SIZE: u64 = 256 << 10;
 const CLASSIC_PROLOGUE: &[u8] = b"\x31\xc0\x45\x31\xed\x48\x89\xfb";
 const REGISTERS: [&str; 16] =
     ["rax", "rcx", "rdx", "rbx", "rsp", "rbp", "rsi", "rdi", "r8", "r9", "r10", "r11", "r12", "r13", "r14", "r15"];
-/// Scanning the trace may take a quarter of the time, and this much at one go.
+/// Scanning the trace may take one part in so many of the time, and this much at one go.
+const TIME_SHARE: u32 = 4;
 const MAX_BURST: Duration = Duration::from_secs(1);
+/// The earliest time of a record. Zero would put it before the copy of the kernel.
+const SINCE_ALWAYS: Nanos = Nanos(1);
 
 /// Text without a symbol.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -70,6 +73,10 @@ impl Found {
             bytes.extend(instruction);
         }
         Some(Found { start, bytes })
+    }
+
+    fn range(&self) -> Range<Address> {
+        self.start..self.start.plus(self.bytes.len() as u64)
     }
 
     /// A thunk is one jump through a register. This gives it the name that the kernel's own static ones have.
@@ -126,8 +133,7 @@ enum Known {
     Listed,
     /// It has had no text since then.
     Freed(Nanos),
-    /// With the address at which the flow entered, and the last time at which the text was seen there.
-    Copied(Found, Address, Nanos),
+    Copied(Found),
 }
 
 /// Copies unlisted text as the trace reaches it.
@@ -141,6 +147,8 @@ pub(super) struct Unlisted {
     /// For each ring whose last chunk was scanned: its scanner, and the start of a packet that the chunk has cut.
     scanners: BTreeMap<Ring, (Scanner, Vec<u8>)>,
     period: PsbPeriod,
+    /// When the copied text was last seen to be there.
+    checked: Nanos,
     /// Scanning has used up its share of the time until then.
     paid_until: Instant,
 }
@@ -153,6 +161,7 @@ impl Unlisted {
             seen: BTreeSet::new(),
             scanners: BTreeMap::new(),
             period: PsbPeriod::default(),
+            checked: Nanos(0),
             paid_until: Instant::now(),
         }
     }
@@ -184,7 +193,7 @@ impl Unlisted {
     pub fn scan(&mut self, chunk: &Chunk) {
         let started = Instant::now();
         let earlier = self.scanners.remove(&chunk.ring).filter(|_| chunk.joint == Joint::Continues);
-        if self.paid_until > started + 4 * MAX_BURST {
+        if self.paid_until > started + TIME_SHARE * MAX_BURST {
             return;
         }
         let new = || Scanner::new(Engine::best(), Dialect::default(), Clock::new(Rates::default(), 0, None), None);
@@ -206,34 +215,49 @@ impl Unlisted {
         }
         let rest = trace[scanner.rewind()..].to_vec();
         self.scanners.insert(chunk.ring, (scanner, rest));
-        self.paid_until = self.paid_until.max(started) + 4 * started.elapsed();
+        self.paid_until = self.paid_until.max(started) + TIME_SHARE * started.elapsed();
     }
 
-    /// A round has ended, at `now`. Copies what is new or has changed among the text that it has reached.
+    /// A round has ended, at `now`. Copies what is new among the text that it has reached.
     pub fn update(&mut self, core: &Core, now: Nanos, out: &mut Vec<Record>) {
+        let mut reached = std::mem::take(&mut self.reached);
         self.seen.clear();
-        for address in std::mem::take(&mut self.reached) {
-            let is_listed = |address| self.is_listed(address);
-            let (entry, since) = match Unlisted::known(&self.ranges, address) {
-                Some(Known::Listed) => continue,
-                Some(Known::Copied(.., seen)) if *seen == now => continue,
-                Some(Known::Copied(old, entry, seen)) => match Found::at(*entry, core, is_listed).as_ref() == Some(old)
-                {
-                    true => (*entry, None),
-                    false => (address, Some(*seen)),
-                },
-                Some(&Known::Freed(since)) => (address, Some(since + Nanos(1))),
-                None => (address, Some(Nanos(1))),
-            };
-            let Some(found) = Found::at(entry, core, is_listed) else { continue };
-            let thunks = since.map(|_| thunks_of(found.start, &found.bytes, self.highest(), core, is_listed));
-            self.insert(
-                found.start..found.start.plus(found.bytes.len() as u64),
-                Known::Copied(found.clone(), entry, now),
-            );
-            if let Some((since, thunks)) = since.zip(thunks) {
-                out.extend(thunks.into_iter().chain([found]).map(|found| Record::RuntimeCode(found.into_code(since))));
+        reached.retain(|&address| !self.is_listed(address));
+        self.forget_what_has_gone(core, now, out);
+        for address in reached {
+            if matches!(Unlisted::known(&self.ranges, address), Some(Known::Copied(_))) {
+                continue;
             }
+            let is_listed = |address| self.is_listed(address);
+            let Some(found) = Found::at(address, core, is_listed) else { continue };
+            // The kernel puts each program at a random place in its slot, so it may only overlap an earlier one.
+            let range = found.range();
+            let earlier = self.ranges.range(..range.end).rev().take_while(|(_, (end, _))| *end > range.start);
+            let freed =
+                earlier.filter_map(|(_, (_, known))| if let Known::Freed(time) = known { Some(*time) } else { None });
+            let since = freed.max().unwrap_or_default() + SINCE_ALWAYS;
+            let thunks = thunks_of(found.start, &found.bytes, self.highest(), core, is_listed);
+            self.insert(range, Known::Copied(found.clone()));
+            out.extend(thunks.into_iter().chain([found]).map(|found| Record::RuntimeCode(found.into_code(since))));
+        }
+    }
+
+    /// Nothing announces that such text is freed, so each copy is compared with the kernel's memory.
+    fn forget_what_has_gone(&mut self, core: &Core, now: Nanos, out: &mut Vec<Record>) {
+        const TRAP: u8 = 0xcc;
+        let since = std::mem::replace(&mut self.checked, now) + Nanos(1);
+        for (&start, (_, known)) in &mut self.ranges {
+            let Known::Copied(Found { bytes: copy, .. }) = known else { continue };
+            let length = copy.len() as u64;
+            let bytes = core.read(start, length).unwrap_or_default();
+            if !bytes.is_empty() && copy.iter().zip(&bytes).all(|(&old, &new)| old == TRAP || old == new) {
+                continue;
+            }
+            if bytes.iter().any(|&byte| byte != TRAP && byte != 0) {
+                let path = Map::REPLACED.into();
+                out.push(Record::RuntimeCode(RuntimeCode { since, pid: Pid(0), start, length, path, code: None }));
+            }
+            *known = Known::Freed(now);
         }
     }
 }

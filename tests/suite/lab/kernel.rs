@@ -190,3 +190,19 @@ fn the_cache_keeps_one_copy_of_each_state_and_serves_perfs_files() {
             && !refused.gaps("missing-code").is_empty()
     );
 }
+
+#[test]
+fn socket_filters_that_take_each_others_places_keep_their_own_code() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    scratch.build("filters", "filters.c", "").lab("", "ptscope record --kernel --no-probe -- ./filters").succeeded();
+    let report = scratch.report("");
+    let filters =
+        report.list("functions").iter().filter(|each| each["name"].as_str().unwrap().starts_with("classic_bpf"));
+    let calls: Vec<u64> = filters.map(|filter| filter["calls"].as_u64().unwrap()).collect();
+    // On a busy machine, a place can be reused between two looks.
+    if report.list("gaps").is_empty() {
+        assert_eq!((calls, report.instructions()), (vec![5; 8], scratch.truth("instructions")));
+    } else {
+        assert!(calls.iter().all(|&calls| calls == 5) && calls.len() >= 4, "{calls:?} {:?}", report.list("gaps"));
+    }
+}
