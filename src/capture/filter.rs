@@ -144,7 +144,9 @@ fn resolve_one(name: &str, files: &[TargetFile], request: &Request) -> Result<Ve
     let find_file = |name: &str| {
         let known = files.iter().find(|file| file.name.ends_with(name)).cloned();
         let mut places = [name.into()].into_iter().chain(LIBRARY_DIRS.map(|directory| Path::new(directory).join(name)));
-        known.or_else(|| places.find_map(TargetFile::plain))
+        // After a chroot, /proc names a file by its path outside.
+        let inside = || files.iter().find(|file| name.strip_prefix('/').is_some_and(|rest| file.name.ends_with(rest)));
+        known.or_else(|| inside().cloned()).or_else(|| places.find_map(TargetFile::plain))
     };
     let (pattern, files) = match name.rsplit_once('@').and_then(|(function, file)| Some((function, find_file(file)?))) {
         Some((function, file)) => (Pattern::from(function), vec![file]),

@@ -41,6 +41,7 @@ impl Hypervisors {
     /// A round has ended, at `now`.
     pub fn update(&mut self, now: Nanos, out: &mut Vec<Record>) {
         let host = Host::this_machine();
+        // When KVM has only just come into use, each process is looked at in every round.
         let was_unused = self.unused_at + PERIOD > now;
         if !host.is_kvm_in_use() {
             *self = Hypervisors { marked: std::mem::take(&mut self.marked), unused_at: now, ..Hypervisors::default() };

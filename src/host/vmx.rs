@@ -121,7 +121,10 @@ impl Host {
 
     pub fn holds_kvm_machine(&self, pid: Pid) -> bool {
         let mut descriptors = self.path(format!("proc/{pid}/fd")).read_dir().into_iter().flatten().flatten();
-        descriptors.any(|descriptor| descriptor.path().read_link().is_ok_and(|target| target.as_os_str() == KVM_VM))
+        // A virtual CPU runs on after the machine's own descriptor has been closed.
+        let is_kvm = |target: &[u8]| target == KVM_VM.as_bytes() || target.starts_with(b"anon_inode:kvm-vcpu");
+        descriptors
+            .any(|each| each.path().read_link().is_ok_and(|target| is_kvm(target.as_os_str().as_encoded_bytes())))
     }
 
     /// Virtual machines first, since they must go before a module can.
