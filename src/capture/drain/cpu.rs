@@ -79,8 +79,8 @@ impl<E: Ioctls> CpuDrain<E> {
     }
 
     /// A flush interrupts whoever runs, so it is made only where trace can be waiting. A thread's own event publishes
-    /// all as the thread leaves the CPU, and the idle task makes no trace unless `traces_kernel`.
-    pub fn flush(&mut self, traces_kernel: bool) {
+    /// all as the thread leaves the CPU, and the idle task has no user code.
+    pub fn flush(&mut self, even_if_idle: bool) {
         self.read_records();
         let is_busy = self.running.is_some_and(|tid| tid != Tid(0));
         let has_run = std::mem::replace(&mut self.has_run, is_busy);
@@ -88,7 +88,7 @@ impl<E: Ioctls> CpuDrain<E> {
             if self.running.is_some() {
                 self.events.flush(self.running);
             }
-        } else if has_run || is_busy || traces_kernel {
+        } else if has_run || is_busy || even_if_idle {
             self.events.flush(None);
         }
     }

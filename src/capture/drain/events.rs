@@ -121,7 +121,8 @@ impl<E: Ioctls> TraceEvents<E> {
         }
     }
 
-    /// Flushes the event of `thread`, or else that of the whole CPU. One that has been inherited cannot be reached.
+    /// Flushes the event of `thread`, or else that of the whole CPU. One that has been inherited cannot be reached, so
+    /// a thread that was born while tracing publishes only at the watermark and when it leaves the CPU.
     pub fn flush(&mut self, thread: Option<Tid>) {
         if let Some(event) = self.events.iter().find(|event| event.thread == thread)
             && let Err(errno) = event.ioctls.request(Request::Flush)

@@ -106,8 +106,10 @@ impl<E: Ioctls> Drain<E> {
     }
 
     pub fn flush(&mut self) {
+        // Where VMX can blind the trace unit, the flushes tell when it did.
+        let even_if_idle = self.setup.traces_kernel || self.vmx.is_some();
         for cpu in &mut self.cpus {
-            cpu.flush(self.setup.traces_kernel);
+            cpu.flush(even_if_idle);
         }
     }
 

@@ -12,7 +12,7 @@ use crate::capture::sys::read_tsc;
 use crate::pt::clock::Conversion;
 use crate::pt::config::Config;
 use crate::stream::{Aux, Cause, Gap, Record, Setup, Sideband, SidebandKind, Switches, wire};
-use crate::units::{Cpu, Nanos, Thread, Tid};
+use crate::units::{Cpu, Nanos, Pid, Thread, Tid};
 
 const CPU: Cpu = Cpu(3);
 const AUX_SIZE: usize = 4096;
@@ -40,7 +40,7 @@ fn drain(event: &FakeEvent, is_snapshot: bool, trace_size: usize) -> Drain<&Fake
     // The clock runs slow, so that a test on a busy machine still ends within the second in which gaps are joined.
     let conversion = Conversion::new(4, 1, 0);
     let time = conversion.unwrap().nanos(read_tsc()).unwrap();
-    let thread = Thread::UNKNOWN;
+    let thread = Thread::leader(Pid(77));
     let mut records = Vec::new();
     wire::encode(&Sideband { time, cpu: Some(CPU), thread, kind: SidebandKind::TraceStart(thread) }, 0, &mut records);
     let rings = Rings::holding(&records, &vec![1; trace_size], AUX_SIZE);
@@ -155,7 +155,7 @@ fn the_gap_of_a_failed_enable_does_not_overlap_that_of_a_snapshot() {
 }
 
 #[test]
-fn a_failed_enable_or_flush_of_an_event_that_is_on_only_warns() {
+fn an_event_that_is_on_is_left_alone_and_a_failed_flush_only_warns() {
     let event = FakeEvent::default();
     let mut drain = drain(&event, false, 100);
     event.refuses.set(true);
@@ -163,7 +163,7 @@ fn a_failed_enable_or_flush_of_an_event_that_is_on_only_warns() {
     drain.flush();
     drain.flush();
     records.extend(rounds(&mut drain, 3));
-    check_warnings(&records, &["to enable", "to flush"]);
+    check_warnings(&records, &["to flush"]);
     assert_eq!(causes_and_counts(&records), []);
     assert_eq!(pause_records(&records), 0);
 }
