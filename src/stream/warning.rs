@@ -98,8 +98,15 @@ impl Warning {
 
     pub fn thread_in_doubt() -> Warning {
         Warning::verbatim(
-            "threads with the same code and callers took turns between two timestamps, so some of their instructions \
-             and calls may be given to the wrong one; the sums are exact. Record with --kernel or a lower mtc_period",
+            "threads took turns between two timestamps, and the flow does not settle when; any count or duration of \
+             one may be another's, but the sums are exact. --kernel settles it, and so may more timestamps",
+        )
+    }
+
+    pub fn region_in_doubt() -> Warning {
+        Warning::verbatim(
+            "some goroutines or fibers ran with callers that are not known; --under leaves out what they ran then, \
+             although some of it may belong",
         )
     }
 

@@ -1,7 +1,11 @@
 //! Settles which of two threads resumes, where both fit, by trying each until the clock says who runs.
 //!
-//! A wrong guess puts the flow out of step with the switches. It then has to pass over a thread's whole turn, or to
-//! resume a thread where that has not stopped, or it is in the wrong thread when the next timestamp comes.
+//! Say that the records have the *turns* A, B, A between two timestamps. A stops in `sched_yield`, and the flow resumes
+//! there. It may be A, or its *rival* B, so this is a *guess*. A *trial* walks ahead with one answer to each guess,
+//! until it is *anchored* by a timestamp in user code.
+//!
+//! A wrong answer puts the flow out of step with the turns. The trial then passes over a whole turn, or has a *misfit*,
+//! a thread that resumes where it has not stopped, or it is *refuted* by being in the wrong thread at the anchor.
 
 use super::whose::Choice;
 use super::{State, Walk};
@@ -14,7 +18,9 @@ use crate::units::Tsc;
 const MAX_PERIODS: usize = 4;
 /// With more guesses than this before the clock has its say, no others are tried.
 const MAX_GUESSES: u32 = 16;
-/// The rival is taken at up to so many guesses, and so many of the best trials are taken a step further.
+/// The rival is taken at up to so many guesses.
+const SEARCH_DEPTH: usize = 3;
+/// So many of the best trials are taken a step further.
 const SEARCH_WIDTH: usize = 3;
 
 /// How the guesses to come are made.
@@ -50,8 +56,8 @@ struct Trial {
 
 impl Trial {
     /// The worst kind first.
-    fn contradictions(&self) -> [usize; 3] {
-        [self.is_refuted.into(), self.misfits, self.turns_passed_over]
+    fn contradictions(&self) -> [usize; 2] {
+        [self.is_refuted.into(), self.misfits + self.turns_passed_over]
     }
 
     fn pass_over(&mut self, turns: usize) {
@@ -88,7 +94,12 @@ impl Walk {
             trial.started = Some(self.reader.now());
             trial.guesses += u32::from(guess.is_some());
             trial.lookalikes += u32::from(guess.is_some_and(|rival| rival.is_lookalike));
-            trial.misfits += usize::from(choice.is_misfit);
+            trial.misfits += usize::from(choice.is_misfit && span == choice.span);
+            // A turn that began after the clock's reading has had no flow yet.
+            let is_fresh = self.piece.schedule[choice.span].start >= self.reader.now();
+            trial.turns_passed_over += usize::from(span > choice.span && is_fresh && matches!(self.state, State::Off));
+            // Signals and migrations are far more common than turns without user code.
+            trial.turns_passed_over += if choice.is_misfit && span != choice.span { 3 } else { 0 };
             trial.pass_over(self.turns_before(span));
             let is_same_turn = self.piece.schedule[span].thread == self.running.span().thread;
             trial.has_rival = choice.rival.is_some() || (trial.has_rival && is_same_turn);
@@ -102,22 +113,22 @@ impl Walk {
     #[cold]
     fn look_ahead(&mut self, choice: Choice, position: Position, blocks: &mut Blocks, sink: &mut impl Sink) {
         let plain = self.try_guesses(0, choice, position, blocks);
-        let is_settled = plain.is_anchored && plain.contradictions() == [0; 3];
+        let is_settled = plain.is_anchored && plain.contradictions() == [0; 2];
         let is_untried = !is_settled && (plain.guesses > MAX_GUESSES || plain.lookalikes > 1);
         let mut trials = vec![(0u32, plain)];
         let mut best = if is_settled || is_untried { Vec::new() } else { trials.clone() };
-        for _ in 0..SEARCH_WIDTH {
+        for _ in 0..SEARCH_DEPTH {
             let further = best.iter().flat_map(|&(rivals, trial)| {
                 (u32::BITS - rivals.leading_zeros()..trial.guesses.min(MAX_GUESSES))
                     .map(move |guess| rivals | 1 << guess)
             });
             best = further.map(|rivals| (rivals, self.try_guesses(rivals, choice, position, blocks))).collect();
             trials.extend(&best);
-            if trials.iter().any(|(_, trial)| trial.contradictions() == [0; 3]) {
+            if trials.iter().any(|(_, trial)| trial.contradictions() == [0; 2]) {
                 break;
             }
             // A first mistake that is mended leaves fewer contradictions, even if a second one keeps the trial refuted.
-            best.sort_by_key(|(_, trial)| trial.misfits + trial.turns_passed_over);
+            best.sort_by_key(|(_, trial)| trial.contradictions()[1]);
             best.truncate(SEARCH_WIDTH);
         }
         trials.sort_by_key(|(_, trial)| trial.contradictions());

@@ -104,13 +104,19 @@ impl Walk {
             Fit::Unknown if first_misfit.is_some() => None,
             fit => Some((span, fit)),
         });
+        // Either that thread has moved on, by a signal or on another ring, or its turn was over before it ran.
+        if let Some((span, (later, _))) = first_misfit.zip(chosen) {
+            let rival = Some(Rival { span: later, is_as_likely: true, is_lookalike: false });
+            return Choice { span, is_misfit: true, rival, ..Choice::default() };
+        }
         let Some((span, fit)) = chosen else {
             // Without any clock, spans have no end, and an earlier choice may have gone too far.
             let mut earlier = (0..by_time).rev().take(MAX_CANDIDATES).filter(|&span| schedule[span].end == Tsc::NEVER);
             let span = first_misfit.or_else(|| earlier.find(has_code)).unwrap_or(by_time);
             return Choice { span, is_misfit: true, ..Choice::default() };
         };
-        // Once the running thread is ruled out, the order of the switches says who is next.
+        // Once the running thread is ruled out, the next that fits is taken. Only a turn without any user code would
+        // make that wrong, and those are rare.
         let has_switched =
             matches!(self.state, State::Paused(_)) && schedule[span].thread != self.running.span().thread;
         let next = candidates.find(|&other| schedule[other].thread != schedule[span].thread).filter(|_| !has_switched);
@@ -139,12 +145,13 @@ impl Walk {
             return Fit::No;
         }
         let thread = &self.piece.schedule[span];
+        if !thread.space.mapping(position.address).is_some_and(|mapping| mapping.follows_syscall(position.address)) {
+            return Fit::Yes;
+        }
         let found = self.returns_ahead(position, cursor, View { user: &thread.space, kernel: &thread.kernel }, blocks);
         let mut same = found.iter().zip(stopped.callers).filter_map(|(&found, own)| Some(own? == found)).peekable();
         if same.peek().is_none() {
-            let mapping = thread.space.mapping(position.address);
-            let is_shared = mapping.is_some_and(|mapping| mapping.follows_syscall(position.address));
-            return if is_shared { Fit::ByAddress } else { Fit::Yes };
+            return Fit::ByAddress;
         }
         if same.all(|is_same| is_same) { Fit::Yes } else { Fit::No }
     }

@@ -137,7 +137,9 @@ fn fibers_with_the_same_frames_are_counted_and_never_timed_wrongly() {
     assert_eq!((report.of("handle", "calls"), &report.latency()["count"]), (20, &0.into()));
     let stacks = scratch.stacks("");
     assert!(
-        stacks.keys().all(|stack| !stack.contains(";handle") || stack.starts_with("fibers;fiber;handle")),
+        stacks
+            .keys()
+            .all(|stack| !stack.split(';').any(|frame| frame == "handle") || stack.starts_with("fibers;fiber;handle")),
         "{stacks:#?}"
     );
 }
@@ -160,7 +162,7 @@ fn thousands_of_boost_fibers_have_true_stacks_and_durations() {
         format!("{fiber};writer;at_writer 60"),
     ];
     assert_eq!(probes(&stacks, "main"), expected);
-    for stack in stacks.keys().filter(|stack| stack.contains(";handle") || stack.contains(";yield")) {
+    for stack in stacks.keys().filter(|stack| stack.split(';').any(|frame| frame == "handle" || frame == "yield")) {
         assert!(!stack.contains(";main;") && stack.matches(";handle").count() <= 1, "{stack}");
     }
 }
