@@ -9,7 +9,10 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use clap::Args;
 
+use super::names::absence_words;
 use super::values::{CpuList, cpus, duration, guest_kernel, id, jobs, ring_size};
+use crate::code::{Absence, Pattern};
+use crate::profile::Profile;
 use crate::pt::config::Terms;
 use crate::session::{IfBlind, Request, Scope, Streams, User, kernel};
 use crate::stream::{KernelCopy, Whose};
@@ -131,6 +134,26 @@ impl Capture {
             interval,
             if_blind,
         })
+    }
+}
+
+#[derive(Debug, Args)]
+#[group(skip)]
+pub struct Under {
+    /// Keep only what ran in the calls of FUNCTION, callees included
+    #[arg(long, value_name = "FUNCTION")]
+    pub under: Option<Pattern>,
+}
+
+impl Under {
+    /// Says why nothing is left, if the function did not run.
+    pub fn explain_absence(&self, profile: &mut Profile) {
+        for pattern in self.under.iter().cloned().chain(profile.setup.under.as_deref().map(Pattern::from)).take(1) {
+            if !profile.has_entered_region() {
+                let absence = Absence::of(&pattern, &profile.catalog.objects());
+                super::say(format_args!("warning: nothing is left: {}", absence_words(&pattern, &absence, false)));
+            }
+        }
     }
 }
 

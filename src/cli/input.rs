@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 
-use super::arguments::{DEFAULT_RECORDING, Decoding};
+use super::arguments::{DEFAULT_RECORDING, Decoding, Under};
 use super::debuginfod::Debuginfod;
 use super::progress::Bar;
 use super::{say, values};
@@ -87,6 +87,9 @@ pub struct Input {
     tid: Vec<u32>,
 
     #[command(flatten)]
+    pub under: Under,
+
+    #[command(flatten)]
     pub decoding: Decoding,
 
     #[arg(skip)]
@@ -121,12 +124,13 @@ impl Source {
         Ok(())
     }
 
-    pub fn open(&self, decoding: &Decoding, tids: &[u32], spaces: &[Space]) -> Result<Recording> {
+    pub fn open(&self, decoding: &Decoding, tids: &[u32], spaces: &[Space], under: &Under) -> Result<Recording> {
         let path = self.path();
         let selection = Selection {
             time: self.time.clone(),
             tids: tids.iter().copied().map(Tid).collect(),
             spaces: spaces.to_vec(),
+            under: under.under.clone(),
         };
         let mut recording = if self.raw.is_some() {
             let config = Config::minimal().overlaid(&decoding.event.clone().unwrap_or_default());
@@ -159,7 +163,7 @@ impl Source {
 
 impl Input {
     pub fn open(&self) -> Result<Recording> {
-        self.source.open(&self.decoding, &self.tid, &self.spaces)
+        self.source.open(&self.decoding, &self.tid, &self.spaces, &self.under)
     }
 
     /// Like [`Input::open`], for a command that follows the flow. It warns if the trace was made without branches.
@@ -175,7 +179,9 @@ impl Input {
 
     pub fn decode(&self, recording: Recording, detail: Detail, observer: &mut dyn Observer) -> Profile {
         let _bar = Bar::show(&recording);
-        recording.decode(self.decoding.jobs(), detail, observer)
+        let mut profile = recording.decode(self.decoding.jobs(), detail, observer);
+        self.under.explain_absence(&mut profile);
+        profile
     }
 }
 

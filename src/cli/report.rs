@@ -10,6 +10,7 @@ use super::input::{Input, Spaces, clock};
 use super::names::{Naming, function_help, look_up};
 use crate::code::Pattern;
 use crate::profile::{Annotation, Detail, FunctionTotals, Latencies, Latency, LineTotals, Relative, Report};
+use crate::stream::printable;
 use crate::view::format::counted;
 use crate::view::{annotation, latency, table, write_json};
 
@@ -97,7 +98,12 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     let input = &arguments.input;
     let mut recording = input.open_flow()?;
     recording.counts_instructions = arguments.annotate.is_some() || arguments.by == Some(Grouping::Line);
-    let title = format!("target: {}", recording.setup.target);
+    let under = recording.selection.patterns_under(&recording.setup);
+    if recording.counts_instructions && !under.is_empty() {
+        super::say("warning: --annotate and --by line count all that was traced, outside of --under's calls too");
+    }
+    let under: String = under.iter().map(|pattern| format!(", under {}", printable(pattern.text.as_bytes()))).collect();
+    let title = format!("target: {}{under}", recording.setup.target);
     let latencies = arguments
         .latency
         .clone()

@@ -67,7 +67,9 @@ pub fn run(&Arguments { show, with_source, ref input }: &Arguments) -> Result<()
         }
     } else {
         let mut calls = Calls::new(super::stdout(), clock, recording.setup.resolution());
-        caveats.warnings = recording.decode(input.decoding.jobs(), Detail::AllCalls, &mut calls).report().warnings;
+        let mut profile = recording.decode(input.decoding.jobs(), Detail::AllCalls, &mut calls);
+        input.under.explain_absence(&mut profile);
+        caveats.warnings = profile.report().warnings;
         calls.finish()?;
     }
     drop(bar);

@@ -20,6 +20,8 @@ pub struct Rules {
     /// Otherwise, by how much a timestamp can lag.
     pub lag: Ticks,
     pub traces_kernel: bool,
+    /// Whether the trace unit pauses between the calls of some function.
+    pub is_gated: bool,
     /// Whether guests run their hypervisor's own code.
     pub guest_code: bool,
     /// Only what happens in this time is to be reported.
@@ -34,6 +36,7 @@ impl Default for Rules {
             coarse_time: false,
             lag: Ticks(0),
             traces_kernel: false,
+            is_gated: false,
             guest_code: false,
             window: Tsc::ALWAYS,
         }

@@ -4,10 +4,11 @@ use rustc_hash::FxHashMap;
 
 use super::order::{Due, FlowOrder};
 use super::sequence::{self, Grain, Sequenced};
-use crate::flow::{Blocks, Piece, Walk};
+use crate::flow::{Blocks, Piece, ThreadSpan, Walk};
 use crate::profile::{Listed, Listener, ListingSink, Selection};
 use crate::pt::scan::Engine;
 use crate::stream::{Record, Ring, Setup};
+use crate::units::Tsc;
 
 /// How many bytes of trace may wait for a ring that lags.
 const MAX_HELD: usize = 128 << 20;
@@ -24,9 +25,12 @@ pub fn list(
         match sequenced {
             Sequenced::Piece { ring, piece, .. } => {
                 let bytes = piece.bytes.len();
-                lister.order.push_piece(ring, LazyWalk { piece: Some(piece), walk: None }, bytes);
+                lister.order.push_piece(ring, Part::Flow(LazyWalk { piece: Some(piece), walk: None }.into()), bytes);
             }
-            // A listing has no stacks to forget, and skips nothing.
+            Sequenced::Lost { ring, start, affected, .. } if sink.region.is_some() => {
+                lister.order.push_piece(ring, Part::Lost(start, affected), 0);
+            }
+            // Without a region, a listing has no stacks to forget.
             Sequenced::Lost { .. } => {}
             Sequenced::Notice(time, notice) => lister.order.push_notice(time, notice),
             Sequenced::Settled(time) => {
@@ -37,6 +41,12 @@ pub fn list(
         sink.wants_more()
     });
     sink.finish()
+}
+
+/// What comes next on a ring.
+enum Part {
+    Flow(Box<LazyWalk>),
+    Lost(Tsc, Vec<ThreadSpan>),
 }
 
 /// A piece, whose walk begins once it is the first of its ring.
@@ -58,7 +68,7 @@ impl LazyWalk {
 }
 
 struct Lister {
-    order: FlowOrder<LazyWalk>,
+    order: FlowOrder<Part>,
     /// Each ring has its own, since blocks can be renewed only between two walks.
     blocks: FxHashMap<Ring, Blocks>,
 }
@@ -66,19 +76,35 @@ struct Lister {
 impl Lister {
     fn list_what_is_due(&mut self, sink: &mut ListingSink<'_, impl Listener>) {
         while sink.wants_more() {
-            let due = self.order.next_due(|ring, piece| {
-                let blocks = self.blocks.entry(ring).or_default();
-                piece.walk(blocks).next_time(blocks)
+            let due = self.order.next_due(|ring, part| match part {
+                Part::Flow(piece) => {
+                    let blocks = self.blocks.entry(ring).or_default();
+                    piece.walk(blocks).next_time(blocks)
+                }
+                Part::Lost(start, affected) => affected.first().map_or(*start, |span| span.start.max(*start)),
             });
             match due {
                 None => return,
                 Some(Due::Notice(_, notice)) => sink.notice(notice),
-                Some(Due::Piece { ring, piece, until }) => {
+                Some(Due::Piece { ring, piece: Part::Lost(start, affected), until }) => {
+                    let due = affected.partition_point(|span| span.start <= until).max(1).min(affected.len());
+                    sink.region.iter_mut().for_each(|region| region.forget(*start, &affected[..due]));
+                    affected.drain(..due);
+                    if affected.is_empty() {
+                        self.finish_piece(ring);
+                    }
+                }
+                Some(Due::Piece { ring, piece: Part::Flow(piece), until }) => {
+                    sink.region.iter_mut().for_each(|region| region.turn_to(ring));
                     let blocks = self.blocks.entry(ring).or_default();
                     let walk = piece.walk(blocks);
                     let mut has_more = true;
                     while has_more && walk.next_time(blocks) <= until && sink.wants_more() {
                         has_more = walk.step(blocks, sink);
+                    }
+                    // The thread may go on on another ring, and its stack must be up to date by then.
+                    if sink.region.is_some() {
+                        walk.close_paused_run(blocks, sink);
                     }
                     if !has_more {
                         self.finish_piece(ring);

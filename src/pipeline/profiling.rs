@@ -41,7 +41,8 @@ pub fn profile(
 ) -> Profile {
     let Options { workers, cadence, selection, detail, counts_instructions } = options;
     let new_tally = || Tally::new(setup.clock(), selection.window(setup), Detail::default());
-    let new_sink = || Tallying { tally: new_tally(), detail, selection, counts_instructions };
+    let needs_stacks = selection.needs_stacks(setup);
+    let new_sink = || Tallying { tally: new_tally(), detail, needs_stacks, counts_instructions };
     let wall_deadline = if let Cadence::Wall(interval) = cadence { Instant::now().checked_add(interval) } else { None };
     let mut profile = Profile::new(setup.clone(), selection.clone());
     if counts_instructions {
@@ -63,7 +64,7 @@ fn current(detail: &RwLock<Detail>) -> Detail {
 struct Tallying<'a> {
     tally: Tally,
     detail: &'a RwLock<Detail>,
-    selection: &'a Selection,
+    needs_stacks: bool,
     counts_instructions: bool,
 }
 
@@ -73,8 +74,7 @@ impl PieceSink for Tallying<'_> {
 
     fn decode(&mut self, piece: Piece, decoder: &mut Decoder) -> Runs {
         let detail = current(self.detail);
-        // Total time then leaves out what callees spent in the other spaces, which only the tree can tell.
-        self.tally.detail = if self.selection.spaces.is_empty() { detail } else { detail.with_stacks() };
+        self.tally.detail = if self.needs_stacks { detail.with_stacks() } else { detail };
         decoder.watch(self.tally.detail.watched());
         if self.counts_instructions {
             decoder.count_instructions();

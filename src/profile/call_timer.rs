@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use super::observer::{Activity, Boundary, Call, Fate, Observer, Serial, Stay, ThreadInfo};
+use super::region::{Region, Within};
 use super::tree::Marker;
 use crate::code::{FunctionId, Role};
 use crate::flow::{Pause, TimedCall};
@@ -25,6 +26,8 @@ pub struct ThreadClock {
     /// The time off the CPU since `now`.
     unspent: Ticks,
     open_stays: usize,
+    /// The depth of each open stay that leads further into the region, and what holds from there up.
+    entries: Vec<(usize, Within)>,
 }
 
 impl ThreadClock {
@@ -82,6 +85,7 @@ pub struct CallTimer<'a> {
     /// Whether calls that begin now are to be timed.
     pub times_calls: bool,
     pub follows_stays: bool,
+    pub region: &'a mut Region,
 }
 
 impl CallTimer<'_> {
@@ -100,7 +104,7 @@ impl CallTimer<'_> {
         let away = std::mem::take(&mut self.clock.unspent).min(span);
         self.clock.now.time = time;
         self.clock.now.off_cpu += away;
-        if self.clock.open_stays != 0 {
+        if self.clock.open_stays != 0 && self.region.holds(self.within_stays()) {
             let activity = pause.map_or(Activity::Running, Activity::Untraced);
             self.observer.spend(activity, Ticks(span.0 - away.0), &mut self.info);
             if away != Ticks(0) {
@@ -111,6 +115,26 @@ impl CallTimer<'_> {
 
     pub fn pause(&mut self, why: Pause) {
         self.clock.pause = Some(why);
+    }
+
+    /// What a frame of `function` does for the region.
+    #[inline]
+    pub fn within(&mut self, function: FunctionId) -> Within {
+        if self.region.is_everything() {
+            Within::default()
+        } else {
+            self.region.of_function(function, self.info.catalog)
+        }
+    }
+
+    fn within_stays(&self) -> Within {
+        self.clock.entries.last().map_or(Within::default(), |&(_, within)| within)
+    }
+
+    /// `stay` as the observer is to see it, if it is in the region. Its depth counts from where that begins.
+    fn in_region(&self, stay: Stay) -> Option<Stay> {
+        let base = self.clock.entries.last().map_or(0, |&(depth, _)| depth);
+        self.region.holds(self.within_stays()).then(|| Stay { depth: stay.depth - base, ..stay })
     }
 
     fn serial(&mut self) -> Serial {
@@ -127,7 +151,8 @@ impl CallTimer<'_> {
     pub fn begin(&mut self, function: FunctionId, frame: usize) -> Option<Begun> {
         let start = self.clock.now;
         let is_timed = self.times_calls && self.window.contains(&Tsc::order(start.time)) && !self.is_thunk(function);
-        is_timed.then(|| Begun { frame, function, serial: self.serial(), start })
+        let within = self.within_stays() | self.within(function);
+        (is_timed && self.region.holds(within)).then(|| Begun { frame, function, serial: self.serial(), start })
     }
 
     pub fn end(&mut self, call: Begun, fate: Fate) {
@@ -197,7 +222,11 @@ impl CallTimer<'_> {
             closing: Boundary::Unseen,
         };
         self.clock.open_stays += 1;
-        if self.window.contains(&Tsc::order(stay.start)) {
+        let within = self.within_stays() | self.within(function);
+        if within != self.within_stays() {
+            self.clock.entries.push((stay.depth, within));
+        }
+        if let Some(stay) = self.in_region(stay).filter(|_| self.window.contains(&Tsc::order(stay.start))) {
             self.observer.enter(&stay, &mut self.info);
         }
         Some(stay)
@@ -206,6 +235,9 @@ impl CallTimer<'_> {
     /// Reports the part of `stay` that lies in the window.
     pub fn close_stay(&mut self, stay: Stay, closing: Boundary) {
         self.clock.open_stays -= 1;
+        let wanted = self.in_region(stay);
+        self.clock.entries.pop_if(|&mut (depth, _)| depth == stay.depth);
+        let Some(stay) = wanted else { return };
         let Range { start: from, end: until } = *self.window;
         let (start, end) = (Tsc::order(stay.start), Tsc::order(self.clock.now.time));
         if start < until && end >= from {

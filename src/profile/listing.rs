@@ -6,10 +6,11 @@ use rustc_hash::FxHashMap;
 
 use super::ledger::{Ledger, describe};
 use super::notice::{Change, Notice, unannounced_name};
+use super::region_listing::RegionFollower;
 use super::selection::Selection;
 use super::warnings::{Warnings, warning_of_function, warning_of_outage};
-use crate::code::{Catalog, FunctionId};
-use crate::flow::{Branch, Executed, Outage, Sink, ThreadSpan, WhoAndWhen};
+use crate::code::{Catalog, FunctionId, Place};
+use crate::flow::{Branch, Executed, MetFunction, OpenCall, Opening, Outage, Sink, ThreadSpan, WhoAndWhen};
 use crate::pt::clock::Conversion;
 use crate::stream::{Gap, Setup, Warning};
 use crate::units::{Address, Thread, Tid};
@@ -64,6 +65,8 @@ pub struct ListingSink<'a, L> {
     warnings: Warnings,
     /// What ran last, which needs no second look for a warning.
     last_ran: Option<(FunctionId, Thread)>,
+    /// `None` unless only some calls are wanted.
+    pub region: Option<RegionFollower>,
 }
 
 impl<'a, L: Listener> ListingSink<'a, L> {
@@ -76,6 +79,7 @@ impl<'a, L: Listener> ListingSink<'a, L> {
             ledger: Ledger::default(),
             warnings: Warnings::default(),
             last_ran: None,
+            region: (!selection.patterns_under(setup).is_empty()).then(|| RegionFollower::new(setup, selection)),
         }
     }
 
@@ -87,7 +91,15 @@ impl<'a, L: Listener> ListingSink<'a, L> {
         Listed { gaps: self.ledger.gaps(), warnings: self.warnings.texts() }
     }
 
+    #[inline]
+    fn is_in_region(&self) -> bool {
+        self.region.as_ref().is_none_or(RegionFollower::is_inside)
+    }
+
     pub fn notice(&mut self, notice: Notice) {
+        if let Some(region) = &mut self.region {
+            region.notice(notice.clone());
+        }
         match notice {
             Notice::Object(object) => {
                 self.names.catalog.add(object);
@@ -106,6 +118,7 @@ impl<'a, L: Listener> ListingSink<'a, L> {
             Notice::Change(_, Change::Found | Change::WasOffCpu(_))
             | Notice::TargetTime(_)
             | Notice::Patched(..)
+            | Notice::Call(_)
             | Notice::End => {}
         }
     }
@@ -139,18 +152,44 @@ impl<L: Listener> Sink for ListingSink<'_, L> {
     const LISTS: bool = true;
 
     fn execute(&mut self, executed: Executed<'_>) {
-        if self.selection.has_space(executed.place.function.space()) {
+        if self.selection.has_space(executed.place.function.space()) && self.is_in_region() {
             self.look_for_warning(executed.place.function, executed.who.thread);
             self.listener.execute(executed, &mut self.names);
         }
     }
 
     fn branch(&mut self, branch: Branch) {
-        self.listener.branch(branch, &mut self.names);
+        if self.is_in_region() {
+            self.listener.branch(branch, &mut self.names);
+        }
     }
 
     fn write(&mut self, _: WhoAndWhen, at: Option<Address>, value: u64) {
-        self.listener.write(at, value);
+        if self.is_in_region() {
+            self.listener.write(at, value);
+        }
+    }
+
+    fn open(&mut self, opening: Opening, function: MetFunction) {
+        self.region.iter_mut().for_each(|region| region.open(opening, function));
+    }
+
+    fn call(&mut self, callee: MetFunction) {
+        self.region.iter_mut().for_each(|region| region.call(callee));
+    }
+
+    fn tail(&mut self, to: MetFunction, enters: bool) {
+        self.region.iter_mut().for_each(|region| region.tail(to, enters));
+    }
+
+    fn back(&mut self) {
+        self.region.iter_mut().for_each(Sink::back);
+    }
+
+    fn close(&mut self, at: Option<Place>, calls: impl Iterator<Item = OpenCall>) {
+        if let Some(region) = &mut self.region {
+            region.close(at, calls);
+        }
     }
 
     fn doubt_thread(&mut self) {
@@ -158,6 +197,7 @@ impl<L: Listener> Sink for ListingSink<'_, L> {
     }
 
     fn lose(&mut self, outage: Outage, affected: &[ThreadSpan]) {
+        self.region.iter_mut().for_each(|region| region.lose(outage.clone(), affected));
         if let Some(warning) = warning_of_outage(&outage, affected) {
             self.warn(&warning);
         }

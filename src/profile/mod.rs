@@ -14,6 +14,8 @@ mod listing;
 mod named;
 mod notice;
 mod observer;
+mod region;
+mod region_listing;
 mod report;
 mod run;
 mod selection;
@@ -53,6 +55,7 @@ use crate::stream::{Gap, Setup};
 use crate::units::{Cpu, Pid, Thread, Tsc};
 use called::Called;
 use instructions::Instructions;
+use region::{Region, Within};
 use run::{ThreadCount, VmExits};
 use stack::Parked;
 use table::Table;
@@ -67,6 +70,9 @@ pub struct Profile {
     pub setup: Setup,
     selection: Selection,
     window: Range<Tsc>,
+    region: Region,
+    /// For each visit of the latest run, unless the region is everything.
+    within: Vec<Within>,
     pub catalog: Catalog,
     /// Each count is either in the tree or in the table, by the [`Detail`] of its run.
     tree: Tree,
@@ -101,6 +107,8 @@ impl Profile {
     pub fn new(setup: Setup, selection: Selection) -> Profile {
         Profile {
             window: selection.window(&setup),
+            region: Region::new(selection.patterns_under(&setup)),
+            within: Vec::new(),
             can_order_cpus: threads::can_order_cpus(&setup),
             setup,
             selection,
@@ -135,8 +143,13 @@ impl Profile {
     pub fn is_unlimited(&self) -> bool {
         self.selection.is_everything()
             && self.selection.spaces.is_empty()
+            && self.region.is_everything()
             && self.setup.filters.is_empty()
             && !self.setup.is_snapshot
+    }
+
+    pub fn has_entered_region(&self) -> bool {
+        self.region.has_been_entered()
     }
 
     /// Tracing is known to have gone on until `time`.
@@ -158,6 +171,7 @@ impl Profile {
                 observer.gap(&gap);
                 self.ledger.add(gap);
             }
+            Notice::Call(call) => observer.probed_call(&call),
             Notice::Warning(warning) => {
                 self.warnings.add(&warning);
             }

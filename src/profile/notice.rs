@@ -3,16 +3,17 @@
 use std::sync::Arc;
 
 use crate::code::{Object, ObjectId};
-use crate::stream::{Gap, Warning};
+use crate::stream::{Gap, ProbedCall, Warning};
 use crate::units::{FileOffset, Nanos, Thread, Ticks, Tid};
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Notice {
     /// Comes before any of its code runs.
     Object(Arc<Object>),
     Change(Thread, Change),
     Gap(Gap),
     Warning(Warning),
+    Call(Box<ProbedCall>),
     /// The kernel rewrote the code there.
     Patched(ObjectId, FileOffset),
     /// The target has been on a traced CPU for this much longer.

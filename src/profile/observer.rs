@@ -6,7 +6,7 @@ use super::report::Report;
 use super::tree::Marker;
 use crate::code::{Catalog, FunctionId, Object};
 use crate::flow::Pause;
-use crate::stream::Gap;
+use crate::stream::{Gap, ProbedCall};
 use crate::units::{Cpu, Nanos, Thread, Ticks, Tsc};
 
 /// Numbers calls and stays in the order in which they were merged.
@@ -119,6 +119,9 @@ pub trait Observer {
     /// Time has passed in the thread's innermost stay.
     fn spend(&mut self, _activity: Activity, _ticks: Ticks, _info: &mut ThreadInfo<'_>) {}
     fn gap(&mut self, _gap: &Gap) {}
+
+    /// Comes before any of the call's flow.
+    fn probed_call(&mut self, _call: &ProbedCall) {}
     /// It has been mapped, whether or not its code will run.
     fn object(&mut self, _object: &Arc<Object>) {}
     /// In a replay, `end` is when the interval ended in the recording.

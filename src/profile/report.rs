@@ -307,9 +307,10 @@ impl Profile {
         ran.sort_unstable();
         for ((id, vm), own, total) in sums {
             let exits = vm.map(|vm| self.exits.get(&(id, vm)).copied().unwrap_or_default());
+            // The callers of a region have its time, and nothing else.
             let is_idle = own.instructions == 0
                 && own.calls == 0
-                && total == Ticks(0)
+                && (total == Ticks(0) || !self.region.is_everything())
                 && exits.is_none_or(|exits| exits.count == 0);
             if is_idle || !self.selection.has_space(id.space()) {
                 continue;

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::Profile;
 use super::observer::Observer;
+use super::region::{Region, Within};
 use super::stack::{Scene, Stack};
 use super::tally::{Move, Run, Runs, Visit};
 use super::task::{Task, TaskId};
@@ -11,6 +12,7 @@ use super::tree::{Node, Tree};
 use crate::code::{FunctionId, Place};
 use crate::flow::{Arrival, Opening, Pause};
 use crate::pt::config::Term;
+use crate::stream::Warning;
 use crate::units::{Thread, Ticks, Tsc};
 
 /// For each visit of the run that is being added: its node in the tree, and the hash of its path from the root.
@@ -78,6 +80,37 @@ impl Nodes {
     }
 }
 
+/// The gate opens at a call of the recording's function, after flow that was not traced.
+fn pass_gate(opening: &Opening, stack: &mut Stack, scene: &mut Scene<'_>) -> Opening {
+    let own = scene.timer.within(opening.at.function);
+    let is_entering = opening.how == Arrival::Resume && opening.at.is_entry() && Region::is_in_first(own);
+    if !is_entering || Region::is_in_first(scene.timer.region.of_stack(stack)) {
+        return *opening;
+    }
+    stack.forget(scene);
+    Opening { how: Arrival::Unfiltered, ..*opening }
+}
+
+/// Works out `within` for each visit of `run`, which has just arrived on `stack`. Returns whether the run is outside
+/// of the region only for all that is known of a coroutine's callers.
+fn find_within(
+    within: &mut Vec<Within>,
+    runs: &Runs,
+    run: &Run,
+    in_host: Within,
+    stack: &mut Stack,
+    scene: &mut Scene<'_>,
+) -> bool {
+    let own = scene.timer.within(run.opening.at.function);
+    within.clear();
+    within.push(in_host | own | scene.timer.region.of_stack(stack));
+    for visit in &runs.visits[run.visits.start + 1..run.visits.end] {
+        let own = visit.edge.function().map(|function| scene.timer.within(function));
+        within.push(within[visit.parent as usize - run.visits.start] | own.unwrap_or_default());
+    }
+    !scene.timer.region.holds(within[0]) && stack.starts_unknown() && scene.parked.get().has_switched()
+}
+
 /// What one thread ran.
 #[derive(Debug)]
 pub struct ThreadCount {
@@ -107,11 +140,17 @@ impl Profile {
             self.resumes_counted_call(opening.at, run.left_at.filter(|at| last_function == Some(at.function)));
 
         let mut nodes = std::mem::take(&mut self.nodes);
+        let mut within = std::mem::take(&mut self.within);
+        let is_gated = self.setup.is_gated;
         let (stacks, mut scene, called) = self.stage(id, observer).expect("it has been added");
         scene.parked.pid.take_if(|_| opening.guest.is_some());
+        let in_host = opening.guest.map(|_| scene.timer.region.of_stack(&mut stacks.host));
         let stack = stacks.for_run(opening, &mut scene);
+        let opening = &if is_gated { pass_gate(opening, stack, &mut scene) } else { *opening };
         let is_call = stack.arrive(opening, was_counted, called, &mut scene);
         let start = stack.current();
+        let is_in_doubt = !scene.timer.region.is_everything()
+            && find_within(&mut within, runs, run, in_host.unwrap_or_default(), stack, &mut scene);
         nodes.find(runs, run, start, scene.tree);
         if run.moments.is_empty() {
             nodes.skip_to_end(runs, run, stack, &mut scene);
@@ -120,6 +159,11 @@ impl Profile {
         }
         stack.depart(&runs.open_calls[run.open_calls.clone()], run.left_at, &mut scene);
         self.nodes = nodes;
+        self.within = within;
+        if is_in_doubt {
+            self.warnings.add(&Warning::region_in_doubt());
+        }
+        let is_call = is_call && self.within.first().is_none_or(|&within| self.region.holds(within));
 
         let instructions = self.add_visits(runs, run) + self.add_summaries(runs, run);
         if self.selection.has_thread(opening.thread) {
@@ -143,13 +187,14 @@ impl Profile {
 
     /// Adds what is wanted of each visit's counts. Returns the instructions among those.
     fn add_visits(&mut self, runs: &Runs, run: &Run) -> u64 {
-        let Profile { tree, nodes, selection, called, .. } = self;
+        let Profile { tree, nodes, selection, called, region, within, .. } = self;
         let is_wanted = selection.has_thread(run.opening.thread);
         let mut instructions = 0;
-        for (visit, &(node, _)) in runs.visits[run.visits.clone()].iter().zip(&nodes.nodes) {
+        for (index, (visit, &(node, _))) in runs.visits[run.visits.clone()].iter().zip(&nodes.nodes).enumerate() {
             let Some(function) = visit.edge.function() else { continue };
             called.note(function, visit.counts.calls);
-            if is_wanted && selection.has_space(function.space()) {
+            let is_inside = within.get(index).is_none_or(|&within| region.holds(within));
+            if is_wanted && is_inside && selection.has_space(function.space()) {
                 tree.counts(node).add(visit.counts);
                 instructions += visit.counts.instructions;
             }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use crate::code::Space;
+use crate::code::{Pattern, Space};
 use crate::stream::{Gap, Setup};
 use crate::units::{Nanos, Thread, Tid, Tsc};
 
@@ -12,12 +12,24 @@ pub struct Selection {
     pub time: Option<Range<Nanos>>,
     pub tids: Vec<Tid>,
     pub spaces: Vec<Space>,
+    /// Only what ran in the calls of these functions.
+    pub under: Option<Pattern>,
 }
 
 impl Selection {
     /// Whether all threads count at all times.
     pub fn is_everything(&self) -> bool {
         self.time.is_none() && self.tids.is_empty()
+    }
+
+    /// That which the stream was made for, and then the user's.
+    pub fn patterns_under(&self, setup: &Setup) -> Vec<Pattern> {
+        setup.under.as_deref().map(Pattern::from).into_iter().chain(self.under.clone()).collect()
+    }
+
+    /// Whether only the tree of stacks can tell what counts.
+    pub fn needs_stacks(&self, setup: &Setup) -> bool {
+        !self.spaces.is_empty() || self.under.is_some() || setup.under.is_some()
     }
 
     /// The time, as the trace stamps it.

@@ -45,7 +45,8 @@ impl Profile {
             window: &self.window,
             info: ThreadInfo { thread: *thread, name, cpu: *cpu, catalog: &mut self.catalog },
             times_calls,
-            follows_stays: times_calls && observer.follows_stays(),
+            follows_stays: times_calls && (observer.follows_stays() || !self.region.is_everything()),
+            region: &mut self.region,
             observer,
         };
         let can_order_cpus = self.can_order_cpus;

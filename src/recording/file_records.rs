@@ -18,6 +18,8 @@ struct Origin {
     target: String,
     guest_code: bool,
     is_audited: bool,
+    under: Option<String>,
+    is_gated: bool,
 }
 
 pub struct FileRecords {
@@ -42,12 +44,15 @@ impl FileRecords {
         let header = &self.container.header;
         let info = self.info.clone()?;
         let attr = header.attrs.iter().find(|attr| attr.kind == info.pmu_type)?;
-        let Origin { source, target, guest_code, is_audited } = self.origin.clone().unwrap_or_else(|| Origin {
-            source: Source::Hardware,
-            target: printable(&header.command_line.join(&b' ')),
-            guest_code: false,
-            is_audited: false,
-        });
+        let Origin { source, target, guest_code, is_audited, under, is_gated } =
+            self.origin.clone().unwrap_or_else(|| Origin {
+                under: None,
+                is_gated: false,
+                source: Source::Hardware,
+                target: printable(&header.command_line.join(&b' ')),
+                guest_code: false,
+                is_audited: false,
+            });
         let TraceInfo { pmu_type, conversion, switches, per_cpu, rates, is_snapshot, filters } = info;
         Some(Setup {
             source,
@@ -64,6 +69,8 @@ impl FileRecords {
             is_snapshot: is_snapshot || header.attrs.iter().any(|attr| attr.sample_type.has(abi::PERF_SAMPLE_AUX)),
             filters,
             guest_code,
+            under: under.map(|under| printable(under.as_bytes())),
+            is_gated,
             is_audited,
         })
     }
@@ -98,10 +105,11 @@ impl FileRecords {
                 None
             }
             RECORD_PTSCOPE => match PtscopeRecord::decode(body) {
-                Ok(PtscopeRecord::Origin { source, target, guest_code, is_audited }) => {
-                    self.origin = Some(Origin { source, target, guest_code, is_audited });
+                Ok(PtscopeRecord::Origin { source, target, guest_code, is_audited, under, is_gated }) => {
+                    self.origin = Some(Origin { source, target, guest_code, is_audited, under, is_gated });
                     None
                 }
+                Ok(PtscopeRecord::Call(call)) => Some(Record::Call(call.into())),
                 Ok(PtscopeRecord::TargetTime { ns }) => Some(Record::TargetTime(ns)),
                 Ok(PtscopeRecord::Gap(gap)) => Some(Record::Gap(gap.made_printable())),
                 Ok(PtscopeRecord::Warning { text }) => Some(Record::Warning(Warning::verbatim(&text))),

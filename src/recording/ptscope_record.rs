@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::format::RECORD_PTSCOPE;
 use crate::stream::bytes::{Fields, Put};
-use crate::stream::{Gap, ModuleSection, Source, wire};
+use crate::stream::{Gap, ModuleSection, ProbedCall, Source, wire};
 use crate::units::Nanos;
 
 /// Raised only when an older reader could not make sense of a recording.
@@ -28,7 +28,13 @@ pub enum PtscopeRecord {
         /// Whether the target's time and the gaps of full rings are stored, so that a reader need not work them out.
         #[serde(default, rename = "audited")]
         is_audited: bool,
+        #[serde(default, skip_serializing_if = "Option::is_none")]
+        under: Option<String>,
+        #[serde(default, rename = "gated")]
+        is_gated: bool,
     },
+    /// A call that probes have timed.
+    Call(ProbedCall),
     /// The target has been on a traced CPU for this much longer.
     TargetTime {
         ns: Nanos,

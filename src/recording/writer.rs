@@ -16,7 +16,7 @@ use super::ptscope_record::PtscopeRecord;
 use crate::code::kernel;
 use crate::stream::bytes::Put;
 use crate::stream::wire::{self, Layout, put_record};
-use crate::stream::{BuildId, Chunk, Map, Record, Ring, Setup, Sideband, SidebandKind, Switches, Whose};
+use crate::stream::{BuildId, Chunk, Map, ProbedCall, Record, Ring, Setup, Sideband, SidebandKind, Switches, Whose};
 use crate::units::{Nanos, Tsc};
 
 /// The size of `perf_event_attr` in the file. perf refuses one that is larger than its own.
@@ -121,6 +121,7 @@ impl Writer {
             Record::Section(section) => PtscopeRecord::ModuleSection(section.clone()).encode(&mut self.buffer),
             Record::Warning(warning) => PtscopeRecord::Warning { text: warning.to_string() }.encode(&mut self.buffer),
             Record::Gap(gap) => PtscopeRecord::Gap(gap.clone()).encode(&mut self.buffer),
+            Record::Call(call) => PtscopeRecord::Call(ProbedCall::clone(call)).encode(&mut self.buffer),
             Record::TargetTime(span) => self.unwritten_target_time = self.unwritten_target_time + *span,
             Record::Round if self.position == self.round_start => self.copier.check()?,
             Record::Round => {
@@ -234,6 +235,8 @@ impl Writer {
             target: self.setup.target.clone(),
             guest_code: self.setup.guest_code,
             is_audited: self.setup.is_audited,
+            under: self.setup.under.clone(),
+            is_gated: self.setup.is_gated,
         }
         .encode(out);
         if let Some([shift, mult, zero]) = self.setup.conversion.map(|conversion| conversion.parts()) {

@@ -6,6 +6,7 @@ mod coverage;
 mod gap;
 mod map;
 mod memory;
+mod probed;
 mod setup;
 mod text;
 mod warning;
@@ -20,6 +21,7 @@ pub use map::{Identity, Map};
 pub use memory::{
     Fidelity, KernelCopy, KernelMetadata, Memory, ModuleSection, Owner, Part, Patchable, RuntimeCode, Symbol, Whose,
 };
+pub use probed::ProbedCall;
 pub use setup::{Setup, Source, Switches};
 pub use text::{printable, printable_path};
 pub use warning::{MAX_WARNINGS, Warning, guest_name};
@@ -37,6 +39,8 @@ pub enum Record {
     Section(ModuleSection),
     Gap(Gap),
     Warning(Warning),
+    /// Comes before the trace of the call.
+    Call(Box<ProbedCall>),
     /// The target has been on a traced CPU for this much longer.
     TargetTime(Nanos),
     /// Every ring's side-band has been read once. No later side-band record is older than the newest record of

@@ -50,6 +50,10 @@ pub struct Setup {
     pub filters: Vec<Filter>,
     /// Whether guests run their hypervisor's own code, at the same addresses.
     pub guest_code: bool,
+    /// The function in whose calls alone the flow is wanted.
+    pub under: Option<String>,
+    /// Whether the trace unit was paused outside of those calls.
+    pub is_gated: bool,
     /// Whether the stream has a gap wherever the target ran untraced, full rings included.
     pub is_audited: bool,
 }
@@ -81,6 +85,8 @@ impl Setup {
             is_snapshot: false,
             filters: Vec::new(),
             guest_code: false,
+            under: None,
+            is_gated: false,
             is_audited: false,
         }
     }
@@ -92,6 +98,7 @@ impl Setup {
             && self.switches != Switches::None
             && self.has_sideband_times
             && !self.is_snapshot
+            && !self.is_gated
     }
 
     /// [`Setup::clock`], if side-band records can be placed in the trace by it.

@@ -196,6 +196,9 @@ fn describe(record: &Record) -> String {
         }
         Record::Gap(gap) => format!(": gap {}", gap_line(gap)),
         Record::TargetTime(span) => format!(": the target ran for {span} ns"),
+        Record::Call(call) => {
+            format!(": probes saw a call in tid {} from {} to {} ns", call.tid, call.start_ns, call.end_ns)
+        }
         Record::Warning(text) => format!(": warning: {text}"),
         _ => String::new(),
     }

@@ -14,7 +14,7 @@ use anyhow::{Context, Result};
 use clap::Args;
 use crossbeam::channel::Receiver;
 
-use super::arguments::{Capture, Decoding, Target};
+use super::arguments::{Capture, Decoding, Target, Under};
 use super::input::{Source, Spaces};
 use super::names::Naming;
 use super::record::{exit_code, tell_ending, tell_start};
@@ -66,6 +66,9 @@ pub struct Arguments {
     spaces: Spaces,
 
     #[command(flatten)]
+    under: Under,
+
+    #[command(flatten)]
     target: Target,
 
     #[command(flatten)]
@@ -97,7 +100,7 @@ struct Display {
 }
 
 pub fn run(arguments: Arguments) -> Result<u8> {
-    let Arguments { output, interval, json, naming, spaces, target, capture, source, decoding } = arguments;
+    let Arguments { output, interval, json, naming, spaces, under, target, capture, source, decoding } = arguments;
     let has_screen = io::stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb");
     let mode = if json {
         Mode::Json
@@ -121,7 +124,7 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     let selection = Selection { spaces: spaces.space, ..Selection::default() };
     let detail = &focus.detail;
     if display.is_replay {
-        let recording = source.open(&decoding, &target.tid, &selection.spaces)?;
+        let recording = source.open(&decoding, &target.tid, &selection.spaces, &under)?;
         let jobs = decoding.jobs();
         listen_to_signals(&control)?;
         exit_if_stuck(&control, 0, || {});

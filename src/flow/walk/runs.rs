@@ -21,9 +21,6 @@ impl Walk {
         let own = self.own_position(position, span, blocks);
         let position = *own.as_ref().unwrap_or(&position);
         if span != self.running.index() || position.guest != self.running.guest() {
-            if let Some(stopped) = self.stop_of_running(blocks).filter(|stopped| !stopped.at.is_kernel()) {
-                self.stops.insert(self.running.span().thread.tid, stopped);
-            }
             self.close_paused_run(blocks, sink);
             self.end_outage(self.reader.stamp().time, sink);
             self.running.enter_span(span);
@@ -75,8 +72,11 @@ impl Walk {
         self.state = State::Off;
     }
 
-    pub(super) fn close_paused_run(&mut self, blocks: &mut Blocks, sink: &mut impl Sink) {
+    pub fn close_paused_run(&mut self, blocks: &mut Blocks, sink: &mut impl Sink) {
         if let State::Paused(paused) = self.state {
+            if let Some(stopped) = self.stop_of_running(blocks).filter(|stopped| !stopped.at.is_kernel()) {
+                self.stops.insert(self.running.span().thread.tid, stopped);
+            }
             self.close_run(Some(paused), blocks, sink);
         }
     }

@@ -137,8 +137,9 @@ impl Walk {
     }
 
     fn fit(&self, span: usize, position: Position, cursor: Cursor, blocks: &mut Blocks) -> Fit {
-        // With address filters, a thread can come back anywhere.
-        let Some(stopped) = self.stop_of(span, blocks).filter(|_| self.piece.rules.filters.is_empty()) else {
+        // With address filters or a gate, a thread can come back anywhere.
+        let is_whole = self.piece.rules.filters.is_empty() && !self.piece.rules.is_gated;
+        let Some(stopped) = self.stop_of(span, blocks).filter(|_| is_whole) else {
             return Fit::Unknown;
         };
         if stopped.at != position.address {

@@ -117,6 +117,7 @@ impl<'a> Sequencer<'a> {
                 self.outlet.gap(gap.start_ns.and_then(|start| setup.tsc(start)), gap);
             }
             Record::TargetTime(span) => self.outlet.notice(None, Notice::TargetTime(span)),
+            Record::Call(call) => self.outlet.notice(None, Notice::Call(call)),
             Record::Round => self.end_round(),
         }
     }

@@ -64,6 +64,7 @@ impl<'a> Outlet<'a> {
             coarse_time: !setup.config.has(Term::MTC) || setup.sideband_clock().is_none(),
             lag: setup.mtc_period().unwrap_or_default(),
             traces_kernel: setup.traces_kernel,
+            is_gated: setup.is_gated,
             guest_code: setup.guest_code,
             window: selection.window(setup),
         };

@@ -77,6 +77,14 @@ impl Stack {
         self.end_calls(0, Fate::Switch, scene);
     }
 
+    pub fn has_frame_of(&mut self, function: FunctionId) -> bool {
+        self.frames.find(super::frames::Wanted::Function(function)).is_some()
+    }
+
+    pub fn starts_unknown(&self) -> bool {
+        self.frames.first().is_some_and(|frame| frame.is_unknown())
+    }
+
     pub fn root(&self) -> Node {
         self.root
     }

@@ -72,7 +72,7 @@ impl Base {
                 // Nothing is decoded here, so only the mappings are to keep objects alive.
                 drop(self.processes.take_new_objects());
             }
-            Record::Trace(_) | Record::Gap(_) | Record::TargetTime(_) => {}
+            Record::Trace(_) | Record::Gap(_) | Record::Call(_) | Record::TargetTime(_) => {}
         }
     }
 
