@@ -119,10 +119,10 @@ impl Host {
         KVM_MODULES.into_iter().any(|module| self.is_in_use(module) || is_built_in(module))
     }
 
+    /// A machine without a virtual CPU runs nothing, and a virtual CPU runs on after its machine has been closed.
     pub fn holds_kvm_machine(&self, pid: Pid) -> bool {
         let mut descriptors = self.path(format!("proc/{pid}/fd")).read_dir().into_iter().flatten().flatten();
-        // A virtual CPU runs on after the machine's own descriptor has been closed.
-        let is_kvm = |target: &[u8]| target == KVM_VM.as_bytes() || target.starts_with(b"anon_inode:kvm-vcpu");
+        let is_kvm = |target: &[u8]| target.starts_with(b"anon_inode:kvm-vcpu");
         descriptors
             .any(|each| each.path().read_link().is_ok_and(|target| is_kvm(target.as_os_str().as_encoded_bytes())))
     }
