@@ -114,7 +114,7 @@ fn a_go_server_under_load_has_true_stacks_and_durations() {
         for (function, root) in [
             ("main.handle", "net/http.(*Server).Serve.func3"),
             ("main.audit", "runtime.main"),
-            ("main.client", "main.main.func2"),
+            ("main.client", "main.main.func3"),
         ] {
             let count = frames.iter().filter(|&&frame| frame == function).count();
             assert!(count == 0 || (count == 1 && [root, "[uncertain]"].contains(&frames[0])), "{stack}");
