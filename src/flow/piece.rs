@@ -52,6 +52,8 @@ pub struct ThreadSpan {
     pub guest_kernel: Option<Arc<AddressSpace>>,
     pub start: Tsc,
     pub end: Tsc,
+    /// Whether the thread's span before this one was on another ring.
+    pub has_moved: bool,
     /// Whether the thread is one of ptscope's decoders. Decoding their trace would only make more of it.
     pub is_ours: bool,
     /// Whether the user has asked about the thread.
@@ -68,6 +70,7 @@ impl ThreadSpan {
             guest_kernel: None,
             start: Tsc::EARLIEST,
             end: Tsc::NEVER,
+            has_moved: false,
             is_ours: false,
             is_selected: true,
         }

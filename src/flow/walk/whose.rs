@@ -104,8 +104,9 @@ impl Walk {
             Fit::Unknown if first_misfit.is_some() => None,
             fit => Some((span, fit)),
         });
-        // Either that thread has moved on, by a signal or on another ring, or its turn was over before it ran.
-        if let Some((span, (later, _))) = first_misfit.zip(chosen) {
+        // Either that thread has moved on by a signal, or its turn was over before it ran. An address alone is too
+        // little to pass it over.
+        if let Some((span, (later, Fit::ByAddress))) = first_misfit.zip(chosen) {
             let rival = Some(Rival { span: later, is_as_likely: true, is_lookalike: false });
             return Choice { span, is_misfit: true, rival, ..Choice::default() };
         }
@@ -139,7 +140,8 @@ impl Walk {
     fn fit(&self, span: usize, position: Position, cursor: Cursor, blocks: &mut Blocks) -> Fit {
         // With address filters or a gate, a thread can come back anywhere.
         let is_whole = self.piece.rules.filters.is_empty() && !self.piece.rules.is_gated;
-        let Some(stopped) = self.stop_of(span, blocks).filter(|_| is_whole) else {
+        let has_moved = self.piece.schedule[span].has_moved && span != self.running.index();
+        let Some(stopped) = self.stop_of(span, blocks).filter(|_| is_whole && !has_moved) else {
             return Fit::Unknown;
         };
         if stopped.at != position.address {

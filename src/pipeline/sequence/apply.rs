@@ -42,6 +42,7 @@ impl Sequencer<'_> {
             match effect {
                 Effect::Changed(thread, Change::Exited) => {
                     self.off_cpu_since.remove(&thread.tid);
+                    self.last_rings.remove(&thread.tid);
                     // Without a clock this would overtake the thread's trace.
                     if self.outlet.setup.sideband_clock().is_some() {
                         self.outlet.notice(time, Notice::Change(thread, Change::Exited));
@@ -117,7 +118,17 @@ impl Sequencer<'_> {
         if self.ring(ring).schedule.running() == Some(thread) {
             return;
         }
-        if let Some(since) = self.off_cpu_since.remove(&thread.tid)
+        self.end_time_away(thread, time);
+        let epochs = self.processes.epochs(thread);
+        self.ring(ring).schedule.enter(thread, epochs, time);
+        if self.last_rings.insert(thread.tid, ring).is_some_and(|last| last != ring) {
+            self.ring(ring).schedule.note_move();
+        }
+    }
+
+    fn end_time_away(&mut self, thread: Thread, time: Nanos) {
+        let setup = self.outlet.setup;
+        if let Some((_, since)) = self.off_cpu_since.remove(&thread.tid)
             && let Some(span) = Ticks::between(setup.tsc(since), setup.tsc(time))
         {
             self.outlet.notice(setup.tsc(time), Notice::Change(thread, Change::WasOffCpu(span)));

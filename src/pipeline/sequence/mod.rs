@@ -62,7 +62,9 @@ struct Sequencer<'a> {
     processes: Processes,
     trampolines: Trampolines,
     /// When each thread that is off the CPUs left.
-    off_cpu_since: FxHashMap<Tid, Nanos>,
+    off_cpu_since: FxHashMap<Tid, (Thread, Nanos)>,
+    /// Where each thread last ran.
+    last_rings: FxHashMap<Tid, Ring>,
     rings: BTreeMap<Ring, RingSequencer>,
     chunks_of_this_round: Vec<Chunk>,
     chunks_of_last_round: Vec<Chunk>,
@@ -79,6 +81,7 @@ impl<'a> Sequencer<'a> {
             outlet,
             trampolines: Trampolines::default(),
             off_cpu_since: FxHashMap::default(),
+            last_rings: FxHashMap::default(),
             rings: BTreeMap::new(),
             chunks_of_this_round: Vec::new(),
             chunks_of_last_round: Vec::new(),

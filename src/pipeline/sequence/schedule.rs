@@ -19,6 +19,7 @@ struct OpenSpan {
     start: Nanos,
     /// `None` while the thread runs.
     end: Option<Nanos>,
+    has_moved: bool,
 }
 
 impl OpenSpan {
@@ -33,6 +34,7 @@ impl OpenSpan {
             guest_kernel: self.epochs.guest_kernel.as_ref().map(Epoch::snapshot),
             start: Tsc::order(outlet.setup.tsc(self.start)),
             end: end.map_or(Tsc::NEVER, |end| Tsc::order(outlet.setup.tsc(end))),
+            has_moved: self.has_moved,
             ..outlet.span_of(self.thread, self.epochs.user.snapshot())
         }
     }
@@ -54,7 +56,14 @@ impl Schedule {
             self.0.pop_front();
         }
         let start = self.0.back().and_then(|before| before.end).map_or(time, |end| end.max(time));
-        self.0.push_back(OpenSpan { thread, epochs, start, end: None });
+        self.0.push_back(OpenSpan { thread, epochs, start, end: None, has_moved: false });
+    }
+
+    /// The running thread has come from another ring.
+    pub fn note_move(&mut self) {
+        if let Some(span) = self.0.back_mut() {
+            span.has_moved = true;
+        }
     }
 
     pub fn leave(&mut self, time: Nanos) {
