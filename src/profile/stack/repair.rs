@@ -105,6 +105,10 @@ impl Stack {
         }
         if self.function().is_none() {
             self.enter(Link::Unseen, at, scene.tree)
+        } else if in_kernel(at) && self.left_at != Some(at) && self.frames.top_link() == (Link::Call { returns_to: at })
+        {
+            // The handler of a kprobe has done the work of the RET that it replaces.
+            self.pop(scene)
         } else {
             self.resume(at, called, scene)
         }
