@@ -182,7 +182,7 @@ impl Functions {
         self.starts[index]..self.starts.get(index + 1).copied().unwrap_or(ObjectAddress(u64::MAX))
     }
 
-    fn symbol_name(&self, index: usize) -> Option<&[u8]> {
+    pub(super) fn symbol_name(&self, index: usize) -> Option<&[u8]> {
         match self.names[index] {
             Origin::Symbol(offset) => Some(self.table().name(offset)),
             _ => None,

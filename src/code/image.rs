@@ -37,7 +37,7 @@ enum Bytes {
 #[derive(Debug)]
 pub struct Image {
     /// In order of offset.
-    segments: Vec<Extent>,
+    pub(super) segments: Vec<Extent>,
     bytes: Bytes,
     /// The object and the section that each range of addresses belongs to.
     pub(super) owners: Vec<(Extent, Owner)>,

@@ -17,6 +17,7 @@ mod lines;
 pub mod module;
 mod name;
 mod object;
+mod outline;
 mod patches;
 mod pattern;
 mod place;
