@@ -147,7 +147,16 @@ impl Gap {
     }
 
     pub(crate) fn stopped_by_user() -> Gap {
-        Gap::new(Cause::Stopped, "tracing was stopped by the user", "send ptscope SIGUSR1 again to go on")
+        let remedy = "send ptscope SIGUSR1 again to go on, or `enable` through --control";
+        Gap::new(Cause::Stopped, "tracing was stopped by the user", remedy)
+    }
+
+    pub(crate) fn started_paused() -> Gap {
+        Gap::new(Cause::Stopped, "tracing began paused", "leave out --paused to trace from the start")
+    }
+
+    pub(crate) fn past_max_size() -> Gap {
+        Gap::new(Cause::Stopped, "the recording reached its --max-size", "give a larger one, or use --snapshot")
     }
 
     pub(crate) fn stopped_for_snapshot() -> Gap {

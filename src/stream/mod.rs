@@ -21,7 +21,7 @@ pub use map::{Identity, Map};
 pub use memory::{
     Fidelity, KernelCopy, KernelMetadata, Memory, ModuleSection, Owner, Part, Patchable, RuntimeCode, Symbol, Whose,
 };
-pub use probed::ProbedCall;
+pub use probed::{ProbeSample, ProbedCall};
 pub use setup::{Setup, Source, Switches};
 pub use text::{printable, printable_path};
 pub use warning::{MAX_WARNINGS, Warning, guest_name};
@@ -211,6 +211,8 @@ pub enum SidebandKind {
         name: Vec<u8>,
         is_gone: bool,
     },
+    /// A probe fired. That is not stored either.
+    Probe(Box<ProbeSample>),
 }
 
 /// The kernel published a range of a trace buffer.

@@ -110,6 +110,37 @@ impl Warning {
         )
     }
 
+    pub fn exec_behind_gate(pid: Pid, name: &[u8]) -> Warning {
+        Warning(format!(
+            "pid {pid} went on to run {}, and the gate of --under does not open in another program; if that has \
+             the function too, or was started under it, give --no-gate",
+            printable(name)
+        ))
+    }
+
+    pub fn fork_behind_gate() -> Warning {
+        Warning::verbatim(
+            "a process was forked under the function, and the gate of --under was closed in it; give --no-gate",
+        )
+    }
+
+    pub fn gate_closed_early() -> Warning {
+        Warning::verbatim(
+            "the function came back to itself through one of its callers, so the gate of --under closed within a \
+             call, and part of that is missing; give --no-gate",
+        )
+    }
+
+    /// The rates are in bytes a second.
+    pub fn slow_disk(arrival: f64, departure: f64) -> Warning {
+        Warning(format!(
+            "the disk is the limit: trace came at {:.1} MB/s and was written at {:.1} MB/s, so the rings will fill; \
+             record to a tmpfs, or trace less with --filter, --under or --snapshot",
+            arrival / 1e6,
+            departure / 1e6
+        ))
+    }
+
     pub fn filter_matched_nothing() -> Warning {
         Warning::verbatim(
             "no code within the address filter was traced: it did not run, or the kernel could not match its file, \

@@ -6,7 +6,7 @@ use std::os::unix::ffi::OsStrExt;
 use perf_event_open_sys::bindings as abi;
 
 use super::bytes::{Fields, Put};
-use super::{Aux, BuildId, Identity, Map, Sideband, SidebandKind, Unavailable};
+use super::{Aux, BuildId, Identity, Map, ProbeSample, Sideband, SidebandKind, Unavailable};
 use crate::units::{Address, Cpu, FileOffset, Nanos, Pid, Thread, Tid, TraceOffset};
 
 const MISC_USER: u16 = abi::PERF_RECORD_MISC_USER as u16;
@@ -107,7 +107,7 @@ pub fn decode_ring(bytes: &[u8]) -> impl Iterator<Item = Sideband> {
         let header = Header::read(&mut fields)?;
         let body = fields.take(header.body_size()?)?;
         Some(if header.kind == abi::PERF_RECORD_SAMPLE {
-            Ok(decode_module(Fields(body)))
+            Ok(decode_sample(Fields(body)))
         } else {
             decode(header, body, Layout::OURS)
         })
@@ -115,20 +115,27 @@ pub fn decode_ring(bytes: &[u8]) -> impl Iterator<Item = Sideband> {
     records.flatten().flatten()
 }
 
-/// Our only samples are of the tracepoints `module_load` and `module_free`. Their raw data is the common fields, for a
-/// load four bytes of taints, then the offset and length of the module's name, and the name.
-fn decode_module(mut fields: Fields<'_>) -> Option<Sideband> {
-    const COMMON_SIZE: usize = 8;
-    let _id = fields.u64()?;
-    let _ip = fields.u64()?;
+fn decode_sample(mut fields: Fields<'_>) -> Option<Sideband> {
+    let (event, ip) = (fields.u64()?, Address(fields.u64()?));
     let thread = fields.thread()?;
     let time = Nanos(fields.u64()?);
     let cpu = Cpu(fields.u64()? as u32);
-    let _raw_size = fields.u32()?;
+    let kind = match ProbeSample::read(event, ip, Fields(fields.0)) {
+        Some(sample) => SidebandKind::Probe(sample.into()),
+        None => decode_module(fields)?,
+    };
+    Some(Sideband { time, cpu: Some(cpu), thread, kind })
+}
+
+/// The raw data of the tracepoints `module_load` and `module_free` is the common fields, for a load four bytes of
+/// taints, then the offset and length of the module's name, and the name.
+fn decode_module(mut fields: Fields<'_>) -> Option<SidebandKind> {
+    const COMMON_SIZE: usize = 8;
+    let _raw_size = fields.u32().filter(|&size| size != 0)?;
     // Where a load has the offset of the name, a free has the name itself, and text never equals that offset.
     let is_gone = Fields(fields.0.get(COMMON_SIZE + 4..)?).u16()? != COMMON_SIZE as u16 + 8;
     let name = Fields(fields.0.get(COMMON_SIZE + if is_gone { 4 } else { 8 }..)?).text().to_vec();
-    Some(Sideband { time, cpu: Some(cpu), thread, kind: SidebandKind::Module { name, is_gone } })
+    Some(SidebandKind::Module { name, is_gone })
 }
 
 /// `None` for the kinds of record that decoding has no use for.
@@ -261,7 +268,7 @@ pub fn encode(sideband: &Sideband, id: u64, out: &mut Vec<u8>) {
         SidebandKind::Lost { .. } => (abi::PERF_RECORD_LOST, 0),
         SidebandKind::Poke { .. } => (abi::PERF_RECORD_TEXT_POKE, MISC_KERNEL),
         SidebandKind::KernelSymbol { .. } => (abi::PERF_RECORD_KSYMBOL, 0),
-        SidebandKind::Module { .. } => return,
+        SidebandKind::Module { .. } | SidebandKind::Probe(_) => return,
     };
     put_record(out, kind, misc, |out| {
         encode_kind(sideband, id, out).thread(sideband.thread).u64(sideband.time.0);
@@ -289,7 +296,7 @@ fn encode_kind<'a>(sideband: &Sideband, id: u64, out: &'a mut Vec<u8>) -> &'a mu
             let kind = if is_bpf { KSYMBOL_BPF } else { KSYMBOL_OUT_OF_LINE };
             out.u64(address.0).u32(length).u16(kind).u16(is_gone.into()).text(name)
         }
-        SidebandKind::Switch { other: None, .. } | SidebandKind::Module { .. } => out,
+        SidebandKind::Switch { other: None, .. } | SidebandKind::Module { .. } | SidebandKind::Probe(_) => out,
     }
 }
 

@@ -236,5 +236,6 @@ fn describe_kind(kind: &SidebandKind) -> String {
             format!("{} {address} size {length:#x}{}", printable(name), if *is_gone { " (freed)" } else { "" })
         }
         SidebandKind::Module { name, .. } => printable(name),
+        SidebandKind::Probe(sample) => sample.ip.to_string(),
     }
 }

@@ -153,6 +153,17 @@ impl Coverage {
         self.newest = self.newest.max(now);
     }
 
+    /// The events have been off from the start, and are enabled from `now` on.
+    pub fn note_first_enable(&mut self, now: Nanos) {
+        self.enabled = Some(now);
+    }
+
+    /// Ends the audit, without findings on what it has yet to settle.
+    pub fn drop_audit(&mut self) {
+        self.depth = None;
+        self.audits.clear();
+    }
+
     /// The gaps that the audit has found since the last call.
     pub fn take_audit_gaps(&mut self) -> impl Iterator<Item = Gap> {
         self.audits.values_mut().flat_map(|audit| audit.gaps.drain(..))
