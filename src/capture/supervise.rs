@@ -2,12 +2,11 @@
 
 use std::os::unix::process::ExitStatusExt;
 use std::process::ExitStatus;
-use std::sync::atomic::AtomicBool;
-use std::sync::{Arc, OnceLock};
 use std::time::{Duration, Instant};
 
 use nix::sys::signal::{Signal, kill};
 
+use super::control::{Control, Reason};
 use super::sys::wait_any;
 use crate::units::Pid;
 
@@ -15,57 +14,6 @@ use crate::units::Pid;
 const SIGNAL_GRACE: Duration = Duration::from_millis(200);
 /// How long a command is traced after SIGTERM.
 const TERM_GRACE: Duration = Duration::from_secs(3);
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Reason {
-    Signal,
-    /// The user quit, the time is up, or the output has failed.
-    Done,
-}
-
-/// Carries what keys and signals ask of a capture or a replay, from any thread.
-#[derive(Clone, Debug, Default)]
-pub struct Control(Arc<Requests>);
-
-#[derive(Debug, Default)]
-struct Requests {
-    /// The first request counts.
-    stop: OnceLock<(Reason, Instant)>,
-    /// Set by a signal that asks us to end, whether or not that was the first request.
-    signalled: OnceLock<()>,
-    toggle: Arc<AtomicBool>,
-    snapshot: Arc<AtomicBool>,
-}
-
-impl Control {
-    /// Setting this stops tracing, or lets it go on again.
-    pub fn toggle(&self) -> &Arc<AtomicBool> {
-        &self.0.toggle
-    }
-
-    /// Setting this saves what the rings of a flight recorder hold.
-    pub fn snapshot(&self) -> &Arc<AtomicBool> {
-        &self.0.snapshot
-    }
-
-    pub fn stop(&self) {
-        self.0.stop.get_or_init(|| (Reason::Done, Instant::now()));
-    }
-
-    /// We were sent a signal that asks us to end.
-    pub fn signal(&self) {
-        self.0.stop.get_or_init(|| (Reason::Signal, Instant::now()));
-        self.0.signalled.get_or_init(|| ());
-    }
-
-    pub fn wait_for_signal(&self) {
-        self.0.signalled.wait();
-    }
-
-    pub fn is_stopping(&self) -> bool {
-        self.0.stop.get().is_some()
-    }
-}
 
 /// How a capture ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -105,6 +53,7 @@ impl Supervisor {
     /// `Some` when it is time to end. Reaps the launched command, so a tracer uses `check` instead.
     pub fn poll(&mut self, targets_are_gone: bool) -> Option<Ending> {
         match self.child {
+            Some(_) if self.control.is_held() => self.check(),
             Some(child) => match wait_any(false) {
                 Ok(Some((tid, status))) if tid.0 == child.0 => Some(self.exited(status)),
                 // With SIGCHLD ignored, the kernel keeps no status.
@@ -118,7 +67,7 @@ impl Supervisor {
 
     /// The launched command has ended with the raw `status`.
     pub fn exited(&self, status: i32) -> Ending {
-        match (self.control.0.stop.get(), self.terminated) {
+        match (self.control.stop_request(), self.terminated) {
             (Some((Reason::Done, _)), Some(_)) => Ending::Detached,
             _ => Ending::Exited(ExitStatus::from_raw(status)),
         }
@@ -129,7 +78,7 @@ impl Supervisor {
         if self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
             self.control.stop();
         }
-        let &(reason, asked) = self.control.0.stop.get()?;
+        let (reason, asked) = self.control.stop_request()?;
         let Some(child) = self.child else { return Some(Ending::Detached) };
         if self.terminated.is_none() && (reason == Reason::Done || asked.elapsed() >= SIGNAL_GRACE) {
             // It cannot be gone: we have yet to reap it.

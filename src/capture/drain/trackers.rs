@@ -1,6 +1,6 @@
 //! The side-band events of each CPU, which wake the drain.
 
-use std::os::fd::AsFd;
+use std::os::fd::{AsFd, BorrowedFd};
 use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
@@ -28,10 +28,10 @@ impl Trackers {
     }
 }
 
-/// Sleeps until a ring wants draining, a tracker hangs up, or the time is up.
-pub fn wait(trackers: &mut [Trackers], timeout: Duration) {
-    let polled = trackers.iter().filter_map(Trackers::to_poll);
-    let mut fds: Vec<PollFd<'_>> = polled.map(|event| PollFd::new(event.as_fd(), PollFlags::POLLIN)).collect();
+/// Sleeps until a ring wants draining, a tracker hangs up, one of `commands` comes, or the time is up.
+pub fn wait(trackers: &mut [Trackers], commands: BorrowedFd<'_>, timeout: Duration) {
+    let polled = trackers.iter().filter_map(Trackers::to_poll).map(AsFd::as_fd).chain([commands]);
+    let mut fds: Vec<PollFd<'_>> = polled.map(|fd| PollFd::new(fd, PollFlags::POLLIN)).collect();
     // Being interrupted only makes the next pass come sooner.
     let _ = poll(&mut fds, PollTimeout::try_from(timeout).unwrap_or(PollTimeout::ZERO));
     let hung_up: Vec<bool> =
