@@ -60,7 +60,7 @@ fn run(pmu: &Pmu, with_instructions: bool) -> Result<(Sample, bool), Refusal> {
 
     let is_flagged = wire::decode_ring(&rings.take_records())
         .any(|sideband| matches!(sideband.kind, SidebandKind::Aux(aux) if aux.has(Aux::PARTIAL)));
-    let trace = rings.take_trace().map(|published| published.bytes);
+    let trace = rings.take_range().and_then(|range| rings.save_trace(range)).map(Vec::from);
     let trace = trace.filter(|bytes| !is_flagged && bytes.iter().any(|&byte| byte != 0)).unwrap_or_default();
     Ok((Sample { trace, address: Address(code.as_ptr() as u64), code: code.to_vec() }, is_flagged))
 }

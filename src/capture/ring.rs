@@ -5,14 +5,17 @@
 #![allow(unsafe_code)]
 
 use std::io;
-use std::mem::offset_of;
+use std::mem::{MaybeUninit, offset_of};
+use std::ops::Range;
 use std::os::fd::{AsFd, AsRawFd};
 use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, Ordering, fence};
 
+use bytes::{Bytes, BytesMut};
 use memmap2::{MmapOptions, MmapRaw};
 use nix::errno::Errno;
 use perf_event_open_sys::bindings::perf_event_mmap_page as Page;
 
+use super::pool::Pool;
 use super::sys::{PerfEvent, logged};
 use crate::host::Refusal;
 use crate::pt::clock::Conversion;
@@ -24,10 +27,7 @@ pub const PAGE_SIZE: usize = 4096;
 #[derive(Debug)]
 pub struct Published {
     pub offset: TraceOffset,
-    /// Empty if the kernel has overwritten them.
-    pub bytes: Vec<u8>,
-    /// Where the ring was full, if it was. The kernel then disables the event, not always with a record.
-    pub full_at: Option<TraceOffset>,
+    pub bytes: Bytes,
 }
 
 #[derive(Debug)]
@@ -37,6 +37,8 @@ pub struct Rings {
     aux: Option<MmapRaw>,
     /// Up to where the trace has been taken. The tail that the kernel sees lags by up to a page.
     taken: TraceOffset,
+    /// Where the ring was last found full, and whether that is news.
+    full_at: Option<(TraceOffset, bool)>,
 }
 
 impl Rings {
@@ -51,7 +53,7 @@ impl Rings {
         let refusal = |error: io::Error| Refusal::Map(Errno::from_raw(error.raw_os_error().unwrap_or(0)));
         let data = MmapOptions::new().len(PAGE_SIZE + data_size).map_raw(fd);
         let data = logged(format_args!("mmap data ring {event} size={data_size}"), data).map_err(refusal)?;
-        let mut rings = Rings { data, aux: None, taken: TraceOffset(0) };
+        let mut rings = Rings { data, aux: None, taken: TraceOffset(0), full_at: None };
         if let Some(size) = aux_size {
             let offset = rings.data.len() as u64;
             rings.word(offset_of!(Page, aux_offset)).store(offset, Ordering::Relaxed);
@@ -76,7 +78,7 @@ impl Rings {
         };
         let data = area(4 * PAGE_SIZE, PAGE_SIZE, records);
         let aux = Some(area(aux_size, 0, &trace[..trace.len().min(aux_size)]));
-        let rings = Rings { data, aux, taken: TraceOffset(0) };
+        let rings = Rings { data, aux, taken: TraceOffset(0), full_at: None };
         rings.word(offset_of!(Page, data_head)).store(records.len() as u64, Ordering::Relaxed);
         rings.word(offset_of!(Page, aux_head)).store(trace.len() as u64, Ordering::Relaxed);
         rings
@@ -98,25 +100,26 @@ impl Rings {
     pub fn take_snapshot(&self) -> Option<Published> {
         let aux = self.aux.as_ref()?;
         let head = self.word(offset_of!(Page, aux_head)).load(Ordering::Acquire) % aux.len() as u64;
-        let mut bytes = copy(aux, 0, head, aux.len());
+        let mut bytes = BytesMut::new();
+        copy(aux, 0, head, aux.len(), &mut bytes);
         // The kernel does not say whether the ring has wrapped. If not, the bytes beyond the head are still zero.
         let unused = aux.len() - head as usize;
         let has_wrapped = bytes[..unused].iter().any(|&byte| byte != 0);
-        bytes.drain(..if has_wrapped { 0 } else { unused });
-        (!bytes.is_empty()).then_some(Published {
-            offset: TraceOffset(if has_wrapped { head + 8 } else { 0 }),
-            bytes,
-            full_at: None,
-        })
+        let bytes = bytes.freeze().split_off(if has_wrapped { 0 } else { unused });
+        let offset = TraceOffset(if has_wrapped { head + 8 } else { 0 });
+        (!bytes.is_empty()).then_some(Published { offset, bytes })
     }
 
     /// Whole records, in the order in which they were written.
-    pub fn take_records(&self) -> Vec<u8> {
+    pub fn take_records(&self) -> BytesMut {
         let tail = self.word(offset_of!(Page, data_tail));
         let end = self.word(offset_of!(Page, data_head)).load(Ordering::Acquire);
         let start = tail.load(Ordering::Relaxed);
-        let bytes = copy(&self.data, PAGE_SIZE, start, end.wrapping_sub(start) as usize);
-        tail.store(end, Ordering::SeqCst);
+        let mut bytes = BytesMut::new();
+        if end != start {
+            copy(&self.data, PAGE_SIZE, start, end.wrapping_sub(start) as usize, &mut bytes);
+            tail.store(end, Ordering::SeqCst);
+        }
         bytes
     }
 
@@ -130,28 +133,64 @@ impl Rings {
         self.taken
     }
 
-    /// `None` if no trace has been published since the last call.
-    pub fn take_trace(&mut self) -> Option<Published> {
-        let aux = self.aux.as_ref()?;
-        let size = aux.len() as u64;
-        let head = self.word(offset_of!(Page, aux_head));
-        let offset = self.taken;
-        let end = head.load(Ordering::Acquire);
-        let length = end.wrapping_sub(offset.0);
-        if length == 0 {
-            return None;
-        }
-        // A head that has lapped us is still moving, so none of the ring can be trusted.
-        let is_overwritten = length > size;
-        let bytes = if is_overwritten { Vec::new() } else { copy(aux, 0, offset.0, length as usize) };
+    /// Up to where the trace has been published.
+    pub fn trace_head(&self) -> TraceOffset {
+        TraceOffset(self.word(offset_of!(Page, aux_head)).load(Ordering::SeqCst))
+    }
+
+    pub fn aux_size(&self) -> u64 {
+        self.aux.as_ref().map_or(0, |aux| aux.len() as u64)
+    }
+
+    /// The trace that has been published since the last call, if any. It stays in the ring until it is released.
+    pub fn take_range(&mut self) -> Option<Range<TraceOffset>> {
+        let range = self.taken..self.aux.as_ref().map(|_| self.trace_head()).filter(|&head| head != self.taken)?;
+        self.taken = range.end;
+        Some(range)
+    }
+
+    /// `None` unless all of `range` is in the ring.
+    pub fn copy_trace(&self, range: Range<TraceOffset>, pool: &mut Pool) -> Option<Bytes> {
+        let (aux, length) = (self.aux_with(&range)?, (range.end.0 - range.start.0) as usize);
+        Some(pool.chunk(length, |slab| copy(aux, 0, range.start.0, length, slab)))
+    }
+
+    /// As [`Rings::copy_trace`], for bytes that are kept for long, and so must not hold on to a slab.
+    pub fn save_trace(&self, range: Range<TraceOffset>) -> Option<Bytes> {
+        let mut bytes = BytesMut::new();
+        copy(self.aux_with(&range)?, 0, range.start.0, (range.end.0 - range.start.0) as usize, &mut bytes);
+        Some(bytes.freeze())
+    }
+
+    /// A head that has lapped `range` is still moving, so none of the ring can be trusted.
+    fn aux_with(&self, range: &Range<TraceOffset>) -> Option<&MmapRaw> {
+        let head = self.trace_head();
+        self.aux.as_ref().filter(|_| range.end <= head && head.0.wrapping_sub(range.start.0) <= self.aux_size())
+    }
+
+    /// Lets the kernel overwrite the trace before `end`.
+    pub fn release(&mut self, TraceOffset(end): TraceOffset) {
         // Linux's driver rounds the head and the free space down to pages separately, to place its stop marker. With a
         // tail inside a page, it can put the marker behind the head, and then overwrites trace that has not been read.
         let old_tail = self.word(offset_of!(Page, aux_tail)).swap(end - end % PAGE_SIZE as u64, Ordering::SeqCst);
         // Until the tail moved, the kernel could go on filling the ring.
-        let latest = if is_overwritten { end } else { head.load(Ordering::SeqCst) };
-        let full_at = (latest.wrapping_sub(old_tail) >= size - 1).then_some(TraceOffset(latest));
-        self.taken = TraceOffset(end);
-        Some(Published { offset, bytes, full_at })
+        let is_lapped = end.wrapping_sub(old_tail) > self.aux_size() + PAGE_SIZE as u64;
+        self.check_room(old_tail, if is_lapped { TraceOffset(end) } else { self.trace_head() });
+    }
+
+    fn check_room(&mut self, tail: u64, head: TraceOffset) {
+        if head.0.wrapping_sub(tail) >= self.aux_size() - 1 && self.full_at.is_none_or(|(known, _)| known != head) {
+            self.full_at = Some((head, true));
+        }
+    }
+
+    /// Where the ring has been full since the last call. The kernel then disables the event, not always with a record.
+    pub fn take_full_at(&mut self) -> Option<TraceOffset> {
+        if self.aux.is_some() {
+            self.check_room(self.word(offset_of!(Page, aux_tail)).load(Ordering::Relaxed), self.taken);
+        }
+        let (at, is_new) = self.full_at.as_mut()?;
+        std::mem::take(is_new).then_some(*at)
     }
 
     /// `None` where the kernel's clock does not follow the time-stamp counter.
@@ -173,20 +212,20 @@ impl Rings {
     }
 }
 
-/// `length` bytes from position `start` of a ring that begins `skip` bytes into `area`.
-fn copy(area: &MmapRaw, skip: usize, start: u64, length: usize) -> Vec<u8> {
+/// Appends `length` bytes from position `start` of a ring that begins `skip` bytes into `area`.
+fn copy(area: &MmapRaw, skip: usize, start: u64, length: usize, out: &mut BytesMut) {
     let size = area.len() - skip;
     let first = start as usize % size;
     let length = length.min(size);
     let before_wrap = length.min(size - first);
-    let mut bytes = Vec::<u8>::with_capacity(length);
+    out.reserve(length);
+    let room: &mut [MaybeUninit<u8>] = &mut out.spare_capacity_mut()[..length];
     // SAFETY: both source ranges lie within the ring, and the kernel leaves them alone until the tail
-    // moves or the event is enabled. Together they initialise the `length` bytes that `bytes` has room for.
+    // moves or the event is enabled. Together they initialise the `length` bytes of `room`.
     unsafe {
-        let ring = area.as_ptr().add(skip);
-        ring.add(first).copy_to_nonoverlapping(bytes.as_mut_ptr(), before_wrap);
-        ring.copy_to_nonoverlapping(bytes.as_mut_ptr().add(before_wrap), length - before_wrap);
-        bytes.set_len(length);
+        let (ring, room) = (area.as_ptr().add(skip), room.as_mut_ptr().cast::<u8>());
+        ring.add(first).copy_to_nonoverlapping(room, before_wrap);
+        ring.copy_to_nonoverlapping(room.add(before_wrap), length - before_wrap);
+        out.set_len(out.len() + length);
     }
-    bytes
 }

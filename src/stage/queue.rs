@@ -19,6 +19,12 @@ pub fn new<T>() -> (Sender<T>, Receiver<T>) {
     (Sender { channel: sender, backlog: Backlog::default() }, Receiver(receiver))
 }
 
+impl<T> Clone for Sender<T> {
+    fn clone(&self) -> Sender<T> {
+        Sender { channel: self.channel.clone(), backlog: self.backlog.clone() }
+    }
+}
+
 impl<T> Sender<T> {
     pub fn bytes(&self) -> usize {
         self.backlog.bytes()
