@@ -6,6 +6,7 @@ use std::fmt;
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use nix::errno::Errno;
+use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 use nix::unistd::Gid;
 use perf_event_open_sys::bindings::{self as abi, perf_event_attr};
 
@@ -41,14 +42,22 @@ pub struct PerfEvent {
 impl PerfEvent {
     /// Without a `thread`, the event covers everything on `cpu`.
     pub fn open(attr: &perf_event_attr, thread: Option<Tid>, cpu: Option<Cpu>) -> nix::Result<PerfEvent> {
-        // The kernel reads no further than `size`, and takes zero to mean its oldest layout.
-        let size = size_of::<perf_event_attr>() as u32;
-        let mut attr = perf_event_attr { size, read_format: abi::PERF_FORMAT_TOTAL_TIME_RUNNING.into(), ..*attr };
+        PerfEvent::open_in_group(attr, thread, cpu, None)
+    }
+
+    pub fn open_in_group(
+        attr: &perf_event_attr,
+        thread: Option<Tid>,
+        cpu: Option<Cpu>,
+        leader: Option<&PerfEvent>,
+    ) -> nix::Result<PerfEvent> {
+        let mut attr = completed(attr);
+        let leader = leader.map_or(-1, |leader| leader.fd.as_raw_fd());
         let thread = thread.map_or(-1, |tid| tid.0 as i32);
         let cpu = cpu.map_or(-1, |cpu| cpu.0 as i32);
         // SAFETY: `attr` is valid for the `size` bytes that the kernel may read or write.
         let outcome = Errno::result(unsafe {
-            perf_event_open_sys::perf_event_open(&mut attr, thread, cpu, -1, abi::PERF_FLAG_FD_CLOEXEC.into())
+            perf_event_open_sys::perf_event_open(&mut attr, thread, cpu, leader, abi::PERF_FLAG_FD_CLOEXEC.into())
         });
         let perf_event_attr { type_, config, .. } = attr;
         let request = format_args!("perf_event_open type={type_} config={config:#x} thread={thread} cpu={cpu}");
@@ -58,6 +67,32 @@ impl PerfEvent {
         }
         // SAFETY: the descriptor is new, so nothing else owns it.
         outcome.map(|fd| PerfEvent { fd: unsafe { OwnedFd::from_raw_fd(fd) }, thread, cpu })
+    }
+
+    pub fn try_clone(&self) -> std::io::Result<PerfEvent> {
+        Ok(PerfEvent { fd: self.fd.try_clone()?, ..*self })
+    }
+
+    /// What its samples carry, and those of the events that are inherited from it.
+    pub fn id(&self) -> nix::Result<u64> {
+        let mut id: u64 = 0;
+        // SAFETY: this request writes one u64, which outlives the call.
+        let status = unsafe { libc::ioctl(self.fd.as_raw_fd(), abi::ID as _, &raw mut id) };
+        Errno::result(status).map(|_| id)
+    }
+
+    /// Moves a breakpoint, and those that are inherited from it.
+    pub fn modify(&self, attr: &perf_event_attr) -> nix::Result<()> {
+        let mut attr = completed(attr);
+        // SAFETY: `attr` is valid for the `size` bytes that the kernel may read or write.
+        let status = unsafe { libc::ioctl(self.fd.as_raw_fd(), abi::MODIFY_ATTRIBUTES as _, &raw mut attr) };
+        logged(format_args!("ioctl MODIFY_ATTRIBUTES {self}"), Errno::result(status).map(drop))
+    }
+
+    /// Whether its thread has gone, with all that have inherited it. Polling a live event takes a wake-up of its rings.
+    pub fn has_hung_up(&self) -> bool {
+        let mut fds = [PollFd::new(self.as_fd(), PollFlags::empty())];
+        poll(&mut fds, PollTimeout::ZERO) == Ok(1)
     }
 
     /// Reaches inherited events too, as `disable` does.
@@ -110,6 +145,12 @@ impl PerfEvent {
     }
 }
 
+/// The kernel reads no further than `size`, and takes zero to mean its oldest layout.
+fn completed(attr: &perf_event_attr) -> perf_event_attr {
+    let size = size_of::<perf_event_attr>() as u32;
+    perf_event_attr { size, read_format: abi::PERF_FORMAT_TOTAL_TIME_RUNNING.into(), ..*attr }
+}
+
 impl AsFd for PerfEvent {
     fn as_fd(&self) -> BorrowedFd<'_> {
         self.fd.as_fd()
@@ -156,6 +197,14 @@ pub fn set_thread_groups(groups: &[Gid]) -> nix::Result<()> {
     Errno::result(unsafe { libc::syscall(libc::SYS_setgroups, groups.len(), groups.as_ptr()) }).map(drop)
 }
 
+/// A descriptor of our own for the number that the user has given.
+pub fn duplicate_descriptor(number: i32) -> nix::Result<OwnedFd> {
+    /// Above the numbers that a shell gives out, so that it cannot be taken for another that the user names.
+    const LOWEST: libc::c_int = 64;
+    // SAFETY: the call touches no memory, and fails if `number` is not open. The new descriptor has no other owner.
+    unsafe { Errno::result(libc::fcntl(number, libc::F_DUPFD_CLOEXEC, LOWEST)).map(|fd| OwnedFd::from_raw_fd(fd)) }
+}
+
 /// Whether we were started by something like `nohup`.
 pub fn is_hangup_ignored() -> bool {
     // SAFETY: all zeros is a valid `sigaction`, and a null new action only reads the current one.
@@ -179,11 +228,20 @@ pub fn wait_any(block: bool) -> nix::Result<Option<(Tid, libc::c_int)>> {
     Ok((tid != 0).then_some((Tid(tid as u32), status)))
 }
 
+/// Waits for the next state change of the tracee `tid`, and gives the raw status.
+pub fn wait_for(tid: Tid) -> nix::Result<libc::c_int> {
+    let mut status = 0;
+    // SAFETY: the kernel writes one int to `status`.
+    Errno::result(unsafe { libc::waitpid(tid.0 as i32, &mut status, libc::__WALL) }).map(|_| status)
+}
+
 /// How a stopped tracee is to go on.
 #[derive(Clone, Copy, Debug)]
 pub enum Resume {
     Step,
     Continue,
+    /// Run up to the next entry to or exit from a system call.
+    SystemCall,
     /// Stay in a job-control stop until a signal ends it.
     Listen,
     Detach,
@@ -194,6 +252,7 @@ pub fn resume(tid: Tid, how: Resume, signal: libc::c_int) -> nix::Result<()> {
     let request = match how {
         Resume::Step => libc::PTRACE_SINGLESTEP,
         Resume::Continue => libc::PTRACE_CONT,
+        Resume::SystemCall => libc::PTRACE_SYSCALL,
         Resume::Listen => libc::PTRACE_LISTEN,
         Resume::Detach => libc::PTRACE_DETACH,
     };
@@ -201,6 +260,6 @@ pub fn resume(tid: Tid, how: Resume, signal: libc::c_int) -> nix::Result<()> {
     let outcome = Errno::result(unsafe { libc::ptrace(request, tid.0, 0_usize, signal as usize) }).map(drop);
     match how {
         Resume::Detach => logged(format_args!("ptrace DETACH thread={tid} signal={signal}"), outcome),
-        Resume::Step | Resume::Continue | Resume::Listen => outcome,
+        Resume::Step | Resume::Continue | Resume::SystemCall | Resume::Listen => outcome,
     }
 }
