@@ -58,9 +58,10 @@ impl MappedFiles {
 
     /// Opens the file of `map`, without taking it into the stream.
     pub fn peek(map: &Map) -> Option<NamedFile> {
-        candidates(map)
-            .filter_map(|candidate| NamedFile::open(candidate.path).ok())
-            .find(|found| is_mapped(&found.file, map))
+        candidates(map).filter_map(|candidate| NamedFile::open(candidate.path).ok()).find(|found| match map.identity {
+            Identity::Build(wanted) => identify(&found.file) == Ok(wanted),
+            Identity::Inode { .. } => is_mapped(&found.file, map),
+        })
     }
 
     /// Whether an earlier mapping has brought the code of `map` into the stream.

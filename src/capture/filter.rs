@@ -114,14 +114,25 @@ fn target_files(request: &Request) -> Vec<TargetFile> {
     let maps = request.demand().processes.into_iter().flat_map(|pid| synthesize::executable_maps(Thread::leader(pid)));
     let reach = |map: Map| Some(TargetFile { ours: MappedFiles::peek(&map)?.path, name: map.path });
     let mut files: Vec<TargetFile> = maps.filter(Map::is_file).filter_map(reach).collect();
-    if let Some(program) = request.command.first().map(Path::new) {
-        let path = std::env::var_os("PATH").filter(|_| program.components().count() == 1).unwrap_or_default();
-        let found = std::env::split_paths(&path).map(|directory| directory.join(program)).find(|path| path.is_file());
-        let libraries = found.as_deref().and_then(libraries_of).unwrap_or_default();
-        files.extend(found.into_iter().chain(libraries).filter_map(TargetFile::plain));
+    if let Some(program) = launched_program(request) {
+        let libraries = libraries_of(&program).unwrap_or_default();
+        files.extend([program].into_iter().chain(libraries).filter_map(TargetFile::plain));
     }
     files.dedup_by(|a, b| a.name == b.name);
     files
+}
+
+pub fn target_objects(request: &Request) -> Vec<Arc<Object>> {
+    let mut files = target_files(request);
+    files.sort_by(|a, b| a.name.cmp(&b.name));
+    files.dedup_by(|a, b| a.name == b.name);
+    files.iter().filter_map(open_object).collect()
+}
+
+pub fn launched_program(request: &Request) -> Option<PathBuf> {
+    let program = Path::new(request.command.first()?);
+    let path = std::env::var_os("PATH").filter(|_| program.components().count() == 1).unwrap_or_default();
+    std::env::split_paths(&path).map(|directory| directory.join(program)).find(|path| path.is_file())
 }
 
 fn libraries_of(program: &Path) -> Option<Vec<PathBuf>> {
@@ -167,9 +178,9 @@ fn resolve_one(name: &str, files: &[TargetFile], request: &Request) -> Result<Ve
 
 fn open_object(TargetFile { name: path, ours }: &TargetFile) -> Option<Arc<Object>> {
     let file = open_regular(ours).ok()?;
-    let debug = find_debug_file(&file, &path, &["/".into()]).ok()?;
+    let debug = find_debug_file(&file, path, &["/".into()]).ok()?;
     let debug = debug.or_else(|| find_cached_debug_file(&file, &User::debuginfod_caches()).ok()?);
-    let code = Code::of_elf(identify(&file).ok()?, &path, file.into(), debug.map(|debug| debug.file.into()));
+    let code = Code::of_elf(identify(&file).ok()?, path, file.into(), debug.map(|debug| debug.file.into()));
     Some(Library::default().object(&code))
 }
 

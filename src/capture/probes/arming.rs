@@ -1,0 +1,367 @@
+//! Finds the named functions as their code is mapped, and sets probes on them in each traced thread.
+
+use std::collections::BTreeSet;
+use std::io;
+use std::os::fd::AsRawFd;
+use std::path::PathBuf;
+use std::sync::Arc;
+use std::thread::JoinHandle;
+
+use crossbeam::channel::{Receiver, Sender, bounded, unbounded};
+use nix::errno::Errno;
+use perf_event_open_sys::bindings::perf_event_attr;
+use rustc_hash::FxHashMap;
+
+use super::hold::Held;
+use super::plan::{BREAKPOINTS, Plan, Site};
+use super::tracefs::{KPROBES, Tracefs, UPROBES};
+use super::{Method, News, attrs, cost};
+use crate::capture::control::{Command, Control};
+use crate::capture::files::MappedFiles;
+use crate::capture::sys::{PerfEvent, read_tsc};
+use crate::capture::{Scope, synthesize};
+use crate::code::{Library, Object, Pattern, Space, kernel};
+use crate::stage;
+use crate::stream::{BuildId, Content, Map, Record, Setup, Sideband, SidebandKind, Whose};
+use crate::units::{Address, Cpu, FileOffset, Nanos, Pid, Thread, Tid};
+
+/// Each object that is kept to explain a name holds a descriptor or two.
+const MAX_OBJECTS: usize = 256;
+
+/// What the drain needs to know.
+#[derive(Debug)]
+pub enum Update {
+    /// By the ids of their events. They come before those are enabled.
+    Sites(Vec<(u64, Arc<Site>)>),
+    Closed(Vec<u64>),
+    /// Probes have been set by this time. If that `is_late`, calls may be under way that they have not seen begin.
+    Armed {
+        since: Nanos,
+        is_late: bool,
+    },
+    /// Some code has no probes, and is not decoded either.
+    Incomplete,
+    /// What one probe adds to a call.
+    Cost(Nanos),
+}
+
+/// What the thread starts with.
+pub struct Arming {
+    pub pattern: Pattern,
+    pub setup: Setup,
+    pub scope: Scope,
+    /// The events whose rings take the samples.
+    pub owners: Vec<(Cpu, PerfEvent)>,
+    /// The launched command, and its program.
+    pub child: Option<(Pid, Option<PathBuf>)>,
+    pub control: Control,
+    pub news: Sender<News>,
+    /// Whether to let tracing begin once the code that is there has its probes.
+    pub enables_tracing: bool,
+}
+
+/// The probes that one program has.
+#[derive(Default)]
+struct Probes {
+    events: Vec<(u64, PerfEvent)>,
+    /// The mappings that have been looked at.
+    mappings: BTreeSet<(Address, PathBuf)>,
+    breakpoints: usize,
+}
+
+struct Armer {
+    given: Arming,
+    updates: Sender<Update>,
+    files: MappedFiles,
+    library: Library,
+    plans: FxHashMap<BuildId, Result<Arc<Plan>, String>>,
+    /// `None` once the name has been explained.
+    objects: Option<Vec<Arc<Object>>>,
+    /// Probes on whole CPUs and in the kernel go under pid 0.
+    programs: FxHashMap<Pid, Probes>,
+    /// Those of programs that have ended, whose children may have inherited them.
+    orphans: Vec<Probes>,
+    tracepoints: FxHashMap<(BuildId, FileOffset), u64>,
+    costs: Vec<(Method, Option<(Nanos, PerfEvent)>)>,
+    /// The objects that the user has been told of.
+    told: BTreeSet<BuildId>,
+    is_armed: bool,
+    /// If a function is refused before probes have taken over, all of them are decoded.
+    has_given_up: bool,
+    is_late: bool,
+    /// News waits here until tracing is on, since a script may act on it.
+    early_news: Vec<News>,
+    /// It comes last, so that it is dropped after the events.
+    tracefs: Option<Tracefs>,
+}
+
+impl Arming {
+    /// `first` are the records of what exists already. It returns once a launched command may be let go.
+    /// The probes are removed when `input` ends.
+    pub fn start(self, first: Vec<Record>, input: Receiver<Sideband>) -> (JoinHandle<()>, Receiver<Update>) {
+        let (updates, output) = unbounded();
+        let (seized, is_seized) = bounded::<()>(0);
+        let thread = stage::spawn("probe", move || {
+            let held = self.child.as_ref().and_then(|(pid, program)| Held::seize(*pid, program.as_deref()));
+            self.control.set_held(held.is_some());
+            drop(seized);
+            Armer::new(self, updates).run(&first, held, &input);
+        });
+        let _ = is_seized.recv();
+        (thread, output)
+    }
+}
+
+impl Armer {
+    fn new(given: Arming, updates: Sender<Update>) -> Armer {
+        Armer {
+            given,
+            updates,
+            files: MappedFiles::default(),
+            library: Library::default(),
+            plans: FxHashMap::default(),
+            objects: Some(Vec::new()),
+            programs: FxHashMap::default(),
+            orphans: Vec::new(),
+            tracepoints: FxHashMap::default(),
+            costs: Vec::new(),
+            told: BTreeSet::new(),
+            is_armed: false,
+            has_given_up: false,
+            is_late: false,
+            early_news: Vec::new(),
+            tracefs: None,
+        }
+    }
+
+    fn run(&mut self, first: &[Record], held: Option<Held>, input: &Receiver<Sideband>) {
+        for record in first {
+            match record {
+                Record::Sideband(sideband) => self.observe(sideband),
+                Record::Kernel(Whose::Host, copy) => {
+                    kernel::load(copy, Whose::Host).iter().for_each(|map| self.look(map))
+                }
+                _ => {}
+            }
+        }
+        let child = self.given.child.as_ref().map(|&(pid, _)| pid);
+        let mut looked_until = None;
+        if let Some(pid) = child.filter(|_| held.as_ref().is_some_and(Held::run_until_mapped)) {
+            synthesize::executable_maps(Thread::leader(pid)).iter().for_each(|map| self.look(map));
+            looked_until = Some((pid, self.now()));
+        }
+        if self.has_given_up {
+            self.programs.clear();
+            self.early_news.retain(|news| matches!(news, News::Refused { .. }));
+        } else if self.is_armed {
+            let _ = self.updates.send(Update::Armed { since: self.now(), is_late: false });
+        }
+        if let Some(held) = held {
+            held.release();
+            self.given.control.set_held(false);
+        }
+        if self.given.enables_tracing {
+            self.given.control.ask(Command::Enable);
+        }
+        let objects = self.objects.take().filter(|_| self.told.is_empty());
+        if let Some(objects) = objects.filter(|objects| !objects.is_empty() || self.given.child.is_none()) {
+            self.tell(News::NoMatch(objects));
+        }
+        self.is_late = true;
+        std::mem::take(&mut self.early_news).into_iter().for_each(|news| self.tell(news));
+        for sideband in input {
+            if looked_until.is_none_or(|(pid, until)| sideband.thread.pid != pid || sideband.time > until) {
+                self.observe(&sideband);
+            }
+        }
+    }
+
+    fn observe(&mut self, sideband: &Sideband) {
+        let thread = match sideband.kind {
+            SidebandKind::Map(ref map) if map.is_file() && map.thread.pid.0 != std::process::id() => {
+                return self.look(map);
+            }
+            SidebandKind::Comm { thread, exec: true, .. } => thread,
+            SidebandKind::Exit(thread) if synthesize::has_exited(thread.pid) => thread,
+            _ => return,
+        };
+        self.orphans.extend(self.programs.remove(&thread.pid));
+        for over in self.orphans.extract_if(.., |probes| probes.events.iter().all(|(_, event)| event.has_hung_up())) {
+            let _ = self.updates.send(Update::Closed(over.events.iter().map(|&(id, _)| id).collect()));
+        }
+    }
+
+    fn look(&mut self, map: &Map) {
+        let in_kernel = map.start.is_kernel();
+        let code = if in_kernel { map.code.clone() } else { self.files.code(map) };
+        let Some(code) = code.ok().filter(|_| !self.has_given_up && (in_kernel || map.is_file())) else { return };
+        let plan = self.plans.entry(code.id).or_insert_with(|| {
+            let object = self.library.object(&code);
+            drop(self.library.take_new());
+            let plan = Plan::of(&object, &self.given.pattern, if in_kernel { Space::Kernel } else { Space::User });
+            self.objects
+                .iter_mut()
+                .filter(|objects| objects.len() < MAX_OBJECTS)
+                .for_each(|all| all.push(object.clone()));
+            plan.map(|plan| Arc::new(plan.filled()))
+        });
+        let outcome = plan.clone().and_then(|plan| Ok(self.arm(map, &plan, &code)?.map(|method| (plan, method))));
+        let news = match outcome {
+            Ok(None) => return,
+            Ok(Some((plan, method))) => {
+                self.is_armed = true;
+                if self.is_late {
+                    let _ = self.updates.send(Update::Armed { since: self.now(), is_late: true });
+                }
+                let cost = self.cost(method);
+                let _ = self.updates.send(Update::Cost(cost.unwrap_or_default()));
+                News::Armed { functions: plan.functions().cloned().collect(), method, sites: plan.sites.len(), cost }
+            }
+            Err(reason) => {
+                self.has_given_up = !self.is_armed || !self.is_late;
+                if !self.has_given_up {
+                    let _ = self.updates.send(Update::Incomplete);
+                }
+                News::Refused { reason, is_decoded: self.has_given_up }
+            }
+        };
+        if self.told.insert(code.id) {
+            self.tell(news);
+        }
+    }
+
+    fn now(&self) -> Nanos {
+        self.given.setup.nanos(read_tsc()).unwrap_or_default()
+    }
+
+    fn tell(&mut self, news: News) {
+        if self.is_late {
+            let _ = self.given.news.send(news);
+        } else {
+            self.early_news.push(news);
+        }
+    }
+
+    fn cost(&mut self, method: Method) -> Option<Nanos> {
+        if self.costs.iter().all(|&(measured, _)| measured != method) {
+            self.costs.push((method, cost::measure(method, self.tracefs.as_mut())));
+        }
+        self.costs.iter().find(|&&(measured, _)| measured == method)?.1.as_ref().map(|&(cost, _)| cost)
+    }
+
+    /// `None` if there is nothing new to probe in `map`.
+    fn arm(&mut self, map: &Map, plan: &Plan, code: &crate::stream::Code) -> Result<Option<Method>, String> {
+        let in_kernel = map.start.is_kernel();
+        let is_cpu_wide = matches!(self.given.scope, Scope::Cpus(_));
+        let sites: Vec<_> = plan.sites.range(map.offset..FileOffset(map.offset.0.saturating_add(map.length))).collect();
+        if sites.is_empty() {
+            return Ok(None);
+        }
+        let owner = if in_kernel || is_cpu_wide { Pid(0) } else { map.thread.pid };
+        let probes = self.programs.entry(owner).or_default();
+        let key = if is_cpu_wide && !in_kernel {
+            (Address(0), code.id.to_string().into())
+        } else {
+            (map.start, map.path.clone())
+        };
+        if !probes.mappings.insert(key) {
+            return Ok(None);
+        }
+        let address = |offset: FileOffset| map.start.plus(offset.0 - map.offset.0);
+        let mut why_not_breakpoints =
+            format!("it takes {} probes, and a thread has {BREAKPOINTS} breakpoints", sites.len());
+        if is_cpu_wide {
+            why_not_breakpoints = "breakpoints cannot follow whole CPUs".into();
+        } else if !in_kernel && probes.breakpoints + sites.len() <= BREAKPOINTS {
+            let attrs: Vec<_> =
+                sites.iter().map(|&(&offset, site)| (attrs::breakpoint(address(offset)), site)).collect();
+            match self.attach(owner, &attrs) {
+                Ok(has_threads) => {
+                    self.programs.entry(owner).or_default().breakpoints += sites.len();
+                    return Ok(has_threads.then_some(Method::Breakpoints));
+                }
+                Err(errno) => why_not_breakpoints = format!("breakpoints were refused ({})", errno.desc()),
+            }
+        }
+        let mut define = |offset: FileOffset| -> io::Result<u64> {
+            if let Some(&id) = self.tracepoints.get(&(code.id, offset)) {
+                return Ok(id);
+            }
+            let tracefs = self.tracefs.take().map_or_else(Tracefs::open, Ok)?;
+            let tracefs = self.tracefs.insert(tracefs);
+            let id = match (&code.content, MappedFiles::peek(map)) {
+                (Content::Memory(_), _) => tracefs.define(KPROBES, &address(offset).to_string())?,
+                (_, Some(found)) => {
+                    tracefs.define(UPROBES, &format!("/proc/self/fd/{}:{:#x}", found.file.as_raw_fd(), offset.0))?
+                }
+                (_, None) => return Err(io::ErrorKind::NotFound.into()),
+            };
+            Ok(*self.tracepoints.entry((code.id, offset)).or_insert(id))
+        };
+        let attrs: io::Result<Vec<_>> =
+            sites.iter().map(|&(&offset, site)| Ok((attrs::tracepoint(define(offset)?, in_kernel), site))).collect();
+        match attrs.and_then(|attrs| Ok(self.attach(owner, &attrs)?)) {
+            Ok(has_threads) => Ok(has_threads.then_some(if in_kernel { Method::Kprobes } else { Method::Uprobes })),
+            Err(error) if in_kernel => Err(format!("kprobes were refused ({error})")),
+            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
+                Err(format!("{why_not_breakpoints}; uprobes need root"))
+            }
+            Err(error) => Err(format!("{why_not_breakpoints}; uprobes were refused ({error})")),
+        }
+    }
+
+    /// The traced threads of `process`, or of all processes for pid 0. `None` stands for a whole CPU.
+    fn threads(&self, process: Pid) -> Vec<Option<Tid>> {
+        let tids = match &self.given.scope {
+            Scope::Cpus(_) => return vec![None],
+            Scope::Threads(tids) => tids
+                .iter()
+                .copied()
+                .filter(|&tid| process == Pid(0) || synthesize::process_of(tid) == Some(process))
+                .collect(),
+            _ if process != Pid(0) => synthesize::threads_of(process),
+            Scope::Processes(pids) => pids.iter().flat_map(|&pid| synthesize::threads_of(pid)).collect(),
+            Scope::Command => Vec::from_iter(self.given.child.as_ref().map(|(pid, _)| Tid(pid.0))),
+        };
+        tids.into_iter().map(Some).collect()
+    }
+
+    /// Opens all probes or none. False if `owner` has gone.
+    fn attach(&mut self, owner: Pid, attrs: &[(perf_event_attr, &Site)]) -> nix::Result<bool> {
+        const MAX_PASSES: usize = 4;
+        let sites: Vec<Arc<Site>> = attrs.iter().map(|&(_, site)| Arc::new(site.clone())).collect();
+        let inherits = matches!(self.given.scope, Scope::Command | Scope::Processes(_));
+        let mut seen = BTreeSet::new();
+        let mut opened = Vec::new();
+        for pass in 0..MAX_PASSES {
+            for thread in self.threads(owner).into_iter().filter(|&thread| seen.insert(thread)) {
+                for ((cpu, rings), (&(mut attr, _), site)) in
+                    self.given.owners.iter().flat_map(|owner| attrs.iter().zip(&sites).map(move |probe| (owner, probe)))
+                {
+                    attr.set_inherit(inherits.into());
+                    let event = match thread.filter(|_| owner != Pid(0)) {
+                        Some(thread) => attrs::open_for_program(attr, thread, *cpu),
+                        None => PerfEvent::open(&attr, thread, Some(*cpu)),
+                    };
+                    match event {
+                        Err(Errno::ESRCH) => {}
+                        // A thread that was born meanwhile has inherited them.
+                        Err(Errno::ENOSPC) if pass > 0 => {}
+                        event => {
+                            let event = event?;
+                            event.share_rings(rings)?;
+                            opened.push((event.id()?, event, site));
+                        }
+                    }
+                }
+            }
+        }
+        let _ = self.updates.send(Update::Sites(opened.iter().map(|(id, _, site)| (*id, Arc::clone(site))).collect()));
+        // Exits first, so that no call is seen to begin whose end would be missed.
+        opened.sort_by_key(|(_, _, site)| site.enters.is_some());
+        opened.iter().try_for_each(|(_, event, _)| event.enable())?;
+        let has_threads = !opened.is_empty();
+        self.programs.entry(owner).or_default().events.extend(opened.into_iter().map(|(id, event, _)| (id, event)));
+        Ok(has_threads)
+    }
+}
