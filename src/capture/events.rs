@@ -10,6 +10,7 @@ use nix::errno::Errno;
 use perf_event_open_sys::bindings::{self as abi, perf_event_attr};
 
 use super::kernel_trackers::KernelTrackers;
+use super::probes::{Gate, GateEvents};
 use super::ring::{PAGE_SIZE, Rings};
 use super::sys::PerfEvent;
 use super::{Request, Scope, filter, synthesize};
@@ -39,6 +40,7 @@ pub struct CpuEvents {
     pub trackers: Vec<PerfEvent>,
     /// CPU-wide events that report changes to the kernel's code.
     pub kernel_trackers: Vec<PerfEvent>,
+    gates: Vec<GateEvents>,
 }
 
 impl CpuEvents {
@@ -57,6 +59,8 @@ pub struct PerfEvents {
     /// For each traced thread, an event that only counts its time on any CPU, and that of its descendants.
     pub clocks: Vec<PerfEvent>,
     pub opener: Opener,
+    pub gate: Option<Gate>,
+    pub gate_events: Vec<GateEvents>,
 }
 
 /// Opens the CPU-wide events of a CPU that comes online.
@@ -81,12 +85,14 @@ struct Opened {
 struct Plan {
     trace: perf_event_attr,
     tracker: perf_event_attr,
+    clock: perf_event_attr,
     data_size: usize,
     aux_size: usize,
     /// The CPUs that get a tracker.
     watched: Vec<Cpu>,
     traced: Vec<Cpu>,
     overwrites: bool,
+    is_gated: bool,
 }
 
 impl PerfEvents {
@@ -117,10 +123,13 @@ impl PerfEvents {
         let mut aux_size = request.aux_size.unwrap_or(default_size.min(share));
         // Locked memory is scarce without privilege, and the side-band gives way before the trace does.
         let mut data_size = aux_size.clamp(128 << 10, MAX_DATA_SIZE);
+        let mut gate = request.under.as_ref().filter(|_| !request.is_ungated).map(|under| Gate::plan(request, under));
         let (config, plan, Opened { mut cpus, clocks }) = loop {
             let config = Config::choose(&request.terms, &pmu.caps, aux_size)?;
-            let plan = Plan::new(request, &pmu, config, (data_size, aux_size), &watched, &traced);
+            let mut plan = Plan::new(request, &pmu, config, (data_size, aux_size), &watched, &traced);
+            plan.is_gated = matches!(gate, Some(Ok(_)));
             match plan.open(&request.scope, child) {
+                Err(Refusal::Open(errno)) if plan.is_gated => gate = Some(Err(Gate::refusal(errno))),
                 Err(Refusal::Map(_)) if data_size > (aux_size / 16).max(MIN_DATA_SIZE) => data_size /= 2,
                 Err(Refusal::Map(_)) if request.aux_size.is_none() && aux_size > MIN_DEFAULT_AUX_SIZE => {
                     aux_size /= 2;
@@ -133,6 +142,13 @@ impl PerfEvents {
             "opened intel_pt/{config}/ with {aux_size} bytes of trace buffer for each of {} CPUs",
             traced.len()
         );
+        notes.extend(gate.as_ref().map(|gate| match gate {
+            Ok(_) => "--under pauses the trace unit outside of the function's calls".into(),
+            Err(why) => format!("--under traces everything, and leaves out the rest when it decodes, since {why}"),
+        }));
+        let gate = gate.and_then(Result::ok);
+        let mut gate_events: Vec<_> = cpus.iter_mut().flat_map(|events| events.gates.drain(..)).collect();
+        gate_events.sort_by_key(|events| events.thread);
         let filters = filter::resolve(request, &pmu.caps, notes)?;
         let ranges = filters.iter().map(|located| located.filter.clone()).collect();
         filter::apply(&filters, cpus.iter().flat_map(|events| &events.traces).map(|(_, trace)| trace))?;
@@ -156,10 +172,11 @@ impl PerfEvents {
             is_snapshot: request.snapshot,
             filters: ranges,
             guest_code: request.guest_code,
+            is_gated: gate.is_some(),
             ..Setup::new(config, request.describe_target())
         };
         setup.is_audited = setup.can_be_audited();
-        Ok((setup, PerfEvents { cpus, aux_size, has_module_events, clocks, opener }))
+        Ok((setup, PerfEvents { cpus, aux_size, has_module_events, clocks, opener, gate, gate_events }))
     }
 }
 
@@ -227,14 +244,21 @@ impl Plan {
         common.set_inherit(matches!(request.scope, Scope::Command | Scope::Processes(_)).into());
 
         // A flush does not reach inherited events. They publish at the watermark, so a live view needs it low.
-        let max_watermark = if request.interval.is_some() { 128 << 10 } else { 1 << 20 };
+        // A trigger has them publish when it needs that, and should be woken as seldom as can be.
+        let max_watermark = match (&request.trigger, request.interval) {
+            (Some(_), _) => 4 << 20,
+            (None, Some(_)) => 128 << 10,
+            (None, None) => 1 << 20,
+        };
         let aux_watermark = (aux_size / 4).clamp(PAGE_SIZE, max_watermark) as u32;
         let mut trace = perf_event_attr { type_: pmu.kind, config: config.0, aux_watermark, ..common };
         trace.set_exclude_kernel((!request.kernel).into());
-        trace.set_enable_on_exec((request.scope == Scope::Command).into());
+        trace.set_enable_on_exec((request.scope == Scope::Command && !request.is_paused).into());
+        let dummy = abi::PERF_COUNT_SW_DUMMY.into();
+        let mut clock = perf_event_attr { type_: abi::PERF_TYPE_SOFTWARE, config: dummy, aux_watermark: 0, ..trace };
+        clock.set_enable_on_exec((request.scope == Scope::Command).into());
 
-        let mut tracker =
-            perf_event_attr { type_: abi::PERF_TYPE_SOFTWARE, config: abi::PERF_COUNT_SW_DUMMY.into(), ..common };
+        let mut tracker = perf_event_attr { type_: abi::PERF_TYPE_SOFTWARE, config: dummy, ..common };
         tracker.set_mmap(1);
         tracker.set_mmap2(1);
         tracker.set_build_id(1);
@@ -244,11 +268,13 @@ impl Plan {
         Plan {
             trace,
             tracker,
+            clock,
             data_size,
             aux_size,
             watched: watched.to_vec(),
             traced: traced.to_vec(),
             overwrites: request.snapshot,
+            is_gated: false,
         }
     }
 
@@ -294,9 +320,7 @@ impl Plan {
         }
         // The clock comes last, so a thread that has inherited no PT event has inherited no clock either.
         if thread.is_some() && !has_inherited {
-            let config = abi::PERF_COUNT_SW_DUMMY.into();
-            let clock = perf_event_attr { type_: abi::PERF_TYPE_SOFTWARE, config, aux_watermark: 0, ..self.trace };
-            opened.clocks.push(PerfEvent::open(&clock, thread, None).map_err(Refusal::Open)?);
+            opened.clocks.push(PerfEvent::open(&self.clock, thread, None).map_err(Refusal::Open)?);
         }
         Ok(())
     }
@@ -308,8 +332,8 @@ impl Plan {
         cpu: Cpu,
         is_traced: bool,
     ) -> Result<(), Refusal> {
-        let trace =
-            is_traced.then(|| PerfEvent::open(&self.trace, thread, Some(cpu))).transpose().map_err(Refusal::Open)?;
+        let attr = if self.is_gated { Gate::closed(self.trace) } else { self.trace };
+        let trace = is_traced.then(|| PerfEvent::open(&attr, thread, Some(cpu))).transpose().map_err(Refusal::Open)?;
         let tracker = self.open_tracker(thread, cpu, is_traced).map_err(Refusal::Open)?;
         let index = match cpus.iter().position(|events| events.cpu == cpu) {
             Some(index) => index,
@@ -322,6 +346,7 @@ impl Plan {
                     traces: Vec::new(),
                     trackers: Vec::new(),
                     kernel_trackers: Vec::new(),
+                    gates: Vec::new(),
                 });
                 cpus.len() - 1
             }
@@ -331,7 +356,12 @@ impl Plan {
             if let Some((_, owner)) = events.traces.first() {
                 trace.share_rings(owner).map_err(Refusal::Open)?;
             }
-            tracker.share_rings(events.traces.first().map_or(&trace, |(_, owner)| owner)).map_err(Refusal::Open)?;
+            let owner = events.traces.first().map_or(&trace, |(_, owner)| owner);
+            tracker.share_rings(owner).map_err(Refusal::Open)?;
+            if let Some(thread) = thread.filter(|_| self.is_gated) {
+                let gate = GateEvents::open(&trace, owner, thread, cpu, attr.inherit() != 0);
+                events.gates.push(gate.map_err(Refusal::Open)?);
+            }
             events.traces.push((thread, trace));
         }
         events.trackers.push(tracker);

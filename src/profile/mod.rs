@@ -50,7 +50,7 @@ pub use shares::{Share, Shares};
 pub use sums::{Relative, Relatives, StackFrame};
 pub use tally::{Runs, Tally};
 
-use crate::code::{Catalog, FunctionId};
+use crate::code::{Catalog, FunctionId, Place};
 use crate::stream::{Gap, Setup};
 use crate::units::{Cpu, Pid, Thread, Tsc};
 use called::Called;
@@ -73,6 +73,8 @@ pub struct Profile {
     region: Region,
     /// For each visit of the latest run, unless the region is everything.
     within: Vec<Within>,
+    /// Where tasks were stopped within the region, at a place that may have closed its gate.
+    at_gate: FxHashMap<TaskId, Place>,
     pub catalog: Catalog,
     /// Each count is either in the tree or in the table, by the [`Detail`] of its run.
     tree: Tree,
@@ -109,6 +111,7 @@ impl Profile {
             window: selection.window(&setup),
             region: Region::new(selection.patterns_under(&setup)),
             within: Vec::new(),
+            at_gate: FxHashMap::default(),
             can_order_cpus: threads::can_order_cpus(&setup),
             setup,
             selection,

@@ -159,6 +159,9 @@ impl Profile {
         }
         stack.depart(&runs.open_calls[run.open_calls.clone()], run.left_at, &mut scene);
         self.nodes = nodes;
+        if is_gated {
+            self.watch_gate(id, run, within[0]);
+        }
         self.within = within;
         if is_in_doubt {
             self.warnings.add(&Warning::region_in_doubt());
@@ -171,6 +174,16 @@ impl Profile {
                 u64::from(is_call && self.window.contains(&Tsc::order(opening.stamp.time)));
             self.count_instructions(id, opening.thread, instructions);
             self.count_exits(id, opening, last_function);
+        }
+    }
+
+    /// A gate closes where calls of its function return to. In a recursion, that can be under another call.
+    fn watch_gate(&mut self, id: TaskId, Run { opening, left_at, .. }: &Run, within: Within) {
+        if self.at_gate.remove(&id).is_some_and(|place| place != opening.at) {
+            self.warnings.add(&Warning::gate_closed_early());
+        }
+        if opening.how == Arrival::Return && *left_at == Some(opening.at) && Region::is_in_first(within) {
+            self.at_gate.insert(id, opening.at);
         }
     }
 

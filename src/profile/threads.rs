@@ -6,6 +6,7 @@ use std::sync::Arc;
 use super::call_timer::CallTimer;
 use super::notice::Change;
 use super::observer::{Fate, Observer, ThreadInfo};
+use super::region::Region;
 use super::stack::{Parked, ParkedByProcess, Scene};
 use super::tally::Part;
 use super::task::{Stacks, Task, TaskId};
@@ -105,6 +106,12 @@ impl Profile {
             let inherited = self.parked.get(&Some(parent.pid)).map(Parked::offspring);
             self.parked.extend(inherited.map(|parked| (Some(thread.pid), parked)));
         }
+        let parent_stack = self.tasks.get_mut(&TaskId::new(parent, None)).map(|task| &mut task.stacks.host);
+        if let Some(stack) = parent_stack.filter(|_| self.setup.is_gated && !is_thread)
+            && Region::is_in_first(self.region.of_stack(stack))
+        {
+            self.warnings.add(&Warning::fork_behind_gate());
+        }
         let (parent_task, tree) = self.task(parent);
         let stack = parent_task.stacks.host.offspring(is_thread, tree);
         let mut child = Task::new(thread, Arc::clone(&parent_task.name), stack);
@@ -155,6 +162,9 @@ impl Profile {
     pub fn finish(&mut self, observer: &mut dyn Observer) {
         if !self.has_run && !self.setup.filters.is_empty() && self.selection.is_everything() {
             self.warnings.add(&Warning::filter_matched_nothing());
+        }
+        if !self.at_gate.is_empty() && self.selection.time.is_none() {
+            self.warnings.add(&Warning::gate_closed_early());
         }
         // What comes after the selected time has not all been read.
         let end = if self.selection.time.is_some() { Some(self.window.end) } else { self.now };
