@@ -8,7 +8,11 @@
 use std::collections::BTreeSet;
 use std::time::{Duration, Instant};
 
+use nix::sched::{CpuSet, sched_setaffinity};
+
 use super::events::{Ioctls, Request, TraceEvents};
+use super::reserve::Reserve;
+use crate::capture::pool::Pool;
 use crate::capture::ring::{Published, Rings};
 use crate::capture::sys::read_tsc;
 use crate::stream::{Aux, Chunk, Joint, Ring, Sideband, SidebandKind, wire};
@@ -26,7 +30,7 @@ pub struct CpuDrain<E> {
     rings: Rings,
     pub events: TraceEvents<E>,
     /// The thread on this CPU, as of the last side-band record.
-    running: Option<Tid>,
+    running: Option<Thread>,
     /// Whether any task but the idle one may have run since the last flush.
     has_run: bool,
     reenables_left: u8,
@@ -44,6 +48,10 @@ pub struct CpuDrain<E> {
     full_at: Option<TraceOffset>,
     /// Whether the data ring was full when it last held any records.
     pub may_have_lost_records: bool,
+    /// Whether the AUX ring has been full since this was last cleared.
+    pub was_full: bool,
+    /// `None` unless trace is left in the ring for a trigger.
+    reserve: Option<Reserve>,
 }
 
 impl<E: Ioctls> CpuDrain<E> {
@@ -61,7 +69,41 @@ impl<E: Ioctls> CpuDrain<E> {
             read_early: Vec::new(),
             full_at: None,
             may_have_lost_records: false,
+            was_full: false,
+            reserve: None,
         }
+    }
+
+    /// From now on, only the reserve releases the ring's trace.
+    pub fn keep_reserve(&mut self, now: Nanos) {
+        self.reserve = (self.rings.aux_size() != 0).then(|| Reserve::new(self.ring(), &self.rings, self.running, now));
+    }
+
+    pub fn reserve(&mut self) -> Option<(&mut Reserve, &mut Rings)> {
+        Some((self.reserve.as_mut()?, &mut self.rings))
+    }
+
+    /// See [`Reserve::lacks`].
+    pub fn lacks(&self, is_wanted: impl Fn(&Thread) -> bool, time: Nanos) -> bool {
+        self.reserve.as_ref().is_some_and(|reserve| reserve.lacks(&self.rings, is_wanted, time))
+    }
+
+    /// Has the running thread publish its trace without losing any. No flush reaches an inherited event, but it
+    /// publishes when its thread leaves the CPU. So a thread of ours asks for that CPU.
+    pub fn publish(&mut self) {
+        self.flush(false);
+        let mut cpu = CpuSet::new();
+        if self.running.is_some_and(|thread| self.events.is_inherited_by(thread.tid))
+            && cpu.set(self.id.0 as usize).is_ok()
+        {
+            let _ = std::thread::Builder::new().spawn(move || sched_setaffinity(nix::unistd::Pid::from_raw(0), &cpu));
+        }
+    }
+
+    /// Publishes all trace, at the price of a small gap.
+    pub fn restart(&mut self) {
+        self.needs_restart = true;
+        self.reenables_left = self.reenables_left.max(1);
     }
 
     pub fn ring(&self) -> Ring {
@@ -82,11 +124,11 @@ impl<E: Ioctls> CpuDrain<E> {
     /// all as the thread leaves the CPU, and the idle task has no user code.
     pub fn flush(&mut self, even_if_idle: bool) {
         self.read_records();
-        let is_busy = self.running.is_some_and(|tid| tid != Tid(0));
+        let is_busy = self.running.is_some_and(|thread| thread.tid != Tid(0));
         let has_run = std::mem::replace(&mut self.has_run, is_busy);
         if self.events.follows_threads() {
-            if self.running.is_some() {
-                self.events.flush(self.running);
+            if let Some(thread) = self.running {
+                self.events.flush(Some(thread.tid));
             }
         } else if has_run || is_busy || even_if_idle {
             self.events.flush(None);
@@ -128,13 +170,20 @@ impl<E: Ioctls> CpuDrain<E> {
         self.events.follows_threads() && self.last_full.is_some_and(|time| time.elapsed() < CLOSE_WATCH)
     }
 
-    pub fn take_chunk(&mut self) -> Option<Chunk> {
-        let published = self.rings.take_trace()?;
-        self.full_at = published.full_at;
+    /// Without a `pool`, nothing is copied.
+    pub fn take_chunk(&mut self, pool: Option<&mut Pool>) -> Option<Chunk> {
+        let range = self.rings.take_range();
+        let published = range.clone().zip(pool).and_then(|(range, pool)| {
+            Some(Published { offset: range.start, bytes: self.rings.copy_trace(range, pool)? })
+        });
+        if let Some(range) = range.filter(|_| self.reserve.is_none()) {
+            self.rings.release(range.end);
+        }
+        self.full_at = self.rings.take_full_at();
         if self.full_at.is_some() {
             self.note_full_ring();
         }
-        (!published.bytes.is_empty()).then(|| self.chunk(published))
+        published.map(|published| self.chunk(published))
     }
 
     /// The events must be disabled.
@@ -142,12 +191,13 @@ impl<E: Ioctls> CpuDrain<E> {
         self.rings.take_snapshot().map(|published| self.chunk(published))
     }
 
-    fn chunk(&self, Published { offset, bytes, .. }: Published) -> Chunk {
-        Chunk { ring: self.ring(), offset, reference: Some(read_tsc()), bytes: bytes.into(), joint: Joint::Continues }
+    fn chunk(&self, Published { offset, bytes }: Published) -> Chunk {
+        Chunk { ring: self.ring(), offset, reference: Some(read_tsc()), bytes, joint: Joint::Continues }
     }
 
     fn note_full_ring(&mut self) {
         self.events.note_full_ring();
+        self.was_full = true;
         self.needs_restart = true;
         self.last_full = Some(Instant::now());
         self.reenables_left = REENABLES;
@@ -159,11 +209,15 @@ impl<E: Ioctls> CpuDrain<E> {
             self.flag_early_record(full_at);
         }
         self.read_records();
-        sidebands.append(&mut self.read_early);
         // The record for that range went out in an earlier pass, or was lost.
         if let Some(offset) = self.full_at.take() {
-            sidebands.push(self.sideband(now, SidebandKind::Aux(Aux { offset, size: 0, flags: Aux::TRUNCATED })));
+            let aux = Aux { offset, size: 0, flags: Aux::TRUNCATED };
+            self.read_early.push(self.sideband(now, SidebandKind::Aux(aux)));
         }
+        if let Some(reserve) = &mut self.reserve {
+            self.read_early.iter().for_each(|sideband| reserve.observe(sideband));
+        }
+        sidebands.append(&mut self.read_early);
     }
 
     fn flag_early_record(&mut self, full_at: TraceOffset) {
@@ -185,7 +239,7 @@ impl<E: Ioctls> CpuDrain<E> {
         for mut sideband in wire::decode_ring(&bytes) {
             match &mut sideband.kind {
                 SidebandKind::Switch { out: false, .. } | SidebandKind::TraceStart(_) => {
-                    self.running = Some(sideband.thread.tid);
+                    self.running = Some(sideband.thread);
                     self.has_run |= sideband.thread.tid != Tid(0);
                 }
                 SidebandKind::Switch { out: true, .. } => {
@@ -194,7 +248,7 @@ impl<E: Ioctls> CpuDrain<E> {
                         self.switched_out.insert(sideband.thread.tid);
                     }
                 }
-                SidebandKind::Exit(thread) => drop(self.running.take_if(|running| *running == thread.tid)),
+                SidebandKind::Exit(thread) => drop(self.running.take_if(|running| running.tid == thread.tid)),
                 SidebandKind::Aux(aux) => {
                     if self.full_at.take_if(|full_at| *full_at == aux.end()).is_some() {
                         aux.flags |= Aux::TRUNCATED;

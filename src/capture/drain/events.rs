@@ -106,6 +106,15 @@ impl<E: Ioctls> TraceEvents<E> {
         self.events.first().is_some_and(|event| event.thread.is_some())
     }
 
+    pub fn is_inherited_by(&self, thread: Tid) -> bool {
+        self.follows_threads() && self.events.iter().all(|event| event.thread != Some(thread))
+    }
+
+    /// Whether the last enable or disable of any event failed.
+    pub fn has_failed(&self) -> bool {
+        self.events.iter().any(|event| event.failed.is_some())
+    }
+
     /// The sum over all events.
     pub fn time_on(&self) -> Option<Nanos> {
         self.events.iter().try_fold(Nanos(0), |sum, event| Some(sum + event.ioctls.time_on()?))
