@@ -2,6 +2,7 @@
 
 mod batches;
 mod collector;
+mod control;
 mod drain;
 mod events;
 mod files;
@@ -13,7 +14,9 @@ mod kernel_trackers;
 mod launch;
 mod moved_text;
 mod perf_map;
+mod pool;
 pub mod probe;
+mod probes;
 mod ring;
 mod software;
 mod supervise;
@@ -33,14 +36,18 @@ use anyhow::{Context, Result};
 use crossbeam::channel::bounded;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
+pub use batches::{Batch, Candidate};
+pub use control::{Command, Control};
 pub use events::PerfEvents;
 pub use filter::NoSuchFilter;
 pub use kernel::Survey;
 pub use launch::{CannotRun, Streams};
-pub use supervise::{Control, Ending};
-pub use sys::{ignore_hangup, is_hangup_ignored};
+pub use probes::{Condition, End, News, Trigger};
+pub use supervise::Ending;
+pub use sys::{duplicate_descriptor, ignore_hangup, is_hangup_ignored};
 pub use user::User;
 
+use crate::code::Pattern;
 use crate::host::{Demand, Host};
 use crate::pt::config::Terms;
 use crate::stage::{self, queue};
@@ -102,6 +109,18 @@ pub struct Request {
     pub filters: Vec<String>,
     /// Whether to keep only the last stretch, in rings that overwrite themselves.
     pub snapshot: bool,
+    /// The calls to wait for, with the trace left in the rings.
+    pub trigger: Option<Trigger>,
+    /// The function in whose calls alone the flow is wanted.
+    pub under: Option<Pattern>,
+    /// Whether to trace outside of those calls too, even if a gate could be had.
+    pub is_ungated: bool,
+    /// Whether tracing is off until it is asked for.
+    pub is_paused: bool,
+    /// Whether another program sends commands.
+    pub has_remote: bool,
+    /// The size at which a recording's trace and side-band end.
+    pub max_size: Option<u64>,
     pub guest_code: bool,
     pub guest_kernels: Vec<(Whose, Arc<KernelCopy>)>,
     pub aux_size: Option<usize>,
@@ -182,11 +201,15 @@ impl Capture {
         // After the fork, so that the command keeps the limit that it was meant to have.
         raise_descriptor_limit();
         let mut notes = Vec::new();
-        let (setup, events) = match request.software {
+        let (mut setup, events) = match request.software {
             true => (software::setup(request.describe_target()), None),
             false => open_events(&mut request, child.as_ref().map(Child::pid), &mut notes)
                 .map(|(setup, events)| (setup, Some(events)))?,
         };
+        setup.under = request.under.as_ref().map(|pattern| pattern.text.clone());
+        if let Some(Trigger { news, .. }) = request.trigger.take_if(|_| events.is_none()) {
+            let _ = news.send(News::Refused { reason: "--software has no probes".into(), is_decoded: true });
+        }
         let mut survey = request.kernel.then(Survey::take).transpose()?;
         if let Some(survey) = &mut survey {
             survey.expect(&request.command);
@@ -200,7 +223,7 @@ impl Capture {
         let has_module_events = events.as_ref().is_some_and(|events| events.has_module_events);
         let kept_setup = setup.clone();
         let (sender, records) = queue::new();
-        let batches = Batches(sender);
+        let batches = Batches::new(sender);
         let (ready, is_ready) = bounded(1);
         let pid = child.as_ref().map(Child::pid);
         let thread = stage::spawn("drain", move || {
@@ -209,10 +232,13 @@ impl Capture {
             let first = || starting_records(&request, pid, survey.borrow().as_ref());
             let supervisor = || {
                 let _ = ready.send(survey.take());
-                Supervisor::new(control, request.duration, pid)
+                Supervisor::new(control.clone(), request.duration, pid)
             };
             match events {
-                Some(events) => drain::run(events, setup, &request, first, &batches, supervisor),
+                Some(events) => {
+                    let job = drain::Job { setup, request: &request, child: pid, control: &control, batches: &batches };
+                    drain::run(events, job, first, supervisor)
+                }
                 None => software::run(pid.context("--software needs a command")?, &request, &batches, supervisor),
             }
         });
@@ -287,18 +313,19 @@ fn name_before_exec(thread: Thread, program: &Path) -> Sideband {
 
 /// A capture under way.
 pub struct Running {
-    records: queue::Receiver<Vec<Record>>,
+    records: queue::Receiver<Batch>,
     thread: JoinHandle<Result<Ending>>,
     collector: Collector,
 }
 
 impl Running {
-    /// The records of each round, with the code that they need. Ends when the capture does.
-    pub fn rounds(&mut self) -> impl Iterator<Item = Vec<Record>> {
+    /// Each round comes with the code that it needs. Ends when the capture does.
+    pub fn batches(&mut self) -> impl Iterator<Item = Batch> {
         let Running { records, collector, .. } = self;
-        records.map(Some).chain([None]).map(|round| match round {
-            Some(round) => collector.process(round),
-            None => collector.finish(),
+        records.map(Some).chain([None]).map(|batch| match batch {
+            Some(Batch::Round(round)) => Batch::Round(collector.process(round)),
+            Some(other) => other,
+            None => Batch::Round(collector.finish()),
         })
     }
 

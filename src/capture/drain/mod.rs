@@ -6,29 +6,39 @@ mod cpu;
 mod detached;
 mod events;
 mod hotplug;
+mod outbox;
+mod reserve;
 mod rounds;
 #[cfg(test)]
 mod tests;
 mod totals;
 mod trackers;
+mod waiting;
 
+use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail};
 
+use super::control::{Command, Control};
 use super::events::{CpuEvents, PerfEvents};
+use super::pool::Pool;
+use super::probes::Helper;
 use super::supervise::{Ending, Supervisor};
+use super::sys::PerfEvent;
 use super::vmx::VmxWatch;
-use super::{Batches, Request, Scope, synthesize};
+use super::{Batches, Request, Scope, batches, synthesize};
 use crate::stream::{Record, Setup};
-use crate::units::Nanos;
+use crate::units::{Nanos, Pid};
 use cpu::CpuDrain;
 use hotplug::Hotplug;
+use outbox::Outbox;
 use rounds::{Drain, End};
 use totals::children_user_time;
 use trackers::{Trackers, wait};
+use waiting::Waiting;
 
 /// Side-band records wake nobody until their ring is a quarter full, yet code has to be opened before it vanishes.
 const LONGEST_SLEEP: Duration = Duration::from_millis(20);
@@ -36,25 +46,40 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(20);
 /// The same after a full ring. A thread that comes back to the CPU sooner than this may find its event off.
 const CLOSE_WATCH_SLEEP: Duration = Duration::from_millis(2);
 
+/// What a capture is made of, apart from its events.
+pub struct Job<'a> {
+    pub setup: Setup,
+    pub request: &'a Request,
+    pub child: Option<Pid>,
+    pub control: &'a Control,
+    pub batches: &'a Batches,
+}
+
 /// Traces until the supervisor says to stop or the targets are gone. `supervisor` is called once tracing is on.
 /// `first` gives the records of the threads, mappings and kernel code that exist already.
 pub fn run(
-    events: PerfEvents,
-    setup: Setup,
-    request: &Request,
+    mut events: PerfEvents,
+    job: Job<'_>,
     first: impl FnOnce() -> Result<Vec<Record>>,
-    batches: &Batches,
     supervisor: impl FnOnce() -> Supervisor,
 ) -> Result<Ending> {
+    let Job { ref setup, request, child, control, batches } = job;
     let vmx = VmxWatch::start();
+    let mut commands = control.listen().context("cannot make a pipe")?;
+    let is_copied = !request.snapshot && request.trigger.is_none();
+    let pool_size = if is_copied { (events.aux_size * events.cpus.len() / 4).min(batches::MAX_WAITING) } else { 0 };
+    let pool = Pool::touched(pool_size);
     // Tracking starts before /proc is read and the kernel copied, so that nothing falls between the two.
     for tracker in events.cpus.iter().flat_map(|cpu| cpu.trackers.iter().chain(&cpu.kernel_trackers)) {
         tracker.enable().context("cannot enable the side-band events")?;
     }
-    batches.send(first()?);
+    let first = first()?;
+    let (helper, link) = Helper::start(&mut events, request, setup, child, control, &first)?;
+    batches.send(first);
+    let starts_off = request.is_paused || (request.trigger.is_some() && request.scope != Scope::Command);
     // A launched command's events go on at its exec.
     if request.scope != Scope::Command {
-        for (_, trace) in events.cpus.iter().flat_map(|cpu| &cpu.traces) {
+        for (_, trace) in events.cpus.iter().flat_map(|cpu| &cpu.traces).filter(|_| !starts_off) {
             trace.enable().context("cannot enable tracing")?;
         }
         // These go on last and are read first, so they never count more than the PT events should.
@@ -65,12 +90,19 @@ pub fn run(
 
     let mut cpus = Vec::new();
     let mut trackers = Vec::new();
-    for CpuEvents { cpu, rings, traces, trackers: of_target, kernel_trackers } in events.cpus {
+    for CpuEvents { cpu, rings, traces, trackers: of_target, kernel_trackers, .. } in events.cpus {
         cpus.push(CpuDrain::new(cpu, rings, traces));
         trackers.push(Trackers::new(cpu, of_target, kernel_trackers));
     }
-    let mut drain = Drain::new(setup, cpus, vmx);
+    let mut drain = Drain::new(setup.clone(), cpus, vmx).with_pool(pool);
+    if let Some((trigger, link)) = request.trigger.as_ref().zip(link) {
+        drain.wait_for_calls(Waiting::new(trigger.condition.longer_than, trigger.news.clone(), link, drain.now()));
+    }
+    if starts_off {
+        drain.start_off();
+    }
     let mut hotplug = Hotplug::new(events.opener, drain.now());
+    let mut outbox = Outbox::new(batches, helper);
     let earlier_user_time = children_user_time();
     let mut supervisor = supervisor();
     let flush_period = request.flush_period();
@@ -78,7 +110,7 @@ pub fn run(
     let ending = loop {
         let longest_sleep = if drain.needs_close_watch() { CLOSE_WATCH_SLEEP } else { LONGEST_SLEEP };
         let timeout = if drain.has_unread_rings() { Duration::ZERO } else { flush_period.min(longest_sleep) };
-        wait(&mut trackers, timeout);
+        wait(&mut trackers, commands.as_fd(), timeout);
         let targets_are_gone = match &request.ends_with[..] {
             [] => trackers.iter().all(|cpu| cpu.to_poll().is_none()),
             processes => processes.iter().all(|&pid| synthesize::has_exited(pid)),
@@ -86,24 +118,63 @@ pub fn run(
         if let Some(ending) = supervisor.poll(targets_are_gone) {
             break ending;
         }
-        if supervisor.control.toggle().swap(false, Ordering::Relaxed) {
-            batches.send(drain.toggle());
+        if control.toggle().swap(false, Ordering::Relaxed) {
+            control.post(if drain.is_stopped() { Command::Enable } else { Command::Disable });
         }
-        if supervisor.control.snapshot().swap(false, Ordering::Relaxed) && request.snapshot {
-            batches.send(drain.snapshot());
+        if control.snapshot().swap(false, Ordering::Relaxed) {
+            control.post(Command::Snapshot);
         }
-        if last_flush.elapsed() >= flush_period && !request.snapshot {
+        for (command, reply) in commands.take() {
+            // Whoever has only posted it does not listen.
+            let _ = reply.send(obey(command, &mut drain, &mut outbox, &events.clocks));
+        }
+        if last_flush.elapsed() >= flush_period && drain.is_streaming() {
             last_flush = Instant::now();
             drain.flush();
         }
-        batches.send(drain.round());
+        let round = drain.round();
+        outbox.send(round, &mut drain);
         drain.reenable();
         hotplug.look(&mut trackers, &mut drain);
     };
-    let on_cpu = events.clocks.iter().try_fold(Nanos(0), |sum, clock| Some(sum + clock.time_running().ok()?));
+    drop(commands);
+    let on_cpu = time_on_cpu(&events.clocks);
     let has_exited = request.scope == Scope::Command && matches!(ending, Ending::Exited(_));
     let program = request.command.first().filter(|_| has_exited).and_then(|program| Path::new(program).file_name());
     let command = program.map(|name| (name.as_encoded_bytes(), children_user_time() - earlier_user_time));
-    batches.send(drain.finish(End { on_cpu, command }));
-    Ok(ending)
+    let last = drain.finish(End { on_cpu, command });
+    outbox.send(last, &mut drain);
+    outbox.finish(control);
+    match control.failure() {
+        Some(message) => bail!(message),
+        None => Ok(ending),
+    }
+}
+
+/// False if `command` cannot be carried out.
+fn obey(command: Command, drain: &mut Drain<PerfEvent>, outbox: &mut Outbox<'_>, clocks: &[PerfEvent]) -> bool {
+    let round = match command {
+        Command::Enable if outbox.is_disarmed => return false,
+        Command::Enable if drain.is_stopped() => {
+            let mut round = drain.end_first_pause(time_on_cpu(clocks));
+            round.extend(drain.toggle());
+            round
+        }
+        Command::Disable | Command::Disarm if !drain.is_stopped() => drain.toggle(),
+        Command::Snapshot if drain.is_snapshot() => drain.snapshot(),
+        Command::Snapshot => return false,
+        Command::Enable | Command::Disable | Command::Disarm | Command::Ping => Vec::new(),
+    };
+    outbox.send(round, drain);
+    match command {
+        Command::Snapshot => outbox.wait_until_taken(),
+        Command::Disarm => outbox.disarm(),
+        _ => {}
+    }
+    !drain.has_failed_switch()
+}
+
+/// For how long the traced threads have run, if the target is threads and the kernel says.
+fn time_on_cpu(clocks: &[PerfEvent]) -> Option<Nanos> {
+    clocks.iter().try_fold(Nanos(0), |sum, clock| Some(sum + clock.time_running().ok()?))
 }

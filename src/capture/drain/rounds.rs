@@ -6,6 +6,9 @@ use super::cpu::CpuDrain;
 use super::detached::Detached;
 use super::events::{Failure, Ioctls, Request, TraceEvents};
 use super::totals::KernelTotals;
+use super::waiting::Waiting;
+use crate::capture::batches::Batch;
+use crate::capture::pool::Pool;
 use crate::capture::sys::read_tsc;
 use crate::capture::vmx::VmxWatch;
 use crate::stream::{Cause, Coverage, Depth, Gap, Off, Record, Ring, Setup, Sideband, SidebandKind, Switches, Warning};
@@ -17,10 +20,11 @@ const PASS_SIZE: usize = 8 << 20;
 #[derive(Clone, Copy, PartialEq, Eq)]
 enum Pass {
     Routine,
-    /// Before tracing stops or goes on.
-    Toggle,
-    Snapshot,
+    BeforeEnable,
     /// The events were being disabled from this time on.
+    AfterDisable(Nanos),
+    Snapshot,
+    /// The same, for good.
     Last(Nanos),
 }
 
@@ -49,6 +53,10 @@ pub struct Drain<E> {
     is_stopped: bool,
     /// The failures that have had their warning.
     warned_of: Vec<Failure>,
+    pool: Pool,
+    /// When the capture began, if it did so with tracing off and that has lasted.
+    off_since: Option<Nanos>,
+    waiting: Option<Waiting>,
 }
 
 impl<E: Ioctls> Drain<E> {
@@ -69,7 +77,67 @@ impl<E: Ioctls> Drain<E> {
             unread: 0,
             is_stopped: false,
             warned_of: Vec::new(),
+            pool: Pool::default(),
+            off_since: None,
+            waiting: None,
         }
+    }
+
+    pub fn with_pool(self, pool: Pool) -> Drain<E> {
+        Drain { pool, ..self }
+    }
+
+    /// The events are in fact off, and stay so until the first toggle.
+    pub fn start_off(&mut self) {
+        self.is_stopped = true;
+        self.off_since = Some(self.now());
+        self.waiting.iter_mut().for_each(|waiting| waiting.traced_since = Nanos::NEVER);
+    }
+
+    /// The gap before the first enable, if this is that. The traced threads have run for `on_cpu` by now.
+    pub fn end_first_pause(&mut self, on_cpu: Option<Nanos>) -> Vec<Record> {
+        let Some(since) = self.off_since.take() else { return Vec::new() };
+        self.coverage.note_first_enable(self.now());
+        let is_wanted = self.waiting.is_none();
+        // Whole CPUs have no clock of their own, and their time counts only from here.
+        let on_cpu = on_cpu.filter(|_| self.setup.switches == Switches::PerTask);
+        self.reported = self.reported + on_cpu.unwrap_or_default();
+        let gap = Gap { duration_ns: on_cpu, ..Gap::started_paused().during(Some(since), Some(self.now())) };
+        // A trigger waits for its probes, and what ran before is of no interest.
+        on_cpu.map(Record::TargetTime).into_iter().chain([Record::Gap(gap)]).filter(|_| is_wanted).collect()
+    }
+
+    pub fn wait_for_calls(&mut self, waiting: Waiting) {
+        let now = self.now();
+        self.cpus.iter_mut().for_each(|cpu| cpu.keep_reserve(now));
+        self.waiting = Some(waiting);
+    }
+
+    /// What the probes have shown. It belongs after the latest round.
+    pub fn take_findings(&mut self) -> Vec<Batch> {
+        self.waiting.as_mut().map(Waiting::take_findings).unwrap_or_default()
+    }
+
+    /// Whether the trace stays in the rings, for a trigger.
+    pub fn is_only_waiting(&self) -> bool {
+        self.waiting.as_ref().is_some_and(|waiting| !waiting.is_decoded)
+    }
+
+    /// Whether all trace is copied as it comes.
+    pub fn is_streaming(&self) -> bool {
+        !self.setup.is_snapshot && !self.is_only_waiting()
+    }
+
+    pub fn is_snapshot(&self) -> bool {
+        self.setup.is_snapshot
+    }
+
+    pub fn is_stopped(&self) -> bool {
+        self.is_stopped
+    }
+
+    pub fn has_failed_switch(&self) -> bool {
+        self.cpus.iter().any(|cpu| cpu.events.has_failed())
     }
 
     pub fn now(&self) -> Nanos {
@@ -77,7 +145,7 @@ impl<E: Ioctls> Drain<E> {
     }
 
     pub fn needs_close_watch(&self) -> bool {
-        self.cpus.iter().any(CpuDrain::needs_close_watch)
+        self.cpus.iter().any(CpuDrain::needs_close_watch) || self.waiting.as_ref().is_some_and(Waiting::is_busy)
     }
 
     pub fn note_offline(&mut self, cpu: Cpu) {
@@ -89,7 +157,10 @@ impl<E: Ioctls> Drain<E> {
         self.coverage.note_online(Ring::Cpu(cpu), since, self.now());
     }
 
-    pub fn add_cpu(&mut self, cpu: CpuDrain<E>) {
+    pub fn add_cpu(&mut self, mut cpu: CpuDrain<E>) {
+        if self.waiting.is_some() {
+            cpu.keep_reserve(self.now());
+        }
         self.cpus.push(cpu);
     }
 
@@ -138,15 +209,18 @@ impl<E: Ioctls> Drain<E> {
 
     /// Stops tracing, or lets it go on.
     pub fn toggle(&mut self) -> Vec<Record> {
+        let now = self.now();
         if !self.is_stopped {
-            self.coverage.note_disabling(self.now());
+            self.coverage.note_disabling(now);
             self.switch(Request::Disable);
         }
-        let batch = self.pass(Pass::Toggle);
+        let batch = self.pass(if self.is_stopped { Pass::BeforeEnable } else { Pass::AfterDisable(now) });
         self.is_stopped = !self.is_stopped;
         if !self.is_stopped {
             self.switch(Request::Enable);
-            self.coverage.note_enabled(self.now());
+            let now = self.now();
+            self.coverage.note_enabled(now);
+            self.waiting.iter_mut().for_each(|waiting| waiting.traced_since = now);
         }
         self.note_rings_that_are_off();
         batch
@@ -173,7 +247,8 @@ impl<E: Ioctls> Drain<E> {
         let now = self.now();
         self.coverage.note_disabling(now);
         self.switch(Request::Disable);
-        let mut batch = self.pass(Pass::Last(now));
+        let mut batch = self.end_first_pause(end.on_cpu);
+        batch.extend(self.pass(Pass::Last(now)));
         let last_checks = self.last_checks(end);
         if !last_checks.is_empty() {
             batch.extend(last_checks);
@@ -195,7 +270,8 @@ impl<E: Ioctls> Drain<E> {
             return vec![Record::TargetTime(unseen), Record::Gap(gap)];
         }
         let traced = self.cpus.iter().try_fold(Nanos(0), |sum, cpu| Some(sum + cpu.events.time_on()?));
-        let Some((on_cpu, traced)) = on_cpu.zip(traced).filter(|_| self.setup.is_audited) else { return Vec::new() };
+        let is_audited = self.setup.is_audited && !self.is_only_waiting();
+        let Some((on_cpu, traced)) = on_cpu.zip(traced).filter(|_| is_audited) else { return Vec::new() };
         let command_user_time = command.map_or(Nanos(0), |(_, user_time)| user_time);
         KernelTotals { on_cpu, traced, command_user_time }.unreported(self.reported)
     }
@@ -239,7 +315,22 @@ impl<E: Ioctls> Drain<E> {
         let clock = self.clock();
         let now = clock(read_tsc());
         let mut batch = if self.setup.is_snapshot { self.take_snapshots(pass) } else { self.take_chunks(pass) };
-        let sidebands = self.take_sidebands(pass, now);
+        let mut sidebands = self.take_sidebands(pass, now);
+        if let Some(waiting) = &mut self.waiting {
+            let disabled = if let Pass::AfterDisable(time) | Pass::Last(time) = pass { Some(time) } else { None };
+            waiting.observe(&mut sidebands, disabled.unwrap_or(now));
+            waiting.advance(&mut self.cpus, &self.setup, disabled.unwrap_or(now), disabled.is_some());
+        }
+        let is_unaudited = self.is_only_waiting();
+        for cpu in &mut self.cpus {
+            if std::mem::take(&mut cpu.was_full) && is_unaudited {
+                batch.push(Record::Gap(Gap::buffer_full().on(Some(cpu.id)).during(Some(now), None)));
+            }
+        }
+        if is_unaudited {
+            // It could not see the bytes that it asks for.
+            self.coverage.drop_audit();
+        }
 
         if let Some(vmx) = &self.vmx {
             vmx.update(&mut self.coverage.vmx_spans, clock);
@@ -282,8 +373,9 @@ impl<E: Ioctls> Drain<E> {
         let mut chunks = Vec::new();
         let mut size = 0;
         let mut rings_read = 0;
+        let is_copied = self.is_streaming();
         while rings_read < self.cpus.len() && (size < PASS_SIZE || pass != Pass::Routine) {
-            if let Some(chunk) = self.cpus[rings_read].take_chunk() {
+            if let Some(chunk) = self.cpus[rings_read].take_chunk(Some(&mut self.pool).filter(|_| is_copied)) {
                 size += chunk.bytes.len();
                 chunks.push(Record::Trace(chunk));
             }
