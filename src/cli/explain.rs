@@ -35,7 +35,7 @@ pub struct Arguments {
 
 pub fn run(Arguments { function, json, naming, input }: &Arguments) -> Result<()> {
     let recording = input.open_flow()?;
-    let mut comparer = Comparer::new(function.clone(), clock(&recording, "explain")?);
+    let mut comparer = Comparer::new(function.clone(), clock(&recording, "explain")?, recording.setup.resolution());
     let mut profile = input.decode(recording, Detail::AllCalls, &mut comparer);
     let mut report = profile.report();
     naming.apply(&mut report);

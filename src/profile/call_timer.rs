@@ -113,6 +113,14 @@ impl CallTimer<'_> {
         }
     }
 
+    /// The thread is not seen again, so nothing else will tell of the time for which it has been off the CPU.
+    pub fn spend_time_away(&mut self) {
+        let away = self.clock.unspent;
+        if away != Ticks(0) {
+            self.advance(self.clock.now.time.map(|time| time.saturating_add(away)));
+        }
+    }
+
     pub fn pause(&mut self, why: Pause) {
         self.clock.pause = Some(why);
     }

@@ -8,19 +8,21 @@ use serde::Serialize;
 
 use super::latency::{SingleCall, Spread, Untimed};
 use super::named::{ByFunction, Matcher};
-use super::observer::{Activity, Boundary, Call, Observer, Serial, Stay, ThreadInfo};
+use super::observer::{Activity, Boundary, Call, Fate, Observer, Serial, Stay, ThreadInfo};
+use super::probed::ProbedCalls;
 use super::sums::StackFrame;
 use super::tree::{Edge, Node, Tree};
 use crate::code::{Catalog, FunctionId, Pattern};
 use crate::flow::Pause;
 use crate::pt::clock::Conversion;
+use crate::stream::ProbedCall;
 use crate::units::{Nanos, Thread, Ticks, Tsc};
 
 /// Between this many calls and twice as many are kept, evenly spaced. The one nearest the median is the typical call.
 const SAMPLES: usize = 128;
 
 /// What time went to.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum Kind {
     Running,
@@ -33,6 +35,10 @@ pub enum Kind {
     FilteredOut,
     /// From leaving its coroutine's stack until that stack is known to run again.
     Parked,
+    /// Probes have timed the call, and the trace does not tell its coroutine from others after it was parked.
+    Unsettled,
+    /// Probes have timed the call, and part of its trace is missing.
+    Missing,
 }
 
 impl Kind {
@@ -46,6 +52,8 @@ impl Kind {
             Kind::SystemCalls => "system calls",
             Kind::FilteredOut => "outside the filter",
             Kind::Parked => "parked",
+            Kind::Unsettled => "parked, or not told from other coroutines",
+            Kind::Missing => "not in the trace",
         }
     }
 }
@@ -73,14 +81,16 @@ pub struct Comparison {
     /// The other functions that the name matches.
     pub others: Vec<String>,
     pub slowest: SingleCall,
+    /// Whether that had not ended. It is then among the untimed, and has its age as its duration.
+    pub slowest_is_open: bool,
     /// `None` if there is only one call.
     pub typical: Option<SingleCall>,
     /// The largest first.
     pub differences: Vec<Difference>,
 }
 
-/// A call's time by context and activity. There is no activity while it is parked.
-type Spent = FxHashMap<(Node, Option<Activity>), Ticks>;
+/// A call's time by context, and by its thread's activity or else by why no thread is known to have had it.
+type Spent = FxHashMap<(Node, Result<Activity, Kind>), Ticks>;
 
 /// A call that is being followed.
 #[derive(Debug)]
@@ -98,6 +108,7 @@ struct Breakdown {
 struct Sample {
     serial: Serial,
     call: SingleCall,
+    is_open: bool,
     spent: Spent,
 }
 
@@ -124,6 +135,7 @@ pub struct Comparer {
     /// The calls that have left their thread, and have yet to be reported or resumed.
     waiting: FxHashMap<Serial, Breakdown>,
     functions: ByFunction<Samples>,
+    probed: ProbedCalls,
 }
 
 impl Observer for Comparer {
@@ -140,12 +152,14 @@ impl Observer for Comparer {
             path.push(self.tree.child(parent, edge));
         }
         let Some((call, _)) = stay.call.filter(|_| self.matcher.matches(stay.function, info.catalog)) else { return };
+        self.probed.enter(stay, info);
         let is_outermost = stay.opening == Boundary::Seen && open.iter().all(|other| other.function != stay.function);
         let new =
             || Breakdown { function: stay.function, call, path: Vec::new(), parked: None, spent: Spent::default() };
         let Some(mut breakdown) = self.waiting.remove(&call).or_else(|| is_outermost.then(new)) else { return };
         if let Some((node, since)) = breakdown.parked.take() {
-            *breakdown.spent.entry((node, None)).or_default() += Ticks::between(since, stay.start).unwrap_or_default();
+            *breakdown.spent.entry((node, Err(Kind::Parked))).or_default() +=
+                Ticks::between(since, stay.start).unwrap_or_default();
         }
         breakdown.path.push(self.tree.child(Node::TOP, edge));
         open.push(breakdown);
@@ -153,7 +167,7 @@ impl Observer for Comparer {
 
     fn spend(&mut self, activity: Activity, ticks: Ticks, info: &mut ThreadInfo<'_>) {
         for Breakdown { path, spent, .. } in self.on_threads.get_mut(&info.thread).into_iter().flatten() {
-            *spent.entry((path[path.len() - 1], Some(activity))).or_default() += ticks;
+            *spent.entry((path[path.len() - 1], Ok(activity))).or_default() += ticks;
         }
     }
 
@@ -166,21 +180,45 @@ impl Observer for Comparer {
         self.waiting.extend(open.pop_if(|breakdown| breakdown.path.is_empty()).map(|left| (left.call, left)));
     }
 
+    fn probed_call(&mut self, call: &ProbedCall) {
+        self.probed.add(call);
+    }
+
     fn call(&mut self, call: &Call, info: &mut ThreadInfo<'_>) {
         let Some(Breakdown { mut spent, parked, .. }) = self.waiting.remove(&call.serial) else { return };
         let samples = self.functions.of(call.function, info.catalog);
-        let Some(duration) = call.duration().map(|ticks| self.clock.span(ticks)) else {
-            return samples.untimed.add(call.fate);
-        };
-        // Its own return is what has settled which stack had been taken up.
-        if let Some((node, since)) = parked {
-            *spent.entry((node, None)).or_default() += Ticks::between(since, call.end).unwrap_or_default();
+        let probed = self.probed.of(call).filter(|_| call.fate != Fate::Ended);
+        let is_open = probed.is_some_and(|probed| !probed.has_ended);
+        if call.fate != Fate::Ended && probed.is_none_or(|_| is_open) {
+            samples.untimed.add(if is_open { Fate::Open } else { call.fate });
         }
-        let mut sample = |spent| Sample { serial: call.serial, call: SingleCall::new(call, info, self.clock), spent };
-        samples.spread.add(duration);
+        // A call that returns has settled by that which stack had been taken up.
+        let unaccounted = match probed {
+            None if call.fate != Fate::Ended => return,
+            None => parked.map(|(node, since)| (node, Kind::Parked, Ticks::between(since, call.end))),
+            Some(probed) => {
+                let own = self.tree.child(Node::TOP, Edge::call(call.function));
+                let (node, kind, since) =
+                    parked.map_or((own, Kind::Missing, call.end), |(node, since)| (node, Kind::Unsettled, since));
+                Some((node, kind, Ticks::between(since, self.clock.tsc(probed.end_ns))))
+            }
+        };
+        if let Some((node, kind, Some(ticks))) = unaccounted {
+            *spent.entry((node, Err(kind))).or_default() += ticks;
+        }
+        let duration = probed.map_or(self.clock.span(call.age().unwrap_or_default()), ProbedCall::duration);
+        let mut sample = |spent| {
+            let traced = SingleCall::new(call, info, self.clock);
+            let by_probes = probed.map(|probed| SingleCall::of_probes(probed, traced.function.clone(), Some(&traced)));
+            Sample { serial: call.serial, call: by_probes.unwrap_or(traced), is_open, spent }
+        };
         if samples.slowest.as_ref().is_none_or(|slowest| duration > slowest.call.duration_ns) {
             samples.slowest = Some(sample(spent.clone()));
         }
+        if is_open {
+            return;
+        }
+        samples.spread.add(duration);
         if samples.count.trailing_zeros() >= samples.halvings {
             samples.kept.push(sample(spent));
         }
@@ -193,8 +231,9 @@ impl Observer for Comparer {
 }
 
 impl Comparer {
-    pub fn new(pattern: Pattern, clock: Conversion) -> Comparer {
+    pub fn new(pattern: Pattern, clock: Conversion, resolution: Option<Nanos>) -> Comparer {
         Comparer {
+            probed: ProbedCalls::new(clock, resolution),
             matcher: Matcher::new(pattern),
             clock,
             tree: Tree::default(),
@@ -250,6 +289,7 @@ impl Comparer {
             untimed,
             others: all.iter().rev().map(|(function, _)| function.label()).collect(),
             slowest: slowest.call,
+            slowest_is_open: slowest.is_open,
             typical: typical.map(|typical| typical.call),
             differences,
         })
@@ -282,7 +322,7 @@ fn kind_of_handler(name: &str) -> Option<Kind> {
 
 /// Where a call's time went. A fault or an interrupt counts for the function that it interrupted.
 fn costs(spent: &Spent, tree: &Tree, catalog: &mut Catalog) -> Vec<Cost> {
-    let describe = |(&(node, activity), &ticks): (&(Node, Option<Activity>), &Ticks)| {
+    let describe = |(&(node, activity), &ticks): (&(Node, Result<Activity, Kind>), &Ticks)| {
         let own = std::iter::successors(Some(node), |&node| Some(tree.parent(node))).take(tree.depth(node));
         let mut path: Vec<Arc<str>> = own.filter_map(|node| Some(StackFrame::of(node, tree, catalog)?.name)).collect();
         path.reverse();
@@ -291,13 +331,13 @@ fn costs(spent: &Spent, tree: &Tree, catalog: &mut Catalog) -> Vec<Cost> {
             path.truncate(index);
         }
         let kind = match activity {
-            None => Kind::Parked,
-            Some(Activity::OffCpu) => Kind::OffCpu,
+            Err(kind) => kind,
+            Ok(Activity::OffCpu) => Kind::OffCpu,
             _ if let Some((_, kind)) = handler => kind,
-            Some(Activity::Running) => Kind::Running,
-            Some(Activity::Untraced(Pause::SystemCall)) => Kind::SystemCalls,
-            Some(Activity::Untraced(Pause::Interrupt)) => Kind::FaultsOrInterrupts,
-            Some(Activity::Untraced(Pause::Filtered | Pause::Return)) => Kind::FilteredOut,
+            Ok(Activity::Running) => Kind::Running,
+            Ok(Activity::Untraced(Pause::SystemCall)) => Kind::SystemCalls,
+            Ok(Activity::Untraced(Pause::Interrupt)) => Kind::FaultsOrInterrupts,
+            Ok(Activity::Untraced(Pause::Filtered | Pause::Return)) => Kind::FilteredOut,
         };
         Cost { path, kind, ticks }
     };

@@ -10,6 +10,7 @@ use super::named::{ByFunction, Matcher};
 use super::observer::{Call, Fate, Observer, ThreadInfo};
 use crate::code::{Catalog, Function, FunctionId, Pattern};
 use crate::pt::clock::Conversion;
+use crate::stream::ProbedCall;
 use crate::units::{Nanos, ObjectAddress, Pid, Tid};
 
 /// How many of a function's slowest calls are kept, and how many of the oldest that are still open.
@@ -65,6 +66,13 @@ impl Untimed {
         }
     }
 
+    pub fn merge(&mut self, other: Untimed) {
+        self.gap += other.gap;
+        self.edge += other.edge;
+        self.open += other.open;
+        self.stack_switch += other.stack_switch;
+    }
+
     pub fn total(self) -> u64 {
         self.gap + self.edge + self.open + self.stack_switch
     }
@@ -106,16 +114,36 @@ impl SingleCall {
             off_cpu_ns: clock.span(call.off_cpu),
         }
     }
+
+    /// With the duration that probes have found. `traced` is what the trace has of the same call.
+    pub fn of_probes(probed: &ProbedCall, function: String, traced: Option<&SingleCall>) -> SingleCall {
+        SingleCall {
+            function,
+            pid: probed.pid,
+            tid: probed.tid,
+            comm: traced.map_or_else(|| format!("thread {}", probed.tid), |call| call.comm.clone()),
+            start_ns: traced.map_or(probed.start_ns, |call| call.start_ns),
+            end_ns: traced.map_or(probed.end_ns, |call| call.end_ns.max(probed.end_ns)),
+            duration_ns: probed.duration(),
+            off_cpu_ns: traced.map_or(Nanos(0), |call| call.off_cpu_ns.min(probed.duration())),
+        }
+    }
 }
 
 /// How often each duration occurred.
 #[derive(Debug, Default)]
-pub(super) struct Spread(FxHashMap<u64, u64>);
+pub struct Spread(FxHashMap<u64, u64>);
 
 impl Spread {
     pub fn add(&mut self, Nanos(span): Nanos) {
         let dropped = if self.0.len() < MAX_DISTINCT { 0 } else { span.max(1).ilog2().saturating_sub(9) };
         *self.0.entry(span >> dropped << dropped).or_default() += 1;
+    }
+
+    pub fn merge(&mut self, other: Spread) {
+        for (span, count) in other.0 {
+            *self.0.entry(span).or_default() += count;
+        }
     }
 
     pub fn count(&self) -> u64 {

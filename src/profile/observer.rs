@@ -46,10 +46,6 @@ impl Call {
     pub fn age(&self) -> Option<Ticks> {
         Ticks::between(self.start, self.end)
     }
-
-    pub fn duration(&self) -> Option<Ticks> {
-        self.age().filter(|_| self.fate == Fate::Ended)
-    }
 }
 
 /// How a frame came onto a thread's stack, or left it.

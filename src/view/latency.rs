@@ -99,7 +99,7 @@ pub fn call_lines(title: &str, calls: &[SingleCall], resolution: Option<Nanos>) 
 }
 
 pub fn comparison_lines(comparison: &Comparison, report: &Report) -> Vec<String> {
-    let Comparison { calls, untimed, others, slowest, typical, differences } = comparison;
+    let Comparison { calls, untimed, others, slowest, slowest_is_open, typical, differences } = comparison;
     let describe = |kind: &str, call: &SingleCall| {
         let span = call_duration(call.duration_ns, report.resolution_ns);
         format!("{kind} {span:>8}  in {}  {}", call.comm, flags(call))
@@ -110,7 +110,7 @@ pub fn comparison_lines(comparison: &Comparison, report: &Report) -> Vec<String>
         let more = counted(others.len() as u64, "other function");
         lines.push(format!("it has the slowest call; the name also matches {more}, such as {}", names.of(&others[0])));
     }
-    lines.push(describe("slowest", slowest));
+    lines.push(describe("slowest", slowest) + if *slowest_is_open { "  (still open)" } else { "" });
     lines.push(match typical {
         Some(typical) => describe("typical", typical),
         None => "there is no other call to compare it with".into(),

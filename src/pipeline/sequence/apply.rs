@@ -3,6 +3,8 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
+use std::collections::BTreeSet;
+
 use super::Sequencer;
 use super::ring::RingSequencer;
 use crate::pipeline::processes::Effect;
@@ -65,7 +67,7 @@ impl Sequencer<'_> {
         if matches!(sideband.kind, SidebandKind::Switch { out: true, .. })
             && sideband.thread.known().is_some_and(|thread| thread.tid != IDLE)
         {
-            self.off_cpu_since.insert(sideband.thread.tid, time);
+            self.off_cpu_since.insert(sideband.thread.tid, (sideband.thread, time));
         }
         let Some(ring) = setup.ring_of(sideband) else { return };
         match sideband.kind {
@@ -133,8 +135,12 @@ impl Sequencer<'_> {
         {
             self.outlet.notice(setup.tsc(time), Notice::Change(thread, Change::WasOffCpu(span)));
         }
-        let epochs = self.processes.epochs(thread);
-        self.ring(ring).schedule.enter(thread, epochs, time);
+    }
+
+    /// The stream ends at `time`, and a call that hangs has waited until then.
+    pub(super) fn end_times_away(&mut self, time: Nanos) {
+        let away: BTreeSet<Thread> = self.off_cpu_since.values().map(|&(thread, _)| thread).collect();
+        away.into_iter().for_each(|thread| self.end_time_away(thread, time));
     }
 
     /// Ends the span of `thread`'s process on `ring` and begins another.

@@ -22,8 +22,8 @@ use super::order::SidebandOrder;
 use super::processes::Processes;
 use crate::code::kernel;
 use crate::profile::{Notice, Selection};
-use crate::stream::{Cause, Chunk, Record, Ring, Setup, Sideband, SidebandKind, Switches};
-use crate::units::{Nanos, Tid, Tsc};
+use crate::stream::{Cause, Chunk, Gap, Record, Ring, Setup, Sideband, SidebandKind, Switches};
+use crate::units::{Nanos, Thread, Tid, Tsc};
 use outlet::Outlet;
 use ring::RingSequencer;
 use trampolines::Trampolines;
@@ -120,7 +120,10 @@ impl<'a> Sequencer<'a> {
                 self.outlet.gap(gap.start_ns.and_then(|start| setup.tsc(start)), gap);
             }
             Record::TargetTime(span) => self.outlet.notice(None, Notice::TargetTime(span)),
-            Record::Call(call) => self.outlet.notice(None, Notice::Call(call)),
+            Record::Call(call) => {
+                self.outlet.watched_until = self.outlet.watched_until.max(Some(call.end_ns));
+                self.outlet.notice(None, Notice::Call(call));
+            }
             Record::Round => self.end_round(),
         }
     }
@@ -184,10 +187,15 @@ impl<'a> Sequencer<'a> {
         // Once for the last round's chunks, and once for those of a round that never ended.
         self.release(Nanos::NEVER);
         self.release(Nanos::NEVER);
+        let end = self.sidebands.newest().max(self.outlet.watched_until.unwrap_or_default());
         for ring in self.rings.values_mut() {
-            ring.finish(self.sidebands.newest(), &mut self.outlet);
+            ring.finish(end, &mut self.outlet);
         }
-        self.outlet.notice(self.outlet.setup.tsc(self.sidebands.newest()), Notice::End);
+        if self.outlet.watched_until.is_some() {
+            self.end_times_away(end);
+            self.outlet.gap(self.outlet.setup.tsc(end), Gap::before_cut().during(Some(end), None));
+        }
+        self.outlet.notice(self.outlet.setup.tsc(end), Notice::End);
         self.outlet.sequenced.push(Sequenced::Settled(Tsc::NEVER));
     }
 

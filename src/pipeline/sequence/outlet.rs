@@ -48,6 +48,8 @@ pub struct Outlet<'a> {
     pub skipper: Option<Skipper>,
     /// ptscope itself, whose trace is not decoded while it is live.
     own_pid: Option<Pid>,
+    /// In the recording of a trigger's hit: until when its calls were watched.
+    pub watched_until: Option<Nanos>,
     pub sequenced: Vec<Sequenced>,
 }
 
@@ -77,6 +79,7 @@ impl<'a> Outlet<'a> {
             patches: Arc::default(),
             skipper,
             own_pid,
+            watched_until: None,
             sequenced: Vec::new(),
         }
     }

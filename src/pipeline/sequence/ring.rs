@@ -125,7 +125,8 @@ impl RingSequencer {
             outlet.lost(self.ring, start, affected);
         }
         if chunk.joint == Joint::AfterUnsaved {
-            outlet.ring_gap(self.ring, Gap::unsaved(), start..end);
+            let gap = if outlet.watched_until.is_some() { Gap::before_cut() } else { Gap::unsaved() };
+            outlet.ring_gap(self.ring, gap, start..end);
         }
         self.cutter.restart(None);
         self.cutter.handed_out_until = end;
@@ -189,6 +190,12 @@ impl RingSequencer {
     /// The stream has ended, at `end`.
     pub fn finish(&mut self, end: Nanos, outlet: &mut Outlet<'_>) {
         self.settle(outlet);
+        // A trigger saves only what has been published, while the threads run on.
+        if outlet.watched_until.is_some() && outlet.setup.is_snapshot {
+            let since = self.published.unwrap_or_default();
+            let affected = self.schedule.between(since, end, outlet);
+            outlet.lost(self.ring, outlet.setup.tsc(since), affected);
+        }
         // No trace has come since the ring was full, so the gap goes on to the end.
         if let Some(&(Loss::BufferFull, start)) = self.cutter.open_loss() {
             let gap = Gap::buffer_full().on(self.ring.cpu()).during(outlet.setup.nanos(start), Some(end));

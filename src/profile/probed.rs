@@ -1,0 +1,83 @@
+//! Finds in the flow the calls that probes have seen.
+
+use super::latency::SingleCall;
+use super::named::Matcher;
+use super::observer::{Boundary, Call, Fate, Observer, Serial, Stay, ThreadInfo};
+use crate::code::Pattern;
+use crate::pt::clock::Conversion;
+use crate::stream::{ProbedCall, Setup};
+use crate::units::Nanos;
+
+/// A probe fires just after the CALL, and timestamps in the trace lag. So its call is the last that its thread has
+/// begun by then.
+#[derive(Debug)]
+pub struct ProbedCalls {
+    clock: Conversion,
+    /// By how much timestamps can lag. Where that is not known, no call is found.
+    lag: Option<Nanos>,
+    all: Vec<(ProbedCall, Option<Serial>)>,
+}
+
+impl ProbedCalls {
+    pub fn new(clock: Conversion, resolution: Option<Nanos>) -> ProbedCalls {
+        /// For the trap, and for Go's moving a stack before the probe.
+        const MARGIN: Nanos = Nanos(1_000_000);
+        ProbedCalls { clock, lag: resolution.map(|resolution| resolution + MARGIN), all: Vec::new() }
+    }
+
+    pub fn add(&mut self, call: &ProbedCall) {
+        const MAX_CALLS: usize = 64;
+        self.all.extend((self.all.len() < MAX_CALLS).then(|| (call.clone(), None)));
+    }
+
+    /// `stay` is of a function that has probes.
+    pub fn enter(&mut self, stay: &Stay, info: &ThreadInfo<'_>) {
+        let (Some((serial, start)), Boundary::Seen) = (stay.call, stay.opening) else { return };
+        let Some(start) = self.clock.nanos(start) else { return };
+        for (probed, found) in &mut self.all {
+            if probed.tid == info.thread.tid && start <= probed.start_ns {
+                *found = Some(serial);
+            }
+        }
+    }
+
+    pub fn of(&self, call: &Call) -> Option<&ProbedCall> {
+        let known_until = self.clock.nanos(call.end)? + self.lag?;
+        let is_its = |(probed, found): &&(ProbedCall, _)| *found == Some(call.serial) && probed.start_ns <= known_until;
+        self.all.iter().find(is_its).map(|(probed, _)| probed)
+    }
+}
+
+/// The observer that finds one such call.
+pub struct Finder {
+    matcher: Matcher,
+    probed: ProbedCalls,
+    pub found: Option<(SingleCall, Fate)>,
+}
+
+impl Finder {
+    /// `None` if the trace's timestamps are too coarse for that.
+    pub fn new(pattern: Pattern, call: &ProbedCall, setup: &Setup) -> Option<Finder> {
+        let mut probed = ProbedCalls::new(setup.clock()?, Some(setup.resolution()?));
+        probed.add(call);
+        Some(Finder { matcher: Matcher::new(pattern), probed, found: None })
+    }
+}
+
+impl Observer for Finder {
+    fn follows_stays(&self) -> bool {
+        true
+    }
+
+    fn enter(&mut self, stay: &Stay, info: &mut ThreadInfo<'_>) {
+        if self.matcher.matches(stay.function, info.catalog) {
+            self.probed.enter(stay, info);
+        }
+    }
+
+    fn call(&mut self, call: &Call, info: &mut ThreadInfo<'_>) {
+        if self.probed.of(call).is_some() {
+            self.found = Some((SingleCall::new(call, info, self.probed.clock), call.fate));
+        }
+    }
+}
