@@ -21,4 +21,5 @@ pub use destination::Destination;
 pub use finder::{Fetcher, Places};
 pub use format::RECORDING_PARTS;
 pub use reader::{Progress, Reader, open_input};
+pub use snapshots::join_snapshots;
 pub use writer::{Writer, Written};

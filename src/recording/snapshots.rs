@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 
 use crate::pt::packet::PSB;
 use crate::pt::sync::find_psb;
-use crate::stream::{Chunk, Joint, Ring};
+use crate::stream::{Chunk, Joint, Record, Ring};
 use crate::units::TraceOffset;
 
 /// A ring's latest snapshot.
@@ -48,6 +48,15 @@ impl SnapshotJoiner {
         previous.passed += chunk.bytes.len() as u64;
         Some(chunk)
     }
+}
+
+/// `records` as they would be read from a recording of snapshots.
+pub fn join_snapshots(records: Vec<Record>) -> impl Iterator<Item = Record> {
+    let mut joiner = SnapshotJoiner::default();
+    records.into_iter().filter_map(move |record| match record {
+        Record::Trace(chunk) => joiner.join(chunk, true).map(Record::Trace),
+        other => Some(other),
+    })
 }
 
 /// How many bytes at the start of `new` repeat the end of `old`, ignoring the padding of `old`.

@@ -17,13 +17,15 @@ use super::recorder::write_failure;
 use crate::capture::User;
 use crate::recording::{Destination, Writer, Written};
 use crate::stage;
-use crate::stream::{Record, Setup};
+use crate::stream::{Chunk, Record, Setup, Sideband, SidebandKind};
 use crate::units::Nanos;
 use window::Window;
 
 enum Request {
     Push(Vec<Record>),
+    Shrink(usize),
     Cut { span: Range<Nanos>, run_up: usize, reply: Sender<Vec<Record>> },
+    CutFor { chunks: Vec<(Nanos, Chunk)>, until: Nanos, reply: Sender<Vec<Record>> },
 }
 
 /// Clones share the history, which ends with the last of them.
@@ -58,6 +60,8 @@ impl History {
                         // Whoever asked may have lost interest.
                         let _ = reply.send(window.cut(span, run_up));
                     }
+                    Request::CutFor { chunks, until, reply } => drop(reply.send(window.cut_for(chunks, until))),
+                    Request::Shrink(capacity) => window.capacity = capacity,
                 }
             }
         });
@@ -66,6 +70,28 @@ impl History {
 
     pub fn push(&self, records: &[Record]) {
         self.request(Request::Push(records.to_vec()));
+    }
+
+    /// For a round without trace, whose AUX records are therefore of no use.
+    pub fn push_sideband(&self, mut records: Vec<Record>) {
+        use Record::{Round, TargetTime};
+        records.retain(|record| {
+            !matches!(record, Record::Sideband(Sideband { kind: SidebandKind::Aux(_), .. }) | TargetTime(_))
+        });
+        if !matches!(records[..], [] | [Round]) {
+            self.request(Request::Push(records));
+        }
+    }
+
+    pub fn shrink(&self, capacity: usize) {
+        self.request(Request::Shrink(capacity));
+    }
+
+    /// Snapshots of `chunks`, with side-band up to `until` at least. Each chunk comes with the time at which it starts.
+    pub fn with_trace(&self, chunks: Vec<(Nanos, Chunk)>, until: Nanos) -> HistoryCut {
+        let (reply, records) = bounded(1);
+        self.request(Request::CutFor { chunks, until, reply });
+        HistoryCut { setup: Setup { is_snapshot: true, is_audited: false, ..self.setup.clone() }, records }
     }
 
     /// The trace of `span`, and about `run_up` bytes of each ring before it.
@@ -93,17 +119,20 @@ impl HistoryCut {
     }
 
     pub fn save(self, path: &Path) -> Result<(PathBuf, Written)> {
-        let records = self.wait()?;
-        User::act(User::invoking().as_ref(), || {
-            let destination = Destination::prepare(path)?;
-            let write = || {
-                let mut writer = Writer::create(&destination, &self.setup)?;
-                records.iter().try_for_each(|record| writer.write(record))?;
-                writer.finish()
-            };
-            let written = write().map_err(|error| write_failure(path, &error))?;
-            destination.commit()?;
-            Ok((path.to_owned(), written))
-        })
+        save(&self.setup, &self.wait()?, path)
     }
+}
+
+pub fn save(setup: &Setup, records: &[Record], path: &Path) -> Result<(PathBuf, Written)> {
+    User::act(User::invoking().as_ref(), || {
+        let destination = Destination::prepare(path)?;
+        let write = || {
+            let mut writer = Writer::create(&destination, setup)?;
+            records.iter().try_for_each(|record| writer.write(record))?;
+            writer.finish()
+        };
+        let written = write().map_err(|error| write_failure(path, &error))?;
+        destination.commit()?;
+        Ok((path.to_owned(), written))
+    })
 }

@@ -1,18 +1,18 @@
 //! The last rounds of a stream, from which a stream that stands alone can be cut.
 
-use std::collections::{BTreeMap, VecDeque};
+use std::collections::{BTreeMap, BTreeSet, VecDeque};
 use std::ops::Range;
 
 use super::base::Base;
 use crate::pt::clock::whole_tsc;
 use crate::pt::sync::PsbPlus;
-use crate::stream::{Chunk, Gap, Record, Ring, Setup, Sideband, SidebandKind, footprint};
+use crate::stream::{Cause, Chunk, Gap, Record, Ring, Setup, Sideband, SidebandKind, footprint};
 use crate::units::{Nanos, TraceOffset, Tsc};
 
 #[derive(Debug)]
 pub struct Window {
     setup: Setup,
-    capacity: usize,
+    pub capacity: usize,
     size: usize,
     base: Base,
     /// The oldest first. The last has yet to end, and may be empty.
@@ -47,6 +47,10 @@ impl Wanted {
             _ => Some(record.clone()),
         }
     }
+}
+
+fn is_before(round: &[Record], time: Nanos) -> bool {
+    !round.iter().any(|record| matches!(record, Record::Sideband(sideband) if sideband.time >= time))
 }
 
 fn chunks(round: &[Record]) -> impl Iterator<Item = &Chunk> {
@@ -93,23 +97,57 @@ impl Window {
             }
         }
 
-        let is_recent = |record: &Record| matches!(record, Record::Sideband(sideband) if sideband.time >= since);
-        let is_early = |round: &&Vec<Record>| !wanted.has_trace_in(round) && !round.iter().any(is_recent);
+        let is_early = |round: &&Vec<Record>| !wanted.has_trace_in(round) && is_before(round, since);
         let first = self.rounds.iter().take_while(is_early).count();
         let last_with_trace = self.rounds.iter().rposition(|round| wanted.has_trace_in(round)).unwrap_or(first);
         // The side-band of a chunk may come a round after it.
         let end = (last_with_trace + 2).min(self.rounds.len());
 
-        let mut base = self.base.duplicate();
-        for record in self.rounds.range(..first).flatten() {
-            base.absorb(record);
-        }
-        let mut stream = base.records();
+        let mut stream = self.state_before(first);
         if wanted.0.values().any(|range| range.start != TraceOffset(0)) {
             stream.push(Record::Gap(Gap::before_cut().during(None, Some(since))));
         }
         stream.extend(self.rounds.range(first..end).flatten().filter_map(|record| wanted.clip(record, &self.setup)));
         stream
+    }
+
+    /// A stream of one round, with `chunks` in order of their start, and with side-band up to `until` at least.
+    pub fn cut_for(&self, mut chunks: Vec<(Nanos, Chunk)>, until: Nanos) -> Vec<Record> {
+        // Nobody knows any more who ran in trace from before the base.
+        let mut usable = BTreeSet::new();
+        chunks.retain_mut(|(start, chunk)| {
+            if *start < self.base.time && !usable.contains(&chunk.ring) {
+                let first = self.host_psbs(chunk).find(|&(_, time)| time >= Some(self.base.time));
+                let Some((offset, _)) = first else { return false };
+                chunk.bytes = chunk.bytes.slice((offset - chunk.offset.0) as usize..);
+                chunk.offset = TraceOffset(offset);
+            }
+            usable.insert(chunk.ring);
+            true
+        });
+        chunks.sort_by_key(|&(start, _)| start);
+        let since = chunks.first().map_or(until, |&(start, _)| start);
+        let first = self.rounds.iter().take_while(|round| is_before(round, since)).count();
+        let is_kept = |record: &&Record| match record {
+            Record::Sideband(Sideband { kind: SidebandKind::Aux(_), .. }) => false,
+            Record::Trace(_) | Record::Round | Record::TargetTime(_) => false,
+            // What was not saved has gaps of its own.
+            Record::Gap(gap) => gap.cause != Cause::Stopped,
+            _ => true,
+        };
+        let mut stream = self.state_before(first);
+        stream.extend(self.rounds.range(first..).flatten().filter(is_kept).cloned());
+        stream.extend(chunks.into_iter().map(|(_, chunk)| Record::Trace(chunk)).chain([Record::Round]));
+        stream
+    }
+
+    /// The start of a stream that goes on with the round at `index`.
+    fn state_before(&self, index: usize) -> Vec<Record> {
+        let mut base = self.base.duplicate();
+        for record in self.rounds.range(..index).flatten() {
+            base.absorb(record);
+        }
+        base.records()
     }
 
     /// The bytes of one ring that hold `span` and about `run_up` bytes before it, and the time at which they start.

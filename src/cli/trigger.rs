@@ -1,0 +1,129 @@
+//! What `record --when` says: when it is armed, at each hit, and at the end.
+
+use std::path::PathBuf;
+
+use anyhow::Result;
+
+use super::names::absence_words;
+use super::say;
+use crate::code::{Absence, Pattern};
+use crate::profile::Percentiles;
+use crate::session::{Hit, Length, News, Seen, Watched, Written};
+use crate::units::Nanos;
+use crate::view::format::{bytes, call_duration, count, counted, duration, percent};
+use crate::view::latency::{flags, reasons};
+
+const MAX_FUNCTIONS: usize = 10;
+const MAY_MISS: &str = "calls may be missed where trace comes faster than it can be decoded";
+
+pub fn tell_news(pattern: &Pattern, news: News) {
+    match news {
+        News::Armed { functions, method, sites, cost } => {
+            let names: Vec<String> = functions.iter().take(MAX_FUNCTIONS).map(|function| function.label()).collect();
+            let object = functions.first().map_or("", |function| &function.object);
+            let cost =
+                cost.map(|cost| format!("; each call passes two, and takes about {} longer", duration(cost + cost)));
+            let probes = counted(sites as u64, method.noun());
+            say(format_args!("armed on {} in {object}, by {probes}{}", names.join(", "), cost.unwrap_or_default()));
+        }
+        News::Refused { reason, is_decoded: true } => {
+            say(format_args!("armed on {}, by decoding, since {reason}; {MAY_MISS}", pattern.text));
+        }
+        News::Refused { reason, is_decoded: false } => {
+            say(format_args!("warning: more code that {} names is not watched, since {reason}", pattern.text));
+        }
+        News::NoMatch(objects) => {
+            // Telling a name that is only inlined takes the DWARF, which must not hold up other news.
+            let name = pattern.clone();
+            std::thread::spawn(move || {
+                say(format_args!("warning: {}", absence_words(&name, &Absence::of(&name, &objects), false)));
+            });
+            say(format_args!("armed on {}, by decoding, since no code has it yet; {MAY_MISS}", pattern.text));
+        }
+        News::TooHot { per_second, share } => say(format_args!(
+            "warning: {} is too hot for probes: they fire {} times a second, and take {:.0}% of a CPU from the \
+             target; name a function that calls it",
+            pattern.text,
+            count(per_second),
+            100.0 * share
+        )),
+    }
+}
+
+pub fn tell_hit(Hit { call, length, arguments, has_gap, resolution }: &Hit, saved: &Result<(PathBuf, Written)>) {
+    let span = match length {
+        Length::Timed => format!("taking {}", call_duration(call.duration_ns, *resolution)),
+        Length::AtLeast => format!("taking at least {}", duration(call.duration_ns)),
+        Length::StillOpen => format!("still open after {}", duration(call.duration_ns)),
+    };
+    let caught = format!("caught {} {span} in {}", call.function, call.comm);
+    let (path, written) = match saved {
+        Ok(saved) => saved,
+        Err(error) => return say(format_args!("{caught}, but {error:#}")),
+    };
+    say(format_args!("{caught}; saved {} of trace to {}", bytes(written.trace_bytes), path.display()));
+    if !arguments.is_empty() {
+        let word = |&value: &u64| if value < 1 << 16 { value.to_string() } else { format!("{value:#x}") };
+        say(format_args!("its integer arguments: {}", arguments.iter().map(word).collect::<Vec<_>>().join(", ")));
+    }
+    if *has_gap {
+        say("warning: part of that call is not in its trace; `ptscope report` gives the gaps");
+    }
+    say(format_args!("see it with: ptscope script -i {} --show calls {}", path.display(), flags(call)));
+}
+
+pub fn tell_watched(pattern: &Pattern, limit: Option<Nanos>, watched: &Watched) {
+    let Watched { hits, functions, is_probed, totals, resolution, objects, is_whole, .. } = watched;
+    let mut all: Vec<_> = functions.iter().map(|(function, seen)| (function, seen, seen.timed.percentiles())).collect();
+    all.sort_by_key(|(function, _, times)| (std::cmp::Reverse(times.max_ns), function.label()));
+    let calls = match all[..] {
+        [] => format!("0 calls of {}", pattern.text),
+        [(function, seen, _)] => format!("{} of {}", counted(seen.calls(), "call"), function.label()),
+        _ => format!("calls of {}", counted(all.len() as u64, "function")),
+    };
+    if *is_probed {
+        say(format_args!("watched by probes, with {calls}"));
+    } else {
+        let share = percent(totals.decoded_bytes.max(1), totals.trace_bytes);
+        say(format_args!("examined {share} of {} of trace, with {calls}", bytes(totals.trace_bytes)));
+    }
+    for &(function, seen, times) in all.iter().take(MAX_FUNCTIONS) {
+        say(format_args!("{}: {}", function.label(), seen_words(seen, times, *resolution)));
+    }
+    all.iter().take(MAX_FUNCTIONS).filter_map(|(function, ..)| function.note()).for_each(say);
+    if *hits != 0 {
+        return;
+    }
+    let why = match all.first() {
+        _ if watched.is_incomplete => {
+            "no call is known to have passed the limit; one that was not watched may have".into()
+        }
+        None => match Absence::of(pattern, objects) {
+            Absence::NoSymbol { .. } if *is_probed => format!("{} was not called while it was watched", pattern.text),
+            absence => absence_words(pattern, &absence, *is_whole),
+        },
+        Some(_) if all.iter().any(|(_, seen, _)| seen.untimed.total() != 0) => {
+            "no call is known to have passed the limit; one that was not timed may have".into()
+        }
+        Some(_) if all.iter().any(|(_, seen, _)| seen.unseen != 0) => {
+            format!("no call took more than {}", duration(limit.unwrap_or_default()))
+        }
+        Some((_, _, worst)) => format!("the slowest took {}", call_duration(worst.max_ns, *resolution)),
+    };
+    say(format_args!("nothing was saved, since {why}"));
+}
+
+/// `20 calls, 19 timed; 1 still open; p50 2 ms, ...`
+fn seen_words(seen: &Seen, times: Percentiles, resolution: Option<Nanos>) -> String {
+    let timed = seen.timed.count();
+    let mut parts = vec![counted(seen.calls(), "call")];
+    if timed != seen.calls() {
+        parts[0] += &format!(", {} timed", count(timed));
+    }
+    parts.extend((seen.untimed.total() != 0).then(|| reasons(seen.untimed, None)));
+    parts.extend((seen.unseen != 0).then(|| format!("{} left within the limit, past no probe", count(seen.unseen))));
+    let [p50, p90, p99, max] =
+        [times.p50_ns, times.p90_ns, times.p99_ns, times.max_ns].map(|span| call_duration(span, resolution));
+    parts.extend((timed != 0).then(|| format!("p50 {p50}, p90 {p90}, p99 {p99}, max {max}")));
+    parts.join("; ")
+}

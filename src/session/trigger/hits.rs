@@ -1,0 +1,158 @@
+//! Settles which candidates are hits, and saves those, on the thread `pt-save`.
+//!
+//! A call can end where there is no probe: by an exception, a `longjmp` or a tail call. So its trace has the last word.
+
+use std::num::NonZeroUsize;
+use std::path::{Path, PathBuf};
+
+use anyhow::Result;
+
+use super::probed::count;
+use super::watched::Watched;
+use crate::capture::{Candidate, Condition, End};
+use crate::profile::{Detail, Fate, Finder, SingleCall};
+use crate::recording::{Written, join_snapshots};
+use crate::session::Recording;
+use crate::session::history::{self, HistoryCut};
+use crate::stream::{ProbedCall, Record, Setup};
+use crate::units::Nanos;
+
+/// A call that has met the condition.
+#[derive(Debug)]
+pub struct Hit {
+    pub call: SingleCall,
+    pub length: Length,
+    /// Empty unless a probe saw it begin.
+    pub arguments: Vec<u64>,
+    /// Whether probes saw more of it than its trace has.
+    pub has_gap: bool,
+    pub resolution: Option<Nanos>,
+}
+
+/// What the duration of a hit is.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Length {
+    Timed,
+    AtLeast,
+    StillOpen,
+}
+
+/// Hears of each hit once it has been saved.
+pub type OnHit = dyn Fn(&Hit, &Result<(PathBuf, Written)>) + Sync;
+
+pub enum Find {
+    Decoded(Hit, HistoryCut),
+    Probed(Candidate, HistoryCut),
+}
+
+pub struct Hits<'a> {
+    setup: Setup,
+    condition: &'a Condition,
+    jobs: NonZeroUsize,
+    wanted: u32,
+    output: &'a Path,
+    on_hit: &'a OnHit,
+    watched: Watched,
+}
+
+impl<'a> Hits<'a> {
+    pub fn new(
+        setup: &Setup,
+        condition: &'a Condition,
+        jobs: NonZeroUsize,
+        wanted: u32,
+        output: &'a Path,
+        on_hit: &'a OnHit,
+    ) -> Hits<'a> {
+        Hits { setup: setup.clone(), condition, jobs, wanted, output, on_hit, watched: Watched::default() }
+    }
+
+    /// Calls `end` at the last hit.
+    pub fn run(mut self, finds: impl Iterator<Item = Find>, end: impl Fn()) -> Watched {
+        for find in finds {
+            let is_wanted = self.watched.hits < self.wanted;
+            let (hit, setup, records) = match find {
+                Find::Decoded(hit, cut) if is_wanted => {
+                    let records = cut.wait().map(|records| still_open(&hit).into_iter().chain(records).collect());
+                    (hit, cut.setup, records)
+                }
+                Find::Probed(candidate, cut) if is_wanted => {
+                    let calls = [&candidate.call].into_iter().chain(&candidate.ordinary);
+                    let calls = calls.map(|call| Record::Call(call.clone().into()));
+                    let records: Result<Vec<Record>> = cut.wait().map(|records| calls.chain(records).collect());
+                    let traced =
+                        records.as_ref().ok().and_then(|records| self.find(&candidate.call, &cut.setup, records));
+                    let Some(hit) = self.judge(candidate, traced) else { continue };
+                    (hit, cut.setup, records)
+                }
+                Find::Probed(Candidate { function, call, end, .. }, _) => {
+                    let limit = self.limit();
+                    count(self.watched.of(&function), end, call.duration(), limit);
+                    continue;
+                }
+                Find::Decoded(..) => continue,
+            };
+            self.watched.hits += 1;
+            if self.watched.hits == self.wanted {
+                end();
+            }
+            let saved = records.and_then(|records| history::save(&setup, &records, &self.path()));
+            self.watched.has_failed |= saved.is_err();
+            (self.on_hit)(&hit, &saved);
+        }
+        self.watched
+    }
+
+    fn limit(&self) -> Nanos {
+        self.condition.longer_than.unwrap_or_default()
+    }
+
+    /// That of the latest hit.
+    fn path(&self) -> PathBuf {
+        // This drops a trailing slash, which the number must not follow.
+        let mut path = self.output.components().as_path().as_os_str().to_owned();
+        if self.watched.hits > 1 {
+            path.push(format!(".{}", self.watched.hits));
+        }
+        path.into()
+    }
+
+    /// `call` as its trace has it.
+    fn find(&self, call: &ProbedCall, setup: &Setup, records: &[Record]) -> Option<(SingleCall, Fate)> {
+        let mut finder = Finder::new(self.condition.function.clone(), call, setup)?;
+        Recording::of(setup.clone(), join_snapshots(records.to_vec())).decode(self.jobs, Detail::AllCalls, &mut finder);
+        finder.found
+    }
+
+    /// Counts the candidate, and says what kind of hit it is, if any.
+    fn judge(&mut self, candidate: Candidate, traced: Option<(SingleCall, Fate)>) -> Option<Hit> {
+        let Candidate { function, call: probed, end, .. } = candidate;
+        let (limit, resolution) = (self.limit(), self.setup.resolution());
+        let is_slow = |call: &SingleCall| self.condition.longer_than.is_none_or(|limit| call.duration_ns > limit);
+        let has_gap = resolution.is_some() && !matches!(traced, Some((_, Fate::Ended | Fate::Open | Fate::Switch)));
+        let by_probes = SingleCall::of_probes(&probed, function.label(), traced.as_ref().map(|(call, _)| call));
+        let seen = self.watched.of(&function);
+        let (call, length) = match (end, traced) {
+            (End::Open | End::Unseen, Some((call, Fate::Ended))) => {
+                seen.timed.add(call.duration_ns);
+                (Some(call).filter(is_slow)?, Length::Timed)
+            }
+            (_, traced) => {
+                count(seen, end, probed.duration(), limit);
+                match end {
+                    End::Returned | End::ReturnedLate => (by_probes, Length::Timed),
+                    End::Open => (by_probes, Length::StillOpen),
+                    End::Unseen | End::Lost => (traced.map(|(call, _)| call).filter(is_slow)?, Length::AtLeast),
+                }
+            }
+        };
+        Some(Hit { call, length, arguments: probed.arguments, has_gap, resolution })
+    }
+}
+
+/// What has `explain` take a decoded call that has not ended for the slow one.
+fn still_open(Hit { call, length, .. }: &Hit) -> Option<Record> {
+    let &SingleCall { pid, tid, start_ns, end_ns, .. } = call;
+    let call = ProbedCall { pid, tid, start_ns, end_ns, has_ended: false, arguments: Vec::new() };
+    (*length == Length::StillOpen).then(|| Record::Call(call.into()))
+}

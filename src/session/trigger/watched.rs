@@ -1,0 +1,67 @@
+//! What a trigger has seen.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use crate::code::{Function, Object};
+use crate::profile::{Spread, Totals, Untimed};
+use crate::units::Nanos;
+
+#[derive(Debug, Default)]
+pub struct Watched {
+    pub hits: u32,
+    pub functions: FxHashMap<Arc<Function>, Seen>,
+    /// Whether probes were set.
+    pub is_probed: bool,
+    /// Whether some code that came later could have none.
+    pub is_incomplete: bool,
+    /// Of what was decoded until then.
+    pub totals: Totals,
+    pub resolution: Option<Nanos>,
+    /// The first of those that the target has mapped, until a call is seen. They tell why there was none.
+    pub objects: Vec<Arc<Object>>,
+    /// Whether all that the target ran was decoded.
+    pub is_whole: bool,
+    /// Whether a hit could not be saved.
+    pub has_failed: bool,
+}
+
+/// The calls of one function.
+#[derive(Debug, Default)]
+pub struct Seen {
+    pub timed: Spread,
+    pub untimed: Untimed,
+    /// How many more are known to have ended within the limit, where there was no probe.
+    pub unseen: u64,
+    /// How many are among the timed, and will be counted as open too, until all counts are added up.
+    pub(super) returned_late: u64,
+}
+
+impl Seen {
+    pub fn calls(&self) -> u64 {
+        self.timed.count() + self.untimed.total() + self.unseen
+    }
+}
+
+impl Watched {
+    pub(super) fn of(&mut self, function: &Arc<Function>) -> &mut Seen {
+        self.functions.entry(Arc::clone(function)).or_default()
+    }
+
+    /// Adds the calls and hits of `other`.
+    pub(super) fn add(&mut self, other: Watched) {
+        self.hits += other.hits;
+        self.has_failed |= other.has_failed;
+        for (function, Seen { timed, untimed, unseen, returned_late }) in other.functions {
+            let seen = self.of(&function);
+            seen.timed.merge(timed);
+            seen.untimed.merge(untimed);
+            seen.unseen += unseen;
+            seen.returned_late += returned_late;
+            let twice = seen.returned_late.min(seen.untimed.open);
+            seen.untimed.open -= twice;
+            seen.returned_late -= twice;
+        }
+    }
+}
