@@ -136,6 +136,12 @@ impl Writer {
         self.write_buffer()
     }
 
+    /// That of the file so far, with the parts of its end that grow.
+    pub fn size(&self) -> u64 {
+        let objects: usize = self.objects.iter().map(|(_, path)| 48 + path.as_os_str().len()).sum();
+        self.position + (16 * self.chunk_positions.len() + objects) as u64
+    }
+
     fn put_target_time(&mut self) {
         let ns = std::mem::take(&mut self.unwritten_target_time);
         if self.setup.is_audited && ns != Nanos(0) {

@@ -5,6 +5,7 @@ mod history;
 pub mod kernel;
 mod recorder;
 mod signals;
+mod size_limit;
 mod snapshot_sideband;
 mod stored;
 mod tracing;
@@ -15,8 +16,11 @@ pub use history::History;
 pub use signals::listen_to_signals;
 pub use stored::{Error, Recording, Watching, file_records, replay_lookahead};
 pub use tracing::{Finished, Session};
-pub use trigger::{Condition, Hit, Seen, Watched};
+pub use trigger::{Hit, Length, Seen, Watched};
 
-pub use crate::capture::{CannotRun, Control, Ending, IfBlind, NoSuchFilter, Request, Scope, Streams, User};
+pub use crate::capture::{
+    CannotRun, Command, Condition, Control, Ending, IfBlind, News, NoSuchFilter, Request, Scope, Streams, Trigger,
+    User, duplicate_descriptor,
+};
 pub use crate::recording::raw::Supplied;
 pub use crate::recording::{Fetcher, Places, RECORDING_PARTS, Written};

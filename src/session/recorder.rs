@@ -5,6 +5,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Result, anyhow};
 
+use super::size_limit::SizeLimit;
 use super::snapshot_sideband::SnapshotSideband;
 use crate::capture::Control;
 use crate::profile::{Ledger, Report};
@@ -13,7 +14,10 @@ use crate::stream::{Aux, Cause, Gap, Record, Setup, Sideband, SidebandKind};
 
 pub struct Recorder {
     control: Control,
-    recording: Option<(PathBuf, Writer)>,
+    /// There is no writer for the null sink.
+    recording: Option<(PathBuf, Option<Writer>)>,
+    size_limit: Option<SizeLimit>,
+    trace_bytes: u64,
     snapshot_sideband: Option<SnapshotSideband>,
     failure: Option<anyhow::Error>,
     /// Whether full rings come as gaps.
@@ -23,13 +27,23 @@ pub struct Recorder {
     caveats: Report,
     /// Whether anything but padding has come.
     pub has_trace: bool,
+    /// False once the trace stays in the rings, so that only AUX records tell of it.
+    pub gets_trace: bool,
 }
 
 impl Recorder {
-    pub fn new(setup: &Setup, recording: Option<(PathBuf, Writer)>, control: Control) -> Recorder {
+    pub fn new(
+        setup: &Setup,
+        recording: Option<(PathBuf, Option<Writer>)>,
+        max_size: Option<u64>,
+        control: Control,
+    ) -> Recorder {
         Recorder {
             control,
             recording,
+            size_limit: max_size.map(|max_size| SizeLimit::new(setup, max_size)),
+            trace_bytes: 0,
+            gets_trace: true,
             snapshot_sideband: setup.is_snapshot.then(SnapshotSideband::default),
             failure: None,
             is_audited: setup.is_audited,
@@ -39,8 +53,18 @@ impl Recorder {
         }
     }
 
+    pub fn take_round(&mut self, round: &[Record]) {
+        let writer = self.recording.as_ref().and_then(|(_, writer)| writer.as_ref());
+        let size = writer.map_or(self.trace_bytes, Writer::size);
+        let cut = self.size_limit.as_mut().and_then(|limit| limit.cut(round, size));
+        if cut.is_some() {
+            self.control.stop();
+        }
+        cut.as_deref().unwrap_or(round).iter().for_each(|record| self.take(record));
+    }
+
     pub fn take(&mut self, record: &Record) {
-        if let Some((path, writer)) = &mut self.recording
+        if let Some((path, Some(writer))) = &mut self.recording
             && let Err(error) = write(writer, self.snapshot_sideband.as_mut(), record)
         {
             let error = write_failure(path, &error);
@@ -52,7 +76,13 @@ impl Recorder {
             {
                 self.ledger.add(Gap::buffer_full().on(*cpu).during(Some(*time), None));
             }
-            Record::Trace(chunk) => self.has_trace = self.has_trace || chunk.bytes.iter().any(|&byte| byte != 0),
+            Record::Sideband(Sideband { kind: SidebandKind::Aux(aux), .. }) if !self.gets_trace => {
+                self.has_trace |= aux.size != 0 && !aux.has(Aux::PARTIAL);
+            }
+            Record::Trace(chunk) => {
+                self.trace_bytes += chunk.bytes.len() as u64;
+                self.has_trace = self.has_trace || chunk.bytes.iter().any(|&byte| byte != 0);
+            }
             Record::TargetTime(span) => self.caveats.totals.add_target_time(*span),
             Record::Gap(gap) => self.ledger.add(gap.clone()),
             Record::Warning(warning) => self.caveats.warnings.push(warning.to_string()),
@@ -76,7 +106,8 @@ impl Recorder {
     /// Completes the recording, if there is one. Also returns a report with only gaps, warnings and the target's time.
     pub fn finish(mut self) -> Result<(Option<(PathBuf, Written)>, Report)> {
         self.caveats.set_gaps(self.ledger.gaps());
-        let finish = |(path, writer): (PathBuf, Writer)| match writer.finish() {
+        let dropped = Written { trace_bytes: self.trace_bytes, ..Written::default() };
+        let finish = |(path, writer): (PathBuf, Option<Writer>)| match writer.map_or(Ok(dropped), Writer::finish) {
             Ok(written) => Ok((path, written)),
             Err(error) => Err(write_failure(&path, &error)),
         };

@@ -9,13 +9,16 @@ use super::check::{blindness, explain, require_kernel_code};
 use super::recorder::{Recorder, write_failure};
 use super::signals::listen_to_signals;
 use super::stored::Watching;
-use crate::capture::{Capture, Control, Ending, IfBlind, Request, Running, User};
+use crate::capture::{Batch, Capture, Control, Ending, IfBlind, Request, Running, User};
 use crate::host::Host;
 use crate::pipeline::{self, Cadence, Handoff, Options, Pace, Workers};
 use crate::profile::{Observer, Report};
 use crate::recording::{Destination, Writer, Written};
 use crate::stage;
 use crate::stream::{Gap, Record, Setup};
+
+/// As the output, this has the trace taken from the rings and dropped.
+const NULL_SINK: &str = "/dev/null";
 
 /// How a session went.
 #[derive(Clone, Debug)]
@@ -54,7 +57,7 @@ impl Session {
             require_kernel_code().map_err(|cause| anyhow!("cannot trace: {cause}"))?;
         }
         let demand = request.demand();
-        let has_command = !request.command.is_empty();
+        let (has_command, max_size) = (!request.command.is_empty(), request.max_size);
         let capture = Capture::open(request).map_err(|error| explain(error, &demand))?;
         listen_to_signals(control)?;
 
@@ -65,8 +68,10 @@ impl Session {
             let writer = Writer::create(&destination, &setup).map_err(|error| write_failure(path, &error))?;
             Ok((destination, writer))
         };
-        let (destination, writer) = User::act(owner.as_ref(), || output.map(create).transpose())?.unzip();
-        let mut recorder = Recorder::new(&setup, output.map(Path::to_owned).zip(writer), control.clone());
+        let directory = output.filter(|&path| path != NULL_SINK);
+        let (destination, writer) = User::act(owner.as_ref(), || directory.map(create).transpose())?.unzip();
+        let mut recorder =
+            Recorder::new(&setup, output.map(|path| (path.to_owned(), writer)), max_size, control.clone());
 
         let running = capture.start(control.clone());
         let started = Instant::now();
@@ -95,40 +100,59 @@ impl Session {
     ///
     /// The recording is written and completed on the thread `pt-collect`, whatever the decoders and `observer` do.
     pub fn watch(self, watching: Watching<'_>, observer: &mut dyn Observer) -> Result<Finished> {
+        self.watch_with(watching, observer, drop)
+    }
+
+    /// `findings` gets what the probes of a trigger show, on the collector's thread. Once they serve, decoding ends.
+    pub(super) fn watch_with(
+        self,
+        watching: Watching<'_>,
+        observer: &mut dyn Observer,
+        mut findings: impl FnMut(Batch) + Send,
+    ) -> Result<Finished> {
         let Watching { jobs, interval, selection, detail, history } = watching;
         let setup = self.setup.clone();
         let control = self.control.clone();
-        let (mut handoff, records) = Handoff::new(&setup);
-        let collector = stage::spawn("collect", move || {
-            self.collect(move |round| {
-                if let Some(history) = &history {
-                    history.push(&round);
-                }
+        let (handoff, records) = Handoff::new(&setup);
+        let mut handoff = Some(handoff);
+        let pass_on = move |batch| match (batch, &mut handoff, &history) {
+            (Batch::Round(round), Some(handoff), _) => {
+                history.iter().for_each(|history| history.push(&round));
                 if !handoff.send(round) {
                     control.stop();
                 }
-            })
-        });
-        let workers = Workers { jobs, pace: Pace::Live };
-        let options = Options {
-            workers,
-            cadence: Cadence::Wall(interval),
-            selection: &selection,
-            detail,
-            counts_instructions: false,
+            }
+            (Batch::Round(round), None, Some(history)) => history.push_sideband(round),
+            (finding, ..) => {
+                handoff.take_if(|_| matches!(finding, Batch::Undecoded));
+                findings(finding);
+            }
         };
-        let rest = pipeline::profile(&setup, records, options, observer).report();
-        observer.interval(rest, None);
-        stage::outcome(collector.join())
+        std::thread::scope(|scope| {
+            let collector = stage::spawn_in(scope, "collect", move || self.collect(pass_on));
+            let workers = Workers { jobs, pace: Pace::Live };
+            let options = Options {
+                workers,
+                cadence: Cadence::Wall(interval),
+                selection: &selection,
+                detail,
+                counts_instructions: false,
+            };
+            let rest = pipeline::profile(&setup, records, options, observer).report();
+            observer.interval(rest, None);
+            stage::outcome(collector.join())
+        })
     }
 
     /// Adds the code to each round, records it, and passes it on to `downstream`, which must not wait.
-    fn collect(mut self, mut downstream: impl FnMut(Vec<Record>)) -> Result<Finished> {
-        for round in self.running.rounds() {
-            for record in &round {
-                self.recorder.take(record);
+    fn collect(mut self, mut downstream: impl FnMut(Batch)) -> Result<Finished> {
+        for batch in self.running.batches() {
+            match &batch {
+                Batch::Round(round) => self.recorder.take_round(round),
+                Batch::Undecoded => self.recorder.gets_trace = false,
+                _ => {}
             }
-            downstream(round);
+            downstream(batch);
         }
         // That ends the stream, so that decoding can finish beside the recording.
         drop(downstream);
