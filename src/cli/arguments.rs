@@ -10,6 +10,7 @@ use anyhow::{Result, bail, ensure};
 use clap::Args;
 
 use super::names::absence_words;
+use super::remote::{self, Remote};
 use super::values::{CpuList, cpus, duration, guest_kernel, id, jobs, ring_size};
 use crate::code::{Absence, Pattern};
 use crate::profile::Profile;
@@ -65,6 +66,18 @@ pub struct Capture {
     #[arg(long, value_parser = duration)]
     duration: Option<Duration>,
 
+    /// With --under, trace everything and leave out the rest when decoding, even if the trace unit could be paused
+    #[arg(long, requires = "under")]
+    no_gate: bool,
+
+    /// Start with tracing off, until SIGUSR1 or `enable`
+    #[arg(long, conflicts_with = "software")]
+    paused: bool,
+
+    /// Take enable, disable, snapshot, stop and ping from CTL, as perf does, and acknowledge each on ACK
+    #[arg(long, value_name = "fifo:CTL[,ACK]|fd:CTL[,ACK]", value_parser = remote::places, conflicts_with = "software")]
+    control: Option<remote::Places>,
+
     /// Single-step the command instead: needs neither Intel PT nor root, but is very slow
     #[arg(long, conflicts_with_all = ["pid", "tid", "all_cpus", "cpu", "event", "aux_size", "kernel", "filter"])]
     software: bool,
@@ -83,9 +96,14 @@ pub struct Capture {
 }
 
 impl Capture {
+    pub fn open_remote(&self) -> Result<Option<Remote>> {
+        self.control.as_ref().map(Remote::open).transpose()
+    }
+
     pub fn request(
         self,
         target: Target,
+        Under { under }: Under,
         decoding: &Decoding,
         streams: Streams,
         interval: Option<Duration>,
@@ -124,6 +142,12 @@ impl Capture {
             kernel,
             filters: self.filter,
             snapshot: false,
+            trigger: None,
+            under,
+            is_ungated: self.no_gate,
+            is_paused: self.paused,
+            has_remote: self.control.is_some(),
+            max_size: None,
             guest_code: decoding.guest_code,
             guest_kernels: decoding.guest_kernels()?,
             aux_size: self.aux_size,

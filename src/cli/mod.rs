@@ -13,9 +13,11 @@ mod manual;
 mod names;
 mod progress;
 mod record;
+mod remote;
 mod report;
 mod script;
 mod stall;
+mod trigger;
 mod values;
 
 use std::io::{self, Write};

@@ -60,6 +60,10 @@ pub fn file_size(text: &str) -> Result<u64, &'static str> {
     size(text, 1000).filter(|&size| size >= 1000).ok_or("expected a size from 1KB, such as 20MB")
 }
 
+pub fn recording_size(text: &str) -> Result<u64, &'static str> {
+    size(text, 1000).filter(|&size| size >= 100_000).ok_or("expected a size from 100KB, such as 2GB")
+}
+
 /// Like [`duration`], but allows zero.
 pub fn span(text: &str) -> Result<Nanos, &'static str> {
     let is_zero = text == "0" || humantime::parse_duration(text) == Ok(Duration::ZERO);

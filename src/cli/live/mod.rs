@@ -133,9 +133,11 @@ pub fn run(arguments: Arguments) -> Result<u8> {
         })?;
         return Ok(0);
     }
+    let remote = capture.open_remote()?;
     let streams = display.command_streams().context("cannot set aside the command's output")?;
-    let request = capture.request(target, &decoding, streams, Some(interval))?;
+    let request = capture.request(target, under, &decoding, streams, Some(interval))?;
     let session = Session::start(request, output.as_deref(), &control)?;
+    let _listening = remote.map(|remote| remote.listen(&control));
     let jobs = decoding.jobs_while_tracing();
     tell_start(&session);
     let finished = display.show(&session.setup.clone(), &focus, HISTORY, |history, observer| {
