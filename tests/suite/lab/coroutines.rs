@@ -129,10 +129,10 @@ fn a_go_server_under_load_has_true_stacks_and_durations() {
 #[test]
 fn fibers_with_the_same_frames_are_counted_and_never_timed_wrongly() {
     let Some(scratch) = Scratch::with_lab() else { return };
-    let script = "ptscope record -- ./fibers; ptscope record -o none --when 'handle > 1s' -- ./fibers";
-    let output = scratch.build("fibers", "fibers.c", "").lab("", script).succeeded();
+    scratch.build("fibers", "fibers.c", "").lab("", "ptscope record -- ./fibers").succeeded();
+    let output = scratch.sh("ptscope record --software -o none --when 'handle > 100s' -- ./fibers").succeeded();
     assert!(!output.stderr.contains("the slowest took"), "{}", output.stderr);
-    output.said("handle: 20 calls, 0 timed");
+    output.said("calls may be missed").said("handle: 20 calls, 0 timed");
     let report = scratch.report("--latency handle");
     assert_eq!((report.of("handle", "calls"), &report.latency()["count"]), (20, &0.into()));
     let stacks = scratch.stacks("");

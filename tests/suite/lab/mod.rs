@@ -16,8 +16,10 @@ mod kernels;
 mod live;
 mod names;
 mod perf;
+mod regions;
 mod running;
 mod stacks;
+mod triggers;
 
 use crate::support::{Output, Scratch};
 

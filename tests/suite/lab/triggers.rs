@@ -1,0 +1,123 @@
+//! `record --when` by probes, held to programs whose slow calls are known.
+
+use crate::support::{AS_NOBODY, Output, Scratch};
+
+const MS: u64 = 1_000_000;
+
+/// Runs `command` as a user without privilege, in a copy of the scratch folder, and brings back what is new there.
+fn as_nobody(scratch: &Scratch, options: &str, command: &str) -> Output {
+    let script = format!(
+        "shared=$PWD; cp -r . /tmp/own; cp $(command -v ptscope) /tmp/own; cd /tmp/own; chmod -R a+rwx .
+        echo 2 >/proc/sys/kernel/perf_event_paranoid
+        {AS_NOBODY} env HOME=/tmp ./{command}; rm ptscope; cp -rn . $shared"
+    );
+    scratch.lab(options, &script).succeeded()
+}
+
+/// What `explain` says of the slowest call: its duration, whether it is still open, and the largest difference.
+fn explained(scratch: &Scratch, recording: &str, function: &str) -> (u64, bool, serde_json::Value) {
+    let lines = scratch.sh(&format!("ptscope explain --json -i {recording} {function}")).succeeded().json_lines();
+    let comparison = &lines[0].0;
+    let duration = comparison["slowest"]["duration_ns"].as_u64().unwrap();
+    (duration, comparison["slowest_is_open"] == true, comparison["differences"][0].clone())
+}
+
+/// The first integer argument of each hit.
+fn first_arguments(output: &Output) -> Vec<&str> {
+    output.stderr.lines().filter_map(|line| line.split_once("its integer arguments: ")?.1.split(',').next()).collect()
+}
+
+#[test]
+fn under_a_flood_an_ordinary_user_catches_every_slow_call_whole() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    let command = "ptscope record --aux-size 2M --when 'handle > 1500ms' --hits 20 -o hit -- ./flood";
+    let output = as_nobody(scratch.build("flood", "flood.c", ""), "--cpus=2", command);
+    assert_eq!(first_arguments(&output), (0..20).map(|hit| (5 * hit + 4).to_string()).collect::<Vec<_>>());
+    output.said("by 2 breakpoints").said(": 4, 2, 3, 4, 5, 6\n").said("handle: 100 calls; p50");
+    for hit in 1..=20 {
+        let input = if hit == 1 { "-i hit".to_owned() } else { format!("-i hit.{hit}") };
+        let report = scratch.report(&format!("{input} --latency handle"));
+        assert!(report.latency()["max_ns"].as_u64() > Some(1600 * MS), "{hit}");
+        let slowest = &report.latency()["slowest"][0];
+        let seconds = |field: &str, more| format!("{:.9}", (slowest[field].as_u64().unwrap() + more) as f64 / 1e9);
+        let call = format!("--tid {} --time {},{}", slowest["tid"], seconds("start_ns", 0), seconds("end_ns", 1000));
+        let report = scratch.report(&format!("{input} {call}"));
+        assert_eq!(["early", "busy", "late"].map(|name| report.of(name, "calls")), [1000, 200_000, 1000], "{hit}");
+    }
+}
+
+#[test]
+fn a_slow_a_hanging_and_a_deep_call_are_caught_and_explained() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    let script =
+        "for depth in 3 1100; do ptscope record -o $depth --when 'handle > 250ms' -- ./handler 0 $depth slow; done
+        ./handler 4 3 hang & ptscope record -o hang --when 'handle > 250ms' --require-hit -p $!; kill $!";
+    let output = scratch.build("handler", "handler.c", "").lab("", script).succeeded();
+    assert_eq!(first_arguments(&output), ["10"; 3]);
+    output.said("caught handle still open after 1.").said("11 calls, 10 timed; 1 still open");
+    for (recording, least, is_open) in [("3", 300, false), ("1100", 300, false), ("hang", 1000, true)] {
+        let (duration, was_open, difference) = explained(&scratch, recording, "handle");
+        assert!(duration >= least * MS && was_open == is_open, "{recording}");
+        assert!(difference["kinds"]["off-cpu"].as_u64() >= Some((least - 50) * MS), "{difference}");
+    }
+}
+
+#[test]
+fn the_calls_of_fibers_and_goroutines_are_timed_by_their_own_returns() {
+    let Some(scratch) = Scratch::with_lab().and(Scratch::with(&["go"])) else { return };
+    scratch.build("fibers", "fibers.c", "").build("sleepers", "sleepers.go", "");
+    let script = "ptscope record -o f --hits 99 --when 'handle > 79ms' -- ./fibers
+        ptscope record -o g --hits 99 --when 'main.handle > 199ms' -- ./sleepers";
+    let output = scratch.lab("", script).succeeded();
+    // Every call that ends is a hit, so none was paired with another's return.
+    for function in ["handle", "main.handle"] {
+        assert_eq!(output.stderr.matches(&format!("caught {function} taking ")).count(), 16, "{}", output.stderr);
+    }
+    output.said("handle: 20 calls, 16 timed; 4 still open").said("main.handle: 16 calls; p50");
+    assert!(explained(&scratch, "f", "handle").0 >= 80 * MS && explained(&scratch, "g.9", "main.handle").0 >= 200 * MS);
+}
+
+#[test]
+fn many_exits_exceptions_tail_calls_recursion_and_late_libraries_give_the_one_slow_call() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    scratch.build("exits", "exits.cc", "").build("library.so", "exits.cc", "-shared -fPIC");
+    let cases = [("ten", "ten"), ("throws", "throws"), ("tail", "tail"), ("recursion", "recursion")];
+    for (how, function) in cases.into_iter().chain([("library", "later")]) {
+        let script = format!("ptscope record -o {how} --hits 9 --when '{function} > 250ms' -- ./exits {how}");
+        let output = scratch.lab("", &script).succeeded();
+        assert_eq!(first_arguments(&output), ["12"], "{}", output.stderr);
+        let calls = if how == "recursion" { 60 } else { 20 };
+        output.said(&format!("by probes, with {calls} calls")).said(if how == "ten" {
+            "11 uprobes"
+        } else {
+            "breakpoints"
+        });
+        let (duration, is_open, _) = explained(&scratch, how, function);
+        assert!((300 * MS..1300 * MS).contains(&duration) && !is_open, "{how}");
+    }
+}
+
+#[test]
+fn a_kernel_function_is_caught_and_explained() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    let script = "ptscope record --kernel --when 'do_nanosleep > 250ms' -- ./handler 0 3 slow
+        cat /sys/kernel/tracing/kprobe_events";
+    let output = scratch.build("handler", "handler.c", "").lab("", script).succeeded().said("kprobes");
+    assert_eq!(output.stdout, "");
+    let (duration, _, difference) = explained(&scratch, "ptscope.data", "do_nanosleep");
+    assert!(duration >= 299 * MS && difference["kinds"]["off-cpu"].as_u64() >= Some(250 * MS), "{difference}");
+}
+
+#[test]
+fn a_script_is_told_how_it_is_armed_and_whether_there_was_a_hit() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    scratch.build("exits", "exits.cc", "").build("handler", "handler.c", "").build("flood", "flood.c", "");
+    let output = as_nobody(&scratch, "", "ptscope record --when 'ten > 250ms' -- ./exits ten");
+    output.said("by decoding").said("uprobes need root; calls may be missed").said("caught ten taking");
+    let output = scratch.lab("", "ptscope record -o no --require-hit --when hnadle -- sh -c 'exec ./handler 0 3 slow'");
+    output.exited(124).said("did you mean handle");
+    let output = scratch.lab("", "ptscope record -o no --require-hit --when 'handle > 9s' -- ./handler 0 3 slow");
+    output.exited(124).said("handle: 20 calls; p50").said("since the slowest took");
+    scratch.lab("", "ptscope record -o no --duration 4s --when 'busy > 9s' -- ./flood").said("busy is too hot");
+    assert!(!scratch.path("no").exists());
+}
