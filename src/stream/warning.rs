@@ -134,7 +134,7 @@ impl Warning {
     /// The rates are in bytes a second.
     pub fn slow_disk(arrival: f64, departure: f64) -> Warning {
         Warning(format!(
-            "the disk is the limit: trace came at {:.1} MB/s and was written at {:.1} MB/s, so the rings will fill; \
+            "the disk is the limit: trace came at {:.1} MB/s and was written at {:.1} MB/s, so the rings fill; \
              record to a tmpfs, or trace less with --filter, --under or --snapshot",
             arrival / 1e6,
             departure / 1e6
