@@ -155,6 +155,10 @@ pub(super) struct Commands {
 }
 
 impl Commands {
+    pub fn is_empty(&self) -> bool {
+        self.control.inbox().waiting.is_empty()
+    }
+
     pub fn take(&mut self) -> VecDeque<Asked> {
         let mut inbox = self.control.inbox();
         if !inbox.waiting.is_empty() {

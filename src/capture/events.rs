@@ -244,9 +244,9 @@ impl Plan {
         common.set_inherit(matches!(request.scope, Scope::Command | Scope::Processes(_)).into());
 
         // A flush does not reach inherited events. They publish at the watermark, so a live view needs it low.
-        // A trigger has them publish when it needs that, and should be woken as seldom as can be.
+        // A trigger has them publish when it needs that, and must know how full a ring is.
         let max_watermark = match (&request.trigger, request.interval) {
-            (Some(_), _) => 4 << 20,
+            (Some(_), _) => (aux_size / 8).max(PAGE_SIZE),
             (None, Some(_)) => 128 << 10,
             (None, None) => 1 << 20,
         };

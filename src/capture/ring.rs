@@ -51,7 +51,7 @@ impl Rings {
     ) -> Result<Rings, Refusal> {
         let fd = event.as_fd().as_raw_fd();
         let refusal = |error: io::Error| Refusal::Map(Errno::from_raw(error.raw_os_error().unwrap_or(0)));
-        let data = MmapOptions::new().len(PAGE_SIZE + data_size).map_raw(fd);
+        let data = MmapOptions::new().len(PAGE_SIZE + data_size).populate().map_raw(fd);
         let data = logged(format_args!("mmap data ring {event} size={data_size}"), data).map_err(refusal)?;
         let mut rings = Rings { data, aux: None, taken: TraceOffset(0), full_at: None };
         if let Some(size) = aux_size {
@@ -60,7 +60,7 @@ impl Rings {
             rings.word(offset_of!(Page, aux_size)).store(size as u64, Ordering::Relaxed);
             // A writable mapping tells the kernel not to overwrite what we have yet to read.
             let mut options = MmapOptions::new();
-            options.offset(offset).len(size);
+            options.offset(offset).len(size).populate();
             let aux = if overwrites { options.map_raw_read_only(fd) } else { options.map_raw(fd) };
             let aux = logged(format_args!("mmap AUX ring {event} size={size} overwrites={overwrites}"), aux);
             rings.aux = Some(aux.map_err(refusal)?);
@@ -136,6 +136,14 @@ impl Rings {
     /// Up to where the trace has been published.
     pub fn trace_head(&self) -> TraceOffset {
         TraceOffset(self.word(offset_of!(Page, aux_head)).load(Ordering::SeqCst))
+    }
+
+    /// Whether a quarter of either ring has been published and not taken.
+    pub fn is_filling(&self) -> bool {
+        let load = |offset| self.word(offset).load(Ordering::Relaxed);
+        let records = load(offset_of!(Page, data_head)).wrapping_sub(load(offset_of!(Page, data_tail)));
+        let trace = load(offset_of!(Page, aux_head)).wrapping_sub(self.taken.0);
+        4 * records >= (self.data.len() - PAGE_SIZE) as u64 || (trace != 0 && 4 * trace >= self.aux_size())
     }
 
     pub fn aux_size(&self) -> u64 {

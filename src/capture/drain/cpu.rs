@@ -83,6 +83,10 @@ impl<E: Ioctls> CpuDrain<E> {
         Some((self.reserve.as_mut()?, &mut self.rings))
     }
 
+    pub fn is_filling(&self) -> bool {
+        self.rings.is_filling()
+    }
+
     /// See [`Reserve::lacks`].
     pub fn lacks(&self, is_wanted: impl Fn(&Thread) -> bool, time: Nanos) -> bool {
         self.reserve.as_ref().is_some_and(|reserve| reserve.lacks(&self.rings, is_wanted, time))
@@ -259,7 +263,24 @@ impl<E: Ioctls> CpuDrain<E> {
                 }
                 _ => {}
             }
-            self.read_early.push(sideband);
+            if self.reserve.is_none() || !self.join_to_last(&sideband) {
+                self.read_early.push(sideband);
+            }
         }
+    }
+
+    /// A trigger may wait for hours, so it makes one of the plain AUX records that come in a row.
+    fn join_to_last(&mut self, sideband: &Sideband) -> bool {
+        let (Some(Sideband { kind: SidebandKind::Aux(last), time, .. }), SidebandKind::Aux(aux)) =
+            (self.read_early.last_mut(), &sideband.kind)
+        else {
+            return false;
+        };
+        let joins = last.flags | aux.flags == 0 && last.end() == aux.offset;
+        if joins {
+            last.size += aux.size;
+            *time = sideband.time;
+        }
+        joins
     }
 }

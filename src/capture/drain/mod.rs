@@ -22,7 +22,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 
-use super::control::{Command, Control};
+use super::control::{Command, Commands, Control};
 use super::events::{CpuEvents, PerfEvents};
 use super::pool::Pool;
 use super::probes::Helper;
@@ -45,6 +45,12 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(20);
 
 /// The same after a full ring. A thread that comes back to the CPU sooner than this may find its event off.
 const CLOSE_WATCH_SLEEP: Duration = Duration::from_millis(2);
+
+/// The same while a trigger waits.
+const WAITING_SLEEP: Duration = Duration::from_millis(50);
+
+/// In bytes a second. A trigger looks at its rings often enough for a core that writes this fast.
+const FASTEST_RING: f64 = 400e6;
 
 /// What a capture is made of, apart from its events.
 pub struct Job<'a> {
@@ -108,9 +114,13 @@ pub fn run(
     let flush_period = request.flush_period();
     let mut last_flush = Instant::now();
     let ending = loop {
-        let longest_sleep = if drain.needs_close_watch() { CLOSE_WATCH_SLEEP } else { LONGEST_SLEEP };
-        let timeout = if drain.has_unread_rings() { Duration::ZERO } else { flush_period.min(longest_sleep) };
-        wait(&mut trackers, commands.as_fd(), timeout);
+        if drain.is_only_waiting() && !drain.needs_close_watch() {
+            doze(&drain, &mut trackers, &commands, events.aux_size);
+        } else {
+            let longest_sleep = if drain.needs_close_watch() { CLOSE_WATCH_SLEEP } else { LONGEST_SLEEP };
+            let timeout = if drain.has_unread_rings() { Duration::ZERO } else { flush_period.min(longest_sleep) };
+            wait(&mut trackers, commands.as_fd(), timeout);
+        }
         let targets_are_gone = match &request.ends_with[..] {
             [] => trackers.iter().all(|cpu| cpu.to_poll().is_none()),
             processes => processes.iter().all(|&pid| synthesize::has_exited(pid)),
@@ -148,6 +158,22 @@ pub fn run(
     match control.failure() {
         Some(message) => bail!(message),
         None => Ok(ending),
+    }
+}
+
+/// The wait while a trigger leaves its trace in the rings. With many busy rings, a pass or even a poll for each
+/// watermark would cost too much. So after the first, it only looks at the heads until one needs a pass.
+fn doze(drain: &Drain<PerfEvent>, trackers: &mut [Trackers], commands: &Commands, aux_size: usize) {
+    let deadline = Instant::now() + WAITING_SLEEP;
+    wait(trackers, commands.as_fd(), WAITING_SLEEP);
+    // An eighth is kept, an eighth may be unpublished, and a quarter may have come. That leaves a half.
+    let nap = Duration::from_secs_f64(aux_size as f64 / 2.0 / FASTEST_RING);
+    while nap >= CLOSE_WATCH_SLEEP
+        && !drain.is_any_ring_filling()
+        && commands.is_empty()
+        && let Some(left) = deadline.checked_duration_since(Instant::now())
+    {
+        std::thread::sleep(nap.min(left));
     }
 }
 

@@ -2,7 +2,7 @@
 
 use std::time::Instant;
 
-use super::LONGEST_SLEEP;
+use super::WAITING_SLEEP;
 use super::rounds::Drain;
 use crate::capture::batches::{Batch, Batches};
 use crate::capture::control::Control;
@@ -38,7 +38,7 @@ impl<'a> Outbox<'a> {
             _ => self.held.push(Batch::Round(round)),
         }
         self.held.extend(drain.take_findings());
-        if !drain.is_only_waiting() || self.last_sent.elapsed() >= LONGEST_SLEEP {
+        if !drain.is_only_waiting() || self.last_sent.elapsed() >= WAITING_SLEEP {
             self.flush();
         }
     }

@@ -172,6 +172,10 @@ impl<E: Ioctls> Drain<E> {
         }
     }
 
+    pub fn is_any_ring_filling(&self) -> bool {
+        self.cpus.iter().any(CpuDrain::is_filling)
+    }
+
     pub fn has_unread_rings(&self) -> bool {
         self.unread != 0
     }

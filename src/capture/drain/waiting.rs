@@ -25,7 +25,7 @@ const ORDINARY_PERIOD: Nanos = Nanos(5 * SECOND.0);
 /// How often the open calls are gone through.
 const REVIEW_PERIOD: Nanos = Nanos(20_000_000);
 /// If a call's last trace has not been published after this long, its event is stopped for a moment.
-const PATIENCE: Nanos = Nanos(100_000_000);
+const PATIENCE: Nanos = SECOND;
 /// No more slow calls than this wait for their trace. The others are only counted.
 const MAX_SLOW: usize = 64;
 /// Probes that take more than this share of one CPU get a warning.
@@ -189,7 +189,7 @@ impl Waiting {
             let mut lacking =
                 cpus.iter_mut().filter(|cpu| cpu.lacks(|thread| span.has(thread), span.time.end)).peekable();
             // An event that could not even be stopped is given up on.
-            if lacking.peek().is_none() || is_last || (deadline.is_none() && now > span.time.end + SECOND) {
+            if lacking.peek().is_none() || is_last || (deadline.is_none() && now > span.time.end + PATIENCE + SECOND) {
                 self.hand_on(open, end, cpus, setup);
                 continue;
             }
@@ -207,7 +207,7 @@ impl Waiting {
         }
         let mut room = self.room;
         for (reserve, rings) in cpus.iter_mut().filter_map(CpuDrain::reserve) {
-            reserve.make_room(rings, rings.aux_size() / 4, |slice| self.needs(slice), &mut room);
+            reserve.make_room(rings, rings.aux_size() / 8, |slice| self.needs(slice), &mut room);
         }
         self.room = room;
     }
