@@ -44,7 +44,8 @@ def prepare(plan: list[tuple[str, int]], rate: float) -> dict[str, str]:
     device = {"type": "8", "tsc_art_ratio": "1:4", "caps/mtc": "1", "caps/mtc_periods": "249"}
     for name, text in device.items():
         (RINGS / "intel_pt" / name).write_text(text)
-    (RINGS / "online").write_text(f"0-{len(plan) - 1}")
+    for name in ("online", "present"):
+        (RINGS / name).write_text(f"0-{len(plan) - 1}")
     unpacked = {name: unpack(name) for name in dict(plan)}
     sizes = [rounds * unpacked[name][0].stat().st_size for name, rounds in plan]
     for cpu, (name, rounds) in enumerate(plan):

@@ -2,9 +2,10 @@
  * Preloaded into ptscope, this fills its rings with recorded trace at a rate that the lab cannot reach.
  * It stands in for the kernel's side of the rings alone; it is a load generator, and no test of recording.
  *
- * $RINGS is a folder with `online`, `intel_pt/`, and for each CPU a file `cpuN`:
+ * $RINGS is a folder with `online`, `present`, `intel_pt/`, and for each CPU a file `cpuN`:
  *     BYTES_PER_SECOND ROUNDS TRACE
  *     ADDRESS SIZE OFFSET FILE         (for each mapping)
+ * If ptscope has set two breakpoints, they sample a short call each millisecond.
  * When all rounds are fed it writes `fed` there (bytes, seconds, times that a ring was full) and sends SIGINT.
  */
 #define _GNU_SOURCE
@@ -23,6 +24,7 @@
 #include <stdio.h>
 #include <stdlib.h>
 #include <string.h>
+#include <sys/eventfd.h>
 #include <sys/mman.h>
 #include <sys/stat.h>
 #include <sys/syscall.h>
@@ -31,8 +33,8 @@
 #include <x86intrin.h>
 
 #define REAL(name) ((typeof(name) *)dlsym(RTLD_NEXT, #name))
-enum { MAX_CPUS = 256, PT_TYPE = 8, FIRST_PID = 5000000 };
-/* An event is a file in memory, known by this size. */
+enum { MAX_CPUS = 256, MAX_FDS = 4096, PT_TYPE = 8, FIRST_PID = 5000000 };
+/* An event is a file in memory, of this size. */
 enum { SPAN = (1 << 30) + 12345 };
 
 struct trace {
@@ -47,8 +49,18 @@ static struct ring {
 	struct trace *trace;
 	double rate;
 	size_t rounds, cut, stamp;
+	/* As in the kernel, the drain is woken each time that the head has moved by the watermark. */
+	uint64_t watermark, woken_at;
+	int wakeup;
 } rings[MAX_CPUS];
 static int cpus, enabled;
+
+static struct event {
+	int is_open, type, cpu;
+	/* A breakpoint's is its address. */
+	uint64_t id;
+} events[MAX_FDS];
+static uint64_t entry_probe, exit_probe;
 
 static double now(void)
 {
@@ -103,15 +115,30 @@ static uint64_t thread_of(int cpu)
 	return (FIRST_PID + cpu) * 0x100000001;
 }
 
-static void record(int cpu, uint32_t type, const void *body, size_t size)
+static void publish(int cpu, uint32_t type, uint64_t *words, size_t size)
 {
 	struct perf_event_mmap_page *page = rings[cpu].page;
-	uint64_t words[600] = { type | (uint64_t)PERF_RECORD_MISC_USER << 32 | (size + 40) << 48 };
+
+	words[0] = type | (uint64_t)PERF_RECORD_MISC_USER << 32 | size << 48;
+	put((uint8_t *)page + 4096, page->aux_offset - 4096, page->data_head, words, size);
+	__atomic_store_n(&page->data_head, page->data_head + size, __ATOMIC_RELEASE);
+}
+
+static void record(int cpu, uint32_t type, const void *body, size_t size)
+{
+	uint64_t words[600];
 
 	memcpy(words + 1, body, size);
 	memcpy(words + 1 + size / 8, (uint64_t[]){ thread_of(cpu), __rdtsc(), cpu, 1 }, 32);
-	put((uint8_t *)page + 4096, page->aux_offset - 4096, page->data_head, words, size + 40);
-	__atomic_store_n(&page->data_head, page->data_head + size + 40, __ATOMIC_RELEASE);
+	publish(cpu, type, words, size + 40);
+}
+
+/* Ten registers and the top of the stack follow, and are all zero. */
+static void sample(int cpu, uint64_t probe)
+{
+	uint64_t words[20] = { 0, probe, probe, thread_of(cpu), __rdtsc(), cpu, PERF_SAMPLE_REGS_ABI_64 };
+
+	publish(cpu, PERF_RECORD_SAMPLE, words, sizeof(words));
 }
 
 static void start(int cpu)
@@ -125,6 +152,8 @@ static void start(int cpu)
 	if (!plan || fscanf(plan, "%lf %zu %[^\n]", &ring->rate, &ring->rounds, path) != 3)
 		errx(1, "there is no plan for CPU %d", cpu);
 	ring->trace = load(path);
+	/* Real rings do not come to their watermarks together. */
+	ring->woken_at = -(ring->watermark * cpu / cpus);
 	/* The kernel's rings are there from the start. */
 	if (ring->rate)
 		memset((char *)ring->page + ring->page->aux_offset, 0, ring->page->aux_size);
@@ -167,20 +196,29 @@ static int feed(int cpu, double due)
 		record(cpu, PERF_RECORD_AUX, (uint64_t[]){ first, head - first, 0 }, 24);
 		__atomic_store_n(&page->aux_head, head, __ATOMIC_RELEASE);
 	}
+	if (head - ring->woken_at >= ring->watermark) {
+		ring->woken_at = head;
+		eventfd_write(ring->wakeup, 1);
+	}
 	return is_full;
 }
 
 static void *fill(void *unused)
 {
-	size_t left = 1, bytes = 0, full = 0;
+	size_t left = 1, bytes = 0, full = 0, calls = 0;
 	char path[4096];
 
+	pthread_setname_np(pthread_self(), "feeder");
 	for (int cpu = 0; cpu < cpus; cpu++)
 		start(cpu);
 	double started = now();
 	while (left) {
 		usleep(rings[0].rate ? 1000 : 999999);
 		left = bytes = 0;
+		if (entry_probe != exit_probe) {
+			sample(calls % cpus, entry_probe);
+			sample(calls++ % cpus, exit_probe);
+		}
 		for (int cpu = 0; cpu < cpus; cpu++) {
 			full += feed(cpu, rings[cpu].rate * (now() - started));
 			left += rings[cpu].rounds;
@@ -209,22 +247,35 @@ long syscall(long number, ...)
 	if (number != SYS_perf_event_open)
 		return real(number, argument[0], argument[1], argument[2], argument[3], argument[4], argument[5]);
 
+	struct perf_event_attr *attr = (void *)argument[0];
 	int fd = memfd_create("event", MFD_CLOEXEC), cpu = argument[2];
-	if (ftruncate(fd, SPAN))
-		err(1, "ftruncate");
-	if (((struct perf_event_attr *)argument[0])->type == PT_TYPE) {
+	if (fd >= MAX_FDS || ftruncate(fd, SPAN))
+		err(1, "cannot make an event");
+	events[fd] = (struct event){ 1, attr->type, cpu, attr->bp_addr };
+	if (attr->type == PT_TYPE) {
 		rings[cpu].page = mmap(NULL, SPAN, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
 		rings[cpu].page->cap_user_time_zero = rings[cpu].page->time_mult = 1;
+		rings[cpu].watermark = attr->aux_watermark;
+		rings[cpu].wakeup = eventfd(0, EFD_CLOEXEC);
 		cpus++;
+	}
+	if (attr->type == PERF_TYPE_BREAKPOINT && cpu >= 0) {
+		entry_probe = entry_probe ?: attr->bp_addr;
+		exit_probe = attr->bp_addr;
 	}
 	return fd;
 }
 
 static int is_event(int fd)
 {
-	struct stat status;
+	return fd >= 0 && fd < MAX_FDS && events[fd].is_open;
+}
 
-	return !fstat(fd, &status) && status.st_size == SPAN;
+int close(int fd)
+{
+	if (is_event(fd))
+		events[fd].is_open = 0;
+	return syscall(SYS_close, fd);
 }
 
 int ioctl(int fd, unsigned long request, ...)
@@ -237,28 +288,37 @@ int ioctl(int fd, unsigned long request, ...)
 	va_end(list);
 	if (!is_event(fd))
 		return syscall(SYS_ioctl, fd, request, argument);
-	/* Each CPU has the trace and a tracker. */
-	if (request == PERF_EVENT_IOC_ENABLE && ++enabled == 2 * cpus)
+	if (request == PERF_EVENT_IOC_ID)
+		*(uint64_t *)argument = events[fd].id;
+	if (request == PERF_EVENT_IOC_ENABLE && events[fd].type == PT_TYPE && ++enabled == cpus)
 		pthread_create(&thread, NULL, fill, NULL);
 	return 0;
 }
 
-/* Wakes the drain at the watermark that `live` asks for. */
+/* Each event is replaced by its ring's eventfd. */
 int poll(struct pollfd *fds, unsigned long count, int timeout)
 {
-	if (!count || !is_event(fds[0].fd))
-		return syscall(SYS_poll, fds, count, timeout);
-	for (double deadline = now() + timeout / 1e3; now() < deadline; usleep(rings[0].rate ? 500 : 1000 * timeout))
-		for (int cpu = 0; cpu < cpus; cpu++)
-			if (__atomic_load_n(&rings[cpu].page->aux_head, __ATOMIC_ACQUIRE) - rings[cpu].page->aux_tail >= 128 << 10)
-				return 1;
-	return 0;
+	struct pollfd real[count + 1];
+	eventfd_t value;
+
+	for (unsigned long index = 0; index < count; index++) {
+		real[index] = fds[index];
+		if (is_event(fds[index].fd))
+			real[index].fd = rings[events[fds[index].fd].cpu].wakeup;
+	}
+	int ready = syscall(SYS_poll, real, count, timeout);
+	for (unsigned long index = 0; index < count; index++) {
+		fds[index].revents = real[index].revents;
+		if (real[index].revents && is_event(fds[index].fd))
+			eventfd_read(real[index].fd, &value);
+	}
+	return ready;
 }
 
 static const char *redirect(const char *path)
 {
 	static __thread char moved[4096];
-	const char *rest = strstr(path, "/devices/intel_pt") ?: strstr(path, "/cpu/online");
+	const char *rest = strstr(path, "/devices/intel_pt") ?: strstr(path, "/cpu/online") ?: strstr(path, "/cpu/present");
 
 	return rest ? sprintf(moved, "%s%s", getenv("RINGS"), strchr(rest + 1, '/')), moved : path;
 }
