@@ -70,7 +70,7 @@ fn a_seccomp_filter_is_decoded_and_named_in_a_recording_and_live() {
     // The filter is there before tracing starts, or comes while it goes on.
     for script in [
         "./seccomp ptscope record --kernel --no-probe -- ls",
-        "ptscope record --kernel --no-probe -- ./seccomp sleep 0.5",
+        "ptscope record --kernel --no-probe -- ./seccomp sleep 3",
     ] {
         scratch.lab("", script).succeeded();
         let report = scratch.report("");
