@@ -20,12 +20,18 @@ fn true_edges(scratch: &Scratch) -> BTreeSet<(String, String)> {
     let branches = scratch.read("branches.txt");
     // For each CPU, the functions that have gone into a thunk. An interrupt can come in between.
     let mut entered = BTreeMap::<&str, Vec<&[&str]>>::new();
+    // For each address in a thunk at which one came, the function that had gone there. A second can follow at once.
+    let mut interrupted = BTreeMap::<&str, &[&str]>::new();
     for line in branches.lines() {
-        let [cpu, kind, from, to] = line.split(' ').collect::<Vec<_>>()[..] else { panic!("{line}") };
-        let (from, to, entered) = (named(from), named(to), entered.entry(cpu).or_default());
+        let [cpu, kind, source, target] = line.split(' ').collect::<Vec<_>>()[..] else { panic!("{line}") };
+        let (from, to, entered) = (named(source), named(target), entered.entry(cpu).or_default());
         match (is_thunk(from), is_thunk(to)) {
+            (false, true) if kind == "far" => entered.extend(interrupted.get(target)),
             (false, true) => entered.push(from),
-            (true, false) if kind == "interrupt" => pairs.extend(entered.last().map(|&from| (from, to))),
+            (true, false) if kind == "interrupt" => {
+                interrupted.extend(entered.last().map(|&from| (source, from)));
+                pairs.extend(entered.last().map(|&from| (from, to)));
+            }
             (true, false) => pairs.extend(entered.iter().rev().take(3).map(|&from| (from, to))),
             _ => {}
         }
