@@ -171,7 +171,13 @@ impl Console<'_> {
                 let end = state.shown_until();
                 let cut = self.history.before(end, DETAIL_BYTES);
                 let page = Arc::downgrade(self.details_page.insert(Arc::new(())));
-                let inspection = Inspection { function: name.clone(), end, jobs: self.display.jobs, page };
+                let inspection = Inspection {
+                    function: name.clone(),
+                    end,
+                    under: self.display.under.clone(),
+                    jobs: self.display.jobs,
+                    page,
+                };
                 // A screen that has gone wants no more.
                 let tell = move |inspected| drop(done.send(Outcome::Details(name.clone(), inspected)));
                 let tell_progress = tell.clone();

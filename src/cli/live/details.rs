@@ -17,6 +17,7 @@ pub struct Inspection {
     pub function: String,
     /// Only what ran before this counts. The records reach a little further, to where their chunk ends.
     pub end: Option<Nanos>,
+    pub under: Option<Pattern>,
     pub jobs: NonZeroUsize,
     /// Dangles once the user has left the page.
     pub page: Weak<()>,
@@ -36,7 +37,8 @@ impl Inspection {
                 progress(percent(read));
             }
         });
-        let selection = Selection { time: self.end.map(|end| Nanos(0)..end), ..Selection::default() };
+        let selection =
+            Selection { time: self.end.map(|end| Nanos(0)..end), under: self.under, ..Selection::default() };
         let mut recording = Recording::of(setup.clone(), records).selecting(selection);
         recording.counts_instructions = true;
         let mut profile = recording.decode(self.jobs, Detail::Stacks, &mut ());

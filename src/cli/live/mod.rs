@@ -20,6 +20,7 @@ use super::names::Naming;
 use super::record::{exit_code, tell_ending, tell_start};
 use super::stall::exit_if_stuck;
 use super::{TRACING_FAILED, say, values};
+use crate::code::Pattern;
 use crate::profile::{Observer, Report, Selection};
 use crate::session::{Control, Finished, History, Session, Streams, Watching, listen_to_signals, replay_lookahead};
 use crate::stage;
@@ -96,6 +97,8 @@ struct Display {
     jobs: NonZeroUsize,
     is_replay: bool,
     naming: Naming,
+    /// That of a replay. A capture's is in its setup.
+    under: Option<Pattern>,
     held_output: Option<HeldOutput>,
 }
 
@@ -118,6 +121,7 @@ pub fn run(arguments: Arguments) -> Result<u8> {
         jobs: decoding.jobs(),
         is_replay: source.is_given(),
         naming: Naming { full_names: naming.full_names && !json },
+        under: under.under.clone().filter(|_| source.is_given()),
         held_output: None,
     };
     let focus = Focus::default();
