@@ -163,7 +163,8 @@ impl Profile {
             self.watch_gate(id, run, within[0]);
         }
         self.within = within;
-        if is_in_doubt {
+        // There is no gate in a program with coroutines, and every stack behind one starts unknown.
+        if is_in_doubt && !is_gated {
             self.warnings.add(&Warning::region_in_doubt());
         }
         let is_call = is_call && self.within.first().is_none_or(|&within| self.region.holds(within));
