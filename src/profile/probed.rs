@@ -13,7 +13,7 @@ use crate::units::Nanos;
 #[derive(Debug)]
 pub struct ProbedCalls {
     clock: Conversion,
-    /// By how much timestamps can lag. Where that is not known, no call is found.
+    /// By how much timestamps can lag. Where that is not known, only a call that never ends is found.
     lag: Option<Nanos>,
     all: Vec<(ProbedCall, Option<Serial>)>,
 }
@@ -42,9 +42,12 @@ impl ProbedCalls {
     }
 
     pub fn of(&self, call: &Call) -> Option<&ProbedCall> {
-        let known_until = self.clock.nanos(call.end)? + self.lag?;
-        let is_its = |(probed, found): &&(ProbedCall, _)| *found == Some(call.serial) && probed.start_ns <= known_until;
-        self.all.iter().find(is_its).map(|(probed, _)| probed)
+        let (probed, _) = self.all.iter().find(|(_, found)| *found == Some(call.serial))?;
+        let is_its = match self.lag {
+            Some(lag) => probed.start_ns <= self.clock.nanos(call.end)? + lag,
+            None => call.fate == Fate::Open && !probed.has_ended,
+        };
+        is_its.then_some(probed)
     }
 }
 
