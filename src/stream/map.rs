@@ -79,6 +79,18 @@ impl Map {
     }
 
     /// Whether the path names a file, or did before the file was deleted.
+    /// Where the first byte of its file would be.
+    pub fn file_start(&self) -> u64 {
+        self.start.0.wrapping_sub(self.offset.0)
+    }
+
+    /// Whether it puts other code over some of `earlier`.
+    pub fn replaces(&self, earlier: &Map) -> bool {
+        let overlaps = self.start < earlier.start.plus(earlier.length) && earlier.start < self.start.plus(self.length);
+        let is_same = (&self.path, self.file_start()) == (&earlier.path, earlier.file_start());
+        self.thread.pid == earlier.thread.pid && overlaps && !is_same
+    }
+
     pub fn is_file(&self) -> bool {
         self.path.is_absolute() && self.path.as_os_str() != Map::ANONYMOUS && !self.start.is_kernel()
     }

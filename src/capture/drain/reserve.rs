@@ -112,10 +112,10 @@ impl Reserve {
     /// Frees all but `kept` bytes of the ring. What `is_wanted` is saved, as long as there is `room`.
     pub fn make_room(&mut self, rings: &mut Rings, kept: u64, is_wanted: impl Fn(&Slice) -> bool, room: &mut u64) {
         // What the decoders have yet to get must stay.
-        let TraceOffset(head) = rings.trace_tail();
+        let TraceOffset(taken) = rings.trace_tail();
         while let Some(first) = self.in_ring.front()
-            && first.offsets.end <= head
-            && (head - first.offsets.start > kept || self.in_ring.len() > MAX_SLICES)
+            && first.offsets.end <= taken
+            && (taken - first.offsets.start > kept || self.in_ring.len() > MAX_SLICES)
         {
             let end = first.offsets.end;
             let mut near = self.in_ring.iter().take_while(|slice| slice.offsets.start < end + self.lead);

@@ -67,7 +67,8 @@ pub struct Waiting {
     /// Those that another ring's may still come before.
     unordered: Vec<Sideband>,
     ordinary: VecDeque<OpenCall>,
-    /// Calls that have passed the limit, until their trace is published. Each has the time at which to force that.
+    /// Calls that have passed the limit, until their trace is published. Each has the time at which to force that,
+    /// unless it has been forced.
     slow: Vec<(OpenCall, End, Option<Nanos>)>,
     /// Whether the decoders get the trace too.
     pub is_decoded: bool,
@@ -126,7 +127,7 @@ impl Waiting {
                 self.findings.push(Batch::Armed(since));
             }
             Update::Armed { .. } => {}
-            Update::Incomplete => self.findings.push(Batch::Incomplete),
+            Update::Unwatched(why) => self.findings.push(Batch::Unwatched(why)),
             Update::Cost(cost) => self.cost = self.cost.max(cost),
         }
     }
@@ -137,13 +138,13 @@ impl Waiting {
 
     /// Takes the samples out of `sidebands`. All rings have been read since `now`.
     pub fn observe(&mut self, sidebands: &mut Vec<Sideband>, now: Nanos) {
-        use SidebandKind::{Comm, Exit, Lost, Probe};
+        use SidebandKind::{Comm, Exit, Lost, Map, Probe};
         while let Ok(update) = self.updates.try_recv() {
             self.update(update);
         }
         self.unordered.extend(sidebands.extract_if(.., |sideband| matches!(sideband.kind, Probe(_))));
         let ends_calls =
-            |sideband: &&Sideband| matches!(sideband.kind, Exit(_) | Comm { exec: true, .. } | Lost { .. });
+            |sideband: &&Sideband| matches!(sideband.kind, Exit(_) | Comm { exec: true, .. } | Map(_) | Lost { .. });
         self.unordered.extend(sidebands.iter().filter(ends_calls).cloned());
         self.unordered.sort_by_key(|sideband| sideband.time);
         let due = self.unordered.partition_point(|sideband| sideband.time <= now);
@@ -165,6 +166,7 @@ impl Waiting {
                     self.calls.end_all(|open| is_own(open) || is_last(open), End::Open, time);
                 }
                 Comm { thread, .. } => self.calls.end_all(|open| open.call.pid == thread.pid, End::Open, time),
+                Map(new) => self.sites.retain(|_, site| site.map.as_ref().is_none_or(|map| !new.replaces(map))),
                 Lost { .. } => self.calls.end_all(|_| true, End::Lost, time),
                 _ => {}
             }
@@ -219,7 +221,9 @@ impl Waiting {
     fn sort_ended(&mut self, now: Nanos) {
         for (open, end) in std::mem::take(&mut self.calls.ended) {
             let duration = open.call.duration();
-            if duration > self.limit && end != End::Lost && !open.is_reported && self.slow.len() < MAX_SLOW {
+            // A call that was left unseen is seldom slow, and must not take the place of one that is known to be.
+            let has_room = self.slow.len() < if end == End::Unseen { MAX_SLOW / 2 } else { MAX_SLOW };
+            if duration > self.limit && end != End::Lost && !open.is_reported && has_room {
                 self.slow.push((open, end, Some(now + PATIENCE)));
                 continue;
             }

@@ -15,15 +15,15 @@ use rustc_hash::FxHashMap;
 use super::hold::Held;
 use super::plan::{BREAKPOINTS, Plan, Site};
 use super::tracefs::{KPROBES, Tracefs, UPROBES};
-use super::{Method, News, attrs, cost};
+use super::{Method, News, Unwatched, attrs, cost};
 use crate::capture::control::{Command, Control};
 use crate::capture::files::MappedFiles;
 use crate::capture::sys::{PerfEvent, read_tsc};
 use crate::capture::{Scope, synthesize};
 use crate::code::{Library, Object, Pattern, Space, kernel};
 use crate::stage;
-use crate::stream::{BuildId, Content, Map, Record, Setup, Sideband, SidebandKind, Whose};
-use crate::units::{Address, Cpu, FileOffset, Nanos, Pid, Thread, Tid};
+use crate::stream::{BuildId, Code, Content, Map, Record, Setup, Sideband, SidebandKind, Whose};
+use crate::units::{Cpu, FileOffset, Nanos, Pid, Thread, Tid};
 
 /// Each object that is kept to explain a name holds a descriptor or two.
 const MAX_OBJECTS: usize = 256;
@@ -39,8 +39,7 @@ pub enum Update {
         since: Nanos,
         is_late: bool,
     },
-    /// Some code has no probes, and is not decoded either.
-    Incomplete,
+    Unwatched(Unwatched),
     /// What one probe adds to a call.
     Cost(Nanos),
 }
@@ -60,13 +59,22 @@ pub struct Arming {
     pub enables_tracing: bool,
 }
 
-/// The probes that one program has.
-#[derive(Default)]
+/// The probes in one mapping.
 struct Probes {
+    map: Map,
+    file: BuildId,
     events: Vec<(u64, PerfEvent)>,
-    /// The mappings that have been looked at.
-    mappings: BTreeSet<(Address, PathBuf)>,
+    /// How many of each thread's breakpoints they take.
     breakpoints: usize,
+}
+
+/// What has become of a mapping.
+enum Outcome {
+    /// It has nothing to probe, or has its probes already.
+    NothingNew,
+    /// Its process ended first.
+    TooLate,
+    Armed(Method),
 }
 
 struct Armer {
@@ -78,7 +86,7 @@ struct Armer {
     /// `None` once the name has been explained.
     objects: Option<Vec<Arc<Object>>>,
     /// Probes on whole CPUs and in the kernel go under pid 0.
-    programs: FxHashMap<Pid, Probes>,
+    programs: FxHashMap<Pid, Vec<Probes>>,
     /// Those of programs that have ended, whose children may have inherited them.
     orphans: Vec<Probes>,
     tracepoints: FxHashMap<(BuildId, FileOffset), u64>,
@@ -88,6 +96,7 @@ struct Armer {
     is_armed: bool,
     /// If a function is refused before probes have taken over, all of them are decoded.
     has_given_up: bool,
+    /// Whether the target runs by now, so that code can run before it has its probes.
     is_late: bool,
     /// News waits here until tracing is on, since a script may act on it.
     early_news: Vec<News>,
@@ -109,6 +118,12 @@ impl Arming {
         });
         let _ = is_seized.recv();
         (thread, output)
+    }
+}
+
+impl Probes {
+    fn announce_end(&self, updates: &Sender<Update>) {
+        let _ = updates.send(Update::Closed(self.events.iter().map(|&(id, _)| id).collect()));
     }
 }
 
@@ -178,23 +193,31 @@ impl Armer {
 
     fn observe(&mut self, sideband: &Sideband) {
         let thread = match sideband.kind {
-            SidebandKind::Map(ref map) if map.is_file() && map.thread.pid.0 != std::process::id() => {
+            SidebandKind::Map(ref map) if map.thread.pid.0 != std::process::id() => {
+                // Nothing announces that a library is unloaded, and its breakpoints would stay in what replaces it.
+                let all = self.programs.get_mut(&map.thread.pid).into_iter();
+                let replaced: Vec<_> =
+                    all.flat_map(|all| all.extract_if(.., |probes| map.replaces(&probes.map))).collect();
+                replaced.iter().for_each(|probes| probes.announce_end(&self.updates));
+                drop(replaced);
                 return self.look(map);
             }
             SidebandKind::Comm { thread, exec: true, .. } => thread,
             SidebandKind::Exit(thread) if synthesize::has_exited(thread.pid) => thread,
             _ => return,
         };
-        self.orphans.extend(self.programs.remove(&thread.pid));
+        self.orphans.extend(self.programs.remove(&thread.pid).into_iter().flatten());
         for over in self.orphans.extract_if(.., |probes| probes.events.iter().all(|(_, event)| event.has_hung_up())) {
-            let _ = self.updates.send(Update::Closed(over.events.iter().map(|&(id, _)| id).collect()));
+            over.announce_end(&self.updates);
         }
     }
 
     fn look(&mut self, map: &Map) {
         let in_kernel = map.start.is_kernel();
-        let code = if in_kernel { map.code.clone() } else { self.files.code(map) };
-        let Some(code) = code.ok().filter(|_| !self.has_given_up && (in_kernel || map.is_file())) else { return };
+        if self.has_given_up || !(in_kernel || map.is_file()) {
+            return;
+        }
+        let Ok(code) = (if in_kernel { map.code.clone() } else { self.files.code(map) }) else { return };
         let plan = self.plans.entry(code.id).or_insert_with(|| {
             let object = self.library.object(&code);
             drop(self.library.take_new());
@@ -205,10 +228,15 @@ impl Armer {
                 .for_each(|all| all.push(object.clone()));
             plan.map(|plan| Arc::new(plan.filled()))
         });
-        let outcome = plan.clone().and_then(|plan| Ok(self.arm(map, &plan, &code)?.map(|method| (plan, method))));
+        let outcome = plan.clone().and_then(|plan| Ok((self.arm(map, &plan, &code)?, plan)));
+        // Until the first probes are set, the decoders watch.
+        let is_unwatched = self.is_late && self.is_armed;
+        if is_unwatched && matches!(outcome, Ok((Outcome::TooLate | Outcome::Armed(_), _))) {
+            let _ = self.updates.send(Update::Unwatched(Unwatched::BeforeProbes));
+        }
         let news = match outcome {
-            Ok(None) => return,
-            Ok(Some((plan, method))) => {
+            Ok((Outcome::NothingNew | Outcome::TooLate, _)) => return,
+            Ok((Outcome::Armed(method), plan)) => {
                 self.is_armed = true;
                 if self.is_late {
                     let _ = self.updates.send(Update::Armed { since: self.now(), is_late: true });
@@ -218,9 +246,9 @@ impl Armer {
                 News::Armed { functions: plan.functions().cloned().collect(), method, sites: plan.sites.len(), cost }
             }
             Err(reason) => {
-                self.has_given_up = !self.is_armed || !self.is_late;
-                if !self.has_given_up {
-                    let _ = self.updates.send(Update::Incomplete);
+                self.has_given_up = !is_unwatched;
+                if is_unwatched {
+                    let _ = self.updates.send(Update::Unwatched(Unwatched::Refused));
                 }
                 News::Refused { reason, is_decoded: self.has_given_up }
             }
@@ -249,37 +277,41 @@ impl Armer {
         self.costs.iter().find(|&&(measured, _)| measured == method)?.1.as_ref().map(|&(cost, _)| cost)
     }
 
-    /// `None` if there is nothing new to probe in `map`.
-    fn arm(&mut self, map: &Map, plan: &Plan, code: &crate::stream::Code) -> Result<Option<Method>, String> {
+    /// The error says why `map` can have no probes.
+    fn arm(&mut self, map: &Map, plan: &Plan, code: &Code) -> Result<Outcome, String> {
         let in_kernel = map.start.is_kernel();
         let is_cpu_wide = matches!(self.given.scope, Scope::Cpus(_));
         let sites: Vec<_> = plan.sites.range(map.offset..FileOffset(map.offset.0.saturating_add(map.length))).collect();
-        if sites.is_empty() {
-            return Ok(None);
-        }
         let owner = if in_kernel || is_cpu_wide { Pid(0) } else { map.thread.pid };
-        let probes = self.programs.entry(owner).or_default();
-        let key = if is_cpu_wide && !in_kernel {
-            (Address(0), code.id.to_string().into())
-        } else {
-            (map.start, map.path.clone())
+        let earlier = self.programs.get(&owner).map_or(&[][..], Vec::as_slice);
+        // A uprobe is in the file, wherever that is mapped.
+        let covers = |probes: &Probes| match probes.breakpoints == 0 && !in_kernel {
+            true => probes.file == code.id,
+            false => probes.file == code.id && probes.map.file_start() == map.file_start(),
         };
-        if !probes.mappings.insert(key) {
-            return Ok(None);
+        if sites.is_empty() || earlier.iter().any(covers) {
+            return Ok(Outcome::NothingNew);
         }
+        let breakpoints_left = BREAKPOINTS - earlier.iter().map(|probes| probes.breakpoints).sum::<usize>();
+        let keep = |programs: &mut FxHashMap<Pid, Vec<Probes>>, events: Vec<_>, method| {
+            if events.is_empty() {
+                return Outcome::TooLate;
+            }
+            let breakpoints = if method == Method::Breakpoints { sites.len() } else { 0 };
+            programs.entry(owner).or_default().push(Probes { map: map.clone(), file: code.id, events, breakpoints });
+            Outcome::Armed(method)
+        };
         let address = |offset: FileOffset| map.start.plus(offset.0 - map.offset.0);
         let mut why_not_breakpoints =
             format!("it takes {} probes, and a thread has {BREAKPOINTS} breakpoints", sites.len());
         if is_cpu_wide {
             why_not_breakpoints = "breakpoints cannot follow whole CPUs".into();
-        } else if !in_kernel && probes.breakpoints + sites.len() <= BREAKPOINTS {
+        } else if !in_kernel && sites.len() <= breakpoints_left {
+            let placed = |site: &Site| Site { map: Some(map.clone().into()), ..site.clone() };
             let attrs: Vec<_> =
-                sites.iter().map(|&(&offset, site)| (attrs::breakpoint(address(offset)), site)).collect();
+                sites.iter().map(|&(&offset, site)| (attrs::breakpoint(address(offset)), placed(site))).collect();
             match self.attach(owner, &attrs) {
-                Ok(has_threads) => {
-                    self.programs.entry(owner).or_default().breakpoints += sites.len();
-                    return Ok(has_threads.then_some(Method::Breakpoints));
-                }
+                Ok(events) => return Ok(keep(&mut self.programs, events, Method::Breakpoints)),
                 Err(errno) => why_not_breakpoints = format!("breakpoints were refused ({})", errno.desc()),
             }
         }
@@ -298,10 +330,14 @@ impl Armer {
             };
             Ok(*self.tracepoints.entry((code.id, offset)).or_insert(id))
         };
-        let attrs: io::Result<Vec<_>> =
-            sites.iter().map(|&(&offset, site)| Ok((attrs::tracepoint(define(offset)?, in_kernel), site))).collect();
+        let attrs: io::Result<Vec<_>> = sites
+            .iter()
+            .map(|&(&offset, site)| Ok((attrs::tracepoint(define(offset)?, in_kernel), site.clone())))
+            .collect();
         match attrs.and_then(|attrs| Ok(self.attach(owner, &attrs)?)) {
-            Ok(has_threads) => Ok(has_threads.then_some(if in_kernel { Method::Kprobes } else { Method::Uprobes })),
+            Ok(events) => {
+                Ok(keep(&mut self.programs, events, if in_kernel { Method::Kprobes } else { Method::Uprobes }))
+            }
             Err(error) if in_kernel => Err(format!("kprobes were refused ({error})")),
             Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
                 Err(format!("{why_not_breakpoints}; uprobes need root"))
@@ -326,10 +362,10 @@ impl Armer {
         tids.into_iter().map(Some).collect()
     }
 
-    /// Opens all probes or none. False if `owner` has gone.
-    fn attach(&mut self, owner: Pid, attrs: &[(perf_event_attr, &Site)]) -> nix::Result<bool> {
+    /// Opens all probes or none, and gives each with its id. There are none if `owner` has gone.
+    fn attach(&self, owner: Pid, attrs: &[(perf_event_attr, Site)]) -> nix::Result<Vec<(u64, PerfEvent)>> {
         const MAX_PASSES: usize = 4;
-        let sites: Vec<Arc<Site>> = attrs.iter().map(|&(_, site)| Arc::new(site.clone())).collect();
+        let sites: Vec<Arc<Site>> = attrs.iter().map(|(_, site)| Arc::new(site.clone())).collect();
         let inherits = matches!(self.given.scope, Scope::Command | Scope::Processes(_));
         let mut seen = BTreeSet::new();
         let mut opened = Vec::new();
@@ -360,8 +396,6 @@ impl Armer {
         // Exits first, so that no call is seen to begin whose end would be missed.
         opened.sort_by_key(|(_, _, site)| site.enters.is_some());
         opened.iter().try_for_each(|(_, event, _)| event.enable())?;
-        let has_threads = !opened.is_empty();
-        self.programs.entry(owner).or_default().events.extend(opened.into_iter().map(|(id, event, _)| (id, event)));
-        Ok(has_threads)
+        Ok(opened.into_iter().map(|(id, event, _)| (id, event)).collect())
     }
 }

@@ -4,6 +4,7 @@ use std::collections::BTreeMap;
 use std::sync::Arc;
 
 use crate::code::{Function, Object, Pattern, Space};
+use crate::stream::Map;
 use crate::units::FileOffset;
 
 /// A thread has so many execution breakpoints.
@@ -29,6 +30,8 @@ pub struct Site {
     pub is_return: bool,
     /// Whether calls are told apart by their goroutine, since Go moves its stacks.
     pub is_go: bool,
+    /// For a breakpoint, which stays at its address whatever comes there: the mapping that it is meant for.
+    pub map: Option<Arc<Map>>,
 }
 
 #[derive(Debug, Default)]
