@@ -4,7 +4,7 @@ use std::cell::Cell;
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::probes::End;
+use super::probes::{End, Unwatched};
 use crate::code::Function;
 use crate::stage::queue;
 use crate::stream::{Aux, Chunk, ProbedCall, Record, Sideband, SidebandKind, Warning, footprint};
@@ -26,8 +26,7 @@ pub enum Batch {
     Candidate(Box<Candidate>),
     /// The calls that begin from this time on are timed by probes.
     Armed(Nanos),
-    /// Some of the code that the trigger names is not watched.
-    Incomplete,
+    Unwatched(Unwatched),
     /// From now on, rounds have no trace.
     Undecoded,
 }
@@ -107,7 +106,7 @@ impl Batches {
             Batch::Round(round) => footprint(round),
             Batch::Calls(calls) => size_of_val(&calls[..]),
             Batch::Candidate(candidate) => candidate.footprint(),
-            Batch::Armed(_) | Batch::Incomplete | Batch::Undecoded => 0,
+            Batch::Armed(_) | Batch::Unwatched(_) | Batch::Undecoded => 0,
         };
         self.queue.send(batch, bytes);
     }

@@ -42,7 +42,7 @@ pub use events::PerfEvents;
 pub use filter::NoSuchFilter;
 pub use kernel::Survey;
 pub use launch::{CannotRun, Streams};
-pub use probes::{Condition, End, News, Trigger};
+pub use probes::{Condition, End, News, Trigger, Unwatched};
 pub use supervise::Ending;
 pub use sys::{duplicate_descriptor, ignore_hangup, is_hangup_ignored};
 pub use user::User;

@@ -8,7 +8,7 @@ use super::names::absence_words;
 use super::say;
 use crate::code::{Absence, Pattern};
 use crate::profile::Percentiles;
-use crate::session::{Hit, Length, News, Seen, Watched, Written};
+use crate::session::{Hit, Length, News, Seen, Unwatched, Watched, Written};
 use crate::units::Nanos;
 use crate::view::format::{bytes, call_duration, count, counted, duration, percent};
 use crate::view::latency::{flags, reasons};
@@ -91,18 +91,27 @@ pub fn tell_watched(pattern: &Pattern, limit: Option<Nanos>, watched: &Watched) 
         say(format_args!("{}: {}", function.label(), seen_words(seen, times, *resolution)));
     }
     all.iter().take(MAX_FUNCTIONS).filter_map(|(function, ..)| function.note()).for_each(say);
+    for why in &watched.unwatched {
+        say(format_args!("warning: {}", unwatched_words(*why)));
+    }
+    if watched.dropped != 0 {
+        let calls = counted(watched.dropped, "call");
+        say(format_args!(
+            "warning: {calls} passed the limit while too many others waited to be saved; raise the limit"
+        ));
+    }
     if *hits != 0 {
         return;
     }
     let why = match all.first() {
-        _ if watched.is_incomplete => {
+        _ if !watched.unwatched.is_empty() => {
             "no call is known to have passed the limit; one that was not watched may have".into()
         }
         None => match Absence::of(pattern, objects) {
             Absence::NoSymbol { .. } if *is_probed => format!("{} was not called while it was watched", pattern.text),
             absence => absence_words(pattern, &absence, *is_whole),
         },
-        Some(_) if all.iter().any(|(_, seen, _)| seen.untimed.total() != 0) => {
+        Some(_) if all.iter().any(|(_, seen, _)| seen.untimed.total() + seen.unsettled != 0) => {
             "no call is known to have passed the limit; one that was not timed may have".into()
         }
         Some(_) if all.iter().any(|(_, seen, _)| seen.unseen != 0) => {
@@ -111,6 +120,17 @@ pub fn tell_watched(pattern: &Pattern, limit: Option<Nanos>, watched: &Watched) 
         Some((_, _, worst)) => format!("the slowest took {}", call_duration(worst.max_ns, *resolution)),
     };
     say(format_args!("nothing was saved, since {why}"));
+}
+
+fn unwatched_words(why: Unwatched) -> &'static str {
+    match why {
+        Unwatched::Refused => "some code with the function could have no probes, so its calls were not seen",
+        Unwatched::BeforeProbes => {
+            "code with the function was exec'd or loaded meanwhile, and calls that began before it had its probes were \
+             not seen; as root, -a has them in the file from its first use on"
+        }
+        Unwatched::Descendants => "the command has left processes behind, which are not watched; name them with -p",
+    }
 }
 
 /// `20 calls, 19 timed; 1 still open; p50 2 ms, ...`
@@ -122,6 +142,9 @@ fn seen_words(seen: &Seen, times: Percentiles, resolution: Option<Nanos>) -> Str
     }
     parts.extend((seen.untimed.total() != 0).then(|| reasons(seen.untimed, None)));
     parts.extend((seen.unseen != 0).then(|| format!("{} left within the limit, past no probe", count(seen.unseen))));
+    parts.extend(
+        (seen.unsettled != 0).then(|| format!("{} left past no probe, at a time not known", count(seen.unsettled))),
+    );
     let [p50, p90, p99, max] =
         [times.p50_ns, times.p90_ns, times.p99_ns, times.max_ns].map(|span| call_duration(span, resolution));
     parts.extend((timed != 0).then(|| format!("p50 {p50}, p90 {p90}, p99 {p99}, max {max}")));

@@ -20,7 +20,7 @@ pub use trigger::{Hit, Length, Seen, Watched};
 
 pub use crate::capture::{
     CannotRun, Command, Condition, Control, Ending, IfBlind, News, NoSuchFilter, Request, Scope, Streams, Trigger,
-    User, duplicate_descriptor,
+    Unwatched, User, duplicate_descriptor,
 };
 pub use crate::recording::raw::Supplied;
 pub use crate::recording::{Fetcher, Places, RECORDING_PARTS, Written};

@@ -25,11 +25,11 @@ use anyhow::{Context, Result, bail};
 use super::control::{Command, Commands, Control};
 use super::events::{CpuEvents, PerfEvents};
 use super::pool::Pool;
-use super::probes::Helper;
+use super::probes::{Helper, Unwatched};
 use super::supervise::{Ending, Supervisor};
 use super::sys::PerfEvent;
 use super::vmx::VmxWatch;
-use super::{Batches, Request, Scope, batches, synthesize};
+use super::{Batch, Batches, Request, Scope, batches, synthesize};
 use crate::stream::{Record, Setup};
 use crate::units::{Nanos, Pid};
 use cpu::CpuDrain;
@@ -105,7 +105,7 @@ pub fn run(
         drain.wait_for_calls(Waiting::new(trigger.condition.longer_than, trigger.news.clone(), link, drain.now()));
     }
     if starts_off {
-        drain.start_off();
+        drain.start_off(request.is_paused);
     }
     let mut hotplug = Hotplug::new(events.opener, drain.now());
     let mut outbox = Outbox::new(batches, helper);
@@ -147,6 +147,12 @@ pub fn run(
         drain.reenable();
         hotplug.look(&mut trackers, &mut drain);
     };
+    if request.trigger.is_some() && request.scope == Scope::Command && matches!(ending, Ending::Exited(_)) {
+        wait(&mut trackers, commands.as_fd(), Duration::ZERO);
+        if trackers.iter().any(|cpu| cpu.to_poll().is_some()) {
+            batches.send_batch(Batch::Unwatched(Unwatched::Descendants));
+        }
+    }
     drop(commands);
     let on_cpu = time_on_cpu(&events.clocks);
     let has_exited = request.scope == Scope::Command && matches!(ending, Ending::Exited(_));

@@ -54,8 +54,8 @@ pub struct Drain<E> {
     /// The failures that have had their warning.
     warned_of: Vec<Failure>,
     pool: Pool,
-    /// When the capture began, if it did so with tracing off and that has lasted.
-    off_since: Option<Nanos>,
+    /// When the capture began, if it did so with tracing off and that has lasted; and whether that is a gap.
+    off_since: Option<(Nanos, bool)>,
     waiting: Option<Waiting>,
 }
 
@@ -87,24 +87,22 @@ impl<E: Ioctls> Drain<E> {
         Drain { pool, ..self }
     }
 
-    /// The events are in fact off, and stay so until the first toggle.
-    pub fn start_off(&mut self) {
+    /// The events are in fact off, and stay so until the first toggle. That is a gap unless a trigger awaits its probes.
+    pub fn start_off(&mut self, is_gap: bool) {
         self.is_stopped = true;
-        self.off_since = Some(self.now());
+        self.off_since = Some((self.now(), is_gap));
         self.waiting.iter_mut().for_each(|waiting| waiting.traced_since = Nanos::NEVER);
     }
 
     /// The gap before the first enable, if this is that. The traced threads have run for `on_cpu` by now.
     pub fn end_first_pause(&mut self, on_cpu: Option<Nanos>) -> Vec<Record> {
-        let Some(since) = self.off_since.take() else { return Vec::new() };
+        let Some((since, is_gap)) = self.off_since.take() else { return Vec::new() };
         self.coverage.note_first_enable(self.now());
-        let is_wanted = self.waiting.is_none();
         // Whole CPUs have no clock of their own, and their time counts only from here.
         let on_cpu = on_cpu.filter(|_| self.setup.switches == Switches::PerTask);
         self.reported = self.reported + on_cpu.unwrap_or_default();
         let gap = Gap { duration_ns: on_cpu, ..Gap::started_paused().during(Some(since), Some(self.now())) };
-        // A trigger waits for its probes, and what ran before is of no interest.
-        on_cpu.map(Record::TargetTime).into_iter().chain([Record::Gap(gap)]).filter(|_| is_wanted).collect()
+        on_cpu.map(Record::TargetTime).into_iter().chain([Record::Gap(gap)]).filter(|_| is_gap).collect()
     }
 
     pub fn wait_for_calls(&mut self, waiting: Waiting) {

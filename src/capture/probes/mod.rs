@@ -55,6 +55,17 @@ impl Method {
     }
 }
 
+/// Why some calls may have been seen neither by probes nor by the decoders.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Unwatched {
+    /// Code that came later could have no probes.
+    Refused,
+    /// Code that came later ran for a moment before it had its probes.
+    BeforeProbes,
+    /// The launched command has ended, and has left processes behind.
+    Descendants,
+}
+
 /// What the user should hear at once.
 #[derive(Debug)]
 pub enum News {

@@ -133,7 +133,8 @@ impl<'a> Hits<'a> {
         let by_probes = SingleCall::of_probes(&probed, function.label(), traced.as_ref().map(|(call, _)| call));
         let seen = self.watched.of(&function);
         let (call, length) = match (end, traced) {
-            (End::Open | End::Unseen, Some((call, Fate::Ended))) => {
+            // The RET that a probe saw can be a later call's, with the same stack pointer and return address.
+            (_, Some((call, Fate::Ended))) if end != End::Returned || call.duration_ns < probed.duration() => {
                 seen.timed.add(call.duration_ns);
                 (Some(call).filter(is_slow)?, Length::Timed)
             }

@@ -7,6 +7,7 @@ mod hits;
 mod probed;
 mod watched;
 
+use std::collections::BTreeSet;
 use std::num::NonZeroUsize;
 use std::path::Path;
 use std::sync::{OnceLock, RwLock};
@@ -60,24 +61,28 @@ impl Session {
         let armed_since = OnceLock::new();
         let mut decoded = Decoded::new(&self.setup, clock, condition, wanted, &history, finds.clone(), &armed_since);
         let mut probed = Probed::new(condition, &history, finds);
-        let mut is_incomplete = false;
+        let mut unwatched = BTreeSet::new();
         std::thread::scope(|scope| {
             let saver = stage::spawn_in(scope, "save", || hits.run(found, end));
             let finished = self.watch_with(watching, &mut decoded, |batch| match batch {
                 Batch::Armed(since) => drop(armed_since.set(since)),
-                Batch::Incomplete => is_incomplete = true,
+                Batch::Unwatched(why) => drop(unwatched.insert(why)),
                 Batch::Undecoded => history.shrink(SIDEBAND_HISTORY),
                 Batch::Calls(calls) => probed.count(calls),
                 Batch::Candidate(candidate) => probed.pass_on(*candidate),
                 Batch::Round(_) => {}
             });
-            let mut watched = Watched { is_probed: armed_since.get().is_some(), is_incomplete, ..decoded.finish() };
+            let mut watched = Watched { is_probed: armed_since.get().is_some(), unwatched, ..decoded.finish() };
             watched.add(probed.finish());
             watched.add(stage::outcome(saver.join()));
             let mut finished = finished?;
             watched.is_whole &= finished.caveats.gaps.is_empty();
-            // The trigger itself stops tracing after its last hit.
-            finished.caveats.gaps.retain(|gap| gap.cause != Cause::Stopped);
+            if watched.hits == wanted {
+                // The trigger itself has stopped tracing, and nothing more was wanted.
+                finished.caveats.gaps.retain(|gap| gap.cause != Cause::Stopped);
+                watched.unwatched.clear();
+                watched.dropped = 0;
+            }
             Ok((finished, watched))
         })
     }

@@ -30,12 +30,14 @@ impl<'a> Probed<'a> {
 
     pub fn count(&mut self, calls: Vec<(Arc<Function>, End, Nanos)>) {
         for (function, end, duration) in calls {
+            self.watched.dropped += u64::from(duration > self.limit && matches!(end, End::Returned | End::Open));
             count(self.watched.of(&function), end, duration, self.limit);
         }
     }
 
     pub fn pass_on(&mut self, mut candidate: Candidate) {
-        if self.finds.bytes() > MAX_WAITING {
+        // A call that was left unseen is seldom slow, and must not take the place of one that is known to be.
+        if self.finds.bytes() > if candidate.end == End::Unseen { MAX_WAITING / 4 } else { MAX_WAITING } {
             return self.count(vec![(candidate.function, candidate.end, candidate.call.duration())]);
         }
         let bytes = candidate.footprint() + SIDEBAND_SIZE;
@@ -57,7 +59,8 @@ pub fn count(seen: &mut Seen, end: End, duration: Nanos, limit: Nanos) {
             seen.returned_late += 1;
         }
         End::Unseen if duration <= limit => seen.unseen += 1,
-        End::Unseen | End::Lost => seen.untimed.add(Fate::Gap),
+        End::Unseen => seen.unsettled += 1,
+        End::Lost => seen.untimed.add(Fate::Gap),
         End::Open => seen.untimed.add(Fate::Open),
     }
 }

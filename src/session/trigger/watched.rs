@@ -1,9 +1,11 @@
 //! What a trigger has seen.
 
+use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use crate::capture::Unwatched;
 use crate::code::{Function, Object};
 use crate::profile::{Spread, Totals, Untimed};
 use crate::units::Nanos;
@@ -14,9 +16,10 @@ pub struct Watched {
     pub functions: FxHashMap<Arc<Function>, Seen>,
     /// Whether probes were set.
     pub is_probed: bool,
-    /// Whether some code that came later could have none.
-    pub is_incomplete: bool,
-    /// Of what was decoded until then.
+    pub unwatched: BTreeSet<Unwatched>,
+    /// How many calls passed the limit while too many others waited to be saved.
+    pub dropped: u64,
+    /// Of what was decoded before there were probes.
     pub totals: Totals,
     pub resolution: Option<Nanos>,
     /// The first of those that the target has mapped, until a call is seen. They tell why there was none.
@@ -34,13 +37,15 @@ pub struct Seen {
     pub untimed: Untimed,
     /// How many more are known to have ended within the limit, where there was no probe.
     pub unseen: u64,
+    /// How many more ended where there was no probe, and their trace was not there to say when.
+    pub unsettled: u64,
     /// How many are among the timed, and will be counted as open too, until all counts are added up.
     pub(super) returned_late: u64,
 }
 
 impl Seen {
     pub fn calls(&self) -> u64 {
-        self.timed.count() + self.untimed.total() + self.unseen
+        self.timed.count() + self.untimed.total() + self.unseen + self.unsettled
     }
 }
 
@@ -52,12 +57,14 @@ impl Watched {
     /// Adds the calls and hits of `other`.
     pub(super) fn add(&mut self, other: Watched) {
         self.hits += other.hits;
+        self.dropped += other.dropped;
         self.has_failed |= other.has_failed;
-        for (function, Seen { timed, untimed, unseen, returned_late }) in other.functions {
+        for (function, Seen { timed, untimed, unseen, unsettled, returned_late }) in other.functions {
             let seen = self.of(&function);
             seen.timed.merge(timed);
             seen.untimed.merge(untimed);
             seen.unseen += unseen;
+            seen.unsettled += unsettled;
             seen.returned_late += returned_late;
             let twice = seen.returned_late.min(seen.untimed.open);
             seen.untimed.open -= twice;

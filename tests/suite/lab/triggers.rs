@@ -81,7 +81,7 @@ fn the_calls_of_fibers_and_goroutines_are_timed_by_their_own_returns() {
 #[test]
 fn many_exits_exceptions_tail_calls_recursion_and_late_libraries_give_the_one_slow_call() {
     let Some(scratch) = Scratch::with_lab() else { return };
-    scratch.build("exits", "exits.cc", "").build("library.so", "exits.cc", "-shared -fPIC");
+    scratch.build("exits", "exits.cc", "").build("later.so", "exits.cc", "-shared -fPIC");
     let cases = [("ten", "ten"), ("throws", "throws"), ("tail", "tail"), ("recursion", "recursion")];
     for (how, function) in cases.into_iter().chain([("library", "later")]) {
         let script = format!("ptscope record -o {how} --hits 9 --when '{function} > 250ms' -- ./exits {how}");
@@ -96,6 +96,18 @@ fn many_exits_exceptions_tail_calls_recursion_and_late_libraries_give_the_one_sl
         let (duration, is_open, _) = explained(&scratch, how, function);
         assert!((300 * MS..1300 * MS).contains(&duration) && !is_open, "{how}");
     }
+}
+
+#[test]
+fn a_probe_that_fires_for_other_code_gives_no_hit_and_what_was_not_watched_is_said() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    scratch.build("exits", "exits.cc", "").build("later.so", "exits.cc", "-shared -fPIC");
+    scratch.build("other.so", "exits.cc", "-shared -fPIC -Dlater=other");
+    let record = |arguments: &str| scratch.lab("", &format!("ptscope record --require-hit {arguments}")).exited(124);
+    record("--when 'shared > 250ms' -- ./exits shared").said("shared: 1 call; p50");
+    record("--when 'later > 250ms' -- ./exits reload").said("before it had its probes").said("not watched may have");
+    record("--when 'ten > 250ms' --paused -- ./exits ten").said("tracing began paused").said("it may have in the rest");
+    record("--when 'ten > 250ms' -- sh -c 'sleep 9 &'").said("has left processes behind");
 }
 
 #[test]
