@@ -93,6 +93,8 @@ pub struct Profile {
     can_order_cpus: bool,
     /// Whether any run has been merged.
     has_run: bool,
+    /// Whether the stream is a trigger's hit, whose call may hang.
+    is_hit: bool,
     next_serial: Serial,
     /// The latest time that has been merged.
     now: Option<Tsc>,
@@ -127,6 +129,7 @@ impl Profile {
             parked: FxHashMap::default(),
             times_calls: false,
             has_run: false,
+            is_hit: false,
             next_serial: Serial::default(),
             now: None,
             threads: FxHashMap::default(),
@@ -176,7 +179,10 @@ impl Profile {
                 observer.gap(&gap);
                 self.ledger.add(gap);
             }
-            Notice::Call(call) => observer.probed_call(&call),
+            Notice::Call(call) => {
+                self.is_hit = true;
+                observer.probed_call(&call);
+            }
             Notice::Warning(warning) => {
                 self.warnings.add(&warning);
             }

@@ -145,7 +145,11 @@ impl Profile {
 
     /// Reports a task's open calls, which are known to have lasted until `end`.
     fn finish_task(&mut self, id: TaskId, end: Option<Tsc>, observer: &mut dyn Observer) {
+        let is_hit = self.is_hit;
         if let Some((stacks, mut scene, _)) = self.stage(id, observer) {
+            if is_hit {
+                scene.timer.spend_time_away();
+            }
             stacks.finish(end, &mut scene);
         }
     }

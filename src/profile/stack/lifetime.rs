@@ -64,7 +64,6 @@ impl Stack {
 
     /// Nothing more will be seen of the thread or its program. Its calls are known to be open until `end`.
     pub fn finish(&mut self, end: Option<Tsc>, scene: &mut Scene<'_>) {
-        scene.timer.spend_time_away();
         self.close_stays(0, Boundary::Unseen, scene);
         while let Some(call) = self.calls.pop() {
             scene.timer.abandon_at(scene.timer.suspend(call), end);
