@@ -74,6 +74,14 @@ impl Walk {
         blocks: &mut Blocks,
         sink: &mut impl Sink,
     ) -> usize {
+        // It goes on where it stopped, and to other callers. So the flow before that stop was another thread's.
+        let is_other = |span: usize| self.piece.schedule[span].thread != self.running.span().thread;
+        if choice.is_misfit
+            && is_other(choice.span)
+            && self.stop_of(choice.span, blocks).is_some_and(|stopped| stopped.at == position.address)
+        {
+            sink.doubt_thread();
+        }
         if self.foresight.starts == 0 && self.foresight.trial.is_none() {
             if choice.rival.is_none() {
                 return choice.span;
