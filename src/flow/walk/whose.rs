@@ -104,9 +104,11 @@ impl Walk {
             Fit::Unknown if first_misfit.is_some() => None,
             fit => Some((span, fit)),
         });
-        // Either that thread has moved on by a signal, or its turn was over before it ran. An address alone is too
-        // little to pass it over.
-        if let Some((span, (later, Fit::ByAddress))) = first_misfit.zip(chosen) {
+        // Either that thread has moved on by a signal, or its turn was over before it ran. A system call's address is
+        // too little to pass it over, and so is the start of a function, which may be the signal's handler.
+        if let Some((span, (later, fit))) = first_misfit.zip(chosen)
+            && (fit == Fit::ByAddress || self.starts_function(span, position, blocks))
+        {
             let rival = Some(Rival { span: later, is_as_likely: true, is_lookalike: false });
             return Choice { span, is_misfit: true, rival, ..Choice::default() };
         }
@@ -135,6 +137,12 @@ impl Walk {
             }
         };
         Choice { span, rival, ..Choice::default() }
+    }
+
+    fn starts_function(&self, span: usize, position: Position, blocks: &mut Blocks) -> bool {
+        let thread = &self.piece.schedule[span];
+        let found = blocks.find(position, View { user: &thread.space, kernel: &thread.kernel });
+        found.is_some_and(|id| blocks[id].place.is_entry())
     }
 
     fn fit(&self, span: usize, position: Position, cursor: Cursor, blocks: &mut Blocks) -> Fit {
