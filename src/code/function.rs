@@ -20,6 +20,8 @@ pub struct Function {
     pub role: Role,
     /// Whether the compiler split it off another function, which jumps to it without calling it.
     pub is_cold_part: bool,
+    /// Whether it stands for the copies of a function within others. It then has no address, and no calls.
+    pub is_inlined: bool,
     pub fidelity: Fidelity,
 }
 
@@ -35,6 +37,7 @@ impl Function {
     /// The name, with the space unless that is the host's user space.
     pub fn label(&self) -> String {
         match self.space {
+            _ if self.is_inlined => format!("{} [inlined]", self.name.text),
             Space::User => self.name.text.to_string(),
             space => format!("{} [{}]", self.name.text, space.name()),
         }

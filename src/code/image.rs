@@ -45,6 +45,8 @@ pub struct Image {
     /// The id of the function at index 0. The others follow it.
     pub first_function: u32,
     pub(super) build_id: Option<BuildId>,
+    /// Whether there is DWARF for it, which has yet to be read.
+    pub has_lines: bool,
     pub(super) mode: Mode,
     /// Where a program starts.
     pub(super) entry: Option<FileOffset>,
@@ -69,6 +71,7 @@ impl Image {
         let debug = files.debug.as_ref().map(CodeFile::open).transpose()?;
         let mut functions = Functions::read(&file, &headers, debug.as_deref());
         functions.name_implementations(|resolver| computed_addresses(resolver, &headers, &bytes));
+        let has_lines = debug.is_some() || headers.section(".debug_line").is_some();
         let Headers { build_id, mode, segments, sections, entry, .. } = headers;
         let owners = sections.iter().filter(|section| section.executable).map(|section| {
             let owner = Owner {
@@ -87,6 +90,7 @@ impl Image {
             first_function: ids.reserve(functions.len())?,
             functions,
             build_id,
+            has_lines,
             mode,
         })
     }
@@ -110,6 +114,7 @@ impl Image {
             functions,
             first_function,
             build_id: None,
+            has_lines: false,
             mode: Mode::Bits64,
             entry: None,
         })

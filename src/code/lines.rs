@@ -2,40 +2,52 @@
 
 use std::sync::Arc;
 
-use addr2line::{LookupContinuation, LookupResult};
+use addr2line::{FunctionName, LookupContinuation, LookupResult};
+use gimli::{DwoId, UnitOffset, UnitSectionOffset};
 use rustc_hash::FxHashMap;
 
 use super::dwarf::{Bytes, DebugInfo};
-use super::name::Name;
+use super::name::{Language, Name};
+use super::scopes::Scopes;
 use crate::stream::printable;
 use crate::units::ObjectAddress;
 
-/// A line of a function, which may have been inlined. All text is safe to print.
+/// All text is safe to print.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct SourceLine {
+    pub file: Arc<str>,
+    pub number: u32,
+}
+
+impl std::fmt::Display for SourceLine {
+    fn fmt(&self, f: &mut std::fmt::Formatter<'_>) -> std::fmt::Result {
+        write!(f, "{}:{}", self.file, self.number)
+    }
+}
+
+/// A place in a function, which may have been inlined.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct SourceFrame {
-    pub function: Option<Name>,
-    pub file: String,
-    pub line: u32,
+    pub function: Option<Arc<Name>>,
+    /// `None` for code that the compiler could not give one line.
+    pub line: Option<SourceLine>,
 }
 
-/// A [`SourceFrame`] as the DWARF has it. Making its text safe and demangling it costs more than finding it.
-#[derive(PartialEq, Eq, Hash)]
-struct RawFrame<'a> {
-    function: Option<Bytes>,
-    file: &'a str,
-    line: u32,
-}
+type UnitId = (Option<DwoId>, UnitSectionOffset);
 
-impl RawFrame<'_> {
-    fn describe(self) -> SourceFrame {
-        let function = self.function.map(|name| Name::of_symbol(&name));
-        SourceFrame { function, file: printable(self.file.as_bytes()), line: self.line }
-    }
+/// Making text safe and demangling it costs more than finding it, so each is done once.
+#[derive(Default)]
+struct Texts {
+    files: FxHashMap<String, Arc<str>>,
+    by_symbol: FxHashMap<Bytes, Arc<Name>>,
+    by_entry: FxHashMap<(UnitId, UnitOffset), Option<Arc<Name>>>,
+    scopes: FxHashMap<UnitId, Scopes>,
 }
 
 pub struct Lines {
     context: addr2line::Context<Bytes>,
     info: DebugInfo,
+    texts: Texts,
 }
 
 impl std::fmt::Debug for Lines {
@@ -44,45 +56,67 @@ impl std::fmt::Debug for Lines {
     }
 }
 
+/// Finishes a look-up, with whatever `.dwo` files it asks for.
+fn finish<L: LookupContinuation<Buf = Bytes>>(mut lookup: LookupResult<L>, info: &DebugInfo) -> L::Output {
+    loop {
+        match lookup {
+            LookupResult::Load { load, continuation } => {
+                let part = info.split_part(load.dwo_id, load.comp_dir.as_ref(), load.path.as_ref());
+                lookup = continuation.resume(part.map(Arc::new));
+            }
+            LookupResult::Output(output) => return output,
+        }
+    }
+}
+
+fn lacks_scopes(function: &FunctionName<Bytes>) -> bool {
+    use gimli::{DW_LANG_C_plus_plus, DW_LANG_C_plus_plus_03, DW_LANG_C_plus_plus_11, DW_LANG_C_plus_plus_14};
+    let dialects = [DW_LANG_C_plus_plus, DW_LANG_C_plus_plus_03, DW_LANG_C_plus_plus_11, DW_LANG_C_plus_plus_14];
+    function.language.is_some_and(|language| dialects.contains(&language)) && !function.name.starts_with(b"_Z")
+}
+
+impl Texts {
+    fn file(&mut self, path: &str) -> Arc<str> {
+        if !self.files.contains_key(path) {
+            self.files.insert(path.to_owned(), printable(path.as_bytes()).into());
+        }
+        Arc::clone(&self.files[path])
+    }
+
+    fn symbol(&mut self, symbol: Bytes) -> Arc<Name> {
+        Arc::clone(self.by_symbol.entry(symbol).or_insert_with_key(|symbol| Name::of_symbol(symbol).into()))
+    }
+
+    fn qualified(&mut self, unit: gimli::UnitRef<'_, Bytes>, entry: UnitOffset) -> Option<Arc<Name>> {
+        let id = (unit.dwo_id, unit.header.offset());
+        let spell = || {
+            let text = self.scopes.entry(id).or_insert_with(|| Scopes::of(unit)).qualified_name(unit, entry)?;
+            Some(Name::of_source(&text, Language::Cpp).into())
+        };
+        self.by_entry.entry((id, entry)).or_insert_with(spell).clone()
+    }
+}
+
 impl Lines {
     pub fn new(info: DebugInfo) -> Option<Lines> {
-        Some(Lines { context: addr2line::Context::from_arc_dwarf(Arc::clone(&info.main)).ok()?, info })
+        let context = addr2line::Context::from_arc_dwarf(Arc::clone(&info.main)).ok()?;
+        Some(Lines { context, info, texts: Texts::default() })
     }
 
-    /// The line at `address`, and then the line of each call by which it was inlined.
-    pub fn frames(&self, address: ObjectAddress) -> Vec<SourceFrame> {
-        self.raw_frames(address).map(RawFrame::describe).collect()
-    }
-
-    /// Sums `counts` by the line at their address. Leaves out those without one.
-    pub fn sum(&self, counts: impl Iterator<Item = (ObjectAddress, u64)>) -> Vec<(SourceFrame, u64)> {
-        let mut sums = FxHashMap::<RawFrame<'_>, u64>::default();
-        for (address, count) in counts {
-            if let Some(frame) = self.raw_frames(address).next() {
-                *sums.entry(frame).or_default() += count;
-            }
+    /// The place of `address`, and then that of each call by which it was inlined.
+    pub fn frames(&mut self, address: ObjectAddress) -> Vec<SourceFrame> {
+        let Lines { context, info, texts } = self;
+        let Ok(mut found) = finish(context.find_frames(address.0), info) else { return Vec::new() };
+        let mut frames = Vec::new();
+        while let Ok(Some(frame)) = found.next() {
+            let entry = frame.dw_die_offset.filter(|_| frame.function.as_ref().is_some_and(lacks_scopes));
+            let qualified =
+                entry.and_then(|entry| texts.qualified(finish(context.find_dwarf_and_unit(address.0), info)?, entry));
+            let function = qualified.or_else(|| Some(texts.symbol(frame.function?.name)));
+            let place = frame.location.and_then(|location| location.file.zip(location.line));
+            let line = place.map(|(path, number)| SourceLine { file: texts.file(path), number });
+            frames.push(SourceFrame { function, line });
         }
-        sums.into_iter().map(|(frame, sum)| (frame.describe(), sum)).collect()
-    }
-
-    fn raw_frames(&self, address: ObjectAddress) -> impl Iterator<Item = RawFrame<'_>> {
-        let mut lookup = self.context.find_frames(address.0);
-        let mut frames = loop {
-            match lookup {
-                LookupResult::Load { load, continuation } => {
-                    let part = self.info.split_part(load.dwo_id, load.comp_dir.as_ref(), load.path.as_ref());
-                    lookup = continuation.resume(part.map(Arc::new));
-                }
-                LookupResult::Output(frames) => break frames.ok(),
-            }
-        };
-        std::iter::from_fn(move || frames.as_mut()?.next().ok().flatten()).filter_map(|frame| {
-            let location = frame.location?;
-            Some(RawFrame {
-                function: frame.function.map(|name| name.name),
-                file: location.file?,
-                line: location.line?,
-            })
-        })
+        frames
     }
 }

@@ -61,6 +61,18 @@ impl Name {
         Name { text: text.into(), language, symbol }
     }
 
+    /// One that DWARF spells out, for lack of a symbol.
+    pub fn of_source(source: &[u8], language: Language) -> Name {
+        let text = printable(&source[..source.len().min(MAX_DEMANGLED)]);
+        let text = if text.len() > MAX_LENGTH { abridge(&text, language, source) } else { text };
+        Name { text: text.into(), language, symbol: None }
+    }
+
+    /// As short as it can be spelled, even if other functions read the same.
+    pub fn shortest(&self) -> String {
+        Spelling { templates: 0, has_parameters: false, has_clone_suffix: true }.apply(&self.text, self.language)
+    }
+
     /// The text, less what marks it as abridged.
     pub fn without_checksum(&self) -> &str {
         self.text.rsplit_once(ABRIDGED).map_or(&self.text, |(text, _)| text)

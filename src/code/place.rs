@@ -52,6 +52,18 @@ impl FunctionId {
     /// The low bits of an id number the function. The two above them are its [`Space`].
     pub(super) const INDEX_BITS: u32 = 24;
 
+    /// Above the space: the id is not that of any code, but of a function that was inlined.
+    const INLINED: u32 = 1 << (FunctionId::INDEX_BITS + 2);
+
+    pub(super) fn inlined(index: usize, space: Space) -> Option<FunctionId> {
+        let id = FunctionId(index as u32).in_space(space);
+        (id.index() as usize == index).then_some(FunctionId(id.0 | FunctionId::INLINED))
+    }
+
+    pub fn is_inlined(self) -> bool {
+        self.0 & FunctionId::INLINED != 0
+    }
+
     /// The same code is another function in each space.
     pub fn in_space(self, space: Space) -> FunctionId {
         FunctionId(self.index() | (space as u32) << FunctionId::INDEX_BITS)
@@ -63,6 +75,20 @@ impl FunctionId {
 
     pub fn index(self) -> u32 {
         self.0 & ((1 << FunctionId::INDEX_BITS) - 1)
+    }
+}
+
+/// Instructions that follow one another, by their offset in a function. One without any stands for a call site.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct Spot {
+    pub offset: u32,
+    pub instructions: u8,
+}
+
+impl Spot {
+    /// `offset` may be that of any byte of the instruction.
+    pub fn call_site(offset: u32) -> Spot {
+        Spot { offset, instructions: 0 }
     }
 }
 

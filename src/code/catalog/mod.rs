@@ -1,14 +1,17 @@
 //! Finds what a function id stands for.
 
+mod sources;
+
 use std::collections::BTreeMap;
 use std::ops::Range;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+pub use sources::Level;
+
 use super::function::Function;
 use super::image::Image;
-use super::lines::{Lines, SourceFrame};
 use super::name::Name;
 use super::object::{Object, ObjectId};
 use super::pattern::Pattern;
@@ -16,6 +19,7 @@ use super::place::{FunctionId, Place, Space};
 use crate::stream::{Patchable, printable, printable_path};
 use crate::units::{Address, FileOffset, ObjectAddress};
 use crate::x86::{self, Class, Mode, StackUse};
+use sources::Sources;
 
 /// No more of a function is searched for an instruction. Code without symbols can be one function of any size.
 const MAX_SEARCHED_BYTES: usize = 64 << 10;
@@ -26,7 +30,7 @@ pub struct Catalog {
     unloaded: Vec<Arc<Object>>,
     by_first_function: BTreeMap<u32, Arc<Object>>,
     described: FxHashMap<FunctionId, Arc<Function>>,
-    lines: FxHashMap<ObjectId, Option<Lines>>,
+    sources: Sources,
     stack_uses: FxHashMap<FunctionId, StackUse>,
     /// For each function, the others into whose middle it can jump.
     jumps_into: FxHashMap<FunctionId, Vec<FunctionId>>,
@@ -83,11 +87,14 @@ impl Catalog {
         let loaded = std::mem::take(&mut self.by_first_function).into_iter();
         self.by_first_function = loaded.filter_map(|(first, object)| Some((first, keep(object)?))).collect();
         let kept: FxHashSet<ObjectId> = self.by_first_function.values().map(|object| object.id).collect();
-        self.lines.retain(|id, _| kept.contains(id));
+        self.sources.release(|id| kept.contains(&id));
     }
 
     /// `id` must come from an object that has been added.
     pub fn function(&mut self, id: FunctionId) -> &Arc<Function> {
+        if id.is_inlined() {
+            return &self.sources.inlined[id.index() as usize];
+        }
         if !self.described.contains_key(&id) {
             let function = self.locate(id).describe(id.space());
             self.described.insert(id, Arc::new(function));
@@ -95,9 +102,9 @@ impl Catalog {
         &self.described[&id]
     }
 
-    /// The function's bytes, as they were copied.
+    /// The function's bytes, as they were copied. There are none once its code has been let go.
     pub fn text(&mut self, id: FunctionId) -> (&[u8], Mode) {
-        let located = self.locate(id);
+        let Some(located) = self.try_locate(id) else { return (&[], Mode::default()) };
         let text = located.offsets().and_then(|offsets| located.image.text(offsets.start));
         (text.map_or(&[], |text| &text.bytes[..text.function_bytes.min(text.bytes.len())]), located.image.mode)
     }
@@ -193,24 +200,22 @@ impl Catalog {
         listed.or((is_ftrace && place.function.space().is_kernel()).then_some(Patchable::Ftrace))
     }
 
-    /// The innermost first; none without debug information.
-    pub fn source(&mut self, place: Place) -> Vec<SourceFrame> {
-        let Some((lines, start)) = self.lines_of(place.function) else { return Vec::new() };
-        lines.frames(ObjectAddress(start.0.wrapping_add_signed(place.signed_offset())))
+    /// The place that lies `distance` bytes after `from` in the same object.
+    pub fn place_after(&mut self, from: Place, distance: i64) -> Option<Place> {
+        let (_, start) = self.origin(from)?;
+        let image = self.try_locate(from.function)?.image;
+        let end = FileOffset(start.0.wrapping_add_signed(distance));
+        let place = image.text(end).filter(|_| image.holds_together(start, end))?.place;
+        Some(Place { function: place.function.in_space(from.function.space()), ..place })
     }
 
-    /// Sums `counts`, which go by offsets in the function `id`, by their innermost line. Leaves out those without one.
-    pub fn sum_by_line(&mut self, id: FunctionId, counts: impl Iterator<Item = (u32, u64)>) -> Vec<(SourceFrame, u64)> {
-        let Some((lines, start)) = self.lines_of(id) else { return Vec::new() };
-        lines.sum(counts.map(|(offset, count)| (ObjectAddress(start.0.wrapping_add(offset.into())), count)))
-    }
-
-    /// The lines of the function's object, and the function's address among them.
-    fn lines_of(&mut self, id: FunctionId) -> Option<(&Lines, ObjectAddress)> {
-        self.locate(id);
-        let Located { object, image, index } = find(&self.by_first_function, id)?;
-        let lines = self.lines.entry(object.id).or_insert_with(|| Lines::new(object.debug_info()?));
-        Some((lines.as_ref()?, image.functions.range(index).start))
+    /// Every function of the object that holds `id`, in the same space.
+    pub fn neighbours(&mut self, id: FunctionId) -> Vec<FunctionId> {
+        let Some(Located { image, .. }) = self.try_locate(id) else { return Vec::new() };
+        (image.first_function..)
+            .take(image.functions.len())
+            .map(|index| FunctionId(index).in_space(id.space()))
+            .collect()
     }
 
     fn locate(&mut self, id: FunctionId) -> Located<'_> {
@@ -230,7 +235,7 @@ impl Catalog {
 }
 
 fn find(objects: &BTreeMap<u32, Arc<Object>>, id: FunctionId) -> Option<Located<'_>> {
-    let (first, object) = objects.range(..=id.index()).next_back()?;
+    let (first, object) = objects.range(..=id.index()).next_back().filter(|_| !id.is_inlined())?;
     let image = object.loaded_image()?;
     let index = (id.index() - first) as usize;
     (index < image.functions.len()).then_some(Located { object, image, index })
@@ -302,6 +307,7 @@ impl Located<'_> {
             space,
             role: image.functions.role(index),
             is_cold_part: image.functions.is_cold_part(index),
+            is_inlined: false,
             fidelity: image.fidelity(),
         }
     }

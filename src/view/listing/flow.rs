@@ -1,7 +1,7 @@
 //! Branches, instructions and PTWRITE values, in order of time.
 
 use super::Lines;
-use crate::code::{Catalog, Place, SourceFrame};
+use crate::code::{Catalog, Place, SourceFrame, Space};
 use crate::flow::{Branch, BranchKind, Executed, Site, WhoAndWhen};
 use crate::profile::{Listener, Names};
 use crate::pt::clock::Conversion;
@@ -35,11 +35,19 @@ pub struct Listing<W> {
     disassembler: Disassembler,
     /// Where the last instruction came from.
     source: Vec<SourceFrame>,
+    /// Unless it is empty, a branch is listed only if it leaves or enters one of these.
+    pub spaces: Vec<Space>,
 }
 
 impl<W: Write> Listing<W> {
     pub fn new(out: W, show: Show, clock: Option<Conversion>) -> Listing<W> {
-        Listing { lines: Lines::new(out, clock), show, disassembler: Disassembler::default(), source: Vec::new() }
+        Listing {
+            lines: Lines::new(out, clock),
+            show,
+            disassembler: Disassembler::default(),
+            source: Vec::new(),
+            spaces: Vec::new(),
+        }
     }
 
     pub fn finish(self) -> io::Result<()> {
@@ -68,12 +76,14 @@ impl<W: Write> Listing<W> {
 
     /// Says where the instructions to come are from, if that has changed.
     fn cite(&mut self, place: Place, catalog: &mut Catalog) {
-        let frames = catalog.source(place);
+        let mut frames = catalog.source(place);
+        frames.retain(|frame| frame.line.is_some());
         if frames != self.source {
-            for (index, SourceFrame { function, file, line }) in frames.iter().enumerate() {
+            for (index, SourceFrame { function, line }) in frames.iter().enumerate() {
+                let Some(line) = line else { continue };
                 let how = if index == 0 { "" } else { "  inlined at " };
                 let function = function.as_ref().map(|name| &*name.text).unwrap_or("an unknown function");
-                self.lines.remark(&format!("{how}{file}:{line} in {function}"));
+                self.lines.remark(&format!("{how}{line} in {function}"));
             }
             self.source = frames;
         }
@@ -112,7 +122,8 @@ fn kind_name(kind: BranchKind) -> &'static str {
 
 impl<W: Write> Listener for Listing<W> {
     fn branch(&mut self, Branch { kind, who, from, to }: Branch, names: &mut Names) {
-        if self.show == Show::Branches {
+        let mut spaces = [from, to].into_iter().filter_map(|site| Some(site?.place?.function.space()));
+        if self.show == Show::Branches && (self.spaces.is_empty() || spaces.any(|space| self.spaces.contains(&space))) {
             let from = site_text(from, &mut names.catalog);
             let to = site_text(to, &mut names.catalog);
             self.line(who, names, &format!("{:<13} {from} => {to}", kind_name(kind)));

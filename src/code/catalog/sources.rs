@@ -1,0 +1,110 @@
+//! What DWARF says of a catalog's code: lines, and the functions that were inlined.
+
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+
+use super::{Catalog, Located, find};
+use crate::code::function::Function;
+use crate::code::lines::{Lines, SourceFrame, SourceLine};
+use crate::code::name::Name;
+use crate::code::object::ObjectId;
+use crate::code::place::{FunctionId, Place, Space, Spot};
+use crate::code::role::Role;
+use crate::units::{Address, ObjectAddress};
+use crate::x86;
+
+/// One of the functions that an instruction is part of, and where it is in that.
+#[derive(Clone, Debug, PartialEq, Eq, Hash)]
+pub struct Level {
+    pub function: FunctionId,
+    pub line: Option<SourceLine>,
+}
+
+/// Rows of instructions, each with its levels and its length.
+type Rows = Arc<[(Vec<Level>, u8)]>;
+
+#[derive(Debug, Default)]
+pub(super) struct Sources {
+    lines: FxHashMap<ObjectId, Option<Lines>>,
+    /// By the index of their ids. All copies of one name in one object are one function.
+    pub inlined: Vec<Arc<Function>>,
+    inlined_ids: FxHashMap<(ObjectId, Space, Arc<str>), FunctionId>,
+    spots: FxHashMap<(FunctionId, Spot), Rows>,
+}
+
+impl Sources {
+    pub fn release(&mut self, is_kept: impl Fn(ObjectId) -> bool) {
+        self.lines.retain(|&id, _| is_kept(id));
+        self.spots.clear();
+    }
+}
+
+impl Catalog {
+    /// Whether the function's object has DWARF.
+    pub fn has_lines(&mut self, id: FunctionId) -> bool {
+        self.try_locate(id).is_some_and(|located| located.image.has_lines)
+    }
+
+    /// The innermost first; none without debug information.
+    pub fn source(&mut self, place: Place) -> Vec<SourceFrame> {
+        self.try_locate(place.function);
+        let Some(Located { object, image, index }) = find(&self.by_first_function, place.function) else {
+            return Vec::new();
+        };
+        let lines = self.sources.lines.entry(object.id).or_insert_with(|| Lines::new(object.debug_info()?));
+        let address = ObjectAddress(image.functions.range(index).start.0.wrapping_add_signed(place.signed_offset()));
+        lines.as_mut().map_or_else(Vec::new, |lines| lines.frames(address))
+    }
+
+    /// The real function, and then each that was inlined into the one before.
+    pub fn levels(&mut self, place: Place) -> Vec<Level> {
+        let mut frames = self.source(place);
+        let mut levels = vec![Level { function: place.function, line: frames.pop().and_then(|frame| frame.line) }];
+        for SourceFrame { function, line } in frames.into_iter().rev() {
+            levels
+                .extend(function.and_then(|name| Some(Level { function: self.inlined(&name, place.function)?, line })));
+        }
+        levels
+    }
+
+    /// The levels of each row of instructions in `spot` that share them, with how many those are.
+    /// A spot without instructions has the levels of its offset.
+    pub fn levels_in(&mut self, function: FunctionId, spot: Spot) -> Rows {
+        if let Some(known) = self.sources.spots.get(&(function, spot)) {
+            return Arc::clone(known);
+        }
+        let (bytes, mode) = self.text(function);
+        let instructions = x86::instructions(Address(0), bytes.get(spot.offset as usize..).unwrap_or_default(), mode);
+        let mut offsets: Vec<u32> =
+            instructions.take(spot.instructions.into()).map(|(at, _)| spot.offset + at.0 as u32).collect();
+        // Code that has been let go still has to add up.
+        offsets.resize(spot.instructions.max(1).into(), spot.offset);
+        let all: Vec<Vec<Level>> = offsets.into_iter().map(|offset| self.levels(Place { function, offset })).collect();
+        let row = |same: &[Vec<Level>]| (same[0].clone(), spot.instructions.min(same.len() as u8));
+        Arc::clone(self.sources.spots.entry((function, spot)).or_insert(all.chunk_by(|a, b| a == b).map(row).collect()))
+    }
+
+    /// The function called `name` that was inlined into `host`. `None` if there are too many.
+    fn inlined(&mut self, name: &Name, host: FunctionId) -> Option<FunctionId> {
+        let key = (self.try_locate(host)?.object.id, host.space(), Arc::clone(&name.text));
+        if let Some(&known) = self.sources.inlined_ids.get(&key) {
+            return Some(known);
+        }
+        let id = FunctionId::inlined(self.sources.inlined.len(), host.space())?;
+        let host = self.function(host);
+        let function = Function {
+            name: name.clone(),
+            aliases: Vec::new(),
+            object: host.object.clone(),
+            address: ObjectAddress(0),
+            section: None,
+            role: Role::Ordinary,
+            is_cold_part: false,
+            is_inlined: true,
+            ..**host
+        };
+        self.sources.inlined.push(function.into());
+        Some(*self.sources.inlined_ids.entry(key).or_insert(id))
+    }
+}
