@@ -29,6 +29,8 @@ pub struct MetFunction {
     pub(super) is_thunk: bool,
     /// Whether its single calls are to be timed.
     pub(super) is_watched: bool,
+    /// Whether the sink is to hear of each of its blocks, which only the walker can tell.
+    pub(super) has_spots: bool,
 }
 
 #[derive(Debug)]
@@ -36,11 +38,13 @@ pub struct MetFunctions {
     by_number: Vec<MetFunction>,
     numbers: FxHashMap<FunctionId, FunctionNumber>,
     pub(super) watched: Option<Arc<Pattern>>,
+    /// Whether functions with DWARF have spots.
+    pub(super) follows_lines: bool,
 }
 
 impl MetFunctions {
-    pub(super) fn new(watched: Option<Arc<Pattern>>) -> MetFunctions {
-        MetFunctions { by_number: vec![MetFunction::default()], numbers: FxHashMap::default(), watched }
+    pub(super) fn new(watched: Option<Arc<Pattern>>, follows_lines: bool) -> MetFunctions {
+        MetFunctions { by_number: vec![MetFunction::default()], numbers: FxHashMap::default(), watched, follows_lines }
     }
 
     /// Every number is below this.
@@ -54,13 +58,15 @@ impl MetFunctions {
         &mut self,
         id: FunctionId,
         role: Role,
+        has_lines: bool,
         matches: impl FnOnce(&Pattern) -> bool,
     ) -> FunctionNumber {
         *self.numbers.entry(id).or_insert_with(|| {
             let number = FunctionNumber(self.by_number.len() as u32);
             let is_thunk = role == Role::Thunk;
             let is_watched = !is_thunk && self.watched.as_deref().is_some_and(matches);
-            self.by_number.push(MetFunction { id, number, is_thunk, is_watched });
+            let has_spots = has_lines && self.follows_lines && !is_thunk;
+            self.by_number.push(MetFunction { id, number, is_thunk, is_watched, has_spots });
             number
         })
     }

@@ -68,11 +68,14 @@ impl Decoder {
     }
 
     /// From now on, [`FunctionSums`] time each call of the functions that `pattern` names.
-    pub fn watch(&mut self, pattern: Option<&Arc<Pattern>>) {
-        if pattern.map(Arc::as_ptr) != self.blocks.functions().watched.as_ref().map(Arc::as_ptr) {
+    /// If it `follows_lines`, sinks hear of each block of the functions that have DWARF.
+    pub fn watch(&mut self, pattern: Option<&Arc<Pattern>>, follows_lines: bool) {
+        let functions = self.blocks.functions();
+        let is_same_pattern = pattern.map(Arc::as_ptr) == functions.watched.as_ref().map(Arc::as_ptr);
+        if !is_same_pattern || follows_lines != functions.follows_lines {
             self.forget_steps(&Renewal::Whole);
             let counts = self.blocks.counts.take();
-            self.blocks = Blocks::watching(pattern.cloned());
+            self.blocks = Blocks::watching(pattern.cloned(), follows_lines);
             self.blocks.counts = counts;
         }
     }

@@ -4,7 +4,7 @@ use super::functions::{MetFunction, MetFunctions};
 use super::loss::Outage;
 use super::piece::ThreadSpan;
 use super::tag::Tag;
-use crate::code::Place;
+use crate::code::{Place, Spot};
 use crate::pt::clock::Stamp;
 use crate::pt::scan::{Guest, PsbPeriod};
 use crate::units::{Address, Cpu, Thread, Tsc};
@@ -162,6 +162,12 @@ pub trait Sink {
 
     /// The current function ran more instructions, and the clock has reached `now`.
     fn retire(&mut self, _instructions: u64, _now: Stamp) {}
+
+    /// Stands for a `retire` in a function whose lines are followed. A call or an interrupt that comes next does so
+    /// from `exit`.
+    fn retire_spot(&mut self, spot: Spot, _exit: Spot, now: Stamp) {
+        self.retire(spot.instructions.into(), now);
+    }
 
     fn pause(&mut self, _why: Pause) {}
 

@@ -49,7 +49,7 @@ pub fn profile(
         profile.keep_code();
     }
     let mut profiling = Profiling { profile, observer, cadence, wall_deadline, recorded_deadline: None };
-    let grain = if matches!(current(detail), Detail::AllCalls) { Grain::FINE } else { Grain::COARSE };
+    let grain = if current(detail).has_all_calls() { Grain::FINE } else { Grain::COARSE };
     for executions in workers.run(setup, records, selection, grain, new_sink, &mut profiling) {
         profiling.profile.add_executions(executions);
     }
@@ -75,7 +75,7 @@ impl PieceSink for Tallying<'_> {
     fn decode(&mut self, piece: Piece, decoder: &mut Decoder) -> Runs {
         let detail = current(self.detail);
         self.tally.detail = if self.needs_stacks { detail.with_stacks() } else { detail };
-        decoder.watch(self.tally.detail.watched());
+        decoder.watch(self.tally.detail.watched(), self.tally.detail.has_lines());
         if self.counts_instructions {
             decoder.count_instructions();
         }
@@ -120,7 +120,7 @@ impl Profiling<'_> {
             return;
         }
         if let Some(end) = self.recorded_deadline.replace(now + interval.into()) {
-            self.observer.interval(self.profile.take_report(), Some(end));
+            self.profile.end_interval(Some(end), self.observer);
         }
     }
 }
@@ -147,7 +147,7 @@ impl Merge for Profiling<'_> {
         let Cadence::Wall(interval) = self.cadence else { return None };
         let deadline = self.wall_deadline.as_mut()?;
         if Instant::now() >= *deadline {
-            self.observer.interval(self.profile.take_report(), None);
+            self.profile.end_interval(None, self.observer);
             // Reporting must leave time for merging, however short the interval.
             *deadline = (*deadline + interval).max(Instant::now() + interval / 2);
         }

@@ -2,10 +2,10 @@
 
 use std::ops::Range;
 
-use super::observer::{Activity, Boundary, Call, Fate, Observer, Serial, Stay, ThreadInfo};
+use super::observer::{Activity, Boundary, Call, Fate, Observer, Passage, Serial, Stay, ThreadInfo};
 use super::region::{Region, Within};
 use super::tree::Marker;
-use crate::code::{FunctionId, Role};
+use crate::code::{FunctionId, Role, Spot};
 use crate::flow::{Pause, TimedCall};
 use crate::units::{Ticks, Tsc};
 
@@ -96,19 +96,33 @@ impl CallTimer<'_> {
     /// Moves on to `time`, unless the thread is past that. Tracing is on from then.
     #[inline]
     pub fn advance(&mut self, time: Option<Tsc>) {
+        self.run_until(time, 0, None);
+    }
+
+    /// The same, for a thread that has run so many `instructions` meanwhile. They may be those of one `spot`.
+    #[inline]
+    pub fn run_until(&mut self, time: Option<Tsc>, instructions: u64, spot: Option<(FunctionId, Spot)>) {
         let pause = self.clock.pause.take();
-        if time <= self.clock.now.time {
-            return;
-        }
-        let span = Ticks::between(self.clock.now.time, time).unwrap_or_default();
-        let away = std::mem::take(&mut self.clock.unspent).min(span);
-        self.clock.now.time = time;
+        let start = self.clock.now.time;
+        let span = Ticks::between(start, time.max(start)).unwrap_or_default();
+        let away = if time > start { std::mem::take(&mut self.clock.unspent).min(span) } else { Ticks(0) };
+        self.clock.now.time = time.max(start);
         self.clock.now.off_cpu += away;
         if self.clock.open_stays != 0 && self.region.holds(self.within_stays()) {
-            let activity = pause.map_or(Activity::Running, Activity::Untraced);
-            self.observer.spend(activity, Ticks(span.0 - away.0), &mut self.info);
+            let ticks = Ticks(span.0 - away.0);
+            match spot.filter(|_| self.window.contains(&Tsc::order(time))) {
+                Some((function, spot)) => {
+                    let depth = self.clock.open_stays - self.clock.entries.last().map_or(0, |&(depth, _)| depth);
+                    self.observer.pass(&Passage { function, spot, depth, start, ticks }, &mut self.info);
+                }
+                None if instructions == 0 && time <= start => {}
+                None => {
+                    let activity = pause.map_or(Activity::Running, Activity::Untraced);
+                    self.observer.spend(activity, ticks, instructions, &mut self.info);
+                }
+            }
             if away != Ticks(0) {
-                self.observer.spend(Activity::OffCpu, away, &mut self.info);
+                self.observer.spend(Activity::OffCpu, away, 0, &mut self.info);
             }
         }
     }

@@ -165,7 +165,7 @@ impl Observer for Comparer {
         open.push(breakdown);
     }
 
-    fn spend(&mut self, activity: Activity, ticks: Ticks, info: &mut ThreadInfo<'_>) {
+    fn spend(&mut self, activity: Activity, ticks: Ticks, _: u64, info: &mut ThreadInfo<'_>) {
         for Breakdown { path, spent, .. } in self.on_threads.get_mut(&info.thread).into_iter().flatten() {
             *spent.entry((path[path.len() - 1], Ok(activity))).or_default() += ticks;
         }
@@ -324,7 +324,8 @@ fn kind_of_handler(name: &str) -> Option<Kind> {
 fn costs(spent: &Spent, tree: &Tree, catalog: &mut Catalog) -> Vec<Cost> {
     let describe = |(&(node, activity), &ticks): (&(Node, Result<Activity, Kind>), &Ticks)| {
         let own = std::iter::successors(Some(node), |&node| Some(tree.parent(node))).take(tree.depth(node));
-        let mut path: Vec<Arc<str>> = own.filter_map(|node| Some(StackFrame::of(node, tree, catalog)?.name)).collect();
+        let mut path: Vec<Arc<str>> =
+            own.filter_map(|node| Some(StackFrame::of(tree.edge(node), tree, catalog)?.name)).collect();
         path.reverse();
         let handler = path.iter().enumerate().skip(1).find_map(|(index, name)| Some((index, kind_of_handler(name)?)));
         if let Some((index, _)) = handler {

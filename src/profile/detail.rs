@@ -16,6 +16,10 @@ pub enum Detail {
     Stacks,
     /// All of that, and the start and the end of every call.
     AllCalls,
+    /// Stacks, in which each block and each call site of a function with DWARF is a spot.
+    Lines,
+    /// All calls, and each spot as it runs.
+    AllLines,
 }
 
 impl Detail {
@@ -25,15 +29,32 @@ impl Detail {
 
     /// The same, and the counts of each stack.
     pub fn with_stacks(self) -> Detail {
-        if self.follows_calls() { Detail::AllCalls } else { Detail::Stacks }
+        match self {
+            Detail::Functions => Detail::Stacks,
+            Detail::CallsOf(_) => Detail::AllCalls,
+            _ => self,
+        }
     }
 
-    pub(super) fn has_stacks(&self) -> bool {
-        matches!(self, Detail::Stacks | Detail::AllCalls)
+    /// The same, and the spots.
+    pub fn with_lines(self) -> Detail {
+        if self.follows_calls() { Detail::AllLines } else { Detail::Lines }
+    }
+
+    pub fn has_stacks(&self) -> bool {
+        !matches!(self, Detail::Functions | Detail::CallsOf(_))
+    }
+
+    pub fn has_lines(&self) -> bool {
+        matches!(self, Detail::Lines | Detail::AllLines)
+    }
+
+    pub fn has_all_calls(&self) -> bool {
+        matches!(self, Detail::AllCalls | Detail::AllLines)
     }
 
     pub(super) fn follows_calls(&self) -> bool {
-        matches!(self, Detail::CallsOf(_) | Detail::AllCalls)
+        matches!(self, Detail::CallsOf(_) | Detail::AllCalls | Detail::AllLines)
     }
 
     pub fn watched(&self) -> Option<&Arc<Pattern>> {

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::report::Report;
 use super::tree::Marker;
-use crate::code::{Catalog, FunctionId, Object};
+use crate::code::{Catalog, FunctionId, Object, Spot};
 use crate::flow::Pause;
 use crate::stream::{Gap, ProbedCall};
 use crate::units::{Cpu, Nanos, Thread, Ticks, Tsc};
@@ -83,6 +83,17 @@ impl Stay {
     }
 }
 
+/// A thread's way through one spot of its running function.
+#[derive(Clone, Copy, Debug)]
+pub struct Passage {
+    pub function: FunctionId,
+    pub spot: Spot,
+    /// That of a stay which would begin now.
+    pub depth: usize,
+    pub start: Option<Tsc>,
+    pub ticks: Ticks,
+}
+
 /// What a thread's time went to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Activity {
@@ -112,14 +123,22 @@ pub trait Observer {
 
     fn enter(&mut self, _stay: &Stay, _info: &mut ThreadInfo<'_>) {}
     fn exit(&mut self, _stay: &Stay, _info: &mut ThreadInfo<'_>) {}
-    /// Time has passed in the thread's innermost stay.
-    fn spend(&mut self, _activity: Activity, _ticks: Ticks, _info: &mut ThreadInfo<'_>) {}
+    /// Time has passed in the thread's innermost stay, and so many instructions have run.
+    fn spend(&mut self, _activity: Activity, _ticks: Ticks, _instructions: u64, _info: &mut ThreadInfo<'_>) {}
+
+    /// Takes the place of `spend` in a function with spots.
+    fn pass(&mut self, passage: &Passage, info: &mut ThreadInfo<'_>) {
+        self.spend(Activity::Running, passage.ticks, passage.spot.instructions.into(), info);
+    }
     fn gap(&mut self, _gap: &Gap) {}
 
     /// Comes before any of the call's flow.
     fn probed_call(&mut self, _call: &ProbedCall) {}
     /// It has been mapped, whether or not its code will run.
     fn object(&mut self, _object: &Arc<Object>) {}
+    /// The interval that comes next, with its inlined functions. That takes lines to have been followed in all of it.
+    fn inlined_interval(&mut self, _report: Report) {}
+
     /// In a replay, `end` is when the interval ended in the recording.
     fn interval(&mut self, _report: Report, _end: Option<Nanos>) {}
 

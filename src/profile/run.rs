@@ -51,12 +51,14 @@ impl Nodes {
             scene.timer.report_inner(call);
         }
         for moment in &runs.moments[run.moments.clone()] {
-            scene.timer.advance(moment.time);
-            let (edge, node) = (runs.visits[moment.visit as usize].edge, self.of(moment.visit, run));
+            let Visit { edge, parent, .. } = runs.visits[moment.visit as usize];
+            let node = self.of(moment.visit, run);
+            let in_function = |spot| Some((runs.visits[parent as usize].edge.function()?, spot));
+            scene.timer.run_until(moment.time, moment.instructions, edge.as_spot().and_then(in_function));
             match moment.how {
                 Move::Enter | Move::Jump => stack.descend(edge, node, moment.how == Move::Enter, scene),
                 Move::Back => stack.pop(scene),
-                Move::Pass => {}
+                Move::Pass | Move::Spot => {}
                 Move::Pause(why) => {
                     scene.timer.pause(why);
                     if why == Pause::Return {
@@ -71,7 +73,7 @@ impl Nodes {
     fn skip_to_end(&mut self, runs: &Runs, run: &Run, stack: &mut Stack, scene: &mut Scene<'_>) {
         let mut visit = run.last;
         while visit as usize != run.visits.start {
-            self.open.push(visit);
+            self.open.extend(runs.visits[visit as usize].edge.as_spot().is_none().then_some(visit));
             visit = runs.visits[visit as usize].parent;
         }
         while let Some(visit) = self.open.pop() {
@@ -134,6 +136,8 @@ impl Profile {
         let task = self.tasks.entry(id).or_insert_with(|| Task::unannounced(opening.thread, &mut self.tree));
         task.cpu = opening.cpu;
         self.has_run = true;
+        self.has_lines = runs.has_lines;
+        self.lacks_lines |= !runs.has_lines;
         self.times_calls = !run.moments.is_empty();
         let last_function = runs.visits[run.last as usize].edge.function();
         let was_counted =
@@ -205,7 +209,8 @@ impl Profile {
         let is_wanted = selection.has_thread(run.opening.thread);
         let mut instructions = 0;
         for (index, (visit, &(node, _))) in runs.visits[run.visits.clone()].iter().zip(&nodes.nodes).enumerate() {
-            let Some(function) = visit.edge.function() else { continue };
+            let of_spot = || runs.visits[visit.parent as usize].edge.function();
+            let Some(function) = visit.edge.function().or_else(of_spot) else { continue };
             called.note(function, visit.counts.calls);
             let is_inside = within.get(index).is_none_or(|&within| region.holds(within));
             if is_wanted && is_inside && selection.has_space(function.space()) {

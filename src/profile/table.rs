@@ -95,7 +95,7 @@ impl Table {
         let mut shared = node;
         while shared != Node::TOP && self.stack.get(tree.depth(shared) - 1).is_none_or(|level| level.node != shared) {
             self.to_push.push(shared);
-            shared = tree.parent(shared);
+            shared = tree.caller(shared);
         }
         self.pop_to(tree.depth(shared));
         while let Some(node) = self.to_push.pop() {

@@ -2,12 +2,15 @@
 //!
 //! A node's parent is its caller. The tree is bounded: past the limits below, stacks are *folded*, so that several
 //! share a node. Folding loses callers, but a node's function is always the one that ran.
+//!
+//! Where lines are followed, a function's node has a child for each of its spots. The spots have its counts, and its
+//! callees hang on those that are call sites.
 
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::code::FunctionId;
+use crate::code::{FunctionId, Spot};
 use crate::flow::MAX_TAILS;
 use crate::units::{Pid, Ticks};
 
@@ -15,6 +18,8 @@ use crate::units::{Pid, Ticks};
 pub const MAX_DEPTH: u16 = 1024;
 /// Once the tree has this many nodes, new stacks are folded.
 pub const MAX_NODES: usize = 1 << 21;
+/// Spots come on top of those. Once there are this many, further counts stay with their function.
+const MAX_SPOTS: usize = 1 << 22;
 
 /// A frame that is not a function.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -46,6 +51,8 @@ pub enum Label {
     Thread(Arc<str>),
     /// The node's descendants ran in this process's guest.
     Vm(Pid),
+    /// A part of its parent's function.
+    Spot(Spot),
 }
 
 /// How a context is reached from its parent, packed for use as a key.
@@ -58,6 +65,9 @@ impl Edge {
     /// With `OTHER`: the low bits are a hypervisor's pid instead.
     const VM: u32 = 1 << 28;
     const TAIL: u32 = 1 << 30;
+    /// With `OTHER`: the low bits are a spot's offset, above the bits for its instructions.
+    const SPOT: u32 = 1 << 31;
+    const SPOT_INSTRUCTION_BITS: u32 = 7;
 
     #[inline]
     pub fn call(function: FunctionId) -> Edge {
@@ -78,6 +88,19 @@ impl Edge {
 
     pub fn vm(hypervisor: Pid) -> Edge {
         Edge(Edge::OTHER | Edge::VM | (hypervisor.0 % Edge::VM))
+    }
+
+    /// `None` if the offset is too large.
+    pub fn spot(Spot { offset, instructions }: Spot) -> Option<Edge> {
+        let bits = offset << Edge::SPOT_INSTRUCTION_BITS | u32::from(instructions);
+        (offset < Edge::OTHER >> Edge::SPOT_INSTRUCTION_BITS).then_some(Edge(Edge::SPOT | Edge::OTHER | bits))
+    }
+
+    #[inline]
+    pub fn as_spot(self) -> Option<Spot> {
+        let bits = self.0 % Edge::OTHER;
+        let instructions = (bits % (1 << Edge::SPOT_INSTRUCTION_BITS)) as u8;
+        (self.0 & Edge::SPOT != 0).then_some(Spot { offset: bits >> Edge::SPOT_INSTRUCTION_BITS, instructions })
     }
 
     pub fn marker(marker: Marker) -> Edge {
@@ -124,6 +147,18 @@ impl Counts {
         self.ticks += more.ticks;
         self.cycles = self.cycles.saturating_add(more.cycles);
     }
+
+    /// Takes out `part` in `whole` of all but the calls. A whole of zero gives up everything.
+    pub fn take_share(&mut self, part: u8, whole: u8) -> Counts {
+        let take = |all: &mut u64| {
+            let share =
+                (u128::from(*all) * u128::from(part)).checked_div(whole.into()).map_or(*all, |share| share as u64);
+            *all -= share;
+            share
+        };
+        let ticks = Ticks(take(&mut self.ticks.0));
+        Counts { instructions: take(&mut self.instructions), calls: 0, ticks, cycles: take(&mut self.cycles) }
+    }
 }
 
 /// The index of a context in its [`Tree`].
@@ -165,6 +200,10 @@ pub struct Tree {
     pub has_folded: bool,
     /// Whether a chain of tail calls has been too long to keep whole.
     pub has_dropped_tails: bool,
+    spots: usize,
+    /// Whether a spot has found no room.
+    pub has_dropped_spots: bool,
+    functions_with_spots: FxHashSet<FunctionId>,
     thread_names: Vec<Arc<str>>,
     roots: FxHashMap<Arc<str>, Node>,
 }
@@ -186,6 +225,9 @@ impl Default for Tree {
             folds: FxHashMap::default(),
             has_folded: false,
             has_dropped_tails: false,
+            spots: 0,
+            has_dropped_spots: false,
+            functions_with_spots: FxHashSet::default(),
             thread_names: Vec::new(),
             roots: FxHashMap::default(),
         }
@@ -195,6 +237,16 @@ impl Default for Tree {
 impl Tree {
     pub fn len(&self) -> usize {
         self.contexts.len()
+    }
+
+    /// A tree without contexts, in which the edges of this one mean the same.
+    pub fn emptied(&self) -> Tree {
+        Tree { thread_names: self.thread_names.clone(), ..Tree::default() }
+    }
+
+    /// All but [`Node::TOP`], each after its parent.
+    pub fn nodes(&self) -> impl Iterator<Item = Node> + use<> {
+        (1..self.len() as u32).map(Node)
     }
 
     /// The function of every context, many of them more than once.
@@ -226,11 +278,25 @@ impl Tree {
         self.contexts[node.index()].parent
     }
 
+    /// The nearest ancestor that is no spot.
+    pub fn caller(&self, node: Node) -> Node {
+        let parent = self.parent(node);
+        if self.edge(parent).as_spot().is_some() { self.parent(parent) } else { parent }
+    }
+
+    /// The node on which a call from `caller` hangs, if it returns to the offset `returns_to`.
+    pub fn call_site(&mut self, caller: Node, returns_to: u32) -> Node {
+        let has_spots =
+            self.spots != 0 && self.function(caller).is_some_and(|id| self.functions_with_spots.contains(&id));
+        let edge = Edge::spot(Spot::call_site(returns_to.wrapping_sub(1))).filter(|_| has_spots);
+        edge.map_or(caller, |edge| self.child(caller, edge))
+    }
+
     fn is_tail(&self, node: Node) -> bool {
         self.contexts[node.index()].edge.is_tail()
     }
 
-    /// The distance from [`Node::TOP`]. A thread's root is at depth 1.
+    /// The distance from [`Node::TOP`]. A thread's root is at depth 1. Spots do not count.
     pub fn depth(&self, node: Node) -> usize {
         self.contexts[node.index()].depth.into()
     }
@@ -244,10 +310,14 @@ impl Tree {
     }
 
     pub fn label(&self, node: Node) -> Label {
-        let edge = self.contexts[node.index()].edge;
+        self.label_of(self.edge(node))
+    }
+
+    pub fn label_of(&self, edge: Edge) -> Label {
         let index = (edge.0 & !Edge::OTHER) as usize;
         match (edge.function(), Marker::ALL.get(index)) {
             (Some(function), _) => Label::Function(function),
+            _ if let Some(spot) = edge.as_spot() => Label::Spot(spot),
             (None, Some(&marker)) => Label::Marker(marker),
             (None, None) if edge.0 & Edge::VM != 0 => Label::Vm(Pid(edge.0 % Edge::VM)),
             (None, None) => Label::Thread(Arc::clone(&self.thread_names[index - Marker::ALL.len()])),
@@ -308,11 +378,14 @@ impl Tree {
     /// Adds a child, or folds the stack if that would pass one of the limits.
     fn new_child(&mut self, parent: Node, edge: Edge) -> Node {
         let caller = self.contexts[parent.index()];
+        if edge.as_spot().is_some() {
+            return self.new_spot(parent, edge);
+        }
         let folded = Edge::marker(Marker::Folded);
         let as_call = edge.function().map_or(edge, Edge::call);
         let is_fold = edge == folded || caller.edge == folded;
         // In a full tree, every new stack becomes `[folded]` and its innermost function.
-        if self.len() + self.folds.len() >= MAX_NODES && !(is_fold && caller.depth <= 1) {
+        if self.len() - self.spots + self.folds.len() >= MAX_NODES && !(is_fold && caller.depth <= 1) {
             let fold = self.child(Node::TOP, folded);
             return self.child(fold, as_call);
         }
@@ -322,8 +395,9 @@ impl Tree {
             Some(earlier) => earlier,
             None if edge.is_tail() && caller.tails == MAX_TAILS => {
                 self.has_dropped_tails = true;
-                self.child(caller.parent, edge)
+                self.child(self.caller(parent), edge)
             }
+            None if caller.depth >= MAX_DEPTH && caller.edge.as_spot().is_some() => self.child(caller.parent, edge),
             None if caller.depth == MAX_DEPTH && !is_fold => {
                 let fold = self.child(parent, folded);
                 self.child(fold, as_call)
@@ -336,6 +410,16 @@ impl Tree {
         child
     }
 
+    fn new_spot(&mut self, parent: Node, edge: Edge) -> Node {
+        let Some(function) = self.function(parent).filter(|_| self.spots < MAX_SPOTS) else {
+            self.has_dropped_spots = true;
+            return parent;
+        };
+        self.spots += 1;
+        self.functions_with_spots.insert(function);
+        self.push(parent, edge)
+    }
+
     fn push(&mut self, parent: Node, edge: Edge) -> Node {
         let caller = self.contexts[parent.index()];
         let child = Node(self.contexts.len() as u32);
@@ -343,7 +427,7 @@ impl Tree {
         self.contexts.push(Context {
             parent,
             edge,
-            depth: caller.depth + 1,
+            depth: caller.depth + u16::from(edge.as_spot().is_none()),
             tails: if edge.is_tail() { caller.tails + 1 } else { 0 },
             next: Node::TOP,
             path: edge.hash(caller.path),

@@ -152,7 +152,7 @@ impl Observer for CallLog {
         self.open(info).push((stay.serial, Ticks(0)));
     }
 
-    fn spend(&mut self, activity: Activity, ticks: Ticks, info: &mut ThreadInfo<'_>) {
+    fn spend(&mut self, activity: Activity, ticks: Ticks, _: u64, info: &mut ThreadInfo<'_>) {
         for (_, off_cpu) in self.open(info).iter_mut().filter(|_| activity == Activity::OffCpu) {
             *off_cpu += ticks;
         }

@@ -36,6 +36,13 @@ impl Warning {
         Warning(printable(text.as_bytes()))
     }
 
+    pub fn lines_dropped() -> Warning {
+        Warning::verbatim(
+            "there are too many stacks to keep the lines of all, so some inlined code counts for the function that holds \
+             it; narrow it with --time, --tid or --under",
+        )
+    }
+
     pub fn enable_failed(cpu: Cpu, errno: Errno) -> Warning {
         Warning::ioctl_failed("enable", cpu, errno, "trace may be missing")
     }

@@ -185,17 +185,17 @@ pub struct Blocks {
 
 impl Default for Blocks {
     fn default() -> Blocks {
-        Blocks::watching(None)
+        Blocks::watching(None, false)
     }
 }
 
 impl Blocks {
-    /// The functions that `pattern` names will be marked as watched.
-    pub fn watching(pattern: Option<Arc<Pattern>>) -> Blocks {
+    /// The functions that `pattern` names will be marked as watched. Those with DWARF have spots if it `follows_lines`.
+    pub fn watching(pattern: Option<Arc<Pattern>>, follows_lines: bool) -> Blocks {
         Blocks {
             blocks: Vec::new(),
             by_offset: FxHashMap::default(),
-            functions: MetFunctions::new(pattern),
+            functions: MetFunctions::new(pattern, follows_lines),
             regions: Vec::new(),
             region_indices: FxHashMap::default(),
             pieces: 0,
@@ -230,7 +230,7 @@ impl Blocks {
         match renewal {
             Renewal::Of(outdated) => self.mend(patches, outdated),
             Renewal::Whole => {
-                let fresh = Blocks::watching(self.functions.watched.take());
+                let fresh = Blocks::watching(self.functions.watched.take(), self.functions.follows_lines);
                 *self = Blocks { patches: Arc::clone(patches), counts: self.counts.take(), ..fresh };
             }
         }
@@ -397,13 +397,16 @@ impl Blocks {
         let region = &self.regions[index as usize];
         let Some(text) = region.image().text(offset) else {
             let block = empty_block(index, offset, Place::default(), Exit::Undecodable(Undecodable::OutOfBytes));
-            return Block { number: self.functions.meet(block.place.function, Role::Ordinary, |_| false), ..block };
+            return Block {
+                number: self.functions.meet(block.place.function, Role::Ordinary, false, |_| false),
+                ..block
+            };
         };
         let place = Place { function: text.place.function.in_space(region.space), ..text.place };
         let mut block = empty_block(index, offset, place, Exit::By(Class::Plain));
         let is_named =
             |pattern: &Pattern| region.object.upgrade().is_some_and(|object| object.is_named(place.function, pattern));
-        block.number = self.functions.meet(place.function, text.role, is_named);
+        block.number = self.functions.meet(place.function, text.role, region.image().has_lines, is_named);
         block.is_entry = text.is_entry;
         if !text.role.is_scheduling() || (place.offset == 0 && !region.space.is_guest()) {
             block.role = text.role;

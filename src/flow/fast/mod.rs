@@ -97,7 +97,7 @@ impl FastPath {
     #[inline]
     fn take_over(&mut self, walk: &mut Walk, blocks: &mut Blocks) -> bool {
         let Some(start) = walk.next_block() else { return false };
-        if self.steps.is_exhausted() || walk.reader().is_at_window_edge() {
+        if self.steps.is_exhausted() || walk.reader().is_at_window_edge() || blocks.function(start).has_spots {
             return false;
         }
         self.tips.update(walk, &mut self.steps, blocks);

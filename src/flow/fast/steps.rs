@@ -252,7 +252,7 @@ impl Steps {
         loop {
             let block = blocks[id];
             let Exit::By(class) = block.exit else { break };
-            if block.is_endless || block.leaps || block.role.is_scheduling() {
+            if block.is_endless || block.leaps || block.role.is_scheduling() || blocks.function(id).has_spots {
                 break;
             }
             let Some(instructions) = step.instructions.checked_add(block.instructions) else { break };

@@ -1,7 +1,7 @@
 //! Runs one block: to its end, or to the instruction at which an event strikes.
 
 use super::{State, Walk, Way};
-use crate::code::{Go, Role};
+use crate::code::{Go, Role, Spot};
 use crate::flow::blocks::{BlockId, Blocks, Exit};
 use crate::flow::loss::Loss;
 use crate::flow::sink::{Arrival, Sink};
@@ -119,6 +119,14 @@ impl Walk {
             self.list_executed(id, length, now.time, blocks, sink);
             self.count_executed::<S>(id, length, instructions, now.time, blocks);
         }
-        sink.retire(instructions.into(), now);
+        if blocks.function(id).has_spots {
+            let offset = blocks[id].place.offset;
+            // A whole block ends with its branch, and a part just before the instruction that was interrupted.
+            let is_whole = instructions != 0 && instructions == blocks[id].instructions;
+            let exit = Spot::call_site(offset.wrapping_add(length as u32 - u32::from(is_whole)));
+            sink.retire_spot(Spot { offset, instructions }, exit, now);
+        } else {
+            sink.retire(instructions.into(), now);
+        }
     }
 }

@@ -43,6 +43,20 @@ pub struct Step {
     pub link: Link,
 }
 
+impl Step {
+    pub fn node_under(self, caller: Node, tree: &mut Tree) -> Node {
+        let parent = match self.link {
+            Link::Call { returns_to } | Link::System { returns_to }
+                if tree.function(caller) == Some(returns_to.function) =>
+            {
+                tree.call_site(caller, returns_to.offset)
+            }
+            _ => caller,
+        };
+        tree.child(parent, self.edge)
+    }
+}
+
 #[derive(Clone, Copy, Debug)]
 pub struct Frame {
     pub step: Step,
@@ -233,7 +247,7 @@ impl Frames {
     pub fn hang_on(&mut self, root: Node, tree: &mut Tree) {
         let mut parent = root;
         for frame in &mut self.frames {
-            frame.node = tree.child(parent, frame.step.edge);
+            frame.node = frame.step.node_under(parent, tree);
             parent = frame.node;
         }
     }

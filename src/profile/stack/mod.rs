@@ -135,7 +135,7 @@ impl Stack {
     }
 
     fn push(&mut self, step: Step, tree: &mut Tree) {
-        let node = tree.child(self.current(), step.edge);
+        let node = step.node_under(self.current(), tree);
         self.frames.push(Frame { step, node });
     }
 

@@ -17,7 +17,7 @@ use super::detail::Detail;
 use super::ledger::describe;
 use super::tree::{Counts, Edge};
 use super::warnings::warning_of_outage;
-use crate::code::{Place, Space};
+use crate::code::{Place, Space, Spot};
 use crate::flow::{
     Arrival, Entry, FunctionSums, Loss, MAX_TAILS, MetFunction, MetFunctions, OpenCall, Opening, Outage, Pause,
     Pending, Sink, ThreadSpan, Transfer,
@@ -63,6 +63,10 @@ pub struct Tally {
     index: VisitIndex,
     /// The time up to which `current` has been charged.
     clock: Stamp,
+    /// Since the latest moment.
+    unlogged_instructions: u64,
+    /// Where the current function would make a call now, if it has spots.
+    call_site: Option<Spot>,
 }
 
 /// Charges `counts` with the instructions, and with the time since `clock`, which is never later than `now`.
@@ -89,6 +93,8 @@ impl Tally {
             depth: 0,
             index: VisitIndex::default(),
             clock: Stamp::default(),
+            unlogged_instructions: 0,
+            call_site: None,
         }
     }
 
@@ -100,6 +106,7 @@ impl Tally {
         let copy = runs.visits.clone();
         self.runs.visits = std::mem::replace(&mut runs.visits, copy);
         self.runs.visits.clear();
+        runs.has_lines = self.detail.has_lines();
         runs.timed_calls = std::mem::take(&mut self.sums.timed_calls);
         if std::mem::take(&mut self.sums.has_dropped_tails) {
             runs.warnings.insert(Warning::tails_dropped(MAX_TAILS));
@@ -116,7 +123,15 @@ impl Tally {
         &mut self.runs.visits[self.current.visit as usize].counts
     }
 
+    /// Goes on to the visit of `spot`, unless that lies too far into its function.
+    fn enter_spot(&mut self, spot: Spot) -> bool {
+        let Some(edge) = Edge::spot(spot) else { return false };
+        self.current = self.index.child(self.current, edge, &mut self.runs.visits);
+        true
+    }
+
     fn descend(&mut self, edge: Edge, is_call: bool) {
+        self.call_site = None;
         self.current = self.index.child(self.current, edge, &mut self.runs.visits);
         self.counts().calls += u64::from(is_call && self.is_in_window(self.clock));
         self.log(if is_call { Move::Enter } else { Move::Jump });
@@ -125,7 +140,8 @@ impl Tally {
     #[inline]
     fn log(&mut self, how: Move) {
         if self.detail.follows_calls() {
-            self.runs.moments.push(Moment { time: self.clock.time, visit: self.current.visit, how });
+            let instructions = std::mem::take(&mut self.unlogged_instructions);
+            self.runs.moments.push(Moment { time: self.clock.time, visit: self.current.visit, how, instructions });
         }
     }
 
@@ -144,7 +160,7 @@ impl Tally {
             self.current = self.index.child(self.current, edge, &mut self.runs.visits);
             if follows_calls {
                 let (how, time) = function.entry.map_or((Move::Jump, None), |entry| (Move::Enter, entry.time));
-                self.runs.moments.push(Moment { time, visit: self.current.visit, how });
+                self.runs.moments.push(Moment { time, visit: self.current.visit, how, instructions: 0 });
             }
         });
     }
@@ -216,6 +232,7 @@ impl Sink for Tally {
         }
         self.current = self.index.begin_run(Edge::call(opening.at.function), &mut self.runs.visits);
         self.clock = opening.stamp;
+        self.call_site = None;
     }
 
     fn retire(&mut self, instructions: u64, now: Stamp) {
@@ -229,9 +246,21 @@ impl Sink for Tally {
                 self.sums.charge(instructions, counts.ticks, counts.cycles);
             } else {
                 charge(self.counts(), instructions, since, now);
+                self.unlogged_instructions += if self.detail.follows_calls() { instructions } else { 0 };
             }
         }
         self.clock = now;
+    }
+
+    fn retire_spot(&mut self, spot: Spot, exit: Spot, now: Stamp) {
+        let function = self.current;
+        let is_in_spot = self.enter_spot(spot);
+        self.retire(spot.instructions.into(), now);
+        if is_in_spot {
+            self.log(Move::Spot);
+        }
+        self.current = function;
+        self.call_site = Some(exit);
     }
 
     fn pause(&mut self, why: Pause) {
@@ -277,6 +306,9 @@ impl Sink for Tally {
         self.reserve_callers(1);
         self.depth += 1;
         self.callers[self.depth] = self.current;
+        if self.call_site.is_some_and(|site| self.enter_spot(site)) {
+            self.log(Move::Spot);
+        }
         self.descend(Edge::call(callee.id), true);
     }
 
@@ -305,6 +337,7 @@ impl Sink for Tally {
         }
         self.current = self.callers[self.depth];
         self.depth -= 1;
+        self.call_site = None;
         self.log(Move::Back);
     }
 
@@ -357,7 +390,7 @@ impl Sink for Tally {
         };
         self.runs.warnings.extend(warning_of_outage(&outage, affected));
         let mut gap = describe(&outage, affected, self.conversion);
-        if matches!(self.detail, Detail::AllCalls)
+        if self.detail.has_all_calls()
             && let Some(gap) = gap.take()
         {
             self.runs.items.push((start, Item::Gap(gap.into())));

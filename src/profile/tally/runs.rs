@@ -30,6 +30,8 @@ pub(in crate::profile) enum Move {
     /// On after a pause, or to the end of the run.
     Pass,
     Pause(Pause),
+    /// The visit is a spot, which has run.
+    Spot,
 }
 
 /// When the flow came to a visit, or paused in it.
@@ -38,6 +40,8 @@ pub(in crate::profile) struct Moment {
     pub time: Option<Tsc>,
     pub visit: u32,
     pub how: Move,
+    /// Those since the moment before, if all calls are being followed.
+    pub instructions: u64,
 }
 
 /// The flow that began in a visit, summed up by function.
@@ -95,6 +99,8 @@ pub struct Runs {
     pub(in crate::profile) sums: Vec<Sum>,
     /// The watched calls that have no moments, since they began and ended within a summary.
     pub(in crate::profile) timed_calls: Vec<TimedCall>,
+    /// Whether functions with DWARF have their spots among the visits.
+    pub(in crate::profile) has_lines: bool,
     pub(in crate::profile) ledger: Ledger,
     pub(in crate::profile) warnings: BTreeSet<Warning>,
 }
