@@ -9,7 +9,7 @@ use super::input::{Input, clock};
 use super::names::{Naming, function_help, look_up};
 use super::{say, tell_caveats};
 use crate::code::Pattern;
-use crate::profile::{Comparer, Detail};
+use crate::profile::Comparer;
 use crate::view::{latency, write_json};
 
 /// Set a function's slowest call beside a typical one, and say what makes up the difference
@@ -36,9 +36,8 @@ pub struct Arguments {
 pub fn run(Arguments { function, json, naming, input }: &Arguments) -> Result<()> {
     let recording = input.open_flow()?;
     let mut comparer = Comparer::new(function.clone(), clock(&recording, "explain")?, recording.setup.resolution());
-    let mut profile = input.decode(recording, Detail::AllCalls, &mut comparer);
-    let mut report = profile.report();
-    naming.apply(&mut report);
+    let mut profile = naming.follow_stays(input, recording, &mut comparer);
+    let report = naming.report(&mut profile, false);
     look_up(function, &mut profile, &report)?.iter().for_each(say);
     let comparison = comparer.finish(&mut profile.catalog).map_err(|untimed| {
         let reasons = match untimed.total() {

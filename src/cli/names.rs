@@ -3,8 +3,10 @@
 use anyhow::{Result, bail};
 use clap::Args;
 
+use super::input::Input;
 use crate::code::{Absence, Pattern};
-use crate::profile::{Profile, Report};
+use crate::profile::{Detail, Inliner, Observer, Profile, Report};
+use crate::session::Recording;
 
 /// For the help of every command that takes a FUNCTION.
 macro_rules! function_help {
@@ -19,9 +21,43 @@ pub struct Naming {
     /// Show C++ and Rust names whole, with template arguments and parameters
     #[arg(long)]
     pub full_names: bool,
+    /// Show inlined functions as frames of their own, which takes debug information
+    #[arg(long)]
+    pub inline: bool,
 }
 
 impl Naming {
+    /// What to decode `recording` with, for a view that needs `detail` without inlined functions.
+    pub fn prepare(self, recording: &mut Recording, detail: Detail) -> Detail {
+        // The counters of the fast path know nothing of stacks.
+        let is_by_stack = detail.has_stacks() || !recording.selection.patterns_under(&recording.setup).is_empty();
+        recording.counts_instructions |= self.inline && !is_by_stack;
+        if self.inline && is_by_stack { detail.with_lines() } else { detail }
+    }
+
+    /// Decodes `recording` for an observer of all stays.
+    pub fn follow_stays(self, input: &Input, recording: Recording, observer: &mut dyn Observer) -> Profile {
+        match self.inline {
+            true => input.decode(recording, Detail::AllLines, &mut Inliner::new(observer)),
+            false => input.decode(recording, Detail::AllCalls, observer),
+        }
+    }
+
+    pub fn report(self, profile: &mut Profile, is_json: bool) -> Report {
+        let mut report = if self.inline { profile.inlined_report() } else { profile.report() };
+        if !is_json {
+            self.apply(&mut report);
+        }
+        if self.inline
+            && let Some(object) = profile.busy_object_without_lines(&report)
+        {
+            report.warnings.push(format!(
+                "{object} has no debug information, so its inlined functions are not known; build it with -g, or install its debug package"
+            ));
+        }
+        report
+    }
+
     /// Prepares `report` for people to read.
     pub fn apply(self, report: &mut Report) {
         if self.full_names {
@@ -43,7 +79,7 @@ pub fn absence_words(pattern: &Pattern, absence: &Absence, is_whole: bool) -> St
                 if *has_own_code { "is inlined, and its one separate copy did not run" } else { "is only inlined" };
             format!(
                 "{name} in {object} {how}, so no call of it can be seen; name a function that uses it, \
-                 or build it with noinline"
+                 or build it with noinline; `ptscope report --inline` counts its instructions"
             )
         }
         Absence::NoSymbol { nearest, without_debug_info } => {

@@ -1,8 +1,9 @@
 //! `ptscope report`
 
-use std::io::{self, Write};
+use std::cmp::Reverse;
+use std::io::{self, IsTerminal, Write};
 
-use anyhow::Result;
+use anyhow::{Result, ensure};
 use clap::{Args, ValueEnum};
 use serde::Serialize;
 
@@ -11,7 +12,7 @@ use super::names::{Naming, function_help, look_up};
 use crate::code::Pattern;
 use crate::profile::{Annotation, Detail, FunctionTotals, Latencies, Latency, LineTotals, Relative, Report};
 use crate::stream::printable;
-use crate::view::format::counted;
+use crate::view::format::{counted, fit};
 use crate::view::{annotation, latency, table, write_json};
 
 /// Show exact instructions, calls and time for each function of a recording
@@ -36,6 +37,9 @@ pub struct Arguments {
     #[arg(long, value_name = "WHAT")]
     by: Option<Grouping>,
 
+    /// What to order functions or objects by [default: instructions]
+    #[arg(long, value_name = "KEY")]
+    sort: Option<Order>,
     /// Show how long its calls take: percentiles, a histogram and the slowest
     #[arg(long, value_name = "FUNCTION")]
     latency: Option<Pattern>,
@@ -44,13 +48,12 @@ pub struct Arguments {
     #[arg(long, value_name = "FUNCTION")]
     annotate: Option<Pattern>,
 
-    /// Show what calls it
+    /// Show what calls it; can be given more than once
     #[arg(long, value_name = "FUNCTION")]
-    callers: Option<Pattern>,
-
-    /// Show what it calls
+    callers: Vec<Pattern>,
+    /// Show what it calls; can be given more than once
     #[arg(long, value_name = "FUNCTION")]
-    callees: Option<Pattern>,
+    callees: Vec<Pattern>,
 
     #[command(flatten)]
     naming: Naming,
@@ -69,6 +72,40 @@ enum Grouping {
     Thread,
     /// Source lines, which take debug information
     Line,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+enum Order {
+    Instructions,
+    Calls,
+    /// Self time
+    #[value(name = "self")]
+    SelfTime,
+    /// Total time
+    Total,
+    Cycles,
+    /// Instructions with those of the code inlined there, for --inline
+    Inlined,
+    Name,
+}
+
+impl Order {
+    /// The largest first, and what is not known last.
+    fn sort(self, rows: &mut [FunctionTotals]) {
+        let size = |row: &FunctionTotals| match self {
+            Order::Instructions => Some(row.instructions),
+            Order::Calls => Some(row.calls).filter(|_| !row.is_inlined()),
+            Order::SelfTime => row.self_ns.map(|span| span.0),
+            Order::Total => row.total_ns.map(|span| span.0),
+            Order::Cycles => row.cycles,
+            Order::Inlined => row.inlining.as_ref().map(|inlining| inlining.instructions),
+            Order::Name => None,
+        };
+        match self {
+            Order::Name => rows.sort_by(|a, b| a.short_name.cmp(&b.short_name)),
+            _ => rows.sort_by_key(|row| Reverse(size(row))),
+        }
+    }
 }
 
 /// The report, and whatever else was asked for.
@@ -95,6 +132,10 @@ struct Findings {
 
 pub fn run(mut arguments: Arguments) -> Result<()> {
     arguments.input.spaces = std::mem::take(&mut arguments.spaces.space);
+    ensure!(
+        arguments.sort.is_none() || !matches!(arguments.by, Some(Grouping::Thread | Grouping::Line)),
+        "threads and lines have only instructions to be sorted by; leave --sort out"
+    );
     let input = &arguments.input;
     let mut recording = input.open_flow()?;
     recording.counts_instructions = arguments.annotate.is_some() || arguments.by == Some(Grouping::Line);
@@ -110,37 +151,50 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         .map(|pattern| clock(&recording, "--latency").map(|clock| Latencies::new(pattern, clock)));
     let mut latencies = latencies.transpose()?;
     let mut detail = arguments.latency.as_ref().map_or(Detail::Functions, Detail::calls_of);
-    if arguments.callers.is_some() || arguments.callees.is_some() {
+    let wants_relatives = !arguments.callers.is_empty() || !arguments.callees.is_empty();
+    if wants_relatives {
         detail = detail.with_stacks();
     }
+    let detail = arguments.naming.prepare(&mut recording, detail);
     let mut profile = match &mut latencies {
         Some(latencies) => input.decode(recording, detail, latencies),
         None => input.decode(recording, detail, &mut ()),
     };
-    let mut report = profile.report();
-    if !arguments.json {
-        arguments.naming.apply(&mut report);
-    }
+    let mut report = arguments.naming.report(&mut profile, arguments.json);
     let mut notes = Vec::new();
-    for pattern in
-        [&arguments.latency, &arguments.annotate, &arguments.callers, &arguments.callees].into_iter().flatten()
-    {
+    for pattern in arguments.latency.iter().chain(&arguments.annotate) {
         notes.extend(look_up(pattern, &mut profile, &report)?);
     }
-    notes.sort();
-    notes.dedup();
     if let Some(latencies) = &mut latencies {
         for function in profile.functions_named(&latencies.matcher.pattern) {
             latencies.include(function, &mut profile.catalog);
         }
     }
+    if arguments.naming.inline {
+        notes.push(table::INLINED_NOTE.into());
+        if wants_relatives {
+            profile.inline_stacks();
+        }
+    } else if let Some(host) = arguments.shows_functions().then(|| profile.mostly_inlined(&report)).flatten() {
+        notes.push(format!("most of {} is inlined code; --inline shows those functions", host.short_name));
+    }
+    for pattern in arguments.callers.iter().chain(&arguments.callees) {
+        notes.extend(look_up(pattern, &mut profile, &report)?);
+    }
+    notes.sort();
+    notes.dedup();
+
+    let mut objects = (arguments.by == Some(Grouping::Object)).then(|| report.objects());
+    if let Some(order) = arguments.sort {
+        objects.iter_mut().chain([&mut report.functions]).for_each(|rows| order.sort(rows));
+    }
     let findings = Findings {
-        objects: (arguments.by == Some(Grouping::Object)).then(|| report.objects()),
+        objects,
         lines: (arguments.by == Some(Grouping::Line)).then(|| profile.lines()),
         latency: latencies.map(|latencies| latencies.summary()),
         annotations: arguments.annotate.as_ref().map(|pattern| profile.annotations(pattern)),
-        callers: arguments.callers.as_ref().map(|pattern| profile.relatives(pattern).callers),
-        callees: arguments.callees.as_ref().map(|pattern| profile.relatives(pattern).callees),
+        callers: relatives(&arguments.callers, |pattern| profile.relatives(pattern).callers),
+        callees: relatives(&arguments.callees, |pattern| profile.relatives(pattern).callees),
         report,
         notes,
     };
@@ -151,6 +205,26 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     Ok(out.flush()?)
 }
 
+impl Arguments {
+    /// Whether the table of functions is printed for people to read.
+    fn shows_functions(&self) -> bool {
+        let has_focus =
+            self.latency.is_some() || self.annotate.is_some() || !self.callers.is_empty() || !self.callees.is_empty();
+        !self.json && self.by.map_or(!has_focus, |by| by == Grouping::Function)
+    }
+}
+
+/// Those of each function that any of `patterns` names, once.
+fn relatives(patterns: &[Pattern], mut find: impl FnMut(&Pattern) -> Vec<Relative>) -> Option<Vec<Relative>> {
+    let mut all = Vec::<Relative>::new();
+    for pattern in patterns {
+        let mut found = find(pattern);
+        found.retain(|new| all.iter().all(|earlier| earlier.function != new.function));
+        all.extend(found);
+    }
+    (!patterns.is_empty()).then_some(all)
+}
+
 fn write(out: &mut impl Write, title: &str, findings: &Findings, arguments: &Arguments) -> io::Result<()> {
     let Findings { report, notes, objects, lines, latency, annotations, callers, callees } = findings;
     let names = report.short_names();
@@ -159,9 +233,8 @@ fn write(out: &mut impl Write, title: &str, findings: &Findings, arguments: &Arg
     for note in notes {
         writeln!(out, "note: {note}")?;
     }
-    let has_focus = latency.is_some() || annotations.is_some() || callers.is_some() || callees.is_some();
-    let rows = match arguments.by {
-        None if has_focus => Vec::new(),
+    let mut rows = match arguments.by {
+        None if !arguments.shows_functions() => Vec::new(),
         None | Some(Grouping::Function) => table::function_lines(report, report.functions.iter(), "function"),
         Some(Grouping::Object) => table::function_lines(report, objects.iter().flatten(), "object"),
         Some(Grouping::Thread) => table::thread_lines(report, report.threads.iter()),
@@ -169,6 +242,12 @@ fn write(out: &mut impl Write, title: &str, findings: &Findings, arguments: &Arg
             table::source_lines(report, lines.as_deref().unwrap_or_default(), arguments.naming.full_names)
         }
     };
+    if matches!(arguments.by, Some(Grouping::Object | Grouping::Line))
+        && io::stdout().is_terminal()
+        && let Ok((width @ 1.., _)) = ratatui::crossterm::terminal::size()
+    {
+        fit(&mut rows, width.into());
+    }
     table::write_lines(out, &rows, limit)?;
     for (relatives, noun) in [(callers, "caller"), (callees, "callee")] {
         match relatives.as_deref() {

@@ -1,16 +1,19 @@
 //! Exact counts for single instructions and source lines.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 
 use super::{Profile, Selection};
-use crate::code::{Catalog, FunctionId, Language, ObjectId, Pattern, Place, SourceFrame, short_names};
+use crate::code::{
+    Catalog, FunctionId, Language, ObjectId, Pattern, Place, SourceFrame, SourceLine, Spot, short_names,
+};
 use crate::flow::{Executions, Stretch, Times};
 use crate::stream::Patchable;
 use crate::units::{Address, FileOffset};
-use crate::x86::{self, Class, Disassembler, Mode, Reader};
+use crate::x86::{self, Class, Disassembler, Insn, Mode, Reader};
 
 #[derive(Clone, Debug, Serialize)]
 pub struct AnnotatedInstruction {
@@ -24,6 +27,10 @@ pub struct AnnotatedInstruction {
     /// Whether the kernel rewrote it during the recording. Each form that ran is then listed.
     pub patched: bool,
     pub source: Option<String>,
+    /// The functions that it was inlined from, the outermost first.
+    pub inlined: Vec<String>,
+    /// Where it calls or jumps to, if that is known and in another function.
+    pub target: Option<String>,
 }
 
 #[derive(Clone, Debug, Serialize)]
@@ -52,7 +59,7 @@ pub(super) struct Instructions {
 }
 
 /// The counts of each instruction of a function, by its offset and its bytes.
-type Counts = BTreeMap<(u32, Vec<u8>), (Mode, Times)>;
+pub(super) type Counts = BTreeMap<(u32, Vec<u8>), (Mode, Times)>;
 
 /// Each instruction of `stretch`, with its offset in the function.
 fn instructions_of(stretch: &Stretch, times: Times) -> impl Iterator<Item = (u32, &[u8], Times)> {
@@ -86,13 +93,44 @@ fn add_unexecuted(counts: &mut Counts, bytes: &[u8], default_mode: Mode) {
     }
 }
 
+/// Every instruction of the function `id`, of which `stretches` have run.
+pub(super) fn counts_of(id: FunctionId, stretches: &[(&Stretch, Times)], catalog: &mut Catalog) -> Counts {
+    let mut counts = Counts::new();
+    for &(stretch, times) in stretches {
+        for (offset, bytes, times) in instructions_of(stretch, times) {
+            counts.entry((offset, bytes.to_vec())).or_insert((stretch.mode, Times::default())).1 += times;
+        }
+    }
+    let (bytes, mode) = catalog.text(id);
+    add_unexecuted(&mut counts, bytes, mode);
+    counts
+}
+
+/// The name of the other function to which `insn` at `place` branches directly.
+pub(super) fn target_of(insn: Insn, place: Place, catalog: &mut Catalog) -> Option<String> {
+    let is_direct = matches!(insn.class, Class::Call | Class::Jump | Class::Conditional);
+    let to = catalog.place_after(place, i64::from(insn.length) + i64::from(insn.displacement)).filter(|_| is_direct)?;
+    let name = catalog.function(to.function).name.shortest();
+    match to.is_entry() {
+        true if to.function != place.function || insn.class == Class::Call => Some(name),
+        _ => (to.function != place.function).then(|| format!("{name}+{:#x}", to.offset)),
+    }
+}
+
 impl Instructions {
     pub(super) fn note_patch(&mut self, object: ObjectId, offset: FileOffset) {
         self.patched.insert((object, offset));
     }
 
+    /// Each block that has run, and how often.
+    pub(super) fn spots(&self) -> impl Iterator<Item = (FunctionId, Spot, u64)> {
+        self.executions.iter().map(|(&Stretch { place, instructions, .. }, times)| {
+            (place.function, Spot { offset: place.offset, instructions }, times.ran)
+        })
+    }
+
     /// What ran of each function in the selected spaces.
-    fn by_function(&self, selection: &Selection) -> BTreeMap<FunctionId, Vec<(&Stretch, Times)>> {
+    pub(super) fn by_function(&self, selection: &Selection) -> BTreeMap<FunctionId, Vec<(&Stretch, Times)>> {
         let mut functions = FxHashMap::<FunctionId, Vec<_>>::default();
         for (stretch, times) in self.executions.iter() {
             functions.entry(stretch.place.function).or_default().push((stretch, times));
@@ -101,20 +139,15 @@ impl Instructions {
     }
 
     fn annotate(&self, id: FunctionId, stretches: &[(&Stretch, Times)], catalog: &mut Catalog) -> Annotation {
-        let mut counts = Counts::new();
-        for &(stretch, times) in stretches {
-            for (offset, bytes, times) in instructions_of(stretch, times) {
-                counts.entry((offset, bytes.to_vec())).or_insert((stretch.mode, Times::default())).1 += times;
-            }
-        }
-        let (bytes, mode) = catalog.text(id);
-        add_unexecuted(&mut counts, bytes, mode);
-        let function = std::sync::Arc::clone(catalog.function(id));
+        let mut counts = counts_of(id, stretches, catalog);
+        let function = Arc::clone(catalog.function(id));
         let mut disassembler = Disassembler::default();
         let describe = |((offset, bytes), (mode, times)): ((u32, Vec<u8>), (Mode, Times))| {
             let place = Place { function: id, offset };
             let address = Address(function.address.0).plus(place.signed_offset() as u64);
-            let is_conditional = Reader::new(&bytes, mode).read().is_ok_and(|insn| insn.class == Class::Conditional);
+            let insn = Reader::new(&bytes, mode).read().ok();
+            let is_conditional = insn.is_some_and(|insn| insn.class == Class::Conditional);
+            let levels = catalog.levels(place);
             AnnotatedInstruction {
                 address: address.to_string(),
                 text: disassembler.text(address, &bytes, mode).to_owned(),
@@ -122,7 +155,9 @@ impl Instructions {
                 taken: is_conditional.then_some(times.taken),
                 patchable: catalog.patchable(place),
                 patched: catalog.origin(place).is_some_and(|site| self.patched.contains(&site)),
-                source: catalog.source(place).first().map(|frame| format!("{}:{}", frame.file, frame.line)),
+                source: levels.last().and_then(|level| Some(level.line.as_ref()?.to_string())),
+                inlined: levels[1..].iter().map(|level| catalog.function(level.function).name.shortest()).collect(),
+                target: insn.and_then(|insn| target_of(insn, place, catalog)),
             }
         };
         let in_padding = counts.split_off(&(1 << 31, Vec::new()));
@@ -152,37 +187,32 @@ impl Profile {
 
     /// The busiest first.
     pub fn lines(&mut self) -> Vec<LineTotals> {
-        let mut sums = BTreeMap::<(Option<String>, Option<u32>, String), u64>::new();
-        let mut languages = FxHashMap::<String, Language>::default();
+        let mut sums = BTreeMap::<(Option<SourceLine>, Arc<str>), u64>::new();
+        let mut languages = FxHashMap::<Arc<str>, Language>::default();
         for (id, stretches) in self.instructions.by_function(&self.selection) {
-            let label = self.catalog.function(id).label();
-            languages.insert(label.clone(), self.catalog.function(id).name.language);
-            let instructions = stretches.iter().flat_map(|&(stretch, times)| instructions_of(stretch, times));
-            let counts = instructions.map(|(offset, _, times)| (offset, times.ran));
+            let label: Arc<str> = self.catalog.function(id).label().into();
+            languages.insert(Arc::clone(&label), self.catalog.function(id).name.language);
             let mut without_line: u64 =
                 stretches.iter().map(|(stretch, times)| u64::from(stretch.instructions) * times.ran).sum();
-            for (SourceFrame { function, file, line }, count) in self.catalog.sum_by_line(id, counts) {
-                let name = function.as_ref().map_or_else(|| label.clone(), |name| name.text.to_string());
-                languages.extend(function.map(|function| (name.clone(), function.language)));
-                *sums.entry((Some(file), Some(line), name)).or_default() += count;
-                without_line -= count;
+            let with_lines = if self.catalog.has_lines(id) { &stretches[..] } else { &[] };
+            for (offset, _, times) in with_lines.iter().flat_map(|&(stretch, times)| instructions_of(stretch, times)) {
+                let innermost = self.catalog.source(Place { function: id, offset }).into_iter().next();
+                let Some(SourceFrame { function, line: line @ Some(_) }) = innermost else { continue };
+                let name = Arc::clone(function.as_ref().map_or(&label, |name| &name.text));
+                languages.extend(function.map(|function| (Arc::clone(&name), function.language)));
+                *sums.entry((line, name)).or_default() += times.ran;
+                without_line -= times.ran;
             }
             if without_line != 0 {
-                *sums.entry((None, None, label)).or_default() += without_line;
+                *sums.entry((None, label)).or_default() += without_line;
             }
         }
-        let names = short_names(sums.keys().map(|(.., name)| (name.as_str(), languages[name])));
-        let mut lines: Vec<LineTotals> = sums
-            .into_iter()
-            .zip(names)
-            .map(|(((file, line, function), instructions), short_name)| LineTotals {
-                file,
-                line,
-                function,
-                short_name,
-                instructions,
-            })
-            .collect();
+        let names = short_names(sums.keys().map(|(_, name)| (&**name, languages[name])));
+        let mut lines = Vec::new();
+        for (((line, function), instructions), short_name) in sums.into_iter().zip(names) {
+            let (file, line) = line.map(|line| (line.file.to_string(), line.number)).unzip();
+            lines.push(LineTotals { file, line, function: function.to_string(), short_name, instructions });
+        }
         lines.sort_by_key(|line| u64::MAX - line.instructions);
         lines
     }

@@ -5,11 +5,16 @@
 
 mod call_timer;
 mod called;
+mod changes;
 mod comparison;
+mod coverage;
 mod detail;
+mod inlined;
+mod inliner;
 mod instructions;
 mod latency;
 mod ledger;
+mod line_tree;
 mod listing;
 mod named;
 mod notice;
@@ -34,11 +39,15 @@ use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
+pub use changes::{FunctionChange, Status, changes};
 pub use comparison::{Comparer, Comparison};
+pub use coverage::FileCoverage;
 pub use detail::Detail;
+pub use inliner::Inliner;
 pub use instructions::{AnnotatedInstruction, Annotation, LineTotals};
 pub use latency::{Latencies, Latency, Percentiles, SingleCall, Spread, Untimed};
 pub use ledger::Ledger;
+pub use line_tree::{InlinedCode, LineTree, Position};
 pub use listing::{Listed, Listener, ListingSink, Names};
 pub use named::{Matcher, ShortNames};
 pub use notice::{Change, Notice, unannounced_name};
@@ -51,10 +60,11 @@ pub use selection::Selection;
 pub use shares::{Share, Shares};
 pub use sums::{Relative, Relatives, StackFrame};
 pub use tally::{Runs, Tally};
+pub use tree::Counts;
 
 use crate::code::{Catalog, FunctionId, Place};
 use crate::stream::{Gap, Setup};
-use crate::units::{Cpu, Pid, Thread, Tsc};
+use crate::units::{Cpu, Nanos, Pid, Thread, Tsc};
 use called::Called;
 use instructions::Instructions;
 use region::{Region, Within};
@@ -93,6 +103,9 @@ pub struct Profile {
     can_order_cpus: bool,
     /// Whether any run has been merged.
     has_run: bool,
+    /// Whether the latest run came with its spots, and whether any in this interval came without.
+    has_lines: bool,
+    lacks_lines: bool,
     /// Whether the stream is a trigger's hit, whose call may hang.
     is_hit: bool,
     next_serial: Serial,
@@ -129,6 +142,8 @@ impl Profile {
             parked: FxHashMap::default(),
             times_calls: false,
             has_run: false,
+            has_lines: false,
+            lacks_lines: false,
             is_hit: false,
             next_serial: Serial::default(),
             now: None,
@@ -216,9 +231,18 @@ impl Profile {
         }
     }
 
-    /// The totals so far. They start again from zero, while every thread keeps its stack.
-    pub fn take_report(&mut self) -> Report {
-        let report = self.report();
+    /// Gives `observer` the totals so far. In a replay, `end` is when they end.
+    pub fn tell_interval(&mut self, end: Option<Nanos>, observer: &mut dyn Observer) {
+        if !self.lacks_lines && (self.has_lines || !self.has_run) {
+            observer.inlined_interval(self.inlined_report());
+        }
+        observer.interval(self.report(), end);
+    }
+
+    /// Tells of the totals, which start again from zero. Every thread keeps its stack.
+    pub fn end_interval(&mut self, end: Option<Nanos>, observer: &mut dyn Observer) {
+        self.tell_interval(end, observer);
+        self.lacks_lines = false;
         self.tree = Tree::default();
         self.table = Table::default();
         for task in self.tasks.values_mut() {
@@ -230,6 +254,5 @@ impl Profile {
         self.ledger = Ledger::default();
         self.warnings.mark_reported();
         self.totals = Totals::default();
-        report
     }
 }

@@ -1,14 +1,19 @@
 //! A profile as programs read it. These types are the JSON of `report` and `live`.
 
 use rustc_hash::FxHashMap;
+use serde::ser::SerializeStruct;
 use serde::{Serialize, Serializer};
 
+use super::inlined::Inlined;
 use super::warnings::warning_of_function;
 use super::{Ledger, Profile, Share, Shares, ShortNames};
 use crate::code::{FunctionId, Language, Space, short_names};
 use crate::flow::MAX_TAILS;
 use crate::stream::{Gap, Source, Warning};
 use crate::units::{Nanos, ObjectAddress, Pid, Thread, Ticks, Tid};
+
+/// An inlined function names no more of its hosts.
+pub(super) const MAX_HOSTS: usize = 8;
 
 /// Exact totals by thread and by function, and the gaps in them.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -71,14 +76,13 @@ pub struct ThreadTotals {
 }
 
 /// What one function ran, over all threads.
-#[derive(Clone, Debug, PartialEq, Serialize)]
+#[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
 pub struct FunctionTotals {
     /// Demangled, or `object+offset` where there is no symbol.
     pub name: String,
     /// A C++ or Rust name without what is not needed to tell it from the others in the report. Any other is `name`.
     pub short_name: String,
-    #[serde(skip)]
     pub(crate) language: Language,
     /// The other names that lead to the same code: symbols at its address, and IFUNCs that it implements.
     pub aliases: Vec<String>,
@@ -89,7 +93,6 @@ pub struct FunctionTotals {
     /// That file's build-id in hexadecimal, if it has one.
     pub build_id: Option<String>,
     /// Its start, as the object's symbols give addresses.
-    #[serde(serialize_with = "as_text")]
     pub address: ObjectAddress,
     /// The section that holds it.
     pub section: Option<String>,
@@ -113,6 +116,41 @@ pub struct FunctionTotals {
     pub vm_exits: Option<u64>,
     /// The time from each of those exits to the next entry.
     pub vm_exit_ns: Option<Nanos>,
+    /// Only where inlined functions have rows of their own.
+    pub(crate) inlining: Option<Inlining>,
+}
+
+/// What inlining has done to a function.
+#[derive(Clone, Debug, Default, PartialEq, Eq)]
+pub(crate) struct Inlining {
+    /// For a row that stands for inlined copies, the real functions that hold them, the busiest first.
+    pub hosts: Vec<String>,
+    /// Its own instructions, and those of all that was inlined into it.
+    pub instructions: u64,
+}
+
+/// The calls of an inlined function are not known, which the field's type cannot say.
+impl Serialize for FunctionTotals {
+    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
+        let mut row = serializer.serialize_struct("FunctionTotals", if self.inlining.is_some() { 21 } else { 18 })?;
+        macro_rules! fields {
+            ($($field:ident),*) => { $(row.serialize_field(stringify!($field), &self.$field)?;)* };
+        }
+        fields!(name, short_name, aliases, entered_from, object, build_id);
+        row.serialize_field("address", &self.address.to_string())?;
+        fields!(section, space, vm, instructions);
+        match self.is_inlined() {
+            true => row.serialize_field("calls", &None::<u64>)?,
+            false => row.serialize_field("calls", &self.calls)?,
+        }
+        fields!(self_ns, total_ns, cycles, ipc, vm_exits, vm_exit_ns);
+        if let Some(Inlining { hosts, instructions }) = &self.inlining {
+            row.serialize_field("inlined", &self.is_inlined())?;
+            row.serialize_field("inlined_into", hosts)?;
+            row.serialize_field("with_inlined", instructions)?;
+        }
+        row.end()
+    }
 }
 
 fn add<T: std::ops::Add<Output = T>>(a: Option<T>, b: Option<T>) -> Option<T> {
@@ -237,6 +275,7 @@ impl Report {
                 entered_from: None,
                 address: ObjectAddress(0),
                 section: None,
+                inlining: None,
                 ..function.clone()
             };
             objects
@@ -262,13 +301,25 @@ impl Report {
 
 impl FunctionTotals {
     fn identity(&self) -> impl Ord + std::hash::Hash {
-        (self.address, &self.object, &self.section, &self.name, &self.build_id, self.space, self.vm)
+        (self.address, &self.object, &self.section, &self.name, &self.build_id, self.space, self.vm, self.is_inlined())
+    }
+
+    pub(crate) fn is_inlined(&self) -> bool {
+        self.inlining.as_ref().is_some_and(|inlining| !inlining.hosts.is_empty())
     }
 
     /// Adds the numbers of `other`.
     pub(crate) fn absorb(&mut self, other: &FunctionTotals) {
         self.instructions += other.instructions;
         self.calls += other.calls;
+        if let Some((own, other)) = self.inlining.as_mut().zip(other.inlining.as_ref()) {
+            own.instructions += other.instructions;
+            for host in &other.hosts {
+                if own.hosts.len() < MAX_HOSTS && !own.hosts.contains(host) {
+                    own.hosts.push(host.clone());
+                }
+            }
+        }
         self.entered_from = self.entered_from.take().or(other.entered_from.clone()).filter(|_| self.calls == 0);
         self.self_ns = add(self.self_ns, other.self_ns);
         self.total_ns = add(self.total_ns, other.total_ns);
@@ -277,7 +328,7 @@ impl FunctionTotals {
         self.set_cycles(add(self.cycles, other.cycles));
     }
 
-    fn set_cycles(&mut self, cycles: Option<u64>) {
+    pub(super) fn set_cycles(&mut self, cycles: Option<u64>) {
         self.cycles = cycles;
         self.ipc = cycles.filter(|&cycles| cycles != 0).map(|cycles| self.instructions as f64 / cycles as f64);
     }
@@ -285,6 +336,15 @@ impl FunctionTotals {
 
 impl Profile {
     pub fn report(&mut self) -> Report {
+        self.report_with(None)
+    }
+
+    /// With a row for each inlined function. The workers must have counted instructions, or followed lines.
+    pub fn inlined_report(&mut self) -> Report {
+        self.report_with(Some(self.inlined()))
+    }
+
+    fn report_with(&mut self, mut inlined: Option<Inlined>) -> Report {
         let mut report = Report { totals: self.totals, ..Report::empty(self.setup.source) };
         report.set_gaps(self.ledger.gaps());
         for (&thread, count) in &self.threads {
@@ -340,8 +400,16 @@ impl Profile {
                 ipc: None,
                 vm_exits: exits.map(|exits| exits.count),
                 vm_exit_ns: exits.and_then(|exits| nanos(exits.time)),
+                inlining: None,
             });
             totals.set_cycles(report.totals.cycles.and(Some(own.cycles)));
+            if let Some(inlined) = &mut inlined {
+                inlined.take_from(totals, id, &mut self.catalog);
+            }
+        }
+        report.functions.extend(inlined.into_iter().flat_map(Inlined::into_rows));
+        if self.tree.has_dropped_spots {
+            self.warnings.add(&Warning::lines_dropped());
         }
         if self.tree.has_folded {
             self.warnings.add(&Warning::stacks_folded());

@@ -9,8 +9,10 @@ use serde::Serialize;
 use super::named::{ByFunction, Matcher, titles};
 use super::tree::{Counts, Edge, Label, Node, Tree};
 use super::{Profile, ShortNames};
-use crate::code::{Catalog, Function, FunctionId, Pattern, Role, Space};
+use crate::code::{Catalog, Function, FunctionId, Pattern, Role};
 use crate::units::{Nanos, Pid, Ticks};
+
+const INLINED_SUFFIX: &str = "_[i]";
 
 /// A function, and the hypervisor in whose guest it ran.
 pub(super) type Key = (FunctionId, Option<Pid>);
@@ -18,7 +20,7 @@ pub(super) type Key = (FunctionId, Option<Pid>);
 /// A frame as exports show it.
 #[derive(Clone, Debug)]
 pub struct StackFrame {
-    /// With the suffix of its space, such as `_[k]`.
+    /// With the suffix of its space, such as `_[k]`; or with `_[i]` if it was inlined.
     pub name: Arc<str>,
     /// `None` for a thread's name or a marker.
     pub function: Option<Arc<Function>>,
@@ -30,7 +32,8 @@ pub struct Relative {
     /// The function that it is a caller or a callee of, among those that were asked for.
     pub function: String,
     pub name: String,
-    pub calls: u64,
+    /// `None` for calls of a function that was inlined.
+    pub calls: Option<u64>,
     pub instructions: u64,
     pub total_ns: Option<Nanos>,
 }
@@ -43,30 +46,29 @@ pub struct Relatives {
 }
 
 impl StackFrame {
-    /// `None` for a node that is not shown: a thunk, or the root of a guest's stack.
-    pub fn of(node: Node, tree: &Tree, catalog: &mut Catalog) -> Option<StackFrame> {
+    /// `None` for a node that is not shown: a thunk, a spot, or the root of a guest's stack.
+    pub fn of(edge: Edge, tree: &Tree, catalog: &mut Catalog) -> Option<StackFrame> {
         let other = |name: Arc<str>| Some(StackFrame { name, function: None });
-        match tree.label(node) {
+        match tree.label_of(edge) {
             Label::Thread(name) => other(name),
             Label::Marker(marker) => other(marker.name().into()),
-            Label::Vm(_) => None,
+            Label::Vm(_) | Label::Spot(_) => None,
             Label::Function(id) => {
                 let function = Arc::clone(catalog.function(id));
-                let name = with_suffix(&function.name.text, function.space);
+                let name = with_suffix(&function.name.text, &function);
                 (function.role != Role::Thunk).then_some(StackFrame { name, function: Some(function) })
             }
         }
     }
 
     fn shortened(self, names: &ShortNames<'_>) -> StackFrame {
-        let short =
-            |function: &Arc<Function>| Some(with_suffix(&names.get(&function.name.text)?.into(), function.space));
+        let short = |function: &Arc<Function>| Some(with_suffix(&names.get(&function.name.text)?.into(), function));
         StackFrame { name: self.function.as_ref().and_then(short).unwrap_or(self.name), ..self }
     }
 }
 
-fn with_suffix(name: &Arc<str>, space: Space) -> Arc<str> {
-    match space.suffix() {
+fn with_suffix(name: &Arc<str>, function: &Function) -> Arc<str> {
+    match if function.is_inlined { INLINED_SUFFIX } else { function.space.suffix() } {
         "" => Arc::clone(name),
         suffix => format!("{name}{suffix}").into(),
     }
@@ -127,6 +129,8 @@ impl Profile {
             } else if let Label::Vm(hypervisor) = tree.label(node) {
                 vm = Some(hypervisor);
                 caller = None;
+            } else if let Some(caller) = caller.filter(|_| tree.edge(node).as_spot().is_some()) {
+                sums[caller].own.add(tree.own(node));
             }
             elapsed.0 = elapsed.0.wrapping_add(tree.own(node).ticks.0);
             pending.extend(children.of(node).iter().map(|&node| Step::Enter { node, vm, caller }));
@@ -172,7 +176,8 @@ impl Profile {
             let mut callees = BTreeMap::<Arc<str>, Group>::new();
             while let Some(node) = nodes.pop() {
                 for &child in children.of(node) {
-                    let describe = || Some(StackFrame::of(child, &self.tree, &mut self.catalog)?.shortened(names));
+                    let describe =
+                        || Some(StackFrame::of(self.tree.edge(child), &self.tree, &mut self.catalog)?.shortened(names));
                     if let Some(frame) = frames.entry(self.tree.edge(child)).or_insert_with(describe).clone() {
                         let group = callees.entry(Arc::clone(&frame.name));
                         group.or_insert(Group { depth: depth + 1, frame, nodes: Vec::new() }).nodes.push(child);
@@ -230,7 +235,9 @@ impl Profile {
                     continue;
                 }
             };
-            if let Some(frame) = StackFrame::of(node, &self.tree, &mut self.catalog).filter(|_| node != Node::TOP) {
+            if let Some(frame) =
+                StackFrame::of(self.tree.edge(node), &self.tree, &mut self.catalog).filter(|_| node != Node::TOP)
+            {
                 let calls = self.tree.own(node).calls;
                 let counts = |is_outermost: bool| Counts {
                     calls,
@@ -262,9 +269,10 @@ impl Profile {
         }
         all.sort_by_key(|(function, _)| (function.label(), function.object.clone(), function.address));
         let titles = titles(all.iter().map(|(function, _)| &**function));
-        let list = |function: &str, sums: BTreeMap<Arc<str>, Counts>| {
+        let list = |function: &str, sums: BTreeMap<Arc<str>, Counts>, is_inlined: &dyn Fn(&str) -> bool| {
             let relative = |(name, Counts { calls, instructions, ticks, .. }): (Arc<str>, Counts)| {
                 let total_ns = self.setup.clock().map(|clock| clock.span(ticks));
+                let calls = Some(calls).filter(|_| !is_inlined(&name));
                 Relative { function: function.to_owned(), name: name.to_string(), calls, instructions, total_ns }
             };
             let mut list: Vec<Relative> =
@@ -273,9 +281,9 @@ impl Profile {
             list
         };
         let mut relatives = Relatives::default();
-        for (title, (_, Sums { callers, callees, .. })) in titles.iter().zip(all) {
-            relatives.callers.extend(list(title, callers));
-            relatives.callees.extend(list(title, callees));
+        for (title, (function, Sums { callers, callees, .. })) in titles.iter().zip(all) {
+            relatives.callers.extend(list(title, callers, &|_| function.is_inlined));
+            relatives.callees.extend(list(title, callees, &|callee| callee.ends_with(INLINED_SUFFIX)));
         }
         relatives
     }

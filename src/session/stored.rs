@@ -146,8 +146,7 @@ impl Recording {
             }
         };
         let records = pipeline::read_ahead(self.records, keep).take_while(|_| !control.is_stopping());
-        let rest = pipeline::profile(&self.setup, records, options, observer).report();
-        observer.interval(rest, None);
+        pipeline::profile(&self.setup, records, options, observer).tell_interval(None, observer);
     }
 
     pub(crate) fn records(self) -> impl Iterator<Item = Record> {

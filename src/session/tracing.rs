@@ -138,8 +138,7 @@ impl Session {
                 detail,
                 counts_instructions: false,
             };
-            let rest = pipeline::profile(&setup, records, options, observer).report();
-            observer.interval(rest, None);
+            pipeline::profile(&setup, records, options, observer).tell_interval(None, observer);
             stage::outcome(collector.join())
         })
     }

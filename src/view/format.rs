@@ -72,6 +72,19 @@ pub fn columns(rows: &[Vec<String>], widths: &[usize]) -> Vec<String> {
     rows.iter().map(line).collect()
 }
 
+/// Fits the lines of a table into `width` characters, by cutting the last column on the left. That keeps the file's
+/// name of a path, and the object of a function.
+pub fn fit(lines: &mut [String], width: usize) {
+    const MIN_ROOM: usize = 12;
+    let Some(start) = lines.first().and_then(|heading| heading.rfind("  ")).map(|gap| gap + 2) else { return };
+    let room = width.saturating_sub(start).max(MIN_ROOM);
+    for line in lines {
+        if let Some(surplus @ 1..) = line.chars().count().checked_sub(start + room) {
+            *line = line.chars().take(start).chain(['…']).chain(line.chars().skip(start + surplus + 1)).collect();
+        }
+    }
+}
+
 /// Never rounds a part up to the whole.
 pub fn percent(part: u64, whole: u64) -> String {
     let share = 100.0 * part as f64 / whole.max(1) as f64;
@@ -81,6 +94,14 @@ pub fn percent(part: u64, whole: u64) -> String {
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn a_path_is_cut_on_the_left() {
+        let mut lines =
+            ["calls  object", "    1  /usr/lib/x86_64-linux-gnu/libm.so.6", "    2  /bin/ls"].map(String::from);
+        fit(&mut lines, 24);
+        assert_eq!(lines, ["calls  object", "    1  …ux-gnu/libm.so.6", "    2  /bin/ls"]);
+    }
 
     #[test]
     fn numbers_read_naturally() {

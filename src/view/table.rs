@@ -9,7 +9,9 @@ use crate::profile::{FunctionTotals, LineTotals, Relative, Report, Shares, Threa
 use crate::stream::{Gap, Source};
 use crate::units::Nanos;
 
-/// Gaps past this many are listed only in JSON.
+/// What to say wherever inlined functions are shown with times.
+pub const INLINED_NOTE: &str = "inlined functions have exact instructions; their times (~) are apportioned by \
+                                instructions, and their calls are not known";
 /// How many gaps with one cause and remedy get a line each.
 const MAX_LIKE_GAPS: usize = 4;
 /// How many such groups are shown.
@@ -44,21 +46,24 @@ fn time(span: Option<Nanos>, resolution: Option<Nanos>) -> String {
 /// The heading, and a line for each of `functions`. `noun` heads the column of names.
 pub fn function_lines<'a>(
     report: &Report,
-    functions: impl Iterator<Item = &'a FunctionTotals>,
+    functions: impl Iterator<Item = &'a FunctionTotals> + Clone,
     noun: &str,
 ) -> Vec<String> {
     let has_cycles = report.totals.cycles.is_some();
     let has_guests = report.functions.iter().any(|function| function.vm.is_some());
-    let row = |cells: [String; 10]| {
-        let is_shown = [true, true, true, true, true, has_cycles, has_cycles, has_guests, has_guests, true];
+    let has_inlined = functions.clone().any(|function| function.inlining.is_some());
+    let row = |cells: [String; 11]| {
+        let is_shown =
+            [true, true, has_inlined, true, true, true, has_cycles, has_cycles, has_guests, has_guests, true];
         cells.into_iter().zip(is_shown).filter_map(|(cell, is_shown)| is_shown.then_some(cell)).collect()
     };
     let cells = |function: &FunctionTotals| {
         row([
             percent(function.instructions, report.totals.instructions),
             count(function.instructions),
-            count(function.calls),
-            time(function.self_ns, report.resolution_ns),
+            percent(function.inlining.as_ref().map_or(0, |inlining| inlining.instructions), report.totals.instructions),
+            if function.is_inlined() { "-".into() } else { count(function.calls) },
+            self_time(function, report.resolution_ns),
             time(function.total_ns, report.resolution_ns),
             function.cycles.map_or("-".into(), count),
             function.ipc.map_or("-".into(), |ipc| format!("{ipc:.2}")),
@@ -67,14 +72,28 @@ pub fn function_lines<'a>(
             name(function, report),
         ])
     };
-    let heading = ["share", "instructions", "calls", "self", "total", "cycles", "IPC", "exits", "in host", noun]
-        .map(str::to_owned);
+    let heading =
+        ["share", "instructions", "+inlined", "calls", "self", "total", "cycles", "IPC", "exits", "in host", noun]
+            .map(str::to_owned);
     // Minimum widths keep the columns of a live view still.
-    columns(&[row(heading)].into_iter().chain(functions.map(cells)).collect::<Vec<_>>(), &[6, 12, 9, 7, 7])
+    columns(&[row(heading)].into_iter().chain(functions.map(cells)).collect::<Vec<_>>(), &[6, 12, 8, 7, 7])
+}
+
+/// One that has been shared out by instructions is marked.
+fn self_time(function: &FunctionTotals, resolution: Option<Nanos>) -> String {
+    let is_shared = function.inlining.as_ref().is_some_and(|inlining| inlining.instructions != function.instructions);
+    match function.self_ns {
+        Some(span @ Nanos(1..)) if is_shared || function.is_inlined() => format!("~{}", duration(span)),
+        span => time(span, resolution),
+    }
 }
 
 /// The function's name, followed by where it is, unless that is plain from the name.
 fn name(function: &FunctionTotals, report: &Report) -> String {
+    if let Some([host, others @ ..]) = function.inlining.as_ref().map(|inlining| &inlining.hosts[..]) {
+        let host = report.functions.iter().find(|row| row.name == *host).map_or(host, |row| &row.short_name);
+        return format!("{}  (inlined in {host}{})", function.short_name, if others.is_empty() { "" } else { ", …" });
+    }
     let file = function.object.rsplit('/').next().unwrap_or_default();
     // A function without a symbol is named after its object already.
     let is_named = function.name != function.object
@@ -122,7 +141,7 @@ pub fn relative_lines(relatives: &[Relative], noun: &str, report: &Report) -> Ve
         vec![
             percent(*instructions, whole),
             count(*instructions),
-            count(*calls),
+            calls.map_or("-".into(), count),
             time(*total_ns, report.resolution_ns),
             name,
         ]
