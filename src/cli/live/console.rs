@@ -81,6 +81,7 @@ impl Console<'_> {
     /// Afterwards the terminal holds the command's output and the totals of the whole run.
     pub fn run<'scope>(mut self, queue: &Receiver<Interval>, scope: &'scope Scope<'scope, '_>) -> io::Result<()> {
         let mut state = State::new(self.setup.target.clone(), self.setup.source, self.display.interval);
+        state.shows_inlined = self.display.naming.inline;
         let mut saved = Vec::new();
         let shown = self.show(&mut state, &mut saved, queue, scope);
         self.details_page = None;
@@ -88,7 +89,7 @@ impl Console<'_> {
         if let Some(held) = &self.display.held_output {
             held.copy_to(&mut out)?;
         }
-        table::write(&mut out, &format!("whole run: {}", self.setup.target), &state.whole, FRAME_FUNCTIONS)?;
+        table::write(&mut out, &format!("whole run: {}", self.setup.target), state.closing_report(), FRAME_FUNCTIONS)?;
         out.flush()?;
         for line in &saved {
             say(line);
@@ -163,6 +164,7 @@ impl Console<'_> {
         }
         match action {
             Action::Redraw => {}
+            Action::Inline => self.focus.follow_lines(),
             Action::Quit => self.display.control.stop(),
             Action::Watch(Some(_)) if self.setup.clock().is_none() => state.message = "this trace has no times".into(),
             Action::Watch(name) => self.focus.set(name.as_deref().map(Pattern::exact)),

@@ -28,8 +28,18 @@ pub struct Focus {
 impl Focus {
     pub fn set(&self, function: Option<Pattern>) {
         let detail = function.as_ref().map_or(Detail::Functions, Detail::calls_of);
-        *self.detail.write().expect("nothing panics while it holds the lock") = detail;
+        self.change(|old| if old.has_lines() { detail.with_lines() } else { detail });
         self.changes.push(function);
+    }
+
+    /// From now on, intervals come with their inlined functions.
+    pub fn follow_lines(&self) {
+        self.change(Detail::with_lines);
+    }
+
+    fn change(&self, change: impl FnOnce(Detail) -> Detail) {
+        let mut detail = self.detail.write().expect("nothing panics while it holds the lock");
+        *detail = change(detail.clone());
     }
 }
 
@@ -56,6 +66,8 @@ pub struct Feed<'a> {
     intervals: Sender<Interval>,
     /// The intervals for which the display has had no room, as one.
     joined: Option<Interval>,
+    /// That of the interval which comes next.
+    inlined: Option<Report>,
     focus: &'a Focus,
     clock: Option<Conversion>,
     naming: Naming,
@@ -75,7 +87,7 @@ impl<'a> Feed<'a> {
     ) -> (Feed<'a>, Receiver<Interval>) {
         let (intervals, queue) = bounded(if is_live { MAX_WAITING } else { 0 });
         let last_sent = is_live.then(Usage::now);
-        (Feed { intervals, joined: None, focus, clock, naming, latencies: None, last_sent }, queue)
+        (Feed { intervals, joined: None, inlined: None, focus, clock, naming, latencies: None, last_sent }, queue)
     }
 
     /// Waits until the display has room for what is left.
@@ -103,11 +115,16 @@ impl Observer for Feed<'_> {
         }
     }
 
+    fn inlined_interval(&mut self, mut report: Report) {
+        self.naming.apply(&mut report);
+        self.inlined = Some(report);
+    }
+
     fn interval(&mut self, mut report: Report, end: Option<Nanos>) {
         self.naming.apply(&mut report);
         self.refocus();
         let latencies = self.latencies.as_ref().map_or_else(Vec::new, Latencies::summary);
-        let mut interval = Interval { report, count: 1, end, latencies, own_load: None };
+        let mut interval = Interval { report, inlined: self.inlined.take(), count: 1, end, latencies, own_load: None };
         let Some(last_sent) = self.last_sent else {
             // A display that has gone has asked the replay to stop.
             let _ = self.intervals.send(interval);
@@ -116,6 +133,10 @@ impl Observer for Feed<'_> {
         if let Some(mut earlier) = self.joined.take() {
             earlier.report.absorb(&interval.report);
             interval.report = earlier.report;
+            interval.inlined = earlier.inlined.zip(interval.inlined).map(|(mut sum, later)| {
+                sum.absorb(&later);
+                sum
+            });
             interval.count = earlier.count.saturating_add(1);
         }
         let now = Usage::now();

@@ -120,11 +120,18 @@ pub fn run(arguments: Arguments) -> Result<u8> {
         control: control.clone(),
         jobs: decoding.jobs(),
         is_replay: source.is_given(),
-        naming: Naming { full_names: naming.full_names && !json },
+        naming: Naming { full_names: naming.full_names && !json, ..naming },
         under: under.under.clone().filter(|_| source.is_given()),
         held_output: None,
     };
     let focus = Focus::default();
+    // A replay is decoded ahead of its screen, so a key would come too late.
+    if naming.inline || (display.is_replay && mode == Mode::Screen) {
+        focus.follow_lines();
+    }
+    if naming.inline && mode != Mode::Screen {
+        say(table::INLINED_NOTE);
+    }
     let selection = Selection { spaces: spaces.space, ..Selection::default() };
     let detail = &focus.detail;
     if display.is_replay {
@@ -212,7 +219,8 @@ impl Display {
     fn print(&self, setup: &Setup, queue: &Receiver<Interval>) -> io::Result<()> {
         let mut out = super::stdout();
         let mut shown: u64 = 0;
-        for Interval { report, count, own_load, .. } in queue {
+        for Interval { report, inlined, count, own_load, .. } in queue {
+            let report = inlined.filter(|_| self.naming.inline).unwrap_or(report);
             let first = shown + 1;
             shown += u64::from(count);
             if self.mode == Mode::Json {

@@ -11,7 +11,7 @@ use ratatui::widgets::{Paragraph, Wrap};
 use super::state::{Details, Grouping, Inspected, KEYS, ORDERS, Page, State};
 use crate::profile::Report;
 use crate::stream::Gap;
-use crate::view::format::{bytes, counted, percent};
+use crate::view::format::{bytes, counted, fit, percent};
 use crate::view::table::{self, gap_line};
 use crate::view::{annotation, latency, source_label};
 
@@ -59,7 +59,11 @@ fn header(state: &State) -> Vec<Line<'static>> {
             format!("trace {rate}/s, {} decoded{load}", percent(totals.decoded_bytes.max(1), totals.trace_bytes))
         }
     };
-    let span = if state.shows_whole { "whole run".into() } else { format!("last {interval}") };
+    let span = match state.shows_whole {
+        true if report.totals.instructions != state.reports().0.totals.instructions => "since i was pressed".into(),
+        true => "whole run".into(),
+        false => format!("last {interval}"),
+    };
     let instructions = counted(report.totals.instructions, "instruction");
     let threads = counted(report.threads.len() as u64, "thread");
     let frozen = if state.frozen.is_some() { "FROZEN  " } else { "" };
@@ -85,6 +89,12 @@ fn footer(state: &State) -> Line<'_> {
         _ if state.is_typing => Line::raw(format!("search: {}_", state.filter)),
         _ if !state.message.is_empty() => Line::styled(&state.message, Style::new().bold()),
         Page::Table if !state.filter.is_empty() => Line::raw(format!("search: {}  Esc clears  ? help", state.filter)),
+        Page::Table if state.shows_inlined && state.reports().1.is_none() => {
+            Line::raw("inlined functions will show from the next whole interval on  i back")
+        }
+        Page::Table if state.shows_inlined => {
+            Line::styled("q quit  ? help  i back  ~ time is apportioned by instructions", Style::new().dim())
+        }
         Page::Table => Line::styled(
             format!("q quit  ? help  Tab view  / search  Enter details  s sort: {}", ORDERS[state.order]),
             Style::new().dim(),
@@ -102,11 +112,12 @@ fn render_table(frame: &mut Frame<'_>, state: &mut State, area: Rect) {
     let row =
         state.row.min(if state.grouping == Grouping::Threads { threads.len() } else { rows.len() }.saturating_sub(1));
     let first = row / height * height;
-    let lines = match state.grouping {
+    let mut lines = match state.grouping {
         Grouping::Threads => table::thread_lines(report, threads.into_iter().skip(first).take(height)),
         Grouping::Functions => table::function_lines(report, rows.into_iter().skip(first).take(height), "function"),
         Grouping::Objects => table::function_lines(report, rows.into_iter().skip(first).take(height), "object"),
     };
+    fit(&mut lines, usize::from(area.width).saturating_sub(1));
     state.row = row;
     let style = |(index, line): (usize, String)| match index {
         0 => Line::styled(format!(" {line:<0$}", area.width.into()), Style::new().reversed()),

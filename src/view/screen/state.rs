@@ -9,13 +9,14 @@ use crate::profile::{Annotation, FunctionTotals, Latency, Relatives, Report};
 use crate::stream::Source;
 use crate::units::Nanos;
 
-pub(super) const KEYS: [(&str, &str); 14] = [
+pub(super) const KEYS: [(&str, &str); 15] = [
     ("Up Down", "select a row, or scroll; also k j, PgUp PgDn, Home End"),
     ("Tab", "switch between functions, threads and objects"),
     ("s", "sort by instructions, calls, self time or total time"),
     ("/", "search; Enter keeps the filter, and Esc clears it"),
     ("Enter", "callers, callees and hot instructions of the selected function"),
     ("l", "watch the selected function's latency histogram"),
+    ("i", "show inlined functions, and back; it takes debug information"),
     ("c", "show the whole run instead of the last interval, and back"),
     ("f", "freeze the screen while tracing goes on, and thaw it; also Space"),
     ("w", "write the last stretch as a recording"),
@@ -30,6 +31,8 @@ pub(super) const KEYS: [(&str, &str); 14] = [
 #[derive(Debug)]
 pub struct Interval {
     pub report: Report,
+    /// The same with its inlined functions, if they were counted in all of it.
+    pub inlined: Option<Report>,
     /// How many intervals it stands for.
     pub count: u32,
     /// In a replay, when it ended in the recording. The last has no end.
@@ -52,6 +55,8 @@ pub struct Details {
 pub enum Action {
     Redraw,
     Quit,
+    /// Inlined functions are to be counted from now on.
+    Inline,
     Inspect(String),
     Watch(Option<String>),
     Save,
@@ -90,8 +95,11 @@ pub struct State {
     pub(super) interval: Duration,
     pub(super) latest: Option<Interval>,
     pub whole: Report,
-    /// The whole run as it was when the screen was frozen.
-    pub(super) frozen: Option<Report>,
+    /// The sum of the intervals in which inlined functions were counted.
+    whole_inlined: Report,
+    /// Both of those as they were when the screen was frozen.
+    pub(super) frozen: Option<(Report, Report)>,
+    pub shows_inlined: bool,
     pub(super) shows_whole: bool,
     pub(super) page: Page,
     pub(super) grouping: Grouping,
@@ -114,7 +122,9 @@ impl State {
             interval,
             latest: None,
             whole: Report::empty(source),
+            whole_inlined: Report::empty(source),
             frozen: None,
+            shows_inlined: false,
             shows_whole: false,
             page: Page::Table,
             grouping: Grouping::Functions,
@@ -135,6 +145,7 @@ impl State {
 
     pub fn add(&mut self, interval: Interval) {
         self.whole.absorb(&interval.report);
+        interval.inlined.iter().for_each(|inlined| self.whole_inlined.absorb(inlined));
         if self.frozen.is_none() {
             self.latest = Some(interval);
         }
@@ -162,10 +173,23 @@ impl State {
     }
 
     pub(super) fn report(&self) -> &Report {
-        match &self.latest {
-            Some(latest) if !self.shows_whole => &latest.report,
-            _ => self.frozen.as_ref().unwrap_or(&self.whole),
+        let (plain, inlined) = self.reports();
+        inlined.filter(|_| self.shows_inlined).unwrap_or(plain)
+    }
+
+    /// Those of the span that is shown: without inlined functions, and with them if they were counted there.
+    pub(super) fn reports(&self) -> (&Report, Option<&Report>) {
+        match (&self.latest, &self.frozen) {
+            (Some(latest), _) if !self.shows_whole => (&latest.report, latest.inlined.as_ref()),
+            (_, Some((whole, inlined))) => (whole, Some(inlined)),
+            _ => (&self.whole, Some(&self.whole_inlined)),
         }
+    }
+
+    /// The whole run. It has its inlined functions only if they were counted in all of it.
+    pub fn closing_report(&self) -> &Report {
+        let is_whole = self.whole_inlined.totals.instructions == self.whole.totals.instructions;
+        if self.shows_inlined && is_whole { &self.whole_inlined } else { &self.whole }
     }
 
     pub(super) fn is_found(&self, text: &str) -> bool {
@@ -186,9 +210,11 @@ impl State {
     fn selected(&self) -> Option<String> {
         match &self.page {
             Page::Details(name, _) | Page::Latency(name) => Some(name.clone()),
-            Page::Table if self.grouping == Grouping::Functions => {
-                self.arrange(&self.report().functions).get(self.row).map(|row| row.name.clone())
-            }
+            Page::Table if self.grouping == Grouping::Functions => self
+                .arrange(&self.report().functions)
+                .get(self.row)
+                .filter(|row| !row.is_inlined())
+                .map(|row| row.name.clone()),
             _ => None,
         }
     }
@@ -231,13 +257,19 @@ impl State {
             }
             KeyCode::Char('s') => self.order = (self.order + 1) % ORDERS.len(),
             KeyCode::Char('c') => self.shows_whole ^= true,
-            KeyCode::Char('f' | ' ') => self.frozen = self.frozen.is_none().then(|| self.whole.clone()),
+            KeyCode::Char('f' | ' ') => {
+                self.frozen = self.frozen.is_none().then(|| (self.whole.clone(), self.whole_inlined.clone()))
+            }
+            KeyCode::Char('i') => {
+                self.shows_inlined ^= true;
+                return Action::Inline;
+            }
             KeyCode::Enter | KeyCode::Char('l') => match self.selected() {
                 Some(name) if key.code == KeyCode::Enter => {
                     return self.turn_to(Page::Details(name, Inspected::Partly { percent: 0 }));
                 }
                 Some(name) => return self.turn_to(Page::Latency(name)),
-                None => self.message = "select a function first".into(),
+                None => self.message = "select a function first, and one that is not inlined".into(),
             },
             KeyCode::Char('o') => return self.turn_to(Page::Output),
             KeyCode::Char('g') => return self.turn_to(Page::Gaps),
