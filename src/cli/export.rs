@@ -2,18 +2,18 @@
 
 use std::fs::File;
 use std::io::{self, BufWriter, Write};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::{Args, ValueEnum};
 
 use super::input::{Input, Spaces, clock};
 use super::names::Naming;
 use super::{say, tell_caveats, values};
-use crate::profile::Detail;
+use crate::profile::{Detail, FileCoverage, InlinedCode, Profile};
 use crate::units::Nanos;
 use crate::view::export::perfetto::{Dropped, PerfettoTrace};
-use crate::view::export::{flame, folded, pprof};
+use crate::view::export::{callgrind, flame, folded, lcov, pprof};
 use crate::view::format::{bytes, counted, duration};
 use crate::view::source_label;
 use crate::view::table::{gap_line, totals_line};
@@ -24,7 +24,9 @@ use crate::view::table::{gap_line, totals_line};
 Examples:
   ptscope export --format svg -o flame.svg
   ptscope export --format perfetto --min-duration 1us -o trace.pftrace
-  ptscope export --format pprof -o profile.pb.gz")]
+  ptscope export --format pprof -o profile.pb.gz
+  ptscope export --format callgrind -o callgrind.out && kcachegrind callgrind.out
+  ptscope export --format lcov -o trace.info && genhtml --branch-coverage -o coverage trace.info")]
 pub struct Arguments {
     /// The format to write
     #[arg(long)]
@@ -42,6 +44,9 @@ pub struct Arguments {
     #[arg(long, value_name = "SIZE", default_value = "100MB", value_parser = values::file_size)]
     max_size: u64,
 
+    /// Cover the source files that are not on this machine too, such as those of libraries
+    #[arg(long)]
+    all_sources: bool,
     #[command(flatten)]
     naming: Naming,
 
@@ -56,12 +61,16 @@ pub struct Arguments {
 enum Format {
     /// A timeline for ui.perfetto.dev: a track for each thread, with calls and gaps as slices
     Perfetto,
-    /// A profile of instructions, calls and time for `go tool pprof`
+    /// A profile of instructions, calls and time for `go tool pprof`, with lines and inlined functions
     Pprof,
     /// A line for each stack, with its instructions, as flame graph tools read it
     Folded,
     /// A flame graph of instructions that a browser can zoom and search
     Svg,
+    /// Instructions and time by line and by call, for KCachegrind
+    Callgrind,
+    /// Line and branch coverage, for genhtml
+    Lcov,
 }
 
 pub fn run(mut arguments: Arguments) -> Result<()> {
@@ -69,28 +78,47 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     if let Some(output) = &arguments.output {
         arguments.input.source.refuse_as_output(output)?;
     }
-    let recording = arguments.input.open_flow()?;
+    let Arguments { format, naming, ref input, .. } = arguments;
+    let mut recording = input.open_flow()?;
     let mut perfetto = None;
     if arguments.format == Format::Perfetto {
         let clock = clock(&recording, "a timeline")?;
         perfetto = Some(PerfettoTrace::new(clock, arguments.min_duration, arguments.max_size));
     }
-    let mut profile = match &mut perfetto {
-        Some(trace) => arguments.input.decode(recording, Detail::AllCalls, trace),
-        None => arguments.input.decode(recording, Detail::Stacks, &mut ()),
+    if format == Format::Lcov {
+        recording.counts_instructions = true;
+        ensure!(
+            recording.selection.under.is_none() && (recording.setup.under.is_none() || recording.setup.is_gated),
+            "coverage counts all that was traced, and cannot keep to --under; leave that out, and use --time or --tid"
+        );
+    }
+    let detail = match format {
+        Format::Pprof | Format::Callgrind => Detail::Lines,
+        Format::Folded | Format::Svg => naming.prepare(&mut recording, Detail::Stacks),
+        Format::Lcov | Format::Perfetto => Detail::Functions,
     };
-    let mut report = profile.report();
-    arguments.naming.apply(&mut report);
+    let mut profile = match &mut perfetto {
+        Some(trace) => naming.follow_stays(input, recording, trace),
+        None => input.decode(recording, detail, &mut ()),
+    };
+    let report = naming.report(&mut profile, false);
     let summary = format!("source: {}; {}", source_label(report.source), totals_line(&report));
+    let comments: Vec<String> = [summary.clone()].into_iter().chain(report.gaps.iter().map(gap_line)).collect();
+    let coverage = if format == Format::Lcov { coverage(&mut profile, arguments.all_sources)? } else { Vec::new() };
+    if naming.inline && matches!(format, Format::Folded | Format::Svg) {
+        profile.inline_stacks();
+    }
+    let clock = profile.setup.clock();
     let write = |out: &mut dyn Write| -> io::Result<()> {
         let mut out = BufWriter::new(out);
         match (perfetto, arguments.format) {
             (Some(trace), _) => tell_dropped(trace.write(&mut out)?, &arguments),
-            (_, Format::Pprof) => {
-                let mut comments = vec![summary];
-                comments.extend(report.gaps.iter().map(gap_line));
-                pprof::write(&mut out, &mut profile, &comments)?;
+            (_, Format::Pprof) => pprof::write(&mut out, &profile.line_tree(InlinedCode::Apart), clock, &comments)?,
+            (_, Format::Callgrind) => {
+                let tree = profile.line_tree(if naming.inline { InlinedCode::Apart } else { InlinedCode::InHost });
+                callgrind::write(&mut out, &tree, &profile.setup.target, clock, &comments)?;
             }
+            (_, Format::Lcov) => lcov::write(&mut out, &coverage)?,
             (_, Format::Svg) => flame::write(&mut out, &mut profile, &report, &summary)?,
             _ => folded::write(&mut out, &mut profile, &report.short_names())?,
         }
@@ -102,8 +130,26 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
             .with_context(|| format!("cannot write {} (choose another place with -o FILE)", path.display()))?,
         None => write(&mut io::stdout().lock())?,
     }
+    if naming.inline && matches!(format, Format::Perfetto | Format::Pprof | Format::Callgrind) {
+        say("the times of inlined functions are apportioned by instructions, and their calls are not known");
+    }
     tell_caveats(&report);
     Ok(())
+}
+
+/// genhtml stops at a source that it cannot read, as a rule one of a library with a debug package.
+fn coverage(profile: &mut Profile, keeps_all: bool) -> Result<Vec<FileCoverage>> {
+    let mut files = profile.coverage();
+    ensure!(!files.is_empty(), "no code that ran has line information; build it with -g, and record again");
+    let absent = files.extract_if(.., |file| !keeps_all && !Path::new(&*file.path).is_file()).count() as u64;
+    ensure!(
+        !files.is_empty(),
+        "no source file of the code that ran is on this machine; build it with -g, or give --all-sources"
+    );
+    if absent != 0 {
+        say(format_args!("left out {} not on this machine, which --all-sources keeps", counted(absent, "source file")));
+    }
+    Ok(files)
 }
 
 fn tell_dropped(Dropped { too_short, for_size, longest }: Dropped, arguments: &Arguments) {

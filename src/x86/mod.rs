@@ -83,6 +83,12 @@ pub enum Undecodable {
     Unknown,
 }
 
+/// Whether `bytes` start with an instruction that compilers and linkers fill space with.
+pub fn is_padding(bytes: &[u8], mode: Mode) -> bool {
+    let instruction = Decoder::new(mode.bits(), bytes, DecoderOptions::NONE).decode();
+    matches!(instruction.mnemonic(), Mnemonic::Nop | Mnemonic::Int3) || bytes.starts_with(&[0, 0])
+}
+
 /// Reads consecutive instructions.
 pub struct Reader<'a> {
     bytes: &'a [u8],

@@ -1,14 +1,14 @@
 //! pprof's profile.proto, compressed with gzip. The messages hold only the fields that we use.
 
 use std::io::{self, Write};
-use std::sync::Arc;
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
 use prost::Message;
 use rustc_hash::FxHashMap;
 
-use crate::profile::{Profile, ShortNames, StackFrame};
+use crate::profile::{Counts, LineTree, Position};
+use crate::pt::clock::Conversion;
 
 /// A part of the `Profile` message. Protobuf merges messages that follow one another, so each sample is written as a
 /// part of its own, and the samples are never all in memory.
@@ -18,6 +18,8 @@ struct Part {
     sample_types: Vec<ValueType>,
     #[prost(message, repeated, tag = 2)]
     samples: Vec<Sample>,
+    #[prost(message, repeated, tag = 3)]
+    mappings: Vec<Mapping>,
     #[prost(message, repeated, tag = 4)]
     locations: Vec<Location>,
     #[prost(message, repeated, tag = 5)]
@@ -47,18 +49,36 @@ struct Sample {
     values: Vec<u64>,
 }
 
+/// An object. It says that its locations have all their names, so that pprof does not look for the file.
+#[derive(Message)]
+struct Mapping {
+    #[prost(uint64, tag = 1)]
+    id: u64,
+    #[prost(uint64, tag = 5)]
+    file: u64,
+    #[prost(uint64, tag = 6)]
+    build_id: u64,
+    #[prost(bool, tag = 7)]
+    has_functions: bool,
+}
+
 #[derive(Message)]
 struct Location {
     #[prost(uint64, tag = 1)]
     id: u64,
+    #[prost(uint64, tag = 2)]
+    mapping: u64,
+    /// The innermost first. All but the last were inlined.
     #[prost(message, repeated, tag = 4)]
     lines: Vec<Line>,
 }
 
-#[derive(Message)]
+#[derive(Clone, Message)]
 struct Line {
     #[prost(uint64, tag = 1)]
     function: u64,
+    #[prost(uint64, tag = 2)]
+    number: u64,
 }
 
 #[derive(Message)]
@@ -71,28 +91,69 @@ struct Function {
     file: u64,
 }
 
+/// The tables that samples refer to, with the id of what is in them.
+#[derive(Default)]
+struct Tables<'a> {
+    part: Part,
+    mappings: FxHashMap<&'a str, u64>,
+    functions: FxHashMap<(&'a str, &'a str), u64>,
+    /// By position, and the location into which that was inlined.
+    locations: FxHashMap<(u32, Option<u64>), u64>,
+}
+
 impl Part {
     /// Adds `text` to the string table, and returns its index.
     fn string(&mut self, text: &str) -> u64 {
         self.strings.push(text.to_owned());
         self.strings.len() as u64 - 1
     }
+}
 
-    /// Adds a function and a location for `frame`, and returns the id of both.
-    fn add_frame(&mut self, frame: &StackFrame) -> u64 {
-        let id = self.functions.len() as u64 + 1;
-        let name = self.string(&frame.name);
-        let file = frame.function.as_ref().map_or(0, |function| self.string(&function.object));
-        self.functions.push(Function { id, name, file });
-        self.locations.push(Location { id, lines: vec![Line { function: id }] });
-        id
+impl<'a> Tables<'a> {
+    fn mapping(&mut self, function: &'a crate::code::Function) -> u64 {
+        *self.mappings.entry(&function.object).or_insert_with(|| {
+            let id = self.part.mappings.len() as u64 + 1;
+            let file = self.part.string(&function.object);
+            let build_id = function.build_id.map_or(0, |id| self.part.string(&id.to_string()));
+            self.part.mappings.push(Mapping { id, file, build_id, has_functions: true });
+            id
+        })
+    }
+
+    fn line(&mut self, Position { frame, line, .. }: &'a Position) -> Line {
+        // The format has its own way to say that a function was inlined.
+        let name = frame
+            .function
+            .as_ref()
+            .filter(|function| function.is_inlined)
+            .map_or(&frame.name, |function| &function.name.text);
+        let file = line.as_ref().map_or("", |line| &line.file);
+        let function = *self.functions.entry((name, file)).or_insert_with(|| {
+            let id = self.part.functions.len() as u64 + 1;
+            let function = Function { id, name: self.part.string(name), file: self.part.string(file) };
+            self.part.functions.push(function);
+            id
+        });
+        Line { function, number: line.as_ref().map_or(0, |line| line.number.into()) }
+    }
+
+    fn location(&mut self, tree: &'a LineTree, index: u32, host: Option<u64>) -> u64 {
+        if let Some(&known) = self.locations.get(&(index, host)) {
+            return known;
+        }
+        let position = &tree.positions[index as usize];
+        let mut lines = vec![self.line(position)];
+        lines.extend(host.into_iter().flat_map(|host| self.part.locations[host as usize - 1].lines.clone()));
+        let mapping = position.frame.function.as_ref().map_or(0, |function| self.mapping(function));
+        let id = self.part.locations.len() as u64 + 1;
+        self.part.locations.push(Location { id, mapping, lines });
+        *self.locations.entry((index, host)).or_insert(id)
     }
 }
 
 /// `comments` go into the file as they are.
-pub fn write(out: &mut impl Write, profile: &mut Profile, comments: &[String]) -> io::Result<()> {
+pub fn write(out: &mut impl Write, tree: &LineTree, clock: Option<Conversion>, comments: &[String]) -> io::Result<()> {
     let mut out = GzEncoder::new(out, Compression::fast());
-    let clock = profile.setup.clock();
     let mut tables = Part::default();
     // The format wants the empty string first.
     tables.string("");
@@ -103,16 +164,22 @@ pub fn write(out: &mut impl Write, profile: &mut Profile, comments: &[String]) -
         tables.sample_types.push(sample_type);
     }
     tables.comments = comments.iter().map(|comment| tables.string(comment)).collect();
-    let mut ids = FxHashMap::<Arc<str>, u64>::default();
-    profile.for_each_stack(&ShortNames::default(), |frames, counts| {
-        let locations = frames
-            .iter()
-            .rev()
-            .map(|frame| *ids.entry(Arc::clone(&frame.name)).or_insert_with(|| tables.add_frame(frame)))
-            .collect();
-        let values = vec![counts.calls, clock.map_or(0, |clock| clock.span(counts.ticks).0), counts.instructions];
-        out.write_all(&Part { samples: vec![Sample { locations, values }], ..Part::default() }.encode_to_vec())
-    })?;
-    out.write_all(&tables.encode_to_vec())?;
+    let mut tables = Tables { part: tables, ..Tables::default() };
+    // For each node: its location, and the node of the real function's caller.
+    let mut frames = Vec::<(u64, Option<u32>)>::with_capacity(tree.nodes.len());
+    for node in &tree.nodes {
+        let host = node.parent.filter(|_| tree.positions[node.position as usize].is_inlined());
+        let host = host.map(|host| frames[host as usize]);
+        let location = tables.location(tree, node.position, host.map(|(location, _)| location));
+        let frame = *frames.push_mut((location, host.map_or(node.parent, |(_, caller)| caller)));
+        if node.counts != Counts::default() {
+            let stack = std::iter::successors(Some(frame), |&(_, caller)| Some(frames[caller? as usize]));
+            let Counts { instructions, calls, ticks, .. } = node.counts;
+            let values = vec![calls, clock.map_or(0, |clock| clock.span(ticks).0), instructions];
+            let sample = Sample { locations: stack.map(|(location, _)| location).collect(), values };
+            out.write_all(&Part { samples: vec![sample], ..Part::default() }.encode_to_vec())?;
+        }
+    }
+    out.write_all(&tables.part.encode_to_vec())?;
     out.finish().map(drop)
 }
