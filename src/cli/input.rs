@@ -20,7 +20,7 @@ use crate::session::{Places, RECORDING_PARTS, Recording, Supplied};
 use crate::stream::{Setup, printable_path};
 use crate::units::{Nanos, Tid};
 
-#[derive(Debug, Args)]
+#[derive(Clone, Debug, Default, Args)]
 #[command(next_help_heading = "Input")]
 #[group(id = "stored")]
 pub struct Source {
@@ -77,7 +77,7 @@ pub struct Spaces {
 }
 
 /// The arguments of every command that reads a stored trace.
-#[derive(Debug, Args)]
+#[derive(Clone, Debug, Args)]
 pub struct Input {
     #[command(flatten)]
     pub source: Source,
@@ -162,6 +162,12 @@ impl Source {
 }
 
 impl Input {
+    /// All of the recording at `path`.
+    pub fn of(path: &Path, under: Under, decoding: Decoding, spaces: Vec<Space>) -> Input {
+        let source = Source { input: Some(path.to_owned()), ..Source::default() };
+        Input { source, tid: Vec::new(), under, decoding, spaces }
+    }
+
     pub fn open(&self) -> Result<Recording> {
         self.source.open(&self.decoding, &self.tid, &self.spaces, &self.under)
     }

@@ -3,6 +3,7 @@
 mod arguments;
 mod check;
 mod debuginfod;
+mod diff;
 mod dump;
 mod explain;
 mod export;
@@ -62,6 +63,7 @@ enum Command {
     Dump(dump::Arguments),
     Export(export::Arguments),
     Explain(explain::Arguments),
+    Diff(diff::Arguments),
     Kcore(kcore::Arguments),
     Man(manual::Man),
     Completions(manual::Completions),
@@ -114,10 +116,11 @@ fn run(command: Command) -> Result<u8> {
         Command::Record(arguments) => record::run(arguments),
         Command::Live(arguments) => live::run(arguments),
         Command::Report(arguments) => report::run(arguments).map(|()| 0),
-        Command::Script(arguments) => script::run(&arguments).map(|()| 0),
+        Command::Script(arguments) => script::run(arguments).map(|()| 0),
         Command::Dump(arguments) => dump::run(&arguments).map(|()| 0),
         Command::Export(arguments) => export::run(arguments).map(|()| 0),
         Command::Explain(arguments) => explain::run(&arguments).map(|()| 0),
+        Command::Diff(arguments) => diff::run(&arguments),
         Command::Kcore(arguments) => kcore::run(arguments).map(|()| 0),
         Command::Man(arguments) => manual::man(&arguments).map(|()| 0),
         Command::Completions(arguments) => manual::completions(&arguments).map(|()| 0),

@@ -29,6 +29,13 @@ pub fn jobs(text: &str) -> Result<NonZeroUsize, &'static str> {
         .ok_or("expected a number from 1 to 256")
 }
 
+pub fn percentage(text: &str) -> Result<f64, &'static str> {
+    let number = text.trim().trim_end_matches('%').trim().parse().ok();
+    number
+        .filter(|number: &f64| number.is_finite() && *number >= 0.0)
+        .ok_or("expected a percentage, such as 2% or 0.5%")
+}
+
 /// A bare number is seconds.
 pub fn duration(text: &str) -> Result<Duration, &'static str> {
     let seconds = || Duration::try_from_secs_f64(text.parse().ok()?).ok();
