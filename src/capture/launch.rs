@@ -8,6 +8,7 @@ use std::os::unix::process::CommandExt;
 use std::process::Command;
 
 use anyhow::{Context, Result};
+use nix::sys::personality::{self, Persona};
 use nix::unistd::{ForkResult, fork, setgid, setgroups, setuid};
 
 use super::user::User;
@@ -108,6 +109,12 @@ impl Child {
             Err(_) => Ok(()),
         }
     }
+}
+
+/// Turns address randomisation off for every program that is started from now on.
+pub fn stop_randomising() -> Result<()> {
+    let set = personality::get().and_then(|persona| personality::set(persona | Persona::ADDR_NO_RANDOMIZE));
+    set.map(drop).context("--no-aslr needs personality(2), which a container's seccomp profile may forbid")
 }
 
 /// Returns only if it fails. Every descriptor of ours closes at the exec.

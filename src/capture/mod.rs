@@ -127,6 +127,8 @@ pub struct Request {
     pub duration: Option<Duration>,
     pub software: bool,
     pub run_as: Option<User>,
+    /// Whether the command runs without address randomisation.
+    pub no_aslr: bool,
     pub streams: Streams,
     /// How often a live view is redrawn; `None` if there is none.
     pub interval: Option<Duration>,
@@ -197,6 +199,9 @@ impl Capture {
         request.scope.resolve()?;
         let streams = std::mem::take(&mut request.streams);
         let launch = || Child::hold(&request.command, request.run_as.as_ref(), streams);
+        if request.no_aslr {
+            launch::stop_randomising()?;
+        }
         let child = (!request.command.is_empty()).then(launch).transpose()?;
         // After the fork, so that the command keeps the limit that it was meant to have.
         raise_descriptor_limit();

@@ -82,6 +82,9 @@ pub struct Capture {
     #[arg(long, conflicts_with_all = ["pid", "tid", "all_cpus", "cpu", "event", "aux_size", "kernel", "filter"])]
     software: bool,
 
+    /// Run the command without address randomisation, which can change its counts from run to run
+    #[arg(long, requires = "command")]
+    no_aslr: bool,
     /// Under sudo, run the command as root instead of as the invoking user
     #[arg(long)]
     as_root: bool,
@@ -154,6 +157,7 @@ impl Capture {
             duration: self.duration,
             software: self.software,
             run_as: User::invoking().filter(|_| !self.as_root),
+            no_aslr: self.no_aslr,
             streams,
             interval,
             if_blind,
@@ -161,7 +165,7 @@ impl Capture {
     }
 }
 
-#[derive(Debug, Args)]
+#[derive(Clone, Debug, Args)]
 #[group(skip)]
 pub struct Under {
     /// Keep only what ran in the calls of FUNCTION, callees included
@@ -181,7 +185,7 @@ impl Under {
     }
 }
 
-#[derive(Debug, Args)]
+#[derive(Clone, Debug, Args)]
 #[command(next_help_heading = "Decoding")]
 pub struct Decoding {
     /// How many threads decode [default: one for each CPU up to 16; half as many while tracing]
