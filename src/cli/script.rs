@@ -3,17 +3,19 @@
 use anyhow::Result;
 use clap::{Args, ValueEnum};
 
-use super::input::Input;
+use super::input::{Input, Spaces, clock};
 use super::progress::Bar;
-use super::tell_caveats;
+use super::{tell_caveats, values};
 use crate::profile::{Detail, Report};
-use crate::view::listing::{self, Calls, Listing};
+use crate::units::Nanos;
+use crate::view::listing::{self, Calls, Limits, Listing, Sieve};
 
 /// List what was executed, in order of time
 #[derive(Debug, Args)]
 #[command(after_help = "\
 Examples:
   ptscope script --show calls --tid 4711 --time 812.5,812.6 | less -S
+  ptscope script --depth 3 --min-duration 100us --space user
   ptscope script --show insns --source | less -S
   ptscope script --show addresses --raw trace.pt --map a.out:0x1000:0x27:0x401000")]
 pub struct Arguments {
@@ -25,6 +27,14 @@ pub struct Arguments {
     #[arg(long = "source")]
     with_source: bool,
 
+    /// List only the outermost N levels of calls
+    #[arg(long, value_name = "N", value_parser = clap::value_parser!(u32).range(1..))]
+    depth: Option<u32>,
+    /// List only calls that take at least this long
+    #[arg(long, value_name = "DURATION", value_parser = values::span)]
+    min_duration: Option<Nanos>,
+    #[command(flatten)]
+    spaces: Spaces,
     #[command(flatten)]
     input: Input,
 }
@@ -43,11 +53,19 @@ enum Show {
     Ptwrite,
 }
 
-pub fn run(&Arguments { show, with_source, ref input }: &Arguments) -> Result<()> {
+pub fn run(Arguments { show, with_source, depth, min_duration, spaces, mut input }: Arguments) -> Result<()> {
+    input.spaces = spaces.space;
     let show = show.unwrap_or(if with_source { Show::Insns } else { Show::Calls });
     anyhow::ensure!(!with_source || show == Show::Insns, "--source goes with --show insns; leave one of them out");
+    anyhow::ensure!(
+        show == Show::Calls || (depth.is_none() && min_duration.is_none()),
+        "--depth and --min-duration go with --show calls; leave them out"
+    );
     let recording = if show == Show::Ptwrite { input.open()? } else { input.open_flow()? };
     let mut caveats = Report::empty(recording.setup.source);
+    if min_duration.is_some() {
+        clock(&recording, "--min-duration")?;
+    }
     let clock = recording.setup.clock();
     let bar = Bar::beside_output(&recording);
     let flow = match show {
@@ -59,6 +77,7 @@ pub fn run(&Arguments { show, with_source, ref input }: &Arguments) -> Result<()
     };
     if let Some(show) = flow {
         let mut listing = Listing::new(super::stdout(), show, clock);
+        listing.spaces = input.spaces;
         let listed = recording.list(&mut listing);
         listing.finish()?;
         if !show.has_remarks() {
@@ -67,7 +86,9 @@ pub fn run(&Arguments { show, with_source, ref input }: &Arguments) -> Result<()
         }
     } else {
         let mut calls = Calls::new(super::stdout(), clock, recording.setup.resolution());
-        let mut profile = recording.decode(input.decoding.jobs(), Detail::AllCalls, &mut calls);
+        let limits = Limits { depth, min_duration: min_duration.zip(clock), spaces: input.spaces.clone() };
+        let mut profile =
+            recording.decode(input.decoding.jobs(), Detail::AllCalls, &mut Sieve::new(limits, &mut calls));
         input.under.explain_absence(&mut profile);
         caveats.warnings = profile.report().warnings;
         calls.finish()?;

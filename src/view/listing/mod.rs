@@ -2,11 +2,13 @@
 
 mod calls;
 mod flow;
+mod sieve;
 
 use std::io::{self, Write};
 
 pub use calls::Calls;
 pub use flow::{Listing, Show};
+pub use sieve::{Limits, Sieve};
 
 use super::format::push_digits;
 use super::table::gap_line;
