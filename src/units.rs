@@ -103,6 +103,12 @@ impl Address {
     }
 }
 
+impl AddAssign for Nanos {
+    fn add_assign(&mut self, more: Nanos) {
+        *self = *self + more;
+    }
+}
+
 impl Tsc {
     /// The bound of a span that is open at its start.
     pub const EARLIEST: Tsc = Tsc(NonZeroU64::MIN);

@@ -7,10 +7,13 @@ use super::files::MappedFiles;
 use super::generated::Generated;
 use super::hypervisors::Hypervisors;
 use super::kernel::KernelWatch;
+use super::tracepoints::Tracepoints;
 use super::{moved_text, sys};
 use crate::code::jit::JitTime;
 use crate::pt::clock::Conversion;
-use crate::stream::{MAX_WARNINGS, Map, Record, Setup, Sideband, SidebandKind, Source, Unavailable, Warning, Whose};
+use crate::stream::{
+    MAX_WARNINGS, Map, Record, Setup, Sideband, SidebandKind, Source, Switches, Unavailable, Warning, Whose,
+};
 use crate::units::{Nanos, Pid};
 
 #[derive(Debug, Default)]
@@ -19,6 +22,7 @@ pub struct Collector {
     /// The warnings so far, each of which is given once.
     warned: FxHashSet<Warning>,
     generated: Generated,
+    tracepoints: Tracepoints,
     kernel: Option<KernelWatch>,
     /// `None` unless guests could be taken for their hosts.
     hypervisors: Option<Hypervisors>,
@@ -28,9 +32,13 @@ pub struct Collector {
 }
 
 impl Collector {
-    pub(super) fn new(setup: &Setup, kernel: Option<KernelWatch>) -> Collector {
+    pub(super) fn new(setup: &Setup, mut tracepoints: Tracepoints, kernel: Option<KernelWatch>) -> Collector {
+        if setup.traces_kernel && setup.switches == Switches::PerTask {
+            tracepoints.keep_to_targets();
+        }
         Collector {
             kernel,
+            tracepoints,
             hypervisors: (setup.source == Source::Hardware && !setup.traces_kernel).then(Hypervisors::default),
             conversion: setup.conversion.filter(|_| setup.source == Source::Hardware),
             ..Collector::default()
@@ -38,8 +46,9 @@ impl Collector {
     }
 
     /// Gives each mapping of a round its code, and adds the code that has been made or loaded meanwhile.
-    pub fn process(&mut self, round: Vec<Record>) -> Vec<Record> {
+    pub fn process(&mut self, mut round: Vec<Record>) -> Vec<Record> {
         let mut out = Vec::with_capacity(round.len());
+        self.tracepoints.decode(&mut round);
         for mut record in round {
             match (&mut record, &mut self.kernel) {
                 (Record::Sideband(sideband), _) => self.observe(sideband, &mut out),

@@ -13,6 +13,7 @@ use super::kernel_trackers::KernelTrackers;
 use super::probes::{Gate, GateEvents};
 use super::ring::{PAGE_SIZE, Rings};
 use super::sys::PerfEvent;
+use super::tracepoints::Tracepoints;
 use super::{Request, Scope, filter, synthesize};
 use crate::host::{Host, Pmu, Refusal};
 use crate::pt::config::Config;
@@ -38,7 +39,7 @@ pub struct CpuEvents {
     /// The PT events, with the thread that each follows. Empty on a CPU that is only watched for mappings.
     pub traces: Vec<(Option<Tid>, PerfEvent)>,
     pub trackers: Vec<PerfEvent>,
-    /// CPU-wide events that report changes to the kernel's code.
+    /// CPU-wide events that report changes to the kernel's code, wake-ups and signals.
     pub kernel_trackers: Vec<PerfEvent>,
     gates: Vec<GateEvents>,
 }
@@ -56,6 +57,7 @@ pub struct PerfEvents {
     pub aux_size: usize,
     /// Whether modules are announced as they come and go.
     pub has_module_events: bool,
+    pub tracepoints: Tracepoints,
     /// For each traced thread, an event that only counts its time on any CPU, and that of its descendants.
     pub clocks: Vec<PerfEvent>,
     pub opener: Opener,
@@ -152,7 +154,8 @@ impl PerfEvents {
         let filters = filter::resolve(request, &pmu.caps, notes)?;
         let ranges = filters.iter().map(|located| located.filter.clone()).collect();
         filter::apply(&filters, cpus.iter().flat_map(|events| &events.traces).map(|(_, trace)| trace))?;
-        let kernel = request.kernel.then(KernelTrackers::new);
+        let tracepoints = if request.kernel { Tracepoints::read() } else { Tracepoints::default() };
+        let kernel = request.kernel.then(|| KernelTrackers::new(&tracepoints));
         let mut has_module_events = request.kernel;
         if let Some(kernel) = &kernel {
             for events in cpus.iter_mut().filter(|events| online.contains(&events.cpu)) {
@@ -173,10 +176,11 @@ impl PerfEvents {
             filters: ranges,
             guest_code: request.guest_code,
             is_gated: gate.is_some(),
+            marks_preemptions: true,
             ..Setup::new(config, request.describe_target())
         };
         setup.is_audited = setup.can_be_audited();
-        Ok((setup, PerfEvents { cpus, aux_size, has_module_events, clocks, opener, gate, gate_events }))
+        Ok((setup, PerfEvents { cpus, aux_size, has_module_events, tracepoints, clocks, opener, gate, gate_events }))
     }
 }
 

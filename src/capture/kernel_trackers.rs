@@ -1,23 +1,24 @@
-//! The CPU-wide events that report changes to the kernel's own code.
-
-use std::os::fd::AsRawFd;
+//! The CPU-wide events that report changes to the kernel's own code, and what its scheduler and signals do to threads.
+//!
+//! Events of single threads would not hear of a waker that is not traced, and would make each fork slow.
 
 use nix::errno::Errno;
 use perf_event_open_sys::bindings::{self as abi, perf_event_attr};
 
-use super::sys::{PerfEvent, mount_tracefs};
+use super::sys::PerfEvent;
+use super::tracepoints::{Tracepoint, Tracepoints};
 use crate::stream::wire::Layout;
 use crate::units::Cpu;
 
 #[derive(Debug)]
 pub struct KernelTrackers {
     pokes: perf_event_attr,
-    /// The tracepoints of a module's load and its end, where tracefs has them.
-    modules: [Option<perf_event_attr>; 2],
+    /// Those that tracefs has.
+    tracepoints: Vec<(Tracepoint, perf_event_attr)>,
 }
 
 impl KernelTrackers {
-    pub fn new() -> KernelTrackers {
+    pub fn new(tracepoints: &Tracepoints) -> KernelTrackers {
         let mut common = perf_event_attr { sample_type: Layout::OURS.0, ..Default::default() };
         common.sample_period = 1;
         common.set_sample_id_all(1);
@@ -26,21 +27,7 @@ impl KernelTrackers {
             perf_event_attr { type_: abi::PERF_TYPE_SOFTWARE, config: abi::PERF_COUNT_SW_DUMMY.into(), ..common };
         pokes.set_ksymbol(1);
         pokes.set_text_poke(1);
-        let mount = std::cell::LazyCell::new(|| mount_tracefs().ok());
-        let tracepoint = |name: &str| {
-            let read = |root: String| std::fs::read_to_string(format!("{root}/events/module/{name}/id")).ok();
-            let id = read("/sys/kernel/tracing".into())
-                .or_else(|| read(format!("/proc/self/fd/{}", mount.as_ref()?.as_raw_fd())))?;
-            let sample_type = Layout::OURS.0 | u64::from(abi::PERF_SAMPLE_RAW);
-            Some(perf_event_attr {
-                type_: abi::PERF_TYPE_TRACEPOINT,
-                config: id.trim().parse().ok()?,
-                sample_type,
-                ..common
-            })
-        };
-        let modules = ["module_load", "module_free"].map(tracepoint);
-        KernelTrackers { pokes, modules }
+        KernelTrackers { pokes, tracepoints: tracepoints.attrs(common) }
     }
 
     /// The events of `cpu`, which write to the rings of `owner`, and whether the modules' tracepoints are among them.
@@ -50,8 +37,16 @@ impl KernelTrackers {
             event.share_rings(owner)?;
             Ok(event)
         };
-        let mut trackers: Vec<PerfEvent> = self.modules.iter().flatten().filter_map(|attr| open(attr).ok()).collect();
-        let has_modules = trackers.len() == self.modules.len();
+        let mut trackers = Vec::new();
+        let mut of_modules = 0;
+        for (tracepoint, attr) in &self.tracepoints {
+            let Ok(event) = open(attr) else { continue };
+            // The collector drops whatever a filter would have.
+            let _ = tracepoint.filter().map(|filter| event.set_filter(filter));
+            of_modules += usize::from(Tracepoint::OF_MODULES.contains(tracepoint));
+            trackers.push(event);
+        }
+        let has_modules = of_modules == Tracepoint::OF_MODULES.len();
         match open(&self.pokes) {
             Ok(event) => trackers.push(event),
             // Before Linux 5.9 there are no TEXT_POKE records.

@@ -22,6 +22,7 @@ mod software;
 mod supervise;
 mod synthesize;
 mod sys;
+mod tracepoints;
 mod user;
 mod vmx;
 
@@ -226,6 +227,7 @@ impl Capture {
     pub fn start(self, control: Control) -> Result<Running> {
         let Capture { setup, request, child, events, survey, .. } = self;
         let has_module_events = events.as_ref().is_some_and(|events| events.has_module_events);
+        let tracepoints = events.as_ref().map(|events| events.tracepoints.clone()).unwrap_or_default();
         let kept_setup = setup.clone();
         let (sender, records) = queue::new();
         let batches = Batches::new(sender);
@@ -252,7 +254,7 @@ impl Capture {
             return Err(running.finish().expect_err("only a failure ends the thread before it is ready"));
         };
         running.collector =
-            Collector::new(&kept_setup, survey.map(|survey| KernelWatch::new(survey, has_module_events)));
+            Collector::new(&kept_setup, tracepoints, survey.map(|survey| KernelWatch::new(survey, has_module_events)));
         match child.map(Child::release) {
             Some(Err(error)) => running.finish().and(Err(error)),
             _ => Ok(running),

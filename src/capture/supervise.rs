@@ -8,6 +8,7 @@ use nix::sys::signal::{Signal, kill};
 
 use super::control::{Control, Reason};
 use super::sys::wait_any;
+use crate::stream::FatalSignal;
 use crate::units::Pid;
 
 /// Ctrl-C reaches the command too, which may end by itself.
@@ -27,6 +28,12 @@ pub enum Ending {
 }
 
 impl Ending {
+    /// That by which the launched command has crashed, if it has.
+    pub fn fatal_signal(self) -> Option<FatalSignal> {
+        let Ending::Exited(status) = self else { return None };
+        FatalSignal::new(status.signal()?, None)
+    }
+
     /// As a shell would give it.
     pub fn exit_code(self) -> u8 {
         match self {

@@ -6,7 +6,7 @@ use std::collections::BTreeMap;
 use crate::pt::clock::whole_tsc;
 use crate::pt::sync::PsbPlus;
 use crate::stage::queue;
-use crate::stream::{Cause, Chunk, Gap, Joint, Record, Ring, Setup, Sideband, SidebandKind, footprint};
+use crate::stream::{Cause, Chunk, Gap, Joint, Record, Ring, Setup, Sideband, SidebandKind, TaskEvent, footprint};
 use crate::units::{Nanos, TraceOffset, Tsc};
 
 /// While more bytes than this wait, trace is skipped.
@@ -74,6 +74,7 @@ impl Handoff {
     fn drop_switch(&mut self, sideband: Sideband) -> Option<Record> {
         match (&sideband.kind, self.setup.ring_of(&sideband)) {
             (SidebandKind::Aux(aux), _) if aux.flags == 0 => None,
+            (SidebandKind::Task(event), _) if !matches!(**event, TaskEvent::Crashed(_)) => None,
             (SidebandKind::Switch { .. }, Some(ring)) => {
                 self.interrupted.insert(ring, self.setup.tsc(sideband.time));
                 let since = self.dropped_switches.get(&ring).map_or(sideband.time, |&(since, _)| since);

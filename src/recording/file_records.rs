@@ -8,7 +8,9 @@ use super::ptscope_record::{BadPtscopeRecord, PtscopeRecord};
 use super::sample::aux_sample;
 use crate::pt::config::Config;
 use crate::stream::bytes::Fields;
-use crate::stream::{Chunk, FileRecord, Joint, Record, Ring, Setup, Source, Warning, printable, wire};
+use crate::stream::{
+    Chunk, FileRecord, Joint, Record, Ring, Setup, Sideband, SidebandKind, Source, Warning, printable, wire,
+};
 use crate::units::{Cpu, Tid, TraceOffset, Tsc};
 
 /// What only a file that ptscope wrote says about itself.
@@ -20,6 +22,7 @@ struct Origin {
     is_audited: bool,
     under: Option<String>,
     is_gated: bool,
+    marks_preemptions: bool,
 }
 
 pub struct FileRecords {
@@ -44,10 +47,11 @@ impl FileRecords {
         let header = &self.container.header;
         let info = self.info.clone()?;
         let attr = header.attrs.iter().find(|attr| attr.kind == info.pmu_type)?;
-        let Origin { source, target, guest_code, is_audited, under, is_gated } =
+        let Origin { source, target, guest_code, is_audited, under, is_gated, marks_preemptions } =
             self.origin.clone().unwrap_or_else(|| Origin {
                 under: None,
                 is_gated: false,
+                marks_preemptions: header.linux_version() >= Some((4, 17)),
                 source: Source::Hardware,
                 target: printable(&header.command_line.join(&b' ')),
                 guest_code: false,
@@ -72,6 +76,7 @@ impl FileRecords {
             under: under.map(|under| printable(under.as_bytes())),
             is_gated,
             is_audited,
+            marks_preemptions,
         })
     }
 
@@ -105,9 +110,22 @@ impl FileRecords {
                 None
             }
             RECORD_PTSCOPE => match PtscopeRecord::decode(body) {
-                Ok(PtscopeRecord::Origin { source, target, guest_code, is_audited, under, is_gated }) => {
-                    self.origin = Some(Origin { source, target, guest_code, is_audited, under, is_gated });
+                Ok(PtscopeRecord::Origin {
+                    source,
+                    target,
+                    guest_code,
+                    is_audited,
+                    under,
+                    is_gated,
+                    marks_preemptions,
+                }) => {
+                    self.origin =
+                        Some(Origin { source, target, guest_code, is_audited, under, is_gated, marks_preemptions });
                     None
+                }
+                Ok(PtscopeRecord::Task { time_ns, cpu, thread, event }) => {
+                    let kind = SidebandKind::Task(event.made_printable().into());
+                    Some(Record::Sideband(Sideband { time: time_ns, cpu, thread, kind }))
                 }
                 Ok(PtscopeRecord::Call(call)) => Some(Record::Call(call.into())),
                 Ok(PtscopeRecord::TargetTime { ns }) => Some(Record::TargetTime(ns)),

@@ -88,6 +88,12 @@ pub struct FileHeader {
 }
 
 impl FileHeader {
+    /// The major and the minor number of the kernel that was traced.
+    pub fn linux_version(&self) -> Option<(u32, u32)> {
+        let mut numbers = str::from_utf8(&self.os_release).ok()?.split(['.', '-']).map(str::parse);
+        numbers.next()?.ok().zip(numbers.next()?.ok())
+    }
+
     pub fn read(file: &File) -> Result<FileHeader, BadHeader> {
         FileHeader::parse(file).filter(|header| !header.attrs.is_empty()).ok_or(BadHeader::Damaged)
     }

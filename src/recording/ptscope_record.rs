@@ -4,8 +4,8 @@ use serde::{Deserialize, Serialize};
 
 use super::format::RECORD_PTSCOPE;
 use crate::stream::bytes::{Fields, Put};
-use crate::stream::{Gap, ModuleSection, ProbedCall, Source, wire};
-use crate::units::Nanos;
+use crate::stream::{Gap, ModuleSection, ProbedCall, Source, TaskEvent, wire};
+use crate::units::{Cpu, Nanos, Thread};
 
 /// Raised only when an older reader could not make sense of a recording.
 pub const FORMAT_VERSION: u32 = 1;
@@ -32,6 +32,16 @@ pub enum PtscopeRecord {
         under: Option<String>,
         #[serde(default, rename = "gated")]
         is_gated: bool,
+        #[serde(default, rename = "preemptions")]
+        marks_preemptions: bool,
+    },
+    Task {
+        time_ns: Nanos,
+        cpu: Option<Cpu>,
+        #[serde(flatten)]
+        thread: Thread,
+        #[serde(flatten)]
+        event: TaskEvent,
     },
     /// A call that probes have timed.
     Call(ProbedCall),

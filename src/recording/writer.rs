@@ -16,7 +16,9 @@ use super::ptscope_record::PtscopeRecord;
 use crate::code::kernel;
 use crate::stream::bytes::Put;
 use crate::stream::wire::{self, Layout, put_record};
-use crate::stream::{BuildId, Chunk, Map, ProbedCall, Record, Ring, Setup, Sideband, SidebandKind, Switches, Whose};
+use crate::stream::{
+    BuildId, Chunk, Map, ProbedCall, Record, Ring, Setup, Sideband, SidebandKind, Switches, TaskEvent, Whose,
+};
 use crate::units::{Nanos, Tsc};
 
 /// The size of `perf_event_attr` in the file. perf refuses one that is larger than its own.
@@ -96,6 +98,10 @@ impl Writer {
     pub fn write(&mut self, record: &Record) -> io::Result<()> {
         match record {
             Record::Trace(chunk) => return self.write_chunk(chunk),
+            &Record::Sideband(Sideband { time, cpu, thread, kind: SidebandKind::Task(ref event) }) => {
+                PtscopeRecord::Task { time_ns: time, cpu, thread, event: TaskEvent::clone(event) }
+                    .encode(&mut self.buffer);
+            }
             Record::Sideband(sideband) => {
                 if let SidebandKind::Map(map) = &sideband.kind
                     && let Ok(code) = &map.code
@@ -122,7 +128,7 @@ impl Writer {
             Record::Warning(warning) => PtscopeRecord::Warning { text: warning.to_string() }.encode(&mut self.buffer),
             Record::Gap(gap) => PtscopeRecord::Gap(gap.clone()).encode(&mut self.buffer),
             Record::Call(call) => PtscopeRecord::Call(ProbedCall::clone(call)).encode(&mut self.buffer),
-            Record::TargetTime(span) => self.unwritten_target_time = self.unwritten_target_time + *span,
+            Record::TargetTime(span) => self.unwritten_target_time += *span,
             Record::Round if self.position == self.round_start => self.copier.check()?,
             Record::Round => {
                 self.put_target_time();
@@ -243,6 +249,7 @@ impl Writer {
             is_audited: self.setup.is_audited,
             under: self.setup.under.clone(),
             is_gated: self.setup.is_gated,
+            marks_preemptions: self.setup.marks_preemptions,
         }
         .encode(out);
         if let Some([shift, mult, zero]) = self.setup.conversion.map(|conversion| conversion.parts()) {

@@ -136,10 +136,12 @@ impl Stream<'_> {
         let map = |object: &str| self.encoder.program.map(object, running);
         let kind = match *event {
             ["start"] => SidebandKind::TraceStart(running),
-            ["in"] => SidebandKind::Switch { out: false, other: None },
-            ["in", "from", other] => SidebandKind::Switch { out: false, other: Some(thread(other)) },
-            ["out"] => SidebandKind::Switch { out: true, other: None },
-            ["out", "to", other] => SidebandKind::Switch { out: true, other: Some(thread(other)) },
+            ["in"] => SidebandKind::Switch { out: false, other: None, is_preempted: false },
+            ["in", "from", other] => {
+                SidebandKind::Switch { out: false, other: Some(thread(other)), is_preempted: false }
+            }
+            ["out"] => SidebandKind::Switch { out: true, other: None, is_preempted: false },
+            ["out", "to", other] => SidebandKind::Switch { out: true, other: Some(thread(other)), is_preempted: false },
             ["fork", child] => SidebandKind::Fork { child: thread(child), parent: running, existing: false },
             ["exit"] => SidebandKind::Exit(running),
             ["comm", name] => SidebandKind::Comm { thread: running, name: name.into(), exec: false },

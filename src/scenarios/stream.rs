@@ -57,9 +57,9 @@ impl Stream {
     }
 
     pub fn switch(&mut self, next: Thread) -> &mut Stream {
-        self.sideband(SidebandKind::Switch { out: true, other: None });
+        self.sideband(SidebandKind::Switch { out: true, other: None, is_preempted: false });
         self.running = next;
-        self.sideband(SidebandKind::Switch { out: false, other: None })
+        self.sideband(SidebandKind::Switch { out: false, other: None, is_preempted: false })
     }
 
     /// The loop of `thread`'s process is replaced by one called `name`, whose bytes the result refers to.

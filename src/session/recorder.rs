@@ -10,7 +10,7 @@ use super::snapshot_sideband::SnapshotSideband;
 use crate::capture::Control;
 use crate::profile::{Ledger, Report};
 use crate::recording::{Writer, Written};
-use crate::stream::{Aux, Cause, Gap, Record, Setup, Sideband, SidebandKind};
+use crate::stream::{Aux, Cause, FatalSignal, Gap, Record, Setup, Sideband, SidebandKind, TaskEvent};
 
 pub struct Recorder {
     control: Control,
@@ -27,6 +27,8 @@ pub struct Recorder {
     caveats: Report,
     /// Whether anything but padding has come.
     pub has_trace: bool,
+    /// The signal of the latest process that has crashed.
+    pub crash: Option<FatalSignal>,
     /// False once the trace stays in the rings, so that only AUX records tell of it.
     pub gets_trace: bool,
 }
@@ -50,6 +52,7 @@ impl Recorder {
             ledger: Ledger::default(),
             caveats: Report::empty(setup.source),
             has_trace: false,
+            crash: None,
         }
     }
 
@@ -78,6 +81,11 @@ impl Recorder {
             }
             Record::Sideband(Sideband { kind: SidebandKind::Aux(aux), .. }) if !self.gets_trace => {
                 self.has_trace |= aux.size != 0 && !aux.has(Aux::PARTIAL);
+            }
+            Record::Sideband(Sideband { kind: SidebandKind::Task(event), .. }) => {
+                if let TaskEvent::Crashed(signal) = **event {
+                    self.crash = Some(signal);
+                }
             }
             Record::Trace(chunk) => {
                 self.trace_bytes += chunk.bytes.len() as u64;

@@ -5,7 +5,7 @@ use std::collections::VecDeque;
 
 use rustc_hash::FxHashSet;
 
-use crate::stream::{Record, Sideband, SidebandKind};
+use crate::stream::{Record, Sideband, SidebandKind, TaskEvent};
 use crate::units::Cpu;
 
 /// How many side-band records are held, at some 100 bytes each.
@@ -29,10 +29,11 @@ impl SnapshotSideband {
                 let oldest = (self.sidebands.len() > CAPACITY).then(|| self.sidebands.pop_front()).flatten();
                 let kept = oldest.and_then(|sideband| match sideband.kind {
                     // Trace that is older still must not go to whoever ran last.
-                    SidebandKind::Switch { .. } => self
-                        .unknown
-                        .insert(sideband.cpu)
-                        .then_some(Sideband { kind: SidebandKind::Switch { out: true, other: None }, ..sideband }),
+                    SidebandKind::Switch { .. } => self.unknown.insert(sideband.cpu).then_some(Sideband {
+                        kind: SidebandKind::Switch { out: true, other: None, is_preempted: false },
+                        ..sideband
+                    }),
+                    SidebandKind::Task(ref event) if !matches!(**event, TaskEvent::Crashed(_)) => None,
                     _ => Some(sideband),
                 });
                 kept.into_iter().map(Record::Sideband).collect()

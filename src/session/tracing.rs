@@ -15,7 +15,7 @@ use crate::pipeline::{self, Cadence, Handoff, Options, Pace, Workers};
 use crate::profile::{Observer, Report};
 use crate::recording::{Destination, Writer, Written};
 use crate::stage;
-use crate::stream::{Gap, Record, Setup};
+use crate::stream::{FatalSignal, Gap, Record, Setup};
 
 /// As the output, this has the trace taken from the rings and dropped.
 const NULL_SINK: &str = "/dev/null";
@@ -24,6 +24,7 @@ const NULL_SINK: &str = "/dev/null";
 #[derive(Clone, Debug)]
 pub struct Finished {
     pub ending: Ending,
+    pub crash: Option<FatalSignal>,
     pub elapsed: Duration,
     pub recording: Option<(PathBuf, Written)>,
     /// Only what shows without decoding: gaps, warnings and the target's time.
@@ -159,8 +160,9 @@ impl Session {
         let ending = self.running.finish()?;
         let elapsed = self.started.elapsed();
         let blindness = lasting_blindness(&mut self.recorder, self.blindness.is_some());
+        let crash = self.recorder.crash;
         let (recording, caveats) = self.recorder.finish()?;
-        Ok(Finished { ending, elapsed, recording, caveats, blindness })
+        Ok(Finished { ending, crash, elapsed, recording, caveats, blindness })
     }
 }
 

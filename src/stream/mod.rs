@@ -8,6 +8,7 @@ mod map;
 mod memory;
 mod probed;
 mod setup;
+mod task_event;
 mod text;
 mod warning;
 pub mod wire;
@@ -23,6 +24,7 @@ pub use memory::{
 };
 pub use probed::{ProbeSample, ProbedCall};
 pub use setup::{Setup, Source, Switches};
+pub use task_event::{FatalSignal, TaskEvent};
 pub use text::{printable, printable_path};
 pub use warning::{MAX_WARNINGS, Warning, guest_name};
 
@@ -186,6 +188,8 @@ pub enum SidebandKind {
     Switch {
         out: bool,
         other: Option<Thread>,
+        /// Whether the thread goes out although it could run on.
+        is_preempted: bool,
     },
     TraceStart(Thread),
     Aux(Aux),
@@ -206,7 +210,10 @@ pub enum SidebandKind {
         is_gone: bool,
         name: Vec<u8>,
     },
-    /// A tracepoint fired. The recorder acts on it, and does not store it.
+    Task(Box<TaskEvent>),
+    /// The raw data of a tracepoint's sample. The collector makes another kind of it.
+    Tracepoint(Box<[u8]>),
+    /// A module has come or gone. The recorder acts on that, and does not store it.
     Module {
         name: Vec<u8>,
         is_gone: bool,

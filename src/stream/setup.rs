@@ -56,6 +56,8 @@ pub struct Setup {
     pub is_gated: bool,
     /// Whether the stream has a gap wherever the target ran untraced, full rings included.
     pub is_audited: bool,
+    /// Whether switch records say if their thread was preempted.
+    pub marks_preemptions: bool,
 }
 
 impl Setup {
@@ -88,6 +90,7 @@ impl Setup {
             under: None,
             is_gated: false,
             is_audited: false,
+            marks_preemptions: false,
         }
     }
 

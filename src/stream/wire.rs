@@ -16,6 +16,7 @@ const MISC_BUILD_ID: u16 = abi::PERF_RECORD_MISC_MMAP_BUILD_ID as u16;
 /// One bit, whose meaning depends on the type: a data mapping, an exec, an existing thread, a switch out.
 const MISC_VARIANT: u16 = abi::PERF_RECORD_MISC_COMM_EXEC as u16;
 
+const MISC_PREEMPTED: u16 = abi::PERF_RECORD_MISC_SWITCH_OUT_PREEMPT as u16;
 const KSYMBOL_BPF: u16 = 1;
 const KSYMBOL_OUT_OF_LINE: u16 = 2;
 const KSYMBOL_UNREGISTER: u16 = 1;
@@ -122,20 +123,12 @@ fn decode_sample(mut fields: Fields<'_>) -> Option<Sideband> {
     let cpu = Cpu(fields.u64()? as u32);
     let kind = match ProbeSample::read(event, ip, Fields(fields.0)) {
         Some(sample) => SidebandKind::Probe(sample.into()),
-        None => decode_module(fields)?,
+        None => {
+            let size = fields.u32()?;
+            SidebandKind::Tracepoint(fields.take(size as usize)?.into())
+        }
     };
     Some(Sideband { time, cpu: Some(cpu), thread, kind })
-}
-
-/// The raw data of the tracepoints `module_load` and `module_free` is the common fields, for a load four bytes of
-/// taints, then the offset and length of the module's name, and the name.
-fn decode_module(mut fields: Fields<'_>) -> Option<SidebandKind> {
-    const COMMON_SIZE: usize = 8;
-    let _raw_size = fields.u32().filter(|&size| size != 0)?;
-    // Where a load has the offset of the name, a free has the name itself, and text never equals that offset.
-    let is_gone = Fields(fields.0.get(COMMON_SIZE + 4..)?).u16()? != COMMON_SIZE as u16 + 8;
-    let name = Fields(fields.0.get(COMMON_SIZE + if is_gone { 4 } else { 8 }..)?).text().to_vec();
-    Some(SidebandKind::Module { name, is_gone })
 }
 
 /// `None` for the kinds of record that decoding has no use for.
@@ -158,6 +151,7 @@ pub fn decode(header: Header, body: &[u8], layout: Layout) -> Result<Option<Side
 /// `None` if the record is too short, and `Some(None)` if it is of no use.
 fn decode_kind(header: Header, mut fields: Fields<'_>) -> Option<Option<SidebandKind>> {
     let variant = header.misc & MISC_VARIANT != 0;
+    let is_preempted = header.misc & MISC_PREEMPTED != 0;
     Some(Some(match header.kind {
         abi::PERF_RECORD_MMAP | abi::PERF_RECORD_MMAP2
             if !variant && [MISC_USER, MISC_KERNEL].contains(&(header.misc & MISC_CPUMODE)) =>
@@ -179,8 +173,10 @@ fn decode_kind(header: Header, mut fields: Fields<'_>) -> Option<Option<Sideband
                 _ => SidebandKind::Exit(child),
             }
         }
-        abi::PERF_RECORD_SWITCH => SidebandKind::Switch { out: variant, other: None },
-        abi::PERF_RECORD_SWITCH_CPU_WIDE => SidebandKind::Switch { out: variant, other: Some(fields.thread()?) },
+        abi::PERF_RECORD_SWITCH => SidebandKind::Switch { out: variant, other: None, is_preempted },
+        abi::PERF_RECORD_SWITCH_CPU_WIDE => {
+            SidebandKind::Switch { out: variant, other: Some(fields.thread()?), is_preempted }
+        }
         abi::PERF_RECORD_ITRACE_START => SidebandKind::TraceStart(fields.thread()?),
         abi::PERF_RECORD_AUX => {
             SidebandKind::Aux(Aux { offset: TraceOffset(fields.u64()?), size: fields.u64()?, flags: fields.u64()? })
@@ -261,14 +257,18 @@ pub fn encode(sideband: &Sideband, id: u64, out: &mut Vec<u8>) {
         SidebandKind::Comm { exec, .. } => (abi::PERF_RECORD_COMM, variant(exec)),
         SidebandKind::Fork { existing, .. } => (abi::PERF_RECORD_FORK, variant(existing)),
         SidebandKind::Exit(_) => (abi::PERF_RECORD_EXIT, 0),
-        SidebandKind::Switch { out, other: None } => (abi::PERF_RECORD_SWITCH, variant(out)),
-        SidebandKind::Switch { out, other: Some(_) } => (abi::PERF_RECORD_SWITCH_CPU_WIDE, variant(out)),
+        SidebandKind::Switch { out, other, is_preempted } => {
+            let kind = if other.is_some() { abi::PERF_RECORD_SWITCH_CPU_WIDE } else { abi::PERF_RECORD_SWITCH };
+            (kind, variant(out) | if is_preempted { MISC_PREEMPTED } else { 0 })
+        }
         SidebandKind::TraceStart(_) => (abi::PERF_RECORD_ITRACE_START, 0),
         SidebandKind::Aux(_) => (abi::PERF_RECORD_AUX, 0),
         SidebandKind::Lost { .. } => (abi::PERF_RECORD_LOST, 0),
         SidebandKind::Poke { .. } => (abi::PERF_RECORD_TEXT_POKE, MISC_KERNEL),
         SidebandKind::KernelSymbol { .. } => (abi::PERF_RECORD_KSYMBOL, 0),
-        SidebandKind::Module { .. } | SidebandKind::Probe(_) => return,
+        SidebandKind::Task(_) | SidebandKind::Tracepoint(_) | SidebandKind::Module { .. } | SidebandKind::Probe(_) => {
+            return;
+        }
     };
     put_record(out, kind, misc, |out| {
         encode_kind(sideband, id, out).thread(sideband.thread).u64(sideband.time.0);
@@ -296,7 +296,11 @@ fn encode_kind<'a>(sideband: &Sideband, id: u64, out: &'a mut Vec<u8>) -> &'a mu
             let kind = if is_bpf { KSYMBOL_BPF } else { KSYMBOL_OUT_OF_LINE };
             out.u64(address.0).u32(length).u16(kind).u16(is_gone.into()).text(name)
         }
-        SidebandKind::Switch { other: None, .. } | SidebandKind::Module { .. } | SidebandKind::Probe(_) => out,
+        SidebandKind::Switch { other: None, .. }
+        | SidebandKind::Task(_)
+        | SidebandKind::Tracepoint(_)
+        | SidebandKind::Module { .. }
+        | SidebandKind::Probe(_) => out,
     }
 }
 

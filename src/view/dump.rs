@@ -225,8 +225,8 @@ fn describe_kind(kind: &SidebandKind) -> String {
             format!("{}/{} from {}/{}", child.pid, child.tid, parent.pid, parent.tid)
         }
         SidebandKind::Exit(thread) | SidebandKind::TraceStart(thread) => format!("{}/{}", thread.pid, thread.tid),
-        SidebandKind::Switch { out, other: None } => if *out { "out" } else { "in" }.into(),
-        SidebandKind::Switch { out, other: Some(other) } => {
+        SidebandKind::Switch { out, other: None, .. } => if *out { "out" } else { "in" }.into(),
+        SidebandKind::Switch { out, other: Some(other), .. } => {
             format!("{} {}", if *out { "out to" } else { "in from" }, other.tid.0 as i32)
         }
         SidebandKind::Aux(aux) => format!("offset {} size {:#x} flags {:#x}", aux.offset, aux.size, aux.flags),
@@ -235,6 +235,8 @@ fn describe_kind(kind: &SidebandKind) -> String {
         SidebandKind::KernelSymbol { address, length, is_gone, name, .. } => {
             format!("{} {address} size {length:#x}{}", printable(name), if *is_gone { " (freed)" } else { "" })
         }
+        SidebandKind::Task(event) => serde_json::to_string(event).unwrap_or_default(),
+        SidebandKind::Tracepoint(raw) => hex(raw),
         SidebandKind::Module { name, .. } => printable(name),
         SidebandKind::Probe(sample) => sample.ip.to_string(),
     }

@@ -30,8 +30,8 @@ use super::supervise::{Ending, Supervisor};
 use super::sys::PerfEvent;
 use super::vmx::VmxWatch;
 use super::{Batch, Batches, Request, Scope, batches, synthesize};
-use crate::stream::{Record, Setup};
-use crate::units::{Nanos, Pid};
+use crate::stream::{Record, Setup, Sideband, SidebandKind, TaskEvent};
+use crate::units::{Nanos, Pid, Thread};
 use cpu::CpuDrain;
 use hotplug::Hotplug;
 use outbox::Outbox;
@@ -158,7 +158,11 @@ pub fn run(
     let has_exited = request.scope == Scope::Command && matches!(ending, Ending::Exited(_));
     let program = request.command.first().filter(|_| has_exited).and_then(|program| Path::new(program).file_name());
     let command = program.map(|name| (name.as_encoded_bytes(), children_user_time() - earlier_user_time));
-    let last = drain.finish(End { on_cpu, command });
+    let crash = child.zip(ending.fatal_signal()).map(|(pid, signal)| {
+        let kind = SidebandKind::Task(TaskEvent::Crashed(signal).into());
+        Record::Sideband(Sideband { time: drain.now(), cpu: None, thread: Thread::leader(pid), kind })
+    });
+    let last = crash.into_iter().chain(drain.finish(End { on_cpu, command })).collect();
     outbox.send(last, &mut drain);
     outbox.finish(control);
     match control.failure() {

@@ -100,7 +100,7 @@ impl<E: Ioctls> Drain<E> {
         self.coverage.note_first_enable(self.now());
         // Whole CPUs have no clock of their own, and their time counts only from here.
         let on_cpu = on_cpu.filter(|_| self.setup.switches == Switches::PerTask);
-        self.reported = self.reported + on_cpu.unwrap_or_default();
+        self.reported += on_cpu.unwrap_or_default();
         let gap = Gap { duration_ns: on_cpu, ..Gap::started_paused().during(Some(since), Some(self.now())) };
         on_cpu.map(Record::TargetTime).into_iter().chain([Record::Gap(gap)]).filter(|_| is_gap).collect()
     }
@@ -363,7 +363,7 @@ impl<E: Ioctls> Drain<E> {
             if let Record::Gap(Gap { cause, duration_ns: Some(duration), .. }) = record
                 && !matches!(cause, Cause::Vmx | Cause::LostRecords)
             {
-                self.reported = self.reported + *duration;
+                self.reported += *duration;
             }
         }
         self.warn_of_failures(&mut batch);

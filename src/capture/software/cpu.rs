@@ -63,12 +63,16 @@ impl SoftwareCpu {
         }
         self.pause();
         if let Some(previous) = self.running.replace(thread) {
-            self.record(previous, SidebandKind::Switch { out: true, other: None });
+            self.record(previous, SidebandKind::Switch { out: true, other: None, is_preempted: false });
         }
         let is_first = self.last_time == 0;
         self.record(
             thread,
-            if is_first { SidebandKind::TraceStart(thread) } else { SidebandKind::Switch { out: false, other: None } },
+            if is_first {
+                SidebandKind::TraceStart(thread)
+            } else {
+                SidebandKind::Switch { out: false, other: None, is_preempted: false }
+            },
         );
     }
 

@@ -20,7 +20,7 @@ use super::{Batches, Request, synthesize};
 use crate::pt::clock::Conversion;
 use crate::pt::config::Config;
 use crate::pt::scan::Position;
-use crate::stream::{Map, Setup, SidebandKind, Source, Switches};
+use crate::stream::{FatalSignal, Map, Setup, SidebandKind, Source, Switches, TaskEvent};
 use crate::units::{Pid, Thread, Tid};
 use cpu::SoftwareCpu;
 use pin::{Home, Pin};
@@ -119,6 +119,8 @@ struct Stepper {
     /// New threads that stopped before their parent reported them.
     early: BTreeMap<Tid, i32>,
     maps: BTreeMap<Pid, Vec<Map>>,
+    /// The latest signal of each process that may turn out to be fatal, and the thread that took it.
+    delivered: BTreeMap<Pid, (Thread, FatalSignal)>,
     has_execed: bool,
 }
 
@@ -150,6 +152,13 @@ impl Stepper {
             return;
         };
         if !libc::WIFSTOPPED(status) {
+            // The thread that took the signal is known before any has died, since it had to be given it.
+            if let Some((culprit, signal)) = self.delivered.remove(&thread.pid)
+                && libc::WIFSIGNALED(status)
+                && libc::WTERMSIG(status) == signal.number
+            {
+                self.cpu.sideband(culprit, SidebandKind::Task(TaskEvent::Crashed(signal).into()));
+            }
             self.exited(thread);
             return;
         }
@@ -177,6 +186,11 @@ impl Stepper {
         let Some(task) = self.tasks.get_mut(&thread.tid) else { return Ok(()) };
         task.stopped_at = Some(registers.position);
         task.signal = if cause == Cause::Signal { signal } else { 0 };
+        if cause == Cause::Signal
+            && let Some(fatal) = FatalSignal::new(signal, Some(ptrace::getsiginfo(nix_pid(thread.tid))?.si_code))
+        {
+            self.delivered.insert(thread.pid, (thread, fatal));
+        }
         let attempt = task.attempt.take();
         match (attempt, cause) {
             (Some((at, Next::Instruction(insn))), Cause::Step) => {

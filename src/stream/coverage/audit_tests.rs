@@ -45,8 +45,12 @@ fn check(switches: Switches, steps: &[Step], expected: &[(Cause, u64, u64, u64, 
     for &step in steps {
         match step {
             Start(time) => coverage.observe(&record(time, SidebandKind::TraceStart(Thread::UNKNOWN))),
-            In(time) => coverage.observe(&record(time, SidebandKind::Switch { out: false, other: None })),
-            Out(time) => coverage.observe(&record(time, SidebandKind::Switch { out: true, other: None })),
+            In(time) => {
+                coverage.observe(&record(time, SidebandKind::Switch { out: false, other: None, is_preempted: false }))
+            }
+            Out(time) => {
+                coverage.observe(&record(time, SidebandKind::Switch { out: true, other: None, is_preempted: false }))
+            }
             Trace(_, end) | Fills(_, end) | Overwritten(end) => {
                 let flags = if matches!(step, Fills(..)) { Aux::TRUNCATED } else { 0 };
                 coverage.observe(&record(end, SidebandKind::Aux(Aux { offset, size: SIZE, flags })));

@@ -179,7 +179,7 @@ impl Coverage {
     /// The CPU of `id` is offline. It went at some time after its last trace.
     pub fn note_offline(&mut self, id: Ring, now: Nanos) {
         let Some(since) = self.rings.get_mut(&id).and_then(|ring| ring.running_since.take()) else { return };
-        self.target_time = self.target_time + (now - since);
+        self.target_time += now - since;
         if let Some(audit) = self.audit(id) {
             audit.explain(Gap::hotplugged(), now);
             audit.stop(now);
@@ -262,7 +262,7 @@ impl Coverage {
             }
             SidebandKind::Switch { out: true, .. } | SidebandKind::Exit(_) if is_per_task => {
                 if let Some(since) = ring.running_since.take() {
-                    self.target_time = self.target_time + (time - since);
+                    self.target_time += time - since;
                 }
                 // A disabled event writes no AUX record when its thread leaves the CPU.
                 if ring.off.is_some()
@@ -313,7 +313,7 @@ impl Coverage {
         let vmx_on_since = self.vmx_spans.iter().filter(|span| span.is_open()).map(|span| span.time.start).min();
         for ring in self.rings.values_mut() {
             if let Some(since) = ring.running_since {
-                self.target_time = self.target_time + (now - since);
+                self.target_time += now - since;
                 ring.running_since = Some(now.max(since));
                 if let Some(vmx_on_since) = vmx_on_since {
                     ring.presume_paused(vmx_on_since, now);

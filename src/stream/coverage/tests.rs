@@ -39,8 +39,12 @@ fn run(switches: Switches, steps: &[Step]) -> (Vec<Gap>, Vec<Nanos>) {
     for &step in steps {
         match step {
             TraceStart(time) => coverage.observe(&record(time, SidebandKind::TraceStart(Thread::UNKNOWN))),
-            SwitchIn(time) => coverage.observe(&record(time, SidebandKind::Switch { out: false, other: None })),
-            SwitchOut(time) => coverage.observe(&record(time, SidebandKind::Switch { out: true, other: None })),
+            SwitchIn(time) => {
+                coverage.observe(&record(time, SidebandKind::Switch { out: false, other: None, is_preempted: false }))
+            }
+            SwitchOut(time) => {
+                coverage.observe(&record(time, SidebandKind::Switch { out: true, other: None, is_preempted: false }))
+            }
             Traced(time) => coverage.observe(&record(time, aux(0))),
             Partial(time) => coverage.observe(&record(time, aux(Aux::PARTIAL))),
             Vm(start, end) => coverage.vmx_spans.push(VmxSpan {
