@@ -7,10 +7,11 @@ use clap::Args;
 
 use super::input::{Input, clock};
 use super::names::{Naming, function_help, look_up};
-use super::{say, tell_caveats};
+use super::{quoted, say, tell_caveats};
 use crate::code::Pattern;
-use crate::profile::Comparer;
-use crate::view::{latency, write_json};
+use crate::profile::{Comparer, Detail, Meanwhile, Waiting};
+use crate::stream::{printable, printable_path};
+use crate::view::{latency, story, write_json};
 
 /// Set a function's slowest call beside a typical one, and say what makes up the difference
 #[derive(Debug, Args)]
@@ -33,13 +34,30 @@ pub struct Arguments {
     input: Input,
 }
 
+/// For so many waits, the recording is read again.
+const MAX_LOOKS: usize = 3;
+
+fn add_work_of_counterpart(waiting: &mut Waiting, input: &Input, naming: Naming) {
+    const MAX_FUNCTIONS: usize = 5;
+    let Some(thread) = &mut waiting.thread else { return };
+    let detail = if naming.inline { Detail::Lines } else { Detail::Functions };
+    let Some(mut profile) = input.decode_again(thread.tid, waiting.longest_ns.clone(), detail, &mut ()) else { return };
+    let mut functions = naming.report(&mut profile, false).functions;
+    functions.retain(|function| function.instructions != 0);
+    functions.sort_by_key(|function| std::cmp::Reverse(function.self_ns));
+    let busiest = functions.into_iter().take(MAX_FUNCTIONS);
+    thread.ran = busiest
+        .map(|row| Meanwhile { function: row.short_name, instructions: row.instructions, self_ns: row.self_ns })
+        .collect();
+}
+
 pub fn run(Arguments { function, json, naming, input }: &Arguments) -> Result<()> {
     let recording = input.open_flow()?;
     let mut comparer = Comparer::new(function.clone(), clock(&recording, "explain")?, recording.setup.resolution());
     let mut profile = naming.follow_stays(input, recording, &mut comparer);
     let report = naming.report(&mut profile, false);
     look_up(function, &mut profile, &report)?.iter().for_each(say);
-    let comparison = comparer.finish(&mut profile.catalog).map_err(|untimed| {
+    let mut comparison = comparer.finish(&mut profile.catalog).map_err(|untimed| {
         let reasons = match untimed.total() {
             0 => "it was running already".into(),
             _ => latency::reasons(untimed, None),
@@ -49,11 +67,17 @@ pub fn run(Arguments { function, json, naming, input }: &Arguments) -> Result<()
             function.text
         )
     })?;
+    comparison.waits.iter_mut().take(MAX_LOOKS).for_each(|waiting| add_work_of_counterpart(waiting, input, *naming));
+
     let mut out = super::stdout();
     if *json {
         write_json(&mut out, &comparison)?;
     } else {
-        writeln!(out, "{}", latency::comparison_lines(&comparison, &report).join("\n"))?;
+        let path = input.source.input.as_ref().map(|path| format!(" -i {}", quoted(&printable_path(path))));
+        let function = quoted(&printable(function.text.as_bytes()));
+        let has_kernel = profile.setup.traces_kernel;
+        let context = story::Context { input: &path.unwrap_or_default(), function: &function, has_kernel };
+        writeln!(out, "{}", story::lines(&comparison, &report, &context).join("\n"))?;
     }
     out.flush()?;
     tell_caveats(&report);

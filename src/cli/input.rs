@@ -183,6 +183,23 @@ impl Input {
         Ok(recording)
     }
 
+    /// One thread's flow in a span of `time`. `None` if the input is a pipe, or has no times.
+    pub fn decode_again(
+        &self,
+        tid: Tid,
+        time: Range<Nanos>,
+        detail: Detail,
+        observer: &mut dyn Observer,
+    ) -> Option<Profile> {
+        let path = self.source.path();
+        let source = Source { time: Some(time), ..self.source.clone() };
+        let is_stored = path != "-" && (path.is_file() || path.is_dir());
+        let mut recording =
+            is_stored.then(|| source.open(&self.decoding, &[tid.0], &[], &Under { under: None }))?.ok()?;
+        recording.setup.under.take_if(|_| !recording.setup.is_gated);
+        Some(recording.decode(self.decoding.jobs(), detail, observer))
+    }
+
     pub fn decode(&self, recording: Recording, detail: Detail, observer: &mut dyn Observer) -> Profile {
         let _bar = Bar::show(&recording);
         let mut profile = recording.decode(self.decoding.jobs(), detail, observer);

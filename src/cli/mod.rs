@@ -2,6 +2,7 @@
 
 mod arguments;
 mod check;
+mod crash;
 mod debuginfod;
 mod diff;
 mod dump;
@@ -135,6 +136,11 @@ fn is_closed_pipe(error: &anyhow::Error) -> bool {
 /// A message for the user. Unlike `eprintln!`, it does not panic when nobody is there to read it.
 fn say(message: impl std::fmt::Display) {
     let _ = writeln!(io::stderr(), "ptscope: {message}");
+}
+
+/// `text` as one word of a command that is suggested.
+fn quoted(text: &str) -> String {
+    shlex::try_quote(text).map_or(text.into(), Into::into)
 }
 
 fn stdout() -> io::BufWriter<io::StdoutLock<'static>> {

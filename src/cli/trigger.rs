@@ -5,7 +5,7 @@ use std::path::PathBuf;
 use anyhow::Result;
 
 use super::names::absence_words;
-use super::say;
+use super::{quoted, say};
 use crate::code::{Absence, Pattern};
 use crate::profile::Percentiles;
 use crate::session::{Hit, Length, News, Seen, Unwatched, Watched, Written};
@@ -70,6 +70,8 @@ pub fn tell_hit(Hit { call, length, arguments, has_gap, resolution }: &Hit, save
         say("warning: part of that call is not in its trace; `ptscope report` gives the gaps");
     }
     say(format_args!("see it with: ptscope script -i {} --show calls {}", path.display(), flags(call)));
+    let function = quoted(call.function.trim_end_matches(" [kernel]"));
+    say(format_args!("see why with: ptscope explain -i {} {function}", quoted(&path.to_string_lossy())));
 }
 
 pub fn tell_watched(pattern: &Pattern, limit: Option<Nanos>, watched: &Watched) {

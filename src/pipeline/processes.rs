@@ -109,6 +109,11 @@ impl Processes {
         self.library.take_new()
     }
 
+    /// `None` unless a record has given it.
+    pub fn name_of(&self, thread: Thread) -> Option<Arc<str>> {
+        Some(printable(self.processes.get(&thread.pid)?.threads.get(&thread.tid)?.as_ref()?).into())
+    }
+
     /// The code that `thread` can run now.
     pub fn epochs(&mut self, thread: Thread) -> Epochs {
         let guest = |pid: Option<Pid>| self.kernels.get(&Whose::Guest(pid));

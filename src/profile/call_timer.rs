@@ -5,6 +5,7 @@ use std::ops::Range;
 use super::observer::{Activity, Boundary, Call, Fate, Observer, Passage, Serial, Stay, ThreadInfo};
 use super::region::{Region, Within};
 use super::tree::Marker;
+use super::wait::Wait;
 use crate::code::{FunctionId, Role, Spot};
 use crate::flow::{Pause, TimedCall};
 use crate::units::{Ticks, Tsc};
@@ -28,12 +29,6 @@ pub struct ThreadClock {
     open_stays: usize,
     /// The depth of each open stay that leads further into the region, and what holds from there up.
     entries: Vec<(usize, Within)>,
-}
-
-impl ThreadClock {
-    pub fn was_away(&mut self, span: Ticks) {
-        self.unspent += span;
-    }
 }
 
 /// An open call on a thread's stack.
@@ -124,6 +119,14 @@ impl CallTimer<'_> {
             if away != Ticks(0) {
                 self.observer.spend(Activity::OffCpu, away, 0, &mut self.info);
             }
+        }
+    }
+
+    pub fn was_away(&mut self, wait: &Wait) {
+        self.clock.unspent += wait.span;
+        let is_selected = self.window.contains(&wait.since.saturating_add(wait.span));
+        if self.follows_stays && is_selected && self.region.holds(self.within_stays()) {
+            self.observer.wait(wait, &mut self.info);
         }
     }
 

@@ -1,6 +1,7 @@
 //! Compares a function's slowest call with a typical one, to show where the extra time went.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -10,8 +11,10 @@ use super::latency::{SingleCall, Spread, Untimed};
 use super::named::{ByFunction, Matcher};
 use super::observer::{Activity, Boundary, Call, Fate, Observer, Serial, Stay, ThreadInfo};
 use super::probed::ProbedCalls;
+use super::story::{Step, Story, Waiting};
 use super::sums::StackFrame;
 use super::tree::{Edge, Node, Tree};
+use super::wait::{Reason, Wait};
 use crate::code::{Catalog, FunctionId, Pattern};
 use crate::flow::Pause;
 use crate::pt::clock::Conversion;
@@ -20,6 +23,9 @@ use crate::units::{Nanos, Thread, Ticks, Tsc};
 
 /// Between this many calls and twice as many are kept, evenly spaced. The one nearest the median is the typical call.
 const SAMPLES: usize = 128;
+
+/// A listing of so many stays, each of up to two lines, fits a screen.
+const SCREENFUL: usize = 11;
 
 /// What time went to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
@@ -42,6 +48,18 @@ pub enum Kind {
 }
 
 impl Kind {
+    /// As far as that shows without the kernel's frames.
+    pub(super) fn of(activity: Result<Activity, Kind>) -> Kind {
+        match activity {
+            Err(kind) => kind,
+            Ok(Activity::OffCpu) => Kind::OffCpu,
+            Ok(Activity::Running) => Kind::Running,
+            Ok(Activity::Untraced(Pause::SystemCall)) => Kind::SystemCalls,
+            Ok(Activity::Untraced(Pause::Interrupt)) => Kind::FaultsOrInterrupts,
+            Ok(Activity::Untraced(Pause::Filtered | Pause::Return)) => Kind::FilteredOut,
+        }
+    }
+
     pub fn words(self) -> &'static str {
         match self {
             Kind::Running => "running",
@@ -87,10 +105,72 @@ pub struct Comparison {
     pub typical: Option<SingleCall>,
     /// The largest first.
     pub differences: Vec<Difference>,
+    pub tree: Vec<Step>,
+    pub waits: Vec<Waiting>,
+    /// A screenful of the calls within the slowest take this long or more. `None` if they all fit.
+    #[serde(skip)]
+    pub screenful: Option<Nanos>,
 }
 
 /// A call's time by context, and by its thread's activity or else by why no thread is known to have had it.
 type Spent = FxHashMap<(Node, Result<Activity, Kind>), Ticks>;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Work {
+    pub calls: u64,
+    pub instructions: u64,
+}
+
+#[derive(Clone, Debug)]
+pub(super) struct WaitSum {
+    pub count: u64,
+    pub span: Ticks,
+    /// The part of that after being woken.
+    pub runnable: Ticks,
+    pub longest: Wait,
+}
+
+impl WaitSum {
+    fn of(wait: &Wait) -> WaitSum {
+        let runnable = Ticks::between(wait.woken, Some(wait.since.saturating_add(wait.span))).unwrap_or_default();
+        WaitSum { count: 1, span: wait.span, runnable, longest: wait.clone() }
+    }
+
+    pub fn add(&mut self, more: &WaitSum) {
+        self.count += more.count;
+        self.span += more.span;
+        self.runnable += more.runnable;
+        if more.longest.span > self.longest.span {
+            self.longest = more.longest.clone();
+        }
+    }
+}
+
+/// All that is kept of one call, by context.
+#[derive(Clone, Debug, Default)]
+pub(super) struct Account {
+    pub spent: Spent,
+    pub work: FxHashMap<Node, Work>,
+    pub waits: FxHashMap<(Node, Reason), WaitSum>,
+    /// The lengths of its longest stays, one more than a screenful.
+    longest: BinaryHeap<Reverse<Ticks>>,
+}
+
+impl Account {
+    fn spend(&mut self, node: Node, activity: Result<Activity, Kind>, ticks: Ticks) {
+        if ticks != Ticks(0) {
+            *self.spent.entry((node, activity)).or_default() += ticks;
+        }
+    }
+
+    fn note_stay(&mut self, length: Ticks) {
+        if self.longest.len() <= SCREENFUL {
+            self.longest.push(Reverse(length));
+        } else if let Some(mut shortest) = self.longest.peek_mut().filter(|shortest| shortest.0 < length) {
+            shortest.0 = length;
+        }
+    }
+}
 
 /// A call that is being followed.
 #[derive(Debug)]
@@ -101,7 +181,18 @@ struct Breakdown {
     path: Vec<Node>,
     /// Where and when its stack was left, until it is taken up again.
     parked: Option<(Node, Option<Tsc>)>,
-    spent: Spent,
+    account: Account,
+}
+
+impl Breakdown {
+    fn innermost(&self) -> Node {
+        self.path[self.path.len() - 1]
+    }
+
+    fn enter(&mut self, node: Node, stay: &Stay) {
+        self.path.push(node);
+        self.account.work.entry(node).or_default().calls += u64::from(stay.opening == Boundary::Seen);
+    }
 }
 
 #[derive(Clone, Debug)]
@@ -109,7 +200,7 @@ struct Sample {
     serial: Serial,
     call: SingleCall,
     is_open: bool,
-    spent: Spent,
+    account: Account,
 }
 
 /// The calls of one function.
@@ -146,34 +237,45 @@ impl Observer for Comparer {
     fn enter(&mut self, stay: &Stay, info: &mut ThreadInfo<'_>) {
         let edge = Edge::call(stay.function);
         let open = self.on_threads.entry(info.thread).or_default();
-        for Breakdown { path, .. } in open.iter_mut() {
-            let caller = path[path.len() - 1];
+        for breakdown in open.iter_mut() {
+            let caller = breakdown.innermost();
             let parent = stay.marker.map_or(caller, |marker| self.tree.child(caller, Edge::marker(marker)));
-            path.push(self.tree.child(parent, edge));
+            breakdown.enter(self.tree.child(parent, edge), stay);
         }
         let Some((call, _)) = stay.call.filter(|_| self.matcher.matches(stay.function, info.catalog)) else { return };
         self.probed.enter(stay, info);
         let is_outermost = stay.opening == Boundary::Seen && open.iter().all(|other| other.function != stay.function);
         let new =
-            || Breakdown { function: stay.function, call, path: Vec::new(), parked: None, spent: Spent::default() };
+            || Breakdown { function: stay.function, call, path: Vec::new(), parked: None, account: Account::default() };
         let Some(mut breakdown) = self.waiting.remove(&call).or_else(|| is_outermost.then(new)) else { return };
         if let Some((node, since)) = breakdown.parked.take() {
-            *breakdown.spent.entry((node, Err(Kind::Parked))).or_default() +=
-                Ticks::between(since, stay.start).unwrap_or_default();
+            breakdown.account.spend(node, Err(Kind::Parked), Ticks::between(since, stay.start).unwrap_or_default());
         }
-        breakdown.path.push(self.tree.child(Node::TOP, edge));
+        breakdown.enter(self.tree.child(Node::TOP, edge), stay);
         open.push(breakdown);
     }
 
-    fn spend(&mut self, activity: Activity, ticks: Ticks, _: u64, info: &mut ThreadInfo<'_>) {
-        for Breakdown { path, spent, .. } in self.on_threads.get_mut(&info.thread).into_iter().flatten() {
-            *spent.entry((path[path.len() - 1], Ok(activity))).or_default() += ticks;
+    fn spend(&mut self, activity: Activity, ticks: Ticks, instructions: u64, info: &mut ThreadInfo<'_>) {
+        for breakdown in self.on_threads.get_mut(&info.thread).into_iter().flatten() {
+            let node = breakdown.innermost();
+            breakdown.account.spend(node, Ok(activity), ticks);
+            breakdown.account.work.entry(node).or_default().instructions += instructions;
+        }
+    }
+
+    fn wait(&mut self, wait: &Wait, info: &mut ThreadInfo<'_>) {
+        for breakdown in self.on_threads.get_mut(&info.thread).into_iter().flatten() {
+            let (key, sum) = ((breakdown.innermost(), wait.reason.clone()), WaitSum::of(wait));
+            breakdown.account.waits.entry(key).and_modify(|all| all.add(&sum)).or_insert(sum);
         }
     }
 
     fn exit(&mut self, stay: &Stay, info: &mut ThreadInfo<'_>) {
         let Some(open) = self.on_threads.get_mut(&info.thread) else { return };
         for breakdown in open.iter_mut() {
+            if !stay.function.is_inlined() {
+                breakdown.account.note_stay(Ticks::between(stay.start, stay.end).unwrap_or_default());
+            }
             let node = breakdown.path.pop().filter(|_| stay.closing == Boundary::Switch);
             breakdown.parked = breakdown.parked.or(node.zip(Some(stay.end)));
         }
@@ -185,7 +287,7 @@ impl Observer for Comparer {
     }
 
     fn call(&mut self, call: &Call, info: &mut ThreadInfo<'_>) {
-        let Some(Breakdown { mut spent, parked, .. }) = self.waiting.remove(&call.serial) else { return };
+        let Some(Breakdown { mut account, parked, .. }) = self.waiting.remove(&call.serial) else { return };
         let samples = self.functions.of(call.function, info.catalog);
         let probed = self.probed.of(call).filter(|_| call.fate != Fate::Ended);
         let is_open = probed.is_some_and(|probed| !probed.has_ended);
@@ -204,23 +306,23 @@ impl Observer for Comparer {
             }
         };
         if let Some((node, kind, Some(ticks))) = unaccounted {
-            *spent.entry((node, Err(kind))).or_default() += ticks;
+            account.spend(node, Err(kind), ticks);
         }
         let duration = probed.map_or(self.clock.span(call.age().unwrap_or_default()), ProbedCall::duration);
-        let mut sample = |spent| {
+        let mut sample = |account| {
             let traced = SingleCall::new(call, info, self.clock);
             let by_probes = probed.map(|probed| SingleCall::of_probes(probed, traced.function.clone(), Some(&traced)));
-            Sample { serial: call.serial, call: by_probes.unwrap_or(traced), is_open, spent }
+            Sample { serial: call.serial, call: by_probes.unwrap_or(traced), is_open, account }
         };
         if samples.slowest.as_ref().is_none_or(|slowest| duration > slowest.call.duration_ns) {
-            samples.slowest = Some(sample(spent.clone()));
+            samples.slowest = Some(sample(account.clone()));
         }
         if is_open {
             return;
         }
         samples.spread.add(duration);
         if samples.count.trailing_zeros() >= samples.halvings {
-            samples.kept.push(sample(spent));
+            samples.kept.push(sample(account));
         }
         samples.count += 1;
         if samples.kept.len() == 2 * SAMPLES {
@@ -258,8 +360,9 @@ impl Comparer {
         let median = spread.percentiles().p50_ns;
         let candidates = kept.into_iter().filter(|sample| sample.serial != slowest.serial);
         let typical = candidates.min_by_key(|sample| sample.call.duration_ns.0.abs_diff(median.0));
-        let slow = costs(&slowest.spent, &self.tree, catalog);
-        let usual = typical.as_ref().map_or_else(Vec::new, |typical| costs(&typical.spent, &self.tree, catalog));
+        let slow = costs(&slowest.account.spent, &self.tree, catalog);
+        let usual =
+            typical.as_ref().map_or_else(Vec::new, |typical| costs(&typical.account.spent, &self.tree, catalog));
         let reached: BTreeSet<&[Arc<str>]> = usual.iter().flat_map(Cost::prefixes).collect();
 
         // A path that the typical call never reached has one row. Any other has a row for each kind.
@@ -270,21 +373,28 @@ impl Comparer {
             let span = self.clock.span(cost.ticks);
             let row = rows.entry(key).or_default();
             row.is_new = unreached.is_some();
-            row.slow_ns = row.slow_ns + span;
+            row.slow_ns += span;
             let spent = row.kinds.entry(cost.kind).or_default();
-            *spent = *spent + span;
+            *spent += span;
         }
         for cost in &usual {
             if let Some(row) = rows.get_mut(&(&cost.path[..], Some(cost.kind))) {
-                row.typical_ns = row.typical_ns + self.clock.span(cost.ticks);
+                row.typical_ns += self.clock.span(cost.ticks);
             }
         }
         let named = rows
             .into_iter()
             .map(|((path, _), row)| Difference { path: path.iter().map(|name| name.to_string()).collect(), ..row });
         let mut differences: Vec<Difference> = named.filter(|row| row.slow_ns > row.typical_ns).collect();
-        differences.sort_by_key(|row| std::cmp::Reverse(row.slow_ns - row.typical_ns));
+        differences.sort_by_key(|row| Reverse(row.slow_ns - row.typical_ns));
+        let accounts = [Some(&slowest.account), typical.as_ref().map(|typical| &typical.account)];
+        let mut story = Story::new(accounts, &self.tree, catalog, self.clock);
+        let longest = &slowest.account.longest;
+        let first_left_out = longest.peek().filter(|_| longest.len() > SCREENFUL);
         Ok(Comparison {
+            tree: story.steps(),
+            waits: story.waits(&slowest.account),
+            screenful: first_left_out.map(|&Reverse(length)| self.clock.span(length) + Nanos(1)),
             calls: count,
             untimed,
             others: all.iter().rev().map(|(function, _)| function.label()).collect(),
@@ -331,15 +441,8 @@ fn costs(spent: &Spent, tree: &Tree, catalog: &mut Catalog) -> Vec<Cost> {
         if let Some((index, _)) = handler {
             path.truncate(index);
         }
-        let kind = match activity {
-            Err(kind) => kind,
-            Ok(Activity::OffCpu) => Kind::OffCpu,
-            _ if let Some((_, kind)) = handler => kind,
-            Ok(Activity::Running) => Kind::Running,
-            Ok(Activity::Untraced(Pause::SystemCall)) => Kind::SystemCalls,
-            Ok(Activity::Untraced(Pause::Interrupt)) => Kind::FaultsOrInterrupts,
-            Ok(Activity::Untraced(Pause::Filtered | Pause::Return)) => Kind::FilteredOut,
-        };
+        let is_on_cpu = activity.is_ok_and(|activity| activity != Activity::OffCpu);
+        let kind = handler.filter(|_| is_on_cpu).map_or(Kind::of(activity), |(_, kind)| kind);
         Cost { path, kind, ticks }
     };
     spent.iter().filter(|(_, ticks)| ticks.0 != 0).map(describe).collect()

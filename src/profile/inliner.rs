@@ -5,6 +5,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::observer::{Activity, Boundary, Call, Observer, Passage, Serial, Stay, ThreadInfo};
+use super::wait::Wait;
 use crate::code::{Level, Object};
 use crate::stream::{Gap, ProbedCall};
 use crate::units::{Thread, Ticks, Tsc};
@@ -130,6 +131,10 @@ impl Observer for Inliner<'_> {
 
     fn call(&mut self, call: &Call, info: &mut ThreadInfo<'_>) {
         self.inner.call(call, info);
+    }
+
+    fn wait(&mut self, wait: &Wait, info: &mut ThreadInfo<'_>) {
+        self.inner.wait(wait, info);
     }
 
     fn gap(&mut self, gap: &Gap) {

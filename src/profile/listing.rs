@@ -115,7 +115,7 @@ impl<'a, L: Listener> ListingSink<'a, L> {
             }
             Notice::Gap(gap) => self.add_gap(gap),
             Notice::Warning(warning) => self.warn(&warning),
-            Notice::Change(_, Change::Found | Change::WasOffCpu(_))
+            Notice::Change(_, Change::Found | Change::WasOffCpu(_) | Change::Crashed(_))
             | Notice::TargetTime(_)
             | Notice::Patched(..)
             | Notice::Call(_)

@@ -2,9 +2,10 @@
 
 use std::sync::Arc;
 
+use super::wait::Wait;
 use crate::code::{Object, ObjectId};
-use crate::stream::{Gap, ProbedCall, Warning};
-use crate::units::{FileOffset, Nanos, Thread, Ticks, Tid};
+use crate::stream::{FatalSignal, Gap, ProbedCall, Warning};
+use crate::units::{FileOffset, Nanos, Thread, Tid};
 
 #[derive(Clone, Debug)]
 pub enum Notice {
@@ -33,8 +34,9 @@ pub enum Change {
     Found,
     Named(Arc<str>),
     Execed(Arc<str>),
-    /// It is back on a CPU after this long.
-    WasOffCpu(Ticks),
+    /// It is back on a CPU.
+    WasOffCpu(Wait),
+    Crashed(FatalSignal),
     Exited,
 }
 

@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use super::report::Report;
 use super::tree::Marker;
+use super::wait::Wait;
 use crate::code::{Catalog, FunctionId, Object, Spot};
 use crate::flow::Pause;
 use crate::stream::{Gap, ProbedCall};
@@ -116,7 +117,7 @@ pub trait Observer {
     /// Comes once for each call that the profile counts, among those that its [`Detail`](super::Detail) asks for.
     fn call(&mut self, _call: &Call, _info: &mut ThreadInfo<'_>) {}
 
-    /// Whether `enter`, `exit` and `spend` are wanted. They need the detail of all calls.
+    /// Whether `enter`, `exit`, `spend` and `wait` are wanted. They need the detail of all calls.
     fn follows_stays(&self) -> bool {
         false
     }
@@ -130,6 +131,9 @@ pub trait Observer {
     fn pass(&mut self, passage: &Passage, info: &mut ThreadInfo<'_>) {
         self.spend(Activity::Running, passage.ticks, passage.spot.instructions.into(), info);
     }
+    /// Comes before the `spend` of that time.
+    fn wait(&mut self, _wait: &Wait, _info: &mut ThreadInfo<'_>) {}
+
     fn gap(&mut self, _gap: &Gap) {}
 
     /// Comes before any of the call's flow.

@@ -1,13 +1,12 @@
-//! The durations of a function's calls, and why the slowest was slow.
+//! The durations of a function's calls.
 
 use std::collections::BTreeMap;
 
-use super::format::{call_duration, columns, count, counted, duration, percent, seconds};
-use crate::profile::{Comparison, Latency, Percentiles, Report, ShortNames, SingleCall, Untimed};
+use super::format::{call_duration, columns, count, counted, duration, seconds};
+use crate::profile::{Latency, Percentiles, ShortNames, SingleCall, Untimed};
 use crate::units::Nanos;
 
 const BAR_WIDTH: u64 = 40;
-const MAX_DIFFERENCES: usize = 12;
 
 /// The flags that cut a recording down to `call`. The range is half-open.
 pub fn flags(call: &SingleCall) -> String {
@@ -96,56 +95,4 @@ pub fn call_lines(title: &str, calls: &[SingleCall], resolution: Option<Nanos>) 
     let mut rows = vec![[title, "off CPU", "thread", "to see it"].map(str::to_owned).to_vec()];
     rows.extend(calls.iter().map(cells));
     if calls.is_empty() { Vec::new() } else { columns(&rows, &[9]) }
-}
-
-pub fn comparison_lines(comparison: &Comparison, report: &Report) -> Vec<String> {
-    let Comparison { calls, untimed, others, slowest, slowest_is_open, typical, differences } = comparison;
-    let describe = |kind: &str, call: &SingleCall| {
-        let span = call_duration(call.duration_ns, report.resolution_ns);
-        format!("{kind} {span:>8}  in {}  {}", call.comm, flags(call))
-    };
-    let names = report.short_names();
-    let mut lines = vec![format!("{}: {}", names.of(&slowest.function), calls_and_reasons(*calls, *untimed, None))];
-    if !others.is_empty() {
-        let more = counted(others.len() as u64, "other function");
-        lines.push(format!("it has the slowest call; the name also matches {more}, such as {}", names.of(&others[0])));
-    }
-    lines.push(describe("slowest", slowest) + if *slowest_is_open { "  (still open)" } else { "" });
-    lines.push(match typical {
-        Some(typical) => describe("typical", typical),
-        None => "there is no other call to compare it with".into(),
-    });
-    if differences.is_empty() {
-        return lines;
-    }
-    let kinds = |spent: Vec<(&'static str, Nanos)>| {
-        let mut spent: Vec<_> = spent.into_iter().filter(|&(_, span)| span != Nanos(0)).collect();
-        spent.sort_by_key(|&(_, span)| std::cmp::Reverse(span));
-        spent.iter().map(|&(words, span)| format!("{words} {}", duration(span))).collect::<Vec<_>>().join(", ")
-    };
-    let whole = differences.iter().map(|row| (row.slow_ns - row.typical_ns).0).sum();
-    let mut rows = vec![["extra", "share", "slowest", "typical", "where"].map(str::to_owned).to_vec()];
-    let mut totals = BTreeMap::new();
-    for row in differences {
-        let path: Vec<&str> = row.path.iter().map(|name| names.of(name)).collect();
-        let Some((function, callers)) = path.split_last() else { continue };
-        let spent: Vec<_> = row.kinds.iter().map(|(kind, &span)| (kind.words(), span - row.typical_ns)).collect();
-        for &(words, span) in &spent {
-            totals.entry(words).and_modify(|sum| *sum = *sum + span).or_insert(span);
-        }
-        let from = if callers.is_empty() { String::new() } else { format!(", from {}", callers.join(" > ")) };
-        let extra = row.slow_ns - row.typical_ns;
-        let typical = if row.is_new { "never".into() } else { call_duration(row.typical_ns, report.resolution_ns) };
-        rows.push(vec![
-            duration(extra),
-            percent(extra.0, whole),
-            duration(row.slow_ns),
-            typical,
-            format!("{function}{from}: {}", kinds(spent)),
-        ]);
-    }
-    lines.push(String::new());
-    lines.extend(columns(&rows[..rows.len().min(1 + MAX_DIFFERENCES)], &[8, 6, 8, 8]));
-    lines.extend([String::new(), format!("in all: {}", kinds(totals.into_iter().collect()))]);
-    lines
 }

@@ -3,14 +3,12 @@
 use std::ops::ControlFlow;
 use std::sync::Arc;
 
-use std::collections::BTreeSet;
-
 use super::Sequencer;
 use super::ring::RingSequencer;
 use crate::pipeline::processes::Effect;
 use crate::profile::{Change, Notice};
-use crate::stream::{Ring, Sideband, SidebandKind, Switches, Warning, Whose};
-use crate::units::{Address, Nanos, Pid, Thread, Ticks, Tid, Tsc};
+use crate::stream::{Ring, Sideband, SidebandKind, Switches, TaskEvent, Warning, Whose};
+use crate::units::{Address, Nanos, Pid, Thread, Tid, Tsc};
 
 const IDLE: Tid = Tid(0);
 
@@ -43,7 +41,7 @@ impl Sequencer<'_> {
         for effect in effects {
             match effect {
                 Effect::Changed(thread, Change::Exited) => {
-                    self.off_cpu_since.remove(&thread.tid);
+                    self.waits.forget(thread);
                     self.last_rings.remove(&thread.tid);
                     // Without a clock this would overtake the thread's trace.
                     if self.outlet.setup.sideband_clock().is_some() {
@@ -64,10 +62,11 @@ impl Sequencer<'_> {
     fn apply_to_schedule(&mut self, sideband: &Sideband) {
         let setup = self.outlet.setup;
         let time = sideband.time;
-        if matches!(sideband.kind, SidebandKind::Switch { out: true, .. })
-            && sideband.thread.known().is_some_and(|thread| thread.tid != IDLE)
+        self.waits.observe(sideband, setup, &self.processes);
+        if let SidebandKind::Task(event) = &sideband.kind
+            && let TaskEvent::Crashed(signal) = **event
         {
-            self.off_cpu_since.insert(sideband.thread.tid, (sideband.thread, time));
+            self.outlet.notice(setup.tsc(time), Notice::Change(sideband.thread, Change::Crashed(signal)));
         }
         let Some(ring) = setup.ring_of(sideband) else { return };
         match sideband.kind {
@@ -78,7 +77,7 @@ impl Sequencer<'_> {
             SidebandKind::Exit(_) if setup.traces_kernel && setup.switches == Switches::CpuWide => {}
             SidebandKind::Exit(_) => self.switch(ring, None, time),
             // In the kernel, the time between the two records of a switch belongs to neither thread alone.
-            SidebandKind::Switch { out: true, other } => {
+            SidebandKind::Switch { out: true, other, .. } => {
                 self.switch(ring, other.filter(|_| !setup.traces_kernel), time)
             }
             SidebandKind::Switch { out: false, .. } => self.switch(ring, Some(sideband.thread), time),
@@ -130,17 +129,14 @@ impl Sequencer<'_> {
 
     fn end_time_away(&mut self, thread: Thread, time: Nanos) {
         let setup = self.outlet.setup;
-        if let Some((_, since)) = self.off_cpu_since.remove(&thread.tid)
-            && let Some(span) = Ticks::between(setup.tsc(since), setup.tsc(time))
-        {
-            self.outlet.notice(setup.tsc(time), Notice::Change(thread, Change::WasOffCpu(span)));
+        if let Some(wait) = self.waits.end(thread, time, setup) {
+            self.outlet.notice(setup.tsc(time), Notice::Change(thread, Change::WasOffCpu(wait)));
         }
     }
 
     /// The stream ends at `time`, and a call that hangs has waited until then.
     pub(super) fn end_times_away(&mut self, time: Nanos) {
-        let away: BTreeSet<Thread> = self.off_cpu_since.values().map(|&(thread, _)| thread).collect();
-        away.into_iter().for_each(|thread| self.end_time_away(thread, time));
+        self.waits.threads().into_iter().for_each(|thread| self.end_time_away(thread, time));
     }
 
     /// Ends the span of `thread`'s process on `ring` and begins another.

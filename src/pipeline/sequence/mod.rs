@@ -9,6 +9,7 @@ mod ring;
 mod schedule;
 mod skipper;
 mod trampolines;
+mod waits;
 
 use std::collections::BTreeMap;
 
@@ -23,10 +24,11 @@ use super::processes::Processes;
 use crate::code::kernel;
 use crate::profile::{Notice, Selection};
 use crate::stream::{Cause, Chunk, Gap, Record, Ring, Setup, Sideband, SidebandKind, Switches};
-use crate::units::{Nanos, Thread, Tid, Tsc};
+use crate::units::{Nanos, Tid, Tsc};
 use outlet::Outlet;
 use ring::RingSequencer;
 use trampolines::Trampolines;
+use waits::Waits;
 
 /// A file without rounds has one made up after this many side-band records, to bound memory.
 const MAX_SIDEBANDS: usize = 1 << 21;
@@ -61,8 +63,7 @@ struct Sequencer<'a> {
     sidebands: SidebandOrder,
     processes: Processes,
     trampolines: Trampolines,
-    /// When each thread that is off the CPUs left.
-    off_cpu_since: FxHashMap<Tid, (Thread, Nanos)>,
+    waits: Waits,
     /// Where each thread last ran.
     last_rings: FxHashMap<Tid, Ring>,
     rings: BTreeMap<Ring, RingSequencer>,
@@ -80,7 +81,7 @@ impl<'a> Sequencer<'a> {
             processes: Processes::new(outlet.setup),
             outlet,
             trampolines: Trampolines::default(),
-            off_cpu_since: FxHashMap::default(),
+            waits: Waits::default(),
             last_rings: FxHashMap::default(),
             rings: BTreeMap::new(),
             chunks_of_this_round: Vec::new(),

@@ -27,8 +27,8 @@ fn the_one_slow_call_is_caught_on_its_worker_and_explained() {
         let slowest = &report.list("latency")[0]["slowest"][0];
         assert!(slowest["tid"] != slowest["pid"] && slowest["off_cpu_ns"].as_u64() >= Some(890 * MS), "{slowest}");
         let explanation = scratch.sh("ptscope explain handle").succeeded().stdout;
-        let first = explanation.lines().skip_while(|line| !line.ends_with("where")).nth(1).unwrap();
-        assert!(first.contains("never  slow_path, from handle: off the CPU"), "{explanation}");
+        let first = explanation.lines().skip_while(|line| !line.ends_with("where")).nth(2).unwrap();
+        assert!(first.ends_with(" -   slow_path") && explanation.contains("\nblocked "), "{explanation}");
 
         // The flags that it prints cut the recording down to that call.
         let flags = &explanation.lines().nth(1).unwrap()[explanation.lines().nth(1).unwrap().find("--tid").unwrap()..];

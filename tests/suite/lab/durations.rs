@@ -34,7 +34,7 @@ fn calls_are_timed_at_any_depth() {
         assert!(latency["histogram"][0]["from_ns"].as_u64().unwrap() >= 2 * MILLISECOND, "{latency}");
     }
     assert_eq!(scratch.report("--latency descend").latency()["count"], 1101);
-    assert!(scratch.sh("ptscope explain handle").succeeded().stdout.contains("from handle > usleep@plt"));
+    assert!(scratch.sh("ptscope explain handle").succeeded().stdout.contains("   usleep\n"));
 
     // Most calls of `leaf` have no timing packet in them.
     let text = scratch.sh("ptscope report --latency leaf").succeeded().stdout;

@@ -1,0 +1,38 @@
+//! A time for which a thread was off the CPUs, and why.
+
+use std::sync::Arc;
+
+use crate::units::{Pid, Ticks, Tid, Tsc};
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Wait {
+    pub since: Tsc,
+    pub span: Ticks,
+    pub reason: Reason,
+    /// When it could run again, if it had blocked and that is known.
+    pub woken: Option<Tsc>,
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Reason {
+    /// The records do not tell the other two apart.
+    Unknown,
+    /// It could have run on, and lost its CPU.
+    Preempted(Option<Peer>),
+    Blocked(Option<Waker>),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub enum Waker {
+    /// Such as that of a timer or a device.
+    Interrupt,
+    Thread(Peer),
+}
+
+/// Another thread, which may not be traced.
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+pub struct Peer {
+    pub tid: Tid,
+    pub pid: Option<Pid>,
+    pub name: Option<Arc<str>>,
+}

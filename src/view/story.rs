@@ -1,0 +1,194 @@
+//! Why the slowest call was slow, in one screen.
+
+use std::collections::BTreeMap;
+
+use super::format::{call_duration, columns, count, counted, duration, percent, seconds};
+use super::latency::{calls_and_reasons, flags};
+use crate::code::Space;
+use crate::profile::{Comparison, Counterpart, Effort, Kind, Report, ShortNames, SingleCall, Step, WaitKind, Waiting};
+use crate::units::Nanos;
+
+/// With the rest, that fills 24 lines.
+const MAX_ROWS: usize = 12;
+const MAX_WAITS: usize = 2;
+
+/// A step, and whether steps were left out between it and the one that it is shown under.
+#[derive(Clone, Copy)]
+struct Row<'a> {
+    step: &'a Step,
+    indent: usize,
+    follows_gap: bool,
+}
+
+/// Whether row `index` only passes its time on to its one callee.
+fn passes_through(rows: &[Row<'_>], index: usize) -> bool {
+    let Row { step, indent, .. } = rows[index];
+    let mut callees =
+        rows[index + 1..].iter().take_while(|row| row.indent > indent).filter(|row| row.indent == indent + 1);
+    let (Some(callee), None) = (callees.next(), callees.next()) else { return false };
+    let caller = rows[..index].iter().rfind(|row| row.indent < indent);
+    // The call leaves the typical path here.
+    if step.typical.is_none() && caller.is_some_and(|caller| caller.step.typical.is_some()) {
+        return false;
+    }
+    let is_alike = callee.step.space == step.space && (callee.step.slowest.calls <= step.slowest.calls || step.inlined);
+    is_alike && callee.step.extra().0 >= step.extra().0 / 10 * 8
+}
+
+/// Leaves out the steps with less than the extra time divided by `noise`, and then those that only pass it on.
+fn rows_above(steps: &[Step], noise: u64) -> Vec<Row<'_>> {
+    let least = steps.first().map_or(0, |root| root.extra().0 / noise);
+    let mut hidden_from = usize::MAX;
+    let mut rows = Vec::new();
+    for step in steps {
+        if step.depth <= hidden_from {
+            hidden_from = if step.extra().0 < least { step.depth } else { usize::MAX };
+            rows.extend((hidden_from == usize::MAX).then_some(Row { step, indent: step.depth, follows_gap: false }));
+        }
+    }
+    // The first callee says what the call was doing, and the last ones where the time went.
+    while rows.len() > MAX_ROWS
+        && let Some(index) = (2..rows.len()).find(|&index| passes_through(&rows, index))
+    {
+        let indent = rows.remove(index).indent;
+        rows[index].follows_gap = true;
+        rows[index..].iter_mut().take_while(|row| row.indent > indent).for_each(|row| row.indent -= 1);
+    }
+    rows
+}
+
+fn kinds(spent: impl Iterator<Item = (Kind, Nanos)>) -> String {
+    let mut spent: Vec<_> = spent.filter(|&(_, span)| span != Nanos(0)).collect();
+    spent.sort_by_key(|&(_, span)| std::cmp::Reverse(span));
+    spent.iter().map(|&(kind, span)| format!("{} {}", kind.words(), duration(span))).collect::<Vec<_>>().join(", ")
+}
+
+fn tree_lines(steps: &[Step], names: &ShortNames<'_>, resolution: Option<Nanos>) -> Vec<String> {
+    let mut choices = [20, 10, 5, 3, 2].into_iter().map(|noise| rows_above(steps, noise)).peekable();
+    let mut rows = Vec::new();
+    while choices.peek().is_some() && !(1..=MAX_ROWS).contains(&rows.len()) {
+        rows = choices.next().unwrap_or_default();
+    }
+    // A recursion through several functions can be of any depth, so its middle goes.
+    if let Some(surplus @ 1..) = rows.len().checked_sub(MAX_ROWS) {
+        rows.drain(MAX_ROWS / 2..MAX_ROWS / 2 + surplus);
+        let shift = rows[MAX_ROWS / 2].indent.saturating_sub(rows[MAX_ROWS / 2 - 1].indent + 1);
+        rows[MAX_ROWS / 2].follows_gap = true;
+        rows[MAX_ROWS / 2..].iter_mut().for_each(|row| row.indent = row.indent.saturating_sub(shift));
+    }
+
+    let least = Nanos(steps.first().map_or(0, |root| root.extra().0 / 10));
+    let cells = |&Row { step, indent, follows_gap }: &Row<'_>| {
+        let both = |cell: &dyn Fn(Effort) -> String| [cell(step.slowest), step.typical.map_or("-".into(), cell)];
+        let time =
+            both(&|effort| format!("{}{}", if step.inlined { "~" } else { "" }, call_duration(effort.ns, resolution)));
+        let calls = both(&|effort| effort.calls.map_or("?".into(), count));
+        let suffix = match step.space {
+            _ if step.inlined => " [i]",
+            Space::User => "",
+            Space::Kernel => " [k]",
+            _ => " [g]",
+        };
+        let notable = step.kinds.iter().filter(|&(&kind, &span)| kind != Kind::Running && span >= least);
+        let notable: String = notable.map(|(kind, _)| format!(": {}", kind.words())).collect();
+        let name = format!(
+            "{:indent$}{}{}{suffix}{notable}",
+            "",
+            if follows_gap { "… " } else { "" },
+            names.of(&step.function)
+        );
+        [time, calls, both(&|effort| count(effort.instructions))].into_iter().flatten().chain([name]).collect()
+    };
+    let heading = ["time", "typical", "calls", "typical", "insns", "typical", "where"].map(str::to_owned).to_vec();
+    columns(&[heading].into_iter().chain(rows.iter().map(cells)).collect::<Vec<_>>(), &[])
+}
+
+fn thread_words(Counterpart { tid, comm, .. }: &Counterpart) -> String {
+    comm.as_ref().map_or(format!("thread {tid}"), |comm| format!("{comm} (tid {tid})"))
+}
+
+fn wait_lines(waiting: &Waiting, names: &ShortNames<'_>, context: &Context<'_>) -> Vec<String> {
+    let Waiting { kind, count: times, ns, function, from, thread, woken_by_interrupt, longest_ns, runnable_ns } =
+        waiting;
+    let length = if *times == 1 { duration(*ns) } else { format!("{} times, {} in all", count(*times), duration(*ns)) };
+    let from = from.as_ref().map_or(String::new(), |from| format!(", from {}", names.of(from)));
+    let place = format!("{length} in {}{from}", names.of(function));
+    let or_kernel = |words: &str| if context.has_kernel { String::new() } else { format!("; --kernel tells {words}") };
+    let mut lines = match (kind, thread) {
+        (WaitKind::Unknown, _) => vec![format!("off the CPU {place}; the recording does not say why")],
+        (WaitKind::Preempted, Some(by)) => vec![format!("preempted {length}, by {}", thread_words(by))],
+        (WaitKind::Preempted, None) => {
+            vec![format!("preempted {length}, by a thread that was not traced{}", or_kernel("which"))]
+        }
+        (WaitKind::Blocked, Some(waker)) => {
+            vec![format!("blocked {place}"), format!("  woken by {}", thread_words(waker))]
+        }
+        (WaitKind::Blocked, None) if *woken_by_interrupt => vec![format!("blocked {place}; woken by an interrupt")],
+        (WaitKind::Blocked, None) => vec![format!("blocked {place}{}", or_kernel("who woke it"))],
+    };
+    let mut go_on = |words: String| lines.last_mut().into_iter().for_each(|line| line.push_str(&words));
+    match thread.as_ref().map(|thread| (thread.tid, &thread.ran[..])) {
+        None => {}
+        Some((_, [])) => go_on(", whose work is not in the trace".into()),
+        Some((tid, [busiest, ..])) => {
+            let share = percent(busiest.self_ns.unwrap_or_default().0, (longest_ns.end - longest_ns.start).0);
+            go_on(format!(", which ran {} for {share} of that", busiest.function));
+            let (start, end) = (seconds(longest_ns.start), seconds(longest_ns.end));
+            lines.push(format!("  ptscope report{} --top 10 --tid {tid} --time {start},{end}", context.input));
+        }
+    }
+    if runnable_ns.0 >= ns.0 / 5 {
+        lines.push(format!("  {} of that was a wait for a CPU, after being woken", duration(*runnable_ns)));
+    }
+    lines
+}
+
+/// What the story needs to suggest commands.
+pub struct Context<'a> {
+    /// The flags that name the recording, each after a space.
+    pub input: &'a str,
+    /// The function, as a shell takes it.
+    pub function: &'a str,
+    pub has_kernel: bool,
+}
+
+pub fn lines(comparison: &Comparison, report: &Report, context: &Context<'_>) -> Vec<String> {
+    let Comparison { calls, untimed, others, slowest, slowest_is_open, typical, differences, tree, waits, screenful } =
+        comparison;
+    let describe = |kind: &str, call: &SingleCall| {
+        let span = call_duration(call.duration_ns, report.resolution_ns);
+        format!("{kind} {span:>8}  in {}  {}", call.comm, flags(call))
+    };
+    let names = report.short_names();
+    let mut lines = vec![format!("{}: {}", names.of(&slowest.function), calls_and_reasons(*calls, *untimed, None))];
+    if !others.is_empty() {
+        let more = counted(others.len() as u64, "other function");
+        lines.push(format!("it has the slowest call; the name also matches {more}, such as {}", names.of(&others[0])));
+    }
+    lines.push(describe("slowest", slowest) + if *slowest_is_open { "  (still open)" } else { "" });
+    lines.push(
+        typical
+            .as_ref()
+            .map_or("there is no other call to compare it with".into(), |typical| describe("typical", typical)),
+    );
+    if differences.is_empty() {
+        return lines;
+    }
+
+    lines.push(String::new());
+    lines.extend(tree_lines(tree, &names, report.resolution_ns));
+    let mut totals = BTreeMap::<Kind, Nanos>::new();
+    for row in differences {
+        row.kinds.iter().for_each(|(&kind, &span)| *totals.entry(kind).or_default() += span - row.typical_ns);
+    }
+    lines.extend([String::new(), format!("in all: {}", kinds(totals.into_iter()))]);
+    lines.extend(waits.iter().take(MAX_WAITS).flat_map(|waiting| wait_lines(waiting, &names, context)));
+    let limit = screenful.map_or(String::new(), |least| format!(" --min-duration {least}ns"));
+    lines.push(format!(
+        "its calls: ptscope script{} --under {}{limit} {}",
+        context.input,
+        context.function,
+        flags(slowest)
+    ));
+    lines
+}
