@@ -1,16 +1,16 @@
-//! A Perfetto trace: a track for each thread with its calls, and tracks for the gaps.
+//! A Perfetto trace: a track for each thread with its calls, an arrow for each wake-up, and tracks for the gaps.
 //!
 //! *Slice* is Perfetto's word for a span of time on a track. The messages hold only the fields that we use.
 
 use std::cmp::Reverse;
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, BinaryHeap};
 use std::io::{self, Write};
 
 use prost::Message;
 use rustc_hash::FxHashMap;
 
 use crate::code::FunctionId;
-use crate::profile::{Observer, Stay, ThreadInfo};
+use crate::profile::{Observer, Peer, Reason, Stay, ThreadInfo, Wait, Waker};
 use crate::pt::clock::Conversion;
 use crate::stream::{Cause, Gap};
 use crate::units::{Cpu, Nanos, Thread};
@@ -24,6 +24,9 @@ const DEPTH_BITS: u32 = 20;
 /// The kinds of [`TrackEvent`] that begin and end a slice.
 const BEGIN: u32 = 1;
 const END: u32 = 2;
+const INSTANT: u32 = 3;
+/// The longest waits keep their arrows.
+const MAX_WAKE_UPS: usize = 100_000;
 
 #[derive(Message)]
 struct Trace {
@@ -53,6 +56,11 @@ struct TrackEvent {
     track: u64,
     #[prost(string, tag = 23)]
     name: String,
+    /// An arrow leads from the event that starts a flow to the one that ends it.
+    #[prost(fixed64, optional, tag = 47)]
+    starts_flow: Option<u64>,
+    #[prost(fixed64, optional, tag = 48)]
+    ends_flow: Option<u64>,
 }
 
 #[derive(Message)]
@@ -80,7 +88,7 @@ fn encode(packet: Packet) -> Vec<u8> {
 }
 
 fn event(time: Nanos, kind: u32, track: u32, name: &str) -> Vec<u8> {
-    let event = TrackEvent { kind, track: u64::from(track) + 1, name: name.to_owned() };
+    let event = TrackEvent { kind, track: u64::from(track) + 1, name: name.to_owned(), ..TrackEvent::default() };
     encode(Packet { timestamp: Some(time.0), event: Some(event), ..Packet::default() })
 }
 
@@ -113,6 +121,25 @@ struct GapSlice {
     name: String,
 }
 
+/// One thread ends the wait of another. Each end has its time and its track.
+#[derive(Debug, PartialEq, Eq, PartialOrd, Ord)]
+struct WakeUp {
+    wait: Reverse<Nanos>,
+    from: (Nanos, u32),
+    to: (Nanos, u32),
+}
+
+impl WakeUp {
+    fn encode(&self, flow: u64) -> Vec<u8> {
+        let instant = |(time, track): (Nanos, u32), name: &str, event: TrackEvent| {
+            let event = TrackEvent { kind: INSTANT, track: u64::from(track) + 1, name: name.to_owned(), ..event };
+            encode(Packet { timestamp: Some(time.0), event: Some(event), ..Packet::default() })
+        };
+        let from = instant(self.from, "wakes", TrackEvent { starts_flow: Some(flow), ..TrackEvent::default() });
+        [from, instant(self.to, "woken", TrackEvent { ends_flow: Some(flow), ..TrackEvent::default() })].concat()
+    }
+}
+
 /// How many calls the trace leaves out, and why.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Dropped {
@@ -136,6 +163,8 @@ pub struct PerfettoTrace {
     name_ids: FxHashMap<FunctionId, u32>,
     names: Vec<String>,
     gaps: BTreeMap<(Cause, Option<Cpu>), Vec<GapSlice>>,
+    /// The shortest wait on top.
+    wake_ups: BinaryHeap<WakeUp>,
     dropped: Dropped,
 }
 
@@ -154,11 +183,7 @@ impl Observer for PerfettoTrace {
             self.dropped.for_size += 1;
             return;
         }
-        let track = *self.track_ids.entry(info.thread).or_insert_with(|| {
-            self.tracks.push((info.thread, String::new()));
-            self.tracks.len() as u32 - 1
-        });
-        info.name.clone_into(&mut self.tracks[track as usize].1);
+        let track = self.track(info.thread, info.name);
         let name = *self.name_ids.entry(call.function).or_insert_with(|| {
             self.names.push(info.catalog.function(call.function).label());
             self.names.len() as u32 - 1
@@ -168,6 +193,21 @@ impl Observer for PerfettoTrace {
         self.least_size += self.least_size_from(self.slices.len() - 1);
         if self.least_size / 5 > self.max_size / 4 {
             self.drop_some_that_cannot_fit();
+        }
+    }
+
+    fn wait(&mut self, wait: &Wait, info: &mut ThreadInfo<'_>) {
+        if let Reason::Blocked(Some(Waker::Thread(Peer { tid, pid: Some(pid), name }))) = &wait.reason
+            && let Some(woken) = self.clock.nanos(wait.woken)
+            && let Some(back) = self.clock.nanos(wait.since.saturating_add(wait.span))
+            && self.clock.span(wait.span) >= self.min_duration
+        {
+            let from = (woken, self.track(Thread { pid: *pid, tid: *tid }, name.as_deref().unwrap_or_default()));
+            let to = (back, self.track(info.thread, info.name));
+            self.wake_ups.push(WakeUp { wait: Reverse(self.clock.span(wait.span)), from, to });
+            if self.wake_ups.len() > MAX_WAKE_UPS {
+                self.wake_ups.pop();
+            }
         }
     }
 
@@ -202,8 +242,18 @@ impl PerfettoTrace {
             name_ids: FxHashMap::default(),
             names: Vec::new(),
             gaps: BTreeMap::new(),
+            wake_ups: BinaryHeap::new(),
             dropped: Dropped::default(),
         }
+    }
+
+    fn track(&mut self, thread: Thread, name: &str) -> u32 {
+        let track = *self.track_ids.entry(thread).or_insert_with(|| {
+            self.tracks.push((thread, String::new()));
+            self.tracks.len() as u32 - 1
+        });
+        name.clone_into(&mut self.tracks[track as usize].1);
+        track
     }
 
     fn least_size_from(&self, first: usize) -> u64 {
@@ -234,8 +284,8 @@ impl PerfettoTrace {
         }
     }
 
-    /// Encodes the tracks and the gaps. The gaps get at most half of the file: the last one that fits on a track
-    /// stretches over all the rest.
+    /// Encodes the tracks, the wake-ups and the gaps. The wake-ups get a tenth of the file, and the gaps at most half:
+    /// the last one that fits on a track stretches over all the rest.
     fn preamble(&mut self) -> Vec<u8> {
         let track = |index: usize, name: String, thread: Option<ThreadTrack>| {
             encode(Packet { track: Some(Track { id: index as u64 + 1, name, thread }), ..Packet::default() })
@@ -244,6 +294,12 @@ impl PerfettoTrace {
         for (index, (thread, name)) in self.tracks.iter().enumerate() {
             let thread = ThreadTrack { pid: thread.pid.0 as i32, tid: thread.tid.0 as i32, name: name.clone() };
             bytes.extend(track(index, String::new(), Some(thread)));
+        }
+        let limit = bytes.len() + self.max_size as usize / 10;
+        for (wake_up, flow) in std::mem::take(&mut self.wake_ups).into_sorted_vec().iter().zip(1..) {
+            if bytes.len() < limit {
+                bytes.extend(wake_up.encode(flow));
+            }
         }
         let share = self.max_size as usize / 2 / self.gaps.len().max(1);
         for (index, ((cause, cpu), gaps)) in (self.tracks.len()..).zip(&mut self.gaps) {
