@@ -139,13 +139,14 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
 
 /// genhtml stops at a source that it cannot read, as a rule one of a library with a debug package.
 fn coverage(profile: &mut Profile, keeps_all: bool) -> Result<Vec<FileCoverage>> {
-    let mut files = profile.coverage();
-    ensure!(!files.is_empty(), "no code that ran has line information; build it with -g, and record again");
-    let absent = files.extract_if(.., |file| !keeps_all && !Path::new(&*file.path).is_file()).count() as u64;
+    let is_wanted = |path: &str| keeps_all || Path::new(path).is_file();
+    let mut files = profile.coverage(is_wanted);
     ensure!(
         !files.is_empty(),
-        "no source file of the code that ran is on this machine; build it with -g, or give --all-sources"
+        "no code that ran has lines{}; build it with -g, and record again",
+        if keeps_all { "" } else { " in a source on this machine (--all-sources takes any)" }
     );
+    let absent = files.extract_if(.., |file| !is_wanted(&file.path)).count() as u64;
     if absent != 0 {
         say(format_args!("left out {} not on this machine, which --all-sources keeps", counted(absent, "source file")));
     }

@@ -74,8 +74,9 @@ impl Files {
 }
 
 impl Profile {
-    /// Every source file of the objects that ran, in order of their paths. The workers must have counted instructions.
-    pub fn coverage(&mut self) -> Vec<FileCoverage> {
+    /// Every source file of the objects in which a function ran whose own file `is_wanted`, in order of their paths.
+    /// The workers must have counted instructions.
+    pub fn coverage(&mut self, is_wanted: impl Fn(&str) -> bool) -> Vec<FileCoverage> {
         let mut calls = FxHashMap::<FunctionId, u64>::default();
         for ((id, _), own, _) in self.by_function() {
             *calls.entry(id).or_default() += own.calls;
@@ -83,7 +84,13 @@ impl Profile {
         let ran = self.instructions.by_function(&self.selection);
         let mut functions = BTreeSet::new();
         for &id in ran.keys() {
-            if !functions.contains(&id) && self.catalog.has_lines(id) {
+            if !functions.contains(&id)
+                && self.catalog.has_lines(id)
+                && self.catalog.levels(Place { function: id, offset: 0 })[0]
+                    .line
+                    .as_ref()
+                    .is_some_and(|line| is_wanted(&line.file))
+            {
                 functions.extend(self.catalog.neighbours(id));
             }
         }
