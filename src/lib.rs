@@ -1,7 +1,9 @@
 //! Reads Intel Processor Trace recordings, exactly.
 //!
-//! Open a [`Recording`], then [`profile`](Recording::profile) it or [`walk`](Recording::walk)
-//! through its instructions. Recording itself is done by the `ptscope` program.
+//! Open a [`Recording`], then [`profile`](Recording::profile) it, [`walk`](Recording::walk) through its flow, or visit
+//! its [`stacks`](Recording::stacks), its single [`calls`](Recording::calls) or the counts of its
+//! [`instructions`](Recording::instructions). `examples/inspect.rs` does the last three. Recording itself is done by
+//! the `ptscope` program.
 
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("ptscope runs on x86-64 Linux only");
@@ -33,6 +35,6 @@ mod x86;
 pub use cli::main;
 pub use code::Space;
 pub use profile::{FunctionTotals, Report, Share, ThreadTotals, Totals};
-pub use session::{Error, Recording};
+pub use session::{Call, Error, Instruction, Recording, Stack};
 pub use stream::{Cause, Gap, Holder, Source};
 pub use units::{Address, Cpu, Nanos, ObjectAddress, Pid, Thread, Tid};

@@ -8,11 +8,11 @@ use serde::Serialize;
 
 use super::{Profile, Selection};
 use crate::code::{
-    Catalog, FunctionId, Language, ObjectId, Pattern, Place, SourceFrame, SourceLine, Spot, short_names,
+    Catalog, Function, FunctionId, Language, ObjectId, Pattern, Place, SourceFrame, SourceLine, Spot, short_names,
 };
 use crate::flow::{Executions, Stretch, Times};
 use crate::stream::Patchable;
-use crate::units::{Address, FileOffset};
+use crate::units::{Address, FileOffset, ObjectAddress};
 use crate::x86::{self, Class, Disassembler, Insn, Mode, Reader};
 
 #[derive(Clone, Debug, Serialize)]
@@ -183,6 +183,24 @@ impl Profile {
         }
         all.sort_by(|a, b| (b.total, &a.function).cmp(&(a.total, &b.function)));
         all
+    }
+
+    /// Calls `visit` with the function, the address and the count of each instruction that ran, and with how often it
+    /// was taken if it is a conditional branch.
+    pub fn for_each_instruction(&mut self, mut visit: impl FnMut(&Function, ObjectAddress, u64, Option<u64>)) {
+        let mut all = Vec::from_iter(self.instructions.by_function(&self.selection));
+        all.sort_by_cached_key(|&(id, _)| self.catalog.function(id).object.clone());
+        for (id, stretches) in all {
+            for ((offset, bytes), (mode, times)) in counts_of(id, &stretches, &mut self.catalog) {
+                let function = self.catalog.function(id);
+                let address = function.address.0.wrapping_add_signed(Place { function: id, offset }.signed_offset());
+                let is_conditional =
+                    Reader::new(&bytes, mode).read().is_ok_and(|insn| insn.class == Class::Conditional);
+                if times.ran != 0 {
+                    visit(function, ObjectAddress(address), times.ran, is_conditional.then_some(times.taken));
+                }
+            }
+        }
     }
 
     /// The busiest first.

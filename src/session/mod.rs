@@ -3,6 +3,7 @@
 mod check;
 mod history;
 pub mod kernel;
+mod library;
 mod recorder;
 mod signals;
 mod size_limit;
@@ -13,6 +14,7 @@ mod trigger;
 
 pub use check::check;
 pub use history::History;
+pub use library::{Call, Instruction, Stack};
 pub use signals::listen_to_signals;
 pub use stored::{Error, Recording, Watching, file_records, replay_lookahead};
 pub use tracing::{Finished, Session};

@@ -1,0 +1,122 @@
+//! What the library gives beyond a report: stacks, single calls and the counts of instructions.
+
+use std::convert::Infallible;
+use std::num::NonZeroUsize;
+
+use super::Recording;
+use crate::code::Pattern;
+use crate::profile::{self, Detail, Fate, Matcher, Observer, Report, ShortNames, ThreadInfo};
+use crate::pt::clock::Conversion;
+use crate::units::{Nanos, ObjectAddress, Thread};
+
+/// A distinct call stack, and what ran in its innermost function.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Stack {
+    /// The thread's name and then the functions, the outermost first, as `export --format folded` has them.
+    /// `[uncertain]` stands for frames that were not seen.
+    pub frames: Vec<String>,
+    /// Those of the innermost function itself.
+    pub instructions: u64,
+    /// How often that function was entered with this stack.
+    pub calls: u64,
+    /// The traced time in that function itself; `None` if the trace has no usable clock.
+    pub self_ns: Option<Nanos>,
+}
+
+/// One call of a function.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Call {
+    /// As a report names it.
+    pub function: String,
+    /// The thread in which it was last seen.
+    pub thread: Thread,
+    /// On perf's clock, if the trace has a time for it.
+    pub start_ns: Option<Nanos>,
+    /// `None` unless it was seen from entry to exit. It is no finer than [`Report::resolution_ns`].
+    pub duration_ns: Option<Nanos>,
+    /// The part of the duration for which its thread was off the CPU.
+    pub off_cpu_ns: Option<Nanos>,
+}
+
+/// An instruction that ran.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Instruction {
+    /// As a report names it.
+    pub function: String,
+    /// The path of the file that holds it.
+    pub object: String,
+    /// As that file's symbols give addresses.
+    pub address: ObjectAddress,
+    /// How often it ran.
+    pub count: u64,
+    /// For a conditional branch, how often it was taken.
+    pub taken: Option<u64>,
+}
+
+struct Calls<F> {
+    matcher: Matcher,
+    clock: Option<Conversion>,
+    visit: F,
+}
+
+impl<F: FnMut(Call)> Observer for Calls<F> {
+    fn call(&mut self, call: &profile::Call, info: &mut ThreadInfo<'_>) {
+        if self.matcher.matches(call.function, info.catalog) {
+            let timed = self.clock.zip(call.age()).filter(|_| call.fate == Fate::Ended);
+            (self.visit)(Call {
+                function: info.catalog.function(call.function).name.text.to_string(),
+                thread: info.thread,
+                start_ns: self.clock.and_then(|clock| clock.nanos(call.start)),
+                duration_ns: timed.map(|(clock, age)| clock.span(age)),
+                off_cpu_ns: timed.map(|(clock, _)| clock.span(call.off_cpu)),
+            });
+        }
+    }
+}
+
+/// Each of these decodes all of it on `jobs` threads, and returns the report, whose gaps say what is missing.
+impl Recording {
+    /// Calls `visit` with each stack in which an instruction ran.
+    pub fn stacks(self, jobs: NonZeroUsize, mut visit: impl FnMut(Stack)) -> Report {
+        let clock = self.setup.clock();
+        let mut profile = self.decode(jobs, Detail::Stacks, &mut ());
+        let Ok(()) = profile.for_each_stack(&ShortNames::default(), |frames, counts| {
+            visit(Stack {
+                frames: frames.iter().map(|frame| frame.name.to_string()).collect(),
+                instructions: counts.instructions,
+                calls: counts.calls,
+                self_ns: clock.map(|clock| clock.span(counts.ticks)),
+            });
+            Ok::<(), Infallible>(())
+        });
+        profile.report()
+    }
+
+    /// Calls `visit` once with each call of `function`, as it ends. That is a name, a symbol or a glob, as the
+    /// program's flags take it.
+    pub fn calls(self, jobs: NonZeroUsize, function: &str, visit: impl FnMut(Call)) -> Report {
+        let pattern = Pattern::from(function);
+        let detail = Detail::calls_of(&pattern);
+        let mut calls = Calls { matcher: Matcher::new(pattern), clock: self.setup.clock(), visit };
+        self.decode(jobs, detail, &mut calls).report()
+    }
+
+    /// Calls `visit` with each instruction that ran. Each form of one that the kernel has patched comes by itself.
+    pub fn instructions(mut self, jobs: NonZeroUsize, mut visit: impl FnMut(Instruction)) -> Report {
+        self.counts_instructions = true;
+        let mut profile = self.decode(jobs, Detail::Functions, &mut ());
+        profile.for_each_instruction(|function, address, count, taken| {
+            visit(Instruction {
+                function: function.name.text.to_string(),
+                object: function.object.clone(),
+                address,
+                count,
+                taken,
+            });
+        });
+        profile.report()
+    }
+}
