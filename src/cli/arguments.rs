@@ -210,6 +210,11 @@ impl Decoding {
         self.guest_kernel.iter().map(|(pid, path)| Ok((Whose::Guest(*pid), kernel::read(path)?.into()))).collect()
     }
 
+    /// For the recording that was made with these, which holds them.
+    pub fn for_reading(self) -> Decoding {
+        Decoding { event: None, guest_code: false, guest_kernel: Vec::new(), ..self }
+    }
+
     pub fn jobs(&self) -> NonZeroUsize {
         self.jobs_of_share(1)
     }

@@ -1,16 +1,20 @@
 //! `ptscope record`
 
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
 use clap::Args;
 
 use super::arguments::{Capture, DEFAULT_RECORDING, Decoding, Target, Under};
+use super::input::Input;
 use super::stall::exit_if_stuck;
 use super::trigger::{tell_hit, tell_news, tell_watched};
 use super::{TRACING_FAILED, say, tell_caveats, values};
+use crate::profile::Detail;
 use crate::session::{Condition, Control, Ending, Finished, Request, Session, Streams, Trigger};
+use crate::stream::FatalSignal;
+use crate::view::crash;
 use crate::view::format::{bytes, counted, duration};
 use crate::view::table::gap_line;
 
@@ -107,9 +111,23 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     };
     let status = exit_code(&finished).map(|status| if is_missed { NO_HIT } else { status });
     exit_if_stuck(&control, *status.as_ref().unwrap_or(&TRACING_FAILED), || {});
+    if let Some((signal, (path, _))) = finished.crash.zip(finished.recording.as_ref()) {
+        tell_crash(signal, path, decoding);
+    }
     tell_ending(&finished);
     tell_caveats(&finished.caveats);
     status
+}
+
+/// Decodes the recording at `path`, in which a process has crashed.
+fn tell_crash(signal: FatalSignal, path: &Path, decoding: Decoding) {
+    let input = Input::of(path, Under { under: None }, decoding.for_reading(), Vec::new());
+    let report = input.open().ok().map(|recording| input.decode(recording, Detail::Functions, &mut ()).report());
+    let Some(mut report) = report.filter(|report| report.crash.is_some()) else {
+        return say(format_args!("CRASH: {} has ended a process", signal.name()));
+    };
+    super::crash::add_last_calls(&mut report, &input);
+    report.crash.iter().for_each(|crash| say(crash::lines(crash, &report.short_names()).join("\n")));
 }
 
 pub fn tell_start(session: &Session) {

@@ -161,6 +161,7 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         None => input.decode(recording, detail, &mut ()),
     };
     let mut report = arguments.naming.report(&mut profile, arguments.json);
+    super::crash::add_last_calls(&mut report, input);
     let mut notes = Vec::new();
     for pattern in arguments.latency.iter().chain(&arguments.annotate) {
         notes.extend(look_up(pattern, &mut profile, &report)?);

@@ -50,6 +50,25 @@ pub enum Pause {
     Return,
 }
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum DepartureKind {
+    SystemCall,
+    /// An interrupt or a fault, before the instruction ran.
+    Interrupt,
+    /// A fault on fetching the instruction that a branch leads to, where nothing is mapped.
+    Nowhere,
+}
+
+/// How a thread leaves its own code for the kernel.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Departure {
+    pub kind: DepartureKind,
+    /// That of the instruction, or where the branch to nowhere leads.
+    pub address: Address,
+    /// That of the instruction, or of the branch to nowhere.
+    pub place: Place,
+}
+
 /// A call that is open when its run ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct OpenCall {
@@ -168,6 +187,9 @@ pub trait Sink {
     fn retire_spot(&mut self, spot: Spot, _exit: Spot, now: Stamp) {
         self.retire(spot.instructions.into(), now);
     }
+
+    /// Comes before the `pause` or the `call` that stands for it.
+    fn depart(&mut self, _departure: Departure) {}
 
     fn pause(&mut self, _why: Pause) {}
 

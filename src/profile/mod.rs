@@ -8,6 +8,7 @@ mod called;
 mod changes;
 mod comparison;
 mod coverage;
+mod crash;
 mod detail;
 mod inlined;
 mod inliner;
@@ -27,12 +28,14 @@ mod run;
 mod selection;
 mod shares;
 mod stack;
+mod story;
 mod sums;
 mod table;
 mod tally;
 mod task;
 mod threads;
 mod tree;
+mod wait;
 mod warnings;
 
 use std::ops::Range;
@@ -40,8 +43,9 @@ use std::ops::Range;
 use rustc_hash::FxHashMap;
 
 pub use changes::{FunctionChange, Status, changes};
-pub use comparison::{Comparer, Comparison};
+pub use comparison::{Comparer, Comparison, Kind};
 pub use coverage::FileCoverage;
+pub use crash::{Crash, CrashKind};
 pub use detail::Detail;
 pub use inliner::Inliner;
 pub use instructions::{AnnotatedInstruction, Annotation, LineTotals};
@@ -58,14 +62,17 @@ pub use probed::Finder;
 pub use report::{FunctionTotals, Report, ThreadTotals, Totals};
 pub use selection::Selection;
 pub use shares::{Share, Shares};
+pub use story::{Counterpart, Effort, Meanwhile, Step, WaitKind, Waiting};
 pub use sums::{Relative, Relatives, StackFrame};
 pub use tally::{Runs, Tally};
 pub use tree::Counts;
+pub use wait::{Peer, Reason, Wait, Waker};
 
 use crate::code::{Catalog, FunctionId, Place};
 use crate::stream::{Gap, Setup};
 use crate::units::{Cpu, Nanos, Pid, Thread, Tsc};
 use called::Called;
+use crash::Crashes;
 use instructions::Instructions;
 use region::{Region, Within};
 use run::{ThreadCount, VmExits};
@@ -116,6 +123,7 @@ pub struct Profile {
     exits: FxHashMap<(FunctionId, Pid), VmExits>,
     /// For each function, how many threads were interrupted between a call of it and its first instruction.
     counted_before_entry: FxHashMap<FunctionId, u32>,
+    crashes: Crashes,
     ledger: Ledger,
     warnings: Warnings,
     totals: Totals,
@@ -150,6 +158,7 @@ impl Profile {
             threads: FxHashMap::default(),
             exits: FxHashMap::default(),
             counted_before_entry: FxHashMap::default(),
+            crashes: Crashes::default(),
             ledger: Ledger::default(),
             warnings: Warnings::default(),
             totals: Totals::default(),
@@ -251,6 +260,7 @@ impl Profile {
         self.release_code();
         self.threads.clear();
         self.exits.clear();
+        self.crashes.latest = None;
         self.ledger = Ledger::default();
         self.warnings.mark_reported();
         self.totals = Totals::default();

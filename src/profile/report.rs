@@ -6,7 +6,7 @@ use serde::{Serialize, Serializer};
 
 use super::inlined::Inlined;
 use super::warnings::warning_of_function;
-use super::{Ledger, Profile, Share, Shares, ShortNames};
+use super::{Crash, Ledger, Profile, Share, Shares, ShortNames};
 use crate::code::{FunctionId, Language, Space, short_names};
 use crate::flow::MAX_TAILS;
 use crate::stream::{Gap, Source, Warning};
@@ -35,6 +35,8 @@ pub struct Report {
     pub gaps: Vec<Gap>,
     /// Reasons for which what was decoded may not be what ran. `live` gives each once.
     pub warnings: Vec<String>,
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub(crate) crash: Option<Box<Crash>>,
 }
 
 /// The sums over a whole report.
@@ -172,6 +174,7 @@ impl Report {
             functions: Vec::new(),
             gaps: Vec::new(),
             warnings: Vec::new(),
+            crash: None,
         }
     }
 
@@ -182,6 +185,7 @@ impl Report {
         self.totals.decoded_bytes += later.totals.decoded_bytes;
         self.totals.cycles = add(self.totals.cycles, later.totals.cycles);
         self.resolution_ns = later.resolution_ns;
+        self.crash = later.crash.clone().or(self.crash.take());
         self.warnings.extend_from_slice(&later.warnings);
         self.totals.target_ns = add(self.totals.target_ns, later.totals.target_ns);
 
@@ -346,6 +350,7 @@ impl Profile {
 
     fn report_with(&mut self, mut inlined: Option<Inlined>) -> Report {
         let mut report = Report { totals: self.totals, ..Report::empty(self.setup.source) };
+        report.crash = self.crashes.latest.clone().map(Box::new);
         report.set_gaps(self.ledger.gaps());
         for (&thread, count) in &self.threads {
             let thread: Option<Thread> = thread.known();

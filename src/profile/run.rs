@@ -3,13 +3,14 @@
 use std::sync::Arc;
 
 use super::Profile;
+use super::crash::LastDeparture;
 use super::observer::Observer;
 use super::region::{Region, Within};
 use super::stack::{Scene, Stack};
 use super::tally::{Move, Run, Runs, Visit};
 use super::task::{Task, TaskId};
 use super::tree::{Node, Tree};
-use crate::code::{FunctionId, Place};
+use crate::code::{FunctionId, Place, Space};
 use crate::flow::{Arrival, Opening, Pause};
 use crate::pt::config::Term;
 use crate::stream::Warning;
@@ -174,6 +175,14 @@ impl Profile {
         let is_call = is_call && self.within.first().is_none_or(|&within| self.region.holds(within));
 
         let instructions = self.add_visits(runs, run) + self.add_summaries(runs, run);
+        if let Some(task) = self.tasks.get_mut(&id) {
+            task.recent_calls.add(opening.stamp.time, std::mem::take(&mut self.called.in_user_code));
+            // A run in user code that has not left it says only that the last departure is over.
+            if run.departure.is_some() || opening.at.function.space() == Space::User {
+                task.departure =
+                    run.departure.map(|(departure, time)| LastDeparture { departure, time, was_preempted: false });
+            }
+        }
         if self.selection.has_thread(opening.thread) {
             self.tree.counts(start).calls +=
                 u64::from(is_call && self.window.contains(&Tsc::order(opening.stamp.time)));

@@ -5,6 +5,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::call_timer::ThreadClock;
+use super::crash::{LastDeparture, RecentCalls};
 use super::notice::unannounced_name;
 use super::stack::{Scene, Stack};
 use super::tally::Part;
@@ -38,12 +39,24 @@ pub struct Task {
     /// Where and when its guest exited, until it is entered again.
     pub exited: Option<(FunctionId, Tsc)>,
     pub clock: ThreadClock,
+    pub departure: Option<LastDeparture>,
+    pub recent_calls: RecentCalls,
 }
 
 impl Task {
     pub fn new(thread: Thread, name: Arc<str>, host: Stack) -> Task {
         let stacks = Stacks { host, guests: FxHashMap::default(), running: None };
-        Task { thread, cpu: None, name, stacks, in_guest: None, exited: None, clock: ThreadClock::default() }
+        Task {
+            thread,
+            cpu: None,
+            name,
+            stacks,
+            in_guest: None,
+            exited: None,
+            clock: ThreadClock::default(),
+            departure: None,
+            recent_calls: RecentCalls::default(),
+        }
     }
 
     /// A thread that no record has announced was running before tracing began.

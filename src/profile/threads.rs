@@ -11,6 +11,7 @@ use super::stack::{Parked, ParkedByProcess, Scene};
 use super::tally::Part;
 use super::task::{Stacks, Task, TaskId};
 use super::tree::Tree;
+use super::wait::Reason;
 use super::{Called, Profile};
 
 use crate::pt::config::Term;
@@ -67,6 +68,7 @@ impl Profile {
                 task.rename(name, tree);
             }
             Change::Execed(name) => {
+                self.crashes.forget(thread.pid);
                 // With the kernel's trace, the calls stay open until the system call returns.
                 if !self.setup.traces_kernel {
                     self.finish_task(id, self.now, observer);
@@ -80,8 +82,15 @@ impl Profile {
                 task.rename(name, tree);
                 task.stacks.host.is_execing = true;
             }
-            Change::WasOffCpu(span) => self.task(thread).0.clock.was_away(span),
+            Change::WasOffCpu(wait) => {
+                if let Some(last) = &mut self.task(thread).0.departure {
+                    last.was_preempted |= matches!(wait.reason, Reason::Preempted(_));
+                }
+                self.stage(id, observer).into_iter().for_each(|(_, mut scene, _)| scene.timer.was_away(&wait));
+            }
+            Change::Crashed(signal) => self.note_crash(thread, signal),
             Change::Exited => {
+                self.note_exit(id);
                 self.finish_task(id, self.now, observer);
                 // Finding the last thread takes a search, which only a process with coroutines is worth.
                 let is_last = match self.parked.get(&Some(thread.pid)).is_some_and(Parked::has_switched) {
@@ -133,6 +142,7 @@ impl Profile {
         let id = TaskId::new(thread, cpu);
         let Some(task) = self.tasks.get_mut(&id) else { return };
         task.in_guest = None;
+        task.departure.take_if(|_| part == Part::All);
         if let Some((function, since)) = task.exited.take().filter(|_| matches!(part, Part::Guest(_))) {
             self.exits.entry((function, thread.pid)).or_default().time += time - since;
         }
@@ -170,6 +180,7 @@ impl Profile {
         if !self.at_gate.is_empty() && self.selection.time.is_none() {
             self.warnings.add(&Warning::gate_closed_early());
         }
+        self.finish_crashes();
         // What comes after the selected time has not all been read.
         let end = if self.selection.time.is_some() { Some(self.window.end) } else { self.now };
         let tasks: BTreeSet<TaskId> = self.tasks.keys().copied().collect();
@@ -183,9 +194,13 @@ impl Profile {
 
     /// Lets go of the code that nothing maps, and of the names that nothing here can ask for.
     pub(super) fn release_code(&mut self) {
-        let running = self.tasks.values().flat_map(|task| task.stacks.functions());
+        let running = self
+            .tasks
+            .values()
+            .flat_map(|task| task.stacks.functions().chain(task.departure.map(|last| last.departure.place.function)));
         let on_stacks = running.chain(self.parked.values().flat_map(Parked::functions));
-        let in_use = self.tree.functions().chain(self.table.functions()).chain(on_stacks);
+        let in_use =
+            self.tree.functions().chain(self.table.functions()).chain(on_stacks).chain(self.crashes.functions());
         self.catalog.release_unmapped(in_use);
     }
 }

@@ -2,6 +2,7 @@
 
 pub mod annotation;
 pub mod changes;
+pub mod crash;
 pub mod diagnosis;
 pub mod dump;
 pub mod export;
@@ -9,6 +10,7 @@ pub mod format;
 pub mod latency;
 pub mod listing;
 pub mod screen;
+pub mod story;
 pub mod table;
 
 use std::io::{self, Write};

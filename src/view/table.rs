@@ -3,7 +3,7 @@
 use std::io::{self, Write};
 
 use super::format::{bytes, call_duration, columns, count, counted, duration, percent, seconds};
-use super::source_label;
+use super::{crash, source_label};
 use crate::code::Space;
 use crate::profile::{FunctionTotals, LineTotals, Relative, Report, Shares, ThreadTotals};
 use crate::stream::{Gap, Source};
@@ -224,8 +224,11 @@ pub fn write_gaps(out: &mut impl Write, gaps: &[Gap], target: Option<Nanos>) -> 
     Ok(())
 }
 
-/// The source, the totals, the warnings and the gaps. They come before any table, since they qualify every number.
+/// A crash, the source, the totals, the warnings and the gaps. They come before any table, since they qualify every number.
 pub fn write_heading(out: &mut impl Write, title: &str, report: &Report) -> io::Result<()> {
+    if let Some(crash) = &report.crash {
+        writeln!(out, "{}\n", crash::lines(crash, &report.short_names()).join("\n"))?;
+    }
     let resolution = match report.resolution_ns {
         Some(step) => format!("; times resolve to {}", duration(step)),
         None if report.source == Source::Hardware

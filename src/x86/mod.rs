@@ -1,11 +1,13 @@
 //! What an instruction does to the flow of control.
 
+mod faults;
 mod format;
 mod lengths;
 mod stack;
 
 use iced_x86::{Code, Decoder, DecoderError, DecoderOptions, FlowControl, Instruction, Mnemonic, Register};
 
+pub use faults::{Fault, can_raise};
 pub use format::Disassembler;
 use lengths::Newer;
 pub use stack::{INLINE_TRAP, StackTop, StackUse, ends_inline_retpoline, replaces_return_address};

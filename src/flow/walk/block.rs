@@ -4,7 +4,7 @@ use super::{State, Walk, Way};
 use crate::code::{Go, Role, Spot};
 use crate::flow::blocks::{BlockId, Blocks, Exit};
 use crate::flow::loss::Loss;
-use crate::flow::sink::{Arrival, Sink};
+use crate::flow::sink::{Arrival, DepartureKind, Sink};
 use crate::pt::clock::Stamp;
 use crate::pt::scan::{Position, TraceEvent};
 use crate::x86::{Class, Undecodable};
@@ -34,6 +34,9 @@ impl Walk {
         };
         let Some(way) = self.choose_way(id, class, blocks) else { return self.handle_mismatch(id, blocks, sink) };
         self.execute(id, block.length.into(), block.instructions, self.reader.stamp(), blocks, sink);
+        if class == Class::SystemCall {
+            self.depart(DepartureKind::SystemCall, id, block.length - u16::from(block.last_length), blocks, sink);
+        }
         self.follow(id, class, way, blocks, sink);
         if block.role == Role::Switch && self.running.span().is_ours {
             self.lose(Loss::Ours, blocks, sink);
@@ -91,6 +94,9 @@ impl Walk {
         self.execute(id, length as usize, instructions, stamp, blocks, sink);
         let reached = start.plus(length);
         self.state = State::Paused(self.running.locate(reached, blocks).unwrap_or(id));
+        if matches!(event, TraceEvent::Async { is_abort: false, .. }) {
+            self.depart(DepartureKind::Interrupt, id, length as u16, blocks, sink);
+        }
         self.handle_event(Some(self.running.at(reached)), blocks, sink);
         true
     }

@@ -131,7 +131,12 @@ impl Walk {
         }
         match found {
             Ok(to) => self.transfer(from, class, to, blocks, sink),
-            Err(loss) => self.lose(loss, blocks, sink),
+            Err(loss) => match target {
+                Target::Address(to) if self.is_nowhere(&loss, to) => {
+                    self.branch_to_nowhere(from, class, to, blocks, sink)
+                }
+                _ => self.lose(loss, blocks, sink),
+            },
         }
     }
 

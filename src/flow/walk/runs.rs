@@ -33,6 +33,9 @@ impl Walk {
             return self.lose(Loss::StaleSnapshot, blocks, sink);
         }
         match (own.and_then(|_| self.running.locate(position.address, blocks)), &self.state) {
+            (Err(loss), State::Off | State::Paused(_)) if self.is_nowhere(&loss, position.address) => {
+                self.close_paused_run(blocks, sink);
+            }
             (Err(loss), _) => self.lose(loss, blocks, sink),
             // A system call that ends a function pauses at the start of the next one, which has yet to be entered.
             (Ok(id), &State::Paused(paused)) if id == paused && !blocks[id].place.is_entry() => {

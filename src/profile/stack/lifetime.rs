@@ -2,9 +2,9 @@
 
 use super::frames::{Frames, Link};
 use super::{Scene, Stack, in_kernel};
-use crate::code::FunctionId;
+use crate::code::{FunctionId, Place};
 use crate::profile::observer::{Boundary, Fate};
-use crate::profile::tree::{Node, Tree};
+use crate::profile::tree::{Edge, Node, Tree};
 use crate::units::Tsc;
 
 impl Stack {
@@ -75,6 +75,18 @@ impl Stack {
     pub fn leave_guest(&mut self, scene: &mut Scene<'_>) {
         self.close_stays(0, Boundary::Switch, scene);
         self.end_calls(0, Fate::Switch, scene);
+    }
+
+    /// The frames of user code, the innermost first, each with where it goes on if that is known.
+    pub fn user_frames(&self) -> impl Iterator<Item = (Edge, Option<Place>)> {
+        let frames = &self.frames[..self.frames.kernel_entry().unwrap_or(self.frames.len())];
+        let returns_to = |index: usize| match frames.get(index + 1)?.step.link {
+            Link::Call { returns_to } => Some(returns_to),
+            Link::Signal { interrupted, .. } => interrupted.map(|at| Place { offset: at.offset.wrapping_add(1), ..at }),
+            _ => None,
+        };
+        let all = (0..frames.len()).rev().map(move |index| (frames[index].step.edge, returns_to(index)));
+        all.skip_while(|(edge, _)| edge.function().is_none_or(|function| function.space().is_kernel()))
     }
 
     pub fn has_frame_of(&mut self, function: FunctionId) -> bool {

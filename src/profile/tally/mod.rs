@@ -19,8 +19,8 @@ use super::tree::{Counts, Edge};
 use super::warnings::warning_of_outage;
 use crate::code::{Place, Space, Spot};
 use crate::flow::{
-    Arrival, Entry, FunctionSums, Loss, MAX_TAILS, MetFunction, MetFunctions, OpenCall, Opening, Outage, Pause,
-    Pending, Sink, ThreadSpan, Transfer,
+    Arrival, Departure, Entry, FunctionSums, Loss, MAX_TAILS, MetFunction, MetFunctions, OpenCall, Opening, Outage,
+    Pause, Pending, Sink, ThreadSpan, Transfer,
 };
 use crate::pt::clock::{Conversion, Stamp};
 use crate::pt::scan::PsbPeriod;
@@ -56,6 +56,7 @@ pub struct Tally {
     sums: FunctionSums,
     /// Why tracing is off, if it is.
     pause: Option<Pause>,
+    departure: Option<(Departure, Option<Tsc>)>,
     current: Context,
     /// Those from 1 to `depth` are in use. The others let a call be pushed without branching.
     callers: Vec<Context>,
@@ -88,6 +89,7 @@ impl Tally {
             is_summing: false,
             sums: FunctionSums::default(),
             pause: None,
+            departure: None,
             current: Context::default(),
             callers: vec![Context::default()],
             depth: 0,
@@ -263,6 +265,10 @@ impl Sink for Tally {
         self.call_site = Some(exit);
     }
 
+    fn depart(&mut self, departure: Departure) {
+        self.departure = Some((departure, self.clock.time));
+    }
+
     fn pause(&mut self, why: Pause) {
         self.pause = Some(why);
         if !self.is_summing {
@@ -273,6 +279,7 @@ impl Sink for Tally {
     fn resume(&mut self, now: Stamp) {
         self.clock = now;
         self.pause = None;
+        self.departure = None;
         if !self.is_summing {
             self.log(Move::Pass);
         }
@@ -369,6 +376,7 @@ impl Sink for Tally {
             timed_calls: first_timed_call..self.sums.timed_calls.len(),
             last: self.current.visit,
             left_at: at,
+            departure: self.departure.take(),
         };
         // A goroutine must be parked before another thread takes it up, which may be within the same timing period.
         // So that goes with the run before.

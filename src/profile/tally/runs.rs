@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use crate::code::Place;
-use crate::flow::{OpenCall, Opening, Pause, Sum, ThreadSpan, TimedCall};
+use crate::flow::{Departure, OpenCall, Opening, Pause, Sum, ThreadSpan, TimedCall};
 use crate::profile::ledger::Ledger;
 use crate::profile::tree::{Counts, Edge};
 use crate::pt::scan::Guest;
@@ -66,6 +66,8 @@ pub(in crate::profile) struct Run {
     pub last: u32,
     /// Where the thread should go on, if that is known.
     pub left_at: Option<Place>,
+    /// How and when it last left user code.
+    pub departure: Option<(Departure, Option<Tsc>)>,
 }
 
 /// How much of a thread's stack a loss makes unknown.

@@ -1,0 +1,38 @@
+//! Adds to a crash what takes a second look at the recording.
+
+use std::collections::VecDeque;
+
+use super::input::Input;
+use crate::code::Space;
+use crate::profile::{Boundary, Detail, Observer, Report, Stay, ThreadInfo};
+use crate::units::Nanos;
+
+const MAX_CALLS: usize = 6;
+
+#[derive(Default)]
+struct LastCalls(VecDeque<std::sync::Arc<str>>);
+
+impl Observer for LastCalls {
+    fn follows_stays(&self) -> bool {
+        true
+    }
+
+    fn enter(&mut self, stay: &Stay, info: &mut ThreadInfo<'_>) {
+        let name = &info.catalog.function(stay.function).name.text;
+        if stay.opening == Boundary::Seen && stay.function.space() == Space::User && !name.ends_with("@plt") {
+            self.0.drain(..(self.0.len() + 1).saturating_sub(MAX_CALLS));
+            self.0.push_back(name.clone());
+        }
+    }
+}
+
+/// Following every call would slow each report down, so the thread's last stretch is decoded again.
+pub fn add_last_calls(report: &mut Report, input: &Input) {
+    if let Some(crash) = report.crash.as_mut().filter(|crash| crash.function.is_some())
+        && let Some(tid) = crash.tid
+    {
+        let mut calls = LastCalls::default();
+        input.decode_again(tid, crash.calls_since.unwrap_or_default()..Nanos::NEVER, Detail::AllCalls, &mut calls);
+        crash.last_calls = calls.0.iter().map(ToString::to_string).collect();
+    }
+}
