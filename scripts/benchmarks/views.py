@@ -10,6 +10,7 @@ VIEWS = {
     "`--annotate`": ["report", "--json", "--annotate={}"],
     "`--by line`": ["report", "--json", "--by=line"],
     "`--latency`": ["report", "--json", "--latency={}"],
+    "`--inline`": ["report", "--json", "--inline"],
     "the tree": ["export", "--format=folded"],
     "`script`": ["script"],
     "a timeline": ["export", "--format=perfetto"],
@@ -26,7 +27,7 @@ def commands(name: str, titles: list[str], jobs: int) -> list[list[Argument]]:
 
 def views(runs: int) -> None:
     """the time of other views beside that of a plain report"""
-    titles = ["`report`", "`--annotate`", "`--by line`", "`--latency`", "the tree"]
+    titles = ["`report`", "`--annotate`", "`--by line`", "`--latency`", "`--inline`", "the tree"]
     heading("Workload", *titles)
     for name in [*PROGRAMS, "kernel"]:
         plain, *others = (measure(command, runs).cpu for command in commands(name, titles, jobs=1))

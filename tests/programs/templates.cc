@@ -3,6 +3,10 @@
 #include <cstdio>
 #include <vector>
 
+#ifndef POINTS
+#define POINTS 20000
+#endif
+
 namespace geometry {
 
 template <typename Number> struct Distance {
@@ -28,7 +32,7 @@ static inline __attribute__((always_inline)) void announce(long count)
 
 int main(int argc, char **)
 {
-	std::vector<unsigned> points(2000);
+	std::vector<unsigned> points(POINTS);
 	unsigned seed = argc;
 
 	std::generate(points.begin(), points.end(), [&] { return seed = seed * 1664525 + 1013904223; });

@@ -91,7 +91,7 @@ fn exports_keep_names_as_text_and_a_timeline_keeps_to_its_size() {
 fn every_command_has_examples_a_manual_page_and_completions() {
     let scratch = Scratch::new();
     let completions = scratch.sh("ptscope man -o man; ptscope completions bash").succeeded().stdout;
-    for command in ["check", "record", "live", "report", "script", "dump", "export", "explain", "kcore"] {
+    for command in ["check", "record", "live", "report", "script", "dump", "export", "explain", "diff", "kcore"] {
         let help = scratch.sh(&format!("ptscope {command} --help")).succeeded().stdout;
         assert!(help.split_once("Example").unwrap().1.contains(&format!("ptscope {command}")), "{help}");
         assert!(scratch.read(&format!("man/ptscope-{command}.1")).contains("Example"), "{command}");

@@ -12,6 +12,7 @@ mod rooms;
 mod scenarios;
 mod screen;
 mod software;
+mod sources;
 mod stalls;
 mod support;
 #[path = "../../src/testing.rs"]

@@ -156,3 +156,15 @@ fn closing_the_terminal_ends_the_view_and_completes_the_recording() {
     terminal.0.sh("timeout 60 sh -c 'while ps -o stat= -p $(cat pid) | grep -qv Z; do sleep 0.1; done'").succeeded();
     assert!(terminal.0.report("-i kept").gaps("corrupt").is_empty());
 }
+
+#[test]
+fn a_key_shows_inlined_functions() {
+    let Some(scratch) = Scratch::with(&["tmux", "g++"]) else { return };
+    scratch.build("templates", "templates.cc", "-g -static -DPOINTS=100000");
+    let terminal = Terminal::start(scratch, "ptscope live --software -- ./templates");
+    terminal.wait_for("main  (templates)");
+    terminal.press("i", "(inlined in main)");
+    terminal.press("c", "since i was pressed");
+    assert!(!terminal.press("i", "whole run").contains("inlined in"));
+    terminal.press("q", "status");
+}

@@ -1,5 +1,6 @@
 //! Recording through the kernel's own PT driver, held to the lab's truth.
 
+mod answers;
 mod audit;
 mod awkward;
 mod calls;

@@ -1,0 +1,60 @@
+/* crashes HOW: dies in the way that HOW names, beside a thread that spins in registers and one that sleeps. */
+#include "case.h"
+
+#include <signal.h>
+
+struct account {
+	long id, balance;
+};
+
+KEPT struct account *find_account(long id) { return (struct account *)(id - 7); }
+
+KEPT long balance_of(long id) { return find_account(id)->balance + 1; }
+
+KEPT long dispatch(long (*handler)(void)) { return handler() + 1; }
+
+KEPT long divide(long by) { return 1000 / by; }
+
+KEPT void give_up(void) { abort(); }
+
+KEPT void refuse(void) { __builtin_trap(); }
+
+static void *spin(void *unused)
+{
+	for (;;)
+		asm volatile("pause");
+}
+
+static void *doze(void *unused)
+{
+	for (;;)
+		usleep(200);
+}
+
+static void *work(void *how)
+{
+	usleep(5000);
+	if (!strcmp(how, "null"))
+		sink += balance_of(7);
+	if (!strcmp(how, "call"))
+		sink += dispatch(NULL);
+	if (!strcmp(how, "divide"))
+		sink += divide(0);
+	if (!strcmp(how, "abort"))
+		give_up();
+	if (!strcmp(how, "trap"))
+		refuse();
+	if (!strcmp(how, "killed"))
+		sink += system("kill -SEGV $PPID");
+	return NULL;
+}
+
+int main(int argc, char **argv)
+{
+	pthread_t thread;
+
+	pthread_create(&thread, NULL, spin, NULL);
+	pthread_create(&thread, NULL, doze, NULL);
+	pthread_create(&thread, NULL, work, argv[1]);
+	pthread_join(thread, NULL);
+}

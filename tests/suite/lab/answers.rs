@@ -1,0 +1,140 @@
+//! Real questions, each answered on the first screen by at most two commands.
+
+use crate::support::Scratch;
+
+/// What `command` prints, which must fit 24 lines.
+#[track_caller]
+fn screen(scratch: &Scratch, command: &str) -> String {
+    let text = scratch.sh(command).succeeded().stdout;
+    assert!(text.lines().count() <= 24, "{text}");
+    text
+}
+
+/// Explains `function`, and runs each command that this suggests.
+#[track_caller]
+fn story(scratch: &Scratch, recording: &str, function: &str) -> String {
+    let story = screen(scratch, &format!("ptscope explain -i {recording} {function}"));
+    for suggestion in story.lines().filter_map(|line| Some(&line[line.find("ptscope ")?..])) {
+        let lines = scratch.sh(suggestion).succeeded().stdout.lines().count();
+        assert!((2..=30).contains(&lines), "{lines} lines from {suggestion}");
+    }
+    story
+}
+
+#[track_caller]
+fn assert_has(text: &str, words: &[&str]) {
+    assert!(text.lines().any(|line| words.iter().all(|word| line.contains(word))), "no line has {words:?}:\n{text}");
+}
+
+#[test]
+fn a_slow_redis_command_is_the_freeing_of_its_elements() {
+    let (Some(_), Some(scratch)) = (Scratch::with(&["redis-cli"]), Scratch::with_lab()) else { return };
+    // Debian's server is this program under another name.
+    let script = r#"
+        ln -s $(command -v redis-check-rdb) /tmp/redis-server
+        /tmp/redis-server --port 0 --unixsocket /tmp/socket --save '' >/dev/null & server=$!
+        ask() { redis-cli -s /tmp/socket "$@" >/dev/null 2>&1; }
+        until ask ping; do sleep 0.1; done
+        ask eval 'for i = 1, 20000 do redis.call("sadd", "big", "member" .. i) end' 0
+        ptscope record --paused --control fifo:/tmp/control,/tmp/ack -p $server & recorder=$!
+        echo enable >/tmp/control; read line </tmp/ack
+        for key in a b c d e; do ask set $key value; ask del $key; done
+        ask del big
+        kill $recorder; wait $recorder"#;
+    scratch.lab("", &format!("mkfifo /tmp/control /tmp/ack{script}")).succeeded();
+    let story = story(&scratch, "ptscope.data", "processCommand");
+    assert_has(&story, &["dictRelease"]);
+    assert_has(&story, &[" 20,00", "free"]);
+}
+
+#[test]
+fn the_hot_function_of_an_optimised_rust_program_is_named() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    scratch.build("inlined", "inlined.rs", "-g").lab("", "ptscope record -- ./inlined").succeeded();
+    let report = scratch.report("--inline");
+    assert_eq!(report.exact_instructions(), scratch.truth("instructions"));
+    let is_prime = report.list("functions").iter().find(|function| function["name"] == "inlined::is_prime").unwrap();
+    assert!(is_prime["with_inlined"].as_u64().unwrap() > report.instructions() / 10 * 8, "{is_prime}");
+    assert!(report.hottest().starts_with("inlined::is_prime"));
+}
+
+#[test]
+fn a_wait_is_told_with_its_cause() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    for name in ["contended", "handler", "stalled"] {
+        scratch.build(name, &format!("{name}.c"), "");
+    }
+    let script = "ptscope record --kernel -o lock -- ./contended
+        ptscope record --kernel -o sleep -- ./handler 0 0 slow
+        ptscope record --kernel -o fault -- ./stalled fault
+        ptscope record -o rival -- taskset 1 ./stalled preempted";
+    scratch.lab("", script).succeeded();
+
+    let lock = story(&scratch, "lock", "handle");
+    assert_has(&lock, &["blocked", "in futex_wait"]);
+    assert_has(&lock, &["woken by compactor", "which ran compact "]);
+    scratch.sh("ptscope export -i lock --format perfetto | grep -q wakes").succeeded();
+    assert_has(&story(&scratch, "sleep", "handle"), &["blocked 3", "in do_nanosleep", "woken by an interrupt"]);
+    assert_has(&story(&scratch, "fault", "handle"), &["handle_mm_fault [k]"]);
+    assert_has(&story(&scratch, "rival", "handle"), &["preempted", "by rival", "which ran hog "]);
+}
+
+#[test]
+fn a_crash_is_told_with_its_thread_and_its_instruction() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    scratch.build("smash", "smash.c", "-g -fno-stack-protector").build("crashes", "crashes.c", "");
+    let script = "ptscope record --snapshot -o smash.data -- ./smash || test $? = 139
+        for how in null call divide trap abort killed; do ptscope record -o $how -- ./crashes $how || true; done
+        ptscope record --kernel -o child -- sh -c './crashes call; true'";
+    scratch.lab("", script).succeeded().said("CRASH: SIGSEGV in smash").said("at the return from parse_header");
+
+    let report = scratch.report("-i smash.data");
+    let crash = &report.0["crash"];
+    assert!(crash["tid"] == crash["pid"] && crash["address"] == "0x4141414141414141", "{crash}");
+    assert_eq!(crash["stack"].as_array().unwrap()[..3], ["parse_header", "handle", "main"]);
+    assert!(
+        crash["last_calls"].as_array().unwrap().contains(&"copy_field".into())
+            && report.gaps("missing-code").is_empty()
+    );
+
+    for (recording, signal, function, instruction) in [
+        ("null", "SIGSEGV", "balance_of", "mov"),
+        ("call", "SIGSEGV", "dispatch", "call"),
+        ("child", "SIGSEGV", "dispatch", "call"),
+        ("divide", "SIGFPE", "divide", "idiv"),
+        ("trap", "SIGILL", "refuse", "ud2"),
+    ] {
+        let text = scratch.sh(&format!("ptscope report -i {recording}")).succeeded().stdout;
+        assert!(text.starts_with(&format!("CRASH: {signal} in crashes")), "{text}");
+        assert_has(&text, &[&format!("instruction: {instruction}"), &format!("({function}+")]);
+        let crash = &scratch.report(&format!("-i {recording}")).0["crash"];
+        assert!(crash["tid"] != crash["pid"] && crash["stack"][1] == "work", "{crash}");
+    }
+    assert!(scratch.report("-i abort").0["crash"]["stack"].as_array().unwrap().contains(&"give_up".into()));
+    let killed = &scratch.report("-i killed").0["crash"];
+    assert!(killed["signal"] == "SIGSEGV" && killed["function"].is_null(), "{killed}");
+}
+
+#[test]
+fn a_regression_is_found_and_fails_the_gate() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    scratch.build("before", "covered.c", "").build("after", "covered.c", "-DROUNDS=122");
+    let script = "for pair in old:before again:before new:after; do
+        ptscope record --no-aslr -o ${pair%:*} -- ./${pair#*:}; done";
+    scratch.lab("", script).succeeded();
+    assert_has(&screen(&scratch, "ptscope diff --fail-above 0% old again"), &["no function has changed"]);
+
+    let failed = scratch.sh("ptscope diff --fail-above 2% old new").exited(3).said("past 2%").stdout;
+    assert!(failed.lines().nth(5).unwrap().contains("checksum"), "{failed}");
+    screen(&scratch, "ptscope diff --fail-above 2% new old");
+    let changes = scratch.sh("ptscope diff --json --under main old new").succeeded().json_lines().remove(0);
+    let first = &changes.list("functions")[0];
+    let counted = |recording: &str| scratch.report(&format!("-i {recording}")).of("checksum", "instructions");
+    assert!(
+        first["old"]["instructions"] == counted("old") && first["new"]["instructions"] == counted("new"),
+        "{first}"
+    );
+    assert!(first["old"]["calls"] == 100 && changes.0["totals"]["old"]["instructions"].is_u64());
+
+    scratch.sh("cp -r new cut; truncate -s -9000 cut/data; ptscope diff old cut").succeeded().said("NEW has 1 gap");
+}
