@@ -2,8 +2,8 @@
 //!
 //! Open a [`Recording`], then [`profile`](Recording::profile) it, [`walk`](Recording::walk) through its flow, or visit
 //! its [`stacks`](Recording::stacks), its single [`calls`](Recording::calls) or the counts of its
-//! [`instructions`](Recording::instructions). `examples/inspect.rs` does the last three. Recording itself is done by
-//! the `ptscope` program.
+//! [`instructions`](Recording::instructions). `docs/examples/inspect.rs` does the last three. Recording itself is done
+//! by the `ptscope` program.
 
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("ptscope runs on x86-64 Linux only");
