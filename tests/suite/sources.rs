@@ -77,7 +77,8 @@ fn gcov_counts_the_same_for_each_line_and_each_branch() {
 fn inlined_functions_have_the_instructions_that_addr2line_gives_them() {
     let Some(scratch) = Scratch::with(&["g++", "addr2line", "go"]) else { return };
     scratch.build("templates", "templates.cc", "-g -static -DPOINTS=100");
-    scratch.sh("ptscope record --software -- ./templates").succeeded();
+    // The C library's start takes more instructions the larger the environment is.
+    scratch.sh("env -i \"$(command -v ptscope)\" record --software -- ./templates").succeeded();
 
     let annotated = scratch.report("--annotate main");
     let instructions = annotated.list("annotations")[0]["instructions"].as_array().unwrap();

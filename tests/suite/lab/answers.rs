@@ -14,7 +14,8 @@ fn screen(scratch: &Scratch, command: &str) -> String {
 #[track_caller]
 fn story(scratch: &Scratch, recording: &str, function: &str) -> String {
     let story = screen(scratch, &format!("ptscope explain -i {recording} {function}"));
-    for suggestion in story.lines().filter_map(|line| Some(&line[line.find("ptscope ")?..])) {
+    let start = |line: &str| line.find("ptscope script ").or(line.find("ptscope report "));
+    for suggestion in story.lines().filter_map(|line| Some(&line[start(line)?..])) {
         let lines = scratch.sh(suggestion).succeeded().stdout.lines().count();
         assert!((2..=30).contains(&lines), "{lines} lines from {suggestion}");
     }

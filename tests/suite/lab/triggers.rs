@@ -38,7 +38,7 @@ fn under_a_flood_an_ordinary_user_catches_every_slow_call_whole() {
     for hit in 1..=20 {
         let input = if hit == 1 { "-i hit".to_owned() } else { format!("-i hit.{hit}") };
         let report = scratch.report(&format!("{input} --latency handle"));
-        assert!(report.latency()["max_ns"].as_u64() > Some(1600 * MS), "{hit}");
+        assert!(report.latency()["max_ns"].as_u64() > Some(1600 * MS), "{hit}: {}", report.0);
         let slowest = &report.latency()["slowest"][0];
         let seconds = |field: &str, more| format!("{:.9}", (slowest[field].as_u64().unwrap() + more) as f64 / 1e9);
         let call = format!("--tid {} --time {},{}", slowest["tid"], seconds("start_ns", 0), seconds("end_ns", 1000));
