@@ -41,3 +41,19 @@ def memory(_runs: int) -> None:
     for name in [*PROGRAMS, "kernel", "cc1-tenfold"]:
         peaks = (measure(command, 1).megabytes for command in commands(name, titles, jobs=2))
         row(name, f"{checked_size(name) / 1e6:.0f}", *(f"{peak:.0f}" for peak in peaks))
+
+
+def lines(runs: int) -> None:
+    """views that follow lines by stack, on a program that has DWARF throughout"""
+    name = "ptscope"
+    views = {
+        "`report`": ["report", "--json"],
+        "`--inline`": ["report", "--json", "--inline"],
+        "the tree": ["export", "--format=folded"],
+        "the tree with `--inline`": ["export", "--format=folded", "--inline"],
+        "pprof": ["export", "--format=pprof"],
+        "callgrind": ["export", "--format=callgrind"],
+    }
+    heading("Workload", *views)
+    plain, *others = (measure([PTSCOPE, *view, "--jobs=1", "-i", recording(name)], runs).cpu for view in views.values())
+    row(name, f"{plain:.2f} s", *(f"{other / plain:.2f}×" for other in others))

@@ -2,6 +2,7 @@
 
 import json
 import os
+import shutil
 import struct
 import subprocess
 import sys
@@ -45,6 +46,12 @@ def output_of(*command: Argument) -> str:
     return subprocess.run(command, cwd=CACHE, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
+def with_dwarf() -> Path:
+    """A copy of ptscope's optimised development build, which has line tables with inlined functions."""
+    subprocess.run(["cargo", "build", "--quiet"], cwd=ROOT, check=True)
+    return Path(shutil.copy(PTSCOPE.parent.parent / "debug" / "ptscope", CACHE / "with-dwarf"))
+
+
 def command_of(name: str) -> list[Argument]:
     """Writes the workload's input, and returns what `record` is to be given."""
     if name == "gzip":
@@ -54,6 +61,8 @@ def command_of(name: str) -> list[Argument]:
     if name.startswith("python3"):
         terms = {"python3": "", "python3-cyc": "cyc", "python3-mtc6": "mtc_period=6"}[name]
         return ["-e", terms, "--", "/usr/bin/python3", "-c", PYTHON_PROGRAM]
+    if name == "ptscope":
+        return ["--", with_dwarf(), "report", "--jobs=1", "-i", recording("gzip")]
     if name == "kernel":
         return ["-a", "--kernel", "--no-probe", "--", "sh", "-c", FILES]
     (CACHE / "source.i").write_text(output_of("gcc", "-E", ROOT / "tests" / "ptlab" / "plugin" / "trace.c"))
