@@ -56,7 +56,11 @@ fn a_vm_that_lives_for_a_moment_is_named_too() {
     let script = "ptscope record -a -- sh -c '. ./waits; ./holder 30; await_gap'";
     let output = lab_with_waits(&scratch, BROADWELL, script).succeeded();
     let (report, pid) = (scratch.report(""), output.stdout.split(' ').next().unwrap());
-    assert_eq!(causes(&report), ["vmx"], "{:?}", report.list("gaps"));
+    // Broadwell has no MTC, so among many processes a few instructions can be looked up in the wrong one.
+    let is_in_doubt = report.list("warnings").iter().any(|warning| warning.as_str().unwrap().contains("took turns"));
+    let mut causes = causes(&report);
+    causes.retain(|&cause| !(is_in_doubt && cause == "missing-code"));
+    assert_eq!(causes, ["vmx"], "{:?}", report.list("gaps"));
     assert!(report.gaps("vmx").iter().all(|gap| gap["holders"][0]["pid"] == pid.parse::<u64>().unwrap()));
 }
 
