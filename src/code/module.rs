@@ -106,11 +106,23 @@ impl ModuleFile {
         for site in sites("__mcount_loc", 1) {
             put(site, &NOP5);
         }
-        // The kernel patches every return alike, so a return in another section, which is still loaded, shows how.
+        // A return in another section, which is still loaded, shows how the kernel patches returns. Against indirect
+        // target selection, only those in the lower half of a cache line get a thunk.
         let returns = sites(".return_sites", 1);
         let is_own = |site: &Address| site.0.wrapping_sub(section.address.0) < section.size;
-        let model = returns.iter().filter(|site| !is_own(site)).find_map(|&site| Some((site, loaded.bytes(site)?)));
+        let is_upper = |site: Address| site.0 & 0x20 != 0;
+        let models = returns.iter().filter(|site| !is_own(site)).filter_map(|&site| Some((site, loaded.bytes(site)?)));
+        let [lower, upper] = [false, true].map(|half| models.clone().find(|&(site, _)| is_upper(site) == half));
+        let its_thunk = loaded.symbol("its_return_thunk");
+        let leads_to_its_thunk = |(site, [opcode, a, b, c, d]): (Address, [u8; 5])| {
+            opcode == JMP && Some(site.plus(5).plus(i32::from_le_bytes([a, b, c, d]) as u64)) == its_thunk
+        };
         for &site in &returns {
+            let model = match is_upper(site) {
+                true if lower.is_some_and(leads_to_its_thunk) => Some((site, [RET; 5])),
+                true => upper.or(lower),
+                false => lower.or(upper.filter(|&(_, [opcode, ..])| opcode != RET || its_thunk.is_none())),
+            };
             match model {
                 Some((_, [RET, ..])) => put(site, &[RET, INT3, INT3, INT3, INT3]),
                 Some((other, [JMP, a, b, c, d])) => {
