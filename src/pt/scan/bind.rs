@@ -1,7 +1,7 @@
 //! What each packet means, given those before it.
 
 use std::iter::once;
-use std::num::NonZeroU32;
+use std::num::NonZeroU64;
 
 use super::{Cursor, Guest, NonBranch, Position, PsbPeriod, Scanner, TraceEvent};
 use crate::pt::clock::Clock;
@@ -202,9 +202,8 @@ impl Scanner {
 
     fn identify_guest(&mut self) {
         let Machine { cr3, vmcs, in_guest, .. } = self.machine;
-        let tables = cr3 >> (12 + u32::from(self.dialect.guests_pair_page_tables));
-        let hash = (tables ^ vmcs.rotate_left(20)).wrapping_mul(0x9e37_79b9_7f4a_7c15) >> 32;
-        self.machine.guest = in_guest.then(|| Guest(NonZeroU32::new(hash as u32).unwrap_or(NonZeroU32::MAX)));
+        let page_tables = cr3 >> (12 + u32::from(self.dialect.guests_pair_page_tables));
+        self.machine.guest = in_guest.then_some(Guest { vmcs: NonZeroU64::MIN | vmcs, page_tables });
     }
 
     /// Puts the announced mode and guest into effect at `address`.

@@ -1,16 +1,21 @@
 //! One PSB period as arrays, from which the flow can be read without parsing: its TNT bits, its *items* (TIPs and
 //! events) and its timestamps.
 
-use std::num::NonZeroU32;
+use std::num::NonZeroU64;
 use std::ops::RangeInclusive;
 
 use crate::pt::clock::Stamp;
 use crate::units::{Address, Tsc};
 use crate::x86::Mode;
 
-/// Tells apart the address spaces of each virtual CPU, by a hash of its VMCS and CR3.
+/// One address space on one virtual CPU.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Guest(pub NonZeroU32);
+pub struct Guest {
+    /// The VMCS's address, with the lowest bit set, since a trace need not give one.
+    pub(super) vmcs: NonZeroU64,
+    /// CR3 without the PCID, and without the bit by which PTI tells a process's two tables apart.
+    pub(super) page_tables: u64,
+}
 
 /// Where code runs, and in which width.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
