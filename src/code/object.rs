@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::dwarf::DebugInfo;
 use super::image::{FunctionIds, Image};
-use crate::stream::{BuildId, Code, Content, Fidelity, Unavailable};
+use crate::stream::{BuildId, Code, Content, Fidelity, Unavailable, Vm};
 
 /// Tells objects apart within one stream. An object that is let go and mapped again keeps its id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -67,15 +67,20 @@ struct Known {
 /// The objects of one stream. It keeps none alive: the mappings do.
 #[derive(Debug, Default)]
 pub struct Library {
-    known: FxHashMap<BuildId, Known>,
+    /// A guest has its own objects, since it can patch them, and can claim any build-id.
+    known: FxHashMap<(BuildId, Option<Vm>), Known>,
     next_function_id: Arc<AtomicU32>,
     new: Vec<Arc<Object>>,
 }
 
 impl Library {
     pub fn object(&mut self, code: &Code) -> Arc<Object> {
+        self.object_in(code, None)
+    }
+
+    pub(super) fn object_in(&mut self, code: &Code, vm: Option<Vm>) -> Arc<Object> {
         let next_id = ObjectId(self.known.len() as u32);
-        let known = self.known.entry(code.id).or_insert_with(|| Known {
+        let known = self.known.entry((code.id, vm)).or_insert_with(|| Known {
             id: next_id,
             path: Arc::clone(&code.path),
             function_ids: Arc::new(FunctionIds::new(Arc::clone(&self.next_function_id))),

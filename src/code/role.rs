@@ -66,8 +66,8 @@ impl Role {
         }
     }
 
-    /// Whether the function is part of a switch of threads or goroutines. That matters only at its entry, and not in a
-    /// guest. The fast path leaves it to the walker.
+    /// Whether the function is part of a switch of threads or goroutines. That matters only at its entry. The fast
+    /// path leaves it to the walker.
     pub fn is_scheduling(self) -> bool {
         matches!(self, Role::SwitchOut | Role::Switch | Role::Go(Go::Mcall | Go::Preempt))
     }

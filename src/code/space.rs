@@ -170,7 +170,7 @@ impl AddressSpace {
     pub fn resolve(&self, map: Map, time: Nanos, library: &mut Library) -> Mapping {
         let base = Address(map.start.0.wrapping_sub(map.offset.0));
         let code = map.code.as_ref().map_err(|&why| why).map(|code| {
-            let object = library.object(code);
+            let object = library.object_in(code, map.thread.pid.vm());
             let mut placements = (0..).map(|instance| Placement { object: object.id, instance });
             let free = placements.find(|&placement| self.base(placement).is_none_or(|taken| taken == base));
             (object, free.expect("there are fewer mappings than instances"))

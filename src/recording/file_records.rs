@@ -23,6 +23,7 @@ struct Origin {
     under: Option<String>,
     is_gated: bool,
     marks_preemptions: bool,
+    is_of_guest: bool,
 }
 
 pub struct FileRecords {
@@ -47,9 +48,10 @@ impl FileRecords {
         let header = &self.container.header;
         let info = self.info.clone()?;
         let attr = header.attrs.iter().find(|attr| attr.kind == info.pmu_type)?;
-        let Origin { source, target, guest_code, is_audited, under, is_gated, marks_preemptions } =
+        let Origin { source, target, guest_code, is_audited, under, is_gated, marks_preemptions, is_of_guest } =
             self.origin.clone().unwrap_or_else(|| Origin {
                 under: None,
+                is_of_guest: false,
                 is_gated: false,
                 marks_preemptions: header.linux_version() >= Some((4, 17)),
                 source: Source::Hardware,
@@ -77,6 +79,8 @@ impl FileRecords {
             is_gated,
             is_audited,
             marks_preemptions,
+            is_of_guest,
+            vcpus: Vec::new(),
         })
     }
 
@@ -118,15 +122,25 @@ impl FileRecords {
                     under,
                     is_gated,
                     marks_preemptions,
+                    is_of_guest,
                 }) => {
-                    self.origin =
-                        Some(Origin { source, target, guest_code, is_audited, under, is_gated, marks_preemptions });
+                    self.origin = Some(Origin {
+                        source,
+                        target,
+                        guest_code,
+                        is_audited,
+                        under,
+                        is_gated,
+                        marks_preemptions,
+                        is_of_guest,
+                    });
                     None
                 }
                 Ok(PtscopeRecord::Task { time_ns, cpu, thread, event }) => {
                     let kind = SidebandKind::Task(event.made_printable().into());
                     Some(Record::Sideband(Sideband { time: time_ns, cpu, thread, kind }))
                 }
+                Ok(PtscopeRecord::Fact(fact)) => Some(Record::Fact(fact)),
                 Ok(PtscopeRecord::Call(call)) => Some(Record::Call(call.into())),
                 Ok(PtscopeRecord::TargetTime { ns }) => Some(Record::TargetTime(ns)),
                 Ok(PtscopeRecord::Gap(gap)) => Some(Record::Gap(gap.made_printable())),

@@ -23,6 +23,8 @@ pub struct Places {
     pub caches: Vec<PathBuf>,
     /// A copy of the traced machine's root, which is tried before our own root.
     pub symfs: Option<PathBuf>,
+    /// Whether the paths are a guest's, and so say nothing about the files of this machine.
+    pub is_of_guest: bool,
     /// Those of debuginfod's clients.
     pub debuginfod_caches: Vec<PathBuf>,
     /// It is asked for whatever is nowhere else.
@@ -80,6 +82,7 @@ impl Finder {
 
     fn roots(&self) -> Vec<PathBuf> {
         match &self.places.symfs {
+            _ if self.places.is_of_guest => Vec::new(),
             Some(symfs) => vec![symfs.clone(), "/".into()],
             None => vec!["/".into()],
         }
@@ -94,7 +97,7 @@ impl Finder {
     /// The recording does not say which build ran, so whatever is at the path has to do.
     fn find_any(&self, map: &Map, header: &FileHeader) -> Result<Code, Unavailable> {
         // Another kernel's vDSO would decode to nonsense.
-        if map.is_vdso() && is_this_kernel(header) {
+        if map.is_vdso() && !self.places.is_of_guest && is_this_kernel(header) {
             return own_vdso(map.start);
         }
         first_available(self.at_path(map).map(|found| {

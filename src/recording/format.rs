@@ -15,8 +15,11 @@ pub const KERNEL_DIR: &str = "kcore_dir";
 pub const GUESTS_DIR: &str = "guests";
 pub const ANY_GUEST: &str = "any";
 pub const RUNTIME_CODE_FILE: &str = "late-code";
+/// Holds a guest's side-band for each hypervisor's pid. Each is a recording without a trace.
+pub const GUEST_SIDEBAND_DIR: &str = "guest-sideband";
 /// All that a recording may hold.
-pub const RECORDING_PARTS: [&str; 5] = [DATA_FILE, CODE_DIR, KERNEL_DIR, GUESTS_DIR, RUNTIME_CODE_FILE];
+pub const RECORDING_PARTS: [&str; 6] =
+    [DATA_FILE, CODE_DIR, KERNEL_DIR, GUESTS_DIR, GUEST_SIDEBAND_DIR, RUNTIME_CODE_FILE];
 
 pub const MAGIC: &[u8; 8] = b"PERFILE2";
 pub const HEADER_SIZE: u64 = 104;

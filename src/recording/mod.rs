@@ -19,7 +19,7 @@ mod writer;
 
 pub use destination::Destination;
 pub use finder::{Fetcher, Places};
-pub use format::RECORDING_PARTS;
+pub use format::{DATA_FILE, GUEST_SIDEBAND_DIR, RECORDING_PARTS};
 pub use reader::{Progress, Reader, open_input};
 pub use snapshots::join_snapshots;
 pub use writer::{Writer, Written};

@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::format::RECORD_PTSCOPE;
 use crate::stream::bytes::{Fields, Put};
-use crate::stream::{Gap, ModuleSection, ProbedCall, Source, TaskEvent, wire};
+use crate::stream::{Fact, Gap, ModuleSection, ProbedCall, Source, TaskEvent, wire};
 use crate::units::{Cpu, Nanos, Thread};
 
 /// Raised only when an older reader could not make sense of a recording.
@@ -34,6 +34,8 @@ pub enum PtscopeRecord {
         is_gated: bool,
         #[serde(default, rename = "preemptions")]
         marks_preemptions: bool,
+        #[serde(default, rename = "guest", skip_serializing_if = "std::ops::Not::not")]
+        is_of_guest: bool,
     },
     Task {
         time_ns: Nanos,
@@ -49,6 +51,7 @@ pub enum PtscopeRecord {
     TargetTime {
         ns: Nanos,
     },
+    Fact(Fact),
     Gap(Gap),
     ModuleSection(ModuleSection),
     Warning {

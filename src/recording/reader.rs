@@ -143,6 +143,26 @@ impl Reader {
         })
     }
 
+    /// The same, quickly: chunks have no bytes, and mappings no code. Damage ends them.
+    pub fn records_without_trace(mut self) -> impl Iterator<Item = Record> {
+        let next = move || {
+            let (file_record, payload) = self.next_file_record().ok()??;
+            self.file_records.container.skip(payload).ok()?;
+            let shortfall = self.file_records.runtime_code_size.and_then(|size| self.runtime_code.check_size(size));
+            Some(file_record.record.or(shortfall.map(Record::Gap)))
+        };
+        std::iter::from_fn(next).flatten()
+    }
+
+    /// Says what is wrong if the recording lacks a whole copy of its kernel, or its `late-code` is damaged.
+    pub fn check_code(&self) -> Result<(), String> {
+        if let Some(Record::Gap(damage)) = self.ready.front() {
+            return Err(damage.detail.clone());
+        }
+        let kernel = self.directory.clone().unwrap_or_default().join(KERNEL_DIR);
+        kcore::read(&kernel).map(drop).map_err(|error| error.to_string())
+    }
+
     /// The next record, with the trace that follows it read into its chunk.
     fn next_with_trace(&mut self) -> Result<Option<FileRecord>, Damage> {
         let Some((mut file_record, payload)) = self.next_file_record()? else { return Ok(None) };

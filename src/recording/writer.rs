@@ -126,6 +126,7 @@ impl Writer {
             Record::RuntimeCode(_) => self.copier.copy(record),
             Record::Section(section) => PtscopeRecord::ModuleSection(section.clone()).encode(&mut self.buffer),
             Record::Warning(warning) => PtscopeRecord::Warning { text: warning.to_string() }.encode(&mut self.buffer),
+            Record::Fact(fact) => PtscopeRecord::Fact(*fact).encode(&mut self.buffer),
             Record::Gap(gap) => PtscopeRecord::Gap(gap.clone()).encode(&mut self.buffer),
             Record::Call(call) => PtscopeRecord::Call(ProbedCall::clone(call)).encode(&mut self.buffer),
             Record::TargetTime(span) => self.unwritten_target_time += *span,
@@ -250,6 +251,7 @@ impl Writer {
             under: self.setup.under.clone(),
             is_gated: self.setup.is_gated,
             marks_preemptions: self.setup.marks_preemptions,
+            is_of_guest: self.setup.is_of_guest,
         }
         .encode(out);
         if let Some([shift, mult, zero]) = self.setup.conversion.map(|conversion| conversion.parts()) {

@@ -4,6 +4,7 @@ pub mod bytes;
 mod code;
 mod coverage;
 mod gap;
+mod guest;
 mod map;
 mod memory;
 mod probed;
@@ -18,6 +19,7 @@ use std::sync::Arc;
 pub use code::{BuildId, Code, CodeFile, Content, ElfFiles, FileVersion, Unavailable};
 pub use coverage::{Coverage, Depth, Off, VmxSpan};
 pub use gap::{Cause, Gap, Holder};
+pub use guest::{Fact, GuestCounter, Runner, Vcpu, Vm};
 pub use map::{Identity, Map};
 pub use memory::{
     Fidelity, KernelCopy, KernelMetadata, Memory, ModuleSection, Owner, Part, Patchable, RuntimeCode, Symbol, Whose,
@@ -39,6 +41,7 @@ pub enum Record {
     Kernel(Whose, Arc<KernelCopy>),
     RuntimeCode(RuntimeCode),
     Section(ModuleSection),
+    Fact(Fact),
     Gap(Gap),
     Warning(Warning),
     /// Comes before the trace of the call.

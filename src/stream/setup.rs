@@ -2,10 +2,10 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Ring, Sideband};
+use super::{Ring, Runner, Sideband};
 use crate::pt::clock::{Conversion, Rates};
 use crate::pt::config::{Config, Filter, Term};
-use crate::units::{Nanos, Ticks, Tsc};
+use crate::units::{Cpu, Nanos, Ticks, Tsc};
 
 /// What wrote a trace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
@@ -58,6 +58,10 @@ pub struct Setup {
     pub is_audited: bool,
     /// Whether switch records say if their thread was preempted.
     pub marks_preemptions: bool,
+    /// Whether it is a guest's side-band, and has no trace.
+    pub is_of_guest: bool,
+    /// The CPUs of the guests whose side-band is part of the stream.
+    pub vcpus: Vec<(Runner, Cpu)>,
 }
 
 impl Setup {
@@ -91,6 +95,8 @@ impl Setup {
             is_gated: false,
             is_audited: false,
             marks_preemptions: false,
+            is_of_guest: false,
+            vcpus: Vec::new(),
         }
     }
 
@@ -102,6 +108,7 @@ impl Setup {
             && self.has_sideband_times
             && !self.is_snapshot
             && !self.is_gated
+            && !self.is_of_guest
     }
 
     /// [`Setup::clock`], if side-band records can be placed in the trace by it.

@@ -27,7 +27,7 @@ impl fmt::Display for Warning {
 
 /// What to call the guest of `hypervisor`.
 pub fn guest_name(hypervisor: Option<Pid>) -> String {
-    hypervisor.map_or("a guest".into(), |pid| format!("the guest of pid {pid}"))
+    hypervisor.filter(|pid| pid.vm().is_none()).map_or("a guest".into(), |pid| format!("the guest of pid {pid}"))
 }
 
 impl Warning {
@@ -174,6 +174,21 @@ impl Warning {
         Warning(format!(
             "the jitdump of pid {pid} is damaged or too large from offset {offset} on, so its later code is missing"
         ))
+    }
+
+    pub fn guest_not_used(path: &Path, why: &str) -> Warning {
+        Warning::verbatim(&format!("nothing is decoded against the guest's side-band {}: {why}", printable_path(path)))
+    }
+
+    pub fn of_guest_sideband(path: &Path, caveat: &str) -> Warning {
+        Warning::verbatim(&format!("in the guest's side-band {}: {caveat}", printable_path(path)))
+    }
+
+    pub fn guest_thread_in_doubt() -> Warning {
+        Warning::verbatim(
+            "a guest switched threads between two timestamps, so a little of one's flow may be taken for another's; \
+             record with a lower `mtc_period`",
+        )
     }
 
     pub fn guest_code_unreadable(hypervisor: Option<Pid>) -> Warning {

@@ -194,6 +194,7 @@ fn describe(record: &Record) -> String {
             );
             printable(text.as_bytes())
         }
+        Record::Fact(fact) => format!(": {}", serde_json::to_string(fact).unwrap_or_default()),
         Record::Gap(gap) => format!(": gap {}", gap_line(gap)),
         Record::TargetTime(span) => format!(": the target ran for {span} ns"),
         Record::Call(call) => {

@@ -22,7 +22,8 @@ pub struct Base {
     processes: Processes,
     /// The record that put each ring's thread on it.
     running: BTreeMap<Ring, Sideband>,
-    kernel_copies: Vec<Record>,
+    /// The copies of kernels, and the facts about virtual CPUs.
+    lasting: Vec<Record>,
     sections: BTreeMap<Address, ModuleSection>,
     text_changes: BTreeMap<TextChange, Sideband>,
     warnings: BTreeSet<Warning>,
@@ -36,7 +37,7 @@ impl Base {
             time: Nanos(0),
             processes: Processes::new(setup),
             running: BTreeMap::new(),
-            kernel_copies: Vec::new(),
+            lasting: Vec::new(),
             sections: BTreeMap::new(),
             text_changes: BTreeMap::new(),
             warnings: BTreeSet::new(),
@@ -57,7 +58,7 @@ impl Base {
             Record::Sideband(Sideband { kind: SidebandKind::Aux(_), .. }) => {}
             Record::Sideband(sideband) => self.order.push(sideband.clone()),
             Record::RuntimeCode(code) => self.order.push_runtime_code(code),
-            Record::Kernel(..) => self.kernel_copies.push(record.clone()),
+            Record::Kernel(..) | Record::Fact(_) => self.lasting.push(record.clone()),
             Record::Section(section) => {
                 self.sections.insert(section.address, section.clone());
             }
@@ -99,7 +100,7 @@ impl Base {
 
     /// The start of a stream, as if tracing had begun at `self.time`.
     pub fn records(&self) -> Vec<Record> {
-        let mut records = self.kernel_copies.clone();
+        let mut records = self.lasting.clone();
         records.extend(self.sections.values().cloned().map(Record::Section));
         records.extend(self.warnings.iter().cloned().map(Record::Warning));
         records.extend(self.processes.records());
