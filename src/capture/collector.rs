@@ -8,6 +8,7 @@ use super::generated::Generated;
 use super::hypervisors::Hypervisors;
 use super::kernel::KernelWatch;
 use super::tracepoints::Tracepoints;
+use super::vcpus::VcpuWatch;
 use super::{moved_text, sys};
 use crate::code::jit::JitTime;
 use crate::pt::clock::Conversion;
@@ -26,6 +27,8 @@ pub struct Collector {
     kernel: Option<KernelWatch>,
     /// `None` unless guests could be taken for their hosts.
     hypervisors: Option<Hypervisors>,
+    /// `None` unless guests are traced.
+    vcpus: Option<VcpuWatch>,
     /// `None` where records go by the monotonic clock, or by one that we cannot read.
     conversion: Option<Conversion>,
     newest: Nanos,
@@ -40,6 +43,7 @@ impl Collector {
             kernel,
             tracepoints,
             hypervisors: (setup.source == Source::Hardware && !setup.traces_kernel).then(Hypervisors::default),
+            vcpus: (setup.traces_kernel && !setup.is_of_guest).then(VcpuWatch::default),
             conversion: setup.conversion.filter(|_| setup.source == Source::Hardware),
             ..Collector::default()
         }
@@ -76,6 +80,9 @@ impl Collector {
         }
         if let Some(hypervisors) = &mut self.hypervisors {
             hypervisors.update(now, out);
+        }
+        if let Some((vcpus, conversion)) = self.vcpus.as_mut().zip(self.conversion) {
+            vcpus.update(|| conversion.nanos(sys::read_tsc()).unwrap_or_default(), is_last, out);
         }
         self.generated.update(now, is_last, nanos, out);
     }

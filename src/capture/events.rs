@@ -93,6 +93,8 @@ struct Plan {
     /// The CPUs that get a tracker.
     watched: Vec<Cpu>,
     traced: Vec<Cpu>,
+    /// Whether there are no PT events, although every switch is wanted.
+    is_in_guest: bool,
     overwrites: bool,
     is_gated: bool,
 }
@@ -103,7 +105,7 @@ impl PerfEvents {
     pub fn open(request: &Request, child: Option<Pid>, notes: &mut Vec<String>) -> Result<(Setup, PerfEvents)> {
         let host = Host::this_machine();
         let processor = host.processor().unwrap_or_default();
-        let pmu = host.pmu().ok_or(Refusal::NoDevice)?;
+        let pmu = if request.is_in_guest { Pmu::absent() } else { host.pmu().ok_or(Refusal::NoDevice)? };
         let online = host.online_cpus().ok_or(Refusal::NoDevice)?;
         let (watched, traced) = match &request.scope {
             Scope::Cpus(Some(cpus)) => {
@@ -127,7 +129,10 @@ impl PerfEvents {
         let mut data_size = aux_size.clamp(128 << 10, MAX_DATA_SIZE);
         let mut gate = request.under.as_ref().filter(|_| !request.is_ungated).map(|under| Gate::plan(request, under));
         let (config, plan, Opened { mut cpus, clocks }) = loop {
-            let config = Config::choose(&request.terms, &pmu.caps, aux_size)?;
+            let config = match request.is_in_guest {
+                true => Config::minimal(),
+                false => Config::choose(&request.terms, &pmu.caps, aux_size)?,
+            };
             let mut plan = Plan::new(request, &pmu, config, (data_size, aux_size), &watched, &traced);
             plan.is_gated = matches!(gate, Some(Ok(_)));
             match plan.open(&request.scope, child) {
@@ -177,6 +182,7 @@ impl PerfEvents {
             guest_code: request.guest_code,
             is_gated: gate.is_some(),
             marks_preemptions: true,
+            is_of_guest: request.is_in_guest,
             ..Setup::new(config, request.describe_target())
         };
         setup.is_audited = setup.can_be_audited();
@@ -197,6 +203,7 @@ impl Opener {
     /// Whether everything that runs on `cpu` is to be traced.
     pub fn traces_whole(&self, cpu: Cpu) -> bool {
         matches!(&self.scope, Scope::Cpus(cpus) if cpus.as_ref().is_none_or(|cpus| cpus.contains(&cpu)))
+            && !self.plan.is_in_guest
     }
 
     /// The events and rings of a CPU that has had none. `None` if the target is threads.
@@ -276,7 +283,8 @@ impl Plan {
             data_size,
             aux_size,
             watched: watched.to_vec(),
-            traced: traced.to_vec(),
+            traced: if request.is_in_guest { Vec::new() } else { traced.to_vec() },
+            is_in_guest: request.is_in_guest,
             overwrites: request.snapshot,
             is_gated: false,
         }
@@ -374,7 +382,7 @@ impl Plan {
 
     fn open_tracker(&self, thread: Option<Tid>, cpu: Cpu, with_switches: bool) -> nix::Result<PerfEvent> {
         let mut attr = self.tracker;
-        attr.set_context_switch(with_switches.into());
+        attr.set_context_switch((with_switches || self.is_in_guest).into());
         match PerfEvent::open(&attr, thread, Some(cpu)) {
             // Before Linux 5.12, MMAP2 records give an inode and no build-id.
             Err(Errno::EINVAL) => {

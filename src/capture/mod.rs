@@ -8,6 +8,7 @@ mod events;
 mod files;
 mod filter;
 mod generated;
+mod guest;
 mod hypervisors;
 mod kernel;
 mod kernel_trackers;
@@ -24,6 +25,7 @@ mod synthesize;
 mod sys;
 mod tracepoints;
 mod user;
+mod vcpus;
 mod vmx;
 
 use std::collections::BTreeSet;
@@ -122,6 +124,8 @@ pub struct Request {
     pub has_remote: bool,
     /// The size at which a recording's trace and side-band end.
     pub max_size: Option<u64>,
+    /// Whether only the side-band is wanted, for a host that traces this machine.
+    pub is_in_guest: bool,
     pub guest_code: bool,
     pub guest_kernels: Vec<(Whose, Arc<KernelCopy>)>,
     pub aux_size: Option<usize>,
@@ -212,6 +216,9 @@ impl Capture {
             false => open_events(&mut request, child.as_ref().map(Child::pid), &mut notes)
                 .map(|(setup, events)| (setup, Some(events)))?,
         };
+        if request.is_in_guest {
+            guest::require_clock(&setup)?;
+        }
         setup.under = request.under.as_ref().map(|pattern| pattern.text.clone());
         if let Some(Trigger { news, .. }) = request.trigger.take_if(|_| events.is_none()) {
             let _ = news.send(News::Refused { reason: "--software has no probes".into(), is_decoded: true });

@@ -175,14 +175,14 @@ pub fn own_symbol(name: &std::ffi::CStr) -> Option<Address> {
     (!address.is_null()).then_some(Address(address as u64))
 }
 
-/// A mount of tracefs that is attached nowhere, and goes when it is closed.
-pub fn mount_tracefs() -> nix::Result<OwnedFd> {
+/// A mount of tracefs or debugfs that is attached nowhere, and goes when it is closed.
+pub fn mount_privately(filesystem: &CStr) -> nix::Result<OwnedFd> {
     const CLOEXEC: libc::c_uint = 1;
     const CREATE: libc::c_uint = 6;
-    let check = |call: &str, status: libc::c_long| logged(format_args!("{call} tracefs"), Errno::result(status));
-    // SAFETY: the calls read one string, which is static. Each descriptor is new, so nothing else owns it.
+    let check = |call: &str, status: libc::c_long| logged(format_args!("{call} {filesystem:?}"), Errno::result(status));
+    // SAFETY: the calls read one string, which outlives them. Each descriptor is new, so nothing else owns it.
     unsafe {
-        let context = check("fsopen", libc::syscall(libc::SYS_fsopen, c"tracefs".as_ptr(), CLOEXEC))?;
+        let context = check("fsopen", libc::syscall(libc::SYS_fsopen, filesystem.as_ptr(), CLOEXEC))?;
         let context = OwnedFd::from_raw_fd(context as i32);
         check("fsconfig", libc::syscall(libc::SYS_fsconfig, context.as_raw_fd(), CREATE, 0_usize, 0_usize, 0))?;
         let mount = check("fsmount", libc::syscall(libc::SYS_fsmount, context.as_raw_fd(), CLOEXEC, 0))?;

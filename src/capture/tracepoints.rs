@@ -9,7 +9,7 @@ use perf_event_open_sys::bindings::{self as abi, perf_event_attr};
 use rustc_hash::FxHashSet;
 
 use super::synthesize;
-use super::sys::mount_tracefs;
+use super::sys::mount_privately;
 use crate::stream::bytes::Fields;
 use crate::stream::{FatalSignal, Record, Sideband, SidebandKind, TaskEvent, printable};
 use crate::units::{Thread, Tid};
@@ -125,7 +125,7 @@ impl Tracepoints {
         /// `PROC_PID_INIT_INO`. In any other namespace, the scheduler's ids of threads are not ours.
         const FIRST_PID_NAMESPACE: u64 = 0xefff_fffc;
         let shares_ids = std::fs::metadata("/proc/self/ns/pid").is_ok_and(|file| file.ino() == FIRST_PID_NAMESPACE);
-        let mount = std::cell::LazyCell::new(|| mount_tracefs().ok());
+        let mount = std::cell::LazyCell::new(|| mount_privately(c"tracefs").ok());
         let format = |tracepoint: Tracepoint| {
             let read =
                 |root: String| std::fs::read_to_string(format!("{root}/events/{}/format", tracepoint.path())).ok();

@@ -1,6 +1,7 @@
 //! The processor, as `/proc/cpuinfo` describes it.
 
 use super::Host;
+use crate::units::Cpu;
 
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
 pub struct Processor {
@@ -37,6 +38,16 @@ impl Processor {
 }
 
 impl Host {
+    /// Each CPU that is online, with the APIC id that it started with.
+    pub fn apic_ids(&self) -> Vec<(Cpu, u32)> {
+        let of_cpu = |paragraph: &str| {
+            let fields = || paragraph.lines().filter_map(|line| line.split_once(':'));
+            let number = |name: &str| fields().find(|(key, _)| key.trim() == name)?.1.trim().parse().ok();
+            Some((Cpu(number("processor")?), number("initial apicid")?))
+        };
+        self.read("proc/cpuinfo").unwrap_or_default().split("\n\n").filter_map(of_cpu).collect()
+    }
+
     /// The first processor; the others have the same trace unit.
     pub fn processor(&self) -> Option<Processor> {
         let text = self.read("proc/cpuinfo")?;

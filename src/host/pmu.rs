@@ -16,6 +16,13 @@ pub struct Pmu {
     pub rates: Rates,
 }
 
+impl Pmu {
+    /// For a recording that has no trace. Any type will do that the kernel's fixed ones do not use.
+    pub fn absent() -> Pmu {
+        Pmu { kind: 8, caps: Caps(Default::default()), rates: Rates::default() }
+    }
+}
+
 impl Host {
     pub fn pmu(&self) -> Option<Pmu> {
         let read = |name: &str| self.read(Path::new(PMU_PATH).join(name));

@@ -54,12 +54,14 @@ impl Session {
         if let Some(gap) = blindness.as_ref().filter(|_| request.if_blind == IfBlind::Fail) {
             bail!("nothing would be traced: {}\n  fix: {}", gap.detail, gap.remedy);
         }
-        if request.kernel && Host::this_machine().pmu().is_some() {
+        let is_in_guest = request.is_in_guest;
+        if request.kernel && (is_in_guest || Host::this_machine().pmu().is_some()) {
             require_kernel_code().map_err(|cause| anyhow!("cannot trace: {cause}"))?;
         }
         let demand = request.demand();
         let (has_command, max_size) = (!request.command.is_empty(), request.max_size);
-        let capture = Capture::open(request).map_err(|error| explain(error, &demand))?;
+        let capture =
+            Capture::open(request).map_err(|error| if is_in_guest { error } else { explain(error, &demand) })?;
         listen_to_signals(control)?;
 
         let (setup, notes) = (capture.setup.clone(), capture.notes.clone());

@@ -29,8 +29,8 @@ use super::probes::{Helper, Unwatched};
 use super::supervise::{Ending, Supervisor};
 use super::sys::PerfEvent;
 use super::vmx::VmxWatch;
-use super::{Batch, Batches, Request, Scope, batches, synthesize};
-use crate::stream::{Record, Setup, Sideband, SidebandKind, TaskEvent};
+use super::{Batch, Batches, Request, Scope, batches, guest, synthesize};
+use crate::stream::{Fact, Record, Setup, Sideband, SidebandKind, TaskEvent};
 use crate::units::{Nanos, Pid, Thread};
 use cpu::CpuDrain;
 use hotplug::Hotplug;
@@ -72,14 +72,17 @@ pub fn run(
     let Job { ref setup, request, child, control, batches } = job;
     let vmx = VmxWatch::start();
     let mut commands = control.listen().context("cannot make a pipe")?;
-    let is_copied = !request.snapshot && request.trigger.is_none();
+    let is_copied = !request.snapshot && request.trigger.is_none() && !request.is_in_guest;
     let pool_size = if is_copied { (events.aux_size * events.cpus.len() / 4).min(batches::MAX_WAITING) } else { 0 };
     let pool = Pool::touched(pool_size);
     // Tracking starts before /proc is read and the kernel copied, so that nothing falls between the two.
     for tracker in events.cpus.iter().flat_map(|cpu| cpu.trackers.iter().chain(&cpu.kernel_trackers)) {
         tracker.enable().context("cannot enable the side-band events")?;
     }
-    let first = first()?;
+    let mut first = first()?;
+    if request.is_in_guest {
+        first.extend(guest::begin(setup)?);
+    }
     let (helper, link) = Helper::start(&mut events, request, setup, child, control, &first)?;
     batches.send(first);
     let starts_off = request.is_paused || (request.trigger.is_some() && request.scope != Scope::Command);
@@ -162,7 +165,8 @@ pub fn run(
         let kind = SidebandKind::Task(TaskEvent::Crashed(signal).into());
         Record::Sideband(Sideband { time: drain.now(), cpu: None, thread: Thread::leader(pid), kind })
     });
-    let last = crash.into_iter().chain(drain.finish(End { on_cpu, command })).collect();
+    let end = request.is_in_guest.then(|| Record::Fact(Fact::End { time_ns: drain.now() }));
+    let last = crash.into_iter().chain(drain.finish(End { on_cpu, command })).chain(end).collect();
     outbox.send(last, &mut drain);
     outbox.finish(control);
     match control.failure() {

@@ -7,7 +7,7 @@ use std::io::{self, Write};
 use std::os::fd::{AsRawFd, OwnedFd};
 use std::path::{Path, PathBuf};
 
-use crate::capture::sys::{logged, mount_tracefs};
+use crate::capture::sys::{logged, mount_privately};
 
 const GROUP: &str = "ptscope_";
 pub const UPROBES: &str = "uprobe_events";
@@ -25,7 +25,7 @@ pub struct Tracefs {
 impl Tracefs {
     pub fn open() -> io::Result<Tracefs> {
         let usual = Path::new("/sys/kernel/tracing");
-        let mount = if usual.join(UPROBES).exists() { None } else { Some(mount_tracefs()?) };
+        let mount = if usual.join(UPROBES).exists() { None } else { Some(mount_privately(c"tracefs")?) };
         let root = mount.as_ref().map_or(usual.into(), |mount| format!("/proc/self/fd/{}", mount.as_raw_fd()).into());
         let tracefs = Tracefs { root, _mount: mount, defined: Vec::new() };
         // A ptscope that was killed has left its definitions. They do nothing, and one that is in use cannot be removed.
