@@ -14,7 +14,7 @@ use crate::code::{AddressSpace, Mapping, SpaceId};
 pub struct Epoch(Rc<RefCell<Arc<AddressSpace>>>);
 
 /// All the code that a thread can run.
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub struct Epochs {
     pub user: Epoch,
     pub kernel: Epoch,

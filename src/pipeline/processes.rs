@@ -21,8 +21,9 @@ const EXIT_DELAY: Nanos = Nanos(1_000_000_000);
 #[derive(Debug)]
 pub enum Effect {
     Changed(Thread, Change),
-    /// Code has been replaced in this process, or else in the kernel. Threads that run there need their new [`Epochs`].
-    NewEpoch(Option<Pid>),
+    /// Code has been replaced in this process. Threads that run there need their new [`Epochs`].
+    NewEpoch(Pid),
+    NewKernelEpoch(Whose),
     /// A process can change the code of this file, or may have done so.
     MadeWritable(PathBuf),
     /// The program with this name has not exited. The kernel wrote an EXIT record as it took its events away at exec.
@@ -81,9 +82,10 @@ impl Processes {
         }
         match sideband.kind {
             SidebandKind::Map(ref map) if map.start.is_kernel() => {
-                let has_changed = self.map_kernel(Whose::Host, Map::clone(map), time);
+                let whose = map.thread.pid.kernel();
+                let has_changed = self.map_kernel(whose, Map::clone(map), time);
                 if has_changed {
-                    effects.push(Effect::NewEpoch(None));
+                    effects.push(Effect::NewKernelEpoch(whose));
                 }
             }
             SidebandKind::Map(ref map) => self.map_user(map, time, effects),
@@ -118,7 +120,7 @@ impl Processes {
     pub fn epochs(&mut self, thread: Thread) -> Epochs {
         let guest = |pid: Option<Pid>| self.kernels.get(&Whose::Guest(pid));
         let guest_kernel = guest(Some(thread.pid)).or_else(|| guest(None)).cloned();
-        Epochs { user: self.process(thread).epoch.clone(), kernel: self.kernel(Whose::Host), guest_kernel }
+        Epochs { user: self.process(thread).epoch.clone(), kernel: self.kernel(thread.pid.kernel()), guest_kernel }
     }
 
     pub fn kernel(&mut self, whose: Whose) -> Epoch {
@@ -174,7 +176,7 @@ impl Processes {
         let process = self.processes.get_mut(&thread.pid).filter(|process| process.threads.contains_key(&thread.tid));
         if let Some(name) = process.and_then(|process| process.loading.take()) {
             effects.push(Effect::Detached(name));
-            if self.sees_whole_cpus {
+            if self.sees_whole_cpus || thread.pid.vm().is_some() {
                 return;
             }
         }
@@ -219,7 +221,7 @@ impl Processes {
             self.epochs.insert(&mut process.epoch, mapping)
         };
         if is_new_epoch {
-            effects.push(Effect::NewEpoch(Some(map.thread.pid)));
+            effects.push(Effect::NewEpoch(map.thread.pid));
         }
     }
 

@@ -50,10 +50,15 @@ impl SidebandOrder {
         }
     }
 
+    /// For a record that did not come from a ring, so that its time says nothing of how far the stream is.
+    pub fn hold(&mut self, sideband: Sideband) {
+        self.waiting.push(sideband);
+    }
+
     /// It takes its turn as a mapping.
     pub fn push_runtime_code(&mut self, code: &RuntimeCode) {
         let time = if self.has_times { code.since } else { self.newest };
-        self.waiting.push(Sideband::mapping(code, time));
+        self.hold(Sideband::mapping(code, time));
     }
 
     /// Returns the time up to which no more records can come.

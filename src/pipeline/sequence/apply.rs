@@ -7,7 +7,7 @@ use super::Sequencer;
 use super::ring::RingSequencer;
 use crate::pipeline::processes::Effect;
 use crate::profile::{Change, Notice};
-use crate::stream::{Ring, Sideband, SidebandKind, Switches, TaskEvent, Warning, Whose};
+use crate::stream::{Ring, Sideband, SidebandKind, Switches, TaskEvent, Vm, Warning, Whose};
 use crate::units::{Address, Nanos, Pid, Thread, Tid, Tsc};
 
 const IDLE: Tid = Tid(0);
@@ -18,16 +18,21 @@ impl Sequencer<'_> {
             return;
         }
         let time = sideband.time;
+        let kernel_pid = sideband.thread.pid.vm().map_or(Pid(0), Vm::kernel_pid);
+        let whose = kernel_pid.kernel();
         match sideband.kind {
             SidebandKind::Poke { address, old, new } if old.is_empty() => {
-                let code = self.trampolines.code(address, new, time);
+                let code = self.trampolines.entry(whose).or_default().code(kernel_pid, address, new, time);
                 let _ = self.apply_to_processes(&Sideband::mapping(&code, time));
             }
-            SidebandKind::Poke { address, old, new } => self.patch(address, &old, &new, time),
-            SidebandKind::KernelSymbol { address, length, is_bpf: false, is_gone, name } => match is_gone {
-                true => self.trampolines.remove_page(address.plus(length.into())),
-                false => self.trampolines.add_page(address.plus(length.into()), &name),
-            },
+            SidebandKind::Poke { address, old, new } => self.patch(whose, address, &old, &new, time),
+            SidebandKind::KernelSymbol { address, length, is_bpf: false, is_gone, name } => {
+                let trampolines = self.trampolines.entry(whose).or_default();
+                match is_gone {
+                    true => trampolines.remove_page(address.plus(length.into())),
+                    false => trampolines.add_page(address.plus(length.into()), &name),
+                }
+            }
             _ => self.apply_to_schedule(&sideband),
         }
     }
@@ -49,10 +54,12 @@ impl Sequencer<'_> {
                     }
                 }
                 Effect::Changed(thread, change) => self.outlet.notice(time, Notice::Change(thread, change)),
-                Effect::NewEpoch(process) => self.renew_epochs(process, sideband.time),
+                Effect::NewEpoch(process) => self.renew_epochs(|pid| pid == process, sideband.time),
+                Effect::NewKernelEpoch(whose) => self.renew_epochs(|pid| pid.kernel() == whose, sideband.time),
                 Effect::MadeWritable(path) => self.outlet.notice(time, Notice::Warning(Warning::made_writable(&path))),
                 // Events on whole CPUs go on tracing it.
                 Effect::Detached(_) if self.outlet.setup.switches == Switches::CpuWide => return ControlFlow::Break(()),
+                Effect::Detached(_) if sideband.thread.pid.vm().is_some() => return ControlFlow::Break(()),
                 Effect::Detached(name) => self.outlet.notice(time, Notice::Warning(Warning::detached(&name))),
             }
         }
@@ -67,6 +74,9 @@ impl Sequencer<'_> {
             && let TaskEvent::Crashed(signal) = **event
         {
             self.outlet.notice(setup.tsc(time), Notice::Change(sideband.thread, Change::Crashed(signal)));
+        }
+        if sideband.thread.pid.vm().is_some() {
+            return self.apply_to_vcpu(sideband);
         }
         let Some(ring) = setup.ring_of(sideband) else { return };
         match sideband.kind {
@@ -90,22 +100,23 @@ impl Sequencer<'_> {
         }
     }
 
-    fn patch(&mut self, address: Address, old: &[u8], new: &[u8], time: Nanos) {
+    fn patch(&mut self, whose: Whose, address: Address, old: &[u8], new: &[u8], time: Nanos) {
         let time = self.outlet.setup.tsc(time);
-        let kernel = self.processes.kernel(Whose::Host).snapshot();
+        let kernel = self.processes.kernel(whose).snapshot();
         let patches = Arc::make_mut(&mut self.outlet.patches);
         if let Some((object, offset)) = kernel.poke(patches, address, Tsc::order(time), old, new) {
             self.outlet.notice(time, Notice::Patched(object, offset));
         }
     }
 
-    /// Begins a new span for every running thread of `process`, or for all if it is the kernel's code that has changed.
-    fn renew_epochs(&mut self, process: Option<Pid>, time: Nanos) {
+    /// Begins a new span for every running thread whose code has changed.
+    fn renew_epochs(&mut self, has_changed: impl Fn(Pid) -> bool, time: Nanos) {
+        self.renew_guest_epochs(&has_changed, time);
         for ring in self.rings.values_mut() {
             if let Some(thread) = ring.schedule.running()
-                && process.is_none_or(|pid| pid == thread.pid)
+                && has_changed(thread.pid)
             {
-                ring.schedule.enter(thread, self.processes.epochs(thread), time);
+                ring.schedule.enter(thread, self.processes.epochs(thread), self.vcpus.enter(thread), time);
             }
         }
     }
@@ -120,14 +131,18 @@ impl Sequencer<'_> {
             return;
         }
         self.end_time_away(thread, time);
-        let epochs = self.processes.epochs(thread);
-        self.ring(ring).schedule.enter(thread, epochs, time);
+        self.begin_span(ring, thread, time);
         if self.last_rings.insert(thread.tid, ring).is_some_and(|last| last != ring) {
             self.ring(ring).schedule.note_move();
         }
     }
 
-    fn end_time_away(&mut self, thread: Thread, time: Nanos) {
+    fn begin_span(&mut self, ring: Ring, thread: Thread, time: Nanos) {
+        let (epochs, in_guest) = (self.processes.epochs(thread), self.vcpus.enter(thread));
+        self.ring(ring).schedule.enter(thread, epochs, in_guest, time);
+    }
+
+    pub(super) fn end_time_away(&mut self, thread: Thread, time: Nanos) {
         let setup = self.outlet.setup;
         if let Some(wait) = self.waits.end(thread, time, setup) {
             self.outlet.notice(setup.tsc(time), Notice::Change(thread, Change::WasOffCpu(wait)));
@@ -143,8 +158,7 @@ impl Sequencer<'_> {
     /// That ends the run, so a change falls between two runs.
     fn split_span(&mut self, ring: Ring, thread: Thread, time: Nanos) {
         if self.ring(ring).schedule.running().is_some_and(|running| running.pid == thread.pid) {
-            let epochs = self.processes.epochs(thread);
-            self.ring(ring).schedule.enter(thread, epochs, time);
+            self.begin_span(ring, thread, time);
         }
     }
 }

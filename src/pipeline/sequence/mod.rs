@@ -9,6 +9,7 @@ mod ring;
 mod schedule;
 mod skipper;
 mod trampolines;
+mod vcpus;
 mod waits;
 
 use std::collections::BTreeMap;
@@ -23,11 +24,12 @@ use super::order::SidebandOrder;
 use super::processes::Processes;
 use crate::code::kernel;
 use crate::profile::{Notice, Selection};
-use crate::stream::{Cause, Chunk, Gap, Record, Ring, Setup, Sideband, SidebandKind, Switches};
-use crate::units::{Nanos, Tid, Tsc};
+use crate::stream::{Cause, Chunk, Gap, Record, Ring, Setup, Sideband, SidebandKind, Switches, Whose};
+use crate::units::{Nanos, Thread, Tid, Tsc};
 use outlet::Outlet;
 use ring::RingSequencer;
 use trampolines::Trampolines;
+use vcpus::Vcpus;
 use waits::Waits;
 
 /// A file without rounds has one made up after this many side-band records, to bound memory.
@@ -62,7 +64,8 @@ struct Sequencer<'a> {
     outlet: Outlet<'a>,
     sidebands: SidebandOrder,
     processes: Processes,
-    trampolines: Trampolines,
+    trampolines: FxHashMap<Whose, Trampolines>,
+    vcpus: Vcpus,
     waits: Waits,
     /// Where each thread last ran.
     last_rings: FxHashMap<Tid, Ring>,
@@ -79,8 +82,9 @@ impl<'a> Sequencer<'a> {
         Sequencer {
             sidebands: SidebandOrder::new(outlet.setup),
             processes: Processes::new(outlet.setup),
+            vcpus: Vcpus::new(outlet.setup),
             outlet,
-            trampolines: Trampolines::default(),
+            trampolines: FxHashMap::default(),
             waits: Waits::default(),
             last_rings: FxHashMap::default(),
             rings: BTreeMap::new(),
@@ -104,12 +108,13 @@ impl<'a> Sequencer<'a> {
             Record::Sideband(sideband) => self.push_sideband(sideband),
             Record::RuntimeCode(code) => self.sidebands.push_runtime_code(&code),
             Record::Kernel(whose, copy) => {
+                let thread = if let Whose::Guest(Some(pid)) = whose { Thread::leader(pid) } else { Thread::UNKNOWN };
                 for map in kernel::load(&copy, whose) {
-                    self.processes.map_kernel(whose, map, Nanos(0));
+                    self.processes.map_kernel(whose, crate::stream::Map { thread, ..map }, Nanos(0));
                 }
                 self.announce_objects();
             }
-            Record::Section(_) => {}
+            Record::Section(_) | Record::Fact(_) => {}
             Record::Warning(warning) => self.outlet.notice(None, Notice::Warning(warning)),
             Record::Gap(gap) => {
                 // With CPU-wide events, the AUX record of a full ring says exactly where its trace breaks off.

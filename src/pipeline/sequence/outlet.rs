@@ -40,7 +40,7 @@ pub enum Sequenced {
 #[derive(Debug)]
 pub struct Outlet<'a> {
     pub setup: &'a Setup,
-    selection: &'a Selection,
+    pub selection: &'a Selection,
     pub grain: Grain,
     pub rules: Arc<Rules>,
     pub patches: Arc<Patches>,
@@ -155,7 +155,7 @@ impl<'a> Outlet<'a> {
                 return;
             }
             let spans = &schedule[piece.span_at(start.min(end))..=piece.span_at(end)];
-            if end < self.rules.window.start || !spans.iter().any(|span| span.is_selected) {
+            if end < self.rules.window.start || !spans.iter().any(ThreadSpan::has_selected) {
                 return self.lost(ring, cut.time.start, spans.to_vec());
             }
         }

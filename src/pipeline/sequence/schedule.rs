@@ -4,7 +4,7 @@ use std::collections::VecDeque;
 use std::sync::Arc;
 
 use super::outlet::Outlet;
-use crate::flow::ThreadSpan;
+use crate::flow::{GuestSpan, ThreadSpan};
 use crate::pipeline::epoch::{Epoch, Epochs};
 use crate::units::{Nanos, Thread, Tsc};
 
@@ -20,6 +20,37 @@ struct OpenSpan {
     /// `None` while the thread runs.
     end: Option<Nanos>,
     has_moved: bool,
+    /// Empty unless the thread runs a vCPU whose side-band is known.
+    in_guest: VecDeque<OpenGuestSpan>,
+}
+
+/// A [`GuestSpan`] whose mappings can still grow.
+#[derive(Clone, Debug, Default)]
+pub struct OpenGuestSpan {
+    pub running: Option<(Thread, Epochs)>,
+    pub start: Nanos,
+    pub settled: Nanos,
+    pub before: Option<Thread>,
+}
+
+impl OpenGuestSpan {
+    pub fn thread(&self) -> Option<Thread> {
+        self.running.as_ref().map(|&(thread, _)| thread)
+    }
+
+    fn freeze(&self, outlet: &Outlet<'_>) -> GuestSpan {
+        let spaces = self.running.as_ref().map(|(_, epochs)| (epochs.user.snapshot(), epochs.kernel.snapshot()));
+        let (space, kernel) = spaces.unwrap_or_default();
+        GuestSpan {
+            thread: self.thread(),
+            space,
+            kernel,
+            start: Tsc::order(outlet.setup.tsc(self.start)),
+            settled: Tsc::order(outlet.setup.tsc(self.settled)),
+            before: self.before,
+            is_selected: self.thread().is_some_and(|thread| outlet.selection.has_thread(thread)),
+        }
+    }
 }
 
 impl OpenSpan {
@@ -35,6 +66,7 @@ impl OpenSpan {
             start: Tsc::order(outlet.setup.tsc(self.start)),
             end: end.map_or(Tsc::NEVER, |end| Tsc::order(outlet.setup.tsc(end))),
             has_moved: self.has_moved,
+            in_guest: self.in_guest.iter().map(|span| span.freeze(outlet)).collect(),
             ..outlet.span_of(self.thread, self.epochs.user.snapshot())
         }
     }
@@ -50,13 +82,41 @@ impl Schedule {
     }
 
     /// Ends the current span, if there is one, and begins another.
-    pub fn enter(&mut self, thread: Thread, epochs: Epochs, time: Nanos) {
+    pub fn enter(&mut self, thread: Thread, epochs: Epochs, in_guest: Option<OpenGuestSpan>, time: Nanos) {
         self.leave(time);
         if self.0.len() == MAX_SPANS {
             self.0.pop_front();
         }
         let start = self.0.back().and_then(|before| before.end).map_or(time, |end| end.max(time));
-        self.0.push_back(OpenSpan { thread, epochs, start, end: None, has_moved: false });
+        self.0.push_back(OpenSpan {
+            thread,
+            epochs,
+            start,
+            end: None,
+            has_moved: false,
+            in_guest: in_guest.into_iter().collect(),
+        });
+    }
+
+    fn guest_spans(&mut self, runner: Thread) -> Option<&mut VecDeque<OpenGuestSpan>> {
+        self.0.back_mut().filter(|span| span.thread == runner && span.end.is_none()).map(|span| &mut span.in_guest)
+    }
+
+    /// Does nothing unless the thread `runner`, which runs that guest, is on this ring.
+    pub fn push_guest_span(&mut self, runner: Thread, span: OpenGuestSpan) {
+        if let Some(spans) = self.guest_spans(runner) {
+            if spans.len() == MAX_SPANS {
+                spans.pop_front();
+            }
+            spans.push_back(span);
+        }
+    }
+
+    /// Those of the last turn in the guest of `runner`, the latest first.
+    pub fn latest_guest_spans(&mut self, runner: Thread) -> impl Iterator<Item = &mut OpenGuestSpan> {
+        let spans = self.guest_spans(runner);
+        let thread = spans.as_ref().and_then(|spans| spans.back()?.thread());
+        spans.into_iter().flatten().rev().take_while(move |span| thread.is_some() && span.thread() == thread)
     }
 
     /// The running thread has come from another ring.
@@ -87,6 +147,9 @@ impl Schedule {
 
     pub fn forget_ended_by(&mut self, time: Nanos) {
         self.0.drain(..self.count_ended_by(time));
+        if let Some(OpenSpan { in_guest, .. }) = self.0.front_mut() {
+            in_guest.drain(..in_guest.partition_point(|span| span.start <= time).saturating_sub(1));
+        }
     }
 
     /// The spans that lie in part after `start` and before `end`.

@@ -19,8 +19,8 @@ impl Trampolines {
     }
 
     /// The kernel has written `bytes` where there was no code before.
-    pub fn code(&self, address: Address, bytes: Vec<u8>, time: Nanos) -> RuntimeCode {
+    pub fn code(&self, pid: Pid, address: Address, bytes: Vec<u8>, time: Nanos) -> RuntimeCode {
         let name = self.0.range(address..).next().map_or("kprobe_insn_page", |(_, name)| name);
-        RuntimeCode::of(time, Pid(0), address, "[trampoline]".into(), Memory::named(bytes, name.to_owned()))
+        RuntimeCode::of(time, pid, address, "[trampoline]".into(), Memory::named(bytes, name.to_owned()))
     }
 }

@@ -34,7 +34,7 @@ impl Waits {
         let peer = |thread: Thread| Peer { tid: thread.tid, pid: Some(thread.pid), name: processes.name_of(thread) };
         match &sideband.kind {
             &SidebandKind::Switch { out: true, other, is_preempted }
-                if thread.known().is_some() && thread.tid != Tid(0) =>
+                if thread.own().known().is_some() && thread.tid.own() != Tid(0) =>
             {
                 let announced = self.announced.remove(&ring).filter(|&(tid, _)| tid == thread.tid);
                 let reason = match is_preempted {
