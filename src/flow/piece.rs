@@ -50,6 +50,8 @@ pub struct ThreadSpan {
     pub space: Arc<AddressSpace>,
     pub kernel: Arc<AddressSpace>,
     pub guest_kernel: Option<Arc<AddressSpace>>,
+    /// In order of time. It is empty unless the thread runs a vCPU whose side-band is known.
+    pub in_guest: Vec<GuestSpan>,
     pub start: Tsc,
     pub end: Tsc,
     /// Whether the thread's span before this one was on another ring.
@@ -60,7 +62,26 @@ pub struct ThreadSpan {
     pub is_selected: bool,
 }
 
+/// A span of time in which one of a guest's threads had a vCPU, and its mappings did not change. It lasts until the next.
+#[derive(Clone, Debug)]
+pub struct GuestSpan {
+    /// `None` where the guest's side-band does not say.
+    pub thread: Option<Thread>,
+    pub space: Arc<AddressSpace>,
+    pub kernel: Arc<AddressSpace>,
+    pub start: Tsc,
+    /// Until this time, the switch from the thread `before` may have been under way.
+    pub settled: Tsc,
+    pub before: Option<Thread>,
+    pub is_selected: bool,
+}
+
 impl ThreadSpan {
+    /// Whether the user has asked about the thread, or about one in its guest.
+    pub fn has_selected(&self) -> bool {
+        self.is_selected || self.in_guest.iter().any(|span| span.is_selected)
+    }
+
     /// All of time, in which `thread` runs user code in `space`.
     pub fn of(thread: Thread, space: Arc<AddressSpace>) -> ThreadSpan {
         ThreadSpan {
@@ -68,6 +89,7 @@ impl ThreadSpan {
             space,
             kernel: Arc::default(),
             guest_kernel: None,
+            in_guest: Vec::new(),
             start: Tsc::EARLIEST,
             end: Tsc::NEVER,
             has_moved: false,

@@ -48,6 +48,8 @@ pub enum Pause {
     Filtered,
     /// A return out of the traced code.
     Return,
+    /// For a guest's thread, its host's flow.
+    VmExit,
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -97,12 +99,22 @@ pub struct Executed<'a> {
     pub is_patched: bool,
 }
 
+/// One of a guest's own threads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct GuestThread {
+    pub thread: Thread,
+    /// The thread before it, if only earlier flow can tell whether the switch has happened.
+    pub or_still: Option<Thread>,
+}
+
 /// The start of a run: one thread's flow for as long as each return matches a call that was seen.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Opening {
     pub thread: Thread,
     pub cpu: Option<Cpu>,
     pub guest: Option<Guest>,
+    /// `thread` is then that of its vCPU.
+    pub guest_thread: Option<GuestThread>,
     pub stamp: Stamp,
     /// The time by which to sort the run among the side-band records. Unlike `stamp`, it never lags behind the switch
     /// to the thread.
@@ -220,6 +232,9 @@ pub trait Sink {
 
     /// The flow that follows may be another thread's.
     fn doubt_thread(&mut self) {}
+
+    /// The same within a guest.
+    fn doubt_guest_thread(&mut self) {}
 
     fn execute(&mut self, _executed: Executed<'_>) {}
 

@@ -408,7 +408,7 @@ impl Blocks {
             |pattern: &Pattern| region.object.upgrade().is_some_and(|object| object.is_named(place.function, pattern));
         block.number = self.functions.meet(place.function, text.role, region.image().has_lines, is_named);
         block.is_entry = text.is_entry;
-        if !text.role.is_scheduling() || (place.offset == 0 && !region.space.is_guest()) {
+        if !text.role.is_scheduling() || place.offset == 0 {
             block.role = text.role;
         }
         let untouched = self.patches.untouched(region.object_id, offset);

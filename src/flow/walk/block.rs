@@ -1,7 +1,7 @@
 //! Runs one block: to its end, or to the instruction at which an event strikes.
 
 use super::{State, Walk, Way};
-use crate::code::{Go, Role, Spot};
+use crate::code::{Go, Role, Space, Spot};
 use crate::flow::blocks::{BlockId, Blocks, Exit};
 use crate::flow::loss::Loss;
 use crate::flow::sink::{Arrival, DepartureKind, Sink};
@@ -11,6 +11,9 @@ use crate::x86::{Class, Undecodable};
 
 impl Walk {
     pub(super) fn walk_block(&mut self, id: BlockId, blocks: &mut Blocks, sink: &mut impl Sink) {
+        if blocks[id].role == Role::Switch && self.is_switch_unrecorded() {
+            return self.lose(Loss::NoImage(Space::GuestKernel), blocks, sink);
+        }
         let is_patched = blocks[id].exit == Exit::Patched;
         let id = if is_patched { blocks.variant(id, self.reader.now()) } else { id };
         let due = self.reader.due_event();
@@ -112,6 +115,9 @@ impl Walk {
         sink: &mut S,
     ) {
         match blocks[id].role {
+            Role::SwitchOut | Role::Switch if self.running.guest().is_some() => {
+                self.schedule_in_guest(id, instructions != 0, blocks, sink);
+            }
             // The kernel begins a new switch, so the one for which the span was picked early is over.
             Role::SwitchOut => self.running.set_awaits_switch_to(false),
             Role::Switch if instructions != 0 => self.switch_thread(id, blocks, sink),

@@ -1,11 +1,13 @@
 //! Passing between user code, the kernel, its threads and its guests, while tracing stays on.
 
+use super::guest_turn::GuestTurn;
 use super::return_stack::Return;
 use super::whose::Stopped;
 use super::{State, Walk};
+use crate::code::Role;
 use crate::flow::blocks::{BlockId, Blocks};
 use crate::flow::loss::Loss;
-use crate::flow::sink::{Arrival, BranchKind, Sink};
+use crate::flow::sink::{Arrival, BranchKind, GuestThread, Sink};
 use crate::pt::scan::Position;
 use crate::units::Address;
 use crate::x86::Class;
@@ -23,7 +25,7 @@ impl Walk {
         let site = S::LISTS.then(|| self.last_site(from, blocks));
         let back = Return { is_system: true, ..Walk::return_after(from, blocks) };
         let span = match class {
-            Class::SystemReturn => self.running.latest_own_span(to.address, self.reader.now()),
+            Class::SystemReturn if to.guest.is_none() => self.running.latest_own_span(to.address, self.reader.now()),
             _ => self.running.index(),
         };
         self.state = State::Paused(back.block);
@@ -67,7 +69,9 @@ impl Walk {
 
     fn leave_kernel(&mut self, from: BlockId, to: Position, span: usize, blocks: &mut Blocks, sink: &mut impl Sink) {
         self.running.move_to(to);
-        match self.running.locate(to.address, blocks).ok().filter(|_| span == self.running.index()) {
+        let turn = self.running.guest_turn_at(span, to, self.reader.now());
+        let has_same_code = span == self.running.index() && turn == self.running.guest_turn;
+        match self.running.locate(to.address, blocks).ok().filter(|_| has_same_code) {
             Some(id) if self.pop_frame(id, true, blocks, sink) => {}
             // The kernel also uses IRET to the next instruction, only to serialise.
             Some(id) if blocks[id].place.function == blocks[from].place.function => self.state = State::At(id),
@@ -85,8 +89,45 @@ impl Walk {
         if found.is_ok() || !address.is_kernel() {
             return found;
         }
-        self.running.enter_span(self.running.latest_own_span(address, self.reader.now()));
+        if let Some(GuestThread { thread, .. }) = self.running.guest_thread() {
+            let later = self.running.guest_turn_at(self.running.index(), self.running.at(address), self.reader.now());
+            let is_own = |turn: &GuestTurn| self.running.span().in_guest[turn.index].thread == Some(thread);
+            self.running.guest_turn = later.filter(is_own).or(self.running.guest_turn);
+        } else {
+            self.running.enter_span(self.running.latest_own_span(address, self.reader.now()));
+        }
         self.running.locate(address, blocks)
+    }
+
+    /// The flow goes on at `position`, in `turn`.
+    pub(super) fn take_guest_turn(&mut self, turn: Option<GuestTurn>, position: Position, sink: &mut impl Sink) {
+        let was_followed = std::mem::replace(&mut self.running.guest_turn, turn).is_some();
+        if let Some(turn) = turn.filter(|_| !was_followed) {
+            self.returns.follow_guest();
+            let spans = &self.running.span().in_guest;
+            if !position.address.is_kernel() && turn.may_be_over(spans, self.reader.now(), self.piece.rules.lag) {
+                sink.doubt_guest_thread();
+            }
+        }
+    }
+
+    /// Whether a `__switch_to` would leave a guest's known thread for one that its side-band does not name.
+    pub(super) fn is_switch_unrecorded(&self) -> bool {
+        let turn = self.running.guest().and(self.running.guest_turn);
+        turn.is_some_and(|turn| turn.after_switch(&self.running.span().in_guest).is_none())
+    }
+
+    /// A guest's kernel is at `id`, the start of one of the two functions that mark a switch.
+    pub(super) fn schedule_in_guest(&mut self, id: BlockId, has_run: bool, blocks: &mut Blocks, sink: &mut impl Sink) {
+        let Some(turn) = self.running.guest_turn else { return };
+        let spans = &self.running.span().in_guest;
+        if blocks[id].role == Role::SwitchOut {
+            self.running.guest_turn = Some(turn.at_switch_out(spans, self.reader.now()));
+        } else if let Some(next) = turn.after_switch(spans).filter(|_| has_run) {
+            self.close_run(Some(id), blocks, sink);
+            self.running.guest_turn = Some(next);
+            self.open_run(Arrival::Switch, id, blocks, sink);
+        }
     }
 
     /// The kernel is at `id`, the start of `__switch_to`. The flow says that the thread changes here. The switch

@@ -10,7 +10,8 @@ use crate::units::{Address, Tsc};
 impl Walk {
     /// `None` if what the thread of `span` does at `time` is not to be listed.
     fn listed_as<S: Sink>(&self, span: usize, time: Option<Tsc>) -> Option<WhoAndWhen> {
-        let who = || WhoAndWhen { thread: self.piece.schedule[span].thread, cpu: self.piece.cpu, time };
+        let thread = || self.running.guest_thread().map_or(self.piece.schedule[span].thread, |guest| guest.thread);
+        let who = || WhoAndWhen { thread: thread(), cpu: self.piece.cpu, time };
         (S::LISTS && self.is_wanted(span, time)).then(who)
     }
 

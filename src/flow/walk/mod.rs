@@ -11,6 +11,7 @@ mod departure;
 mod far_transfer;
 mod foreign;
 mod foresight;
+mod guest_turn;
 mod listing;
 mod non_branch;
 mod reader;
@@ -131,19 +132,20 @@ impl Walk {
                     _ => self.piece.span_at(time),
                 };
             }
-            (&State::At(id), _) if blocks[id].role == Role::Switch => {
+            (&State::At(id), _) if blocks[id].role == Role::Switch && self.running.guest().is_none() => {
                 span = self.running.span_after_switch(time).unwrap_or(span);
             }
             _ => {}
         }
         // Timestamps in the trace lag, but the records that announce a thread must be listed before its code.
-        time.max(self.piece.schedule[span].start)
+        time.max(self.piece.schedule[span].start).max(self.running.guest_span().map_or(time, |span| span.start))
     }
 
     /// Whether the user has asked about what the thread of `span` does at `time`.
     #[inline]
     fn is_wanted(&self, span: usize, time: Option<Tsc>) -> bool {
-        self.piece.schedule[span].is_selected && self.piece.rules.window.contains(&Tsc::order(time))
+        self.running.guest_span().map_or(self.piece.schedule[span].is_selected, |span| span.is_selected)
+            && self.piece.rules.window.contains(&Tsc::order(time))
     }
 
     /// Handles one block or one event. False once the piece is done.

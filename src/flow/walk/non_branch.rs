@@ -74,10 +74,10 @@ impl Walk {
         self.apply_pip(packet, blocks, sink);
     }
 
-    /// Each address space of a guest has its own call stack, so a change of it ends the run.
+    /// Unless a guest's threads are known, each of its address spaces has its own call stack, so a change of it ends the run.
     fn apply_pip(&mut self, packet: NonBranch, blocks: &mut Blocks, sink: &mut impl Sink) {
         let NonBranch::Pip(guest) = packet else { return };
-        if let State::At(id) = self.state {
+        if let (&State::At(id), None) = (&self.state, self.running.guest_turn) {
             self.close_run(Some(id), blocks, sink);
             self.running.enter_guest(guest);
             self.open_run(Arrival::Switch, id, blocks, sink);

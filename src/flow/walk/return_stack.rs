@@ -43,6 +43,8 @@ pub struct ReturnStack {
     older: VecDeque<Address>,
     /// The latest loss since the last PSB.
     last_loss: Option<Loss>,
+    /// Whether a guest whose code is not known may have made calls that the processor remembers.
+    has_unseen_guest_calls: bool,
 }
 
 impl ReturnStack {
@@ -115,6 +117,14 @@ impl ReturnStack {
     pub(super) fn pass_psb(&mut self) {
         self.older.clear();
         self.last_loss = None;
+        self.has_unseen_guest_calls = false;
+    }
+
+    /// A guest's flow is about to be followed, and may return from calls that it made before its side-band began.
+    pub(super) fn follow_guest(&mut self) {
+        if std::mem::take(&mut self.has_unseen_guest_calls) {
+            self.older.clear();
+        }
     }
 
     /// Calls and returns may go unseen during `loss`.
@@ -124,6 +134,7 @@ impl ReturnStack {
         if !matches!(loss, Loss::Announced | Loss::NoImage(_) | Loss::Uprobe | Loss::Breakpoint) {
             self.older.clear();
         }
+        self.has_unseen_guest_calls |= matches!(loss, Loss::NoImage(space) if space.is_guest());
         // The audit's gap ends where tracing goes on, so what is lost after that needs a gap from the walker.
         self.last_loss = Some(if *loss == Loss::AuditedBufferFull { Loss::BufferFull } else { loss.clone() });
     }

@@ -5,10 +5,12 @@
 
 use std::sync::Arc;
 
+use super::guest_turn::GuestTurn;
 use crate::code::{AddressSpace, View};
 use crate::flow::blocks::{BlockId, Blocks};
 use crate::flow::loss::Loss;
-use crate::flow::piece::{Piece, ThreadSpan};
+use crate::flow::piece::{GuestSpan, Piece, ThreadSpan};
+use crate::flow::sink::GuestThread;
 use crate::pt::scan::{Guest, Position};
 use crate::units::{Address, Tsc};
 use crate::x86::Mode;
@@ -17,8 +19,9 @@ use crate::x86::Mode;
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct ViewKey {
     span: usize,
+    guest_span: Option<usize>,
     mode: Mode,
-    guest: Option<Guest>,
+    is_in_guest: bool,
 }
 
 #[derive(Clone, Debug)]
@@ -27,13 +30,15 @@ pub struct Running {
     span: usize,
     /// Whether the span was picked by a time before its start, so that the `__switch_to` for it may be yet to come.
     awaits_switch_to: bool,
+    /// In the guest of `span`. It lasts across VM exits, until the flow is lost.
+    pub(super) guest_turn: Option<GuestTurn>,
     /// The last address that the trace gave, with its mode and guest.
     here: Position,
 }
 
 impl Running {
     pub(super) fn new(piece: Arc<Piece>) -> Running {
-        Running { piece, span: 0, awaits_switch_to: false, here: Position::default() }
+        Running { piece, span: 0, awaits_switch_to: false, guest_turn: None, here: Position::default() }
     }
 
     #[inline]
@@ -47,7 +52,28 @@ impl Running {
     }
 
     pub(super) fn enter_span(&mut self, span: usize) {
+        self.guest_turn.take_if(|_| span != self.span);
         self.span = span;
+    }
+
+    /// `None` in the host, and in a guest where there is no side-band.
+    #[inline]
+    pub(super) fn guest_span(&self) -> Option<&GuestSpan> {
+        self.here.guest.and(self.guest_turn).map(|turn| &self.span().in_guest[turn.index])
+    }
+
+    pub(super) fn guest_thread(&self) -> Option<GuestThread> {
+        self.here.guest.and(self.guest_turn)?.thread(&self.span().in_guest)
+    }
+
+    /// The turn in the guest of `span` once the flow is at `position` at `now`.
+    pub(super) fn guest_turn_at(&self, span: usize, position: Position, now: Tsc) -> Option<GuestTurn> {
+        let spans = &self.piece.schedule[span].in_guest;
+        match self.guest_turn.filter(|_| span == self.span) {
+            turn if position.guest.is_none() => turn,
+            Some(turn) => turn.later(spans, position.address, now),
+            None => GuestTurn::by_time(spans, position.address, now, self.piece.rules.lag),
+        }
     }
 
     pub(super) fn set_awaits_switch_to(&mut self, awaits_switch_to: bool) {
@@ -90,6 +116,9 @@ impl Running {
 
     #[inline]
     pub fn view(&self) -> View<'_> {
+        if let Some(span) = self.guest_span() {
+            return View { user: &span.space, kernel: &span.kernel };
+        }
         let span = self.span();
         match self.here.guest {
             None => View { user: &span.space, kernel: &span.kernel },
@@ -102,7 +131,8 @@ impl Running {
 
     #[inline]
     pub fn view_key(&self) -> ViewKey {
-        ViewKey { span: self.span, mode: self.here.mode, guest: self.here.guest }
+        let guest_span = self.guest_turn.map(|turn| turn.index);
+        ViewKey { span: self.span, guest_span, mode: self.here.mode, is_in_guest: self.here.guest.is_some() }
     }
 
     pub(super) fn locate(&self, address: Address, blocks: &mut Blocks) -> Result<BlockId, Loss> {

@@ -20,10 +20,12 @@ impl Walk {
     ) {
         let own = self.own_position(position, span, blocks);
         let position = *own.as_ref().unwrap_or(&position);
-        if span != self.running.index() || position.guest != self.running.guest() {
+        let turn = self.running.guest_turn_at(span, position, self.reader.now());
+        if span != self.running.index() || position.guest != self.running.guest() || turn != self.running.guest_turn {
             self.close_paused_run(blocks, sink);
             self.end_outage(self.reader.stamp().time, sink);
             self.running.enter_span(span);
+            self.take_guest_turn(turn, position, sink);
         }
         self.running.move_to(position);
         if self.running.span().is_ours {
@@ -57,8 +59,9 @@ impl Walk {
             thread: span.thread,
             cpu: self.piece.cpu,
             guest: self.running.guest(),
+            guest_thread: self.running.guest_thread(),
             stamp,
-            order: Tsc::order(stamp.time).max(span.start),
+            order: Tsc::order(stamp.time.max(self.running.guest_span().map(|span| span.start))).max(span.start),
             how,
             at: blocks[id].place,
         };
@@ -92,6 +95,8 @@ impl Walk {
             _ => self.close_paused_run(blocks, sink),
         }
         self.returns.lose(&loss);
+        // It may hide a switch in the guest.
+        self.running.guest_turn = None;
         if matches!(&self.state, State::Lost(outage) if outage.loss == loss) {
             return;
         }
