@@ -39,6 +39,8 @@ pub enum Kind {
     FaultsOrInterrupts,
     SystemCalls,
     FilteredOut,
+    /// From a guest's VM exit to its next entry.
+    InHost,
     /// From leaving its coroutine's stack until that stack is known to run again.
     Parked,
     /// Probes have timed the call, and the trace does not tell its coroutine from others after it was parked.
@@ -56,6 +58,7 @@ impl Kind {
             Ok(Activity::Running) => Kind::Running,
             Ok(Activity::Untraced(Pause::SystemCall)) => Kind::SystemCalls,
             Ok(Activity::Untraced(Pause::Interrupt)) => Kind::FaultsOrInterrupts,
+            Ok(Activity::Untraced(Pause::VmExit)) => Kind::InHost,
             Ok(Activity::Untraced(Pause::Filtered | Pause::Return)) => Kind::FilteredOut,
         }
     }
@@ -69,6 +72,7 @@ impl Kind {
             Kind::FaultsOrInterrupts => "page faults or interrupts",
             Kind::SystemCalls => "system calls",
             Kind::FilteredOut => "outside the filter",
+            Kind::InHost => "in the host",
             Kind::Parked => "parked",
             Kind::Unsettled => "parked, or not told from other coroutines",
             Kind::Missing => "not in the trace",
@@ -424,7 +428,7 @@ impl Cost {
 /// `Some` if `name` is one of the kernel's entry points for faults and interrupts.
 fn kind_of_handler(name: &str) -> Option<Kind> {
     const INTERRUPTS: [&str; 4] = ["asm_exc_", "asm_sysvec_", "asm_common_interrupt", "irq_entries_start"];
-    if name == "asm_exc_page_fault_[k]" {
+    if matches!(name, "asm_exc_page_fault_[k]" | "asm_exc_page_fault_[g]") {
         return Some(Kind::PageFaults);
     }
     INTERRUPTS.iter().any(|prefix| name.starts_with(prefix)).then_some(Kind::Interrupts)
@@ -441,7 +445,8 @@ fn costs(spent: &Spent, tree: &Tree, catalog: &mut Catalog) -> Vec<Cost> {
         if let Some((index, _)) = handler {
             path.truncate(index);
         }
-        let is_on_cpu = activity.is_ok_and(|activity| activity != Activity::OffCpu);
+        let is_on_cpu =
+            activity.is_ok_and(|activity| !matches!(activity, Activity::OffCpu | Activity::Untraced(Pause::VmExit)));
         let kind = handler.filter(|_| is_on_cpu).map_or(Kind::of(activity), |(_, kind)| kind);
         Cost { path, kind, ticks }
     };

@@ -105,8 +105,8 @@ impl SingleCall {
     pub fn new(call: &Call, info: &mut ThreadInfo<'_>, clock: Conversion) -> SingleCall {
         SingleCall {
             function: info.catalog.function(call.function).label(),
-            pid: info.thread.pid,
-            tid: info.thread.tid,
+            pid: info.thread.pid.own(),
+            tid: info.thread.tid.own(),
             comm: info.name.to_owned(),
             start_ns: clock.nanos(call.start).unwrap_or_default(),
             end_ns: clock.nanos(call.end).unwrap_or_default(),

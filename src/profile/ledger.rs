@@ -21,21 +21,47 @@ fn in_uprobes_page() -> Gap {
     )
 }
 
+/// Whether `outage` is in a guest for which `--guest` has been given.
+pub fn has_guest_sideband(outage: &Outage, affected: &[ThreadSpan]) -> bool {
+    outage.guest.is_some() && affected.first().is_some_and(|span| !span.in_guest.is_empty())
+}
+
 /// Puts an outage of the flow into words, unless the stream has a gap for it already.
 pub fn describe(outage: &Outage, affected: &[ThreadSpan], conversion: Option<Conversion>) -> Option<Gap> {
     const JITDUMP: &str = "have the JIT compiler write a jitdump file, as `node --perf-prof` does";
     let thread = affected.first().and_then(|span| span.thread.known());
     let guest = guest_name(thread.map(|thread| thread.pid));
+    let has_sideband = has_guest_sideband(outage, affected);
     let gap = match &outage.loss {
+        Loss::NoImage(_) if has_sideband => Gap::new(
+            Cause::MissingCode,
+            format!("{guest} ran at a time that its side-band does not cover, or in a process whose code it lacks"),
+            "start `ptscope guest` before the host records, and end it afterwards",
+        ),
+        Loss::Unmapped(page, _) if has_sideband => Gap::new(
+            Cause::MissingCode,
+            format!("{guest} ran code in the page at {page}, where its side-band has none"),
+            "code that had gone before `ptscope guest` could copy it is not known, nor is classic BPF that is loaded later",
+        ),
+        Loss::NoBytes(path) | Loss::Unusable(path, _) if has_sideband => Gap::new(
+            Cause::MissingCode,
+            format!("{guest} ran {}, of which its side-band has no usable copy", printable_path(path)),
+            "copy all of the guest's directory out; if that was done, the code had gone before it could be copied",
+        ),
+        Loss::Mismatch(path) if has_sideband => Gap::new(
+            Cause::CodeMismatch,
+            format!("the code of {} contradicts what {guest} ran", printable_path(path)),
+            "the guest has changed that code in memory, as a JIT compiler or a debugger does; record again without",
+        ),
         Loss::NoImage(Space::GuestKernel) => Gap::new(
             Cause::MissingCode,
-            format!("{guest} ran its kernel, of which there is no image; supply one with --guest-kernel"),
-            "run `ptscope kcore save -o DIR` in the guest, copy DIR out, and give --guest-kernel PID=DIR",
+            format!("{guest} ran its kernel, of which there is no image; supply one with --guest or --guest-kernel"),
+            "run `ptscope guest -o DIR` in the guest while the host records, copy DIR out, and give --guest DIR",
         ),
         Loss::NoImage(Space::GuestUser) => Gap::new(
             Cause::MissingCode,
-            format!("{guest} ran code of which there is no image; if it is the hypervisor's own, give --guest-code"),
-            "give --guest-code if the guest runs its hypervisor's functions; a guest's own programs cannot be followed",
+            format!("{guest} ran code of which there is no image; supply it with --guest or --guest-code"),
+            "for a guest's own programs, run `ptscope guest -o DIR` in it while the host records, and give --guest DIR",
         ),
         Loss::NoImage(_) => Gap::new(
             Cause::MissingCode,

@@ -115,7 +115,7 @@ impl<'a, L: Listener> ListingSink<'a, L> {
             }
             Notice::Gap(gap) => self.add_gap(gap),
             Notice::Warning(warning) => self.warn(&warning),
-            Notice::Change(_, Change::Found | Change::WasOffCpu(_) | Change::Crashed(_))
+            Notice::Change(_, Change::Found | Change::WasOffCpu(_) | Change::Scheduled | Change::Crashed(_))
             | Notice::TargetTime(_)
             | Notice::Patched(..)
             | Notice::Call(_)
@@ -194,6 +194,10 @@ impl<L: Listener> Sink for ListingSink<'_, L> {
 
     fn doubt_thread(&mut self) {
         self.warn(&Warning::thread_in_doubt());
+    }
+
+    fn doubt_guest_thread(&mut self) {
+        self.warn(&Warning::guest_thread_in_doubt());
     }
 
     fn lose(&mut self, outage: Outage, affected: &[ThreadSpan]) {

@@ -10,6 +10,7 @@ mod comparison;
 mod coverage;
 mod crash;
 mod detail;
+mod guest_threads;
 mod inlined;
 mod inliner;
 mod instructions;

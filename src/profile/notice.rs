@@ -36,11 +36,13 @@ pub enum Change {
     Execed(Arc<str>),
     /// It is back on a CPU.
     WasOffCpu(Wait),
+    /// A guest is switching to it.
+    Scheduled,
     Crashed(FatalSignal),
     Exited,
 }
 
 /// What to call a thread that no record has named.
 pub fn unannounced_name(thread: Thread) -> &'static str {
-    if thread.tid == Tid(0) { "swapper" } else { "[unknown]" }
+    if thread.tid.own() == Tid(0) { "swapper" } else { "[unknown]" }
 }

@@ -71,6 +71,9 @@ pub struct ThreadTotals {
     pub pid: Option<Pid>,
     /// Its id, if the records say.
     pub tid: Option<Tid>,
+    /// The hypervisor, for a guest's thread. The two ids are then the guest's own.
+    #[serde(skip_serializing_if = "Option::is_none")]
+    pub vm: Option<Pid>,
     /// The name under which it last ran.
     pub comm: String,
     /// Its instructions.
@@ -190,9 +193,9 @@ impl Report {
         self.totals.target_ns = add(self.totals.target_ns, later.totals.target_ns);
 
         let threads: FxHashMap<_, usize> =
-            self.threads.iter().map(|thread| (thread.pid, thread.tid)).zip(0..).collect();
+            self.threads.iter().map(|thread| (thread.vm, thread.pid, thread.tid)).zip(0..).collect();
         for thread in &later.threads {
-            match threads.get(&(thread.pid, thread.tid)).map(|&index| &mut self.threads[index]) {
+            match threads.get(&(thread.vm, thread.pid, thread.tid)).map(|&index| &mut self.threads[index]) {
                 Some(sum) => {
                     *sum = ThreadTotals { instructions: sum.instructions + thread.instructions, ..thread.clone() }
                 }
@@ -245,7 +248,7 @@ impl Report {
             let mut kept = 0..MAX_THREADS - 1;
             let others = self.threads.extract_if(.., |thread| thread.tid.is_none() || kept.next().is_none());
             let instructions = others.map(|thread| thread.instructions).sum();
-            self.threads.push(ThreadTotals { pid: None, tid: None, comm: "[others]".into(), instructions });
+            self.threads.push(ThreadTotals { pid: None, tid: None, vm: None, comm: "[others]".into(), instructions });
         }
     }
 
@@ -294,7 +297,7 @@ impl Report {
     }
 
     fn sort(&mut self) {
-        self.threads.sort_by_key(|thread| (u64::MAX - thread.instructions, thread.pid, thread.tid));
+        self.threads.sort_by_key(|thread| (u64::MAX - thread.instructions, thread.vm, thread.pid, thread.tid));
         self.functions.sort_by(|a, b| {
             (b.instructions, b.total_ns)
                 .cmp(&(a.instructions, a.total_ns))
@@ -352,11 +355,21 @@ impl Profile {
         let mut report = Report { totals: self.totals, ..Report::empty(self.setup.source) };
         report.crash = self.crashes.latest.clone().map(Box::new);
         report.set_gaps(self.ledger.gaps());
+        // The idle tasks of a guest share one row, as the host's do.
+        let mut rows = FxHashMap::<_, usize>::default();
         for (&thread, count) in &self.threads {
-            let thread: Option<Thread> = thread.known();
+            let row = *rows
+                .entry((count.vm, thread.own().known().or(count.vm.is_none().then_some(thread))))
+                .or_insert(report.threads.len());
+            if let Some(idle) = report.threads.get_mut(row) {
+                idle.instructions += count.instructions;
+                continue;
+            }
+            let thread: Option<Thread> = thread.own().known();
             report.threads.push(ThreadTotals {
                 pid: thread.map(|thread| thread.pid),
                 tid: thread.map(|thread| thread.tid),
+                vm: count.vm,
                 comm: count.name.to_string(),
                 instructions: count.instructions,
             });

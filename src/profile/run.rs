@@ -14,7 +14,7 @@ use crate::code::{FunctionId, Place, Space};
 use crate::flow::{Arrival, Opening, Pause};
 use crate::pt::config::Term;
 use crate::stream::Warning;
-use crate::units::{Thread, Ticks, Tsc};
+use crate::units::{Pid, Thread, Ticks, Tsc};
 
 /// For each visit of the run that is being added: its node in the tree, and the hash of its path from the root.
 #[derive(Debug, Default)]
@@ -119,6 +119,8 @@ fn find_within(
 pub struct ThreadCount {
     /// Its latest name.
     pub name: Arc<str>,
+    /// The hypervisor, for a guest's thread.
+    pub vm: Option<Pid>,
     pub instructions: u64,
 }
 
@@ -133,13 +135,22 @@ pub struct VmExits {
 impl Profile {
     pub(super) fn add_run(&mut self, runs: &Runs, run: &Run, observer: &mut dyn Observer) {
         let opening = &run.opening;
-        let id = TaskId::new(opening.thread, opening.cpu);
-        let task = self.tasks.entry(id).or_insert_with(|| Task::unannounced(opening.thread, &mut self.tree));
+        let host_id = TaskId::new(opening.thread, opening.cpu);
+        let task = self.tasks.entry(host_id).or_insert_with(|| Task::unannounced(opening.thread, &mut self.tree));
         task.cpu = opening.cpu;
         self.has_run = true;
         self.has_lines = runs.has_lines;
         self.lacks_lines |= !runs.has_lines;
         self.times_calls = !run.moments.is_empty();
+        let in_guest = opening.guest_thread.map(|thread| self.enter_guest_thread(host_id, opening, thread, observer));
+        match (in_guest, opening.guest) {
+            (Some(_), _) => {}
+            (None, Some(_)) => self.lose_vcpu(host_id, observer),
+            (None, None) if self.setup.vcpus.is_empty() => {}
+            (None, None) => self.follow_exit(host_id, runs, run),
+        }
+        let opening = in_guest.as_ref().map_or(opening, |(own, _)| own);
+        let id = TaskId::new(opening.thread, opening.cpu);
         let last_function = runs.visits[run.last as usize].edge.function();
         let was_counted =
             self.resumes_counted_call(opening.at, run.left_at.filter(|at| last_function == Some(at.function)));
@@ -150,6 +161,7 @@ impl Profile {
         let (stacks, mut scene, called) = self.stage(id, observer).expect("it has been added");
         scene.parked.pid.take_if(|_| opening.guest.is_some());
         let in_host = opening.guest.map(|_| scene.timer.region.of_stack(&mut stacks.host));
+        let in_host = in_host.or(in_guest.map(|(_, within)| within));
         let stack = stacks.for_run(opening, &mut scene);
         let opening = &if is_gated { pass_gate(opening, stack, &mut scene) } else { *opening };
         let is_call = stack.arrive(opening, was_counted, called, &mut scene);
@@ -174,7 +186,8 @@ impl Profile {
         }
         let is_call = is_call && self.within.first().is_none_or(|&within| self.region.holds(within));
 
-        let instructions = self.add_visits(runs, run) + self.add_summaries(runs, run);
+        let is_wanted = self.selection.has_thread(opening.thread);
+        let instructions = self.add_visits(runs, run, is_wanted) + self.add_summaries(runs, run, is_wanted);
         if let Some(task) = self.tasks.get_mut(&id) {
             task.recent_calls.add(opening.stamp.time, std::mem::take(&mut self.called.in_user_code));
             // A run in user code that has not left it says only that the last departure is over.
@@ -183,11 +196,13 @@ impl Profile {
                     run.departure.map(|(departure, time)| LastDeparture { departure, time, was_preempted: false });
             }
         }
-        if self.selection.has_thread(opening.thread) {
+        if is_wanted {
             self.tree.counts(start).calls +=
                 u64::from(is_call && self.window.contains(&Tsc::order(opening.stamp.time)));
             self.count_instructions(id, opening.thread, instructions);
-            self.count_exits(id, opening, last_function);
+        }
+        if is_wanted || !self.setup.vcpus.is_empty() {
+            self.count_exits(host_id, &run.opening, last_function.filter(|_| is_wanted));
         }
     }
 
@@ -204,7 +219,7 @@ impl Profile {
     fn count_instructions(&mut self, id: TaskId, thread: Thread, instructions: u64) {
         let Some(task) = self.tasks.get(&id).filter(|_| instructions != 0) else { return };
         self.totals.instructions += instructions;
-        let first = || ThreadCount { name: Arc::clone(&task.name), instructions: 0 };
+        let first = || ThreadCount { name: Arc::clone(&task.name), vm: task.in_vm.hypervisor, instructions: 0 };
         let count = self.threads.entry(thread).or_insert_with(first);
         if !Arc::ptr_eq(&count.name, &task.name) {
             count.name = Arc::clone(&task.name);
@@ -213,9 +228,8 @@ impl Profile {
     }
 
     /// Adds what is wanted of each visit's counts. Returns the instructions among those.
-    fn add_visits(&mut self, runs: &Runs, run: &Run) -> u64 {
+    fn add_visits(&mut self, runs: &Runs, run: &Run, is_wanted: bool) -> u64 {
         let Profile { tree, nodes, selection, called, region, within, .. } = self;
-        let is_wanted = selection.has_thread(run.opening.thread);
         let mut instructions = 0;
         for (index, (visit, &(node, _))) in runs.visits[run.visits.clone()].iter().zip(&nodes.nodes).enumerate() {
             let of_spot = || runs.visits[visit.parent as usize].edge.function();
@@ -231,8 +245,7 @@ impl Profile {
     }
 
     /// Adds the run's sums by function, if they are wanted. Returns their instructions.
-    fn add_summaries(&mut self, runs: &Runs, run: &Run) -> u64 {
-        let is_wanted = self.selection.has_thread(run.opening.thread);
+    fn add_summaries(&mut self, runs: &Runs, run: &Run, is_wanted: bool) -> u64 {
         let mut instructions = 0;
         for summary in &runs.summaries[run.summaries.clone()] {
             let sums = &runs.sums[summary.sums.clone()];

@@ -41,7 +41,7 @@ impl Selection {
     }
 
     pub fn has_thread(&self, thread: Thread) -> bool {
-        self.tids.is_empty() || self.tids.contains(&thread.tid)
+        self.tids.is_empty() || self.tids.contains(&thread.tid.own())
     }
 
     #[inline]

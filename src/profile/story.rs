@@ -46,6 +46,10 @@ fn is_among(frame: &StackFrame, kernel_functions: &[&str]) -> bool {
         .is_some_and(|function| function.space.is_kernel() && kernel_functions.contains(&&*function.name.text))
 }
 
+fn is_plt_stub(frame: &StackFrame) -> bool {
+    frame.function.as_ref().is_some_and(|function| function.name.text.ends_with("@plt"))
+}
+
 /// What ran in some calls, callees included.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct Effort {
@@ -112,6 +116,8 @@ pub struct Waiting {
     pub from: Option<String>,
     pub thread: Option<Counterpart>,
     pub woken_by_interrupt: bool,
+    /// Whether it was the thread's vCPU that waited, in the host. `function` and `thread` are then the host's.
+    pub in_host: bool,
     /// From leaving the CPU until being woken or getting it back, for the longest of them.
     pub longest_ns: Range<Nanos>,
     /// How much of `ns` came after being woken, as a wait for a CPU.
@@ -225,7 +231,7 @@ impl<'a> Story<'a> {
         let shown = match frame {
             None => outer,
             Some(frame) if outer.place != 0 && is_among(&frame, &SCHEDULER) => Shown { is_in_scheduler: true, ..outer },
-            Some(frame) if outer.place != 0 && (frame.name.ends_with("@plt") || is_among(&frame, &DISPATCH)) => outer,
+            Some(frame) if outer.place != 0 && (is_plt_stub(&frame) || is_among(&frame, &DISPATCH)) => outer,
             Some(frame) if frame.name == self.places[outer.place].frame.name => Shown { is_own: true, ..outer },
             Some(frame) => {
                 let next = self.places.len();
@@ -263,9 +269,11 @@ impl<'a> Story<'a> {
         for ((node, reason), sum) in &account.waits {
             // A thread is preempted wherever it happens to be.
             let place = if matches!(reason, Reason::Preempted(_)) { 1 } else { self.show(*node).place };
-            sums.entry((place, reason)).and_modify(|all| all.add(sum)).or_insert(sum.clone());
+            let is_guest = |node| self.tree.function(node).is_some_and(|function| function.space().is_guest());
+            let in_host = !is_guest(*node) && self.places.get(1).is_some_and(|own| own.space().is_guest());
+            sums.entry((place, reason, in_host)).and_modify(|all| all.add(sum)).or_insert(sum.clone());
         }
-        let describe = |((place, reason), sum): ((usize, &Reason), super::comparison::WaitSum)| {
+        let describe = |((place, reason, in_host), sum): ((usize, &Reason, bool), super::comparison::WaitSum)| {
             let outwards = std::iter::successors(Some(place), |&place| (place != 0).then(|| self.places[place].parent));
             let user = outwards.take_while(|&place| place != 0).find(|&place| !self.places[place].space().is_kernel());
             let (kind, peer) = match reason {
@@ -275,7 +283,7 @@ impl<'a> Story<'a> {
                 Reason::Blocked(_) => (WaitKind::Blocked, None),
             };
             let counterpart = |Peer { tid, name, .. }: &Peer| Counterpart {
-                tid: *tid,
+                tid: tid.own(),
                 comm: name.as_deref().map(Into::into),
                 ran: Vec::new(),
             };
@@ -288,6 +296,7 @@ impl<'a> Story<'a> {
                 function: self.places[place].name(),
                 from: user.filter(|&user| user != place).map(|user| self.places[user].name()),
                 thread: peer.map(counterpart),
+                in_host,
                 woken_by_interrupt: *reason == Reason::Blocked(Some(Waker::Interrupt)),
                 longest_ns: nanos(longest.since)
                     ..nanos(longest.woken.unwrap_or(longest.since.saturating_add(longest.span))),

@@ -6,6 +6,7 @@ use rustc_hash::FxHashMap;
 
 use super::call_timer::ThreadClock;
 use super::crash::{LastDeparture, RecentCalls};
+use super::guest_threads::{InGuest, Vcpu};
 use super::notice::unannounced_name;
 use super::stack::{Scene, Stack};
 use super::tally::Part;
@@ -38,6 +39,9 @@ pub struct Task {
     pub in_guest: Option<FunctionId>,
     /// Where and when its guest exited, until it is entered again.
     pub exited: Option<(FunctionId, Tsc)>,
+    pub vcpu: Vcpu,
+    /// For one of a guest's own threads. Its stack is then `stacks.host`.
+    pub in_vm: InGuest,
     pub clock: ThreadClock,
     pub departure: Option<LastDeparture>,
     pub recent_calls: RecentCalls,
@@ -53,6 +57,8 @@ impl Task {
             stacks,
             in_guest: None,
             exited: None,
+            vcpu: Vcpu::default(),
+            in_vm: InGuest::default(),
             clock: ThreadClock::default(),
             departure: None,
             recent_calls: RecentCalls::default(),

@@ -59,6 +59,10 @@ impl Profile {
     pub(super) fn change(&mut self, thread: Thread, change: Change, observer: &mut dyn Observer) {
         let id = TaskId::new(thread, None);
         match change {
+            Change::Scheduled => {
+                let turns = &mut self.task(thread).0.in_vm.unseen_turns;
+                *turns = turns.saturating_add(1);
+            }
             Change::Born { parent, name } => self.bear(thread, parent, name, observer),
             Change::Found => {
                 self.task(thread);
@@ -83,6 +87,7 @@ impl Profile {
                 task.stacks.host.is_execing = true;
             }
             Change::WasOffCpu(wait) => {
+                self.task(thread).0.vcpu.was_away(&wait);
                 if let Some(last) = &mut self.task(thread).0.departure {
                     last.was_preempted |= matches!(wait.reason, Reason::Preempted(_));
                 }
@@ -108,6 +113,7 @@ impl Profile {
     fn bear(&mut self, thread: Thread, parent: Thread, name: Arc<str>, observer: &mut dyn Observer) {
         let id = TaskId::new(thread, None);
         let is_thread = parent.pid == thread.pid;
+        self.account_for_unseen_turns(TaskId::new(parent, None), observer);
         // An earlier thread with this id may have ended unseen.
         self.finish_task(id, None, observer);
         if !is_thread {
@@ -124,6 +130,8 @@ impl Profile {
         let (parent_task, tree) = self.task(parent);
         let stack = parent_task.stacks.host.offspring(is_thread, tree);
         let mut child = Task::new(thread, Arc::clone(&parent_task.name), stack);
+        child.in_vm = parent_task.in_vm;
+        child.in_vm.unseen_turns = 0;
         if child.name != name {
             child.rename(name, tree);
         }
@@ -146,6 +154,13 @@ impl Profile {
         if let Some((function, since)) = task.exited.take().filter(|_| matches!(part, Part::Guest(_))) {
             self.exits.entry((function, thread.pid)).or_default().time += time - since;
         }
+        if part != Part::Kernel {
+            self.lose_vcpu(id, observer);
+        }
+        self.forget_stacks(id, part, observer);
+    }
+
+    pub(super) fn forget_stacks(&mut self, id: TaskId, part: Part, observer: &mut dyn Observer) {
         let Some((stacks, mut scene, _)) = self.stage(id, observer) else { return };
         stacks.forget(part, &mut scene);
         if part == Part::All {
@@ -155,6 +170,7 @@ impl Profile {
 
     /// Reports a task's open calls, which are known to have lasted until `end`.
     fn finish_task(&mut self, id: TaskId, end: Option<Tsc>, observer: &mut dyn Observer) {
+        self.account_for_unseen_turns(id, observer);
         let is_hit = self.is_hit;
         if let Some((stacks, mut scene, _)) = self.stage(id, observer) {
             if is_hit {

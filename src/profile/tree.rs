@@ -265,6 +265,12 @@ impl Tree {
         root
     }
 
+    /// The same for a thread of the guest that runs in `vm`.
+    pub fn root_under(&mut self, vm: Node, name: &Arc<str>) -> Node {
+        let root = self.root(name);
+        self.child(vm, self.edge(root))
+    }
+
     pub fn counts(&mut self, node: Node) -> &mut Counts {
         &mut self.contexts[node.index()].counts
     }

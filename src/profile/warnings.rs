@@ -2,6 +2,7 @@
 
 use std::collections::BTreeSet;
 
+use super::ledger::has_guest_sideband;
 use crate::code::{Function, Space};
 use crate::flow::{Loss, Outage, ThreadSpan};
 use crate::stream::{Fidelity, MAX_WARNINGS, Map, Warning};
@@ -47,6 +48,7 @@ pub fn warning_of_outage(outage: &Outage, affected: &[ThreadSpan]) -> Option<War
         // If all that ran in the snapshot is contradicted, no function has counts to give this warning.
         Loss::StaleSnapshot => Some(Warning::decoded_from_snapshot(Map::ANONYMOUS, None)),
         _ if outage.guest.is_none() => None,
+        Loss::Unmapped(..) if has_guest_sideband(outage, affected) => None,
         Loss::Unmapped(_, Space::GuestUser) => Some(Warning::guest_code_unreadable(hypervisor)),
         Loss::Mismatch(path) => Some(Warning::guest_contradicts(hypervisor, path)),
         _ => None,

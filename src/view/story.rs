@@ -108,8 +108,18 @@ fn thread_words(Counterpart { tid, comm, .. }: &Counterpart) -> String {
 }
 
 fn wait_lines(waiting: &Waiting, names: &ShortNames<'_>, context: &Context<'_>) -> Vec<String> {
-    let Waiting { kind, count: times, ns, function, from, thread, woken_by_interrupt, longest_ns, runnable_ns } =
-        waiting;
+    let Waiting {
+        kind,
+        count: times,
+        ns,
+        function,
+        from,
+        thread,
+        woken_by_interrupt,
+        in_host,
+        longest_ns,
+        runnable_ns,
+    } = waiting;
     let length = if *times == 1 { duration(*ns) } else { format!("{} times, {} in all", count(*times), duration(*ns)) };
     let from = from.as_ref().map_or(String::new(), |from| format!(", from {}", names.of(from)));
     let place = format!("{length} in {}{from}", names.of(function));
@@ -126,6 +136,9 @@ fn wait_lines(waiting: &Waiting, names: &ShortNames<'_>, context: &Context<'_>) 
         (WaitKind::Blocked, None) if *woken_by_interrupt => vec![format!("blocked {place}; woken by an interrupt")],
         (WaitKind::Blocked, None) => vec![format!("blocked {place}{}", or_kernel("who woke it"))],
     };
+    if *in_host {
+        lines[0].insert_str(0, "in the host, its vCPU was ");
+    }
     let mut go_on = |words: String| lines.last_mut().into_iter().for_each(|line| line.push_str(&words));
     match thread.as_ref().map(|thread| (thread.tid, &thread.ran[..])) {
         None => {}

@@ -113,10 +113,11 @@ fn name(function: &FunctionTotals, report: &Report) -> String {
 }
 
 pub fn thread_lines<'a>(report: &Report, threads: impl Iterator<Item = &'a ThreadTotals>) -> Vec<String> {
-    let cells = |ThreadTotals { pid, tid, comm, instructions }: &ThreadTotals| {
+    let cells = |ThreadTotals { pid, tid, vm, comm, instructions }: &ThreadTotals| {
+        let name = vm.map_or(comm.clone(), |vm| format!("{comm}  [guest of {vm}]"));
         let pid = pid.map_or("-".into(), |pid| pid.to_string());
         let tid = tid.map_or("-".into(), |tid| tid.to_string());
-        vec![percent(*instructions, report.totals.instructions), count(*instructions), pid, tid, comm.clone()]
+        vec![percent(*instructions, report.totals.instructions), count(*instructions), pid, tid, name]
     };
     table(&["share", "instructions", "pid", "tid", "thread"], threads.map(cells))
 }

@@ -130,8 +130,12 @@ impl Stack {
     /// A VM entry. If the guest does not go on where it exited but at the start of a kernel function, the hypervisor
     /// has injected an interrupt or a fault.
     fn enter_guest(&mut self, at: Place, called: &Called, scene: &mut Scene<'_>) {
+        // The stubs of all devices' vectors share one symbol.
+        let is_stub = |scene: &mut Scene<'_>| {
+            scene.timer.info.catalog.function(at.function).name.text.ends_with("_entries_start")
+        };
         match self.left_at {
-            Some(returns_to) if returns_to != at && in_kernel(at) && at.is_entry() => {
+            Some(returns_to) if returns_to != at && in_kernel(at) && (at.is_entry() || is_stub(scene)) => {
                 self.enter(Link::System { returns_to }, at, scene.tree);
             }
             _ => self.resume(at, called, scene),
@@ -277,6 +281,7 @@ impl Stack {
         {
             return;
         }
+        let is_among_unknown_threads = at.function.space() == Space::GuestKernel && scene.parked.pid.is_none();
         match self.frames.caller() {
             None => {
                 self.pop(scene);
@@ -284,7 +289,7 @@ impl Stack {
             }
             Some((marker, caller)) if caller.is_unknown() && !is_known => self.return_into_unknown(marker, at, scene),
             // A kernel has switched between threads that are not known.
-            _ if at.function.space() == Space::GuestKernel || self.running_role(scene) == Role::Switch => {
+            _ if is_among_unknown_threads || self.running_role(scene) == Role::Switch => {
                 self.lose_track(at, scene);
             }
             _ if !at.is_entry() && (in_kernel(at) || self.may_have_frame(at)) => self.unwind_to(at, Fate::Ended, scene),

@@ -388,6 +388,10 @@ impl Sink for Tally {
         self.runs.warnings.insert(Warning::thread_in_doubt());
     }
 
+    fn doubt_guest_thread(&mut self) {
+        self.runs.warnings.insert(Warning::guest_thread_in_doubt());
+    }
+
     fn lose(&mut self, outage: Outage, affected: &[ThreadSpan]) {
         let start = Tsc::order(outage.start);
         let part = match outage.guest {

@@ -292,7 +292,9 @@ impl PerfettoTrace {
         };
         let mut bytes = encode(Packet { sequence_flags: 1, ..Packet::default() });
         for (index, (thread, name)) in self.tracks.iter().enumerate() {
-            let thread = ThreadTrack { pid: thread.pid.0 as i32, tid: thread.tid.0 as i32, name: name.clone() };
+            // A guest's thread keeps the ids that tell it from the host's, and has its own in its name.
+            let name = thread.pid.vm().map_or(name.clone(), |_| format!("{name} [guest tid {}]", thread.tid.own()));
+            let thread = ThreadTrack { pid: thread.pid.0 as i32, tid: thread.tid.0 as i32, name };
             bytes.extend(track(index, String::new(), Some(thread)));
         }
         let limit = bytes.len() + self.max_size as usize / 10;

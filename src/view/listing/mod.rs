@@ -51,7 +51,7 @@ impl<W: Write> Lines<W> {
         self.end_pauses();
         if self.place.replace((thread.tid, cpu)) != Some((thread.tid, cpu)) || self.name != name {
             let place = cpu.map_or(String::new(), |cpu| format!("[{:03}] ", cpu.0));
-            self.prefix = format!("{name:>15} {:>7} {place}", thread.tid.0 as i32).into_bytes();
+            self.prefix = format!("{name:>15} {:>7} {place}", thread.tid.own().0 as i32).into_bytes();
             self.name = name.to_owned();
         }
         self.line.extend_from_slice(&self.prefix);
