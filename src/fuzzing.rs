@@ -24,7 +24,7 @@ pub fn perf_data(bytes: &[u8]) {
     let mut file = tempfile::tempfile().expect("there is room for a file");
     file.write_all(bytes).expect("there is room for a file");
     let path = format!("/proc/self/fd/{}", file.as_raw_fd());
-    let open = || Recording::open_with(path.as_ref(), Places::default(), Selection::default());
+    let open = || Recording::open_with(path.as_ref(), Places::default(), Selection::default(), &[]);
     let Ok(profiled) = open() else { return };
     let Ok(listed) = open() else { return };
     let Ok((setup, file_records)) = file_records(path.as_ref()) else { return };

@@ -68,7 +68,7 @@ impl<F: FnMut(Call)> Observer for Calls<F> {
             let timed = self.clock.zip(call.age()).filter(|_| call.fate == Fate::Ended);
             (self.visit)(Call {
                 function: info.catalog.function(call.function).name.text.to_string(),
-                thread: info.thread,
+                thread: info.thread.own(),
                 start_ns: self.clock.and_then(|clock| clock.nanos(call.start)),
                 duration_ns: timed.map(|(clock, age)| clock.span(age)),
                 off_cpu_ns: timed.map(|(clock, _)| clock.span(call.off_cpu)),

@@ -1,6 +1,7 @@
 //! Wires a source, the pipeline and the sinks together.
 
 mod check;
+mod guests;
 mod history;
 pub mod kernel;
 mod library;
@@ -13,6 +14,7 @@ mod tracing;
 mod trigger;
 
 pub use check::check;
+pub use guests::{GuestPath, store as store_guest};
 pub use history::History;
 pub use library::{Call, Instruction, Stack};
 pub use signals::listen_to_signals;

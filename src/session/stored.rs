@@ -6,6 +6,7 @@ use std::path::Path;
 use std::sync::{Arc, RwLock};
 use std::time::Duration;
 
+use super::guests::{self, GuestPath};
 use super::history::History;
 use crate::capture::{Control, User};
 use crate::flow::Executed;
@@ -56,21 +57,29 @@ pub fn file_records(path: &Path) -> anyhow::Result<(Setup, impl Iterator<Item = 
 impl Recording {
     /// Opens the recording at `path`.
     pub fn open(path: impl AsRef<Path>) -> Result<Recording, Error> {
-        Recording::open_with(path.as_ref(), Places::default(), Selection::default()).map_err(Error)
+        Recording::open_with(path.as_ref(), Places::default(), Selection::default(), &[]).map_err(Error)
     }
 
-    pub(crate) fn open_with(path: &Path, mut places: Places, selection: Selection) -> anyhow::Result<Recording> {
+    pub(crate) fn open_with(
+        path: &Path,
+        mut places: Places,
+        selection: Selection,
+        guests: &[GuestPath],
+    ) -> anyhow::Result<Recording> {
         places.caches.extend(User::cache());
         places.debuginfod_caches = User::debuginfod_caches();
-        let mut reader = Reader::open(path, places)?;
+        let mut reader = Reader::open(path, places.clone())?;
+        anyhow::ensure!(
+            !reader.setup.is_of_guest,
+            "{0} is a guest's side-band, and holds no trace; name the host's recording with -i, and give --guest {0}",
+            path.display()
+        );
         if selection.time.is_some() {
             reader.seek(selection.window(&reader.setup));
         }
-        Ok(Recording {
-            selection,
-            progress: Some(Arc::clone(&reader.progress)),
-            ..Recording::of(reader.setup.clone(), reader)
-        })
+        let progress = Some(Arc::clone(&reader.progress));
+        let (setup, records) = guests::join(path, reader, guests, &places)?;
+        Ok(Recording { setup, selection, counts_instructions: false, progress, records })
     }
 
     pub(crate) fn open_raw(path: &Path, setup: Setup, code: &[Supplied]) -> anyhow::Result<Recording> {
@@ -140,10 +149,14 @@ impl Recording {
             detail,
             counts_instructions: false,
         };
-        let keep = move |records: &[Record]| {
-            if let Some(history) = &history {
-                history.push(records);
+        let has_guests = !self.setup.vcpus.is_empty();
+        let keep = move |records: &[Record]| match &history {
+            // What is saved from the history is a host's recording like any other.
+            Some(history) if has_guests => {
+                history.push(&Vec::from_iter(records.iter().filter(|record| !record.is_of_guest()).cloned()));
             }
+            Some(history) => history.push(records),
+            None => {}
         };
         let records = pipeline::read_ahead(self.records, keep).take_while(|_| !control.is_stopping());
         pipeline::profile(&self.setup, records, options, observer).tell_interval(None, observer);
@@ -182,8 +195,8 @@ struct Visitor<F> {
 impl<F: FnMut(Thread, Address) -> ControlFlow<()>> Listener for Visitor<F> {
     fn execute(&mut self, Executed { who, address, bytes, mode, .. }: Executed<'_>, _: &mut Names) {
         if self.flow.is_continue() {
-            self.flow =
-                x86::instructions(address, bytes, mode).try_for_each(|(address, _)| (self.visit)(who.thread, address));
+            self.flow = x86::instructions(address, bytes, mode)
+                .try_for_each(|(address, _)| (self.visit)(who.thread.own(), address));
         }
     }
 

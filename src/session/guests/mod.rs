@@ -1,0 +1,131 @@
+//! Joins the side-band that `ptscope guest` has recorded in guests to their host's recording.
+
+mod interleave;
+mod matching;
+mod survey;
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Context, Result, anyhow, bail, ensure};
+
+use super::recorder::write_failure;
+use crate::pt::config::Term;
+use crate::recording::{DATA_FILE, Destination, GUEST_SIDEBAND_DIR, Places, Reader, Writer};
+use crate::stream::{Record, Setup, Vm, Warning};
+use crate::units::Pid;
+use interleave::{GuestStream, Interleaved};
+use matching::Matched;
+use survey::{GuestSurvey, HostSurvey};
+
+/// A directory that `ptscope guest` has written, and its hypervisor if that is given.
+pub type GuestPath = (Option<Pid>, PathBuf);
+
+fn open_guest(path: &Path, host_places: &Places) -> Result<Reader> {
+    let name = path.display();
+    const REMEDY: &str = "run `sudo ptscope guest -o DIR` in the guest, and copy all of DIR out";
+    ensure!(path.join(DATA_FILE).is_file(), "{name} is not a directory that holds a guest's side-band; {REMEDY}");
+    let places = Places { is_of_guest: true, symfs: None, ..host_places.clone() };
+    let reader = Reader::open(path, places).map_err(|error| anyhow!("{error:#}; {REMEDY}"))?;
+    ensure!(reader.setup.is_of_guest, "{name} is a recording of a trace, not a guest's side-band; {REMEDY}");
+    Ok(reader)
+}
+
+/// Those that `store` has put into the recording at `path`.
+fn stored(path: &Path) -> Vec<GuestPath> {
+    let directory =
+        if path.is_dir() { path } else { path.parent().filter(|_| path.ends_with(DATA_FILE)).unwrap_or(path) };
+    let entries = directory.join(GUEST_SIDEBAND_DIR).read_dir().into_iter().flatten().flatten();
+    let mut guests: Vec<GuestPath> = entries
+        .filter_map(|entry| Some((Some(Pid(entry.file_name().to_str()?.parse().ok()?)), entry.path())))
+        .collect();
+    guests.sort();
+    guests
+}
+
+fn survey_host(path: &Path) -> Result<HostSurvey> {
+    ensure!(
+        path.is_dir() || path.is_file(),
+        "--guest reads the recording twice, so it cannot be a pipe; save it first"
+    );
+    let reader = Reader::open(path, Places::default())?;
+    let Setup { traces_kernel, config, .. } = reader.setup;
+    ensure!(traces_kernel, "--guest needs a trace that tells a guest from its host; record again with --kernel");
+    ensure!(
+        config.has(Term::MTC) && reader.setup.sideband_clock().is_some(),
+        "--guest needs `tsc` and `mtc` to tell a guest's threads apart; record again with both, as is the default"
+    );
+    Ok(HostSurvey::take(reader))
+}
+
+/// The outer error is for something that is no guest's side-band, and the inner for one that does not fit.
+fn find_machine(host: &HostSurvey, (hypervisor, path): &GuestPath) -> Result<Result<Matched, Warning>> {
+    let open = || open_guest(path, &Places::default());
+    let guest = GuestSurvey::take(open()?);
+    let matched =
+        matching::choose(host, &guest, *hypervisor, || open().into_iter().flat_map(Reader::records_without_trace));
+    Ok(matched.map_err(|why| Warning::guest_not_used(path, &why)))
+}
+
+/// The stream of the recording at `path`, with the side-band of the `given` guests and of those that it holds.
+pub fn join(
+    path: &Path,
+    host: Reader,
+    given: &[GuestPath],
+    places: &Places,
+) -> Result<(Setup, Box<dyn Iterator<Item = Record> + Send>)> {
+    let mut setup = host.setup.clone();
+    let stored = stored(path);
+    if given.is_empty() && stored.is_empty() {
+        return Ok((setup, Box::new(host)));
+    }
+    let survey = survey_host(path)?;
+    let mut warnings = Vec::new();
+    let mut hypervisors = Vec::new();
+    let mut streams = Vec::new();
+    for (index, guest) in given.iter().chain(&stored).enumerate() {
+        let is_stored = index >= given.len();
+        // One that is given takes the place of the one that is stored.
+        if is_stored && guest.0.is_some_and(|pid| hypervisors.contains(&pid)) {
+            continue;
+        }
+        let found = match find_machine(&survey, guest) {
+            Err(error) if is_stored => Err(Warning::verbatim(&format!("{error:#}"))),
+            found => found?,
+        };
+        let matched = match found {
+            Ok(matched) => matched,
+            Err(warning) => {
+                warnings.push(warning);
+                continue;
+            }
+        };
+        let pid = matched.hypervisor;
+        ensure!(!hypervisors.contains(&pid), "--guest is given twice for the guest of pid {pid}; give one for each");
+        hypervisors.push(pid);
+        let vm = Vm::new(streams.len()).with_context(|| format!("give --guest for at most {} guests", Vm::MAX))?;
+        warnings.extend(matched.caveats.iter().map(|caveat| Warning::of_guest_sideband(&guest.1, caveat)));
+        setup.vcpus.extend(matched.runners.iter().map(|&(runner, cpu)| (runner, vm.cpu(cpu))));
+        streams.push(GuestStream::new(open_guest(&guest.1, places)?, matched, vm));
+    }
+    let records = warnings.into_iter().map(Record::Warning).chain(Interleaved::new(host, streams, survey.time.start));
+    Ok((setup, Box::new(records)))
+}
+
+/// Copies a guest's side-band into the recording at `path`, if it fits. Returns its hypervisor.
+pub fn store(path: &Path, guest: &GuestPath) -> Result<Pid> {
+    ensure!(path.is_dir(), "{} is not a directory that `ptscope record` has made; name one with -i", path.display());
+    let hypervisor = match find_machine(&survey_host(path)?, guest)? {
+        Ok(matched) => matched.hypervisor,
+        Err(warning) => bail!("{warning}"),
+    };
+    let parent = path.join(GUEST_SIDEBAND_DIR);
+    std::fs::create_dir_all(&parent).map_err(|error| write_failure(path, &error))?;
+    // Writing it anew copies only what is used, and follows no link that a guest has made.
+    let mut reader = open_guest(&guest.1, &Places::default())?;
+    let destination = Destination::prepare(&parent.join(hypervisor.to_string()))?;
+    let mut writer = Writer::create(&destination, &reader.setup).map_err(|error| write_failure(path, &error))?;
+    let written = reader.try_for_each(|record| writer.write(&record)).and_then(|()| writer.finish());
+    written.map_err(|error| write_failure(path, &error))?;
+    destination.commit()?;
+    Ok(hypervisor)
+}
