@@ -2,7 +2,6 @@
 
 use std::ffi::OsString;
 use std::num::NonZeroUsize;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
 
@@ -11,11 +10,11 @@ use clap::Args;
 
 use super::names::absence_words;
 use super::remote::{self, Remote};
-use super::values::{CpuList, cpus, duration, guest_kernel, id, jobs, ring_size};
+use super::values::{CpuList, cpus, duration, guest_path, id, jobs, ring_size};
 use crate::code::{Absence, Pattern};
 use crate::profile::Profile;
 use crate::pt::config::Terms;
-use crate::session::{IfBlind, Request, Scope, Streams, User, kernel};
+use crate::session::{GuestPath, IfBlind, Request, Scope, Streams, User, kernel};
 use crate::stream::{KernelCopy, Whose};
 use crate::units::{Pid, Tid};
 
@@ -130,6 +129,10 @@ impl Capture {
             kernel || (!decoding.guest_code && decoding.guest_kernel.is_empty()),
             "guests need --kernel, without which the trace does not say whether host or guest runs; add it, and use sudo"
         );
+        ensure!(
+            decoding.guest.is_empty(),
+            "a guest's side-band is complete only afterwards; record without --guest, and give it to `report` or `store`"
+        );
         let if_blind = if self.fail_if_blind {
             IfBlind::Fail
         } else if self.no_probe {
@@ -151,6 +154,7 @@ impl Capture {
             is_paused: self.paused,
             has_remote: self.control.is_some(),
             max_size: None,
+            is_in_guest: false,
             guest_code: decoding.guest_code,
             guest_kernels: decoding.guest_kernels()?,
             aux_size: self.aux_size,
@@ -196,13 +200,16 @@ pub struct Decoding {
     #[arg(short, long, value_name = "TERMS")]
     pub event: Option<Terms>,
 
+    /// Follow a guest's programs and threads, by what `ptscope guest -o DIR` wrote there; PID is the hypervisor's
+    #[arg(long, value_name = "[PID=]DIR", value_parser = guest_path)]
+    pub guest: Vec<GuestPath>,
     /// Guests run their hypervisor's own functions, at the same addresses; needs --kernel when tracing
     #[arg(long)]
     pub guest_code: bool,
 
     /// A guest's kernel, as `ptscope kcore save -o DIR` wrote it there; PID is the hypervisor's; needs --kernel when tracing
-    #[arg(long, value_name = "[PID=]DIR", value_parser = guest_kernel)]
-    guest_kernel: Vec<(Option<Pid>, PathBuf)>,
+    #[arg(long, value_name = "[PID=]DIR", value_parser = guest_path)]
+    guest_kernel: Vec<GuestPath>,
 }
 
 impl Decoding {

@@ -74,9 +74,14 @@ pub fn run(Arguments { function, json, naming, input }: &Arguments) -> Result<()
         write_json(&mut out, &comparison)?;
     } else {
         let path = input.source.input.as_ref().map(|path| format!(" -i {}", quoted(&printable_path(path))));
+        let guests = input.decoding.guest.iter().map(|(hypervisor, path)| {
+            let prefix = hypervisor.map_or(String::new(), |pid| format!("{pid}="));
+            format!(" --guest {prefix}{}", quoted(&printable_path(path)))
+        });
+        let flags: String = path.into_iter().chain(guests).collect();
         let function = quoted(&printable(function.text.as_bytes()));
         let has_kernel = profile.setup.traces_kernel;
-        let context = story::Context { input: &path.unwrap_or_default(), function: &function, has_kernel };
+        let context = story::Context { input: &flags, function: &function, has_kernel };
         writeln!(out, "{}", story::lines(&comparison, &report, &context).join("\n"))?;
     }
     out.flush()?;

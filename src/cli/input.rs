@@ -133,6 +133,10 @@ impl Source {
             under: under.under.clone(),
         };
         let mut recording = if self.raw.is_some() {
+            ensure!(
+                decoding.guest.is_empty(),
+                "--guest needs the host's side-band, which a raw trace lacks; leave it out"
+            );
             let config = Config::minimal().overlaid(&decoding.event.clone().unwrap_or_default());
             let filters = self.range.iter().map(|range| Filter { path: None, range: range.clone() }).collect();
             let cpu_id = self.cpu_model.clone().unwrap_or_default();
@@ -151,7 +155,7 @@ impl Source {
                 let fetcher = Arc::new(Debuginfod::new()?);
                 places.fetcher = Some(self.fetcher.get_or_init(|| fetcher).clone());
             }
-            Recording::open_with(path, places, selection)?
+            Recording::open_with(path, places, selection, &decoding.guest)?
         };
         if self.time.is_some() {
             clock(&recording, "--time")?;

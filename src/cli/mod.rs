@@ -8,6 +8,7 @@ mod diff;
 mod dump;
 mod explain;
 mod export;
+mod guest;
 mod input;
 mod kcore;
 mod live;
@@ -65,6 +66,8 @@ enum Command {
     Export(export::Arguments),
     Explain(explain::Arguments),
     Diff(diff::Arguments),
+    Guest(guest::Record),
+    Store(guest::Store),
     Kcore(kcore::Arguments),
     Man(manual::Man),
     Completions(manual::Completions),
@@ -73,7 +76,7 @@ enum Command {
 /// Runs the `ptscope` program.
 pub fn main() -> ExitCode {
     let command = std::env::args_os().skip(1).find(|argument| !argument.as_encoded_bytes().starts_with(b"-"));
-    let is_tracing = command.is_some_and(|command| command == "record" || command == "live");
+    let is_tracing = command.is_some_and(|command| command == "record" || command == "live" || command == "guest");
     let cli = match Cli::try_parse() {
         Ok(cli) => cli,
         Err(error) => {
@@ -122,6 +125,8 @@ fn run(command: Command) -> Result<u8> {
         Command::Export(arguments) => export::run(arguments).map(|()| 0),
         Command::Explain(arguments) => explain::run(&arguments).map(|()| 0),
         Command::Diff(arguments) => diff::run(&arguments),
+        Command::Guest(arguments) => guest::record(arguments),
+        Command::Store(arguments) => guest::store(&arguments).map(|()| 0),
         Command::Kcore(arguments) => kcore::run(arguments).map(|()| 0),
         Command::Man(arguments) => manual::man(&arguments).map(|()| 0),
         Command::Completions(arguments) => manual::completions(&arguments).map(|()| 0),
@@ -135,7 +140,8 @@ fn is_closed_pipe(error: &anyhow::Error) -> bool {
 
 /// A message for the user. Unlike `eprintln!`, it does not panic when nobody is there to read it.
 fn say(message: impl std::fmt::Display) {
-    let _ = writeln!(io::stderr(), "ptscope: {message}");
+    // In one write, since a traced command shares the stream.
+    let _ = io::stderr().write_all(format!("ptscope: {message}\n").as_bytes());
 }
 
 /// `text` as one word of a command that is suggested.

@@ -148,7 +148,7 @@ pub fn address_range(text: &str) -> Result<Range<u64>, &'static str> {
         .ok_or("expected START:SIZE, such as 0x401000:0x80")
 }
 
-pub fn guest_kernel(text: &str) -> Result<(Option<Pid>, PathBuf), &'static str> {
+pub fn guest_path(text: &str) -> Result<(Option<Pid>, PathBuf), &'static str> {
     if let Some((pid, path)) = text.split_once('=')
         && let Ok(pid) = id(pid)
     {
