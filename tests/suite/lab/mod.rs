@@ -14,6 +14,7 @@ mod guests;
 mod hosts;
 mod kernel;
 mod kernels;
+mod linux_guests;
 mod live;
 mod names;
 mod perf;
