@@ -143,7 +143,8 @@ impl Reader {
         })
     }
 
-    /// The same, quickly: chunks have no bytes, and mappings no code. Damage ends them.
+    /// The same, quickly: chunks have no bytes, and mappings no code. Damage ends them without a gap, unless
+    /// it is in `late-code`.
     pub fn records_without_trace(mut self) -> impl Iterator<Item = Record> {
         let next = move || {
             let (file_record, payload) = self.next_file_record().ok()??;

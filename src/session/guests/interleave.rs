@@ -1,13 +1,13 @@
 //! Puts guests' side-band into their host's stream, on the host's clock and with ids of their own.
 
-use std::collections::VecDeque;
+use std::collections::{BTreeMap, VecDeque};
 
 use super::matching::Matched;
 use crate::pipeline::SidebandOrder;
 use crate::pt::clock::Conversion;
 use crate::recording::Reader;
 use crate::stream::{Map, Record, Sideband, SidebandKind, TaskEvent, Vm, Whose};
-use crate::units::{Nanos, Thread};
+use crate::units::{Cpu, Nanos, Thread};
 
 pub struct GuestStream {
     reader: Reader,
@@ -17,6 +17,8 @@ pub struct GuestStream {
     order: SidebandOrder,
     /// Up to when `order` has all records.
     complete_until: Nanos,
+    /// The latest switch on each CPU before the host's first record. A guest may have been recorded for hours by then.
+    early_switches: BTreeMap<Option<Cpu>, Sideband>,
 }
 
 impl GuestStream {
@@ -30,16 +32,27 @@ impl GuestStream {
             kind: SidebandKind::Switch { out: true, other: None, is_preempted: false },
         });
         ends.for_each(|end| order.hold(end));
-        GuestStream { reader, matched, vm, order, complete_until: Nanos(0) }
+        GuestStream { reader, matched, vm, order, complete_until: Nanos(0), early_switches: BTreeMap::new() }
     }
 
     /// Reads one round, and adds its records up to `limit` to `out`. False if there are no more up to there.
-    fn advance(&mut self, limit: Nanos, out: &mut VecDeque<Record>) -> bool {
+    fn advance(&mut self, limit: Nanos, has_host_begun: bool, out: &mut VecDeque<Record>) -> bool {
         let is_behind = self.complete_until < limit;
         if is_behind {
             self.read_round(out);
         }
-        out.extend(self.order.take_until(limit.min(self.complete_until)).into_iter().map(Sideband::into_record));
+        for sideband in self.order.take_until(limit.min(self.complete_until)) {
+            match sideband.kind {
+                SidebandKind::Switch { .. } if !has_host_begun => {
+                    drop(self.early_switches.insert(sideband.cpu, sideband))
+                }
+                SidebandKind::Task(_) if !has_host_begun => {}
+                _ => out.push_back(sideband.into_record()),
+            }
+        }
+        if !is_behind {
+            out.extend(std::mem::take(&mut self.early_switches).into_values().map(Record::Sideband));
+        }
         is_behind
     }
 
@@ -128,10 +141,9 @@ impl Interleaved {
     fn catch_up(&mut self) {
         self.is_catching_up = false;
         for guest in &mut self.guests {
-            self.is_catching_up |= guest.advance(self.newest, &mut self.ready);
+            self.is_catching_up |= guest.advance(self.newest, self.has_host_begun, &mut self.ready);
         }
-        // One guest's round must not release another's older records, so only a lone guest has rounds of its own.
-        if !self.is_catching_up || (!self.has_host_begun && self.guests.len() == 1) {
+        if !self.is_catching_up || !self.has_host_begun {
             self.ready.push_back(Record::Round);
         }
     }

@@ -129,9 +129,7 @@ impl GuestSurvey {
                 }
                 Record::Round => survey.end = order.end_round(),
                 Record::Warning(warning) if survey.warnings.len() < 10 => survey.warnings.push(warning.to_string()),
-                Record::Gap(gap) if gap.cause == Cause::Corrupt && gap.detail.contains("late-code") => {
-                    survey.damage = Some(gap.detail);
-                }
+                Record::Gap(gap) if gap.cause == Cause::Corrupt => survey.damage = Some(gap.detail),
                 _ => {}
             }
         }
