@@ -72,16 +72,25 @@ pub fn columns(rows: &[Vec<String>], widths: &[usize]) -> Vec<String> {
     rows.iter().map(line).collect()
 }
 
-/// Fits the lines of a table into `width` characters, by cutting the last column on the left. That keeps the file's
-/// name of a path, and the object of a function.
+/// Fits the lines of a table into `width` characters, by cutting the last column. A function first loses the details in
+/// parentheses. Anything else is cut on the left, which keeps the file's name of a path.
 pub fn fit(lines: &mut [String], width: usize) {
     const MIN_ROOM: usize = 12;
     let Some(start) = lines.first().and_then(|heading| heading.rfind("  ")).map(|gap| gap + 2) else { return };
     let room = width.saturating_sub(start).max(MIN_ROOM);
     for line in lines {
-        if let Some(surplus @ 1..) = line.chars().count().checked_sub(start + room) {
-            *line = line.chars().take(start).chain(['…']).chain(line.chars().skip(start + surplus + 1)).collect();
+        if line.chars().count() <= start + room {
+            continue;
         }
+        let mut cell: String = line.chars().skip(start).collect();
+        if let Some((name, _)) = cell.split_once("  (").filter(|(name, _)| !name.starts_with('/')) {
+            let has_room_for_some = name.chars().count() + "  (…".chars().count() < room;
+            cell = if has_room_for_some { cell.chars().take(room - 1).chain(['…']).collect() } else { name.into() };
+        }
+        if let Some(surplus @ 1..) = cell.chars().count().checked_sub(room) {
+            cell = ['…'].into_iter().chain(cell.chars().skip(surplus + 1)).collect();
+        }
+        *line = line.chars().take(start).chain(cell.chars()).collect();
     }
 }
 
@@ -101,6 +110,14 @@ mod tests {
             ["calls  object", "    1  /usr/lib/x86_64-linux-gnu/libm.so.6", "    2  /bin/ls"].map(String::from);
         fit(&mut lines, 24);
         assert_eq!(lines, ["calls  object", "    1  …ux-gnu/libm.so.6", "    2  /bin/ls"]);
+    }
+
+    #[test]
+    fn a_function_keeps_its_name_before_its_details() {
+        let mut lines = ["calls  function", "    1  read  (libc.so.6, guest-user)", "    2  geometry::distance  (app)"]
+            .map(String::from);
+        fit(&mut lines, 24);
+        assert_eq!(lines, ["calls  function", "    1  read  (libc.so.6…", "    2  …ometry::distance"]);
     }
 
     #[test]
