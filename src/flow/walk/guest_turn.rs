@@ -67,3 +67,50 @@ impl GuestTurn {
         Some(GuestThread { thread: span.thread?, or_still: span.before.filter(|_| self.is_in_doubt) })
     }
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::units::{Pid, Thread};
+
+    const KERNEL: Address = Address(u64::MAX);
+
+    fn at(time: u64) -> Tsc {
+        Tsc::new(time).unwrap()
+    }
+
+    /// Thread 1 runs until its record at 100, thread 2 has its record at 120, and the side-band ends at 200.
+    fn spans() -> [GuestSpan; 3] {
+        let thread = |pid: Option<u32>| pid.map(|pid| Thread::leader(Pid(pid)));
+        [(Some(1), 10, 10, None), (Some(2), 100, 120, Some(1)), (None, 200, 200, Some(2))].map(
+            |(own, start, settled, before)| GuestSpan {
+                thread: thread(own),
+                space: Default::default(),
+                kernel: Default::default(),
+                start: at(start),
+                settled: at(settled),
+                before: thread(before),
+                is_selected: true,
+            },
+        )
+    }
+
+    fn pids(turn: Option<GuestTurn>) -> Option<(u32, Option<u32>)> {
+        turn?.thread(&spans()).map(|GuestThread { thread, or_still }| (thread.pid.0, or_still.map(|still| still.pid.0)))
+    }
+
+    #[test]
+    fn flow_that_appears_within_a_switch_is_in_doubt_until_switch_to() {
+        let appearing = |time| GuestTurn::by_time(&spans(), KERNEL, at(time), Ticks(5));
+        let doubtful = Some((2, Some(1)));
+        assert_eq!(
+            [5, 90, 97, 110, 120, 200].map(|time| pids(appearing(time))),
+            [None, Some((1, None)), doubtful, doubtful, Some((2, None)), None]
+        );
+        let after_switch =
+            |time| pids(appearing(time).unwrap().at_switch_out(&spans(), at(time)).after_switch(&spans()));
+        assert_eq!([90, 97, 110, 150].map(after_switch), [Some((2, None)), Some((2, None)), Some((2, None)), None]);
+        // Flow that has been followed stays with its thread between the two records.
+        assert_eq!(pids(appearing(90).unwrap().later(&spans(), KERNEL, at(110))), Some((1, None)));
+    }
+}

@@ -199,3 +199,60 @@ fn misplaced_switches(
     }
     (misplaced, expected)
 }
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::units::{Thread, Tid};
+
+    const SECOND: u64 = 1_000_000_000;
+
+    /// The host has recorded from second 100 to 110, and its vCPU has been away for all but the first half of each.
+    /// Its guests' counters started at the given seconds.
+    fn host(boots: &[(u32, u64)]) -> HostSurvey {
+        let machine = |&(pid, boot): &(u32, u64)| {
+            let counter = GuestCounter { tsc_offset: -((boot * SECOND) as i64), tsc_ratio: 1, tsc_ratio_bits: 0 };
+            (Pid(pid), vec![vec![Vcpu { hypervisor: Pid(pid), apic_id: 0, tid: Some(Tid(pid)), counter }]])
+        };
+        let away = || (100..110).map(|second| Nanos(second * SECOND + SECOND / 2)..Nanos((second + 1) * SECOND));
+        HostSurvey {
+            clock: Conversion::new(0, 1, 0),
+            time: Nanos(100 * SECOND)..Nanos(110 * SECOND),
+            wall_lead: Some(0),
+            machines: boots.iter().map(machine).collect(),
+            absences: boots.iter().map(|&(pid, _)| (Tid(pid), away().collect())).collect(),
+        }
+    }
+
+    /// A guest that has recorded from its second 10 to 20, with so many switches at `phase` tenths into each second.
+    fn choose_for(host: &HostSurvey, booted_by_wall: u64, switches: usize, phase: u64) -> Result<Pid, String> {
+        let guest = GuestSurvey {
+            clock: Conversion::new(0, 1, 0),
+            start: Some(Nanos(10 * SECOND)),
+            end: Nanos(20 * SECOND),
+            wall_lead: Some((booted_by_wall * SECOND).into()),
+            apic_ids: [(Cpu(0), 0)].into(),
+            ..GuestSurvey::default()
+        };
+        let switch = |second: u64| {
+            let kind = SidebandKind::Switch { out: true, other: None, is_preempted: false };
+            let time = Nanos(second * SECOND + phase * SECOND / 10);
+            Record::Sideband(Sideband { time, cpu: Some(Cpu(0)), thread: Thread::UNKNOWN, kind })
+        };
+        let records = || (10..20).flat_map(|second| vec![switch(second); switches]);
+        choose(host, &guest, None, records).map(|matched| matched.hypervisor)
+    }
+
+    #[test]
+    fn a_guest_is_matched_by_when_its_vcpu_ran_and_else_by_the_wall_clock() {
+        let says = |outcome: Result<Pid, String>, words: &str| assert!(outcome.unwrap_err().contains(words));
+        let one = host(&[(7, 90)]);
+        assert_eq!(choose_for(&one, 90, 0, 2), Ok(Pid(7)));
+        assert_eq!(choose_for(&one, 3600, 5, 2), Ok(Pid(7)));
+        says(choose_for(&one, 3600, 0, 2), "another boot");
+        says(choose_for(&one, 90, 5, 7), "was not running");
+        says(choose_for(&host(&[(7, 50)]), 50, 5, 2), "ends 30s before");
+        assert_eq!(choose_for(&host(&[(7, 50), (8, 90)]), 90, 5, 2), Ok(Pid(8)));
+        says(choose_for(&host(&[(7, 90), (8, 90)]), 90, 5, 2), "say which");
+    }
+}
