@@ -23,8 +23,8 @@ pub use functions::{MetFunction, MetFunctions};
 pub use loss::{Loss, Outage};
 pub use piece::{Breaks, GuestSpan, Piece, Rules, ThreadSpan};
 pub use sink::{
-    Arrival, Branch, BranchKind, Departure, DepartureKind, Executed, GuestThread, OpenCall, Opening, Pause, Pending,
-    Sink, Site, Transfer, WhoAndWhen,
+    Arrival, Branch, BranchKind, Departure, DepartureKind, Doubt, Executed, GuestThread, OpenCall, Opening, Pause,
+    Pending, Sink, Site, Transfer, WhoAndWhen,
 };
 pub use sums::{Entry, FunctionSums, MAX_TAILS, Sum, TimedCall};
 pub use walk::Walk;

@@ -99,6 +99,16 @@ pub struct Executed<'a> {
     pub is_patched: bool,
 }
 
+/// What the trace leaves open, although the flow can be followed.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Doubt {
+    /// The flow that follows may be another thread's.
+    Thread,
+    GuestThread,
+    /// An event has struck in a loop that needs no packet, after any number of rounds.
+    Rounds,
+}
+
 /// One of a guest's own threads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct GuestThread {
@@ -230,11 +240,7 @@ pub trait Sink {
     /// Comes between runs. `affected` are the spans whose flow was lost.
     fn lose(&mut self, _outage: Outage, _affected: &[ThreadSpan]) {}
 
-    /// The flow that follows may be another thread's.
-    fn doubt_thread(&mut self) {}
-
-    /// The same within a guest.
-    fn doubt_guest_thread(&mut self) {}
+    fn doubt(&mut self, _doubt: Doubt) {}
 
     fn execute(&mut self, _executed: Executed<'_>) {}
 

@@ -8,9 +8,9 @@ use super::ledger::{Ledger, describe};
 use super::notice::{Change, Notice, unannounced_name};
 use super::region_listing::RegionFollower;
 use super::selection::Selection;
-use super::warnings::{Warnings, warning_of_function, warning_of_outage};
+use super::warnings::{Warnings, warning_of_doubt, warning_of_function, warning_of_outage};
 use crate::code::{Catalog, FunctionId, Place};
-use crate::flow::{Branch, Executed, MetFunction, OpenCall, Opening, Outage, Sink, ThreadSpan, WhoAndWhen};
+use crate::flow::{Branch, Doubt, Executed, MetFunction, OpenCall, Opening, Outage, Sink, ThreadSpan, WhoAndWhen};
 use crate::pt::clock::Conversion;
 use crate::stream::{Gap, Setup, Warning};
 use crate::units::{Address, Thread, Tid};
@@ -192,12 +192,8 @@ impl<L: Listener> Sink for ListingSink<'_, L> {
         }
     }
 
-    fn doubt_thread(&mut self) {
-        self.warn(&Warning::thread_in_doubt());
-    }
-
-    fn doubt_guest_thread(&mut self) {
-        self.warn(&Warning::guest_thread_in_doubt());
+    fn doubt(&mut self, doubt: Doubt) {
+        self.warn(&warning_of_doubt(doubt));
     }
 
     fn lose(&mut self, outage: Outage, affected: &[ThreadSpan]) {

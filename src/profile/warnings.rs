@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::ledger::has_guest_sideband;
 use crate::code::{Function, Space};
-use crate::flow::{Loss, Outage, ThreadSpan};
+use crate::flow::{Doubt, Loss, Outage, ThreadSpan};
 use crate::stream::{Fidelity, MAX_WARNINGS, Map, Warning};
 use crate::units::Pid;
 
@@ -39,6 +39,14 @@ impl Warnings {
 /// What follows from `function` having run, in the guest of `hypervisor` if there is one.
 pub fn warning_of_function(function: &Function, hypervisor: Option<Pid>) -> Option<Warning> {
     (function.fidelity == Fidelity::Snapshot).then(|| Warning::decoded_from_snapshot(&function.object, hypervisor))
+}
+
+pub fn warning_of_doubt(doubt: Doubt) -> Warning {
+    match doubt {
+        Doubt::Thread => Warning::thread_in_doubt(),
+        Doubt::GuestThread => Warning::guest_thread_in_doubt(),
+        Doubt::Rounds => Warning::rounds_in_doubt(),
+    }
 }
 
 /// What an outage says about the way in which code is being found.

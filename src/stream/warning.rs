@@ -110,6 +110,13 @@ impl Warning {
         )
     }
 
+    pub fn rounds_in_doubt() -> Warning {
+        Warning::verbatim(
+            "a loop or a recursion ran that has no conditional or indirect branch, so the trace does not say how often; \
+             its instructions, its calls and the depth of its stack are too low",
+        )
+    }
+
     pub fn region_in_doubt() -> Warning {
         Warning::verbatim(
             "some goroutines or fibers ran with callers that are not known; --under leaves out what they ran then, \

@@ -4,7 +4,7 @@ use super::{State, Walk, Way};
 use crate::code::{Go, Role, Space, Spot};
 use crate::flow::blocks::{BlockId, Blocks, Exit};
 use crate::flow::loss::Loss;
-use crate::flow::sink::{Arrival, DepartureKind, Sink};
+use crate::flow::sink::{Arrival, DepartureKind, Doubt, Sink};
 use crate::pt::clock::Stamp;
 use crate::pt::scan::{Position, TraceEvent};
 use crate::x86::{Class, Undecodable};
@@ -94,6 +94,9 @@ impl Walk {
             _ => {}
         }
         let Some(instructions) = blocks.instructions_before(id, length) else { return false };
+        if block.is_endless && matches!(event, TraceEvent::Async { .. } | TraceEvent::Sync(Some(_))) {
+            sink.doubt(Doubt::Rounds);
+        }
         self.execute(id, length as usize, instructions, stamp, blocks, sink);
         let reached = start.plus(length);
         self.state = State::Paused(self.running.locate(reached, blocks).unwrap_or(id));

@@ -7,7 +7,7 @@ use super::{State, Walk};
 use crate::code::Role;
 use crate::flow::blocks::{BlockId, Blocks};
 use crate::flow::loss::Loss;
-use crate::flow::sink::{Arrival, BranchKind, GuestThread, Sink};
+use crate::flow::sink::{Arrival, BranchKind, Doubt, GuestThread, Sink};
 use crate::pt::scan::Position;
 use crate::units::Address;
 use crate::x86::Class;
@@ -106,7 +106,7 @@ impl Walk {
             self.returns.follow_guest();
             let spans = &self.running.span().in_guest;
             if !position.address.is_kernel() && turn.may_be_over(spans, self.reader.now(), self.piece.rules.lag) {
-                sink.doubt_guest_thread();
+                sink.doubt(Doubt::GuestThread);
             }
         }
     }

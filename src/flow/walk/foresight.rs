@@ -10,7 +10,7 @@
 use super::whose::Choice;
 use super::{State, Walk};
 use crate::flow::blocks::Blocks;
-use crate::flow::sink::{Arrival, Discard, Sink};
+use crate::flow::sink::{Arrival, Discard, Doubt, Sink};
 use crate::pt::scan::{Position, TraceEvent};
 use crate::units::Tsc;
 
@@ -80,7 +80,7 @@ impl Walk {
             && is_other(choice.span)
             && self.stop_of(choice.span, blocks).is_some_and(|stopped| stopped.at == position.address)
         {
-            sink.doubt_thread();
+            sink.doubt(Doubt::Thread);
         }
         if self.foresight.starts == 0 && self.foresight.trial.is_none() {
             if choice.rival.is_none() {
@@ -143,7 +143,7 @@ impl Walk {
         let (rivals, best) = trials[0];
         let has_tie = trials.get(1).is_some_and(|(_, next)| next.contradictions() == best.contradictions());
         if has_tie || is_untried || best.is_refuted || best.turns_passed_over != 0 {
-            sink.doubt_thread();
+            sink.doubt(Doubt::Thread);
         }
         self.foresight = Foresight { rivals, starts: best.starts, trial: None };
     }

@@ -16,11 +16,11 @@ pub(super) use runs::{Item, Move, Part, Run, Visit};
 use super::detail::Detail;
 use super::ledger::describe;
 use super::tree::{Counts, Edge};
-use super::warnings::warning_of_outage;
+use super::warnings::{warning_of_doubt, warning_of_outage};
 use crate::code::{Place, Space, Spot};
 use crate::flow::{
-    Arrival, Departure, Entry, FunctionSums, Loss, MAX_TAILS, MetFunction, MetFunctions, OpenCall, Opening, Outage,
-    Pause, Pending, Sink, ThreadSpan, Transfer,
+    Arrival, Departure, Doubt, Entry, FunctionSums, Loss, MAX_TAILS, MetFunction, MetFunctions, OpenCall, Opening,
+    Outage, Pause, Pending, Sink, ThreadSpan, Transfer,
 };
 use crate::pt::clock::{Conversion, Stamp};
 use crate::pt::scan::PsbPeriod;
@@ -384,12 +384,8 @@ impl Sink for Tally {
         self.runs.items.push((earlier.unwrap_or(opening.order), Item::Run(run)));
     }
 
-    fn doubt_thread(&mut self) {
-        self.runs.warnings.insert(Warning::thread_in_doubt());
-    }
-
-    fn doubt_guest_thread(&mut self) {
-        self.runs.warnings.insert(Warning::guest_thread_in_doubt());
+    fn doubt(&mut self, doubt: Doubt) {
+        self.runs.warnings.insert(warning_of_doubt(doubt));
     }
 
     fn lose(&mut self, outage: Outage, affected: &[ThreadSpan]) {
