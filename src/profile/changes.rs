@@ -6,6 +6,7 @@ use serde::Serialize;
 
 use super::{FunctionTotals, Report};
 use crate::code::{Language, Space, short_names};
+use crate::units::ObjectAddress;
 
 /// What a function ran on one side.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -60,6 +61,11 @@ fn lasting_name(function: &FunctionTotals, shared_builds: &BTreeSet<&str>) -> St
         let is_same_code = function.build_id.as_deref().is_some_and(|build| shared_builds.contains(build));
         return if is_same_code { format!("{}{offset}", file_name(function)) } else { "[code without symbols]".into() };
     }
+    // A lambda is named by its line, which any edit above it changes.
+    while let Some(start) = name.find("{lambda@") {
+        let rest = name[start + "{lambda@".len()..].trim_start_matches(|character: char| character.is_ascii_digit());
+        name = format!("{}{{lambda{rest}", &name[..start]);
+    }
     for suffix in COPIES {
         while let Some(start) = name.find(suffix) {
             let rest = name[start + suffix.len()..].trim_start_matches(|character: char| character.is_ascii_digit());
@@ -67,6 +73,15 @@ fn lasting_name(function: &FunctionTotals, shared_builds: &BTreeSet<&str>) -> St
         }
     }
     name
+}
+
+/// The addresses of the functions that have each name in each file, in order. Static functions can share a name.
+fn namesakes(report: &Report) -> BTreeMap<(&str, &str), BTreeSet<ObjectAddress>> {
+    let mut namesakes = BTreeMap::<_, BTreeSet<_>>::new();
+    for function in report.functions.iter().filter(|function| !function.is_inlined()) {
+        namesakes.entry((&*function.name, file_name(function))).or_default().insert(function.address);
+    }
+    namesakes
 }
 
 /// The largest change first. Functions are matched by name, and by their object's file name if both sides have that.
@@ -79,10 +94,22 @@ pub fn changes(old: &Report, new: &Report) -> Vec<FunctionChange> {
     let files = shared([old, new], |function| Some(file_name(function)));
     let builds = shared([old, new], |function| function.build_id.as_deref());
 
+    let namesakes = [old, new].map(namesakes);
+    // If both sides have equally many of one name, they are matched in the order of their addresses.
+    let rank = |function: &FunctionTotals, side: usize| {
+        let [own, other] = [side, 1 - side].map(|side| namesakes[side].get(&(&*function.name, file_name(function))));
+        let own = own.filter(|own| !function.is_inlined() && other.is_some_and(|other| other.len() == own.len()));
+        own.map_or(0, |own| own.range(..function.address).count())
+    };
+
     let mut rows = BTreeMap::<_, (&FunctionTotals, [Option<Work>; 2])>::new();
     for (side, report) in [old, new].into_iter().enumerate() {
         for function in report.functions.iter().filter(|function| function.instructions + function.calls != 0) {
-            let key = (lasting_name(function, &builds), files.get(file_name(function)), function.space);
+            let key = (
+                lasting_name(function, &builds),
+                (files.get(file_name(function)), rank(function, side)),
+                function.space,
+            );
             let (latest, sides) = rows.entry(key).or_insert((function, [None; 2]));
             if sides[side].is_none() {
                 *latest = function;

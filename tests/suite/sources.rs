@@ -135,3 +135,21 @@ fn a_listing_keeps_to_its_depth_and_duration_and_a_report_to_its_order() {
         report.list("callers").iter().map(|row| format!("{} {}", row["function"], row["name"])).collect();
     assert_eq!(callers, [r#""collatz" "main""#, r#""checksum" "main""#]);
 }
+
+#[test]
+fn diff_keeps_namesakes_apart_and_lambdas_together() {
+    let Some(scratch) = Scratch::with(&["g++"]) else { return };
+    let unit = "static volatile int sink; static __attribute__((noipa)) void helper(int n) { while (n--) sink = n; }
+        void NAME(int n) { [&] { for (int i = 0; i < 50; i++) sink = i; }(); helper(n); }";
+    std::fs::write(scratch.path("unit.cc"), unit).unwrap();
+    let script = r#"for side in old:100:900 new:900:100; do
+        IFS=:; set -- $side; IFS=' '
+        echo "void f(int), g(int); int main() { f($2); g($3); }" >main.cc
+        for name in f g; do g++ -O2 -g -c -DNAME=$name unit.cc -o $name.o; done
+        g++ -O2 -static main.cc f.o g.o -o app; ptscope record --software -o $1 -- ./app
+        sed -i '1i\\' unit.cc; done"#;
+    scratch.sh(script).succeeded();
+    let changes = scratch.sh("ptscope diff --json --inline --under main old new").succeeded().json_lines().remove(0);
+    let changed = changes.list("functions").iter().filter(|function| function["status"] != "same");
+    assert_eq!(changed.map(|function| &function["name"]).collect::<Vec<_>>(), ["helper(int)"; 2], "{}", changes.0);
+}
