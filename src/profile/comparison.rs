@@ -397,7 +397,7 @@ impl Comparer {
         let first_left_out = longest.peek().filter(|_| longest.len() > SCREENFUL);
         Ok(Comparison {
             tree: story.steps(),
-            waits: story.waits(&slowest.account),
+            waits: story.waits(&slowest.account, accounts[1]),
             screenful: first_left_out.map(|&Reverse(length)| self.clock.span(length) + Nanos(1)),
             calls: count,
             untimed,

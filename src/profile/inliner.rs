@@ -98,6 +98,7 @@ impl Observer for Inliner<'_> {
             ticks_left -= share;
             instructions_left -= instructions;
         }
+        // A spot without instructions is a call site.
         self.threads.entry(info.thread).or_default().is_calling = spot.instructions == 0;
     }
 

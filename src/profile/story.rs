@@ -2,6 +2,7 @@
 
 use std::cmp::Reverse;
 use std::collections::BTreeMap;
+use std::mem::discriminant;
 use std::ops::Range;
 use std::sync::Arc;
 
@@ -110,6 +111,8 @@ pub struct Waiting {
     pub kind: WaitKind,
     pub count: u64,
     pub ns: Nanos,
+    /// For how long the typical call was off the CPU at the same place, in the same way.
+    pub typical_ns: Nanos,
     /// The innermost function outside the scheduler.
     pub function: String,
     /// The innermost of the program's own, if that is another.
@@ -124,12 +127,21 @@ pub struct Waiting {
     pub runnable_ns: Nanos,
 }
 
+impl Waiting {
+    fn extra(&self) -> Nanos {
+        self.ns - self.typical_ns
+    }
+}
+
+/// The index of the place of the call's own function.
+const OWN_PLACE: usize = 1;
+
 /// A place in the tree, in the slowest call and in the typical one.
 struct Place {
     frame: StackFrame,
     parent: usize,
     callees: BTreeMap<Arc<str>, usize>,
-    /// Without callees at first.
+    /// In the slowest call, and in the typical one. They are without callees at first.
     sides: [Option<Effort>; 2],
     kinds: [BTreeMap<Kind, Nanos>; 2],
 }
@@ -263,14 +275,24 @@ impl<'a> Story<'a> {
         steps
     }
 
-    /// Those of the slowest call, whose account is `account`. The longest come first.
-    pub fn waits(&mut self, account: &Account) -> Vec<Waiting> {
+    /// The place of a wait in the context `node`, and whether it was that of a guest's vCPU.
+    fn place_of_wait(&mut self, node: Node, reason: &Reason) -> (usize, bool) {
+        // A thread is preempted wherever it happens to be.
+        let place = if matches!(reason, Reason::Preempted(_)) { OWN_PLACE } else { self.show(node).place };
+        let is_guest = self.tree.function(node).is_some_and(|function| function.space().is_guest());
+        (place, !is_guest && self.places.get(OWN_PLACE).is_some_and(|own| own.space().is_guest()))
+    }
+
+    /// Those of the `slowest` call that the `typical` one does not have, the largest difference first.
+    pub fn waits(&mut self, slowest: &Account, typical: Option<&Account>) -> Vec<Waiting> {
+        let mut usual = FxHashMap::<_, Nanos>::default();
+        for ((node, reason), sum) in typical.into_iter().flat_map(|typical| &typical.waits) {
+            let key = (self.place_of_wait(*node, reason), discriminant(reason));
+            *usual.entry(key).or_default() += self.clock.span(sum.span);
+        }
         let mut sums = BTreeMap::<_, super::comparison::WaitSum>::new();
-        for ((node, reason), sum) in &account.waits {
-            // A thread is preempted wherever it happens to be.
-            let place = if matches!(reason, Reason::Preempted(_)) { 1 } else { self.show(*node).place };
-            let is_guest = |node| self.tree.function(node).is_some_and(|function| function.space().is_guest());
-            let in_host = !is_guest(*node) && self.places.get(1).is_some_and(|own| own.space().is_guest());
+        for ((node, reason), sum) in &slowest.waits {
+            let (place, in_host) = self.place_of_wait(*node, reason);
             sums.entry((place, reason, in_host)).and_modify(|all| all.add(sum)).or_insert(sum.clone());
         }
         let describe = |((place, reason, in_host), sum): ((usize, &Reason, bool), super::comparison::WaitSum)| {
@@ -293,6 +315,7 @@ impl<'a> Story<'a> {
                 kind,
                 count: sum.count,
                 ns: self.clock.span(sum.span),
+                typical_ns: usual.get(&((place, in_host), discriminant(reason))).copied().unwrap_or_default(),
                 function: self.places[place].name(),
                 from: user.filter(|&user| user != place).map(|user| self.places[user].name()),
                 thread: peer.map(counterpart),
@@ -304,8 +327,8 @@ impl<'a> Story<'a> {
             }
         };
         let mut waits: Vec<Waiting> =
-            sums.into_iter().map(describe).filter(|waiting| waiting.ns >= self.noise()).collect();
-        waits.sort_by_key(|waiting| (Reverse(waiting.ns), waiting.longest_ns.start));
+            sums.into_iter().map(describe).filter(|waiting| waiting.extra() >= self.noise()).collect();
+        waits.sort_by_key(|waiting| (Reverse(waiting.extra()), waiting.longest_ns.start));
         waits
     }
 }

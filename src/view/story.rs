@@ -63,12 +63,22 @@ fn kinds(spent: impl Iterator<Item = (Kind, Nanos)>) -> String {
     spent.iter().map(|&(kind, span)| format!("{} {}", kind.words(), duration(span))).collect::<Vec<_>>().join(", ")
 }
 
+/// The extra time of the callees that have no row, beside others that have one or beneath the call's own function.
+fn scattered(rows: &[Row<'_>]) -> Nanos {
+    let has_callees =
+        |index: usize| index == 0 || rows.get(index + 1).is_some_and(|next| next.indent > rows[index].indent);
+    let shown = |(index, row): (usize, &Row<'_>)| match has_callees(index) {
+        true => row.step.kinds.values().map(|span| span.0).sum(),
+        false => row.step.extra().0,
+    };
+    rows.first().map_or(Nanos(0), |root| root.step.extra()) - Nanos(rows.iter().enumerate().map(shown).sum())
+}
+
+/// The last line is empty, unless much of the time is in no row.
 fn tree_lines(steps: &[Step], names: &ShortNames<'_>, resolution: Option<Nanos>) -> Vec<String> {
-    let mut choices = [20, 10, 5, 3, 2].into_iter().map(|noise| rows_above(steps, noise)).peekable();
-    let mut rows = Vec::new();
-    while choices.peek().is_some() && !(1..=MAX_ROWS).contains(&rows.len()) {
-        rows = choices.next().unwrap_or_default();
-    }
+    let mut choices = [20, 10, 5, 3].into_iter().map(|noise| rows_above(steps, noise));
+    let mut rows = choices.find(|rows| rows.len() <= MAX_ROWS).unwrap_or_else(|| rows_above(steps, 2));
+    let scattered = scattered(&rows);
     // A recursion through several functions can be of any depth, so its middle goes.
     if let Some(surplus @ 1..) = rows.len().checked_sub(MAX_ROWS) {
         rows.drain(MAX_ROWS / 2..MAX_ROWS / 2 + surplus);
@@ -100,7 +110,14 @@ fn tree_lines(steps: &[Step], names: &ShortNames<'_>, resolution: Option<Nanos>)
         [time, calls, both(&|effort| count(effort.instructions))].into_iter().flatten().chain([name]).collect()
     };
     let heading = ["time", "typical", "calls", "typical", "insns", "typical", "where"].map(str::to_owned).to_vec();
-    columns(&[heading].into_iter().chain(rows.iter().map(cells)).collect::<Vec<_>>(), &[])
+    let mut lines = columns(&[heading].into_iter().chain(rows.iter().map(cells)).collect::<Vec<_>>(), &[]);
+    let is_notable = scattered.0 > 3 * least.0;
+    lines.push(if is_notable {
+        format!("and {} more in smaller callees of these", duration(scattered))
+    } else {
+        String::new()
+    });
+    lines
 }
 
 fn thread_words(Counterpart { tid, comm, .. }: &Counterpart) -> String {
@@ -119,6 +136,7 @@ fn wait_lines(waiting: &Waiting, names: &ShortNames<'_>, context: &Context<'_>) 
         in_host,
         longest_ns,
         runnable_ns,
+        ..
     } = waiting;
     let length = if *times == 1 { duration(*ns) } else { format!("{} times, {} in all", count(*times), duration(*ns)) };
     let from = from.as_ref().map_or(String::new(), |from| format!(", from {}", names.of(from)));
@@ -145,7 +163,8 @@ fn wait_lines(waiting: &Waiting, names: &ShortNames<'_>, context: &Context<'_>) 
         Some((_, [])) => go_on(", whose work is not in the trace".into()),
         Some((tid, [busiest, ..])) => {
             let share = percent(busiest.self_ns.unwrap_or_default().0, (longest_ns.end - longest_ns.start).0);
-            go_on(format!(", which ran {} for {share} of that", busiest.function));
+            let whole = if *times == 1 { "that" } else { "the longest" };
+            go_on(format!(", which ran {} for {share} of {whole}", busiest.function));
             let (start, end) = (seconds(longest_ns.start), seconds(longest_ns.end));
             lines.push(format!("  ptscope report{} --top 10 --tid {tid} --time {start},{end}", context.input));
         }
@@ -194,7 +213,10 @@ pub fn lines(comparison: &Comparison, report: &Report, context: &Context<'_>) ->
     for row in differences {
         row.kinds.iter().for_each(|(&kind, &span)| *totals.entry(kind).or_default() += span - row.typical_ns);
     }
-    lines.extend([String::new(), format!("in all: {}", kinds(totals.into_iter()))]);
+    let more = Nanos(totals.values().map(|span| span.0).sum());
+    let less = more - (slowest.duration_ns - typical.as_ref().map_or(Nanos(0), |typical| typical.duration_ns));
+    let elsewhere = if less.0 > more.0 / 10 { format!("; {} less elsewhere", duration(less)) } else { String::new() };
+    lines.push(format!("extra time: {}{elsewhere}", kinds(totals.into_iter())));
     lines.extend(waits.iter().take(MAX_WAITS).flat_map(|waiting| wait_lines(waiting, &names, context)));
     let limit = screenful.map_or(String::new(), |least| format!(" --min-duration {least}ns"));
     lines.push(format!(

@@ -1,5 +1,5 @@
 /* stalled HOW: the 11th of 20 calls of `handle` faults in 8 MB (HOW is "fault"), or loses its CPU to the thread
- * "rival" ("preempted"). */
+ * "rival" ("preempted"), or sleeps for 70 ms beyond the 150 ms that all of them do ("naps"). */
 #include "case.h"
 
 #include <sched.h>
@@ -7,6 +7,11 @@
 #include <sys/mman.h>
 
 static sem_t go;
+static int naps;
+
+KEPT void long_nap(void) { sink += usleep(150000); }
+
+KEPT void short_nap(void) { sink += usleep(70000); }
 
 KEPT void touch(char *memory) { *memory = 1; }
 
@@ -28,7 +33,11 @@ KEPT void handle(char *memory, int pages, int wakes)
 {
 	for (int page = 0; page < pages; page++)
 		touch(memory + 4096 * page);
-	if (wakes)
+	if (naps)
+		long_nap();
+	if (naps && wakes)
+		short_nap();
+	else if (wakes)
 		sem_post(&go);
 	sink++;
 }
@@ -39,6 +48,7 @@ int main(int argc, char **argv)
 	int faults = !strcmp(argv[1], "fault");
 	pthread_t thread;
 
+	naps = !strcmp(argv[1], "naps");
 	pthread_create(&thread, NULL, rival, NULL);
 	pthread_setschedparam(thread, SCHED_FIFO, &(struct sched_param){ 1 });
 	usleep(10000);
