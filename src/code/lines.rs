@@ -69,10 +69,11 @@ fn finish<L: LookupContinuation<Buf = Bytes>>(mut lookup: LookupResult<L>, info:
     }
 }
 
-fn lacks_scopes(function: &FunctionName<Bytes>) -> bool {
+/// Whether it is a C++ function without a symbol, or with one that cannot be demangled and so is `name` as it stands.
+fn lacks_scopes(function: &FunctionName<Bytes>, name: &Name) -> bool {
     use gimli::{DW_LANG_C_plus_plus, DW_LANG_C_plus_plus_03, DW_LANG_C_plus_plus_11, DW_LANG_C_plus_plus_14};
     let dialects = [DW_LANG_C_plus_plus, DW_LANG_C_plus_plus_03, DW_LANG_C_plus_plus_11, DW_LANG_C_plus_plus_14];
-    function.language.is_some_and(|language| dialects.contains(&language)) && !function.name.starts_with(b"_Z")
+    function.language.is_some_and(|language| dialects.contains(&language)) && name.language != Language::Cpp
 }
 
 impl Texts {
@@ -109,10 +110,12 @@ impl Lines {
         let Ok(mut found) = finish(context.find_frames(address.0), info) else { return Vec::new() };
         let mut frames = Vec::new();
         while let Ok(Some(frame)) = found.next() {
-            let entry = frame.dw_die_offset.filter(|_| frame.function.as_ref().is_some_and(lacks_scopes));
+            let named = frame.function.map(|function| (texts.symbol(function.name.clone()), function));
+            let is_bare = named.as_ref().is_some_and(|(name, function)| lacks_scopes(function, name));
+            let entry = frame.dw_die_offset.filter(|_| is_bare);
             let qualified =
                 entry.and_then(|entry| texts.qualified(finish(context.find_dwarf_and_unit(address.0), info)?, entry));
-            let function = qualified.or_else(|| Some(texts.symbol(frame.function?.name)));
+            let function = qualified.or(named.map(|(name, _)| name));
             let place = frame.location.and_then(|location| location.file.zip(location.line));
             let line = place.map(|(path, number)| SourceLine { file: texts.file(path), number });
             frames.push(SourceFrame { function, line });
