@@ -11,6 +11,7 @@ use super::input::{Input, Spaces, clock};
 use super::names::{Naming, function_help, look_up};
 use crate::code::Pattern;
 use crate::profile::{Annotation, Detail, FunctionTotals, Latencies, Latency, LineTotals, Relative, Report};
+use crate::pt::config::Term;
 use crate::stream::printable;
 use crate::view::format::{counted, fit};
 use crate::view::{annotation, latency, table, write_json};
@@ -136,8 +137,16 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         arguments.sort.is_none() || !matches!(arguments.by, Some(Grouping::Thread | Grouping::Line)),
         "threads and lines have only instructions to be sorted by; leave --sort out"
     );
+    ensure!(
+        !matches!(arguments.sort, Some(Order::Inlined)) || arguments.naming.inline,
+        "--sort inlined needs --inline; add it"
+    );
     let input = &arguments.input;
     let mut recording = input.open_flow()?;
+    ensure!(
+        !matches!(arguments.sort, Some(Order::Cycles)) || recording.setup.config.has(Term::CYC),
+        "--sort cycles needs CYC packets; record with -e cyc, or use --sort self"
+    );
     recording.counts_instructions = arguments.annotate.is_some() || arguments.by == Some(Grouping::Line);
     let under = recording.selection.patterns_under(&recording.setup);
     if recording.counts_instructions && !under.is_empty() {
