@@ -25,13 +25,16 @@ const MAX_FRAMES: usize = 256;
 const RAISERS: [&str; 7] =
     ["abort", "raise", "gsignal", "pthread_kill", "tgkill", "runtime.raise", "runtime.raise.abi0"];
 
-/// How the thread came to the signal.
+/// A handler passes its signal on in one of these. One that it has raised while that was blocked comes as it returns.
+const RERAISERS: [&str; 3] = ["kill", "syscall", "__restore_rt"];
+
+/// How the thread came to the signal. Of several threads, the one with the earliest kind is the likeliest.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
 #[serde(rename_all = "kebab-case")]
 pub enum CrashKind {
     /// Its instruction has branched to an address without code.
     Nowhere,
-    /// It was sending a signal, or was in a handler.
+    /// It was sending a signal.
     Raised,
     /// Its instruction can raise the signal.
     Fault,
@@ -59,6 +62,8 @@ pub struct Crash {
     pub class: Option<Class>,
     /// The functions that the instruction was inlined from, the outermost first.
     pub inlined: Vec<String>,
+    /// The instruction's own line, within the last of those.
+    pub inlined_line: Option<String>,
     /// The innermost first, as the calls in the trace have built it.
     pub stack: Vec<String>,
     /// The source line of each of those.
@@ -131,10 +136,13 @@ impl Remains {
 
     fn kind(&self, signal: FatalSignal, catalog: &mut Catalog) -> Option<CrashKind> {
         let Departure { kind, place, .. } = self.last?.departure;
-        let mut is_raising = |&(edge, _): &(Edge, _)| match edge.function() {
-            Some(function) => RAISERS.contains(&&*catalog.function(function).name.text),
-            None => edge.as_marker() == Some(Marker::Signal),
+        let can_reraise = RERAISERS.contains(&&*catalog.function(place.function).name.text);
+        // What lies beneath a handler has raised an earlier signal, if any.
+        let verdict = |&(edge, _): &(Edge, _)| match edge.function() {
+            Some(function) => RAISERS.contains(&&*catalog.function(function).name.text).then_some(true),
+            None => (edge.as_marker() == Some(Marker::Signal)).then_some(can_reraise),
         };
+        let is_raising = self.frames.iter().take(4).find_map(verdict) == Some(true);
         let fault = match signal.number {
             _ if signal.was_sent() => None,
             libc::SIGSEGV | libc::SIGBUS => Some(Fault::Access),
@@ -145,9 +153,9 @@ impl Remains {
         };
         Some(match kind {
             DepartureKind::Nowhere if fault == Some(Fault::Access) => CrashKind::Nowhere,
-            DepartureKind::SystemCall if self.frames.iter().take(4).any(&mut is_raising) => CrashKind::Raised,
+            DepartureKind::SystemCall if is_raising => CrashKind::Raised,
             DepartureKind::SystemCall if fault != Some(Fault::Breakpoint) => CrashKind::Stopped,
-            _ if fault.is_some() && signal.code.is_some() => CrashKind::Fault,
+            _ if fault.is_some() && signal.names_thread() => CrashKind::Fault,
             _ => {
                 let (bytes, mode) = catalog.text(place.function);
                 let bytes = bytes.get(place.offset as usize..).unwrap_or_default();
@@ -179,7 +187,8 @@ impl Remains {
         // A call that faults on its function's first instruction has its frame, and one that falls into it has none.
         let has_frame = self.frames.first().is_some_and(|(edge, _)| edge.function() == Some(place.function));
         crash.stack.push(function.name.text.to_string());
-        crash.lines.push(levels[levels.len() - 1].line.as_ref().map(ToString::to_string));
+        crash.lines.push(levels[0].line.as_ref().map(ToString::to_string));
+        crash.inlined_line = levels[1..].last().and_then(|level| level.line.as_ref()).map(ToString::to_string);
         for &(edge, returns_to) in &self.frames[usize::from(has_frame)..] {
             let name = edge.function().map(|id| catalog.function(id).name.text.to_string());
             crash.stack.extend(name.or(edge.as_marker().map(|marker| marker.name().to_owned())));
@@ -219,8 +228,9 @@ impl Crashes {
 }
 
 impl Profile {
+    /// A tracepoint's record comes at the fault, while the stacks are still there. An exit status has no such time.
     pub(super) fn note_crash(&mut self, thread: Thread, signal: FatalSignal) {
-        match signal.code.is_some() && self.setup.sideband_clock().is_some() {
+        match signal.names_thread() && self.setup.sideband_clock().is_some() {
             true => self.look_into_crash(thread, signal),
             false => {
                 self.crashes.pending =
@@ -274,12 +284,12 @@ impl Profile {
             .into_iter()
             .partition(|remains| remains.thread.pid == thread.pid);
         self.crashes.exited = others.into();
-        all.retain(|remains| signal.code.is_none() || remains.thread == thread);
+        all.retain(|remains| !signal.names_thread() || remains.thread == thread);
 
-        let is_alone = all.len() == 1 && (signal.code.is_some() || !self.setup.is_snapshot);
+        let is_alone = all.len() == 1 && (signal.names_thread() || !self.setup.is_snapshot);
         let mut suspects = Vec::new();
         for mut remains in all {
-            if self.setup.is_of_some_cpus() && signal.code.is_none() || self.has_gap_after(&remains) {
+            if self.setup.is_of_some_cpus() && !signal.names_thread() || self.has_gap_after(&remains) {
                 remains.last = None;
             }
             let kind = remains.kind(signal, &mut self.catalog);
@@ -293,7 +303,7 @@ impl Profile {
 
         let earlier_crashes = self.crashes.seen.map_or(0, |(_, count)| count);
         let mut crash = Crash { signal: signal.name(), pid: thread.pid, earlier_crashes, ..Crash::default() };
-        crash.tid = signal.code.map(|_| thread.tid);
+        crash.tid = signal.names_thread().then_some(thread.tid);
         if let [(kind, first), others @ ..] = &suspects[..] {
             first.describe(*kind, &mut crash, &mut self.catalog);
             crash.calls_since = self.setup.nanos(first.calls_since);

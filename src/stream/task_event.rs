@@ -47,6 +47,11 @@ impl FatalSignal {
         nix::sys::signal::Signal::try_from(self.number).map_or("an unknown signal", |signal| signal.as_str())
     }
 
+    /// Whether the thread of its record is the one that took it.
+    pub fn names_thread(self) -> bool {
+        self.code.is_some()
+    }
+
     /// Whether it is known to have come from `kill` or the like.
     pub fn was_sent(self) -> bool {
         self.code.is_some_and(|code| code <= 0)

@@ -43,14 +43,17 @@ pub fn lines(crash: &Crash, names: &ShortNames<'_>) -> Vec<String> {
         CrashKind::Stopped => format!("  while it was in {function}; the signal may have come from outside"),
     });
     let text = instruction.as_deref().unwrap_or("?").split_whitespace().collect::<Vec<_>>().join(" ");
-    let inlined = crash.inlined.last().map_or(String::new(), |name| format!(", inlined from {name}"));
+    let own_line = crash.inlined_line.as_ref().map_or(String::new(), |line| format!(" at {}", file_name(line)));
+    let inlined = crash.inlined.last().map_or(String::new(), |name| format!(", inlined from {name}{own_line}"));
     lines.push(format!("  instruction: {text}  ({function}+{offset:#x} in {}{inlined})", file_name(object)));
     for (index, (name, line)) in crash.stack.iter().zip(&crash.lines).take(MAX_FRAMES).enumerate() {
         let line = line.as_ref().map_or(String::new(), |line| format!("  ({})", file_name(line)));
         lines.push(format!("  {:6} {}{line}", if index == 0 { "stack:" } else { "" }, names.of(name)));
     }
     if let Some(more @ 1..) = crash.stack.len().checked_sub(MAX_FRAMES) {
-        lines.push(format!("         and {more} more, which `ptscope report --json` lists"));
+        let rest =
+            if crash.stack.last().is_some_and(|last| last == "[folded]") { ", and more beneath them" } else { "" };
+        lines.push(format!("         and {more} more, which `ptscope report --json` lists{rest}"));
     }
     if !crash.last_calls.is_empty() {
         lines.push(format!(

@@ -1,6 +1,6 @@
 //! Which instructions can raise which exceptions.
 
-use iced_x86::{Decoder, DecoderOptions, EncodingKind, InstructionInfoFactory, Mnemonic};
+use iced_x86::{Decoder, DecoderOptions, EncodingKind, InstructionInfoFactory, Mnemonic, OpAccess, UsedMemory};
 
 use super::Mode;
 
@@ -22,8 +22,11 @@ pub fn can_raise(fault: Fault, bytes: &[u8], mode: Mode) -> bool {
     instruction.is_invalid()
         || match (fault, instruction.mnemonic()) {
             (Fault::Access, _) => {
+                // A program can always read its own image.
+                let can_fail =
+                    |used: &UsedMemory| !instruction.is_ip_rel_memory_operand() || used.access() != OpAccess::Read;
                 instruction.is_privileged()
-                    || !InstructionInfoFactory::new().info(&instruction).used_memory().is_empty()
+                    || InstructionInfoFactory::new().info(&instruction).used_memory().iter().any(can_fail)
             }
             (Fault::Arithmetic, mnemonic) => matches!(mnemonic, Mnemonic::Div | Mnemonic::Idiv),
             (Fault::Opcode, Mnemonic::Ud0 | Mnemonic::Ud1 | Mnemonic::Ud2) => true,

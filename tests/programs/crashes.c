@@ -1,4 +1,4 @@
-/* crashes HOW: dies in the way that HOW names, beside a thread that spins in registers and one that sleeps. */
+/* crashes HOW: dies in the way that HOW names, beside a thread that spins on a variable and one that sleeps. */
 #include "case.h"
 
 #include <signal.h>
@@ -19,10 +19,15 @@ KEPT void give_up(void) { abort(); }
 
 KEPT void refuse(void) { __builtin_trap(); }
 
+KEPT long descend(long depth) { return descend(depth + 1) ^ sink; }
+
+KEPT void await_kill(int signal) { sink += system("(sleep 0.2; kill -SEGV $PPID) &") + pause(); }
+
 static void *spin(void *unused)
 {
-	for (;;)
+	while (sink != -1)
 		asm volatile("pause");
+	return unused;
 }
 
 static void *doze(void *unused)
@@ -44,6 +49,12 @@ static void *work(void *how)
 		give_up();
 	if (!strcmp(how, "trap"))
 		refuse();
+	if (!strcmp(how, "overflow"))
+		sink += descend(0);
+	if (!strcmp(how, "handling")) {
+		signal(SIGUSR1, await_kill);
+		raise(SIGUSR1);
+	}
 	if (!strcmp(how, "killed"))
 		sink += system("kill -SEGV $PPID");
 	return NULL;

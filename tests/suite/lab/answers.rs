@@ -68,6 +68,7 @@ fn a_wait_is_told_with_its_cause() {
     let script = "ptscope record --kernel -o lock -- ./contended
         ptscope record --kernel -o sleep -- ./handler 0 0 slow
         ptscope record --kernel -o fault -- ./stalled fault
+        ptscope record -o naps -- ./stalled naps
         ptscope record -o rival -- taskset 1 ./stalled preempted";
     scratch.lab("", script).succeeded();
 
@@ -77,6 +78,9 @@ fn a_wait_is_told_with_its_cause() {
     scratch.sh("ptscope export -i lock --format perfetto | grep -q wakes").succeeded();
     assert_has(&story(&scratch, "sleep", "handle"), &["blocked 3", "in do_nanosleep", "woken by an interrupt"]);
     assert_has(&story(&scratch, "fault", "handle"), &["handle_mm_fault [k]"]);
+    // Every call takes the long nap.
+    let waits = scratch.sh("ptscope explain --json -i naps handle").succeeded().json_lines().remove(0);
+    assert!((70e6..140e6).contains(&waits.list("waits")[0]["ns"].as_f64().unwrap()), "{}", waits.0);
     assert_has(&story(&scratch, "rival", "handle"), &["preempted", "by rival", "which ran hog "]);
 }
 
@@ -85,7 +89,7 @@ fn a_crash_is_told_with_its_thread_and_its_instruction() {
     let Some(scratch) = Scratch::with_lab() else { return };
     scratch.build("smash", "smash.c", "-g -fno-stack-protector").build("crashes", "crashes.c", "");
     let script = "ptscope record --snapshot -o smash.data -- ./smash || test $? = 139
-        for how in null call divide trap abort killed; do ptscope record -o $how -- ./crashes $how || true; done
+        for how in null call divide trap abort killed overflow handling; do ptscope record -o $how -- ./crashes $how || true; done
         ptscope record --kernel -o child -- sh -c './crashes call; true'";
     scratch.lab("", script).succeeded().said("CRASH: SIGSEGV in smash").said("at the return from parse_header");
 
@@ -112,6 +116,11 @@ fn a_crash_is_told_with_its_thread_and_its_instruction() {
         assert!(crash["tid"] != crash["pid"] && crash["stack"][1] == "work", "{crash}");
     }
     assert!(scratch.report("-i abort").0["crash"]["stack"].as_array().unwrap().contains(&"give_up".into()));
+    let overflow = scratch.report("-i overflow");
+    assert!(
+        overflow.list("warnings").iter().any(|warning| warning.as_str().unwrap().contains("does not say how often"))
+    );
+    assert_ne!(scratch.report("-i handling").0["crash"]["kind"], "raised");
     let killed = &scratch.report("-i killed").0["crash"];
     assert!(killed["signal"] == "SIGSEGV" && killed["function"].is_null(), "{killed}");
 }
