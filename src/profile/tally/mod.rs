@@ -278,8 +278,10 @@ impl Sink for Tally {
 
     fn resume(&mut self, now: Stamp) {
         self.clock = now;
-        self.pause = None;
-        self.departure = None;
+        // A PSB resumes a run too, and can come while the kernel handles a fault.
+        if self.pause.take().is_some() {
+            self.departure = None;
+        }
         if !self.is_summing {
             self.log(Move::Pass);
         }
