@@ -32,7 +32,12 @@ pub fn add_last_calls(report: &mut Report, input: &Input) {
         && let Some(tid) = crash.tid
     {
         let mut calls = LastCalls::default();
-        input.decode_again(tid, crash.calls_since.unwrap_or_default()..Nanos::NEVER, Detail::AllCalls, &mut calls);
+        input.decode_again(
+            (tid, &[]),
+            crash.calls_since.unwrap_or_default()..Nanos::NEVER,
+            Detail::AllCalls,
+            &mut calls,
+        );
         crash.last_calls = calls.0.iter().map(ToString::to_string).collect();
     }
 }

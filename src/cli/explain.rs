@@ -37,11 +37,15 @@ pub struct Arguments {
 /// For so many waits, the recording is read again.
 const MAX_LOOKS: usize = 3;
 
-fn add_work_of_counterpart(waiting: &mut Waiting, input: &Input, naming: Naming) {
+fn add_work_of_counterpart(waiting: &mut Waiting, input: &Input, naming: Naming, has_guests: bool) {
     const MAX_FUNCTIONS: usize = 5;
     let Some(thread) = &mut waiting.thread else { return };
     let detail = if naming.inline { Detail::Lines } else { Detail::Functions };
-    let Some(mut profile) = input.decode_again(thread.tid, waiting.longest_ns.clone(), detail, &mut ()) else { return };
+    let spaces = if has_guests { &thread.spaces()[..] } else { &[] };
+    let Some(mut profile) = input.decode_again((thread.tid, spaces), waiting.longest_ns.clone(), detail, &mut ())
+    else {
+        return;
+    };
     let mut functions = naming.report(&mut profile, false).functions;
     functions.retain(|function| function.instructions != 0);
     functions.sort_by_key(|function| std::cmp::Reverse(function.self_ns));
@@ -67,7 +71,10 @@ pub fn run(Arguments { function, json, naming, input }: &Arguments) -> Result<()
             function.text
         )
     })?;
-    comparison.waits.iter_mut().take(MAX_LOOKS).for_each(|waiting| add_work_of_counterpart(waiting, input, *naming));
+    let has_guests = !profile.setup.vcpus.is_empty();
+    for waiting in comparison.waits.iter_mut().take(MAX_LOOKS) {
+        add_work_of_counterpart(waiting, input, *naming, has_guests);
+    }
 
     let mut out = super::stdout();
     if *json {
@@ -81,7 +88,7 @@ pub fn run(Arguments { function, json, naming, input }: &Arguments) -> Result<()
         let flags: String = path.into_iter().chain(guests).collect();
         let function = quoted(&printable(function.text.as_bytes()));
         let has_kernel = profile.setup.traces_kernel;
-        let context = story::Context { input: &flags, function: &function, has_kernel };
+        let context = story::Context { input: &flags, function: &function, has_kernel, has_guests };
         writeln!(out, "{}", story::lines(&comparison, &report, &context).join("\n"))?;
     }
     out.flush()?;

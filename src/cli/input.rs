@@ -131,6 +131,7 @@ impl Source {
             tids: tids.iter().copied().map(Tid).collect(),
             spaces: spaces.to_vec(),
             under: under.under.clone(),
+            ..Selection::default()
         };
         let mut recording = if self.raw.is_some() {
             ensure!(
@@ -190,7 +191,7 @@ impl Input {
     /// One thread's flow in a span of `time`. `None` if the input is a pipe, or has no times.
     pub fn decode_again(
         &self,
-        tid: Tid,
+        (tid, spaces): (Tid, &[Space]),
         time: Range<Nanos>,
         detail: Detail,
         observer: &mut dyn Observer,
@@ -199,7 +200,7 @@ impl Input {
         let source = Source { time: Some(time), ..self.source.clone() };
         let is_stored = path != "-" && (path.is_file() || path.is_dir());
         let mut recording =
-            is_stored.then(|| source.open(&self.decoding, &[tid.0], &[], &Under { under: None }))?.ok()?;
+            is_stored.then(|| source.open(&self.decoding, &[tid.0], spaces, &Under { under: None }))?.ok()?;
         recording.setup.under.take_if(|_| !recording.setup.is_gated);
         Some(recording.decode(self.decoding.jobs(), detail, observer))
     }

@@ -33,6 +33,11 @@ pub fn describe(outage: &Outage, affected: &[ThreadSpan], conversion: Option<Con
     let guest = guest_name(thread.map(|thread| thread.pid));
     let has_sideband = has_guest_sideband(outage, affected);
     let gap = match &outage.loss {
+        Loss::NoImage(space) if space.is_guest() && thread.is_none() && conversion.is_some() => Gap::new(
+            Cause::MissingCode,
+            "a guest ran, and the host's records do not say whose; there is no image of its code",
+            "if records were lost, record again with a larger --aux-size",
+        ),
         Loss::NoImage(_) if has_sideband => Gap::new(
             Cause::MissingCode,
             format!("{guest} ran at a time that its side-band does not cover, or in a process whose code it lacks"),

@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use crate::code::{Pattern, Space};
-use crate::stream::{Gap, Setup};
+use crate::stream::{Cause, Gap, Runner, Setup};
 use crate::units::{Nanos, Thread, Tid, Tsc};
 
 /// An empty list leaves nothing out.
@@ -12,6 +12,8 @@ pub struct Selection {
     pub time: Option<Range<Nanos>>,
     pub tids: Vec<Tid>,
     pub spaces: Vec<Space>,
+    /// They run guests' threads, so their gaps can be those of any of `tids`.
+    pub runners: Vec<Runner>,
     /// Only what ran in the calls of these functions.
     pub under: Option<Pattern>,
 }
@@ -53,7 +55,14 @@ impl Selection {
         let overlaps = |time: &Range<Nanos>| {
             gap.start_ns.is_none_or(|start| start < time.end) && gap.end_ns.is_none_or(|end| end >= time.start)
         };
-        self.time.as_ref().is_none_or(overlaps)
-            && gap.tid.is_none_or(|tid| self.tids.is_empty() || self.tids.contains(&tid))
+        // Flow without a time lies before any window. A seek finds some where it starts in a guest.
+        let is_of_untimed_flow = gap.cause == Cause::MissingCode && gap.start_ns.or(gap.end_ns).is_none();
+        let is_of_runner = |runner: &Runner| match *runner {
+            Runner::Thread(tid) => gap.tid == Some(tid),
+            Runner::Process(pid) => gap.pid == Some(pid),
+        };
+        let has_thread =
+            |tid| self.tids.is_empty() || self.tids.contains(&tid) || self.runners.iter().any(is_of_runner);
+        self.time.as_ref().is_none_or(|time| overlaps(time) && !is_of_untimed_flow) && gap.tid.is_none_or(has_thread)
     }
 }

@@ -92,9 +92,18 @@ pub struct Meanwhile {
 #[derive(Clone, Debug, Serialize)]
 pub struct Counterpart {
     pub tid: Tid,
+    /// Whether the id is a guest's own.
+    pub in_guest: bool,
     pub comm: Option<String>,
     /// Its busiest functions during the longest wait. There are none unless it was traced.
     pub ran: Vec<Meanwhile>,
+}
+
+impl Counterpart {
+    /// What tells it from a thread with the same id on the other side of a VM entry.
+    pub fn spaces(&self) -> [Space; 2] {
+        [false, true].map(|is_kernel| Space::of(is_kernel, self.in_guest))
+    }
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
@@ -119,7 +128,7 @@ pub struct Waiting {
     pub from: Option<String>,
     pub thread: Option<Counterpart>,
     pub woken_by_interrupt: bool,
-    /// Whether it was the thread's vCPU that waited, in the host. `function` and `thread` are then the host's.
+    /// Whether it was the thread's vCPU that waited, in the host. `thread` is then one of the host's.
     pub in_host: bool,
     /// From leaving the CPU until being woken or getting it back, for the longest of them.
     pub longest_ns: Range<Nanos>,
@@ -306,6 +315,7 @@ impl<'a> Story<'a> {
             };
             let counterpart = |Peer { tid, name, .. }: &Peer| Counterpart {
                 tid: tid.own(),
+                in_guest: tid.own() != *tid,
                 comm: name.as_deref().map(Into::into),
                 ran: Vec::new(),
             };

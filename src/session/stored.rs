@@ -79,6 +79,7 @@ impl Recording {
         }
         let progress = Some(Arc::clone(&reader.progress));
         let (setup, records) = guests::join(path, reader, guests, &places)?;
+        let selection = Selection { runners: setup.vcpus.iter().map(|&(runner, _)| runner).collect(), ..selection };
         Ok(Recording { setup, selection, counts_instructions: false, progress, records })
     }
 

@@ -158,15 +158,17 @@ fn wait_lines(waiting: &Waiting, names: &ShortNames<'_>, context: &Context<'_>) 
         lines[0].insert_str(0, "in the host, its vCPU was ");
     }
     let mut go_on = |words: String| lines.last_mut().into_iter().for_each(|line| line.push_str(&words));
-    match thread.as_ref().map(|thread| (thread.tid, &thread.ran[..])) {
+    match thread.as_ref().map(|thread| (thread, &thread.ran[..])) {
         None => {}
         Some((_, [])) => go_on(", whose work is not in the trace".into()),
-        Some((tid, [busiest, ..])) => {
+        Some((thread @ Counterpart { tid, .. }, [busiest, ..])) => {
+            let spaces = context.has_guests.then(|| format!(" --space {}", thread.spaces().map(Space::name).join(",")));
+            let spaces = spaces.unwrap_or_default();
             let share = percent(busiest.self_ns.unwrap_or_default().0, (longest_ns.end - longest_ns.start).0);
             let whole = if *times == 1 { "that" } else { "the longest" };
             go_on(format!(", which ran {} for {share} of {whole}", busiest.function));
             let (start, end) = (seconds(longest_ns.start), seconds(longest_ns.end));
-            lines.push(format!("  ptscope report{} --top 10 --tid {tid} --time {start},{end}", context.input));
+            lines.push(format!("  ptscope report{} --top 10 --tid {tid}{spaces} --time {start},{end}", context.input));
         }
     }
     if runnable_ns.0 >= ns.0 / 5 {
@@ -182,6 +184,7 @@ pub struct Context<'a> {
     /// The function, as a shell takes it.
     pub function: &'a str,
     pub has_kernel: bool,
+    pub has_guests: bool,
 }
 
 pub fn lines(comparison: &Comparison, report: &Report, context: &Context<'_>) -> Vec<String> {

@@ -103,7 +103,7 @@ fn name(function: &FunctionTotals, report: &Report) -> String {
         (is_named && (is_module || !function.space.is_kernel())).then(|| file.to_owned()),
         (function.space != Space::User).then(|| function.space.name().to_owned()),
         function.section.as_ref().filter(|_| is_module).map(|section| format!("section {section}")),
-        function.vm.map(|vm| format!("pid {vm}")),
+        function.vm.map(|vm| format!("guest of {vm}")),
         function.entered_from.as_ref().map(|from| format!("jumped into from {}", report.short_names().of(from))),
     ];
     match details.into_iter().flatten().collect::<Vec<_>>().join(", ") {
