@@ -9,12 +9,18 @@ use super::tally::{Move, Part, Run, Runs};
 use super::task::{Task, TaskId};
 use super::tree::Edge;
 use super::wait::Wait;
-use crate::code::{Function, FunctionId, Role};
+use crate::code::FunctionId;
 use crate::flow::{Arrival, GuestThread, Opening, Pause};
 use crate::units::{Pid, Thread};
 
 /// KVM calls the handler for an exit's reason from one of these.
 const DISPATCHERS: [&str; 4] = ["vmx_handle_exit", "__vmx_handle_exit", "svm_handle_exit", "svm_invoke_exit_handler"];
+/// How handlers are named. A dispatcher also calls helpers, its own and those of handlers that were inlined.
+fn is_handler(name: &str) -> bool {
+    ["handle_", "kvm_emulate_", "vmx_handle_"].iter().any(|start| name.starts_with(start))
+        || name.contains("_interception")
+}
+
 /// An exit that KVM does not dispatch is one for an interrupt, or takes a fast path. Their names start so.
 const UNDISPATCHED: [&str; 3] = ["asm_sysvec_", "asm_common_interrupt", "handle_fastpath_"];
 /// An exit keeps no more of its vCPU's waits.
@@ -31,11 +37,19 @@ pub struct Vcpu {
 /// From a VM exit until the next entry.
 #[derive(Debug)]
 struct Exit {
-    /// The function at which the host has arrived.
-    arrival: FunctionId,
-    handler: Option<FunctionId>,
+    handler: (Clue, FunctionId),
     /// The times for which the vCPU's thread was off the host's CPUs.
     waits: Vec<Wait>,
+}
+
+/// Why a function is taken for an exit's handler. A later kind says more.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
+enum Clue {
+    /// The host has arrived in it.
+    Arrival,
+    Dispatcher,
+    Undispatched,
+    Dispatched,
 }
 
 impl Vcpu {
@@ -105,7 +119,7 @@ impl Profile {
     fn spend_in_host(&mut self, id: TaskId, exit: Exit, entry: &Opening, observer: &mut dyn Observer) {
         let Some((_, mut scene, _)) = self.stage(id, observer) else { return };
         let timer = &mut scene.timer;
-        let handler = exit.handler.unwrap_or(exit.arrival);
+        let (_, handler) = exit.handler;
         let stay = timer.follows_stays.then(|| timer.open_stay(handler, None, None, Boundary::Seen)).flatten();
         timer.pause(Pause::VmExit);
         exit.waits.iter().for_each(|wait| timer.was_away(wait));
@@ -116,20 +130,23 @@ impl Profile {
     /// `run` is one of the host's own, by task `id`.
     pub(super) fn follow_exit(&mut self, id: TaskId, runs: &Runs, run: &Run) {
         let Some(Task { vcpu: vcpu @ Vcpu { running: Some(_), .. }, .. }) = self.tasks.get_mut(&id) else { return };
-        let arrival = run.opening.at.function;
-        let exit = vcpu.exit.get_or_insert_with(|| Exit { arrival, handler: None, waits: Vec::new() });
+        let handler = (Clue::Arrival, run.opening.at.function);
+        let exit = vcpu.exit.get_or_insert_with(|| Exit { handler, waits: Vec::new() });
         for moment in runs.moments[run.moments.clone()].iter().filter(|moment| moment.how == Move::Enter) {
             // A call site may lie between the two.
             let visits = std::iter::successors(Some(moment.visit), |&visit| Some(runs.visits[visit as usize].parent));
             let mut functions = visits.take(3).filter_map(|visit| runs.visits[visit as usize].edge.function());
             let Some((callee, caller)) = functions.next().zip(functions.next()) else { continue };
             let is_dispatched = DISPATCHERS.contains(&&*self.catalog.function(caller).name.text);
-            let Function { name, role, .. } = &**self.catalog.function(callee);
-            let is_handler = match is_dispatched {
-                true => *role != Role::Thunk && !DISPATCHERS.contains(&&*name.text),
-                false => exit.handler.is_none() && UNDISPATCHED.iter().any(|start| name.text.starts_with(start)),
+            let clue = match &*self.catalog.function(callee).name.text {
+                name if DISPATCHERS.contains(&name) => Clue::Dispatcher,
+                name if is_dispatched && is_handler(name) => Clue::Dispatched,
+                name if UNDISPATCHED.iter().any(|start| name.starts_with(start)) => Clue::Undispatched,
+                _ => continue,
             };
-            exit.handler = Some(callee).filter(|_| is_handler).or(exit.handler);
+            if clue > exit.handler.0 {
+                exit.handler = (clue, callee);
+            }
         }
     }
 
