@@ -77,7 +77,8 @@ pub struct Store {
 
 pub fn store(Store { input, guest }: &Store) -> Result<()> {
     for guest in guest {
-        let hypervisor = User::act(User::invoking().as_ref(), || store_guest(input, guest))?;
+        let (hypervisor, warnings) = User::act(User::invoking().as_ref(), || store_guest(input, guest))?;
+        warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
         say(format_args!("stored {} in {}, as the guest of pid {hypervisor}", guest.1.display(), input.display()));
     }
     Ok(())

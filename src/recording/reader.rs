@@ -161,7 +161,7 @@ impl Reader {
             return Err(damage.detail.clone());
         }
         let kernel = self.directory.clone().unwrap_or_default().join(KERNEL_DIR);
-        kcore::read(&kernel).map(drop).map_err(|error| error.to_string())
+        kcore::read(&kernel).map(drop).map_err(|_| format!("`{KERNEL_DIR}` is not a whole copy of the kernel"))
     }
 
     /// The next record, with the trace that follows it read into its chunk.

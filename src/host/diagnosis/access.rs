@@ -177,7 +177,7 @@ impl Case<'_> {
     pub(super) fn kernel_code(&self) -> Finding {
         let host = self.host;
         let fail = |why: &str, evidence: String, fix: &str| {
-            Finding::fail("kcore", format!("--kernel cannot read the kernel's code: {why}"), evidence, fix)
+            Finding::fail("kcore", format!("ptscope cannot read the kernel's code: {why}"), evidence, fix)
         };
         if host.lockdown().is_some_and(|mode| mode == "confidentiality") {
             let fix = "boot with lockdown=integrity or without lockdown; under Secure Boot that may mean turning Secure Boot off";

@@ -46,6 +46,10 @@ impl GuestStream {
                 SidebandKind::Switch { .. } if !has_host_begun => {
                     drop(self.early_switches.insert(sideband.cpu, sideband))
                 }
+                SidebandKind::Lost { .. } => {
+                    self.early_switches.remove(&sideband.cpu);
+                    out.push_back(Record::Sideband(sideband));
+                }
                 SidebandKind::Task(_) if !has_host_begun => {}
                 _ => out.push_back(sideband.into_record()),
             }

@@ -23,6 +23,8 @@ pub struct Matched {
     pub time: Range<Nanos>,
     /// Reasons for which its code may not be what ran.
     pub caveats: Vec<String>,
+    /// Whether its vCPUs' switches show it, and not only the clocks on the wall.
+    is_proven: bool,
     guest_clock: Conversion,
     host_clock: Conversion,
     counters: BTreeMap<Cpu, GuestCounter>,
@@ -90,6 +92,7 @@ pub fn choose<R: Iterator<Item = Record>>(
                 runners: Vec::new(),
                 time: Nanos(0)..Nanos(0),
                 caveats: caveats(guest),
+                is_proven: false,
                 guest_clock,
                 host_clock,
                 counters: BTreeMap::new(),
@@ -99,13 +102,21 @@ pub fn choose<R: Iterator<Item = Record>>(
                 check_times(&matched, host, guest, start, &records)
             });
             best_reason = best_reason.take().max(verdict.clone().err());
-            verdict.ok().map(|()| matched)
+            verdict.ok().map(|is_proven| Matched { is_proven, ..matched })
         };
         fitting.extend(states.iter().rev().find_map(&mut attempt));
     }
+    // Machines that were started together have much the same clocks, whether or not they were traced.
+    if fitting.iter().any(|matched| matched.is_proven) {
+        fitting.retain(|matched| matched.is_proven);
+    }
     let pids = |pids: &mut dyn Iterator<Item = Pid>| pids.map(|pid| pid.to_string()).collect::<Vec<_>>().join(", ");
     match (fitting.len(), best_reason) {
-        (1, _) => Ok(fitting.remove(0)),
+        (1, _) if host.have_run.contains(&fitting[0].hypervisor) => Ok(fitting.remove(0)),
+        (1, _) => Err(format!(
+            "it is from the guest of pid {0}, which was not traced; record with -p {0}",
+            fitting[0].hypervisor
+        )),
         (0, Some(misfit)) => Err(misfit.to_string()),
         (0, None) if host.machines.is_empty() => Err("the recording knows of no virtual machine that ran; record \
             the hypervisor with `ptscope record --kernel`, on a kernel that has debugfs and is not locked down"
@@ -141,18 +152,19 @@ fn pair_cpus(matched: &mut Matched, guest: &GuestSurvey, vcpus: &[Vcpu]) -> Resu
 }
 
 /// Every boot's counter starts near zero, so another boot's times can well fall within the recording.
+/// True if the vCPUs' switches prove the match.
 fn check_times<R: Iterator<Item = Record>>(
     matched: &Matched,
     host: &HostSurvey,
     guest: &GuestSurvey,
     start: Nanos,
     records: impl Fn() -> R,
-) -> Result<(), Misfit> {
+) -> Result<bool, Misfit> {
     let pid = matched.hypervisor;
     let wall = |time: Nanos, lead: Option<i128>| lead.map(|lead| i128::from(time.0) + lead);
     let skew = wall(start, guest.wall_lead).zip(wall(matched.time.start, host.wall_lead));
     let skew = Duration::from_nanos(skew.map_or(u64::MAX, |(a, b)| a.abs_diff(b).try_into().unwrap_or(u64::MAX)));
-    let by_wall = if skew <= MAX_SKEW { Ok(()) } else { Err(Misfit::WallClock(pid, roughly(skew))) };
+    let by_wall = if skew <= MAX_SKEW { Ok(false) } else { Err(Misfit::WallClock(pid, roughly(skew))) };
 
     let span = |span: Nanos| roughly(Duration::from_nanos(span.0));
     let both = matched.time.start.max(host.time.start)..matched.time.end.min(host.time.end);
@@ -166,7 +178,7 @@ fn check_times<R: Iterator<Item = Record>>(
     match () {
         // The host may have lost a few of its own records.
         () if misplaced > (expected / 4.0).max(1.0) => Err(Misfit::NotRunning(pid)),
-        () if expected >= CONVINCING => Ok(()),
+        () if expected >= CONVINCING => Ok(true),
         () => by_wall,
     }
 }
@@ -220,6 +232,7 @@ mod tests {
             time: Nanos(100 * SECOND)..Nanos(110 * SECOND),
             wall_lead: Some(0),
             machines: boots.iter().map(machine).collect(),
+            have_run: boots.iter().map(|&(pid, _)| Pid(pid)).collect(),
             absences: boots.iter().map(|&(pid, _)| (Tid(pid), away().collect())).collect(),
         }
     }
@@ -253,6 +266,11 @@ mod tests {
         says(choose_for(&one, 90, 5, 7), "was not running");
         says(choose_for(&host(&[(7, 50)]), 50, 5, 2), "ends 30s before");
         assert_eq!(choose_for(&host(&[(7, 50), (8, 90)]), 90, 5, 2), Ok(Pid(8)));
+        let mut one_traced = host(&[(7, 90), (8, 91)]);
+        one_traced.have_run.remove(&Pid(8));
+        one_traced.absences.remove(&Tid(8));
+        says(choose_for(&one_traced, 91, 0, 2), "say which");
+        assert_eq!(choose_for(&one_traced, 90, 5, 2), Ok(Pid(7)));
         says(choose_for(&host(&[(7, 90), (8, 90)]), 90, 5, 2), "say which");
     }
 }

@@ -6,7 +6,7 @@ mod survey;
 
 use std::path::{Path, PathBuf};
 
-use anyhow::{Context, Result, anyhow, bail, ensure};
+use anyhow::{Context, Result, anyhow, ensure};
 
 use super::recorder::write_failure;
 use crate::pt::config::Term;
@@ -48,7 +48,12 @@ fn survey_host(path: &Path) -> Result<HostSurvey> {
         "--guest reads the recording twice, so it cannot be a pipe; save it first"
     );
     let reader = Reader::open(path, Places::default())?;
-    let Setup { traces_kernel, config, .. } = reader.setup;
+    let Setup { traces_kernel, config, is_of_guest, .. } = reader.setup;
+    ensure!(
+        !is_of_guest,
+        "{} is a guest's side-band, and holds no trace; name the host's recording with -i",
+        path.display()
+    );
     ensure!(traces_kernel, "--guest needs a trace that tells a guest from its host; record again with --kernel");
     ensure!(
         config.has(Term::MTC) && reader.setup.sideband_clock().is_some(),
@@ -111,13 +116,11 @@ pub fn join(
     Ok((setup, Box::new(records)))
 }
 
-/// Copies a guest's side-band into the recording at `path`, if it fits. Returns its hypervisor.
-pub fn store(path: &Path, guest: &GuestPath) -> Result<Pid> {
+/// Copies a guest's side-band into the recording at `path`, if it fits. Returns its hypervisor, and what it lacks.
+pub fn store(path: &Path, guest: &GuestPath) -> Result<(Pid, Vec<Warning>)> {
     ensure!(path.is_dir(), "{} is not a directory that `ptscope record` has made; name one with -i", path.display());
-    let hypervisor = match find_machine(&survey_host(path)?, guest)? {
-        Ok(matched) => matched.hypervisor,
-        Err(warning) => bail!("{warning}"),
-    };
+    let Matched { hypervisor, caveats, .. } =
+        find_machine(&survey_host(path)?, guest)?.map_err(|warning| anyhow!("{warning}"))?;
     let parent = path.join(GUEST_SIDEBAND_DIR);
     std::fs::create_dir_all(&parent).map_err(|error| write_failure(path, &error))?;
     // Writing it anew copies only what is used, and follows no link that a guest has made.
@@ -127,5 +130,5 @@ pub fn store(path: &Path, guest: &GuestPath) -> Result<Pid> {
     let written = reader.try_for_each(|record| writer.write(&record)).and_then(|()| writer.finish());
     written.map_err(|error| write_failure(path, &error))?;
     destination.commit()?;
-    Ok(hypervisor)
+    Ok((hypervisor, caveats.iter().map(|caveat| Warning::of_guest_sideband(&guest.1, caveat)).collect()))
 }

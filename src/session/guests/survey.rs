@@ -27,8 +27,10 @@ pub struct HostSurvey {
     /// From its first record to its last.
     pub time: Range<Nanos>,
     pub wall_lead: Option<i128>,
-    /// For each hypervisor that has run, the states of its vCPUs, the latest last. A reboot changes them.
+    /// For each hypervisor, the states of its vCPUs, the latest last. A reboot changes them.
     pub machines: BTreeMap<Pid, Vec<Vec<Vcpu>>>,
+    /// The processes that were traced as they ran.
+    pub have_run: FxHashSet<Pid>,
     /// In order, when each vCPU's thread is known to have been off the CPUs.
     pub absences: FxHashMap<Tid, Vec<Range<Nanos>>>,
 }
@@ -75,7 +77,6 @@ impl HostSurvey {
                 _ => {}
             }
         }
-        machines.retain(|pid, _| have_run.contains(pid));
         switches.sort_unstable();
         let mut absences = FxHashMap::<Tid, Vec<Range<Nanos>>>::default();
         for pair in switches.windows(2) {
@@ -85,7 +86,7 @@ impl HostSurvey {
                 absences.entry(tid).or_default().push(left..back);
             }
         }
-        HostSurvey { clock, time: first..last, wall_lead: lead, machines, absences }
+        HostSurvey { clock, time: first..last, wall_lead: lead, machines, have_run, absences }
     }
 }
 

@@ -147,6 +147,7 @@ fn a_regression_is_found_and_fails_the_gate() {
     assert!(first["old"]["calls"] == 100 && changes.0["totals"]["old"]["instructions"].is_u64());
 
     // The cut falls into the last record, after all of the trace.
-    let cut = "cp -r new cut; truncate -s $(($(ptscope dump -i new | grep -a ^0x | tail -1 | cut -d' ' -f1) + 4)) cut/data";
+    let cut =
+        "cp -r new cut; truncate -s $(($(ptscope dump -i new | grep -a ^0x | tail -1 | cut -d' ' -f1) + 4)) cut/data";
     scratch.sh(&format!("{cut}; ptscope diff old cut")).succeeded().said("NEW has 1 gap");
 }

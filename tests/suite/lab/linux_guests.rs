@@ -90,6 +90,11 @@ fn assert_durations_are_true(scratch: &Scratch, name: &str, input: &str) {
         }
     }
 
+    for call in scratch.report(&format!("{input} --latency turn")).list("latency")[0]["slowest"].as_array().unwrap() {
+        let [start, end] = ["start_ns", "end_ns"].map(|time| call[time].as_f64().unwrap() / 1e9);
+        assert!(scratch.report(&format!("{input} --time {start:.9},{end:.9}")).exact_instructions() > 0);
+    }
+
     let console = scratch.read(&format!("{name}/console"));
     let own: f64 = console.split_once("slowest: ").unwrap().1.lines().next().unwrap().trim().parse().unwrap();
     let ours = scratch.report(&format!("{input} --latency serve")).list("latency")[0]["max_ns"].as_f64().unwrap();
@@ -126,6 +131,8 @@ fn a_guests_programs_are_followed_by_its_own_sideband_and_by_no_other() {
     let (half, whole) =
         (scratch.report("-i two/host --guest half"), scratch.report("-i two/host --guest two/sideband"));
     assert!(warns(&half, "it is cut short") && !half.list("gaps").is_empty());
+    let late = whole.list("threads").iter().find(|thread| thread["comm"] == "timed").unwrap();
+    assert!(!scratch.report(&format!("-i two/host --guest half --tid {}", late["tid"])).list("gaps").is_empty());
     for function in half.list("functions").iter().filter(|function| function["vm"].is_u64()) {
         let name = function["name"].as_str().unwrap();
         assert!(function["instructions"].as_u64() <= Some(whole.of(name, "instructions")), "{function}");
