@@ -163,8 +163,8 @@ fn a_key_shows_inlined_functions() {
     scratch.build("templates", "templates.cc", "-g -static -DPOINTS=100000");
     let terminal = Terminal::start(scratch, "ptscope live --software -- ./templates");
     terminal.wait_for("main  (templates)");
-    terminal.press("i", "(inlined in main)");
+    terminal.press("i", "istance::operator()");
     terminal.press("c", "since i was pressed");
-    assert!(!terminal.press("i", "whole run").contains("inlined in"));
+    assert!(!terminal.press("i", "whole run").contains("istance::operator()"));
     terminal.press("q", "status");
 }

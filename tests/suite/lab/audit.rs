@@ -35,7 +35,7 @@ fn every_thread_comes_back_after_a_full_ring() {
     scratch.build("burst", "burst.c", "").lab("", &script).succeeded().said("buffer-full");
     let report = scratch.report("");
     only_gaps(&report, "buffer-full");
-    assert_eq!(report.of("calm", "calls"), 1600);
+    assert_eq!(report.of("calm", "calls"), 1600, "{:?} {:?}", report.list("gaps"), report.list("warnings"));
 }
 
 #[test]
