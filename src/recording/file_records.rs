@@ -4,7 +4,7 @@ use perf_event_open_sys::bindings as abi;
 
 use super::container::{Container, Damage};
 use super::format::*;
-use super::ptscope_record::{BadPtscopeRecord, PtscopeRecord};
+use super::ptscope_record::{BadPtscopeRecord, Origin, PtscopeRecord};
 use super::sample::aux_sample;
 use crate::pt::config::Config;
 use crate::stream::bytes::Fields;
@@ -12,19 +12,6 @@ use crate::stream::{
     Chunk, FileRecord, Joint, Record, Ring, Setup, Sideband, SidebandKind, Source, Warning, printable, wire,
 };
 use crate::units::{Cpu, Tid, TraceOffset, Tsc};
-
-/// What only a file that ptscope wrote says about itself.
-#[derive(Clone)]
-struct Origin {
-    source: Source,
-    target: String,
-    guest_code: bool,
-    is_audited: bool,
-    under: Option<String>,
-    is_gated: bool,
-    marks_preemptions: bool,
-    is_of_guest: bool,
-}
 
 pub struct FileRecords {
     pub container: Container,
@@ -114,26 +101,8 @@ impl FileRecords {
                 None
             }
             RECORD_PTSCOPE => match PtscopeRecord::decode(body) {
-                Ok(PtscopeRecord::Origin {
-                    source,
-                    target,
-                    guest_code,
-                    is_audited,
-                    under,
-                    is_gated,
-                    marks_preemptions,
-                    is_of_guest,
-                }) => {
-                    self.origin = Some(Origin {
-                        source,
-                        target,
-                        guest_code,
-                        is_audited,
-                        under,
-                        is_gated,
-                        marks_preemptions,
-                        is_of_guest,
-                    });
+                Ok(PtscopeRecord::Origin(origin)) => {
+                    self.origin = Some(origin);
                     None
                 }
                 Ok(PtscopeRecord::Task { time_ns, cpu, thread, event }) => {

@@ -16,27 +16,31 @@ const MIN_TEXT: usize = 64;
 /// With room to spare, since a record's size has sixteen bits.
 const MAX_TEXT: usize = 65_000;
 
+/// What only a file that ptscope wrote says about itself.
+#[derive(Clone, Debug, PartialEq, Serialize, Deserialize)]
+pub struct Origin {
+    pub source: Source,
+    pub target: String,
+    #[serde(default)]
+    pub guest_code: bool,
+    /// Whether the target's time and the gaps of full rings are stored, so that a reader need not work them out.
+    #[serde(default, rename = "audited")]
+    pub is_audited: bool,
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub under: Option<String>,
+    #[serde(default, rename = "gated")]
+    pub is_gated: bool,
+    #[serde(default, rename = "preemptions")]
+    pub marks_preemptions: bool,
+    #[serde(default, rename = "guest", skip_serializing_if = "std::ops::Not::not")]
+    pub is_of_guest: bool,
+}
+
 #[derive(Debug, PartialEq, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case", tag = "kind")]
 pub enum PtscopeRecord {
     /// The first record of a recording.
-    Origin {
-        source: Source,
-        target: String,
-        #[serde(default)]
-        guest_code: bool,
-        /// Whether the target's time and the gaps of full rings are stored, so that a reader need not work them out.
-        #[serde(default, rename = "audited")]
-        is_audited: bool,
-        #[serde(default, skip_serializing_if = "Option::is_none")]
-        under: Option<String>,
-        #[serde(default, rename = "gated")]
-        is_gated: bool,
-        #[serde(default, rename = "preemptions")]
-        marks_preemptions: bool,
-        #[serde(default, rename = "guest", skip_serializing_if = "std::ops::Not::not")]
-        is_of_guest: bool,
-    },
+    Origin(Origin),
     Task {
         time_ns: Nanos,
         cpu: Option<Cpu>,

@@ -12,7 +12,7 @@ use rustc_hash::FxHashSet;
 use super::copier::Copier;
 use super::destination::{Destination, create_file, make_directories};
 use super::format::*;
-use super::ptscope_record::PtscopeRecord;
+use super::ptscope_record::{Origin, PtscopeRecord};
 use crate::code::kernel;
 use crate::stream::bytes::Put;
 use crate::stream::wire::{self, Layout, put_record};
@@ -243,7 +243,7 @@ impl Writer {
         for (index, attr) in (0..).zip(attrs) {
             out.put(&attr).u64(HEADER_SIZE + 8 * index).u64(8);
         }
-        PtscopeRecord::Origin {
+        PtscopeRecord::Origin(Origin {
             source: self.setup.source,
             target: self.setup.target.clone(),
             guest_code: self.setup.guest_code,
@@ -252,7 +252,7 @@ impl Writer {
             is_gated: self.setup.is_gated,
             marks_preemptions: self.setup.marks_preemptions,
             is_of_guest: self.setup.is_of_guest,
-        }
+        })
         .encode(out);
         if let Some([shift, mult, zero]) = self.setup.conversion.map(|conversion| conversion.parts()) {
             put_record(out, RECORD_TIME_CONV, 0, |out| {
