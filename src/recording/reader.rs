@@ -46,7 +46,7 @@ pub struct Reader {
     /// The records that were read to find the setup, and have yet to be passed on.
     early: VecDeque<FileRecord>,
     /// `None` for a pipe or a lone file.
-    directory: Option<PathBuf>,
+    pub directory: Option<PathBuf>,
     /// When the file was last modified.
     written: SystemTime,
     finder: Finder,

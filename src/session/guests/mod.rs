@@ -30,10 +30,8 @@ fn open_guest(path: &Path, host_places: &Places) -> Result<Reader> {
     Ok(reader)
 }
 
-/// Those that `store` has put into the recording at `path`.
-fn stored(path: &Path) -> Vec<GuestPath> {
-    let directory =
-        if path.is_dir() { path } else { path.parent().filter(|_| path.ends_with(DATA_FILE)).unwrap_or(path) };
+/// Those that `store` has put into the recording in `directory`.
+fn stored(directory: &Path) -> Vec<GuestPath> {
     let entries = directory.join(GUEST_SIDEBAND_DIR).read_dir().into_iter().flatten().flatten();
     let mut guests: Vec<GuestPath> = entries
         .filter_map(|entry| Some((Some(Pid(entry.file_name().to_str()?.parse().ok()?)), entry.path())))
@@ -79,7 +77,7 @@ pub fn join(
     places: &Places,
 ) -> Result<(Setup, Box<dyn Iterator<Item = Record> + Send>)> {
     let mut setup = host.setup.clone();
-    let stored = stored(path);
+    let stored = host.directory.as_deref().map(stored).unwrap_or_default();
     if given.is_empty() && stored.is_empty() {
         return Ok((setup, Box::new(host)));
     }
