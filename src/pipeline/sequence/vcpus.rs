@@ -6,7 +6,7 @@
 use rustc_hash::FxHashMap;
 
 use super::Sequencer;
-use super::schedule::OpenGuestSpan;
+use super::schedule::{OpenGuestSpan, Schedule};
 use crate::profile::{Change, Notice};
 use crate::stream::{Runner, Setup, Sideband, SidebandKind};
 use crate::units::{Cpu, Nanos, Pid, Thread};
@@ -95,10 +95,8 @@ impl Sequencer<'_> {
     fn begin_guest_span(&mut self, cpu: Cpu, span: OpenGuestSpan) {
         let Some(vcpu) = self.vcpus.all.get_mut(&cpu) else { return };
         vcpu.span = span.clone();
-        if let Some(runner) = vcpu.runner
-            && let Some(ring) = self.last_rings.get(&runner.tid).and_then(|ring| self.rings.get_mut(ring))
-        {
-            ring.schedule.push_guest_span(runner, span);
+        if let Some((runner, schedule)) = self.schedule_of(cpu) {
+            schedule.push_guest_span(runner, span);
         }
     }
 
@@ -106,10 +104,14 @@ impl Sequencer<'_> {
     fn change_vcpu(&mut self, cpu: Cpu, change: impl Fn(&mut OpenGuestSpan)) {
         let Some(vcpu) = self.vcpus.all.get_mut(&cpu) else { return };
         change(&mut vcpu.span);
-        if let Some(runner) = vcpu.runner
-            && let Some(ring) = self.last_rings.get(&runner.tid).and_then(|ring| self.rings.get_mut(ring))
-        {
-            ring.schedule.latest_guest_spans(runner).for_each(change);
+        if let Some((runner, schedule)) = self.schedule_of(cpu) {
+            schedule.latest_guest_spans(runner).for_each(change);
         }
+    }
+
+    /// The host's thread that runs the guest's `cpu`, and the schedule of the ring on which it last ran.
+    fn schedule_of(&mut self, cpu: Cpu) -> Option<(Thread, &mut Schedule)> {
+        let runner = self.vcpus.all.get(&cpu)?.runner?;
+        Some((runner, &mut self.rings.get_mut(self.last_rings.get(&runner.tid)?)?.schedule))
     }
 }
