@@ -149,6 +149,16 @@ impl Scratch {
     }
 }
 
+/// A recording from the lab cannot be made again, so a test that fails leaves its folder behind.
+impl Drop for Scratch {
+    fn drop(&mut self) {
+        if std::thread::panicking() {
+            self.0.disable_cleanup(true);
+            eprintln!("the test's files are kept in {}", self.0.path().display());
+        }
+    }
+}
+
 /// The JSON of `report`, or of one interval of `live`.
 #[derive(Debug, PartialEq)]
 pub struct Report(pub Value);
