@@ -17,14 +17,15 @@ impl Stack {
     pub(super) fn give_up_goroutine(&mut self, scene: &mut Scene<'_>) {
         let mut innermost = (0..self.frames.len()).rev().take(MAX_SCHEDULER_FRAMES);
         let is_exit = |&index: &usize| matches!(self.role_at(index, scene), Role::Go(Go::Mcall | Go::Morestack));
-        let Some(first) = innermost.find(is_exit).map(|index| self.frames.chain_start_of(index)) else { return };
+        let Some(exit) = innermost.find(is_exit) else { return };
+        let first = self.frames.chain_start_of(exit);
         let caller = match first.checked_sub(1) {
             Some(caller) => self.role_at(caller, scene),
             // This is the scheduler's stack already.
             None => return,
         };
         // A recovered panic goes straight back to its goroutine.
-        if caller == Role::Go(Go::Panic) {
+        if caller == Role::Go(Go::Panic) && self.role_at(exit, scene) == Role::Go(Go::Mcall) {
             return;
         }
         let mut scheduler: Vec<Step> = self.frames[first..].iter().map(|frame| frame.step).collect();
