@@ -38,6 +38,7 @@ impl Stack {
             // The host goes on at an address of its choosing, in the frame that entered the guest.
             Arrival::VmExit => {}
             Arrival::Unfiltered => self.come_into_filter(at, scene),
+            Arrival::Resume if in_kernel(at) && self.left_at != Some(at) => self.resume_elsewhere_in_kernel(at, scene),
             Arrival::Resume | Arrival::Switch => self.resume(at, called, scene),
             Arrival::Return => self.return_to(at, scene),
             Arrival::Jump { same_object } => self.jump(at, same_object, scene),
@@ -201,7 +202,7 @@ impl Stack {
     }
 
     /// The driver's own instructions between stopping and starting the trace are never seen, so kernel frames may be
-    /// missing.
+    /// missing. Even the same function, such as `native_write_msr`, has other callers by then.
     fn resume_elsewhere_in_kernel(&mut self, at: Place, scene: &mut Scene<'_>) {
         if self.left_at.is_none() {
             self.forget(scene);
