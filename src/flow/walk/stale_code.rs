@@ -3,7 +3,7 @@
 //! Stale code sends the walker astray, often into a file's code, and the trace contradicts it only later. Until then a
 //! stray flow can fit the trace by chance. So a piece that can reach a snapshot is walked twice. A trial walk, which
 //! reports nothing, finds the PSB periods with such a contradiction. In those, the real walk gives the flow up from
-//! where a snapshot first runs to the last contradiction.
+//! where a snapshot first runs to the last contradiction, or to the last entry into a snapshot if that comes later.
 
 use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
@@ -96,10 +96,12 @@ impl Walk {
         let enters_snapshot = |item: &u32| items[*item as usize].tip().is_some_and(|to| self.is_snapshot(to));
         let entry = (searched..first_snapshot.unwrap_or(now)).find(enters_snapshot);
         let first_snapshot = entry.map(|item| item + 1).or(first_snapshot);
+        // The code is known to be stale by now, so what follows a later entry is in doubt even if it fits.
+        let last_entry = || (now..items.len() as u32).rfind(enters_snapshot).map_or(0, |item| item + 1);
+        let last = || self.stale_code.doubts.get(&period).map_or_else(last_entry, |doubt| *doubt.end());
+        let doubt = first_snapshot.map(|first| first..=last().max(now));
+        self.stale_code.doubts.extend(doubt.map(|doubt| (period, doubt)));
         self.stale_code.trial = Some(Trial { period, first_snapshot, searched: now });
-        if let Some(first) = first_snapshot {
-            self.stale_code.doubts.insert(period, first..=now);
-        }
     }
 
     fn is_snapshot(&self, address: Address) -> bool {
