@@ -16,6 +16,16 @@ struct Away {
     since: Nanos,
     reason: Reason,
     woken: Option<Nanos>,
+    /// While it is not known who has preempted it: for how long each traced thread has had its CPU.
+    rivals: FxHashMap<Peer, Nanos>,
+}
+
+impl Away {
+    /// The rival that has had the CPU for most of a wait that ends at `time`.
+    fn chief_rival(&self, time: Nanos) -> Option<Peer> {
+        let half = Nanos((time - self.since).0 / 2);
+        self.rivals.iter().find(|&(_, &span)| span > half).map(|(rival, _)| rival.clone())
+    }
 }
 
 #[derive(Debug, Default)]
@@ -23,8 +33,10 @@ pub struct Waits {
     away: FxHashMap<Tid, Away>,
     /// By ring, the thread that a tracepoint has seen being preempted, and by which. Its switch record comes next.
     announced: FxHashMap<Option<Ring>, (Tid, Peer)>,
-    /// By ring, the thread that has left it last.
-    left: FxHashMap<Option<Ring>, Tid>,
+    /// By ring, the threads that were preempted there by one that is not known, each with the time at which it left.
+    unexplained: FxHashMap<Option<Ring>, Vec<(Tid, Nanos)>>,
+    /// By ring, the thread that runs while those wait, and when it came.
+    arrivals: FxHashMap<Option<Ring>, (Peer, Nanos)>,
 }
 
 impl Waits {
@@ -42,15 +54,24 @@ impl Waits {
                     false if setup.marks_preemptions => Reason::Blocked(None),
                     false => Reason::Unknown,
                 };
-                self.away.insert(thread.tid, Away { thread, since: time, reason, woken: None });
-                self.left.insert(ring, thread.tid);
+                self.end_turn(ring, time);
+                if reason == Reason::Preempted(None) {
+                    self.unexplained.entry(ring).or_default().push((thread.tid, time));
+                }
+                let rivals = FxHashMap::default();
+                self.away.insert(thread.tid, Away { thread, since: time, reason, woken: None, rivals });
             }
+            SidebandKind::Exit(_) => self.end_turn(ring, time),
             SidebandKind::Switch { out: false, .. } => {
-                if let Some(tid) = self.left.remove(&ring).filter(|&tid| tid != thread.tid)
-                    && let Some(Away { since, reason: Reason::Preempted(by @ None), .. }) = self.away.get_mut(&tid)
-                    && time - *since <= MAX_SWITCH
+                let Some(waiting) = self.unexplained.get_mut(&ring) else { return };
+                if let Some((tid, _)) =
+                    waiting.pop_if(|&mut (tid, since)| tid != thread.tid && time - since <= MAX_SWITCH)
+                    && let Some(Away { reason: Reason::Preempted(by @ None), .. }) = self.away.get_mut(&tid)
                 {
                     *by = Some(peer(thread));
+                }
+                if !waiting.is_empty() {
+                    self.arrivals.insert(ring, (peer(thread), time));
                 }
             }
             SidebandKind::Task(event) => match &**event {
@@ -75,9 +96,25 @@ impl Waits {
         }
     }
 
+    /// The running thread leaves `ring`. Its turn counts for those that still wait to be back.
+    fn end_turn(&mut self, ring: Option<Ring>, time: Nanos) {
+        let Some(((rival, arrival), waiting)) = self.arrivals.remove(&ring).zip(self.unexplained.get_mut(&ring)) else {
+            return;
+        };
+        waiting.retain(|&(tid, since)| {
+            let Some(away) = self.away.get_mut(&tid).filter(|away| away.since == since) else { return false };
+            *away.rivals.entry(rival.clone()).or_default() += time - arrival;
+            true
+        });
+    }
+
     /// The wait of `thread` that ends at `time`, if it has been away and there is a clock.
     pub fn end(&mut self, thread: Thread, time: Nanos, setup: &Setup) -> Option<Wait> {
-        let Away { since, reason, woken, .. } = self.away.remove(&thread.tid)?;
+        let mut away = self.away.remove(&thread.tid)?;
+        if away.reason == Reason::Preempted(None) {
+            away.reason = Reason::Preempted(away.chief_rival(time));
+        }
+        let Away { since, reason, woken, .. } = away;
         let since = setup.tsc(since)?;
         let span = Ticks::between(Some(since), setup.tsc(time))?;
         Some(Wait { since, span, reason, woken: woken.and_then(|woken| setup.tsc(woken)) })
@@ -92,5 +129,42 @@ impl Waits {
         let mut threads: Vec<Thread> = self.away.values().map(|away| away.thread).collect();
         threads.sort();
         threads
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::pt::clock::Conversion;
+    use crate::pt::config::Config;
+    use crate::units::{Cpu, Pid};
+
+    /// Who has preempted thread 1, which is away from 1 ms to 101 ms. Others have `turns`, in microseconds.
+    fn preemptor(turns: &[(u32, std::ops::Range<u64>)]) -> Option<u32> {
+        let setup = Setup { conversion: Some(Conversion::IDENTITY), ..Setup::new(Config::minimal(), String::new()) };
+        let (mut waits, processes) = (Waits::default(), Processes::new(&setup));
+        let thread = |tid| Thread { pid: Pid(1), tid: Tid(tid) };
+        let mut switch = |tid, out, micros: u64| {
+            let kind = SidebandKind::Switch { out, other: None, is_preempted: out };
+            let sideband = Sideband { time: Nanos(1000 * micros), cpu: Some(Cpu(0)), thread: thread(tid), kind };
+            waits.observe(&sideband, &setup, &processes);
+        };
+        switch(1, true, 1000);
+        for (tid, turn) in turns {
+            switch(*tid, false, turn.start);
+            switch(*tid, true, turn.end);
+        }
+        switch(1, false, 101_000);
+        match waits.end(thread(1), Nanos(101_000_000), &setup).unwrap().reason {
+            Reason::Preempted(by) => by.map(|by| by.tid.0),
+            other => panic!("{other:?}"),
+        }
+    }
+
+    #[test]
+    fn a_preemptor_takes_the_cpu_at_once_or_has_it_for_most_of_the_wait() {
+        assert_eq!(preemptor(&[(2, 1010..2000), (3, 2010..100_000)]), Some(2));
+        assert_eq!(preemptor(&[(2, 5000..6000), (3, 7000..40_000), (3, 60_000..90_000)]), Some(3));
+        assert_eq!(preemptor(&[(2, 5000..6000), (3, 7000..40_000)]), None);
     }
 }
