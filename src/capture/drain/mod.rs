@@ -9,6 +9,8 @@ mod hotplug;
 mod outbox;
 mod reserve;
 mod rounds;
+mod run_out;
+mod slow;
 #[cfg(test)]
 mod tests;
 mod totals;

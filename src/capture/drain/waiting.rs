@@ -1,20 +1,21 @@
 //! Waits for a slow call by probes, with the trace left in the rings.
 
 use std::collections::VecDeque;
-use std::ops::Range;
 use std::sync::Arc;
 
 use crossbeam::channel::{Receiver, Sender};
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::cpu::CpuDrain;
 use super::events::Ioctls;
 use super::reserve::Slice;
+use super::run_out::RunOut;
+use super::slow::{Progress, Slow, Span};
 use crate::capture::batches::{Batch, Candidate};
 use crate::capture::probes::{End, News, OpenCall, OpenCalls, Site, Update};
 use crate::code::Function;
-use crate::stream::{ProbedCall, Setup, Sideband, SidebandKind};
-use crate::units::{Nanos, Pid, Thread};
+use crate::stream::{Setup, Sideband, SidebandKind};
+use crate::units::{Nanos, Pid, Thread, Tid};
 
 const SECOND: Nanos = Nanos(1_000_000_000);
 /// How much trace is kept for open calls once the rings have no room for it.
@@ -24,37 +25,10 @@ const ORDINARY_CALLS: usize = 3;
 const ORDINARY_PERIOD: Nanos = Nanos(5 * SECOND.0);
 /// How often the open calls are gone through.
 const REVIEW_PERIOD: Nanos = Nanos(20_000_000);
-/// If a call's last trace has not been published after this long, its event is stopped for a moment.
-const PATIENCE: Nanos = SECOND;
 /// No more slow calls than this wait for their trace. The others are only counted.
 const MAX_SLOW: usize = 64;
 /// Probes that take more than this share of one CPU get a warning.
 const HOT_SHARE: f64 = 0.05;
-
-/// The trace that a call needs.
-#[derive(Clone)]
-struct Span {
-    thread: Thread,
-    is_whole_process: bool,
-    time: Range<Nanos>,
-}
-
-impl Span {
-    fn of(open: &OpenCall, end: Nanos) -> Span {
-        let ProbedCall { pid, tid, start_ns, .. } = open.call;
-        Span { thread: Thread { pid, tid }, is_whole_process: open.can_move, time: start_ns..end }
-    }
-
-    fn has(&self, thread: &Thread) -> bool {
-        *thread == self.thread || (self.is_whole_process && thread.pid == self.thread.pid)
-    }
-
-    fn needs(&self, slice: &Slice) -> bool {
-        self.time.start <= slice.time.end
-            && slice.time.start <= self.time.end
-            && slice.threads.iter().any(|each| self.has(each))
-    }
-}
 
 pub struct Waiting {
     limit: Nanos,
@@ -67,9 +41,7 @@ pub struct Waiting {
     /// Those that another ring's may still come before.
     unordered: Vec<Sideband>,
     ordinary: VecDeque<OpenCall>,
-    /// Calls that have passed the limit, until their trace is published. Each has the time at which to force that,
-    /// unless it has been forced.
-    slow: Vec<(OpenCall, End, Option<Nanos>)>,
+    slow: Vec<Slow>,
     /// Whether the decoders get the trace too.
     pub is_decoded: bool,
     /// When that is to end. `None` until probes are set.
@@ -138,17 +110,25 @@ impl Waiting {
 
     /// Takes the samples out of `sidebands`. All rings have been read since `now`.
     pub fn observe(&mut self, sidebands: &mut Vec<Sideband>, now: Nanos) {
-        use SidebandKind::{Comm, Exit, Lost, Map, Probe};
+        use SidebandKind::{Comm, Exit, Lost, Map, Probe, Switch};
         while let Ok(update) = self.updates.try_recv() {
             self.update(update);
         }
         self.unordered.extend(sidebands.extract_if(.., |sideband| matches!(sideband.kind, Probe(_))));
-        let ends_calls =
-            |sideband: &&Sideband| matches!(sideband.kind, Exit(_) | Comm { exec: true, .. } | Map(_) | Lost { .. });
-        self.unordered.extend(sidebands.iter().filter(ends_calls).cloned());
+        let running_out = self.slow.iter_mut().filter_map(|slow| Some(slow.run_out()?.tid));
+        let probed: FxHashSet<Tid> = running_out.chain(self.unordered.iter().map(|each| each.thread.tid)).collect();
+        let matters = |sideband: &&Sideband| match sideband.kind {
+            Exit(_) | Comm { exec: true, .. } | Map(_) | Lost { .. } => true,
+            Switch { .. } => probed.contains(&sideband.thread.tid),
+            _ => false,
+        };
+        self.unordered.extend(sidebands.iter().filter(matters).cloned());
         self.unordered.sort_by_key(|sideband| sideband.time);
         let due = self.unordered.partition_point(|sideband| sideband.time <= now);
-        for Sideband { time, cpu, thread, kind } in self.unordered.drain(..due) {
+        let later = self.unordered.split_off(due);
+        for sideband in std::mem::replace(&mut self.unordered, later) {
+            self.slow.iter_mut().filter_map(Slow::run_out).for_each(|run_out| run_out.observe(&sideband));
+            let Sideband { time, cpu, thread, kind } = sideband;
             match kind {
                 Probe(sample)
                     if thread.pid != Pid(std::process::id()) && time >= self.traced_since.max(self.armed_since) =>
@@ -170,38 +150,24 @@ impl Waiting {
                 Lost { .. } => self.calls.end_all(|_| true, End::Lost, time),
                 _ => {}
             }
+            self.sort_ended(Some(thread.tid), now);
         }
     }
 
-    /// Sorts the calls that have ended, hands on the slow ones whose trace is there, and makes room in the rings.
+    /// Hands on the slow calls whose trace is there, and makes room in the rings.
     /// If this `is_last`, tracing has been off since `now`.
     pub fn advance<E: Ioctls>(&mut self, cpus: &mut [CpuDrain<E>], setup: &Setup, now: Nanos, is_last: bool) {
         if is_last {
             self.calls.end_all(|_| true, End::Open, now);
+            self.sort_ended(None, now);
             self.traced_since = Nanos::NEVER;
         }
-        let slow_before = self.slow.len();
-        self.sort_ended(now);
         if now >= self.next_review || is_last {
             self.next_review = now + REVIEW_PERIOD;
             self.review(cpus, now);
         }
-        for (index, (open, end, deadline)) in std::mem::take(&mut self.slow).into_iter().enumerate() {
-            let span = Span::of(&open, open.call.end_ns);
-            let mut lacking =
-                cpus.iter_mut().filter(|cpu| cpu.lacks(|thread| span.has(thread), span.time.end)).peekable();
-            // An event that could not even be stopped is given up on.
-            if lacking.peek().is_none() || is_last || (deadline.is_none() && now > span.time.end + PATIENCE + SECOND) {
-                self.hand_on(open, end, cpus, setup);
-                continue;
-            }
-            let is_forced = deadline.is_some_and(|deadline| now >= deadline);
-            lacking.for_each(|cpu| match is_forced {
-                true => cpu.restart(),
-                false if index >= slow_before => cpu.publish(),
-                false => {}
-            });
-            self.slow.push((open, end, deadline.filter(|_| !is_forced)));
+        for mut slow in std::mem::take(&mut self.slow) {
+            if is_last || slow.pursue(cpus, now) { self.hand_on(slow, cpus, setup) } else { self.slow.push(slow) }
         }
         if self.is_decoded && self.decodes_until.is_some_and(|until| now >= until) {
             self.is_decoded = false;
@@ -218,13 +184,18 @@ impl Waiting {
         !self.slow.is_empty()
     }
 
-    fn sort_ended(&mut self, now: Nanos) {
-        for (open, end) in std::mem::take(&mut self.calls.ended) {
+    /// Takes the calls that a record of the thread `by` has ended.
+    fn sort_ended(&mut self, by: Option<Tid>, now: Nanos) {
+        for (open, end) in self.calls.ended.drain(..) {
             let duration = open.call.duration();
             // A call that was left unseen is seldom slow, and must not take the place of one that is known to be.
             let has_room = self.slow.len() < if end == End::Unseen { MAX_SLOW / 2 } else { MAX_SLOW };
             if duration > self.limit && end != End::Lost && !open.is_reported && has_room {
-                self.slow.push((open, end, Some(now + PATIENCE)));
+                let progress = match by.filter(|_| end == End::Returned) {
+                    Some(tid) => Progress::RunningOut(RunOut::after_probe(tid, open.call.end_ns)),
+                    None => Progress::Ended(open.call.end_ns),
+                };
+                self.slow.push(Slow { open, end, progress });
                 continue;
             }
             if !open.is_reported || end == End::Returned {
@@ -248,7 +219,7 @@ impl Waiting {
         let overdue = self.calls.iter_mut().filter(|open| !open.is_reported && open.call.start_ns + longest <= now);
         for open in overdue.take(MAX_SLOW.saturating_sub(self.slow.len())) {
             open.call.end_ns = now;
-            self.slow.push((open.clone(), End::Open, Some(now + PATIENCE)));
+            self.slow.push(Slow { open: open.clone(), end: End::Open, progress: Progress::Ended(now) });
             open.is_reported = true;
         }
         let mut saved = 0;
@@ -268,15 +239,17 @@ impl Waiting {
     }
 
     fn needs(&self, slice: &Slice) -> bool {
-        let mut ended = self.ordinary.iter().chain(self.slow.iter().map(|(open, ..)| open));
-        ended.any(|open| Span::of(open, open.call.end_ns).needs(slice))
+        self.ordinary.iter().any(|open| Span::of(open, open.call.end_ns).needs(slice))
+            || self.slow.iter().any(|slow| slow.span().needs(slice))
             || self.calls.iter().any(|open| !open.is_reported && Span::of(open, Nanos::NEVER).needs(slice))
     }
 
-    fn hand_on<E: Ioctls>(&mut self, open: OpenCall, end: End, cpus: &mut [CpuDrain<E>], setup: &Setup) {
+    fn hand_on<E: Ioctls>(&mut self, slow: Slow, cpus: &mut [CpuDrain<E>], setup: &Setup) {
+        let own_span = slow.span();
+        let Slow { open, end, .. } = slow;
         let ordinary: Vec<&OpenCall> =
             self.ordinary.iter().filter(|other| other.function() == open.function()).collect();
-        let spans: Vec<Span> = ordinary.iter().chain([&&open]).map(|each| Span::of(each, each.call.end_ns)).collect();
+        let spans: Vec<Span> = ordinary.iter().map(|each| Span::of(each, each.call.end_ns)).chain([own_span]).collect();
         let since = spans.iter().map(|span| span.time.start).min().unwrap_or_default();
         let is_wanted = |slice: &Slice| spans.iter().any(|span| span.needs(slice));
         let reserves = cpus.iter_mut().filter_map(CpuDrain::reserve);
