@@ -22,6 +22,15 @@ func compute(rounds int) {
 	}
 }
 
+// Two goroutines that are preempted in the same function cannot be told apart, so audit does not use compute.
+//
+//go:noinline
+func scan(rounds int) {
+	for i := 0; i < rounds; i++ {
+		sink ^= i * i
+	}
+}
+
 //go:noinline
 func handle(w http.ResponseWriter) {
 	compute(2000)
@@ -33,7 +42,7 @@ func handle(w http.ResponseWriter) {
 func audit(pause time.Duration) {
 	time.Sleep(pause)
 	// Long enough to be preempted by a signal.
-	compute(3000000)
+	scan(3000000)
 }
 
 //go:noinline
