@@ -1,4 +1,4 @@
-/* stalled HOW: the 11th of 20 calls of `handle` faults in 8 MB (HOW is "fault"), or loses its CPU to the thread
+/* stalled HOW: the 11th of 20 calls of `handle` faults in 64 MB (HOW is "fault"), or loses its CPU to the thread
  * "rival" ("preempted"), or sleeps for 70 ms beyond the 150 ms that all of them do ("naps"). */
 #include "case.h"
 
@@ -44,7 +44,7 @@ KEPT void handle(char *memory, int pages, int wakes)
 
 int main(int argc, char **argv)
 {
-	char *memory = mmap(NULL, 8 << 20, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
+	char *memory = mmap(NULL, 64 << 20, PROT_READ | PROT_WRITE, MAP_PRIVATE | MAP_ANONYMOUS, -1, 0);
 	int faults = !strcmp(argv[1], "fault");
 	pthread_t thread;
 
@@ -53,5 +53,5 @@ int main(int argc, char **argv)
 	pthread_setschedparam(thread, SCHED_FIFO, &(struct sched_param){ 1 });
 	usleep(10000);
 	for (int request = 0; request < 20; request++)
-		handle(memory, request == 10 && faults ? 2048 : 1, request == 10 && !faults);
+		handle(memory, request == 10 && faults ? 16384 : 1, request == 10 && !faults);
 }

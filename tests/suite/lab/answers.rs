@@ -77,7 +77,10 @@ fn a_wait_is_told_with_its_cause() {
     assert_has(&lock, &["woken by compactor", "which ran compact "]);
     scratch.sh("ptscope export -i lock --format perfetto | grep -q wakes").succeeded();
     assert_has(&story(&scratch, "sleep", "handle"), &["blocked 3", "in do_nanosleep", "woken by an interrupt"]);
-    assert_has(&story(&scratch, "fault", "handle"), &["handle_mm_fault [k]"]);
+    // Which steps between these two find room on the screen depends on the interrupts.
+    let fault = story(&scratch, "fault", "handle");
+    assert_has(&fault, &["asm_exc_page_fault [k]"]);
+    assert_has(&fault, &["clear_page"]);
     // Every call takes the long nap.
     let waits = scratch.sh("ptscope explain --json -i naps handle").succeeded().json_lines().remove(0);
     assert!((70e6..140e6).contains(&waits.list("waits")[0]["ns"].as_f64().unwrap()), "{}", waits.0);
