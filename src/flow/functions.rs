@@ -29,7 +29,7 @@ pub struct MetFunction {
     pub(super) is_thunk: bool,
     /// Whether its single calls are to be timed.
     pub(super) is_watched: bool,
-    /// Whether the sink is to hear of each of its blocks, which only the walker can tell.
+    /// Whether the sink is to hear of each of its blocks.
     pub(super) has_spots: bool,
 }
 

@@ -282,7 +282,7 @@ impl Generator {
 }
 
 fn walk(piece: Piece, detail: &Detail, sink: &mut impl Sink) {
-    let mut blocks = Blocks::watching(detail.watched().cloned(), false);
+    let mut blocks = Blocks::watching(detail.watched().cloned(), detail.has_lines());
     blocks.prepare(&piece.patches, &blocks.renewal_for(&piece.patches));
     let mut walk = Walk::new(piece, Engine::Scalar);
     walk.begin(&mut blocks);
@@ -316,7 +316,7 @@ fn assert_fast_equals_plain(trace: &Trace, detail: &Detail) {
     let plain = tally.take();
     // Each pass finds the tables as the earlier ones have filled and widened them.
     let mut decoder = Decoder::new(Engine::best());
-    decoder.watch(detail.watched(), false);
+    decoder.watch(detail.watched(), detail.has_lines());
     for pass in 0..6 {
         decoder.decode(trace.whole(), &mut tally);
         let fast = tally.take();
@@ -362,7 +362,7 @@ fn assert_counts_equal_listing(pieces: impl IntoIterator<Item = Piece>, detail: 
     let mut listed = ByInstruction::default();
     let mut decoder = Decoder::new(Engine::best());
     decoder.count_instructions();
-    decoder.watch(detail.watched(), false);
+    decoder.watch(detail.watched(), detail.has_lines());
     for piece in pieces {
         walk(piece.clone(), detail, &mut listed);
         let mut tally = Tally::new(Some(Conversion::IDENTITY), piece.rules.window.clone(), detail.clone());
@@ -381,7 +381,8 @@ fn traces() -> impl Strategy<Value = ([u8; 32], Switches)> {
 }
 
 fn details() -> impl Strategy<Value = Detail> {
-    prop::sample::select(vec![Detail::Functions, Detail::calls_of(&"*r*t*".into()), Detail::Stacks, Detail::AllCalls])
+    use Detail::{AllCalls, AllLines, Functions, Lines, Stacks};
+    prop::sample::select(vec![Functions, Detail::calls_of(&"*r*t*".into()), Stacks, AllCalls, Lines, AllLines])
 }
 
 fn windows() -> impl Strategy<Value = Range<Tsc>> {
@@ -462,7 +463,7 @@ proptest! {
         let trace = generate(seed, switches);
         let psbs: Vec<PsbPlus> = PsbPlus::backwards(&trace.bytes).collect();
         let mut decoder = Decoder::new(Engine::best());
-        decoder.watch(detail.watched(), false);
+        decoder.watch(detail.watched(), detail.has_lines());
         let mut tally = Tally::new(Some(Conversion::IDENTITY), Tsc::ALWAYS, detail.clone());
         for [later, earlier] in psbs.array_windows() {
             let piece = trace.piece(earlier.start..later.end, 0);

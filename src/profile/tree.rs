@@ -91,6 +91,7 @@ impl Edge {
     }
 
     /// `None` if the offset is too large.
+    #[inline]
     pub fn spot(Spot { offset, instructions }: Spot) -> Option<Edge> {
         let bits = offset << Edge::SPOT_INSTRUCTION_BITS | u32::from(instructions);
         (offset < Edge::OTHER >> Edge::SPOT_INSTRUCTION_BITS).then_some(Edge(Edge::SPOT | Edge::OTHER | bits))

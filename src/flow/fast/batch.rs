@@ -1,6 +1,10 @@
 //! Gathers the hot loop's calls, returns and tail calls for the sink.
 
-use crate::flow::sink::Transfer;
+use super::spots::{Path, StepSpot, StepSpots};
+use crate::code::Spot;
+use crate::flow::functions::MetFunctions;
+use crate::flow::sink::{Sink, Transfer};
+use crate::pt::scan::PsbPeriod;
 
 const CAPACITY: usize = 512;
 
@@ -8,6 +12,8 @@ const CAPACITY: usize = 512;
 pub(super) struct Batch {
     /// The first `length` are in use.
     pub transfers: Box<[Transfer; CAPACITY]>,
+    /// Where lines are followed, one for each transfer. Any step with spots is then kept among the transfers.
+    pub paths: Box<[Path; CAPACITY]>,
     pub length: usize,
     /// Since the last transfer that the sink has got.
     pub instructions: u64,
@@ -15,7 +21,8 @@ pub(super) struct Batch {
 
 impl Default for Batch {
     fn default() -> Batch {
-        Batch { transfers: Box::new([Transfer::default(); CAPACITY]), length: 0, instructions: 0 }
+        let (transfers, paths) = (Box::new([Transfer::default(); CAPACITY]), Box::new([Path::default(); CAPACITY]));
+        Batch { transfers, paths, length: 0, instructions: 0 }
     }
 }
 
@@ -31,6 +38,38 @@ impl Batch {
         let transfers = &self.transfers[..std::mem::take(&mut self.length)];
         self.instructions -= transfers.last().map_or(0, |transfer| transfer.instructions);
         transfers
+    }
+
+    /// Stands for [`Batch::take_transfers`] where lines are followed. The sink gets the steps with spots block by
+    /// block, and the transfers between them together.
+    #[inline(always)]
+    pub fn tell_spots(
+        &mut self,
+        spots: &StepSpots,
+        period: &PsbPeriod,
+        functions: &MetFunctions,
+        sink: &mut impl Sink,
+    ) {
+        let length = self.take_transfers().len();
+        let (mut next, mut told) = (0, 0);
+        while next < length {
+            let plain = self.paths[next..length].iter().take_while(|path| path.is_empty()).count();
+            if plain == 0 {
+                let Transfer { instructions, ordinal, tag } = self.transfers[next];
+                for &StepSpot { spot, exit, packets_after } in spots.of(self.paths[next]) {
+                    sink.retire_spot(spot, Spot::call_site(exit), period.stamp(ordinal - packets_after));
+                }
+                if tag.is_transfer() {
+                    tag.tell(functions, sink);
+                }
+                (next, told) = (next + 1, instructions);
+            } else {
+                let transfers = &mut self.transfers[next..][..plain];
+                transfers.iter_mut().for_each(|transfer| transfer.instructions -= told);
+                sink.transfers(transfers, period, functions);
+                (next, told) = (next + plain, told + transfers[plain - 1].instructions);
+            }
+        }
     }
 
     /// The instructions after those transfers.

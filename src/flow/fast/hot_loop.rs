@@ -16,9 +16,9 @@ use crate::pt::scan::{Cursor, PsbPeriod};
 
 impl FastPath {
     /// Takes steps until one is to be sampled or cannot be taken here, and returns its index.
-    /// If it `COUNTS`, each step also adds one to its place in `taken`.
+    /// If it `COUNTS`, each step also adds one to its place in `taken`. With `SPOTS`, the batch gets the steps' paths.
     #[inline(always)]
-    pub(super) fn take_steps<const COUNTS: bool>(&mut self, period: &PsbPeriod) -> usize {
+    pub(super) fn take_steps<const COUNTS: bool, const SPOTS: bool>(&mut self, period: &PsbPeriod) -> usize {
         let tnt_bytes = period.tnt_bytes();
         let Cursor { mut bit, item } = self.cursor;
         let mut left = self.until_sample;
@@ -31,14 +31,16 @@ impl FastPath {
         assert!(slots[0].table == Table::NONE && self.returns.depth + left < slots.len());
         assert!(self.batch.length + left <= self.batch.transfers.len());
         assert!(!COUNTS || self.taken.len() == self.steps.all().len());
+        assert!(!SPOTS || self.steps.spots.paths.len() == self.steps.all().len());
 
         let steps = self.steps.all().as_ptr();
+        let (paths, batch_paths) = (self.steps.spots.paths.as_ptr(), self.batch.paths.as_mut_ptr());
         let taken = self.taken.as_mut_ptr();
         let bottom = slots.as_mut_ptr();
         let batch = self.batch.transfers.as_mut_ptr();
         // SAFETY: no reference to a slot is held across a write, and every pointer stays in its array.
         // - `self.table` is never `NONE`. It comes from a step, a TIP or a slot, and so from `self.steps`, which holds it.
-        //   `taken` is as long.
+        //   `taken` and `paths` are as long, and `batch_paths` is as long as `batch`.
         // - `tip` passes only TIPs that have a table, and the last has none.
         // - `bit` only ever moves to below a TIP's horizon, and eight bytes can be read from the greatest of those.
         // - `top` falls by one only from a slot that has a table, and the bottom has none.
@@ -95,6 +97,12 @@ impl FastPath {
                 if COUNTS {
                     *taken.add(step.offset_from_unsigned(steps)) += 1;
                 }
+                let mut is_kept = tag.is_transfer();
+                if SPOTS {
+                    let path = *paths.add(step.offset_from_unsigned(steps));
+                    *batch_paths.add(transfer.offset_from_unsigned(batch)) = path;
+                    is_kept |= !path.is_empty();
+                }
                 instructions += u64::from((*step).instructions);
                 let back = (*step).back;
                 _mm_prefetch(steps.add(back.first()).cast(), _MM_HINT_T0);
@@ -107,7 +115,7 @@ impl FastPath {
                 *top.add(1) = Slot { table: back, pushed_by: PushedBy::HotLoop };
                 top = top.offset(tag.depth_change());
                 *transfer = Transfer { instructions, ordinal: bit + (*tip).item, tag };
-                transfer = transfer.add(usize::from(tag.is_transfer()));
+                transfer = transfer.add(usize::from(is_kept));
             }
             self.until_sample = left;
             self.returns.depth = top.offset_from_unsigned(bottom);

@@ -6,6 +6,7 @@
 mod batch;
 mod hot_loop;
 mod return_tables;
+mod spots;
 mod steps;
 mod tips;
 
@@ -18,6 +19,7 @@ use super::walk::{MAX_OPEN_CALLS, Walk};
 use crate::pt::scan::{Cursor, Engine, PsbPeriod};
 use batch::Batch;
 use return_tables::ReturnTables;
+use spots::Path;
 use steps::{Steps, Table};
 use tips::ResolvedTips;
 
@@ -72,15 +74,19 @@ impl FastPath {
     fn advance<S: Sink>(&mut self, walk: &mut Walk, engine: Engine, blocks: &mut Blocks, sink: &mut S) -> bool {
         if self.take_over(walk, blocks) {
             let counts = walk.is_counting::<S>(blocks);
+            let has_spots = blocks.functions().follows_lines;
             let period = walk.reader().period();
             let mut goes_on = true;
             while goes_on {
-                let index = self.run(period, engine, counts);
+                let index = self.run(period, engine, counts, has_spots);
                 goes_on = self.sample_or_fill(index, blocks) && self.make_room();
                 if !goes_on || self.batch.room() <= SAMPLE_PERIOD {
                     engine.with_features(
                         #[inline(always)]
-                        || sink.transfers(self.batch.take_transfers(), period, blocks.functions()),
+                        || match has_spots {
+                            true => self.batch.tell_spots(&self.steps.spots, period, blocks.functions(), sink),
+                            false => sink.transfers(self.batch.take_transfers(), period, blocks.functions()),
+                        },
                     );
                 }
             }
@@ -97,7 +103,7 @@ impl FastPath {
     #[inline]
     fn take_over(&mut self, walk: &mut Walk, blocks: &mut Blocks) -> bool {
         let Some(start) = walk.next_block() else { return false };
-        if self.steps.is_exhausted() || walk.reader().is_at_window_edge() || blocks.function(start).has_spots {
+        if self.steps.is_exhausted() || walk.reader().is_at_window_edge() {
             return false;
         }
         self.tips.update(walk, &mut self.steps, blocks);
@@ -126,19 +132,28 @@ impl FastPath {
 
     /// Runs the hot loop, and returns the index of the step before which it has stopped.
     #[inline]
-    fn run(&mut self, period: &PsbPeriod, engine: Engine, counts: bool) -> usize {
+    fn run(&mut self, period: &PsbPeriod, engine: Engine, counts: bool, has_spots: bool) -> usize {
         if counts {
             self.taken.resize(self.steps.all().len(), 0);
-            engine.with_features(
-                #[inline(always)]
-                || self.take_steps::<true>(period),
-            )
-        } else {
-            engine.with_features(
-                #[inline(always)]
-                || self.take_steps::<false>(period),
-            )
         }
+        if has_spots {
+            let steps = self.steps.all().len();
+            self.steps.spots.paths.resize(steps, Path::default());
+        }
+        match (counts, has_spots) {
+            (false, false) => self.run_as::<false, false>(period, engine),
+            (true, false) => self.run_as::<true, false>(period, engine),
+            (false, true) => self.run_as::<false, true>(period, engine),
+            (true, true) => self.run_as::<true, true>(period, engine),
+        }
+    }
+
+    #[inline]
+    fn run_as<const COUNTS: bool, const SPOTS: bool>(&mut self, period: &PsbPeriod, engine: Engine) -> usize {
+        engine.with_features(
+            #[inline(always)]
+            || self.take_steps::<COUNTS, SPOTS>(period),
+        )
     }
 
     /// Samples or works out the step at `index`, if that is why the hot loop stopped there.

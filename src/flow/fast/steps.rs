@@ -7,7 +7,8 @@
 
 use std::ops::Range;
 
-use crate::flow::blocks::{BlockId, Blocks, Exit};
+use super::spots::StepSpots;
+use crate::flow::blocks::{Block, BlockId, Blocks, Exit};
 use crate::flow::executions::{BlockCounts, Times};
 use crate::flow::tag::{Destination, Tag};
 use crate::x86::Class;
@@ -102,6 +103,7 @@ pub(super) struct Steps {
     /// By block, and always of its latest table.
     heads: Vec<Head>,
     tables: Vec<Table>,
+    pub spots: StepSpots,
 }
 
 impl Default for Steps {
@@ -112,6 +114,7 @@ impl Default for Steps {
             owners: Vec::with_capacity(MAX_STEPS),
             heads: Vec::new(),
             tables: Vec::new(),
+            spots: StepSpots::default(),
         }
     }
 }
@@ -124,13 +127,13 @@ impl Steps {
 
     /// Whether to start afresh before the next piece.
     pub fn is_full(&self) -> bool {
-        self.steps.len() > MAX_STEPS
+        self.steps.len().max(self.spots.len()) > MAX_STEPS
     }
 
     /// Whether they have grown so far beyond full that the walker must finish the piece alone.
     #[inline]
     pub fn is_exhausted(&self) -> bool {
-        self.steps.len() > 2 * MAX_STEPS
+        self.steps.len().max(self.spots.len()) > 2 * MAX_STEPS
     }
 
     /// The block at which the steps of `table` start.
@@ -206,7 +209,14 @@ impl Steps {
         // Neighbours in the cache line that differ only in bits on which the step does not depend get the same step.
         let deciding_bits = u32::from(step.tnt_count - u8::from(step.tag.is_return()));
         let spare_bits = (table.width() - deciding_bits).min(2);
-        self.steps[table.first() + (tnt_bits >> spare_bits << spare_bits)..][..1 << spare_bits].fill(step);
+        let first = table.first() + (tnt_bits >> spare_bits << spare_bits);
+        let alike = first..first + (1 << spare_bits);
+        self.steps[alike.clone()].fill(step);
+        if blocks.function(self.owner(table)).has_spots {
+            let mut path = Vec::new();
+            self.for_each_block(table, index, blocks, |_, block, _| path.push(block));
+            self.spots.set(alike, &path);
+        }
     }
 
     /// Empties the tables of the blocks that `is_outdated` picks. The tables stay valid.
@@ -223,25 +233,33 @@ impl Steps {
         for &table in &self.tables {
             for index in table.indices() {
                 if let Some(&times @ 1..) = taken.get(index) {
-                    self.expand_step(table, index, times, blocks, counts);
+                    self.for_each_block(table, index, blocks, |id, _, is_taken| {
+                        counts.add(id, Times { ran: times, taken: if is_taken { times } else { 0 } });
+                    });
                 }
             }
         }
     }
 
-    fn expand_step(&self, table: Table, index: usize, times: u64, blocks: &mut Blocks, counts: &mut BlockCounts) {
+    /// Calls `visit` with each block of a step, and with whether that ends in a conditional branch that is taken.
+    fn for_each_block(
+        &self,
+        table: Table,
+        index: usize,
+        blocks: &mut Blocks,
+        mut visit: impl FnMut(BlockId, Block, bool),
+    ) {
         let mut tnt_bits = (0..table.width()).rev().map(|bit| (index - table.first()) >> bit & 1 != 0);
         let mut id = self.owner(table);
         let mut instructions = self.steps[index].instructions;
-        loop {
+        while instructions != 0 {
             let block = blocks[id];
             let is_taken = block.exit == Exit::By(Class::Conditional) && tnt_bits.next() == Some(true);
-            counts.add(id, Times { ran: times, taken: if is_taken { times } else { 0 } });
+            visit(id, block, is_taken);
             instructions -= block.instructions;
-            if instructions == 0 {
-                return;
+            if instructions != 0 {
+                id = blocks.successor(id, block.fixed_way().unwrap_or(is_taken));
             }
-            id = blocks.successor(id, block.fixed_way().unwrap_or(is_taken));
         }
     }
 
@@ -252,7 +270,7 @@ impl Steps {
         loop {
             let block = blocks[id];
             let Exit::By(class) = block.exit else { break };
-            if block.is_endless || block.leaps || block.role.is_scheduling() || blocks.function(id).has_spots {
+            if block.is_endless || block.leaps || block.role.is_scheduling() {
                 break;
             }
             let Some(instructions) = step.instructions.checked_add(block.instructions) else { break };

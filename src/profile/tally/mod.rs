@@ -126,9 +126,10 @@ impl Tally {
     }
 
     /// Goes on to the visit of `spot`, unless that lies too far into its function.
+    #[inline(always)]
     fn enter_spot(&mut self, spot: Spot) -> bool {
         let Some(edge) = Edge::spot(spot) else { return false };
-        self.current = self.index.child(self.current, edge, &mut self.runs.visits);
+        self.current = self.index.spot(self.current, edge, &mut self.runs.visits);
         true
     }
 
@@ -237,6 +238,7 @@ impl Sink for Tally {
         self.call_site = None;
     }
 
+    #[inline]
     fn retire(&mut self, instructions: u64, now: Stamp) {
         if self.is_in_window(now) {
             // Until the first timestamp of a trace there is nothing to measure from.
@@ -254,6 +256,7 @@ impl Sink for Tally {
         self.clock = now;
     }
 
+    #[inline(always)]
     fn retire_spot(&mut self, spot: Spot, exit: Spot, now: Stamp) {
         let function = self.current;
         let is_in_spot = self.enter_spot(spot);

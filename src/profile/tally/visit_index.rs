@@ -85,6 +85,17 @@ impl VisitIndex {
         self.links.len() as u32 - 1
     }
 
+    /// The visit of a `spot` of `parent`. That is nearly always at the front of its bucket.
+    #[inline(always)]
+    pub fn spot(&mut self, parent: Context, spot: Edge, visits: &mut Vec<Visit>) -> Context {
+        let path = spot.hash(parent.path);
+        let first = self.buckets.first(path);
+        match visits.get(first as usize) {
+            Some(visit) if visit.parent == parent.visit && visit.edge == spot => Context { visit: first, path },
+            _ => self.child(parent, spot, visits),
+        }
+    }
+
     /// Finds or adds the visit that `edge` leads to from `parent`, and moves it to the front of its bucket.
     #[inline(never)]
     pub fn child(&mut self, parent: Context, edge: Edge, visits: &mut Vec<Visit>) -> Context {

@@ -1,0 +1,69 @@
+//! The blocks of each step through a function whose lines are followed, as the walker would tell of them.
+
+use std::ops::Range;
+
+use crate::code::Spot;
+use crate::flow::blocks::{Block, Exit};
+use crate::x86::Class;
+
+/// Where the spots of one step are.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub(super) struct Path {
+    first: u32,
+    length: u8,
+}
+
+impl Path {
+    /// That of a step through a function without spots.
+    #[inline]
+    pub fn is_empty(self) -> bool {
+        self.length == 0
+    }
+}
+
+#[derive(Clone, Copy, Debug)]
+pub(super) struct StepSpot {
+    pub spot: Spot,
+    /// The offset of the block's last byte.
+    pub exit: u32,
+    /// How many TNT bits and TIPs the later blocks of the step use.
+    pub packets_after: u32,
+}
+
+#[derive(Debug, Default)]
+pub(super) struct StepSpots {
+    /// By step.
+    pub paths: Vec<Path>,
+    spots: Vec<StepSpot>,
+}
+
+impl StepSpots {
+    pub fn len(&self) -> usize {
+        self.spots.len()
+    }
+
+    /// Each of the `steps` runs through `blocks`.
+    pub fn set(&mut self, steps: Range<usize>, blocks: &[Block]) {
+        let uses_packet = |block: &Block| {
+            matches!(
+                block.exit,
+                Exit::By(Class::Conditional | Class::Return | Class::IndirectJump | Class::IndirectCall)
+            )
+        };
+        let path = Path { first: self.spots.len() as u32, length: blocks.len() as u8 };
+        let mut packets_after = blocks.iter().filter(|block| uses_packet(block)).count() as u32;
+        for block in blocks {
+            packets_after -= u32::from(uses_packet(block));
+            let spot = Spot { offset: block.place.offset, instructions: block.instructions };
+            let exit = spot.offset.wrapping_add(u32::from(block.length) - 1);
+            self.spots.push(StepSpot { spot, exit, packets_after });
+        }
+        self.paths.resize(self.paths.len().max(steps.end), Path::default());
+        self.paths[steps].fill(path);
+    }
+
+    #[inline]
+    pub fn of(&self, path: Path) -> &[StepSpot] {
+        &self.spots[path.first as usize..][..path.length.into()]
+    }
+}
