@@ -1,6 +1,6 @@
 //! pprof's profile.proto, compressed with gzip. The messages hold only the fields that we use.
 
-use std::io::{self, Write};
+use std::io::{self, BufWriter, Write};
 
 use flate2::Compression;
 use flate2::write::GzEncoder;
@@ -153,7 +153,8 @@ impl<'a> Tables<'a> {
 
 /// `comments` go into the file as they are.
 pub fn write(out: &mut impl Write, tree: &LineTree, clock: Option<Conversion>, comments: &[String]) -> io::Result<()> {
-    let mut out = GzEncoder::new(out, Compression::fast());
+    // Each write to the encoder costs as much as a few kilobytes do.
+    let mut out = BufWriter::with_capacity(1 << 16, GzEncoder::new(out, Compression::fast()));
     let mut tables = Part::default();
     // The format wants the empty string first.
     tables.string("");
@@ -167,6 +168,7 @@ pub fn write(out: &mut impl Write, tree: &LineTree, clock: Option<Conversion>, c
     let mut tables = Tables { part: tables, ..Tables::default() };
     // For each node: its location, and the node of the real function's caller.
     let mut frames = Vec::<(u64, Option<u32>)>::with_capacity(tree.nodes.len());
+    let (mut part, mut bytes) = (Part { samples: vec![Sample::default()], ..Part::default() }, Vec::new());
     for node in &tree.nodes {
         let host = node.parent.filter(|_| tree.positions[node.position as usize].is_inlined());
         let host = host.map(|host| frames[host as usize]);
@@ -175,11 +177,15 @@ pub fn write(out: &mut impl Write, tree: &LineTree, clock: Option<Conversion>, c
         if node.counts != Counts::default() {
             let stack = std::iter::successors(Some(frame), |&(_, caller)| Some(frames[caller? as usize]));
             let Counts { instructions, calls, ticks, .. } = node.counts;
-            let values = vec![calls, clock.map_or(0, |clock| clock.span(ticks).0), instructions];
-            let sample = Sample { locations: stack.map(|(location, _)| location).collect(), values };
-            out.write_all(&Part { samples: vec![sample], ..Part::default() }.encode_to_vec())?;
+            let Sample { locations, values } = &mut part.samples[0];
+            locations.clear();
+            locations.extend(stack.map(|(location, _)| location));
+            values.splice(.., [calls, clock.map_or(0, |clock| clock.span(ticks).0), instructions]);
+            bytes.clear();
+            part.encode(&mut bytes)?;
+            out.write_all(&bytes)?;
         }
     }
     out.write_all(&tables.part.encode_to_vec())?;
-    out.finish().map(drop)
+    out.into_inner()?.finish().map(drop)
 }
