@@ -61,15 +61,20 @@ impl Builder<'_> {
         self.frames.entry(edge).or_insert_with(|| StackFrame::of(edge, self.tree, self.catalog)).as_ref()
     }
 
+    /// `None` if `edge` leads to nothing that is shown.
+    fn position(&mut self, edge: Edge, line: Option<SourceLine>) -> Option<u32> {
+        let key = (edge, line);
+        if let Some(&known) = self.positions.get(&key) {
+            return Some(known);
+        }
+        let frame = self.frame(edge).cloned()?;
+        self.built.positions.push(Position { edge, frame, line: key.1.clone() });
+        Some(*self.positions.entry(key).or_insert(self.built.positions.len() as u32 - 1))
+    }
+
     /// `parent` itself, if `edge` leads to nothing that is shown.
     fn child(&mut self, parent: Option<u32>, edge: Edge, line: Option<SourceLine>) -> Option<u32> {
-        let key = (edge, line);
-        if !self.positions.contains_key(&key) {
-            let Some(frame) = self.frame(edge).cloned() else { return parent };
-            self.positions.insert(key.clone(), self.built.positions.len() as u32);
-            self.built.positions.push(Position { edge, frame, line: key.1.clone() });
-        }
-        let position = self.positions[&key];
+        let Some(position) = self.position(edge, line) else { return parent };
         Some(*self.nodes.entry((parent, position)).or_insert_with(|| {
             self.built.nodes.push(LineNode { parent, position, counts: Counts::default() });
             self.built.nodes.len() as u32 - 1
