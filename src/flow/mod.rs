@@ -24,7 +24,7 @@ pub use loss::{Loss, Outage};
 pub use piece::{Breaks, GuestSpan, Piece, Rules, ThreadSpan};
 pub use sink::{
     Arrival, Branch, BranchKind, Departure, DepartureKind, Doubt, Executed, GuestThread, OpenCall, Opening, Pause,
-    Pending, Sink, Site, Transfer, WhoAndWhen,
+    Pending, Sink, Site, StepSpot, StepThrough, Transfer, WhoAndWhen,
 };
 pub use sums::{Entry, FunctionSums, MAX_TAILS, Sum, TimedCall};
 pub use walk::Walk;

@@ -192,6 +192,36 @@ impl Pending<'_> {
     }
 }
 
+/// One block of a [`StepThrough`].
+#[derive(Clone, Copy, Debug)]
+pub struct StepSpot {
+    pub spot: Spot,
+    /// The offset of its last byte.
+    pub exit: u32,
+    /// How many TNT bits and TIPs the later blocks of the step use.
+    pub packets_after: u32,
+}
+
+/// A step of the fast path through a function whose lines are followed.
+#[derive(Clone, Copy, Debug)]
+pub struct StepThrough<'a> {
+    pub spots: &'a [StepSpot],
+    /// Within a piece, it stands for these spots. So do the next numbers, one for each further spot.
+    pub key: u32,
+    /// Where in the PSB period it has ended.
+    pub ordinal: u32,
+}
+
+impl StepThrough<'_> {
+    /// Tells `sink` of the spots one by one, as the walker would.
+    #[inline]
+    pub fn tell(self, period: &PsbPeriod, sink: &mut (impl Sink + ?Sized)) {
+        for &StepSpot { spot, exit, packets_after } in self.spots {
+            sink.retire_spot(spot, Spot::call_site(exit), period.stamp(self.ordinal - packets_after));
+        }
+    }
+}
+
 /// Receives the flow as runs. Within a run, each `back` undoes one `call`.
 pub trait Sink {
     /// Whether `execute`, `branch` and `write` are wanted. Only the walker gives them.
@@ -208,6 +238,11 @@ pub trait Sink {
     /// from `exit`.
     fn retire_spot(&mut self, spot: Spot, _exit: Spot, now: Stamp) {
         self.retire(spot.instructions.into(), now);
+    }
+
+    /// Stands for a `retire_spot` for each of its blocks. Only the fast path gives these.
+    fn retire_step(&mut self, step: StepThrough<'_>, period: &PsbPeriod) {
+        step.tell(period, self);
     }
 
     /// Comes before the `pause` or the `call` that stands for it.

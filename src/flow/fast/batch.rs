@@ -1,7 +1,6 @@
 //! Gathers the hot loop's calls, returns and tail calls for the sink.
 
-use super::spots::{Path, StepSpot, StepSpots};
-use crate::code::Spot;
+use super::spots::{Path, StepSpots};
 use crate::flow::functions::MetFunctions;
 use crate::flow::sink::{Sink, Transfer};
 use crate::pt::scan::PsbPeriod;
@@ -40,8 +39,8 @@ impl Batch {
         transfers
     }
 
-    /// Stands for [`Batch::take_transfers`] where lines are followed. The sink gets the steps with spots block by
-    /// block, and the transfers between them together.
+    /// Stands for [`Batch::take_transfers`] where lines are followed. The sink gets each step with spots by
+    /// itself, and the transfers between them together.
     #[inline(always)]
     pub fn tell_spots(
         &mut self,
@@ -56,9 +55,7 @@ impl Batch {
             let plain = self.paths[next..length].iter().take_while(|path| path.is_empty()).count();
             if plain == 0 {
                 let Transfer { instructions, ordinal, tag } = self.transfers[next];
-                for &StepSpot { spot, exit, packets_after } in spots.of(self.paths[next]) {
-                    sink.retire_spot(spot, Spot::call_site(exit), period.stamp(ordinal - packets_after));
-                }
+                sink.retire_step(spots.step(self.paths[next], ordinal), period);
                 if tag.is_transfer() {
                     tag.tell(functions, sink);
                 }

@@ -4,6 +4,7 @@ use std::ops::Range;
 
 use crate::code::Spot;
 use crate::flow::blocks::{Block, Exit};
+use crate::flow::sink::{StepSpot, StepThrough};
 use crate::x86::Class;
 
 /// Where the spots of one step are.
@@ -19,15 +20,6 @@ impl Path {
     pub fn is_empty(self) -> bool {
         self.length == 0
     }
-}
-
-#[derive(Clone, Copy, Debug)]
-pub(super) struct StepSpot {
-    pub spot: Spot,
-    /// The offset of the block's last byte.
-    pub exit: u32,
-    /// How many TNT bits and TIPs the later blocks of the step use.
-    pub packets_after: u32,
 }
 
 #[derive(Debug, Default)]
@@ -62,8 +54,9 @@ impl StepSpots {
         self.paths[steps].fill(path);
     }
 
+    /// The step along `path` that has ended at `ordinal`.
     #[inline]
-    pub fn of(&self, path: Path) -> &[StepSpot] {
-        &self.spots[path.first as usize..][..path.length.into()]
+    pub fn step(&self, path: Path, ordinal: u32) -> StepThrough<'_> {
+        StepThrough { spots: &self.spots[path.first as usize..][..path.length.into()], key: path.first, ordinal }
     }
 }

@@ -4,6 +4,7 @@
 //! function. Visits are then only for the merger to follow the stack by: those of the run's first frame, and those
 //! that are open at its end.
 
+mod repeats;
 mod runs;
 mod visit_index;
 
@@ -20,12 +21,13 @@ use super::warnings::{warning_of_doubt, warning_of_outage};
 use crate::code::{Place, Space, Spot};
 use crate::flow::{
     Arrival, Departure, Doubt, Entry, FunctionSums, Loss, MAX_TAILS, MetFunction, MetFunctions, OpenCall, Opening,
-    Outage, Pause, Pending, Sink, ThreadSpan, Transfer,
+    Outage, Pause, Pending, Sink, StepSpot, StepThrough, ThreadSpan, Transfer,
 };
 use crate::pt::clock::{Conversion, Stamp};
 use crate::pt::scan::PsbPeriod;
 use crate::stream::Warning;
 use crate::units::Tsc;
+use repeats::{Repeats, Row};
 use runs::{Moment, Summary};
 use visit_index::{Context, VisitIndex};
 
@@ -62,6 +64,7 @@ pub struct Tally {
     callers: Vec<Context>,
     depth: usize,
     index: VisitIndex,
+    repeats: Repeats,
     /// The time up to which `current` has been charged.
     clock: Stamp,
     /// Since the latest moment.
@@ -94,6 +97,7 @@ impl Tally {
             callers: vec![Context::default()],
             depth: 0,
             index: VisitIndex::default(),
+            repeats: Repeats::default(),
             clock: Stamp::default(),
             unlogged_instructions: 0,
             call_site: None,
@@ -103,6 +107,9 @@ impl Tally {
     /// What has been reported since the last call.
     pub fn take(&mut self) -> Runs {
         self.index.clear();
+        if self.detail.has_lines() {
+            self.repeats.drain(&mut self.runs.visits);
+        }
         let mut runs = std::mem::take(&mut self.runs);
         // The result gets a copy of the visits, which has no spare room. The original stays here, warm in the cache.
         let copy = runs.visits.clone();
@@ -131,6 +138,19 @@ impl Tally {
         let Some(edge) = Edge::spot(spot) else { return false };
         self.current = self.index.spot(self.current, edge, &mut self.runs.visits);
         true
+    }
+
+    /// Counts `spots` for the first time since their row was last among the repeats.
+    #[inline(never)]
+    fn begin_row(&mut self, key: (u32, u32), spots: &[StepSpot]) {
+        let function = self.current;
+        let mut row = Row { key, times: 1, ..Row::NONE };
+        for (index, &StepSpot { spot, .. }) in spots.iter().enumerate() {
+            self.enter_spot(spot);
+            row.visits[index] = std::mem::replace(&mut self.current, function).visit;
+            row.instructions[index] = spot.instructions;
+        }
+        self.repeats.insert(row, &mut self.runs.visits);
     }
 
     fn descend(&mut self, edge: Edge, is_call: bool) {
@@ -266,6 +286,21 @@ impl Sink for Tally {
         }
         self.current = function;
         self.call_site = Some(exit);
+    }
+
+    #[inline(always)]
+    fn retire_step(&mut self, step: StepThrough<'_>, period: &PsbPeriod) {
+        let is_plain = period.stamp(step.ordinal) == self.clock && !self.detail.follows_calls();
+        if !is_plain || !self.is_in_window(self.clock) {
+            return step.tell(period, self);
+        }
+        for (spots, spot_key) in step.spots.chunks(Row::LENGTH).zip(step.key..) {
+            let key = (self.current.visit, spot_key);
+            if !self.repeats.count(key) {
+                self.begin_row(key, spots);
+            }
+        }
+        self.call_site = step.spots.last().map(|last| Spot::call_site(last.exit));
     }
 
     fn depart(&mut self, departure: Departure) {
