@@ -18,10 +18,10 @@ impl Observer for LastCalls {
     }
 
     fn enter(&mut self, stay: &Stay, info: &mut ThreadInfo<'_>) {
-        let name = &info.catalog.function(stay.function).name.text;
-        if stay.opening == Boundary::Seen && stay.function.space() == Space::User && !name.ends_with("@plt") {
+        let function = info.catalog.function(stay.function);
+        if stay.opening == Boundary::Seen && stay.function.space() == Space::User && !function.is_plt_stub() {
             self.0.drain(..(self.0.len() + 1).saturating_sub(MAX_CALLS));
-            self.0.push_back(name.clone());
+            self.0.push_back(function.name.text.clone());
         }
     }
 }

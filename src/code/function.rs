@@ -43,6 +43,10 @@ impl Function {
         }
     }
 
+    pub fn is_plt_stub(&self) -> bool {
+        self.name.text.ends_with(super::spelling::STUB_SUFFIX)
+    }
+
     pub fn alias_names(&self) -> Vec<String> {
         self.aliases.iter().map(|alias| alias.name.text.to_string()).collect()
     }

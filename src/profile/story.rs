@@ -48,7 +48,7 @@ fn is_among(frame: &StackFrame, kernel_functions: &[&str]) -> bool {
 }
 
 fn is_plt_stub(frame: &StackFrame) -> bool {
-    frame.function.as_ref().is_some_and(|function| function.name.text.ends_with("@plt"))
+    frame.function.as_ref().is_some_and(|function| function.is_plt_stub())
 }
 
 /// What ran in some calls, callees included.

@@ -99,7 +99,7 @@ impl Gate {
         let objects = filter::target_objects(request);
         let named = |object: &Arc<Object>| {
             let found = object.search(pattern).into_iter();
-            let whole = found.filter(|(function, _)| !function.is_cold_part && !function.name.text.ends_with("@plt"));
+            let whole = found.filter(|(function, _)| !function.is_cold_part && !function.is_plt_stub());
             whole.map(|(function, range)| (Arc::clone(object), function, range.start)).collect::<Vec<_>>()
         };
         let (object, function, entry) = match objects.iter().flat_map(named).collect::<Vec<_>>() {

@@ -47,7 +47,7 @@ impl Plan {
         let mut plan = Plan::default();
         let Ok(image) = object.image() else { return Ok(plan) };
         let found = object.search(pattern).into_iter().filter(|(function, _)| !function.is_cold_part);
-        for (function, range) in found.filter(|(function, _)| !function.name.text.ends_with("@plt")) {
+        for (function, range) in found.filter(|(function, _)| !function.is_plt_stub()) {
             let outline = image.outline(&function, range.start);
             let outline = outline.ok_or_else(|| format!("{} has bytes that are no instructions", function.label()))?;
             let blank = Site { is_go: outline.is_go, ..Site::default() };
