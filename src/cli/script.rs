@@ -6,9 +6,9 @@ use clap::{Args, ValueEnum};
 use super::input::{Input, Spaces, clock};
 use super::progress::Bar;
 use super::{tell_caveats, values};
-use crate::profile::{Detail, Report};
+use crate::profile::{Detail, Report, Selection};
 use crate::units::Nanos;
-use crate::view::listing::{self, Calls, Limits, Listing, Sieve};
+use crate::view::listing::{self, Calls, Limits, Listed, Listing, Sieve};
 
 /// List what was executed, in order of time
 #[derive(Debug, Args)]
@@ -53,6 +53,21 @@ enum Show {
     Ptwrite,
 }
 
+fn why_nothing(selection: &Selection, min_duration: Option<Nanos>) -> String {
+    let limits = [
+        ("--time", selection.time.is_some()),
+        ("--tid", !selection.tids.is_empty()),
+        ("--space", !selection.spaces.is_empty()),
+        ("--under", selection.under.is_some()),
+        ("--min-duration", min_duration.is_some()),
+    ];
+    let flags: Vec<&str> = limits.into_iter().filter(|&(_, is_given)| is_given).map(|(flag, _)| flag).collect();
+    match flags.join(" and ").as_str() {
+        "" => "note: the trace has nothing of this kind to list".into(),
+        flags => format!("note: nothing to list passes {flags}; widen the selection"),
+    }
+}
+
 pub fn run(Arguments { show, with_source, depth, min_duration, spaces, mut input }: Arguments) -> Result<()> {
     input.spaces = spaces.space;
     let show = show.unwrap_or(if with_source { Show::Insns } else { Show::Calls });
@@ -67,6 +82,7 @@ pub fn run(Arguments { show, with_source, depth, min_duration, spaces, mut input
         clock(&recording, "--min-duration")?;
     }
     let clock = recording.setup.clock();
+    let selection = recording.selection.clone();
     let bar = Bar::beside_output(&recording);
     let flow = match show {
         Show::Calls => None,
@@ -75,15 +91,15 @@ pub fn run(Arguments { show, with_source, depth, min_duration, spaces, mut input
         Show::Addresses => Some(listing::Show::Addresses),
         Show::Ptwrite => Some(listing::Show::Writes),
     };
-    if let Some(show) = flow {
+    let outcome = if let Some(show) = flow {
         let mut listing = Listing::new(super::stdout(), show, clock);
         listing.spaces = input.spaces;
         let listed = recording.list(&mut listing);
-        listing.finish()?;
         if !show.has_remarks() {
             caveats.gaps = listed.gaps;
             caveats.warnings = listed.warnings;
         }
+        listing.finish()?
     } else {
         let mut calls = Calls::new(super::stdout(), clock, recording.setup.resolution());
         let limits = Limits { depth, min_duration: min_duration.zip(clock), spaces: input.spaces.clone() };
@@ -91,9 +107,12 @@ pub fn run(Arguments { show, with_source, depth, min_duration, spaces, mut input
             recording.decode(input.decoding.jobs(), Detail::AllCalls, &mut Sieve::new(limits, &mut calls));
         input.under.explain_absence(&mut profile);
         caveats.warnings = profile.report().warnings;
-        calls.finish()?;
-    }
+        calls.finish()?
+    };
     drop(bar);
+    if outcome == Listed::Nothing {
+        super::say(why_nothing(&selection, min_duration));
+    }
     tell_caveats(&caveats);
     Ok(())
 }

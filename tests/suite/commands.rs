@@ -123,6 +123,15 @@ fn a_closed_pipe_ends_a_listing_quietly() {
 }
 
 #[test]
+fn an_empty_listing_says_why() {
+    let scratch = with_recording();
+    let script = |flags: &str| scratch.sh(&format!("ptscope script {flags}")).succeeded();
+    assert_eq!(script("--tid 1 --space user").said("passes --tid and --space").stdout, "");
+    assert_eq!(script("--show ptwrite").said("nothing of this kind").stdout, "");
+    assert!(!script("--show insns").stderr.contains("nothing"));
+}
+
+#[test]
 fn a_piped_live_view_prints_plain_frames() {
     let frames = with_recording().sh("ptscope live -i ptscope.data --interval 1h").succeeded().stdout;
     assert!(frames.starts_with("interval 1: ./loop\nsource: software"), "{frames}");

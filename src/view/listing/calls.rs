@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use super::Lines;
+use super::{Lines, Listed};
 use crate::code::{Catalog, Space};
 use crate::flow::WhoAndWhen;
 use crate::profile::{Boundary, Observer, Serial, Stay, ThreadInfo};
@@ -29,7 +29,7 @@ impl<W: Write> Calls<W> {
         Calls { lines: Lines::new(out, clock), held: Vec::new(), holder: None, resolution }
     }
 
-    pub fn finish(mut self) -> io::Result<()> {
+    pub fn finish(mut self) -> io::Result<Listed> {
         self.release();
         self.lines.finish()
     }

@@ -1,6 +1,6 @@
 //! Branches, instructions and PTWRITE values, in order of time.
 
-use super::Lines;
+use super::{Lines, Listed};
 use crate::code::{Catalog, Place, SourceFrame, Space};
 use crate::flow::{Branch, BranchKind, Executed, Site, WhoAndWhen};
 use crate::profile::{Listener, Names};
@@ -50,7 +50,7 @@ impl<W: Write> Listing<W> {
         }
     }
 
-    pub fn finish(self) -> io::Result<()> {
+    pub fn finish(self) -> io::Result<Listed> {
         self.lines.finish()
     }
 

@@ -18,10 +18,17 @@ use crate::pt::clock::Conversion;
 use crate::stream::Gap;
 use crate::units::{Cpu, Tid};
 
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Listed {
+    Nothing,
+    Something,
+}
+
 /// Writes lines until the first failure, which it keeps.
 struct Lines<W> {
     out: W,
     result: io::Result<()>,
+    is_empty: bool,
     clock: Option<Conversion>,
     line: Vec<u8>,
     /// The start of the last line, and what it was made from.
@@ -37,6 +44,7 @@ impl<W: Write> Lines<W> {
         Lines {
             out,
             result: Ok(()),
+            is_empty: true,
             clock,
             line: Vec::new(),
             prefix: Vec::new(),
@@ -65,6 +73,7 @@ impl<W: Write> Lines<W> {
     }
 
     fn end(&mut self) {
+        self.is_empty = false;
         self.line.push(b'\n');
         if self.result.is_ok() {
             self.result = self.out.write_all(&self.line);
@@ -74,6 +83,7 @@ impl<W: Write> Lines<W> {
 
     /// A whole line, without who ran.
     fn bare(&mut self, text: std::fmt::Arguments<'_>) {
+        self.is_empty = false;
         if self.result.is_ok() {
             self.result = writeln!(self.out, "{text}");
         }
@@ -95,8 +105,9 @@ impl<W: Write> Lines<W> {
         }
     }
 
-    fn finish(mut self) -> io::Result<()> {
+    fn finish(mut self) -> io::Result<Listed> {
         self.end_pauses();
-        self.result.and_then(|()| self.out.flush())
+        self.result.and_then(|()| self.out.flush())?;
+        Ok(if self.is_empty { Listed::Nothing } else { Listed::Something })
     }
 }
