@@ -13,6 +13,7 @@ const MAX_SWITCH: Nanos = Nanos(100_000);
 #[derive(Debug)]
 struct Away {
     thread: Thread,
+    ring: Option<Ring>,
     since: Nanos,
     reason: Reason,
     woken: Option<Nanos>,
@@ -59,7 +60,7 @@ impl Waits {
                     self.unexplained.entry(ring).or_default().push((thread.tid, time));
                 }
                 let rivals = FxHashMap::default();
-                self.away.insert(thread.tid, Away { thread, since: time, reason, woken: None, rivals });
+                self.away.insert(thread.tid, Away { thread, ring, since: time, reason, woken: None, rivals });
             }
             SidebandKind::Exit(_) => self.end_turn(ring, time),
             SidebandKind::Switch { out: false, .. } => {
@@ -112,6 +113,10 @@ impl Waits {
     pub fn end(&mut self, thread: Thread, time: Nanos, setup: &Setup) -> Option<Wait> {
         let mut away = self.away.remove(&thread.tid)?;
         if away.reason == Reason::Preempted(None) {
+            // A rival still has the old CPU if the thread is back on another.
+            if let Some((rival, arrival)) = self.arrivals.get(&away.ring).filter(|(rival, _)| rival.tid != thread.tid) {
+                *away.rivals.entry(rival.clone()).or_default() += time - away.since.max(*arrival);
+            }
             away.reason = Reason::Preempted(away.chief_rival(time));
         }
         let Away { since, reason, woken, .. } = away;
@@ -140,21 +145,26 @@ mod tests {
     use crate::units::{Cpu, Pid};
 
     /// Who has preempted thread 1, which is away from 1 ms to 101 ms. Others have `turns`, in microseconds.
+    /// It is back on another CPU if the last of those goes on beyond that.
     fn preemptor(turns: &[(u32, std::ops::Range<u64>)]) -> Option<u32> {
         let setup = Setup { conversion: Some(Conversion::IDENTITY), ..Setup::new(Config::minimal(), String::new()) };
         let (mut waits, processes) = (Waits::default(), Processes::new(&setup));
         let thread = |tid| Thread { pid: Pid(1), tid: Tid(tid) };
-        let mut switch = |tid, out, micros: u64| {
+        let mut switch = |cpu, tid, out, micros: u64| {
             let kind = SidebandKind::Switch { out, other: None, is_preempted: out };
-            let sideband = Sideband { time: Nanos(1000 * micros), cpu: Some(Cpu(0)), thread: thread(tid), kind };
+            let sideband = Sideband { time: Nanos(1000 * micros), cpu: Some(Cpu(cpu)), thread: thread(tid), kind };
             waits.observe(&sideband, &setup, &processes);
         };
-        switch(1, true, 1000);
+        switch(0, 1, true, 1000);
+        let mut free_cpu = 0;
         for (tid, turn) in turns {
-            switch(*tid, false, turn.start);
-            switch(*tid, true, turn.end);
+            switch(0, *tid, false, turn.start);
+            match turn.end < 101_000 {
+                true => switch(0, *tid, true, turn.end),
+                false => free_cpu = 1,
+            }
         }
-        switch(1, false, 101_000);
+        switch(free_cpu, 1, false, 101_000);
         match waits.end(thread(1), Nanos(101_000_000), &setup).unwrap().reason {
             Reason::Preempted(by) => by.map(|by| by.tid.0),
             other => panic!("{other:?}"),
@@ -166,5 +176,6 @@ mod tests {
         assert_eq!(preemptor(&[(2, 1010..2000), (3, 2010..100_000)]), Some(2));
         assert_eq!(preemptor(&[(2, 5000..6000), (3, 7000..40_000), (3, 60_000..90_000)]), Some(3));
         assert_eq!(preemptor(&[(2, 5000..6000), (3, 7000..40_000)]), None);
+        assert_eq!([preemptor(&[(2, 5000..200_000)]), preemptor(&[(2, 90_000..200_000)])], [Some(2), None]);
     }
 }
