@@ -437,7 +437,9 @@ impl Sink for Tally {
             None => Part::All,
         };
         self.runs.warnings.extend(warning_of_outage(&outage, affected));
-        let mut gap = describe(&outage, affected, self.conversion);
+        // The ledger makes one entry of gaps that repeat, so those outside the window cannot be taken out later.
+        let is_outside = start >= self.window.end || outage.end.is_some_and(|end| end < self.window.start);
+        let mut gap = describe(&outage, affected, self.conversion).filter(|_| !is_outside);
         if self.detail.has_all_calls()
             && let Some(gap) = gap.take()
         {
