@@ -159,6 +159,8 @@ pub struct Branch {
 }
 
 /// Instructions of the current function, and then a call, a return to the caller or a move to another function.
+///
+/// While lines are followed, the fast path's own batch also has steps that end in none of those. No sink sees them.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Transfer {
     /// A running total, which includes those of the earlier transfers in its batch.

@@ -74,16 +74,16 @@ impl FastPath {
     fn advance<S: Sink>(&mut self, walk: &mut Walk, engine: Engine, blocks: &mut Blocks, sink: &mut S) -> bool {
         if self.take_over(walk, blocks) {
             let counts = walk.is_counting::<S>(blocks);
-            let has_spots = blocks.functions().follows_lines;
+            let follows_lines = blocks.functions().follows_lines;
             let period = walk.reader().period();
             let mut goes_on = true;
             while goes_on {
-                let index = self.run(period, engine, counts, has_spots);
+                let index = self.run(period, engine, counts, follows_lines);
                 goes_on = self.sample_or_fill(index, blocks) && self.make_room();
                 if !goes_on || self.batch.room() <= SAMPLE_PERIOD {
                     engine.with_features(
                         #[inline(always)]
-                        || match has_spots {
+                        || match follows_lines {
                             true => self.batch.tell_spots(&self.steps.spots, period, blocks.functions(), sink),
                             false => sink.transfers(self.batch.take_transfers(), period, blocks.functions()),
                         },
@@ -132,15 +132,15 @@ impl FastPath {
 
     /// Runs the hot loop, and returns the index of the step before which it has stopped.
     #[inline]
-    fn run(&mut self, period: &PsbPeriod, engine: Engine, counts: bool, has_spots: bool) -> usize {
+    fn run(&mut self, period: &PsbPeriod, engine: Engine, counts: bool, follows_lines: bool) -> usize {
         if counts {
             self.taken.resize(self.steps.all().len(), 0);
         }
-        if has_spots {
+        if follows_lines {
             let steps = self.steps.all().len();
             self.steps.spots.paths.resize(steps, Path::default());
         }
-        match (counts, has_spots) {
+        match (counts, follows_lines) {
             (false, false) => self.run_as::<false, false>(period, engine),
             (true, false) => self.run_as::<true, false>(period, engine),
             (false, true) => self.run_as::<false, true>(period, engine),
