@@ -31,13 +31,13 @@ impl RunOut {
             SidebandKind::Switch { out: false, .. } => {
                 self.until += self.preempted_since.take().map_or(Nanos(0), |since| time - since);
             }
-            // It blocks or ends in code that comes after the return.
+            // It has returned by now, unless it is in a signal handler. That could sleep for any length of time.
             SidebandKind::Switch { out: true, .. } | SidebandKind::Exit(_) => self.until = time,
             _ => {}
         }
     }
 
-    /// When the thread is sure to have returned. `None` if that is not so by `now`.
+    /// When the thread is taken to have returned. `None` if that is not so by `now`.
     pub fn end(&self, now: Nanos) -> Option<Nanos> {
         (self.preempted_since.is_none() && self.until <= now).then_some(self.until)
     }
