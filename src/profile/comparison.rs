@@ -315,7 +315,7 @@ impl Observer for Comparer {
         let duration = probed.map_or(self.clock.span(call.age().unwrap_or_default()), ProbedCall::duration);
         let mut sample = |account| {
             let traced = SingleCall::new(call, info, self.clock);
-            let by_probes = probed.map(|probed| SingleCall::of_probes(probed, traced.function.clone(), Some(&traced)));
+            let by_probes = probed.map(|probed| SingleCall::of_probes(probed, Some(&traced)));
             Sample { serial: call.serial, call: by_probes.unwrap_or(traced), is_open, account }
         };
         if samples.slowest.as_ref().is_none_or(|slowest| duration > slowest.call.duration_ns) {

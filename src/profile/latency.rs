@@ -116,9 +116,9 @@ impl SingleCall {
     }
 
     /// With the duration that probes have found. `traced` is what the trace has of the same call.
-    pub fn of_probes(probed: &ProbedCall, function: String, traced: Option<&SingleCall>) -> SingleCall {
+    pub fn of_probes(probed: &ProbedCall, traced: Option<&SingleCall>) -> SingleCall {
         SingleCall {
-            function,
+            function: probed.function.clone(),
             pid: probed.pid,
             tid: probed.tid,
             comm: traced.map_or_else(|| format!("thread {}", probed.tid), |call| call.comm.clone()),

@@ -8,8 +8,8 @@ use crate::pt::clock::Conversion;
 use crate::stream::{ProbedCall, Setup};
 use crate::units::Nanos;
 
-/// A probe fires just after the CALL, and timestamps in the trace lag. So its call is the last that its thread has
-/// begun by then.
+/// A probe fires just after the CALL, and timestamps in the trace lag. So its call is the last of its function that
+/// its thread has begun by then.
 #[derive(Debug)]
 pub struct ProbedCalls {
     clock: Conversion,
@@ -30,12 +30,12 @@ impl ProbedCalls {
         self.all.extend((self.all.len() < MAX_CALLS).then(|| (call.clone(), None)));
     }
 
-    /// `stay` is of a function that has probes.
-    pub fn enter(&mut self, stay: &Stay, info: &ThreadInfo<'_>) {
+    pub fn enter(&mut self, stay: &Stay, info: &mut ThreadInfo<'_>) {
         let (Some((serial, start)), Boundary::Seen) = (stay.call, stay.opening) else { return };
         let Some(start) = self.clock.nanos(start) else { return };
         for (probed, found) in &mut self.all {
-            if probed.tid == info.thread.tid && start <= probed.start_ns {
+            let has_begun_by_then = probed.tid == info.thread.tid && start <= probed.start_ns;
+            if has_begun_by_then && probed.function == info.catalog.function(stay.function).label() {
                 *found = Some(serial);
             }
         }

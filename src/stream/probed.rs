@@ -60,6 +60,8 @@ impl ProbeSample {
 
 #[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct ProbedCall {
+    /// As a report labels it.
+    pub function: String,
     pub pid: Pid,
     /// The thread in which it began.
     pub tid: Tid,

@@ -78,6 +78,7 @@ impl OpenCalls {
         if let Some(timed) = &site.enters {
             let arguments = sample.arguments(site.is_go);
             let call = ProbedCall {
+                function: timed.function.label(),
                 pid: thread.pid,
                 tid: thread.tid,
                 start_ns: time,

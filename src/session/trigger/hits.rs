@@ -130,7 +130,7 @@ impl<'a> Hits<'a> {
         let (limit, resolution) = (self.limit(), self.setup.resolution());
         let is_slow = |call: &SingleCall| self.condition.longer_than.is_none_or(|limit| call.duration_ns > limit);
         let has_gap = resolution.is_some() && !matches!(traced, Some((_, Fate::Ended | Fate::Open | Fate::Switch)));
-        let by_probes = SingleCall::of_probes(&probed, function.label(), traced.as_ref().map(|(call, _)| call));
+        let by_probes = SingleCall::of_probes(&probed, traced.as_ref().map(|(call, _)| call));
         let seen = self.watched.of(&function);
         let (call, length) = match (end, traced) {
             // The RET that a probe saw can be a later call's, with the same stack pointer and return address.
@@ -153,7 +153,7 @@ impl<'a> Hits<'a> {
 
 /// What has `explain` take a decoded call that has not ended for the slow one.
 fn still_open(Hit { call, length, .. }: &Hit) -> Option<Record> {
-    let &SingleCall { pid, tid, start_ns, end_ns, .. } = call;
-    let call = ProbedCall { pid, tid, start_ns, end_ns, has_ended: false, arguments: Vec::new() };
+    let SingleCall { function, pid, tid, start_ns, end_ns, .. } = call.clone();
+    let call = ProbedCall { function, pid, tid, start_ns, end_ns, has_ended: false, arguments: Vec::new() };
     (*length == Length::StillOpen).then(|| Record::Call(call.into()))
 }

@@ -61,6 +61,12 @@ fn a_slow_a_hanging_and_a_deep_call_are_caught_and_explained() {
         assert!(duration >= least * MS && was_open == is_open, "{recording}");
         assert!(difference["kinds"]["off-cpu"].as_u64() >= Some((least - 50) * MS), "{difference}");
     }
+
+    // What the probes saw of `handle` is not taken for the call of `main`, which has slept ten times before it.
+    let least = explained(&scratch, "3", "handle").0 + 20 * MS;
+    let output = scratch.sh("ptscope explain --json -i 3 main");
+    let is_timed_right = || explained(&scratch, "3", "main").0 >= least;
+    assert!(output.stderr.contains("no call of main lies whole") || is_timed_right(), "{}", output.stdout);
 }
 
 #[test]
@@ -117,6 +123,7 @@ fn a_kernel_function_is_caught_and_explained() {
         cat /sys/kernel/tracing/kprobe_events";
     let output = scratch.build("handler", "handler.c", "").lab("", script).succeeded().said("kprobes");
     assert_eq!(output.stdout, "");
+    assert!(!output.stderr.contains("not in its trace"), "{}", output.stderr);
     let (duration, _, difference) = explained(&scratch, "ptscope.data", "do_nanosleep");
     assert!(duration >= 299 * MS && difference["kinds"]["off-cpu"].as_u64() >= Some(250 * MS), "{difference}");
 }
