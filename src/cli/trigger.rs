@@ -150,5 +150,11 @@ fn seen_words(seen: &Seen, times: Percentiles, resolution: Option<Nanos>) -> Str
     let [p50, p90, p99, max] =
         [times.p50_ns, times.p90_ns, times.p99_ns, times.max_ns].map(|span| call_duration(span, resolution));
     parts.extend((timed != 0).then(|| format!("p50 {p50}, p90 {p90}, p99 {p99}, max {max}")));
+    parts.extend((seen.repeated != 0).then(|| {
+        format!(
+            "{} taken for Go's preemption at the probe, not for a call after a panic",
+            counted(seen.repeated, "repeat")
+        )
+    }));
     parts.join("; ")
 }

@@ -2,6 +2,9 @@
 //!
 //! A call is known by its stack pointer at the entry, which is the same at its return, whatever thread runs it by then.
 //! Go moves its stacks, so there a goroutine's calls are kept in order instead.
+//!
+//! Go's preemption signal is often taken at a breakpoint, since the trap is slow. The goroutine is resumed by a RET,
+//! without the resume flag, so the breakpoint fires again.
 
 use std::sync::Arc;
 
@@ -27,6 +30,8 @@ pub enum End {
     Lost,
     /// Its thread, its program or the tracing has ended, or it has been open for long enough.
     Open,
+    /// It is taken for a second sample of its goroutine's open call. After a panic, it would be a call of its own.
+    Repeated,
 }
 
 #[derive(Clone, Debug)]
@@ -37,6 +42,8 @@ pub struct OpenCall {
     return_address: u64,
     /// The event that saw it begin.
     seen_by: (Option<Cpu>, u64),
+    /// The stack pointer of the call within it that has just returned, until another begins.
+    returned_callee: Option<u64>,
     /// Whether it may go on in any thread of its process.
     pub can_move: bool,
     /// Whether it has been reported as still open.
@@ -92,14 +99,26 @@ impl OpenCalls {
                 stack_pointer: sample.stack_pointer(),
                 return_address: sample.top_of_stack,
                 seen_by: (cpu, sample.event),
+                returned_callee: None,
                 can_move: site.is_go || self.has_moved,
                 is_reported: false,
             };
             self.enter(key, open, site.is_go);
         }
         if site.is_return {
+            let at = Some(sample.stack_pointer());
+            if site.is_go && self.innermost(key).is_some_and(|open| open.returned_callee == at) {
+                return;
+            }
             self.leave(key, |open| open.return_address == sample.top_of_stack, thread, time);
+            if let Some(caller) = self.innermost(key) {
+                caller.returned_callee = at;
+            }
         }
+    }
+
+    fn innermost(&mut self, key: (Pid, u64)) -> Option<&mut OpenCall> {
+        self.open.get_mut(&key)?.last_mut()
     }
 
     fn enter(&mut self, key: (Pid, u64), new: OpenCall, is_go: bool) {
@@ -116,12 +135,18 @@ impl OpenCalls {
             if old.timed.loops_to_entry || is_duplicate {
                 return;
             }
+            if is_go && !new.call.arguments.is_empty() && old.call.arguments == new.call.arguments {
+                return self.ended.push((new, End::Repeated));
+            }
         }
         let stays = |old: &OpenCall| match is_go && old.stack_pointer != new.stack_pointer {
             true => true,
             false => is_same_frame(old) && old.timed.has_tail_call && !Arc::ptr_eq(&old.timed, &new.timed),
         };
         self.ended.extend(calls.extract_if(.., |old| !stays(old)).map(|old| ended(old, End::Unseen, time)));
+        if let Some(caller) = calls.last_mut() {
+            caller.returned_callee = None;
+        }
         calls.push(new);
     }
 

@@ -144,6 +144,7 @@ impl<'a> Hits<'a> {
                     End::Returned | End::ReturnedLate => (by_probes, Length::Timed),
                     End::Open => (by_probes, Length::StillOpen),
                     End::Unseen | End::Lost => (traced.map(|(call, _)| call).filter(is_slow)?, Length::AtLeast),
+                    End::Repeated => return None,
                 }
             }
         };

@@ -62,5 +62,6 @@ pub fn count(seen: &mut Seen, end: End, duration: Nanos, limit: Nanos) {
         End::Unseen => seen.unsettled += 1,
         End::Lost => seen.untimed.add(Fate::Gap),
         End::Open => seen.untimed.add(Fate::Open),
+        End::Repeated => seen.repeated += 1,
     }
 }

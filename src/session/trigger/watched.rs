@@ -39,6 +39,8 @@ pub struct Seen {
     pub unseen: u64,
     /// How many more ended where there was no probe, and their trace was not there to say when.
     pub unsettled: u64,
+    /// How often a goroutine came to the entry's probe again. Those are not among the calls.
+    pub repeated: u64,
     /// How many are among the timed, and will be counted as open too, until all counts are added up.
     pub(super) returned_late: u64,
 }
@@ -59,12 +61,13 @@ impl Watched {
         self.hits += other.hits;
         self.dropped += other.dropped;
         self.has_failed |= other.has_failed;
-        for (function, Seen { timed, untimed, unseen, unsettled, returned_late }) in other.functions {
+        for (function, Seen { timed, untimed, unseen, unsettled, repeated, returned_late }) in other.functions {
             let seen = self.of(&function);
             seen.timed.merge(timed);
             seen.untimed.merge(untimed);
             seen.unseen += unseen;
             seen.unsettled += unsettled;
+            seen.repeated += repeated;
             seen.returned_late += returned_late;
             let twice = seen.returned_late.min(seen.untimed.open);
             seen.untimed.open -= twice;

@@ -85,6 +85,17 @@ fn the_calls_of_fibers_and_goroutines_are_timed_by_their_own_returns() {
 }
 
 #[test]
+fn a_goroutine_that_is_preempted_at_a_probe_neither_gains_a_call_nor_ends_one() {
+    let Some(scratch) = Scratch::with_lab().and(Scratch::with(&["go"])) else { return };
+    let script = "ptscope record --hits 9 --when 'main.nest > 3s' -- ./preempted";
+    let output = scratch.build("preempted", "preempted.go", "").lab("", script).succeeded();
+    let mut depths = first_arguments(&output);
+    depths.sort();
+    assert_eq!(depths, ["1", "2"], "{}", output.stderr);
+    output.said("by 2 breakpoints").said("main.nest: 20,002 calls; p50").said("taken for Go's preemption");
+}
+
+#[test]
 fn many_exits_exceptions_tail_calls_recursion_and_late_libraries_give_the_one_slow_call() {
     let Some(scratch) = Scratch::with_lab() else { return };
     scratch.build("exits", "exits.cc", "").build("later.so", "exits.cc", "-shared -fPIC");
