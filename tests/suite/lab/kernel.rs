@@ -137,7 +137,9 @@ fn modules_that_share_addresses_keep_their_own_names_sections_and_counts() {
     let addresses = lab_with_waits(&scratch, "", script).succeeded().stdout;
     assert_eq!(addresses.lines().next(), addresses.lines().nth(1));
     let report = scratch.report("");
-    for (module, calls) in [("resident", [7, 14, 21]), ("first", [111, 221, 330]), ("second", [110, 221, 330])] {
+    // The call from the second's init code is in a gap. It is seen only if an interrupt comes right at its entry.
+    let hot = report.of("second_hot", "calls").clamp(110, 111);
+    for (module, calls) in [("resident", [7, 14, 21]), ("first", [111, 221, 330]), ("second", [hot, 221, 330])] {
         for ((name, section), calls) in
             [("hot", ".text"), ("rare", ".text.unlikely"), ("apart", ".mine")].into_iter().zip(calls)
         {
