@@ -79,6 +79,13 @@ impl RingSequencer {
         while self.received < end {
             self.acknowledge(outlet);
             let next = self.announced.front().copied();
+            // The kernel writes a thread's switch record first, and only then stops its trace and publishes it.
+            if let Some((_, time)) = next
+                && outlet.setup.traces_kernel
+                && outlet.setup.switches == Switches::PerTask
+            {
+                self.schedule.prolong_to(time);
+            }
             if !self.cutter.may_have_holes && next.is_some_and(|(aux, time)| self.is_doubtful(aux, time)) {
                 self.hand_out_all(outlet);
                 self.cutter.may_have_holes = true;

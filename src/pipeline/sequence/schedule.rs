@@ -132,6 +132,14 @@ impl Schedule {
         }
     }
 
+    /// The last thread that began to run by `time` was still on the CPU then.
+    pub fn prolong_to(&mut self, time: Nanos) {
+        let begun = self.0.partition_point(|span| span.start <= time);
+        if let Some(end) = self.0.range_mut(..begun).next_back().and_then(|span| span.end.as_mut()) {
+            *end = time.max(*end);
+        }
+    }
+
     fn count_ended_by(&self, time: Nanos) -> usize {
         self.0.partition_point(|span| span.has_ended_by(time))
     }
