@@ -9,6 +9,7 @@ use std::thread::JoinHandle;
 
 use crossbeam::channel::{Receiver, Sender, unbounded};
 use nix::fcntl::renameat;
+use nix::unistd::{UnlinkatFlags, unlinkat};
 use rustc_hash::FxHashSet;
 
 use super::destination::create_file;
@@ -110,7 +111,7 @@ fn copy_code(code: &Code, directory: &OwnedFd) -> io::Result<u64> {
     let name = if *code.path == *Map::VDSO { "vdso" } else { "elf" };
     let mut size = copy(&*open(&files.code)?, directory, &entry.join(name))?;
     if let Some(debug) = files.debug.as_ref().map(open).transpose()?
-        && debug.metadata()?.len() <= MAX_DEBUG_FILE
+        && debug.metadata().is_ok_and(|metadata| metadata.len() <= MAX_DEBUG_FILE)
     {
         size += copy(&debug, directory, &entry.join("debug"))?;
     }
@@ -118,14 +119,19 @@ fn copy_code(code: &Code, directory: &OwnedFd) -> io::Result<u64> {
 }
 
 /// Copies, and never links: the original's owner could change it. A copy that is cut short never gets its name.
+///
+/// An original that cannot be read is left out, and its code becomes a gap. Its owner must not end the recording.
 fn copy(original: &File, directory: &OwnedFd, path: &Path) -> io::Result<u64> {
+    let Ok(size) = original.metadata().map(|metadata| metadata.len()) else { return Ok(0) };
     let partial = path.with_extension("part");
     let mut copy = create_file(directory, &partial)?;
-    let size = original.metadata()?.len();
     let mut offset = 0;
     let mut buffer = vec![0; size.min(1 << 20) as usize];
     while offset < size {
-        let length = original.read_at(&mut buffer, offset)?;
+        let Ok(length) = original.read_at(&mut buffer, offset) else {
+            unlinkat(directory, &partial, UnlinkatFlags::NoRemoveDir)?;
+            return Ok(0);
+        };
         if length == 0 {
             break;
         }
