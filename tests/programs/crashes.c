@@ -23,7 +23,7 @@ KEPT long descend(long depth) { return descend(depth + 1) ^ sink; }
 
 KEPT void await_kill(int signal) { sink += system("(sleep 0.2; kill -SEGV $PPID) &") + pause(); }
 
-static void *spin(void *unused)
+static void *keep_busy(void *unused)
 {
 	while (sink != -1)
 		asm volatile("pause");
@@ -64,7 +64,7 @@ int main(int argc, char **argv)
 {
 	pthread_t thread;
 
-	pthread_create(&thread, NULL, spin, NULL);
+	pthread_create(&thread, NULL, keep_busy, NULL);
 	pthread_create(&thread, NULL, doze, NULL);
 	pthread_create(&thread, NULL, work, argv[1]);
 	pthread_join(thread, NULL);
