@@ -17,6 +17,7 @@ mod flow;
 pub mod fuzzing;
 mod host;
 mod pipeline;
+mod privilege;
 mod profile;
 mod pt;
 mod recording;

@@ -1,0 +1,7 @@
+//! Splits ptscope into a broker, which keeps the privilege, and a worker, which does everything else.
+
+mod link;
+mod request;
+mod rights;
+pub mod sys;
+mod user;
