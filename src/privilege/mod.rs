@@ -1,5 +1,6 @@
 //! Splits ptscope into a broker, which keeps the privilege, and a worker, which does everything else.
 
+mod broker;
 mod link;
 mod request;
 mod rights;
