@@ -35,11 +35,17 @@ pub struct Collector {
 }
 
 impl Collector {
-    pub(super) fn new(setup: &Setup, mut tracepoints: Tracepoints, kernel: Option<KernelWatch>) -> Collector {
+    pub(super) fn new(
+        setup: &Setup,
+        mut tracepoints: Tracepoints,
+        kernel: Option<KernelWatch>,
+        files: MappedFiles,
+    ) -> Collector {
         if setup.traces_kernel && setup.switches == Switches::PerTask {
             tracepoints.keep_to_targets();
         }
         Collector {
+            files,
             kernel,
             tracepoints,
             hypervisors: (setup.source == Source::Hardware && !setup.traces_kernel).then(Hypervisors::default),
@@ -137,15 +143,15 @@ impl Collector {
             *map = original;
             return;
         }
+        if map.is_jitdump() {
+            self.generated.add_jitdump(map, self.files.peek(map).map(|found| found.opened.file), time);
+            return;
+        }
         // The process's memory is the next best thing.
         self.generated.add(map, time);
         // Whoever reads the recording can tell for themselves that a file is not there, but not why.
         let warning = Warning::not_saved(&map.path, why);
-        if why != Unavailable::NotFound
-            && !map.is_jitdump()
-            && self.warned.len() < MAX_WARNINGS
-            && self.warned.insert(warning.clone())
-        {
+        if why != Unavailable::NotFound && self.warned.len() < MAX_WARNINGS && self.warned.insert(warning.clone()) {
             out.push(Record::Warning(warning));
         }
     }

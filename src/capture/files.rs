@@ -4,19 +4,19 @@
 //! the identity that the kernel gave for the mapping.
 
 use std::collections::VecDeque;
-use std::fs::File;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::PathBuf;
+use std::path::Path;
 use std::sync::{Arc, Weak};
 
 use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, fstatfs};
 use rustc_hash::FxHashMap;
 
-use super::User;
+use super::roots::{Beneath, root_of};
 use crate::code::{
-    Extent, NamedFile, find_cached_debug_file, find_debug_file, first_available, identify, open_regular, own_vdso,
+    Extent, find_debug_file_by, find_debug_file_in_stores, first_available, identify, open_regular, own_vdso,
 };
-use crate::stream::{BuildId, Code, Content, ElfFiles, Identity, Map, Unavailable};
+use crate::privilege::{Lookup, Opened, ProcEntry, Root, User, names_in, open_in_proc};
+use crate::stream::{BuildId, Code, Content, ElfFiles, Identity, Map, Resolver, Unavailable};
 use crate::units::ObjectAddress;
 
 /// So many of the files that were mapped last stay open, because a brief process may be gone before we can reach its
@@ -30,6 +30,8 @@ type Version = (u64, u64, u64, i64, i64);
 
 #[derive(Debug, Default)]
 pub struct MappedFiles {
+    /// They stand in for the root of a process that has exited.
+    target_roots: Vec<Arc<Root>>,
     /// Every file that has gone into the stream. It is open for as long as a mapping or `recent` holds it.
     collected: FxHashMap<BuildId, Weak<ElfFiles>>,
     /// The latest last.
@@ -40,7 +42,32 @@ pub struct MappedFiles {
     vdsos: [Option<Result<Code, Unavailable>>; 2],
 }
 
+/// A file of the traced side.
+#[derive(Debug)]
+pub struct Found {
+    pub opened: Opened,
+    /// It opens the paths that the file names. `None` if it is not known whose file it is.
+    pub beneath: Option<Beneath>,
+}
+
+impl Found {
+    /// Adds its debug file, if it has one. It is the file that was mapped from `path`.
+    pub fn with_debug_file(&self, path: &Path) -> Result<ElfFiles, Unavailable> {
+        let (file, beneath) = (self.opened.file.try_clone()?, self.beneath.clone());
+        let mut debug = beneath.as_ref().map(|root| find_debug_file_by(&file, path, root)).transpose()?.flatten();
+        if debug.is_none() {
+            debug = find_debug_file_in_stores(&file, &User::debuginfod_caches())?;
+        }
+        let resolver: Arc<dyn Resolver> = Arc::new(beneath);
+        Ok(ElfFiles { code: file.into(), debug: debug.map(|debug| debug.file.into()), resolver: Some(resolver) })
+    }
+}
+
 impl MappedFiles {
+    pub fn new(target_roots: Vec<Arc<Root>>) -> MappedFiles {
+        MappedFiles { target_roots, ..MappedFiles::default() }
+    }
+
     pub fn code(&mut self, map: &Map) -> Result<Code, Unavailable> {
         if map.is_vdso() {
             let is_32_bits = map.start.0 <= u32::MAX.into();
@@ -57,10 +84,10 @@ impl MappedFiles {
     }
 
     /// Opens the file of `map`, without taking it into the stream.
-    pub fn peek(map: &Map) -> Option<NamedFile> {
-        candidates(map).filter_map(|candidate| NamedFile::open(candidate.path).ok()).find(|found| match map.identity {
-            Identity::Build(wanted) => identify(&found.file) == Ok(wanted),
-            Identity::Inode { .. } => is_mapped(&found.file, map),
+    pub fn peek(&self, map: &Map) -> Option<Found> {
+        candidates(map, &self.target_roots).flatten().find(|Found { opened, .. }| match map.identity {
+            Identity::Build(wanted) => identify(&opened.file) == Ok(wanted),
+            Identity::Inode { .. } => is_mapped(opened, map),
         })
     }
 
@@ -82,76 +109,79 @@ impl MappedFiles {
         if !map.is_file() {
             return Err(Unavailable::NotFound);
         }
-        let (id, file) = first_available(candidates(map).map(|candidate| self.open(&candidate, map)))?;
-        if let Some(files) = self.still_open(id) {
-            return Ok((id, files));
-        }
-        let roots = [format!("/proc/{}/root", map.thread.tid).into(), "/".into()];
-        let find_debug = || Ok(find_debug_file(&file, &map.path, &roots));
-        // Without the process's rights there are no names from a debug file, but there is still the code.
-        let debug = User::act(User::behind(map.thread.tid).as_ref(), find_debug).unwrap_or(Ok(None))?;
-        let find_cached = || Ok(find_cached_debug_file(&file, &User::debuginfod_caches())?);
-        let debug = debug.or_else(|| User::act(User::invoking().as_ref(), find_cached).ok()?);
-        Ok((id, Arc::new(ElfFiles { code: file.into(), debug: debug.map(|debug| debug.file.into()) })))
-    }
-
-    fn open(&mut self, candidate: &Candidate, map: &Map) -> Result<(BuildId, File), Unavailable> {
-        match self.verify(open_regular(&candidate.path), map) {
-            // That a guess is wrong says nothing about the file.
-            Err(why) if candidate.is_guess && why != Unavailable::TooFewDescriptors => Err(Unavailable::NotFound),
-            outcome => outcome,
-        }
-    }
-
-    fn verify(&mut self, file: Result<File, Unavailable>, map: &Map) -> Result<(BuildId, File), Unavailable> {
-        let file = file?;
-        let metadata = file.metadata()?;
-        if self.identified.len() == MAX_IDENTIFIED {
-            self.identified.clear();
-        }
-        let version = (metadata.dev(), metadata.ino(), metadata.size(), metadata.ctime(), metadata.ctime_nsec());
-        let mut id = || *self.identified.entry(version).or_insert_with(|| identify(&file));
-        match map.identity {
-            Identity::Inode { .. } if is_mapped(&file, map) => Ok((id()?, file)),
-            Identity::Build(wanted) if id() == Ok(wanted) => Ok((wanted, file)),
-            _ => Err(Unavailable::Replaced),
+        let identified = &mut self.identified;
+        let mut last_resort = Unavailable::NotFound;
+        let attempts = candidates(map, &self.target_roots).map(|found| {
+            let outcome = found.and_then(|found| Ok((verify(identified, &found.opened, map)?, found)));
+            // That a guess is wrong says nothing about the file. Only the last candidate is no guess.
+            outcome.map_err(|why| {
+                last_resort = why;
+                if why == Unavailable::TooFewDescriptors { why } else { Unavailable::NotFound }
+            })
+        });
+        let (id, found) = first_available(attempts).map_err(|why| why.max(last_resort))?;
+        match self.still_open(id) {
+            Some(files) => Ok((id, files)),
+            None => Ok((id, Arc::new(found.with_debug_file(&map.path)?))),
         }
     }
 }
 
-/// Whether `file` is that of `map`, which gives an inode.
-fn is_mapped(file: &File, map: &Map) -> bool {
-    let (Identity::Inode { inode, .. }, Ok(metadata)) = (map.identity, file.metadata()) else { return false };
+/// The id of `opened`, if it is the file of `map`.
+fn verify(
+    identified: &mut FxHashMap<Version, Result<BuildId, Unavailable>>,
+    opened: &Opened,
+    map: &Map,
+) -> Result<BuildId, Unavailable> {
+    let metadata = opened.file.metadata()?;
+    if identified.len() == MAX_IDENTIFIED {
+        identified.clear();
+    }
+    let version = (metadata.dev(), metadata.ino(), metadata.size(), metadata.ctime(), metadata.ctime_nsec());
+    let mut id = || *identified.entry(version).or_insert_with(|| identify(&opened.file));
+    match map.identity {
+        Identity::Inode { .. } if is_mapped(opened, map) => id(),
+        Identity::Build(wanted) if id() == Ok(wanted) => Ok(wanted),
+        _ => Err(Unavailable::Replaced),
+    }
+}
+
+/// Whether `opened` is the file of `map`, which gives an inode.
+fn is_mapped(opened: &Opened, map: &Map) -> bool {
+    let (Identity::Inode { inode, .. }, file) = (map.identity, &opened.file) else { return false };
     // A file that overlayfs has copied up has another inode than its mappings, so its bytes have to tell.
     let has_same_bytes = || {
-        let size = map.length.min(metadata.size().checked_sub(map.offset.0)?);
+        let size = map.length.min(file.metadata().ok()?.size().checked_sub(map.offset.0)?);
         let expected = Extent { offset: map.offset, address: ObjectAddress(0), size }.read(file)?;
         let mut found = vec![0; expected.len()];
-        File::open(format!("/proc/{}/mem", map.thread.tid)).ok()?.read_exact_at(&mut found, map.start.0).ok()?;
+        open_in_proc(map.thread.tid, ProcEntry::Memory).ok()?.read_exact_at(&mut found, map.start.0).ok()?;
         Some(size != 0 && found == expected)
     };
     let is_in_overlay = || fstatfs(file).is_ok_and(|found| found.filesystem_type() == OVERLAYFS_SUPER_MAGIC);
     // Overlay and btrfs files have another device than their mappings, so the inode has to do.
-    inode == metadata.ino() || (is_in_overlay() && has_same_bytes() == Some(true))
+    inode == opened.inode || (is_in_overlay() && has_same_bytes() == Some(true))
 }
 
-struct Candidate {
-    path: PathBuf,
-    /// Whether it may well be another file, or out of our reach, although all is in order.
-    is_guess: bool,
-}
-
-/// `map_files` needs privilege. The path may be in another mount namespace, or deleted. The process may be gone.
-fn candidates(map: &Map) -> impl Iterator<Item = Candidate> + use<> {
-    let guess = |path: PathBuf| Candidate { path, is_guess: true };
-    let named = |path: PathBuf| Candidate { path, is_guess: false };
-    let process = PathBuf::from(format!("/proc/{}", map.thread.tid));
-    let mapping = format!("map_files/{:x}-{:x}", map.start.0, map.start.0.wrapping_add(map.length));
-    let beneath_root = process.join("root").join(map.path.strip_prefix("/").unwrap_or(&map.path));
+/// Where the file of `map` may be.
+///
+/// `map_files` needs privilege, and fails on a FUSE mount. The path may be in another mount namespace, or deleted. The
+/// process may be gone. The last candidate is what we ourselves find at the path.
+fn candidates<'a>(map: &'a Map, target_roots: &'a [Arc<Root>]) -> impl Iterator<Item = Result<Found, Unavailable>> {
+    let (tid, own_root) = (map.thread.tid, root_of(map.thread));
     let is_deleted = map.path.as_os_str().as_encoded_bytes().ends_with(b" (deleted)");
-    let descriptors = if is_deleted { process.join("fd").read_dir().ok() } else { None };
-    let open_files = descriptors.into_iter().flatten().flatten().map(move |descriptor| guess(descriptor.path()));
-    [guess(process.join(mapping)), guess(beneath_root), guess(process.join("exe")), named(map.path.clone())]
-        .into_iter()
-        .chain(open_files)
+    let descriptors = is_deleted.then(|| open_in_proc(tid, ProcEntry::Descriptors).and_then(names_in).ok()).flatten();
+    let descriptors = descriptors.into_iter().flatten().filter_map(|name| name.to_str()?.parse().ok());
+    let mapping = ProcEntry::Mapping(map.start, map.start.plus(map.length));
+    let entries = [mapping, ProcEntry::Executable].into_iter().chain(descriptors.map(ProcEntry::Descriptor));
+    let in_proc = entries.map(move |entry| (open_in_proc(tid, entry).and_then(Opened::of), None));
+    let in_roots = own_root.clone().into_iter().chain(target_roots.iter().cloned());
+    let in_roots = in_roots.map(|root| (root.open(&root.inside(&map.path), Lookup::Mapped), Some(root)));
+    let guesses = in_proc.chain(in_roots).map(|(opened, root)| Ok((opened?, root)));
+    let at_path = std::iter::once_with(|| Ok((Opened::of(open_regular(&map.path)?)?, None)));
+    guesses.chain(at_path).map(move |candidate: Result<_, Unavailable>| {
+        let (opened, found_in) = candidate?;
+        let own = own_root.clone().map(|root| Beneath { root, lookup: Lookup::NamedByFile });
+        let beneath = own.or_else(|| Some(Beneath { root: found_in?, lookup: Lookup::NamedByDescendant }));
+        Ok(Found { opened, beneath })
+    })
 }

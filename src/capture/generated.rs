@@ -1,18 +1,17 @@
 //! Captures code that a process makes as it runs: from its jitdump if it writes one, and else from its memory.
 
 use std::collections::BTreeMap;
-use std::fs::{File, Metadata};
+use std::fs::File;
 use std::os::unix::fs::FileExt;
-use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use super::perf_map::PerfMap;
-use super::{User, synthesize};
+use super::perf_map::{PerfMap, PerfMapFile};
+use super::synthesize;
 use crate::code::jit::{JitTime, Jitdump};
-use crate::code::open_regular;
+use crate::privilege::{ProcEntry, open_in_proc};
 use crate::stream::{Fidelity, Map, Memory, Owner, Record, RuntimeCode, Symbol, Warning, printable_path};
 use crate::units::{Address, FileOffset, Nanos, ObjectAddress, Pid, Thread, Tid};
 
@@ -49,9 +48,8 @@ struct Process {
     perf_map: PerfMap,
     /// A thread through which to reach its files. The first may have exited.
     thread: Tid,
-    /// Its id in its own namespace.
-    own_pid: Option<String>,
-    user: Option<User>,
+    /// `None` if the process had exited before it was first seen.
+    perf_map_file: Option<PerfMapFile>,
     is_gone: bool,
 }
 
@@ -64,24 +62,21 @@ pub struct Generated {
     emitted: usize,
 }
 
-/// Opens what `thread` calls `path`, with its rights.
-fn open_as(thread: Tid, user: Option<&User>, path: &Path) -> Option<File> {
-    let beneath_root = PathBuf::from(format!("/proc/{thread}/root")).join(path.strip_prefix("/").ok()?);
-    User::act(user, || Ok(open_regular(&beneath_root).or_else(|_| open_regular(path)).ok())).ok()?
-}
-
 impl Generated {
-    /// Starts to watch `map`, which is a jitdump or code that no file holds.
+    /// Starts to watch `map`, which is code that no file holds.
     pub fn add(&mut self, map: &Map, time: Nanos) {
-        let pid = map.thread.pid;
-        let process = self.processes.entry(pid).or_insert_with(|| Process::open(map.thread));
-        if map.is_jitdump() {
-            process.jitdump =
-                open_as(process.thread, process.user.as_ref(), &map.path).map(|file| (Jitdump::new(file, pid), time));
-        } else {
-            process.remove_within(map);
-            process.regions.push(Region { map: map.clone(), since: time, read_at: None, parts: BTreeMap::new() });
-        }
+        let process = self.process(map.thread);
+        process.remove_within(map);
+        process.regions.push(Region { map: map.clone(), since: time, read_at: None, parts: BTreeMap::new() });
+    }
+
+    /// Starts to follow the jitdump that `map` announces, if its `file` could be opened.
+    pub fn add_jitdump(&mut self, map: &Map, file: Option<File>, time: Nanos) {
+        self.process(map.thread).jitdump = file.map(|file| (Jitdump::new(file, map.thread.pid), time));
+    }
+
+    fn process(&mut self, thread: Thread) -> &mut Process {
+        self.processes.entry(thread.pid).or_insert_with(|| Process::open(thread))
     }
 
     /// Stops watching what `map` has replaced.
@@ -129,6 +124,9 @@ impl Generated {
         let is_running = |&tid: &Tid| tid != thread.tid && has_memory(tid);
         let survivor = synthesize::threads_of(thread.pid).into_iter().find(is_running);
         process.thread = survivor.unwrap_or(thread.tid);
+        if let Some((file, survivor)) = process.perf_map_file.as_mut().zip(survivor) {
+            file.reach_through(survivor);
+        }
         survivor.is_none()
     }
 
@@ -136,7 +134,7 @@ impl Generated {
     pub fn end(&mut self, pid: Pid, now: Nanos, nanos: impl Fn(JitTime) -> Nanos, out: &mut Vec<Record>) {
         if let Some(mut process) = self.processes.remove(&pid) {
             process.is_gone = true;
-            process.update(pid, now, &nanos, &mut 0, out);
+            process.update(now, &nanos, &mut 0, out);
             if let Some(offset) = process.jitdump.and_then(|(jitdump, _)| jitdump.unread_from()) {
                 out.push(Record::Warning(Warning::unread_jitdump(pid, offset)));
             }
@@ -164,9 +162,9 @@ impl Generated {
         let is_new = |process: &Process| {
             process.jitdump.is_none() && process.regions.last().is_some_and(|region| region.read_at.is_none())
         };
-        for (&pid, process) in self.processes.iter_mut() {
-            if is_due || is_new(process) || (heeds_prompts && process.has_new_names(pid)) {
-                process.update(pid, now, &nanos, &mut room, out);
+        for process in self.processes.values_mut() {
+            if is_due || is_new(process) || (heeds_prompts && process.has_new_names()) {
+                process.update(now, &nanos, &mut room, out);
             }
         }
         for record in &out[first..] {
@@ -193,11 +191,9 @@ impl Process {
         let threads = std::iter::once_with(|| synthesize::threads_of(thread.pid)).flatten();
         let tid = std::iter::once(thread.tid).chain(threads).find(|&tid| has_memory(tid)).unwrap_or(thread.tid);
         Process {
-            memory: File::open(format!("/proc/{tid}/mem")).ok(),
+            memory: open_in_proc(tid, ProcEntry::Memory).ok(),
             thread: tid,
-            own_pid: synthesize::status_field(tid, "NStgid:")
-                .and_then(|pids| Some(pids.split_whitespace().last()?.to_owned())),
-            user: User::behind(tid),
+            perf_map_file: PerfMapFile::of(tid),
             ..Process::default()
         }
     }
@@ -207,43 +203,20 @@ impl Process {
         self.regions.retain(|old| old.map.start < map.start || end(&old.map) > end(map));
     }
 
-    fn update(
-        &mut self,
-        pid: Pid,
-        now: Nanos,
-        nanos: &impl Fn(JitTime) -> Nanos,
-        room: &mut usize,
-        out: &mut Vec<Record>,
-    ) {
+    fn update(&mut self, now: Nanos, nanos: &impl Fn(JitTime) -> Nanos, room: &mut usize, out: &mut Vec<Record>) {
         if let Some((jitdump, announced)) = &mut self.jitdump {
             out.extend(jitdump.read(|time| nanos(time).max(*announced)).into_iter().map(Record::RuntimeCode));
             return;
         }
-        let is_renamed = self.read_perf_map(pid);
+        let is_renamed = self.perf_map_file.as_mut().is_some_and(|file| self.perf_map.update(file));
         let memory = self.memory.as_ref().filter(|_| !self.is_gone);
         for region in &mut self.regions {
             region.update(memory, &self.perf_map.symbols, is_renamed, now, room, out);
         }
     }
 
-    /// The path of its `/tmp/perf-PID.map`, and what that file is now. `None` if it has none.
-    fn find_perf_map(&self, pid: Pid) -> Option<(String, Metadata)> {
-        let path = format!("/tmp/perf-{}.map", self.own_pid.clone().unwrap_or_else(|| pid.to_string()));
-        let metadata =
-            std::fs::metadata(format!("/proc/{}/root{path}", self.thread)).or_else(|_| std::fs::metadata(&path));
-        Some((path, metadata.ok()?))
-    }
-
-    fn has_new_names(&self, pid: Pid) -> bool {
-        self.jitdump.is_none()
-            && self.find_perf_map(pid).is_some_and(|(_, metadata)| self.perf_map.is_behind(&metadata))
-    }
-
-    /// Returns whether the process has rewritten its perf map.
-    fn read_perf_map(&mut self, pid: Pid) -> bool {
-        // Most processes never have one, and opening it as another user starts a thread, so look first.
-        let Some((path, metadata)) = self.find_perf_map(pid) else { return false };
-        self.perf_map.update(&metadata, || open_as(self.thread, self.user.as_ref(), path.as_ref()))
+    fn has_new_names(&self) -> bool {
+        self.jitdump.is_none() && self.perf_map_file.as_ref().is_some_and(|file| self.perf_map.is_behind(file))
     }
 }
 

@@ -6,7 +6,8 @@ use nix::errno::Errno;
 use perf_event_open_sys::bindings::{self as abi, perf_event_attr};
 
 use super::sys::PerfEvent;
-use super::tracepoints::{Tracepoint, Tracepoints};
+use super::tracepoints::Tracepoints;
+use crate::privilege::Tracepoint;
 use crate::stream::wire::Layout;
 use crate::units::Cpu;
 

@@ -9,9 +9,9 @@ use std::process::Command;
 
 use anyhow::{Context, Result};
 use nix::sys::personality::{self, Persona};
-use nix::unistd::{ForkResult, fork, setgid, setgroups, setuid};
+use nix::unistd::{ForkResult, Gid, Uid, fork, setgid, setgroups, setuid};
 
-use super::user::User;
+use crate::privilege::User;
 use crate::stream::printable;
 use crate::units::Pid;
 
@@ -120,9 +120,10 @@ pub fn stop_randomising() -> Result<()> {
 /// Returns only if it fails. Every descriptor of ours closes at the exec.
 fn become_command(mut command: Command, user: Option<&User>, mut wait: PipeReader) -> io::Error {
     let released = wait.read_exact(&mut [0]).and_then(|()| {
-        let Some(user) = user else { return Ok(()) };
-        setgroups(&user.groups).and_then(|()| setgid(user.gid)).and_then(|()| setuid(user.uid))?;
-        Ok(())
+        // Unlike the worker, the command may regain privilege as any of the user's programs may, by a setuid one.
+        let Some(User { rights, .. }) = user else { return Ok(()) };
+        setgroups(&rights.groups.iter().copied().map(Gid::from_raw).collect::<Vec<_>>())?;
+        Ok(setgid(Gid::from_raw(rights.gid)).and_then(|()| setuid(Uid::from_raw(rights.uid)))?)
     });
     released.err().unwrap_or_else(|| command.exec())
 }

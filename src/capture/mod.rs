@@ -19,18 +19,19 @@ mod pool;
 pub mod probe;
 mod probes;
 mod ring;
+mod roots;
 mod software;
 mod supervise;
 mod synthesize;
 mod sys;
+mod target_files;
 mod tracepoints;
-mod user;
 mod vcpus;
 mod vmx;
 
 use std::collections::BTreeSet;
 use std::ffi::OsString;
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::thread::JoinHandle;
 use std::time::Duration;
@@ -48,18 +49,20 @@ pub use launch::{CannotRun, Streams};
 pub use probes::{Condition, End, News, Trigger, Unwatched};
 pub use supervise::Ending;
 pub use sys::{duplicate_descriptor, ignore_hangup, is_hangup_ignored};
-pub use user::User;
 
 use crate::code::Pattern;
 use crate::host::{Demand, Host};
+use crate::privilege::{self, Grant, Root, Target, User};
 use crate::pt::config::Terms;
 use crate::stage::{self, queue};
 use crate::stream::{KernelCopy, Record, Setup, Sideband, SidebandKind, Whose, printable};
 use crate::units::{Cpu, Pid, Thread, Tid};
 use batches::Batches;
 use collector::Collector;
+use files::MappedFiles;
 use kernel::KernelWatch;
 use launch::Child;
+use software::Tracer;
 use supervise::Supervisor;
 
 /// Whose code to trace.
@@ -127,17 +130,20 @@ pub struct Request {
     /// Whether only the side-band is wanted, for a host that traces this machine.
     pub is_in_guest: bool,
     pub guest_code: bool,
-    pub guest_kernels: Vec<(Whose, Arc<KernelCopy>)>,
+    /// The directory of each guest's kernel, with its hypervisor if that is given.
+    pub guest_kernels: Vec<(Option<Pid>, PathBuf)>,
     pub aux_size: Option<usize>,
     pub duration: Option<Duration>,
     pub software: bool,
-    pub run_as: Option<User>,
+    pub run_as: Option<&'static User>,
     /// Whether the command runs without address randomisation.
     pub no_aslr: bool,
     pub streams: Streams,
     /// How often a live view is redrawn; `None` if there is none.
     pub interval: Option<Duration>,
     pub if_blind: IfBlind,
+    /// Those of the target, once the broker has started.
+    pub roots: Vec<Arc<Root>>,
 }
 
 /// What to do if the trace unit is blind from the start.
@@ -165,6 +171,23 @@ impl Request {
         }
     }
 
+    /// What the broker may do for it, apart from a launched command and the output.
+    pub fn grant(&self) -> Grant {
+        let target = match &self.scope {
+            Scope::Cpus(cpus) => Target::Cpus(cpus.clone()),
+            _ => Target::Processes(self.demand().processes),
+        };
+        Grant {
+            target,
+            pmu: Host::this_machine().pmu().filter(|_| !self.software && !self.is_in_guest).map(|pmu| pmu.kind),
+            kernel: self.kernel,
+            probes: !self.software && (self.trigger.is_some() || self.under.is_some()),
+            is_stepped: self.software,
+            inputs: self.guest_kernels.iter().map(|(_, path)| path.clone()).collect(),
+            ..Grant::default()
+        }
+    }
+
     fn describe_target(&self) -> String {
         const MAX_LENGTH: usize = 200;
         fn list<T: ToString>(items: &[T]) -> String {
@@ -187,6 +210,43 @@ impl Request {
     }
 }
 
+/// The command has been forked and the broker started. From here on, this process has no privilege.
+pub struct Unprivileged {
+    pub request: Request,
+    child: Option<Child>,
+    tracer: Option<Tracer>,
+    /// Why whole CPUs have to be traced in place of the target's threads, if they have.
+    shortage: Option<String>,
+}
+
+impl Unprivileged {
+    /// `outputs` are the directories in which recordings will be made.
+    ///
+    /// Must be called before the process has a second thread.
+    pub fn begin(mut request: Request, outputs: Vec<PathBuf>) -> Result<Unprivileged> {
+        request.scope.resolve()?;
+        let streams = std::mem::take(&mut request.streams);
+        let launch = || Child::hold(&request.command, request.run_as, streams);
+        if request.no_aslr {
+            launch::stop_randomising()?;
+        }
+        let child = (!request.command.is_empty()).then(launch).transpose()?;
+        let command = child.as_ref().map(Child::pid);
+        // After the fork, so that the command keeps the limit that it was meant to have.
+        raise_descriptor_limit();
+        let shortage = descriptor_shortage(&request);
+        let mut grant = Grant { command, outputs, ..request.grant() };
+        if shortage.is_some() {
+            grant.target = Target::Cpus(None);
+        }
+        privilege::start_broker(grant)?;
+        let tracer = command.filter(|_| request.software).map(Tracer::attach).transpose()?;
+        privilege::give_up()?;
+        request.roots = roots::of_target(&request.scope, command.filter(|_| request.run_as.is_none()));
+        Ok(Unprivileged { request, child, tracer, shortage })
+    }
+}
+
 /// Ready to trace. A launched command has yet to run.
 pub struct Capture {
     pub setup: Setup,
@@ -196,43 +256,39 @@ pub struct Capture {
     child: Option<Child>,
     /// `None` for single-stepping.
     events: Option<PerfEvents>,
+    tracer: Option<Tracer>,
     survey: Option<Survey>,
+    guest_kernels: Vec<Record>,
 }
 
 impl Capture {
-    pub fn open(mut request: Request) -> Result<Capture> {
-        request.scope.resolve()?;
-        let streams = std::mem::take(&mut request.streams);
-        let launch = || Child::hold(&request.command, request.run_as.as_ref(), streams);
-        if request.no_aslr {
-            launch::stop_randomising()?;
-        }
-        let child = (!request.command.is_empty()).then(launch).transpose()?;
-        // After the fork, so that the command keeps the limit that it was meant to have.
-        raise_descriptor_limit();
+    pub fn open(unprivileged: Unprivileged, guest_kernels: Vec<(Whose, Arc<KernelCopy>)>) -> Result<Capture> {
+        let Unprivileged { mut request, child, tracer, shortage } = unprivileged;
         let mut notes = Vec::new();
         let (mut setup, events) = match request.software {
             true => (software::setup(request.describe_target()), None),
-            false => open_events(&mut request, child.as_ref().map(Child::pid), &mut notes)
+            false => open_events(&mut request, child.as_ref().map(Child::pid), shortage, &mut notes)
                 .map(|(setup, events)| (setup, Some(events)))?,
         };
         if request.is_in_guest {
             guest::require_clock(&setup)?;
         }
         setup.under = request.under.as_ref().map(|pattern| pattern.text.clone());
-        if let Some(Trigger { news, .. }) = request.trigger.take_if(|_| events.is_none()) {
+        if let Some(Trigger { news, .. }) = request.trigger.take_if(|_| request.software) {
             let _ = news.send(News::Refused { reason: "--software has no probes".into(), is_decoded: true });
         }
         let mut survey = request.kernel.then(Survey::take).transpose()?;
         if let Some(survey) = &mut survey {
             survey.expect(&request.command);
         }
-        Ok(Capture { setup, notes, request, child, events, survey })
+        let guest_kernels = guest_kernels.into_iter().map(|(whose, copy)| Record::Kernel(whose, copy)).collect();
+        Ok(Capture { setup, notes, request, child, events, tracer, survey, guest_kernels })
     }
 
     /// Starts tracing and lets the command run.
     pub fn start(self, control: Control) -> Result<Running> {
-        let Capture { setup, request, child, events, survey, .. } = self;
+        let Capture { setup, request, child, events, tracer, survey, guest_kernels, .. } = self;
+        let files = MappedFiles::new(request.roots.clone());
         let has_module_events = events.as_ref().is_some_and(|events| events.has_module_events);
         let tracepoints = events.as_ref().map(|events| events.tracepoints.clone()).unwrap_or_default();
         let kept_setup = setup.clone();
@@ -240,10 +296,10 @@ impl Capture {
         let batches = Batches::new(sender);
         let (ready, is_ready) = bounded(1);
         let pid = child.as_ref().map(Child::pid);
-        let thread = stage::spawn("drain", move || {
+        let work = move || {
             // The survey goes back once the kernel has been copied, to follow it from there.
             let survey = std::cell::RefCell::new(survey);
-            let first = || starting_records(&request, pid, survey.borrow().as_ref());
+            let first = || starting_records(&request, guest_kernels, pid, survey.borrow().as_ref());
             let supervisor = || {
                 let _ = ready.send(survey.take());
                 Supervisor::new(control.clone(), request.duration, pid)
@@ -255,13 +311,21 @@ impl Capture {
                 }
                 None => software::run(pid.context("--software needs a command")?, &request, &batches, supervisor),
             }
-        });
+        };
+        let thread = match tracer {
+            Some(tracer) => tracer.run(work),
+            None => stage::spawn("drain", work),
+        };
         let mut running = Running { records, thread, collector: Collector::default() };
         let Ok(survey) = is_ready.recv() else {
             return Err(running.finish().expect_err("only a failure ends the thread before it is ready"));
         };
-        running.collector =
-            Collector::new(&kept_setup, tracepoints, survey.map(|survey| KernelWatch::new(survey, has_module_events)));
+        running.collector = Collector::new(
+            &kept_setup,
+            tracepoints,
+            survey.map(|survey| KernelWatch::new(survey, has_module_events)),
+            files,
+        );
         match child.map(Child::release) {
             Some(Err(error)) => running.finish().and(Err(error)),
             _ => Ok(running),
@@ -269,8 +333,8 @@ impl Capture {
     }
 }
 
-/// Each thread takes two descriptors for each CPU. If that is too many, whole CPUs are traced instead where we may.
-fn open_events(request: &mut Request, child: Option<Pid>, notes: &mut Vec<String>) -> Result<(Setup, PerfEvents)> {
+/// Each thread takes two descriptors for each CPU. Says so if that is too many.
+fn descriptor_shortage(request: &Request) -> Option<String> {
     const SPARE_DESCRIPTORS: usize = 256;
     let threads = match &request.scope {
         Scope::Processes(pids) => pids.iter().map(|&pid| synthesize::threads_of(pid).len()).sum(),
@@ -279,16 +343,27 @@ fn open_events(request: &mut Request, child: Option<Pid>, notes: &mut Vec<String
     };
     let needed = threads * (2 * Host::this_machine().present_cpus().map_or(1, |cpus| cpus.len()) + 1);
     let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(usize::MAX, |(limit, _)| limit as usize);
-    if threads > 1 && needed + SPARE_DESCRIPTORS.min(limit / 4) > limit {
-        let (processes, target) = (request.demand().processes, request.describe_target());
+    (threads > 1 && needed + SPARE_DESCRIPTORS.min(limit / 4) > limit).then(|| {
+        let target = request.describe_target();
+        format!("the {threads} threads of {target} would take {needed} descriptors, and the limit is {limit}")
+    })
+}
+
+/// With a `shortage` of descriptors, whole CPUs are traced instead where we may.
+fn open_events(
+    request: &mut Request,
+    child: Option<Pid>,
+    shortage: Option<String>,
+    notes: &mut Vec<String>,
+) -> Result<(Setup, PerfEvents)> {
+    if let Some(shortage) = shortage {
+        let processes = request.demand().processes;
         let scope = std::mem::replace(&mut request.scope, Scope::Cpus(None));
         match PerfEvents::open(request, child, notes) {
             Ok(opened) => {
                 request.ends_with = processes;
-                notes.push(format!(
-                    "the {threads} threads of {target} would take {needed} descriptors, and the limit is {limit}; \
-                     tracing whole CPUs instead, so other processes are in the trace too"
-                ));
+                request.roots.extend(roots::of_target(&request.scope, None));
+                notes.push(format!("{shortage}; tracing whole CPUs instead, so other processes are in the trace too"));
                 return Ok(opened);
             }
             Err(_) => request.scope = scope,
@@ -298,9 +373,13 @@ fn open_events(request: &mut Request, child: Option<Pid>, notes: &mut Vec<String
 }
 
 /// What was there before tracing began.
-fn starting_records(request: &Request, child: Option<Pid>, survey: Option<&Survey>) -> Result<Vec<Record>> {
-    let mut records: Vec<Record> =
-        request.guest_kernels.iter().map(|(whose, copy)| Record::Kernel(*whose, Arc::clone(copy))).collect();
+fn starting_records(
+    request: &Request,
+    guest_kernels: Vec<Record>,
+    child: Option<Pid>,
+    survey: Option<&Survey>,
+) -> Result<Vec<Record>> {
+    let mut records = guest_kernels;
     if let Some(survey) = survey {
         records.push(Record::Kernel(Whose::Host, survey.copy()?.into()));
         records.extend(survey.sections().cloned().map(Record::Section));

@@ -6,6 +6,7 @@ use std::os::unix::fs::FileExt;
 use super::files::MappedFiles;
 use super::synthesize;
 use crate::code::{Extent, Headers};
+use crate::privilege::{ProcEntry, open_in_proc};
 use crate::stream::Map;
 use crate::units::{Address, FileOffset};
 
@@ -19,12 +20,12 @@ pub fn original(map: &Map, files: &mut MappedFiles) -> Option<Map> {
     if map.protection & libc::PROT_WRITE as u32 != 0 || map.is_jitdump() {
         return None;
     }
-    let memory = File::open(format!("/proc/{}/mem", map.thread.tid)).ok()?;
+    let memory = open_in_proc(map.thread.tid, ProcEntry::Memory).ok()?;
     let mut all = synthesize::maps(map.thread);
     all.retain(|other| other.is_file() && other.start != map.start);
     let (below, above) = all.split_at(all.partition_point(|other| other.start < map.start));
     below.iter().rev().take(NEIGHBOURS).chain(above.iter().take(NEIGHBOURS)).find_map(|neighbour| {
-        let file = MappedFiles::peek(neighbour)?.file;
+        let file = files.peek(neighbour)?.opened.file;
         let headers = Headers::read(&file)?;
         let moved = headers.segments.iter().find_map(|&segment| {
             let mut starts = starts_of(segment, &headers, neighbour).into_iter();

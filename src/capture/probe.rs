@@ -7,12 +7,12 @@ use nix::errno::Errno;
 use perf_event_open_sys::bindings::{self as abi, perf_event_attr};
 
 use super::ring::{PAGE_SIZE, Rings};
-use super::sys::PerfEvent;
+use super::sys::{PerfEvent, this_thread};
 use crate::host::{Pmu, Refusal};
 use crate::pt::config::Config;
 use crate::stream::wire::{self, Layout};
 use crate::stream::{Aux, SidebandKind};
-use crate::units::{Address, Tid};
+use crate::units::Address;
 
 const ROUNDS: u64 = 1000;
 /// Two for each round of the loop, and three for the system call that disables tracing.
@@ -54,7 +54,7 @@ fn run(pmu: &Pmu, with_instructions: bool) -> Result<(Sample, bool), Refusal> {
     attr.set_exclude_kernel(1);
     attr.set_exclude_hv(1);
     attr.set_exclude_user((!with_instructions).into());
-    let event = PerfEvent::open(&attr, Some(Tid(0)), None).map_err(Refusal::Open)?;
+    let event = PerfEvent::open(&attr, Some(this_thread()), None).map_err(Refusal::Open)?;
     let mut rings = Rings::map(&event, PAGE_SIZE, Some(4 * PAGE_SIZE), false)?;
     let code = spin(&event);
 

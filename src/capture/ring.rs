@@ -4,24 +4,23 @@
 //! control fields are atomics, and bytes are copied out of the range that the kernel has given up.
 #![allow(unsafe_code)]
 
-use std::io;
 use std::mem::{MaybeUninit, offset_of};
 use std::ops::Range;
-use std::os::fd::{AsFd, AsRawFd};
+use std::os::fd::AsFd;
 use std::sync::atomic::{AtomicU16, AtomicU32, AtomicU64, Ordering, fence};
 
 use bytes::{Bytes, BytesMut};
 use memmap2::{MmapOptions, MmapRaw};
-use nix::errno::Errno;
 use perf_event_open_sys::bindings::perf_event_mmap_page as Page;
 
 use super::pool::Pool;
-use super::sys::{PerfEvent, logged};
+use super::sys::{PerfEvent, errno_of};
 use crate::host::Refusal;
+pub use crate::privilege::sys::PAGE_SIZE;
+use crate::privilege::sys::{logged, map_rings};
+use crate::privilege::{self, Lease, Request, RingSizes};
 use crate::pt::clock::Conversion;
 use crate::units::TraceOffset;
-
-pub const PAGE_SIZE: usize = 4096;
 
 /// What one read of the AUX ring found.
 #[derive(Debug)]
@@ -39,6 +38,8 @@ pub struct Rings {
     taken: TraceOffset,
     /// Where the ring was last found full, and whether that is news.
     full_at: Option<(TraceOffset, bool)>,
+    /// The broker's mapping, which pays for the locked memory. It comes last, so that it is dropped after ours.
+    _lease: Option<Lease>,
 }
 
 impl Rings {
@@ -49,23 +50,15 @@ impl Rings {
         aux_size: Option<usize>,
         overwrites: bool,
     ) -> Result<Rings, Refusal> {
-        let fd = event.as_fd().as_raw_fd();
-        let refusal = |error: io::Error| Refusal::Map(Errno::from_raw(error.raw_os_error().unwrap_or(0)));
-        let data = MmapOptions::new().len(PAGE_SIZE + data_size).populate().map_raw(fd);
-        let data = logged(format_args!("mmap data ring {event} size={data_size}"), data).map_err(refusal)?;
-        let mut rings = Rings { data, aux: None, taken: TraceOffset(0), full_at: None };
-        if let Some(size) = aux_size {
-            let offset = rings.data.len() as u64;
-            rings.word(offset_of!(Page, aux_offset)).store(offset, Ordering::Relaxed);
-            rings.word(offset_of!(Page, aux_size)).store(size as u64, Ordering::Relaxed);
-            // A writable mapping tells the kernel not to overwrite what we have yet to read.
-            let mut options = MmapOptions::new();
-            options.offset(offset).len(size).populate();
-            let aux = if overwrites { options.map_raw_read_only(fd) } else { options.map_raw(fd) };
-            let aux = logged(format_args!("mmap AUX ring {event} size={size} overwrites={overwrites}"), aux);
-            rings.aux = Some(aux.map_err(refusal)?);
-        }
-        Ok(rings)
+        let sizes = RingSizes { data: data_size, aux: aux_size, overwrites };
+        let map = || {
+            let allocated =
+                privilege::broker_pid().map(|_| privilege::ask(&Request::MapRings(sizes), Some(event.as_fd())));
+            let lease = allocated.transpose()?.as_ref().map(Lease::of);
+            let (data, aux) = map_rings(event.as_fd(), sizes, MmapOptions::new().populate())?;
+            Ok(Rings { data, aux, taken: TraceOffset(0), full_at: None, _lease: lease })
+        };
+        logged(format_args!("mmap rings {event} {sizes:?}"), map()).map_err(|error| Refusal::Map(errno_of(error)))
     }
 
     /// Rings in plain memory, in which `records` and `trace` have been published.
@@ -78,7 +71,7 @@ impl Rings {
         };
         let data = area(4 * PAGE_SIZE, PAGE_SIZE, records);
         let aux = Some(area(aux_size, 0, &trace[..trace.len().min(aux_size)]));
-        let rings = Rings { data, aux, taken: TraceOffset(0), full_at: None };
+        let rings = Rings { data, aux, taken: TraceOffset(0), full_at: None, _lease: None };
         rings.word(offset_of!(Page, data_head)).store(records.len() as u64, Ordering::Relaxed);
         rings.word(offset_of!(Page, aux_head)).store(trace.len() as u64, Ordering::Relaxed);
         rings

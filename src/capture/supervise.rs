@@ -7,7 +7,8 @@ use std::time::{Duration, Instant};
 use nix::sys::signal::{Signal, kill};
 
 use super::control::{Control, Reason};
-use super::sys::wait_any;
+use super::sys::wait;
+use crate::privilege::{self, Request};
 use crate::stream::FatalSignal;
 use crate::units::Pid;
 
@@ -61,8 +62,8 @@ impl Supervisor {
     pub fn poll(&mut self, targets_are_gone: bool) -> Option<Ending> {
         match self.child {
             Some(_) if self.control.is_held() => self.check(),
-            Some(child) => match wait_any(false) {
-                Ok(Some((tid, status))) if tid.0 == child.0 => Some(self.exited(status)),
+            Some(child) => match wait(Some(child), false) {
+                Ok(Some((_, status))) => Some(self.exited(status)),
                 // With SIGCHLD ignored, the kernel keeps no status.
                 Err(nix::errno::Errno::ECHILD) => Some(Ending::Detached),
                 _ => self.check(),
@@ -85,11 +86,16 @@ impl Supervisor {
         if self.deadline.is_some_and(|deadline| Instant::now() >= deadline) {
             self.control.stop();
         }
+        if privilege::has_lost_broker() {
+            self.control
+                .fail("tracing has ended early, since ptscope's broker was killed; what was recorded can be read");
+        }
         let (reason, asked) = self.control.stop_request()?;
         let Some(child) = self.child else { return Some(Ending::Detached) };
         if self.terminated.is_none() && (reason == Reason::Done || asked.elapsed() >= SIGNAL_GRACE) {
             // It cannot be gone: we have yet to reap it.
-            let _ = kill(nix::unistd::Pid::from_raw(child.0 as i32), Signal::SIGTERM);
+            let attempt = kill(nix::unistd::Pid::from_raw(child.0 as i32), Signal::SIGTERM).map_err(Into::into);
+            let _ = privilege::ask_if_denied(attempt, || Ok(Request::TerminateCommand), |_| Ok(()));
             self.terminated = Some(Instant::now());
         }
         (self.terminated?.elapsed() >= TERM_GRACE).then_some(Ending::LeftRunning(child))

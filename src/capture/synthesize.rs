@@ -3,10 +3,12 @@
 //! Tasks can vanish at any moment, so what cannot be read is passed over.
 
 use std::ffi::OsString;
+use std::io::Read;
 use std::os::unix::ffi::OsStringExt;
 
 use super::Scope;
 use crate::host::Host;
+use crate::privilege::{ProcEntry, open_in_proc};
 use crate::stream::{Identity, Map, Sideband, SidebandKind, Unavailable};
 use crate::units::{Address, FileOffset, Pid, Thread, Tid};
 
@@ -70,7 +72,8 @@ pub fn executable_maps(thread: Thread) -> Vec<Map> {
 
 /// In order of address.
 pub fn maps(thread: Thread) -> Vec<Map> {
-    let text = std::fs::read(format!("/proc/{}/maps", thread.tid)).unwrap_or_default();
+    let mut text = Vec::new();
+    let _ = open_in_proc(thread.tid, ProcEntry::Maps).and_then(|mut file| file.read_to_end(&mut text));
     text.split(|&byte| byte == b'\n').filter_map(|line| parse_map(line, thread)).collect()
 }
 

@@ -1,4 +1,4 @@
-//! The system calls and instructions for which no safe wrapper exists, and the log of requests to the kernel.
+//! The system calls and instructions for which no safe wrapper exists.
 #![allow(unsafe_code)]
 
 use std::ffi::CStr;
@@ -7,19 +7,11 @@ use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd};
 
 use nix::errno::Errno;
 use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
-use nix::unistd::Gid;
 use perf_event_open_sys::bindings::{self as abi, perf_event_attr};
 
-use crate::units::{Address, Cpu, Nanos, Tid, Tsc};
-
-/// Logs a request to the kernel with its outcome, which it passes on.
-pub fn logged<T, E: fmt::Display>(request: fmt::Arguments<'_>, outcome: Result<T, E>) -> Result<T, E> {
-    match &outcome {
-        Ok(_) => tracing::debug!("{request}: ok"),
-        Err(error) => tracing::debug!("{request}: {error}"),
-    }
-    outcome
-}
+use crate::privilege::sys::logged;
+use crate::privilege::{self, Request};
+use crate::units::{Address, Cpu, Nanos, Pid, Tid, Tsc};
 
 /// As [`logged`], for a request that is made many times a second: its successes show only at the finest level.
 fn logged_quietly(request: fmt::Arguments<'_>, outcome: nix::Result<()>) -> nix::Result<()> {
@@ -51,22 +43,18 @@ impl PerfEvent {
         cpu: Option<Cpu>,
         leader: Option<&PerfEvent>,
     ) -> nix::Result<PerfEvent> {
-        let mut attr = completed(attr);
-        let leader = leader.map_or(-1, |leader| leader.fd.as_raw_fd());
+        let request = Request::OpenEvent { attr: completed(attr).into(), thread, cpu };
+        let outcome = privilege::ask(&request, leader.map(AsFd::as_fd)).and_then(|reply| reply.into_file());
+        let outcome = outcome.map(OwnedFd::from).map_err(errno_of);
         let thread = thread.map_or(-1, |tid| tid.0 as i32);
         let cpu = cpu.map_or(-1, |cpu| cpu.0 as i32);
-        // SAFETY: `attr` is valid for the `size` bytes that the kernel may read or write.
-        let outcome = Errno::result(unsafe {
-            perf_event_open_sys::perf_event_open(&mut attr, thread, cpu, leader, abi::PERF_FLAG_FD_CLOEXEC.into())
-        });
         let perf_event_attr { type_, config, .. } = attr;
         let request = format_args!("perf_event_open type={type_} config={config:#x} thread={thread} cpu={cpu}");
-        match outcome {
-            Ok(fd) => tracing::debug!("{request}: fd={fd}"),
+        match &outcome {
+            Ok(fd) => tracing::debug!("{request}: fd={}", fd.as_raw_fd()),
             Err(errno) => tracing::debug!("{request}: {errno}"),
         }
-        // SAFETY: the descriptor is new, so nothing else owns it.
-        outcome.map(|fd| PerfEvent { fd: unsafe { OwnedFd::from_raw_fd(fd) }, thread, cpu })
+        outcome.map(|fd| PerfEvent { fd, thread, cpu })
     }
 
     pub fn try_clone(&self) -> std::io::Result<PerfEvent> {
@@ -163,6 +151,15 @@ impl fmt::Display for PerfEvent {
     }
 }
 
+pub fn errno_of(error: std::io::Error) -> Errno {
+    Errno::try_from(error).unwrap_or(Errno::EINVAL)
+}
+
+/// The calling thread.
+pub fn this_thread() -> Tid {
+    Tid(nix::unistd::gettid().as_raw() as u32)
+}
+
 pub fn read_tsc() -> Tsc {
     // SAFETY: every x86-64 processor has the instruction, and it touches no memory.
     Tsc::order(Tsc::new(unsafe { std::arch::x86_64::_rdtsc() }))
@@ -173,28 +170,6 @@ pub fn own_symbol(name: &std::ffi::CStr) -> Option<Address> {
     // SAFETY: `name` ends with a zero, and the address is only compared, never called or read.
     let address = unsafe { libc::dlsym(libc::RTLD_DEFAULT, name.as_ptr()) };
     (!address.is_null()).then_some(Address(address as u64))
-}
-
-/// A mount of tracefs or debugfs that is attached nowhere, and goes when it is closed.
-pub fn mount_privately(filesystem: &CStr) -> nix::Result<OwnedFd> {
-    const CLOEXEC: libc::c_uint = 1;
-    const CREATE: libc::c_uint = 6;
-    let check = |call: &str, status: libc::c_long| logged(format_args!("{call} {filesystem:?}"), Errno::result(status));
-    // SAFETY: the calls read one string, which outlives them. Each descriptor is new, so nothing else owns it.
-    unsafe {
-        let context = check("fsopen", libc::syscall(libc::SYS_fsopen, filesystem.as_ptr(), CLOEXEC))?;
-        let context = OwnedFd::from_raw_fd(context as i32);
-        check("fsconfig", libc::syscall(libc::SYS_fsconfig, context.as_raw_fd(), CREATE, 0_usize, 0_usize, 0))?;
-        let mount = check("fsmount", libc::syscall(libc::SYS_fsmount, context.as_raw_fd(), CLOEXEC, 0))?;
-        Ok(OwnedFd::from_raw_fd(mount as i32))
-    }
-}
-
-/// Sets the supplementary groups of this thread alone; the C library would set every thread's.
-pub fn set_thread_groups(groups: &[Gid]) -> nix::Result<()> {
-    let groups: Vec<libc::gid_t> = groups.iter().map(|gid| gid.as_raw()).collect();
-    // SAFETY: the kernel reads `groups.len()` ids from the pointer.
-    Errno::result(unsafe { libc::syscall(libc::SYS_setgroups, groups.len(), groups.as_ptr()) }).map(drop)
 }
 
 /// A descriptor of our own for the number that the user has given.
@@ -219,47 +194,12 @@ pub fn ignore_hangup() {
     unsafe { libc::signal(libc::SIGHUP, libc::SIG_IGN) };
 }
 
-/// The state changes of any child or tracee. Real-time signals make nix's `waitpid` fail, so this is the raw status.
-pub fn wait_any(block: bool) -> nix::Result<Option<(Tid, libc::c_int)>> {
+/// The next state change of `child`, or else of any child or tracee. Real-time signals make nix's `waitpid` fail, so
+/// this is the raw status.
+pub fn wait(child: Option<Pid>, block: bool) -> nix::Result<Option<(Tid, libc::c_int)>> {
     let flags = libc::__WALL | if block { 0 } else { libc::WNOHANG };
     let mut status = 0;
     // SAFETY: the kernel writes one int to `status`.
-    let tid = Errno::result(unsafe { libc::waitpid(-1, &mut status, flags) })?;
+    let tid = Errno::result(unsafe { libc::waitpid(child.map_or(-1, |pid| pid.0 as i32), &mut status, flags) })?;
     Ok((tid != 0).then_some((Tid(tid as u32), status)))
-}
-
-/// Waits for the next state change of the tracee `tid`, and gives the raw status.
-pub fn wait_for(tid: Tid) -> nix::Result<libc::c_int> {
-    let mut status = 0;
-    // SAFETY: the kernel writes one int to `status`.
-    Errno::result(unsafe { libc::waitpid(tid.0 as i32, &mut status, libc::__WALL) }).map(|_| status)
-}
-
-/// How a stopped tracee is to go on.
-#[derive(Clone, Copy, Debug)]
-pub enum Resume {
-    Step,
-    Continue,
-    /// Run up to the next entry to or exit from a system call.
-    SystemCall,
-    /// Stay in a job-control stop until a signal ends it.
-    Listen,
-    Detach,
-}
-
-/// Resumes a tracee and delivers `signal`, which may be a real-time one, or zero for none.
-pub fn resume(tid: Tid, how: Resume, signal: libc::c_int) -> nix::Result<()> {
-    let request = match how {
-        Resume::Step => libc::PTRACE_SINGLESTEP,
-        Resume::Continue => libc::PTRACE_CONT,
-        Resume::SystemCall => libc::PTRACE_SYSCALL,
-        Resume::Listen => libc::PTRACE_LISTEN,
-        Resume::Detach => libc::PTRACE_DETACH,
-    };
-    // SAFETY: these requests take a signal number and touch none of our memory.
-    let outcome = Errno::result(unsafe { libc::ptrace(request, tid.0, 0_usize, signal as usize) }).map(drop);
-    match how {
-        Resume::Detach => logged(format_args!("ptrace DETACH thread={tid} signal={signal}"), outcome),
-        Resume::Step | Resume::Continue | Resume::SystemCall | Resume::Listen => outcome,
-    }
 }

@@ -2,26 +2,16 @@
 
 use std::collections::BTreeMap;
 use std::ffi::CStr;
-use std::os::fd::AsRawFd;
 use std::os::unix::fs::MetadataExt;
 
 use perf_event_open_sys::bindings::{self as abi, perf_event_attr};
 use rustc_hash::FxHashSet;
 
 use super::synthesize;
-use super::sys::mount_privately;
+use crate::privilege::{self, KernelFile, Request, Tracepoint};
 use crate::stream::bytes::Fields;
 use crate::stream::{FatalSignal, Record, Sideband, SidebandKind, TaskEvent, printable};
 use crate::units::{Thread, Tid};
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Tracepoint {
-    ModuleLoad,
-    ModuleFree,
-    Waking,
-    Switch,
-    SignalDeliver,
-}
 
 impl Tracepoint {
     pub const OF_MODULES: [Tracepoint; 2] = [Tracepoint::ModuleLoad, Tracepoint::ModuleFree];
@@ -33,16 +23,6 @@ impl Tracepoint {
             Tracepoint::Switch => Some(c"prev_pid != 0 && !(prev_state & 255)"),
             Tracepoint::SignalDeliver => Some(c"sa_handler == 0"),
             _ => None,
-        }
-    }
-
-    fn path(self) -> &'static str {
-        match self {
-            Tracepoint::ModuleLoad => "module/module_load",
-            Tracepoint::ModuleFree => "module/module_free",
-            Tracepoint::Waking => "sched/sched_waking",
-            Tracepoint::Switch => "sched/sched_switch",
-            Tracepoint::SignalDeliver => "signal/signal_deliver",
         }
     }
 }
@@ -125,13 +105,9 @@ impl Tracepoints {
         /// `PROC_PID_INIT_INO`. In any other namespace, the scheduler's ids of threads are not ours.
         const FIRST_PID_NAMESPACE: u64 = 0xefff_fffc;
         let shares_ids = std::fs::metadata("/proc/self/ns/pid").is_ok_and(|file| file.ino() == FIRST_PID_NAMESPACE);
-        let mount = std::cell::LazyCell::new(|| mount_privately(c"tracefs").ok());
         let format = |tracepoint: Tracepoint| {
-            let read =
-                |root: String| std::fs::read_to_string(format!("{root}/events/{}/format", tracepoint.path())).ok();
-            let text = read("/sys/kernel/tracing".into())
-                .or_else(|| read(format!("/proc/self/fd/{}", mount.as_ref()?.as_raw_fd())))?;
-            Format::parse(tracepoint, &text)
+            let reply = privilege::ask(&Request::OpenKernelFile(KernelFile::Format(tracepoint)), None).ok()?;
+            Format::parse(tracepoint, &reply.into_file().and_then(std::io::read_to_string).ok()?)
         };
         let all = Tracepoint::OF_MODULES.into_iter().chain(Tracepoint::OF_THREADS);
         let usable =

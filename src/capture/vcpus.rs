@@ -1,12 +1,12 @@
 //! Asks KVM for its virtual CPUs, so that a guest's side-band can later be matched with the trace.
 
 use std::collections::BTreeMap;
-use std::os::fd::{AsRawFd, OwnedFd};
-use std::path::{Path, PathBuf};
+use std::path::Path;
 use std::time::SystemTime;
 
-use super::{synthesize, sys};
+use super::synthesize;
 use crate::host::Host;
+use crate::privilege::{KernelDirectories, read_kernel_directories};
 use crate::stream::{Fact, GuestCounter, Record, Vcpu};
 use crate::units::{Nanos, Pid, Tid};
 
@@ -15,7 +15,6 @@ const PERIOD: Nanos = Nanos(1_000_000_000);
 
 #[derive(Debug, Default)]
 pub struct VcpuWatch {
-    debugfs: Option<OwnedFd>,
     due: Nanos,
     /// By hypervisor and APIC id.
     known: BTreeMap<(Pid, u32), Vcpu>,
@@ -37,11 +36,9 @@ impl VcpuWatch {
         if !Host::this_machine().is_kvm_in_use() {
             return;
         }
-        self.debugfs = self.debugfs.take().or_else(|| sys::mount_privately(c"debugfs").ok());
-        let Some(debugfs) = &self.debugfs else { return };
-        let machines = entries(format!("/proc/self/fd/{}/kvm", debugfs.as_raw_fd()));
-        let found: BTreeMap<(Pid, u32), Vcpu> =
-            machines.flat_map(|machine| vcpus(&machine)).map(|vcpu| ((vcpu.hypervisor, vcpu.apic_id), vcpu)).collect();
+        let Ok(directories) = read_kernel_directories(KernelDirectories::Vcpus) else { return };
+        let vcpus = directories.iter().filter_map(|(directory, files)| vcpu(directory, files));
+        let found: BTreeMap<(Pid, u32), Vcpu> = vcpus.map(|vcpu| ((vcpu.hypervisor, vcpu.apic_id), vcpu)).collect();
         let new = found.iter().filter(|&(key, vcpu)| self.known.get(key) != Some(vcpu));
         out.extend(new.map(|(_, &vcpu)| Record::Fact(Fact::Vcpu(vcpu))));
         if found != self.known {
@@ -51,28 +48,23 @@ impl VcpuWatch {
     }
 }
 
-fn entries(directory: impl AsRef<Path>) -> impl Iterator<Item = PathBuf> {
-    directory.as_ref().read_dir().into_iter().flatten().flatten().map(|entry| entry.path())
-}
-
 /// KVM names a machine's directory `TID-FD`, after the thread that has made it.
-fn vcpus(machine: &Path) -> Vec<Vcpu> {
-    let maker = machine.file_name().and_then(|name| name.to_str()?.split_once('-')?.0.parse().ok());
-    let hypervisor = maker.and_then(|tid| synthesize::process_of(Tid(tid)));
-    entries(machine).filter_map(|directory| vcpu(&directory, hypervisor)).collect()
+fn maker_of(machine: &Path) -> Option<Tid> {
+    machine.file_name()?.to_str()?.split_once('-')?.0.parse().ok().map(Tid)
 }
 
-/// The files of the ratio are there only if the processor can scale the counter.
-fn vcpu(directory: &Path, hypervisor: Option<Pid>) -> Option<Vcpu> {
-    fn number<T: std::str::FromStr>(path: PathBuf) -> Option<T> {
-        std::fs::read_to_string(path).ok()?.trim().parse().ok()
+/// `files` are those of `directory`. The files of the ratio are there only if the processor can scale the counter.
+fn vcpu(directory: &Path, files: &BTreeMap<String, String>) -> Option<Vcpu> {
+    fn number<T: std::str::FromStr>(text: Option<&String>) -> Option<T> {
+        text?.trim().parse().ok()
     }
     let apic_id = directory.file_name()?.to_str()?.strip_prefix("vcpu")?.parse().ok()?;
-    let tid = number(directory.join("pid")).filter(|&tid| tid != 0).map(Tid);
+    let tid = number(files.get("pid")).filter(|&tid| tid != 0).map(Tid);
     let counter = GuestCounter {
-        tsc_offset: number(directory.join("tsc-offset"))?,
-        tsc_ratio: number(directory.join("tsc-scaling-ratio")).unwrap_or(1),
-        tsc_ratio_bits: number(directory.join("tsc-scaling-ratio-frac-bits")).unwrap_or(0),
+        tsc_offset: number(files.get("tsc-offset"))?,
+        tsc_ratio: number(files.get("tsc-scaling-ratio")).unwrap_or(1),
+        tsc_ratio_bits: number(files.get("tsc-scaling-ratio-frac-bits")).unwrap_or(0),
     };
-    Some(Vcpu { hypervisor: tid.and_then(synthesize::process_of).or(hypervisor)?, apic_id, tid, counter })
+    let hypervisor = tid.into_iter().chain(maker_of(directory.parent()?)).find_map(synthesize::process_of)?;
+    Some(Vcpu { hypervisor, apic_id, tid, counter })
 }

@@ -10,8 +10,9 @@ use crossbeam::channel::{Receiver, Sender, unbounded};
 use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::socket::{AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType, bind, recv, socket};
 
-use super::sys::{logged, read_tsc};
+use super::sys::read_tsc;
 use crate::host::{Host, Process, VmxUser};
+use crate::privilege::sys::logged;
 use crate::stage;
 use crate::stream::VmxSpan;
 use crate::units::{Nanos, Pid, Tid, Tsc};

@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::num::NonZeroUsize;
-use std::sync::Arc;
+use std::path::Path;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
@@ -12,10 +12,10 @@ use super::names::absence_words;
 use super::remote::{self, Remote};
 use super::values::{CpuList, cpus, duration, guest_path, id, jobs, ring_size};
 use crate::code::{Absence, Pattern};
+use crate::privilege::User;
 use crate::profile::Profile;
 use crate::pt::config::Terms;
-use crate::session::{GuestPath, IfBlind, Request, Scope, Streams, User, kernel};
-use crate::stream::{KernelCopy, Whose};
+use crate::session::{GuestPath, IfBlind, Request, Scope, Streams};
 use crate::units::{Pid, Tid};
 
 pub const DEFAULT_RECORDING: &str = "ptscope.data";
@@ -156,7 +156,7 @@ impl Capture {
             max_size: None,
             is_in_guest: false,
             guest_code: decoding.guest_code,
-            guest_kernels: decoding.guest_kernels()?,
+            guest_kernels: decoding.guest_kernel.clone(),
             aux_size: self.aux_size,
             duration: self.duration,
             software: self.software,
@@ -165,6 +165,7 @@ impl Capture {
             streams,
             interval,
             if_blind,
+            roots: Vec::new(),
         })
     }
 }
@@ -209,12 +210,13 @@ pub struct Decoding {
 
     /// A guest's kernel, as `ptscope kcore save -o DIR` wrote it there; PID is the hypervisor's; needs --kernel when tracing
     #[arg(long, value_name = "[PID=]DIR", value_parser = guest_path)]
-    guest_kernel: Vec<GuestPath>,
+    pub guest_kernel: Vec<GuestPath>,
 }
 
 impl Decoding {
-    pub fn guest_kernels(&self) -> Result<Vec<(Whose, Arc<KernelCopy>)>> {
-        self.guest_kernel.iter().map(|(pid, path)| Ok((Whose::Guest(*pid), kernel::read(path)?.into()))).collect()
+    /// The directories that it names.
+    pub fn inputs(&self) -> impl Iterator<Item = &Path> {
+        self.guest.iter().chain(&self.guest_kernel).map(|(_, path)| path.as_path())
     }
 
     /// For the recording that was made with these, which holds them.

@@ -12,6 +12,7 @@ use super::input::{Input, Spaces};
 use super::names::{Naming, function_help};
 use super::{say, values};
 use crate::profile::{Detail, FunctionChange, Report, Totals, changes};
+use crate::session::begin_reading;
 use crate::view::changes::{difference, growth, lines};
 use crate::view::format::counted;
 use crate::view::{table, write_json};
@@ -88,6 +89,8 @@ fn doubts(side: &str, path: &Path, report: &Report) -> Vec<String> {
 }
 
 pub fn run(arguments: &Arguments) -> Result<u8> {
+    let recordings = [arguments.old.as_path(), &arguments.new];
+    begin_reading(recordings.into_iter().chain(arguments.decoding.inputs()).collect(), None)?;
     let (old, old_target, old_has_kernel) = arguments.read(&arguments.old)?;
     let (new, new_target, new_has_kernel) = arguments.read(&arguments.new)?;
     for (path, report) in [(&arguments.old, &old), (&arguments.new, &new)] {

@@ -28,6 +28,7 @@ pub struct Arguments {
 }
 
 pub fn run(Arguments { stats, input }: &Arguments) -> Result<()> {
+    input.begin_reading()?;
     if input.source.raw.is_some() {
         let recording = input.open()?;
         let mut dump = Dump::new(super::stdout(), &recording.setup, *stats);

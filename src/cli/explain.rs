@@ -56,6 +56,7 @@ fn add_work_of_counterpart(waiting: &mut Waiting, input: &Input, naming: Naming,
 }
 
 pub fn run(Arguments { function, json, naming, input }: &Arguments) -> Result<()> {
+    input.begin_reading()?;
     let recording = input.open_flow()?;
     let mut comparer = Comparer::new(function.clone(), clock(&recording, "explain")?, recording.setup.resolution());
     let mut profile = naming.follow_stays(input, recording, &mut comparer);

@@ -1,6 +1,5 @@
 //! `ptscope export`
 
-use std::fs::File;
 use std::io::{self, BufWriter, Write};
 use std::path::{Path, PathBuf};
 
@@ -10,6 +9,7 @@ use clap::{Args, ValueEnum};
 use super::input::{Input, Spaces, clock};
 use super::names::Naming;
 use super::{say, tell_caveats, values};
+use crate::privilege::{User, create_file};
 use crate::profile::{Detail, FileCoverage, InlinedCode, Profile};
 use crate::units::Nanos;
 use crate::view::export::perfetto::{Dropped, PerfettoTrace};
@@ -79,6 +79,8 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         arguments.input.source.refuse_as_output(output)?;
     }
     let Arguments { format, naming, ref input, .. } = arguments;
+    let output = arguments.output.as_deref().filter(|&path| path != "-");
+    input.source.begin_reading(&input.decoding, output)?;
     let mut recording = input.open_flow()?;
     let mut perfetto = None;
     if arguments.format == Format::Perfetto {
@@ -124,10 +126,10 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         }
         out.flush()
     };
-    match arguments.output.as_ref().filter(|path| path.as_os_str() != "-") {
-        Some(path) => File::create(path)
-            .and_then(|mut file| write(&mut file))
-            .with_context(|| format!("cannot write {} (choose another place with -o FILE)", path.display()))?,
+    match output {
+        Some(path) => create_file(path).and_then(|mut file| write(&mut file)).with_context(|| {
+            format!("cannot write {} (name a file that {} can write with -o FILE)", path.display(), User::writer())
+        })?,
         None => write(&mut io::stdout().lock())?,
     }
     if naming.inline && matches!(format, Format::Perfetto | Format::Pprof | Format::Callgrind) {

@@ -9,7 +9,8 @@ use clap::Args;
 
 use super::arguments::DEFAULT_RECORDING;
 use super::{say, tell_caveats, values};
-use crate::session::{Control, GuestPath, IfBlind, Request, Scope, Session, User, store_guest};
+use crate::privilege::User;
+use crate::session::{Control, GuestPath, IfBlind, Request, Scope, Session, begin_reading, store_guest};
 use crate::view::format::{bytes, counted, duration};
 
 /// Inside a KVM guest, record what the host needs to follow its programs; needs root, but no Intel PT
@@ -47,7 +48,7 @@ pub fn record(Record { output, duration: limit, as_root, command }: Record) -> R
         if_blind: IfBlind::Ignore,
         ..Request::default()
     };
-    let session = Session::start(request, Some(&output), &Control::default())?;
+    let session = Session::start(request, Some(&output), None, &Control::default())?;
     say(format_args!("recording this guest; the host can trace it now{ending}"));
     let finished = session.record()?;
     if let Some((path, written)) = &finished.recording {
@@ -76,8 +77,9 @@ pub struct Store {
 }
 
 pub fn store(Store { input, guest }: &Store) -> Result<()> {
+    begin_reading(guest.iter().map(|(_, path)| path.as_path()).collect(), None)?;
     for guest in guest {
-        let (hypervisor, warnings) = User::act(User::invoking().as_ref(), || store_guest(input, guest))?;
+        let (hypervisor, warnings) = store_guest(input, guest)?;
         warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));
         say(format_args!("stored {} in {}, as the guest of pid {hypervisor}", guest.1.display(), input.display()));
     }

@@ -13,10 +13,11 @@ use super::debuginfod::Debuginfod;
 use super::progress::Bar;
 use super::{say, values};
 use crate::code::Space;
+use crate::privilege;
 use crate::profile::{Detail, Observer, Profile, Selection};
 use crate::pt::clock::Conversion;
 use crate::pt::config::{Config, Filter};
-use crate::session::{Places, RECORDING_PARTS, Recording, Supplied};
+use crate::session::{Places, RECORDING_PARTS, Recording, Supplied, begin_reading, kernel};
 use crate::stream::{Setup, printable_path};
 use crate::units::{Nanos, Tid};
 
@@ -64,7 +65,6 @@ pub struct Source {
     #[arg(long, conflicts_with = "raw")]
     debuginfod: bool,
 
-    /// The files that it has fetched may last only as long as it does.
     #[arg(skip)]
     fetcher: OnceLock<Arc<Debuginfod>>,
 }
@@ -105,6 +105,19 @@ impl Source {
         self.raw.as_ref().or(self.input.as_ref()).map_or(DEFAULT_RECORDING.as_ref(), PathBuf::as_path)
     }
 
+    fn code_files(&self) -> impl Iterator<Item = &PathBuf> {
+        self.elf.iter().chain(&self.map).map(|(Supplied::Map { path, .. } | Supplied::Elf { path, .. })| path)
+    }
+
+    /// Gives up root, which must come before anything is read. `output` is a file that the command will write.
+    pub fn begin_reading(&self, decoding: &Decoding, output: Option<&Path>) -> Result<()> {
+        if self.debuginfod {
+            let _ = self.fetcher.set(Arc::new(Debuginfod::new()?));
+        }
+        let code = self.code_files().chain(&self.buildid_dir).chain(&self.symfs).map(PathBuf::as_path);
+        begin_reading([self.path()].into_iter().chain(code).chain(decoding.inputs()).collect(), output)
+    }
+
     /// Fails if writing `output` would destroy any of the input, by whatever name.
     pub fn refuse_as_output(&self, output: &Path) -> Result<()> {
         let identity = |path: &Path| path.metadata().ok().map(|metadata| (metadata.dev(), metadata.ino()));
@@ -112,10 +125,8 @@ impl Source {
         let trace = if self.path() == "-" { "/dev/stdin".as_ref() } else { self.path() };
         let recording = if trace.ends_with("data") { trace.with_file_name("") } else { trace.to_owned() };
         let parts = RECORDING_PARTS.map(|part| recording.join(part));
-        let code =
-            self.elf.iter().chain(&self.map).map(|(Supplied::Map { path, .. } | Supplied::Elf { path, .. })| path);
         let file = Some(trace).filter(|trace| !trace.is_dir());
-        let mut inputs = parts.iter().chain(code).map(PathBuf::as_path).chain(file).filter_map(identity);
+        let mut inputs = parts.iter().chain(self.code_files()).map(PathBuf::as_path).chain(file).filter_map(identity);
         ensure!(
             !inputs.any(|input| real.ancestors().any(|path| identity(path) == Some(input))),
             "{} is part of the input; choose another place with -o FILE",
@@ -150,19 +161,16 @@ impl Source {
                 decoding.event.is_none(),
                 "-e is for tracing and for --raw, since a recording has its settings; leave it out"
             );
-            let mut places =
-                Places { caches: self.buildid_dir.clone(), symfs: self.symfs.clone(), ..Places::default() };
-            if self.debuginfod {
-                let fetcher = Arc::new(Debuginfod::new()?);
-                places.fetcher = Some(self.fetcher.get_or_init(|| fetcher).clone());
-            }
+            let fetcher = self.fetcher.get().map(|fetcher| Arc::clone(fetcher) as _);
+            let places =
+                Places { caches: self.buildid_dir.clone(), symfs: self.symfs.clone(), fetcher, ..Places::default() };
             Recording::open_with(path, places, selection, &decoding.guest)?
         };
         if self.time.is_some() {
             clock(&recording, "--time")?;
         }
         recording.setup.guest_code |= decoding.guest_code;
-        Ok(recording.add_guest_kernels(decoding.guest_kernels()?))
+        Ok(recording.add_guest_kernels(kernel::read_guests(&decoding.guest_kernel)?))
     }
 }
 
@@ -171,6 +179,11 @@ impl Input {
     pub fn of(path: &Path, under: Under, decoding: Decoding, spaces: Vec<Space>) -> Input {
         let source = Source { input: Some(path.to_owned()), ..Source::default() };
         Input { source, tid: Vec::new(), under, decoding, spaces }
+    }
+
+    /// Gives up root, in a command that writes no file.
+    pub fn begin_reading(&self) -> Result<()> {
+        self.source.begin_reading(&self.decoding, None)
     }
 
     pub fn open(&self) -> Result<Recording> {
@@ -198,7 +211,7 @@ impl Input {
     ) -> Option<Profile> {
         let path = self.source.path();
         let source = Source { time: Some(time), ..self.source.clone() };
-        let is_stored = path != "-" && (path.is_file() || path.is_dir());
+        let is_stored = path != "-" && (privilege::is_file(path) || privilege::is_dir(path));
         let mut recording =
             is_stored.then(|| source.open(&self.decoding, &[tid.0], spaces, &Under { under: None }))?.ok()?;
         recording.setup.under.take_if(|_| !recording.setup.is_gated);

@@ -8,7 +8,8 @@ use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
 
 use super::say;
-use crate::session::User;
+use crate::privilege::User;
+use crate::session::begin_reading;
 use crate::session::kernel::{self, Saved};
 use crate::view::format::counted;
 
@@ -61,6 +62,7 @@ pub fn run(Arguments { action, buildid_dir }: Arguments) -> Result<()> {
         }
         Action::List => {
             let cache = cache()?;
+            begin_reading(vec![&cache], None)?;
             let copies = kernel::list(&cache);
             if copies.is_empty() {
                 say(format_args!(

@@ -27,6 +27,7 @@ pub struct Completions {
 }
 
 pub fn man(arguments: &Man) -> Result<()> {
+    crate::privilege::give_up()?;
     let Some(directory) = &arguments.output else {
         return Ok(clap_mangen::Man::new(Cli::command()).render(&mut std::io::stdout())?);
     };

@@ -86,7 +86,9 @@ pub fn main() -> ExitCode {
         }
     };
     start_log(cli.verbose);
-    match run(cli.command) {
+    let outcome = run(cli.command);
+    crate::privilege::end_broker();
+    match outcome {
         Ok(status) => status.into(),
         Err(error) if is_closed_pipe(&error) => ExitCode::SUCCESS,
         Err(error) => {

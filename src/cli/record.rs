@@ -80,11 +80,8 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     let request = capture.request(target, under, &decoding, Streams::default(), interval)?;
     let request = Request { snapshot, trigger, max_size, ..request };
     let runs_until_stopped = request.command.is_empty() && request.duration.is_none();
-    if when.is_some() {
-        Session::check_output(&output)?;
-    }
     let control = Control::default();
-    let session = Session::start(request, Some(&*output).filter(|_| when.is_none()), &control)?;
+    let session = Session::start(request, Some(&output), None, &control)?;
     let _listening = remote.map(|remote| remote.listen(&control));
     tell_start(&session);
     if snapshot {

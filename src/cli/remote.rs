@@ -2,14 +2,15 @@
 
 use std::fs::File;
 use std::io::{Read, Write};
-use std::os::unix::fs::FileTypeExt;
+use std::os::unix::fs::{FileTypeExt, OpenOptionsExt};
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::sync::atomic::{AtomicBool, Ordering};
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result};
 
 use super::say;
+use crate::privilege::sys::path_of;
 use crate::session::{Command, Control, duplicate_descriptor};
 use crate::stream::printable;
 
@@ -56,13 +57,17 @@ impl Place {
                 .map(File::from)
                 .with_context(|| format!("--control names descriptor {fd}; open that before ptscope starts")),
             Place::Fifo(path) => {
-                let is_fifo = path.metadata().is_ok_and(|metadata| metadata.file_type().is_fifo());
-                ensure!(is_fifo, "--control names {}, which is no FIFO; make one with mkfifo", path.display());
+                // Root opens it, so the file that is checked must be the very one that is opened.
+                let found = File::options().read(true).custom_flags(libc::O_PATH).open(path).ok();
+                let fifo = found.filter(|found| found.metadata().is_ok_and(|metadata| metadata.file_type().is_fifo()));
+                let fifo = fifo.with_context(|| {
+                    format!("--control names {}, which is no FIFO; make one with mkfifo", path.display())
+                })?;
                 // With both ends open, it neither waits for the other side nor ends when that goes.
                 File::options()
                     .read(true)
                     .write(true)
-                    .open(path)
+                    .open(path_of(&fifo))
                     .with_context(|| format!("cannot open {}", path.display()))
             }
         }

@@ -142,6 +142,7 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         "--sort inlined needs --inline; add it"
     );
     let input = &arguments.input;
+    input.begin_reading()?;
     let mut recording = input.open_flow()?;
     ensure!(
         !matches!(arguments.sort, Some(Order::Cycles)) || recording.setup.config.has(Term::CYC),

@@ -76,6 +76,7 @@ pub fn run(Arguments { show, with_source, depth, min_duration, spaces, mut input
         show == Show::Calls || (depth.is_none() && min_duration.is_none()),
         "--depth and --min-duration go with --show calls; leave them out"
     );
+    input.begin_reading()?;
     let recording = if show == Show::Ptwrite { input.open()? } else { input.open_flow()? };
     let mut caveats = Report::empty(recording.setup.source);
     if min_duration.is_some() {

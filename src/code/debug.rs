@@ -9,7 +9,7 @@ use std::path::{Path, PathBuf};
 use super::elf::Headers;
 use super::files::NamedFile;
 use crate::stream::bytes::Fields;
-use crate::stream::{BuildId, Unavailable};
+use crate::stream::{BuildId, Resolver, Unavailable};
 
 const DEBUG_DIR: &str = "usr/lib/debug";
 
@@ -17,17 +17,46 @@ const DEBUG_DIR: &str = "usr/lib/debug";
 ///
 /// Most objects have no such file, so only running out of descriptors is an error.
 pub fn find_debug_file(file: &File, path: &Path, roots: &[PathBuf]) -> Result<Option<NamedFile>, Unavailable> {
+    let beneath = |root: &PathBuf| search(file, path, |place| NamedFile::open(root.join(place))).transpose();
+    roots.iter().find_map(beneath).transpose()
+}
+
+/// As [`find_debug_file`], in the file system of a traced process.
+pub fn find_debug_file_by(file: &File, path: &Path, resolver: &dyn Resolver) -> Result<Option<NamedFile>, Unavailable> {
+    search(file, path, |place| resolver.open(&Path::new("/").join(place)).map(NamedFile::without_path))
+}
+
+/// Looks by build-id alone, among this machine's debug packages and in debuginfod's `caches`.
+pub fn find_debug_file_in_stores(file: &File, caches: &[PathBuf]) -> Result<Option<NamedFile>, Unavailable> {
+    let Some(id) = lacks_debug_info(file) else { return Ok(None) };
+    let installed = Path::new("/").join(path_by_build_id(id));
+    match first_that_belongs([NamedFile::open(installed)], |debug| has_symbols_of(debug, id))? {
+        None => find_cached_debug_file(file, caches),
+        found => Ok(found),
+    }
+}
+
+/// `open` takes a path that is relative to a root.
+fn search(
+    file: &File,
+    path: &Path,
+    open: impl Fn(&PathBuf) -> Result<NamedFile, Unavailable>,
+) -> Result<Option<NamedFile>, Unavailable> {
     let Some(headers) = Headers::read(file).filter(|headers| headers.section(".debug_info").is_none()) else {
         return Ok(None);
     };
     let link = headers.content(file, ".gnu_debuglink").unwrap_or_default();
-    let belongs = |debug: &File| match (headers.build_id, Headers::read(debug)) {
-        (_, None) => false,
-        (Some(id), Some(found)) => found.build_id == Some(id) && found.section(".symtab").is_some(),
-        (None, Some(_)) => checksum(debug) == link.last_chunk().map(|&sum| u32::from_le_bytes(sum)),
+    let belongs = |debug: &File| match headers.build_id {
+        Some(id) => has_symbols_of(debug, id),
+        None => {
+            Headers::read(debug).is_some() && checksum(debug) == link.last_chunk().map(|&sum| u32::from_le_bytes(sum))
+        }
     };
-    let paths = candidates(path, headers.build_id, &link).unwrap_or_default();
-    first_that_belongs(roots.iter().flat_map(|root| paths.iter().map(|path| root.join(path))), belongs)
+    first_that_belongs(candidates(path, headers.build_id, &link).unwrap_or_default().iter().map(open), belongs)
+}
+
+fn has_symbols_of(debug: &File, id: BuildId) -> bool {
+    Headers::read(debug).is_some_and(|found| found.build_id == Some(id) && found.section(".symtab").is_some())
 }
 
 /// The build-id of `file`, if it has one and no DWARF.
@@ -39,16 +68,18 @@ pub fn lacks_debug_info(file: &File) -> Option<BuildId> {
 pub fn find_cached_debug_file(file: &File, caches: &[PathBuf]) -> Result<Option<NamedFile>, Unavailable> {
     let Some(id) = lacks_debug_info(file) else { return Ok(None) };
     let paths = caches.iter().map(|cache| cache.join(id.to_string()).join("debuginfo"));
-    first_that_belongs(paths, |debug| Headers::read(debug).is_some_and(|headers| headers.build_id == Some(id)))
+    first_that_belongs(paths.map(NamedFile::open), |debug| {
+        Headers::read(debug).is_some_and(|headers| headers.build_id == Some(id))
+    })
 }
 
-/// The first of the debug files at `paths` that `belongs` to an object.
+/// The first of the debug files in `attempts` that `belongs` to an object.
 pub fn first_that_belongs(
-    paths: impl Iterator<Item = PathBuf>,
+    attempts: impl IntoIterator<Item = Result<NamedFile, Unavailable>>,
     belongs: impl Fn(&File) -> bool,
 ) -> Result<Option<NamedFile>, Unavailable> {
-    for path in paths {
-        match NamedFile::open(path) {
+    for attempt in attempts {
+        match attempt {
             Ok(debug) if belongs(&debug.file) => return Ok(Some(debug)),
             Err(Unavailable::TooFewDescriptors) => return Err(Unavailable::TooFewDescriptors),
             _ => {}
@@ -60,15 +91,17 @@ pub fn first_that_belongs(
 /// Where gdb would look, relative to a root. `link` is the content of `.gnu_debuglink`.
 fn candidates(path: &Path, build_id: Option<BuildId>, link: &[u8]) -> Option<Vec<PathBuf>> {
     let directory = path.parent()?.strip_prefix("/").ok()?;
-    let mut paths = Vec::new();
-    if let Some(hex) = build_id.map(|id| id.to_string()) {
-        paths.push(Path::new(DEBUG_DIR).join(format!(".build-id/{}/{}.debug", &hex[..2], &hex[2..])));
-    }
+    let mut paths = Vec::from_iter(build_id.map(path_by_build_id));
     if let Some(name) = Path::new(OsStr::from_bytes(Fields(link).text())).file_name() {
         let places = [directory.to_owned(), directory.join(".debug"), Path::new(DEBUG_DIR).join(directory)];
         paths.extend(places.map(|place| place.join(name)));
     }
     Some(paths)
+}
+
+fn path_by_build_id(id: BuildId) -> PathBuf {
+    let hex = id.to_string();
+    Path::new(DEBUG_DIR).join(format!(".build-id/{}/{}.debug", &hex[..2], &hex[2..]))
 }
 
 /// The CRC-32 with which `.gnu_debuglink` ends.

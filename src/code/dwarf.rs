@@ -10,6 +10,7 @@ use gimli::{AttributeValue, Dwarf, DwarfPackage, DwoId, EndianArcSlice, LittleEn
 
 use super::elf::Headers;
 use super::files::open_regular;
+use crate::stream::{ElfFiles, Resolver};
 
 pub type Bytes = EndianArcSlice<LittleEndian>;
 
@@ -18,6 +19,7 @@ pub struct DebugInfo {
     package: Option<DwarfPackage<Bytes>>,
     /// Where the object was when it ran.
     object: PathBuf,
+    resolver: Option<Arc<dyn Resolver>>,
 }
 
 /// A function that the compiler has inlined somewhere.
@@ -40,14 +42,20 @@ fn sections(
 }
 
 impl DebugInfo {
-    /// `file` has the DWARF of the object at `object`.
-    pub fn read(file: &File, object: &Path) -> Option<DebugInfo> {
-        Headers::read(file)?.section(".debug_line")?;
-        let main = Dwarf::load(sections(file, |id| Some(id.name()))?).ok()?;
-        let package = open_regular(&object.with_added_extension("dwp")).ok().and_then(|file| {
+    /// `files` are those of the object at `object`.
+    pub fn read(files: &ElfFiles, object: &Path) -> Option<DebugInfo> {
+        let file = files.debug.as_ref().unwrap_or(&files.code).open().ok()?;
+        Headers::read(&file)?.section(".debug_line")?;
+        let main = Dwarf::load(sections(&file, |id| Some(id.name()))?).ok()?.into();
+        let mut info = DebugInfo { main, package: None, object: object.to_owned(), resolver: files.resolver.clone() };
+        info.package = info.open(&object.with_added_extension("dwp")).and_then(|file| {
             DwarfPackage::load(sections(&file, SectionId::dwo_name)?, Bytes::new([].into(), LittleEndian)).ok()
         });
-        Some(DebugInfo { main: main.into(), package, object: object.to_owned() })
+        Some(info)
+    }
+
+    fn open(&self, path: &Path) -> Option<File> {
+        self.resolver.as_ref().map_or_else(|| open_regular(path), |resolver| resolver.open(path)).ok()
     }
 
     /// The rest of a unit: from the package, from where it was compiled, or from beside the object.
@@ -60,7 +68,7 @@ impl DebugInfo {
         let places =
             [directory.map(path).unwrap_or_default().join(&name), self.object.with_file_name(name.file_name()?)];
         places.iter().find_map(|place| {
-            let mut part = Dwarf::load(sections(&open_regular(place).ok()?, SectionId::dwo_name)?).ok()?;
+            let mut part = Dwarf::load(sections(&self.open(place)?, SectionId::dwo_name)?).ok()?;
             part.make_dwo(&self.main);
             // It may have been compiled again since.
             let found = units(&part).next()?.dwo_id;

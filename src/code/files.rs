@@ -5,14 +5,16 @@ use std::os::unix::fs::{MetadataExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
+use crate::privilege;
 use crate::stream::{CodeFile, FileVersion, Unavailable};
 
 /// Opens a path that someone else named. A FIFO or a device there is neither waited for nor kept.
 pub fn open_regular(path: &Path) -> Result<File, Unavailable> {
-    if !path.metadata()?.is_file() {
+    if !privilege::metadata(path)?.is_file() {
         return Err(Unavailable::NotFound);
     }
-    let file = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path)?;
+    let attempt = OpenOptions::new().read(true).custom_flags(libc::O_NONBLOCK | libc::O_NOCTTY).open(path);
+    let file = privilege::open_file(path, attempt)?;
     // The path may name something else by now.
     if file.metadata()?.is_file() { Ok(file) } else { Err(Unavailable::NotFound) }
 }
@@ -29,21 +31,26 @@ pub fn first_available<T>(attempts: impl IntoIterator<Item = Result<T, Unavailab
     Err(why)
 }
 
-/// An open file, and the path by which it can be opened again.
+/// An open file, and the path by which it can be opened again, if there is one.
 #[derive(Debug)]
 pub struct NamedFile {
-    pub path: PathBuf,
+    path: Option<PathBuf>,
     pub file: File,
 }
 
 impl NamedFile {
     pub fn open(path: PathBuf) -> Result<NamedFile, Unavailable> {
-        Ok(NamedFile { file: open_regular(&path)?, path })
+        Ok(NamedFile { file: open_regular(&path)?, path: Some(path) })
+    }
+
+    pub fn without_path(file: File) -> NamedFile {
+        NamedFile { path: None, file }
     }
 
     /// Gives up the descriptor, since a recording can have more objects than we may have descriptors.
     pub fn close(self) -> Result<CodeFile, Unavailable> {
-        Ok(CodeFile::Closed { version: version(&self.file.metadata()?), path: self.path })
+        let Some(path) = self.path else { return Ok(self.file.into()) };
+        Ok(CodeFile::Closed { version: version(&self.file.metadata()?), path })
     }
 }
 

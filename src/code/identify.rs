@@ -1,13 +1,15 @@
 //! Says which code a file holds, and copies the vDSO, which is in none.
 
 use std::fs::File;
-use std::io::{self, Write};
+use std::io::{self, IoSliceMut, Write};
 use std::os::fd::AsRawFd;
 use std::os::unix::fs::FileExt;
 use std::process::{Command, Stdio};
 use std::time::Duration;
 
 use nix::sys::memfd::{MFdFlags, memfd_create};
+use nix::sys::uio::{RemoteIoVec, process_vm_readv};
+use nix::unistd::Pid;
 
 use super::elf;
 use super::files::first_available;
@@ -52,15 +54,18 @@ pub fn memory_file(bytes: &[u8]) -> io::Result<File> {
 
 /// A copy of the vDSO that this kernel gives to the kind of process in which it would lie at `start`.
 pub fn own_vdso(start: Address) -> Result<Code, Unavailable> {
-    let file = if start.0 > u32::MAX.into() { vdso_of("self") } else { vdso32() }?;
+    let file = if start.0 > u32::MAX.into() { vdso_of(std::process::id()) } else { vdso32() }?;
     Ok(Code::of_elf(identify(&file)?, Map::VDSO.as_ref(), file.into(), None))
 }
 
-fn vdso_of(process: &str) -> Result<File, Unavailable> {
+fn vdso_of(process: u32) -> Result<File, Unavailable> {
     let maps = std::fs::read(format!("/proc/{process}/maps"))?;
     let range = vdso_range(&String::from_utf8_lossy(&maps)).ok_or(Unavailable::NotFound)?;
     let mut bytes = vec![0; (range.end - range.start) as usize];
-    File::open(format!("/proc/{process}/mem"))?.read_exact_at(&mut bytes, range.start)?;
+    // A process that has given up its privilege may not open its own `/proc/PID/mem`.
+    let source = [RemoteIoVec { base: range.start as usize, len: bytes.len() }];
+    process_vm_readv(Pid::from_raw(process as i32), &mut [IoSliceMut::new(&mut bytes)], &source)
+        .map_err(io::Error::from)?;
     Ok(memory_file(&bytes)?)
 }
 
@@ -85,9 +90,9 @@ fn vdso32() -> Result<File, Unavailable> {
     // It counts as started before the kernel has mapped everything.
     let vdso = first_available((0..1000).map(|_| {
         std::thread::sleep(Duration::from_millis(1));
-        vdso_of(&child.id().to_string())
+        vdso_of(child.id())
     }));
-    // This closes its input. The supervisor of a command may reap it first.
+    // This closes its input. The single-stepper may reap it first.
     let _ = child.wait();
     vdso
 }

@@ -30,7 +30,10 @@ mod spelling;
 
 pub use absence::Absence;
 pub use catalog::{Catalog, Level};
-pub use debug::{find_cached_debug_file, find_debug_file, first_that_belongs, lacks_debug_info};
+pub use debug::{
+    find_cached_debug_file, find_debug_file, find_debug_file_by, find_debug_file_in_stores, first_that_belongs,
+    lacks_debug_info,
+};
 pub use elf::{Extent, Headers};
 pub use files::{NamedFile, first_available, open_regular};
 pub use function::Function;

@@ -1,7 +1,6 @@
 //! Reads a kernel module's file: its sections and symbols, and the init code that the kernel frees after loading.
 
 use std::io::Read;
-use std::path::Path;
 
 use object::read::elf::{ElfFile64, ElfSection64};
 use object::{
@@ -9,7 +8,6 @@ use object::{
 };
 
 use super::elf::unpack;
-use super::files::open_regular;
 use crate::stream::{BuildId, Fidelity, Memory, ModuleSection, Symbol};
 use crate::units::{Address, FileOffset};
 
@@ -38,9 +36,9 @@ pub trait Loaded {
 
 impl ModuleFile {
     /// `None` unless the file, which may be compressed, has `build_id`.
-    pub fn open(path: &Path, build_id: BuildId) -> Option<ModuleFile> {
+    pub fn read(file: std::fs::File, build_id: BuildId) -> Option<ModuleFile> {
         let mut bytes = Vec::new();
-        open_regular(path).ok()?.take(MAX_SIZE).read_to_end(&mut bytes).ok()?;
+        file.take(MAX_SIZE).read_to_end(&mut bytes).ok()?;
         let file = ModuleFile(if bytes.starts_with(b"\x7fELF") { bytes } else { unpack(&bytes)? });
         (BuildId::new(file.parse()?.build_id().ok()??) == Some(build_id)).then_some(file)
     }

@@ -51,7 +51,7 @@ impl Object {
     /// Reads its DWARF, if it has any.
     pub(super) fn debug_info(&self) -> Option<DebugInfo> {
         let Content::Elf(files) = &self.content else { return None };
-        DebugInfo::read(&*files.debug.as_ref().unwrap_or(&files.code).open().ok()?, &self.path)
+        DebugInfo::read(files, &self.path)
     }
 }
 

@@ -8,6 +8,8 @@ mod processes;
 mod rights;
 mod vmx;
 
+use std::fs::File;
+use std::io;
 use std::path::{Path, PathBuf};
 
 pub use diagnosis::{Demand, Diagnosis, Finding, Proof, Refusal, Status, Trial};
@@ -15,6 +17,7 @@ pub use pmu::Pmu;
 pub use processes::Process;
 pub use vmx::VmxUser;
 
+use crate::privilege::{self, KernelFile, Request};
 use crate::units::Cpu;
 
 #[derive(Clone, Debug)]
@@ -29,6 +32,14 @@ impl Host {
 
     fn path(&self, path: impl AsRef<Path>) -> PathBuf {
         self.root.join(path)
+    }
+
+    /// Opens it with the broker's rights, if there is a broker.
+    pub fn open(&self, which: KernelFile) -> io::Result<File> {
+        match privilege::broker_pid() {
+            Some(_) => privilege::ask(&Request::OpenKernelFile(which), None)?.into_file(),
+            None => File::open(self.path(which.path())),
+        }
     }
 
     /// The text of a file, without its final newline.

@@ -3,6 +3,7 @@
 use std::fmt;
 
 use super::Host;
+use crate::privilege::{self, Device};
 use crate::stream::printable;
 use crate::units::{Pid, Tid};
 
@@ -19,20 +20,26 @@ impl fmt::Display for Process {
     }
 }
 
-/// The processes that have certain files open.
+/// The processes that hold any [`Device`].
 #[derive(Debug, Default)]
 pub(super) struct Census {
-    /// In order of pid.
-    pub found: Vec<(Process, &'static str)>,
+    /// In order of pid, each with the bits of its devices.
+    found: Vec<(Process, u64)>,
     /// How many processes' descriptors could not be read.
     pub hidden: usize,
+}
+
+impl Census {
+    pub fn holders_of(&self, device: Device) -> impl Iterator<Item = &Process> {
+        self.found.iter().filter(move |(_, bits)| bits & device.bit() != 0).map(|(process, _)| process)
+    }
 }
 
 impl Host {
     /// The value after `label` in the `status` file of `task`, which is a number or `self`.
     pub fn status_field(&self, task: impl fmt::Display, label: &str) -> Option<String> {
         let status = self.read(format!("proc/{task}/status"))?;
-        status.lines().find_map(|line| line.strip_prefix(label)).map(|value| value.trim().to_owned())
+        privilege::field_of_status(&status, label).map(str::to_owned)
     }
 
     pub fn process_of(&self, tid: Tid) -> Option<Process> {
@@ -46,31 +53,22 @@ impl Host {
         entries.filter_map(|entry| entry.ok()?.file_name().to_str()?.parse().ok())
     }
 
-    /// Every other process that has a descriptor for one of `files`.
-    pub(super) fn census(&self, files: &[&'static str]) -> Census {
+    /// The bit of each [`Device`] that `pid` holds. `None` if its descriptors cannot be read.
+    pub(super) fn devices_of(&self, pid: Pid) -> Option<u64> {
+        privilege::devices_of(pid, &self.path(format!("proc/{pid}"))).ok()
+    }
+
+    /// It leaves out this process.
+    pub(super) fn census(&self) -> Census {
         let mut census = Census::default();
         for pid in self.numbered_entries("").filter(|&pid| pid != std::process::id()) {
-            let Ok(descriptors) = self.path(format!("proc/{pid}/fd")).read_dir() else {
-                census.hidden += 1;
-                continue;
-            };
-            let mut targets = descriptors.filter_map(|entry| entry.ok()?.path().read_link().ok());
-            let file = targets.find_map(|target| files.iter().copied().find(|&file| target.as_os_str() == file));
-            if let Some(file) = file
-                && let Some(process) = self.process_of(Tid(pid))
-            {
-                census.found.push((process, file));
+            match self.devices_of(Pid(pid)) {
+                None => census.hidden += 1,
+                Some(0) => {}
+                Some(bits) => census.found.extend(self.process_of(Tid(pid)).map(|process| (process, bits))),
             }
         }
         census.found.sort_by_key(|(process, _)| process.pid);
         census
-    }
-
-    /// Whether `pid` has mapped an AUX ring: only that maps a perf event at an offset other than zero.
-    pub(super) fn has_trace_buffer(&self, pid: Pid) -> bool {
-        let is_aux = |line: &str| {
-            line.ends_with("[perf_event]") && line.split(' ').nth(2).is_some_and(|offset| offset != "00000000")
-        };
-        self.read(format!("proc/{pid}/maps")).is_some_and(|maps| maps.lines().any(is_aux))
     }
 }

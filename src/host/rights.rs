@@ -1,4 +1,4 @@
-//! What this process is allowed.
+//! What this process is allowed, through its broker if it has one.
 
 use super::Host;
 
@@ -15,7 +15,8 @@ impl Host {
     /// False inside a user namespace, since perf events need the capability in the initial one.
     pub(super) fn has_capability(&self, capability: Capability) -> bool {
         let is_nested = self.read("proc/self/uid_map").is_some_and(|map| !map.ends_with(" 4294967295"));
-        let set = self.status_field("self", "CapEff:").and_then(|hex| u64::from_str_radix(&hex, 16).ok());
+        let task = crate::privilege::broker_pid().map_or("self".to_owned(), |pid| pid.to_string());
+        let set = self.status_field(task, "CapEff:").and_then(|hex| u64::from_str_radix(&hex, 16).ok());
         !is_nested && set.is_some_and(|set| set >> capability as u32 & 1 != 0)
     }
 

@@ -1,17 +1,16 @@
 //! Whether this processor can trace while VMX is on, and who keeps it on.
 
 use std::fmt;
-use std::fs::File;
-use std::os::unix::fs::FileExt;
 
 use super::{Host, Process};
+use crate::privilege::{Device, read_vmx_misc};
 use crate::stream::{Holder, VmxSpan};
 use crate::units::{Nanos, Pid};
 
-const KVM_VM: &str = "anon_inode:kvm-vm";
 const KVM_MODULES: [&str; 2] = ["kvm_intel", "kvm_amd"];
 /// Each other hypervisor's name, device and module.
-const OTHERS: [(&str, &str, &str); 2] = [("VirtualBox", "/dev/vboxdrv", "vboxdrv"), ("VMware", "/dev/vmmon", "vmmon")];
+const OTHERS: [(&str, Device, &str); 2] =
+    [("VirtualBox", Device::VirtualBox, "vboxdrv"), ("VMware", Device::Vmware, "vmmon")];
 
 /// Something that keeps VMX on.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -79,13 +78,10 @@ impl fmt::Display for VmxUser {
 impl Host {
     /// Whether VMX stops the trace, and how that is known.
     pub fn is_blind_under_vmx(&self) -> (bool, String) {
-        const VMX_MISC: u64 = 0x485;
         const TRACES_UNDER_VMX: u64 = 1 << 14;
         const BROADWELL: [u32; 4] = [0x3d, 0x47, 0x4f, 0x56];
-        let mut value = [0; 8];
-        let msr = File::open(self.path("dev/cpu/0/msr")).and_then(|file| file.read_exact_at(&mut value, VMX_MISC));
-        if msr.is_ok() {
-            let is_set = u64::from_le_bytes(value) & TRACES_UNDER_VMX != 0;
+        if let Ok(value) = read_vmx_misc(&self.path("dev/cpu/0/msr")) {
+            let is_set = value & TRACES_UNDER_VMX != 0;
             return (!is_set, format!("bit 14 of MSR IA32_VMX_MISC is {}", u8::from(is_set)));
         }
         let processor = self.processor().unwrap_or_default();
@@ -121,25 +117,22 @@ impl Host {
 
     /// A machine without a virtual CPU runs nothing, and a virtual CPU runs on after its machine has been closed.
     pub fn holds_kvm_machine(&self, pid: Pid) -> bool {
-        let mut descriptors = self.path(format!("proc/{pid}/fd")).read_dir().into_iter().flatten().flatten();
-        let is_kvm = |target: &[u8]| target.starts_with(b"anon_inode:kvm-vcpu");
-        descriptors
-            .any(|each| each.path().read_link().is_ok_and(|target| is_kvm(target.as_os_str().as_encoded_bytes())))
+        self.devices_of(pid).is_some_and(|bits| bits & Device::KvmVcpu.bit() != 0)
     }
 
     /// Virtual machines first, since they must go before a module can.
     pub fn vmx_users(&self) -> Vec<VmxUser> {
-        let hypervisors = KVM_MODULES.map(|module| ("KVM", KVM_VM, module)).into_iter().chain(OTHERS);
+        let hypervisors = KVM_MODULES.map(|module| ("KVM", Device::KvmMachine, module)).into_iter().chain(OTHERS);
         let loaded: Vec<_> = hypervisors.filter(|(.., module)| self.has(format!("sys/module/{module}"))).collect();
         if loaded.is_empty() {
             return Vec::new();
         }
-        let census = self.census(&loaded.iter().map(|&(_, file, _)| file).collect::<Vec<_>>());
+        let census = self.census();
         let mut users = Vec::new();
-        for (hypervisor, file, module) in loaded {
+        for (hypervisor, device, module) in loaded {
             let before = users.len();
-            let holders = census.found.iter().filter(|&&(_, held)| held == file);
-            users.extend(holders.map(|(process, _)| VmxUser::Machine { hypervisor, process: process.clone() }));
+            let holders = census.holders_of(device);
+            users.extend(holders.map(|process| VmxUser::Machine { hypervisor, process: process.clone() }));
             if users.len() == before && census.hidden != 0 && self.is_in_use(module) {
                 users.push(VmxUser::Hidden { hypervisor, module });
             }

@@ -13,6 +13,7 @@ use crate::code::{
     Headers, NamedFile, find_cached_debug_file, find_debug_file, first_available, first_that_belongs, identify,
     lacks_debug_info, own_vdso,
 };
+use crate::privilege;
 use crate::stream::{BuildId, Code, CodeFile, Identity, Map, Unavailable};
 use crate::units::Address;
 
@@ -34,7 +35,7 @@ pub struct Places {
 /// Gets files from elsewhere.
 pub trait Fetcher: std::fmt::Debug + Send + Sync {
     /// `kind` is `executable` or `debuginfo`. The build `id` was mapped from `object`.
-    fn fetch(&self, kind: &str, id: BuildId, object: &Path) -> Option<PathBuf>;
+    fn fetch(&self, kind: &str, id: BuildId, object: &Path) -> Option<NamedFile>;
 }
 
 #[derive(Debug, PartialEq, Eq, Hash)]
@@ -106,7 +107,7 @@ impl Finder {
         }))
     }
 
-    fn fetch(&self, kind: &str, id: BuildId, map: &Map) -> Option<PathBuf> {
+    fn fetch(&self, kind: &str, id: BuildId, map: &Map) -> Option<NamedFile> {
         self.places.fetcher.as_ref().filter(|_| map.is_file())?.fetch(kind, id, &map.path)
     }
 
@@ -122,7 +123,7 @@ impl Finder {
         };
         let entries = self.places.caches.iter().map(|cache| cache.join(cache_path(id)));
         let copies = entries.flat_map(|entry| [entry.join("elf"), entry.join("vdso"), entry]);
-        let cached = copies.filter(|path| path.is_file()).map(|path| {
+        let cached = copies.filter(|path| privilege::is_file(path)).map(|path| {
             let found = NamedFile::open(path)?;
             // A cache holds only ELF files, so anything else there has been damaged.
             if Headers::read(&found.file).is_none() { Err(Unavailable::Damaged) } else { accept(Ok(found)) }
@@ -131,7 +132,7 @@ impl Finder {
         let originals = self.at_path(map).map(accept);
         let kept = self.places.debuginfod_caches.iter().map(|cache| cache.join(id.to_string()).join("executable"));
         let fetched = std::iter::once_with(|| self.fetch("executable", id, map)).flatten();
-        let remote = kept.chain(fetched).filter_map(|path| NamedFile::open(path).ok()).map(|found| accept(Ok(found)));
+        let remote = kept.filter_map(|path| NamedFile::open(path).ok()).chain(fetched).map(|found| accept(Ok(found)));
         first_available(cached.chain(ours).chain(originals).chain(remote))
     }
 
@@ -141,7 +142,7 @@ impl Finder {
         let belongs = |debug: &File| {
             Headers::read(debug).is_some_and(|headers| headers.build_id.is_none_or(|own| own.matches(id)))
         };
-        let mut debug = first_that_belongs(cached, belongs)?;
+        let mut debug = first_that_belongs(cached.map(NamedFile::open), belongs)?;
         if debug.is_none() {
             debug = find_debug_file(&found.file, &map.path, &self.roots())?;
         }
@@ -150,7 +151,7 @@ impl Finder {
         }
         if debug.is_none() && self.places.fetcher.is_some() {
             let fetched = lacks_debug_info(&found.file).and_then(|id| self.fetch("debuginfo", id, map));
-            debug = first_that_belongs(fetched.into_iter(), belongs)?;
+            debug = first_that_belongs(fetched.map(Ok), belongs)?;
         }
         let debug: Option<CodeFile> = debug.map(NamedFile::close).transpose()?;
         Ok(Code::of_elf(id, &map.path, found.close()?, debug))

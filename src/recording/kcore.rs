@@ -10,6 +10,7 @@ use anyhow::{Result, anyhow, ensure};
 
 use super::destination::create_file;
 use crate::code::{Headers, kernel, open_regular};
+use crate::privilege;
 use crate::stream::bytes::Put;
 use crate::stream::{BuildId, KernelCopy, KernelMetadata, Map, Unavailable, Warning};
 use crate::units::Address;
@@ -135,10 +136,10 @@ pub struct Saved {
 
 /// The copies in `cache`, the oldest first.
 pub fn list(cache: &Path) -> Vec<Saved> {
-    let entries = |path: &Path| path.read_dir().into_iter().flatten().flatten().map(|entry| entry.path());
+    let entries = |path: &Path| privilege::entries(path).into_iter().flatten();
     let describe = |path: PathBuf| {
         let build_id = BuildId::from_hex(path.parent()?.file_name()?.to_str()?)?;
-        let time = path.join("kcore").metadata().ok()?.modified().ok()?;
+        let time = privilege::metadata(&path.join("kcore")).ok()?.modified().ok()?;
         let relocation = kernel::reference(&read_text(&path, "kallsyms").ok()?)?;
         Some(Saved { build_id, time, relocation, modules: kernel::modules(&read_text(&path, "modules").ok()?), path })
     };

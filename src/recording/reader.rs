@@ -1,7 +1,7 @@
 //! Reads a recording, or any perf.data file with Intel PT, as a stream.
 
 use std::collections::VecDeque;
-use std::fs::{DirEntry, File};
+use std::fs::File;
 use std::io;
 use std::ops::Range;
 use std::os::fd::AsFd;
@@ -22,6 +22,7 @@ use super::seek::Seeker;
 use super::snapshots::SnapshotJoiner;
 use crate::code::first_available;
 use crate::code::jit::{JitTime, Jitdump};
+use crate::privilege;
 use crate::stream::{
     Cause, Chunk, Coverage, Depth, FileRecord, Gap, Joint, Map, Record, Setup, Sideband, SidebandKind, Switches,
     Unavailable, Warning, Whose,
@@ -66,7 +67,7 @@ impl Reader {
     /// Code is looked for in the recording, then in the given places, then where it was mapped from.
     pub fn open(path: &Path, mut places: Places) -> Result<Reader> {
         let name = if path == "-" { "the standard input".into() } else { path.display().to_string() };
-        let file_path = if path.is_dir() { path.join(DATA_FILE) } else { path.to_owned() };
+        let file_path = if privilege::is_dir(path) { path.join(DATA_FILE) } else { path.to_owned() };
         let file = open_input(path, &file_path)?;
         let written = file.metadata().and_then(|metadata| metadata.modified()).unwrap_or_else(|_| SystemTime::now());
         let mut file_records = FileRecords::new(Container::open(file).map_err(|error| anyhow!("{name} {error}"))?);
@@ -280,7 +281,8 @@ impl Reader {
     fn load_kernels(&mut self) {
         let Some(maps) = self.kernel_maps.take().filter(|_| self.setup.traces_kernel) else { return };
         let mut stored = self.stored_guests();
-        match self.directory.as_ref().map(|directory| directory.join(KERNEL_DIR)).filter(|path| path.is_dir()) {
+        match self.directory.as_ref().map(|directory| directory.join(KERNEL_DIR)).filter(|path| privilege::is_dir(path))
+        {
             Some(path) => stored.push((Whose::Host, path)),
             None => {
                 let build_id = self.file_records.container.header.build_ids.get(Path::new(Map::KERNEL)).copied();
@@ -300,13 +302,12 @@ impl Reader {
     /// The directory of each guest's kernel that the recording holds.
     fn stored_guests(&mut self) -> Vec<(Whose, PathBuf)> {
         let Some(path) = self.directory.as_ref().map(|directory| directory.join(GUESTS_DIR)) else { return Vec::new() };
-        let guest = |entry: io::Result<DirEntry>| {
-            let entry = entry?;
-            let hypervisor = entry.file_name().to_string_lossy().parse().ok().map(Pid);
-            Ok((Whose::Guest(hypervisor), entry.path()))
+        let guest = |entry: PathBuf| {
+            let hypervisor = entry.file_name().and_then(|name| name.to_str()?.parse().ok()).map(Pid);
+            (Whose::Guest(hypervisor), entry)
         };
-        match path.read_dir().and_then(|entries| entries.map(guest).collect()).map_err(Unavailable::from) {
-            Ok(guests) => guests,
+        match privilege::entries(&path).map_err(Unavailable::from) {
+            Ok(entries) => entries.into_iter().map(guest).collect(),
             // Most recordings have no guests.
             Err(Unavailable::NotFound) => Vec::new(),
             Err(why) => {
@@ -366,8 +367,8 @@ pub fn open_input(path: &Path, file_path: &Path) -> Result<File> {
         );
         return Ok(io::stdin().as_fd().try_clone_to_owned()?.into());
     }
-    match File::open(file_path) {
-        Err(error) if error.kind() == io::ErrorKind::NotFound && path.is_dir() => {
+    match privilege::open_file(file_path, File::open(file_path)) {
+        Err(error) if error.kind() == io::ErrorKind::NotFound && privilege::is_dir(path) => {
             bail!("{name} is not a recording, since it has no file called `{DATA_FILE}`; name one with -i PATH")
         }
         Err(error) if error.kind() == io::ErrorKind::NotFound => {

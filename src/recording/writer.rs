@@ -69,7 +69,6 @@ pub struct Writer {
 }
 
 impl Writer {
-    /// Everything in the recording is created with the rights of the calling thread.
     pub fn create(destination: &Destination, setup: &Setup) -> io::Result<Writer> {
         let directory = destination.directory()?;
         make_directories(&directory, Path::new(CODE_DIR))?;

@@ -7,6 +7,7 @@ use crate::capture::{PerfEvents, Request, Scope, raise_descriptor_limit};
 use crate::code::AddressSpace;
 use crate::flow::{Decoder, Piece, Sink};
 use crate::host::{Demand, Diagnosis, Host, Proof, Refusal, Trial};
+use crate::privilege::{self, Grant};
 use crate::pt::clock::Stamp;
 use crate::pt::scan::Engine;
 use crate::stream::{Code, Gap, Memory, VmxSpan};
@@ -19,6 +20,9 @@ pub fn check(mut scope: Scope, kernel: bool) -> Result<Diagnosis> {
     let host = Host::this_machine();
     let mut request = Request { scope, ..Request::default() };
     let demand = Demand { kernel, ..request.demand() };
+    // It always says whether the kernel's code could be read.
+    privilege::start_broker(Grant { kernel: true, ..request.grant() })?;
+    privilege::give_up()?;
     if request.scope == Scope::Command {
         request.scope = Scope::Threads(vec![Tid(std::process::id())]);
     }

@@ -2,26 +2,42 @@
 
 use std::fs::{self, File};
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::{Context, Result, ensure};
 
 use super::check::require_kernel_code;
-use crate::capture::{Survey, User};
+use super::reading::output_directories;
+use crate::capture::Survey;
+use crate::privilege::{self, Grant, Target};
 use crate::recording::kcore;
 use crate::stream::KernelCopy;
+use crate::stream::Whose;
+use crate::units::Pid;
 
 pub use crate::recording::kcore::{Saved, list, read};
 
-fn copy() -> Result<KernelCopy> {
+/// Each of `directories` has the kernel of a guest, and that guest's hypervisor if it is given.
+pub fn read_guests(directories: &[(Option<Pid>, PathBuf)]) -> Result<Vec<(Whose, Arc<KernelCopy>)>> {
+    directories.iter().map(|(pid, path)| Ok((Whose::Guest(*pid), read(path)?.into()))).collect()
+}
+
+/// Gives up root, and copies the kernel through the broker. The copy will go to `output`.
+fn copy(output: &Path) -> Result<KernelCopy> {
+    let (target, outputs) = (Target::Processes(Vec::new()), output_directories([output]));
+    privilege::start_broker(Grant { target, kernel: true, outputs, ..Grant::default() })?;
+    privilege::give_up()?;
     require_kernel_code()?;
     Survey::take()?.copy_as_if_tracing()
 }
 
 fn write(copy: &KernelCopy, directory: &Path, path: &Path) -> Result<()> {
-    let written = fs::create_dir_all(directory)
-        .and_then(|()| File::open(directory))
-        .and_then(|directory| kcore::write(copy, directory, path));
-    written
+    let opened = match fs::create_dir_all(directory) {
+        Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => privilege::create_directory(directory),
+        made => made.and_then(|()| File::open(directory)),
+    };
+    opened
+        .and_then(|directory| kcore::write(copy, directory, path))
         .map(drop)
         .with_context(|| format!("cannot write to {} (choose another place with -o DIR)", directory.display()))
 }
@@ -33,21 +49,18 @@ pub fn save_to(directory: &Path) -> Result<()> {
         "{} exists, and a copy is never replaced; name a new directory with -o",
         taken.unwrap_or_default().display()
     );
-    let copy = copy()?;
-    User::act(User::invoking().as_ref(), || write(&copy, directory, Path::new("")))
+    write(&copy(directory)?, directory, Path::new(""))
 }
 
 /// Where `cache` has the kernel, and whether that copy is new.
 pub fn save_in(cache: &Path) -> Result<(PathBuf, bool)> {
-    let copy = copy()?;
+    let copy = copy(cache)?;
     let build_id =
         copy.metadata.build_id.context("this kernel has no build-id, by which a cache would know it; use -o DIR")?;
-    User::act(User::invoking().as_ref(), || {
-        if let Some(path) = kcore::find_same(&copy, cache) {
-            return Ok((path, false));
-        }
-        let path = kcore::new_path(build_id);
-        write(&copy, cache, &path).inspect_err(|_| _ = fs::remove_dir_all(cache.join(&path)))?;
-        Ok((cache.join(path), true))
-    })
+    if let Some(path) = kcore::find_same(&copy, cache) {
+        return Ok((path, false));
+    }
+    let path = kcore::new_path(build_id);
+    write(&copy, cache, &path).inspect_err(|_| _ = fs::remove_dir_all(cache.join(&path)))?;
+    Ok((cache.join(path), true))
 }

@@ -5,6 +5,7 @@ mod guests;
 mod history;
 pub mod kernel;
 mod library;
+mod reading;
 mod recorder;
 mod signals;
 mod size_limit;
@@ -17,6 +18,7 @@ pub use check::check;
 pub use guests::{GuestPath, store as store_guest};
 pub use history::History;
 pub use library::{Call, Instruction, Stack};
+pub use reading::begin_reading;
 pub use signals::listen_to_signals;
 pub use stored::{Error, Recording, Watching, file_records, replay_lookahead};
 pub use tracing::{Finished, Session};
@@ -24,7 +26,7 @@ pub use trigger::{Hit, Length, Seen, Watched};
 
 pub use crate::capture::{
     CannotRun, Command, Condition, Control, Ending, IfBlind, News, NoSuchFilter, Request, Scope, Streams, Trigger,
-    Unwatched, User, duplicate_descriptor,
+    Unwatched, duplicate_descriptor,
 };
 pub use crate::recording::raw::Supplied;
 pub use crate::recording::{Fetcher, Places, RECORDING_PARTS, Written};

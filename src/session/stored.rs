@@ -8,9 +8,10 @@ use std::time::Duration;
 
 use super::guests::{self, GuestPath};
 use super::history::History;
-use crate::capture::{Control, User};
+use crate::capture::Control;
 use crate::flow::Executed;
 use crate::pipeline::{self, Cadence, Options, Pace, Workers};
+use crate::privilege::{self, User};
 use crate::profile::{Detail, Listed, Listener, Names, Observer, Profile, Report, Selection};
 use crate::recording::raw::{self, Supplied};
 use crate::recording::{Places, Progress, Reader, open_input};
@@ -85,7 +86,7 @@ impl Recording {
 
     pub(crate) fn open_raw(path: &Path, setup: Setup, code: &[Supplied]) -> anyhow::Result<Recording> {
         anyhow::ensure!(
-            !path.is_dir() && (path == "-" || path.exists()),
+            path == "-" || privilege::metadata(path).is_ok_and(|found| !found.is_dir()),
             "{} is not a file; name a raw trace with --raw",
             path.display()
         );

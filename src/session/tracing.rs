@@ -6,10 +6,12 @@ use std::time::{Duration, Instant};
 use anyhow::{Result, anyhow, bail};
 
 use super::check::{blindness, explain, require_kernel_code};
+use super::kernel;
+use super::reading::output_directories;
 use super::recorder::{Recorder, write_failure};
 use super::signals::listen_to_signals;
 use super::stored::Watching;
-use crate::capture::{Batch, Capture, Control, Ending, IfBlind, Request, Running, User};
+use crate::capture::{Batch, Capture, Control, Ending, IfBlind, Request, Running, Unprivileged};
 use crate::host::Host;
 use crate::pipeline::{self, Cadence, Handoff, Options, Pace, Workers};
 use crate::profile::{Observer, Report};
@@ -48,8 +50,25 @@ pub struct Session {
 }
 
 impl Session {
+    /// Gives up root, and starts tracing. The stream is recorded at `output`, unless a trigger saves its hits there.
+    /// `further_output` is a path beside which further recordings may be saved.
+    ///
     /// Must be called before the process has a second thread.
-    pub fn start(request: Request, output: Option<&Path>, control: &Control) -> Result<Session> {
+    pub fn start(
+        request: Request,
+        output: Option<&Path>,
+        further_output: Option<&Path>,
+        control: &Control,
+    ) -> Result<Session> {
+        let outputs = output.filter(|&path| path != NULL_SINK).into_iter().chain(further_output);
+        let unprivileged = Unprivileged::begin(request, output_directories(outputs))?;
+        let request = &unprivileged.request;
+        let guest_kernels = kernel::read_guests(&request.guest_kernels)?;
+        if let Some(path) = output.filter(|_| request.trigger.is_some()) {
+            // A place that will not do must show now, and not at the first hit.
+            Destination::prepare(path)?;
+        }
+        let output = output.filter(|_| request.trigger.is_none());
         let blindness = (!request.software && request.if_blind != IfBlind::Ignore).then(blindness).flatten();
         if let Some(gap) = blindness.as_ref().filter(|_| request.if_blind == IfBlind::Fail) {
             bail!("nothing would be traced: {}\n  fix: {}", gap.detail, gap.remedy);
@@ -60,38 +79,29 @@ impl Session {
         }
         let demand = request.demand();
         let (has_command, max_size) = (!request.command.is_empty(), request.max_size);
-        let capture =
-            Capture::open(request).map_err(|error| if is_in_guest { error } else { explain(error, &demand) })?;
+        let capture = Capture::open(unprivileged, guest_kernels)
+            .map_err(|error| if is_in_guest { error } else { explain(error, &demand) })?;
         listen_to_signals(control)?;
 
         let (setup, notes) = (capture.setup.clone(), capture.notes.clone());
-        let owner = User::invoking();
         let create = |path: &Path| {
             let destination = Destination::prepare(path)?;
             let writer = Writer::create(&destination, &setup).map_err(|error| write_failure(path, &error))?;
-            Ok((destination, writer))
+            anyhow::Ok((destination, writer))
         };
         let directory = output.filter(|&path| path != NULL_SINK);
-        let (destination, writer) = User::act(owner.as_ref(), || directory.map(create).transpose())?.unzip();
+        let (destination, writer) = directory.map(create).transpose()?.unzip();
         let mut recorder =
             Recorder::new(&setup, output.map(|path| (path.to_owned(), writer)), max_size, control.clone());
 
         let running = capture.start(control.clone());
         let started = Instant::now();
-        // The recording takes its name only if tracing has begun.
-        // Otherwise dropping it removes it, which takes the same rights.
-        let has_begun = running.is_ok();
-        let commit = move || destination.filter(|_| has_begun).map_or(Ok(()), Destination::commit);
-        if let Err(error) = User::act(owner.as_ref(), commit) {
+        // The recording takes its name only if tracing has begun. Otherwise dropping it removes it.
+        if let Some(Err(error)) = destination.filter(|_| running.is_ok()).map(Destination::commit) {
             recorder.fail(error);
         }
         let control = control.clone();
         Ok(Session { setup, notes, blindness, control, has_command, running: running?, started, recorder })
-    }
-
-    /// Fails if a recording could not be made at `path`.
-    pub fn check_output(path: &Path) -> Result<()> {
-        User::act(User::invoking().as_ref(), || Destination::prepare(path).map(drop))
     }
 
     /// Records without decoding, until the capture ends.
@@ -159,12 +169,13 @@ impl Session {
         // That ends the stream, so that decoding can finish beside the recording.
         drop(downstream);
 
-        let ending = self.running.finish()?;
+        let ending = self.running.finish();
         let elapsed = self.started.elapsed();
         let blindness = lasting_blindness(&mut self.recorder, self.blindness.is_some());
         let crash = self.recorder.crash;
         let (recording, caveats) = self.recorder.finish()?;
-        Ok(Finished { ending, crash, elapsed, recording, caveats, blindness })
+        // A capture that has failed still leaves a complete recording.
+        Ok(Finished { ending: ending?, crash, elapsed, recording, caveats, blindness })
     }
 }
 

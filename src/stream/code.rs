@@ -83,7 +83,7 @@ pub struct Code {
 impl Code {
     /// `debug` is the separate file with its symbols and lines.
     pub fn of_elf(id: BuildId, path: &Path, code: CodeFile, debug: Option<CodeFile>) -> Code {
-        Code { id, path: path.into(), content: Content::Elf(Arc::new(ElfFiles { code, debug })) }
+        Code { id, path: path.into(), content: Content::Elf(Arc::new(ElfFiles { code, debug, resolver: None })) }
     }
 }
 
@@ -98,6 +98,20 @@ pub enum Content {
 pub struct ElfFiles {
     pub code: CodeFile,
     pub debug: Option<CodeFile>,
+    /// `None` for a stored trace, whose paths are opened on this machine, with our own rights.
+    pub resolver: Option<Arc<dyn Resolver>>,
+}
+
+/// Opens the paths that an ELF file names, such as those of its debug file and its split DWARF.
+pub trait Resolver: fmt::Debug + Send + Sync {
+    fn open(&self, path: &Path) -> Result<File, Unavailable>;
+}
+
+/// `None` finds nothing.
+impl<R: Resolver> Resolver for Option<R> {
+    fn open(&self, path: &Path) -> Result<File, Unavailable> {
+        self.as_ref().ok_or(Unavailable::NotFound)?.open(path)
+    }
 }
 
 #[derive(Debug)]
@@ -147,7 +161,7 @@ impl Unavailable {
             Unavailable::NotFound | Unavailable::WrongBuild | Unavailable::Replaced | Unavailable::Damaged => {
                 "put the build that ran into a build-id cache and name that with --buildid-dir, or its root with --symfs"
             }
-            Unavailable::Unreadable(_) => "run ptscope as a user who may read it",
+            Unavailable::Unreadable(_) => "run ptscope as a user who may read it; as root, give `--symfs /`",
             Unavailable::TooManyFunctions => "trace fewer programs at a time",
             Unavailable::TooFewDescriptors => "allow more open files, with `ulimit -n`",
         }

@@ -16,7 +16,7 @@ pub mod wire;
 
 use std::sync::Arc;
 
-pub use code::{BuildId, Code, CodeFile, Content, ElfFiles, FileVersion, Unavailable};
+pub use code::{BuildId, Code, CodeFile, Content, ElfFiles, FileVersion, Resolver, Unavailable};
 pub use coverage::{Coverage, Depth, Off, VmxSpan};
 pub use gap::{Cause, Gap, Holder};
 pub use guest::{Fact, GuestCounter, Runner, Vcpu, Vm};

@@ -7,6 +7,7 @@ mod watch;
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::fs::File;
+use std::io::Read;
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
 use std::path::Path;
@@ -16,12 +17,14 @@ use perf_event_open_sys::bindings::{self as abi, perf_event_attr};
 
 pub use watch::KernelWatch;
 
-use super::sys::PerfEvent;
+use super::sys::{PerfEvent, this_thread};
 use crate::code::kernel::{self, KernelSymbol};
 use crate::code::{Extent, Headers};
+use crate::host::Host;
+use crate::privilege::KernelFile;
 use crate::stream::bytes::Fields;
 use crate::stream::{BuildId, KernelCopy, KernelMetadata, ModuleSection, Patchable};
-use crate::units::{Address, ObjectAddress, Tid};
+use crate::units::{Address, ObjectAddress};
 use modules::{Module, ModuleFiles};
 
 const PAGE: u64 = 4096;
@@ -38,7 +41,7 @@ struct Core {
 
 impl Core {
     fn open() -> Option<Core> {
-        let file = File::open("/proc/kcore").ok()?;
+        let file = Host::this_machine().open(KernelFile::Kcore).ok()?;
         Some(Core { segments: Headers::read(&file)?.segments, file })
     }
 
@@ -75,6 +78,13 @@ impl Core {
     }
 }
 
+/// Empty if it cannot be read.
+pub(super) fn read_kernel_file(which: KernelFile) -> Vec<u8> {
+    let mut bytes = Vec::new();
+    let _ = Host::this_machine().open(which).and_then(|mut file| file.read_to_end(&mut bytes));
+    bytes
+}
+
 /// The GNU build-id among the ELF notes in the file at `path`.
 fn build_id(path: impl AsRef<Path>) -> Option<BuildId> {
     const NT_GNU_BUILD_ID: u32 = 3;
@@ -106,8 +116,8 @@ impl Survey {
     pub fn take() -> Result<Survey> {
         const FIX: &str = "`sudo ptscope check --kernel` says why";
         let core = Core::open().with_context(|| format!("cannot read /proc/kcore; {FIX}"))?;
-        let module_list = std::fs::read("/proc/modules").unwrap_or_default();
-        let kallsyms = std::fs::read("/proc/kallsyms").unwrap_or_default();
+        let module_list = read_kernel_file(KernelFile::Modules);
+        let kallsyms = read_kernel_file(KernelFile::Kallsyms);
         kernel::reference(&kallsyms)
             .filter(|address| address.is_kernel())
             .with_context(|| format!("/proc/kallsyms shows no addresses; {FIX}"))?;
@@ -242,8 +252,8 @@ impl Survey {
         attr.set_exclude_kernel(1);
         attr.set_context_switch(1);
         let before = self.copy()?;
-        let _event =
-            PerfEvent::open(&attr, Some(Tid(0)), None).context("cannot open a perf event; `ptscope check` says why")?;
+        let _event = PerfEvent::open(&attr, Some(this_thread()), None)
+            .context("cannot open a perf event; `ptscope check` says why")?;
         let mut copy = self.copy()?;
         for ((start, old), (_, new)) in
             before.text.iter().zip(&copy.text).filter(|(old, new)| old.0 == new.0 && old != new)

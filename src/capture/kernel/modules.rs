@@ -3,12 +3,16 @@
 use std::cell::OnceCell;
 use std::ffi::OsStr;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 use rustc_hash::FxHashMap;
 
 use super::{Core, PAGE, build_id};
 use crate::code::module::ModuleFile;
+use crate::code::open_regular;
+use crate::privilege::{KernelDirectories, Lookup, Root, read_kernel_directories};
+use crate::stream::Unavailable;
 use crate::stream::bytes::Fields;
 use crate::stream::{BuildId, ModuleSection, Patchable, Symbol};
 use crate::units::{Address, FileOffset};
@@ -60,13 +64,29 @@ impl ModuleFiles {
             .into_iter()
             .chain(self.mentioned.iter().cloned())
             .chain(here)
-            .find_map(|path: PathBuf| ModuleFile::open(&path, id))
+            .find_map(|path: PathBuf| ModuleFile::read(open_module_file(&path)?, id))
     }
+}
+
+/// Only root can load a module, and a file counts only if it has the module's build-id. So root's rights may be used.
+fn open_module_file(path: &Path) -> Option<std::fs::File> {
+    match open_regular(path) {
+        Err(Unavailable::Unreadable(_)) => {
+            Some(Root::of_broker().ok()?.open(&std::path::absolute(path).ok()?, Lookup::Named).ok()?.file)
+        }
+        outcome => outcome.ok(),
+    }
+}
+
+/// The inode of the module's directory of sections, which is new each time that it is loaded.
+fn instance_of(name: &str) -> Option<u64> {
+    Some(std::fs::metadata(format!("/sys/module/{name}/sections")).ok()?.ino())
 }
 
 #[derive(Debug)]
 pub struct Module {
     pub name: String,
+    instance: u64,
     build_id: Option<BuildId>,
     /// The address and name of every section, in order of address.
     sections: Vec<(Address, String)>,
@@ -79,16 +99,21 @@ impl Module {
     /// `None` if it is not loaded.
     pub fn find(name: &str, files: &ModuleFiles) -> Option<Module> {
         let directory = Path::new("/sys/module").join(name);
-        let section = |entry: std::fs::DirEntry| {
-            let address = crate::units::parse_number(std::fs::read_to_string(entry.path()).ok()?.trim())?;
-            Some((Address(address), entry.file_name().into_string().ok()?))
-        };
-        let mut sections: Vec<(Address, String)> =
-            directory.join("sections").read_dir().ok()?.flatten().filter_map(section).collect();
+        let instance = instance_of(name)?;
+        let (_, texts) = read_kernel_directories(KernelDirectories::ModuleSections(name.to_owned())).ok()?.pop()?;
+        let section = |(name, text): (String, String)| Some((Address(crate::units::parse_number(text.trim())?), name));
+        let mut sections: Vec<(Address, String)> = texts.into_iter().filter_map(section).collect();
         sections.sort();
         let build_id = build_id(directory.join("notes/.note.gnu.build-id"));
         let file = build_id.and_then(|id| files.open(name, id));
-        (!sections.is_empty()).then(|| Module { name: name.to_owned(), build_id, sections, file, code: Vec::new() })
+        (!sections.is_empty()).then(|| Module {
+            name: name.to_owned(),
+            instance,
+            build_id,
+            sections,
+            file,
+            code: Vec::new(),
+        })
     }
 
     pub fn is_starting(&self) -> bool {
@@ -96,9 +121,7 @@ impl Module {
     }
 
     pub fn is_loaded(&self) -> bool {
-        let (address, section) = &self.sections[0];
-        std::fs::read_to_string(format!("/sys/module/{}/sections/{section}", self.name))
-            .is_ok_and(|text| crate::units::parse_number(text.trim()) == Some(address.0))
+        instance_of(&self.name) == Some(self.instance)
     }
 
     pub fn address_of(&self, section: &str) -> Option<Address> {

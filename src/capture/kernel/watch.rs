@@ -5,11 +5,13 @@ use std::path::PathBuf;
 
 use rustc_hash::FxHashMap;
 
-use super::Survey;
 use super::modules::{Module, is_init};
 use super::unlisted::{Unlisted, thunks_of};
+use super::{Survey, read_kernel_file};
 use crate::code::kernel;
 use crate::code::module::{Loaded, drop_aliases};
+use crate::privilege::sys::path_of;
+use crate::privilege::{KernelFile, ProcEntry, open_in_proc};
 use crate::stream::{
     Cause, Chunk, Gap, KernelCopy, Memory, ModuleSection, Owner, Patchable, Record, RuntimeCode, Sideband,
     SidebandKind, Symbol, printable,
@@ -93,9 +95,10 @@ impl KernelWatch {
                 }
             }
             SidebandKind::Module { ref name, is_gone } => {
-                let loader = PathBuf::from(format!("/proc/{}", sideband.thread.pid));
-                if let Ok(command_line) = std::fs::read(loader.join("cmdline"))
-                    && let Ok(directory) = loader.join("cwd").read_link()
+                let loader = sideband.thread.tid;
+                if let Ok(command_line) = std::fs::read(format!("/proc/{loader}/cmdline"))
+                    && let Ok(directory) = open_in_proc(loader, ProcEntry::WorkingDirectory)
+                    && let Ok(directory) = path_of(&directory).read_link()
                 {
                     self.survey.files.mention(&command_line, &directory);
                 }
@@ -157,7 +160,7 @@ impl KernelWatch {
 
     /// How /proc/modules differs from the modules that are known. Each change is dated `time`.
     fn poll(&self, time: Nanos) -> Vec<Change> {
-        let listed = kernel::modules(&std::fs::read("/proc/modules").unwrap_or_default());
+        let listed = kernel::modules(&read_kernel_file(KernelFile::Modules));
         let known = &self.survey.modules;
         let gone = known.iter().filter(|module| !module.is_loaded());
         let mut changes: Vec<Change> =

@@ -2,8 +2,6 @@
 
 use std::collections::BTreeSet;
 use std::io;
-use std::os::fd::AsRawFd;
-use std::path::PathBuf;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
@@ -12,15 +10,16 @@ use nix::errno::Errno;
 use perf_event_open_sys::bindings::perf_event_attr;
 use rustc_hash::FxHashMap;
 
-use super::hold::Held;
+use super::hold::{Held, Launched};
 use super::plan::{BREAKPOINTS, Plan, Site};
-use super::tracefs::{KPROBES, Tracefs, UPROBES};
+use super::tracefs::Tracefs;
 use super::{Method, News, Unwatched, attrs, cost};
 use crate::capture::control::{Command, Control};
 use crate::capture::files::MappedFiles;
 use crate::capture::sys::{PerfEvent, read_tsc};
 use crate::capture::{Scope, synthesize};
 use crate::code::{Library, Object, Pattern, Space, kernel};
+use crate::privilege::{self, Probe};
 use crate::stage;
 use crate::stream::{BuildId, Code, Content, Map, Record, Setup, Sideband, SidebandKind, Whose};
 use crate::units::{Cpu, FileOffset, Nanos, Pid, Thread, Tid};
@@ -51,8 +50,8 @@ pub struct Arming {
     pub scope: Scope,
     /// The events whose rings take the samples.
     pub owners: Vec<(Cpu, PerfEvent)>,
-    /// The launched command, and its program.
-    pub child: Option<(Pid, Option<PathBuf>)>,
+    pub child: Option<Launched>,
+    pub files: MappedFiles,
     pub control: Control,
     pub news: Sender<News>,
     /// Whether to let tracing begin once the code that is there has its probes.
@@ -80,7 +79,6 @@ enum Outcome {
 struct Armer {
     given: Arming,
     updates: Sender<Update>,
-    files: MappedFiles,
     library: Library,
     plans: FxHashMap<BuildId, Result<Arc<Plan>, String>>,
     /// `None` once the name has been explained.
@@ -111,7 +109,7 @@ impl Arming {
         let (updates, output) = unbounded();
         let (seized, is_seized) = bounded::<()>(0);
         let thread = stage::spawn("probe", move || {
-            let held = self.child.as_ref().and_then(|(pid, program)| Held::seize(*pid, program.as_deref()));
+            let held = self.child.and_then(|child| Held::seize(child.is_set_id));
             self.control.set_held(held.is_some());
             drop(seized);
             Armer::new(self, updates).run(&first, held, &input);
@@ -119,6 +117,10 @@ impl Arming {
         let _ = is_seized.recv();
         (thread, output)
     }
+}
+
+fn is_ours(pid: Pid) -> bool {
+    pid.0 == std::process::id() || Some(pid) == privilege::broker_pid()
 }
 
 impl Probes {
@@ -132,7 +134,6 @@ impl Armer {
         Armer {
             given,
             updates,
-            files: MappedFiles::default(),
             library: Library::default(),
             plans: FxHashMap::default(),
             objects: Some(Vec::new()),
@@ -159,7 +160,7 @@ impl Armer {
                 _ => {}
             }
         }
-        let child = self.given.child.as_ref().map(|&(pid, _)| pid);
+        let child = self.given.child.map(|child| child.pid);
         let mut looked_until = None;
         if let Some(pid) = child.filter(|_| held.as_ref().is_some_and(Held::run_until_mapped)) {
             synthesize::executable_maps(Thread::leader(pid)).iter().for_each(|map| self.look(map));
@@ -172,7 +173,7 @@ impl Armer {
             let _ = self.updates.send(Update::Armed { since: self.now(), is_late: false });
         }
         if let Some(held) = held {
-            held.release();
+            drop(held);
             self.given.control.set_held(false);
         }
         if self.given.enables_tracing {
@@ -193,7 +194,7 @@ impl Armer {
 
     fn observe(&mut self, sideband: &Sideband) {
         let thread = match sideband.kind {
-            SidebandKind::Map(ref map) if map.thread.pid.0 != std::process::id() => {
+            SidebandKind::Map(ref map) if !is_ours(map.thread.pid) => {
                 // Nothing announces that a library is unloaded, and its breakpoints would stay in what replaces it.
                 let all = self.programs.get_mut(&map.thread.pid).into_iter();
                 let replaced: Vec<_> =
@@ -217,7 +218,7 @@ impl Armer {
         if self.has_given_up || !(in_kernel || map.is_file()) {
             return;
         }
-        let Ok(code) = (if in_kernel { map.code.clone() } else { self.files.code(map) }) else { return };
+        let Ok(code) = (if in_kernel { map.code.clone() } else { self.given.files.code(map) }) else { return };
         let plan = self.plans.entry(code.id).or_insert_with(|| {
             let object = self.library.object(&code);
             drop(self.library.take_new());
@@ -272,7 +273,7 @@ impl Armer {
 
     fn cost(&mut self, method: Method) -> Option<Nanos> {
         if self.costs.iter().all(|&(measured, _)| measured != method) {
-            self.costs.push((method, cost::measure(method, self.tracefs.as_mut())));
+            self.costs.push((method, cost::measure(method, self.tracefs.as_ref())));
         }
         self.costs.iter().find(|&&(measured, _)| measured == method)?.1.as_ref().map(|&(cost, _)| cost)
     }
@@ -321,12 +322,11 @@ impl Armer {
             }
             let tracefs = self.tracefs.take().map_or_else(Tracefs::open, Ok)?;
             let tracefs = self.tracefs.insert(tracefs);
-            let id = match (&code.content, MappedFiles::peek(map)) {
-                (Content::Memory(_), _) => tracefs.define(KPROBES, &address(offset).to_string())?,
-                (_, Some(found)) => {
-                    tracefs.define(UPROBES, &format!("/proc/self/fd/{}:{:#x}", found.file.as_raw_fd(), offset.0))?
-                }
-                (_, None) => return Err(io::ErrorKind::NotFound.into()),
+            let id = if let Content::Memory(_) = code.content {
+                tracefs.define(Probe::Kernel(address(offset)), None)?
+            } else {
+                let found = self.given.files.peek(map).ok_or(io::ErrorKind::NotFound)?;
+                tracefs.define(Probe::User(offset), Some(found.opened.original()))?
             };
             Ok(*self.tracepoints.entry((code.id, offset)).or_insert(id))
         };
@@ -357,7 +357,7 @@ impl Armer {
                 .collect(),
             _ if process != Pid(0) => synthesize::threads_of(process),
             Scope::Processes(pids) => pids.iter().flat_map(|&pid| synthesize::threads_of(pid)).collect(),
-            Scope::Command => Vec::from_iter(self.given.child.as_ref().map(|(pid, _)| Tid(pid.0))),
+            Scope::Command => Vec::from_iter(self.given.child.map(|child| Tid(child.pid.0))),
         };
         tids.into_iter().map(Some).collect()
     }

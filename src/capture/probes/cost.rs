@@ -1,15 +1,18 @@
 //! Measures what a probe costs each time that it fires, on this thread.
 
+use std::fs::File;
 use std::hint::black_box;
+use std::os::fd::AsFd;
 use std::time::Instant;
 
 use perf_event_open_sys::bindings::perf_event_attr;
 
-use super::tracefs::{KPROBES, Tracefs, UPROBES};
+use super::tracefs::Tracefs;
 use super::{Method, attrs};
 use crate::capture::synthesize;
-use crate::capture::sys::PerfEvent;
-use crate::units::{Address, Nanos, Pid, Thread, Tid};
+use crate::capture::sys::{PerfEvent, this_thread};
+use crate::privilege::Probe;
+use crate::units::{Address, FileOffset, Nanos, Pid, Thread};
 
 #[inline(never)]
 extern "C" fn in_user_code() {
@@ -21,7 +24,7 @@ extern "C" fn in_kernel() {
 }
 
 /// The cost, and the probe, which is slow to close.
-pub fn measure(method: Method, tracefs: Option<&mut Tracefs>) -> Option<(Nanos, PerfEvent)> {
+pub fn measure(method: Method, tracefs: Option<&Tracefs>) -> Option<(Nanos, PerfEvent)> {
     let function: extern "C" fn() = if method == Method::Kprobes { in_kernel } else { in_user_code };
     let address = Address(function as usize as u64);
     let attr: perf_event_attr = match method {
@@ -29,13 +32,14 @@ pub fn measure(method: Method, tracefs: Option<&mut Tracefs>) -> Option<(Nanos, 
         Method::Uprobes => {
             let ours = synthesize::executable_maps(Thread::leader(Pid(std::process::id())));
             let map = ours.iter().find(|map| (map.start..map.start.plus(map.length)).contains(&address))?;
-            let place = format!("/proc/self/exe:{:#x}", map.offset.0 + (address.0 - map.start.0));
-            attrs::tracepoint(tracefs?.define(UPROBES, &place).ok()?, false)
+            let probe = Probe::User(FileOffset(map.offset.0 + (address.0 - map.start.0)));
+            let program = File::open("/proc/self/exe").ok()?;
+            attrs::tracepoint(tracefs?.define(probe, Some(program.as_fd())).ok()?, false)
         }
-        Method::Kprobes => attrs::tracepoint(tracefs?.define(KPROBES, "__x64_sys_getppid").ok()?, true),
+        Method::Kprobes => attrs::tracepoint(tracefs?.define(Probe::Getppid, None).ok()?, true),
     };
     let alone = median_time(function);
-    let probe = PerfEvent::open(&attr, Some(Tid(nix::unistd::gettid().as_raw() as u32)), None).ok()?;
+    let probe = PerfEvent::open(&attr, Some(this_thread()), None).ok()?;
     probe.enable().ok()?;
     let probed = median_time(function);
     probe.disable().ok()?;

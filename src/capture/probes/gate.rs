@@ -16,11 +16,11 @@ use nix::errno::Errno;
 use perf_event_open_sys::bindings::{self as abi, perf_event_attr};
 
 use super::attrs;
-use super::hold::Held;
+use super::hold::{Held, Launched};
 use super::plan::BREAKPOINTS;
 use crate::capture::control::Control;
 use crate::capture::sys::PerfEvent;
-use crate::capture::{Request, Scope, filter, synthesize};
+use crate::capture::{Request, Scope, synthesize, target_files};
 use crate::code::{Language, Object, Pattern};
 use crate::stage;
 use crate::stream::{Map, Sideband, SidebandKind};
@@ -96,7 +96,7 @@ impl Gate {
         if request.is_paused || request.has_remote || request.snapshot || request.trigger.is_some() {
             return Err("tracing has to go on and off for other reasons too");
         }
-        let objects = filter::target_objects(request);
+        let objects = target_files::objects(request);
         let named = |object: &Arc<Object>| {
             let found = object.search(pattern).into_iter();
             let whole = found.filter(|(function, _)| !function.is_cold_part && !function.is_plt_stub());
@@ -144,7 +144,7 @@ impl Gate {
     pub fn start(
         self,
         events: Vec<GateEvents>,
-        child: Option<(Pid, Option<PathBuf>)>,
+        child: Option<Launched>,
         control: Control,
         input: Receiver<Sideband>,
     ) -> JoinHandle<()> {
@@ -152,8 +152,8 @@ impl Gate {
         let thread = stage::spawn("probe", move || {
             let placed = match child {
                 None => self.place(events, true).inspect(move |_| drop(ready)),
-                Some((pid, program)) => {
-                    let held = Held::seize(pid, program.as_deref());
+                Some(Launched { pid, is_set_id }) => {
+                    let held = Held::seize(is_set_id);
                     control.set_held(held.is_some());
                     drop(ready);
                     let placed = held.and_then(|held| self.place_in_command(&held, events).zip(Some(held)));
@@ -221,7 +221,7 @@ fn release(held: Held, pid: Pid, placed: Vec<Placed>) -> Vec<Placed> {
     const LONGEST_WAIT: Duration = Duration::from_millis(20);
     let turns = || std::fs::read_to_string(format!("/proc/{pid}/schedstat")).ok()?.rsplit(' ').next().map(String::from);
     let (before, start) = (turns(), Instant::now());
-    held.release();
+    drop(held);
     while before.is_some() && turns() == before && start.elapsed() < LONGEST_WAIT {
         std::thread::yield_now();
     }

@@ -6,9 +6,11 @@ use anyhow::{Context, Result};
 use crossbeam::channel::{Receiver, Sender, unbounded};
 
 use super::arming::{Arming, Update};
+use super::hold::Launched;
 use crate::capture::control::Control;
 use crate::capture::events::PerfEvents;
-use crate::capture::{Request, Scope, filter};
+use crate::capture::files::MappedFiles;
+use crate::capture::{Request, Scope, target_files};
 use crate::stage;
 use crate::stream::{Record, Setup, Sideband, SidebandKind, Warning};
 use crate::units::Pid;
@@ -31,7 +33,7 @@ impl Helper {
         control: &Control,
         first: &[Record],
     ) -> Result<(Option<Helper>, Option<Receiver<Update>>)> {
-        let child = child.map(|pid| (pid, filter::launched_program(request)));
+        let child = child.map(|pid| Launched { pid, is_set_id: target_files::is_program_set_id(request) });
         let (sidebands, input) = unbounded();
         let sidebands = Some(sidebands);
         if let Some(gate) = events.gate.take() {
@@ -48,6 +50,7 @@ impl Helper {
             scope: request.scope.clone(),
             owners: owners.context("cannot get the descriptors that probes need; raise `ulimit -n`")?,
             child,
+            files: MappedFiles::new(request.roots.clone()),
             control: control.clone(),
             news: trigger.news.clone(),
             enables_tracing: request.scope != Scope::Command && !request.is_paused,

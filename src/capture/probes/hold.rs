@@ -1,85 +1,40 @@
-//! Holds a launched command until its libraries are mapped, since a breakpoint needs an address.
+//! Has a launched command held until its libraries are mapped, since a breakpoint needs an address.
 
-use std::os::unix::fs::MetadataExt;
-use std::path::Path;
+use std::time::Duration;
 
-use nix::sys::ptrace::{self, Options};
-use nix::sys::wait::{Id, WaitPidFlag, WaitStatus, waitid};
+use crate::privilege::{Link, Request, ask};
+use crate::units::Pid;
 
-use crate::capture::sys::{self, Resume, logged};
-use crate::units::{Pid, Tid};
+/// How long the command's release is waited for.
+const PATIENCE: Duration = Duration::from_secs(10);
 
-/// How a stop at a system call is reported.
-const SYSTEM_CALL: libc::c_int = libc::SIGTRAP | 0x80;
-/// No dynamic linker is larger.
-const LINKER_SIZE: u64 = 1 << 20;
-
-/// A command that this thread traces with ptrace. Nothing else may wait for it meanwhile.
-pub struct Held(nix::unistd::Pid);
+/// A command that is traced with ptrace until this is dropped. Without a broker a thread of ours does that, so nothing
+/// else may wait for the command meanwhile.
+pub struct Held(Link);
 
 impl Held {
-    /// `None` if that is forbidden, or if `program` would lose its privilege by it.
-    pub fn seize(pid: Pid, program: Option<&Path>) -> Option<Held> {
-        let is_set_id = |program: &Path| program.metadata().is_ok_and(|metadata| metadata.mode() & 0o6000 != 0);
-        let pid = Some(nix::unistd::Pid::from_raw(pid.0 as i32)).filter(|_| !program.is_some_and(is_set_id))?;
-        let options = Options::PTRACE_O_TRACEEXEC | Options::PTRACE_O_TRACESYSGOOD;
-        logged(format_args!("ptrace SEIZE thread={pid}"), ptrace::seize(pid, options)).ok()?;
-        Some(Held(pid))
+    /// `None` if that is forbidden, or if the command's program `is_set_id` and would lose its privilege by it.
+    pub fn seize(is_set_id: bool) -> Option<Held> {
+        let holder = (!is_set_id).then(|| ask(&Request::HoldCommand, None))?.ok()?.into_link().ok()?;
+        holder.receive_reply().ok().map(|_| Held(holder))
     }
 
     /// Lets it run until the program and its libraries are mapped, and none has run. False if it ends before that.
     pub fn run_until_mapped(&self) -> bool {
-        let tid = Tid(self.0.as_raw() as u32);
-        let mut linker = None;
-        // An exit is left for the supervisor to reap.
-        let flags = WaitPidFlag::WEXITED | WaitPidFlag::WSTOPPED | WaitPidFlag::WNOWAIT;
-        while !matches!(waitid(Id::Pid(self.0), flags), Ok(WaitStatus::Exited(..) | WaitStatus::Signaled(..))) {
-            let Ok(status) = sys::wait_for(tid) else { return false };
-            let signal = match (status >> 16, libc::WSTOPSIG(status)) {
-                (libc::PTRACE_EVENT_EXEC, _) => {
-                    linker = self.linker();
-                    if linker.is_none() {
-                        return true;
-                    }
-                    0
-                }
-                (0, SYSTEM_CALL) if linker.is_some_and(|linker| self.has_mapped_all(linker)) => return true,
-                (0, signal) if signal != SYSTEM_CALL => signal,
-                _ => 0,
-            };
-            let _ = sys::resume(tid, if linker.is_some() { Resume::SystemCall } else { Resume::Continue }, signal);
-        }
-        false
+        self.0.receive_reply().is_ok_and(|reply| reply.number != 0)
     }
+}
 
-    /// Where the dynamic linker is, if there is one.
-    fn linker(&self) -> Option<u64> {
-        let vector = std::fs::read(format!("/proc/{}/auxv", self.0)).ok()?;
-        let words: Vec<u64> = match self.is_32_bit()? {
-            true => vector.as_chunks().0.iter().map(|&word| u32::from_ne_bytes(word).into()).collect(),
-            false => vector.as_chunks().0.iter().map(|&word| u64::from_ne_bytes(word)).collect(),
-        };
-        words.as_chunks().0.iter().find(|&&[kind, value]| kind == libc::AT_BASE && value != 0).map(|&[_, value]| value)
+impl Drop for Held {
+    fn drop(&mut self) {
+        self.0.close_and_wait(PATIENCE);
     }
+}
 
-    fn is_32_bit(&self) -> Option<bool> {
-        const USER32_CS: u64 = 0x23;
-        Some(self.register(libc::CS)? == USER32_CS)
-    }
-
-    /// The linker makes memory read-only once it has relocated that, which it does after it has mapped everything.
-    fn has_mapped_all(&self, linker: u64) -> bool {
-        let mprotect = if self.is_32_bit() == Some(true) { 125 } else { libc::SYS_mprotect as u64 };
-        let is_in_linker = self.register(libc::RIP).is_some_and(|ip| ip.wrapping_sub(linker) < LINKER_SIZE);
-        let call = self.register(libc::ORIG_RAX).zip(self.register(libc::RDX));
-        !is_in_linker || call == Some((mprotect, libc::PROT_READ as u64))
-    }
-
-    fn register(&self, index: libc::c_int) -> Option<u64> {
-        ptrace::read_user(self.0, std::ptr::without_provenance_mut(8 * index as usize)).ok().map(|value| value as u64)
-    }
-
-    pub fn release(self) {
-        let _ = sys::resume(Tid(self.0.as_raw() as u32), Resume::Detach, 0);
-    }
+/// The launched command, which has yet to exec.
+#[derive(Clone, Copy, Debug)]
+pub struct Launched {
+    pub pid: Pid,
+    /// Whether its program is setuid or setgid.
+    pub is_set_id: bool,
 }

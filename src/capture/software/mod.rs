@@ -6,17 +6,19 @@
 mod cpu;
 mod pin;
 mod tracee;
+mod tracer;
 
 use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
-use anyhow::{Result, anyhow};
+use anyhow::Result;
 use nix::errno::Errno;
-use nix::sys::ptrace::{self, Options};
+use nix::sys::ptrace;
 
 use super::supervise::{Ending, Supervisor};
-use super::sys::{Resume, logged, resume, wait_any};
+use super::sys::wait;
 use super::{Batches, Request, synthesize};
+use crate::privilege::sys::{Resume, logged, resume};
 use crate::pt::clock::Conversion;
 use crate::pt::config::Config;
 use crate::pt::scan::Position;
@@ -25,6 +27,7 @@ use crate::units::{Pid, Thread, Tid};
 use cpu::SoftwareCpu;
 use pin::{Home, Pin};
 use tracee::{Cause, Next, nix_pid};
+pub use tracer::Tracer;
 
 /// How many steps a thread takes before the next has its turn.
 const QUANTUM: u32 = 2000;
@@ -41,7 +44,8 @@ pub fn setup(target: String) -> Setup {
     }
 }
 
-/// Steps `command`, which is held before its exec, until it ends or the supervisor says to stop.
+/// Steps `command`, which is held before its exec, until it ends or the supervisor says to stop. It runs on the
+/// thread of a [`Tracer`].
 pub fn run(
     command: Pid,
     request: &Request,
@@ -49,12 +53,6 @@ pub fn run(
     supervisor: impl FnOnce() -> Supervisor,
 ) -> Result<Ending> {
     let root = Thread::leader(command);
-    let follow = Options::PTRACE_O_TRACEFORK | Options::PTRACE_O_TRACEVFORK | Options::PTRACE_O_TRACECLONE;
-    // Were we killed, a thread left stepping would die of SIGTRAP anyway.
-    let seized = ptrace::seize(nix_pid(root.tid), follow | Options::PTRACE_O_TRACEEXEC | Options::PTRACE_O_EXITKILL);
-    logged(format_args!("ptrace SEIZE thread={}", root.tid), seized).map_err(|errno| {
-        anyhow!("--software needs ptrace, which was refused ({errno}); check kernel.yama.ptrace_scope, any seccomp profile, and that ptscope is not itself being debugged")
-    })?;
     let mut stepper =
         Stepper { tasks: BTreeMap::from([(root.tid, Task::new(root))]), home: Home::settle(), ..Stepper::default() };
     let mut supervisor = supervisor();
@@ -69,7 +67,7 @@ pub fn run(
             }
         }
         stepper.schedule();
-        match wait_any(stepper.stepping.is_some()) {
+        match wait(None, stepper.stepping.is_some()) {
             Ok(Some((tid, status))) => {
                 idle = Instant::now();
                 stepper.handle(tid, status);
@@ -281,7 +279,7 @@ impl Stepper {
         }
         let started = Instant::now();
         while !self.tasks.is_empty() && started.elapsed() < PATIENCE {
-            let Ok(change) = wait_any(false) else { return };
+            let Ok(change) = wait(None, false) else { return };
             let Some((tid, status)) = change else {
                 std::thread::sleep(Duration::from_millis(1));
                 continue;

@@ -4,6 +4,7 @@
 use nix::sched::{CpuSet, sched_getaffinity, sched_getcpu, sched_setaffinity};
 
 use super::tracee::nix_pid;
+use crate::privilege::{Request, ask_if_denied};
 use crate::units::Tid;
 
 /// The CPU to which the calling thread has been bound.
@@ -25,8 +26,14 @@ impl Home {
     /// `None` if the thread may not run here.
     pub fn pin(self, tid: Tid) -> Option<Pin> {
         let own = sched_getaffinity(nix_pid(tid)).ok().filter(|own| own.is_set(self.0) == Ok(true))?;
-        sched_setaffinity(nix_pid(tid), &self.alone()?).ok().map(|()| Pin { tid, own })
+        set_affinity(tid, &self.alone()?).ok().map(|()| Pin { tid, own })
     }
+}
+
+fn set_affinity(tid: Tid, set: &CpuSet) -> std::io::Result<()> {
+    let cpus = || (0..CpuSet::count()).filter(|&cpu| set.is_set(cpu) == Ok(true)).collect();
+    let attempt = sched_setaffinity(nix_pid(tid), set).map_err(Into::into);
+    ask_if_denied(attempt, || Ok(Request::SetAffinity(tid, cpus())), |_| Ok(()))
 }
 
 /// Restores the thread's affinity when dropped. That must happen before each system call of the thread, which could
@@ -40,6 +47,6 @@ pub struct Pin {
 impl Drop for Pin {
     fn drop(&mut self) {
         // It fails only for a thread that is gone.
-        let _ = sched_setaffinity(nix_pid(self.tid), &self.own);
+        let _ = set_affinity(self.tid, &self.own);
     }
 }

@@ -24,6 +24,11 @@ use crate::view::table;
 /// How long the screen waits for a key before it looks for a new interval.
 const KEY_WAIT: Duration = Duration::from_millis(50);
 
+/// Where the key for saving puts its recording with this `number`.
+pub fn saved_path(number: u32) -> PathBuf {
+    format!("ptscope-live-{number}.data").into()
+}
+
 /// Where a command writes while the screen has the terminal.
 pub struct HeldOutput(File);
 
@@ -194,8 +199,8 @@ impl Console<'_> {
                 state.message = "saving the last stretch".into();
                 let cut = self.history.before(state.shown_until(), usize::MAX);
                 scope.spawn(move || {
-                    let mut paths = (1..).map(|number| PathBuf::from(format!("ptscope-live-{number}.data")));
-                    let path = paths.find(|path| path.symlink_metadata().is_err()).unwrap_or_default();
+                    let mut paths = (1..).map(saved_path);
+                    let path = paths.find(|path| crate::privilege::symlink_metadata(path).is_err()).unwrap_or_default();
                     let message = cut.save(&path).map(|(path, written)| {
                         format!("saved {} of trace to {}", bytes(written.trace_bytes), path.display())
                     });

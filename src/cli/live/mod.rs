@@ -134,7 +134,10 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     }
     let selection = Selection { spaces: spaces.space, ..Selection::default() };
     let detail = &focus.detail;
+    // The screen's key saves into the current directory.
+    let saved = (mode == Mode::Screen).then(|| console::saved_path(1));
     if display.is_replay {
+        source.begin_reading(&decoding, saved.as_deref())?;
         let recording = source.open(&decoding, &target.tid, &selection.spaces, &under)?;
         let jobs = decoding.jobs();
         listen_to_signals(&control)?;
@@ -147,7 +150,7 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     let remote = capture.open_remote()?;
     let streams = display.command_streams().context("cannot set aside the command's output")?;
     let request = capture.request(target, under, &decoding, streams, Some(interval))?;
-    let session = Session::start(request, output.as_deref(), &control)?;
+    let session = Session::start(request, output.as_deref(), saved.as_deref(), &control)?;
     let _listening = remote.map(|remote| remote.listen(&control));
     let jobs = decoding.jobs_while_tracing();
     tell_start(&session);

@@ -1,12 +1,12 @@
 //! Whether this user may have what tracing takes.
 
-use std::fs::File;
 use std::io::{BufRead, BufReader};
 
 use nix::errno::Errno;
 
 use super::{Case, Finding, Refusal, Status, Trial};
 use crate::host::rights::Capability;
+use crate::privilege::KernelFile;
 use crate::units::Tid;
 
 /// Smaller trace buffers fill between two drains.
@@ -194,7 +194,7 @@ impl Case<'_> {
                 "boot a kernel with CONFIG_PROC_KCORE",
             );
         }
-        match File::open(host.path("proc/kcore")).and_then(|file| file.metadata()) {
+        match host.open(KernelFile::Kcore).and_then(|file| file.metadata()) {
             Err(error) if !host.has_capability(Capability::SysRawIo) => {
                 let evidence =
                     format!("/proc/kcore: {error}; whether lockdown or kptr_restrict would stop root was not tried");
@@ -214,7 +214,7 @@ impl Case<'_> {
             Ok(_) => {}
         }
         // Look at the first text symbol. The per-CPU symbols before it are offsets, which can be zero anyway.
-        let first = File::open(host.path("proc/kallsyms")).ok().and_then(|file| {
+        let first = host.open(KernelFile::Kallsyms).ok().and_then(|file| {
             BufReader::new(file).lines().map_while(Result::ok).find(|line| line.contains(" T ") || line.contains(" t "))
         });
         match first.filter(|line| !line.starts_with("0000")) {

@@ -4,6 +4,7 @@ use nix::errno::Errno;
 
 use super::{Case, Finding, Proof, Refusal, Trial};
 use crate::host::{Process, VmxUser};
+use crate::privilege::Device;
 
 fn list<T: ToString>(items: impl IntoIterator<Item = T>, separator: &str) -> String {
     items.into_iter().map(|item| item.to_string()).collect::<Vec<_>>().join(separator)
@@ -20,10 +21,9 @@ impl Case<'_> {
             Some(_) => return None,
             None => return Some(Finding::ok("busy", "nothing else has taken the trace unit", "the events opened")),
         };
-        let census = self.host.census(&["anon_inode:[perf_event]"]);
-        let users = census.found.into_iter().map(|(process, _)| process);
-        let (tracers, others): (Vec<Process>, Vec<Process>) =
-            users.partition(|user| self.host.has_trace_buffer(user.pid));
+        let census = self.host.census();
+        let tracers: Vec<Process> = census.holders_of(Device::TraceBuffer).cloned().collect();
+        let others: Vec<Process> = census.holders_of(Device::PerfEvent).cloned().collect();
         let unread = match census.hidden {
             0 => String::new(),
             hidden => format!("; the descriptors of {hidden} processes could not be read without root"),

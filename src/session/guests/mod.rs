@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::recorder::write_failure;
+use crate::privilege;
 use crate::pt::config::Term;
 use crate::recording::{DATA_FILE, Destination, GUEST_SIDEBAND_DIR, Places, Reader, Writer};
 use crate::stream::{Record, Setup, Vm, Warning};
@@ -23,7 +24,10 @@ pub type GuestPath = (Option<Pid>, PathBuf);
 fn open_guest(path: &Path, host_places: &Places) -> Result<Reader> {
     let name = path.display();
     const REMEDY: &str = "run `sudo ptscope guest -o DIR` in the guest, and copy all of DIR out";
-    ensure!(path.join(DATA_FILE).is_file(), "{name} is not a directory that holds a guest's side-band; {REMEDY}");
+    ensure!(
+        privilege::is_file(&path.join(DATA_FILE)),
+        "{name} is not a directory that holds a guest's side-band; {REMEDY}"
+    );
     let places = Places { is_of_guest: true, symfs: None, ..host_places.clone() };
     let reader = Reader::open(path, places).map_err(|error| anyhow!("{error:#}; {REMEDY}"))?;
     ensure!(reader.setup.is_of_guest, "{name} is a recording of a trace, not a guest's side-band; {REMEDY}");
@@ -32,17 +36,16 @@ fn open_guest(path: &Path, host_places: &Places) -> Result<Reader> {
 
 /// Those that `store` has put into the recording in `directory`.
 fn stored(directory: &Path) -> Vec<GuestPath> {
-    let entries = directory.join(GUEST_SIDEBAND_DIR).read_dir().into_iter().flatten().flatten();
-    let mut guests: Vec<GuestPath> = entries
-        .filter_map(|entry| Some((Some(Pid(entry.file_name().to_str()?.parse().ok()?)), entry.path())))
-        .collect();
+    let entries = privilege::entries(&directory.join(GUEST_SIDEBAND_DIR)).into_iter().flatten();
+    let mut guests: Vec<GuestPath> =
+        entries.filter_map(|entry| Some((Some(Pid(entry.file_name()?.to_str()?.parse().ok()?)), entry))).collect();
     guests.sort();
     guests
 }
 
 fn survey_host(path: &Path) -> Result<HostSurvey> {
     ensure!(
-        path.is_dir() || path.is_file(),
+        privilege::is_dir(path) || privilege::is_file(path),
         "--guest reads the recording twice, so it cannot be a pipe; save it first"
     );
     let reader = Reader::open(path, Places::default())?;

@@ -14,7 +14,6 @@ use anyhow::{Context, Result};
 use crossbeam::channel::{Receiver, Sender, bounded, unbounded};
 
 use super::recorder::write_failure;
-use crate::capture::User;
 use crate::recording::{Destination, Writer, Written};
 use crate::stage;
 use crate::stream::{Chunk, Record, Setup, Sideband, SidebandKind};
@@ -124,15 +123,13 @@ impl HistoryCut {
 }
 
 pub fn save(setup: &Setup, records: &[Record], path: &Path) -> Result<(PathBuf, Written)> {
-    User::act(User::invoking().as_ref(), || {
-        let destination = Destination::prepare(path)?;
-        let write = || {
-            let mut writer = Writer::create(&destination, setup)?;
-            records.iter().try_for_each(|record| writer.write(record))?;
-            writer.finish()
-        };
-        let written = write().map_err(|error| write_failure(path, &error))?;
-        destination.commit()?;
-        Ok((path.to_owned(), written))
-    })
+    let destination = Destination::prepare(path)?;
+    let write = || {
+        let mut writer = Writer::create(&destination, setup)?;
+        records.iter().try_for_each(|record| writer.write(record))?;
+        writer.finish()
+    };
+    let written = write().map_err(|error| write_failure(path, &error))?;
+    destination.commit()?;
+    Ok((path.to_owned(), written))
 }
