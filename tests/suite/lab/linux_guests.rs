@@ -2,6 +2,7 @@
 
 use serde_json::Value;
 
+use super::privilege::assert_only_the_broker_is_privileged;
 use crate::support::{ROOT, Report, Scratch};
 
 const WORK: &str = "/handler 0 3 slow
@@ -112,6 +113,7 @@ fn a_guests_programs_are_followed_by_its_own_sideband_and_by_no_other() {
     let Some(scratch) = with_guest() else { return };
     for (name, vcpus, arguments) in [("one", 1, "nokaslr mitigations=off"), ("two", 2, "pti=on")] {
         let input = trace_guest(&scratch, name, vcpus, arguments);
+        assert_only_the_broker_is_privileged(&scratch.read(&format!("{name}/console")), 1000);
         assert_counts_are_true(&scratch, &input);
         assert_stacks_are_true(&scratch, &input);
         assert_durations_are_true(&scratch, name, &input);

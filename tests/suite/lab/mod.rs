@@ -18,6 +18,7 @@ mod linux_guests;
 mod live;
 mod names;
 mod perf;
+mod privilege;
 mod regions;
 mod running;
 mod stacks;
