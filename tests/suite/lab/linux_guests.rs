@@ -119,7 +119,8 @@ fn a_guests_programs_are_followed_by_its_own_sideband_and_by_no_other() {
         assert_durations_are_true(&scratch, name, &input);
     }
 
-    let cut = "cp -r two/sideband half; truncate --size=$(($(stat -c %s half/data) / 2)) half/data
+    let cut = "cp -r two/sideband half
+        truncate --size=$(($(ptscope dump -i half | grep -F 'right (exec)' | cut -d' ' -f1))) half/data
         cp -r two/sideband bare; truncate --size=1M bare/kcore_dir/kcore";
     scratch.sh(cut).succeeded();
     for (guest, words) in [("one/sideband", "is from another boot"), ("bare", "damaged or cut short")] {
