@@ -16,8 +16,6 @@
 #include <intel-pt.h>
 #include <linux/perf_event.h>
 #include <linux/poll.h>
-
-
 #include <pthread.h>
 #include <signal.h>
 #include <stdarg.h>
@@ -34,8 +32,8 @@
 
 #define REAL(name) ((typeof(name) *)dlsym(RTLD_NEXT, #name))
 enum { MAX_CPUS = 256, MAX_FDS = 4096, PT_TYPE = 8, FIRST_PID = 5000000 };
-/* An event is a file in memory, of this size. */
-enum { SPAN = (1 << 30) + 12345 };
+/* An event is a file in memory, of this size. The broker opens it and the worker uses it, so it describes itself. */
+enum { SPAN = (1 << 30) + 12345, DESCRIPTION_OFFSET = 1 << 30 };
 
 struct trace {
 	char path[4096];
@@ -56,7 +54,9 @@ static struct ring {
 static int cpus, enabled;
 
 static struct event {
-	int is_open, type, cpu;
+	enum { UNSEEN, OTHER_FILE, EVENT } kind;
+	int type, cpu;
+	uint64_t watermark;
 	/* A breakpoint's is its address. */
 	uint64_t id;
 } events[MAX_FDS];
@@ -248,33 +248,58 @@ long syscall(long number, ...)
 		return real(number, argument[0], argument[1], argument[2], argument[3], argument[4], argument[5]);
 
 	struct perf_event_attr *attr = (void *)argument[0];
-	int fd = memfd_create("event", MFD_CLOEXEC), cpu = argument[2];
-	if (fd >= MAX_FDS || ftruncate(fd, SPAN))
+	struct event event = { EVENT, attr->type, argument[2], attr->aux_watermark, attr->bp_addr };
+	struct perf_event_mmap_page page = { .cap_user_time_zero = 1, .time_mult = 1 };
+	int fd = memfd_create("event", MFD_CLOEXEC);
+	if (ftruncate(fd, SPAN) || pwrite(fd, &page, sizeof(page), 0) < 0 ||
+	    pwrite(fd, &event, sizeof(event), DESCRIPTION_OFFSET) < 0)
 		err(1, "cannot make an event");
-	events[fd] = (struct event){ 1, attr->type, cpu, attr->bp_addr };
-	if (attr->type == PT_TYPE) {
-		rings[cpu].page = mmap(NULL, SPAN, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
-		rings[cpu].page->cap_user_time_zero = rings[cpu].page->time_mult = 1;
-		rings[cpu].watermark = attr->aux_watermark;
-		rings[cpu].wakeup = eventfd(0, EFD_CLOEXEC);
-		cpus++;
-	}
-	if (attr->type == PERF_TYPE_BREAKPOINT && cpu >= 0) {
-		entry_probe = entry_probe ?: attr->bp_addr;
-		exit_probe = attr->bp_addr;
-	}
 	return fd;
+}
+
+static void adopt(int fd)
+{
+	struct event *event = &events[fd];
+
+	if (pread(fd, event, sizeof(*event), DESCRIPTION_OFFSET) < 0)
+		err(1, "cannot read an event");
+	if (event->type == PT_TYPE) {
+		rings[event->cpu].page = mmap(NULL, SPAN, PROT_READ | PROT_WRITE, MAP_SHARED, fd, 0);
+		rings[event->cpu].watermark = event->watermark;
+		rings[event->cpu].wakeup = eventfd(0, EFD_CLOEXEC);
+	}
+	if (event->type == PERF_TYPE_BREAKPOINT && event->cpu >= 0) {
+		entry_probe = entry_probe ?: event->id;
+		exit_probe = event->id;
+	}
 }
 
 static int is_event(int fd)
 {
-	return fd >= 0 && fd < MAX_FDS && events[fd].is_open;
+	struct stat status;
+
+	if (fd < 0 || fd >= MAX_FDS)
+		return 0;
+	if (events[fd].kind == UNSEEN) {
+		events[fd].kind = OTHER_FILE;
+		if (!fstat(fd, &status) && status.st_size == SPAN)
+			adopt(fd);
+	}
+	return events[fd].kind == EVENT;
+}
+
+__attribute__((constructor)) static void count_cpus(void)
+{
+	char path[4096];
+
+	while (sprintf(path, "%s/cpu%d", getenv("RINGS"), cpus), !access(path, F_OK))
+		cpus++;
 }
 
 int close(int fd)
 {
-	if (is_event(fd))
-		events[fd].is_open = 0;
+	if (fd >= 0 && fd < MAX_FDS)
+		events[fd].kind = UNSEEN;
 	return syscall(SYS_close, fd);
 }
 
@@ -336,4 +361,14 @@ int open64(const char *path, int flags, ...)
 DIR *opendir(const char *path)
 {
 	return REAL(opendir)(redirect(path));
+}
+
+/* The broker maps nothing but events. */
+ssize_t readlink(const char *path, char *target, size_t size)
+{
+	ssize_t length = syscall(SYS_readlink, path, target, size);
+
+	if (length > 0 && memmem(target, length, "/memfd:event", 12))
+		return snprintf(target, size, "anon_inode:[perf_event]");
+	return length;
 }
