@@ -142,7 +142,7 @@ pub struct Request {
     /// How often a live view is redrawn; `None` if there is none.
     pub interval: Option<Duration>,
     pub if_blind: IfBlind,
-    /// Those of the target, once the broker has started.
+    /// The root directories of the target, once the broker has started.
     pub roots: Vec<Arc<Root>>,
 }
 
@@ -235,11 +235,7 @@ impl Unprivileged {
         // After the fork, so that the command keeps the limit that it was meant to have.
         raise_descriptor_limit();
         let shortage = descriptor_shortage(&request);
-        let mut grant = Grant { command, outputs, ..request.grant() };
-        if shortage.is_some() {
-            grant.target = Target::Cpus(None);
-        }
-        privilege::start_broker(grant)?;
+        privilege::start_broker(Grant { command, outputs, by_cpu: shortage.is_some(), ..request.grant() })?;
         let tracer = command.filter(|_| request.software).map(Tracer::attach).transpose()?;
         privilege::give_up()?;
         request.roots = roots::of_target(&request.scope, command.filter(|_| request.run_as.is_none()));

@@ -21,6 +21,8 @@ pub struct Grant {
     pub command: Option<Pid>,
     /// The type of Intel PT's events, if there are to be any.
     pub pmu: Option<u32>,
+    /// Whether the target has so many threads that it must be traced by events on whole CPUs.
+    pub by_cpu: bool,
     pub kernel: bool,
     /// Breakpoints, uprobes and, with `kernel`, kprobes.
     pub probes: bool,
@@ -92,9 +94,9 @@ pub(super) struct Guard {
     named: Vec<(Pid, Task)>,
     /// Opened while `/dev/stdin` and its like still mean what they do in the worker.
     inputs: Vec<(PathBuf, Result<File, Errno>)>,
-    /// Those of the kernel's tracepoints that the worker has been told of.
+    /// The ids of the kernel's tracepoints whose formats the worker has read.
     pub tracepoint_ids: Vec<u64>,
-    /// Those of the probes that have been defined for it.
+    /// The ids of the probes that have been defined for the worker.
     pub probe_ids: Vec<u64>,
 }
 
@@ -170,7 +172,7 @@ impl Guard {
             | abi::PERF_SAMPLE_IDENTIFIER;
         let Grant { ref target, pmu, kernel, probes, .. } = self.grant;
         let may_see = attr.exclude_kernel() != 0 || kernel;
-        let is_of_target = thread.is_some() || self.is_whole_machine();
+        let is_of_target = thread.is_some() || self.is_whole_machine() || self.grant.by_cpu;
         let is_software = |config: u32| attr.type_ == abi::PERF_TYPE_SOFTWARE && attr.config == u64::from(config);
         let is_among = |ids: &[u64]| attr.type_ == abi::PERF_TYPE_TRACEPOINT && ids.contains(&attr.config);
         let samples_only = |fields: u32| attr.sample_type & !u64::from(fields) == 0;
@@ -180,7 +182,7 @@ impl Guard {
         } else if is_software(abi::PERF_COUNT_SW_DUMMY) {
             may_see && (is_of_target || kernel)
         } else if is_software(abi::PERF_COUNT_SW_CPU_MIGRATIONS) {
-            // It counts in the kernel, so its samples may not say where.
+            // This event cannot exclude the kernel, so a sample with an address would give a kernel address away.
             probes && thread.is_some() && samples_only(abi::PERF_SAMPLE_READ | abi::PERF_SAMPLE_TID)
         } else if attr.type_ == abi::PERF_TYPE_BREAKPOINT || is_among(&self.probe_ids) {
             probes && may_see && is_of_target

@@ -50,7 +50,7 @@ fn assert_refused(broker: &mut Broker, request: &Request) {
 #[test]
 fn tracing_one_process_grants_nothing_of_another_or_of_the_kernel() {
     let (target, other) = (Sleeper::start(), Sleeper::start());
-    let mut broker = Broker::new(target.as_target());
+    let mut broker = Broker::new(Grant { by_cpu: true, ..target.as_target() });
     assert!(broker.serve(&Request::OpenInProc(target.tid(), ProcEntry::Memory), None).is_ok());
     assert!(broker.serve(&Request::TakeRoot(Some(target.tid())), None).is_ok());
     let refused = [
