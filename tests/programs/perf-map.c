@@ -1,6 +1,7 @@
 /*
  * Runs generated code at 0x10000000 for 0.6 s. Usage: perf-map HOW [FILE]
  *   own        names it `own_name`, in a perf map that only its user can read
+ *   exit       writes that perf map as its last act
  *   link FILE  makes its perf map a symbolic link to FILE
  *   last FILE  does that as its last act, after it has become user 2000
  */
@@ -21,6 +22,8 @@ int main(int argc, char **argv)
 		((void (*)(void))code)();
 		usleep(20000);
 	}
+	if (!strcmp(argv[1], "exit"))
+		_exit(dprintf(creat(map, 0600), "10000000 1 own_name\n") < 0);
 	if (!strcmp(argv[1], "last"))
 		_exit(setgid(2000) || setuid(2000) || symlink(argv[2], map));
 }

@@ -57,7 +57,8 @@ fn locate(root: &File, path: &Path, flags: OFlag, links: ResolveFlag) -> io::Res
     Ok(tries.find(|outcome| !matches!(outcome, Err(Errno::EAGAIN))).unwrap_or(Err(Errno::EAGAIN))?.into())
 }
 
-/// Opens a file that has been found, if it is a regular one. Those in `/proc` would show the opener to the process.
+/// Opens a file that has been found, if it is a regular one. A file in `/proc` is refused, since
+/// `/proc/self` would give the opener's own data.
 pub fn open_located(located: &File) -> io::Result<File> {
     if !located.metadata()?.is_file() || fstatfs(located)?.filesystem_type() == PROC_SUPER_MAGIC {
         return Err(Errno::ENOENT.into());
@@ -105,7 +106,8 @@ impl TaskRoot {
 
     /// Starts a process that takes on the thread's rights, opens `path`, and replies on the link.
     ///
-    /// It must be a process: FUSE checks the real and saved ids, a user namespace admits no thread, and it may hang.
+    /// It must be a process: FUSE checks the real and saved ids, `setns` into a user namespace refuses a
+    /// process with several threads, and an open may hang.
     pub fn start_opener(&mut self, path: &Path, lookup: Lookup) -> io::Result<Link> {
         let current = Task::of(self.task.try_clone()?).and_then(TaskRoot::of);
         let is_alive = current.map(|current| *self = current).is_ok();
@@ -116,11 +118,12 @@ impl TaskRoot {
         };
         // A privileged process may have become anybody before it named the path and exited.
         let is_safe = is_seen_since_naming || !self.rights.is_privileged();
-        let rights = if is_safe { &self.rights } else { &Rights::of_nobody() };
         let worker = User::invoking().map_or(nix::unistd::getuid().as_raw(), |user| user.rights.uid);
         let open = || {
+            let own = (!is_safe && lookup == Lookup::Named).then(|| self.locate_own_file(path)).flatten();
+            let rights = if is_safe || own.is_some() { &self.rights } else { &Rights::of_nobody() };
             rights.assume()?;
-            let located = locate_beneath(&self.directory, path, lookup)?;
+            let located = own.map_or_else(|| locate_beneath(&self.directory, path, lookup), Ok)?;
             let (file, inode) = (open_located(&located)?, located.metadata()?.ino());
             // FUSE would refuse the worker even `fstat`, and its server could keep the worker waiting for ever.
             let is_closed_to_worker = rights.uid != worker || rights.namespace.is_some();
@@ -129,12 +132,21 @@ impl TaskRoot {
             }
             Ok(Reply { number: inode, files: vec![file.into()] })
         };
-        let opener =
-            Link::to_new_process(&raw_descriptors([&self.directory].into_iter().chain(&rights.namespace)), |link| {
+        let opener = Link::to_new_process(
+            &raw_descriptors([&self.directory].into_iter().chain(&self.rights.namespace)),
+            |link| {
                 nix::unistd::alarm::set(OPENER_LIFETIME);
                 let _ = link.send_reply(open());
-            });
+            },
+        );
         Ok(opener?.1)
+    }
+
+    /// The file at `path`, if the process's last known user owns it and no link of either kind leads there.
+    fn locate_own_file(&self, path: &Path) -> Option<File> {
+        let is_own =
+            |file: &File| file.metadata().is_ok_and(|found| found.uid() == self.rights.uid && found.nlink() == 1);
+        locate_beneath(&self.directory, path, Lookup::Mapped).ok().filter(is_own)
     }
 }
 
