@@ -90,7 +90,7 @@ fn doubts(side: &str, path: &Path, report: &Report) -> Vec<String> {
 
 pub fn run(arguments: &Arguments) -> Result<u8> {
     let recordings = [arguments.old.as_path(), &arguments.new];
-    begin_reading(recordings.into_iter().chain(arguments.decoding.inputs()).collect(), None)?;
+    begin_reading(recordings.into_iter().chain(arguments.decoding.inputs()).collect(), &[])?;
     let (old, old_target, old_has_kernel) = arguments.read(&arguments.old)?;
     let (new, new_target, new_has_kernel) = arguments.read(&arguments.new)?;
     for (path, report) in [(&arguments.old, &old), (&arguments.new, &new)] {

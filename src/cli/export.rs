@@ -79,7 +79,7 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         arguments.input.source.refuse_as_output(output)?;
     }
     let Arguments { format, naming, ref input, .. } = arguments;
-    let output = arguments.output.as_deref().filter(|&path| path != "-");
+    let output = arguments.output.as_deref().filter(|&path| path != "-" && path != "/dev/stdout");
     input.source.begin_reading(&input.decoding, output)?;
     let mut recording = input.open_flow()?;
     let mut perfetto = None;

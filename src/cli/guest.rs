@@ -10,6 +10,7 @@ use clap::Args;
 use super::arguments::DEFAULT_RECORDING;
 use super::{say, tell_caveats, values};
 use crate::privilege::User;
+use crate::session::GUEST_SIDEBAND_DIR;
 use crate::session::{Control, GuestPath, IfBlind, Request, Scope, Session, begin_reading, store_guest};
 use crate::view::format::{bytes, counted, duration};
 
@@ -77,7 +78,8 @@ pub struct Store {
 }
 
 pub fn store(Store { input, guest }: &Store) -> Result<()> {
-    begin_reading(guest.iter().map(|(_, path)| path.as_path()).collect(), None)?;
+    let parent = input.join(GUEST_SIDEBAND_DIR);
+    begin_reading(guest.iter().map(|(_, path)| path.as_path()).collect(), &[&parent, &parent.join("PID")])?;
     for guest in guest {
         let (hypervisor, warnings) = store_guest(input, guest)?;
         warnings.iter().for_each(|warning| say(format_args!("warning: {warning}")));

@@ -115,7 +115,7 @@ impl Source {
             let _ = self.fetcher.set(Arc::new(Debuginfod::new()?));
         }
         let code = self.code_files().chain(&self.buildid_dir).chain(&self.symfs).map(PathBuf::as_path);
-        begin_reading([self.path()].into_iter().chain(code).chain(decoding.inputs()).collect(), output)
+        begin_reading([self.path()].into_iter().chain(code).chain(decoding.inputs()).collect(), output.as_slice())
     }
 
     /// Fails if writing `output` would destroy any of the input, by whatever name.

@@ -62,7 +62,7 @@ pub fn run(Arguments { action, buildid_dir }: Arguments) -> Result<()> {
         }
         Action::List => {
             let cache = cache()?;
-            begin_reading(vec![&cache], None)?;
+            begin_reading(vec![&cache], &[])?;
             let copies = kernel::list(&cache);
             if copies.is_empty() {
                 say(format_args!(

@@ -8,6 +8,7 @@ use clap::{Args, CommandFactory};
 use clap_complete::Shell;
 
 use super::Cli;
+use crate::privilege;
 
 /// Write the manual pages
 #[derive(Debug, Args)]
@@ -27,7 +28,10 @@ pub struct Completions {
 }
 
 pub fn man(arguments: &Man) -> Result<()> {
-    crate::privilege::give_up()?;
+    // No input is read, so plain root can keep its capabilities.
+    if privilege::User::invoking().is_some() {
+        privilege::give_up()?;
+    }
     let Some(directory) = &arguments.output else {
         return Ok(clap_mangen::Man::new(Cli::command()).render(&mut std::io::stdout())?);
     };

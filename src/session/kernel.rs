@@ -33,8 +33,9 @@ fn copy(output: &Path) -> Result<KernelCopy> {
 
 fn write(copy: &KernelCopy, directory: &Path, path: &Path) -> Result<()> {
     let opened = match fs::create_dir_all(directory) {
-        Err(error) if error.kind() == std::io::ErrorKind::PermissionDenied => privilege::create_directory(directory),
-        made => made.and_then(|()| File::open(directory)),
+        Err(_) if !privilege::is_dir(directory) => privilege::create_directory(directory),
+        Err(_) => Err(std::io::ErrorKind::PermissionDenied.into()),
+        Ok(()) => File::open(directory),
     };
     opened
         .and_then(|directory| kcore::write(copy, directory, path))

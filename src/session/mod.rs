@@ -29,4 +29,4 @@ pub use crate::capture::{
     Unwatched, duplicate_descriptor,
 };
 pub use crate::recording::raw::Supplied;
-pub use crate::recording::{Fetcher, Places, RECORDING_PARTS, Written};
+pub use crate::recording::{Fetcher, GUEST_SIDEBAND_DIR, Places, RECORDING_PARTS, Written};

@@ -18,18 +18,22 @@ pub fn output_directories<'a>(outputs: impl IntoIterator<Item = &'a Path>) -> Ve
     outputs.into_iter().filter(|_| User::invoking().is_none()).filter_map(directory).collect()
 }
 
-/// A broker stays only if the user's own rights do not reach the `inputs` or the `output` that the command line names.
-pub fn begin_reading(inputs: Vec<&Path>, output: Option<&Path>) -> Result<()> {
+/// A broker stays only if the user's own rights do not reach the `inputs` or the `outputs` that the command line names.
+///
+/// Plain root keeps a broker for all of `/`, since a recording may name programs in any user's home.
+pub fn begin_reading(mut inputs: Vec<&Path>, outputs: &[&Path]) -> Result<()> {
     if !privilege::is_privileged() {
         return Ok(());
     }
+    inputs.extend((User::invoking().is_none() && Uid::effective().is_root()).then_some(Path::new("/")));
     // A recording can be named by its file of records, and has its code beside that.
     let whole = |input: &Path| {
         if input.ends_with(DATA_FILE) { Path::new(".").join(input).with_file_name("") } else { input.into() }
     };
     let inputs: Vec<PathBuf> = inputs.into_iter().filter(|&input| input != "-").map(whole).collect();
-    let outputs = output_directories(output);
-    privilege::start_broker(Grant { inputs: inputs.clone(), outputs: outputs.clone(), ..Grant::default() })?;
+    let directories = output_directories(outputs.iter().copied());
+    // If no broker can be started, the user's own rights may still be enough. If they are not, the input says so.
+    let _ = privilege::start_broker(Grant { inputs: inputs.clone(), outputs: directories.clone(), ..Grant::default() });
     privilege::give_up()?;
     let is_allowed = |path: &Path, wish| {
         access(path, wish).is_ok() || path.metadata().is_err_and(|error| error.kind() == ErrorKind::NotFound)
@@ -39,8 +43,12 @@ pub fn begin_reading(inputs: Vec<&Path>, output: Option<&Path>) -> Result<()> {
         path.metadata().is_ok_and(|found| found.is_dir() && (found.uid() != Uid::effective().as_raw() || path == "/"))
     };
     let can_read = inputs.iter().all(|input| is_allowed(input, AccessFlags::R_OK) && !is_foreign_tree(input));
-    let can_write = outputs.iter().map(PathBuf::as_path).chain(output).all(|path| is_allowed(path, AccessFlags::W_OK));
-    if can_read && (can_write || outputs.is_empty()) {
+    let can_write = directories
+        .iter()
+        .map(PathBuf::as_path)
+        .chain(outputs.iter().copied())
+        .all(|path| is_allowed(path, AccessFlags::W_OK));
+    if can_read && (can_write || directories.is_empty()) {
         privilege::end_broker();
     }
     Ok(())

@@ -119,11 +119,17 @@ pub fn join(
 
 /// Copies a guest's side-band into the recording at `path`, if it fits. Returns its hypervisor, and what it lacks.
 pub fn store(path: &Path, guest: &GuestPath) -> Result<(Pid, Vec<Warning>)> {
-    ensure!(path.is_dir(), "{} is not a directory that `ptscope record` has made; name one with -i", path.display());
+    ensure!(
+        privilege::is_dir(path),
+        "{} is not a directory that `ptscope record` has made; name one with -i",
+        path.display()
+    );
     let Matched { hypervisor, caveats, .. } =
         find_machine(&survey_host(path)?, guest)?.map_err(|warning| anyhow!("{warning}"))?;
     let parent = path.join(GUEST_SIDEBAND_DIR);
-    std::fs::create_dir_all(&parent).map_err(|error| write_failure(path, &error))?;
+    if !privilege::is_dir(&parent) {
+        privilege::create_directory(&parent).map_err(|error| write_failure(path, &error))?;
+    }
     // Writing it anew copies only what is used, and follows no link that a guest has made.
     let mut reader = open_guest(&guest.1, &Places::default())?;
     let destination = Destination::prepare(&parent.join(hypervisor.to_string()))?;

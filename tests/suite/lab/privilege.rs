@@ -100,12 +100,14 @@ fn a_perf_map_is_opened_beneath_its_processs_root_with_its_rights() {
         record namespace $other unshare -Ur ./perf-map link $PWD/roots/secret
         record inside ./jail-map /inside jail
         record own $other ./perf-map own
+        record exit ./perf-map exit
         record own-namespace $other unshare -Urpf chroot jail /perf-map own"#;
     under_sudo(&scratch, script);
     for recording in ["chroot", "dots", "rights", "last", "namespace"] {
         assert!(!has_text(&scratch, recording, "secret_name"), "{recording}");
         assert!(scratch.path(recording).join("late-code").exists(), "{recording}");
     }
+    assert!(has_text(&scratch, "exit", "own_name"));
     for (recording, name) in [("inside", "jailed_name"), ("own", "own_name"), ("own-namespace", "own_name")] {
         assert_eq!(scratch.report(&format!("-i {recording}")).of(name, "calls"), 30, "{recording}");
     }
@@ -210,18 +212,20 @@ fn commands_that_only_read_run_as_the_user_and_still_open_what_only_root_can() {
         ptscope report --json -i roots/linked >out/linked
 
         unset SUDO_UID; install -d -o 2000 -m 700 home; cp calls home; cd home
-        for round in 1 2 3; do ptscope record -- ./calls 100; done; ptscope export --format folded -o exported; ls -A"#
+        for round in 1 2 3; do ptscope record -- ./calls 100; done; ptscope export --format folded -o exported
+        ptscope man -o pages; ls -A; rm -r ptscope.data/buildid; ptscope report --json >../out/at-home"#
     );
     let output = under_sudo(&scratch, &script).said("user 1000, who ran sudo, can write");
     let census =
         "census ptscope Uid: 1000 1000 1000 1000 Gid: 1000 1000 1000 1000 CapPrm: 0000000000000000 NoNewPrivs: 1 ";
     assert_eq!(
         output.stdout.lines().collect::<Vec<_>>(),
-        [census, "calls", "exported", "ptscope.data", "ptscope.data.old"]
+        [census, "calls", "exported", "pages", "ptscope.data", "ptscope.data.old"]
     );
     let [whole, linked] = ["whole", "linked"].map(|name| Report::lines(&scratch.read(name)).remove(0));
     assert_eq!((whole.of("counted", "calls"), linked.of("counted", "calls")), (800_000, 0));
     assert_eq!(linked.exact_instructions(), whole.exact_instructions());
+    assert!(Report::lines(&scratch.read("at-home"))[0].exact_instructions() > 0);
 }
 
 #[test]
