@@ -2,7 +2,7 @@
 //!
 //! The worker is the process that the user started. It forks the broker, gives up its own privilege, and from then on
 //! asks the broker for descriptors. Without privilege there is no broker, and the worker answers its own requests.
-//! Only `broker/`, `link.rs`, `request.rs`, `rights.rs` and `sys.rs` run as root after the split.
+//! Only `broker/`, `link.rs`, `request.rs`, `rights.rs`, `user.rs` and `sys.rs` run as root after the split.
 
 mod broker;
 mod files;

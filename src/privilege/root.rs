@@ -42,7 +42,7 @@ pub struct Root {
 #[derive(Debug)]
 pub struct Opened {
     pub file: File,
-    /// That of the original.
+    /// The inode of the original file, even if `file` is a copy.
     pub inode: u64,
     /// `None` unless `file` is a copy, which is made of a file on another user's FUSE mount.
     original: Option<OwnedFd>,

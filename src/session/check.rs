@@ -20,7 +20,7 @@ pub fn check(mut scope: Scope, kernel: bool) -> Result<Diagnosis> {
     let host = Host::this_machine();
     let mut request = Request { scope, ..Request::default() };
     let demand = Demand { kernel, ..request.demand() };
-    // It always says whether the kernel's code could be read.
+    // The diagnosis says whether the kernel's code can be read even without --kernel, so the broker must try.
     privilege::start_broker(Grant { kernel: true, ..request.grant() })?;
     privilege::give_up()?;
     if request.scope == Scope::Command {
