@@ -208,6 +208,7 @@ impl Functions {
             Some(b"gogo") if self.is_go => Role::Go(Go::Gogo),
             Some(name) => Role::of_symbol(name),
             None if self.names[index] == Origin::Stub(Stub::Binder) => Role::Binder,
+            None if matches!(self.names[index], Origin::Stub(_)) => Role::Stub,
             None => Role::Ordinary,
         }
     }

@@ -1,11 +1,15 @@
 //! The functions that need rules of their own, known by their names.
 
+use super::spelling::STUB_SUFFIX;
+
 /// What is special about a function, for following the flow.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum Role {
     Ordinary,
     /// A retpoline or a return thunk, which stands in for one indirect branch or return.
     Thunk,
+    /// An entry of a PLT.
+    Stub,
     /// The part of a PLT that leads to the dynamic linker.
     Binder,
     /// `__schedule`, in which a thread waits.
@@ -62,6 +66,7 @@ impl Role {
             b"make_fcontext" => Role::Trampoline,
             _ if name.starts_with(b"_Unwind_") => Role::Unwinder,
             _ if is_thunk => Role::Thunk,
+            _ if name.ends_with(STUB_SUFFIX.as_bytes()) => Role::Stub,
             _ => Role::Ordinary,
         }
     }

@@ -13,6 +13,7 @@ mod piece;
 mod sink;
 mod sums;
 mod tag;
+mod tail_call;
 #[cfg(test)]
 mod tests;
 mod walk;
@@ -26,7 +27,9 @@ pub use sink::{
     Arrival, Branch, BranchKind, Departure, DepartureKind, Doubt, Executed, GuestThread, OpenCall, Opening, Pause,
     Pending, Sink, Site, StepSpot, StepThrough, Transfer, WhoAndWhen,
 };
-pub use sums::{Entry, FunctionSums, MAX_TAILS, Sum, TimedCall};
+pub use sums::{FunctionSums, Sum, TimedCall};
+pub use tag::Tag;
+pub use tail_call::{Landing, LastJumps, TailCall};
 pub use walk::Walk;
 
 use std::sync::Arc;

@@ -4,6 +4,7 @@ use super::functions::{MetFunction, MetFunctions};
 use super::loss::Outage;
 use super::piece::ThreadSpan;
 use super::tag::Tag;
+use super::tail_call::TailCall;
 use crate::code::{Place, Spot};
 use crate::pt::clock::Stamp;
 use crate::pt::scan::{Guest, PsbPeriod};
@@ -257,9 +258,8 @@ pub trait Sink {
 
     fn call(&mut self, _callee: MetFunction) {}
 
-    /// The flow passed to another function without a call instruction.
-    /// If it `enters` at the start, that counts as a call.
-    fn tail(&mut self, _to: MetFunction, _enters: bool) {}
+    /// The flow passed to another function, or through a pointer to the start of its own, without a call instruction.
+    fn tail(&mut self, _to: MetFunction, _how: TailCall) {}
 
     /// The current function returned to its caller.
     fn back(&mut self) {}

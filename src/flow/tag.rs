@@ -2,8 +2,9 @@
 
 use super::functions::{FunctionNumber, MetFunctions};
 use super::sink::Sink;
+use super::tail_call::TailCall;
 
-/// A function's number beneath seven flags. The fast path finds one in each step, and hands it on to the sink in a transfer.
+/// A function's number beneath eight flags. The fast path finds one in each step, and hands it on to the sink in a transfer.
 ///
 /// The fast path's unchecked loop relies on a tag changing the depth of the stack by at most one, and on
 /// [`Tag::RETURN`] taking no TIP. No method can break that.
@@ -12,15 +13,18 @@ use super::sink::Sink;
 pub struct Tag(u32);
 
 /// The function that runs next. An indirect jump has the one that it is in, and a return has none.
-const FUNCTION: u32 = IS_TAIL - 1;
+const FUNCTION: u32 = IS_COMPUTED - 1;
+/// An indirect jump that is a [`TailCall::Computed`] if it leads to a function's entry.
+const IS_COMPUTED: u32 = 1 << 24;
 /// A jump or a fall into another function.
 const IS_TAIL: u32 = 1 << 25;
 /// The sink must hear of it.
 const IS_TRANSFER: u32 = 1 << 26;
 const TAKES_TIP: u32 = 1 << 27;
-const JUMPS_INDIRECTLY: u32 = 1 << 28;
 /// It leads to its function's entry, so that even a jump counts as a call.
-const ENTERS: u32 = 1 << 29;
+const ENTERS: u32 = 1 << 28;
+/// No transfer has this.
+const JUMPS_INDIRECTLY: u32 = 1 << 29;
 /// A call, or with `RETURNS` a return. As a signed number, these two bits are the change in the stack's depth.
 const NESTS: u32 = 1 << 30;
 const RETURNS: u32 = 1 << 31;
@@ -33,12 +37,25 @@ pub(super) struct Trap(u32);
 impl Trap {
     pub const NOTHING: Trap = Trap(0);
     pub const TAILS: Trap = Trap(IS_TAIL);
+    /// It catches nothing that `TAILS` does not, so it can mark a replaceable frame at no cost.
+    pub const COMPUTED_TAILS: Trap = Trap(IS_COMPUTED);
     pub const RETURNS: Trap = Trap(RETURNS);
     pub const TRANSFERS: Trap = Trap(IS_TRANSFER);
 
     #[inline]
     pub fn or(self, other: Trap) -> Trap {
         Trap(self.0 | other.0)
+    }
+
+    #[inline]
+    pub fn includes(self, other: Trap) -> bool {
+        self.0 & other.0 != 0
+    }
+
+    /// The part of it that catches `tag`.
+    #[inline]
+    pub fn catching(self, tag: Tag) -> Trap {
+        Trap(self.0 & tag.0)
     }
 }
 
@@ -69,9 +86,20 @@ impl Tag {
     pub fn tell(self, functions: &MetFunctions, sink: &mut (impl Sink + ?Sized)) {
         match self.depth_change() {
             1 => sink.call(functions[self.function()]),
-            0 => sink.tail(functions[self.function()], self.counts_as_call()),
+            0 => sink.tail(functions[self.function()], self.tail_call()),
             _ => sink.back(),
         }
+    }
+
+    /// Which kind it is, if it is a tail call.
+    #[inline]
+    pub fn tail_call(self) -> TailCall {
+        if self.is_computed() { TailCall::Computed } else { TailCall::direct(self.counts_as_call()) }
+    }
+
+    #[inline]
+    pub fn is_computed(self) -> bool {
+        self.0 & IS_COMPUTED != 0
     }
 
     #[inline]
@@ -119,8 +147,15 @@ impl Tag {
         Tag(IS_TRANSFER | IS_TAIL | to.0)
     }
 
-    pub(super) fn indirect_jump(from: FunctionNumber) -> Tag {
-        Tag(JUMPS_INDIRECTLY | TAKES_TIP | from.0 & FUNCTION)
+    /// `how` is what it is if it leads to a function's entry.
+    pub(super) fn indirect_jump(from: FunctionNumber, how: TailCall) -> Tag {
+        Tag(JUMPS_INDIRECTLY | TAKES_TIP | if how == TailCall::Computed { IS_COMPUTED } else { 0 } | from.0 & FUNCTION)
+    }
+
+    /// The tail call that an indirect jump `to` a function's entry is.
+    #[inline]
+    pub(super) fn into_tail(self, to: Destination) -> Tag {
+        Tag(Tag::tail(to).0 | self.0 & IS_COMPUTED)
     }
 
     /// Fills in where an indirect branch's TIP leads. For a jump, the function cancels out if it stays the same.
@@ -129,10 +164,10 @@ impl Tag {
         Tag(self.0 ^ to.0)
     }
 
-    /// After [`Tag::leading_to`]: whether it is an indirect jump to another function.
+    /// After [`Tag::leading_to`]: whether it is an indirect jump to another function, or to the entry of its own.
     #[inline]
-    pub(super) fn jumps_to_other_function(self) -> bool {
-        self.0 & (JUMPS_INDIRECTLY | FUNCTION) > JUMPS_INDIRECTLY
+    pub(super) fn jumps_out_of_function(self) -> bool {
+        self.0 & (JUMPS_INDIRECTLY | ENTERS | FUNCTION) > JUMPS_INDIRECTLY
     }
 
     #[inline]

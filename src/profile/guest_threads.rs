@@ -5,7 +5,7 @@ use std::sync::Arc;
 use super::Profile;
 use super::observer::{Boundary, Observer};
 use super::region::Within;
-use super::tally::{Move, Part, Run, Runs};
+use super::tally::{Part, Run, Runs};
 use super::task::{Task, TaskId};
 use super::tree::Edge;
 use super::wait::Wait;
@@ -132,7 +132,7 @@ impl Profile {
         let Some(Task { vcpu: vcpu @ Vcpu { running: Some(_), .. }, .. }) = self.tasks.get_mut(&id) else { return };
         let handler = (Clue::Arrival, run.opening.at.function);
         let exit = vcpu.exit.get_or_insert_with(|| Exit { handler, waits: Vec::new() });
-        for moment in runs.moments[run.moments.clone()].iter().filter(|moment| moment.how == Move::Enter) {
+        for moment in runs.moments[run.moments.clone()].iter().filter(|moment| moment.how.is_call()) {
             // A call site may lie between the two.
             let visits = std::iter::successors(Some(moment.visit), |&visit| Some(runs.visits[visit as usize].parent));
             let mut functions = visits.take(3).filter_map(|visit| runs.visits[visit as usize].edge.function());
@@ -168,8 +168,6 @@ impl Profile {
         self.forget_stacks(id, Part::All, observer);
         if let Some(task) = self.tasks.get_mut(&id) {
             task.in_vm.is_followed = false;
-            // The exec may have returned meanwhile.
-            task.stacks.host.is_execing = false;
         }
     }
 }

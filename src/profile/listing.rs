@@ -10,7 +10,9 @@ use super::region_listing::RegionFollower;
 use super::selection::Selection;
 use super::warnings::{Warnings, warning_of_doubt, warning_of_function, warning_of_outage};
 use crate::code::{Catalog, FunctionId, Place};
-use crate::flow::{Branch, Doubt, Executed, MetFunction, OpenCall, Opening, Outage, Sink, ThreadSpan, WhoAndWhen};
+use crate::flow::{
+    Branch, Doubt, Executed, MetFunction, OpenCall, Opening, Outage, Sink, TailCall, ThreadSpan, WhoAndWhen,
+};
 use crate::pt::clock::Conversion;
 use crate::stream::{Gap, Setup, Warning};
 use crate::units::{Address, Thread, Tid};
@@ -178,8 +180,8 @@ impl<L: Listener> Sink for ListingSink<'_, L> {
         self.region.iter_mut().for_each(|region| region.call(callee));
     }
 
-    fn tail(&mut self, to: MetFunction, enters: bool) {
-        self.region.iter_mut().for_each(|region| region.tail(to, enters));
+    fn tail(&mut self, to: MetFunction, how: TailCall) {
+        self.region.iter_mut().for_each(|region| region.tail(to, how));
     }
 
     fn back(&mut self) {

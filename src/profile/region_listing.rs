@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 use super::region::Within;
 use super::{Detail, Notice, Profile, Selection, Tally};
 use crate::code::Place;
-use crate::flow::{Arrival, MetFunction, OpenCall, Opening, Outage, Sink, ThreadSpan};
+use crate::flow::{Arrival, MetFunction, OpenCall, Opening, Outage, Sink, TailCall, ThreadSpan};
 use crate::stream::{Ring, Setup};
 use crate::units::{Cpu, Tsc};
 
@@ -99,8 +99,8 @@ impl Sink for RegionFollower {
         self.enter(callee);
     }
 
-    fn tail(&mut self, to: MetFunction, enters: bool) {
-        self.current.1.tally.tail(to, enters);
+    fn tail(&mut self, to: MetFunction, how: TailCall) {
+        self.current.1.tally.tail(to, how);
         self.enter(to);
     }
 

@@ -8,7 +8,6 @@ use super::inlined::Inlined;
 use super::warnings::warning_of_function;
 use super::{Crash, Ledger, Profile, Share, Shares, ShortNames};
 use crate::code::{FunctionId, Language, Space, short_names};
-use crate::flow::MAX_TAILS;
 use crate::stream::{Gap, Source, Warning};
 use crate::units::{Nanos, ObjectAddress, Pid, Thread, Ticks, Tid};
 
@@ -431,9 +430,6 @@ impl Profile {
         }
         if self.tree.has_folded {
             self.warnings.add(&Warning::stacks_folded());
-        }
-        if self.tree.has_dropped_tails {
-            self.warnings.add(&Warning::tails_dropped(MAX_TAILS));
         }
         report.warnings = self.warnings.texts();
         report.merge_functions();

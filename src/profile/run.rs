@@ -9,7 +9,7 @@ use super::region::{Region, Within};
 use super::stack::{Scene, Stack};
 use super::tally::{Move, Run, Runs, Visit};
 use super::task::{Task, TaskId};
-use super::tree::{Node, Tree};
+use super::tree::{Edge, Node, Tree};
 use crate::code::{FunctionId, Place, Space};
 use crate::flow::{Arrival, Opening, Pause};
 use crate::pt::config::Term;
@@ -58,6 +58,10 @@ impl Nodes {
             scene.timer.run_until(moment.time, moment.instructions, edge.as_spot().and_then(in_function));
             match moment.how {
                 Move::Enter | Move::Jump => stack.descend(edge, node, moment.how == Move::Enter, scene),
+                Move::Tail(how) => {
+                    let function = edge.function().expect("a tail call leads to a function");
+                    stack.descend(Edge::of(function, Some(how)), node, how.is_call(), scene);
+                }
                 Move::Back => stack.pop(scene),
                 Move::Pass | Move::Spot => {}
                 Move::Pause(why) => {

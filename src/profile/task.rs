@@ -142,7 +142,11 @@ impl Stacks {
                 self.leave_guest(scene);
                 self.host.forget_kernel(scene);
             }
-            Part::All => self.guests.values_mut().chain([&mut self.host]).for_each(|stack| stack.forget(scene)),
+            Part::All => {
+                // An exec that was under way may have returned meanwhile.
+                self.host.is_execing = false;
+                self.guests.values_mut().chain([&mut self.host]).for_each(|stack| stack.forget(scene));
+            }
         }
     }
 

@@ -11,7 +11,7 @@ use std::sync::Arc;
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::code::{FunctionId, Spot};
-use crate::flow::MAX_TAILS;
+use crate::flow::{Landing, Tag, TailCall};
 use crate::units::{Pid, Ticks};
 
 /// Stacks deeper than this are folded.
@@ -67,6 +67,8 @@ impl Edge {
     const TAIL: u32 = 1 << 30;
     /// With `OTHER`: the low bits are a spot's offset, above the bits for its instructions.
     const SPOT: u32 = 1 << 31;
+    /// Without `OTHER`: a computed tail call replaces the frame.
+    const REPLACEABLE: u32 = 1 << 31;
     const SPOT_INSTRUCTION_BITS: u32 = 7;
 
     #[inline]
@@ -74,10 +76,33 @@ impl Edge {
         Edge(function.0)
     }
 
-    /// A jump to `function`. It shares its parent's frame, so one return leaves both.
+    /// A call of `function`, or else a `tail_call`.
     #[inline]
-    pub fn tail(function: FunctionId) -> Edge {
-        Edge(function.0 | Edge::TAIL)
+    pub fn of(function: FunctionId, tail_call: Option<TailCall>) -> Edge {
+        match tail_call {
+            None => Edge::call(function),
+            Some(TailCall::Computed) => Edge(function.0 | Edge::TAIL | Edge::REPLACEABLE),
+            Some(_) => Edge(function.0 | Edge::TAIL),
+        }
+    }
+
+    /// The same for a transfer of the fast path, without branching.
+    #[inline]
+    pub fn of_tag(function: FunctionId, tag: Tag) -> Edge {
+        let is_tail = u32::from(!tag.is_call_or_return());
+        Edge(function.0 | (is_tail * Edge::TAIL) | (u32::from(tag.is_computed()) * Edge::REPLACEABLE))
+    }
+
+    /// `function` was found running. It may have been jumped to, so it is not given what follows a computed jump.
+    pub fn found(function: FunctionId) -> Edge {
+        Edge(function.0 | Edge::REPLACEABLE)
+    }
+
+    /// The innermost chain, as [`TailCall::land`] takes it, of a stack whose `edges` start with the innermost.
+    pub fn chain(edges: impl Iterator<Item = Edge>) -> impl Iterator<Item = (Option<FunctionId>, bool)> {
+        let mut goes_on = true;
+        let chain = edges.take_while(move |edge| std::mem::replace(&mut goes_on, edge.is_tail()));
+        chain.map(|edge| (edge.function(), edge.is_replaceable()))
     }
 
     /// Hashes this edge together with `parent`, a hash of the context that it leaves. The high bits are mixed best.
@@ -101,7 +126,8 @@ impl Edge {
     pub fn as_spot(self) -> Option<Spot> {
         let bits = self.0 % Edge::OTHER;
         let instructions = (bits % (1 << Edge::SPOT_INSTRUCTION_BITS)) as u8;
-        (self.0 & Edge::SPOT != 0).then_some(Spot { offset: bits >> Edge::SPOT_INSTRUCTION_BITS, instructions })
+        (!self.0 & (Edge::SPOT | Edge::OTHER) == 0)
+            .then_some(Spot { offset: bits >> Edge::SPOT_INSTRUCTION_BITS, instructions })
     }
 
     pub fn marker(marker: Marker) -> Edge {
@@ -110,7 +136,7 @@ impl Edge {
 
     #[inline]
     pub fn function(self) -> Option<FunctionId> {
-        (self.0 & Edge::OTHER == 0).then_some(FunctionId(self.0 & !Edge::TAIL))
+        (self.0 & Edge::OTHER == 0).then_some(FunctionId(self.0 % Edge::OTHER))
     }
 
     #[inline]
@@ -120,7 +146,7 @@ impl Edge {
 
     /// The call of the same function.
     pub fn untailed(self) -> Edge {
-        Edge(self.0 & !Edge::TAIL)
+        self.function().map_or(self, Edge::call)
     }
 
     pub fn as_marker(self) -> Option<Marker> {
@@ -129,6 +155,15 @@ impl Edge {
 
     pub fn is_tail(self) -> bool {
         self.0 & Edge::TAIL != 0
+    }
+
+    pub fn is_replaceable(self) -> bool {
+        self.0 & (Edge::REPLACEABLE | Edge::OTHER) == Edge::REPLACEABLE
+    }
+
+    /// The kind of tail call that adds a frame like this. `None` for any other edge.
+    pub fn tail_call(self) -> Option<TailCall> {
+        self.is_tail().then_some(if self.is_replaceable() { TailCall::Computed } else { TailCall::Direct })
     }
 }
 
@@ -180,8 +215,6 @@ struct Context {
     parent: Node,
     edge: Edge,
     depth: u16,
-    /// How many tail edges lead here since the last call.
-    tails: u8,
     /// The next context in the same hash bucket, or [`Node::TOP`] at the end.
     next: Node,
     /// A hash of the edges that lead here.
@@ -199,8 +232,6 @@ pub struct Tree {
     folds: FxHashMap<(Node, Edge), Node>,
     /// Whether any stack has `[folded]` in it.
     pub has_folded: bool,
-    /// Whether a chain of tail calls has been too long to keep whole.
-    pub has_dropped_tails: bool,
     spots: usize,
     /// Whether a spot has found no room.
     pub has_dropped_spots: bool,
@@ -217,7 +248,6 @@ impl Default for Tree {
                 parent: Node::TOP,
                 edge,
                 depth: 0,
-                tails: 0,
                 next: Node::TOP,
                 path: 0,
                 counts: Counts::default(),
@@ -225,7 +255,6 @@ impl Default for Tree {
             buckets: vec![Node::TOP; 1 << 10],
             folds: FxHashMap::default(),
             has_folded: false,
-            has_dropped_tails: false,
             spots: 0,
             has_dropped_spots: false,
             functions_with_spots: FxHashSet::default(),
@@ -297,10 +326,6 @@ impl Tree {
             self.spots != 0 && self.function(caller).is_some_and(|id| self.functions_with_spots.contains(&id));
         let edge = Edge::spot(Spot::call_site(returns_to.wrapping_sub(1))).filter(|_| has_spots);
         edge.map_or(caller, |edge| self.child(caller, edge))
-    }
-
-    fn is_tail(&self, node: Node) -> bool {
-        self.contexts[node.index()].edge.is_tail()
     }
 
     /// The distance from [`Node::TOP`]. A thread's root is at depth 1. Spots do not count.
@@ -396,14 +421,8 @@ impl Tree {
             let fold = self.child(Node::TOP, folded);
             return self.child(fold, as_call);
         }
-        let jumps_to = edge.function().filter(|_| edge.is_tail());
-        let child = match jumps_to.and_then(|function| self.in_tail_chain(parent, function)) {
-            // A loop of tail calls, or a jump back from a function's cold part.
-            Some(earlier) => earlier,
-            None if edge.is_tail() && caller.tails == MAX_TAILS => {
-                self.has_dropped_tails = true;
-                self.child(self.caller(parent), edge)
-            }
+        let child = match edge.tail_call().and_then(|how| self.landing(parent, edge, how)) {
+            Some(landing) => landing,
             None if caller.depth >= MAX_DEPTH && caller.edge.as_spot().is_some() => self.child(caller.parent, edge),
             None if caller.depth == MAX_DEPTH && !is_fold => {
                 let fold = self.child(parent, folded);
@@ -435,7 +454,6 @@ impl Tree {
             parent,
             edge,
             depth: caller.depth + u16::from(edge.as_spot().is_none()),
-            tails: if edge.is_tail() { caller.tails + 1 } else { 0 },
             next: Node::TOP,
             path: edge.hash(caller.path),
             counts: Counts::default(),
@@ -458,13 +476,21 @@ impl Tree {
         }
     }
 
-    /// `node`, and the ancestors that led to it by tail calls and so share its frame.
-    fn tail_chain(&self, node: Node) -> impl Iterator<Item = Node> {
-        std::iter::successors(Some(node), |&node| self.is_tail(node).then(|| self.parent(node)))
+    /// `node`, and then its callers.
+    fn stack(&self, node: Node) -> impl Iterator<Item = Node> {
+        std::iter::successors(Some(node), |&node| Some(self.caller(node))).take_while(|&node| node != Node::TOP)
     }
 
-    fn in_tail_chain(&self, node: Node, function: FunctionId) -> Option<Node> {
-        self.tail_chain(node).find(|&node| self.function(node) == Some(function))
+    /// Where the tail call by `edge` leads from `parent`, unless that is a child of `parent`.
+    fn landing(&mut self, parent: Node, edge: Edge, how: TailCall) -> Option<Node> {
+        let chain = Edge::chain(self.stack(parent).map(|node| self.edge(node)));
+        let Landing { dropped, adds_frame } = how.land(edge.function(), chain);
+        if !adds_frame {
+            return self.stack(parent).nth(dropped);
+        }
+        let replaced = self.stack(parent).nth(dropped.checked_sub(1)?)?;
+        let edge = if self.edge(replaced).is_tail() { edge } else { Edge::found(edge.function()?) };
+        Some(self.child(self.parent(replaced), edge))
     }
 
     /// Sorts the nodes by parent, with a counting sort.
@@ -527,9 +553,10 @@ mod tests {
             let end = (1..=100_000).fold(start, |node, n| tree.child(node, edge(FunctionId(n % functions))));
             assert_eq!(tree.function(end), Some(FunctionId(100_000 % functions)));
         };
-        descend(&mut tree, Edge::tail, 3);
+        let tail = |function| Edge::of(function, Some(TailCall::Direct));
+        descend(&mut tree, tail, 3);
         assert_eq!(tree.len(), 2 + 3);
-        descend(&mut tree, Edge::tail, 30);
+        descend(&mut tree, tail, 30);
         assert_eq!(tree.len(), 2 + 30);
         descend(&mut tree, Edge::call, 3);
         assert_eq!(tree.len(), 2 + 30 + (usize::from(MAX_DEPTH) - 2) + 1 + 3);

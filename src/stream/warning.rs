@@ -89,13 +89,6 @@ impl Warning {
         )
     }
 
-    pub fn tails_dropped(limit: u8) -> Warning {
-        Warning(format!(
-            "more than {limit} tail calls came in a row; from there on, a function's total time ends where it jumps \
-             to the next"
-        ))
-    }
-
     pub fn may_run_guest(pid: Pid) -> Warning {
         Warning(format!(
             "pid {pid} holds a virtual machine, and without --kernel its guest's code cannot be told from its own; \

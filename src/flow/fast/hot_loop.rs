@@ -11,7 +11,7 @@ use super::FastPath;
 use super::return_tables::{PushedBy, Slot};
 use super::steps::Table;
 use crate::flow::sink::Transfer;
-use crate::flow::tag::{Destination, Tag};
+use crate::flow::tag::Destination;
 use crate::pt::scan::{Cursor, PsbPeriod};
 
 impl FastPath {
@@ -84,13 +84,13 @@ impl FastPath {
                     // The last bit used is the return's own, and a compressed return is always taken.
                     break;
                 }
-                if tag.jumps_to_other_function() {
+                if tag.jumps_out_of_function() {
                     cold_path();
                     // A jump into the middle of another function ends the run.
                     if !tag.leads_to_entry() {
                         break;
                     }
-                    tag = Tag::tail((*tip).head.destination);
+                    tag = tag.into_tail((*tip).head.destination);
                 }
 
                 left -= 1;

@@ -11,6 +11,7 @@ use super::spots::StepSpots;
 use crate::flow::blocks::{Block, BlockId, Blocks, Exit};
 use crate::flow::executions::{BlockCounts, Times};
 use crate::flow::tag::{Destination, Tag};
+use crate::flow::tail_call::TailCall;
 use crate::x86::Class;
 
 /// Past this many steps, a decoder starts afresh.
@@ -283,7 +284,12 @@ impl Steps {
                     tnt_bits >> (width - u32::from(longer.tnt_count)) & 1 != 0
                 }
                 (Class::Return, _) => return Step { tag: Tag::RETURN, tnt_count: step.tnt_count + 1, ..longer },
-                (Class::IndirectJump, _) => return Step { tag: Tag::indirect_jump(block.number), ..longer },
+                (Class::IndirectJump, _) => {
+                    return Step {
+                        tag: Tag::indirect_jump(block.number, TailCall::indirect_from(block.role)),
+                        ..longer
+                    };
+                }
                 (Class::IndirectCall, _) => false,
                 _ => break,
             };

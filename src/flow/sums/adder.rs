@@ -2,7 +2,7 @@
 
 use std::hint::select_unpredictable as select;
 
-use super::{Entry, Frame, FunctionSums};
+use super::{Frame, FunctionSums};
 use crate::flow::functions::MetFunctions;
 use crate::flow::sink::{Pending, Transfer};
 use crate::flow::tag::Tag;
@@ -33,10 +33,7 @@ impl FunctionSums {
             match trapped.depth_change() {
                 1 => self.call(function, true, clock.time),
                 0 if self.is_in_first_frame() => return Some(trapped),
-                0 => {
-                    let is_at_start = trapped.counts_as_call();
-                    self.tail(function, Entry { time: clock.time, is_at_start }, is_at_start);
-                }
+                0 => self.tail(function, trapped.tail_call(), true, clock.time),
                 _ => self.back(clock.time),
             }
         }

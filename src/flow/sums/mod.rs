@@ -8,11 +8,10 @@ mod adder;
 
 use super::functions::{FunctionNumber, MetFunction};
 use super::tag::{Tag, Trap};
+use super::tail_call::{Landing, TailCall};
 use crate::code::FunctionId;
 use crate::units::{Ticks, Tsc};
 
-/// In a chain of this many tail calls, a further one takes the place of the last.
-pub const MAX_TAILS: u8 = 8;
 /// The index of the first frame. The one below stands for no function.
 const FIRST: usize = 1;
 
@@ -28,14 +27,6 @@ pub struct Sum {
     pub total: Ticks,
 }
 
-/// How a function was entered.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Entry {
-    pub time: Option<Tsc>,
-    /// False for a jump into its middle.
-    pub is_at_start: bool,
-}
-
 /// A call of a watched function that began and ended in one run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TimedCall {
@@ -48,25 +39,19 @@ pub struct TimedCall {
 #[derive(Clone, Copy, Debug)]
 pub struct OpenFunction {
     pub id: FunctionId,
-    /// Whether it shares the frame of the one before.
-    pub is_tail: bool,
-    /// `None` unless it is watched, and was called.
-    pub entry: Option<Entry>,
+    /// How it was jumped to; `None` if it was called.
+    pub tail_call: Option<TailCall>,
+    /// The start of its call, if that is being timed.
+    pub timed_since: Option<Option<Tsc>>,
 }
 
 /// An open call of a watched function.
 #[derive(Clone, Copy, Debug)]
 struct Watched {
-    /// The index of the frame with which it ends. In too long a chain of tail calls, that may be another function's.
+    /// The index of its frame.
     frame: usize,
     function: FunctionId,
-    entry: Entry,
-}
-
-impl Watched {
-    fn ending_at(self, end: Option<Tsc>) -> TimedCall {
-        TimedCall { function: self.function, start: self.entry.time, end }
-    }
+    start: Option<Tsc>,
 }
 
 /// What each step touches of a function. Two share a cache line.
@@ -113,14 +98,17 @@ impl Frame {
     #[inline]
     fn entered_by(tag: Tag, lag: u64) -> Frame {
         let function = tag.function();
-        let is_tail = tag.is_caught_by(Trap::TAILS);
-        Frame {
-            function,
-            row: function,
-            trap: if is_tail { Trap::TAILS } else { Trap::NOTHING },
-            tails: is_tail.into(),
-            lag,
-        }
+        let trap = Trap::TAILS.or(Trap::COMPUTED_TAILS).catching(tag);
+        Frame { function, row: function, trap, tails: tag.is_caught_by(Trap::TAILS).into(), lag }
+    }
+
+    fn is_replaceable(&self) -> bool {
+        self.trap.includes(Trap::COMPUTED_TAILS)
+    }
+
+    /// `None` if it was called.
+    fn tail_call(&self) -> Option<TailCall> {
+        (self.tails != 0).then_some(if self.is_replaceable() { TailCall::Computed } else { TailCall::Direct })
     }
 }
 
@@ -140,8 +128,6 @@ pub struct FunctionSums {
     elapsed: u64,
     /// In order of their ends. The owner empties it.
     pub timed_calls: Vec<TimedCall>,
-    /// Whether a chain of tail calls has been too long to keep whole. The owner clears it.
-    pub has_dropped_tails: bool,
 }
 
 impl Default for FunctionSums {
@@ -156,7 +142,6 @@ impl Default for FunctionSums {
             watched: Vec::new(),
             elapsed: 0,
             timed_calls: Vec::new(),
-            has_dropped_tails: false,
         }
     }
 }
@@ -186,38 +171,30 @@ impl FunctionSums {
 
     #[inline(always)]
     pub fn call(&mut self, callee: MetFunction, is_counted: bool, time: Option<Tsc>) {
-        self.push(callee, 0, Entry { time, is_at_start: true }, is_counted);
+        self.push(callee, None, is_counted);
+        self.begin_call(callee, time);
     }
 
-    /// A jump `to` another function, in any frame but the first. Chains of them fold as they do in the tree.
+    /// A tail call in any frame but the first.
     #[inline(always)]
-    pub fn tail(&mut self, to: MetFunction, entry: Entry, is_counted: bool) {
-        let first = self.start_of_chain();
-        if let Some(earlier) = self.frames[first..=self.top].iter().position(|frame| frame.function == to.number) {
-            // A loop of tail calls, or a jump back from a function's cold part.
-            self.pop_from(first + earlier + 1, entry.time);
-            if !entry.is_at_start {
+    pub fn tail(&mut self, to: MetFunction, how: TailCall, is_in_window: bool, time: Option<Tsc>) {
+        let chain = self.frames[self.start_of_chain()..=self.top].iter().rev();
+        let Landing { dropped, adds_frame } =
+            how.land(to.number, chain.map(|frame| (frame.function, frame.is_replaceable())));
+        self.pop_from(self.top + 1 - dropped, time);
+        let mut entered_by = Some(how);
+        if !adds_frame {
+            if !how.is_call() {
                 return;
             }
-            self.pop_from(first + earlier, entry.time);
-        } else if self.top - first == usize::from(MAX_TAILS) {
-            self.drop_last_tail(to, entry);
+            // The function's earlier call ends, and the new one takes over its frame.
+            entered_by = self.frames[self.top].tail_call();
+            self.pop_from(self.top, time);
         }
-        self.push(to, (self.top + 1 - first) as u32, entry, is_counted);
-    }
-
-    /// Makes room for `to` in a full chain. The calls that have had the last place go on until the chain returns, or
-    /// until their function is entered again.
-    #[inline]
-    fn drop_last_tail(&mut self, to: MetFunction, entry: Entry) {
-        self.has_dropped_tails = true;
-        if to.is_watched && entry.is_at_start {
-            let first = self.watched.partition_point(|call| call.frame < self.top);
-            let earlier = self.watched.extract_if(first.., |call| call.function == to.id);
-            self.timed_calls.extend(earlier.map(|call| call.ending_at(entry.time)));
+        self.push(to, entered_by, is_in_window && how.is_call());
+        if how.is_call() {
+            self.begin_call(to, time);
         }
-        self.update_total(self.frames[self.top]);
-        self.top -= 1;
     }
 
     #[inline(always)]
@@ -229,15 +206,9 @@ impl FunctionSums {
     pub fn for_each_open(&self, mut take: impl FnMut(OpenFunction)) {
         let mut watched = self.watched.iter().peekable();
         for index in FIRST + 1..=self.top {
-            let (id, is_tail) = (self.function_in(self.frames[index]), self.frames[index].tails != 0);
-            let mut latest = None;
-            while let Some(call) = watched.next_if(|call| call.frame == index) {
-                take(OpenFunction { id: call.function, is_tail, entry: Some(call.entry) });
-                latest = Some(call.function);
-            }
-            if latest != Some(id) {
-                take(OpenFunction { id, is_tail, entry: None });
-            }
+            let frame = self.frames[index];
+            let timed_since = watched.next_if(|call| call.frame == index).map(|call| call.start);
+            take(OpenFunction { id: self.function_in(frame), tail_call: frame.tail_call(), timed_since });
         }
     }
 
@@ -289,19 +260,29 @@ impl FunctionSums {
         }
     }
 
-    /// Enters `function`, to which so many `tails` have led.
+    /// Gives `function` a frame. It has been called, unless there is a `tail_call`.
     #[inline(always)]
-    fn push(&mut self, function: MetFunction, tails: u32, entry: Entry, is_counted: bool) {
+    fn push(&mut self, function: MetFunction, tail_call: Option<TailCall>, is_counted: bool) {
         self.use_row(function);
         let row = if function.is_thunk { self.frames[self.top].row } else { function.number };
         let Row { calls, total, .. } = &mut self.rows[row.index()];
         *calls = calls.wrapping_add(u32::from(is_counted && !function.is_thunk));
-        let trap = if tails != 0 || function.is_watched { Trap::RETURNS.or(Trap::TAILS) } else { Trap::NOTHING };
+        let tails = tail_call.map_or(0, |_| self.frames[self.top].tails + 1);
+        let trap = match tail_call {
+            Some(TailCall::Computed) => Trap::RETURNS.or(Trap::TAILS).or(Trap::COMPUTED_TAILS),
+            None if !function.is_watched => Trap::NOTHING,
+            _ => Trap::RETURNS.or(Trap::TAILS),
+        };
         self.top += 1;
         self.frames[self.top] =
             Frame { function: function.number, row, trap, tails, lag: self.elapsed.wrapping_sub(*total) };
-        if function.is_watched && entry.is_at_start {
-            self.watched.push(Watched { frame: self.top, function: function.id, entry });
+    }
+
+    /// `function` is in the top frame.
+    #[inline(always)]
+    fn begin_call(&mut self, function: MetFunction, start: Option<Tsc>) {
+        if function.is_watched {
+            self.watched.push(Watched { frame: self.top, function: function.id, start });
         }
     }
 
@@ -319,7 +300,7 @@ impl FunctionSums {
             self.top -= 1;
         }
         while let Some(call) = self.watched.pop_if(|call| call.frame >= first) {
-            self.timed_calls.push(call.ending_at(end));
+            self.timed_calls.push(TimedCall { function: call.function, start: call.start, end });
         }
     }
 

@@ -5,6 +5,7 @@ use super::{State, Walk};
 use crate::code::Role;
 use crate::flow::blocks::{BlockId, Blocks, Exit};
 use crate::flow::sink::{Arrival, Sink};
+use crate::flow::tail_call::TailCall;
 use crate::x86::Class;
 
 impl Walk {
@@ -42,6 +43,9 @@ impl Walk {
                 self.returns.pop_before_run();
                 self.open_run(Arrival::Return, to, blocks, sink);
             }
+            Class::IndirectJump if blocks[to].is_entry => {
+                sink.tail(function, TailCall::indirect_from(blocks[from].role))
+            }
             _ if function.id == blocks[from].place.function => {}
             // Perhaps a longjmp or an exception's landing, which leave any number of frames.
             _ if class.is_indirect() && !blocks[to].place.is_entry() => {
@@ -49,7 +53,7 @@ impl Walk {
                 self.close_run(None, blocks, sink);
                 self.open_run(Arrival::Jump { same_object }, to, blocks, sink);
             }
-            _ => sink.tail(function, blocks[to].is_entry),
+            _ => sink.tail(function, TailCall::direct(blocks[to].is_entry)),
         }
     }
 
@@ -80,7 +84,7 @@ impl Walk {
         self.state = State::At(to);
         sink.back();
         if call.ends_function {
-            sink.tail(blocks.function(to), false);
+            sink.tail(blocks.function(to), TailCall::IntoMiddle);
         }
         true
     }

@@ -17,7 +17,7 @@ use super::call_timer::{Begun, CallTimer};
 use super::observer::{Boundary, Fate, Stay};
 use super::tree::{Edge, Marker, Node, Tree};
 use crate::code::{FunctionId, Place, Role};
-use crate::flow::{MAX_TAILS, OpenCall};
+use crate::flow::{Landing, OpenCall, TailCall};
 use coroutines::Resumed;
 use frames::{Frame, Frames, Link, Step, Wanted};
 
@@ -70,13 +70,12 @@ impl Stack {
     /// A call or a tail call by `edge`, whose context is `node`. It is timed if it `is_counted`.
     #[inline]
     pub fn descend(&mut self, edge: Edge, node: Node, is_counted: bool, scene: &mut Scene<'_>) {
-        let link = if edge.is_tail() { Link::Tail } else { Link::Unseen };
-        let needs_frame = match edge.function() {
-            Some(function) if edge.is_tail() => self.make_room_in_chain(function, is_counted, scene),
-            _ => true,
+        let step = match edge.function().zip(edge.tail_call()) {
+            Some((function, how)) => self.land(function, how, is_counted, scene),
+            None => Some(Step { edge, link: Link::Unseen }),
         };
-        if needs_frame {
-            self.frames.push(Frame { step: Step { edge, link }, node });
+        if let Some(step) = step {
+            self.frames.push(Frame { step, node });
         }
         self.announce(is_counted, scene);
     }
@@ -150,37 +149,35 @@ impl Stack {
         self.has_entered = at.is_entry() && self.left_at != Some(at);
     }
 
-    /// The running function has jumped to `function`. That is a call if it `enters` at the start.
-    fn tail(&mut self, function: FunctionId, enters: bool, scene: &mut Scene<'_>) {
-        if self.make_room_in_chain(function, enters, scene) {
-            self.push(Step { edge: Edge::tail(function), link: Link::Tail }, scene.tree);
-        }
-        self.has_entered |= enters;
+    /// The same for a function that is found running above frames that were not seen.
+    fn find_running(&mut self, at: Place, tree: &mut Tree) {
+        let is_first = self.frames.last().is_none_or(|top| !top.is_unknown());
+        let edge = if is_first { Edge::call(at.function) } else { Edge::found(at.function) };
+        self.push(Step { edge, link: Link::Unseen }, tree);
     }
 
-    /// Folds a chain of tail calls as the tree does. False if `function` has a frame in the chain already.
-    fn make_room_in_chain(&mut self, function: FunctionId, enters: bool, scene: &mut Scene<'_>) -> bool {
-        let top = self.frames.len() - 1;
-        // A loop of tail calls, or a jump back from a function's cold part.
-        if let Some(earlier) = self.frames.find_in_chain(function) {
-            self.cut(earlier + 1, Fate::Ended, scene);
-            if enters {
-                self.end_calls(earlier, Fate::Ended, scene);
-            }
-            return false;
+    /// The running function has jumped to `function`.
+    fn tail(&mut self, function: FunctionId, how: TailCall, scene: &mut Scene<'_>) {
+        if let Some(step) = self.land(function, how, how.is_call(), scene) {
+            self.push(step, scene.tree);
         }
-        // The new function takes the place of the last. The calls that have had that place last until the chain
-        // returns, or until their function is entered again.
-        if top - self.frames.chain_start() == usize::from(MAX_TAILS) {
-            let is_earlier = |call: &Begun| enters && call.frame == top && call.function == function;
-            let first = self.calls.partition_point(|call| call.frame < top);
-            for call in self.calls.extract_if(first.., |call| is_earlier(call)) {
-                scene.timer.end(call, Fate::Ended);
-            }
-            self.close_stays(top, Boundary::Unseen, scene);
-            self.truncate(top, scene);
+        self.has_entered |= how.is_call();
+    }
+
+    /// Ends the frames that a tail call ends. Returns the frame that it adds, if any.
+    fn land(&mut self, function: FunctionId, how: TailCall, is_call: bool, scene: &mut Scene<'_>) -> Option<Step> {
+        let chain = Edge::chain(self.frames.iter().rev().map(|frame| frame.step.edge));
+        let Landing { dropped, adds_frame } = how.land(Some(function), chain);
+        let length = self.frames.len() - dropped;
+        let step = match self.frames.get(length).map(|frame| frame.step) {
+            Some(Step { edge, link }) if !edge.is_tail() => Step { edge: Edge::found(function), link },
+            _ => Step { edge: Edge::of(function, Some(how)), link: Link::Tail },
+        };
+        self.cut(length, Fate::Ended, scene);
+        if !adds_frame && is_call {
+            self.end_calls(length - 1, Fate::Ended, scene);
         }
-        true
+        adds_frame.then_some(step)
     }
 
     /// Drops all but the outermost `length` frames.

@@ -6,7 +6,7 @@
 use super::frames::{Found, Link, Step, Wanted};
 use super::{Scene, Stack, in_kernel};
 use crate::code::{Go, Place, Role, Space};
-use crate::flow::{Arrival, Opening};
+use crate::flow::{Arrival, Opening, TailCall};
 use crate::profile::called::Called;
 use crate::profile::observer::Fate;
 use crate::profile::tree::{Edge, Marker};
@@ -48,8 +48,8 @@ impl Stack {
         // The rules find the frame. If another function runs in it now, that one got there by a jump.
         match self.function() {
             Some(function) if function == at.function => {}
-            Some(_) => self.tail(at.function, false, scene),
-            None => self.push(Step { edge: Edge::call(at.function), link: Link::Unseen }, scene.tree),
+            Some(_) => self.tail(at.function, TailCall::IntoMiddle, scene),
+            None => self.find_running(at, scene.tree),
         }
         let is_call = std::mem::take(&mut self.has_entered) && how != Arrival::Switch && !was_counted;
         self.announce(is_call, scene);
@@ -78,7 +78,11 @@ impl Stack {
         if how == Arrival::Unfiltered {
             self.mark_uncertain(scene);
         }
-        self.enter(Link::Unseen, at, scene.tree);
+        if how == Arrival::Unfiltered && at.is_entry() {
+            return self.enter(Link::Unseen, at, scene.tree);
+        }
+        self.find_running(at, scene.tree);
+        self.has_entered = at.is_entry() && self.left_at != Some(at);
     }
 
     // The kernel, guests and address filters.
@@ -170,7 +174,7 @@ impl Stack {
         let from = self.left_at.filter(|&from| from != at && !was_in_handler);
         match from.and_then(|from| scene.timer.info.catalog.direct_branch(from, at)) {
             Some((Class::Call, returns_to)) => return self.enter(Link::Call { returns_to }, at, scene.tree),
-            Some(_) if !is_same_function => return self.tail(at.function, at.is_entry(), scene),
+            Some(_) if !is_same_function => return self.tail(at.function, TailCall::direct(at.is_entry()), scene),
             _ => {}
         }
         // A restarted system call, or the instruction after a trap, is elsewhere in the same function.
@@ -182,7 +186,7 @@ impl Stack {
         }
         let catalog = &mut *scene.timer.info.catalog;
         if catalog.is_rseq_abort(at) {
-            return self.tail(at.function, false, scene);
+            return self.tail(at.function, TailCall::IntoMiddle, scene);
         }
         let is_ordinary = self.function().is_some_and(|caller| called.is_ordinary(caller, at.function, catalog));
         match self.left_at {
@@ -349,7 +353,7 @@ impl Stack {
             // A return, written as a pop and a jump.
             self.return_to(at, scene);
         } else if at.is_entry() {
-            self.tail(at.function, true, scene);
+            self.tail(at.function, TailCall::indirect_from(self.running_role(scene)), scene);
         } else if self.frames.find_in_chain(at.function).is_some() || scene.role(at.function) == Role::Binder {
             // Back into a function that shares this frame, as from its cold part; or on within a PLT.
         } else if scene.parked.get().has_any_at(at) {
@@ -415,7 +419,7 @@ impl Stack {
         let mut tails = self.frames.chain_start() + 1..self.frames.len();
         let Some(binder) = tails.find(|&index| self.role_at(index, scene) == Role::Binder) else { return false };
         self.cut(binder, Fate::Ended, scene);
-        self.tail(at.function, at.is_entry(), scene);
+        self.tail(at.function, TailCall::direct(at.is_entry()), scene);
         true
     }
 

@@ -18,14 +18,13 @@ use super::detail::Detail;
 use super::ledger::describe;
 use super::tree::{Counts, Edge};
 use super::warnings::{warning_of_doubt, warning_of_outage};
-use crate::code::{Place, Space, Spot};
+use crate::code::{FunctionId, Place, Space, Spot};
 use crate::flow::{
-    Arrival, Departure, Doubt, Entry, FunctionSums, Loss, MAX_TAILS, MetFunction, MetFunctions, OpenCall, Opening,
-    Outage, Pause, Pending, Sink, StepSpot, StepThrough, ThreadSpan, Transfer,
+    Arrival, Departure, Doubt, FunctionSums, Loss, MetFunction, MetFunctions, OpenCall, Opening, Outage, Pause,
+    Pending, Sink, StepSpot, StepThrough, TailCall, ThreadSpan, Transfer,
 };
 use crate::pt::clock::{Conversion, Stamp};
 use crate::pt::scan::PsbPeriod;
-use crate::stream::Warning;
 use crate::units::Tsc;
 use repeats::{Repeats, Row};
 use runs::{Moment, Summary};
@@ -117,9 +116,6 @@ impl Tally {
         self.runs.visits.clear();
         runs.has_lines = self.detail.has_lines();
         runs.timed_calls = std::mem::take(&mut self.sums.timed_calls);
-        if std::mem::take(&mut self.sums.has_dropped_tails) {
-            runs.warnings.insert(Warning::tails_dropped(MAX_TAILS));
-        }
         runs
     }
 
@@ -153,11 +149,13 @@ impl Tally {
         self.repeats.insert(row, &mut self.runs.visits);
     }
 
-    fn descend(&mut self, edge: Edge, is_call: bool) {
+    /// A call of `function`, or else a `tail_call`.
+    fn descend(&mut self, function: FunctionId, tail_call: Option<TailCall>) {
         self.call_site = None;
-        self.current = self.index.child(self.current, edge, &mut self.runs.visits);
+        self.current = self.index.child(self.current, Edge::of(function, tail_call), &mut self.runs.visits);
+        let is_call = tail_call.is_none_or(TailCall::is_call);
         self.counts().calls += u64::from(is_call && self.is_in_window(self.clock));
-        self.log(if is_call { Move::Enter } else { Move::Jump });
+        self.log(tail_call.map_or(Move::Enter, Move::Tail));
     }
 
     #[inline]
@@ -179,10 +177,10 @@ impl Tally {
     fn visit_open_functions(&mut self) {
         let follows_calls = self.detail.follows_calls();
         self.sums.for_each_open(|function| {
-            let edge = if function.is_tail { Edge::tail(function.id) } else { Edge::call(function.id) };
+            let edge = Edge::of(function.id, function.tail_call);
             self.current = self.index.child(self.current, edge, &mut self.runs.visits);
             if follows_calls {
-                let (how, time) = function.entry.map_or((Move::Jump, None), |entry| (Move::Enter, entry.time));
+                let (how, time) = function.timed_since.map_or((Move::Jump, None), |time| (Move::Enter, time));
                 self.runs.moments.push(Moment { time, visit: self.current.visit, how, instructions: 0 });
             }
         });
@@ -215,7 +213,7 @@ impl Tally {
             depth = depth.wrapping_add_signed(tag.depth_change());
 
             let function = functions[tag.function()].id;
-            let edge = select(tag.is_call_or_return(), Edge::call(function), Edge::tail(function));
+            let edge = Edge::of_tag(function, tag);
             let path = select(tag.is_return(), caller.path, edge.hash(current.path));
             let next = select(tag.is_return(), caller.visit, buckets.first(path));
             let difference = |visit: &Visit| (visit.parent ^ current.visit) | (visit.edge.bits() ^ edge.bits());
@@ -224,14 +222,14 @@ impl Tally {
                     visit.counts.calls += u64::from(tag.counts_as_call());
                     current = Context { visit: next, path };
                 }
-                _ => break Some((edge, tag.counts_as_call())),
+                _ => break Some((function, tag)),
             }
         };
         self.current = current;
         self.depth = depth;
         self.clock = clock;
-        if let Some((edge, is_call)) = missed {
-            self.descend(edge, is_call);
+        if let Some((function, tag)) = missed {
+            self.descend(function, (!tag.is_call_or_return()).then(|| tag.tail_call()));
         }
     }
 
@@ -356,14 +354,13 @@ impl Sink for Tally {
         if self.call_site.is_some_and(|site| self.enter_spot(site)) {
             self.log(Move::Spot);
         }
-        self.descend(Edge::call(callee.id), true);
+        self.descend(callee.id, None);
     }
 
     #[inline]
-    fn tail(&mut self, to: MetFunction, enters: bool) {
+    fn tail(&mut self, to: MetFunction, how: TailCall) {
         if self.is_summing && !self.sums.is_in_first_frame() {
-            let entry = Entry { time: self.clock.time, is_at_start: enters };
-            return self.sums.tail(to, entry, enters && self.is_in_window(self.clock));
+            return self.sums.tail(to, how, self.is_in_window(self.clock), self.clock.time);
         }
         // The first frame may hold tail calls of earlier runs, so only the merger can tell where this one leads.
         if self.is_summing {
@@ -374,7 +371,7 @@ impl Sink for Tally {
                 self.sums.begin(to);
             }
         }
-        self.descend(Edge::tail(to.id), enters);
+        self.descend(to.id, Some(how));
     }
 
     #[inline]

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use crate::code::Place;
-use crate::flow::{Departure, OpenCall, Opening, Pause, Sum, ThreadSpan, TimedCall};
+use crate::flow::{Departure, OpenCall, Opening, Pause, Sum, TailCall, ThreadSpan, TimedCall};
 use crate::profile::ledger::Ledger;
 use crate::profile::tree::{Counts, Edge};
 use crate::pt::scan::Guest;
@@ -22,16 +22,24 @@ pub(in crate::profile) struct Visit {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(in crate::profile) enum Move {
-    /// To the start of a function, by a call or a tail call.
+    /// Into the visit by its own edge, with a call to time.
     Enter,
-    /// To another function, with no call to time.
+    /// The same, with no call to time.
     Jump,
+    /// To the visit's function. The visit may be an earlier one of the chain.
+    Tail(TailCall),
     Back,
     /// On after a pause, or to the end of the run.
     Pass,
     Pause(Pause),
     /// The visit is a spot, which has run.
     Spot,
+}
+
+impl Move {
+    pub fn is_call(self) -> bool {
+        matches!(self, Move::Enter | Move::Tail(TailCall::Direct | TailCall::Computed))
+    }
 }
 
 /// When the flow came to a visit, or paused in it.

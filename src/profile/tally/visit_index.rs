@@ -3,11 +3,14 @@
 use rustc_hash::FxHashMap;
 
 use super::runs::Visit;
-use crate::flow::MAX_TAILS;
+use crate::code::FunctionId;
+use crate::flow::{Landing, LastJumps, TailCall};
 use crate::profile::tree::{Counts, Edge};
 
 const BUCKET_BITS: u32 = 15;
 const NO_VISIT: u32 = u32::MAX;
+/// Once the [`LastJumps`] of one piece hold so many jumps, each further one in a first chain gets a visit of its own.
+const MAX_KEPT_JUMPS: usize = 1 << 20;
 
 /// A visit, and a hash of the edges that lead to it. A child's hash follows from its parent's without reading memory,
 /// so the processor can overlap the look-ups of successive calls.
@@ -48,14 +51,19 @@ pub(super) struct VisitIndex {
     links: Vec<Link>,
     /// The first visit of the open run.
     root: u32,
-    /// By visit and tail call, the earlier visit to which that call leads back.
-    loops: FxHashMap<(u32, Edge), u32>,
+    /// By visit and tail call, the visit to which that leads, unless it is a child of the first.
+    landings: FxHashMap<(u32, Edge), u32>,
+    /// The visits that direct jumps alone have led to from the open run's first. Earlier runs may have begun their chain.
+    first_chain: FxHashMap<u32, Option<LastJumps>>,
+    by_last_jumps: FxHashMap<(FunctionId, LastJumps), u32>,
+    kept_jumps: usize,
 }
 
 impl Default for VisitIndex {
     fn default() -> VisitIndex {
         let buckets = Box::new(Buckets([NO_VISIT; 1 << BUCKET_BITS]));
-        VisitIndex { buckets, links: Vec::new(), root: 0, loops: FxHashMap::default() }
+        let (landings, first_chain, by_last_jumps) = Default::default();
+        VisitIndex { buckets, links: Vec::new(), root: 0, landings, first_chain, by_last_jumps, kept_jumps: 0 }
     }
 }
 
@@ -69,12 +77,16 @@ impl VisitIndex {
         for link in self.links.drain(..) {
             self.buckets.0[bucket(link.path)] = NO_VISIT;
         }
-        self.loops.clear();
+        self.landings.clear();
+        self.kept_jumps = 0;
     }
 
     /// Adds the first visit of a run, which is its own parent.
     pub fn begin_run(&mut self, edge: Edge, visits: &mut Vec<Visit>) -> Context {
         self.root = visits.len() as u32;
+        if !self.first_chain.is_empty() {
+            (self.first_chain, self.by_last_jumps) = Default::default();
+        }
         let path = edge.hash(self.root);
         Context { visit: self.push(self.root, edge, path, visits), path }
     }
@@ -113,8 +125,8 @@ impl VisitIndex {
             child = self.links[child as usize].next_in_bucket;
         }
         if !this_run.contains(&child) {
-            if let Some(visit) = self.close_loop(parent.visit, edge, visits) {
-                return Context { visit, path: self.links[visit as usize].path };
+            if let Some(visit) = edge.tail_call().and_then(|how| self.landing(parent.visit, edge, how, visits)) {
+                return self.context(visit);
             }
             child = self.push(parent.visit, edge, path, visits);
         } else if previous == NO_VISIT {
@@ -127,25 +139,45 @@ impl VisitIndex {
         Context { visit: child, path }
     }
 
-    /// The earlier visit to use again, if `edge` continues a long loop of tail calls, as in a threaded interpreter.
-    ///
-    /// The tree folds such a loop anyway. Once the chain is so long that its nodes must be repeating, using a visit
-    /// again changes no total, and saves adding one for every tail call.
-    fn close_loop(&mut self, parent: u32, edge: Edge, visits: &[Visit]) -> Option<u32> {
-        const LONG_CHAIN: usize = 4 * MAX_TAILS as usize;
-        if !edge.is_tail() {
-            return None;
-        }
-        if let Some(&visit) = self.loops.get(&(parent, edge)) {
+    fn context(&self, visit: u32) -> Context {
+        Context { visit, path: self.links[visit as usize].path }
+    }
+
+    /// Where the tail call by `edge` leads from `parent`. `None` if that is a new child of `parent`, which must be the
+    /// next visit to be added.
+    fn landing(&mut self, parent: u32, edge: Edge, how: TailCall, visits: &mut Vec<Visit>) -> Option<u32> {
+        if let Some(&visit) = self.landings.get(&(parent, edge)) {
             return Some(visit);
         }
-        let ancestors = std::iter::successors(Some(parent), |&visit| Some(visits[visit as usize].parent));
-        let mut chain = ancestors.take_while(|&visit| visits[visit as usize].edge.is_tail()).take(LONG_CHAIN);
-        if chain.clone().count() < LONG_CHAIN {
-            return None;
-        }
-        let visit = chain.find(|&visit| visits[visit as usize].edge == edge)?;
-        self.loops.insert((parent, edge), visit);
+        let visit = if parent == self.root || self.first_chain.contains_key(&parent) {
+            // What a computed jump replaces there is for the merger to say.
+            (how != TailCall::Computed).then(|| self.same_in_first_chain(parent, edge.function()?, visits))??
+        } else {
+            let ancestors = || std::iter::successors(Some(parent), |&visit| Some(visits[visit as usize].parent));
+            let chain = Edge::chain(ancestors().map(|visit| visits[visit as usize].edge));
+            let Landing { dropped, adds_frame } = how.land(edge.function(), chain);
+            let kept = ancestors().nth(dropped).filter(|_| dropped != 0 || !adds_frame)?;
+            if adds_frame { self.child(self.context(kept), edge, visits).visit } else { kept }
+        };
+        self.landings.insert((parent, edge), visit);
         Some(visit)
+    }
+
+    /// An earlier visit that is sure to have the same stack as a direct jump from `parent` leads `to`.
+    fn same_in_first_chain(&mut self, parent: u32, to: FunctionId, visits: &[Visit]) -> Option<u32> {
+        let from = visits[parent as usize].edge.function()?;
+        let none = Some(LastJumps::default());
+        let before = self.first_chain.get(&parent).unwrap_or(&none).as_ref();
+        let jumps = before.filter(|_| self.kept_jumps < MAX_KEPT_JUMPS).map(|jumps| jumps.after(from, to));
+        let new = visits.len() as u32;
+        if let Some(jumps) = &jumps {
+            let visit = *self.by_last_jumps.entry((to, jumps.clone())).or_insert(new);
+            if visit != new {
+                return Some(visit);
+            }
+            self.kept_jumps += jumps.len();
+        }
+        self.first_chain.insert(new, jumps);
+        None
     }
 }
