@@ -428,7 +428,7 @@ impl Profile {
         if self.tree.has_dropped_spots {
             self.warnings.add(&Warning::lines_dropped());
         }
-        if self.tree.has_folded {
+        if self.tree.is_full {
             self.warnings.add(&Warning::stacks_folded());
         }
         report.warnings = self.warnings.texts();

@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 use super::named::{ByFunction, Matcher, titles};
-use super::tree::{Counts, Edge, Label, Node, Tree};
+use super::tree::{Counts, Edge, Label, Marker, Node, Tree};
 use super::{Profile, ShortNames};
 use crate::code::{Catalog, Function, FunctionId, Pattern, Role};
 use crate::units::{Nanos, Pid, Ticks};
@@ -203,7 +203,7 @@ impl Profile {
     }
 
     /// The callers and callees of each function that `pattern` names. Within a recursion every call counts, but
-    /// instructions and time count only once.
+    /// instructions and time count once: for the caller of its outermost frame, and for the callee of its innermost.
     pub fn relatives(&mut self, pattern: &Pattern) -> Relatives {
         /// A step of a depth-first walk.
         enum Step {
@@ -214,6 +214,7 @@ impl Profile {
                 named: Option<usize>,
             },
             Leave(usize),
+            LeaveCallee(usize),
         }
         #[derive(Default)]
         struct Sums {
@@ -221,9 +222,15 @@ impl Profile {
             open: u32,
             callers: BTreeMap<Arc<str>, Counts>,
             callees: BTreeMap<Arc<str>, Counts>,
+            /// The callee of each of those frames that the walk is inside, the outermost first.
+            calling: Vec<Arc<str>>,
         }
         let children = self.tree.children();
         let inclusive = self.tree.inclusive();
+        // The frames on both sides of a folded recursion are true caller and callee.
+        let is_transparent = |node: Node| {
+            self.tree.edge(node).as_marker() == Some(Marker::Folded) && (node == Node::TOP || self.tree.depth(node) > 1)
+        };
         let mut matcher = Matcher::new(pattern.clone());
         let mut sums = ByFunction::<Sums>::default();
         let mut pending = vec![Step::Enter { node: Node::TOP, caller: "".into(), named: None }];
@@ -234,22 +241,33 @@ impl Profile {
                     sums.all[index].1.open -= 1;
                     continue;
                 }
+                Step::LeaveCallee(index) => {
+                    sums.all[index].1.calling.pop();
+                    continue;
+                }
             };
             if let Some(frame) =
-                StackFrame::of(self.tree.edge(node), &self.tree, &mut self.catalog).filter(|_| node != Node::TOP)
+                StackFrame::of(self.tree.edge(node), &self.tree, &mut self.catalog).filter(|_| !is_transparent(node))
             {
                 let calls = self.tree.own(node).calls;
                 let counts = |is_outermost: bool| Counts {
                     calls,
                     ..if is_outermost { inclusive[node.index()] } else { Counts::default() }
                 };
-                if let Some((_, Sums { open, callees, .. })) = named.map(|index| &mut sums.all[index]) {
-                    callees.entry(Arc::clone(&frame.name)).or_default().add(counts(*open == 1));
+                if let Some(index) = named {
+                    let Sums { callees, calling, .. } = &mut sums.all[index].1;
+                    callees.entry(Arc::clone(&frame.name)).or_default().add(counts(true));
+                    calling.push(Arc::clone(&frame.name));
+                    pending.push(Step::LeaveCallee(index));
                 }
                 let function = self.tree.function(node).filter(|&id| matcher.matches(id, &mut self.catalog));
                 named = function.map(|id| sums.index_of(id, &mut self.catalog));
                 if let Some(index) = named {
-                    let Sums { open, callers, .. } = &mut sums.all[index].1;
+                    let Sums { open, callers, callees, calling } = &mut sums.all[index].1;
+                    if let Some(outer) = calling.last().and_then(|callee| callees.get_mut(callee)) {
+                        outer.instructions -= inclusive[node.index()].instructions;
+                        outer.ticks.0 = outer.ticks.0.saturating_sub(inclusive[node.index()].ticks.0);
+                    }
                     callers.entry(caller).or_default().add(counts(*open == 0));
                     *open += 1;
                     pending.push(Step::Leave(index));

@@ -1,7 +1,9 @@
 //! The calling-context tree: one node for each distinct stack.
 //!
-//! A node's parent is its caller. The tree is bounded: past the limits below, stacks are *folded*, so that several
-//! share a node. Folding loses callers, but a node's function is always the one that ran.
+//! A node's parent is its caller. The tree is bounded in two ways, by *folding* several stacks into one node:
+//!
+//! - Past [`MAX_DEPTH`], rounds of a recursion are left out. Every function stays on the stack, with its true caller.
+//! - Past [`MAX_NODES`], a new stack keeps only its running function.
 //!
 //! Where lines are followed, a function's node has a child for each of its spots. The spots have its counts, and its
 //! callees hang on those that are call sites.
@@ -14,10 +16,10 @@ use crate::code::{FunctionId, Spot};
 use crate::flow::{Landing, Tag, TailCall};
 use crate::units::{Pid, Ticks};
 
-/// Stacks deeper than this are folded.
-pub const MAX_DEPTH: u16 = 1024;
+/// A call that goes deeper than this comes after a `[folded]`, above which recursion is folded.
+const MAX_DEPTH: u32 = 1024;
 /// Once the tree has this many nodes, new stacks are folded.
-pub const MAX_NODES: usize = 1 << 21;
+const MAX_NODES: usize = 1 << 21;
 /// Spots come on top of those. Once there are this many, further counts stay with their function.
 const MAX_SPOTS: usize = 1 << 22;
 
@@ -214,7 +216,9 @@ impl Node {
 struct Context {
     parent: Node,
     edge: Edge,
-    depth: u16,
+    depth: u32,
+    /// How many distinct frames there are from `[folded]` up to here; zero without that marker.
+    distinct: u32,
     /// The next context in the same hash bucket, or [`Node::TOP`] at the end.
     next: Node,
     /// A hash of the edges that lead here.
@@ -230,8 +234,8 @@ pub struct Tree {
     buckets: Vec<Node>,
     /// For each parent and edge that got no node of its own, the node that is used instead.
     folds: FxHashMap<(Node, Edge), Node>,
-    /// Whether any stack has `[folded]` in it.
-    pub has_folded: bool,
+    /// Whether a stack has lost its callers for lack of room.
+    pub is_full: bool,
     spots: usize,
     /// Whether a spot has found no room.
     pub has_dropped_spots: bool,
@@ -248,13 +252,14 @@ impl Default for Tree {
                 parent: Node::TOP,
                 edge,
                 depth: 0,
+                distinct: 0,
                 next: Node::TOP,
                 path: 0,
                 counts: Counts::default(),
             }],
             buckets: vec![Node::TOP; 1 << 10],
             folds: FxHashMap::default(),
-            has_folded: false,
+            is_full: false,
             spots: 0,
             has_dropped_spots: false,
             functions_with_spots: FxHashSet::default(),
@@ -330,7 +335,7 @@ impl Tree {
 
     /// The distance from [`Node::TOP`]. A thread's root is at depth 1. Spots do not count.
     pub fn depth(&self, node: Node) -> usize {
-        self.contexts[node.index()].depth.into()
+        self.contexts[node.index()].depth as usize
     }
 
     pub fn edge(&self, node: Node) -> Edge {
@@ -418,22 +423,30 @@ impl Tree {
         let is_fold = edge == folded || caller.edge == folded;
         // In a full tree, every new stack becomes `[folded]` and its innermost function.
         if self.len() - self.spots + self.folds.len() >= MAX_NODES && !(is_fold && caller.depth <= 1) {
+            self.is_full = true;
             let fold = self.child(Node::TOP, folded);
             return self.child(fold, as_call);
         }
-        let child = match edge.tail_call().and_then(|how| self.landing(parent, edge, how)) {
-            Some(landing) => landing,
-            None if caller.depth >= MAX_DEPTH && caller.edge.as_spot().is_some() => self.child(caller.parent, edge),
-            None if caller.depth == MAX_DEPTH && !is_fold => {
+        let child = match edge.tail_call() {
+            Some(how) => self.landing(parent, edge, how),
+            None if caller.distinct != 0 => self.earlier_round(parent, edge),
+            None if caller.depth >= MAX_DEPTH && !is_fold => {
                 let fold = self.child(parent, folded);
-                self.child(fold, as_call)
+                Some(self.child(fold, edge))
             }
-            // Past the greatest depth, a callee takes its caller's place under `[folded]`.
-            None if caller.depth > MAX_DEPTH && caller.edge != folded => self.child(caller.parent, as_call),
-            None => return self.push(parent, edge),
+            None => None,
         };
+        let Some(child) = child else { return self.push(parent, edge) };
         self.folds.insert((parent, edge), child);
         child
+    }
+
+    /// A node beneath `parent` that the same caller has reached by `edge`, and that has the same frames beneath it.
+    fn earlier_round(&self, parent: Node, edge: Edge) -> Option<Node> {
+        let site = |node: Node| (self.edge(node), self.edge(node).as_spot().map(|_| self.edge(self.parent(node))));
+        let distinct = |node: Node| self.contexts[node.index()].distinct;
+        let mut rounds = self.stack(parent).take_while(|&node| distinct(node) == distinct(parent));
+        rounds.find(|&node| self.edge(node) == edge && site(self.parent(node)) == site(parent))
     }
 
     fn new_spot(&mut self, parent: Node, edge: Edge) -> Node {
@@ -449,11 +462,18 @@ impl Tree {
     fn push(&mut self, parent: Node, edge: Edge) -> Node {
         let caller = self.contexts[parent.index()];
         let child = Node(self.contexts.len() as u32);
-        self.has_folded |= edge == Edge::marker(Marker::Folded);
+        let is_frame = edge.as_spot().is_none();
+        let mut above_fold = self.stack(parent).take_while(|node| self.contexts[node.index()].distinct != 0);
+        let is_distinct = match caller.distinct {
+            0 => edge == Edge::marker(Marker::Folded),
+            _ => is_frame && above_fold.all(|node| self.edge(node).untailed() != edge.untailed()),
+        };
+        drop(above_fold);
         self.contexts.push(Context {
             parent,
             edge,
-            depth: caller.depth + u16::from(edge.as_spot().is_none()),
+            depth: caller.depth + u32::from(is_frame),
+            distinct: caller.distinct + u32::from(is_distinct),
             next: Node::TOP,
             path: edge.hash(caller.path),
             counts: Counts::default(),
@@ -559,7 +579,7 @@ mod tests {
         descend(&mut tree, tail, 30);
         assert_eq!(tree.len(), 2 + 30);
         descend(&mut tree, Edge::call, 3);
-        assert_eq!(tree.len(), 2 + 30 + (usize::from(MAX_DEPTH) - 2) + 1 + 3);
+        assert_eq!(tree.len(), 2 + 30 + (MAX_DEPTH as usize - 2) + 1 + 4);
     }
 
     #[test]

@@ -26,11 +26,7 @@ pub type Outcome = BTreeMap<&'static str, Vec<String>>;
 
 pub fn profile(input: &Input, jobs: NonZeroUsize) -> Outcome {
     let mut with_stacks = input.recording().decode(jobs, Detail::Stacks, &mut ());
-    // The table has stacks only where runs begin and end, so it may have none to fold.
-    let [table, tree] = [input.recording().profile(jobs), with_stacks.report()].map(|mut report| {
-        report.warnings.retain(|warning| !warning.contains("[folded]"));
-        json(&report)
-    });
+    let [table, tree] = [input.recording().profile(jobs), with_stacks.report()].map(|report| json(&report));
     assert_eq!(table, tree, "the table needs no tree");
     describe(with_stacks)
 }

@@ -84,8 +84,8 @@ impl Warning {
 
     pub fn stacks_folded() -> Warning {
         Warning::verbatim(
-            "stacks were too deep or too many to keep, so some are [folded]; their callers and total times may be \
-             wrong, while instructions, calls, self time and durations are exact",
+            "stacks were too many to keep, so some are [folded]; their callers and total times may be wrong, while \
+             instructions, calls, self time and durations are exact",
         )
     }
 

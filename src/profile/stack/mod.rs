@@ -21,8 +21,8 @@ use crate::flow::{Landing, OpenCall, TailCall};
 use coroutines::Resumed;
 use frames::{Frame, Frames, Link, Step, Wanted};
 
-/// Past this many frames, the older half is forgotten.
-const MAX_FRAMES: usize = 1 << 18;
+/// Past this many frames, the older half is forgotten. A stack of 8 MB has room for an eighth as many.
+const MAX_FRAMES: usize = if cfg!(test) { 1 << 13 } else { 1 << 22 };
 
 /// All that a stack works with besides itself.
 pub struct Scene<'a> {

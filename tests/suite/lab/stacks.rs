@@ -11,7 +11,7 @@ fn stacks_hold_through_every_hazard() {
     assert_eq!(probes(&stacks, "main"), HAZARD_STACKS);
     assert_eq!(stacks.values().sum::<u64>(), scratch.truth("instructions"));
     let endings = |name: &str| stacks.keys().filter(|stack| stack.ends_with(name)).count();
-    assert_eq!((endings(";ping"), endings(";pong"), endings(";[folded];dive")), (1, 1, 1));
+    assert_eq!((endings(";ping"), endings(";pong"), endings(";[folded];dive;dive")), (1, 1, 1));
 
     let report = scratch.report("");
     let calls = ["tail_second", "ping", "pong", "dive", "on_signal", "hazard::thrower(int)"]
