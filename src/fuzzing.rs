@@ -7,13 +7,14 @@ use std::sync::Arc;
 
 use crate::code::{AddressSpace, Library, SpaceId};
 use crate::flow::{Blocks, Decoder, Piece, Rules, ThreadSpan, Walk};
-use crate::profile::{Detail, Profile, Selection, Tally};
+use crate::profile::Profile;
 use crate::pt::clock::{Clock, Conversion, Rates};
 use crate::pt::config::Config;
 use crate::pt::errata::Errata;
 use crate::pt::packet::PSB;
 use crate::pt::scan::{Dialect, Engine, PsbPeriod, Scanner};
 use crate::session::{Places, Recording, file_records};
+use crate::stacks::{Detail, Selection, Tally};
 use crate::stream::{Code, Map, Memory, Setup, Symbol};
 use crate::units::{Address, FileOffset, Nanos, Pid, Thread, Tid, Tsc};
 use crate::view::dump::Dump;

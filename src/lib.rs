@@ -8,6 +8,7 @@
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
 compile_error!("ptscope runs on x86-64 Linux only");
 
+mod analysis;
 mod capture;
 mod cli;
 mod code;
@@ -15,6 +16,7 @@ mod flow;
 #[cfg(any(fuzzing, test))]
 #[doc(hidden)]
 pub mod fuzzing;
+mod gaps;
 mod host;
 mod pipeline;
 mod privilege;
@@ -24,6 +26,7 @@ mod recording;
 #[cfg(test)]
 mod scenarios;
 mod session;
+mod stacks;
 mod stage;
 mod stream;
 #[cfg(test)]
@@ -35,7 +38,8 @@ mod x86;
 #[doc(hidden)]
 pub use cli::main;
 pub use code::Space;
-pub use profile::{FunctionTotals, Report, Share, ThreadTotals, Totals};
+pub use gaps::Share;
+pub use profile::{FunctionTotals, Report, ThreadTotals, Totals};
 pub use session::{Call, Error, Instruction, Recording, Stack};
 pub use stream::{Cause, Gap, Holder, Source};
 pub use units::{Address, Cpu, Nanos, ObjectAddress, Pid, Thread, Tid};

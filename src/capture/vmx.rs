@@ -11,10 +11,10 @@ use nix::poll::{PollFd, PollFlags, poll};
 use nix::sys::socket::{AddressFamily, MsgFlags, NetlinkAddr, SockFlag, SockProtocol, SockType, bind, recv, socket};
 
 use super::sys::read_tsc;
+use crate::gaps::VmxSpan;
 use crate::host::{Host, Process, VmxUser};
 use crate::privilege::sys::logged;
 use crate::stage;
-use crate::stream::VmxSpan;
 use crate::units::{Nanos, Pid, Tid, Tsc};
 
 const WAKE_MILLISECONDS: u16 = 100;

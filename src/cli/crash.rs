@@ -4,7 +4,8 @@ use std::collections::VecDeque;
 
 use super::input::Input;
 use crate::code::Space;
-use crate::profile::{Boundary, Detail, Observer, Report, Stay, ThreadInfo};
+use crate::profile::Report;
+use crate::stacks::{Boundary, Detail, Observer, Stay, ThreadInfo};
 use crate::units::Nanos;
 
 const MAX_CALLS: usize = 6;

@@ -8,8 +8,9 @@ use clap::Args;
 use super::input::{Input, clock};
 use super::names::{Naming, function_help, look_up};
 use super::{quoted, say, tell_caveats};
+use crate::analysis::{Comparer, Meanwhile, Waiting};
 use crate::code::Pattern;
-use crate::profile::{Comparer, Detail, Meanwhile, Waiting};
+use crate::stacks::Detail;
 use crate::stream::{printable, printable_path};
 use crate::view::{latency, story, write_json};
 

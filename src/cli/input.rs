@@ -14,10 +14,11 @@ use super::progress::Bar;
 use super::{say, values};
 use crate::code::Space;
 use crate::privilege;
-use crate::profile::{Detail, Observer, Profile, Selection};
+use crate::profile::Profile;
 use crate::pt::clock::Conversion;
 use crate::pt::config::{Config, Filter};
 use crate::session::{Places, RECORDING_PARTS, Recording, Supplied, begin_reading, kernel};
+use crate::stacks::{Detail, Observer, Selection};
 use crate::stream::{Setup, printable_path};
 use crate::units::{Nanos, Tid};
 

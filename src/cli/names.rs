@@ -4,9 +4,11 @@ use anyhow::{Result, bail};
 use clap::Args;
 
 use super::input::Input;
+use crate::analysis::Inliner;
 use crate::code::{Absence, Pattern};
-use crate::profile::{Detail, Inliner, Observer, Profile, Report};
+use crate::profile::{Profile, Report};
 use crate::session::Recording;
+use crate::stacks::{Detail, Observer};
 
 /// For the help of every command that takes a FUNCTION.
 macro_rules! function_help {

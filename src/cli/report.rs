@@ -9,9 +9,11 @@ use serde::Serialize;
 
 use super::input::{Input, Spaces, clock};
 use super::names::{Naming, function_help, look_up};
+use crate::analysis::{Annotation, Latencies, Latency, LineTotals, Relative};
 use crate::code::Pattern;
-use crate::profile::{Annotation, Detail, FunctionTotals, Latencies, Latency, LineTotals, Relative, Report};
+use crate::profile::{FunctionTotals, Report};
 use crate::pt::config::Term;
+use crate::stacks::Detail;
 use crate::stream::printable;
 use crate::view::format::{counted, fit};
 use crate::view::{annotation, latency, table, write_json};

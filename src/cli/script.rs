@@ -6,7 +6,8 @@ use clap::{Args, ValueEnum};
 use super::input::{Input, Spaces, clock};
 use super::progress::Bar;
 use super::{tell_caveats, values};
-use crate::profile::{Detail, Report, Selection};
+use crate::profile::Report;
+use crate::stacks::{Detail, Selection};
 use crate::units::Nanos;
 use crate::view::listing::{self, Calls, Limits, Listed, Listing, Sieve};
 

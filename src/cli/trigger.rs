@@ -6,8 +6,8 @@ use anyhow::Result;
 
 use super::names::absence_words;
 use super::{quoted, say};
+use crate::analysis::Percentiles;
 use crate::code::{Absence, Pattern};
-use crate::profile::Percentiles;
 use crate::session::{Hit, Length, News, Seen, Unwatched, Watched, Written};
 use crate::units::Nanos;
 use crate::view::format::{bytes, call_duration, count, counted, duration, percent};

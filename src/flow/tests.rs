@@ -13,11 +13,11 @@ use proptest::test_runner::{RngAlgorithm, RngSeed, TestRng};
 
 use super::*;
 use crate::code::{AddressSpace, FunctionId, Library, Patches, Place, SpaceId, identify};
-use crate::profile::{Detail, Tally};
 use crate::pt::clock::Conversion;
 use crate::pt::encode::Encoder;
 use crate::pt::scan::Engine;
 use crate::pt::sync::PsbPlus;
+use crate::stacks::{Detail, Tally};
 use crate::stream::{Code, Map, Memory, Symbol};
 use crate::units::{Address, FileOffset, Nanos, Pid, Thread, Tid, Tsc};
 use crate::x86::{self, Class, Mode, Reader};

@@ -3,8 +3,9 @@
 use std::fmt;
 
 use super::{Host, Process};
+use crate::gaps::VmxSpan;
 use crate::privilege::{Device, read_vmx_misc};
-use crate::stream::{Holder, VmxSpan};
+use crate::stream::Holder;
 use crate::units::{Nanos, Pid};
 
 const KVM_MODULES: [&str; 2] = ["kvm_intel", "kvm_amd"];

@@ -7,7 +7,7 @@ use crossbeam::channel::{Receiver, RecvTimeoutError};
 
 use super::order::{Due, FlowOrder};
 use crate::flow::ThreadSpan;
-use crate::profile::Notice;
+use crate::stacks::Notice;
 use crate::stage::{Backlog, Charge};
 use crate::stream::{Gap, Ring};
 use crate::units::Tsc;

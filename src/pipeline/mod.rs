@@ -8,7 +8,7 @@
 
 mod epoch;
 mod handoff;
-mod list;
+mod listing;
 mod merge;
 mod order;
 mod processes;
@@ -21,7 +21,7 @@ mod unmerged;
 mod workers;
 
 pub use handoff::Handoff;
-pub use list::list;
+pub use listing::{Listed, Listener, Names, list};
 pub use order::SidebandOrder;
 pub use processes::Processes;
 pub use profiling::{Cadence, Options, profile};

@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 
 use super::epoch::{Epoch, EpochMaker, Epochs};
 use crate::code::{Extent, Headers, Library, Mapping, Object};
-use crate::profile::{Change, unannounced_name};
+use crate::stacks::{Change, unannounced_name};
 use crate::stream::{Code, Content, Map, Record, Setup, Sideband, SidebandKind, Switches, Whose, printable};
 use crate::units::{Address, Nanos, Pid, Thread, Tid};
 

@@ -7,7 +7,8 @@ use super::merge::{Merge, PieceResult, TraceBytes};
 use super::sequence::Grain;
 use super::workers::{PieceSink, Workers};
 use crate::flow::{Decoder, Executions, Piece, ThreadSpan};
-use crate::profile::{Detail, Notice, Observer, Profile, Runs, Selection, Tally};
+use crate::profile::Profile;
+use crate::stacks::{Detail, Notice, Observer, Runs, Selection, Tally};
 use crate::stream::{Gap, Record, Ring, Setup};
 use crate::units::{Nanos, Tsc};
 

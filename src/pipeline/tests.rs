@@ -9,9 +9,10 @@ use super::merge::{Merge, PieceResult, TraceBytes};
 use super::workers::PieceSink;
 use super::*;
 use crate::flow::{Decoder, Piece, Sink, ThreadSpan};
-use crate::profile::{Notice, Observer, Report, Selection};
+use crate::profile::Report;
 use crate::pt::clock::Stamp;
 use crate::scenarios::stream::{LOOP_INSTRUCTIONS, PROCESS, Stream, thread};
+use crate::stacks::{Notice, Observer, Selection};
 use crate::stream::{Cause, Gap, Memory, Record, Ring};
 use crate::units::{Nanos, Tsc};
 

@@ -9,8 +9,8 @@ use super::merge::{self, Decoded, Merge, Message, PieceResult};
 use super::sequence::{self, Grain, Sequenced, Skipper};
 use super::unmerged::{MAX_LIVE_BACKLOG, MIN_PIECE_WEIGHT, Unmerged};
 use crate::flow::{Decoder, Piece};
-use crate::profile::Selection;
 use crate::pt::scan::Engine;
+use crate::stacks::Selection;
 use crate::stage::{self, Charge};
 use crate::stream::{Record, Setup};
 

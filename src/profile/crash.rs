@@ -8,11 +8,9 @@ use std::sync::Arc;
 use serde::Serialize;
 
 use super::Profile;
-use super::region::Region;
-use super::task::{Task, TaskId};
-use super::tree::{Edge, Marker};
 use crate::code::{Catalog, FunctionId, Place};
 use crate::flow::{Departure, DepartureKind};
+use crate::stacks::{Edge, Marker, Region, Task, TaskId};
 use crate::stream::FatalSignal;
 use crate::units::{Address, Nanos, Pid, Thread, Tid, Tsc};
 use crate::x86::{self, Class, Disassembler, Fault, Reader};
@@ -81,7 +79,7 @@ pub struct Crash {
 
 /// How a task last left user code.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct LastDeparture {
+pub struct LastDeparture {
     pub departure: Departure,
     pub time: Option<Tsc>,
     pub was_preempted: bool,
@@ -89,7 +87,7 @@ pub(super) struct LastDeparture {
 
 /// A time after which a task has made enough calls to show, but not many more.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct RecentCalls {
+pub struct RecentCalls {
     since: Option<Tsc>,
     next_since: Option<Tsc>,
     calls_after_next: u64,
@@ -199,7 +197,7 @@ impl Remains {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct Crashes {
+pub struct Crashes {
     exited: VecDeque<Remains>,
     /// One that can be looked into only at the end of the stream.
     pending: Option<(Thread, FatalSignal)>,
@@ -229,7 +227,7 @@ impl Crashes {
 
 impl Profile {
     /// A tracepoint's record comes at the fault, while the stacks are still there. An exit status has no such time.
-    pub(super) fn note_crash(&mut self, thread: Thread, signal: FatalSignal) {
+    pub fn note_crash(&mut self, thread: Thread, signal: FatalSignal) {
         match signal.names_thread() && self.setup.sideband_clock().is_some() {
             true => self.look_into_crash(thread, signal),
             false => {
@@ -239,7 +237,7 @@ impl Profile {
         }
     }
 
-    pub(super) fn finish_crashes(&mut self) {
+    pub fn finish_crashes(&mut self) {
         if let Some((thread, signal)) = self.crashes.pending.take()
             && self.crashes.seen.is_none_or(|(pid, _)| pid != thread.pid)
         {
@@ -248,7 +246,7 @@ impl Profile {
     }
 
     /// Keeps the last departure of a task that is about to be let go.
-    pub(super) fn note_exit(&mut self, id: TaskId) {
+    pub fn note_exit(&mut self, id: TaskId) {
         self.doubt_departure(id);
         if let Some(task) = self.tasks.get(&id) {
             self.crashes.note_exit(task);

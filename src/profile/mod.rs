@@ -1,134 +1,75 @@
-//! From runs to call stacks, a context tree and a ledger of gaps. It starts no thread.
-//!
-//! A [`Tally`] sums up the runs of one piece without knowing what called them. A [`Profile`]
-//! takes the runs of all pieces in order, and hangs each on its thread's real stack.
+//! The totals of a stream, by thread, by function and by stack.
 
-mod call_timer;
-mod called;
-mod changes;
-mod comparison;
-mod coverage;
 mod crash;
-mod detail;
-mod guest_threads;
-mod inlined;
-mod inliner;
-mod instructions;
-mod latency;
-mod ledger;
-mod line_tree;
-mod listing;
 mod named;
-mod notice;
-mod observer;
-mod probed;
-mod region;
-mod region_listing;
 mod report;
-mod run;
-mod selection;
-mod shares;
-mod stack;
-mod story;
-mod sums;
 mod table;
-mod tally;
-mod task;
-mod threads;
-mod tree;
-mod wait;
-mod warnings;
 
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
 
-pub use changes::{FunctionChange, Status, changes};
-pub use comparison::{Comparer, Comparison, Kind};
-pub use coverage::FileCoverage;
-pub use crash::{Crash, CrashKind};
-pub use detail::Detail;
-pub use inliner::Inliner;
-pub use instructions::{AnnotatedInstruction, Annotation, LineTotals};
-pub use latency::{Latencies, Latency, Percentiles, SingleCall, Spread, Untimed};
-pub use ledger::Ledger;
-pub use line_tree::{InlinedCode, LineTree, Position};
-pub use listing::{Listed, Listener, ListingSink, Names};
-pub use named::{Matcher, ShortNames};
-pub use notice::{Change, Notice, unannounced_name};
-#[cfg(test)]
-pub use observer::Activity;
-pub use observer::{Boundary, Call, Fate, Observer, Serial, Stay, ThreadInfo};
-pub use probed::Finder;
-pub use report::{FunctionTotals, Report, ThreadTotals, Totals};
-pub use selection::Selection;
-pub use shares::{Share, Shares};
-pub use story::{Counterpart, Effort, Meanwhile, Step, WaitKind, Waiting};
-pub use sums::{Relative, Relatives, StackFrame};
-pub use tally::{Runs, Tally};
-pub use tree::Counts;
-pub use wait::{Peer, Reason, Wait, Waker};
+pub use crash::{Crash, CrashKind, LastDeparture, RecentCalls};
+pub use named::{ByFunction, Matcher, ShortNames, titles};
+pub use report::{FunctionTotals, Inlining, MAX_HOSTS, Report, ThreadTotals, Totals, as_text};
 
+use crate::analysis::Instructions;
 use crate::code::{Catalog, FunctionId, Place};
+use crate::gaps::{Ledger, Warnings};
+use crate::stacks::{
+    Called, Item, Nodes, Notice, Observer, Parked, Region, Runs, Selection, Serial, Task, TaskId, ThreadCount, Tree,
+    VmExits, Within, can_order_cpus,
+};
 use crate::stream::{Gap, Setup};
 use crate::units::{Cpu, Nanos, Pid, Thread, Tsc};
-use called::Called;
 use crash::Crashes;
-use instructions::Instructions;
-use region::{Region, Within};
-use run::{ThreadCount, VmExits};
-use stack::Parked;
 use table::Table;
-use tally::Item;
-use task::{Task, TaskId};
-use tree::Tree;
-use warnings::Warnings;
 
 /// The totals of a stream, or of the part since they were last taken.
 #[derive(Debug)]
 pub struct Profile {
     pub setup: Setup,
-    selection: Selection,
-    window: Range<Tsc>,
-    region: Region,
+    pub selection: Selection,
+    pub window: Range<Tsc>,
+    pub region: Region,
     /// For each visit of the latest run, unless the region is everything.
-    within: Vec<Within>,
+    pub within: Vec<Within>,
     /// Where tasks were stopped within the region, at a place that may have closed its gate.
-    at_gate: FxHashMap<TaskId, Place>,
+    pub at_gate: FxHashMap<TaskId, Place>,
     pub catalog: Catalog,
     /// Each count is either in the tree or in the table, by the [`Detail`] of its run.
-    tree: Tree,
-    table: Table,
-    called: Called,
-    instructions: Instructions,
+    pub tree: Tree,
+    pub table: Table,
+    pub called: Called,
+    pub instructions: Instructions,
     /// Whether objects stay although nothing maps them.
-    keeps_code: bool,
-    tasks: FxHashMap<TaskId, Task>,
+    pub keeps_code: bool,
+    pub tasks: FxHashMap<TaskId, Task>,
     /// By process. Guests share the one without a pid.
-    parked: FxHashMap<Option<Pid>, Parked>,
+    pub parked: FxHashMap<Option<Pid>, Parked>,
     /// Whether the latest run came with the times of its calls.
-    times_calls: bool,
-    can_order_cpus: bool,
+    pub times_calls: bool,
+    pub can_order_cpus: bool,
     /// Whether any run has been merged.
-    has_run: bool,
+    pub has_run: bool,
     /// Whether the latest run came with its spots, and whether any in this interval came without.
-    has_lines: bool,
-    lacks_lines: bool,
+    pub has_lines: bool,
+    pub lacks_lines: bool,
     /// Whether the stream is a trigger's hit, whose call may hang.
-    is_hit: bool,
-    next_serial: Serial,
+    pub is_hit: bool,
+    pub next_serial: Serial,
     /// The latest time that has been merged.
-    now: Option<Tsc>,
-    threads: FxHashMap<Thread, ThreadCount>,
+    pub now: Option<Tsc>,
+    pub threads: FxHashMap<Thread, ThreadCount>,
     /// By guest function and hypervisor.
-    exits: FxHashMap<(FunctionId, Pid), VmExits>,
+    pub exits: FxHashMap<(FunctionId, Pid), VmExits>,
     /// For each function, how many threads were interrupted between a call of it and its first instruction.
-    counted_before_entry: FxHashMap<FunctionId, u32>,
-    crashes: Crashes,
-    ledger: Ledger,
-    warnings: Warnings,
-    totals: Totals,
-    nodes: run::Nodes,
+    pub counted_before_entry: FxHashMap<FunctionId, u32>,
+    pub crashes: Crashes,
+    pub ledger: Ledger,
+    pub warnings: Warnings,
+    pub totals: Totals,
+    pub nodes: Nodes,
 }
 
 impl Profile {
@@ -138,7 +79,7 @@ impl Profile {
             region: Region::new(selection.patterns_under(&setup)),
             within: Vec::new(),
             at_gate: FxHashMap::default(),
-            can_order_cpus: threads::can_order_cpus(&setup),
+            can_order_cpus: can_order_cpus(&setup),
             setup,
             selection,
             catalog: Catalog::default(),
@@ -163,7 +104,7 @@ impl Profile {
             ledger: Ledger::default(),
             warnings: Warnings::default(),
             totals: Totals::default(),
-            nodes: run::Nodes::default(),
+            nodes: Nodes::default(),
         }
     }
 

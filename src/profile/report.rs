@@ -4,15 +4,15 @@ use rustc_hash::FxHashMap;
 use serde::ser::SerializeStruct;
 use serde::{Serialize, Serializer};
 
-use super::inlined::Inlined;
-use super::warnings::warning_of_function;
-use super::{Crash, Ledger, Profile, Share, Shares, ShortNames};
+use super::{Crash, Profile, ShortNames};
+use crate::analysis::Inlined;
 use crate::code::{FunctionId, Language, Space, short_names};
+use crate::gaps::{Ledger, Share, Shares, warning_of_function};
 use crate::stream::{Gap, Source, Warning};
 use crate::units::{Nanos, ObjectAddress, Pid, Thread, Ticks, Tid};
 
 /// An inlined function names no more of its hosts.
-pub(super) const MAX_HOSTS: usize = 8;
+pub const MAX_HOSTS: usize = 8;
 
 /// Exact totals by thread and by function, and the gaps in them.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -126,7 +126,7 @@ pub struct FunctionTotals {
 
 /// What inlining has done to a function.
 #[derive(Clone, Debug, Default, PartialEq, Eq)]
-pub(crate) struct Inlining {
+pub struct Inlining {
     /// For a row that stands for inlined copies, the real functions that hold them, the busiest first.
     pub hosts: Vec<String>,
     /// Its own instructions, and those of all that was inlined into it.
@@ -161,7 +161,7 @@ fn add<T: std::ops::Add<Output = T>>(a: Option<T>, b: Option<T>) -> Option<T> {
     a.into_iter().chain(b).reduce(|a, b| a + b)
 }
 
-pub(super) fn as_text<S: Serializer>(address: &ObjectAddress, serializer: S) -> Result<S::Ok, S::Error> {
+pub fn as_text<S: Serializer>(address: &ObjectAddress, serializer: S) -> Result<S::Ok, S::Error> {
     serializer.collect_str(address)
 }
 
@@ -334,7 +334,7 @@ impl FunctionTotals {
         self.set_cycles(add(self.cycles, other.cycles));
     }
 
-    pub(super) fn set_cycles(&mut self, cycles: Option<u64>) {
+    pub(crate) fn set_cycles(&mut self, cycles: Option<u64>) {
         self.cycles = cycles;
         self.ipc = cycles.filter(|&cycles| cycles != 0).map(|cycles| self.instructions as f64 / cycles as f64);
     }

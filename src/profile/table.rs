@@ -5,10 +5,10 @@
 
 use rustc_hash::FxHashMap;
 
-use super::sums::Key;
-use super::tree::{Counts, Label, Node, Tree};
+use crate::analysis::Key;
 use crate::code::{Catalog, FunctionId, Role};
 use crate::flow::Sum;
+use crate::stacks::{Counts, Label, Node, Tree};
 use crate::units::{Pid, Ticks};
 
 #[derive(Debug)]

@@ -22,10 +22,11 @@ use super::seek::Seeker;
 use super::snapshots::SnapshotJoiner;
 use crate::code::first_available;
 use crate::code::jit::{JitTime, Jitdump};
+use crate::gaps::{Coverage, Depth};
 use crate::privilege;
 use crate::stream::{
-    Cause, Chunk, Coverage, Depth, FileRecord, Gap, Joint, Map, Record, Setup, Sideband, SidebandKind, Switches,
-    Unavailable, Warning, Whose,
+    Cause, Chunk, FileRecord, Gap, Joint, Map, Record, Setup, Sideband, SidebandKind, Switches, Unavailable, Warning,
+    Whose,
 };
 use crate::units::{Nanos, Pid, Tsc};
 

@@ -9,10 +9,10 @@ use super::program::Program;
 use super::text::{Scenario, number};
 use crate::code::Space;
 use crate::pipeline::Grain;
-use crate::profile::Selection;
 use crate::pt::clock::Conversion;
 use crate::pt::config::{Config, Filter, Term};
 use crate::session::Recording;
+use crate::stacks::Selection;
 use crate::stream::{Aux, Chunk, Gap, Joint, Record, Ring, Setup, Sideband, SidebandKind, Switches};
 use crate::units::{Cpu, Nanos, Pid, Thread, Tid, TraceOffset};
 

@@ -10,13 +10,12 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::input::Input;
+use crate::analysis::{Latencies, Latency, Untimed};
 use crate::code::Space;
-use crate::profile::{
-    Activity, Boundary, Call, Detail, FunctionTotals, Latencies, Latency, Observer, Profile, Report, Serial, Stay,
-    ThreadInfo, Untimed,
-};
+use crate::profile::{FunctionTotals, Profile, Report};
 use crate::pt::clock::Conversion;
 use crate::session::{Control, Watching};
+use crate::stacks::{Activity, Boundary, Call, Detail, Observer, Serial, Stay, ThreadInfo};
 use crate::stream::Gap;
 use crate::units::{Cpu, Nanos, Ticks, Tid};
 use crate::view::export::folded;

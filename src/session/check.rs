@@ -6,11 +6,12 @@ use crate::capture::probe::{self, Sample};
 use crate::capture::{PerfEvents, Request, Scope, raise_descriptor_limit};
 use crate::code::AddressSpace;
 use crate::flow::{Decoder, Piece, Sink};
+use crate::gaps::VmxSpan;
 use crate::host::{Demand, Diagnosis, Host, Proof, Refusal, Trial};
 use crate::privilege::{self, Grant};
 use crate::pt::clock::Stamp;
 use crate::pt::scan::Engine;
-use crate::stream::{Code, Gap, Memory, VmxSpan};
+use crate::stream::{Code, Gap, Memory};
 use crate::units::{Nanos, Tid};
 
 /// Whether `scope` can be traced now. A command stands for the caller's own code.

@@ -5,8 +5,10 @@ use std::num::NonZeroUsize;
 
 use super::Recording;
 use crate::code::Pattern;
-use crate::profile::{self, Detail, Fate, Matcher, Observer, Report, ShortNames, ThreadInfo};
+use crate::profile::{Matcher, Report, ShortNames};
 use crate::pt::clock::Conversion;
+use crate::stacks;
+use crate::stacks::{Detail, Fate, Observer, ThreadInfo};
 use crate::units::{Nanos, ObjectAddress, Thread};
 
 /// A distinct call stack, and what ran in its innermost function.
@@ -63,7 +65,7 @@ struct Calls<F> {
 }
 
 impl<F: FnMut(Call)> Observer for Calls<F> {
-    fn call(&mut self, call: &profile::Call, info: &mut ThreadInfo<'_>) {
+    fn call(&mut self, call: &stacks::Call, info: &mut ThreadInfo<'_>) {
         if self.matcher.matches(call.function, info.catalog) {
             let timed = self.clock.zip(call.age()).filter(|_| call.fate == Fate::Ended);
             (self.visit)(Call {

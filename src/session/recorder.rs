@@ -8,7 +8,8 @@ use anyhow::{Result, anyhow};
 use super::size_limit::SizeLimit;
 use super::snapshot_sideband::SnapshotSideband;
 use crate::capture::Control;
-use crate::profile::{Ledger, Report};
+use crate::gaps::Ledger;
+use crate::profile::Report;
 use crate::recording::{Writer, Written};
 use crate::stream::{Aux, Cause, FatalSignal, Gap, Record, Setup, Sideband, SidebandKind, TaskEvent};
 

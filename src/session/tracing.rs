@@ -14,8 +14,9 @@ use super::stored::Watching;
 use crate::capture::{Batch, Capture, Control, Ending, IfBlind, Request, Running, Unprivileged};
 use crate::host::Host;
 use crate::pipeline::{self, Cadence, Handoff, Options, Pace, Workers};
-use crate::profile::{Observer, Report};
+use crate::profile::Report;
 use crate::recording::{Destination, Writer, Written};
+use crate::stacks::Observer;
 use crate::stage;
 use crate::stream::{FatalSignal, Gap, Record, Setup};
 

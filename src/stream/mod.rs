@@ -2,7 +2,6 @@
 
 pub mod bytes;
 mod code;
-mod coverage;
 mod gap;
 mod guest;
 mod map;
@@ -17,7 +16,6 @@ pub mod wire;
 use std::sync::Arc;
 
 pub use code::{BuildId, Code, CodeFile, Content, ElfFiles, FileVersion, Resolver, Unavailable};
-pub use coverage::{Coverage, Depth, Off, VmxSpan};
 pub use gap::{Cause, Gap, Holder};
 pub use guest::{Fact, GuestCounter, Runner, Vcpu, Vm};
 pub use map::{Identity, Map};

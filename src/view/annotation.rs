@@ -1,7 +1,7 @@
 //! A function's instructions with their counts.
 
 use super::format::{columns, count, percent};
-use crate::profile::{AnnotatedInstruction, Annotation};
+use crate::analysis::{AnnotatedInstruction, Annotation};
 use crate::stream::Patchable;
 
 /// What to write after an instruction that the kernel can rewrite, or did.

@@ -1,8 +1,8 @@
 //! Two recordings side by side.
 
 use super::format::{columns, count};
+use crate::analysis::{FunctionChange, Status};
 use crate::code::Space;
-use crate::profile::{FunctionChange, Status};
 
 /// `+1,200`, `-3` or `0`.
 pub fn difference(old: u64, new: u64) -> String {

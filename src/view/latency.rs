@@ -3,7 +3,8 @@
 use std::collections::BTreeMap;
 
 use super::format::{call_duration, columns, count, counted, duration, seconds};
-use crate::profile::{Latency, Percentiles, ShortNames, SingleCall, Untimed};
+use crate::analysis::{Latency, Percentiles, SingleCall, Untimed};
+use crate::profile::ShortNames;
 use crate::units::Nanos;
 
 const BAR_WIDTH: u64 = 40;

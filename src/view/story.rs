@@ -4,8 +4,9 @@ use std::collections::BTreeMap;
 
 use super::format::{call_duration, columns, count, counted, duration, percent, seconds};
 use super::latency::{calls_and_reasons, flags};
+use crate::analysis::{Comparison, Counterpart, Effort, Kind, SingleCall, Step, WaitKind, Waiting};
 use crate::code::Space;
-use crate::profile::{Comparison, Counterpart, Effort, Kind, Report, ShortNames, SingleCall, Step, WaitKind, Waiting};
+use crate::profile::{Report, ShortNames};
 use crate::units::Nanos;
 
 /// With the rest, that fills 24 lines.

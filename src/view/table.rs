@@ -4,8 +4,10 @@ use std::io::{self, Write};
 
 use super::format::{bytes, call_duration, columns, count, counted, duration, percent, seconds};
 use super::{crash, source_label};
+use crate::analysis::{LineTotals, Relative};
 use crate::code::Space;
-use crate::profile::{FunctionTotals, LineTotals, Relative, Report, Shares, ThreadTotals};
+use crate::gaps::Shares;
+use crate::profile::{FunctionTotals, Report, ThreadTotals};
 use crate::stream::{Gap, Source};
 use crate::units::Nanos;
 

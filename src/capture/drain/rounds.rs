@@ -11,7 +11,8 @@ use crate::capture::batches::Batch;
 use crate::capture::pool::Pool;
 use crate::capture::sys::read_tsc;
 use crate::capture::vmx::VmxWatch;
-use crate::stream::{Cause, Coverage, Depth, Gap, Off, Record, Ring, Setup, Sideband, SidebandKind, Switches, Warning};
+use crate::gaps::{Coverage, Depth, Off};
+use crate::stream::{Cause, Gap, Record, Ring, Setup, Sideband, SidebandKind, Switches, Warning};
 use crate::units::{Cpu, Nanos, Tsc};
 
 /// A routine pass leaves the other rings for the next once it has this much trace, so that a burst needs little memory.

@@ -4,8 +4,8 @@ use std::num::NonZeroUsize;
 use std::sync::Weak;
 
 use crate::code::Pattern;
-use crate::profile::{Detail, Selection};
 use crate::session::Recording;
+use crate::stacks::{Detail, Selection};
 use crate::stream::{Record, Setup, footprint};
 use crate::units::Nanos;
 use crate::view::screen::Details;

@@ -7,10 +7,12 @@ use crossbeam::channel::{Receiver, Sender, TrySendError, bounded};
 use crossbeam::queue::SegQueue;
 use nix::time::{ClockId, clock_gettime};
 
+use crate::analysis::Latencies;
 use crate::cli::names::Naming;
 use crate::code::Pattern;
-use crate::profile::{Call, Detail, Latencies, Observer, Report, ThreadInfo};
+use crate::profile::Report;
 use crate::pt::clock::Conversion;
+use crate::stacks::{Call, Detail, Observer, ThreadInfo};
 use crate::units::Nanos;
 use crate::view::screen::Interval;
 

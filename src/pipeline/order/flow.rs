@@ -8,7 +8,7 @@ use std::collections::{BinaryHeap, VecDeque};
 
 use rustc_hash::FxHashMap;
 
-use crate::profile::Notice;
+use crate::stacks::Notice;
 use crate::stream::{Ring, Warning};
 use crate::units::Tsc;
 

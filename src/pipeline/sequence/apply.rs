@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::Sequencer;
 use super::ring::RingSequencer;
 use crate::pipeline::processes::Effect;
-use crate::profile::{Change, Notice};
+use crate::stacks::{Change, Notice};
 use crate::stream::{Ring, Sideband, SidebandKind, Switches, TaskEvent, Vm, Warning, Whose};
 use crate::units::{Address, Nanos, Pid, Thread, Tid, Tsc};
 

@@ -23,7 +23,7 @@ pub use skipper::Skipper;
 use super::order::SidebandOrder;
 use super::processes::Processes;
 use crate::code::kernel;
-use crate::profile::{Notice, Selection};
+use crate::stacks::{Notice, Selection};
 use crate::stream::{Cause, Chunk, Gap, Record, Ring, Setup, Sideband, SidebandKind, Switches, Whose};
 use crate::units::{Nanos, Thread, Tid, Tsc};
 use outlet::Outlet;

@@ -8,10 +8,10 @@ use super::grain::Grain;
 use super::skipper::Skipper;
 use crate::code::{AddressSpace, Patches};
 use crate::flow::{Piece, Rules, ThreadSpan};
-use crate::profile::{Notice, Selection};
 use crate::pt::config::Term;
 use crate::pt::errata::Errata;
 use crate::pt::scan::Dialect;
+use crate::stacks::{Notice, Selection};
 use crate::stream::{Cause, Gap, Ring, Setup, Switches};
 use crate::units::{Nanos, Pid, Thread, Tsc};
 

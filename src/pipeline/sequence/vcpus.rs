@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::Sequencer;
 use super::schedule::{OpenGuestSpan, Schedule};
-use crate::profile::{Change, Notice};
+use crate::stacks::{Change, Notice};
 use crate::stream::{Runner, Setup, Sideband, SidebandKind};
 use crate::units::{Cpu, Nanos, Pid, Thread};
 

@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use crate::pipeline::processes::Processes;
-use crate::profile::{Peer, Reason, Wait, Waker};
+use crate::stacks::{Peer, Reason, Wait, Waker};
 use crate::stream::{Ring, Setup, Sideband, SidebandKind, TaskEvent};
 use crate::units::{Nanos, Thread, Ticks, Tid};
 

@@ -4,11 +4,13 @@ use std::sync::{Arc, OnceLock};
 
 use super::hits::{Find, Hit, Length};
 use super::watched::Watched;
+use crate::analysis::SingleCall;
 use crate::capture::Condition;
 use crate::code::Object;
-use crate::profile::{Call, Fate, Matcher, Observer, Report, SingleCall, ThreadInfo};
+use crate::profile::{Matcher, Report};
 use crate::pt::clock::Conversion;
 use crate::session::History;
+use crate::stacks::{Call, Fate, Observer, ThreadInfo};
 use crate::stage::queue;
 use crate::stream::Setup;
 use crate::units::Nanos;

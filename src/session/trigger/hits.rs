@@ -9,11 +9,12 @@ use anyhow::Result;
 
 use super::probed::count;
 use super::watched::Watched;
+use crate::analysis::{Finder, SingleCall};
 use crate::capture::{Candidate, Condition, End};
-use crate::profile::{Detail, Fate, Finder, SingleCall};
 use crate::recording::{Written, join_snapshots};
 use crate::session::Recording;
 use crate::session::history::{self, HistoryCut};
+use crate::stacks::{Detail, Fate};
 use crate::stream::{ProbedCall, Record, Setup};
 use crate::units::Nanos;
 

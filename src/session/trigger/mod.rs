@@ -22,7 +22,7 @@ use super::history::History;
 use super::stored::Watching;
 use super::tracing::{Finished, Session};
 use crate::capture::{Batch, Command, Condition};
-use crate::profile::{Detail, Selection};
+use crate::stacks::{Detail, Selection};
 use crate::stage::{self, queue};
 use crate::stream::Cause;
 use decoded::Decoded;

@@ -6,8 +6,8 @@ use super::hits::Find;
 use super::watched::{Seen, Watched};
 use crate::capture::{Candidate, Condition, End};
 use crate::code::Function;
-use crate::profile::Fate;
 use crate::session::History;
+use crate::stacks::Fate;
 use crate::stage::queue;
 use crate::units::Nanos;
 

@@ -5,9 +5,10 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use crate::analysis::{Spread, Untimed};
 use crate::capture::Unwatched;
 use crate::code::{Function, Object};
-use crate::profile::{Spread, Totals, Untimed};
+use crate::profile::Totals;
 use crate::units::Nanos;
 
 #[derive(Debug, Default)]

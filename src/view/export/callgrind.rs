@@ -6,9 +6,10 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use crate::analysis::LineTree;
 use crate::code::SourceLine;
-use crate::profile::{Counts, LineTree};
 use crate::pt::clock::Conversion;
+use crate::stacks::Counts;
 
 /// What the format calls a file or an object that is not known.
 const UNKNOWN: &str = "???";

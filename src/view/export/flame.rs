@@ -4,8 +4,9 @@ use std::convert::Infallible;
 use std::hash::{Hash, Hasher};
 use std::io::{self, Write};
 
+use crate::analysis::StackFrame;
 use crate::code::Space;
-use crate::profile::{Profile, Report, StackFrame};
+use crate::profile::{Profile, Report};
 use crate::view::format::{count, percent};
 
 const WIDTH: f64 = 1200.0;

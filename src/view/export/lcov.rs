@@ -2,7 +2,7 @@
 
 use std::io::{self, Write};
 
-use crate::profile::FileCoverage;
+use crate::analysis::FileCoverage;
 
 pub fn write(out: &mut impl Write, files: &[FileCoverage]) -> io::Result<()> {
     for FileCoverage { path, functions, lines, branches } in files {

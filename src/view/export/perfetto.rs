@@ -10,8 +10,8 @@ use prost::Message;
 use rustc_hash::FxHashMap;
 
 use crate::code::FunctionId;
-use crate::profile::{Observer, Peer, Reason, Stay, ThreadInfo, Wait, Waker};
 use crate::pt::clock::Conversion;
+use crate::stacks::{Observer, Peer, Reason, Stay, ThreadInfo, Wait, Waker};
 use crate::stream::{Cause, Gap};
 use crate::units::{Cpu, Nanos, Thread};
 

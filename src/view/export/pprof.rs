@@ -7,8 +7,9 @@ use flate2::write::GzEncoder;
 use prost::Message;
 use rustc_hash::FxHashMap;
 
-use crate::profile::{Counts, LineTree, Position};
+use crate::analysis::{LineTree, Position};
 use crate::pt::clock::Conversion;
+use crate::stacks::Counts;
 
 /// A part of the `Profile` message. Protobuf merges messages that follow one another, so each sample is written as a
 /// part of its own, and the samples are never all in memory.

@@ -1,15 +1,16 @@
 //! Branches, instructions and PTWRITE values, in order of time.
 
+use std::io::{self, Write};
+
 use super::{Lines, Listed};
 use crate::code::{Catalog, Place, SourceFrame, Space};
 use crate::flow::{Branch, BranchKind, Executed, Site, WhoAndWhen};
-use crate::profile::{Listener, Names};
+use crate::pipeline::{Listener, Names};
 use crate::pt::clock::Conversion;
 use crate::stream::{Gap, Warning};
 use crate::units::Address;
 use crate::view::annotation::marks;
 use crate::x86::{self, Class, Disassembler};
-use std::io::{self, Write};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Show {

@@ -13,7 +13,7 @@ pub use sieve::{Limits, Sieve};
 use super::format::push_digits;
 use super::table::gap_line;
 use crate::flow::WhoAndWhen;
-use crate::profile::Ledger;
+use crate::gaps::Ledger;
 use crate::pt::clock::Conversion;
 use crate::stream::Gap;
 use crate::units::{Cpu, Tid};

@@ -3,8 +3,8 @@
 use rustc_hash::FxHashMap;
 
 use crate::code::Space;
-use crate::profile::{Observer, Serial, Stay, ThreadInfo};
 use crate::pt::clock::Conversion;
+use crate::stacks::{Observer, Serial, Stay, ThreadInfo};
 use crate::stream::Gap;
 use crate::units::{Cpu, Nanos, Thread, Ticks};
 

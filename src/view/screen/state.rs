@@ -5,7 +5,8 @@ use std::time::Duration;
 
 use ratatui::crossterm::event::{KeyCode, KeyEvent, KeyModifiers};
 
-use crate::profile::{Annotation, FunctionTotals, Latency, Relatives, Report};
+use crate::analysis::{Annotation, Latency, Relatives};
+use crate::profile::{FunctionTotals, Report};
 use crate::stream::Source;
 use crate::units::Nanos;
 

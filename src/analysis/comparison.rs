@@ -1,0 +1,454 @@
+//! Compares a function's slowest call with a typical one, to show where the extra time went.
+
+use std::cmp::Reverse;
+use std::collections::{BTreeMap, BTreeSet, BinaryHeap};
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use serde::Serialize;
+
+use super::latency::{SingleCall, Spread, Untimed};
+use super::probed::ProbedCalls;
+use super::story::{Step, Story, Waiting};
+use super::sums::StackFrame;
+use crate::code::{Catalog, FunctionId, Pattern};
+use crate::flow::Pause;
+use crate::profile::{ByFunction, Matcher};
+use crate::pt::clock::Conversion;
+use crate::stacks::{
+    Activity, Boundary, Call, Edge, Fate, Node, Observer, Reason, Serial, Stay, ThreadInfo, Tree, Wait,
+};
+use crate::stream::ProbedCall;
+use crate::units::{Nanos, Thread, Ticks, Tsc};
+
+/// Between this many calls and twice as many are kept, evenly spaced. The one nearest the median is the typical call.
+const SAMPLES: usize = 128;
+
+/// A listing of so many stays, each of up to two lines, fits a screen.
+const SCREENFUL: usize = 11;
+
+/// What time went to.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Kind {
+    Running,
+    OffCpu,
+    PageFaults,
+    Interrupts,
+    /// Without the kernel's trace the two cannot be told apart.
+    FaultsOrInterrupts,
+    SystemCalls,
+    FilteredOut,
+    /// From a guest's VM exit to its next entry.
+    InHost,
+    /// From leaving its coroutine's stack until that stack is known to run again.
+    Parked,
+    /// Probes have timed the call, and the trace does not tell its coroutine from others after it was parked.
+    Unsettled,
+    /// Probes have timed the call, and part of its trace is missing.
+    Missing,
+}
+
+impl Kind {
+    /// As far as that shows without the kernel's frames.
+    pub fn of(activity: Result<Activity, Kind>) -> Kind {
+        match activity {
+            Err(kind) => kind,
+            Ok(Activity::OffCpu) => Kind::OffCpu,
+            Ok(Activity::Running) => Kind::Running,
+            Ok(Activity::Untraced(Pause::SystemCall)) => Kind::SystemCalls,
+            Ok(Activity::Untraced(Pause::Interrupt)) => Kind::FaultsOrInterrupts,
+            Ok(Activity::Untraced(Pause::VmExit)) => Kind::InHost,
+            Ok(Activity::Untraced(Pause::Filtered | Pause::Return)) => Kind::FilteredOut,
+        }
+    }
+
+    pub fn words(self) -> &'static str {
+        match self {
+            Kind::Running => "running",
+            Kind::OffCpu => "off the CPU",
+            Kind::PageFaults => "page faults",
+            Kind::Interrupts => "interrupts",
+            Kind::FaultsOrInterrupts => "page faults or interrupts",
+            Kind::SystemCalls => "system calls",
+            Kind::FilteredOut => "outside the filter",
+            Kind::InHost => "in the host",
+            Kind::Parked => "parked",
+            Kind::Unsettled => "parked, or not told from other coroutines",
+            Kind::Missing => "not in the trace",
+        }
+    }
+}
+
+/// One place at which the slowest call took longer than the typical one.
+#[derive(Clone, Debug, Default, Serialize)]
+pub struct Difference {
+    /// The stack from the compared function to where the time went. It stops early at a function that the typical call
+    /// never reached.
+    pub path: Vec<String>,
+    /// Whether the typical call never reached the end of `path`. The times then include all callees.
+    pub is_new: bool,
+    pub slow_ns: Nanos,
+    pub typical_ns: Nanos,
+    /// What `slow_ns` went to.
+    pub kinds: BTreeMap<Kind, Nanos>,
+}
+
+#[derive(Clone, Debug, Serialize)]
+pub struct Comparison {
+    /// The timed calls of the function that has the slowest.
+    pub calls: u64,
+    /// Its other calls, any of which may have been slower.
+    pub untimed: Untimed,
+    /// The other functions that the name matches.
+    pub others: Vec<String>,
+    pub slowest: SingleCall,
+    /// Whether that had not ended. It is then among the untimed, and has its age as its duration.
+    pub slowest_is_open: bool,
+    /// `None` if there is only one call.
+    pub typical: Option<SingleCall>,
+    /// The largest first.
+    pub differences: Vec<Difference>,
+    pub tree: Vec<Step>,
+    pub waits: Vec<Waiting>,
+    /// A screenful of the calls within the slowest take this long or more. `None` if they all fit.
+    #[serde(skip)]
+    pub screenful: Option<Nanos>,
+}
+
+/// A call's time by context, and by its thread's activity or else by why no thread is known to have had it.
+type Spent = FxHashMap<(Node, Result<Activity, Kind>), Ticks>;
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct Work {
+    pub calls: u64,
+    pub instructions: u64,
+}
+
+#[derive(Clone, Debug)]
+pub struct WaitSum {
+    pub count: u64,
+    pub span: Ticks,
+    /// The part of that after being woken.
+    pub runnable: Ticks,
+    pub longest: Wait,
+}
+
+impl WaitSum {
+    fn of(wait: &Wait) -> WaitSum {
+        let runnable = Ticks::between(wait.woken, Some(wait.since.saturating_add(wait.span))).unwrap_or_default();
+        WaitSum { count: 1, span: wait.span, runnable, longest: wait.clone() }
+    }
+
+    pub fn add(&mut self, more: &WaitSum) {
+        self.count += more.count;
+        self.span += more.span;
+        self.runnable += more.runnable;
+        if more.longest.span > self.longest.span {
+            self.longest = more.longest.clone();
+        }
+    }
+}
+
+/// All that is kept of one call, by context.
+#[derive(Clone, Debug, Default)]
+pub struct Account {
+    pub spent: Spent,
+    pub work: FxHashMap<Node, Work>,
+    pub waits: FxHashMap<(Node, Reason), WaitSum>,
+    /// The lengths of its longest stays, one more than a screenful.
+    longest: BinaryHeap<Reverse<Ticks>>,
+}
+
+impl Account {
+    fn spend(&mut self, node: Node, activity: Result<Activity, Kind>, ticks: Ticks) {
+        if ticks != Ticks(0) {
+            *self.spent.entry((node, activity)).or_default() += ticks;
+        }
+    }
+
+    fn note_stay(&mut self, length: Ticks) {
+        if self.longest.len() <= SCREENFUL {
+            self.longest.push(Reverse(length));
+        } else if let Some(mut shortest) = self.longest.peek_mut().filter(|shortest| shortest.0 < length) {
+            shortest.0 = length;
+        }
+    }
+}
+
+/// A call that is being followed.
+#[derive(Debug)]
+struct Breakdown {
+    function: FunctionId,
+    call: Serial,
+    /// The contexts of its own stay and of those above it.
+    path: Vec<Node>,
+    /// Where and when its stack was left, until it is taken up again.
+    parked: Option<(Node, Option<Tsc>)>,
+    account: Account,
+}
+
+impl Breakdown {
+    fn innermost(&self) -> Node {
+        self.path[self.path.len() - 1]
+    }
+
+    fn enter(&mut self, node: Node, stay: &Stay) {
+        self.path.push(node);
+        self.account.work.entry(node).or_default().calls += u64::from(stay.opening == Boundary::Seen);
+    }
+}
+
+#[derive(Clone, Debug)]
+struct Sample {
+    serial: Serial,
+    call: SingleCall,
+    is_open: bool,
+    account: Account,
+}
+
+/// The calls of one function.
+#[derive(Debug, Default)]
+struct Samples {
+    spread: Spread,
+    count: u64,
+    untimed: Untimed,
+    slowest: Option<Sample>,
+    kept: Vec<Sample>,
+    /// One call in two to the power of this is kept.
+    halvings: u32,
+}
+
+/// The observer that keeps the calls to compare. In a recursion, only the outermost call counts.
+#[derive(Debug)]
+pub struct Comparer {
+    matcher: Matcher,
+    clock: Conversion,
+    /// The stacks above those calls, so that it does not matter what lies beneath them.
+    tree: Tree,
+    on_threads: FxHashMap<Thread, Vec<Breakdown>>,
+    /// The calls that have left their thread, and have yet to be reported or resumed.
+    waiting: FxHashMap<Serial, Breakdown>,
+    functions: ByFunction<Samples>,
+    probed: ProbedCalls,
+}
+
+impl Observer for Comparer {
+    fn follows_stays(&self) -> bool {
+        true
+    }
+
+    fn enter(&mut self, stay: &Stay, info: &mut ThreadInfo<'_>) {
+        let edge = Edge::call(stay.function);
+        let open = self.on_threads.entry(info.thread).or_default();
+        for breakdown in open.iter_mut() {
+            let caller = breakdown.innermost();
+            let parent = stay.marker.map_or(caller, |marker| self.tree.child(caller, Edge::marker(marker)));
+            breakdown.enter(self.tree.child(parent, edge), stay);
+        }
+        let Some((call, _)) = stay.call.filter(|_| self.matcher.matches(stay.function, info.catalog)) else { return };
+        self.probed.enter(stay, info);
+        let is_outermost = stay.opening == Boundary::Seen && open.iter().all(|other| other.function != stay.function);
+        let new =
+            || Breakdown { function: stay.function, call, path: Vec::new(), parked: None, account: Account::default() };
+        let Some(mut breakdown) = self.waiting.remove(&call).or_else(|| is_outermost.then(new)) else { return };
+        if let Some((node, since)) = breakdown.parked.take() {
+            breakdown.account.spend(node, Err(Kind::Parked), Ticks::between(since, stay.start).unwrap_or_default());
+        }
+        breakdown.enter(self.tree.child(Node::TOP, edge), stay);
+        open.push(breakdown);
+    }
+
+    fn spend(&mut self, activity: Activity, ticks: Ticks, instructions: u64, info: &mut ThreadInfo<'_>) {
+        for breakdown in self.on_threads.get_mut(&info.thread).into_iter().flatten() {
+            let node = breakdown.innermost();
+            breakdown.account.spend(node, Ok(activity), ticks);
+            breakdown.account.work.entry(node).or_default().instructions += instructions;
+        }
+    }
+
+    fn wait(&mut self, wait: &Wait, info: &mut ThreadInfo<'_>) {
+        for breakdown in self.on_threads.get_mut(&info.thread).into_iter().flatten() {
+            let (key, sum) = ((breakdown.innermost(), wait.reason.clone()), WaitSum::of(wait));
+            breakdown.account.waits.entry(key).and_modify(|all| all.add(&sum)).or_insert(sum);
+        }
+    }
+
+    fn exit(&mut self, stay: &Stay, info: &mut ThreadInfo<'_>) {
+        let Some(open) = self.on_threads.get_mut(&info.thread) else { return };
+        for breakdown in open.iter_mut() {
+            if !stay.function.is_inlined() {
+                breakdown.account.note_stay(Ticks::between(stay.start, stay.end).unwrap_or_default());
+            }
+            let node = breakdown.path.pop().filter(|_| stay.closing == Boundary::Switch);
+            breakdown.parked = breakdown.parked.or(node.zip(Some(stay.end)));
+        }
+        self.waiting.extend(open.pop_if(|breakdown| breakdown.path.is_empty()).map(|left| (left.call, left)));
+    }
+
+    fn probed_call(&mut self, call: &ProbedCall) {
+        self.probed.add(call);
+    }
+
+    fn call(&mut self, call: &Call, info: &mut ThreadInfo<'_>) {
+        let Some(Breakdown { mut account, parked, .. }) = self.waiting.remove(&call.serial) else { return };
+        let samples = self.functions.of(call.function, info.catalog);
+        let probed = self.probed.of(call).filter(|_| call.fate != Fate::Ended);
+        let is_open = probed.is_some_and(|probed| !probed.has_ended);
+        if call.fate != Fate::Ended && probed.is_none_or(|_| is_open) {
+            samples.untimed.add(if is_open { Fate::Open } else { call.fate });
+        }
+        // A call that returns has settled by that which stack had been taken up.
+        let unaccounted = match probed {
+            None if call.fate != Fate::Ended => return,
+            None => parked.map(|(node, since)| (node, Kind::Parked, Ticks::between(since, call.end))),
+            Some(probed) => {
+                let own = self.tree.child(Node::TOP, Edge::call(call.function));
+                let (node, kind, since) =
+                    parked.map_or((own, Kind::Missing, call.end), |(node, since)| (node, Kind::Unsettled, since));
+                Some((node, kind, Ticks::between(since, self.clock.tsc(probed.end_ns))))
+            }
+        };
+        if let Some((node, kind, Some(ticks))) = unaccounted {
+            account.spend(node, Err(kind), ticks);
+        }
+        let duration = probed.map_or(self.clock.span(call.age().unwrap_or_default()), ProbedCall::duration);
+        let mut sample = |account| {
+            let traced = SingleCall::new(call, info, self.clock);
+            let by_probes = probed.map(|probed| SingleCall::of_probes(probed, Some(&traced)));
+            Sample { serial: call.serial, call: by_probes.unwrap_or(traced), is_open, account }
+        };
+        if samples.slowest.as_ref().is_none_or(|slowest| duration > slowest.call.duration_ns) {
+            samples.slowest = Some(sample(account.clone()));
+        }
+        if is_open {
+            return;
+        }
+        samples.spread.add(duration);
+        if samples.count.trailing_zeros() >= samples.halvings {
+            samples.kept.push(sample(account));
+        }
+        samples.count += 1;
+        if samples.kept.len() == 2 * SAMPLES {
+            samples.kept = samples.kept.drain(..).step_by(2).collect();
+            samples.halvings += 1;
+        }
+    }
+}
+
+impl Comparer {
+    pub fn new(pattern: Pattern, clock: Conversion, resolution: Option<Nanos>) -> Comparer {
+        Comparer {
+            probed: ProbedCalls::new(clock, resolution),
+            matcher: Matcher::new(pattern),
+            clock,
+            tree: Tree::default(),
+            on_threads: FxHashMap::default(),
+            waiting: FxHashMap::default(),
+            functions: ByFunction::default(),
+        }
+    }
+
+    /// Compares the calls of the function that has the slowest. If no call was timed, says why not.
+    pub fn finish(self, catalog: &mut Catalog) -> Result<Comparison, Untimed> {
+        let mut all = self.functions.all;
+        all.sort_by_key(|(function, samples)| {
+            (
+                samples.slowest.as_ref().map(|slowest| slowest.call.duration_ns),
+                samples.untimed.total(),
+                function.label(),
+            )
+        });
+        let Samples { spread, count, untimed, slowest, kept, .. } = all.pop().map(|(_, last)| last).unwrap_or_default();
+        let slowest = slowest.ok_or(untimed)?;
+        let median = spread.percentiles().p50_ns;
+        let candidates = kept.into_iter().filter(|sample| sample.serial != slowest.serial);
+        let typical = candidates.min_by_key(|sample| sample.call.duration_ns.0.abs_diff(median.0));
+        let slow = costs(&slowest.account.spent, &self.tree, catalog);
+        let usual =
+            typical.as_ref().map_or_else(Vec::new, |typical| costs(&typical.account.spent, &self.tree, catalog));
+        let reached: BTreeSet<&[Arc<str>]> = usual.iter().flat_map(Cost::prefixes).collect();
+
+        // A path that the typical call never reached has one row. Any other has a row for each kind.
+        let mut rows = BTreeMap::<(&[Arc<str>], Option<Kind>), Difference>::new();
+        for cost in &slow {
+            let unreached = cost.prefixes().skip(1).find(|prefix| !reached.contains(prefix));
+            let key = unreached.map_or((&cost.path[..], Some(cost.kind)), |prefix| (prefix, None));
+            let span = self.clock.span(cost.ticks);
+            let row = rows.entry(key).or_default();
+            row.is_new = unreached.is_some();
+            row.slow_ns += span;
+            let spent = row.kinds.entry(cost.kind).or_default();
+            *spent += span;
+        }
+        for cost in &usual {
+            if let Some(row) = rows.get_mut(&(&cost.path[..], Some(cost.kind))) {
+                row.typical_ns += self.clock.span(cost.ticks);
+            }
+        }
+        let named = rows
+            .into_iter()
+            .map(|((path, _), row)| Difference { path: path.iter().map(|name| name.to_string()).collect(), ..row });
+        let mut differences: Vec<Difference> = named.filter(|row| row.slow_ns > row.typical_ns).collect();
+        differences.sort_by_key(|row| Reverse(row.slow_ns - row.typical_ns));
+        let accounts = [Some(&slowest.account), typical.as_ref().map(|typical| &typical.account)];
+        let mut story = Story::new(accounts, &self.tree, catalog, self.clock);
+        let longest = &slowest.account.longest;
+        let first_left_out = longest.peek().filter(|_| longest.len() > SCREENFUL);
+        Ok(Comparison {
+            tree: story.steps(),
+            waits: story.waits(&slowest.account, accounts[1]),
+            screenful: first_left_out.map(|&Reverse(length)| self.clock.span(length) + Nanos(1)),
+            calls: count,
+            untimed,
+            others: all.iter().rev().map(|(function, _)| function.label()).collect(),
+            slowest: slowest.call,
+            slowest_is_open: slowest.is_open,
+            typical: typical.map(|typical| typical.call),
+            differences,
+        })
+    }
+}
+
+/// Time that a call spent with one stack, in one way.
+struct Cost {
+    /// The names of the frames, from the call's own function on.
+    path: Vec<Arc<str>>,
+    kind: Kind,
+    ticks: Ticks,
+}
+
+impl Cost {
+    /// The shortest first.
+    fn prefixes(&self) -> impl Iterator<Item = &[Arc<str>]> {
+        (1..=self.path.len()).map(|length| &self.path[..length])
+    }
+}
+
+/// `Some` if `name` is one of the kernel's entry points for faults and interrupts.
+fn kind_of_handler(name: &str) -> Option<Kind> {
+    const INTERRUPTS: [&str; 4] = ["asm_exc_", "asm_sysvec_", "asm_common_interrupt", "irq_entries_start"];
+    if matches!(name, "asm_exc_page_fault_[k]" | "asm_exc_page_fault_[g]") {
+        return Some(Kind::PageFaults);
+    }
+    INTERRUPTS.iter().any(|prefix| name.starts_with(prefix)).then_some(Kind::Interrupts)
+}
+
+/// Where a call's time went. A fault or an interrupt counts for the function that it interrupted.
+fn costs(spent: &Spent, tree: &Tree, catalog: &mut Catalog) -> Vec<Cost> {
+    let describe = |(&(node, activity), &ticks): (&(Node, Result<Activity, Kind>), &Ticks)| {
+        let own = std::iter::successors(Some(node), |&node| Some(tree.parent(node))).take(tree.depth(node));
+        let mut path: Vec<Arc<str>> =
+            own.filter_map(|node| Some(StackFrame::of(tree.edge(node), tree, catalog)?.name)).collect();
+        path.reverse();
+        let handler = path.iter().enumerate().skip(1).find_map(|(index, name)| Some((index, kind_of_handler(name)?)));
+        if let Some((index, _)) = handler {
+            path.truncate(index);
+        }
+        let is_on_cpu =
+            activity.is_ok_and(|activity| !matches!(activity, Activity::OffCpu | Activity::Untraced(Pause::VmExit)));
+        let kind = handler.filter(|_| is_on_cpu).map_or(Kind::of(activity), |(_, kind)| kind);
+        Cost { path, kind, ticks }
+    };
+    spent.iter().filter(|(_, ticks)| ticks.0 != 0).map(describe).collect()
+}

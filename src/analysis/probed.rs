@@ -1,0 +1,86 @@
+//! Finds in the flow the calls that probes have seen.
+
+use super::latency::SingleCall;
+use crate::code::Pattern;
+use crate::profile::Matcher;
+use crate::pt::clock::Conversion;
+use crate::stacks::{Boundary, Call, Fate, Observer, Serial, Stay, ThreadInfo};
+use crate::stream::{ProbedCall, Setup};
+use crate::units::Nanos;
+
+/// A probe fires just after the CALL, and timestamps in the trace lag. So its call is the last of its function that
+/// its thread has begun by then.
+#[derive(Debug)]
+pub struct ProbedCalls {
+    clock: Conversion,
+    /// By how much timestamps can lag. Where that is not known, only a call that never ends is found.
+    lag: Option<Nanos>,
+    all: Vec<(ProbedCall, Option<Serial>)>,
+}
+
+impl ProbedCalls {
+    pub fn new(clock: Conversion, resolution: Option<Nanos>) -> ProbedCalls {
+        /// For the trap, and for Go's moving a stack before the probe.
+        const MARGIN: Nanos = Nanos(1_000_000);
+        ProbedCalls { clock, lag: resolution.map(|resolution| resolution + MARGIN), all: Vec::new() }
+    }
+
+    pub fn add(&mut self, call: &ProbedCall) {
+        const MAX_CALLS: usize = 64;
+        self.all.extend((self.all.len() < MAX_CALLS).then(|| (call.clone(), None)));
+    }
+
+    pub fn enter(&mut self, stay: &Stay, info: &mut ThreadInfo<'_>) {
+        let (Some((serial, start)), Boundary::Seen) = (stay.call, stay.opening) else { return };
+        let Some(start) = self.clock.nanos(start) else { return };
+        for (probed, found) in &mut self.all {
+            let has_begun_by_then = probed.tid == info.thread.tid && start <= probed.start_ns;
+            if has_begun_by_then && probed.function == info.catalog.function(stay.function).label() {
+                *found = Some(serial);
+            }
+        }
+    }
+
+    pub fn of(&self, call: &Call) -> Option<&ProbedCall> {
+        let (probed, _) = self.all.iter().find(|(_, found)| *found == Some(call.serial))?;
+        let is_its = match self.lag {
+            Some(lag) => probed.start_ns <= self.clock.nanos(call.end)? + lag,
+            None => call.fate == Fate::Open && !probed.has_ended,
+        };
+        is_its.then_some(probed)
+    }
+}
+
+/// The observer that finds one such call.
+pub struct Finder {
+    matcher: Matcher,
+    probed: ProbedCalls,
+    pub found: Option<(SingleCall, Fate)>,
+}
+
+impl Finder {
+    /// `None` if the trace's timestamps are too coarse for that.
+    pub fn new(pattern: Pattern, call: &ProbedCall, setup: &Setup) -> Option<Finder> {
+        let mut probed = ProbedCalls::new(setup.clock()?, Some(setup.resolution()?));
+        probed.add(call);
+        Some(Finder { matcher: Matcher::new(pattern), probed, found: None })
+    }
+}
+
+impl Observer for Finder {
+    fn follows_stays(&self) -> bool {
+        true
+    }
+
+    fn enter(&mut self, stay: &Stay, info: &mut ThreadInfo<'_>) {
+        if self.matcher.matches(stay.function, info.catalog) {
+            self.probed.enter(stay, info);
+        }
+    }
+
+    fn call(&mut self, call: &Call, info: &mut ThreadInfo<'_>) {
+        if self.probed.of(call).is_some() {
+            self.found = Some((SingleCall::new(call, info, self.probed.clock), call.fate));
+        }
+    }
+}

@@ -1,0 +1,343 @@
+//! Tells where a slow call's extra time went: down its tree of calls, and in which waits.
+
+use std::cmp::Reverse;
+use std::collections::BTreeMap;
+use std::mem::discriminant;
+use std::ops::Range;
+use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
+use serde::Serialize;
+
+use super::comparison::{Account, Kind};
+use super::sums::StackFrame;
+use crate::code::{Catalog, Space};
+use crate::pt::clock::Conversion;
+use crate::stacks::{Node, Peer, Reason, Tree, Waker};
+use crate::units::{Nanos, Tid};
+
+/// What has less than the extra time divided by this is noise.
+const NOISE: u64 = 50;
+
+/// A thread waits in these whatever it waits for, so the story ends at the function that calls one.
+const SCHEDULER: [&str; 12] = [
+    "schedule",
+    "__schedule",
+    "schedule_timeout",
+    "schedule_hrtimeout_range",
+    "schedule_hrtimeout_range_clock",
+    "schedule_preempt_disabled",
+    "io_schedule",
+    "io_schedule_timeout",
+    "preempt_schedule",
+    "preempt_schedule_irq",
+    "preempt_schedule_common",
+    "__cond_resched",
+];
+
+/// Every system call passes these after `entry_SYSCALL_64`, which stands for them.
+const DISPATCH: [&str; 4] =
+    ["entry_SYSCALL_64_safe_stack", "entry_SYSCALL_64_after_hwframe", "do_syscall_64", "x64_sys_call"];
+
+fn is_among(frame: &StackFrame, kernel_functions: &[&str]) -> bool {
+    frame
+        .function
+        .as_ref()
+        .is_some_and(|function| function.space.is_kernel() && kernel_functions.contains(&&*function.name.text))
+}
+
+fn is_plt_stub(frame: &StackFrame) -> bool {
+    frame.function.as_ref().is_some_and(|function| function.is_plt_stub())
+}
+
+/// What ran in some calls, callees included.
+#[derive(Clone, Copy, Debug, Default, Serialize)]
+pub struct Effort {
+    pub ns: Nanos,
+    /// `None` for a function that was inlined.
+    pub calls: Option<u64>,
+    pub instructions: u64,
+}
+
+/// A function that is called at one place in the tree. Its callees follow it, the largest difference first.
+#[derive(Clone, Debug, Serialize)]
+pub struct Step {
+    pub function: String,
+    pub space: Space,
+    pub inlined: bool,
+    pub depth: usize,
+    pub slowest: Effort,
+    /// `None` if the typical call never came here.
+    pub typical: Option<Effort>,
+    /// What the extra time of the function's own code went to.
+    pub kinds: BTreeMap<Kind, Nanos>,
+}
+
+impl Step {
+    pub fn extra(&self) -> Nanos {
+        self.slowest.ns - self.typical.unwrap_or_default().ns
+    }
+}
+
+/// What a function did while another thread waited for it.
+#[derive(Clone, Debug, Serialize)]
+pub struct Meanwhile {
+    pub function: String,
+    pub instructions: u64,
+    pub self_ns: Option<Nanos>,
+}
+
+/// The thread that has preempted the call, or woken it.
+#[derive(Clone, Debug, Serialize)]
+pub struct Counterpart {
+    pub tid: Tid,
+    /// Whether the id is a guest's own.
+    pub in_guest: bool,
+    pub comm: Option<String>,
+    /// Its busiest functions during the longest wait. There are none unless it was traced.
+    pub ran: Vec<Meanwhile>,
+}
+
+impl Counterpart {
+    /// What tells it from a thread with the same id on the other side of a VM entry.
+    pub fn spaces(&self) -> [Space; 2] {
+        [false, true].map(|is_kernel| Space::of(is_kernel, self.in_guest))
+    }
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum WaitKind {
+    Unknown,
+    Preempted,
+    Blocked,
+}
+
+/// The slowest call's times off the CPU that have the same place and reason.
+#[derive(Clone, Debug, Serialize)]
+pub struct Waiting {
+    pub kind: WaitKind,
+    pub count: u64,
+    pub ns: Nanos,
+    /// For how long the typical call was off the CPU at the same place, in the same way.
+    pub typical_ns: Nanos,
+    /// The innermost function outside the scheduler.
+    pub function: String,
+    /// The innermost of the program's own, if that is another.
+    pub from: Option<String>,
+    pub thread: Option<Counterpart>,
+    pub woken_by_interrupt: bool,
+    /// Whether it was the thread's vCPU that waited, in the host. `thread` is then one of the host's.
+    pub in_host: bool,
+    /// From leaving the CPU until being woken or getting it back, for the longest of them.
+    pub longest_ns: Range<Nanos>,
+    /// How much of `ns` came after being woken, as a wait for a CPU.
+    pub runnable_ns: Nanos,
+}
+
+impl Waiting {
+    fn extra(&self) -> Nanos {
+        self.ns - self.typical_ns
+    }
+}
+
+/// The index of the place of the call's own function.
+const OWN_PLACE: usize = 1;
+
+/// A place in the tree, in the slowest call and in the typical one.
+struct Place {
+    frame: StackFrame,
+    parent: usize,
+    callees: BTreeMap<Arc<str>, usize>,
+    /// In the slowest call, and in the typical one. They are without callees at first.
+    sides: [Option<Effort>; 2],
+    kinds: [BTreeMap<Kind, Nanos>; 2],
+}
+
+impl Place {
+    fn new(frame: StackFrame, parent: usize) -> Place {
+        Place { frame, parent, callees: BTreeMap::new(), sides: [None; 2], kinds: Default::default() }
+    }
+
+    fn space(&self) -> Space {
+        self.frame.function.as_ref().map_or(Space::User, |function| function.space)
+    }
+
+    fn name(&self) -> String {
+        self.frame.function.as_ref().map_or(&self.frame.name, |function| &function.name.text).to_string()
+    }
+
+    fn step(&self, depth: usize) -> Step {
+        let inlined = self.frame.function.as_ref().is_some_and(|function| function.is_inlined);
+        let known = |effort: Effort| Effort { calls: Some(effort.calls.unwrap_or(0)).filter(|_| !inlined), ..effort };
+        let extra =
+            |(&kind, &span): (&Kind, &Nanos)| (kind, span - self.kinds[1].get(&kind).copied().unwrap_or_default());
+        Step {
+            function: self.name(),
+            space: self.space(),
+            inlined,
+            depth,
+            slowest: known(self.sides[0].unwrap_or_default()),
+            typical: self.sides[1].map(known),
+            kinds: self.kinds[0].iter().map(extra).filter(|&(_, span)| span != Nanos(0)).collect(),
+        }
+    }
+}
+
+/// How a context of the tree shows in the story.
+#[derive(Clone, Copy, Default)]
+struct Shown {
+    place: usize,
+    /// Whether its calls are those of the place.
+    is_own: bool,
+    is_in_scheduler: bool,
+}
+
+pub struct Story<'a> {
+    /// The first is above the call's own function. Each comes after its parent.
+    places: Vec<Place>,
+    shown: FxHashMap<Node, Shown>,
+    tree: &'a Tree,
+    catalog: &'a mut Catalog,
+    clock: Conversion,
+}
+
+impl<'a> Story<'a> {
+    pub fn new(
+        accounts: [Option<&Account>; 2],
+        tree: &'a Tree,
+        catalog: &'a mut Catalog,
+        clock: Conversion,
+    ) -> Story<'a> {
+        let places = vec![Place::new(StackFrame { name: "".into(), function: None }, 0)];
+        let shown = [(Node::TOP, Shown::default())].into_iter().collect();
+        let mut story = Story { places, shown, tree, catalog, clock };
+        for (side, account) in accounts.into_iter().enumerate() {
+            account.into_iter().for_each(|account| story.add(side, account));
+        }
+        story
+    }
+
+    fn add(&mut self, side: usize, account: &Account) {
+        for (&node, work) in &account.work {
+            let Shown { place, is_own, .. } = self.show(node);
+            let effort = self.places[place].sides[side].get_or_insert_default();
+            effort.instructions += work.instructions;
+            *effort.calls.get_or_insert(0) += if is_own { work.calls } else { 0 };
+        }
+        for (&(node, activity), &ticks) in &account.spent {
+            let place = self.show(node).place;
+            let (place, span) = (&mut self.places[place], self.clock.span(ticks));
+            place.sides[side].get_or_insert_default().ns += span;
+            *place.kinds[side].entry(Kind::of(activity)).or_default() += span;
+        }
+        for index in (1..self.places.len()).rev() {
+            let Place { parent, sides, .. } = self.places[index];
+            if let Some(inner) = sides[side] {
+                let outer = self.places[parent].sides[side].get_or_insert_default();
+                outer.ns += inner.ns;
+                outer.instructions += inner.instructions;
+            }
+        }
+    }
+
+    /// PLT stubs, the way to a system call, the scheduler and the further levels of a recursion are no places of their own.
+    fn show(&mut self, node: Node) -> Shown {
+        if let Some(&known) = self.shown.get(&node) {
+            return known;
+        }
+        let outer = Shown { is_own: false, ..self.show(self.tree.parent(node)) };
+        let frame = StackFrame::of(self.tree.edge(node), self.tree, self.catalog).filter(|_| !outer.is_in_scheduler);
+        let shown = match frame {
+            None => outer,
+            Some(frame) if outer.place != 0 && is_among(&frame, &SCHEDULER) => Shown { is_in_scheduler: true, ..outer },
+            Some(frame) if outer.place != 0 && (is_plt_stub(&frame) || is_among(&frame, &DISPATCH)) => outer,
+            Some(frame) if frame.name == self.places[outer.place].frame.name => Shown { is_own: true, ..outer },
+            Some(frame) => {
+                let next = self.places.len();
+                let place = *self.places[outer.place].callees.entry(Arc::clone(&frame.name)).or_insert(next);
+                self.places.extend((place == next).then(|| Place::new(frame, outer.place)));
+                Shown { place, is_own: true, is_in_scheduler: false }
+            }
+        };
+        *self.shown.entry(node).or_insert(shown)
+    }
+
+    fn noise(&self) -> Nanos {
+        Nanos((self.places[0].step(0).extra().0 / NOISE).max(1))
+    }
+
+    /// The call's own function, and all beneath it that is more than noise.
+    pub fn steps(&self) -> Vec<Step> {
+        let noise = self.noise();
+        let mut steps = Vec::new();
+        let mut pending: Vec<(usize, usize)> = self.places[0].callees.values().map(|&root| (root, 0)).collect();
+        while let Some((index, depth)) = pending.pop() {
+            steps.push(self.places[index].step(depth));
+            let extra = |&callee: &usize| self.places[callee].step(0).extra();
+            let mut callees: Vec<usize> =
+                self.places[index].callees.values().copied().filter(|callee| extra(callee) >= noise).collect();
+            callees.sort_by_key(extra);
+            pending.extend(callees.into_iter().map(|callee| (callee, depth + 1)));
+        }
+        steps
+    }
+
+    /// The place of a wait in the context `node`, and whether it was that of a guest's vCPU.
+    fn place_of_wait(&mut self, node: Node, reason: &Reason) -> (usize, bool) {
+        // A thread is preempted wherever it happens to be.
+        let place = if matches!(reason, Reason::Preempted(_)) { OWN_PLACE } else { self.show(node).place };
+        let is_guest = self.tree.function(node).is_some_and(|function| function.space().is_guest());
+        (place, !is_guest && self.places.get(OWN_PLACE).is_some_and(|own| own.space().is_guest()))
+    }
+
+    /// Those of the `slowest` call that the `typical` one does not have, the largest difference first.
+    pub fn waits(&mut self, slowest: &Account, typical: Option<&Account>) -> Vec<Waiting> {
+        let mut usual = FxHashMap::<_, Nanos>::default();
+        for ((node, reason), sum) in typical.into_iter().flat_map(|typical| &typical.waits) {
+            let key = (self.place_of_wait(*node, reason), discriminant(reason));
+            *usual.entry(key).or_default() += self.clock.span(sum.span);
+        }
+        let mut sums = BTreeMap::<_, super::comparison::WaitSum>::new();
+        for ((node, reason), sum) in &slowest.waits {
+            let (place, in_host) = self.place_of_wait(*node, reason);
+            sums.entry((place, reason, in_host)).and_modify(|all| all.add(sum)).or_insert(sum.clone());
+        }
+        let describe = |((place, reason, in_host), sum): ((usize, &Reason, bool), super::comparison::WaitSum)| {
+            let outwards = std::iter::successors(Some(place), |&place| (place != 0).then(|| self.places[place].parent));
+            let user = outwards.take_while(|&place| place != 0).find(|&place| !self.places[place].space().is_kernel());
+            let (kind, peer) = match reason {
+                Reason::Unknown => (WaitKind::Unknown, None),
+                Reason::Preempted(by) => (WaitKind::Preempted, by.as_ref()),
+                Reason::Blocked(Some(Waker::Thread(waker))) => (WaitKind::Blocked, Some(waker)),
+                Reason::Blocked(_) => (WaitKind::Blocked, None),
+            };
+            let counterpart = |Peer { tid, name, .. }: &Peer| Counterpart {
+                tid: tid.own(),
+                in_guest: tid.own() != *tid,
+                comm: name.as_deref().map(Into::into),
+                ran: Vec::new(),
+            };
+            let nanos = |time| self.clock.nanos(time).unwrap_or_default();
+            let longest = &sum.longest;
+            Waiting {
+                kind,
+                count: sum.count,
+                ns: self.clock.span(sum.span),
+                typical_ns: usual.get(&((place, in_host), discriminant(reason))).copied().unwrap_or_default(),
+                function: self.places[place].name(),
+                from: user.filter(|&user| user != place).map(|user| self.places[user].name()),
+                thread: peer.map(counterpart),
+                in_host,
+                woken_by_interrupt: *reason == Reason::Blocked(Some(Waker::Interrupt)),
+                longest_ns: nanos(longest.since)
+                    ..nanos(longest.woken.unwrap_or(longest.since.saturating_add(longest.span))),
+                runnable_ns: self.clock.span(sum.runnable),
+            }
+        };
+        let mut waits: Vec<Waiting> =
+            sums.into_iter().map(describe).filter(|waiting| waiting.extra() >= self.noise()).collect();
+        waits.sort_by_key(|waiting| (Reverse(waiting.extra()), waiting.longest_ns.start));
+        waits
+    }
+}

@@ -1,0 +1,11 @@
+//! What was not traced or not decoded: the audit that finds it, its words, and the lists that reports give.
+
+mod coverage;
+mod ledger;
+mod shares;
+mod warnings;
+
+pub use coverage::{Coverage, Depth, Off, VmxSpan};
+pub use ledger::{Ledger, describe};
+pub use shares::{Share, Shares};
+pub use warnings::{Warnings, warning_of_doubt, warning_of_function, warning_of_outage};

@@ -1,0 +1,34 @@
+//! From the flow to each thread's call stack. It tells an [`Observer`] of each call.
+//!
+//! A [`Tally`] sums up the runs of one piece without knowing what called them. [`Threads`] takes the runs of all pieces
+//! in order, and hangs each on its thread's real stack.
+
+mod call_timer;
+mod called;
+mod detail;
+mod guest_threads;
+mod notice;
+mod observer;
+mod region;
+mod run;
+mod selection;
+mod stack;
+mod tally;
+mod task;
+mod threads;
+mod tree;
+mod wait;
+
+pub use called::Called;
+pub use detail::Detail;
+pub use notice::{Change, Notice, unannounced_name};
+pub use observer::{Activity, Boundary, Call, Fate, Observer, Passage, Serial, Stay, ThreadInfo};
+pub use region::{Region, Within};
+pub use run::{Nodes, ThreadCount, VmExits};
+pub use selection::Selection;
+pub use stack::Parked;
+pub use tally::{Item, Runs, Tally};
+pub use task::{Task, TaskId};
+pub use threads::can_order_cpus;
+pub use tree::{Counts, Edge, Label, Marker, Node, Tree};
+pub use wait::{Peer, Reason, Wait, Waker};

@@ -1,0 +1,447 @@
+//! Sums up one piece, without knowing the stacks that its runs start on.
+//!
+//! For a view that needs stacks, each calling context gets a visit with its counts. Otherwise the counts are summed by
+//! function. Visits are then only for the merger to follow the stack by: those of the run's first frame, and those
+//! that are open at its end.
+
+mod repeats;
+mod runs;
+mod visit_index;
+
+use std::hint::select_unpredictable as select;
+use std::ops::Range;
+
+pub use runs::{Item, Move, Part, Run, Runs, Visit};
+
+use super::detail::Detail;
+use super::tree::{Counts, Edge};
+use crate::code::{FunctionId, Place, Space, Spot};
+use crate::flow::{
+    Arrival, Departure, Doubt, FunctionSums, Loss, MetFunction, MetFunctions, OpenCall, Opening, Outage, Pause,
+    Pending, Sink, StepSpot, StepThrough, TailCall, ThreadSpan, Transfer,
+};
+use crate::gaps::{describe, warning_of_doubt, warning_of_outage};
+use crate::pt::clock::{Conversion, Stamp};
+use crate::pt::scan::PsbPeriod;
+use crate::units::Tsc;
+use repeats::{Repeats, Row};
+use runs::{Moment, Summary};
+use visit_index::{Context, VisitIndex};
+
+/// Each tail call in a run's first frame starts a new summary. After this many, as in a threaded interpreter, visits
+/// are the cheaper way.
+const MAX_SUMMARIES: usize = 64;
+
+#[derive(Debug)]
+struct OpenRun {
+    opening: Opening,
+    first_visit: usize,
+    first_moment: usize,
+    first_summary: usize,
+    first_timed_call: usize,
+}
+
+/// The sink that makes [`Runs`].
+#[derive(Debug)]
+pub struct Tally {
+    runs: Runs,
+    conversion: Option<Conversion>,
+    window: Range<Tsc>,
+    /// It may change between pieces.
+    pub detail: Detail,
+    open_run: Option<OpenRun>,
+    /// Whether the open run goes into `sums`. `current` then stays in its first frame.
+    is_summing: bool,
+    sums: FunctionSums,
+    /// Why tracing is off, if it is.
+    pause: Option<Pause>,
+    departure: Option<(Departure, Option<Tsc>)>,
+    current: Context,
+    /// Those from 1 to `depth` are in use. The others let a call be pushed without branching.
+    callers: Vec<Context>,
+    depth: usize,
+    index: VisitIndex,
+    repeats: Repeats,
+    /// The time up to which `current` has been charged.
+    clock: Stamp,
+    /// Since the latest moment.
+    unlogged_instructions: u64,
+    /// Where the current function would make a call now, if it has spots.
+    call_site: Option<Spot>,
+}
+
+/// Charges `counts` with the instructions, and with the time since `clock`, which is never later than `now`.
+#[inline]
+fn charge(counts: &mut Counts, instructions: u64, clock: Stamp, now: Stamp) {
+    counts.instructions += instructions;
+    counts.ticks.0 = counts.ticks.0.wrapping_add(Tsc::bits(now.time).wrapping_sub(Tsc::bits(clock.time)));
+    counts.cycles = counts.cycles.wrapping_add(now.cycles.wrapping_sub(clock.cycles));
+}
+
+impl Tally {
+    pub fn new(conversion: Option<Conversion>, window: Range<Tsc>, detail: Detail) -> Tally {
+        Tally {
+            runs: Runs::default(),
+            conversion,
+            window,
+            detail,
+            open_run: None,
+            is_summing: false,
+            sums: FunctionSums::default(),
+            pause: None,
+            departure: None,
+            current: Context::default(),
+            callers: vec![Context::default()],
+            depth: 0,
+            index: VisitIndex::default(),
+            repeats: Repeats::default(),
+            clock: Stamp::default(),
+            unlogged_instructions: 0,
+            call_site: None,
+        }
+    }
+
+    /// What has been reported since the last call.
+    pub fn take(&mut self) -> Runs {
+        self.index.clear();
+        if self.detail.has_lines() {
+            self.repeats.drain(&mut self.runs.visits);
+        }
+        let mut runs = std::mem::take(&mut self.runs);
+        // The result gets a copy of the visits, which has no spare room. The original stays here, warm in the cache.
+        let copy = runs.visits.clone();
+        self.runs.visits = std::mem::replace(&mut runs.visits, copy);
+        self.runs.visits.clear();
+        runs.has_lines = self.detail.has_lines();
+        runs.timed_calls = std::mem::take(&mut self.sums.timed_calls);
+        runs
+    }
+
+    #[inline]
+    fn is_in_window(&self, stamp: Stamp) -> bool {
+        self.window.contains(&Tsc::order(stamp.time))
+    }
+
+    fn counts(&mut self) -> &mut Counts {
+        &mut self.runs.visits[self.current.visit as usize].counts
+    }
+
+    /// Goes on to the visit of `spot`, unless that lies too far into its function.
+    #[inline(always)]
+    fn enter_spot(&mut self, spot: Spot) -> bool {
+        let Some(edge) = Edge::spot(spot) else { return false };
+        self.current = self.index.spot(self.current, edge, &mut self.runs.visits);
+        true
+    }
+
+    /// Counts `spots` for the first time since their row was last among the repeats.
+    #[inline(never)]
+    fn begin_row(&mut self, key: (u32, u32), spots: &[StepSpot]) {
+        let function = self.current;
+        let mut row = Row { key, times: 1, ..Row::NONE };
+        for (index, &StepSpot { spot, .. }) in spots.iter().enumerate() {
+            self.enter_spot(spot);
+            row.visits[index] = std::mem::replace(&mut self.current, function).visit;
+            row.instructions[index] = spot.instructions;
+        }
+        self.repeats.insert(row, &mut self.runs.visits);
+    }
+
+    /// A call of `function`, or else a `tail_call`.
+    fn descend(&mut self, function: FunctionId, tail_call: Option<TailCall>) {
+        self.call_site = None;
+        self.current = self.index.child(self.current, Edge::of(function, tail_call), &mut self.runs.visits);
+        let is_call = tail_call.is_none_or(TailCall::is_call);
+        self.counts().calls += u64::from(is_call && self.is_in_window(self.clock));
+        self.log(tail_call.map_or(Move::Enter, Move::Tail));
+    }
+
+    #[inline]
+    fn log(&mut self, how: Move) {
+        if self.detail.follows_calls() {
+            let instructions = std::mem::take(&mut self.unlogged_instructions);
+            self.runs.moments.push(Moment { time: self.clock.time, visit: self.current.visit, how, instructions });
+        }
+    }
+
+    /// Keeps the sums of the flow that began in `visit`.
+    fn end_summary(&mut self, visit: u32) {
+        let first = self.runs.sums.len();
+        self.sums.finish(|sum| self.runs.sums.push(sum));
+        self.runs.summaries.push(Summary { visit, sums: first..self.runs.sums.len() });
+    }
+
+    /// Makes visits for the functions that are open in the sums, and goes on in the last.
+    fn visit_open_functions(&mut self) {
+        let follows_calls = self.detail.follows_calls();
+        self.sums.for_each_open(|function| {
+            let edge = Edge::of(function.id, function.tail_call);
+            self.current = self.index.child(self.current, edge, &mut self.runs.visits);
+            if follows_calls {
+                let (how, time) = function.timed_since.map_or((Move::Jump, None), |time| (Move::Enter, time));
+                self.runs.moments.push(Moment { time, visit: self.current.visit, how, instructions: 0 });
+            }
+        });
+    }
+
+    /// Counts calls, returns and tail calls without branching on which each is. Stops after the first whose visit is
+    /// not at the front of its bucket.
+    #[inline(always)]
+    fn count_transfers(
+        &mut self,
+        Pending { transfers, retired }: &mut Pending<'_>,
+        period: &PsbPeriod,
+        functions: &MetFunctions,
+    ) {
+        // Local copies stay in registers.
+        let visits = &mut self.runs.visits[..];
+        let callers = &mut self.callers[..];
+        let buckets = self.index.buckets();
+        let stamps = period.stamps();
+        let Tally { mut current, mut depth, mut clock, .. } = *self;
+        let missed = loop {
+            let Some(&Transfer { instructions, ordinal, tag }) = transfers.next() else { break None };
+            let now = stamps.at(ordinal);
+            charge(&mut visits[current.visit as usize].counts, instructions - *retired, clock, now);
+            *retired = instructions;
+            clock = now;
+
+            let [caller, above] = &mut callers[depth..depth + 2] else { unreachable!("there are two") };
+            *above = current;
+            depth = depth.wrapping_add_signed(tag.depth_change());
+
+            let function = functions[tag.function()].id;
+            let edge = Edge::of_tag(function, tag);
+            let path = select(tag.is_return(), caller.path, edge.hash(current.path));
+            let next = select(tag.is_return(), caller.visit, buckets.first(path));
+            let difference = |visit: &Visit| (visit.parent ^ current.visit) | (visit.edge.bits() ^ edge.bits());
+            match visits.get_mut(next as usize) {
+                Some(visit) if select(tag.is_return(), 0, difference(visit)) == 0 => {
+                    visit.counts.calls += u64::from(tag.counts_as_call());
+                    current = Context { visit: next, path };
+                }
+                _ => break Some((function, tag)),
+            }
+        };
+        self.current = current;
+        self.depth = depth;
+        self.clock = clock;
+        if let Some((function, tag)) = missed {
+            self.descend(function, (!tag.is_call_or_return()).then(|| tag.tail_call()));
+        }
+    }
+
+    fn reserve_callers(&mut self, calls: usize) {
+        self.callers.resize(self.callers.len().max(self.depth + calls + 2), Context::default());
+    }
+}
+
+impl Sink for Tally {
+    fn open(&mut self, opening: Opening, function: MetFunction) {
+        self.open_run = Some(OpenRun {
+            opening,
+            first_visit: self.runs.visits.len(),
+            first_moment: self.runs.moments.len(),
+            first_summary: self.runs.summaries.len(),
+            first_timed_call: self.sums.timed_calls.len(),
+        });
+        self.is_summing = !self.detail.has_stacks();
+        if self.is_summing {
+            self.sums.begin(function);
+        }
+        self.current = self.index.begin_run(Edge::call(opening.at.function), &mut self.runs.visits);
+        self.clock = opening.stamp;
+        self.call_site = None;
+    }
+
+    #[inline]
+    fn retire(&mut self, instructions: u64, now: Stamp) {
+        if self.is_in_window(now) {
+            // Until the first timestamp of a trace there is nothing to measure from.
+            let since = self.clock.time.or(now.time).map(|time| time.max(self.window.start));
+            let since = Stamp { time: since, ..self.clock };
+            if self.is_summing {
+                let mut counts = Counts::default();
+                charge(&mut counts, instructions, since, now);
+                self.sums.charge(instructions, counts.ticks, counts.cycles);
+            } else {
+                charge(self.counts(), instructions, since, now);
+                self.unlogged_instructions += if self.detail.follows_calls() { instructions } else { 0 };
+            }
+        }
+        self.clock = now;
+    }
+
+    #[inline(always)]
+    fn retire_spot(&mut self, spot: Spot, exit: Spot, now: Stamp) {
+        let function = self.current;
+        let is_in_spot = self.enter_spot(spot);
+        self.retire(spot.instructions.into(), now);
+        if is_in_spot {
+            self.log(Move::Spot);
+        }
+        self.current = function;
+        self.call_site = Some(exit);
+    }
+
+    #[inline(always)]
+    fn retire_step(&mut self, step: StepThrough<'_>, period: &PsbPeriod) {
+        let is_plain = period.stamp(step.ordinal) == self.clock && !self.detail.follows_calls();
+        if !is_plain || !self.is_in_window(self.clock) {
+            return step.tell(period, self);
+        }
+        for (spots, spot_key) in step.spots.chunks(Row::LENGTH).zip(step.key..) {
+            let key = (self.current.visit, spot_key);
+            if !self.repeats.count(key) {
+                self.begin_row(key, spots);
+            }
+        }
+        self.call_site = step.spots.last().map(|last| Spot::call_site(last.exit));
+    }
+
+    fn depart(&mut self, departure: Departure) {
+        self.departure = Some((departure, self.clock.time));
+    }
+
+    fn pause(&mut self, why: Pause) {
+        self.pause = Some(why);
+        if !self.is_summing {
+            self.log(Move::Pause(why));
+        }
+    }
+
+    fn resume(&mut self, now: Stamp) {
+        self.clock = now;
+        // A PSB resumes a run too, and can come while the kernel handles a fault.
+        if self.pause.take().is_some() {
+            self.departure = None;
+        }
+        if !self.is_summing {
+            self.log(Move::Pass);
+        }
+    }
+
+    #[inline(always)]
+    fn transfers(&mut self, transfers: &[Transfer], period: &PsbPeriod, functions: &MetFunctions) {
+        let mut pending = Pending::of(transfers);
+        if !self.is_in_window(self.clock) {
+            return pending.tell(period, functions, self);
+        }
+        // Too many tail calls in the first frame end the summing. The remaining transfers then go to visits.
+        while self.is_summing {
+            let Some(tail) = self.sums.add_transfers(&mut pending, &mut self.clock, period, functions) else { return };
+            tail.tell(functions, self);
+        }
+        if self.detail.follows_calls() {
+            return pending.tell(period, functions, self);
+        }
+        self.reserve_callers(transfers.len());
+        while pending.transfers.len() != 0 {
+            self.count_transfers(&mut pending, period, functions);
+        }
+    }
+
+    #[inline]
+    fn call(&mut self, callee: MetFunction) {
+        if self.is_summing {
+            return self.sums.call(callee, self.is_in_window(self.clock), self.clock.time);
+        }
+        self.reserve_callers(1);
+        self.depth += 1;
+        self.callers[self.depth] = self.current;
+        if self.call_site.is_some_and(|site| self.enter_spot(site)) {
+            self.log(Move::Spot);
+        }
+        self.descend(callee.id, None);
+    }
+
+    #[inline]
+    fn tail(&mut self, to: MetFunction, how: TailCall) {
+        if self.is_summing && !self.sums.is_in_first_frame() {
+            return self.sums.tail(to, how, self.is_in_window(self.clock), self.clock.time);
+        }
+        // The first frame may hold tail calls of earlier runs, so only the merger can tell where this one leads.
+        if self.is_summing {
+            self.end_summary(self.current.visit);
+            let summaries = self.open_run.as_ref().map_or(0, |run| self.runs.summaries.len() - run.first_summary);
+            self.is_summing = summaries < MAX_SUMMARIES;
+            if self.is_summing {
+                self.sums.begin(to);
+            }
+        }
+        self.descend(to.id, Some(how));
+    }
+
+    #[inline]
+    fn back(&mut self) {
+        if self.is_summing {
+            return self.sums.back(self.clock.time);
+        }
+        self.current = self.callers[self.depth];
+        self.depth -= 1;
+        self.call_site = None;
+        self.log(Move::Back);
+    }
+
+    fn close(&mut self, at: Option<Place>, calls: impl Iterator<Item = OpenCall>) {
+        let Some(OpenRun { opening, first_visit, first_moment, first_summary, first_timed_call }) =
+            self.open_run.take()
+        else {
+            return;
+        };
+        // The last moment gives the time at which the run ended.
+        let pause = self.pause.take();
+        if std::mem::take(&mut self.is_summing) {
+            let first_frame = self.current.visit;
+            self.visit_open_functions();
+            self.end_summary(first_frame);
+            self.log(pause.map_or(Move::Pass, Move::Pause));
+        } else if pause.is_none() {
+            self.log(Move::Pass);
+        }
+        let first_call = self.runs.open_calls.len();
+        self.runs.open_calls.extend(calls);
+        self.depth = 0;
+        let run = Run {
+            opening,
+            visits: first_visit..self.runs.visits.len(),
+            open_calls: first_call..self.runs.open_calls.len(),
+            moments: first_moment..self.runs.moments.len(),
+            summaries: first_summary..self.runs.summaries.len(),
+            timed_calls: first_timed_call..self.sums.timed_calls.len(),
+            last: self.current.visit,
+            left_at: at,
+            departure: self.departure.take(),
+        };
+        // A goroutine must be parked before another thread takes it up, which may be within the same timing period.
+        // So that goes with the run before.
+        let earlier = self.runs.items.last().filter(|_| opening.how == Arrival::Yield).map(|&(order, _)| order);
+        self.runs.items.push((earlier.unwrap_or(opening.order), Item::Run(run)));
+    }
+
+    fn doubt(&mut self, doubt: Doubt) {
+        self.runs.warnings.insert(warning_of_doubt(doubt));
+    }
+
+    fn lose(&mut self, outage: Outage, affected: &[ThreadSpan]) {
+        let start = Tsc::order(outage.start);
+        let part = match outage.guest {
+            _ if outage.loss.spans_threads() => Part::All,
+            Some(guest) => Part::Guest(guest),
+            None if outage.in_kernel => Part::Kernel,
+            None => Part::All,
+        };
+        self.runs.warnings.extend(warning_of_outage(&outage, affected));
+        // The ledger makes one entry of gaps that repeat, so those outside the window cannot be taken out later.
+        let is_outside = start >= self.window.end || outage.end.is_some_and(|end| end < self.window.start);
+        let mut gap = describe(&outage, affected, self.conversion).filter(|_| !is_outside);
+        if self.detail.has_all_calls()
+            && let Some(gap) = gap.take()
+        {
+            self.runs.items.push((start, Item::Gap(gap.into())));
+        }
+        // The kernel leaves the stack of user code as it found it.
+        let affected = if outage.loss == Loss::NoImage(Space::Kernel) { &[] } else { affected };
+        self.runs.add_gap(gap, start, affected, part);
+    }
+}

@@ -1,0 +1,149 @@
+//! What comes of decoding one piece: its runs, each summed up by calling context or by function, and its losses.
+
+use std::collections::BTreeSet;
+use std::ops::Range;
+
+use crate::code::Place;
+use crate::flow::{Departure, OpenCall, Opening, Pause, Sum, TailCall, ThreadSpan, TimedCall};
+use crate::gaps::Ledger;
+use crate::pt::scan::Guest;
+use crate::stacks::tree::{Counts, Edge};
+use crate::stream::{Gap, Warning};
+use crate::units::{Thread, Tsc};
+
+/// One calling context within one run, with its own counts. A run's first visit is the context that it starts in.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Visit {
+    /// An index into [`Runs::visits`].
+    pub parent: u32,
+    pub edge: Edge,
+    pub counts: Counts,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Move {
+    /// Into the visit by its own edge, with a call to time.
+    Enter,
+    /// The same, with no call to time.
+    Jump,
+    /// To the visit's function. The visit may be an earlier one of the chain.
+    Tail(TailCall),
+    Back,
+    /// On after a pause, or to the end of the run.
+    Pass,
+    Pause(Pause),
+    /// The visit is a spot, which has run.
+    Spot,
+}
+
+impl Move {
+    pub fn is_call(self) -> bool {
+        matches!(self, Move::Enter | Move::Tail(TailCall::Direct | TailCall::Computed))
+    }
+}
+
+/// When the flow came to a visit, or paused in it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub struct Moment {
+    pub time: Option<Tsc>,
+    pub visit: u32,
+    pub how: Move,
+    /// Those since the moment before, if all calls are being followed.
+    pub instructions: u64,
+}
+
+/// The flow that began in a visit, summed up by function.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Summary {
+    pub visit: u32,
+    /// A range of [`Runs::sums`]. The first is that of the visit's own function.
+    pub sums: Range<usize>,
+}
+
+/// Its ranges index the arrays of [`Runs`] that have the same names.
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub struct Run {
+    pub opening: Opening,
+    pub visits: Range<usize>,
+    pub open_calls: Range<usize>,
+    /// Empty unless calls are being followed.
+    pub moments: Range<usize>,
+    pub summaries: Range<usize>,
+    pub timed_calls: Range<usize>,
+    /// The visit in which it ended.
+    pub last: u32,
+    /// Where the thread should go on, if that is known.
+    pub left_at: Option<Place>,
+    /// How and when it last left user code.
+    pub departure: Option<(Departure, Option<Tsc>)>,
+}
+
+/// How much of a thread's stack a loss makes unknown.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Part {
+    All,
+    /// The kernel's frames, above the user code that entered it.
+    Kernel,
+    Guest(Guest),
+}
+
+#[derive(Clone, Debug, PartialEq, Eq)]
+pub enum Item {
+    Run(Run),
+    /// Part of the thread's flow is missing, so that part of its stack is no longer known.
+    Lost(Thread, Part),
+    /// Only when all calls are being followed, so that the gap is listed among them. Otherwise it is in the ledger.
+    Gap(Box<Gap>),
+}
+
+/// Everything that came of one piece.
+#[derive(Debug, Default, PartialEq)]
+pub struct Runs {
+    /// Each with the time by which it is ordered among those of other pieces.
+    pub items: Vec<(Tsc, Item)>,
+    pub visits: Vec<Visit>,
+    /// The calls that were open at the end of each run.
+    pub open_calls: Vec<OpenCall>,
+    pub moments: Vec<Moment>,
+    pub summaries: Vec<Summary>,
+    pub sums: Vec<Sum>,
+    /// The watched calls that have no moments, since they began and ended within a summary.
+    pub timed_calls: Vec<TimedCall>,
+    /// Whether functions with DWARF have their spots among the visits.
+    pub has_lines: bool,
+    pub ledger: Ledger,
+    pub warnings: BTreeSet<Warning>,
+}
+
+impl Runs {
+    /// The flow of `affected` is missing from `start` on.
+    pub fn lost(gap: Option<Gap>, start: Tsc, affected: &[ThreadSpan]) -> Runs {
+        let mut runs = Runs::default();
+        runs.add_gap(gap, start, affected, Part::All);
+        runs
+    }
+
+    pub(super) fn add_gap(&mut self, gap: Option<Gap>, start: Tsc, affected: &[ThreadSpan], part: Part) {
+        if let Some(gap) = gap {
+            self.ledger.add(gap);
+        }
+        self.items.extend(affected.iter().map(|span| (start.max(span.start), Item::Lost(span.thread, part))));
+    }
+
+    /// When item `index` happened; `None` past the last.
+    pub fn time(&self, index: usize) -> Option<Tsc> {
+        self.items.get(index).map(|&(time, _)| time)
+    }
+
+    /// Roughly how much memory this holds, in bytes.
+    pub fn footprint(&self) -> usize {
+        size_of::<Runs>()
+            + size_of_val(&self.items[..])
+            + size_of_val(&self.visits[..])
+            + size_of_val(&self.open_calls[..])
+            + size_of_val(&self.moments[..])
+            + size_of_val(&self.summaries[..])
+            + size_of_val(&self.sums[..])
+            + size_of_val(&self.timed_calls[..])
+    }
+}
