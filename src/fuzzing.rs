@@ -7,7 +7,7 @@ use std::sync::Arc;
 
 use crate::code::{AddressSpace, Library, SpaceId};
 use crate::flow::{Blocks, Decoder, Piece, Rules, ThreadSpan, Walk};
-use crate::profile::Profile;
+use crate::profile::Builder;
 use crate::pt::clock::{Clock, Conversion, Rates};
 use crate::pt::config::Config;
 use crate::pt::errata::Errata;
@@ -32,7 +32,7 @@ pub fn perf_data(bytes: &[u8]) {
     let Ok(followed) = open() else { return };
     profiled.profile(NonZeroUsize::MIN);
     followed
-        .decode(NonZeroUsize::MIN, Detail::AllCalls, &mut Calls::new(std::io::sink(), setup.clock(), None))
+        .decode(NonZeroUsize::MIN, Detail::ALL_CALLS, &mut Calls::new(std::io::sink(), setup.clock(), None))
         .report();
     listed.list(&mut Listing::new(std::io::sink(), Show::Branches, setup.clock()));
     let mut dump = Dump::new(std::io::sink(), &setup, false);
@@ -109,7 +109,7 @@ pub fn flow(bytes: &[u8]) {
     let Some((code, packets)) = rest.split_first_chunk() else { return };
     let [follows_calls, has_threads, coarse_time, traces_kernel, has_window, is_flat] =
         std::array::from_fn(|bit| options >> bit & 1 != 0);
-    let flat = if follows_calls { Detail::calls_of(&"1".into()) } else { Detail::Functions };
+    let flat = if follows_calls { Detail::calls_of(&"1".into()) } else { Detail::FUNCTIONS };
     let detail = if is_flat { flat } else { flat.with_stacks() };
     let window = if has_window { Tsc::order(Tsc::new(1 << 10))..Tsc::order(Tsc::new(1 << 42)) } else { Tsc::ALWAYS };
     let mut tally = Tally::new(Some(Conversion::IDENTITY), window.clone(), detail.clone());
@@ -137,12 +137,12 @@ pub fn flow(bytes: &[u8]) {
     decoder.decode(piece, &mut tally);
     assert!(tally.take() == plain);
 
-    let mut profile = Profile::new(Setup::new(Config::minimal(), String::new()), Selection::default());
-    profile.catalog.add(object);
+    let mut builder = Builder::new(&Setup::new(Config::minimal(), String::new()), &Selection::default());
+    builder.profile.catalog.add(object);
     for index in (0..).take_while(|&index| plain.time(index).is_some()) {
-        profile.apply(&plain, index, None, &mut ());
+        builder.apply(&plain, index, None, &mut ());
     }
-    profile.report();
+    builder.finish(&mut ()).report();
 }
 
 #[cfg(test)]

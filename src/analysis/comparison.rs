@@ -9,8 +9,8 @@ use serde::Serialize;
 
 use super::latency::{SingleCall, Spread, Untimed};
 use super::probed::ProbedCalls;
+use super::stack_views::StackFrame;
 use super::story::{Step, Story, Waiting};
-use super::sums::StackFrame;
 use crate::code::{Catalog, FunctionId, Pattern};
 use crate::flow::Pause;
 use crate::profile::{ByFunction, Matcher};
@@ -234,10 +234,6 @@ pub struct Comparer {
 }
 
 impl Observer for Comparer {
-    fn follows_stays(&self) -> bool {
-        true
-    }
-
     fn enter(&mut self, stay: &Stay, info: &mut ThreadInfo<'_>) {
         let edge = Edge::call(stay.function);
         let open = self.on_threads.entry(info.thread).or_default();

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::instructions::{Counts, counts_of};
+use super::instructions::{InstructionCounts, counts_of, stretches_by_function};
 use crate::code::{Catalog, FunctionId, Level, Place, SourceLine};
 use crate::profile::Profile;
 use crate::x86::{self, Class, Reader};
@@ -40,7 +40,7 @@ impl Files {
     }
 
     /// A line counts once for each copy of it that inlining and templates have made.
-    fn add_function(&mut self, id: FunctionId, counts: Counts, calls: u64, catalog: &mut Catalog) {
+    fn add_function(&mut self, id: FunctionId, counts: InstructionCounts, calls: u64, catalog: &mut Catalog) {
         let mut copies = FxHashMap::<Vec<Level>, LineCounts>::default();
         for ((offset, bytes), (mode, times)) in counts {
             // Padding has the line of whatever it follows.
@@ -73,37 +73,35 @@ impl Files {
     }
 }
 
-impl Profile {
-    /// Every source file of the objects in which a function ran whose own file `is_wanted`, in order of their paths.
-    /// The workers must have counted instructions.
-    pub fn coverage(&mut self, is_wanted: impl Fn(&str) -> bool) -> Vec<FileCoverage> {
-        let mut calls = FxHashMap::<FunctionId, u64>::default();
-        for ((id, _), own, _) in self.by_function() {
-            *calls.entry(id).or_default() += own.calls;
-        }
-        let ran = self.instructions.by_function(&self.selection);
-        let mut functions = BTreeSet::new();
-        for &id in ran.keys() {
-            if !functions.contains(&id)
-                && self.catalog.has_lines(id)
-                && self.catalog.levels(Place { function: id, offset: 0 })[0]
-                    .line
-                    .as_ref()
-                    .is_some_and(|line| is_wanted(&line.file))
-            {
-                functions.extend(self.catalog.neighbours(id));
-            }
-        }
-        // Ids depend on the order in which workers have met the objects.
-        let mut functions = Vec::from_iter(functions);
-        functions.sort_by_cached_key(|&id| self.catalog.function(id).object.clone());
-
-        let mut files = Files::default();
-        for id in functions {
-            let stretches = ran.get(&id).map_or(&[][..], Vec::as_slice);
-            let counts = counts_of(id, stretches, &mut self.catalog);
-            files.add_function(id, counts, calls.get(&id).copied().unwrap_or(0), &mut self.catalog);
-        }
-        files.0.into_values().collect()
+/// Every source file of the objects in which a function ran whose own file `is_wanted`, in order of their paths.
+/// The workers must have counted instructions.
+pub fn coverage(profile: &mut Profile, is_wanted: impl Fn(&str) -> bool) -> Vec<FileCoverage> {
+    let mut calls = FxHashMap::<FunctionId, u64>::default();
+    for ((id, _), own, _) in profile.by_function() {
+        *calls.entry(id).or_default() += own.calls;
     }
+    let ran = stretches_by_function(&profile.executions, &profile.selection);
+    let mut functions = BTreeSet::new();
+    for &id in ran.keys() {
+        if !functions.contains(&id)
+            && profile.catalog.has_lines(id)
+            && profile.catalog.levels(Place { function: id, offset: 0 })[0]
+                .line
+                .as_ref()
+                .is_some_and(|line| is_wanted(&line.file))
+        {
+            functions.extend(profile.catalog.neighbours(id));
+        }
+    }
+    // Ids depend on the order in which workers have met the objects.
+    let mut functions = Vec::from_iter(functions);
+    functions.sort_by_cached_key(|&id| profile.catalog.function(id).object.clone());
+
+    let mut files = Files::default();
+    for id in functions {
+        let stretches = ran.get(&id).map_or(&[][..], Vec::as_slice);
+        let counts = counts_of(id, stretches, &mut profile.catalog);
+        files.add_function(id, counts, calls.get(&id).copied().unwrap_or(0), &mut profile.catalog);
+    }
+    files.0.into_values().collect()
 }

@@ -3,6 +3,8 @@
 //! Their instructions are exact. The trace has too few timestamps to time them, so they get a share of the time of the
 //! real function that holds them, by their instructions.
 
+use std::cell::RefCell;
+
 use rustc_hash::FxHashMap;
 
 use crate::code::{Catalog, FunctionId, Place, Spot};
@@ -11,7 +13,8 @@ use crate::units::{Address, Nanos};
 use crate::x86;
 
 /// The rows of the inlined functions so far.
-pub struct Inlined {
+#[derive(Default)]
+struct Inlined {
     /// What has run of each real function, and how often.
     spots: FxHashMap<FunctionId, Vec<(Spot, u64)>>,
     /// Each row with its instructions in each host.
@@ -27,7 +30,7 @@ struct Part {
 
 impl Inlined {
     /// Moves what was inlined into the function `id` out of its row, which is `host`.
-    pub fn take_from(&mut self, host: &mut FunctionTotals, id: FunctionId, catalog: &mut Catalog) {
+    fn take_from(&mut self, host: &mut FunctionTotals, id: FunctionId, catalog: &mut Catalog) {
         host.inlining = Some(Inlining { hosts: Vec::new(), instructions: host.instructions });
         let parts = self.parts_of(id, catalog);
         // Guests that run the same code have a row each, but share their counts.
@@ -79,7 +82,7 @@ impl Inlined {
         parts
     }
 
-    pub fn into_rows(self) -> impl Iterator<Item = FunctionTotals> {
+    fn into_rows(self) -> impl Iterator<Item = FunctionTotals> {
         self.rows.into_values().map(|(mut row, mut hosts)| {
             hosts.sort_by(|a, b| (b.0, &a.1).cmp(&(a.0, &b.1)));
             let hosts = hosts.into_iter().take(MAX_HOSTS).map(|(_, name)| name).collect();
@@ -89,48 +92,51 @@ impl Inlined {
     }
 }
 
-impl Profile {
-    pub fn inlined(&self) -> Inlined {
-        let tree = &self.tree;
-        let in_tree = tree.nodes().filter_map(|node| {
-            let spot = tree.edge(node).as_spot()?;
-            let times = tree.own(node).instructions.checked_div(spot.instructions.into())?;
-            Some((tree.function(tree.parent(node))?, spot, times))
-        });
-        let counted = self.instructions.spots().filter(|_| !self.has_lines);
-        let mut spots = FxHashMap::<FunctionId, Vec<_>>::default();
-        for (function, spot, times) in
-            in_tree.chain(counted).filter(|&(_, spot, times)| times != 0 && spot.instructions != 0)
-        {
-            spots.entry(function).or_default().push((spot, times));
-        }
-        Inlined { spots, rows: FxHashMap::default() }
+/// The report, with a row for each inlined function. It needs the detail of instructions, or that of lines.
+pub fn inlined_report(profile: &mut Profile) -> Report {
+    let tree = &profile.tree;
+    let in_tree = tree.nodes().filter_map(|node| {
+        let spot = tree.edge(node).as_spot()?;
+        let times = tree.own(node).instructions.checked_div(spot.instructions.into())?;
+        Some((tree.function(tree.parent(node))?, spot, times))
+    });
+    let counted = profile.executions.iter().filter(|_| !profile.has_lines).map(|(stretch, times)| {
+        (stretch.place.function, Spot { offset: stretch.place.offset, instructions: stretch.instructions }, times.ran)
+    });
+    let mut spots = FxHashMap::<FunctionId, Vec<_>>::default();
+    for (function, spot, times) in
+        in_tree.chain(counted).filter(|&(_, spot, times)| times != 0 && spot.instructions != 0)
+    {
+        spots.entry(function).or_default().push((spot, times));
     }
+    let inlined = RefCell::new(Inlined { spots, ..Inlined::default() });
+    let edit = |row: &mut _, id, catalog: &mut _| inlined.borrow_mut().take_from(row, id, catalog);
+    profile.report_with(edit, || inlined.take().into_rows().collect())
+}
 
-    /// The real functions of `report` that have a tenth of its instructions or more.
-    fn busy<'a>(&mut self, report: &'a Report) -> Vec<(FunctionId, &'a FunctionTotals)> {
-        let ids: Vec<FunctionId> = self.by_function().into_iter().map(|((id, _), ..)| id).collect();
-        let busy = report.functions.iter().take_while(|row| row.instructions > report.totals.instructions / 10);
-        let with_id = |row: &'a FunctionTotals| {
-            let is_row = |id: &&FunctionId| {
-                let function = self.catalog.function(**id);
-                function.address == row.address && function.object == row.object
-            };
-            Some((*ids.iter().find(is_row)?, row))
+/// The real functions of `report` that have a tenth of its instructions or more.
+fn busy<'a>(profile: &mut Profile, report: &'a Report) -> Vec<(FunctionId, &'a FunctionTotals)> {
+    let ids: Vec<FunctionId> = profile.by_function().into_iter().map(|((id, _), ..)| id).collect();
+    let busy = report.functions.iter().take_while(|row| row.instructions > report.totals.instructions / 10);
+    let with_id = |row: &'a FunctionTotals| {
+        let is_row = |id: &&FunctionId| {
+            let function = profile.catalog.function(**id);
+            function.address == row.address && function.object == row.object
         };
-        busy.filter(|row| !row.is_inlined()).filter_map(with_id).collect()
-    }
+        Some((*ids.iter().find(is_row)?, row))
+    };
+    busy.filter(|row| !row.is_inlined()).filter_map(with_id).collect()
+}
 
-    /// The first of the busiest functions of `report` whose code is mostly that of inlined ones.
-    pub fn mostly_inlined<'a>(&mut self, report: &'a Report) -> Option<&'a FunctionTotals> {
-        self.busy(report).into_iter().find(|&(id, _)| is_mostly_inlined(id, &mut self.catalog)).map(|(_, row)| row)
-    }
+/// The first of the busiest functions of `report` whose code is mostly that of inlined ones.
+pub fn mostly_inlined<'a>(profile: &mut Profile, report: &'a Report) -> Option<&'a FunctionTotals> {
+    busy(profile, report).into_iter().find(|&(id, _)| is_mostly_inlined(id, &mut profile.catalog)).map(|(_, row)| row)
+}
 
-    /// The object of the busiest function, if that has no DWARF.
-    pub fn busy_object_without_lines(&mut self, report: &Report) -> Option<String> {
-        let &(id, row) = self.busy(report).first().filter(|&&(_, row)| std::ptr::eq(row, &report.functions[0]))?;
-        (!self.catalog.has_lines(id) && !row.space.is_kernel()).then(|| row.object.clone())
-    }
+/// The object of the busiest function, if that has no DWARF.
+pub fn busy_object_without_lines(profile: &mut Profile, report: &Report) -> Option<String> {
+    let &(id, row) = busy(profile, report).first().filter(|&&(_, row)| std::ptr::eq(row, &report.functions[0]))?;
+    (!profile.catalog.has_lines(id) && !row.space.is_kernel()).then(|| row.object.clone())
 }
 
 /// By its text, since a plain report does not know which of that has run.

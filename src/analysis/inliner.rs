@@ -82,10 +82,6 @@ impl<'a> Inliner<'a> {
 }
 
 impl Observer for Inliner<'_> {
-    fn follows_stays(&self) -> bool {
-        true
-    }
-
     fn pass(&mut self, &Passage { function, spot, depth, mut start, ticks }: &Passage, info: &mut ThreadInfo<'_>) {
         let (mut ticks_left, mut instructions_left) = (ticks.0, u64::from(spot.instructions));
         for (levels, instructions) in info.catalog.levels_in(function, spot).iter() {

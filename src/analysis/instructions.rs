@@ -1,4 +1,4 @@
-//! Exact counts for single instructions and source lines.
+//! Exact counts for single instructions and source lines. They need the detail of instructions.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -7,7 +7,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 
 use crate::code::{
-    Catalog, Function, FunctionId, Language, ObjectId, Pattern, Place, SourceFrame, SourceLine, Spot, short_names,
+    Catalog, Function, FunctionId, Language, ObjectId, Pattern, Place, SourceFrame, SourceLine, short_names,
 };
 use crate::flow::{Executions, Stretch, Times};
 use crate::profile::Profile;
@@ -53,14 +53,8 @@ pub struct LineTotals {
     pub instructions: u64,
 }
 
-#[derive(Debug, Default)]
-pub struct Instructions {
-    executions: Executions,
-    patched: FxHashSet<(ObjectId, FileOffset)>,
-}
-
 /// The counts of each instruction of a function, by its offset and its bytes.
-pub type Counts = BTreeMap<(u32, Vec<u8>), (Mode, Times)>;
+pub type InstructionCounts = BTreeMap<(u32, Vec<u8>), (Mode, Times)>;
 
 /// Each instruction of `stretch`, with its offset in the function.
 fn instructions_of(stretch: &Stretch, times: Times) -> impl Iterator<Item = (u32, &[u8], Times)> {
@@ -72,7 +66,7 @@ fn instructions_of(stretch: &Stretch, times: Times) -> impl Iterator<Item = (u32
 }
 
 /// Adds the instructions of a function's `bytes` that never ran, without overlapping those that did.
-fn add_unexecuted(counts: &mut Counts, bytes: &[u8], default_mode: Mode) {
+fn add_unexecuted(counts: &mut InstructionCounts, bytes: &[u8], default_mode: Mode) {
     // Code without symbols can be one function of any size.
     const MAX_BYTES: usize = 256 << 10;
     let mode = counts.values().next().map_or(default_mode, |&(mode, _)| mode);
@@ -95,8 +89,8 @@ fn add_unexecuted(counts: &mut Counts, bytes: &[u8], default_mode: Mode) {
 }
 
 /// Every instruction of the function `id`, of which `stretches` have run.
-pub fn counts_of(id: FunctionId, stretches: &[(&Stretch, Times)], catalog: &mut Catalog) -> Counts {
-    let mut counts = Counts::new();
+pub fn counts_of(id: FunctionId, stretches: &[(&Stretch, Times)], catalog: &mut Catalog) -> InstructionCounts {
+    let mut counts = InstructionCounts::new();
     for &(stretch, times) in stretches {
         for (offset, bytes, times) in instructions_of(stretch, times) {
             counts.entry((offset, bytes.to_vec())).or_insert((stretch.mode, Times::default())).1 += times;
@@ -118,121 +112,108 @@ pub fn target_of(insn: Insn, place: Place, catalog: &mut Catalog) -> Option<Stri
     }
 }
 
-impl Instructions {
-    pub fn note_patch(&mut self, object: ObjectId, offset: FileOffset) {
-        self.patched.insert((object, offset));
+/// What ran of each function in the selected spaces.
+pub fn stretches_by_function<'a>(
+    executions: &'a Executions,
+    selection: &Selection,
+) -> BTreeMap<FunctionId, Vec<(&'a Stretch, Times)>> {
+    let mut functions = FxHashMap::<FunctionId, Vec<_>>::default();
+    for (stretch, times) in executions.iter() {
+        functions.entry(stretch.place.function).or_default().push((stretch, times));
     }
+    functions.into_iter().filter(|(id, _)| selection.has_space(id.space())).collect()
+}
 
-    /// Each block that has run, and how often.
-    pub fn spots(&self) -> impl Iterator<Item = (FunctionId, Spot, u64)> {
-        self.executions.iter().map(|(&Stretch { place, instructions, .. }, times)| {
-            (place.function, Spot { offset: place.offset, instructions }, times.ran)
-        })
-    }
-
-    /// What ran of each function in the selected spaces.
-    pub fn by_function(&self, selection: &Selection) -> BTreeMap<FunctionId, Vec<(&Stretch, Times)>> {
-        let mut functions = FxHashMap::<FunctionId, Vec<_>>::default();
-        for (stretch, times) in self.executions.iter() {
-            functions.entry(stretch.place.function).or_default().push((stretch, times));
+fn annotate(
+    id: FunctionId,
+    stretches: &[(&Stretch, Times)],
+    patched: &FxHashSet<(ObjectId, FileOffset)>,
+    catalog: &mut Catalog,
+) -> Annotation {
+    let mut counts = counts_of(id, stretches, catalog);
+    let function = Arc::clone(catalog.function(id));
+    let mut disassembler = Disassembler::default();
+    let describe = |((offset, bytes), (mode, times)): ((u32, Vec<u8>), (Mode, Times))| {
+        let place = Place { function: id, offset };
+        let address = Address(function.address.0).plus(place.signed_offset() as u64);
+        let insn = Reader::new(&bytes, mode).read().ok();
+        let is_conditional = insn.is_some_and(|insn| insn.class == Class::Conditional);
+        let levels = catalog.levels(place);
+        AnnotatedInstruction {
+            address: address.to_string(),
+            text: disassembler.text(address, &bytes, mode).to_owned(),
+            count: times.ran,
+            taken: is_conditional.then_some(times.taken),
+            patchable: catalog.patchable(place),
+            patched: catalog.origin(place).is_some_and(|site| patched.contains(&site)),
+            source: levels.last().and_then(|level| Some(level.line.as_ref()?.to_string())),
+            inlined: levels[1..].iter().map(|level| catalog.function(level.function).name.shortest()).collect(),
+            target: insn.and_then(|insn| target_of(insn, place, catalog)),
         }
-        functions.into_iter().filter(|(id, _)| selection.has_space(id.space())).collect()
-    }
+    };
+    let in_padding = counts.split_off(&(1 << 31, Vec::new()));
+    let instructions: Vec<AnnotatedInstruction> = in_padding.into_iter().chain(counts).map(describe).collect();
+    let total = instructions.iter().map(|instruction| instruction.count).sum();
+    Annotation { function: function.label(), object: function.object.clone(), total, instructions }
+}
 
-    fn annotate(&self, id: FunctionId, stretches: &[(&Stretch, Times)], catalog: &mut Catalog) -> Annotation {
-        let mut counts = counts_of(id, stretches, catalog);
-        let function = Arc::clone(catalog.function(id));
-        let mut disassembler = Disassembler::default();
-        let describe = |((offset, bytes), (mode, times)): ((u32, Vec<u8>), (Mode, Times))| {
-            let place = Place { function: id, offset };
-            let address = Address(function.address.0).plus(place.signed_offset() as u64);
-            let insn = Reader::new(&bytes, mode).read().ok();
-            let is_conditional = insn.is_some_and(|insn| insn.class == Class::Conditional);
-            let levels = catalog.levels(place);
-            AnnotatedInstruction {
-                address: address.to_string(),
-                text: disassembler.text(address, &bytes, mode).to_owned(),
-                count: times.ran,
-                taken: is_conditional.then_some(times.taken),
-                patchable: catalog.patchable(place),
-                patched: catalog.origin(place).is_some_and(|site| self.patched.contains(&site)),
-                source: levels.last().and_then(|level| Some(level.line.as_ref()?.to_string())),
-                inlined: levels[1..].iter().map(|level| catalog.function(level.function).name.shortest()).collect(),
-                target: insn.and_then(|insn| target_of(insn, place, catalog)),
+/// Each function that `pattern` names and that ran, the busiest first.
+pub fn annotations(profile: &mut Profile, pattern: &Pattern) -> Vec<Annotation> {
+    let mut all = Vec::new();
+    for (id, stretches) in stretches_by_function(&profile.executions, &profile.selection) {
+        if pattern.matches(profile.catalog.function(id)) {
+            all.push(annotate(id, &stretches, &profile.patched, &mut profile.catalog));
+        }
+    }
+    all.sort_by(|a, b| (b.total, &a.function).cmp(&(a.total, &b.function)));
+    all
+}
+
+/// Calls `visit` with the function, the address and the count of each instruction that ran, and with how often it
+/// was taken if it is a conditional branch.
+pub fn for_each_instruction(profile: &mut Profile, mut visit: impl FnMut(&Function, ObjectAddress, u64, Option<u64>)) {
+    let mut all = Vec::from_iter(stretches_by_function(&profile.executions, &profile.selection));
+    all.sort_by_cached_key(|&(id, _)| profile.catalog.function(id).object.clone());
+    for (id, stretches) in all {
+        for ((offset, bytes), (mode, times)) in counts_of(id, &stretches, &mut profile.catalog) {
+            let function = profile.catalog.function(id);
+            let address = function.address.0.wrapping_add_signed(Place { function: id, offset }.signed_offset());
+            let is_conditional = Reader::new(&bytes, mode).read().is_ok_and(|insn| insn.class == Class::Conditional);
+            if times.ran != 0 {
+                visit(function, ObjectAddress(address), times.ran, is_conditional.then_some(times.taken));
             }
-        };
-        let in_padding = counts.split_off(&(1 << 31, Vec::new()));
-        let instructions: Vec<AnnotatedInstruction> = in_padding.into_iter().chain(counts).map(describe).collect();
-        let total = instructions.iter().map(|instruction| instruction.count).sum();
-        Annotation { function: function.label(), object: function.object.clone(), total, instructions }
+        }
     }
 }
 
-/// These views are empty unless the workers have counted instructions.
-impl Profile {
-    pub fn add_executions(&mut self, executions: Executions) {
-        self.instructions.executions.absorb(executions);
-    }
-
-    /// Each function that `pattern` names and that ran, the busiest first.
-    pub fn annotations(&mut self, pattern: &Pattern) -> Vec<Annotation> {
-        let mut all = Vec::new();
-        for (id, stretches) in self.instructions.by_function(&self.selection) {
-            if pattern.matches(self.catalog.function(id)) {
-                all.push(self.instructions.annotate(id, &stretches, &mut self.catalog));
-            }
+/// The busiest first.
+pub fn lines(profile: &mut Profile) -> Vec<LineTotals> {
+    let mut sums = BTreeMap::<(Option<SourceLine>, Arc<str>), u64>::new();
+    let mut languages = FxHashMap::<Arc<str>, Language>::default();
+    for (id, stretches) in stretches_by_function(&profile.executions, &profile.selection) {
+        let label: Arc<str> = profile.catalog.function(id).label().into();
+        languages.insert(Arc::clone(&label), profile.catalog.function(id).name.language);
+        let mut without_line: u64 =
+            stretches.iter().map(|(stretch, times)| u64::from(stretch.instructions) * times.ran).sum();
+        let with_lines = if profile.catalog.has_lines(id) { &stretches[..] } else { &[] };
+        for (offset, _, times) in with_lines.iter().flat_map(|&(stretch, times)| instructions_of(stretch, times)) {
+            let innermost = profile.catalog.source(Place { function: id, offset }).into_iter().next();
+            let Some(SourceFrame { function, line: line @ Some(_) }) = innermost else { continue };
+            let name = Arc::clone(function.as_ref().map_or(&label, |name| &name.text));
+            languages.extend(function.map(|function| (Arc::clone(&name), function.language)));
+            *sums.entry((line, name)).or_default() += times.ran;
+            without_line -= times.ran;
         }
-        all.sort_by(|a, b| (b.total, &a.function).cmp(&(a.total, &b.function)));
-        all
-    }
-
-    /// Calls `visit` with the function, the address and the count of each instruction that ran, and with how often it
-    /// was taken if it is a conditional branch.
-    pub fn for_each_instruction(&mut self, mut visit: impl FnMut(&Function, ObjectAddress, u64, Option<u64>)) {
-        let mut all = Vec::from_iter(self.instructions.by_function(&self.selection));
-        all.sort_by_cached_key(|&(id, _)| self.catalog.function(id).object.clone());
-        for (id, stretches) in all {
-            for ((offset, bytes), (mode, times)) in counts_of(id, &stretches, &mut self.catalog) {
-                let function = self.catalog.function(id);
-                let address = function.address.0.wrapping_add_signed(Place { function: id, offset }.signed_offset());
-                let is_conditional =
-                    Reader::new(&bytes, mode).read().is_ok_and(|insn| insn.class == Class::Conditional);
-                if times.ran != 0 {
-                    visit(function, ObjectAddress(address), times.ran, is_conditional.then_some(times.taken));
-                }
-            }
+        if without_line != 0 {
+            *sums.entry((None, label)).or_default() += without_line;
         }
     }
-
-    /// The busiest first.
-    pub fn lines(&mut self) -> Vec<LineTotals> {
-        let mut sums = BTreeMap::<(Option<SourceLine>, Arc<str>), u64>::new();
-        let mut languages = FxHashMap::<Arc<str>, Language>::default();
-        for (id, stretches) in self.instructions.by_function(&self.selection) {
-            let label: Arc<str> = self.catalog.function(id).label().into();
-            languages.insert(Arc::clone(&label), self.catalog.function(id).name.language);
-            let mut without_line: u64 =
-                stretches.iter().map(|(stretch, times)| u64::from(stretch.instructions) * times.ran).sum();
-            let with_lines = if self.catalog.has_lines(id) { &stretches[..] } else { &[] };
-            for (offset, _, times) in with_lines.iter().flat_map(|&(stretch, times)| instructions_of(stretch, times)) {
-                let innermost = self.catalog.source(Place { function: id, offset }).into_iter().next();
-                let Some(SourceFrame { function, line: line @ Some(_) }) = innermost else { continue };
-                let name = Arc::clone(function.as_ref().map_or(&label, |name| &name.text));
-                languages.extend(function.map(|function| (Arc::clone(&name), function.language)));
-                *sums.entry((line, name)).or_default() += times.ran;
-                without_line -= times.ran;
-            }
-            if without_line != 0 {
-                *sums.entry((None, label)).or_default() += without_line;
-            }
-        }
-        let names = short_names(sums.keys().map(|(_, name)| (&**name, languages[name])));
-        let mut lines = Vec::new();
-        for (((line, function), instructions), short_name) in sums.into_iter().zip(names) {
-            let (file, line) = line.map(|line| (line.file.to_string(), line.number)).unzip();
-            lines.push(LineTotals { file, line, function: function.to_string(), short_name, instructions });
-        }
-        lines.sort_by_key(|line| u64::MAX - line.instructions);
-        lines
+    let names = short_names(sums.keys().map(|(_, name)| (&**name, languages[name])));
+    let mut lines = Vec::new();
+    for (((line, function), instructions), short_name) in sums.into_iter().zip(names) {
+        let (file, line) = line.map(|line| (line.file.to_string(), line.number)).unzip();
+        lines.push(LineTotals { file, line, function: function.to_string(), short_name, instructions });
     }
+    lines.sort_by_key(|line| u64::MAX - line.instructions);
+    lines
 }

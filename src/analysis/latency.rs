@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 use crate::code::{Catalog, Function, FunctionId, Pattern};
-use crate::profile::{ByFunction, Matcher};
+use crate::profile::{ByFunction, Matcher, as_text};
 use crate::pt::clock::Conversion;
 use crate::stacks::{Call, Fate, Observer, ThreadInfo};
 use crate::stream::ProbedCall;
@@ -84,7 +84,7 @@ pub struct Latency {
     /// The other names whose calls these are.
     pub aliases: Vec<String>,
     pub object: String,
-    #[serde(serialize_with = "crate::profile::as_text")]
+    #[serde(serialize_with = "as_text")]
     pub address: ObjectAddress,
     /// How many calls were seen from entry to exit. The times are of these calls alone.
     pub count: u64,

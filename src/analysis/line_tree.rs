@@ -1,8 +1,10 @@
 //! The tree of stacks in the source's terms: each frame is a line of a function, real or inlined.
+//!
+//! It needs the detail of lines.
 
 use rustc_hash::FxHashMap;
 
-use super::sums::StackFrame;
+use super::stack_views::StackFrame;
 use crate::code::{Catalog, Level, Place, SourceLine};
 use crate::profile::Profile;
 use crate::stacks::{Counts, Edge, Label, Node, Tree};
@@ -45,7 +47,7 @@ pub struct LineTree {
     pub nodes: Vec<LineNode>,
 }
 
-struct Builder<'a> {
+struct LineTreeBuilder<'a> {
     built: LineTree,
     positions: FxHashMap<(Edge, Option<SourceLine>), u32>,
     nodes: FxHashMap<(Option<u32>, u32), u32>,
@@ -56,7 +58,7 @@ struct Builder<'a> {
     inlined_code: InlinedCode,
 }
 
-impl Builder<'_> {
+impl LineTreeBuilder<'_> {
     fn frame(&mut self, edge: Edge) -> Option<&StackFrame> {
         self.frames.entry(edge).or_insert_with(|| StackFrame::of(edge, self.tree, self.catalog)).as_ref()
     }
@@ -149,31 +151,28 @@ impl LineTree {
     }
 }
 
-/// These need the detail of lines.
-impl Profile {
-    pub fn line_tree(&mut self, inlined_code: InlinedCode) -> LineTree {
-        let builder = Builder {
-            built: LineTree::default(),
-            positions: FxHashMap::default(),
-            nodes: FxHashMap::default(),
-            frames: FxHashMap::default(),
-            tree: &self.tree,
-            catalog: &mut self.catalog,
-            inlined_code,
-        };
-        builder.build()
-    }
+pub fn line_tree(profile: &mut Profile, inlined_code: InlinedCode) -> LineTree {
+    let builder = LineTreeBuilder {
+        built: LineTree::default(),
+        positions: FxHashMap::default(),
+        nodes: FxHashMap::default(),
+        frames: FxHashMap::default(),
+        tree: &profile.tree,
+        catalog: &mut profile.catalog,
+        inlined_code,
+    };
+    builder.build()
+}
 
-    /// Makes inlined functions frames of the stacks. The stream must have ended, and its report have been made.
-    pub fn inline_stacks(&mut self) {
-        let lines = self.line_tree(InlinedCode::Apart);
-        self.tree = self.tree.emptied();
-        let mut nodes = Vec::with_capacity(lines.nodes.len());
-        for &LineNode { parent, position, counts } in &lines.nodes {
-            let parent = parent.map_or(Node::TOP, |parent| nodes[parent as usize]);
-            let node = self.tree.child(parent, lines.positions[position as usize].edge);
-            self.tree.counts(node).add(counts);
-            nodes.push(node);
-        }
+/// Makes inlined functions frames of the stacks. The stream must have ended, and its report have been made.
+pub fn inline_stacks(profile: &mut Profile) {
+    let lines = line_tree(profile, InlinedCode::Apart);
+    profile.tree = profile.tree.emptied();
+    let mut nodes = Vec::with_capacity(lines.nodes.len());
+    for &LineNode { parent, position, counts } in &lines.nodes {
+        let parent = parent.map_or(Node::TOP, |parent| nodes[parent as usize]);
+        let node = profile.tree.child(parent, lines.positions[position as usize].edge);
+        profile.tree.counts(node).add(counts);
+        nodes.push(node);
     }
 }

@@ -68,10 +68,6 @@ impl Finder {
 }
 
 impl Observer for Finder {
-    fn follows_stays(&self) -> bool {
-        true
-    }
-
     fn enter(&mut self, stay: &Stay, info: &mut ThreadInfo<'_>) {
         if self.matcher.matches(stay.function, info.catalog) {
             self.probed.enter(stay, info);

@@ -10,7 +10,7 @@ use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 use super::comparison::{Account, Kind};
-use super::sums::StackFrame;
+use super::stack_views::StackFrame;
 use crate::code::{Catalog, Space};
 use crate::pt::clock::Conversion;
 use crate::stacks::{Node, Peer, Reason, Tree, Waker};

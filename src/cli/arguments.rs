@@ -182,7 +182,7 @@ impl Under {
     /// Says why nothing is left, if the function did not run.
     pub fn explain_absence(&self, profile: &mut Profile) {
         for pattern in self.under.iter().cloned().chain(profile.setup.under.as_deref().map(Pattern::from)).take(1) {
-            if !profile.has_entered_region() {
+            if !profile.has_entered_region {
                 let absence = Absence::of(&pattern, &profile.catalog.objects());
                 super::say(format_args!("warning: nothing is left: {}", absence_words(&pattern, &absence, false)));
             }

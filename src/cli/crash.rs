@@ -14,10 +14,6 @@ const MAX_CALLS: usize = 6;
 struct LastCalls(VecDeque<std::sync::Arc<str>>);
 
 impl Observer for LastCalls {
-    fn follows_stays(&self) -> bool {
-        true
-    }
-
     fn enter(&mut self, stay: &Stay, info: &mut ThreadInfo<'_>) {
         let function = info.catalog.function(stay.function);
         if stay.opening == Boundary::Seen && stay.function.space() == Space::User && !function.is_plt_stub() {
@@ -36,7 +32,7 @@ pub fn add_last_calls(report: &mut Report, input: &Input) {
         input.decode_again(
             (tid, &[]),
             crash.calls_since.unwrap_or_default()..Nanos::NEVER,
-            Detail::AllCalls,
+            Detail::ALL_CALLS,
             &mut calls,
         );
         crash.last_calls = calls.0.iter().map(ToString::to_string).collect();

@@ -70,8 +70,8 @@ impl Arguments {
     /// Also returns what was traced, and whether the kernel was.
     fn read(&self, path: &Path) -> Result<(Report, String, bool)> {
         let input = Input::of(path, self.under.clone(), self.decoding.clone(), self.spaces.space.clone());
-        let mut recording = input.open_flow()?;
-        let detail = self.naming.prepare(&mut recording, Detail::Functions);
+        let recording = input.open_flow()?;
+        let detail = self.naming.prepare(&recording, Detail::FUNCTIONS);
         let mut profile = input.decode(recording, detail, &mut ());
         Ok((self.naming.report(&mut profile, self.json), profile.setup.target, profile.setup.traces_kernel))
     }

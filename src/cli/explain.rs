@@ -41,7 +41,7 @@ const MAX_LOOKS: usize = 3;
 fn add_work_of_counterpart(waiting: &mut Waiting, input: &Input, naming: Naming, has_guests: bool) {
     const MAX_FUNCTIONS: usize = 5;
     let Some(thread) = &mut waiting.thread else { return };
-    let detail = if naming.inline { Detail::Lines } else { Detail::Functions };
+    let detail = if naming.inline { Detail::LINES } else { Detail::FUNCTIONS };
     let spaces = if has_guests { &thread.spaces()[..] } else { &[] };
     let Some(mut profile) = input.decode_again((thread.tid, spaces), waiting.longest_ns.clone(), detail, &mut ())
     else {

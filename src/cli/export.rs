@@ -9,7 +9,7 @@ use clap::{Args, ValueEnum};
 use super::input::{Input, Spaces, clock};
 use super::names::Naming;
 use super::{say, tell_caveats, values};
-use crate::analysis::{FileCoverage, InlinedCode};
+use crate::analysis::{FileCoverage, InlinedCode, coverage, inline_stacks, line_tree};
 use crate::privilege::{User, create_file};
 use crate::profile::Profile;
 use crate::stacks::Detail;
@@ -83,23 +83,23 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     let Arguments { format, naming, ref input, .. } = arguments;
     let output = arguments.output.as_deref().filter(|&path| path != "-" && path != "/dev/stdout");
     input.source.begin_reading(&input.decoding, output)?;
-    let mut recording = input.open_flow()?;
+    let recording = input.open_flow()?;
     let mut perfetto = None;
     if arguments.format == Format::Perfetto {
         let clock = clock(&recording, "a timeline")?;
         perfetto = Some(PerfettoTrace::new(clock, arguments.min_duration, arguments.max_size));
     }
     if format == Format::Lcov {
-        recording.counts_instructions = true;
         ensure!(
             recording.selection.under.is_none() && (recording.setup.under.is_none() || recording.setup.is_gated),
             "coverage counts all that was traced, and cannot keep to --under; leave that out, and use --time or --tid"
         );
     }
     let detail = match format {
-        Format::Pprof | Format::Callgrind => Detail::Lines,
-        Format::Folded | Format::Svg => naming.prepare(&mut recording, Detail::Stacks),
-        Format::Lcov | Format::Perfetto => Detail::Functions,
+        Format::Pprof | Format::Callgrind => Detail::LINES,
+        Format::Folded | Format::Svg => naming.prepare(&recording, Detail::STACKS),
+        Format::Lcov => Detail::FUNCTIONS.with_instructions(),
+        Format::Perfetto => Detail::ALL_CALLS,
     };
     let mut profile = match &mut perfetto {
         Some(trace) => naming.follow_stays(input, recording, trace),
@@ -108,21 +108,24 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     let report = naming.report(&mut profile, false);
     let summary = format!("source: {}; {}", source_label(report.source), totals_line(&report));
     let comments: Vec<String> = [summary.clone()].into_iter().chain(report.gaps.iter().map(gap_line)).collect();
-    let coverage = if format == Format::Lcov { coverage(&mut profile, arguments.all_sources)? } else { Vec::new() };
+    let files = if format == Format::Lcov { covered_files(&mut profile, arguments.all_sources)? } else { Vec::new() };
     if naming.inline && matches!(format, Format::Folded | Format::Svg) {
-        profile.inline_stacks();
+        inline_stacks(&mut profile);
     }
     let clock = profile.setup.clock();
     let write = |out: &mut dyn Write| -> io::Result<()> {
         let mut out = BufWriter::new(out);
         match (perfetto, arguments.format) {
             (Some(trace), _) => tell_dropped(trace.write(&mut out)?, &arguments),
-            (_, Format::Pprof) => pprof::write(&mut out, &profile.line_tree(InlinedCode::Apart), clock, &comments)?,
+            (_, Format::Pprof) => {
+                pprof::write(&mut out, &line_tree(&mut profile, InlinedCode::Apart), clock, &comments)?
+            }
             (_, Format::Callgrind) => {
-                let tree = profile.line_tree(if naming.inline { InlinedCode::Apart } else { InlinedCode::InHost });
+                let tree =
+                    line_tree(&mut profile, if naming.inline { InlinedCode::Apart } else { InlinedCode::InHost });
                 callgrind::write(&mut out, &tree, &profile.setup.target, clock, &comments)?;
             }
-            (_, Format::Lcov) => lcov::write(&mut out, &coverage)?,
+            (_, Format::Lcov) => lcov::write(&mut out, &files)?,
             (_, Format::Svg) => flame::write(&mut out, &mut profile, &report, &summary)?,
             _ => folded::write(&mut out, &mut profile, &report.short_names())?,
         }
@@ -142,9 +145,9 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
 }
 
 /// genhtml stops at a source that it cannot read, as a rule one of a library with a debug package.
-fn coverage(profile: &mut Profile, keeps_all: bool) -> Result<Vec<FileCoverage>> {
+fn covered_files(profile: &mut Profile, keeps_all: bool) -> Result<Vec<FileCoverage>> {
     let is_wanted = |path: &str| keeps_all || Path::new(path).is_file();
-    let mut files = profile.coverage(is_wanted);
+    let mut files = coverage(profile, is_wanted);
     ensure!(
         !files.is_empty(),
         "no code that ran has lines{}; build it with -g, and record again",

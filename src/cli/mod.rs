@@ -156,7 +156,9 @@ fn stdout() -> io::BufWriter<io::StdoutLock<'static>> {
 }
 
 /// For output whose format has no place for them.
-fn tell_caveats(Report { source, gaps, warnings, totals, .. }: &Report) {
+fn tell_caveats(report: &Report) {
+    let Report { source, gaps, warnings, totals, .. } = report;
+    table::doubt_lines(report).iter().for_each(say);
     if *source == Source::Software {
         say(format_args!("source: {}", source_label(*source)));
     }

@@ -4,7 +4,7 @@ use anyhow::{Result, bail};
 use clap::Args;
 
 use super::input::Input;
-use crate::analysis::Inliner;
+use crate::analysis::{Inliner, busy_object_without_lines, inlined_report};
 use crate::code::{Absence, Pattern};
 use crate::profile::{Profile, Report};
 use crate::session::Recording;
@@ -30,28 +30,32 @@ pub struct Naming {
 
 impl Naming {
     /// What to decode `recording` with, for a view that needs `detail` without inlined functions.
-    pub fn prepare(self, recording: &mut Recording, detail: Detail) -> Detail {
-        // The counters of the fast path know nothing of stacks.
-        let is_by_stack = detail.has_stacks() || !recording.selection.patterns_under(&recording.setup).is_empty();
-        recording.counts_instructions |= self.inline && !is_by_stack;
-        if self.inline && is_by_stack { detail.with_lines() } else { detail }
+    pub fn prepare(self, recording: &Recording, detail: Detail) -> Detail {
+        match self.inline {
+            false => detail,
+            // Counting instructions is far cheaper than following lines, but knows nothing of stacks.
+            true if detail.has_stacks() || !recording.selection.patterns_under(&recording.setup).is_empty() => {
+                detail.with_lines()
+            }
+            true => detail.with_instructions(),
+        }
     }
 
     /// Decodes `recording` for an observer of all stays.
     pub fn follow_stays(self, input: &Input, recording: Recording, observer: &mut dyn Observer) -> Profile {
         match self.inline {
-            true => input.decode(recording, Detail::AllLines, &mut Inliner::new(observer)),
-            false => input.decode(recording, Detail::AllCalls, observer),
+            true => input.decode(recording, Detail::ALL_CALLS.with_lines(), &mut Inliner::new(observer)),
+            false => input.decode(recording, Detail::ALL_CALLS, observer),
         }
     }
 
     pub fn report(self, profile: &mut Profile, is_json: bool) -> Report {
-        let mut report = if self.inline { profile.inlined_report() } else { profile.report() };
+        let mut report = if self.inline { inlined_report(profile) } else { profile.report() };
         if !is_json {
             self.apply(&mut report);
         }
         if self.inline
-            && let Some(object) = profile.busy_object_without_lines(&report)
+            && let Some(object) = busy_object_without_lines(profile, &report)
         {
             report.warnings.push(format!(
                 "{object} has no debug information, so its inlined functions are not known; build it with -g, or install its debug package"

@@ -119,7 +119,7 @@ pub fn run(arguments: Arguments) -> Result<u8> {
 /// Decodes the recording at `path`, in which a process has crashed.
 fn tell_crash(signal: FatalSignal, path: &Path, decoding: Decoding) {
     let input = Input::of(path, Under { under: None }, decoding.for_reading(), Vec::new());
-    let report = input.open().ok().map(|recording| input.decode(recording, Detail::Functions, &mut ()).report());
+    let report = input.open().ok().map(|recording| input.decode(recording, Detail::FUNCTIONS, &mut ()).report());
     let Some(mut report) = report.filter(|report| report.crash.is_some()) else {
         return say(format_args!("CRASH: {} has ended a process", signal.name()));
     };

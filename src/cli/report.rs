@@ -9,7 +9,9 @@ use serde::Serialize;
 
 use super::input::{Input, Spaces, clock};
 use super::names::{Naming, function_help, look_up};
-use crate::analysis::{Annotation, Latencies, Latency, LineTotals, Relative};
+use crate::analysis::{
+    Annotation, Latencies, Latency, LineTotals, Relative, annotations, inline_stacks, lines, mostly_inlined, relatives,
+};
 use crate::code::Pattern;
 use crate::profile::{FunctionTotals, Report};
 use crate::pt::config::Term;
@@ -145,14 +147,14 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     );
     let input = &arguments.input;
     input.begin_reading()?;
-    let mut recording = input.open_flow()?;
+    let recording = input.open_flow()?;
     ensure!(
         !matches!(arguments.sort, Some(Order::Cycles)) || recording.setup.config.has(Term::CYC),
         "--sort cycles needs CYC packets; record with -e cyc, or use --sort self"
     );
-    recording.counts_instructions = arguments.annotate.is_some() || arguments.by == Some(Grouping::Line);
+    let instructions = arguments.annotate.is_some() || arguments.by == Some(Grouping::Line);
     let under = recording.selection.patterns_under(&recording.setup);
-    if recording.counts_instructions && !under.is_empty() {
+    if instructions && !under.is_empty() {
         super::say("warning: --annotate and --by line count all that was traced, outside of --under's calls too");
     }
     let under: String = under.iter().map(|pattern| format!(", under {}", printable(pattern.text.as_bytes()))).collect();
@@ -162,12 +164,12 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         .clone()
         .map(|pattern| clock(&recording, "--latency").map(|clock| Latencies::new(pattern, clock)));
     let mut latencies = latencies.transpose()?;
-    let mut detail = arguments.latency.as_ref().map_or(Detail::Functions, Detail::calls_of);
+    let mut detail = Detail { instructions, ..arguments.latency.as_ref().map_or(Detail::FUNCTIONS, Detail::calls_of) };
     let wants_relatives = !arguments.callers.is_empty() || !arguments.callees.is_empty();
     if wants_relatives {
         detail = detail.with_stacks();
     }
-    let detail = arguments.naming.prepare(&mut recording, detail);
+    let detail = arguments.naming.prepare(&recording, detail);
     let mut profile = match &mut latencies {
         Some(latencies) => input.decode(recording, detail, latencies),
         None => input.decode(recording, detail, &mut ()),
@@ -186,9 +188,9 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     if arguments.naming.inline {
         notes.push(table::INLINED_NOTE.into());
         if wants_relatives {
-            profile.inline_stacks();
+            inline_stacks(&mut profile);
         }
-    } else if let Some(host) = arguments.shows_functions().then(|| profile.mostly_inlined(&report)).flatten() {
+    } else if let Some(host) = arguments.shows_functions().then(|| mostly_inlined(&mut profile, &report)).flatten() {
         notes.push(format!("most of {} is inlined code; --inline shows those functions", host.short_name));
     }
     for pattern in arguments.callers.iter().chain(&arguments.callees) {
@@ -203,11 +205,11 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     }
     let findings = Findings {
         objects,
-        lines: (arguments.by == Some(Grouping::Line)).then(|| profile.lines()),
+        lines: (arguments.by == Some(Grouping::Line)).then(|| lines(&mut profile)),
         latency: latencies.map(|latencies| latencies.summary()),
-        annotations: arguments.annotate.as_ref().map(|pattern| profile.annotations(pattern)),
-        callers: relatives(&arguments.callers, |pattern| profile.relatives(pattern).callers),
-        callees: relatives(&arguments.callees, |pattern| profile.relatives(pattern).callees),
+        annotations: arguments.annotate.as_ref().map(|pattern| annotations(&mut profile, pattern)),
+        callers: relatives_of_all(&arguments.callers, |pattern| relatives(&mut profile, pattern).callers),
+        callees: relatives_of_all(&arguments.callees, |pattern| relatives(&mut profile, pattern).callees),
         report,
         notes,
     };
@@ -228,7 +230,7 @@ impl Arguments {
 }
 
 /// Those of each function that any of `patterns` names, once.
-fn relatives(patterns: &[Pattern], mut find: impl FnMut(&Pattern) -> Vec<Relative>) -> Option<Vec<Relative>> {
+fn relatives_of_all(patterns: &[Pattern], mut find: impl FnMut(&Pattern) -> Vec<Relative>) -> Option<Vec<Relative>> {
     let mut all = Vec::<Relative>::new();
     for pattern in patterns {
         let mut found = find(pattern);

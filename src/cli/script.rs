@@ -106,7 +106,7 @@ pub fn run(Arguments { show, with_source, depth, min_duration, spaces, mut input
         let mut calls = Calls::new(super::stdout(), clock, recording.setup.resolution());
         let limits = Limits { depth, min_duration: min_duration.zip(clock), spaces: input.spaces.clone() };
         let mut profile =
-            recording.decode(input.decoding.jobs(), Detail::AllCalls, &mut Sieve::new(limits, &mut calls));
+            recording.decode(input.decoding.jobs(), Detail::ALL_CALLS, &mut Sieve::new(limits, &mut calls));
         input.under.explain_absence(&mut profile);
         caveats.warnings = profile.report().warnings;
         calls.finish()?

@@ -303,7 +303,7 @@ impl Sink for Listing {
 fn assert_lists_what_ran(trace: &Trace, pieces: impl IntoIterator<Item = Piece>) {
     let mut listing = Listing::default();
     for piece in pieces {
-        walk(piece, &Detail::AllCalls, &mut listing);
+        walk(piece, &Detail::ALL_CALLS, &mut listing);
     }
     let difference = listing.0.iter().zip(&trace.executed).enumerate().find(|(_, (listed, ran))| listed != ran);
     assert_eq!(difference, None);
@@ -381,8 +381,8 @@ fn traces() -> impl Strategy<Value = ([u8; 32], Switches)> {
 }
 
 fn details() -> impl Strategy<Value = Detail> {
-    use Detail::{AllCalls, AllLines, Functions, Lines, Stacks};
-    prop::sample::select(vec![Functions, Detail::calls_of(&"*r*t*".into()), Stacks, AllCalls, Lines, AllLines])
+    let all = [Detail::FUNCTIONS, Detail::calls_of(&"*r*t*".into()), Detail::STACKS, Detail::ALL_CALLS, Detail::LINES];
+    prop::sample::select([&all[..], &[Detail::ALL_CALLS.with_lines()]].concat())
 }
 
 fn windows() -> impl Strategy<Value = Range<Tsc>> {
@@ -455,7 +455,7 @@ proptest! {
             PROGRAM.spaces[process].poke(&mut patches, address, Tsc::new(INSTRUCTIONS / 2).unwrap(), old, new).unwrap();
             pieces.push(Piece { patches: Arc::new(patches.clone()), ..trace.whole() });
         }
-        assert_counts_equal_listing(pieces, &Detail::Functions);
+        assert_counts_equal_listing(pieces, &Detail::FUNCTIONS);
     }
 
     #[test]

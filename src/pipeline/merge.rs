@@ -50,7 +50,7 @@ pub trait Merge {
     fn tick(&mut self) -> Option<Instant>;
 
     /// False once it has had enough.
-    fn wants_more(&self) -> bool;
+    fn wants_more(&mut self) -> bool;
 }
 
 pub enum Message<R> {

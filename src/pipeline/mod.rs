@@ -24,7 +24,7 @@ pub use handoff::Handoff;
 pub use listing::{Listed, Listener, Names, list};
 pub use order::SidebandOrder;
 pub use processes::Processes;
-pub use profiling::{Cadence, Options, profile};
+pub use profiling::{Audience, Cadence, Options, profile};
 pub use read::{MAX_READ_AHEAD, read_ahead};
 #[cfg(test)]
 pub use sequence::Grain;

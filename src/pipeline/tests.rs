@@ -6,10 +6,11 @@ use std::sync::{RwLock, Weak};
 use std::time::{Duration, Instant};
 
 use super::merge::{Merge, PieceResult, TraceBytes};
+use super::profiling::Audience;
 use super::workers::PieceSink;
 use super::*;
 use crate::flow::{Decoder, Piece, Sink, ThreadSpan};
-use crate::profile::Report;
+use crate::profile::{IntervalObserver, Profile, Report};
 use crate::pt::clock::Stamp;
 use crate::scenarios::stream::{LOOP_INSTRUCTIONS, PROCESS, Stream, thread};
 use crate::stacks::{Notice, Observer, Selection};
@@ -19,15 +20,9 @@ use crate::units::{Nanos, Tsc};
 const MB: usize = 1 << 20;
 const TWO_WORKERS: Workers = Workers { jobs: NonZeroUsize::new(2).unwrap(), pace: Pace::File };
 
-fn decode(records: impl Iterator<Item = Record> + Send, cadence: Cadence, observer: &mut dyn Observer) -> Report {
-    let options = Options {
-        workers: TWO_WORKERS,
-        cadence,
-        selection: &Selection::default(),
-        detail: &RwLock::default(),
-        counts_instructions: false,
-    };
-    profile(&Stream::setup(), records, options, observer).report()
+fn decode(records: impl Iterator<Item = Record> + Send, audience: Audience<'_>) -> Report {
+    let options = Options { workers: TWO_WORKERS, selection: &Selection::default(), detail: &RwLock::default() };
+    profile(&Stream::setup(), records, options, audience).report()
 }
 
 fn take_rounds(records: &mut impl Iterator<Item = Record>, count: usize) -> Vec<Record> {
@@ -55,7 +50,7 @@ fn a_sequencer_that_stands_still_costs_trace_and_every_byte_of_it_is_accounted_f
     drop(handoff);
     seen.extend(records);
 
-    let report = decode(seen.into_iter(), Cadence::Never, &mut ());
+    let report = decode(seen.into_iter(), Audience::Calls(&mut ()));
     assert_eq!(report.totals.trace_bytes, 103 * MB as u64);
     assert_eq!(report.totals.decoded_bytes, (32 + 3) * MB as u64);
     assert_eq!(report.totals.instructions, (32 + 3) * LOOP_INSTRUCTIONS);
@@ -84,7 +79,7 @@ fn dropped_switches_are_a_gap_and_no_trace_goes_to_the_wrong_thread() {
     drop(handoff);
     seen.extend(records);
 
-    let report = decode(seen.into_iter(), Cadence::Never, &mut ());
+    let report = decode(seen.into_iter(), Audience::Calls(&mut ()));
     let threads: Vec<_> = report.threads.iter().map(|thread| (thread.tid.unwrap().0, thread.instructions)).collect();
     assert_eq!(threads, [(12, LOOP_INSTRUCTIONS)]);
     assert_eq!((report.totals.trace_bytes, report.totals.decoded_bytes), (2000, 1000));
@@ -165,7 +160,7 @@ impl Merge for SlowSum<'_> {
         None
     }
 
-    fn wants_more(&self) -> bool {
+    fn wants_more(&mut self) -> bool {
         true
     }
 }
@@ -193,16 +188,19 @@ fn workers_take_any_sink_and_wait_for_a_slow_merger() {
 fn code_that_has_been_replaced_is_let_go_and_keeps_its_name() {
     struct Watcher<'a> {
         codes: &'a crossbeam::channel::Receiver<Weak<Memory>>,
+        mapped: Vec<Weak<Memory>>,
         names: Vec<String>,
+        /// How many of the codes were gone at the last interval, while the profile still existed.
+        let_go: usize,
     }
 
-    impl Observer for Watcher<'_> {
-        fn interval(&mut self, report: Report, _: Option<Nanos>) {
-            self.names.push(report.functions[0].name.clone());
-            // Whatever ran forty intervals ago has long been unmapped.
-            if self.names.len() > 40 {
-                assert_eq!(self.codes.recv().unwrap().strong_count(), 0, "in interval {}", self.names.len());
-            }
+    impl Observer for Watcher<'_> {}
+
+    impl IntervalObserver for Watcher<'_> {
+        fn interval(&mut self, profile: &mut Profile, _: Option<Nanos>) {
+            self.names.push(profile.report().functions[0].name.clone());
+            self.mapped.extend(self.codes.try_iter());
+            self.let_go = self.mapped.iter().filter(|code| code.strong_count() == 0).count();
         }
     }
 
@@ -213,8 +211,9 @@ fn code_that_has_been_replaced_is_let_go_and_keeps_its_name() {
         sender.send(stream.load(PROCESS, name)).unwrap();
         stream.run_loop(MB).round()
     });
-    let mut watcher = Watcher { codes: &codes, names: Vec::new() };
-    let rest = decode(records, Cadence::Recorded(Duration::from_nanos(1)), &mut watcher);
-    watcher.names.push(rest.functions[0].name.clone());
+    let mut watcher = Watcher { codes: &codes, mapped: Vec::new(), names: Vec::new(), let_go: 0 };
+    decode(records, Audience::Intervals(Cadence::Recorded(Duration::from_nanos(1)), &mut watcher));
+    // By the last interval the workers have ended, so none of them holds any code.
+    assert!(watcher.let_go >= 60, "{}", watcher.let_go);
     assert_eq!(watcher.names, names);
 }

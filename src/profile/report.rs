@@ -4,12 +4,12 @@ use rustc_hash::FxHashMap;
 use serde::ser::SerializeStruct;
 use serde::{Serialize, Serializer};
 
-use super::{Crash, Profile, ShortNames};
-use crate::analysis::Inlined;
-use crate::code::{FunctionId, Language, Space, short_names};
-use crate::gaps::{Ledger, Share, Shares, warning_of_function};
-use crate::stream::{Gap, Source, Warning};
-use crate::units::{Nanos, ObjectAddress, Pid, Thread, Ticks, Tid};
+use super::ShortNames;
+use super::crash::Crash;
+use crate::code::{Language, Space, short_names};
+use crate::gaps::{Ledger, Share, Shares};
+use crate::stream::{Gap, Source};
+use crate::units::{Nanos, ObjectAddress, Pid, Tid};
 
 /// An inlined function names no more of its hosts.
 pub const MAX_HOSTS: usize = 8;
@@ -44,6 +44,8 @@ pub struct Report {
 pub struct Totals {
     /// The instructions decoded. A repeated string instruction counts once.
     pub instructions: u64,
+    /// With `--under`: how many more may belong, since some of their callers are not known.
+    pub undecided_instructions: u64,
     /// The bytes of trace captured.
     pub trace_bytes: u64,
     /// The bytes of trace that were not skipped.
@@ -183,6 +185,7 @@ impl Report {
     /// Adds the report of a later interval.
     pub(crate) fn absorb(&mut self, later: &Report) {
         self.totals.instructions += later.totals.instructions;
+        self.totals.undecided_instructions += later.totals.undecided_instructions;
         self.totals.trace_bytes += later.totals.trace_bytes;
         self.totals.decoded_bytes += later.totals.decoded_bytes;
         self.totals.cycles = add(self.totals.cycles, later.totals.cycles);
@@ -215,7 +218,7 @@ impl Report {
         self.fold_threads();
     }
 
-    fn shorten_names(&mut self) {
+    pub(super) fn shorten_names(&mut self) {
         let names = short_names(self.functions.iter().map(|function| (&*function.name, function.language)));
         for (function, short_name) in self.functions.iter_mut().zip(names) {
             function.short_name = short_name;
@@ -252,7 +255,7 @@ impl Report {
     }
 
     /// Code that is loaded or copied twice is still one function.
-    fn merge_functions(&mut self) {
+    pub(super) fn merge_functions(&mut self) {
         let mut first = FxHashMap::default();
         let places: Vec<usize> = self
             .functions
@@ -295,7 +298,7 @@ impl Report {
         objects
     }
 
-    fn sort(&mut self) {
+    pub(super) fn sort(&mut self) {
         self.threads.sort_by_key(|thread| (u64::MAX - thread.instructions, thread.vm, thread.pid, thread.tid));
         self.functions.sort_by(|a, b| {
             (b.instructions, b.total_ns)
@@ -337,115 +340,5 @@ impl FunctionTotals {
     pub(crate) fn set_cycles(&mut self, cycles: Option<u64>) {
         self.cycles = cycles;
         self.ipc = cycles.filter(|&cycles| cycles != 0).map(|cycles| self.instructions as f64 / cycles as f64);
-    }
-}
-
-impl Profile {
-    pub fn report(&mut self) -> Report {
-        self.report_with(None)
-    }
-
-    /// With a row for each inlined function. The workers must have counted instructions, or followed lines.
-    pub fn inlined_report(&mut self) -> Report {
-        self.report_with(Some(self.inlined()))
-    }
-
-    fn report_with(&mut self, mut inlined: Option<Inlined>) -> Report {
-        let mut report = Report { totals: self.totals, ..Report::empty(self.setup.source) };
-        report.crash = self.crashes.latest.clone().map(Box::new);
-        report.set_gaps(self.ledger.gaps());
-        // The idle tasks of a guest share one row, as the host's do.
-        let mut rows = FxHashMap::<_, usize>::default();
-        for (&thread, count) in &self.threads {
-            let row = *rows
-                .entry((count.vm, thread.own().known().or(count.vm.is_none().then_some(thread))))
-                .or_insert(report.threads.len());
-            if let Some(idle) = report.threads.get_mut(row) {
-                idle.instructions += count.instructions;
-                continue;
-            }
-            let thread: Option<Thread> = thread.own().known();
-            report.threads.push(ThreadTotals {
-                pid: thread.map(|thread| thread.pid),
-                tid: thread.map(|thread| thread.tid),
-                vm: count.vm,
-                comm: count.name.to_string(),
-                instructions: count.instructions,
-            });
-        }
-        let sums = self.by_function();
-        let clock = self.setup.clock();
-        let nanos = |ticks: Ticks| clock.map(|clock| clock.span(ticks));
-        let cycles = sums.iter().fold(0, |sum: u64, (_, own, _)| sum.saturating_add(own.cycles));
-        report.totals.cycles = (cycles != 0).then_some(cycles);
-        report.resolution_ns = self.setup.resolution();
-        let mut ran: Vec<FunctionId> =
-            sums.iter().filter(|(_, own, _)| own.instructions != 0).map(|&((id, _), ..)| id).collect();
-        ran.sort_unstable();
-        for ((id, vm), own, total) in sums {
-            let exits = vm.map(|vm| self.exits.get(&(id, vm)).copied().unwrap_or_default());
-            // The callers of a region have its time, and nothing else.
-            let is_idle = own.instructions == 0
-                && own.calls == 0
-                && (total == Ticks(0) || !self.region.is_everything())
-                && exits.is_none_or(|exits| exits.count == 0);
-            if is_idle || !self.selection.has_space(id.space()) {
-                continue;
-            }
-            let function = std::sync::Arc::clone(self.catalog.function(id));
-            if let Some(warning) = warning_of_function(&function, vm).filter(|_| own.instructions != 0) {
-                self.warnings.add(&warning);
-            }
-            let is_unexplained = own.calls == 0 && own.instructions != 0 && !function.is_cold_part;
-            let totals = report.functions.push_mut(FunctionTotals {
-                name: function.name.text.to_string(),
-                short_name: String::new(),
-                language: function.name.language,
-                aliases: function.alias_names(),
-                entered_from: is_unexplained.then(|| self.neighbour_that_enters(id, &ran)).flatten(),
-                object: function.object.clone(),
-                build_id: function.build_id.map(|id| id.to_string()),
-                address: function.address,
-                section: function.section.clone(),
-                space: function.space,
-                vm,
-                instructions: own.instructions,
-                calls: own.calls,
-                self_ns: nanos(own.ticks),
-                total_ns: nanos(total),
-                cycles: None,
-                ipc: None,
-                vm_exits: exits.map(|exits| exits.count),
-                vm_exit_ns: exits.and_then(|exits| nanos(exits.time)),
-                inlining: None,
-            });
-            totals.set_cycles(report.totals.cycles.and(Some(own.cycles)));
-            if let Some(inlined) = &mut inlined {
-                inlined.take_from(totals, id, &mut self.catalog);
-            }
-        }
-        report.functions.extend(inlined.into_iter().flat_map(Inlined::into_rows));
-        if self.tree.has_dropped_spots {
-            self.warnings.add(&Warning::lines_dropped());
-        }
-        if self.tree.is_full {
-            self.warnings.add(&Warning::stacks_folded());
-        }
-        report.warnings = self.warnings.texts();
-        report.merge_functions();
-        report.sort();
-        report.shorten_names();
-        report
-    }
-
-    /// Code that shares another function's body lies near it. `ran` is in order, which within an object is by address.
-    fn neighbour_that_enters(&mut self, function: FunctionId, ran: &[FunctionId]) -> Option<String> {
-        const NEIGHBOURS: usize = 16;
-        let position = ran.partition_point(|&other| other < function);
-        let near = &ran[position.saturating_sub(NEIGHBOURS)..ran.len().min(position + NEIGHBOURS)];
-        let catalog = &mut self.catalog;
-        let &from =
-            near.iter().find(|&&from| !catalog.function(from).is_cold_part && catalog.jumps_into(from, function))?;
-        Some(catalog.function(from).name.text.to_string())
     }
 }

@@ -5,11 +5,13 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::analysis::Key;
 use crate::code::{Catalog, FunctionId, Role};
 use crate::flow::Sum;
 use crate::stacks::{Counts, Label, Node, Tree};
 use crate::units::{Pid, Ticks};
+
+/// A function, and the hypervisor in whose guest it ran.
+pub type Key = (FunctionId, Option<Pid>);
 
 #[derive(Debug)]
 struct Row {

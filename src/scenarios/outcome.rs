@@ -12,7 +12,7 @@ use serde::Serialize;
 use super::input::Input;
 use crate::analysis::{Latencies, Latency, Untimed};
 use crate::code::Space;
-use crate::profile::{FunctionTotals, Profile, Report};
+use crate::profile::{FunctionTotals, IntervalObserver, Profile, Report};
 use crate::pt::clock::Conversion;
 use crate::session::{Control, Watching};
 use crate::stacks::{Activity, Boundary, Call, Detail, Observer, Serial, Stay, ThreadInfo};
@@ -24,7 +24,7 @@ use crate::view::export::folded;
 pub type Outcome = BTreeMap<&'static str, Vec<String>>;
 
 pub fn profile(input: &Input, jobs: NonZeroUsize) -> Outcome {
-    let mut with_stacks = input.recording().decode(jobs, Detail::Stacks, &mut ());
+    let mut with_stacks = input.recording().decode(jobs, Detail::STACKS, &mut ());
     let [table, tree] = [input.recording().profile(jobs), with_stacks.report()].map(|report| json(&report));
     assert_eq!(table, tree, "the table needs no tree");
     describe(with_stacks)
@@ -37,7 +37,7 @@ fn json(value: &impl Serialize) -> serde_json::Value {
 pub fn single_calls(input: &Input, jobs: NonZeroUsize) -> Outcome {
     let latencies = Latencies::new("*".into(), Conversion::IDENTITY);
     let mut log = CallLog { open: BTreeMap::new(), lines: Vec::new(), latencies };
-    let mut outcome = describe(input.recording().decode(jobs, Detail::AllCalls, &mut log));
+    let mut outcome = describe(input.recording().decode(jobs, Detail::ALL_CALLS, &mut log));
     assert!(log.open.values().all(Vec::is_empty), "each stay that is entered is left");
     log.lines.sort();
     outcome.insert("timed", log.lines.into_iter().map(|(_, line)| line).collect());
@@ -111,9 +111,11 @@ pub fn intervals(input: &Input, interval: Duration) -> Outcome {
 
 struct Reports(Vec<Report>);
 
-impl Observer for Reports {
-    fn interval(&mut self, report: Report, _: Option<Nanos>) {
-        self.0.push(report);
+impl Observer for Reports {}
+
+impl IntervalObserver for Reports {
+    fn interval(&mut self, profile: &mut Profile, _: Option<Nanos>) {
+        self.0.push(profile.report());
     }
 }
 
@@ -137,10 +139,6 @@ impl CallLog {
 impl Observer for CallLog {
     fn call(&mut self, call: &Call, info: &mut ThreadInfo<'_>) {
         self.latencies.call(call, info);
-    }
-
-    fn follows_stays(&self) -> bool {
-        true
     }
 
     fn enter(&mut self, stay: &Stay, info: &mut ThreadInfo<'_>) {

@@ -4,6 +4,7 @@ use std::convert::Infallible;
 use std::num::NonZeroUsize;
 
 use super::Recording;
+use crate::analysis::{for_each_instruction, for_each_stack};
 use crate::code::Pattern;
 use crate::profile::{Matcher, Report, ShortNames};
 use crate::pt::clock::Conversion;
@@ -84,8 +85,8 @@ impl Recording {
     /// Calls `visit` with each stack in which an instruction ran.
     pub fn stacks(self, jobs: NonZeroUsize, mut visit: impl FnMut(Stack)) -> Report {
         let clock = self.setup.clock();
-        let mut profile = self.decode(jobs, Detail::Stacks, &mut ());
-        let Ok(()) = profile.for_each_stack(&ShortNames::default(), |frames, counts| {
+        let mut profile = self.decode(jobs, Detail::STACKS, &mut ());
+        let Ok(()) = for_each_stack(&mut profile, &ShortNames::default(), |frames, counts| {
             visit(Stack {
                 frames: frames.iter().map(|frame| frame.name.to_string()).collect(),
                 instructions: counts.instructions,
@@ -107,10 +108,9 @@ impl Recording {
     }
 
     /// Calls `visit` with each instruction that ran. Each form of one that the kernel has patched comes by itself.
-    pub fn instructions(mut self, jobs: NonZeroUsize, mut visit: impl FnMut(Instruction)) -> Report {
-        self.counts_instructions = true;
-        let mut profile = self.decode(jobs, Detail::Functions, &mut ());
-        profile.for_each_instruction(|function, address, count, taken| {
+    pub fn instructions(self, jobs: NonZeroUsize, mut visit: impl FnMut(Instruction)) -> Report {
+        let mut profile = self.decode(jobs, Detail::FUNCTIONS.with_instructions(), &mut ());
+        for_each_instruction(&mut profile, |function, address, count, taken| {
             visit(Instruction {
                 function: function.name.text.to_string(),
                 object: function.object.clone(),

@@ -10,9 +10,9 @@ use super::guests::{self, GuestPath};
 use super::history::History;
 use crate::capture::Control;
 use crate::flow::Executed;
-use crate::pipeline::{self, Cadence, Listed, Listener, Names, Options, Pace, Workers};
+use crate::pipeline::{self, Audience, Cadence, Listed, Listener, Names, Options, Pace, Workers};
 use crate::privilege::{self, User};
-use crate::profile::{Profile, Report};
+use crate::profile::{IntervalObserver, Profile, Report};
 use crate::recording::raw::{self, Supplied};
 use crate::recording::{Places, Progress, Reader, open_input};
 use crate::stacks::{Detail, Observer, Selection};
@@ -39,8 +39,6 @@ pub struct Error(anyhow::Error);
 pub struct Recording {
     pub(crate) setup: Setup,
     pub(crate) selection: Selection,
-    /// Whether its profile is to have the count of each instruction.
-    pub(crate) counts_instructions: bool,
     pub(crate) progress: Option<Arc<Progress>>,
     records: Box<dyn Iterator<Item = Record> + Send>,
 }
@@ -82,7 +80,7 @@ impl Recording {
         let progress = Some(Arc::clone(&reader.progress));
         let (setup, records) = guests::join(path, reader, guests, &places)?;
         let selection = Selection { runners: setup.vcpus.iter().map(|&(runner, _)| runner).collect(), ..selection };
-        Ok(Recording { setup, selection, counts_instructions: false, progress, records })
+        Ok(Recording { setup, selection, progress, records })
     }
 
     pub(crate) fn open_raw(path: &Path, setup: Setup, code: &[Supplied]) -> anyhow::Result<Recording> {
@@ -95,13 +93,7 @@ impl Recording {
     }
 
     pub(crate) fn of(setup: Setup, records: impl Iterator<Item = Record> + Send + 'static) -> Recording {
-        Recording {
-            setup,
-            selection: Selection::default(),
-            counts_instructions: false,
-            progress: None,
-            records: Box::new(records),
-        }
+        Recording { setup, selection: Selection::default(), progress: None, records: Box::new(records) }
     }
 
     pub(crate) fn selecting(self, selection: Selection) -> Recording {
@@ -121,7 +113,7 @@ impl Recording {
 
     /// Decodes all of it on `jobs` threads. The result is the same for any number.
     pub fn profile(self, jobs: NonZeroUsize) -> Report {
-        self.decode(jobs, Detail::Functions, &mut ()).report()
+        self.decode(jobs, Detail::FUNCTIONS, &mut ()).report()
     }
 
     /// Calls `visit` with each instruction that was executed, in order of time, until it breaks.
@@ -134,24 +126,16 @@ impl Recording {
     pub(crate) fn decode(self, jobs: NonZeroUsize, detail: Detail, observer: &mut dyn Observer) -> Profile {
         let options = Options {
             workers: Workers { jobs, pace: Pace::File },
-            cadence: Cadence::Never,
             selection: &self.selection,
             detail: &RwLock::new(detail),
-            counts_instructions: self.counts_instructions,
         };
-        pipeline::profile(&self.setup, pipeline::read_ahead(self.records, |_| {}), options, observer)
+        pipeline::profile(&self.setup, pipeline::read_ahead(self.records, |_| {}), options, Audience::Calls(observer))
     }
 
     /// Gives `observer` each `interval` of the recording in which something ran, and the rest.
-    pub(crate) fn replay(self, watching: Watching<'_>, control: &Control, observer: &mut dyn Observer) {
+    pub(crate) fn replay(self, watching: Watching<'_>, control: &Control, observer: &mut dyn IntervalObserver) {
         let Watching { jobs, interval, detail, history, .. } = watching;
-        let options = Options {
-            workers: Workers { jobs, pace: Pace::File },
-            cadence: Cadence::Recorded(interval),
-            selection: &self.selection,
-            detail,
-            counts_instructions: false,
-        };
+        let options = Options { workers: Workers { jobs, pace: Pace::File }, selection: &self.selection, detail };
         let has_guests = !self.setup.vcpus.is_empty();
         let keep = move |records: &[Record]| match &history {
             // What is saved from the history is a host's recording like any other.
@@ -162,7 +146,7 @@ impl Recording {
             None => {}
         };
         let records = pipeline::read_ahead(self.records, keep).take_while(|_| !control.is_stopping());
-        pipeline::profile(&self.setup, records, options, observer).tell_interval(None, observer);
+        pipeline::profile(&self.setup, records, options, Audience::Intervals(Cadence::Recorded(interval), observer));
     }
 
     pub(crate) fn records(self) -> impl Iterator<Item = Record> {

@@ -13,10 +13,9 @@ use super::signals::listen_to_signals;
 use super::stored::Watching;
 use crate::capture::{Batch, Capture, Control, Ending, IfBlind, Request, Running, Unprivileged};
 use crate::host::Host;
-use crate::pipeline::{self, Cadence, Handoff, Options, Pace, Workers};
-use crate::profile::Report;
+use crate::pipeline::{self, Audience, Cadence, Handoff, Options, Pace, Workers};
+use crate::profile::{IntervalObserver, Report};
 use crate::recording::{Destination, Writer, Written};
-use crate::stacks::Observer;
 use crate::stage;
 use crate::stream::{FatalSignal, Gap, Record, Setup};
 
@@ -113,7 +112,7 @@ impl Session {
     /// Decodes until the capture ends. The last interval that `observer` gets is the final, partial one.
     ///
     /// The recording is written and completed on the thread `pt-collect`, whatever the decoders and `observer` do.
-    pub fn watch(self, watching: Watching<'_>, observer: &mut dyn Observer) -> Result<Finished> {
+    pub fn watch(self, watching: Watching<'_>, observer: &mut dyn IntervalObserver) -> Result<Finished> {
         self.watch_with(watching, observer, drop)
     }
 
@@ -121,7 +120,7 @@ impl Session {
     pub(super) fn watch_with(
         self,
         watching: Watching<'_>,
-        observer: &mut dyn Observer,
+        observer: &mut dyn IntervalObserver,
         mut findings: impl FnMut(Batch) + Send,
     ) -> Result<Finished> {
         let Watching { jobs, interval, selection, detail, history } = watching;
@@ -145,14 +144,8 @@ impl Session {
         std::thread::scope(|scope| {
             let collector = stage::spawn_in(scope, "collect", move || self.collect(pass_on));
             let workers = Workers { jobs, pace: Pace::Live };
-            let options = Options {
-                workers,
-                cadence: Cadence::Wall(interval),
-                selection: &selection,
-                detail,
-                counts_instructions: false,
-            };
-            pipeline::profile(&setup, records, options, observer).tell_interval(None, observer);
+            let options = Options { workers, selection: &selection, detail };
+            pipeline::profile(&setup, records, options, Audience::Intervals(Cadence::Wall(interval), observer));
             stage::outcome(collector.join())
         })
     }

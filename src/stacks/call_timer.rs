@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::observer::{Activity, Boundary, Call, Fate, Observer, Passage, Serial, Stay, ThreadInfo};
-use super::region::{Region, Within};
+use super::selection::Selector;
 use super::tree::Marker;
 use super::wait::Wait;
 use crate::code::{FunctionId, Role, Spot};
@@ -26,9 +26,8 @@ pub struct ThreadClock {
     pause: Option<Pause>,
     /// The time off the CPU since `now`.
     unspent: Ticks,
+    /// Only frames in the region have stays.
     open_stays: usize,
-    /// The depth of each open stay that leads further into the region, and what holds from there up.
-    entries: Vec<(usize, Within)>,
 }
 
 /// An open call on a thread's stack.
@@ -74,13 +73,12 @@ impl Suspended {
 pub struct CallTimer<'a> {
     pub clock: &'a mut ThreadClock,
     pub next_serial: &'a mut Serial,
-    pub window: &'a Range<Tsc>,
+    pub selector: &'a mut Selector,
     pub info: ThreadInfo<'a>,
     pub observer: &'a mut dyn Observer,
     /// Whether calls that begin now are to be timed.
     pub times_calls: bool,
     pub follows_stays: bool,
-    pub region: &'a mut Region,
 }
 
 impl CallTimer<'_> {
@@ -103,11 +101,11 @@ impl CallTimer<'_> {
         let away = if time > start { std::mem::take(&mut self.clock.unspent).min(span) } else { Ticks(0) };
         self.clock.now.time = time.max(start);
         self.clock.now.off_cpu += away;
-        if self.clock.open_stays != 0 && self.region.holds(self.within_stays()) {
+        if self.clock.open_stays != 0 {
             let ticks = Ticks(span.0 - away.0);
-            match spot.filter(|_| self.window.contains(&Tsc::order(time))) {
+            match spot.filter(|_| self.selector.has_time(time)) {
                 Some((function, spot)) => {
-                    let depth = self.clock.open_stays - self.clock.entries.last().map_or(0, |&(depth, _)| depth);
+                    let depth = self.clock.open_stays;
                     self.observer.pass(&Passage { function, spot, depth, start, ticks }, &mut self.info);
                 }
                 None if instructions == 0 && time <= start => {}
@@ -124,8 +122,8 @@ impl CallTimer<'_> {
 
     pub fn was_away(&mut self, wait: &Wait) {
         self.clock.unspent += wait.span;
-        let is_selected = self.window.contains(&wait.since.saturating_add(wait.span));
-        if self.follows_stays && is_selected && self.region.holds(self.within_stays()) {
+        let is_selected = self.selector.has_time(Some(wait.since.saturating_add(wait.span)));
+        if self.follows_stays && is_selected && self.is_in_region() {
             self.observer.wait(wait, &mut self.info);
         }
     }
@@ -142,24 +140,9 @@ impl CallTimer<'_> {
         self.clock.pause = Some(why);
     }
 
-    /// What a frame of `function` does for the region.
-    #[inline]
-    pub fn within(&mut self, function: FunctionId) -> Within {
-        if self.region.is_everything() {
-            Within::default()
-        } else {
-            self.region.of_function(function, self.info.catalog)
-        }
-    }
-
-    fn within_stays(&self) -> Within {
-        self.clock.entries.last().map_or(Within::default(), |&(_, within)| within)
-    }
-
-    /// `stay` as the observer is to see it, if it is in the region. Its depth counts from where that begins.
-    fn in_region(&self, stay: Stay) -> Option<Stay> {
-        let base = self.clock.entries.last().map_or(0, |&(depth, _)| depth);
-        self.region.holds(self.within_stays()).then(|| Stay { depth: stay.depth - base, ..stay })
+    /// Whether the thread's running function is in the region. Stays must be followed.
+    pub fn is_in_region(&self) -> bool {
+        self.selector.region.is_everything() || self.clock.open_stays != 0
     }
 
     fn serial(&mut self) -> Serial {
@@ -175,9 +158,8 @@ impl CallTimer<'_> {
     #[inline]
     pub fn begin(&mut self, function: FunctionId, frame: usize) -> Option<Begun> {
         let start = self.clock.now;
-        let is_timed = self.times_calls && self.window.contains(&Tsc::order(start.time)) && !self.is_thunk(function);
-        let within = self.within_stays() | self.within(function);
-        (is_timed && self.region.holds(within)).then(|| Begun { frame, function, serial: self.serial(), start })
+        let is_timed = self.times_calls && self.selector.has_time(start.time) && !self.is_thunk(function);
+        is_timed.then(|| Begun { frame, function, serial: self.serial(), start })
     }
 
     pub fn end(&mut self, call: Begun, fate: Fate) {
@@ -204,20 +186,20 @@ impl CallTimer<'_> {
         // As in `advance`, the thread's time never runs backwards.
         let at = |time: Option<Tsc>| Reading { time: time.max(self.clock.now.time), off_cpu: Ticks(0) };
         let (start, end) = (at(start), at(end));
-        if self.times_calls && self.window.contains(&Tsc::order(start.time)) {
+        if self.times_calls && self.selector.has_time(start.time) {
             let serial = self.serial();
             self.report(Begun { frame: 0, function, serial, start }, end, Fate::Ended);
         }
     }
 
     fn report(&mut self, Begun { function, serial, start, .. }: Begun, end: Reading, fate: Fate) {
-        let is_outside = start.time.is_none() || Tsc::order(end.time) >= self.window.end;
+        let is_outside = start.time.is_none() || Tsc::order(end.time) >= self.selector.window.end;
         let call = Call {
             function,
             serial,
             start: start.time,
             // Another CPU's timestamps may lag behind those of the one on which the call began.
-            end: end.time.max(start.time).map(|end| end.min(self.window.end)),
+            end: end.time.max(start.time).map(|end| end.min(self.selector.window.end)),
             off_cpu: Ticks(end.off_cpu.0.wrapping_sub(start.off_cpu.0)),
             fate: if is_outside { Fate::Edge } else { fate },
         };
@@ -247,11 +229,7 @@ impl CallTimer<'_> {
             closing: Boundary::Unseen,
         };
         self.clock.open_stays += 1;
-        let within = self.within_stays() | self.within(function);
-        if within != self.within_stays() {
-            self.clock.entries.push((stay.depth, within));
-        }
-        if let Some(stay) = self.in_region(stay).filter(|_| self.window.contains(&Tsc::order(stay.start))) {
+        if self.selector.has_time(stay.start) {
             self.observer.enter(&stay, &mut self.info);
         }
         Some(stay)
@@ -260,10 +238,7 @@ impl CallTimer<'_> {
     /// Reports the part of `stay` that lies in the window.
     pub fn close_stay(&mut self, stay: Stay, closing: Boundary) {
         self.clock.open_stays -= 1;
-        let wanted = self.in_region(stay);
-        self.clock.entries.pop_if(|&mut (depth, _)| depth == stay.depth);
-        let Some(stay) = wanted else { return };
-        let Range { start: from, end: until } = *self.window;
+        let Range { start: from, end: until } = self.selector.window;
         let (start, end) = (Tsc::order(stay.start), Tsc::order(self.clock.now.time));
         if start < until && end >= from {
             let clipped = Stay {

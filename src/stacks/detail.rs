@@ -1,63 +1,81 @@
-//! How much the workers keep of the flow. Each view asks for the least that it needs, since the rest costs time.
+//! What a view needs of the flow. Each asks for the least that will do, since the rest costs time.
 
 use std::sync::Arc;
 
 use crate::code::Pattern;
 
 #[derive(Clone, Debug, Default)]
-pub enum Detail {
-    /// The table by function.
+pub struct Detail {
+    pub breakdown: Breakdown,
+    pub calls: Calls,
+    /// Whether each instruction is counted too.
+    pub instructions: bool,
+}
+
+/// How finely the counts are kept apart.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub enum Breakdown {
     #[default]
     Functions,
-    /// The table, and the end of each call of these functions. An observer hears of some other calls too, but their
-    /// times mean nothing.
-    CallsOf(Arc<Pattern>),
-    /// The table, and the counts of each stack.
     Stacks,
-    /// All of that, and the start and the end of every call.
-    AllCalls,
     /// Stacks, in which each block and each call site of a function with DWARF is a spot.
     Lines,
-    /// All calls, and each spot as it runs.
-    AllLines,
+}
+
+/// What the observer is told of single calls.
+#[derive(Clone, Debug, Default)]
+pub enum Calls {
+    #[default]
+    None,
+    /// The end of each call of these functions. It may hear of other calls too, but their times mean nothing.
+    Of(Arc<Pattern>),
+    /// The end of every call, and every stay.
+    All,
 }
 
 impl Detail {
+    pub const FUNCTIONS: Detail = Detail { breakdown: Breakdown::Functions, calls: Calls::None, instructions: false };
+    pub const STACKS: Detail = Detail { breakdown: Breakdown::Stacks, calls: Calls::None, instructions: false };
+    pub const LINES: Detail = Detail { breakdown: Breakdown::Lines, calls: Calls::None, instructions: false };
+    pub const ALL_CALLS: Detail = Detail { breakdown: Breakdown::Stacks, calls: Calls::All, instructions: false };
+
     pub fn calls_of(pattern: &Pattern) -> Detail {
-        Detail::CallsOf(Arc::new(pattern.clone()))
+        Detail { calls: Calls::Of(Arc::new(pattern.clone())), ..Detail::default() }
     }
 
-    /// The same, and the counts of each stack.
     pub fn with_stacks(self) -> Detail {
-        match self {
-            Detail::Functions => Detail::Stacks,
-            Detail::CallsOf(_) => Detail::AllCalls,
-            _ => self,
-        }
+        Detail { breakdown: self.breakdown.max(Breakdown::Stacks), ..self }
     }
 
-    /// The same, and the spots.
     pub fn with_lines(self) -> Detail {
-        if self.follows_calls() { Detail::AllLines } else { Detail::Lines }
+        Detail { breakdown: Breakdown::Lines, ..self }
+    }
+
+    pub fn with_instructions(self) -> Detail {
+        Detail { instructions: true, ..self }
     }
 
     pub fn has_stacks(&self) -> bool {
-        !matches!(self, Detail::Functions | Detail::CallsOf(_))
+        self.breakdown != Breakdown::Functions
     }
 
     pub fn has_lines(&self) -> bool {
-        matches!(self, Detail::Lines | Detail::AllLines)
+        self.breakdown == Breakdown::Lines
     }
 
     pub fn has_all_calls(&self) -> bool {
-        matches!(self, Detail::AllCalls | Detail::AllLines)
+        matches!(self.calls, Calls::All)
     }
 
     pub fn follows_calls(&self) -> bool {
-        matches!(self, Detail::CallsOf(_) | Detail::AllCalls | Detail::AllLines)
+        !matches!(self.calls, Calls::None)
     }
 
+    /// The functions whose calls the workers time themselves. With stacks, they log every call for the merger instead.
     pub fn watched(&self) -> Option<&Arc<Pattern>> {
-        if let Detail::CallsOf(pattern) = self { Some(pattern) } else { None }
+        match &self.calls {
+            Calls::Of(pattern) if !self.has_stacks() => Some(pattern),
+            _ => None,
+        }
     }
 }

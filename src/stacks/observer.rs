@@ -1,4 +1,4 @@
-//! What a view can be told of single calls while they are merged into a profile.
+//! What a view can be told of single calls as the stacks are followed.
 
 use std::sync::Arc;
 
@@ -6,9 +6,8 @@ use super::tree::Marker;
 use super::wait::Wait;
 use crate::code::{Catalog, FunctionId, Object, Spot};
 use crate::flow::Pause;
-use crate::profile::Report;
 use crate::stream::{Gap, ProbedCall};
-use crate::units::{Cpu, Nanos, Thread, Ticks, Tsc};
+use crate::units::{Cpu, Thread, Ticks, Tsc};
 
 /// Numbers calls and stays in the order in which they were merged.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -114,14 +113,10 @@ pub struct ThreadInfo<'a> {
 
 /// Is told of single calls and of gaps. What concerns one thread comes in order, a run at a time.
 pub trait Observer {
-    /// Comes once for each call that the profile counts, among those that its [`Detail`](super::Detail) asks for.
+    /// Comes once for each call that the profile counts, among those that its `Detail` asks for.
     fn call(&mut self, _call: &Call, _info: &mut ThreadInfo<'_>) {}
 
-    /// Whether `enter`, `exit`, `spend` and `wait` are wanted. They need the detail of all calls.
-    fn follows_stays(&self) -> bool {
-        false
-    }
-
+    /// This, `exit`, `spend` and `wait` come only with the detail of all calls.
     fn enter(&mut self, _stay: &Stay, _info: &mut ThreadInfo<'_>) {}
     fn exit(&mut self, _stay: &Stay, _info: &mut ThreadInfo<'_>) {}
     /// Time has passed in the thread's innermost stay, and so many instructions have run.
@@ -140,12 +135,6 @@ pub trait Observer {
     fn probed_call(&mut self, _call: &ProbedCall) {}
     /// It has been mapped, whether or not its code will run.
     fn object(&mut self, _object: &Arc<Object>) {}
-    /// The interval that comes next, with its inlined functions. That takes lines to have been followed in all of it.
-    fn inlined_interval(&mut self, _report: Report) {}
-
-    /// In a replay, `end` is when the interval ended in the recording.
-    fn interval(&mut self, _report: Report, _end: Option<Nanos>) {}
-
     /// False once the observer needs no more of the stream.
     fn wants_more(&self) -> bool {
         true

@@ -1,7 +1,8 @@
-//! The part of a stream that the user asks about.
+//! The part of a stream that the user asks about: a time, threads, spaces and a region.
 
 use std::ops::Range;
 
+use super::region::Region;
 use crate::code::{Pattern, Space};
 use crate::stream::{Cause, Gap, Runner, Setup};
 use crate::units::{Nanos, Thread, Tid, Tsc};
@@ -64,5 +65,24 @@ impl Selection {
         let has_thread =
             |tid| self.tids.is_empty() || self.tids.contains(&tid) || self.runners.iter().any(is_of_runner);
         self.time.as_ref().is_none_or(|time| overlaps(time) && !is_of_untimed_flow) && gap.tid.is_none_or(has_thread)
+    }
+}
+
+/// A selection, made ready for one stream. It is applied to stacks that have been repaired.
+#[derive(Debug)]
+pub struct Selector {
+    pub selection: Selection,
+    pub window: Range<Tsc>,
+    pub region: Region,
+}
+
+impl Selector {
+    pub fn new(selection: Selection, setup: &Setup) -> Selector {
+        Selector { window: selection.window(setup), region: Region::new(selection.patterns_under(setup)), selection }
+    }
+
+    #[inline]
+    pub fn has_time(&self, time: Option<Tsc>) -> bool {
+        self.window.contains(&Tsc::order(time))
     }
 }

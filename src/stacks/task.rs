@@ -5,14 +5,13 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::call_timer::ThreadClock;
-use super::guest_threads::{InGuest, Vcpu};
 use super::notice::unannounced_name;
 use super::stack::{Scene, Stack};
 use super::tally::Part;
 use super::tree::{Edge, Tree};
+use super::vcpu::{InGuest, Vcpu};
 use crate::code::FunctionId;
 use crate::flow::Opening;
-use crate::profile::{LastDeparture, RecentCalls};
 use crate::pt::scan::Guest;
 use crate::units::{Cpu, Thread, Tid, Tsc};
 
@@ -35,16 +34,10 @@ pub struct Task {
     pub cpu: Option<Cpu>,
     pub name: Arc<str>,
     pub stacks: Stacks,
-    /// The function in which its guest was last seen running.
-    pub in_guest: Option<FunctionId>,
-    /// Where and when its guest exited, until it is entered again.
-    pub exited: Option<(FunctionId, Tsc)>,
     pub vcpu: Vcpu,
     /// For one of a guest's own threads. Its stack is then `stacks.host`.
     pub in_vm: InGuest,
     pub clock: ThreadClock,
-    pub departure: Option<LastDeparture>,
-    pub recent_calls: RecentCalls,
 }
 
 impl Task {
@@ -55,13 +48,9 @@ impl Task {
             cpu: None,
             name,
             stacks,
-            in_guest: None,
-            exited: None,
             vcpu: Vcpu::default(),
             in_vm: InGuest::default(),
             clock: ThreadClock::default(),
-            departure: None,
-            recent_calls: RecentCalls::default(),
         }
     }
 
@@ -118,6 +107,11 @@ impl Stacks {
             stack.move_to(root, tree);
         }
         stack
+    }
+
+    /// The stack of the latest run.
+    pub fn running(&mut self) -> &mut Stack {
+        self.running.and_then(|guest| self.guests.get_mut(&guest)).unwrap_or(&mut self.host)
     }
 
     fn running_guest(&mut self) -> Option<&mut Stack> {

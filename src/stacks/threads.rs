@@ -1,160 +1,267 @@
-//! The threads of a profile, and what their births, names, gaps and exits do to their stacks.
+//! Every thread's stack, and what runs, births, names, gaps and exits do to it.
 
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
+use rustc_hash::FxHashMap;
+
 use super::call_timer::CallTimer;
 use super::called::Called;
+use super::gate::Gate;
+use super::nodes::Nodes;
 use super::notice::Change;
-use super::observer::{Fate, Observer, ThreadInfo};
-use super::region::Region;
+use super::observer::{Fate, Observer, Serial, ThreadInfo};
+use super::selection::{Selection, Selector};
 use super::stack::{Parked, ParkedByProcess, Scene};
-use super::tally::Part;
+use super::tally::{Part, Run, Runs};
 use super::task::{Stacks, Task, TaskId};
 use super::tree::Tree;
-use super::wait::Reason;
-use crate::profile::Profile;
+use crate::code::{Catalog, FunctionId};
+use crate::gaps::Warnings;
 use crate::pt::config::Term;
 use crate::stream::{Setup, Source, Warning};
-use crate::units::{Cpu, Nanos, Thread, Tsc};
+use crate::units::{Nanos, Pid, Thread, Tsc};
 
 /// Whether timestamps are fine enough to show that one CPU parked a stack before another took it up.
-pub fn can_order_cpus(setup: &Setup) -> bool {
+fn can_order_cpus(setup: &Setup) -> bool {
     const MAX_RESOLUTION: Nanos = Nanos(5_000);
     let is_fine = setup.resolution().map_or(setup.config.has(Term::MTC), |resolution| resolution <= MAX_RESOLUTION);
     is_fine || setup.source == Source::Software
 }
 
-impl Profile {
-    /// The task of `thread`, and the tree that its stacks are in.
-    fn task(&mut self, thread: Thread) -> (&mut Task, &mut Tree) {
-        let id = TaskId::new(thread, None);
-        (self.tasks.entry(id).or_insert_with(|| Task::unannounced(thread, &mut self.tree)), &mut self.tree)
+/// What following the stacks writes to.
+pub struct Outputs<'a> {
+    pub tree: &'a mut Tree,
+    pub catalog: &'a mut Catalog,
+    pub warnings: &'a mut Warnings,
+    pub observer: &'a mut dyn Observer,
+}
+
+/// A run for which the stack has been repaired.
+#[derive(Clone, Copy, Debug)]
+pub struct Arrived {
+    /// That of the thread which has run. In a guest with side-band, it is the guest's own.
+    pub task: TaskId,
+    pub thread: Thread,
+    /// Whether the run starts with a call to count.
+    pub is_call: bool,
+}
+
+#[derive(Debug)]
+pub struct Threads {
+    pub selector: Selector,
+    /// For the run that was followed last.
+    pub nodes: Nodes,
+    /// The latest time that has been merged.
+    pub now: Option<Tsc>,
+    /// Whether the stream is a trigger's hit, whose call may hang.
+    pub is_hit: bool,
+    pub(super) tasks: FxHashMap<TaskId, Task>,
+    setup: Setup,
+    /// By process. Guests share the one without a pid.
+    parked: FxHashMap<Option<Pid>, Parked>,
+    called: Called,
+    gate: Option<Gate>,
+    can_order_cpus: bool,
+    /// Whether the latest run came with the times of its calls, and whether the observer wants its stays.
+    times_calls: bool,
+    follows_stays: bool,
+    next_serial: Serial,
+}
+
+impl Threads {
+    pub fn new(setup: &Setup, selection: Selection) -> Threads {
+        Threads {
+            selector: Selector::new(selection, setup),
+            nodes: Nodes::default(),
+            now: None,
+            is_hit: false,
+            tasks: FxHashMap::default(),
+            setup: setup.clone(),
+            parked: FxHashMap::default(),
+            called: Called::default(),
+            gate: setup.is_gated.then(Gate::default),
+            can_order_cpus: can_order_cpus(setup),
+            times_calls: false,
+            follows_stays: false,
+            next_serial: Serial::default(),
+        }
+    }
+
+    pub fn get(&self, id: TaskId) -> Option<&Task> {
+        self.tasks.get(&id)
+    }
+
+    pub fn of_process(&self, pid: Pid) -> impl Iterator<Item = TaskId> {
+        self.tasks.iter().filter(move |(_, task)| task.thread.pid == pid).map(|(&id, _)| id)
+    }
+
+    fn task(&mut self, thread: Thread, tree: &mut Tree) -> &mut Task {
+        self.tasks.entry(TaskId::new(thread, None)).or_insert_with(|| Task::unannounced(thread, tree))
     }
 
     /// The stacks of a task, with all that they work with. `None` if there is no such task.
     #[inline]
-    pub fn stage<'a>(
+    pub(super) fn stage<'a>(
         &'a mut self,
         id: TaskId,
-        observer: &'a mut dyn Observer,
+        out: &'a mut Outputs<'_>,
     ) -> Option<(&'a mut Stacks, Scene<'a>, &'a Called)> {
         let Task { thread, cpu, name, stacks, clock, .. } = self.tasks.get_mut(&id)?;
-        let times_calls = self.times_calls && self.selection.has_thread(*thread);
+        let times_calls = self.times_calls && self.selector.selection.has_thread(*thread);
         let timer = CallTimer {
             clock,
             next_serial: &mut self.next_serial,
-            window: &self.window,
-            info: ThreadInfo { thread: *thread, name, cpu: *cpu, catalog: &mut self.catalog },
+            selector: &mut self.selector,
+            info: ThreadInfo { thread: *thread, name, cpu: *cpu, catalog: out.catalog },
             times_calls,
-            follows_stays: times_calls && (observer.follows_stays() || !self.region.is_everything()),
-            region: &mut self.region,
-            observer,
+            follows_stays: times_calls && self.follows_stays,
+            observer: out.observer,
         };
-        let can_order_cpus = self.can_order_cpus;
-        let parked = ParkedByProcess { all: &mut self.parked, pid: Some(thread.pid), can_order_cpus };
-        Some((stacks, Scene { tree: &mut self.tree, parked, timer }, &self.called))
+        let pid = Some(thread.pid);
+        let parked = ParkedByProcess { all: &mut self.parked, pid, can_order_cpus: self.can_order_cpus };
+        Some((stacks, Scene { tree: out.tree, parked, timer }, &self.called))
     }
 
-    pub fn change(&mut self, thread: Thread, change: Change, observer: &mut dyn Observer) {
+    /// Repairs the stack on which `run` starts. [`Threads::follow`] must come next.
+    pub fn arrive(&mut self, runs: &Runs, run: &Run, out: &mut Outputs<'_>) -> Arrived {
+        let mut opening = run.opening;
+        let host = TaskId::new(opening.thread, opening.cpu);
+        let task = self.tasks.entry(host).or_insert_with(|| Task::unannounced(opening.thread, out.tree));
+        task.cpu = opening.cpu;
+        (self.times_calls, self.follows_stays) = (!run.moments.is_empty(), runs.has_stays);
+        match (opening.guest_thread, opening.guest) {
+            (Some(thread), _) => opening = self.enter_guest_thread(host, &run.opening, thread, out),
+            (None, Some(_)) => self.lose_vcpu(host, out),
+            (None, None) => task.vcpu.follow_exit(runs, run, out.catalog),
+        }
+        // With MTC, the thread's own stack says whether a call has been counted.
+        let left_at = || run.left_at.filter(|at| runs.last_function(run) == Some(at.function));
+        let was_counted = !self.setup.config.has(Term::MTC) && self.called.resumes_counted_call(opening.at, left_at());
+
+        let (task, is_gated) = (TaskId::new(opening.thread, opening.cpu), self.gate.is_some());
+        let (stacks, mut scene, called) = self.stage(task, out).expect("it has been added");
+        scene.parked.pid.take_if(|_| opening.guest.is_some());
+        let stack = stacks.for_run(&opening, &mut scene);
+        if is_gated {
+            opening = Gate::open(&opening, stack, &mut scene);
+        }
+        Arrived { task, thread: opening.thread, is_call: stack.arrive(&opening, called, &mut scene) && !was_counted }
+    }
+
+    /// Takes the stack through `run`, and leaves the context of each of its visits in `nodes`.
+    pub fn follow(&mut self, runs: &Runs, run: &Run, arrived: Arrived, out: &mut Outputs<'_>) {
+        let region = &mut self.selector.region;
+        for (function, calls) in runs.calls(run) {
+            self.called.note(function, calls);
+            if !region.is_everything() && region.patterns_of(function, out.catalog) != 0 {
+                out.tree.pinned.extend((!out.tree.pinned.contains(&function)).then_some(function));
+            }
+        }
+        let (mut nodes, mut gate) = (std::mem::take(&mut self.nodes), self.gate.take());
+        let (stacks, mut scene, _) = self.stage(arrived.task, out).expect("it has arrived");
+        let stack = stacks.running();
+        stack.announce(arrived.is_call, &mut scene);
+        if let Some(gate) = &mut gate {
+            gate.watch(arrived.task, run, scene.is_behind_gate(stack));
+        }
+        nodes.find(runs, run, stack.current(), scene.tree);
+        if run.moments.is_empty() {
+            nodes.skip_to_end(runs, run, stack, &mut scene);
+        } else {
+            nodes.replay(runs, run, stack, &mut scene);
+        }
+        stack.depart(&runs.open_calls[run.open_calls.clone()], run.left_at, &mut scene);
+        (self.nodes, self.gate) = (nodes, gate);
+    }
+
+    /// Whether the recording has a gate, and task `id` is under its function. `None` without a gate.
+    pub fn is_behind_gate(&mut self, id: TaskId, out: &mut Outputs<'_>) -> Option<bool> {
+        self.gate.as_ref()?;
+        self.stage(id, out).map(|(stacks, mut scene, _)| scene.is_behind_gate(&stacks.host))
+    }
+
+    pub fn change(&mut self, thread: Thread, change: Change, out: &mut Outputs<'_>) {
         let id = TaskId::new(thread, None);
         match change {
             Change::Scheduled => {
-                let turns = &mut self.task(thread).0.in_vm.unseen_turns;
+                let turns = &mut self.task(thread, out.tree).in_vm.unseen_turns;
                 *turns = turns.saturating_add(1);
             }
-            Change::Born { parent, name } => self.bear(thread, parent, name, observer),
+            Change::Born { parent, name } => self.bear(thread, parent, name, out),
             Change::Found => {
-                self.task(thread);
+                self.task(thread, out.tree);
             }
-            Change::Named(name) => {
-                let (task, tree) = self.task(thread);
-                task.rename(name, tree);
-            }
+            Change::Named(name) => self.task(thread, out.tree).rename(name, out.tree),
             Change::Execed(name) => {
-                self.crashes.forget(thread.pid);
                 // With the kernel's trace, the calls stay open until the system call returns.
                 if !self.setup.traces_kernel {
-                    self.finish_task(id, self.now, observer);
+                    self.finish_task(id, self.now, out);
                 }
-                self.finish_process(id, self.now, observer);
+                self.finish_process(id, self.now, out);
                 // Threads that are not selected are not all decoded.
-                if self.selection.tids.is_empty() && !self.setup.is_of_some_cpus() {
+                if self.selector.selection.tids.is_empty() && !self.setup.is_of_some_cpus() {
                     self.parked.insert(Some(thread.pid), Parked::complete());
                 }
-                let (task, tree) = self.task(thread);
-                task.rename(name, tree);
+                let task = self.task(thread, out.tree);
+                task.rename(name, out.tree);
                 task.stacks.host.is_execing = true;
             }
             Change::WasOffCpu(wait) => {
-                self.task(thread).0.vcpu.was_away(&wait);
-                if let Some(last) = &mut self.task(thread).0.departure {
-                    last.was_preempted |= matches!(wait.reason, Reason::Preempted(_));
-                }
-                self.stage(id, observer).into_iter().for_each(|(_, mut scene, _)| scene.timer.was_away(&wait));
+                self.task(thread, out.tree).vcpu.was_away(&wait);
+                self.stage(id, out).into_iter().for_each(|(_, mut scene, _)| scene.timer.was_away(&wait));
             }
-            Change::Crashed(signal) => self.note_crash(thread, signal),
+            Change::Crashed(_) => {}
             Change::Exited => {
-                self.note_exit(id);
-                self.finish_task(id, self.now, observer);
+                self.finish_task(id, self.now, out);
                 // Finding the last thread takes a search, which only a process with coroutines is worth.
                 let is_last = match self.parked.get(&Some(thread.pid)).is_some_and(Parked::has_switched) {
                     true => self.tasks.values().all(|task| task.thread.pid != thread.pid || task.thread == thread),
                     false => thread == Thread::leader(thread.pid),
                 };
                 if is_last {
-                    self.finish_process(id, self.now, observer);
+                    self.finish_process(id, self.now, out);
                 }
                 self.tasks.remove(&id);
             }
         }
     }
 
-    fn bear(&mut self, thread: Thread, parent: Thread, name: Arc<str>, observer: &mut dyn Observer) {
+    fn bear(&mut self, thread: Thread, parent: Thread, name: Arc<str>, out: &mut Outputs<'_>) {
         let id = TaskId::new(thread, None);
         let is_thread = parent.pid == thread.pid;
-        self.account_for_unseen_turns(TaskId::new(parent, None), observer);
+        self.account_for_unseen_turns(TaskId::new(parent, None), out);
         // An earlier thread with this id may have ended unseen.
-        self.finish_task(id, None, observer);
+        self.finish_task(id, None, out);
         if !is_thread {
-            self.finish_process(id, None, observer);
+            self.finish_process(id, None, out);
             let inherited = self.parked.get(&Some(parent.pid)).map(Parked::offspring);
             self.parked.extend(inherited.map(|parked| (Some(thread.pid), parked)));
         }
-        let parent_stack = self.tasks.get_mut(&TaskId::new(parent, None)).map(|task| &mut task.stacks.host);
-        if let Some(stack) = parent_stack.filter(|_| self.setup.is_gated && !is_thread)
-            && Region::is_in_first(self.region.of_stack(stack))
-        {
-            self.warnings.add(&Warning::fork_behind_gate());
+        if !is_thread && self.is_behind_gate(TaskId::new(parent, None), out) == Some(true) {
+            out.warnings.add(&Warning::fork_behind_gate());
         }
-        let (parent_task, tree) = self.task(parent);
-        let stack = parent_task.stacks.host.offspring(is_thread, tree);
+        let parent_task = self.task(parent, out.tree);
+        let stack = parent_task.stacks.host.offspring(is_thread, out.tree);
         let mut child = Task::new(thread, Arc::clone(&parent_task.name), stack);
         child.in_vm = parent_task.in_vm;
         child.in_vm.unseen_turns = 0;
         if child.name != name {
-            child.rename(name, tree);
+            child.rename(name, out.tree);
         }
         self.tasks.insert(id, child);
     }
 
-    /// `part` of the flow of `thread` is missing from `time` on.
-    pub fn lose(&mut self, thread: Thread, cpu: Option<Cpu>, part: Part, time: Tsc, observer: &mut dyn Observer) {
-        let id = TaskId::new(thread, cpu);
-        let Some(task) = self.tasks.get_mut(&id) else { return };
-        task.in_guest = None;
-        task.departure.take_if(|_| part == Part::All);
-        if let Some((function, since)) = task.exited.take().filter(|_| matches!(part, Part::Guest(_))) {
-            self.exits.entry((function, thread.pid)).or_default().time += time - since;
-        }
+    /// `part` of the flow of task `id` is missing.
+    pub fn lose(&mut self, id: TaskId, part: Part, out: &mut Outputs<'_>) {
         if part != Part::Kernel {
-            self.lose_vcpu(id, observer);
+            self.lose_vcpu(id, out);
         }
-        self.forget_stacks(id, part, observer);
+        self.forget_stacks(id, part, out);
     }
 
-    pub fn forget_stacks(&mut self, id: TaskId, part: Part, observer: &mut dyn Observer) {
-        let Some((stacks, mut scene, _)) = self.stage(id, observer) else { return };
+    pub fn forget_stacks(&mut self, id: TaskId, part: Part, out: &mut Outputs<'_>) {
+        let Some((stacks, mut scene, _)) = self.stage(id, out) else { return };
         stacks.forget(part, &mut scene);
         if part == Part::All {
             scene.parked.get().forget(Fate::Gap, &mut scene.timer);
@@ -162,10 +269,10 @@ impl Profile {
     }
 
     /// Reports a task's open calls, which are known to have lasted until `end`.
-    fn finish_task(&mut self, id: TaskId, end: Option<Tsc>, observer: &mut dyn Observer) {
-        self.account_for_unseen_turns(id, observer);
+    fn finish_task(&mut self, id: TaskId, end: Option<Tsc>, out: &mut Outputs<'_>) {
+        self.account_for_unseen_turns(id, out);
         let is_hit = self.is_hit;
-        if let Some((stacks, mut scene, _)) = self.stage(id, observer) {
+        if let Some((stacks, mut scene, _)) = self.stage(id, out) {
             if is_hit {
                 scene.timer.spend_time_away();
             }
@@ -174,42 +281,45 @@ impl Profile {
     }
 
     /// The same for the parked stacks of the task's process.
-    fn finish_process(&mut self, id: TaskId, end: Option<Tsc>, observer: &mut dyn Observer) {
-        let Some((_, Scene { parked, mut timer, .. }, _)) = self.stage(id, observer) else { return };
+    fn finish_process(&mut self, id: TaskId, end: Option<Tsc>, out: &mut Outputs<'_>) {
+        let Some((_, Scene { parked, mut timer, .. }, _)) = self.stage(id, out) else { return };
         for call in parked.all.remove(&parked.pid).iter_mut().flat_map(Parked::drain) {
             timer.abandon_at(call, end);
         }
     }
 
     /// The stream has ended.
-    pub fn finish(&mut self, observer: &mut dyn Observer) {
-        if !self.has_run && !self.setup.filters.is_empty() && self.selection.is_everything() {
-            self.warnings.add(&Warning::filter_matched_nothing());
+    pub fn finish(&mut self, out: &mut Outputs<'_>) {
+        if let Some(gate) = self.gate.as_mut().filter(|_| self.selector.selection.time.is_none()) {
+            gate.finish();
         }
-        if !self.at_gate.is_empty() && self.selection.time.is_none() {
-            self.warnings.add(&Warning::gate_closed_early());
-        }
-        self.finish_crashes();
+        self.warn(out.warnings);
         // What comes after the selected time has not all been read.
-        let end = if self.selection.time.is_some() { Some(self.window.end) } else { self.now };
+        let end = if self.selector.selection.time.is_some() { Some(self.selector.window.end) } else { self.now };
         let tasks: BTreeSet<TaskId> = self.tasks.keys().copied().collect();
         for &id in &tasks {
-            self.finish_task(id, end, observer);
+            self.finish_task(id, end, out);
         }
         for &id in &tasks {
-            self.finish_process(id, end, observer);
+            self.finish_process(id, end, out);
         }
     }
 
-    /// Lets go of the code that nothing maps, and of the names that nothing here can ask for.
-    pub fn release_code(&mut self) {
-        let running = self
-            .tasks
-            .values()
-            .flat_map(|task| task.stacks.functions().chain(task.departure.map(|last| last.departure.place.function)));
-        let on_stacks = running.chain(self.parked.values().flat_map(Parked::functions));
-        let in_use =
-            self.tree.functions().chain(self.table.functions()).chain(on_stacks).chain(self.crashes.functions());
-        self.catalog.release_unmapped(in_use);
+    pub fn warn(&self, warnings: &mut Warnings) {
+        if self.gate.as_ref().is_some_and(|gate| gate.has_closed_early) {
+            warnings.add(&Warning::gate_closed_early());
+        }
+    }
+
+    /// Builds every stack anew in `tree`, which takes the place of the one so far.
+    pub fn hang_on(&mut self, tree: &mut Tree) {
+        self.selector.region.forget_nodes();
+        self.tasks.values_mut().for_each(|task| task.hang_on(tree));
+    }
+
+    /// The function of every frame, many of them more than once.
+    pub fn functions(&self) -> impl Iterator<Item = FunctionId> {
+        let running = self.tasks.values().flat_map(|task| task.stacks.functions());
+        running.chain(self.parked.values().flat_map(Parked::functions))
     }
 }

@@ -3,7 +3,7 @@
 //! A node's parent is its caller. The tree is bounded in two ways, by *folding* several stacks into one node:
 //!
 //! - Past [`MAX_DEPTH`], rounds of a recursion are left out. Every function stays on the stack, with its true caller.
-//! - Past [`MAX_NODES`], a new stack keeps only its running function.
+//! - Past [`MAX_NODES`], a new stack keeps only its running function, and any that are pinned.
 //!
 //! Where lines are followed, a function's node has a child for each of its spots. The spots have its counts, and its
 //! callees hang on those that are call sites.
@@ -236,6 +236,8 @@ pub struct Tree {
     folds: FxHashMap<(Node, Edge), Node>,
     /// Whether a stack has lost its callers for lack of room.
     pub is_full: bool,
+    /// These functions stay on a stack even then.
+    pub pinned: Vec<FunctionId>,
     spots: usize,
     /// Whether a spot has found no room.
     pub has_dropped_spots: bool,
@@ -260,6 +262,7 @@ impl Default for Tree {
             buckets: vec![Node::TOP; 1 << 10],
             folds: FxHashMap::default(),
             is_full: false,
+            pinned: Vec::new(),
             spots: 0,
             has_dropped_spots: false,
             functions_with_spots: FxHashSet::default(),
@@ -281,7 +284,11 @@ impl Tree {
 
     /// All but [`Node::TOP`], each after its parent.
     pub fn nodes(&self) -> impl Iterator<Item = Node> + use<> {
-        (1..self.len() as u32).map(Node)
+        self.nodes_from(1)
+    }
+
+    pub fn nodes_from(&self, index: usize) -> impl Iterator<Item = Node> + use<> {
+        (index as u32..self.len() as u32).map(Node)
     }
 
     /// The function of every context, many of them more than once.
@@ -419,18 +426,13 @@ impl Tree {
             return self.new_spot(parent, edge);
         }
         let folded = Edge::marker(Marker::Folded);
-        let as_call = edge.function().map_or(edge, Edge::call);
-        let is_fold = edge == folded || caller.edge == folded;
-        // In a full tree, every new stack becomes `[folded]` and its innermost function.
-        if self.len() - self.spots + self.folds.len() >= MAX_NODES && !(is_fold && caller.depth <= 1) {
-            self.is_full = true;
-            let fold = self.child(Node::TOP, folded);
-            return self.child(fold, as_call);
+        if self.len() - self.spots + self.folds.len() >= MAX_NODES {
+            return self.child_in_full_tree(parent, edge.untailed());
         }
         let child = match edge.tail_call() {
             Some(how) => self.landing(parent, edge, how),
             None if caller.distinct != 0 => self.earlier_round(parent, edge),
-            None if caller.depth >= MAX_DEPTH && !is_fold => {
+            None if caller.depth >= MAX_DEPTH && edge != folded => {
                 let fold = self.child(parent, folded);
                 Some(self.child(fold, edge))
             }
@@ -439,6 +441,15 @@ impl Tree {
         let Some(child) = child else { return self.push(parent, edge) };
         self.folds.insert((parent, edge), child);
         child
+    }
+
+    /// The stack becomes `[folded]`, its pinned functions and its running function.
+    fn child_in_full_tree(&mut self, parent: Node, edge: Edge) -> Node {
+        self.is_full = true;
+        let is_beneath = |&function: &FunctionId| self.stack(parent).any(|node| self.function(node) == Some(function));
+        let pinned: Vec<Edge> = self.pinned.iter().copied().filter(is_beneath).map(Edge::call).collect();
+        let edges = [Edge::marker(Marker::Folded)].into_iter().chain(pinned).chain([edge]);
+        edges.fold(Node::TOP, |node, edge| self.find(node, edge).unwrap_or_else(|| self.push(node, edge)))
     }
 
     /// A node beneath `parent` that the same caller has reached by `edge`, and that has the same frames beneath it.

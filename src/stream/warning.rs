@@ -110,13 +110,6 @@ impl Warning {
         )
     }
 
-    pub fn region_in_doubt() -> Warning {
-        Warning::verbatim(
-            "some goroutines or fibers ran with callers that are not known; --under leaves out what they ran then, \
-             although some of it may belong",
-        )
-    }
-
     pub fn exec_behind_gate(pid: Pid, name: &[u8]) -> Warning {
         Warning(format!(
             "pid {pid} went on to run {}, and the gate of --under does not open in another program; if that has \

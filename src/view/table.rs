@@ -39,6 +39,15 @@ pub fn totals_line(report: &Report) -> String {
     )
 }
 
+/// What the report's unknown callers leave open.
+pub fn doubt_lines(report: &Report) -> Vec<String> {
+    let undecided = Some(report.totals.undecided_instructions).filter(|&undecided| undecided != 0);
+    let undecided = undecided.map(|undecided| {
+        format!("undecided: {} more may be under the function, since not all their callers are known", count(undecided))
+    });
+    undecided.into_iter().collect()
+}
+
 /// Time in which the clock has not moved is not known to be zero.
 fn time(span: Option<Nanos>, resolution: Option<Nanos>) -> String {
     span.filter(|&span| span != Nanos(0) || resolution.is_some())
@@ -242,6 +251,9 @@ pub fn write_heading(out: &mut impl Write, title: &str, report: &Report) -> io::
         None => String::new(),
     };
     writeln!(out, "{title}\nsource: {}{resolution}\n{}", source_label(report.source), totals_line(report))?;
+    for line in doubt_lines(report) {
+        writeln!(out, "  {line}")?;
+    }
     for warning in &report.warnings {
         writeln!(out, "  warning: {warning}")?;
     }

@@ -3,6 +3,7 @@
 use std::num::NonZeroUsize;
 use std::sync::Weak;
 
+use crate::analysis::{annotations, relatives};
 use crate::code::Pattern;
 use crate::session::Recording;
 use crate::stacks::{Detail, Selection};
@@ -39,12 +40,11 @@ impl Inspection {
         });
         let selection =
             Selection { time: self.end.map(|end| Nanos(0)..end), under: self.under, ..Selection::default() };
-        let mut recording = Recording::of(setup.clone(), records).selecting(selection);
-        recording.counts_instructions = true;
-        let mut profile = recording.decode(self.jobs, Detail::Stacks, &mut ());
+        let recording = Recording::of(setup.clone(), records).selecting(selection);
+        let mut profile = recording.decode(self.jobs, Detail::STACKS.with_instructions(), &mut ());
         self.page.upgrade()?;
         let pattern = Pattern::exact(&self.function);
-        let annotation = profile.annotations(&pattern).into_iter().next();
-        Some(Details { relatives: profile.relatives(&pattern), annotation })
+        let annotation = annotations(&mut profile, &pattern).into_iter().next();
+        Some(Details { relatives: relatives(&mut profile, &pattern), annotation })
     }
 }

@@ -7,10 +7,10 @@ use crossbeam::channel::{Receiver, Sender, TrySendError, bounded};
 use crossbeam::queue::SegQueue;
 use nix::time::{ClockId, clock_gettime};
 
-use crate::analysis::Latencies;
+use crate::analysis::{Latencies, inlined_report};
 use crate::cli::names::Naming;
 use crate::code::Pattern;
-use crate::profile::Report;
+use crate::profile::{IntervalObserver, Profile};
 use crate::pt::clock::Conversion;
 use crate::stacks::{Call, Detail, Observer, ThreadInfo};
 use crate::units::Nanos;
@@ -29,7 +29,7 @@ pub struct Focus {
 
 impl Focus {
     pub fn set(&self, function: Option<Pattern>) {
-        let detail = function.as_ref().map_or(Detail::Functions, Detail::calls_of);
+        let detail = function.as_ref().map_or(Detail::FUNCTIONS, Detail::calls_of);
         self.change(|old| if old.has_lines() { detail.with_lines() } else { detail });
         self.changes.push(function);
     }
@@ -68,8 +68,6 @@ pub struct Feed<'a> {
     intervals: Sender<Interval>,
     /// The intervals for which the display has had no room, as one.
     joined: Option<Interval>,
-    /// That of the interval which comes next.
-    inlined: Option<Report>,
     focus: &'a Focus,
     clock: Option<Conversion>,
     naming: Naming,
@@ -89,7 +87,7 @@ impl<'a> Feed<'a> {
     ) -> (Feed<'a>, Receiver<Interval>) {
         let (intervals, queue) = bounded(if is_live { MAX_WAITING } else { 0 });
         let last_sent = is_live.then(Usage::now);
-        (Feed { intervals, joined: None, inlined: None, focus, clock, naming, latencies: None, last_sent }, queue)
+        (Feed { intervals, joined: None, focus, clock, naming, latencies: None, last_sent }, queue)
     }
 
     /// Waits until the display has room for what is left.
@@ -116,17 +114,16 @@ impl Observer for Feed<'_> {
             latencies.call(call, info);
         }
     }
+}
 
-    fn inlined_interval(&mut self, mut report: Report) {
-        self.naming.apply(&mut report);
-        self.inlined = Some(report);
-    }
-
-    fn interval(&mut self, mut report: Report, end: Option<Nanos>) {
-        self.naming.apply(&mut report);
+impl IntervalObserver for Feed<'_> {
+    fn interval(&mut self, profile: &mut Profile, end: Option<Nanos>) {
+        let mut inlined = profile.has_lines.then(|| inlined_report(profile));
+        let mut report = profile.report();
+        inlined.iter_mut().chain([&mut report]).for_each(|report| self.naming.apply(report));
         self.refocus();
         let latencies = self.latencies.as_ref().map_or_else(Vec::new, Latencies::summary);
-        let mut interval = Interval { report, inlined: self.inlined.take(), count: 1, end, latencies, own_load: None };
+        let mut interval = Interval { report, inlined, count: 1, end, latencies, own_load: None };
         let Some(last_sent) = self.last_sent else {
             // A display that has gone has asked the replay to stop.
             let _ = self.intervals.send(interval);

@@ -21,9 +21,9 @@ use super::record::{exit_code, tell_ending, tell_start};
 use super::stall::exit_if_stuck;
 use super::{TRACING_FAILED, say, values};
 use crate::code::Pattern;
-use crate::profile::Report;
+use crate::profile::{IntervalObserver, Report};
 use crate::session::{Control, Finished, History, Session, Streams, Watching, listen_to_signals, replay_lookahead};
-use crate::stacks::{Observer, Selection};
+use crate::stacks::Selection;
 use crate::stage;
 use crate::stream::Setup;
 use crate::view::screen::Interval;
@@ -191,7 +191,7 @@ impl Display {
         setup: &Setup,
         focus: &Focus,
         capacity: usize,
-        produce: impl FnOnce(Option<History>, &mut dyn Observer) -> T + Send,
+        produce: impl FnOnce(Option<History>, &mut dyn IntervalObserver) -> T + Send,
     ) -> Result<T> {
         let history = (self.mode == Mode::Screen).then(|| History::start(setup, capacity));
         let (mut feed, queue) = Feed::new(focus, setup.clock(), self.naming, !self.is_replay);

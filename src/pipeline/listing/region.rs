@@ -7,8 +7,8 @@ use rustc_hash::FxHashMap;
 
 use crate::code::Place;
 use crate::flow::{Arrival, MetFunction, OpenCall, Opening, Outage, Sink, TailCall, ThreadSpan};
-use crate::profile::Profile;
-use crate::stacks::{Detail, Notice, Runs, Selection, Tally, Within};
+use crate::profile::Builder;
+use crate::stacks::{Detail, Edge, Membership, Notice, Region, Runs, Selection, Tally, TaskId, Within};
 use crate::stream::{Ring, Setup};
 use crate::units::{Cpu, Tsc};
 
@@ -23,7 +23,8 @@ struct OfRing {
 
 #[derive(Debug)]
 pub struct RegionFollower {
-    profile: Profile,
+    builder: Builder,
+    region: Region,
     /// The ring that is being walked, and the others.
     current: (Option<Ring>, OfRing),
     others: FxHashMap<Ring, OfRing>,
@@ -31,7 +32,7 @@ pub struct RegionFollower {
 
 impl OfRing {
     fn new(cpu: Option<Cpu>) -> OfRing {
-        let tally = Tally::new(None, Tsc::ALWAYS, Detail::Stacks);
+        let tally = Tally::new(None, Tsc::ALWAYS, Detail::STACKS);
         OfRing { tally, cpu, within: Within::default(), beneath: Vec::new() }
     }
 }
@@ -39,8 +40,8 @@ impl OfRing {
 impl RegionFollower {
     pub fn new(setup: &Setup, selection: &Selection) -> RegionFollower {
         let selection = Selection { under: selection.under.clone(), ..Selection::default() };
-        let profile = Profile::new(setup.clone(), selection);
-        RegionFollower { profile, current: (None, OfRing::new(None)), others: FxHashMap::default() }
+        let (builder, region) = (Builder::new(setup, &selection), Region::new(selection.patterns_under(setup)));
+        RegionFollower { builder, region, current: (None, OfRing::new(None)), others: FxHashMap::default() }
     }
 
     pub fn turn_to(&mut self, ring: Ring) {
@@ -53,11 +54,11 @@ impl RegionFollower {
     }
 
     pub fn is_inside(&self) -> bool {
-        self.profile.region.holds(self.current.1.within)
+        self.region.membership(self.current.1.within) == Membership::Inside
     }
 
     pub fn notice(&mut self, notice: Notice) {
-        self.profile.notice(notice, &mut ());
+        self.builder.notice(notice, &mut ());
     }
 
     /// The flow of `affected` is missing from `start` on.
@@ -67,7 +68,7 @@ impl RegionFollower {
 
     fn apply(&mut self, runs: &Runs) {
         for index in 0..runs.items.len() {
-            self.profile.apply(runs, index, self.current.1.cpu, &mut ());
+            self.builder.apply(runs, index, self.current.1.cpu, &mut ());
         }
     }
 
@@ -77,8 +78,8 @@ impl RegionFollower {
     }
 
     fn enter(&mut self, function: MetFunction) {
-        let own = self.profile.region.of_function(function.id, &mut self.profile.catalog);
-        self.current.1.within = self.current.1.within | own;
+        let own = self.region.patterns_of(function.id, &mut self.builder.profile.catalog);
+        self.current.1.within = self.current.1.within.above(Edge::call(function.id), own);
     }
 }
 
@@ -87,7 +88,9 @@ impl Sink for RegionFollower {
         self.current.1.tally.open(opening, function);
         self.close(Some(opening.at), std::iter::empty());
         let ring = &mut self.current.1;
-        ring.within = self.profile.within.first().copied().unwrap_or_default();
+        ring.within = self
+            .builder
+            .within_after(TaskId::new(opening.guest_thread.map_or(opening.thread, |guest| guest.thread), opening.cpu));
         ring.beneath.clear();
         ring.tally.open(Opening { how: Arrival::Resume, ..opening }, function);
     }

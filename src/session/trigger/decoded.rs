@@ -7,7 +7,7 @@ use super::watched::Watched;
 use crate::analysis::SingleCall;
 use crate::capture::Condition;
 use crate::code::Object;
-use crate::profile::{Matcher, Report};
+use crate::profile::{IntervalObserver, Matcher, Profile};
 use crate::pt::clock::Conversion;
 use crate::session::History;
 use crate::stacks::{Call, Fate, Observer, ThreadInfo};
@@ -85,10 +85,12 @@ impl Observer for Decoded<'_> {
             self.watched.objects.push(Arc::clone(object));
         }
     }
+}
 
-    fn interval(&mut self, report: Report, _: Option<Nanos>) {
-        self.watched.is_whole &= report.gaps.is_empty();
-        self.watched.totals.trace_bytes += report.totals.trace_bytes;
-        self.watched.totals.decoded_bytes += report.totals.decoded_bytes;
+impl IntervalObserver for Decoded<'_> {
+    fn interval(&mut self, profile: &mut Profile, _: Option<Nanos>) {
+        self.watched.is_whole &= profile.gaps.is_empty();
+        self.watched.totals.trace_bytes += profile.totals.trace_bytes;
+        self.watched.totals.decoded_bytes += profile.totals.decoded_bytes;
     }
 }

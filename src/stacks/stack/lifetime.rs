@@ -89,14 +89,6 @@ impl Stack {
         all.skip_while(|(edge, _)| edge.function().is_none_or(|function| function.space().is_kernel()))
     }
 
-    pub fn has_frame_of(&mut self, function: FunctionId) -> bool {
-        self.frames.find(super::frames::Wanted::Function(function)).is_some()
-    }
-
-    pub fn starts_unknown(&self) -> bool {
-        self.frames.first().is_some_and(|frame| frame.is_unknown())
-    }
-
     pub fn root(&self) -> Node {
         self.root
     }

@@ -16,6 +16,7 @@ pub use parked::{Parked, ParkedByProcess};
 
 use super::call_timer::{Begun, CallTimer};
 use super::observer::{Boundary, Fate, Stay};
+use super::region::Membership;
 use super::tree::{Edge, Marker, Node, Tree};
 use crate::code::{FunctionId, Place, Role};
 use crate::flow::{Landing, OpenCall, TailCall};
@@ -35,6 +36,16 @@ pub struct Scene<'a> {
 impl Scene<'_> {
     fn role(&mut self, function: FunctionId) -> Role {
         self.timer.info.catalog.function(function).role
+    }
+
+    #[inline]
+    fn is_in_region(&mut self, node: Node) -> bool {
+        self.timer.selector.region.membership_of(node, self.tree, self.timer.info.catalog) == Membership::Inside
+    }
+
+    /// Whether `stack` is under the function that the recording was made with.
+    pub fn is_behind_gate(&mut self, stack: &Stack) -> bool {
+        self.timer.selector.region.within(stack.current(), self.tree, self.timer.info.catalog).is_in_first()
     }
 }
 
@@ -216,13 +227,17 @@ impl Stack {
 
     /// Begins the call of the running function if it `is_called`, and the stay of each frame that has none.
     #[inline]
-    fn announce(&mut self, is_called: bool, scene: &mut Scene<'_>) {
-        if is_called && let Some(function) = self.function() {
+    pub fn announce(&mut self, is_called: bool, scene: &mut Scene<'_>) {
+        if is_called
+            && scene.timer.times_calls
+            && let Some(function) = self.function()
+            && scene.is_in_region(self.current())
+        {
             self.calls.extend(scene.timer.begin(function, self.frames.len() - 1));
         }
         while scene.timer.follows_stays && self.stays.len() < self.frames.len() {
             let index = self.stays.len();
-            let function = self.frames[index].function();
+            let function = self.frames[index].function().filter(|_| scene.is_in_region(self.frames[index].node));
             let own = self.calls[..self.calls.partition_point(|call| call.frame <= index)].last();
             let call = own.filter(|call| call.frame == index && Some(call.function) == function);
             let opening = match call {

@@ -16,9 +16,8 @@ use crate::x86::{Class, StackUse};
 const MAX_TRACER_FRAMES: usize = 24;
 
 impl Stack {
-    /// A run starts. Returns whether it starts with a call to count. `was_counted` says that an earlier run has counted
-    /// the call already.
-    pub fn arrive(&mut self, opening: &Opening, was_counted: bool, called: &Called, scene: &mut Scene<'_>) -> bool {
+    /// A run starts. Returns whether it starts with a call to count.
+    pub fn arrive(&mut self, opening: &Opening, called: &Called, scene: &mut Scene<'_>) -> bool {
         let &Opening { mut how, at, .. } = opening;
         if matches!(how, Arrival::Resume | Arrival::Switch) && in_kernel(at) && self.left_at != Some(at) {
             self.drop_tracer_frames(scene);
@@ -51,9 +50,7 @@ impl Stack {
             Some(_) => self.tail(at.function, TailCall::IntoMiddle, scene),
             None => self.find_running(at, scene.tree),
         }
-        let is_call = std::mem::take(&mut self.has_entered) && how != Arrival::Switch && !was_counted;
-        self.announce(is_call, scene);
-        is_call
+        std::mem::take(&mut self.has_entered) && how != Arrival::Switch
     }
 
     // The start of a program or a thread.

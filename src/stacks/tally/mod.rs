@@ -11,7 +11,7 @@ mod visit_index;
 use std::hint::select_unpredictable as select;
 use std::ops::Range;
 
-pub use runs::{Item, Move, Part, Run, Runs, Visit};
+pub use runs::{Item, Move, Part, Run, Runs, Summary, Visit};
 
 use super::detail::Detail;
 use super::tree::{Counts, Edge};
@@ -25,7 +25,7 @@ use crate::pt::clock::{Conversion, Stamp};
 use crate::pt::scan::PsbPeriod;
 use crate::units::Tsc;
 use repeats::{Repeats, Row};
-use runs::{Moment, Summary};
+use runs::Moment;
 use visit_index::{Context, VisitIndex};
 
 /// Each tail call in a run's first frame starts a new summary. After this many, as in a threaded interpreter, visits
@@ -112,7 +112,7 @@ impl Tally {
         let copy = runs.visits.clone();
         self.runs.visits = std::mem::replace(&mut runs.visits, copy);
         self.runs.visits.clear();
-        runs.has_lines = self.detail.has_lines();
+        (runs.breakdown, runs.has_stays) = (self.detail.breakdown, self.detail.has_all_calls());
         runs.timed_calls = std::mem::take(&mut self.sums.timed_calls);
         runs
     }

@@ -3,10 +3,11 @@
 use std::collections::BTreeSet;
 use std::ops::Range;
 
-use crate::code::Place;
+use crate::code::{FunctionId, Place};
 use crate::flow::{Departure, OpenCall, Opening, Pause, Sum, TailCall, ThreadSpan, TimedCall};
 use crate::gaps::Ledger;
 use crate::pt::scan::Guest;
+use crate::stacks::detail::Breakdown;
 use crate::stacks::tree::{Counts, Edge};
 use crate::stream::{Gap, Warning};
 use crate::units::{Thread, Tsc};
@@ -109,8 +110,9 @@ pub struct Runs {
     pub sums: Vec<Sum>,
     /// The watched calls that have no moments, since they began and ended within a summary.
     pub timed_calls: Vec<TimedCall>,
-    /// Whether functions with DWARF have their spots among the visits.
-    pub has_lines: bool,
+    pub breakdown: Breakdown,
+    /// Whether the observer is to be told of stays.
+    pub has_stays: bool,
     pub ledger: Ledger,
     pub warnings: BTreeSet<Warning>,
 }
@@ -128,6 +130,19 @@ impl Runs {
             self.ledger.add(gap);
         }
         self.items.extend(affected.iter().map(|span| (start.max(span.start), Item::Lost(span.thread, part))));
+    }
+
+    /// The function in which `run` has ended.
+    pub fn last_function(&self, run: &Run) -> Option<FunctionId> {
+        self.visits[run.last as usize].edge.function()
+    }
+
+    /// Each function that `run` has come to, with its calls. A function can come more than once.
+    pub fn calls(&self, run: &Run) -> impl Iterator<Item = (FunctionId, u64)> {
+        let visits = self.visits[run.visits.clone()].iter();
+        let sums = self.summaries[run.summaries.clone()].iter().flat_map(|summary| &self.sums[summary.sums.clone()]);
+        let in_visits = visits.filter_map(|visit| Some((visit.edge.function()?, visit.counts.calls)));
+        in_visits.chain(sums.map(|sum| (sum.function, sum.calls.into())))
     }
 
     /// When item `index` happened; `None` past the last.

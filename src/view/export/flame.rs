@@ -4,7 +4,7 @@ use std::convert::Infallible;
 use std::hash::{Hash, Hasher};
 use std::io::{self, Write};
 
-use crate::analysis::StackFrame;
+use crate::analysis::{StackFrame, for_each_stack};
 use crate::code::Space;
 use crate::profile::{Profile, Report};
 use crate::view::format::{count, percent};
@@ -36,7 +36,7 @@ fn lay_out(profile: &mut Profile, report: &Report) -> Vec<Bar> {
         let closed = open.drain(kept..).map(|bar| Bar { width: at - bar.start, ..bar });
         bars.extend(closed.filter(|bar| bar.width.saturating_mul(NARROWEST) >= total));
     };
-    let Ok(()) = profile.for_each_stack(&report.short_names(), |stack, counts| {
+    let Ok(()) = for_each_stack(profile, &report.short_names(), |stack, counts| {
         let shared = open.iter().zip(stack).take_while(|(bar, frame)| bar.frame.name == frame.name).count();
         close(&mut open, shared, at);
         for frame in &stack[shared..] {

@@ -2,10 +2,11 @@
 
 use std::io::{self, Write};
 
+use crate::analysis::for_each_stack;
 use crate::profile::{Profile, ShortNames};
 
 pub fn write(out: &mut impl Write, profile: &mut Profile, names: &ShortNames<'_>) -> io::Result<()> {
-    profile.for_each_stack(names, |frames, counts| {
+    for_each_stack(profile, names, |frames, counts| {
         for (index, frame) in frames.iter().enumerate() {
             out.write_all(if index == 0 { b"" } else { b";" })?;
             // The format has no escape for its separator, which Rust's array types hold.

@@ -169,10 +169,6 @@ pub struct PerfettoTrace {
 }
 
 impl Observer for PerfettoTrace {
-    fn follows_stays(&self) -> bool {
-        true
-    }
-
     fn exit(&mut self, call: &Stay, info: &mut ThreadInfo<'_>) {
         let Some((start, end)) = self.clock.nanos(call.start).zip(self.clock.nanos(call.end)) else { return };
         if end - start < self.min_duration {

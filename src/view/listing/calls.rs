@@ -82,10 +82,6 @@ fn push_name(line: &mut Vec<u8>, call: &Stay, before: &str, catalog: &mut Catalo
 }
 
 impl<W: Write> Observer for Calls<W> {
-    fn follows_stays(&self) -> bool {
-        true
-    }
-
     fn enter(&mut self, call: &Stay, info: &mut ThreadInfo<'_>) {
         self.release();
         let line = self.lines.begin(info.name, WhoAndWhen { thread: info.thread, cpu: info.cpu, time: call.start });

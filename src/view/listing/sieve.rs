@@ -50,10 +50,6 @@ impl Limits {
 }
 
 impl<O: Observer> Observer for Sieve<'_, O> {
-    fn follows_stays(&self) -> bool {
-        true
-    }
-
     fn enter(&mut self, stay: &Stay, info: &mut ThreadInfo<'_>) {
         let open = self.threads.entry(info.thread).or_default();
         match self.limits.shown(stay, open) {

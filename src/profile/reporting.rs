@@ -1,0 +1,118 @@
+//! Makes the report of a profile.
+
+use rustc_hash::FxHashMap;
+
+use super::report::{FunctionTotals, Report, ThreadTotals};
+use super::result::Profile;
+use crate::code::{Catalog, FunctionId};
+use crate::gaps::warning_of_function;
+use crate::stream::Warning;
+use crate::units::{Thread, Ticks};
+
+impl Profile {
+    pub fn report(&mut self) -> Report {
+        self.report_with(|_, _, _| {}, Vec::new)
+    }
+
+    /// `edit` gets each function's row as it is made. `more_rows` is called after the last.
+    pub fn report_with(
+        &mut self,
+        mut edit: impl FnMut(&mut FunctionTotals, FunctionId, &mut Catalog),
+        more_rows: impl FnOnce() -> Vec<FunctionTotals>,
+    ) -> Report {
+        let mut report = Report { totals: self.totals, ..Report::empty(self.setup.source) };
+        report.crash = self.crash.clone().map(Box::new);
+        report.set_gaps(self.gaps.gaps());
+        // The idle tasks of a guest share one row, as the host's do.
+        let mut rows = FxHashMap::<_, usize>::default();
+        for (&thread, count) in &self.threads {
+            let row = *rows
+                .entry((count.vm, thread.own().known().or(count.vm.is_none().then_some(thread))))
+                .or_insert(report.threads.len());
+            if let Some(idle) = report.threads.get_mut(row) {
+                idle.instructions += count.instructions;
+                continue;
+            }
+            let thread: Option<Thread> = thread.own().known();
+            report.threads.push(ThreadTotals {
+                pid: thread.map(|thread| thread.pid),
+                tid: thread.map(|thread| thread.tid),
+                vm: count.vm,
+                comm: count.name.to_string(),
+                instructions: count.instructions,
+            });
+        }
+        let sums = self.by_function();
+        let clock = self.setup.clock();
+        let nanos = |ticks: Ticks| clock.map(|clock| clock.span(ticks));
+        let cycles = sums.iter().fold(0, |sum: u64, (_, own, _)| sum.saturating_add(own.cycles));
+        report.totals.cycles = (cycles != 0).then_some(cycles);
+        report.resolution_ns = self.setup.resolution();
+        let mut ran: Vec<FunctionId> =
+            sums.iter().filter(|(_, own, _)| own.instructions != 0).map(|&((id, _), ..)| id).collect();
+        ran.sort_unstable();
+        for ((id, vm), own, total) in sums {
+            let exits = vm.map(|_| self.exits.get(&(id, vm)).copied().unwrap_or_default());
+            // The callers of a region have its time, and nothing else.
+            let is_idle = own.instructions == 0
+                && own.calls == 0
+                && (total == Ticks(0) || self.has_region())
+                && exits.is_none_or(|exits| exits.count == 0);
+            if is_idle || !self.selection.has_space(id.space()) {
+                continue;
+            }
+            let function = std::sync::Arc::clone(self.catalog.function(id));
+            if let Some(warning) = warning_of_function(&function, vm).filter(|_| own.instructions != 0) {
+                self.warnings.add(&warning);
+            }
+            let is_unexplained = own.calls == 0 && own.instructions != 0 && !function.is_cold_part;
+            let totals = report.functions.push_mut(FunctionTotals {
+                name: function.name.text.to_string(),
+                short_name: String::new(),
+                language: function.name.language,
+                aliases: function.alias_names(),
+                entered_from: is_unexplained.then(|| self.neighbour_that_enters(id, &ran)).flatten(),
+                object: function.object.clone(),
+                build_id: function.build_id.map(|id| id.to_string()),
+                address: function.address,
+                section: function.section.clone(),
+                space: function.space,
+                vm,
+                instructions: own.instructions,
+                calls: own.calls,
+                self_ns: nanos(own.ticks),
+                total_ns: nanos(total),
+                cycles: None,
+                ipc: None,
+                vm_exits: exits.map(|exits| exits.count),
+                vm_exit_ns: exits.and_then(|exits| nanos(exits.time)),
+                inlining: None,
+            });
+            totals.set_cycles(report.totals.cycles.and(Some(own.cycles)));
+            edit(totals, id, &mut self.catalog);
+        }
+        report.functions.extend(more_rows());
+        if self.tree.has_dropped_spots {
+            self.warnings.add(&Warning::lines_dropped());
+        }
+        if self.tree.is_full {
+            self.warnings.add(&Warning::stacks_folded());
+        }
+        report.warnings = self.warnings.texts();
+        report.merge_functions();
+        report.sort();
+        report.shorten_names();
+        report
+    }
+
+    /// Code that shares another function's body lies near it. `ran` is in order, which within an object is by address.
+    fn neighbour_that_enters(&mut self, function: FunctionId, ran: &[FunctionId]) -> Option<String> {
+        const NEIGHBOURS: usize = 16;
+        let position = ran.partition_point(|&other| other < function);
+        let near = &ran[position.saturating_sub(NEIGHBOURS)..ran.len().min(position + NEIGHBOURS)];
+        let catalog = &mut self.catalog;
+        let &from =
+            near.iter().find(|&&from| !catalog.function(from).is_cold_part && catalog.jumps_into(from, function))?;
+        Some(catalog.function(from).name.text.to_string())
+    }
+}

@@ -1,0 +1,88 @@
+//! What comes of following a stream, or the part of it since the last interval.
+
+use std::sync::Arc;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::crash::Crash;
+use super::report::Totals;
+use super::table::{Key, Table};
+use super::vm_exits::VmExits;
+use crate::code::{Catalog, ObjectId};
+use crate::flow::Executions;
+use crate::gaps::{Ledger, Warnings};
+use crate::stacks::{Observer, Outputs, Selection, Tree};
+use crate::stream::Setup;
+use crate::units::{FileOffset, Pid, Thread};
+
+/// What one thread ran.
+#[derive(Debug)]
+pub struct ThreadCount {
+    /// Its latest name.
+    pub name: Arc<str>,
+    /// The hypervisor, for a guest's thread.
+    pub vm: Option<Pid>,
+    pub instructions: u64,
+}
+
+#[derive(Debug)]
+pub struct Profile {
+    pub setup: Setup,
+    pub selection: Selection,
+    pub catalog: Catalog,
+    /// Each count is either in the tree or in the table, by the detail of its run.
+    pub tree: Tree,
+    pub table: Table,
+    /// Empty unless the detail asks for instructions.
+    pub executions: Executions,
+    /// Where the kernel has rewritten its code, for the same detail.
+    pub patched: FxHashSet<(ObjectId, FileOffset)>,
+    pub threads: FxHashMap<Thread, ThreadCount>,
+    pub exits: FxHashMap<Key, VmExits>,
+    pub totals: Totals,
+    pub gaps: Ledger,
+    pub warnings: Warnings,
+    pub crash: Option<Crash>,
+    /// Whether the tree has the spots of all the flow.
+    pub has_lines: bool,
+    /// False if some pattern of `--under` names no function that was seen.
+    pub has_entered_region: bool,
+}
+
+impl Profile {
+    pub fn new(setup: Setup, selection: Selection) -> Profile {
+        Profile {
+            setup,
+            selection,
+            catalog: Catalog::default(),
+            tree: Tree::default(),
+            table: Table::default(),
+            executions: Executions::default(),
+            patched: FxHashSet::default(),
+            threads: FxHashMap::default(),
+            exits: FxHashMap::default(),
+            totals: Totals::default(),
+            gaps: Ledger::default(),
+            warnings: Warnings::default(),
+            crash: None,
+            has_lines: true,
+            has_entered_region: false,
+        }
+    }
+
+    pub(super) fn outputs<'a>(&'a mut self, observer: &'a mut dyn Observer) -> Outputs<'a> {
+        Outputs { tree: &mut self.tree, catalog: &mut self.catalog, warnings: &mut self.warnings, observer }
+    }
+
+    pub fn has_region(&self) -> bool {
+        self.selection.under.is_some() || self.setup.under.is_some()
+    }
+
+    /// Whether no selection and no address filter leaves out any of what was traced.
+    pub fn is_unlimited(&self) -> bool {
+        self.selection.is_everything()
+            && !self.selection.needs_stacks(&self.setup)
+            && self.setup.filters.is_empty()
+            && !self.setup.is_snapshot
+    }
+}
