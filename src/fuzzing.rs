@@ -7,13 +7,13 @@ use std::sync::Arc;
 
 use crate::code::{AddressSpace, Library, SpaceId};
 use crate::flow::{Blocks, Decoder, Piece, Rules, ThreadSpan, Walk};
-use crate::profile::Builder;
+use crate::profile::{Builder, Hindsight};
 use crate::pt::clock::{Clock, Conversion, Rates};
 use crate::pt::config::Config;
 use crate::pt::errata::Errata;
 use crate::pt::packet::PSB;
 use crate::pt::scan::{Dialect, Engine, PsbPeriod, Scanner};
-use crate::session::{Places, Recording, file_records};
+use crate::session::{Recording, file_records};
 use crate::stacks::{Detail, Selection, Tally};
 use crate::stream::{Code, Map, Memory, Setup, Symbol};
 use crate::units::{Address, FileOffset, Nanos, Pid, Thread, Tid, Tsc};
@@ -25,16 +25,13 @@ pub fn perf_data(bytes: &[u8]) {
     let mut file = tempfile::tempfile().expect("there is room for a file");
     file.write_all(bytes).expect("there is room for a file");
     let path = format!("/proc/self/fd/{}", file.as_raw_fd());
-    let open = || Recording::open_with(path.as_ref(), Places::default(), Selection::default(), &[]);
-    let Ok(profiled) = open() else { return };
-    let Ok(listed) = open() else { return };
+    let Ok(recording) = Recording::open(&path) else { return };
     let Ok((setup, file_records)) = file_records(path.as_ref()) else { return };
-    let Ok(followed) = open() else { return };
-    profiled.profile(NonZeroUsize::MIN);
-    followed
-        .decode(NonZeroUsize::MIN, Detail::ALL_CALLS, &mut Calls::new(std::io::sink(), setup.clock(), None))
-        .report();
-    listed.list(&mut Listing::new(std::io::sink(), Show::Branches, setup.clock()));
+    let jobs = NonZeroUsize::MIN;
+    recording.profile(jobs);
+    recording.list(jobs, &mut Listing::new(std::io::sink(), Show::Branches, setup.clock()));
+    recording.decode(jobs, Detail::ALL_CALLS, &mut Calls::new(std::io::sink(), setup.clock(), None)).report();
+    recording.under("main").instructions(jobs, drop);
     let mut dump = Dump::new(std::io::sink(), &setup, false);
     file_records.for_each(|record| dump.file_record(&record).expect("a sink takes anything"));
 }
@@ -137,7 +134,8 @@ pub fn flow(bytes: &[u8]) {
     decoder.decode(piece, &mut tally);
     assert!(tally.take() == plain);
 
-    let mut builder = Builder::new(&Setup::new(Config::minimal(), String::new()), &Selection::default());
+    let mut builder =
+        Builder::new(&Setup::new(Config::minimal(), String::new()), &Selection::default(), Hindsight::None);
     builder.profile.catalog.add(object);
     for index in (0..).take_while(|&index| plain.time(index).is_some()) {
         builder.apply(&plain, index, None, &mut ());

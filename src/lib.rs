@@ -2,7 +2,8 @@
 //!
 //! Open a [`Recording`], then [`profile`](Recording::profile) it, [`walk`](Recording::walk) through its flow, or visit
 //! its [`stacks`](Recording::stacks), its single [`calls`](Recording::calls) or the counts of its
-//! [`instructions`](Recording::instructions). `docs/examples/inspect.rs` does the last three. Recording itself is done
+//! [`instructions`](Recording::instructions). `docs/examples/inspect.rs` does the last three. Each of
+//! these also works on a part: a time, some threads, or the calls of a function. Recording itself is done
 //! by the `ptscope` program.
 
 #[cfg(not(all(target_os = "linux", target_arch = "x86_64")))]
@@ -40,6 +41,6 @@ pub use cli::main;
 pub use code::Space;
 pub use gaps::Share;
 pub use profile::{FunctionTotals, Report, ThreadTotals, Totals};
-pub use session::{Call, Error, Instruction, Recording, Stack};
+pub use session::{Call, Checkpoint, Error, Instruction, Recording, Stack};
 pub use stream::{Cause, Gap, Holder, Source};
 pub use units::{Address, Cpu, Nanos, ObjectAddress, Pid, Thread, Tid};

@@ -16,13 +16,14 @@ struct Findings {
 fn inspect(path: &str, function: &str) -> Result<Findings, ptscope::Error> {
     let jobs = std::thread::available_parallelism().unwrap_or(NonZeroUsize::MIN);
     let mut found = Findings::default();
-    Recording::open(path)?.stacks(jobs, |stack| {
+    let recording = Recording::open(path)?;
+    recording.stacks(jobs, |stack| {
         if stack.frames.last().is_some_and(|innermost| innermost == function) {
             found.stacks.push(stack);
         }
     });
-    Recording::open(path)?.calls(jobs, function, |call| found.calls.push(call));
-    let report = Recording::open(path)?.instructions(jobs, |instruction| {
+    recording.calls(jobs, function, |call| found.calls.push(call));
+    let report = recording.instructions(jobs, |instruction| {
         if instruction.function == function {
             found.instructions.push(instruction);
         }

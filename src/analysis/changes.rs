@@ -104,7 +104,9 @@ pub fn changes(old: &Report, new: &Report) -> Vec<FunctionChange> {
 
     let mut rows = BTreeMap::<_, (&FunctionTotals, [Option<Work>; 2])>::new();
     for (side, report) in [old, new].into_iter().enumerate() {
-        for function in report.functions.iter().filter(|function| function.instructions + function.calls != 0) {
+        for function in
+            report.functions.iter().filter(|function| function.instructions + function.calls.unwrap_or(0) != 0)
+        {
             let key = (
                 lasting_name(function, &builds),
                 (files.get(file_name(function)), rank(function, side)),
@@ -116,7 +118,7 @@ pub fn changes(old: &Report, new: &Report) -> Vec<FunctionChange> {
             }
             let work = sides[side].get_or_insert(Work { instructions: 0, calls: Some(0) });
             work.instructions += function.instructions;
-            work.calls = work.calls.filter(|_| !function.is_inlined()).map(|calls| calls + function.calls);
+            work.calls = work.calls.zip(function.calls).map(|(sum, calls)| sum + calls);
         }
     }
 

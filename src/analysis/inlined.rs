@@ -31,7 +31,7 @@ struct Part {
 impl Inlined {
     /// Moves what was inlined into the function `id` out of its row, which is `host`.
     fn take_from(&mut self, host: &mut FunctionTotals, id: FunctionId, catalog: &mut Catalog) {
-        host.inlining = Some(Inlining { hosts: Vec::new(), instructions: host.instructions });
+        host.inlining = Some(Inlining { inlined: false, hosts: Vec::new(), instructions: host.instructions });
         let parts = self.parts_of(id, catalog);
         // Guests that run the same code have a row each, but share their counts.
         if parts.values().map(|part| part.own).sum::<u64>() > host.instructions {
@@ -49,12 +49,13 @@ impl Inlined {
                 address: Default::default(),
                 section: None,
                 instructions: own,
-                calls: 0,
+                calls: None,
                 self_ns: whole.self_ns.map(|all| Nanos(share(all.0))),
                 total_ns: None,
+                total_is_lower_bound: false,
                 vm_exits: None,
                 vm_exit_ns: None,
-                inlining: Some(Inlining { hosts: Vec::new(), instructions: with_inlined }),
+                inlining: Some(Inlining { inlined: true, hosts: Vec::new(), instructions: with_inlined }),
                 ..whole.clone()
             };
             part.set_cycles(whole.cycles.map(share));

@@ -134,8 +134,14 @@ mod tests {
         let slow = receiver.inspect(|_| std::thread::sleep(Duration::from_millis(50)));
         let taker = std::thread::spawn(|| slow.collect::<Vec<_>>());
         let (batches, bytes) = (Batches::new(sender), bytes::Bytes::from(vec![0; 8 << 20]));
-        let chunk =
-            Chunk { ring: Ring::Cpu(Cpu(0)), offset: TraceOffset(0), reference: None, bytes, joint: Joint::Continues };
+        let chunk = Chunk {
+            ring: Ring::Cpu(Cpu(0)),
+            offset: TraceOffset(0),
+            reference: None,
+            bytes,
+            joint: Joint::Continues,
+            in_file: None,
+        };
         (0..16).for_each(|_| batches.send(vec![Record::Trace(chunk.clone())]));
         let aux = SidebandKind::Aux(Aux { offset: TraceOffset(0), size: 0, flags: last_flags });
         batches.send(vec![Record::Sideband(Sideband::existing(Thread::UNKNOWN, aux))]);

@@ -2,9 +2,11 @@
 
 use std::collections::VecDeque;
 
-use super::input::Input;
+use std::num::NonZeroUsize;
+
 use crate::code::Space;
 use crate::profile::Report;
+use crate::session::Recording;
 use crate::stacks::{Boundary, Detail, Observer, Stay, ThreadInfo};
 use crate::units::Nanos;
 
@@ -24,17 +26,13 @@ impl Observer for LastCalls {
 }
 
 /// Following every call would slow each report down, so the thread's last stretch is decoded again.
-pub fn add_last_calls(report: &mut Report, input: &Input) {
+pub fn add_last_calls(report: &mut Report, recording: &Recording, jobs: NonZeroUsize) {
     if let Some(crash) = report.crash.as_mut().filter(|crash| crash.function.is_some())
         && let Some(tid) = crash.tid
+        && let Some(last_stretch) = recording.glimpse(tid, &[], crash.calls_since.unwrap_or_default()..Nanos::NEVER)
     {
         let mut calls = LastCalls::default();
-        input.decode_again(
-            (tid, &[]),
-            crash.calls_since.unwrap_or_default()..Nanos::NEVER,
-            Detail::ALL_CALLS,
-            &mut calls,
-        );
+        last_stretch.decode(jobs, Detail::ALL_CALLS, &mut calls);
         crash.last_calls = calls.0.iter().map(ToString::to_string).collect();
     }
 }

@@ -72,7 +72,7 @@ impl Arguments {
         let input = Input::of(path, self.under.clone(), self.decoding.clone(), self.spaces.space.clone());
         let recording = input.open_flow()?;
         let detail = self.naming.prepare(&recording, Detail::FUNCTIONS);
-        let mut profile = input.decode(recording, detail, &mut ());
+        let mut profile = input.decode(&recording, detail, &mut ());
         Ok((self.naming.report(&mut profile, self.json), profile.setup.target, profile.setup.traces_kernel))
     }
 }

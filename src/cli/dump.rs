@@ -32,7 +32,7 @@ pub fn run(Arguments { stats, input }: &Arguments) -> Result<()> {
     if input.source.raw.is_some() {
         let recording = input.open()?;
         let mut dump = Dump::new(super::stdout(), &recording.setup, *stats);
-        for record in recording.records() {
+        for record in recording.records(None) {
             dump.record(&record)?;
         }
         return Ok(dump.finish()?);

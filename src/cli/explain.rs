@@ -5,11 +5,14 @@ use std::io::Write;
 use anyhow::{Result, anyhow};
 use clap::Args;
 
+use std::num::NonZeroUsize;
+
 use super::input::{Input, clock};
 use super::names::{Naming, function_help, look_up};
 use super::{quoted, say, tell_caveats};
 use crate::analysis::{Comparer, Meanwhile, Waiting};
 use crate::code::Pattern;
+use crate::session::Recording;
 use crate::stacks::Detail;
 use crate::stream::{printable, printable_path};
 use crate::view::{latency, story, write_json};
@@ -35,18 +38,16 @@ pub struct Arguments {
     input: Input,
 }
 
-/// For so many waits, the recording is read again.
+/// For so many waits, the other thread's flow is decoded again.
 const MAX_LOOKS: usize = 3;
 
-fn add_work_of_counterpart(waiting: &mut Waiting, input: &Input, naming: Naming, has_guests: bool) {
+fn add_work_of_counterpart(waiting: &mut Waiting, recording: &Recording, jobs: NonZeroUsize, naming: Naming) {
     const MAX_FUNCTIONS: usize = 5;
     let Some(thread) = &mut waiting.thread else { return };
     let detail = if naming.inline { Detail::LINES } else { Detail::FUNCTIONS };
-    let spaces = if has_guests { &thread.spaces()[..] } else { &[] };
-    let Some(mut profile) = input.decode_again((thread.tid, spaces), waiting.longest_ns.clone(), detail, &mut ())
-    else {
-        return;
-    };
+    let spaces = if !recording.setup.vcpus.is_empty() { &thread.spaces()[..] } else { &[] };
+    let Some(part) = recording.glimpse(thread.tid, spaces, waiting.longest_ns.clone()) else { return };
+    let mut profile = part.decode(jobs, detail, &mut ());
     let mut functions = naming.report(&mut profile, false).functions;
     functions.retain(|function| function.instructions != 0);
     functions.sort_by_key(|function| std::cmp::Reverse(function.self_ns));
@@ -60,7 +61,7 @@ pub fn run(Arguments { function, json, naming, input }: &Arguments) -> Result<()
     input.begin_reading()?;
     let recording = input.open_flow()?;
     let mut comparer = Comparer::new(function.clone(), clock(&recording, "explain")?, recording.setup.resolution());
-    let mut profile = naming.follow_stays(input, recording, &mut comparer);
+    let mut profile = naming.follow_stays(input, &recording, &mut comparer);
     let report = naming.report(&mut profile, false);
     look_up(function, &mut profile, &report)?.iter().for_each(say);
     let mut comparison = comparer.finish(&mut profile.catalog).map_err(|untimed| {
@@ -75,7 +76,7 @@ pub fn run(Arguments { function, json, naming, input }: &Arguments) -> Result<()
     })?;
     let has_guests = !profile.setup.vcpus.is_empty();
     for waiting in comparison.waits.iter_mut().take(MAX_LOOKS) {
-        add_work_of_counterpart(waiting, input, *naming, has_guests);
+        add_work_of_counterpart(waiting, &recording, input.decoding.jobs(), *naming);
     }
 
     let mut out = super::stdout();

@@ -89,12 +89,6 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         let clock = clock(&recording, "a timeline")?;
         perfetto = Some(PerfettoTrace::new(clock, arguments.min_duration, arguments.max_size));
     }
-    if format == Format::Lcov {
-        ensure!(
-            recording.selection.under.is_none() && (recording.setup.under.is_none() || recording.setup.is_gated),
-            "coverage counts all that was traced, and cannot keep to --under; leave that out, and use --time or --tid"
-        );
-    }
     let detail = match format {
         Format::Pprof | Format::Callgrind => Detail::LINES,
         Format::Folded | Format::Svg => naming.prepare(&recording, Detail::STACKS),
@@ -102,8 +96,8 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         Format::Perfetto => Detail::ALL_CALLS,
     };
     let mut profile = match &mut perfetto {
-        Some(trace) => naming.follow_stays(input, recording, trace),
-        None => input.decode(recording, detail, &mut ()),
+        Some(trace) => naming.follow_stays(input, &recording, trace),
+        None => input.decode(&recording, detail, &mut ()),
     };
     let report = naming.report(&mut profile, false);
     let summary = format!("source: {}; {}", source_label(report.source), totals_line(&report));

@@ -13,11 +13,10 @@ use super::debuginfod::Debuginfod;
 use super::progress::Bar;
 use super::{say, values};
 use crate::code::Space;
-use crate::privilege;
 use crate::profile::Profile;
 use crate::pt::clock::Conversion;
 use crate::pt::config::{Config, Filter};
-use crate::session::{Places, RECORDING_PARTS, Recording, Supplied, begin_reading, kernel};
+use crate::session::{Places, RECORDING_PARTS, Recording, StreamSource, Supplied, begin_reading, kernel};
 use crate::stacks::{Detail, Observer, Selection};
 use crate::stream::{Setup, printable_path};
 use crate::units::{Nanos, Tid};
@@ -156,7 +155,7 @@ impl Source {
             let target = printable_path(path);
             let setup =
                 Setup { per_cpu: false, has_sideband_times: false, cpu_id, filters, ..Setup::new(config, target) };
-            Recording::open_raw(path, setup, &[&self.elf[..], &self.map].concat())?.selecting(selection)
+            Recording::new(setup, StreamSource::open_raw(path, &[&self.elf[..], &self.map].concat())?)
         } else {
             ensure!(
                 decoding.event.is_none(),
@@ -165,13 +164,15 @@ impl Source {
             let fetcher = self.fetcher.get().map(|fetcher| Arc::clone(fetcher) as _);
             let places =
                 Places { caches: self.buildid_dir.clone(), symfs: self.symfs.clone(), fetcher, ..Places::default() };
-            Recording::open_with(path, places, selection, &decoding.guest)?
+            let (setup, source) = StreamSource::open(path, places, &decoding.guest)?;
+            Recording::new(setup, source)
         };
         if self.time.is_some() {
             clock(&recording, "--time")?;
         }
         recording.setup.guest_code |= decoding.guest_code;
-        Ok(recording.add_guest_kernels(kernel::read_guests(&decoding.guest_kernel)?))
+        recording.guest_kernels = kernel::read_guests(&decoding.guest_kernel)?;
+        Ok(recording.selecting(selection))
     }
 }
 
@@ -202,25 +203,8 @@ impl Input {
         Ok(recording)
     }
 
-    /// One thread's flow in a span of `time`. `None` if the input is a pipe, or has no times.
-    pub fn decode_again(
-        &self,
-        (tid, spaces): (Tid, &[Space]),
-        time: Range<Nanos>,
-        detail: Detail,
-        observer: &mut dyn Observer,
-    ) -> Option<Profile> {
-        let path = self.source.path();
-        let source = Source { time: Some(time), ..self.source.clone() };
-        let is_stored = path != "-" && (privilege::is_file(path) || privilege::is_dir(path));
-        let mut recording =
-            is_stored.then(|| source.open(&self.decoding, &[tid.0], spaces, &Under { under: None }))?.ok()?;
-        recording.setup.under.take_if(|_| !recording.setup.is_gated);
-        Some(recording.decode(self.decoding.jobs(), detail, observer))
-    }
-
-    pub fn decode(&self, recording: Recording, detail: Detail, observer: &mut dyn Observer) -> Profile {
-        let _bar = Bar::show(&recording);
+    pub fn decode(&self, recording: &Recording, detail: Detail, observer: &mut dyn Observer) -> Profile {
+        let _bar = Bar::show(recording);
         let mut profile = recording.decode(self.decoding.jobs(), detail, observer);
         self.under.explain_absence(&mut profile);
         profile

@@ -34,15 +34,13 @@ impl Naming {
         match self.inline {
             false => detail,
             // Counting instructions is far cheaper than following lines, but knows nothing of stacks.
-            true if detail.has_stacks() || !recording.selection.patterns_under(&recording.setup).is_empty() => {
-                detail.with_lines()
-            }
+            true if detail.has_stacks() || recording.has_region() => detail.with_lines(),
             true => detail.with_instructions(),
         }
     }
 
     /// Decodes `recording` for an observer of all stays.
-    pub fn follow_stays(self, input: &Input, recording: Recording, observer: &mut dyn Observer) -> Profile {
+    pub fn follow_stays(self, input: &Input, recording: &Recording, observer: &mut dyn Observer) -> Profile {
         match self.inline {
             true => input.decode(recording, Detail::ALL_CALLS.with_lines(), &mut Inliner::new(observer)),
             false => input.decode(recording, Detail::ALL_CALLS, observer),

@@ -18,7 +18,7 @@ pub struct Bar(Option<(Sender<()>, JoinHandle<()>)>);
 
 impl Bar {
     pub fn show(recording: &Recording) -> Bar {
-        let Some(progress) = recording.progress.clone().filter(|_| io::stderr().is_terminal()) else {
+        let Some(progress) = recording.progress().filter(|_| io::stderr().is_terminal()) else {
             return Bar(None);
         };
         let (alive, ended) = bounded(0);

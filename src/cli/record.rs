@@ -119,11 +119,12 @@ pub fn run(arguments: Arguments) -> Result<u8> {
 /// Decodes the recording at `path`, in which a process has crashed.
 fn tell_crash(signal: FatalSignal, path: &Path, decoding: Decoding) {
     let input = Input::of(path, Under { under: None }, decoding.for_reading(), Vec::new());
-    let report = input.open().ok().map(|recording| input.decode(recording, Detail::FUNCTIONS, &mut ()).report());
-    let Some(mut report) = report.filter(|report| report.crash.is_some()) else {
+    let decode = |recording| (input.decode(&recording, Detail::FUNCTIONS, &mut ()).report(), recording);
+    let Some((mut report, recording)) = input.open().ok().map(decode).filter(|(report, _)| report.crash.is_some())
+    else {
         return say(format_args!("CRASH: {} has ended a process", signal.name()));
     };
-    super::crash::add_last_calls(&mut report, &input);
+    super::crash::add_last_calls(&mut report, &recording, input.decoding.jobs());
     report.crash.iter().for_each(|crash| say(crash::lines(crash, &report.short_names()).join("\n")));
 }
 

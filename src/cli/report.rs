@@ -99,7 +99,7 @@ impl Order {
     fn sort(self, rows: &mut [FunctionTotals]) {
         let size = |row: &FunctionTotals| match self {
             Order::Instructions => Some(row.instructions),
-            Order::Calls => Some(row.calls).filter(|_| !row.is_inlined()),
+            Order::Calls => row.calls,
             Order::SelfTime => row.self_ns.map(|span| span.0),
             Order::Total => row.total_ns.map(|span| span.0),
             Order::Cycles => row.cycles,
@@ -154,9 +154,6 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     );
     let instructions = arguments.annotate.is_some() || arguments.by == Some(Grouping::Line);
     let under = recording.selection.patterns_under(&recording.setup);
-    if instructions && !under.is_empty() {
-        super::say("warning: --annotate and --by line count all that was traced, outside of --under's calls too");
-    }
     let under: String = under.iter().map(|pattern| format!(", under {}", printable(pattern.text.as_bytes()))).collect();
     let title = format!("target: {}{under}", recording.setup.target);
     let latencies = arguments
@@ -171,11 +168,11 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     }
     let detail = arguments.naming.prepare(&recording, detail);
     let mut profile = match &mut latencies {
-        Some(latencies) => input.decode(recording, detail, latencies),
-        None => input.decode(recording, detail, &mut ()),
+        Some(latencies) => input.decode(&recording, detail, latencies),
+        None => input.decode(&recording, detail, &mut ()),
     };
     let mut report = arguments.naming.report(&mut profile, arguments.json);
-    super::crash::add_last_calls(&mut report, input);
+    super::crash::add_last_calls(&mut report, &recording, input.decoding.jobs());
     let mut notes = Vec::new();
     for pattern in arguments.latency.iter().chain(&arguments.annotate) {
         notes.extend(look_up(pattern, &mut profile, &report)?);

@@ -96,7 +96,7 @@ pub fn run(Arguments { show, with_source, depth, min_duration, spaces, mut input
     let outcome = if let Some(show) = flow {
         let mut listing = Listing::new(super::stdout(), show, clock);
         listing.spaces = input.spaces;
-        let listed = recording.list(&mut listing);
+        let listed = recording.list(input.decoding.jobs(), &mut listing);
         if !show.has_remarks() {
             caveats.gaps = listed.gaps;
             caveats.warnings = listed.warnings;

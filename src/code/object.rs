@@ -1,6 +1,7 @@
 //! Executable files. Each is read when its code first runs, and let go when nothing maps it any more.
 
 use std::path::Path;
+use std::sync::Mutex;
 use std::sync::atomic::AtomicU32;
 use std::sync::{Arc, OnceLock, Weak};
 
@@ -64,21 +65,49 @@ struct Known {
     object: Weak<Object>,
 }
 
-/// The objects of one stream. It keeps none alive: the mappings do.
 #[derive(Debug, Default)]
-pub struct Library {
+struct Registry {
     /// A guest has its own objects, since it can patch them, and can claim any build-id.
     known: FxHashMap<(BuildId, Option<Vm>), Known>,
     next_function_id: Arc<AtomicU32>,
+}
+
+/// The objects of one pass over a stream. It keeps none alive: the mappings do.
+#[derive(Debug, Default)]
+pub struct Library {
+    registry: Arc<Mutex<Registry>>,
+    /// The objects that have been among the `new` ones.
+    announced: FxHashMap<ObjectId, Weak<Object>>,
     new: Vec<Arc<Object>>,
 }
 
 impl Library {
+    /// One for another pass over the same stream. Both have the same objects, with the same function ids.
+    pub fn for_another_pass(&self) -> Library {
+        Library { registry: Arc::clone(&self.registry), ..Library::default() }
+    }
+
     pub fn object(&mut self, code: &Code) -> Arc<Object> {
         self.object_in(code, None)
     }
 
     pub(super) fn object_in(&mut self, code: &Code, vm: Option<Vm>) -> Arc<Object> {
+        let object = self.registry.lock().expect("nothing panics while it holds the lock").object(code, vm);
+        let earlier = self.announced.insert(object.id, Arc::downgrade(&object));
+        if earlier.is_none_or(|earlier| earlier.as_ptr() != Arc::as_ptr(&object)) {
+            self.new.push(Arc::clone(&object));
+        }
+        object
+    }
+
+    /// The objects that have been mapped anew since the last call. A catalog must get them before their code runs.
+    pub fn take_new(&mut self) -> Vec<Arc<Object>> {
+        std::mem::take(&mut self.new)
+    }
+}
+
+impl Registry {
+    fn object(&mut self, code: &Code, vm: Option<Vm>) -> Arc<Object> {
         let next_id = ObjectId(self.known.len() as u32);
         let known = self.known.entry((code.id, vm)).or_insert_with(|| Known {
             id: next_id,
@@ -98,13 +127,6 @@ impl Library {
             function_ids: Arc::clone(&known.function_ids),
         });
         known.object = Arc::downgrade(&object);
-        self.new.push(Arc::clone(&object));
         object
-    }
-
-    /// The objects that have been made since the last call.
-    /// A [`Catalog`](super::Catalog) must get them before their code runs.
-    pub fn take_new(&mut self) -> Vec<Arc<Object>> {
-        std::mem::take(&mut self.new)
     }
 }

@@ -78,8 +78,9 @@ impl Image {
                 outline.loops_to_entry |= is_jump && target == entry;
                 if class == Class::Return || (class == Class::Jump && is_return_thunk) {
                     (if is_own { &mut outline.returns } else { &mut outline.tail_returns }).push(at);
-                } else if let Some(callee) =
-                    to.filter(|to| matches!(to.role, Role::Ordinary | Role::Stub)).and(self.function_at(target))
+                } else if let Some(callee) = to
+                    .filter(|to| matches!(to.role, Role::Ordinary | Role::Startup | Role::Stub))
+                    .and(self.function_at(target))
                 {
                     let is_cold_part = self.text(callee.start).is_some_and(|text| !text.is_entry);
                     pending.extend(seen.insert(callee.start).then_some((callee, is_own && is_cold_part)));

@@ -8,6 +8,8 @@ pub enum Role {
     Ordinary,
     /// A retpoline or a return thunk, which stands in for one indirect branch or return.
     Thunk,
+    /// A thread calls it once, as it starts.
+    Startup,
     /// An entry of a PLT.
     Stub,
     /// The part of a PLT that leads to the dynamic linker.
@@ -58,6 +60,7 @@ impl Role {
         let is_thunk = [&b"__x86_indirect_"[..], b"__llvm_retpoline_"].iter().any(|start| name.starts_with(start))
             || [&b"_return_thunk"[..], b"_safe_ret"].iter().any(|end| name.ends_with(end));
         match name {
+            b"main" | b"__libc_start_call_main" | b"__libc_start_main" | b"start_thread" => Role::Startup,
             b"__schedule" => Role::Schedule,
             b"__perf_event_task_sched_out" => Role::SwitchOut,
             b"__switch_to" => Role::Switch,

@@ -18,11 +18,13 @@ mod tail_call;
 mod tests;
 mod walk;
 
+use std::sync::Arc;
+
 pub use blocks::Blocks;
 pub use executions::{Executions, Stretch, Times};
 pub use functions::{MetFunction, MetFunctions};
 pub use loss::{Loss, Outage};
-pub use piece::{Breaks, GuestSpan, Piece, Rules, ThreadSpan};
+pub use piece::{Breaks, GuestSpan, Piece, PieceNumber, Rules, ThreadSpan};
 pub use sink::{
     Arrival, Branch, BranchKind, Departure, DepartureKind, Doubt, Executed, GuestThread, OpenCall, Opening, Pause,
     Pending, Sink, Site, StepSpot, StepThrough, Transfer, WhoAndWhen,
@@ -32,11 +34,10 @@ pub use tag::Tag;
 pub use tail_call::{Landing, LastJumps, TailCall};
 pub use walk::Walk;
 
-use std::sync::Arc;
-
 use crate::code::Pattern;
 use crate::pt::scan::Engine;
 use blocks::Renewal;
+use executions::BlockCounts;
 use fast::FastPath;
 
 /// Decodes whole pieces on the fast path, and keeps what it learns about their code.
@@ -45,27 +46,41 @@ pub struct Decoder {
     engine: Engine,
     blocks: Blocks,
     fast_path: FastPath,
-    /// Those of the blocks that have been dropped.
+    /// Execution counts of evicted blocks.
     executions: Executions,
+    /// The counts of the present blocks, while counting is off.
+    resting_counts: Option<BlockCounts>,
 }
 
 impl Decoder {
     pub fn new(engine: Engine) -> Decoder {
-        Decoder { engine, blocks: Blocks::default(), fast_path: FastPath::default(), executions: Executions::default() }
+        Decoder {
+            engine,
+            blocks: Blocks::default(),
+            fast_path: FastPath::default(),
+            executions: Executions::default(),
+            resting_counts: None,
+        }
     }
 
-    /// From now on it counts each instruction. The objects that it meets must be kept until [`Decoder::finish`].
-    pub fn count_instructions(&mut self) {
-        self.blocks.counts.get_or_insert_default();
+    /// Says whether to count each instruction from now on. The objects that it meets then must be kept until
+    /// [`Decoder::take_executions`].
+    pub fn count_instructions(&mut self, is_counting: bool) {
+        let counts = self.blocks.counts.take().or(self.resting_counts.take());
+        if is_counting {
+            self.blocks.counts = Some(counts.unwrap_or_default());
+        } else {
+            self.resting_counts = counts;
+        }
     }
 
-    pub fn finish(mut self) -> Executions {
+    pub fn take_executions(&mut self) -> Executions {
         self.expand_counts();
-        self.executions
+        std::mem::take(&mut self.executions)
     }
 
     fn expand_counts(&mut self) {
-        if let Some(mut counts) = self.blocks.counts.as_mut().map(std::mem::take) {
+        if let Some(mut counts) = self.blocks.counts.as_mut().or(self.resting_counts.as_mut()).map(std::mem::take) {
             self.fast_path.expand_counts(&mut self.blocks, &mut counts);
             self.executions.absorb(counts.into_executions(&self.blocks));
         }
@@ -99,10 +114,30 @@ impl Decoder {
         }
     }
 
-    pub fn decode(&mut self, piece: Piece, sink: &mut impl Sink) {
+    fn prepare(&mut self, piece: &Piece) {
         let renewal = if self.fast_path.is_full() { Renewal::Whole } else { self.blocks.renewal_for(&piece.patches) };
         self.forget_steps(&renewal);
         self.blocks.prepare(&piece.patches, &renewal);
+    }
+
+    pub fn decode(&mut self, piece: Piece, sink: &mut impl Sink) {
+        self.prepare(&piece);
         self.fast_path.finish(Walk::new(piece, self.engine), self.engine, &mut self.blocks, sink);
+    }
+
+    /// Walks `piece` block by block, and counts the instructions of each block before which `sink` `is_counting`.
+    pub fn count_where<S: Sink>(&mut self, piece: Piece, sink: &mut S, is_counting: impl Fn(&S) -> bool) {
+        self.prepare(&piece);
+        let mut walk = Walk::new(piece, self.engine);
+        walk.begin(&mut self.blocks);
+        let mut was_counting = None;
+        loop {
+            if was_counting.replace(is_counting(sink)) != Some(is_counting(sink)) {
+                self.count_instructions(is_counting(sink));
+            }
+            if !walk.step(&mut self.blocks, sink) {
+                return;
+            }
+        }
     }
 }

@@ -8,7 +8,7 @@ use crate::code::{AddressSpace, Patches};
 use crate::pt::clock::{Clock, Rates};
 use crate::pt::config::Filter;
 use crate::pt::scan::Dialect;
-use crate::units::{Cpu, Thread, Ticks, Tsc};
+use crate::units::{Cpu, Thread, Ticks, Tid, Tsc};
 
 /// What holds for every piece of a stream.
 #[derive(Clone, Debug)]
@@ -26,6 +26,15 @@ pub struct Rules {
     pub guest_code: bool,
     /// Only what happens in this time is to be reported.
     pub window: Range<Tsc>,
+    /// Only the instructions of these threads are to be listed and counted. Empty stands for all.
+    pub tids: Vec<Tid>,
+}
+
+impl Rules {
+    #[inline]
+    pub fn selects(&self, thread: Thread) -> bool {
+        self.tids.is_empty() || self.tids.contains(&thread.tid.own())
+    }
 }
 
 impl Default for Rules {
@@ -39,6 +48,7 @@ impl Default for Rules {
             is_gated: false,
             guest_code: false,
             window: Tsc::ALWAYS,
+            tids: Vec::new(),
         }
     }
 }
@@ -58,8 +68,6 @@ pub struct ThreadSpan {
     pub has_moved: bool,
     /// Whether the thread is one of ptscope's decoders. Decoding their trace would only make more of it.
     pub is_ours: bool,
-    /// Whether the user has asked about the thread.
-    pub is_selected: bool,
 }
 
 /// A span of time in which one of a guest's threads had a vCPU, and its mappings did not change. It lasts until the next.
@@ -73,13 +81,18 @@ pub struct GuestSpan {
     /// Until this time, the switch from the thread `before` may have been under way.
     pub settled: Tsc,
     pub before: Option<Thread>,
-    pub is_selected: bool,
+}
+
+impl GuestSpan {
+    pub fn is_selected(&self, rules: &Rules) -> bool {
+        self.thread.is_none_or(|thread| rules.selects(thread))
+    }
 }
 
 impl ThreadSpan {
     /// Whether the user has asked about the thread, or about one in its guest.
-    pub fn has_selected(&self) -> bool {
-        self.is_selected || self.in_guest.iter().any(|span| span.is_selected)
+    pub fn has_selected(&self, rules: &Rules) -> bool {
+        rules.selects(self.thread) || self.in_guest.iter().any(|span| span.is_selected(rules))
     }
 
     /// All of time, in which `thread` runs user code in `space`.
@@ -94,13 +107,19 @@ impl ThreadSpan {
             end: Tsc::NEVER,
             has_moved: false,
             is_ours: false,
-            is_selected: true,
         }
     }
 }
 
+/// Counts through the pieces of a stream. Each pass over it at the same grain gives the same numbers.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub struct PieceNumber(pub usize);
+
 #[derive(Clone, Debug)]
 pub struct Piece {
+    pub number: PieceNumber,
+    /// Whether it lies before the selected time, and is only followed for the sake of the stacks.
+    pub is_run_up: bool,
     /// `None` for a ring that follows one thread.
     pub cpu: Option<Cpu>,
     /// The trace starts at a packet, as a rule a PSB. It ends where tracing stopped or after the next piece's PSB+.
@@ -133,6 +152,8 @@ impl Piece {
         let span = ThreadSpan::of(Thread::UNKNOWN, space);
         let clock = Clock::new(Rates::default(), 0, None);
         Piece {
+            number: PieceNumber::default(),
+            is_run_up: false,
             cpu: None,
             bytes,
             replay: 0,

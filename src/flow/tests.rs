@@ -361,7 +361,7 @@ impl Sink for ByInstruction {
 fn assert_counts_equal_listing(pieces: impl IntoIterator<Item = Piece>, detail: &Detail) {
     let mut listed = ByInstruction::default();
     let mut decoder = Decoder::new(Engine::best());
-    decoder.count_instructions();
+    decoder.count_instructions(true);
     decoder.watch(detail.watched(), detail.has_lines());
     for piece in pieces {
         walk(piece.clone(), detail, &mut listed);
@@ -369,7 +369,7 @@ fn assert_counts_equal_listing(pieces: impl IntoIterator<Item = Piece>, detail: 
         decoder.decode(piece, &mut tally);
     }
     let mut counted = ByInstruction::default();
-    for (stretch, times) in decoder.finish().iter() {
+    for (stretch, times) in decoder.take_executions().iter() {
         counted.add(stretch.place, &stretch.bytes, stretch.mode, times);
     }
     assert_eq!(counted.0.iter().zip(&listed.0).find(|(counted, listed)| counted != listed), None);
@@ -427,9 +427,7 @@ proptest! {
     ) {
         let mut trace = generate(seed, switches);
         trace.rules.window = window;
-        for span in &mut trace.schedule {
-            span.is_selected = span.thread.tid != Tid(left_out);
-        }
+        trace.rules.tids = trace.schedule.iter().map(|span| span.thread.tid).filter(|&tid| tid != Tid(left_out)).collect();
         let head = *cut.get(&trace.heads);
         let psb = PsbPlus::backwards(&trace.bytes[..head]).next().unwrap();
         for (index, byte) in changes {

@@ -211,6 +211,11 @@ impl Ledger {
         entry.count = entry.count.saturating_add(gap.count);
     }
 
+    /// In the form in which another list takes them.
+    pub fn entries(&self) -> &[Gap] {
+        &self.entries
+    }
+
     pub fn is_empty(&self) -> bool {
         self.entries.is_empty()
     }

@@ -66,6 +66,7 @@ impl Handoff {
             offset: TraceOffset(chunk.offset.0 + skipped as u64),
             bytes: chunk.bytes[skipped..].to_vec().into(),
             joint: Joint::AfterSkipped(skipped as u64),
+            in_file: None,
             ..chunk
         }
     }

@@ -1,16 +1,18 @@
 //! Threads, ordering and back-pressure: records in, a profile or an ordered flow out.
 //!
 //! ```text
-//! a capture ─► handoff ─┐               ┌─► workers ─► merge ─► a profile
-//!                       ├─► sequence ───┤
-//! a file ────► read ────┘               └─► list ─────────────► a listing
+//! a capture ─► handoff ─┬─► sequence ─┬─► picker ─┬─► workers ─► merge ─► a profile
+//! a file ────► read ────┘    an index ─┘           └─► list ─────────────► a listing
 //! ```
 
 mod epoch;
+mod feed;
 mod handoff;
+mod index;
 mod listing;
 mod merge;
 mod order;
+mod picker;
 mod processes;
 mod profiling;
 mod read;
@@ -20,12 +22,14 @@ mod tests;
 mod unmerged;
 mod workers;
 
+pub use feed::Feed;
+pub use feed::{CallersFrom, Records};
 pub use handoff::Handoff;
+pub use index::Index;
 pub use listing::{Listed, Listener, Names, list};
 pub use order::SidebandOrder;
 pub use processes::Processes;
 pub use profiling::{Audience, Cadence, Options, profile};
 pub use read::{MAX_READ_AHEAD, read_ahead};
-#[cfg(test)]
 pub use sequence::Grain;
 pub use workers::{Pace, Workers};

@@ -61,12 +61,12 @@ pub struct Processes {
 }
 
 impl Processes {
-    pub fn new(setup: &Setup) -> Processes {
+    pub fn new(setup: &Setup, library: Library) -> Processes {
         Processes {
             traces_kernel: setup.traces_kernel,
             has_times: setup.has_sideband_times,
             sees_whole_cpus: setup.switches == Switches::CpuWide,
-            library: Library::default(),
+            library,
             epochs: EpochMaker::default(),
             processes: FxHashMap::default(),
             kernels: FxHashMap::default(),

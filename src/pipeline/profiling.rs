@@ -3,13 +3,18 @@
 use std::sync::RwLock;
 use std::time::{Duration, Instant};
 
+use std::ops::Range;
+
+use super::feed::Feed;
 use super::merge::{Merge, PieceResult, TraceBytes};
-use super::sequence::Grain;
-use super::workers::{PieceSink, Workers};
-use crate::flow::{Decoder, Executions, Piece, ThreadSpan};
-use crate::profile::{Builder, IntervalObserver, Profile};
-use crate::stacks::{Detail, Notice, Observer, Runs, Selection, Tally};
-use crate::stream::{Gap, Record, Ring, Setup};
+use super::sequence::{Grain, Sequenced, Skipper};
+use super::workers::{Decoders, PieceSink, Workers};
+use crate::flow::{Decoder, Piece, ThreadSpan};
+use crate::profile::{
+    Builder, Hindsight, IntervalObserver, Overlap, Profile, RegionCursor, RegionMap, Starts, StartsRecorder,
+};
+use crate::stacks::{Detail, Membership, Notice, Observer, Runs, Selection, Tally};
+use crate::stream::{Gap, Ring, Setup};
 use crate::units::{Nanos, Tsc};
 
 /// When to report an interval.
@@ -45,28 +50,52 @@ pub struct Options<'a> {
     pub detail: &'a RwLock<Detail>,
 }
 
-/// Decodes `records`. Returns the profile of all of them, or of the last interval.
-pub fn profile(
-    setup: &Setup,
-    records: impl Iterator<Item = Record> + Send,
-    options: Options<'_>,
-    audience: Audience<'_>,
-) -> Profile {
+/// Returns the profile of all that is selected, or of the last interval.
+///
+/// Only with an index do the counts of single instructions keep to a region.
+pub fn profile(setup: &Setup, feed: Feed<'_>, options: Options<'_>, audience: Audience<'_>) -> Profile {
     let Options { workers, selection, detail } = options;
-    let new_tally = || Tally::new(setup.clock(), selection.window(setup), Detail::default());
-    let needs_stacks = selection.needs_stacks(setup);
-    let new_sink = || Tallying { tally: new_tally(), detail, needs_stacks };
-    let mut builder = Builder::new(setup, selection);
-    builder.keeps_code = current(detail).instructions;
-    let mut profiling = Profiling { builder, audience, wall_deadline: None, recorded_deadline: None };
-    let grain = if current(detail).has_all_calls() { Grain::FINE } else { Grain::COARSE };
-    let executions = workers.run(setup, records, selection, grain, new_sink, &mut profiling);
+    let (index, first_detail) = (feed.index(), current(detail));
+    let region = index.and_then(|index| RegionMap::new(&index.starts, selection.patterns_under(setup)));
+    let (region, needs_stacks) = (region.as_ref(), selection.needs_stacks(setup));
+    let new_sink = || Tallying { needs_stacks, region, ..Tallying::new(setup, selection, detail) };
+    let mut builder = Builder::new(setup, selection, feed.hindsight());
+    builder.keeps_code |= first_detail.instructions;
+    let mut profiling = Profiling::new(builder, audience);
+
+    // Calls, gates, VM exits and crashes are followed through the flow outside a region too.
+    let needs_all_flow = first_detail.follows_calls()
+        || setup.is_gated
+        || setup.traces_kernel
+        || index.is_some_and(|index| index.starts.has_crash);
+    let outside = region.filter(|_| !needs_all_flow);
+    let source = |skipper, consume: &mut dyn FnMut(Sequenced) -> bool| {
+        feed.run((setup, selection), (Grain::of(&first_detail), skipper), outside, consume);
+    };
+    let cold = Decoders::default();
+    let executions = workers.run(source, index.map_or(&cold, |index| &index.decoders), new_sink, &mut profiling);
     let mut profile = profiling.builder.finish(profiling.audience.observer());
     executions.into_iter().for_each(|executions| profile.executions.absorb(executions));
     if let Audience::Intervals(_, observer) = profiling.audience {
         observer.interval(&mut profile, None);
     }
     profile
+}
+
+/// Follows the stacks through all that `source` hands on.
+pub(super) fn find_starts(
+    setup: &Setup,
+    workers: Workers,
+    source: impl FnOnce(Option<Skipper>, &mut dyn FnMut(Sequenced) -> bool) + Send,
+    decoders: &Decoders,
+) -> Starts {
+    let (everything, detail, mut nobody) = (Selection::default(), RwLock::new(Detail::FUNCTIONS), ());
+    let mut recorder = StartsRecorder::default();
+    let builder = Builder::new(setup, &everything, Hindsight::Recording(&mut recorder));
+    let mut profiling = Profiling::new(builder, Audience::Calls(&mut nobody));
+    workers.run(source, decoders, || Tallying::new(setup, &everything, &detail), &mut profiling);
+    let profile = profiling.builder.finish(&mut ());
+    recorder.finish(profile)
 }
 
 fn current(detail: &RwLock<Detail>) -> Detail {
@@ -76,26 +105,45 @@ fn current(detail: &RwLock<Detail>) -> Detail {
 struct Tallying<'a> {
     tally: Tally,
     detail: &'a RwLock<Detail>,
+    window: Range<Tsc>,
     needs_stacks: bool,
+    region: Option<&'a RegionMap<'a>>,
+}
+
+impl<'a> Tallying<'a> {
+    fn new(setup: &Setup, selection: &Selection, detail: &'a RwLock<Detail>) -> Tallying<'a> {
+        let tally = Tally::new(setup.clock(), Tsc::ALWAYS, Detail::default());
+        Tallying { tally, detail, window: selection.window(setup), needs_stacks: false, region: None }
+    }
 }
 
 impl PieceSink for Tallying<'_> {
     type Result = Runs;
-    type Rest = Executions;
 
     fn decode(&mut self, piece: Piece, decoder: &mut Decoder) -> Runs {
-        let detail = current(self.detail);
-        self.tally.detail = if self.needs_stacks { detail.with_stacks() } else { detail };
-        decoder.watch(self.tally.detail.watched(), self.tally.detail.has_lines());
-        if self.tally.detail.instructions {
-            decoder.count_instructions();
+        let (number, is_run_up) = (piece.number, piece.is_run_up);
+        let detail = if self.needs_stacks { current(self.detail).with_stacks() } else { current(self.detail) };
+        decoder.watch(detail.watched(), detail.has_lines());
+        let overlap = match self.region {
+            _ if is_run_up || !detail.instructions => Overlap::None,
+            Some(region) => region.overlap(number),
+            None => Overlap::Whole,
+        };
+        if let Some(region) = self.region.filter(|_| overlap == Overlap::Part) {
+            let is_inside = |cursor: &RegionCursor<'_>| cursor.membership() == Membership::Inside;
+            decoder.count_where(piece.clone(), &mut region.cursor(number), is_inside);
         }
-        decoder.decode(piece, &mut self.tally);
-        self.tally.take()
-    }
-
-    fn finish(self, decoder: Decoder) -> Executions {
-        decoder.finish()
+        decoder.count_instructions(overlap == Overlap::Whole);
+        // A run-up only has to leave the stacks right, which takes the least detail.
+        (self.tally.detail, self.tally.window) = match is_run_up {
+            true if !detail.has_lines() && detail.watched().is_none() => (Detail::FUNCTIONS, Tsc::ALWAYS),
+            _ => (detail, self.window.clone()),
+        };
+        // An index leaves out the trace of a piece outside the region.
+        if !piece.bytes.is_empty() || piece.breaks.after.is_some() {
+            decoder.decode(piece, &mut self.tally);
+        }
+        Runs { piece: Some(number), is_run_up, ..self.tally.take() }
     }
 }
 
@@ -113,15 +161,19 @@ impl PieceResult for Runs {
     }
 }
 
-struct Profiling<'a> {
-    builder: Builder,
+struct Profiling<'a, 'b> {
+    builder: Builder<'b>,
     audience: Audience<'a>,
     wall_deadline: Option<Instant>,
     /// `None` until something has run.
     recorded_deadline: Option<Nanos>,
 }
 
-impl Profiling<'_> {
+impl<'a, 'b> Profiling<'a, 'b> {
+    fn new(builder: Builder<'b>, audience: Audience<'a>) -> Profiling<'a, 'b> {
+        Profiling { builder, audience, wall_deadline: None, recorded_deadline: None }
+    }
+
     /// What is applied next happened at `time`, which may lie past the end of a recorded interval.
     fn pass_time(&mut self, time: Option<Tsc>) {
         let Audience::Intervals(Cadence::Recorded(interval), observer) = &mut self.audience else { return };
@@ -135,7 +187,7 @@ impl Profiling<'_> {
     }
 }
 
-impl Merge for Profiling<'_> {
+impl Merge for Profiling<'_, '_> {
     type Result = Runs;
 
     fn notice(&mut self, time: Tsc, notice: Notice) {
@@ -144,12 +196,12 @@ impl Merge for Profiling<'_> {
     }
 
     fn begin(&mut self, runs: &mut Runs, bytes: TraceBytes) {
-        self.pass_time(runs.time(0));
+        self.pass_time(runs.time(0).filter(|_| !runs.is_run_up));
         self.builder.begin(runs, bytes.traced, bytes.decoded, self.audience.observer());
     }
 
     fn apply(&mut self, runs: &Runs, index: usize, ring: Ring) {
-        self.pass_time(runs.time(index));
+        self.pass_time(runs.time(index).filter(|_| !runs.is_run_up));
         self.builder.apply(runs, index, ring.cpu(), self.audience.observer());
     }
 

@@ -5,10 +5,13 @@ use std::sync::atomic::{AtomicUsize, Ordering};
 use std::sync::{RwLock, Weak};
 use std::time::{Duration, Instant};
 
+use super::feed::Feed;
 use super::merge::{Merge, PieceResult, TraceBytes};
 use super::profiling::Audience;
-use super::workers::PieceSink;
+use super::sequence::Sequenced;
+use super::workers::{Decoders, PieceSink};
 use super::*;
+use crate::code::Library;
 use crate::flow::{Decoder, Piece, Sink, ThreadSpan};
 use crate::profile::{IntervalObserver, Profile, Report};
 use crate::pt::clock::Stamp;
@@ -22,7 +25,7 @@ const TWO_WORKERS: Workers = Workers { jobs: NonZeroUsize::new(2).unwrap(), pace
 
 fn decode(records: impl Iterator<Item = Record> + Send, audience: Audience<'_>) -> Report {
     let options = Options { workers: TWO_WORKERS, selection: &Selection::default(), detail: &RwLock::default() };
-    profile(&Stream::setup(), records, options, audience).report()
+    profile(&Stream::setup(), Feed::once(records), options, audience).report()
 }
 
 fn take_rounds(records: &mut impl Iterator<Item = Record>, count: usize) -> Vec<Record> {
@@ -119,9 +122,6 @@ struct Counter<'a> {
 
 impl PieceSink for Counter<'_> {
     type Result = Count;
-    type Rest = ();
-
-    fn finish(self, _: Decoder) {}
 
     fn decode(&mut self, piece: Piece, decoder: &mut Decoder) -> Count {
         let mut count = Count(0);
@@ -171,14 +171,10 @@ fn workers_take_any_sink_and_wait_for_a_slow_merger() {
     let records = (0..40).flat_map(|_| stream.run_loop(MB).round());
     let unmerged = &AtomicUsize::new(0);
     let mut merged = SlowSum { sum: 0, unmerged, most_unmerged: 0 };
-    TWO_WORKERS.run(
-        &Stream::setup(),
-        records,
-        &Selection::default(),
-        Grain::COARSE,
-        || Counter { unmerged },
-        &mut merged,
-    );
+    let source = |skipper, consume: &mut dyn FnMut(Sequenced) -> bool| {
+        super::sequence::run(&Stream::setup(), records, Library::default(), Grain::COARSE, skipper, consume);
+    };
+    TWO_WORKERS.run(source, &Decoders::default(), || Counter { unmerged }, &mut merged);
     assert_eq!(merged.sum, 40 * LOOP_INSTRUCTIONS);
     // The 18 MB that may wait, one result for each worker beyond that, and the one being merged.
     assert!((5..=4 + 2 + 1).contains(&merged.most_unmerged), "{}", merged.most_unmerged);

@@ -4,15 +4,14 @@ use std::num::NonZeroUsize;
 use std::sync::Arc;
 
 use crossbeam::channel::{Receiver, Sender, bounded, unbounded};
+use crossbeam::queue::SegQueue;
 
 use super::merge::{self, Decoded, Merge, Message, PieceResult};
-use super::sequence::{self, Grain, Sequenced, Skipper};
+use super::sequence::{Grain, Sequenced, Skipper};
 use super::unmerged::{MAX_LIVE_BACKLOG, MIN_PIECE_WEIGHT, Unmerged};
-use crate::flow::{Decoder, Piece};
+use crate::flow::{Decoder, Executions, Piece};
 use crate::pt::scan::Engine;
-use crate::stacks::Selection;
 use crate::stage::{self, Charge};
-use crate::stream::{Record, Setup};
 
 /// Two pieces, so that a worker finds the next one ready and still warm.
 const QUEUED_FOR_EACH_WORKER: usize = 1 << 20;
@@ -22,13 +21,12 @@ const DECODED_FOR_A_BURST: usize = 2 * Grain::MAX_SETTLE_BYTES;
 /// What a worker decodes into.
 pub trait PieceSink {
     type Result: PieceResult;
-    /// What comes of all of a worker's pieces together.
-    type Rest: Send;
 
     fn decode(&mut self, piece: Piece, decoder: &mut Decoder) -> Self::Result;
-
-    fn finish(self, decoder: Decoder) -> Self::Rest;
 }
+
+/// Decoders that are not in use. Each keeps what it has learned about the code.
+pub type Decoders = SegQueue<Decoder>;
 
 /// Whether the source can wait for the decoders.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -70,29 +68,28 @@ impl Workers {
         DECODED_FOR_A_BURST + QUEUED_FOR_EACH_WORKER * self.jobs.get()
     }
 
-    /// Runs the sequencer and the workers on threads of their own, and the merger on this one.
-    /// Returns the rest of each worker.
+    /// Runs `source` and the workers on threads of their own, and the merger on this one.
+    /// Returns the instructions that the workers have counted.
     pub fn run<S: PieceSink>(
         self,
-        setup: &Setup,
-        records: impl Iterator<Item = Record> + Send,
-        selection: &Selection,
-        grain: Grain,
+        source: impl FnOnce(Option<Skipper>, &mut dyn FnMut(Sequenced) -> bool) + Send,
+        decoders: &Decoders,
         new_sink: impl Fn() -> S + Sync,
         merged: &mut impl Merge<Result = S::Result>,
-    ) -> Vec<S::Rest> {
+    ) -> Vec<Executions> {
         let unmerged = &Unmerged::default();
         let new_sink = &new_sink;
         // These are bounded in bytes, by `unmerged`.
         let (work, work_queue) = unbounded();
         let (messages, message_queue) = unbounded();
         std::thread::scope(|scope| {
-            let spawn_worker =
-                |work_queue| stage::spawn_in(scope, "decode", move || self.decode(new_sink(), &work_queue, unmerged));
+            let spawn_worker = |work_queue| {
+                stage::spawn_in(scope, "decode", move || self.decode(new_sink(), decoders, &work_queue, unmerged))
+            };
             let workers: Vec<_> = std::iter::repeat_n(work_queue, self.jobs.get()).map(spawn_worker).collect();
             stage::spawn_in(scope, "sequence", move || {
                 let skipper = (self.pace == Pace::Live).then(|| Skipper::new(unmerged.clone()));
-                sequence::run(setup, records, selection, grain, skipper, |sequenced| {
+                source(skipper, &mut |sequenced| {
                     unmerged.queued.wait_for_room(self.max_queued());
                     messages.send(dispatch(sequenced, &work, unmerged)).is_ok()
                 });
@@ -102,12 +99,18 @@ impl Workers {
         })
     }
 
-    fn decode<S: PieceSink>(self, mut sink: S, queue: &Receiver<Work<S::Result>>, unmerged: &Unmerged) -> S::Rest {
-        let mut decoder = Decoder::new(Engine::best());
+    fn decode<S: PieceSink>(
+        self,
+        mut sink: S,
+        decoders: &Decoders,
+        queue: &Receiver<Work<S::Result>>,
+        unmerged: &Unmerged,
+    ) -> Executions {
+        let mut decoder = decoders.pop().unwrap_or_else(|| Decoder::new(Engine::best()));
         loop {
             // Waiting with a piece in hand could hold up the very one that the merger needs next.
             unmerged.decoded.wait_for_room(self.max_decoded());
-            let Ok(Work { piece, result: sender, _charge }) = queue.recv() else { return sink.finish(decoder) };
+            let Ok(Work { piece, result: sender, _charge }) = queue.recv() else { break };
             let weight = weight(&piece);
             let schedule = Arc::clone(&piece.schedule);
             let result = sink.decode(piece, &mut decoder);
@@ -115,6 +118,9 @@ impl Workers {
             // A merger that has had enough is not there to receive it.
             let _ = sender.send(Decoded { result, schedule, _charge: charge });
         }
+        let executions = decoder.take_executions();
+        decoders.push(decoder);
+        executions
     }
 }
 
@@ -126,7 +132,7 @@ fn weight(piece: &Piece) -> usize {
 /// Returns what to tell the merger, which gets everything in the sequencer's order.
 fn dispatch<R: PieceResult>(sequenced: Sequenced, work: &Sender<Work<R>>, unmerged: &Unmerged) -> (Message<R>, Charge) {
     let message = match sequenced {
-        Sequenced::Piece { ring, piece, new_bytes } => {
+        Sequenced::Piece { ring, piece, new_bytes, .. } => {
             let (sender, decoded) = bounded(1);
             // If the workers have panicked, the merger finds that no result will come.
             let _ = work.send(Work { _charge: unmerged.queued.charge(weight(&piece)), piece, result: sender });

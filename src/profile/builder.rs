@@ -4,9 +4,15 @@ use std::sync::Arc;
 
 use super::crashes::Crashes;
 use super::result::{Profile, ThreadCount};
+use super::starts::{RunStart, Starts, StartsRecorder};
+use super::table::Table;
+use super::unproved::Unproved;
 use super::vm_exits::VmExitCounter;
+use crate::code::{Catalog, FunctionId};
+use crate::flow::{Opening, PieceNumber, Sum};
 use crate::stacks::{
-    Arrived, Breakdown, Item, Membership, Notice, Observer, Run, Runs, Selection, Summary, TaskId, Threads, Within,
+    Arrived, Breakdown, Counts, Item, Layer, Membership, Node, Nodes, Notice, Observer, Run, Runs, Selection, TaskId,
+    Threads, Tree, Visit,
 };
 use crate::stream::{Gap, Setup, Warning};
 use crate::units::{Cpu, Nanos, Tsc};
@@ -17,9 +23,21 @@ pub trait IntervalObserver: Observer {
     fn interval(&mut self, profile: &mut Profile, end: Option<Nanos>);
 }
 
-#[derive(Debug)]
-pub struct Builder {
+/// Where the callers come from that a thread's flow does not show until later.
+pub enum Hindsight<'a> {
+    /// From nowhere. The table still gets their total time.
+    None,
+    /// This pass finds them for later ones.
+    Recording(&'a mut StartsRecorder),
+    /// From another pass, which is made only if some callers turn out to be unknown.
+    OnDemand(&'a (dyn Fn() -> &'a Starts + Sync)),
+    Known(&'a Starts),
+}
+
+pub struct Builder<'a> {
     pub profile: Profile,
+    hindsight: Hindsight<'a>,
+    unproved: Unproved,
     threads: Threads,
     crashes: Crashes,
     exits: VmExitCounter,
@@ -30,17 +48,29 @@ pub struct Builder {
     has_run: bool,
 }
 
-impl Builder {
-    pub fn new(setup: &Setup, selection: &Selection) -> Builder {
-        Builder {
+impl<'a> Builder<'a> {
+    pub fn new(setup: &Setup, selection: &Selection, hindsight: Hindsight<'a>) -> Builder<'a> {
+        let mut builder = Builder {
+            keeps_code: matches!(hindsight, Hindsight::Recording(_)),
+            hindsight,
+            unproved: Unproved::default(),
             profile: Profile::new(setup.clone(), selection.clone()),
             threads: Threads::new(setup, selection.clone()),
             crashes: Crashes::default(),
             exits: VmExitCounter::default(),
             undecided_in_kernel: 0,
-            keeps_code: false,
             has_run: false,
+        };
+        if let Hindsight::Known(starts) = builder.hindsight {
+            builder.learn(starts);
         }
+        builder
+    }
+
+    fn learn(&mut self, starts: &'a Starts) {
+        // A caller's code may be copied only later, as a JIT compiler's is.
+        starts.objects.iter().for_each(|object| self.profile.catalog.add(Arc::clone(object)));
+        (self.hindsight, self.keeps_code) = (Hindsight::Known(starts), true);
     }
 
     /// Tracing is known to have gone on until `time`.
@@ -61,6 +91,7 @@ impl Builder {
             Notice::Change(thread, change) => {
                 self.crashes.change(thread, &change, &mut self.threads, profile);
                 self.threads.change(thread, change, &mut profile.outputs(observer));
+                self.take_findings();
             }
             Notice::Gap(gap) if profile.selection.has_gap(&gap) => {
                 observer.gap(&gap);
@@ -80,6 +111,12 @@ impl Builder {
 
     /// Takes in what concerns a piece as a whole.
     pub fn begin(&mut self, runs: &mut Runs, traced: u64, decoded: u64, observer: &mut dyn Observer) {
+        if let Some((Hindsight::Recording(recorder), piece)) = Some(&mut self.hindsight).zip(runs.piece) {
+            recorder.add_piece(piece, runs);
+        }
+        if runs.is_run_up {
+            return;
+        }
         self.profile.totals.trace_bytes += traced;
         self.profile.totals.decoded_bytes += decoded;
         for gap in runs.ledger.drain() {
@@ -104,14 +141,25 @@ impl Builder {
                 self.threads.lose(id, part, &mut self.profile.outputs(observer));
             }
         }
+        self.take_findings();
+    }
+
+    #[inline]
+    fn take_findings(&mut self) {
+        for (pid, finding) in self.threads.findings.all.drain(..) {
+            match &mut self.hindsight {
+                Hindsight::Known(_) => continue,
+                Hindsight::Recording(recorder) => recorder.add_finding(&finding),
+                _ => {}
+            }
+            self.unproved.apply(pid, finding, &mut self.profile);
+        }
     }
 
     fn add_run(&mut self, runs: &Runs, run: &Run, observer: &mut dyn Observer) {
-        let out = &mut self.profile.outputs(observer);
-        let arrived = self.threads.arrive(runs, run, out);
-        self.threads.follow(runs, run, arrived, out);
+        let (arrived, is_joined) = self.arrive(runs, run, observer);
+        self.threads.follow(runs, run, arrived, &mut self.profile.outputs(observer));
         self.has_run = true;
-        self.profile.has_lines &= runs.breakdown == Breakdown::Lines;
         self.crashes.add_run(arrived.task, runs, run);
 
         let is_selected = self.profile.selection.has_thread(arrived.thread);
@@ -119,46 +167,110 @@ impl Builder {
         if is_selected || !self.profile.setup.vcpus.is_empty() {
             self.exits.add_run(&run.opening, runs.last_function(run).filter(|_| is_selected), is_in_window);
         }
-        if is_selected {
-            let instructions = self.add_visits(runs, run, arrived.is_call && is_in_window) + self.add_sums(runs, run);
-            self.add_instructions(arrived, instructions);
+        if !is_selected || runs.is_run_up {
+            return;
         }
+        self.profile.has_lines &= runs.breakdown == Breakdown::Lines;
+        let arrived = Arrived { is_call: arrived.is_call && is_in_window, ..arrived };
+        let instructions = self.add_counts(runs, run, arrived);
+        self.add_instructions(arrived, instructions);
+        self.profile.totals.joined_instructions += if is_joined { instructions } else { 0 };
     }
 
-    /// Adds the counts of the visits that are selected. Returns their instructions.
-    fn add_visits(&mut self, runs: &Runs, run: &Run, starts_with_call: bool) -> u64 {
-        let Profile { tree, catalog, totals, .. } = &mut self.profile;
-        let Threads { selector, nodes, .. } = &mut self.threads;
-        let mut instructions = 0;
-        for (index, visit) in run.visits.clone().zip(&runs.visits[run.visits.clone()]) {
-            let function = visit.edge.function().or_else(|| runs.visits[visit.parent as usize].edge.function());
-            if !function.is_some_and(|function| selector.selection.has_space(function.space())) {
-                continue;
+    /// Finds the stack on which `run` starts. Also returns whether hindsight has given it callers from a join.
+    fn arrive(&mut self, runs: &Runs, run: &Run, observer: &mut dyn Observer) -> (Arrived, bool) {
+        let (piece, Opening { thread, cpu, guest, .. }) = (runs.piece.unwrap_or_default(), run.opening);
+        let host = TaskId::new(thread, cpu);
+        if guest.is_some() {
+            let has_stretch = self.threads.add(thread, cpu, &mut self.profile.tree).stacks.host.stretch().is_some();
+            if let Some((starts, start)) = self.known_start(piece, run, has_stretch && !runs.is_run_up) {
+                self.threads.restore(host, Layer::Host, start.host, &starts.table, &mut self.profile.outputs(observer));
             }
-            let (node, mut counts) = (nodes.of(index as u32, run), visit.counts);
-            counts.calls += u64::from(starts_with_call && index == run.visits.start);
-            match selector.region.membership_of(node, tree, catalog) {
-                Membership::Inside => {
-                    tree.counts(node).add(counts);
-                    instructions += counts.instructions;
-                }
-                Membership::Outside => {}
-                Membership::Undecided => totals.undecided_instructions += counts.instructions,
-                Membership::UndecidedInKernel => self.undecided_in_kernel += counts.instructions,
-            }
+        }
+        let arrived = self.threads.arrive(runs, run, &mut self.profile.outputs(observer));
+        if let Hindsight::Recording(recorder) = &mut self.hindsight {
+            let instruction = self.profile.threads.get(&arrived.thread).map_or(0, |count| count.instructions);
+            recorder.add_run(piece, run, arrived, instruction, &mut self.threads);
+        }
+        let is_needed =
+            arrived.stretch.is_some() && !runs.is_run_up && self.profile.selection.has_thread(arrived.thread);
+        let Some((starts, start)) = self.known_start(piece, run, is_needed) else { return (arrived, false) };
+        let out = &mut self.profile.outputs(observer);
+        self.threads.restore(arrived.task, Layer::Running, start.stack, &starts.table, out);
+        (Arrived { is_call: start.is_call, ..arrived }, start.is_joined)
+    }
+
+    /// If it `is_needed`, this makes the pass that finds it.
+    #[inline]
+    fn known_start(&mut self, piece: PieceNumber, run: &Run, is_needed: bool) -> Option<(&'a Starts, RunStart)> {
+        if is_needed && let Hindsight::OnDemand(find) = self.hindsight {
+            self.learn(find());
+        }
+        let Hindsight::Known(starts) = self.hindsight else { return None };
+        Some((starts, starts.of_run(piece, run.number)?))
+    }
+
+    /// Adds what is selected of the run's counts. Returns its instructions.
+    fn add_counts(&mut self, runs: &Runs, run: &Run, arrived: Arrived) -> u64 {
+        // A guest's flow lies on top of its host's stack, so that is where it waits for callers.
+        let in_host = arrived.host.and_then(|host| self.threads.stack(host, Layer::Host)?.stretch());
+        let own = (arrived.stretch, arrived.thread.pid);
+        let (stretch, pid) = if arrived.host.is_some() { (in_host, run.opening.thread.pid) } else { own };
+        let is_known = matches!(self.hindsight, Hindsight::Known(_));
+        let stretch = stretch.filter(|_| !is_known);
+        let has_tree = runs.breakdown != Breakdown::Functions;
+        // What a return has shown as this run began concerns the flow before it.
+        self.take_findings();
+
+        let instructions = if has_tree {
+            self.add_to_tree(runs, run)
+        } else {
+            let Profile { tree, table, catalog, .. } = &mut self.profile;
+            let table = stretch.map_or(table, |stretch| self.unproved.table(stretch, pid));
+            add_to_table(runs, run, &self.threads.nodes, table, tree, catalog)
+        };
+        let first = self.threads.nodes.of(run.visits.start as u32, run);
+        if arrived.is_call && (!has_tree || self.membership(first, run.opening.at.function) == Membership::Inside) {
+            self.profile.tree.counts(first).calls += 1;
+        }
+        stretch.into_iter().for_each(|stretch| self.unproved.add(stretch, pid, instructions, !has_tree));
+        match arrived.stretch {
+            _ if is_known || !arrived.starts_unknown || instructions == 0 => {}
+            Some(own) if arrived.host.is_some() => self.unproved.add(own, arrived.thread.pid, instructions, false),
+            Some(_) => {}
+            None => self.unproved.add_unprovable(arrived.thread.pid),
         }
         instructions
     }
 
-    /// Adds the run's sums by function. Returns their instructions.
-    fn add_sums(&mut self, runs: &Runs, run: &Run) -> u64 {
-        let Profile { tree, table, catalog, .. } = &mut self.profile;
-        let add = |summary: &Summary| {
-            let sums = &runs.sums[summary.sums.clone()];
-            table.add(self.threads.nodes.of(summary.visit, run), sums, tree, catalog);
-            sums.iter().map(|sum| sum.instructions).sum::<u64>()
-        };
-        runs.summaries[run.summaries.clone()].iter().map(add).sum()
+    /// The one place where flow is selected by its space and its region. `function` is the one that runs in `node`.
+    #[inline]
+    fn membership(&mut self, node: Node, function: FunctionId) -> Membership {
+        let selector = &mut self.threads.selector;
+        if !selector.selection.has_space(function.space()) {
+            return Membership::Outside;
+        }
+        selector.region.membership_of(node, &self.profile.tree, &mut self.profile.catalog)
+    }
+
+    fn add_to_tree(&mut self, runs: &Runs, run: &Run) -> u64 {
+        let mut instructions = 0;
+        for (index, &Visit { parent, edge, counts }) in run.visits.clone().zip(&runs.visits[run.visits.clone()]) {
+            let Some(function) = edge.function().or_else(|| runs.visits[parent as usize].edge.function()) else {
+                continue;
+            };
+            let node = self.threads.nodes.of(index as u32, run);
+            match self.membership(node, function) {
+                Membership::Inside => {
+                    self.profile.tree.counts(node).add(counts);
+                    instructions += counts.instructions;
+                }
+                Membership::Outside => {}
+                Membership::Undecided => self.profile.totals.undecided_instructions += counts.instructions,
+                Membership::UndecidedInKernel => self.undecided_in_kernel += counts.instructions,
+            }
+        }
+        instructions
     }
 
     fn add_instructions(&mut self, Arrived { task, thread, .. }: Arrived, instructions: u64) {
@@ -174,12 +286,17 @@ impl Builder {
 
     /// Moves into the profile what has been kept beside it.
     fn complete(&mut self) {
+        self.take_findings();
         let (profile, region) = (&mut self.profile, &self.threads.selector.region);
+        self.unproved.flush(profile, &self.threads.pids());
+        if let Hindsight::Known(starts) = self.hindsight {
+            profile.lower_bounds.clone_from(&starts.lower_bounds);
+        }
         self.threads.warn(&mut profile.warnings);
         profile.exits = std::mem::take(&mut self.exits.exits);
         profile.has_entered_region = region.has_been_entered();
         let in_kernel = std::mem::take(&mut self.undecided_in_kernel);
-        if region.named.iter().any(|function| function.space().is_kernel()) {
+        if region.names_kernel_code() {
             profile.totals.undecided_instructions += in_kernel;
         }
     }
@@ -211,15 +328,27 @@ impl Builder {
     /// Lets go of the code that nothing maps, and of the names that nothing here can ask for.
     fn release_code(&mut self) {
         let Profile { tree, table, catalog, .. } = &mut self.profile;
-        let counted = tree.functions().chain(table.functions());
+        let counted = tree.functions().chain(table.functions()).chain(self.unproved.functions());
         catalog.release_unmapped(counted.chain(self.threads.functions()).chain(self.crashes.functions()));
     }
+}
 
-    /// Whether the run that was added last has ended in the region.
-    pub fn within_after(&mut self, task: TaskId) -> Within {
-        let Some(node) = self.threads.get(task).map(|task| task.stacks.host.current()) else {
-            return Within::default();
-        };
-        self.threads.selector.region.within(node, &self.profile.tree, &mut self.profile.catalog)
+/// Adds a run that has been summed up by function. Returns its instructions.
+fn add_to_table(runs: &Runs, run: &Run, nodes: &Nodes, table: &mut Table, tree: &Tree, catalog: &mut Catalog) -> u64 {
+    let mut all = 0;
+    let mut add = |visit: u32, sums: &[Sum]| {
+        table.add(nodes.of(visit, run), sums, tree, catalog);
+        all += sums.iter().map(|sum| sum.instructions).sum::<u64>();
+    };
+    for summary in &runs.summaries[run.summaries.clone()] {
+        add(summary.visit, &runs.sums[summary.sums.clone()]);
     }
+    // Only a run with tail calls in its first frame has counts here.
+    for (index, Visit { edge, counts, .. }) in run.visits.clone().zip(&runs.visits[run.visits.clone()]) {
+        if let Some(function) = edge.function().filter(|_| *counts != Counts::default()) {
+            let Counts { instructions, calls, ticks, cycles } = *counts;
+            add(index as u32, &[Sum { function, calls: calls as u32, instructions, ticks, cycles, total: ticks }]);
+        }
+    }
+    all
 }

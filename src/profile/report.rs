@@ -1,7 +1,6 @@
 //! A profile as programs read it. These types are the JSON of `report` and `live`.
 
 use rustc_hash::FxHashMap;
-use serde::ser::SerializeStruct;
 use serde::{Serialize, Serializer};
 
 use super::ShortNames;
@@ -44,7 +43,9 @@ pub struct Report {
 pub struct Totals {
     /// The instructions decoded. A repeated string instruction counts once.
     pub instructions: u64,
-    /// With `--under`: how many more may belong, since some of their callers are not known.
+    /// How many of them have callers that were seen before and after a gap, and are taken to have stayed.
+    pub joined_instructions: u64,
+    /// With `--under`: how many more instructions may belong, since some of their callers are not known.
     pub undecided_instructions: u64,
     /// The bytes of trace captured.
     pub trace_bytes: u64,
@@ -82,13 +83,14 @@ pub struct ThreadTotals {
 }
 
 /// What one function ran, over all threads.
-#[derive(Clone, Debug, PartialEq)]
+#[derive(Clone, Debug, PartialEq, Serialize)]
 #[non_exhaustive]
 pub struct FunctionTotals {
     /// Demangled, or `object+offset` where there is no symbol.
     pub name: String,
     /// A C++ or Rust name without what is not needed to tell it from the others in the report. Any other is `name`.
     pub short_name: String,
+    #[serde(skip)]
     pub(crate) language: Language,
     /// The other names that lead to the same code: symbols at its address, and IFUNCs that it implements.
     pub aliases: Vec<String>,
@@ -99,6 +101,7 @@ pub struct FunctionTotals {
     /// That file's build-id in hexadecimal, if it has one.
     pub build_id: Option<String>,
     /// Its start, as the object's symbols give addresses.
+    #[serde(serialize_with = "as_text")]
     pub address: ObjectAddress,
     /// The section that holds it.
     pub section: Option<String>,
@@ -108,12 +111,14 @@ pub struct FunctionTotals {
     pub vm: Option<Pid>,
     /// Its own instructions.
     pub instructions: u64,
-    /// How often it was entered, by a call or by a tail call.
-    pub calls: u64,
+    /// How often it was entered, by a call or by a tail call. `None` for inlined code, which has no calls to count.
+    pub calls: Option<u64>,
     /// Traced time in its own code; `None` if the trace has no usable clock.
     pub self_ns: Option<Nanos>,
     /// Traced time with it anywhere on the stack. Recursion counts once.
     pub total_ns: Option<Nanos>,
+    /// Whether it may also have been among unknown callers, for longer than `total_ns` says.
+    pub total_is_lower_bound: bool,
     /// Core cycles in its own code, if the trace has CYC packets.
     pub cycles: Option<u64>,
     /// Its instructions for each of those cycles.
@@ -123,40 +128,21 @@ pub struct FunctionTotals {
     /// The time from each of those exits to the next entry.
     pub vm_exit_ns: Option<Nanos>,
     /// Only where inlined functions have rows of their own.
+    #[serde(flatten)]
     pub(crate) inlining: Option<Inlining>,
 }
 
 /// What inlining has done to a function.
-#[derive(Clone, Debug, Default, PartialEq, Eq)]
+#[derive(Clone, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Inlining {
-    /// For a row that stands for inlined copies, the real functions that hold them, the busiest first.
+    /// Whether the row stands for inlined copies.
+    pub inlined: bool,
+    /// The real functions that hold those, the busiest first.
+    #[serde(rename = "inlined_into")]
     pub hosts: Vec<String>,
     /// Its own instructions, and those of all that was inlined into it.
+    #[serde(rename = "with_inlined")]
     pub instructions: u64,
-}
-
-/// The calls of an inlined function are not known, which the field's type cannot say.
-impl Serialize for FunctionTotals {
-    fn serialize<S: Serializer>(&self, serializer: S) -> Result<S::Ok, S::Error> {
-        let mut row = serializer.serialize_struct("FunctionTotals", if self.inlining.is_some() { 21 } else { 18 })?;
-        macro_rules! fields {
-            ($($field:ident),*) => { $(row.serialize_field(stringify!($field), &self.$field)?;)* };
-        }
-        fields!(name, short_name, aliases, entered_from, object, build_id);
-        row.serialize_field("address", &self.address.to_string())?;
-        fields!(section, space, vm, instructions);
-        match self.is_inlined() {
-            true => row.serialize_field("calls", &None::<u64>)?,
-            false => row.serialize_field("calls", &self.calls)?,
-        }
-        fields!(self_ns, total_ns, cycles, ipc, vm_exits, vm_exit_ns);
-        if let Some(Inlining { hosts, instructions }) = &self.inlining {
-            row.serialize_field("inlined", &self.is_inlined())?;
-            row.serialize_field("inlined_into", hosts)?;
-            row.serialize_field("with_inlined", instructions)?;
-        }
-        row.end()
-    }
 }
 
 fn add<T: std::ops::Add<Output = T>>(a: Option<T>, b: Option<T>) -> Option<T> {
@@ -185,6 +171,7 @@ impl Report {
     /// Adds the report of a later interval.
     pub(crate) fn absorb(&mut self, later: &Report) {
         self.totals.instructions += later.totals.instructions;
+        self.totals.joined_instructions += later.totals.joined_instructions;
         self.totals.undecided_instructions += later.totals.undecided_instructions;
         self.totals.trace_bytes += later.totals.trace_bytes;
         self.totals.decoded_bytes += later.totals.decoded_bytes;
@@ -290,10 +277,10 @@ impl Report {
             objects
                 .entry((&function.object, function.space, function.vm))
                 .and_modify(|sum| sum.absorb(function))
-                .or_insert_with(first)
-                .total_ns = None;
+                .or_insert_with(first);
         }
-        let mut objects: Vec<FunctionTotals> = objects.into_values().collect();
+        let without_total = |sum| FunctionTotals { total_ns: None, total_is_lower_bound: false, ..sum };
+        let mut objects: Vec<FunctionTotals> = objects.into_values().map(without_total).collect();
         objects.sort_by(|a, b| (b.instructions, &a.name).cmp(&(a.instructions, &b.name)));
         objects
     }
@@ -314,13 +301,13 @@ impl FunctionTotals {
     }
 
     pub(crate) fn is_inlined(&self) -> bool {
-        self.inlining.as_ref().is_some_and(|inlining| !inlining.hosts.is_empty())
+        self.inlining.as_ref().is_some_and(|inlining| inlining.inlined)
     }
 
     /// Adds the numbers of `other`.
     pub(crate) fn absorb(&mut self, other: &FunctionTotals) {
         self.instructions += other.instructions;
-        self.calls += other.calls;
+        self.calls = add(self.calls, other.calls);
         if let Some((own, other)) = self.inlining.as_mut().zip(other.inlining.as_ref()) {
             own.instructions += other.instructions;
             for host in &other.hosts {
@@ -329,9 +316,11 @@ impl FunctionTotals {
                 }
             }
         }
-        self.entered_from = self.entered_from.take().or(other.entered_from.clone()).filter(|_| self.calls == 0);
+        self.entered_from =
+            self.entered_from.take().or(other.entered_from.clone()).filter(|_| self.calls.unwrap_or(0) == 0);
         self.self_ns = add(self.self_ns, other.self_ns);
         self.total_ns = add(self.total_ns, other.total_ns);
+        self.total_is_lower_bound |= other.total_is_lower_bound;
         self.vm_exits = add(self.vm_exits, other.vm_exits);
         self.vm_exit_ns = add(self.vm_exit_ns, other.vm_exit_ns);
         self.set_cycles(add(self.cycles, other.cycles));

@@ -65,6 +65,9 @@ impl Profile {
             if let Some(warning) = warning_of_function(&function, vm).filter(|_| own.instructions != 0) {
                 self.warnings.add(&warning);
             }
+            let may_be_low = self.tree.is_full || self.lower_bounds.contains(&id);
+            let total_is_lower_bound =
+                clock.is_some() && may_be_low && (total != own.ticks || !self.catalog.is_leaf(id));
             let is_unexplained = own.calls == 0 && own.instructions != 0 && !function.is_cold_part;
             let totals = report.functions.push_mut(FunctionTotals {
                 name: function.name.text.to_string(),
@@ -79,9 +82,10 @@ impl Profile {
                 space: function.space,
                 vm,
                 instructions: own.instructions,
-                calls: own.calls,
+                calls: Some(own.calls),
                 self_ns: nanos(own.ticks),
                 total_ns: nanos(total),
+                total_is_lower_bound,
                 cycles: None,
                 ipc: None,
                 vm_exits: exits.map(|exits| exits.count),

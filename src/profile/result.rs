@@ -8,7 +8,7 @@ use super::crash::Crash;
 use super::report::Totals;
 use super::table::{Key, Table};
 use super::vm_exits::VmExits;
-use crate::code::{Catalog, ObjectId};
+use crate::code::{Catalog, FunctionId, ObjectId};
 use crate::flow::Executions;
 use crate::gaps::{Ledger, Warnings};
 use crate::stacks::{Observer, Outputs, Selection, Tree};
@@ -39,6 +39,8 @@ pub struct Profile {
     pub patched: FxHashSet<(ObjectId, FileOffset)>,
     pub threads: FxHashMap<Thread, ThreadCount>,
     pub exits: FxHashMap<Key, VmExits>,
+    /// The functions that may have been among unknown callers, so that their total time may be too low.
+    pub lower_bounds: FxHashSet<FunctionId>,
     pub totals: Totals,
     pub gaps: Ledger,
     pub warnings: Warnings,
@@ -61,6 +63,7 @@ impl Profile {
             patched: FxHashSet::default(),
             threads: FxHashMap::default(),
             exits: FxHashMap::default(),
+            lower_bounds: FxHashSet::default(),
             totals: Totals::default(),
             gaps: Ledger::default(),
             warnings: Warnings::default(),

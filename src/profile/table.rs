@@ -40,6 +40,8 @@ pub struct Table {
     indices: FxHashMap<Key, usize>,
     /// By the index of a function's id, the row that it had last. That spares nearly all hashing.
     guesses: Vec<u32>,
+    /// Set for the table of a stretch. There can be thousands of those, so they make no guesses.
+    is_small: bool,
     /// The stack beneath the latest sums, by depth. The next differs little as a rule, so it is changed in place.
     stack: Vec<Level>,
     /// The nodes that `move_to` has yet to push. It is a field only to keep its allocation.
@@ -49,6 +51,34 @@ pub struct Table {
 }
 
 impl Table {
+    pub fn small() -> Table {
+        Table { is_small: true, ..Table::default() }
+    }
+
+    pub fn len(&self) -> usize {
+        self.rows.len()
+    }
+
+    /// `function` has turned out to lie beneath all the flow so far.
+    pub fn add_caller(&mut self, function: FunctionId, catalog: &mut Catalog) {
+        self.pop_to(0);
+        let index = self.index_of((function, None), catalog);
+        if !self.rows[index].is_thunk {
+            self.rows[index].total = self.elapsed;
+        }
+    }
+
+    /// Adds flow that is apart from its own.
+    pub fn absorb(&mut self, mut other: Table, catalog: &mut Catalog) {
+        self.pop_to(0);
+        self.elapsed.0 = self.elapsed.0.wrapping_add(other.elapsed.0);
+        for (key, own, total) in other.by_function() {
+            let index = self.index_of(key, catalog);
+            self.rows[index].own.add(own);
+            self.rows[index].total += total;
+        }
+    }
+
     /// Adds the `sums` of flow that began in `node`. The first of them is that of the node's own function.
     pub fn add(&mut self, node: Node, sums: &[Sum], tree: &Tree, catalog: &mut Catalog) {
         self.move_to(node, tree, catalog);
@@ -56,7 +86,9 @@ impl Table {
         for (position, &Sum { function, calls, instructions, ticks, cycles, total }) in sums.iter().enumerate() {
             let index = first_row.filter(|_| position == 0).unwrap_or_else(|| self.index_of((function, vm), catalog));
             let row = &mut self.rows[index];
-            row.own.add(Counts { instructions, calls: calls.into(), ticks, cycles });
+            // A thunk counts for the function that uses it, but is no call of that.
+            let calls = if row.key.0 == function { calls.into() } else { 0 };
+            row.own.add(Counts { instructions, calls, ticks, cycles });
             if row.open == 0 {
                 row.total += total;
             }
@@ -80,16 +112,18 @@ impl Table {
         guess.filter(|&guess| self.rows[guess].key == key).unwrap_or_else(|| self.look_up(key, catalog))
     }
 
-    #[cold]
+    #[inline(never)]
     fn look_up(&mut self, key: Key, catalog: &mut Catalog) -> usize {
         let index = *self.indices.entry(key).or_insert_with(|| {
             let is_thunk = catalog.function(key.0).role == Role::Thunk;
             self.rows.push(Row { key, is_thunk, own: Counts::default(), total: Ticks(0), open: 0, entered: Ticks(0) });
             self.rows.len() - 1
         });
-        let function = key.0.index() as usize;
-        self.guesses.resize(self.guesses.len().max(function + 1), 0);
-        self.guesses[function] = index as u32;
+        if !self.is_small {
+            let function = key.0.index() as usize;
+            self.guesses.resize(self.guesses.len().max(function + 1), 0);
+            self.guesses[function] = index as u32;
+        }
         index
     }
 

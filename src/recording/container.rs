@@ -3,11 +3,13 @@
 use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read, Seek, SeekFrom, Write};
 use std::os::unix::fs::FileExt;
+use std::sync::Arc;
 
 use zstd::stream::raw::{Decoder, Operation};
 
 use super::format::*;
 use super::header::{BadHeader, FileHeader};
+use super::input::InputFile;
 use super::ptscope_record::FORMAT_VERSION;
 use crate::stream::bytes::Fields;
 use crate::stream::wire::Header;
@@ -52,7 +54,7 @@ struct Inflater {
 
 pub struct Container {
     pub header: FileHeader,
-    input: BufReader<File>,
+    input: BufReader<InputFile>,
     is_seekable: bool,
     pub position: u64,
     inflater: Option<Inflater>,
@@ -63,21 +65,21 @@ pub struct Container {
 }
 
 impl Container {
-    pub fn open(mut file: File) -> Result<Container, BadHeader> {
+    pub fn open(file: Arc<File>) -> Result<Container, BadHeader> {
+        let mut file = InputFile::new(file);
         let mut start = [0; 16];
         if file.read_exact(&mut start).is_err() || !start.starts_with(MAGIC) {
             return Err(BadHeader::NotPerfData);
         }
-        let is_regular = file.metadata().is_ok_and(|metadata| metadata.is_file());
         let is_pipe_form = Fields(&start[MAGIC.len()..]).u64() == Some(16);
         let mut header = FileHeader::default();
         header.data = 16..u64::MAX;
         if !is_pipe_form {
             // The file form has its features at the end, so it cannot be read from a pipe.
-            if !is_regular {
-                file = spool(&start, file).map_err(|error| BadHeader::CannotCopy(error.kind()))?;
+            if file.regular().is_none() {
+                file = InputFile::new(spool(&start, file).map_err(|error| BadHeader::CannotCopy(error.kind()))?.into());
             }
-            header = FileHeader::read(&file)?;
+            header = FileHeader::read(&file.file)?;
             file.seek(SeekFrom::Start(header.data.start)).map_err(|_| BadHeader::Damaged)?;
         }
         let input = BufReader::with_capacity(16 << 10, file);
@@ -91,6 +93,11 @@ impl Container {
             body: Vec::new(),
             offset: FileOffset(0),
         })
+    }
+
+    /// `None` if it cannot be read again.
+    pub fn file(&self) -> Option<Arc<File>> {
+        self.input.get_ref().regular()
     }
 
     pub fn is_seekable(&self) -> bool {
@@ -176,7 +183,7 @@ impl Container {
     /// Reads bytes that were skipped earlier.
     pub fn read_back(&self, range: std::ops::Range<u64>) -> io::Result<Vec<u8>> {
         let mut bytes = vec![0; (range.end - range.start) as usize];
-        self.input.get_ref().read_exact_at(&mut bytes, range.start).map(|()| bytes)
+        self.input.get_ref().file.read_exact_at(&mut bytes, range.start).map(|()| bytes)
     }
 }
 
@@ -220,7 +227,7 @@ impl Inflater {
 }
 
 /// Copies a pipe, of which `start` has been read already, to a temporary file.
-fn spool(start: &[u8], mut rest: File) -> io::Result<File> {
+fn spool(start: &[u8], mut rest: InputFile) -> io::Result<File> {
     let mut file = tempfile::tempfile()?;
     file.write_all(start)?;
     io::copy(&mut rest, &mut file).map(|_| file)

@@ -85,7 +85,14 @@ impl FileRecords {
                 let reference = info.and_then(|info| info.conversion).and_then(|clock| clock.tsc(sample.time));
                 let ring = cpu.map_or(Ring::Thread(sample.thread.tid), Ring::Cpu);
                 let bytes = sample.trace.to_vec().into();
-                Record::Trace(Chunk { ring, offset: TraceOffset(0), reference, bytes, joint: Joint::AfterUnsaved })
+                Record::Trace(Chunk {
+                    ring,
+                    offset: TraceOffset(0),
+                    reference,
+                    bytes,
+                    joint: Joint::AfterUnsaved,
+                    in_file: None,
+                })
             }),
             kind if kind < FIRST_USER_RECORD => wire::decode(header, body, file.layout(body).ok_or_else(malformed)?)
                 .map_err(|_| malformed())?
@@ -142,5 +149,5 @@ fn parse_chunk(mut fields: Fields<'_>) -> Option<(u64, Chunk)> {
     let tid = fields.u32()?;
     let cpu = fields.u32()?;
     let ring = if cpu == u32::MAX { Ring::Thread(Tid(tid)) } else { Ring::Cpu(Cpu(cpu)) };
-    Some((size, Chunk { ring, offset, reference, bytes: Default::default(), joint: Joint::Continues }))
+    Some((size, Chunk { ring, offset, reference, bytes: Default::default(), joint: Joint::Continues, in_file: None }))
 }

@@ -1,11 +1,11 @@
 //! Reads a bare trace, with code that the user supplies, as a stream.
 
-use std::fs::File;
 use std::io::{self, BufRead, BufReader, Read};
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
 
+use super::input::InputFile;
 use crate::code::{Extent, Headers, find_debug_file, identify, open_regular};
 use crate::pt::packet::PSB;
 use crate::pt::sync::{PsbPlus, find_psb};
@@ -79,18 +79,23 @@ impl Supplied {
     }
 }
 
-/// The mappings of `code`, and then the trace from its first PSB on, since a copy of a ring may start anywhere.
-pub fn read(path: &Path, file: File, code: &[Supplied]) -> Result<impl Iterator<Item = Record> + Send + use<>> {
+/// The records that come before the trace.
+pub fn mappings(code: &[Supplied]) -> Result<Vec<Record>> {
     let mut records: Vec<Record> = code.iter().map(Supplied::records).collect::<Result<Vec<_>>>()?.concat();
     records.push(Record::Sideband(Sideband::existing(Thread::UNKNOWN, SidebandKind::TraceStart(Thread::UNKNOWN))));
+    Ok(records)
+}
+
+/// The trace from its first PSB on, since a copy of a ring may start anywhere.
+pub fn read(path: &Path, file: InputFile) -> Result<impl Iterator<Item = Record> + Send + use<>> {
     let mut trace = RawTrace { input: BufReader::new(file), bytes: Vec::new(), offset: 0, failure: None };
     trace.skip_to_psb(path)?;
-    Ok(records.into_iter().chain(trace.flat_map(|record| [record, Record::Round])))
+    Ok(trace.flat_map(|record| [record, Record::Round]))
 }
 
 /// Yields the trace in chunks, and then a gap if it could not be read to its end.
 struct RawTrace {
-    input: BufReader<File>,
+    input: BufReader<InputFile>,
     /// What has been read and not yet passed on. It is empty only at the end.
     bytes: Vec<u8>,
     /// Where `bytes` starts in the file.
@@ -147,6 +152,7 @@ impl Iterator for RawTrace {
             reference: None,
             bytes: self.bytes.drain(..length).collect(),
             joint: Joint::Continues,
+            in_file: Some(FileOffset(self.offset)),
         };
         self.offset += length as u64;
         Some(Record::Trace(chunk))

@@ -28,7 +28,7 @@ use crate::stream::{
     Cause, Chunk, FileRecord, Gap, Joint, Map, Record, Setup, Sideband, SidebandKind, Switches, Unavailable, Warning,
     Whose,
 };
-use crate::units::{Nanos, Pid, Tsc};
+use crate::units::{FileOffset, Nanos, Pid, Tsc};
 
 /// A file that has not announced a trace within this many records has none.
 const MAX_EARLY_RECORDS: usize = 1 << 20;
@@ -66,10 +66,14 @@ pub struct Reader {
 
 impl Reader {
     /// Code is looked for in the recording, then in the given places, then where it was mapped from.
-    pub fn open(path: &Path, mut places: Places) -> Result<Reader> {
+    pub fn open(path: &Path, places: Places) -> Result<Reader> {
+        Reader::of_file(path, open_input(path, &data_file(path))?.into(), places)
+    }
+
+    /// Reads `file`, which has been opened for `path`, from its start.
+    pub fn of_file(path: &Path, file: Arc<File>, mut places: Places) -> Result<Reader> {
         let name = if path == "-" { "the standard input".into() } else { path.display().to_string() };
-        let file_path = if privilege::is_dir(path) { path.join(DATA_FILE) } else { path.to_owned() };
-        let file = open_input(path, &file_path)?;
+        let file_path = data_file(path);
         let written = file.metadata().and_then(|metadata| metadata.modified()).unwrap_or_else(|_| SystemTime::now());
         let mut file_records = FileRecords::new(Container::open(file).map_err(|error| anyhow!("{name} {error}"))?);
         let mut early = VecDeque::new();
@@ -123,6 +127,11 @@ impl Reader {
             kernel_maps: Some(Vec::new()),
             is_done: false,
         })
+    }
+
+    /// `None` if it cannot be read again.
+    pub fn file(&self) -> Option<Arc<File>> {
+        self.file_records.container.file()
     }
 
     /// Trace that lies outside `window` may be left out.
@@ -268,6 +277,8 @@ impl Reader {
             self.ready.extend(taken.into_iter().map(Record::Trace));
         } else {
             if !is_sample {
+                // Snapshots that overlap are trimmed.
+                chunk.in_file = (!self.setup.is_snapshot).then_some(FileOffset(container.position));
                 chunk.bytes = container.payload(size)?.into();
                 self.coverage.observe_trace(&chunk, size);
             }
@@ -356,6 +367,10 @@ impl Iterator for Reader {
         }
         self.ready.pop_front()
     }
+}
+
+fn data_file(path: &Path) -> PathBuf {
+    if privilege::is_dir(path) { path.join(DATA_FILE) } else { path.to_owned() }
 }
 
 /// Opens `file_path`. `path` is what the user named: that file, its directory, or `-` for the standard input.

@@ -62,7 +62,7 @@ impl Input {
     }
 
     pub fn recording(&self) -> Recording {
-        Recording::of(self.setup.clone(), self.records.clone().into_iter()).selecting(self.selection.clone())
+        Recording::of(self.setup.clone(), self.records.clone()).selecting(self.selection.clone())
     }
 
     fn set(&mut self, line: &str, program: &Program) {
@@ -79,6 +79,7 @@ impl Input {
             ["filter", function] => setup.filters.push(Filter { path: None, range: program.range(function) }),
             ["time", span] => self.selection.time = Some(time_span(span)),
             ["tid", tid] => self.selection.tids.push(Tid(id(tid))),
+            ["under", function] => self.selection.under = Some(function.into()),
             ["space", "user"] => self.selection.spaces.push(Space::User),
             ["space", "kernel"] => self.selection.spaces.push(Space::Kernel),
             ["interval", nanos] => self.interval = Some(Duration::from_nanos(number(nanos))),
@@ -185,7 +186,14 @@ impl Stream<'_> {
         let buffer = self.buffers.entry(ring).or_default();
         let bytes = std::mem::take(&mut buffer.bytes);
         let reference = Conversion::IDENTITY.tsc(time);
-        let chunk = Chunk { ring, offset: buffer.offset, reference, bytes: bytes.into(), joint: Joint::Continues };
+        let chunk = Chunk {
+            ring,
+            offset: buffer.offset,
+            reference,
+            bytes: bytes.into(),
+            joint: Joint::Continues,
+            in_file: None,
+        };
         buffer.offset = chunk.end();
         chunk
     }

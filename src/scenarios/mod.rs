@@ -55,6 +55,10 @@ fn check(scenario: &Scenario) -> Result<(), String> {
             outcomes.push((format!("profile, {jobs} jobs"), outcome::profile(&input, jobs)));
             outcomes.push((format!("single calls, {jobs} jobs"), outcome::single_calls(&input, jobs)));
         }
+        // Which pieces lie outside a selection depends on the cuts, and so does what is seen without them.
+        if input.selection.is_everything() || scenario.expected.contains_key("seen") {
+            outcomes.push(("as seen".into(), outcome::seen(&input)));
+        }
         outcomes.push(("walk".into(), outcome::walk(&input)));
         if let Some(interval) = input.interval {
             outcomes.push(("intervals".into(), outcome::intervals(&input, interval)));
@@ -78,7 +82,8 @@ fn check(scenario: &Scenario) -> Result<(), String> {
 fn compare(scenario: &Scenario, outcome: &Outcome, first: &Outcome) -> String {
     let mut differences = String::new();
     for (&section, found) in outcome {
-        let Some(expected) = scenario.expected.get(section).or(first.get(section)) else { continue };
+        let fallback = first.get(if section == "seen" { "stacks" } else { section });
+        let Some(expected) = scenario.expected.get(section).or(fallback) else { continue };
         let mut expected = expected.clone();
         let mut found: Vec<String> = found.iter().map(|line| abridged(line, &expected).clone()).collect();
         if !ORDERED.contains(&section) {

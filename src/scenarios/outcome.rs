@@ -30,6 +30,12 @@ pub fn profile(input: &Input, jobs: NonZeroUsize) -> Outcome {
     describe(with_stacks)
 }
 
+/// The stacks without the callers that other flow shows, as a pipe gives them.
+pub fn seen(input: &Input) -> Outcome {
+    let profile = input.recording().without_callers().decode(NonZeroUsize::MIN, Detail::STACKS, &mut ());
+    Outcome::from([("seen", describe(profile).remove("stacks").unwrap())])
+}
+
 fn json(value: &impl Serialize) -> serde_json::Value {
     serde_json::to_value(value).unwrap()
 }
@@ -179,16 +185,24 @@ fn describe(mut profile: Profile) -> Outcome {
     let instructions: u64 = functions().map(|function| function.instructions).sum();
     assert_eq!(instructions, report.totals.instructions, "the functions add up to the total");
 
-    let called = functions().filter(|function| function.calls != 0);
+    let called = functions().filter(|function| function.calls != Some(0));
     Outcome::from([
         ("stacks", stack_lines(str::from_utf8(&stacks).unwrap())),
-        ("calls", called.map(|function| format!("{} {}", function.name, function.calls)).collect()),
+        ("calls", called.map(|function| format!("{} {}", function.name, known(function.calls))).collect()),
         ("times", functions().map(time_line).collect()),
         ("exits", functions().filter_map(exit_line).collect()),
         ("threads", thread_lines(report.threads.iter().map(|thread| (thread.tid, thread.instructions)))),
         ("gaps", report.gaps.iter().map(gap_line).collect()),
         ("warnings", report.warnings.clone()),
+        ("doubts", doubt_lines(&report)),
     ])
+}
+
+fn doubt_lines(report: &Report) -> Vec<String> {
+    let counts = [("joined", report.totals.joined_instructions), ("undecided", report.totals.undecided_instructions)];
+    let counts = counts.into_iter().filter(|&(_, count)| count != 0).map(|(name, count)| format!("{name} {count}"));
+    let bounded = report.functions.iter().filter(|function| function.total_is_lower_bound);
+    counts.chain(bounded.map(|function| format!("at least {}", function.name))).collect()
 }
 
 /// A deep recursion would fill a file, so stacks that differ only in its depth are summed as one: `main;f*5..900`.

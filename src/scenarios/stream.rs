@@ -89,6 +89,7 @@ impl Stream {
             reference,
             bytes: bytes.into(),
             joint: Joint::Continues,
+            in_file: None,
         }));
         self
     }

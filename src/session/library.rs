@@ -6,11 +6,12 @@ use std::num::NonZeroUsize;
 use super::Recording;
 use crate::analysis::{for_each_instruction, for_each_stack};
 use crate::code::Pattern;
+use crate::pipeline::Grain;
 use crate::profile::{Matcher, Report, ShortNames};
 use crate::pt::clock::Conversion;
 use crate::stacks;
-use crate::stacks::{Detail, Fate, Observer, ThreadInfo};
-use crate::units::{Nanos, ObjectAddress, Thread};
+use crate::stacks::{Detail, Edge, Fate, Observer, ThreadInfo};
+use crate::units::{Nanos, ObjectAddress, Thread, Tsc};
 
 /// A distinct call stack, and what ran in its innermost function.
 #[derive(Clone, Debug, PartialEq, Eq)]
@@ -59,6 +60,20 @@ pub struct Instruction {
     pub taken: Option<u64>,
 }
 
+/// A place in a thread's flow from which a query can start to decode.
+#[derive(Clone, Debug, PartialEq, Eq)]
+#[non_exhaustive]
+pub struct Checkpoint {
+    /// The thread that runs on from there.
+    pub thread: Thread,
+    /// On perf's clock, if the trace has a time for it.
+    pub time_ns: Option<Nanos>,
+    /// How many of the thread's instructions the trace has before it.
+    pub instruction: u64,
+    /// The thread's stack, the outermost function first. `[uncertain]` stands for frames that are not known.
+    pub frames: Vec<String>,
+}
+
 struct Calls<F> {
     matcher: Matcher,
     clock: Option<Conversion>,
@@ -80,10 +95,10 @@ impl<F: FnMut(Call)> Observer for Calls<F> {
     }
 }
 
-/// Each of these decodes all of it on `jobs` threads, and returns the report, whose gaps say what is missing.
+/// Each of these decodes it on `jobs` threads, and returns the report, whose gaps say what is missing.
 impl Recording {
     /// Calls `visit` with each stack in which an instruction ran.
-    pub fn stacks(self, jobs: NonZeroUsize, mut visit: impl FnMut(Stack)) -> Report {
+    pub fn stacks(&self, jobs: NonZeroUsize, mut visit: impl FnMut(Stack)) -> Report {
         let clock = self.setup.clock();
         let mut profile = self.decode(jobs, Detail::STACKS, &mut ());
         let Ok(()) = for_each_stack(&mut profile, &ShortNames::default(), |frames, counts| {
@@ -100,7 +115,7 @@ impl Recording {
 
     /// Calls `visit` once with each call of `function`, as it ends. That is a name, a symbol or a glob, as the
     /// program's flags take it.
-    pub fn calls(self, jobs: NonZeroUsize, function: &str, visit: impl FnMut(Call)) -> Report {
+    pub fn calls(&self, jobs: NonZeroUsize, function: &str, visit: impl FnMut(Call)) -> Report {
         let pattern = Pattern::from(function);
         let detail = Detail::calls_of(&pattern);
         let mut calls = Calls { matcher: Matcher::new(pattern), clock: self.setup.clock(), visit };
@@ -108,7 +123,7 @@ impl Recording {
     }
 
     /// Calls `visit` with each instruction that ran. Each form of one that the kernel has patched comes by itself.
-    pub fn instructions(self, jobs: NonZeroUsize, mut visit: impl FnMut(Instruction)) -> Report {
+    pub fn instructions(&self, jobs: NonZeroUsize, mut visit: impl FnMut(Instruction)) -> Report {
         let mut profile = self.decode(jobs, Detail::FUNCTIONS.with_instructions(), &mut ());
         for_each_instruction(&mut profile, |function, address, count, taken| {
             visit(Instruction {
@@ -120,5 +135,33 @@ impl Recording {
             });
         });
         profile.report()
+    }
+}
+
+impl Recording {
+    /// Those of the chosen threads in the chosen time: one for each piece of trace in which a thread runs.
+    /// Each thread's are in the order of its flow. This makes the index, on `jobs` threads, if there is none yet.
+    pub fn checkpoints(&self, jobs: NonZeroUsize) -> Vec<Checkpoint> {
+        let starts = &self.index(jobs, Grain::COARSE).starts;
+        let (mut catalog, window) = (starts.catalog(), self.selection.window(&self.setup));
+        let mut checkpoints = Vec::new();
+        for (piece, start) in
+            starts.pieces().iter().flat_map(|piece| piece.threads.iter().map(move |start| (piece, start)))
+        {
+            if !self.selection.has_thread(start.thread) || !window.contains(&Tsc::order(start.time)) {
+                continue;
+            }
+            let name = |edge: Edge| match edge.function() {
+                Some(function) => Some(catalog.function(function).name.text.to_string()),
+                None => edge.as_marker().map(|marker| marker.name().into()),
+            };
+            let edges = starts.table.unwind(piece.runs[start.run as usize].stack).map(|(_, entry)| entry.step.edge);
+            let mut frames: Vec<String> = edges.filter_map(name).collect();
+            frames.reverse();
+            let (thread, time_ns) = (start.thread.own(), self.setup.nanos(start.time));
+            checkpoints.push(Checkpoint { thread, time_ns, instruction: start.instruction, frames });
+        }
+        checkpoints.sort_by_key(|checkpoint| (checkpoint.thread, checkpoint.instruction));
+        checkpoints
     }
 }

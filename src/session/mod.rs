@@ -10,19 +10,10 @@ mod recorder;
 mod signals;
 mod size_limit;
 mod snapshot_sideband;
+mod source;
 mod stored;
 mod tracing;
 mod trigger;
-
-pub use check::check;
-pub use guests::{GuestPath, store as store_guest};
-pub use history::History;
-pub use library::{Call, Instruction, Stack};
-pub use reading::begin_reading;
-pub use signals::listen_to_signals;
-pub use stored::{Error, Recording, Watching, file_records, replay_lookahead};
-pub use tracing::{Finished, Session};
-pub use trigger::{Hit, Length, Seen, Watched};
 
 pub use crate::capture::{
     CannotRun, Command, Condition, Control, Ending, IfBlind, News, NoSuchFilter, Request, Scope, Streams, Trigger,
@@ -30,3 +21,13 @@ pub use crate::capture::{
 };
 pub use crate::recording::raw::Supplied;
 pub use crate::recording::{Fetcher, GUEST_SIDEBAND_DIR, Places, RECORDING_PARTS, Written};
+pub use check::check;
+pub use guests::{GuestPath, store as store_guest};
+pub use history::History;
+pub use library::{Call, Checkpoint, Instruction, Stack};
+pub use reading::begin_reading;
+pub use signals::listen_to_signals;
+pub use source::StreamSource;
+pub use stored::{Error, Recording, Watching, file_records, replay_lookahead};
+pub use tracing::{Finished, Session};
+pub use trigger::{Hit, Length, Seen, Watched};

@@ -1,23 +1,24 @@
-//! Decodes a recording. This is the library's entry point.
+//! A recording that is opened once, and answers queries. This is the library's entry point.
 
 use std::num::NonZeroUsize;
-use std::ops::ControlFlow;
+use std::ops::{ControlFlow, Range};
 use std::path::Path;
-use std::sync::{Arc, RwLock};
+use std::sync::{Arc, OnceLock, RwLock};
 use std::time::Duration;
 
-use super::guests::{self, GuestPath};
 use super::history::History;
+use super::source::StreamSource;
 use crate::capture::Control;
+use crate::code::{Library, Space};
 use crate::flow::Executed;
-use crate::pipeline::{self, Audience, Cadence, Listed, Listener, Names, Options, Pace, Workers};
-use crate::privilege::{self, User};
+use crate::pipeline::{
+    self, Audience, Cadence, CallersFrom, Feed, Grain, Index, Listed, Listener, Names, Options, Pace, Workers,
+};
 use crate::profile::{IntervalObserver, Profile, Report};
-use crate::recording::raw::{self, Supplied};
-use crate::recording::{Places, Progress, Reader, open_input};
+use crate::recording::{Places, Progress, Reader};
 use crate::stacks::{Detail, Observer, Selection};
 use crate::stream::{FileRecord, Gap, KernelCopy, Record, Setup, Whose};
-use crate::units::{Address, Thread};
+use crate::units::{Address, Nanos, Thread, Tid, Tsc};
 use crate::x86;
 
 /// Why a recording cannot be opened. Its text names the cause and the next step.
@@ -29,18 +30,43 @@ pub struct Error(anyhow::Error);
 ///
 /// Damage further into the file is no error: it becomes a [`Gap`], and the rest is decoded.
 ///
+/// [`during`](Recording::during), [`of_threads`](Recording::of_threads), [`in_spaces`](Recording::in_spaces) and
+/// [`under`](Recording::under) each give a part of it, which is a `Recording` too. The first query of a part makes an
+/// index, in one pass. Later ones decode only the pieces that they need.
+///
 /// ```no_run
-/// let report = ptscope::Recording::open("ptscope.data")?.profile(std::num::NonZeroUsize::MIN);
-/// for function in report.functions.iter().take(10) {
+/// let (recording, jobs) = (ptscope::Recording::open("ptscope.data")?, std::num::NonZeroUsize::MIN);
+/// for function in recording.under("handle_request").profile(jobs).functions.iter().take(10) {
 ///     println!("{:>12} {}", function.instructions, function.name);
 /// }
 /// # Ok::<(), ptscope::Error>(())
 /// ```
+#[derive(Clone)]
 pub struct Recording {
     pub(crate) setup: Setup,
     pub(crate) selection: Selection,
-    pub(crate) progress: Option<Arc<Progress>>,
-    records: Box<dyn Iterator<Item = Record> + Send>,
+    plan: Plan,
+    /// They take the place of any that the recording holds for the same guests.
+    pub(crate) guest_kernels: Vec<(Whose, Arc<KernelCopy>)>,
+    shared: Arc<Shared>,
+}
+
+/// How a query gets its callers while there is no index.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Plan {
+    /// It is the only one, so it makes an index only if it cannot do without.
+    OneQuery,
+    /// More will follow, so it makes the index.
+    ManyQueries,
+    /// It needs none, so it reads only the trace of its own time.
+    NoCallers,
+}
+
+/// What all the parts of a recording share.
+struct Shared {
+    source: StreamSource,
+    library: Library,
+    index: OnceLock<Index>,
 }
 
 impl std::fmt::Debug for Recording {
@@ -57,83 +83,148 @@ pub fn file_records(path: &Path) -> anyhow::Result<(Setup, impl Iterator<Item = 
 impl Recording {
     /// Opens the recording at `path`.
     pub fn open(path: impl AsRef<Path>) -> Result<Recording, Error> {
-        Recording::open_with(path.as_ref(), Places::default(), Selection::default(), &[]).map_err(Error)
+        let (setup, source) = StreamSource::open(path.as_ref(), Places::default(), &[]).map_err(Error)?;
+        let plan = if source.is_pipe() { Plan::ManyQueries } else { Plan::OneQuery };
+        Ok(Recording { plan, ..Recording::new(setup, source) })
     }
 
-    pub(crate) fn open_with(
-        path: &Path,
-        mut places: Places,
-        selection: Selection,
-        guests: &[GuestPath],
-    ) -> anyhow::Result<Recording> {
-        places.caches.extend(User::cache());
-        places.debuginfod_caches = User::debuginfod_caches();
-        let mut reader = Reader::open(path, places.clone())?;
-        anyhow::ensure!(
-            !reader.setup.is_of_guest,
-            "{0} is a guest's side-band, and holds no trace; name the host's recording with -i, and give --guest {0}",
-            path.display()
-        );
-        if selection.time.is_some() {
-            reader.seek(selection.window(&reader.setup));
-        }
-        let progress = Some(Arc::clone(&reader.progress));
-        let (setup, records) = guests::join(path, reader, guests, &places)?;
-        let selection = Selection { runners: setup.vcpus.iter().map(|&(runner, _)| runner).collect(), ..selection };
-        Ok(Recording { setup, selection, progress, records })
+    pub(crate) fn new(setup: Setup, source: StreamSource) -> Recording {
+        let shared = Arc::new(Shared { source, library: Library::default(), index: OnceLock::new() });
+        let recording = Recording {
+            setup,
+            selection: Selection::default(),
+            plan: Plan::OneQuery,
+            guest_kernels: Vec::new(),
+            shared,
+        };
+        recording.selecting(Selection::default())
     }
 
-    pub(crate) fn open_raw(path: &Path, setup: Setup, code: &[Supplied]) -> anyhow::Result<Recording> {
-        anyhow::ensure!(
-            path == "-" || privilege::metadata(path).is_ok_and(|found| !found.is_dir()),
-            "{} is not a file; name a raw trace with --raw",
-            path.display()
-        );
-        Ok(Recording::of(setup, raw::read(path, open_input(path, path)?, code)?))
-    }
-
-    pub(crate) fn of(setup: Setup, records: impl Iterator<Item = Record> + Send + 'static) -> Recording {
-        Recording { setup, selection: Selection::default(), progress: None, records: Box::new(records) }
+    pub(crate) fn of(setup: Setup, records: Vec<Record>) -> Recording {
+        Recording::new(setup, StreamSource::of(move || records.clone().into_iter()))
     }
 
     pub(crate) fn selecting(self, selection: Selection) -> Recording {
-        Recording { selection, ..self }
+        let runners = self.setup.vcpus.iter().map(|&(runner, _)| runner).collect();
+        Recording { selection: Selection { runners, ..selection }, ..self }
     }
 
-    /// They take the place of any that the recording holds for the same guests.
-    pub(crate) fn add_guest_kernels(self, kernels: Vec<(Whose, Arc<KernelCopy>)>) -> Recording {
-        let given: Vec<Whose> = kernels.iter().map(|&(whose, _)| whose).collect();
-        let rest =
-            self.records.filter(move |record| !matches!(record, Record::Kernel(whose, _) if given.contains(whose)));
-        Recording {
-            records: Box::new(kernels.into_iter().map(|(whose, copy)| Record::Kernel(whose, copy)).chain(rest)),
-            ..self
+    fn part(&self, change: impl FnOnce(&mut Selection)) -> Recording {
+        let mut part = Recording { plan: Plan::ManyQueries, ..self.clone() };
+        change(&mut part.selection);
+        part
+    }
+
+    /// The part in this time on perf's clock, in place of any time chosen before. It fails if the trace has no times.
+    pub fn during(&self, time: Range<Nanos>) -> Result<Recording, Error> {
+        match self.setup.clock() {
+            Some(_) => Ok(self.part(|selection| selection.time = Some(time))),
+            None => Err(Error(anyhow::anyhow!("this trace has no times on perf's clock; record with `tsc`"))),
         }
     }
 
-    /// Decodes all of it on `jobs` threads. The result is the same for any number.
-    pub fn profile(self, jobs: NonZeroUsize) -> Report {
+    /// The part that these threads ran, in place of any chosen before. An empty list stands for all.
+    pub fn of_threads(&self, tids: &[Tid]) -> Recording {
+        self.part(|selection| selection.tids = tids.to_vec())
+    }
+
+    /// The part that ran in these spaces, in place of any chosen before. An empty list stands for all.
+    pub fn in_spaces(&self, spaces: &[Space]) -> Recording {
+        self.part(|selection| selection.spaces = spaces.to_vec())
+    }
+
+    /// The part in the calls of `function`, in place of any chosen before. That is a name, a symbol or a glob.
+    pub fn under(&self, function: &str) -> Recording {
+        self.part(|selection| selection.under = Some(function.into()))
+    }
+
+    /// One thread's flow in a span of time, in or out of any region, for a view that needs no callers.
+    /// `None` if the trace cannot be read again, or has no times.
+    pub(crate) fn glimpse(&self, tid: Tid, spaces: &[Space], time: Range<Nanos>) -> Option<Recording> {
+        let can_be_read = !self.shared.source.is_pipe() || self.shared.index.get().is_some();
+        let mut part = self.during(time).ok().filter(|_| can_be_read)?.of_threads(&[tid]).in_spaces(spaces);
+        part.selection.under = None;
+        part.setup.under.take_if(|_| !self.setup.is_gated);
+        Some(part.without_callers())
+    }
+
+    pub(crate) fn without_callers(self) -> Recording {
+        Recording { plan: Plan::NoCallers, ..self }
+    }
+
+    pub(crate) fn progress(&self) -> Option<Arc<Progress>> {
+        self.shared.source.progress.clone()
+    }
+
+    /// Decodes it on `jobs` threads. The result is the same for any number.
+    pub fn profile(&self, jobs: NonZeroUsize) -> Report {
         self.decode(jobs, Detail::FUNCTIONS, &mut ()).report()
     }
 
     /// Calls `visit` with each instruction that was executed, in order of time, until it breaks.
     /// Returns the gaps up to there.
-    pub fn walk(self, visit: impl FnMut(Thread, Address) -> ControlFlow<()>) -> Vec<Gap> {
-        self.list(&mut Visitor { visit, flow: ControlFlow::Continue(()) }).gaps
+    pub fn walk(&self, visit: impl FnMut(Thread, Address) -> ControlFlow<()>) -> Vec<Gap> {
+        self.list(NonZeroUsize::MIN, &mut Visitor { visit, flow: ControlFlow::Continue(()) }).gaps
     }
 
     /// `observer` hears of the single calls that `detail` asks for.
-    pub(crate) fn decode(self, jobs: NonZeroUsize, detail: Detail, observer: &mut dyn Observer) -> Profile {
+    pub(crate) fn decode(&self, jobs: NonZeroUsize, detail: Detail, observer: &mut dyn Observer) -> Profile {
+        let (grain, is_pipe) = (Grain::of(&detail), self.shared.source.is_pipe());
+        let find_starts = || &self.index(jobs, grain).starts;
+        // Only the table of all the flow can give the callers that it finds late their due, without an index.
+        let is_whole_table = !detail.has_stacks()
+            && !self.selection.needs_stacks(&self.setup)
+            && self.selection.is_everything()
+            && self.setup.vcpus.is_empty();
+        let feed = match self.plan {
+            _ if self.shared.index.get().is_some() => Feed::Index(self.index(jobs, grain)),
+            Plan::NoCallers => self.pass(CallersFrom::Selection),
+            Plan::ManyQueries => Feed::Index(self.index(jobs, grain)),
+            Plan::OneQuery if self.has_region() && (detail.instructions || is_pipe) => {
+                Feed::Index(self.index(jobs, grain))
+            }
+            Plan::OneQuery if is_pipe || is_whole_table => self.pass(CallersFrom::EarlierFlow),
+            Plan::OneQuery => self.pass(CallersFrom::Index(&find_starts)),
+        };
         let options = Options {
             workers: Workers { jobs, pace: Pace::File },
             selection: &self.selection,
             detail: &RwLock::new(detail),
         };
-        pipeline::profile(&self.setup, pipeline::read_ahead(self.records, |_| {}), options, Audience::Calls(observer))
+        pipeline::profile(&self.setup, feed, options, Audience::Calls(observer))
+    }
+
+    /// The listing itself runs on this thread. `jobs` is for an index that it may need.
+    pub(crate) fn list(&self, jobs: NonZeroUsize, listener: &mut impl Listener) -> Listed {
+        let is_indexed = self.shared.index.get().is_some() || self.plan == Plan::ManyQueries || self.has_region();
+        let feed =
+            if is_indexed { Feed::Index(self.index(jobs, Grain::COARSE)) } else { self.pass(CallersFrom::Selection) };
+        pipeline::list(&self.setup, feed, &self.selection, listener)
+    }
+
+    pub(crate) fn has_region(&self) -> bool {
+        !self.selection.patterns_under(&self.setup).is_empty()
+    }
+
+    /// Makes it if there is none yet.
+    pub(super) fn index(&self, jobs: NonZeroUsize, grain: Grain) -> &Index {
+        let Shared { source, library, index } = &*self.shared;
+        index.get_or_init(|| {
+            let records = Box::new(pipeline::read_ahead(self.records(None), |_| {}));
+            let workers = Workers { jobs, pace: Pace::File };
+            Index::build(&self.setup, (records, library.for_another_pass()), source.file.clone(), workers, grain)
+        })
+    }
+
+    fn pass<'a>(&self, callers: CallersFrom<'a>) -> Feed<'a> {
+        let is_seeking = matches!(callers, CallersFrom::Selection) && self.selection.time.is_some();
+        let records = self.records(is_seeking.then(|| self.selection.window(&self.setup)));
+        let library = self.shared.library.for_another_pass();
+        Feed::Records { records: Box::new(pipeline::read_ahead(records, |_| {})), library, callers }
     }
 
     /// Gives `observer` each `interval` of the recording in which something ran, and the rest.
-    pub(crate) fn replay(self, watching: Watching<'_>, control: &Control, observer: &mut dyn IntervalObserver) {
+    pub(crate) fn replay(&self, watching: Watching<'_>, control: &Control, observer: &mut dyn IntervalObserver) {
         let Watching { jobs, interval, detail, history, .. } = watching;
         let options = Options { workers: Workers { jobs, pace: Pace::File }, selection: &self.selection, detail };
         let has_guests = !self.setup.vcpus.is_empty();
@@ -145,16 +236,21 @@ impl Recording {
             Some(history) => history.push(records),
             None => {}
         };
-        let records = pipeline::read_ahead(self.records, keep).take_while(|_| !control.is_stopping());
-        pipeline::profile(&self.setup, records, options, Audience::Intervals(Cadence::Recorded(interval), observer));
+        let records = pipeline::read_ahead(self.records(None), keep).take_while(|_| !control.is_stopping());
+        pipeline::profile(
+            &self.setup,
+            Feed::once(records),
+            options,
+            Audience::Intervals(Cadence::Recorded(interval), observer),
+        );
     }
 
-    pub(crate) fn records(self) -> impl Iterator<Item = Record> {
-        self.records
-    }
-
-    pub(crate) fn list(self, listener: &mut impl Listener) -> Listed {
-        pipeline::list(&self.setup, pipeline::read_ahead(self.records, |_| {}), &self.selection, listener)
+    /// Trace that lies outside `time` may be left out.
+    pub(crate) fn records(&self, time: Option<Range<Tsc>>) -> impl Iterator<Item = Record> + Send + use<> {
+        let given: Vec<Whose> = self.guest_kernels.iter().map(|&(whose, _)| whose).collect();
+        let is_replaced = move |record: &Record| matches!(record, Record::Kernel(whose, _) if given.contains(whose));
+        let kernels = self.guest_kernels.clone().into_iter().map(|(whose, copy)| Record::Kernel(whose, copy));
+        kernels.chain(self.shared.source.records(time).filter(move |record| !is_replaced(record)))
     }
 }
 

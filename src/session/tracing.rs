@@ -13,6 +13,7 @@ use super::signals::listen_to_signals;
 use super::stored::Watching;
 use crate::capture::{Batch, Capture, Control, Ending, IfBlind, Request, Running, Unprivileged};
 use crate::host::Host;
+use crate::pipeline::Feed;
 use crate::pipeline::{self, Audience, Cadence, Handoff, Options, Pace, Workers};
 use crate::profile::{IntervalObserver, Report};
 use crate::recording::{Destination, Writer, Written};
@@ -145,7 +146,12 @@ impl Session {
             let collector = stage::spawn_in(scope, "collect", move || self.collect(pass_on));
             let workers = Workers { jobs, pace: Pace::Live };
             let options = Options { workers, selection: &selection, detail };
-            pipeline::profile(&setup, records, options, Audience::Intervals(Cadence::Wall(interval), observer));
+            pipeline::profile(
+                &setup,
+                Feed::once(records),
+                options,
+                Audience::Intervals(Cadence::Wall(interval), observer),
+            );
             stage::outcome(collector.join())
         })
     }

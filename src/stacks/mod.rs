@@ -22,12 +22,14 @@ mod vcpu;
 mod wait;
 
 pub use detail::{Breakdown, Detail};
+pub use nodes::Nodes;
 pub use notice::{Change, Notice, unannounced_name};
 pub use observer::{Activity, Boundary, Call, Fate, Observer, Passage, Serial, Stay, ThreadInfo};
 pub use region::{Membership, Region, Within};
 pub use selection::Selection;
-pub use tally::{Item, Part, Run, Runs, Summary, Tally};
-pub use task::{Task, TaskId};
+pub use stack::{Callers, Completion, Entry, Finding, StackId, StackTable, StretchId};
+pub use tally::{Item, Part, Run, Runs, Tally, Visit};
+pub use task::{Layer, Task, TaskId};
 pub use threads::{Arrived, Outputs, Threads};
 pub use tree::{Counts, Edge, Label, Marker, Node, Tree};
 pub use wait::{Peer, Reason, Wait, Waker};

@@ -66,9 +66,14 @@ impl Within {
         }
     }
 
+    /// That of a guest's stack, on top of its `host`'s.
+    pub fn over(self, host: Within) -> Within {
+        Within { patterns: self.patterns | host.patterns, hidden: self.hidden.max(host.hidden), ..self }
+    }
+
     /// In a region of so many `patterns`.
     #[inline]
-    pub fn membership(self, patterns: usize) -> Membership {
+    fn membership(self, patterns: usize) -> Membership {
         match self.hidden {
             _ if self.patterns.count_ones() as usize == patterns => Membership::Inside,
             Hidden::None => Membership::Outside,
@@ -106,6 +111,11 @@ impl Region {
         self.membership(Within { patterns, ..Within::default() }) == Membership::Inside
     }
 
+    /// Only then can the unknown callers within the kernel be functions of the region.
+    pub fn names_kernel_code(&self) -> bool {
+        self.named.iter().any(|function| function.space().is_kernel())
+    }
+
     pub fn membership(&self, within: Within) -> Membership {
         within.membership(self.patterns.len())
     }
@@ -118,6 +128,11 @@ impl Region {
             self.named.extend((bits != 0).then_some(id));
             bits
         })
+    }
+
+    /// The same for a function that has been met.
+    pub fn known_patterns_of(&self, id: FunctionId) -> u8 {
+        self.by_function.get(&id).copied().unwrap_or(0)
     }
 
     pub fn within(&mut self, node: Node, tree: &Tree, catalog: &mut Catalog) -> Within {

@@ -77,6 +77,14 @@ impl Task {
     }
 }
 
+/// Picks one of a task's stacks.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Layer {
+    /// That of its latest run, which may be a guest's.
+    Running,
+    Host,
+}
+
 /// A thread's own stack, and one for each address space of its guest.
 #[derive(Debug)]
 pub struct Stacks {
@@ -109,9 +117,9 @@ impl Stacks {
         stack
     }
 
-    /// The stack of the latest run.
-    pub fn running(&mut self) -> &mut Stack {
-        self.running.and_then(|guest| self.guests.get_mut(&guest)).unwrap_or(&mut self.host)
+    pub fn at(&mut self, layer: Layer) -> &mut Stack {
+        let guest = self.running.filter(|_| layer == Layer::Running);
+        guest.and_then(|guest| self.guests.get_mut(&guest)).unwrap_or(&mut self.host)
     }
 
     fn running_guest(&mut self) -> Option<&mut Stack> {

@@ -4,6 +4,7 @@ use std::collections::BTreeSet;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
+use rustc_hash::FxHashSet;
 
 use super::call_timer::CallTimer;
 use super::called::Called;
@@ -12,15 +13,15 @@ use super::nodes::Nodes;
 use super::notice::Change;
 use super::observer::{Fate, Observer, Serial, ThreadInfo};
 use super::selection::{Selection, Selector};
-use super::stack::{Parked, ParkedByProcess, Scene};
+use super::stack::{Findings, Parked, ParkedByProcess, Scene, Stack, StackId, StackTable, StretchId};
 use super::tally::{Part, Run, Runs};
-use super::task::{Stacks, Task, TaskId};
+use super::task::{Layer, Stacks, Task, TaskId};
 use super::tree::Tree;
 use crate::code::{Catalog, FunctionId};
 use crate::gaps::Warnings;
 use crate::pt::config::Term;
 use crate::stream::{Setup, Source, Warning};
-use crate::units::{Nanos, Pid, Thread, Tsc};
+use crate::units::{Cpu, Nanos, Pid, Thread, Tsc};
 
 /// Whether timestamps are fine enough to show that one CPU parked a stack before another took it up.
 fn can_order_cpus(setup: &Setup) -> bool {
@@ -43,8 +44,12 @@ pub struct Arrived {
     /// That of the thread which has run. In a guest with side-band, it is the guest's own.
     pub task: TaskId,
     pub thread: Thread,
+    /// The task of the vCPU, if the run is a guest's.
+    pub host: Option<TaskId>,
     /// Whether the run starts with a call to count.
     pub is_call: bool,
+    pub starts_unknown: bool,
+    pub stretch: Option<StretchId>,
 }
 
 #[derive(Debug)]
@@ -52,6 +57,7 @@ pub struct Threads {
     pub selector: Selector,
     /// For the run that was followed last.
     pub nodes: Nodes,
+    pub findings: Findings,
     /// The latest time that has been merged.
     pub now: Option<Tsc>,
     /// Whether the stream is a trigger's hit, whose call may hang.
@@ -74,6 +80,7 @@ impl Threads {
         Threads {
             selector: Selector::new(selection, setup),
             nodes: Nodes::default(),
+            findings: Findings::default(),
             now: None,
             is_hit: false,
             tasks: FxHashMap::default(),
@@ -88,6 +95,15 @@ impl Threads {
         }
     }
 
+    /// Adds the task of a thread that no record has announced.
+    pub fn add(&mut self, thread: Thread, cpu: Option<Cpu>, tree: &mut Tree) -> &mut Task {
+        self.tasks.entry(TaskId::new(thread, cpu)).or_insert_with(|| Task::unannounced(thread, tree))
+    }
+
+    pub fn pids(&self) -> FxHashSet<Pid> {
+        self.tasks.values().map(|task| task.thread.pid).collect()
+    }
+
     pub fn get(&self, id: TaskId) -> Option<&Task> {
         self.tasks.get(&id)
     }
@@ -97,7 +113,7 @@ impl Threads {
     }
 
     fn task(&mut self, thread: Thread, tree: &mut Tree) -> &mut Task {
-        self.tasks.entry(TaskId::new(thread, None)).or_insert_with(|| Task::unannounced(thread, tree))
+        self.add(thread, None, tree)
     }
 
     /// The stacks of a task, with all that they work with. `None` if there is no such task.
@@ -120,7 +136,8 @@ impl Threads {
         };
         let pid = Some(thread.pid);
         let parked = ParkedByProcess { all: &mut self.parked, pid, can_order_cpus: self.can_order_cpus };
-        Some((stacks, Scene { tree: out.tree, parked, timer }, &self.called))
+        self.findings.pid = thread.pid;
+        Some((stacks, Scene { tree: out.tree, parked, timer, findings: &mut self.findings }, &self.called))
     }
 
     /// Repairs the stack on which `run` starts. [`Threads::follow`] must come next.
@@ -140,13 +157,39 @@ impl Threads {
         let was_counted = !self.setup.config.has(Term::MTC) && self.called.resumes_counted_call(opening.at, left_at());
 
         let (task, is_gated) = (TaskId::new(opening.thread, opening.cpu), self.gate.is_some());
+        // Code outside a filter, and another thread of a guest without side-band, can lie between a call and its return.
+        let can_prove = self.setup.filters.is_empty() && opening.guest.is_none();
         let (stacks, mut scene, called) = self.stage(task, out).expect("it has been added");
         scene.parked.pid.take_if(|_| opening.guest.is_some());
         let stack = stacks.for_run(&opening, &mut scene);
         if is_gated {
             opening = Gate::open(&opening, stack, &mut scene);
         }
-        Arrived { task, thread: opening.thread, is_call: stack.arrive(&opening, called, &mut scene) && !was_counted }
+        let is_call = stack.arrive(&opening, called, &mut scene) && !was_counted;
+        if can_prove {
+            stack.begin_stretch(scene.findings);
+        }
+        let (starts_unknown, stretch) = (stack.starts_unknown(), stack.stretch());
+        Arrived {
+            task,
+            thread: opening.thread,
+            host: run.opening.guest.map(|_| host),
+            is_call,
+            starts_unknown,
+            stretch,
+        }
+    }
+
+    /// The stack that a run has arrived on, or else the task's own stack beneath its guest.
+    pub fn stack(&mut self, id: TaskId, layer: Layer) -> Option<&mut Stack> {
+        Some(self.tasks.get_mut(&id)?.stacks.at(layer))
+    }
+
+    /// Makes that stack the one that an earlier pass has found.
+    pub fn restore(&mut self, id: TaskId, layer: Layer, stack: StackId, table: &StackTable, out: &mut Outputs<'_>) {
+        if let Some((stacks, mut scene, _)) = self.stage(id, out) {
+            stacks.at(layer).restore(stack, table, &mut scene);
+        }
     }
 
     /// Takes the stack through `run`, and leaves the context of each of its visits in `nodes`.
@@ -160,7 +203,7 @@ impl Threads {
         }
         let (mut nodes, mut gate) = (std::mem::take(&mut self.nodes), self.gate.take());
         let (stacks, mut scene, _) = self.stage(arrived.task, out).expect("it has arrived");
-        let stack = stacks.running();
+        let stack = stacks.at(Layer::Running);
         stack.announce(arrived.is_call, &mut scene);
         if let Some(gate) = &mut gate {
             gate.watch(arrived.task, run, scene.is_behind_gate(stack));

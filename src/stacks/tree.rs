@@ -132,7 +132,7 @@ impl Edge {
             .then_some(Spot { offset: bits >> Edge::SPOT_INSTRUCTION_BITS, instructions })
     }
 
-    pub fn marker(marker: Marker) -> Edge {
+    pub const fn marker(marker: Marker) -> Edge {
         Edge(Edge::OTHER | marker as u32)
     }
 
@@ -157,6 +157,10 @@ impl Edge {
 
     pub fn is_tail(self) -> bool {
         self.0 & Edge::TAIL != 0
+    }
+
+    pub fn with_tail(self, is_tail: bool) -> Edge {
+        Edge(if is_tail { self.0 | Edge::TAIL } else { self.0 & !Edge::TAIL })
     }
 
     pub fn is_replaceable(self) -> bool {
@@ -590,7 +594,8 @@ mod tests {
         descend(&mut tree, tail, 30);
         assert_eq!(tree.len(), 2 + 30);
         descend(&mut tree, Edge::call, 3);
-        assert_eq!(tree.len(), 2 + 30 + (MAX_DEPTH as usize - 2) + 1 + 4);
+        // Above `[folded]`: one round that brings the three functions, and the two calls that close the next.
+        assert_eq!(tree.len(), 2 + 30 + (MAX_DEPTH as usize - 2) + 1 + 3 + 2);
     }
 
     #[test]

@@ -109,6 +109,8 @@ pub struct Chunk {
     /// The history shares them with the sequencer.
     pub bytes: ::bytes::Bytes,
     pub joint: Joint,
+    /// Where the stream's file has the bytes, if they can be read from it again.
+    pub in_file: Option<FileOffset>,
 }
 
 impl Chunk {

@@ -45,7 +45,10 @@ pub fn doubt_lines(report: &Report) -> Vec<String> {
     let undecided = undecided.map(|undecided| {
         format!("undecided: {} more may be under the function, since not all their callers are known", count(undecided))
     });
-    undecided.into_iter().collect()
+    let joined = Some(report.totals.joined_instructions).filter(|&joined| joined != 0).map(|joined| {
+        format!("joined: the callers of {} are those seen on both sides of a gap", counted(joined, "instruction"))
+    });
+    joined.into_iter().chain(undecided).collect()
 }
 
 /// Time in which the clock has not moved is not known to be zero.
@@ -73,9 +76,9 @@ pub fn function_lines<'a>(
             percent(function.instructions, report.totals.instructions),
             count(function.instructions),
             percent(function.inlining.as_ref().map_or(0, |inlining| inlining.instructions), report.totals.instructions),
-            if function.is_inlined() { "-".into() } else { count(function.calls) },
+            function.calls.map_or("-".into(), count),
             self_time(function, report.resolution_ns),
-            time(function.total_ns, report.resolution_ns),
+            total_time(function, report.resolution_ns),
             function.cycles.map_or("-".into(), count),
             function.ipc.map_or("-".into(), |ipc| format!("{ipc:.2}")),
             function.vm_exits.map_or("-".into(), count),
@@ -95,6 +98,13 @@ fn self_time(function: &FunctionTotals, resolution: Option<Nanos>) -> String {
     let is_shared = function.inlining.as_ref().is_some_and(|inlining| inlining.instructions != function.instructions);
     match function.self_ns {
         Some(span @ Nanos(1..)) if is_shared || function.is_inlined() => format!("~{}", duration(span)),
+        span => time(span, resolution),
+    }
+}
+
+fn total_time(function: &FunctionTotals, resolution: Option<Nanos>) -> String {
+    match function.total_ns {
+        Some(span) if function.total_is_lower_bound => format!("≥{}", duration(span)),
         span => time(span, resolution),
     }
 }

@@ -196,7 +196,7 @@ impl<E: Ioctls> CpuDrain<E> {
     }
 
     fn chunk(&self, Published { offset, bytes }: Published) -> Chunk {
-        Chunk { ring: self.ring(), offset, reference: Some(read_tsc()), bytes, joint: Joint::Continues }
+        Chunk { ring: self.ring(), offset, reference: Some(read_tsc()), bytes, joint: Joint::Continues, in_file: None }
     }
 
     fn note_full_ring(&mut self) {

@@ -168,7 +168,10 @@ impl Reserve {
         let chunk = |(slice, _): (&mut Slice, bool)| {
             let (bytes, offset) = (load(slice, rings)?, TraceOffset(slice.offsets.start + slice.shift));
             let reference = setup.tsc(slice.time.end);
-            Some((slice.time.start, Chunk { ring: self.ring, offset, reference, bytes, joint: Joint::Continues }))
+            Some((
+                slice.time.start,
+                Chunk { ring: self.ring, offset, reference, bytes, joint: Joint::Continues, in_file: None },
+            ))
         };
         slices.filter_map(chunk).collect()
     }

@@ -145,6 +145,7 @@ impl SoftwareCpu {
                 reference,
                 bytes: bytes.into(),
                 joint: Joint::Continues,
+                in_file: None,
             }));
         }
         self.records.push(Record::Round);

@@ -1,11 +1,12 @@
 //! Decodes the last stretch again, for one function's instructions, callers and callees.
 
 use std::num::NonZeroUsize;
+use std::sync::Arc;
 use std::sync::Weak;
 
 use crate::analysis::{annotations, relatives};
 use crate::code::Pattern;
-use crate::session::Recording;
+use crate::session::{Recording, StreamSource};
 use crate::stacks::{Detail, Selection};
 use crate::stream::{Record, Setup, footprint};
 use crate::units::Nanos;
@@ -26,21 +27,28 @@ pub struct Inspection {
 
 impl Inspection {
     /// Tells `progress` of each further percent. `None` if the user has left the page meanwhile.
-    pub fn run(self, setup: &Setup, records: Vec<Record>, progress: impl Fn(u8) + Send + 'static) -> Option<Details> {
+    pub fn run(
+        self,
+        setup: &Setup,
+        records: Vec<Record>,
+        progress: impl Fn(u8) + Send + Sync + 'static,
+    ) -> Option<Details> {
         let total = footprint(&records);
-        let mut read = 0;
         let percent = move |bytes: usize| (100 * bytes / total) as u8;
-        let page = Weak::clone(&self.page);
-        let records = records.into_iter().take_while(move |_| page.strong_count() != 0).inspect(move |record| {
-            let before = percent(read);
-            read += record.footprint();
-            if percent(read) != before {
-                progress(percent(read));
-            }
-        });
+        let (page, progress) = (Weak::clone(&self.page), Arc::new(progress));
+        let pass = move || {
+            let (page, progress, mut read) = (Weak::clone(&page), Arc::clone(&progress), 0);
+            records.clone().into_iter().take_while(move |_| page.strong_count() != 0).inspect(move |record| {
+                let before = percent(read);
+                read += record.footprint();
+                if percent(read) != before {
+                    progress(percent(read));
+                }
+            })
+        };
         let selection =
             Selection { time: self.end.map(|end| Nanos(0)..end), under: self.under, ..Selection::default() };
-        let recording = Recording::of(setup.clone(), records).selecting(selection);
+        let recording = Recording::new(setup.clone(), StreamSource::of(pass)).selecting(selection);
         let mut profile = recording.decode(self.jobs, Detail::STACKS.with_instructions(), &mut ());
         self.page.upgrade()?;
         let pattern = Pattern::exact(&self.function);

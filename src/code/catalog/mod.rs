@@ -18,7 +18,7 @@ use super::pattern::Pattern;
 use super::place::{FunctionId, Place, Space};
 use crate::stream::{Patchable, printable, printable_path};
 use crate::units::{Address, FileOffset, ObjectAddress};
-use crate::x86::{self, Class, Mode, StackUse};
+use crate::x86::{self, Class, Insn, Mode, StackUse};
 use sources::Sources;
 
 /// No more of a function is searched for an instruction. Code without symbols can be one function of any size.
@@ -55,6 +55,7 @@ impl Catalog {
     pub fn objects(&self) -> Vec<Arc<Object>> {
         let mut objects: Vec<_> = self.unloaded.iter().chain(self.by_first_function.values()).cloned().collect();
         objects.sort_by_key(|object| object.id);
+        objects.dedup_by_key(|object| object.id);
         objects
     }
 
@@ -121,6 +122,19 @@ impl Catalog {
                 let target = address.plus(insn.length.into()).plus(insn.displacement as u64);
                 insn.class == Class::IndirectCall || (insn.class == Class::Call && Some(target) == entry)
             })
+    }
+
+    /// Whether the function is sure to leave its own code only by returning.
+    pub fn is_leaf(&mut self, id: FunctionId) -> bool {
+        let (bytes, mode) = self.text(id);
+        let stays = |(address, insn): (Address, Insn)| match insn.class {
+            Class::Plain | Class::Return => true,
+            Class::Jump | Class::Conditional => {
+                address.plus(insn.length.into()).plus(insn.displacement as u64).0 < bytes.len() as u64
+            }
+            _ => false,
+        };
+        (1..MAX_SEARCHED_BYTES).contains(&bytes.len()) && x86::instructions(Address(0), bytes, mode).all(stays)
     }
 
     /// Whether `from` has a direct jump into `to`, other than to its start.

@@ -90,7 +90,6 @@ mod tests {
                 start: at(start),
                 settled: at(settled),
                 before: thread(before),
-                is_selected: true,
             },
         )
     }

@@ -144,8 +144,9 @@ impl Walk {
     /// Whether the user has asked about what the thread of `span` does at `time`.
     #[inline]
     fn is_wanted(&self, span: usize, time: Option<Tsc>) -> bool {
-        self.running.guest_span().map_or(self.piece.schedule[span].is_selected, |span| span.is_selected)
-            && self.piece.rules.window.contains(&Tsc::order(time))
+        let (rules, thread) = (&*self.piece.rules, self.piece.schedule[span].thread);
+        self.running.guest_span().map_or(rules.selects(thread), |span| span.is_selected(rules))
+            && rules.window.contains(&Tsc::order(time))
     }
 
     /// Handles one block or one event. False once the piece is done.

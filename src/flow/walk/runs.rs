@@ -78,7 +78,7 @@ impl Walk {
         self.state = State::Off;
     }
 
-    pub fn close_paused_run(&mut self, blocks: &mut Blocks, sink: &mut impl Sink) {
+    pub(super) fn close_paused_run(&mut self, blocks: &mut Blocks, sink: &mut impl Sink) {
         if let State::Paused(paused) = self.state {
             if let Some(stopped) = self.stop_of_running(blocks).filter(|stopped| !stopped.at.is_kernel()) {
                 self.stops.insert(self.running.span().thread.tid, stopped);

@@ -63,6 +63,7 @@ fn check(switches: Switches, steps: &[Step], expected: &[(Cause, u64, u64, u64, 
                         reference: Tsc::new(ms(end).0),
                         bytes: bytes.into(),
                         joint: Joint::Continues,
+                        in_file: None,
                     };
                     coverage.observe_trace(&chunk, SIZE);
                 }

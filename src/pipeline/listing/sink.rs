@@ -4,14 +4,12 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use super::region::RegionFollower;
-use crate::code::{Catalog, FunctionId, Place};
-use crate::flow::{
-    Branch, Doubt, Executed, MetFunction, OpenCall, Opening, Outage, Sink, TailCall, ThreadSpan, WhoAndWhen,
-};
+use crate::code::{Catalog, FunctionId};
+use crate::flow::{Branch, Doubt, Executed, MetFunction, Opening, Outage, Sink, TailCall, ThreadSpan, WhoAndWhen};
 use crate::gaps::{Ledger, Warnings, describe, warning_of_doubt, warning_of_function, warning_of_outage};
+use crate::profile::RegionCursor;
 use crate::pt::clock::Conversion;
-use crate::stacks::{Change, Notice, Selection, unannounced_name};
+use crate::stacks::{Change, Membership, Notice, Selection, unannounced_name};
 use crate::stream::{Gap, Setup, Warning};
 use crate::units::{Address, Thread, Tid};
 
@@ -65,8 +63,9 @@ pub struct ListingSink<'a, L> {
     warnings: Warnings,
     /// What ran last, which needs no second look for a warning.
     last_ran: Option<(FunctionId, Thread)>,
-    /// `None` unless only some calls are wanted.
-    pub region: Option<RegionFollower>,
+    /// That of the piece that is being walked, if only some calls are wanted.
+    pub region: Option<RegionCursor<'a>>,
+    has_met_undecided: bool,
 }
 
 impl<'a, L: Listener> ListingSink<'a, L> {
@@ -79,7 +78,8 @@ impl<'a, L: Listener> ListingSink<'a, L> {
             ledger: Ledger::default(),
             warnings: Warnings::default(),
             last_ran: None,
-            region: (!selection.patterns_under(setup).is_empty()).then(|| RegionFollower::new(setup, selection)),
+            region: None,
+            has_met_undecided: false,
         }
     }
 
@@ -92,14 +92,18 @@ impl<'a, L: Listener> ListingSink<'a, L> {
     }
 
     #[inline]
-    fn is_in_region(&self) -> bool {
-        self.region.as_ref().is_none_or(RegionFollower::is_inside)
+    fn is_in_region(&mut self) -> bool {
+        let membership = self.region.as_ref().map_or(Membership::Inside, RegionCursor::membership);
+        if membership == Membership::Undecided && !std::mem::replace(&mut self.has_met_undecided, true) {
+            self.warn(&Warning::verbatim(
+                "flow whose callers are not known is left out, although it may lie under the function; \
+                 `ptscope report --under` says how much",
+            ));
+        }
+        membership == Membership::Inside
     }
 
     pub fn notice(&mut self, notice: Notice) {
-        if let Some(region) = &mut self.region {
-            region.notice(notice.clone());
-        }
         match notice {
             Notice::Object(object) => {
                 self.names.catalog.add(object);
@@ -186,18 +190,11 @@ impl<L: Listener> Sink for ListingSink<'_, L> {
         self.region.iter_mut().for_each(Sink::back);
     }
 
-    fn close(&mut self, at: Option<Place>, calls: impl Iterator<Item = OpenCall>) {
-        if let Some(region) = &mut self.region {
-            region.close(at, calls);
-        }
-    }
-
     fn doubt(&mut self, doubt: Doubt) {
         self.warn(&warning_of_doubt(doubt));
     }
 
     fn lose(&mut self, outage: Outage, affected: &[ThreadSpan]) {
-        self.region.iter_mut().for_each(|region| region.lose(outage.clone(), affected));
         if let Some(warning) = warning_of_outage(&outage, affected) {
             self.warn(&warning);
         }

@@ -10,13 +10,14 @@
 
 use std::ops::Range;
 
+use super::extents::Extents;
 use crate::flow::{Breaks, Loss};
 use crate::pt::clock::{Clock, Rates, whole_tsc};
 use crate::pt::config::Term;
 use crate::pt::scan::{Dialect, Engine, Scanner};
 use crate::pt::sync::PsbPlus;
-use crate::stream::Setup;
-use crate::units::Tsc;
+use crate::stream::{Chunk, Setup};
+use crate::units::{FileOffset, Tsc};
 
 /// No processor goes this long without a PSB.
 pub const MAX_PIECE_SIZE: usize = 8 << 20;
@@ -24,6 +25,7 @@ pub const MAX_PIECE_SIZE: usize = 8 << 20;
 /// The bytes of a piece, with what is known of them. They are copied only if they are to be decoded.
 pub struct Cut<'a> {
     pub bytes: &'a [u8],
+    pub in_file: Option<Vec<Range<u64>>>,
     /// How many of them an earlier piece has covered.
     pub replay: usize,
     /// How many of them no other piece counts.
@@ -55,6 +57,7 @@ pub struct Cutter {
     pub may_have_holes: bool,
     /// From the start of the next piece on.
     bytes: Vec<u8>,
+    extents: Extents,
     /// How many of `bytes` have been handed out in a tail.
     replay: usize,
     /// The time at which the bytes that have been handed out end.
@@ -75,6 +78,7 @@ impl Cutter {
             reference: None,
             may_have_holes: false,
             bytes: Vec::new(),
+            extents: Extents::default(),
             replay: 0,
             handed_out_until: None,
             loss_before: None,
@@ -82,8 +86,9 @@ impl Cutter {
         }
     }
 
-    pub fn extend(&mut self, bytes: &[u8]) {
-        self.bytes.extend_from_slice(bytes);
+    pub fn extend(&mut self, chunk: &Chunk, range: Range<usize>) {
+        self.extents.push(range.len(), chunk.in_file.map(|start| FileOffset(start.0 + range.start as u64)));
+        self.bytes.extend_from_slice(&chunk.bytes[range]);
     }
 
     /// How many bytes no piece has covered yet.
@@ -98,8 +103,7 @@ impl Cutter {
 
     /// The bytes to come do not continue those that have been cut.
     pub fn restart(&mut self, loss_before: Option<(Loss, Option<Tsc>)>) {
-        self.bytes = Vec::new();
-        self.replay = 0;
+        self.clear();
         self.may_have_holes = false;
         self.loss_before = loss_before;
         self.carried_clock = None;
@@ -136,16 +140,21 @@ impl Cutter {
             self.replay = self.bytes.len() - start;
         }
         self.bytes.drain(..start);
+        self.extents.drain(start);
         if self.replay > MAX_PIECE_SIZE {
-            self.bytes = Vec::new();
-            self.replay = 0;
+            self.clear();
         }
         start_time
+    }
+
+    fn clear(&mut self) {
+        (self.bytes, self.extents, self.replay) = Default::default();
     }
 
     fn describe(&self, range: Range<usize>, until: Option<Tsc>) -> Cut<'_> {
         Cut {
             new_bytes: (range.len() - self.replay) as u64,
+            in_file: self.extents.of(range.clone()),
             bytes: &self.bytes[range],
             replay: self.replay,
             clock: self.clock(),

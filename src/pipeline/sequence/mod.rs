@@ -3,6 +3,7 @@
 
 mod apply;
 mod cutter;
+mod extents;
 mod grain;
 mod outlet;
 mod ring;
@@ -22,8 +23,8 @@ pub use skipper::Skipper;
 
 use super::order::SidebandOrder;
 use super::processes::Processes;
-use crate::code::kernel;
-use crate::stacks::{Notice, Selection};
+use crate::code::{Library, kernel};
+use crate::stacks::Notice;
 use crate::stream::{Cause, Chunk, Gap, Record, Ring, Setup, Sideband, SidebandKind, Switches, Whose};
 use crate::units::{Nanos, Thread, Tid, Tsc};
 use outlet::Outlet;
@@ -44,12 +45,12 @@ const MAX_LIVE_LAG: Nanos = Nanos(500_000_000);
 pub fn run(
     setup: &Setup,
     records: impl Iterator<Item = Record>,
-    selection: &Selection,
+    library: Library,
     grain: Grain,
     skipper: Option<Skipper>,
     mut consume: impl FnMut(Sequenced) -> bool,
 ) {
-    let mut sequencer = Sequencer::new(Outlet::new(setup, selection, grain, skipper));
+    let mut sequencer = Sequencer::new(Outlet::new(setup, grain, skipper), library);
     for record in records {
         sequencer.push(record);
         if !sequencer.outlet.sequenced.drain(..).all(&mut consume) {
@@ -78,10 +79,10 @@ struct Sequencer<'a> {
 }
 
 impl<'a> Sequencer<'a> {
-    fn new(outlet: Outlet<'a>) -> Sequencer<'a> {
+    fn new(outlet: Outlet<'a>, library: Library) -> Sequencer<'a> {
         Sequencer {
             sidebands: SidebandOrder::new(outlet.setup),
-            processes: Processes::new(outlet.setup),
+            processes: Processes::new(outlet.setup, library),
             vcpus: Vcpus::new(outlet.setup),
             outlet,
             trampolines: FxHashMap::default(),

@@ -1,4 +1,4 @@
-//! What the sequencer hands on, and which pieces are among it.
+//! What the sequencer hands on.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -7,21 +7,25 @@ use super::cutter::{Cut, MAX_PIECE_SIZE};
 use super::grain::Grain;
 use super::skipper::Skipper;
 use crate::code::{AddressSpace, Patches};
-use crate::flow::{Piece, Rules, ThreadSpan};
+use crate::flow::{Piece, PieceNumber, Rules, ThreadSpan};
 use crate::pt::config::Term;
 use crate::pt::errata::Errata;
 use crate::pt::scan::Dialect;
-use crate::stacks::{Notice, Selection};
+use crate::stacks::Notice;
 use crate::stream::{Cause, Gap, Ring, Setup, Switches};
 use crate::units::{Nanos, Pid, Thread, Tsc};
 
-#[derive(Debug)]
+#[derive(Clone, Debug)]
 pub enum Sequenced {
     Piece {
         ring: Ring,
         piece: Piece,
         /// How many of its bytes no other piece counts.
         new_bytes: u64,
+        /// Its flow lies within this time, which is open at an end that is not known.
+        time: Range<Tsc>,
+        /// Where the stream's file has its bytes.
+        in_file: Option<Vec<Range<u64>>>,
     },
     /// The flow of `affected` is not decoded from `start` on, so their stacks are no longer known.
     Lost {
@@ -40,7 +44,6 @@ pub enum Sequenced {
 #[derive(Debug)]
 pub struct Outlet<'a> {
     pub setup: &'a Setup,
-    pub selection: &'a Selection,
     pub grain: Grain,
     pub rules: Arc<Rules>,
     pub patches: Arc<Patches>,
@@ -50,11 +53,12 @@ pub struct Outlet<'a> {
     own_pid: Option<Pid>,
     /// In the recording of a trigger's hit: until when its calls were watched.
     pub watched_until: Option<Nanos>,
+    next_piece: PieceNumber,
     pub sequenced: Vec<Sequenced>,
 }
 
 impl<'a> Outlet<'a> {
-    pub fn new(setup: &'a Setup, selection: &'a Selection, grain: Grain, skipper: Option<Skipper>) -> Outlet<'a> {
+    pub fn new(setup: &'a Setup, grain: Grain, skipper: Option<Skipper>) -> Outlet<'a> {
         let dialect = Dialect {
             errata: Errata::of_cpu_id(&setup.cpu_id),
             lacks_branches: !setup.config.has_branches(),
@@ -68,18 +72,18 @@ impl<'a> Outlet<'a> {
             traces_kernel: setup.traces_kernel,
             is_gated: setup.is_gated,
             guest_code: setup.guest_code,
-            window: selection.window(setup),
+            ..Rules::default()
         };
         let own_pid = skipper.is_some().then(|| Pid(std::process::id()));
         Outlet {
             setup,
-            selection,
             grain,
             rules: Arc::new(rules),
             patches: Arc::default(),
             skipper,
             own_pid,
             watched_until: None,
+            next_piece: PieceNumber(0),
             sequenced: Vec::new(),
         }
     }
@@ -90,11 +94,7 @@ impl<'a> Outlet<'a> {
 
     /// All of time, in which `thread` runs in `space`.
     pub fn span_of(&self, thread: Thread, space: Arc<AddressSpace>) -> ThreadSpan {
-        ThreadSpan {
-            is_ours: Some(thread.pid) == self.own_pid,
-            is_selected: self.selection.has_thread(thread),
-            ..ThreadSpan::of(thread, space)
-        }
+        ThreadSpan { is_ours: Some(thread.pid) == self.own_pid, ..ThreadSpan::of(thread, space) }
     }
 
     pub fn notice(&mut self, time: Option<Tsc>, notice: Notice) {
@@ -131,13 +131,17 @@ impl<'a> Outlet<'a> {
         self.sequenced.push(Sequenced::Lost { ring, start: Tsc::order(time.start), affected, skipped });
     }
 
-    /// Hands on `cut` as a piece, unless it is damaged, is not selected, or has to be skipped.
+    /// Hands on `cut` as a piece, unless it is damaged or has to be skipped.
     pub fn piece(&mut self, ring: Ring, cut: Cut<'_>, schedule: &Arc<[ThreadSpan]>) {
         if cut.bytes.len() > MAX_PIECE_SIZE {
             let gap = Gap::new(Cause::Corrupt, "megabytes of the trace hold no PSB to decode from", "record again");
             return self.gap(cut.time.start, gap.on(ring.cpu()));
         }
+        let number = self.next_piece;
+        self.next_piece.0 += 1;
         let mut piece = Piece {
+            number,
+            is_run_up: false,
             cpu: ring.cpu(),
             bytes: Vec::new(),
             replay: cut.replay,
@@ -149,20 +153,15 @@ impl<'a> Outlet<'a> {
         };
         let start = Tsc::order(cut.time.start);
         let end = Tsc::order(cut.time.end);
-        let has_known_end = !cut.is_tail && self.setup.sideband_clock().is_some();
-        if has_known_end && !self.selection.is_everything() {
-            if start >= self.rules.window.end {
-                return;
-            }
-            let spans = &schedule[piece.span_at(start.min(end))..=piece.span_at(end)];
-            if end < self.rules.window.start || !spans.iter().any(ThreadSpan::has_selected) {
-                return self.lost(ring, cut.time.start, spans.to_vec());
-            }
-        }
         if self.skipper.as_mut().is_some_and(|skipper| !skipper.admits(ring)) {
             return self.skipped(ring, cut.time, piece.spans_during(start, end).to_vec(), cut.new_bytes);
         }
         piece.bytes = cut.bytes.to_vec();
-        self.sequenced.push(Sequenced::Piece { ring, piece, new_bytes: cut.new_bytes });
+        let time = match self.setup.sideband_clock() {
+            Some(_) if cut.is_tail => start..Tsc::NEVER,
+            Some(_) => start.min(end)..end,
+            None => Tsc::ALWAYS,
+        };
+        self.sequenced.push(Sequenced::Piece { ring, piece, new_bytes: cut.new_bytes, time, in_file: cut.in_file });
     }
 }

@@ -98,7 +98,7 @@ impl RingSequencer {
             let step = end.min(TraceOffset(self.received.0.saturating_add(STEP as u64)));
             let until = next.map_or(step, |(aux, _)| aux.end().min(step));
             let index = |offset: TraceOffset| (offset.0 - chunk.offset.0) as usize;
-            self.cutter.extend(&chunk.bytes[index(self.received)..index(until)]);
+            self.cutter.extend(chunk, index(self.received)..index(until));
             self.received = until;
         }
         self.acknowledge(outlet);

@@ -48,7 +48,6 @@ impl OpenGuestSpan {
             start: Tsc::order(outlet.setup.tsc(self.start)),
             settled: Tsc::order(outlet.setup.tsc(self.settled)),
             before: self.before,
-            is_selected: self.thread().is_none_or(|thread| outlet.selection.has_thread(thread)),
         }
     }
 }

@@ -2,6 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
+use crate::code::Library;
 use crate::pipeline::processes::Processes;
 use crate::stacks::{Peer, Reason, Wait, Waker};
 use crate::stream::{Ring, Setup, Sideband, SidebandKind, TaskEvent};
@@ -148,7 +149,7 @@ mod tests {
     /// It is back on another CPU if the last of those goes on beyond that.
     fn preemptor(turns: &[(u32, std::ops::Range<u64>)]) -> Option<u32> {
         let setup = Setup { conversion: Some(Conversion::IDENTITY), ..Setup::new(Config::minimal(), String::new()) };
-        let (mut waits, processes) = (Waits::default(), Processes::new(&setup));
+        let (mut waits, processes) = (Waits::default(), Processes::new(&setup, Library::default()));
         let thread = |tid| Thread { pid: Pid(1), tid: Tid(tid) };
         let mut switch = |cpu, tid, out, micros: u64| {
             let kind = SidebandKind::Switch { out, other: None, is_preempted: out };

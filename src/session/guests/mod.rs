@@ -9,11 +9,12 @@ use std::path::{Path, PathBuf};
 use anyhow::{Context, Result, anyhow, ensure};
 
 use super::recorder::write_failure;
+use crate::pipeline::Records;
 use crate::privilege;
 use crate::pt::config::Term;
 use crate::recording::{DATA_FILE, Destination, GUEST_SIDEBAND_DIR, Places, Reader, Writer};
 use crate::stream::{Record, Setup, Vm, Warning};
-use crate::units::Pid;
+use crate::units::{Nanos, Pid};
 use interleave::{GuestStream, Interleaved};
 use matching::Matched;
 use survey::{GuestSurvey, HostSurvey};
@@ -72,49 +73,69 @@ fn find_machine(host: &HostSurvey, (hypervisor, path): &GuestPath) -> Result<Res
     Ok(matched.map_err(|why| Warning::guest_not_used(path, &why)))
 }
 
-/// The stream of the recording at `path`, with the side-band of the `given` guests and of those that it holds.
-pub fn join(
-    path: &Path,
-    host: Reader,
-    given: &[GuestPath],
-    places: &Places,
-) -> Result<(Setup, Box<dyn Iterator<Item = Record> + Send>)> {
-    let mut setup = host.setup.clone();
-    let stored = host.directory.as_deref().map(stored).unwrap_or_default();
-    if given.is_empty() && stored.is_empty() {
-        return Ok((setup, Box::new(host)));
-    }
-    let survey = survey_host(path)?;
-    let mut warnings = Vec::new();
-    let mut hypervisors = Vec::new();
-    let mut streams = Vec::new();
-    for (index, guest) in given.iter().chain(&stored).enumerate() {
-        let is_stored = index >= given.len();
-        // One that is given takes the place of the one that is stored.
-        if is_stored && guest.0.is_some_and(|pid| hypervisors.contains(&pid)) {
-            continue;
+/// The guests whose side-band fits a host's recording.
+#[derive(Default)]
+pub struct Guests {
+    guests: Vec<(PathBuf, Matched, Vm)>,
+    warnings: Vec<Warning>,
+    /// When the host's recording starts. `None` if no guest is given or stored.
+    start: Option<Nanos>,
+}
+
+impl Guests {
+    /// Of the `given` guests and those that the recording at `path` holds. The setup is the host's, with their vCPUs.
+    pub fn find(path: &Path, host: &Reader, given: &[GuestPath]) -> Result<(Setup, Guests)> {
+        let mut setup = host.setup.clone();
+        let stored = host.directory.as_deref().map(stored).unwrap_or_default();
+        if given.is_empty() && stored.is_empty() {
+            return Ok((setup, Guests::default()));
         }
-        let found = match find_machine(&survey, guest) {
-            Err(error) if is_stored => Err(Warning::verbatim(&format!("{error:#}"))),
-            found => found?,
-        };
-        let matched = match found {
-            Ok(matched) => matched,
-            Err(warning) => {
-                warnings.push(warning);
+        let survey = survey_host(path)?;
+        let mut warnings = Vec::new();
+        let mut hypervisors = Vec::new();
+        let mut guests = Vec::new();
+        for (index, guest) in given.iter().chain(&stored).enumerate() {
+            let is_stored = index >= given.len();
+            // One that is given takes the place of the one that is stored.
+            if is_stored && guest.0.is_some_and(|pid| hypervisors.contains(&pid)) {
                 continue;
             }
-        };
-        let pid = matched.hypervisor;
-        ensure!(!hypervisors.contains(&pid), "--guest is given twice for the guest of pid {pid}; give one for each");
-        hypervisors.push(pid);
-        let vm = Vm::new(streams.len()).with_context(|| format!("give --guest for at most {} guests", Vm::MAX))?;
-        warnings.extend(matched.caveats.iter().map(|caveat| Warning::of_guest_sideband(&guest.1, caveat)));
-        setup.vcpus.extend(matched.runners.iter().map(|&(runner, cpu)| (runner, vm.cpu(cpu))));
-        streams.push(GuestStream::new(open_guest(&guest.1, places)?, matched, vm));
+            let found = match find_machine(&survey, guest) {
+                Err(error) if is_stored => Err(Warning::verbatim(&format!("{error:#}"))),
+                found => found?,
+            };
+            let matched = match found {
+                Ok(matched) => matched,
+                Err(warning) => {
+                    warnings.push(warning);
+                    continue;
+                }
+            };
+            let pid = matched.hypervisor;
+            ensure!(
+                !hypervisors.contains(&pid),
+                "--guest is given twice for the guest of pid {pid}; give one for each"
+            );
+            hypervisors.push(pid);
+            let vm = Vm::new(guests.len()).with_context(|| format!("give --guest for at most {} guests", Vm::MAX))?;
+            warnings.extend(matched.caveats.iter().map(|caveat| Warning::of_guest_sideband(&guest.1, caveat)));
+            setup.vcpus.extend(matched.runners.iter().map(|&(runner, cpu)| (runner, vm.cpu(cpu))));
+            guests.push((guest.1.clone(), matched, vm));
+        }
+        Ok((setup, Guests { guests, warnings, start: Some(survey.time.start) }))
     }
-    let records = warnings.into_iter().map(Record::Warning).chain(Interleaved::new(host, streams, survey.time.start));
-    Ok((setup, Box::new(records)))
+
+    /// The stream of `host`, with their side-band.
+    pub fn join(&self, host: Reader, places: &Places) -> Result<Records<'static>> {
+        let Some(start) = self.start else { return Ok(Box::new(host)) };
+        let open = |(path, matched, vm): &(PathBuf, Matched, Vm)| {
+            Ok(GuestStream::new(open_guest(path, places)?, matched.clone(), *vm))
+        };
+        let streams = self.guests.iter().map(open).collect::<Result<_>>()?;
+        Ok(Box::new(
+            self.warnings.clone().into_iter().map(Record::Warning).chain(Interleaved::new(host, streams, start)),
+        ))
+    }
 }
 
 /// Copies a guest's side-band into the recording at `path`, if it fits. Returns its hypervisor, and what it lacks.

@@ -2,6 +2,7 @@
 
 use std::collections::{BTreeMap, BTreeSet};
 
+use crate::code::Library;
 use crate::pipeline::{Processes, SidebandOrder};
 use crate::stream::{ModuleSection, Record, Ring, Setup, Sideband, SidebandKind, Warning};
 use crate::units::{Address, Nanos};
@@ -35,7 +36,7 @@ impl Base {
             setup: setup.clone(),
             order: SidebandOrder::new(setup),
             time: Nanos(0),
-            processes: Processes::new(setup),
+            processes: Processes::new(setup, Library::default()),
             running: BTreeMap::new(),
             lasting: Vec::new(),
             sections: BTreeMap::new(),

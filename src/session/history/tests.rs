@@ -22,7 +22,7 @@ fn run_on(stream: &mut Stream, history: &History) {
 
 fn report(history: &History, until: Option<Nanos>, bytes: usize) -> Report {
     let records = history.before(until, bytes).wait().unwrap();
-    Recording::of(Stream::setup(), records.into_iter()).profile(NonZeroUsize::MIN)
+    Recording::of(Stream::setup(), records).profile(NonZeroUsize::MIN)
 }
 
 /// The name of the only thread that ran, and that of its only function.

@@ -121,7 +121,7 @@ impl<'a> Hits<'a> {
     /// `call` as its trace has it.
     fn find(&self, call: &ProbedCall, setup: &Setup, records: &[Record]) -> Option<(SingleCall, Fate)> {
         let mut finder = Finder::new(self.condition.function.clone(), call, setup)?;
-        Recording::of(setup.clone(), join_snapshots(records.to_vec())).decode(
+        Recording::of(setup.clone(), join_snapshots(records.to_vec()).collect()).without_callers().decode(
             self.jobs,
             Detail::ALL_CALLS,
             &mut finder,

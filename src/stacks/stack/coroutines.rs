@@ -6,11 +6,12 @@
 
 use super::frames::{Link, Step, Wanted};
 use super::parked::Candidate;
+use super::proofs::Finding;
 use super::{Scene, Stack};
 use crate::code::{FunctionId, Place, Role};
 use crate::stacks::call_timer::Reading;
 use crate::stacks::observer::{Boundary, Fate};
-use crate::stacks::tree::{Edge, Marker};
+use crate::stacks::tree::Edge;
 
 /// A coroutine calls `setjmp` shortly before it leaves its stack: at most so many frames from the top.
 const SETJMP_REACH: usize = 8;
@@ -75,13 +76,14 @@ impl Stack {
     /// Parks all frames, with their calls.
     pub(super) fn park(&mut self, scene: &mut Scene<'_>) {
         self.close_stays(0, Boundary::Switch, scene);
-        let Scene { parked, timer, .. } = scene;
+        let Scene { parked, timer, findings, .. } = scene;
         let parked = parked.for_switch(timer);
         let steps = |first: usize| self.frames[first..].iter().map(|frame| frame.step);
         if let Some(Resumed { candidates, frames, .. }) = self.resumed.take() {
             parked.park_one_of(&candidates, &steps(frames).collect::<Vec<_>>(), timer);
-        } else {
-            parked.park(steps(0).collect(), self.calls.drain(..).map(|call| timer.suspend(call)).collect(), timer);
+        } else if parked.park(steps(0).collect(), self.calls.drain(..).map(|call| timer.suspend(call)).collect(), timer)
+        {
+            findings.add_each(Finding::MayBeHidden, &self.frames);
         }
         self.cut(0, Fate::Switch, scene);
     }
@@ -183,7 +185,6 @@ impl Stack {
 
 /// The frames that all `candidates` have, the innermost first. The last is a marker if they differ beneath those.
 fn agreed_steps(candidates: &[Candidate]) -> Vec<Step> {
-    let unknown = Step { edge: Edge::marker(Marker::Uncertain), link: Link::Unseen };
     let mut agreed = Vec::<Step>::new();
     loop {
         let depth = agreed.len() + 1;
@@ -207,7 +208,7 @@ fn agreed_steps(candidates: &[Candidate]) -> Vec<Step> {
                     } else if let Some(last) = agreed.last_mut().filter(|last| last.link == Link::Tail) {
                         *last = Step { edge: last.edge.untailed(), link: Link::Unseen };
                     }
-                    agreed.push(unknown);
+                    agreed.push(Step::UNKNOWN);
                     return agreed;
                 }
             }

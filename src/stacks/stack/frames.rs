@@ -8,6 +8,7 @@ use std::ops::Deref;
 use rustc_hash::FxHashMap;
 
 use super::in_kernel;
+use super::table::StackId;
 use crate::code::{FunctionId, Place};
 use crate::flow::OpenCall;
 use crate::stacks::tree::{Edge, Marker, Node, Tree};
@@ -44,6 +45,13 @@ pub struct Step {
 }
 
 impl Step {
+    pub const UNKNOWN: Step = Step { edge: Edge::marker(Marker::Uncertain), link: Link::Unseen };
+
+    /// The same function, tied to the frame beneath in another way.
+    pub fn linked_by(self, link: Link) -> Step {
+        Step { edge: self.edge.with_tail(link == Link::Tail), link }
+    }
+
     pub fn node_under(self, caller: Node, tree: &mut Tree) -> Node {
         let parent = match self.link {
             Link::Call { returns_to } | Link::System { returns_to }
@@ -149,6 +157,8 @@ pub(super) struct Frames {
     frames: Vec<Frame>,
     kernel_entry: Option<usize>,
     index: Index,
+    /// For as many of the outermost frames as is known, the id of the stack up to there.
+    pub ids: Vec<StackId>,
 }
 
 impl Deref for Frames {
@@ -187,6 +197,7 @@ impl Frames {
 
     #[inline]
     fn unindex(&mut self, length: usize) {
+        self.ids.truncate(length);
         if length < self.index.length {
             self.index.truncate(length);
         }

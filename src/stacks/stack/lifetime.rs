@@ -1,6 +1,7 @@
 //! What a thread's start and end, a fork, a gap and a new name do to its stack.
 
 use super::frames::{Frames, Link};
+use super::proofs::{Finding, Proofs};
 use super::{Scene, Stack, in_kernel};
 use crate::code::{FunctionId, Place};
 use crate::stacks::observer::{Boundary, Fate};
@@ -17,6 +18,7 @@ impl Stack {
             stays: Vec::new(),
             left_at: None,
             resumed: None,
+            proofs: Proofs::default(),
             is_execing: false,
             has_entered: false,
         }
@@ -50,7 +52,8 @@ impl Stack {
 
     /// Part of the thread's flow is missing, so none of its frames can be trusted.
     pub fn forget(&mut self, scene: &mut Scene<'_>) {
-        self.cut(0, Fate::Gap, scene);
+        self.interrupt_proofs(scene);
+        self.keeping_stretch(|stack| stack.cut(0, Fate::Gap, scene));
         self.push_marker(Link::Unseen, scene.tree);
     }
 
@@ -58,6 +61,7 @@ impl Stack {
     pub fn forget_kernel(&mut self, scene: &mut Scene<'_>) {
         let Some(entry) = self.frames.kernel_entry() else { return self.forget(scene) };
         let link = self.frames[entry].step.link;
+        scene.findings.add_each(Finding::WasHidden, &self.frames[entry..]);
         self.cut(entry, Fate::Gap, scene);
         self.push_marker(link, scene.tree);
     }
@@ -69,6 +73,7 @@ impl Stack {
             scene.timer.abandon_at(scene.timer.suspend(call), end);
         }
         self.stop_narrowing(scene);
+        self.end_proofs(scene);
     }
 
     /// The thread has left this stack of its guest. The guest's own threads are not known, so its calls are given up.
@@ -95,7 +100,7 @@ impl Stack {
 
     /// Those that may yet be asked about. A folded stack has more than its context shows.
     pub fn functions(&self) -> impl Iterator<Item = FunctionId> {
-        self.frames.iter().filter_map(|frame| frame.function()).chain(self.calls.iter().map(|call| call.function))
+        self.frames.iter().filter_map(|frame| frame.function()).chain(self.proofs.functions())
     }
 
     /// Builds the stack anew on `root`: the thread has a new name, its guest has been entered from elsewhere, or the

@@ -4,15 +4,22 @@
 //! The run's own moves follow. This file has the steps that all of them are made of. A frame leaves the stack only by
 //! one of those, which says what became of its call, so each call is reported once.
 
+mod callers;
+mod completion;
 mod coroutines;
 mod frames;
 mod go;
 mod lifetime;
 mod parked;
+mod proofs;
 mod repair;
+mod table;
 
+pub use completion::Completion;
 pub use frames::Step;
 pub use parked::{Parked, ParkedByProcess};
+pub use proofs::{Callers, Finding, Findings, StretchId};
+pub use table::{Entry, StackId, StackTable};
 
 use super::call_timer::{Begun, CallTimer};
 use super::observer::{Boundary, Fate, Stay};
@@ -22,6 +29,7 @@ use crate::code::{FunctionId, Place, Role};
 use crate::flow::{Landing, OpenCall, TailCall};
 use coroutines::Resumed;
 use frames::{Frame, Frames, Link, Wanted};
+use proofs::Proofs;
 
 /// Past this many frames, the older half is forgotten. A stack of 8 MB has room for an eighth as many.
 const MAX_FRAMES: usize = if cfg!(test) { 1 << 13 } else { 1 << 22 };
@@ -31,6 +39,7 @@ pub struct Scene<'a> {
     pub tree: &'a mut Tree,
     pub parked: ParkedByProcess<'a>,
     pub timer: CallTimer<'a>,
+    pub findings: &'a mut Findings,
 }
 
 impl Scene<'_> {
@@ -66,6 +75,7 @@ pub struct Stack {
     left_at: Option<Place>,
     /// Set while the stack is one of several that were parked, and the trace has yet to say which.
     resumed: Option<Resumed>,
+    proofs: Proofs,
     /// The thread is in an exec, and will come back to user code with no callers.
     pub is_execing: bool,
     /// Set by a rule of [`Stack::arrive`] if the run starts with a call that should be counted.
@@ -185,7 +195,11 @@ impl Stack {
             Some(Step { edge, link }) if !edge.is_tail() => Step { edge: Edge::found(function), link },
             _ => Step { edge: Edge::of(function, Some(how)), link: Link::Tail },
         };
-        self.cut(length, Fate::Ended, scene);
+        if length > 1 {
+            self.cut(length, Fate::Ended, scene);
+        } else {
+            self.keeping_stretch(|stack| stack.cut(length, Fate::Ended, scene));
+        }
         if !adds_frame && is_call {
             self.end_calls(length - 1, Fate::Ended, scene);
         }
@@ -201,6 +215,12 @@ impl Stack {
 
     #[inline]
     fn truncate(&mut self, length: usize, scene: &mut Scene<'_>) {
+        // The next return no longer comes from the frame that the stretch began in.
+        match length {
+            _ if length > 1 || length >= self.frames.len() || !self.proofs.is_active() => {}
+            0 => self.end_proofs(scene),
+            _ => self.interrupt_proofs(scene),
+        }
         self.frames.truncate(length);
         if self.resumed.is_some() {
             self.shorten_candidates(length, scene);

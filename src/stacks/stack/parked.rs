@@ -6,9 +6,10 @@
 //! There may be shapes here that no stack has any more, which costs only certainty. Whatever could make a stack go
 //! missing clears `is_complete`.
 
+use std::hash::BuildHasher;
 use std::sync::Arc;
 
-use rustc_hash::{FxHashMap, FxHashSet};
+use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::frames::{Link, Step};
 use crate::code::{FunctionId, Place};
@@ -74,6 +75,8 @@ pub struct Parked {
     /// That of the process's latest switch.
     cpu: Option<Cpu>,
     weight: usize,
+    /// The hashes of the shapes that have been parked.
+    seen: FxHashSet<u64>,
 }
 
 /// The way to the parked stacks of one process, which few runs need.
@@ -172,8 +175,10 @@ impl Parked {
         Some(lookalikes)
     }
 
-    pub(super) fn park(&mut self, shape: Shape, calls: Vec<Suspended>, timer: &mut CallTimer<'_>) {
+    /// Returns false if it is sure that a stack with the same frames has been parked before.
+    pub(super) fn park(&mut self, shape: Shape, calls: Vec<Suspended>, timer: &mut CallTimer<'_>) -> bool {
         let count = calls.len();
+        let is_new = self.seen.len() > MAX_WEIGHT / 16 || self.seen.insert(FxBuildHasher.hash_one(&shape));
         match self.add(shape) {
             Some(lookalikes) => {
                 lookalikes.calls.extend(calls);
@@ -184,6 +189,7 @@ impl Parked {
         if self.weight > MAX_WEIGHT {
             self.forget(Fate::Switch, timer);
         }
+        is_new
     }
 
     /// Parks a stack that is one of `candidates`, with the frames `above` on top. Each shape that it may have is kept.

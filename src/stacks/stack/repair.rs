@@ -4,6 +4,7 @@
 //! shows [`Marker::Uncertain`] where frames may be missing. No rule guesses between two stacks that both fit.
 
 use super::frames::{Found, Link, Step, Wanted};
+use super::proofs::Finding;
 use super::{Scene, Stack, in_kernel};
 use crate::code::{Go, Place, Role, Space};
 use crate::flow::{Arrival, Opening, TailCall};
@@ -100,13 +101,16 @@ impl Stack {
                 }
                 self.end_through(index, fate, scene);
             }
+            None if fate == Fate::Ended
+                && self.function().is_some_and(|id| id.space().is_kernel())
+                && self.prove_caller(at, Link::System { returns_to: at }, scene) => {}
             None if in_kernel(at) => self.mark_uncertain(scene),
             // User code has used IRET as a jump.
             None if self.function().is_some_and(|id| !id.space().is_kernel()) => return self.jump(at, true, scene),
             None => self.forget(scene),
         }
         if self.function().is_none() {
-            self.enter(Link::Unseen, at, scene.tree)
+            self.enter_first_function(Arrival::SystemReturn, at, scene)
         } else if in_kernel(at) && self.left_at != Some(at) && self.frames.top_link() == (Link::Call { returns_to: at })
         {
             // The handler of a kprobe has done the work of the RET that it replaces.
@@ -309,8 +313,13 @@ impl Stack {
 
     /// The caller is one of the frames that were not seen, and more of those may lie beneath it.
     fn return_into_unknown(&mut self, marker: usize, at: Place, scene: &mut Scene<'_>) {
-        self.pop(scene);
         let beneath = self.frames[..marker].last().and_then(|frame| frame.function());
+        if !self.prove_caller(at, Link::Call { returns_to: at }, scene) {
+            self.pop(scene);
+            if beneath != Some(at.function) {
+                scene.findings.add(Finding::WasHidden(at.function));
+            }
+        }
         match scene.role(at.function) {
             // It does not nest, so this is the frame in which the thread was switched out.
             Role::Schedule if beneath == Some(at.function) => self.cut(marker, Fate::Edge, scene),
@@ -405,7 +414,7 @@ impl Stack {
     }
 
     /// Whether user code in the running frame has an instruction that does `at_least` so much to the stack pointer.
-    fn may_switch(&self, at_least: StackUse, scene: &mut Scene<'_>) -> bool {
+    pub(super) fn may_switch(&self, at_least: StackUse, scene: &mut Scene<'_>) -> bool {
         let mut chain = self.frames[self.frames.chain_start()..].iter().filter_map(|frame| frame.function());
         chain.any(|function| !function.space().is_kernel() && scene.timer.info.catalog.stack_use(function) >= at_least)
     }
@@ -450,6 +459,7 @@ impl Stack {
             }
         }
         let link = self.frames[first].step.link;
+        scene.findings.add_each(Finding::WasHidden, &self.frames[first..]);
         self.cut(first, Fate::Switch, scene);
         if !self.frames.last().is_some_and(|top| top.is_unknown()) {
             self.push_marker(link, scene.tree);

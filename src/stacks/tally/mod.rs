@@ -46,10 +46,11 @@ struct OpenRun {
 pub struct Tally {
     runs: Runs,
     conversion: Option<Conversion>,
-    window: Range<Tsc>,
-    /// It may change between pieces.
+    /// This and `detail` may change between pieces.
+    pub window: Range<Tsc>,
     pub detail: Detail,
     open_run: Option<OpenRun>,
+    closed_runs: u32,
     /// Whether the open run goes into `sums`. `current` then stays in its first frame.
     is_summing: bool,
     sums: FunctionSums,
@@ -86,6 +87,7 @@ impl Tally {
             window,
             detail,
             open_run: None,
+            closed_runs: 0,
             is_summing: false,
             sums: FunctionSums::default(),
             pause: None,
@@ -104,6 +106,7 @@ impl Tally {
     /// What has been reported since the last call.
     pub fn take(&mut self) -> Runs {
         self.index.clear();
+        self.closed_runs = 0;
         if self.detail.has_lines() {
             self.repeats.drain(&mut self.runs.visits);
         }
@@ -402,7 +405,9 @@ impl Sink for Tally {
         let first_call = self.runs.open_calls.len();
         self.runs.open_calls.extend(calls);
         self.depth = 0;
+        self.closed_runs += 1;
         let run = Run {
+            number: self.closed_runs - 1,
             opening,
             visits: first_visit..self.runs.visits.len(),
             open_calls: first_call..self.runs.open_calls.len(),

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use crate::code::{FunctionId, Place};
-use crate::flow::{Departure, OpenCall, Opening, Pause, Sum, TailCall, ThreadSpan, TimedCall};
+use crate::flow::{Departure, OpenCall, Opening, Pause, PieceNumber, Sum, TailCall, ThreadSpan, TimedCall};
 use crate::gaps::Ledger;
 use crate::pt::scan::Guest;
 use crate::stacks::detail::Breakdown;
@@ -64,6 +64,8 @@ pub struct Summary {
 /// Its ranges index the arrays of [`Runs`] that have the same names.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Run {
+    /// It counts through the runs of its piece.
+    pub number: u32,
     pub opening: Opening,
     pub visits: Range<usize>,
     pub open_calls: Range<usize>,
@@ -110,6 +112,10 @@ pub struct Runs {
     pub sums: Vec<Sum>,
     /// The watched calls that have no moments, since they began and ended within a summary.
     pub timed_calls: Vec<TimedCall>,
+    /// `None` if it stands for trace that is not decoded.
+    pub piece: Option<PieceNumber>,
+    /// Whether its piece is only followed for the sake of the stacks after it.
+    pub is_run_up: bool,
     pub breakdown: Breakdown,
     /// Whether the observer is to be told of stays.
     pub has_stays: bool,

@@ -201,8 +201,12 @@ impl State {
     pub(super) fn arrange<'a>(&self, all: &'a [FunctionTotals]) -> Vec<&'a FunctionTotals> {
         let mut rows: Vec<&FunctionTotals> = all.iter().filter(|row| self.is_found(&row.name)).collect();
         let key = |row: &FunctionTotals| {
-            [row.instructions, row.calls, row.self_ns.unwrap_or_default().0, row.total_ns.unwrap_or_default().0]
-                [self.order]
+            [
+                row.instructions,
+                row.calls.unwrap_or(0),
+                row.self_ns.unwrap_or_default().0,
+                row.total_ns.unwrap_or_default().0,
+            ][self.order]
         };
         rows.sort_by_key(|row| Reverse(key(row)));
         rows

@@ -1,0 +1,164 @@
+//! The stack on which each run of a stream starts, with all the callers that the whole stream shows.
+
+use std::sync::Arc;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::result::Profile;
+use crate::code::{Catalog, FunctionId, Object};
+use crate::flow::PieceNumber;
+use crate::stacks::{
+    Arrived, Completion, Finding, Layer, Notice, Run, Runs, StackId, StackTable, StretchId, TaskId, Threads,
+};
+use crate::units::{Thread, Tsc};
+
+#[derive(Clone, Copy, Debug, Default)]
+pub struct RunStart {
+    pub stack: StackId,
+    /// That of the vCPU's thread, beneath a guest's. Otherwise it is empty.
+    pub host: StackId,
+    pub is_call: bool,
+    /// Whether some of its callers come from a join.
+    pub is_joined: bool,
+}
+
+/// Where a thread is at its first run in a piece.
+#[derive(Clone, Copy, Debug)]
+pub struct ThreadStart {
+    pub thread: Thread,
+    pub time: Option<Tsc>,
+    /// How many of its instructions have been decoded before.
+    pub instruction: u64,
+    pub run: u32,
+}
+
+/// What is kept of one piece.
+#[derive(Debug, Default)]
+pub struct PieceStarts {
+    pub runs: Vec<RunStart>,
+    pub threads: Vec<ThreadStart>,
+    /// The gaps and the warnings that decoding it gives.
+    pub notices: Vec<Notice>,
+    /// A bit for each function that runs in it. Several functions share each bit.
+    functions: Vec<u64>,
+}
+
+impl PieceStarts {
+    fn bit_of(&self, function: FunctionId) -> usize {
+        (function.0.wrapping_mul(0x9e37_79b1) as usize * 64 * self.functions.len()) >> 32
+    }
+
+    pub fn may_run(&self, function: FunctionId) -> bool {
+        let bit = self.bit_of(function);
+        self.functions.get(bit / 64).is_some_and(|word| word >> (bit % 64) & 1 != 0)
+    }
+}
+
+#[derive(Debug, Default)]
+pub struct Starts {
+    pub table: StackTable,
+    pieces: Vec<PieceStarts>,
+    /// Each function that has run or been on a stack.
+    pub functions: Vec<FunctionId>,
+    pub lower_bounds: FxHashSet<FunctionId>,
+    pub objects: Vec<Arc<Object>>,
+    pub has_crash: bool,
+}
+
+impl Starts {
+    pub fn pieces(&self) -> &[PieceStarts] {
+        &self.pieces
+    }
+
+    /// `None` only if the file has changed between two passes.
+    pub fn of_run(&self, piece: PieceNumber, run: u32) -> Option<RunStart> {
+        self.pieces.get(piece.0)?.runs.get(run as usize).copied()
+    }
+
+    pub fn catalog(&self) -> Catalog {
+        let mut catalog = Catalog::default();
+        self.objects.iter().for_each(|object| catalog.add(Arc::clone(object)));
+        catalog
+    }
+}
+
+/// Makes [`Starts`] in the course of one pass.
+#[derive(Debug, Default)]
+pub struct StartsRecorder {
+    starts: Starts,
+    completion: Completion,
+    /// The runs whose stacks start unknown: each by its piece and its number, with the stack's layer and stretch.
+    incomplete: Vec<(PieceNumber, u32, Layer, StretchId)>,
+    /// The piece of each thread's latest run.
+    latest: FxHashMap<Thread, PieceNumber>,
+    functions: FxHashSet<FunctionId>,
+}
+
+impl StartsRecorder {
+    fn piece(&mut self, PieceNumber(number): PieceNumber) -> &mut PieceStarts {
+        let pieces = &mut self.starts.pieces;
+        pieces.resize_with(pieces.len().max(number + 1), PieceStarts::default);
+        &mut pieces[number]
+    }
+
+    pub fn add_piece(&mut self, number: PieceNumber, runs: &Runs) {
+        let in_visits = runs.visits.iter().filter_map(|visit| visit.edge.function());
+        let functions: FxHashSet<FunctionId> = in_visits.chain(runs.sums.iter().map(|sum| sum.function)).collect();
+        let piece = self.piece(number);
+        piece.functions = vec![0; functions.len().div_ceil(4)];
+        for &function in &functions {
+            let bit = piece.bit_of(function);
+            piece.functions[bit / 64] |= 1 << (bit % 64);
+        }
+        let gaps = runs.ledger.entries().iter().cloned().map(Notice::Gap);
+        piece.notices = gaps.chain(runs.warnings.iter().cloned().map(Notice::Warning)).collect();
+        self.functions.extend(functions);
+    }
+
+    /// `run` has `arrived`, after so many instructions of its thread.
+    pub fn add_run(
+        &mut self,
+        piece: PieceNumber,
+        run: &Run,
+        arrived: Arrived,
+        instruction: u64,
+        threads: &mut Threads,
+    ) {
+        let mut keep = |task: TaskId, layer: Layer| {
+            let stack = threads.stack(task, layer)?;
+            self.incomplete.extend(stack.stretch().map(|stretch| (piece, run.number, layer, stretch)));
+            Some(stack.keep(&mut self.starts.table))
+        };
+        let stack = keep(arrived.task, Layer::Running).unwrap_or_default();
+        let host = arrived.host.and_then(|host| keep(host, Layer::Host)).unwrap_or_default();
+        self.piece(piece).runs.push(RunStart { stack, host, is_call: arrived.is_call, is_joined: false });
+        if self.latest.insert(arrived.thread, piece) != Some(piece) {
+            let first =
+                ThreadStart { thread: arrived.thread, time: run.opening.stamp.time, instruction, run: run.number };
+            self.piece(piece).threads.push(first);
+        }
+    }
+
+    pub fn add_finding(&mut self, finding: &Finding) {
+        self.completion.add(finding);
+    }
+
+    /// `profile` is that of the pass.
+    pub fn finish(self, profile: Profile) -> Starts {
+        let StartsRecorder { mut starts, mut completion, incomplete, functions, .. } = self;
+        for (piece, run, layer, stretch) in incomplete {
+            let start = &mut starts.pieces[piece.0].runs[run as usize];
+            let stack = if layer == Layer::Host { &mut start.host } else { &mut start.stack };
+            let (completed, is_joined) = completion.complete(*stack, stretch, &mut starts.table);
+            *stack = completed;
+            start.is_joined |= is_joined;
+        }
+        Starts {
+            functions: functions.into_iter().collect(),
+            lower_bounds: profile.lower_bounds,
+            objects: profile.catalog.objects(),
+            has_crash: profile.crash.is_some(),
+            ..starts
+        }
+    }
+}

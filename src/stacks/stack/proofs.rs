@@ -1,0 +1,300 @@
+//! Finds out afterwards who called the flow that ran on top of `[uncertain]`.
+//!
+//! A *stretch* is flow whose outermost known frame has the same unknown caller. Two rules name such callers:
+//!
+//! - **Proof.** A return from that frame shows the caller of the whole stretch.
+//! - **Join.** A frame that is seen on both sides of a gap is taken to have stayed. Whatever ran in between is put on top
+//!   of it, if its own frames fit the stack on either side.
+//!
+//! The stack itself is left as it is. What is found goes out as [`Finding`]s.
+
+use rustc_hash::FxHashMap;
+
+use super::frames::{Frame, Link, Step};
+use crate::code::{FunctionId, Place};
+use crate::stacks::tree::Edge;
+use crate::units::Pid;
+
+/// So many unconnected parts of a stack are remembered across gaps.
+const MAX_SEGMENTS: usize = 8;
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct StretchId(u32);
+
+/// Each stretch gets one `Callers` or one `End`.
+#[derive(Clone, Debug)]
+pub enum Finding {
+    Callers(StretchId, Callers),
+    /// No more will be found. If the stack `is_complete`, the stretch has no caller.
+    End {
+        stretch: StretchId,
+        is_complete: bool,
+    },
+    /// The function had a frame whose start or end was not seen, so it may be among any unknown callers in its process.
+    MayBeHidden(FunctionId),
+    /// The function was hidden by a marker that neither rule applies to.
+    WasHidden(FunctionId),
+}
+
+/// A stretch ran on top of `frames`, and is part of the stretch `under` from now on.
+#[derive(Clone, Debug)]
+pub struct Callers {
+    pub under: StretchId,
+    /// The outermost first, which is the outermost frame of `under`. Empty if both stretches have the same one.
+    pub frames: Vec<Step>,
+    /// What ties the stretch's own outermost frame to those.
+    pub link: Link,
+    pub is_join: bool,
+}
+
+#[derive(Debug, Default)]
+pub struct Findings {
+    /// The process in which they are being made.
+    pub pid: Pid,
+    pub all: Vec<(Pid, Finding)>,
+    stretches: u32,
+}
+
+impl Findings {
+    pub fn add(&mut self, finding: Finding) {
+        self.all.push((self.pid, finding));
+    }
+
+    pub fn add_each(&mut self, finding: fn(FunctionId) -> Finding, frames: &[Frame]) {
+        frames.iter().filter_map(Frame::function).for_each(|function| self.add(finding(function)));
+    }
+
+    fn new_stretch(&mut self) -> StretchId {
+        self.stretches = self.stretches.wrapping_add(1);
+        StretchId(self.stretches)
+    }
+
+    fn join(&mut self, stretch: StretchId, under: StretchId, frames: Vec<Step>, link: Link) {
+        self.add(Finding::Callers(stretch, Callers { under, is_join: !frames.is_empty(), frames, link }));
+    }
+}
+
+/// A frame from before a gap.
+#[derive(Debug)]
+struct Slot {
+    step: Step,
+    /// The stretch whose outermost frame it is taken to be. Its callers have been seen on one side only.
+    waiting: Option<StretchId>,
+}
+
+impl Slot {
+    fn of(frame: &Frame) -> Slot {
+        Slot { step: frame.step, waiting: None }
+    }
+
+    fn stretch(&mut self, findings: &mut Findings) -> StretchId {
+        *self.waiting.get_or_insert_with(|| findings.new_stretch())
+    }
+}
+
+/// The stack as it was at the start of the flow since the last gap, as far as returns have shown it.
+struct Start {
+    /// The outermost first.
+    frames: Vec<Step>,
+    /// The outermost frame of each function.
+    positions: FxHashMap<FunctionId, usize>,
+}
+
+impl Start {
+    fn new(mut frames: Vec<Step>) -> Start {
+        frames.reverse();
+        let positions = frames.iter().enumerate().rev().filter_map(|(at, step)| Some((step.edge.function()?, at)));
+        Start { positions: positions.collect(), frames }
+    }
+
+    fn position(&self, slot: &Slot) -> Option<usize> {
+        self.positions.get(&slot.step.edge.function()?).copied()
+    }
+}
+
+#[derive(Debug)]
+struct Open {
+    stretch: StretchId,
+    /// The frames of [`Start`], the innermost first.
+    start: Vec<Step>,
+    /// The chains of tail calls that were open before the gap, by their return address.
+    chains: FxHashMap<Place, Vec<Step>>,
+}
+
+#[derive(Debug, Default)]
+pub struct Proofs {
+    open: Option<Open>,
+    /// The stack before the latest gap, the outermost first. It is not known how one segment lies on another.
+    segments: Vec<Vec<Slot>>,
+    /// Whether the first segment starts at the bottom of the stack.
+    is_complete: bool,
+}
+
+impl Proofs {
+    pub fn stretch(&self) -> Option<StretchId> {
+        self.open.as_ref().map(|open| open.stretch)
+    }
+
+    #[inline]
+    pub fn is_active(&self) -> bool {
+        self.open.is_some() || !self.segments.is_empty()
+    }
+
+    /// The function of every frame that is remembered.
+    pub fn functions(&self) -> impl Iterator<Item = FunctionId> {
+        let start = self.open.iter().flat_map(|open| &open.start);
+        self.segments.iter().flatten().map(|slot| &slot.step).chain(start).filter_map(|step| step.edge.function())
+    }
+
+    /// `frames` are those above the marker.
+    pub fn begin(&mut self, frames: &[Frame], findings: &mut Findings) {
+        let chains = self.segments.iter().flat_map(|slots| slots.chunk_by(|_, next| next.step.link == Link::Tail));
+        let by_return = |chain: &[Slot]| match chain[0].step.link {
+            Link::Call { returns_to } => Some((returns_to, chain.iter().map(|slot| slot.step).collect())),
+            _ => None,
+        };
+        let chains = chains.filter(|chain| chain.len() > 1).filter_map(by_return).collect();
+        let start = frames.iter().rev().map(|frame| frame.step).collect();
+        self.open = Some(Open { stretch: findings.new_stretch(), start, chains });
+    }
+
+    /// The outermost frame, whose edge is `returning`, has returned `to` a place by `link`.
+    pub fn prove(&mut self, returning: Edge, to: Place, mut link: Link, findings: &mut Findings) {
+        let Some(open) = &mut self.open else { return };
+        let mut frames = vec![Step { edge: Edge::found(to.function), link: Link::Unseen }];
+        // No return shows a function that has made a tail call. The chain before the gap does, by the same return address.
+        let chain = open.chains.get(&to).map_or(&[][..], Vec::as_slice);
+        let is_its = |step: &Step| step.edge.function() == returning.function() || step.edge.is_replaceable();
+        if let Some(position @ 1..) = chain.iter().position(is_its) {
+            frames.extend(&chain[..position]);
+            link = Link::Tail;
+        }
+        if let Some(outermost) = open.start.last_mut() {
+            *outermost = outermost.linked_by(link);
+        }
+        open.start.extend(frames.iter().rev());
+        let under = findings.new_stretch();
+        let callers = Callers { under, is_join: frames.len() > 1, frames, link };
+        findings.add(Finding::Callers(std::mem::replace(&mut open.stretch, under), callers));
+        findings.add(Finding::MayBeHidden(to.function));
+    }
+
+    /// The open stretch has turned out to have no caller.
+    pub fn prove_complete(&mut self, findings: &mut Findings) {
+        if let Some(Open { stretch, .. }) = self.open.take() {
+            findings.add(Finding::End { stretch, is_complete: true });
+        }
+    }
+
+    /// The flow is lost, with `frames` on the stack. They are remembered for a join.
+    pub fn interrupt(&mut self, frames: &[Frame], findings: &mut Findings) {
+        findings.add_each(Finding::MayBeHidden, frames);
+        if frames.first().is_some_and(|first| !first.is_unknown()) {
+            (self.segments, self.is_complete) = (vec![frames.iter().map(Slot::of).collect()], true);
+        }
+        self.close(frames, findings);
+    }
+
+    /// The thread leaves the stack, which has `frames`, for good. `is_startup` knows the functions that each thread calls
+    /// only once, such as `main`: the frames beneath those cannot have changed.
+    pub fn end(&mut self, frames: &[Frame], findings: &mut Findings, mut is_startup: impl FnMut(FunctionId) -> bool) {
+        self.close(frames, findings);
+        if let Some(slots) = self.segments.first_mut().filter(|_| self.is_complete) {
+            let is_fixed = |slot: &Slot| slot.step.edge.function().is_some_and(&mut is_startup);
+            let fixed = slots.iter().rposition(is_fixed).unwrap_or(0);
+            let mut others = slots.split_off(fixed + 1);
+            collapse(slots, 0, &Start::new(Vec::new()), findings);
+            let stretch = slots[0].waiting.take();
+            stretch.into_iter().for_each(|stretch| findings.add(Finding::End { stretch, is_complete: true }));
+            slots.append(&mut others);
+        }
+        std::mem::take(self).segments.into_iter().for_each(|slots| give_up(slots, findings));
+    }
+
+    /// Finds the place of the open stretch in the remembered stack. `frames` are those with which it ends.
+    fn close(&mut self, frames: &[Frame], findings: &mut Findings) {
+        let Some(Open { stretch, start, .. }) = self.open.take() else { return };
+        let start = Start::new(start);
+        let mut own: Vec<Slot> = frames.iter().skip(1).map(Slot::of).collect();
+        let home = self.segments.iter().enumerate().rev().find_map(|(index, slots)| Some((index, fit(slots, &start)?)));
+        let Some((index, position)) = home.filter(|_| !own.is_empty()) else {
+            for slots in &mut self.segments {
+                if let Some(position) = slots.iter().position(|slot| start.position(slot).is_some()) {
+                    collapse(slots, position, &start, findings);
+                }
+            }
+            match own.first_mut() {
+                Some(outermost) => outermost.waiting = Some(stretch),
+                None => return findings.add(Finding::End { stretch, is_complete: false }),
+            }
+            if self.segments.len() == MAX_SEGMENTS {
+                give_up(self.segments.remove(1), findings);
+            }
+            return self.segments.push(own);
+        };
+
+        // These ran after the stack before the gap was last seen. Their callers may be among those that returns have shown.
+        for mut slots in self.segments.drain(index + 1..) {
+            if let Some(called) = start.position(&slots[0]) {
+                collapse(&mut slots, 0, &start, findings);
+                let (frames, link) = (start.frames[..called].to_vec(), start.frames[called].link);
+                slots[0]
+                    .waiting
+                    .take()
+                    .into_iter()
+                    .for_each(|waiting| findings.join(waiting, stretch, frames.clone(), link));
+            }
+            give_up(slots, findings);
+        }
+        let slots = &mut self.segments[index];
+        let function = slots[position].step.edge.function();
+        let is_recursive = slots[position + 1..].iter().any(|slot| slot.step.edge.function() == function);
+        collapse(slots, position, &start, findings);
+        slots.truncate(position + 1);
+        let (slot, under) = (slots[position].step, slots[position].stretch(findings));
+        if is_recursive {
+            // It is not known in which of the function's frames the stretch ran.
+            findings.join(stretch, under, vec![Step::UNKNOWN], Link::Unseen);
+            slots[position].step = Step { link: slot.link, ..Step::UNKNOWN };
+        } else {
+            findings.join(stretch, under, Vec::new(), Link::Unseen);
+            let last = own.remove(0).step;
+            if last.edge.function() != function {
+                slots[position].step = last.linked_by(slot.link);
+            }
+        }
+        slots.append(&mut own);
+    }
+}
+
+/// The outermost of `slots` that may be the outermost frame of `start`.
+fn fit(slots: &[Slot], start: &Start) -> Option<usize> {
+    let position = slots.iter().position(|slot| start.position(slot) == Some(0))?;
+    // A chain has room for one replaceable frame, and that of a stretch is one.
+    let chain = Edge::chain(slots[..=position].iter().rev().map(|slot| slot.step.edge));
+    chain.skip(1).all(|(_, is_replaceable)| !is_replaceable).then_some(position)
+}
+
+/// The slot at `position` has been seen again, so the stretches that wait above it are joined to it.
+fn collapse(slots: &mut [Slot], position: usize, start: &Start, findings: &mut Findings) {
+    let functions = |steps: &[Step]| Vec::from_iter(steps.iter().map(|step| step.edge.function()));
+    for index in position + 1..slots.len() {
+        let Some(stretch) = slots[index].waiting.take() else { continue };
+        let mut frames: Vec<Step> = slots[position..index].iter().map(|slot| slot.step).collect();
+        let mut link = slots[index].step.link;
+        // If its function has other callers after the gap, the stretch may have had either.
+        let after = start.position(&slots[position]).zip(start.position(&slots[index]));
+        let after = after.and_then(|(from, to)| start.frames.get(from..to));
+        if after.is_some_and(|after| functions(after) != functions(&frames)) {
+            (frames, link) = (vec![frames[0], Step::UNKNOWN], Link::Unseen);
+        }
+        let under = slots[position].stretch(findings);
+        findings.join(stretch, under, frames, link);
+    }
+}
+
+fn give_up(slots: Vec<Slot>, findings: &mut Findings) {
+    for stretch in slots.into_iter().filter_map(|slot| slot.waiting) {
+        findings.add(Finding::End { stretch, is_complete: false });
+    }
+}
