@@ -4,6 +4,7 @@ mod input;
 mod outcome;
 mod packets;
 mod program;
+mod properties;
 pub mod stream;
 mod text;
 
