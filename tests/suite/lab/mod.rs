@@ -21,6 +21,7 @@ mod perf;
 mod privilege;
 mod regions;
 mod running;
+mod selections;
 mod stacks;
 mod triggers;
 
