@@ -1,5 +1,6 @@
 //! What is worked out from a finished [`Profile`](crate::profile::Profile), or by observing the calls on the way to one.
 
+mod account;
 mod changes;
 mod comparison;
 mod coverage;
@@ -12,8 +13,9 @@ mod probed;
 mod stack_views;
 mod story;
 
+pub use account::Kind;
 pub use changes::{FunctionChange, Status, changes};
-pub use comparison::{Comparer, Comparison, Kind};
+pub use comparison::{Comparer, Comparison};
 pub use coverage::{FileCoverage, coverage};
 pub use inlined::{busy_object_without_lines, inlined_report, mostly_inlined};
 pub use inliner::Inliner;

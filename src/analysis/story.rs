@@ -9,7 +9,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
-use super::comparison::{Account, Kind};
+use super::account::{Account, Kind, WaitSum};
 use super::stack_views::StackFrame;
 use crate::code::{Catalog, Space};
 use crate::pt::clock::Conversion;
@@ -298,12 +298,12 @@ impl<'a> Story<'a> {
             let key = (self.place_of_wait(*node, reason), discriminant(reason));
             *usual.entry(key).or_default() += self.clock.span(sum.span);
         }
-        let mut sums = BTreeMap::<_, super::comparison::WaitSum>::new();
+        let mut sums = BTreeMap::<_, WaitSum>::new();
         for ((node, reason), sum) in &slowest.waits {
             let (place, in_host) = self.place_of_wait(*node, reason);
             sums.entry((place, reason, in_host)).and_modify(|all| all.add(sum)).or_insert(sum.clone());
         }
-        let describe = |((place, reason, in_host), sum): ((usize, &Reason, bool), super::comparison::WaitSum)| {
+        let describe = |((place, reason, in_host), sum): ((usize, &Reason, bool), WaitSum)| {
             let outwards = std::iter::successors(Some(place), |&place| (place != 0).then(|| self.places[place].parent));
             let user = outwards.take_while(|&place| place != 0).find(|&place| !self.places[place].space().is_kernel());
             let (kind, peer) = match reason {

@@ -11,10 +11,11 @@ use perf_event_open_sys::bindings::{self as abi, perf_event_attr};
 
 use super::kernel_trackers::KernelTrackers;
 use super::probes::{Gate, GateEvents};
+use super::request::Request;
 use super::ring::{PAGE_SIZE, Rings};
 use super::sys::PerfEvent;
 use super::tracepoints::Tracepoints;
-use super::{Request, Scope, filter, synthesize};
+use super::{Scope, filter, synthesize};
 use crate::host::{Host, Pmu, Refusal};
 use crate::pt::config::Config;
 use crate::stream::wire::Layout;

@@ -8,9 +8,10 @@ use anyhow::{Result, anyhow, ensure};
 use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, fstatfs};
 
 use super::kernel::read_kernel_file;
+use super::request::Request;
 use super::sys::{self, PerfEvent};
 use super::target_files::{self, LIBRARY_DIRS, TargetFile};
-use super::{Request, Scope, synthesize};
+use super::{Scope, synthesize};
 use crate::code::{Absence, Function, Headers, Name, Object, Pattern, identify, kernel, open_regular};
 use crate::privilege::KernelFile;
 use crate::privilege::sys::path_of;

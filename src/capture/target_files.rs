@@ -5,8 +5,9 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use super::files::{Found, MappedFiles};
+use super::request::Request;
 use super::roots::Beneath;
-use super::{Request, Scope, synthesize};
+use super::{Scope, synthesize};
 use crate::code::{Headers, Library, Object, identify, open_regular};
 use crate::privilege::sys::path_of;
 use crate::privilege::{Lookup, Opened, Root};

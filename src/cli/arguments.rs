@@ -8,14 +8,16 @@ use std::time::Duration;
 use anyhow::{Result, bail, ensure};
 use clap::Args;
 
-use super::names::absence_words;
+use super::look_up::absence_words;
+use super::output::say;
 use super::remote::{self, Remote};
 use super::values::{CpuList, cpus, duration, guest_path, id, jobs, ring_size};
+use crate::capture::Request;
 use crate::code::{Absence, Pattern};
 use crate::privilege::User;
 use crate::profile::Profile;
 use crate::pt::config::Terms;
-use crate::session::{GuestPath, IfBlind, Request, Scope, Streams};
+use crate::session::{GuestPath, IfBlind, Scope, Streams};
 use crate::units::{Pid, Tid};
 
 pub const DEFAULT_RECORDING: &str = "ptscope.data";
@@ -119,7 +121,7 @@ impl Capture {
             _ => bail!("there is nothing to trace; give `-- COMMAND`, -p PID, -t TID or -a (see --help)"),
         };
         if self.software {
-            super::say(
+            say(
                 "--software single-steps the command, so it runs some 100,000 times slower: tens of thousands of instructions a second",
             );
         }
@@ -184,7 +186,7 @@ impl Under {
         for pattern in self.under.iter().cloned().chain(profile.setup.under.as_deref().map(Pattern::from)).take(1) {
             if !profile.has_entered_region {
                 let absence = Absence::of(&pattern, &profile.catalog.objects());
-                super::say(format_args!("warning: nothing is left: {}", absence_words(&pattern, &absence, false)));
+                say(format_args!("warning: nothing is left: {}", absence_words(&pattern, &absence, false)));
             }
         }
     }

@@ -5,6 +5,7 @@ use std::io::Write;
 use anyhow::Result;
 use clap::Args;
 
+use super::output::stdout;
 use super::values;
 use crate::session::{Scope, check};
 use crate::units::Pid;
@@ -43,7 +44,7 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
         pids => (Scope::Processes(pids.iter().copied().map(Pid).collect()), "that process"),
     };
     let outcome = check(scope, arguments.kernel)?;
-    let mut out = super::stdout();
+    let mut out = stdout();
     let wanted = format!("{wanted}{}", if arguments.kernel { " and the kernel" } else { "" });
     let written =
         if arguments.json { write_json(&mut out, &outcome) } else { diagnosis::write(&mut out, &outcome, &wanted) };

@@ -13,7 +13,7 @@ use std::time::Duration;
 use anyhow::{Context, Result, anyhow, ensure};
 use nix::unistd::Uid;
 
-use super::say;
+use super::output::say;
 use crate::code::NamedFile;
 use crate::privilege::{Link, Rights, User};
 use crate::session::Fetcher;

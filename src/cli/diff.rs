@@ -10,7 +10,8 @@ use serde::Serialize;
 use super::arguments::{Decoding, Under};
 use super::input::{Input, Spaces};
 use super::names::{Naming, function_help};
-use super::{say, values};
+use super::output::{say, stdout};
+use super::values;
 use crate::analysis::{FunctionChange, changes};
 use crate::profile::{Report, Totals};
 use crate::session::begin_reading;
@@ -109,7 +110,7 @@ pub fn run(arguments: &Arguments) -> Result<u8> {
     let totals = Sides { old: old.totals, new: new.totals };
     let findings = Findings { version: 1, totals, functions: changes(&old, &new), warnings };
 
-    let mut out = super::stdout();
+    let mut out = stdout();
     let written = match arguments.json {
         true => write_json(&mut out, &findings),
         false => write(&mut out, &findings, [&old_target, &new_target], arguments.top),

@@ -4,7 +4,7 @@ use anyhow::Result;
 use clap::Args;
 
 use super::input::Input;
-use super::say;
+use super::output::{say, stdout};
 use crate::session::file_records;
 use crate::stream::Record;
 use crate::view::dump::Dump;
@@ -31,14 +31,14 @@ pub fn run(Arguments { stats, input }: &Arguments) -> Result<()> {
     input.begin_reading()?;
     if input.source.raw.is_some() {
         let recording = input.open()?;
-        let mut dump = Dump::new(super::stdout(), &recording.setup, *stats);
+        let mut dump = Dump::new(stdout(), &recording.setup, *stats);
         for record in recording.records(None) {
             dump.record(&record)?;
         }
         return Ok(dump.finish()?);
     }
     let (setup, file_records) = file_records(input.source.path())?;
-    let mut dump = Dump::new(super::stdout(), &setup, *stats);
+    let mut dump = Dump::new(stdout(), &setup, *stats);
     for file_record in file_records {
         match &file_record.record {
             Some(Record::Gap(gap)) if *stats => say(format_args!("gap {}", gap_line(gap))),

@@ -8,8 +8,9 @@ use clap::Args;
 use std::num::NonZeroUsize;
 
 use super::input::{Input, clock};
-use super::names::{Naming, function_help, look_up};
-use super::{quoted, say, tell_caveats};
+use super::look_up::look_up;
+use super::names::{Naming, function_help};
+use super::output::{quoted, say, stdout, tell_caveats};
 use crate::analysis::{Comparer, Meanwhile, Waiting};
 use crate::code::Pattern;
 use crate::session::Recording;
@@ -79,7 +80,7 @@ pub fn run(Arguments { function, json, naming, input }: &Arguments) -> Result<()
         add_work_of_counterpart(waiting, &recording, input.decoding.jobs(), *naming);
     }
 
-    let mut out = super::stdout();
+    let mut out = stdout();
     if *json {
         write_json(&mut out, &comparison)?;
     } else {

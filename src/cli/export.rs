@@ -8,7 +8,8 @@ use clap::{Args, ValueEnum};
 
 use super::input::{Input, Spaces, clock};
 use super::names::Naming;
-use super::{say, tell_caveats, values};
+use super::output::{say, tell_caveats};
+use super::values;
 use crate::analysis::{FileCoverage, InlinedCode, coverage, inline_stacks, line_tree};
 use crate::privilege::{User, create_file};
 use crate::profile::Profile;

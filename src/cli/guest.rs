@@ -8,10 +8,11 @@ use anyhow::{Result, ensure};
 use clap::Args;
 
 use super::arguments::DEFAULT_RECORDING;
-use super::{say, tell_caveats, values};
+use super::output::{say, tell_caveats};
+use super::values;
+use crate::capture::Request;
 use crate::privilege::User;
-use crate::session::GUEST_SIDEBAND_DIR;
-use crate::session::{Control, GuestPath, IfBlind, Request, Scope, Session, begin_reading, store_guest};
+use crate::session::{Control, GUEST_SIDEBAND_DIR, GuestPath, IfBlind, Scope, Session, begin_reading, store_guest};
 use crate::view::format::{bytes, counted, duration};
 
 /// Inside a KVM guest, record what the host needs to follow its programs; needs root, but no Intel PT

@@ -10,8 +10,9 @@ use clap::Args;
 
 use super::arguments::{DEFAULT_RECORDING, Decoding, Under};
 use super::debuginfod::Debuginfod;
+use super::output::say;
 use super::progress::Bar;
-use super::{say, values};
+use super::values;
 use crate::code::Space;
 use crate::profile::Profile;
 use crate::pt::clock::Conversion;

@@ -7,7 +7,7 @@ use std::time::Duration;
 use anyhow::{Context, Result};
 use clap::{Args, Subcommand};
 
-use super::say;
+use super::output::{say, stdout};
 use crate::privilege::User;
 use crate::session::begin_reading;
 use crate::session::kernel::{self, Saved};
@@ -49,7 +49,7 @@ pub fn run(Arguments { action, buildid_dir }: Arguments) -> Result<()> {
             .or_else(User::cache)
             .context("there is no home directory to keep the cache in; name one with --buildid-dir")
     };
-    let mut out = super::stdout();
+    let mut out = stdout();
     match action {
         Action::Save { output: Some(directory) } => {
             kernel::save_to(&directory)?;

@@ -4,10 +4,9 @@ use std::io::Write;
 use std::path::PathBuf;
 
 use anyhow::{Context, Result};
-use clap::{Args, CommandFactory};
+use clap::Args;
 use clap_complete::Shell;
 
-use super::Cli;
 use crate::privilege;
 
 /// Write the manual pages
@@ -27,21 +26,21 @@ pub struct Completions {
     shell: Shell,
 }
 
-pub fn man(arguments: &Man) -> Result<()> {
+pub fn man(arguments: &Man, command: clap::Command) -> Result<()> {
     // No input is read, so plain root can keep its capabilities.
     if privilege::User::invoking().is_some() {
         privilege::give_up()?;
     }
     let Some(directory) = &arguments.output else {
-        return Ok(clap_mangen::Man::new(Cli::command()).render(&mut std::io::stdout())?);
+        return Ok(clap_mangen::Man::new(command).render(&mut std::io::stdout())?);
     };
-    let written = std::fs::create_dir_all(directory).and_then(|()| clap_mangen::generate_to(Cli::command(), directory));
+    let written = std::fs::create_dir_all(directory).and_then(|()| clap_mangen::generate_to(command, directory));
     written.with_context(|| format!("cannot write to {} (choose another place with -o DIR)", directory.display()))
 }
 
-pub fn completions(arguments: &Completions) -> Result<()> {
+pub fn completions(arguments: &Completions, mut command: clap::Command) -> Result<()> {
     // The generator panics if it cannot write.
     let mut script = Vec::new();
-    clap_complete::generate(arguments.shell, &mut Cli::command(), "ptscope", &mut script);
+    clap_complete::generate(arguments.shell, &mut command, "ptscope", &mut script);
     Ok(std::io::stdout().write_all(&script)?)
 }

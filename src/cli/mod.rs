@@ -12,8 +12,10 @@ mod guest;
 mod input;
 mod kcore;
 mod live;
+mod look_up;
 mod manual;
 mod names;
+mod output;
 mod progress;
 mod record;
 mod remote;
@@ -23,20 +25,16 @@ mod stall;
 mod trigger;
 mod values;
 
-use std::io::{self, Write};
+use std::io::{self};
 use std::process::ExitCode;
 
 use anyhow::{Result, ensure};
-use clap::{ArgAction, Parser, Subcommand};
+use clap::{ArgAction, CommandFactory, Parser, Subcommand};
 use nix::unistd::{Gid, Uid};
 
-use crate::profile::Report;
 use crate::session::{CannotRun, NoSuchFilter};
-use crate::stream::Source;
-use crate::view::{source_label, table};
+use output::{TRACING_FAILED, say};
 
-/// Keeps the statuses of `record` and `live` apart from those of the command that they run.
-const TRACING_FAILED: u8 = 125;
 const FAILED: u8 = 1;
 const BAD_USAGE: u8 = 2;
 
@@ -94,7 +92,7 @@ pub fn main() -> ExitCode {
         Err(error) => {
             say(format_args!("{error:#}"));
             if let Some(NoSuchFilter { pattern, absence }) = error.downcast_ref() {
-                say(names::absence_words(pattern, absence, false));
+                say(look_up::absence_words(pattern, absence, false));
                 say(format_args!("for a function in another library, write {}@LIBRARY", pattern.text));
             }
             let failure = if is_tracing { TRACING_FAILED } else { FAILED };
@@ -130,43 +128,12 @@ fn run(command: Command) -> Result<u8> {
         Command::Guest(arguments) => guest::record(arguments),
         Command::Store(arguments) => guest::store(&arguments).map(|()| 0),
         Command::Kcore(arguments) => kcore::run(arguments).map(|()| 0),
-        Command::Man(arguments) => manual::man(&arguments).map(|()| 0),
-        Command::Completions(arguments) => manual::completions(&arguments).map(|()| 0),
+        Command::Man(arguments) => manual::man(&arguments, Cli::command()).map(|()| 0),
+        Command::Completions(arguments) => manual::completions(&arguments, Cli::command()).map(|()| 0),
     }
 }
 
 /// A reader such as `head` has had enough, which is no failure.
 fn is_closed_pipe(error: &anyhow::Error) -> bool {
     error.downcast_ref::<io::Error>().is_some_and(|error| error.kind() == io::ErrorKind::BrokenPipe)
-}
-
-/// A message for the user. Unlike `eprintln!`, it does not panic when nobody is there to read it.
-fn say(message: impl std::fmt::Display) {
-    // In one write, since a traced command shares the stream.
-    let _ = io::stderr().write_all(format!("ptscope: {message}\n").as_bytes());
-}
-
-/// `text` as one word of a command that is suggested.
-fn quoted(text: &str) -> String {
-    shlex::try_quote(text).map_or(text.into(), Into::into)
-}
-
-fn stdout() -> io::BufWriter<io::StdoutLock<'static>> {
-    io::BufWriter::with_capacity(1 << 16, io::stdout().lock())
-}
-
-/// For output whose format has no place for them.
-fn tell_caveats(report: &Report) {
-    let Report { source, gaps, warnings, totals, .. } = report;
-    table::doubt_lines(report).iter().for_each(say);
-    if *source == Source::Software {
-        say(format_args!("source: {}", source_label(*source)));
-    }
-    for warning in warnings {
-        say(format_args!("warning: {warning}"));
-    }
-    if !gaps.is_empty() {
-        say("the trace has gaps:");
-        let _ = table::write_gaps(&mut io::stderr(), gaps, totals.target_ns);
-    }
 }

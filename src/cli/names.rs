@@ -1,11 +1,9 @@
-//! What commands say of a FUNCTION that the user has named, and how they show names.
+//! How commands show names.
 
-use anyhow::{Result, bail};
 use clap::Args;
 
 use super::input::Input;
 use crate::analysis::{Inliner, busy_object_without_lines, inlined_report};
-use crate::code::{Absence, Pattern};
 use crate::profile::{Profile, Report};
 use crate::session::Recording;
 use crate::stacks::{Detail, Observer};
@@ -68,49 +66,4 @@ impl Naming {
             report.use_full_names();
         }
     }
-}
-
-/// `is_whole` says whether all that ran was seen, so that a function which was not seen did not run.
-pub fn absence_words(pattern: &Pattern, absence: &Absence, is_whole: bool) -> String {
-    let name = &pattern.text;
-    match absence {
-        Absence::NotRun { object } if is_whole => format!("{name} is in {object}, and was never called"),
-        Absence::NotRun { object } => {
-            format!("{name} is in {object}, and did not run in the part that was decoded; it may have in the rest")
-        }
-        Absence::Inlined { object, has_own_code } => {
-            let how =
-                if *has_own_code { "is inlined, and its one separate copy did not run" } else { "is only inlined" };
-            format!(
-                "{name} in {object} {how}, so no call of it can be seen; name a function that uses it, \
-                 or build it with noinline; `ptscope report --inline` counts its instructions"
-            )
-        }
-        Absence::NoSymbol { nearest, without_debug_info } => {
-            let hint = match &nearest[..] {
-                [] => "`ptscope report` lists the functions that ran".into(),
-                _ => format!("did you mean {}?", nearest.join(" or ")),
-            };
-            let doubt = without_debug_info
-                .as_ref()
-                .filter(|_| nearest.is_empty())
-                .map(|object| format!(" (it may be stripped or inlined, since {object} has no debug information)"));
-            format!("no such symbol: {name}{}; {hint}", doubt.unwrap_or_default())
-        }
-    }
-}
-
-/// Fails unless `pattern` names a function that ran. Returns what the user should know of those that it names.
-pub fn look_up(pattern: &Pattern, profile: &mut Profile, report: &Report) -> Result<Vec<String>> {
-    const MAX_NOTES: usize = 10;
-    let functions = profile.functions_named(pattern);
-    if functions.is_empty() {
-        let absence = Absence::of(pattern, &profile.catalog.objects());
-        bail!(absence_words(pattern, &absence, report.gaps.is_empty() && profile.is_unlimited()));
-    }
-    let mut notes: Vec<String> = functions.into_iter().filter_map(|id| profile.catalog.function(id).note()).collect();
-    notes.sort();
-    notes.dedup();
-    notes.truncate(MAX_NOTES);
-    Ok(notes)
 }

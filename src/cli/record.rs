@@ -8,10 +8,12 @@ use clap::Args;
 
 use super::arguments::{Capture, DEFAULT_RECORDING, Decoding, Target, Under};
 use super::input::Input;
+use super::output::{TRACING_FAILED, say, tell_caveats};
 use super::stall::exit_if_stuck;
 use super::trigger::{tell_hit, tell_news, tell_watched};
-use super::{TRACING_FAILED, say, tell_caveats, values};
-use crate::session::{Condition, Control, Ending, Finished, Request, Session, Streams, Trigger};
+use super::values;
+use crate::capture::Request;
+use crate::session::{Condition, Control, Ending, Finished, Session, Streams, Trigger};
 use crate::stacks::Detail;
 use crate::stream::FatalSignal;
 use crate::view::crash;

@@ -9,7 +9,7 @@ use std::sync::atomic::{AtomicBool, Ordering};
 
 use anyhow::{Context, Result};
 
-use super::say;
+use super::output::say;
 use crate::privilege::sys::path_of;
 use crate::session::{Command, Control, duplicate_descriptor};
 use crate::stream::printable;

@@ -8,7 +8,9 @@ use clap::{Args, ValueEnum};
 use serde::Serialize;
 
 use super::input::{Input, Spaces, clock};
-use super::names::{Naming, function_help, look_up};
+use super::look_up::look_up;
+use super::names::{Naming, function_help};
+use super::output::stdout;
 use crate::analysis::{
     Annotation, Latencies, Latency, LineTotals, Relative, annotations, inline_stacks, lines, mostly_inlined, relatives,
 };
@@ -212,7 +214,7 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     };
     // Freeing a large profile piece by piece takes longer than printing it.
     std::mem::forget(profile);
-    let mut out = super::stdout();
+    let mut out = stdout();
     if arguments.json { write_json(&mut out, &findings) } else { write(&mut out, &title, &findings, &arguments) }?;
     Ok(out.flush()?)
 }

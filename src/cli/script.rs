@@ -4,8 +4,9 @@ use anyhow::Result;
 use clap::{Args, ValueEnum};
 
 use super::input::{Input, Spaces, clock};
+use super::output::{say, stdout, tell_caveats};
 use super::progress::Bar;
-use super::{tell_caveats, values};
+use super::values;
 use crate::profile::Report;
 use crate::stacks::{Detail, Selection};
 use crate::units::Nanos;
@@ -94,7 +95,7 @@ pub fn run(Arguments { show, with_source, depth, min_duration, spaces, mut input
         Show::Ptwrite => Some(listing::Show::Writes),
     };
     let outcome = if let Some(show) = flow {
-        let mut listing = Listing::new(super::stdout(), show, clock);
+        let mut listing = Listing::new(stdout(), show, clock);
         listing.spaces = input.spaces;
         let listed = recording.list(input.decoding.jobs(), &mut listing);
         if !show.has_remarks() {
@@ -103,7 +104,7 @@ pub fn run(Arguments { show, with_source, depth, min_duration, spaces, mut input
         }
         listing.finish()?
     } else {
-        let mut calls = Calls::new(super::stdout(), clock, recording.setup.resolution());
+        let mut calls = Calls::new(stdout(), clock, recording.setup.resolution());
         let limits = Limits { depth, min_duration: min_duration.zip(clock), spaces: input.spaces.clone() };
         let mut profile =
             recording.decode(input.decoding.jobs(), Detail::ALL_CALLS, &mut Sieve::new(limits, &mut calls));
@@ -113,7 +114,7 @@ pub fn run(Arguments { show, with_source, depth, min_duration, spaces, mut input
     };
     drop(bar);
     if outcome == Listed::Nothing {
-        super::say(why_nothing(&selection, min_duration));
+        say(why_nothing(&selection, min_duration));
     }
     tell_caveats(&caveats);
     Ok(())

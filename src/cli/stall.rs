@@ -6,7 +6,7 @@ use std::time::Duration;
 
 use nix::poll::{PollFd, PollFlags, poll};
 
-use super::say;
+use super::output::say;
 use crate::session::Control;
 
 /// For how long, after a signal, a reader may leave the output full before the rest is dropped.

@@ -4,8 +4,8 @@ use std::path::PathBuf;
 
 use anyhow::Result;
 
-use super::names::absence_words;
-use super::{quoted, say};
+use super::look_up::absence_words;
+use super::output::{quoted, say};
 use crate::analysis::Percentiles;
 use crate::code::{Absence, Pattern};
 use crate::session::{Hit, Length, News, Seen, Unwatched, Watched, Written};

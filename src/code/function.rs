@@ -1,8 +1,9 @@
 //! A function as people know it.
 
-use super::name::{Language, Name};
+use super::name::Name;
 use super::place::Space;
 use super::role::Role;
+use super::spelling::Language;
 use crate::stream::{BuildId, Fidelity};
 use crate::units::ObjectAddress;
 

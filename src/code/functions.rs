@@ -11,10 +11,10 @@ use super::elf::{Extent, Headers, Symbol, SymbolTable, unpack};
 use super::function::Alias;
 use super::go_symbols;
 use super::identify::memory_file;
-use super::name::{Language, Name};
+use super::name::Name;
 use super::plt::{Stub, stubs};
 use super::role::{Go, Role};
-use super::spelling::{RESOLVER_SUFFIX, STUB_SUFFIX};
+use super::spelling::{Language, RESOLVER_SUFFIX, STUB_SUFFIX};
 use crate::stream;
 use crate::units::ObjectAddress;
 

@@ -3,7 +3,7 @@
 use std::fmt::{self, Write};
 use std::sync::Arc;
 
-use super::spelling::Spelling;
+use super::spelling::{Language, Spelling};
 use crate::stream::printable;
 
 /// No name has more bytes than this.
@@ -12,16 +12,6 @@ const MAX_LENGTH: usize = 4000;
 const MAX_DEMANGLED: usize = 128 << 10;
 /// Comes before the checksum that ends an abridged name.
 const ABRIDGED: &str = "… #";
-
-/// Says how a name is built, and so how it can be shortened.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub enum Language {
-    Cpp,
-    Rust,
-    Go,
-    #[default]
-    Other,
-}
 
 /// All text is safe to print.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]

@@ -3,8 +3,8 @@
 use wildmatch::WildMatch;
 
 use super::function::Function;
-use super::name::{Language, Name};
-use super::spelling::Spelling;
+use super::name::Name;
+use super::spelling::{Language, Spelling};
 
 #[derive(Clone, Debug)]
 pub struct Pattern {

@@ -2,8 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::name::Language;
-use super::spelling::Spelling;
+use super::spelling::{Language, Spelling};
 
 /// The short form of each of `names`, in their order. Equal names get the same.
 pub fn short_names<'a>(names: impl Iterator<Item = (&'a str, Language)> + Clone) -> Vec<String> {

@@ -1,7 +1,5 @@
 //! Spells a demangled name with more or less of its detail.
 
-use super::name::Language;
-
 /// After the name of the function that an IFUNC's resolver chooses.
 pub const RESOLVER_SUFFIX: &str = " [resolver]";
 pub const STUB_SUFFIX: &str = "@plt";
@@ -233,6 +231,16 @@ fn parts(text: &str) -> Vec<Part<'_>> {
         None => (start < text.len()).then(|| Part::Text(&text[start..])),
     });
     parts
+}
+
+/// Says how a name is built, and so how it can be shortened.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub enum Language {
+    Cpp,
+    Rust,
+    Go,
+    #[default]
+    Other,
 }
 
 #[cfg(test)]

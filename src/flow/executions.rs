@@ -3,11 +3,9 @@
 //! The fast path counts its steps, and the walker its blocks. Both are fixed paths, so they are expanded only at the
 //! end, or before a decoder forgets them.
 
-use std::ops::AddAssign;
-
 use rustc_hash::FxHashMap;
 
-use super::blocks::{BlockId, Blocks};
+use super::blocks::{BlockCounts, BlockId, Blocks, Times};
 use crate::code::Place;
 use crate::x86::Mode;
 
@@ -18,21 +16,6 @@ pub struct Stretch {
     pub bytes: Box<[u8]>,
     pub mode: Mode,
     pub instructions: u8,
-}
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Times {
-    pub ran: u64,
-    /// How often the conditional branch at the end was taken.
-    pub taken: u64,
-}
-
-impl AddAssign for Times {
-    #[inline]
-    fn add_assign(&mut self, more: Times) {
-        self.ran += more.ran;
-        self.taken += more.taken;
-    }
 }
 
 /// Stretches may overlap, since the flow can enter and leave straight-line code anywhere.
@@ -54,30 +37,7 @@ impl Executions {
     }
 }
 
-/// The counts of one decoder's blocks.
-#[derive(Debug, Default)]
-pub(super) struct BlockCounts {
-    /// By block.
-    whole: Vec<Times>,
-    /// For the first bytes of a block, by their length and how many instructions they are.
-    parts: FxHashMap<(BlockId, usize, u8), u64>,
-}
-
 impl BlockCounts {
-    #[inline]
-    pub fn add(&mut self, id: BlockId, times: Times) {
-        let index = id.0 as usize;
-        if self.whole.len() <= index {
-            self.whole.resize(index + 1, Times::default());
-        }
-        self.whole[index] += times;
-    }
-
-    /// An event struck after the first `length` bytes of `id`, which are so many `instructions`.
-    pub fn add_part(&mut self, id: BlockId, length: usize, instructions: u8) {
-        *self.parts.entry((id, length, instructions)).or_default() += 1;
-    }
-
     /// The code of the counted `blocks` must not have been let go.
     pub fn into_executions(self, blocks: &Blocks) -> Executions {
         let stretch = |id: BlockId, length: usize, instructions: u8| Stretch {

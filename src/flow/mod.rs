@@ -20,8 +20,8 @@ mod walk;
 
 use std::sync::Arc;
 
-pub use blocks::Blocks;
-pub use executions::{Executions, Stretch, Times};
+pub use blocks::{Blocks, Times};
+pub use executions::{Executions, Stretch};
 pub use functions::{MetFunction, MetFunctions};
 pub use loss::{Loss, Outage};
 pub use piece::{Breaks, GuestSpan, Piece, PieceNumber, Rules, ThreadSpan};
@@ -36,8 +36,7 @@ pub use walk::Walk;
 
 use crate::code::Pattern;
 use crate::pt::scan::Engine;
-use blocks::Renewal;
-use executions::BlockCounts;
+use blocks::{BlockCounts, Renewal};
 use fast::FastPath;
 
 /// Decodes whole pieces on the fast path, and keeps what it learns about their code.

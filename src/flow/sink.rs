@@ -293,3 +293,15 @@ pub(super) struct Discard;
 impl Sink for Discard {
     const REPORTS: bool = false;
 }
+
+impl Tag {
+    /// Tells `sink` of a transfer, as the walker would.
+    #[inline]
+    pub fn tell(self, functions: &MetFunctions, sink: &mut (impl Sink + ?Sized)) {
+        match self.depth_change() {
+            1 => sink.call(functions[self.function()]),
+            0 => sink.tail(functions[self.function()], self.tail_call()),
+            _ => sink.back(),
+        }
+    }
+}

@@ -1,7 +1,6 @@
 //! What a stretch of code ends in, packed so that the hot loops can act on it without branching.
 
-use super::functions::{FunctionNumber, MetFunctions};
-use super::sink::Sink;
+use super::functions::FunctionNumber;
 use super::tail_call::TailCall;
 
 /// A function's number beneath eight flags. The fast path finds one in each step, and hands it on to the sink in a transfer.
@@ -79,16 +78,6 @@ impl Tag {
     #[inline]
     pub fn function(self) -> FunctionNumber {
         FunctionNumber(self.0 & FUNCTION)
-    }
-
-    /// Tells `sink` of a transfer, as the walker would.
-    #[inline]
-    pub fn tell(self, functions: &MetFunctions, sink: &mut (impl Sink + ?Sized)) {
-        match self.depth_change() {
-            1 => sink.call(functions[self.function()]),
-            0 => sink.tail(functions[self.function()], self.tail_call()),
-            _ => sink.back(),
-        }
     }
 
     /// Which kind it is, if it is a tail call.

@@ -2,14 +2,13 @@
 
 use super::index::Index;
 use super::picker::{Earlier, Picker};
+use super::read::Records;
 use super::sequence;
 use super::sequence::{Grain, Sequenced, Skipper};
 use crate::code::Library;
 use crate::profile::{Hindsight, RegionMap, Starts};
 use crate::stacks::Selection;
 use crate::stream::{Record, Setup};
-
-pub type Records<'a> = Box<dyn Iterator<Item = Record> + Send + 'a>;
 
 pub enum Feed<'a> {
     Records { records: Records<'a>, library: Library, callers: CallersFrom<'a> },

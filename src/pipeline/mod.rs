@@ -9,6 +9,7 @@ mod epoch;
 mod feed;
 mod handoff;
 mod index;
+mod indexing;
 mod listing;
 mod merge;
 mod order;
@@ -19,17 +20,17 @@ mod read;
 mod sequence;
 #[cfg(test)]
 mod tests;
+mod traces;
 mod unmerged;
 mod workers;
 
-pub use feed::Feed;
-pub use feed::{CallersFrom, Records};
+pub use feed::{CallersFrom, Feed};
 pub use handoff::Handoff;
 pub use index::Index;
 pub use listing::{Listed, Listener, Names, list};
 pub use order::SidebandOrder;
 pub use processes::Processes;
 pub use profiling::{Audience, Cadence, Options, profile};
-pub use read::{MAX_READ_AHEAD, read_ahead};
+pub use read::{MAX_READ_AHEAD, Records, read_ahead};
 pub use sequence::Grain;
 pub use workers::{Pace, Workers};

@@ -41,3 +41,5 @@ fn next_batch(records: &mut impl Iterator<Item = Record>) -> Option<(Vec<Record>
     }
     (!batch.is_empty()).then_some((batch, bytes))
 }
+
+pub type Records<'a> = Box<dyn Iterator<Item = Record> + Send + 'a>;

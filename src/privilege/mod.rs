@@ -28,9 +28,7 @@ pub use files::{
     read_kernel_directories, read_vmx_misc, remove_directory, rename, symlink_metadata,
 };
 pub use link::{Link, Reply};
-pub use request::{
-    Device, Handle, KernelDirectories, KernelFile, Lookup, Probe, ProcEntry, Request, RingSizes, Tracepoint,
-};
+pub use request::{Device, Handle, KernelDirectories, KernelFile, Lookup, Probe, ProcEntry, Request, Tracepoint};
 pub use rights::Rights;
 pub use root::{Opened, Root};
 pub use user::{User, give_up, is_privileged};

@@ -5,7 +5,7 @@ use std::path::PathBuf;
 
 use serde::{Deserialize, Serialize};
 
-use super::sys::AttrWords;
+use super::sys::{AttrWords, RingSizes};
 use crate::units::{Address, Cpu, FileOffset, Pid, Tid};
 
 /// The reply is a descriptor, unless a variant says otherwise.
@@ -59,15 +59,6 @@ pub enum Request {
 /// Names something that the broker keeps.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize, Deserialize)]
 pub struct Handle(pub(super) u64);
-
-/// In bytes. Both sizes are powers of two, and a page or more.
-#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
-pub struct RingSizes {
-    pub data: usize,
-    pub aux: Option<usize>,
-    /// Whether the AUX ring is in overwrite mode.
-    pub overwrites: bool,
-}
 
 #[derive(Clone, Copy, Debug, Serialize, Deserialize)]
 pub enum Probe {

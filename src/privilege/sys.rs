@@ -14,7 +14,6 @@ use nix::unistd::{ForkResult, getppid};
 use perf_event_open_sys::bindings::{self as abi, perf_event_attr, perf_event_mmap_page};
 use serde::{Deserialize, Serialize};
 
-use super::request::RingSizes;
 use crate::units::{Cpu, Pid, Tid};
 
 pub const PAGE_SIZE: usize = 4096;
@@ -171,4 +170,13 @@ pub fn resume(tid: Tid, how: Resume, signal: libc::c_int) -> nix::Result<()> {
         Resume::Detach => logged(format_args!("ptrace DETACH thread={tid} signal={signal}"), outcome),
         Resume::Step | Resume::Continue | Resume::SystemCall | Resume::Listen => outcome,
     }
+}
+
+/// In bytes. Both sizes are powers of two, and a page or more.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct RingSizes {
+    pub data: usize,
+    pub aux: Option<usize>,
+    /// Whether the AUX ring is in overwrite mode.
+    pub overwrites: bool,
 }

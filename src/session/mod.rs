@@ -16,8 +16,8 @@ mod tracing;
 mod trigger;
 
 pub use crate::capture::{
-    CannotRun, Command, Condition, Control, Ending, IfBlind, News, NoSuchFilter, Request, Scope, Streams, Trigger,
-    Unwatched, duplicate_descriptor,
+    CannotRun, Command, Condition, Control, Ending, IfBlind, News, NoSuchFilter, Scope, Streams, Trigger, Unwatched,
+    duplicate_descriptor,
 };
 pub use crate::recording::raw::Supplied;
 pub use crate::recording::{Fetcher, GUEST_SIDEBAND_DIR, Places, RECORDING_PARTS, Written};

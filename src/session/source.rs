@@ -11,11 +11,9 @@ use super::guests::{GuestPath, Guests};
 use crate::pipeline::Records;
 use crate::privilege;
 use crate::privilege::User;
-use crate::recording::InputFile;
 use crate::recording::raw::{self, Supplied};
-use crate::recording::{Places, Progress, Reader, open_input};
-use crate::stream::Cause;
-use crate::stream::{Gap, Record, Setup};
+use crate::recording::{InputFile, Places, Progress, Reader, open_input};
+use crate::stream::{Cause, Gap, Record, Setup};
 use crate::units::Tsc;
 
 /// Begins a pass. Trace that lies outside the time, if one is given, may be left out.

@@ -2,7 +2,7 @@
 
 use serde::{Deserialize, Serialize};
 
-use super::{Record, Whose};
+use super::Whose;
 use crate::units::{Cpu, Nanos, Pid, Thread, Tid, Tsc};
 
 /// What a recorder has found out about its machine. Times are on that machine's perf clock.
@@ -137,18 +137,6 @@ impl Tid {
 impl Thread {
     pub(crate) fn own(self) -> Thread {
         Thread { pid: self.pid.own(), tid: self.tid.own() }
-    }
-}
-
-impl Record {
-    /// Whether it has come from a guest's side-band.
-    pub fn is_of_guest(&self) -> bool {
-        match self {
-            Record::Sideband(sideband) => sideband.thread.pid.vm().is_some(),
-            Record::RuntimeCode(code) => code.pid.vm().is_some(),
-            Record::Kernel(Whose::Guest(Some(pid)), _) => pid.vm().is_some(),
-            _ => false,
-        }
     }
 }
 

@@ -2,7 +2,8 @@
 
 use std::path::PathBuf;
 
-use super::code::{BuildId, Code, Unavailable};
+use super::build_id::BuildId;
+use super::code::{Code, Unavailable};
 use crate::units::{Address, FileOffset, Thread};
 
 /// An executable mapping. It replaces whatever it overlaps; nothing reports an unmapping.

@@ -1,12 +1,9 @@
 //! Code that is in no executable file: the kernel's, a JIT compiler's, or whatever was copied from memory.
 
-use std::path::PathBuf;
-use std::sync::Arc;
-
 use serde::{Deserialize, Serialize};
 
-use super::{BuildId, Code, Content, Identity, Map, Unavailable};
-use crate::units::{Address, FileOffset, Nanos, ObjectAddress, Pid, Thread};
+use super::BuildId;
+use crate::units::{Address, FileOffset, ObjectAddress, Pid};
 
 /// How far bytes can be trusted to be those that ran.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -84,69 +81,6 @@ impl Memory {
     /// The bytes of one function called `name`.
     pub fn named(bytes: Vec<u8>, name: String) -> Memory {
         Memory { symbols: vec![Symbol { offset: FileOffset(0), size: 0, name }], ..Memory::of(bytes) }
-    }
-}
-
-impl Code {
-    /// Its build-id is the hash of its path, its bytes and its symbols.
-    pub fn of_memory(path: PathBuf, memory: Memory) -> Code {
-        let mut hash = sha1_smol::Sha1::from(path.as_os_str().as_encoded_bytes());
-        for part in &memory.parts {
-            hash.update(&part.owner.as_ref().map_or(0, |owner| owner.address.0).to_le_bytes());
-            hash.update(&part.bytes);
-        }
-        for symbol in &memory.symbols {
-            hash.update(&symbol.offset.0.to_le_bytes());
-            hash.update(symbol.name.as_bytes());
-        }
-        Code {
-            id: BuildId::of_digest(hash.digest().bytes()),
-            path: path.into(),
-            content: Content::Memory(Arc::new(memory)),
-        }
-    }
-
-    /// The same code under another build-id, so that patches to one load of it do not apply to another.
-    fn made_unique(self, salt: u64) -> Code {
-        let mut hash = sha1_smol::Sha1::from(self.id.as_bytes());
-        hash.update(&salt.to_le_bytes());
-        Code { id: BuildId::of_digest(hash.digest().bytes()), ..self }
-    }
-}
-
-/// Code that was made or loaded while tracing. It may have run before it was copied, so it is valid from `since`,
-/// wherever it comes in the stream.
-#[derive(Clone, Debug)]
-pub struct RuntimeCode {
-    pub since: Nanos,
-    /// Ignored for the kernel's addresses.
-    pub pid: Pid,
-    pub start: Address,
-    pub length: u64,
-    pub path: PathBuf,
-    /// `None` where it is only known that what was there before has gone.
-    pub code: Option<Code>,
-}
-
-impl RuntimeCode {
-    pub fn of(since: Nanos, pid: Pid, start: Address, path: PathBuf, memory: Memory) -> RuntimeCode {
-        let length = memory.parts.last().map_or(0, |part| part.offset.0 + part.bytes.len() as u64);
-        let code = Code::of_memory(path.clone(), memory);
-        RuntimeCode {
-            since,
-            pid,
-            start,
-            length,
-            code: Some(if start.is_kernel() { code.made_unique(since.0) } else { code }),
-            path,
-        }
-    }
-
-    pub fn map(&self) -> Map {
-        let mut map = Map::new(Thread::leader(self.pid), self.start, self.length, Identity::UNKNOWN, self.path.clone());
-        map.is_runtime_code = true;
-        map.set_code(self.code.clone().ok_or(Unavailable::NotFound));
-        map
     }
 }
 

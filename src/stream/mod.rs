@@ -1,5 +1,6 @@
 //! The records that every source yields and everything downstream consumes.
 
+mod build_id;
 pub mod bytes;
 mod code;
 mod gap;
@@ -7,6 +8,7 @@ mod guest;
 mod map;
 mod memory;
 mod probed;
+mod runtime_code;
 mod setup;
 mod task_event;
 mod text;
@@ -15,14 +17,14 @@ pub mod wire;
 
 use std::sync::Arc;
 
-pub use code::{BuildId, Code, CodeFile, Content, ElfFiles, FileVersion, Resolver, Unavailable};
+pub use build_id::BuildId;
+pub use code::{Code, CodeFile, Content, ElfFiles, FileVersion, Resolver, Unavailable};
 pub use gap::{Cause, Gap, Holder};
 pub use guest::{Fact, GuestCounter, Runner, Vcpu, Vm};
 pub use map::{Identity, Map};
-pub use memory::{
-    Fidelity, KernelCopy, KernelMetadata, Memory, ModuleSection, Owner, Part, Patchable, RuntimeCode, Symbol, Whose,
-};
+pub use memory::{Fidelity, KernelCopy, KernelMetadata, Memory, ModuleSection, Owner, Part, Patchable, Symbol, Whose};
 pub use probed::{ProbeSample, ProbedCall};
+pub use runtime_code::RuntimeCode;
 pub use setup::{Setup, Source, Switches};
 pub use task_event::{FatalSignal, TaskEvent};
 pub use text::{printable, printable_path};
@@ -245,5 +247,17 @@ impl Aux {
 
     pub fn has(self, flag: u64) -> bool {
         self.flags & flag != 0
+    }
+}
+
+impl Record {
+    /// Whether it has come from a guest's side-band.
+    pub fn is_of_guest(&self) -> bool {
+        match self {
+            Record::Sideband(sideband) => sideband.thread.pid.vm().is_some(),
+            Record::RuntimeCode(code) => code.pid.vm().is_some(),
+            Record::Kernel(Whose::Guest(Some(pid)), _) => pid.vm().is_some(),
+            _ => false,
+        }
     }
 }

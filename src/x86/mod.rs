@@ -1,5 +1,6 @@
 //! What an instruction does to the flow of control.
 
+mod class;
 mod faults;
 mod format;
 mod lengths;
@@ -7,12 +8,13 @@ mod stack;
 
 use iced_x86::{Code, Decoder, DecoderError, DecoderOptions, FlowControl, Instruction, Mnemonic, Register};
 
+pub use class::Class;
 pub use faults::{Fault, can_raise};
 pub use format::Disassembler;
-use lengths::Newer;
 pub use stack::{INLINE_TRAP, StackTop, StackUse, ends_inline_retpoline, replaces_return_address};
 
 use crate::units::Address;
+use lengths::Newer;
 
 /// The width of the code segment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
@@ -30,40 +32,6 @@ impl Mode {
             Mode::Bits32 => 32,
             Mode::Bits64 => 64,
         }
-    }
-}
-
-/// How an instruction passes on control, in the distinctions that a trace makes.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Class {
-    /// Goes on to the next instruction.
-    Plain,
-    Conditional,
-    Jump,
-    Call,
-    /// A direct call to the next instruction. It reads the instruction pointer and never returns.
-    CallNext,
-    /// A direct call that is never returned from, made only to steer the processor's speculation.
-    CallOver,
-    IndirectJump,
-    IndirectCall,
-    Return,
-    /// A far jump, call or return.
-    Far,
-    /// A system call or a software interrupt.
-    SystemCall,
-    /// The way back from a system call or an interrupt.
-    SystemReturn,
-    VmEntry,
-    /// A write to CR3. It goes on to the next instruction, perhaps in another address space.
-    PageSwitch,
-}
-
-impl Class {
-    /// Whether it always produces a TIP. A return does not count, since it may be compressed to a TNT bit.
-    pub fn is_indirect(self) -> bool {
-        use Class::*;
-        matches!(self, IndirectJump | IndirectCall | Far | SystemCall | SystemReturn | VmEntry)
     }
 }
 

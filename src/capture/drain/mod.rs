@@ -28,15 +28,16 @@ use super::control::{Command, Commands, Control};
 use super::events::{CpuEvents, PerfEvents};
 use super::pool::Pool;
 use super::probes::{Helper, Unwatched};
+use super::request::Request;
 use super::supervise::{Ending, Supervisor};
 use super::sys::PerfEvent;
 use super::vmx::VmxWatch;
-use super::{Batch, Batches, Request, Scope, batches, guest, synthesize};
+use super::{Batch, Batches, Scope, batches, guest, synthesize};
 use crate::stream::{Fact, Record, Setup, Sideband, SidebandKind, TaskEvent};
 use crate::units::{Nanos, Pid, Thread};
 use cpu::CpuDrain;
 use hotplug::Hotplug;
-use outbox::Outbox;
+use outbox::{Outbox, WAITING_SLEEP};
 use rounds::{Drain, End};
 use totals::children_user_time;
 use trackers::{Trackers, wait};
@@ -47,9 +48,6 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(20);
 
 /// The same after a full ring. A thread that comes back to the CPU sooner than this may find its event off.
 const CLOSE_WATCH_SLEEP: Duration = Duration::from_millis(2);
-
-/// The same while a trigger waits.
-const WAITING_SLEEP: Duration = Duration::from_millis(50);
 
 /// In bytes a second. A trigger looks at its rings often enough for a core that writes this fast.
 const FASTEST_RING: f64 = 400e6;

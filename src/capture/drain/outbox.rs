@@ -1,8 +1,8 @@
 //! Hands on what the passes find: to the collector, and to the thread that sets probes.
 
+use std::time::Duration;
 use std::time::Instant;
 
-use super::WAITING_SLEEP;
 use super::rounds::Drain;
 use crate::capture::batches::{Batch, Batches};
 use crate::capture::control::Control;
@@ -70,3 +70,6 @@ impl<'a> Outbox<'a> {
         }
     }
 }
+
+/// The same while a trigger waits.
+pub(super) const WAITING_SLEEP: Duration = Duration::from_millis(50);

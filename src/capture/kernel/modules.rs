@@ -8,13 +8,12 @@ use std::path::{Path, PathBuf};
 
 use rustc_hash::FxHashMap;
 
-use super::{Core, PAGE, build_id};
+use super::core::{Core, PAGE, build_id};
 use crate::code::module::ModuleFile;
 use crate::code::open_regular;
 use crate::privilege::{KernelDirectories, Lookup, Root, read_kernel_directories};
-use crate::stream::Unavailable;
 use crate::stream::bytes::Fields;
-use crate::stream::{BuildId, ModuleSection, Patchable, Symbol};
+use crate::stream::{BuildId, ModuleSection, Patchable, Symbol, Unavailable};
 use crate::units::{Address, FileOffset};
 
 /// Whether a section is freed once the module has started.

@@ -7,7 +7,7 @@ use std::collections::{BTreeMap, BTreeSet};
 use std::ops::Range;
 use std::time::{Duration, Instant};
 
-use super::{Core, PAGE};
+use super::core::{Core, PAGE};
 use crate::pt::clock::{Clock, Rates};
 use crate::pt::scan::{Dialect, Engine, PsbPeriod, Scanner, TraceEvent};
 use crate::stream::{Chunk, Joint, Map, Memory, Record, Ring, RuntimeCode};

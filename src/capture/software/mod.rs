@@ -15,9 +15,12 @@ use anyhow::Result;
 use nix::errno::Errno;
 use nix::sys::ptrace;
 
+pub use tracer::Tracer;
+
+use super::request::Request;
 use super::supervise::{Ending, Supervisor};
 use super::sys::wait;
-use super::{Batches, Request, synthesize};
+use super::{Batches, synthesize};
 use crate::privilege::sys::{Resume, logged, resume};
 use crate::pt::clock::Conversion;
 use crate::pt::config::Config;
@@ -27,7 +30,6 @@ use crate::units::{Pid, Thread, Tid};
 use cpu::SoftwareCpu;
 use pin::{Home, Pin};
 use tracee::{Cause, Next, nix_pid};
-pub use tracer::Tracer;
 
 /// How many steps a thread takes before the next has its turn.
 const QUANTUM: u32 = 2000;

@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::io::{self, IsTerminal, Write};
+use std::num::NonZeroUsize;
 use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 use std::sync::Arc;
@@ -12,8 +13,9 @@ use crossbeam::channel::{Receiver, Sender, TryRecvError, unbounded};
 
 use super::details::{DETAIL_BYTES, Inspection};
 use super::feed::Focus;
-use super::{Display, FRAME_FUNCTIONS};
-use crate::cli::{say, stdout};
+use crate::capture::Control;
+use crate::cli::names::Naming;
+use crate::cli::output::{say, stdout};
 use crate::code::Pattern;
 use crate::session::{History, Streams};
 use crate::stream::{Setup, printable};
@@ -209,4 +211,27 @@ impl Console<'_> {
             }
         }
     }
+}
+
+/// How many functions a plain frame and the closing table show.
+pub(super) const FRAME_FUNCTIONS: usize = 20;
+
+/// Shows intervals as they come.
+pub(super) struct Display {
+    pub(super) mode: Mode,
+    pub(super) interval: Duration,
+    pub(super) control: Control,
+    pub(super) jobs: NonZeroUsize,
+    pub(super) is_replay: bool,
+    pub(super) naming: Naming,
+    /// That of a replay. A capture's is in its setup.
+    pub(super) under: Option<Pattern>,
+    pub(super) held_output: Option<HeldOutput>,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(super) enum Mode {
+    Json,
+    Frames,
+    Screen,
 }

@@ -5,7 +5,6 @@ mod details;
 mod feed;
 
 use std::io::{self, IsTerminal, Write};
-use std::num::NonZeroUsize;
 use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::time::Duration;
@@ -17,10 +16,10 @@ use crossbeam::channel::Receiver;
 use super::arguments::{Capture, Decoding, Target, Under};
 use super::input::{Source, Spaces};
 use super::names::Naming;
+use super::output::{TRACING_FAILED, say, stdout};
 use super::record::{exit_code, tell_ending, tell_start};
 use super::stall::exit_if_stuck;
-use super::{TRACING_FAILED, say, values};
-use crate::code::Pattern;
+use super::values;
 use crate::profile::{IntervalObserver, Report};
 use crate::session::{Control, Finished, History, Session, Streams, Watching, listen_to_signals, replay_lookahead};
 use crate::stacks::Selection;
@@ -28,11 +27,9 @@ use crate::stage;
 use crate::stream::Setup;
 use crate::view::screen::Interval;
 use crate::view::{table, write_json};
-use console::{Console, HeldOutput};
+use console::{Console, Display, FRAME_FUNCTIONS, HeldOutput, Mode};
 use feed::{Feed, Focus};
 
-/// How many functions a plain frame and the closing table show.
-const FRAME_FUNCTIONS: usize = 20;
 /// How much of the stream the screen can save or look into.
 const HISTORY: usize = 32 << 20;
 
@@ -81,26 +78,6 @@ pub struct Arguments {
 
     #[command(flatten)]
     decoding: Decoding,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Mode {
-    Json,
-    Frames,
-    Screen,
-}
-
-/// Shows intervals as they come.
-struct Display {
-    mode: Mode,
-    interval: Duration,
-    control: Control,
-    jobs: NonZeroUsize,
-    is_replay: bool,
-    naming: Naming,
-    /// That of a replay. A capture's is in its setup.
-    under: Option<Pattern>,
-    held_output: Option<HeldOutput>,
 }
 
 pub fn run(arguments: Arguments) -> Result<u8> {
@@ -221,7 +198,7 @@ impl Display {
     }
 
     fn print(&self, setup: &Setup, queue: &Receiver<Interval>) -> io::Result<()> {
-        let mut out = super::stdout();
+        let mut out = stdout();
         let mut shown: u64 = 0;
         for Interval { report, inlined, count, own_load, .. } in queue {
             let report = inlined.filter(|_| self.naming.inline).unwrap_or(report);

@@ -1,5 +1,6 @@
 //! Finds what a function id stands for.
 
+mod source_cache;
 mod sources;
 
 use std::collections::BTreeMap;
@@ -8,7 +9,7 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-pub use sources::Level;
+pub use source_cache::Level;
 
 use super::function::Function;
 use super::image::Image;
@@ -19,7 +20,7 @@ use super::place::{FunctionId, Place, Space};
 use crate::stream::{Patchable, printable, printable_path};
 use crate::units::{Address, FileOffset, ObjectAddress};
 use crate::x86::{self, Class, Insn, Mode, StackUse};
-use sources::Sources;
+use source_cache::Sources;
 
 /// No more of a function is searched for an instruction. Code without symbols can be one function of any size.
 const MAX_SEARCHED_BYTES: usize = 64 << 10;

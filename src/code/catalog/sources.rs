@@ -2,43 +2,15 @@
 
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
-
+use super::source_cache::{Level, Rows};
 use super::{Catalog, Located, find};
 use crate::code::function::Function;
-use crate::code::lines::{Lines, SourceFrame, SourceLine};
+use crate::code::lines::{Lines, SourceFrame};
 use crate::code::name::Name;
-use crate::code::object::ObjectId;
-use crate::code::place::{FunctionId, Place, Space, Spot};
+use crate::code::place::{FunctionId, Place, Spot};
 use crate::code::role::Role;
 use crate::units::{Address, ObjectAddress};
 use crate::x86;
-
-/// One of the functions that an instruction is part of, and where it is in that.
-#[derive(Clone, Debug, PartialEq, Eq, Hash)]
-pub struct Level {
-    pub function: FunctionId,
-    pub line: Option<SourceLine>,
-}
-
-/// Rows of instructions, each with its levels and its length.
-type Rows = Arc<[(Vec<Level>, u8)]>;
-
-#[derive(Debug, Default)]
-pub(super) struct Sources {
-    lines: FxHashMap<ObjectId, Option<Lines>>,
-    /// By the index of their ids. All copies of one name in one object are one function.
-    pub inlined: Vec<Arc<Function>>,
-    inlined_ids: FxHashMap<(ObjectId, Space, Arc<str>), FunctionId>,
-    spots: FxHashMap<(FunctionId, Spot), Rows>,
-}
-
-impl Sources {
-    pub fn release(&mut self, is_kept: impl Fn(ObjectId) -> bool) {
-        self.lines.retain(|&id, _| is_kept(id));
-        self.spots.clear();
-    }
-}
 
 impl Catalog {
     /// Whether the function's object has DWARF.

@@ -2,6 +2,8 @@
 //!
 //! Blocks are keyed by object and file offset, so all processes share them wherever they load the code.
 
+mod counts;
+mod id;
 mod ip_cache;
 mod patched;
 
@@ -11,9 +13,10 @@ use std::sync::{Arc, Weak};
 
 use rustc_hash::FxHashMap;
 
+pub use counts::{BlockCounts, Times};
+pub use id::BlockId;
 pub use ip_cache::KnownIps;
 
-use super::executions::BlockCounts;
 use super::functions::{FunctionNumber, MetFunction, MetFunctions};
 use super::loss::Loss;
 use crate::code::{Image, Object, ObjectId, Patches, Pattern, Place, Placement, Role, Space, SpaceId, View};
@@ -29,13 +32,6 @@ const MAX_INSTRUCTION_LENGTH: usize = 15;
 const MAX_BLOCKS: usize = 1 << 20;
 /// Images that nothing maps are looked for once in this many pieces.
 const RELEASE_PERIOD: u32 = 8;
-
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct BlockId(pub u32);
-
-impl BlockId {
-    const UNLINKED: BlockId = BlockId(u32::MAX);
-}
 
 /// How a block ends.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

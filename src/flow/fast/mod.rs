@@ -12,8 +12,7 @@ mod tips;
 
 use rustc_hash::FxHashSet;
 
-use super::blocks::{BlockId, Blocks};
-use super::executions::BlockCounts;
+use super::blocks::{BlockCounts, BlockId, Blocks};
 use super::sink::{Discard, Sink};
 use super::walk::{MAX_OPEN_CALLS, Walk};
 use crate::pt::scan::{Cursor, Engine, PsbPeriod};

@@ -8,8 +8,7 @@
 use std::ops::Range;
 
 use super::spots::StepSpots;
-use crate::flow::blocks::{Block, BlockId, Blocks, Exit};
-use crate::flow::executions::{BlockCounts, Times};
+use crate::flow::blocks::{Block, BlockCounts, BlockId, Blocks, Exit, Times};
 use crate::flow::tag::{Destination, Tag};
 use crate::flow::tail_call::TailCall;
 use crate::x86::Class;

@@ -1,8 +1,7 @@
 //! Counts the blocks that the walker runs, for the selected threads and time only.
 
 use super::Walk;
-use crate::flow::blocks::{BlockId, Blocks};
-use crate::flow::executions::Times;
+use crate::flow::blocks::{BlockId, Blocks, Times};
 use crate::flow::sink::Sink;
 use crate::units::Tsc;
 

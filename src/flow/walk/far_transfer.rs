@@ -2,7 +2,7 @@
 
 use super::guest_turn::GuestTurn;
 use super::return_stack::Return;
-use super::whose::Stopped;
+use super::state::Stopped;
 use super::{State, Walk};
 use crate::code::Role;
 use crate::flow::blocks::{BlockId, Blocks};

@@ -2,6 +2,7 @@
 //! guest's code in a trace that cannot tell a guest from its host.
 
 use super::Walk;
+use super::state::Displaced;
 use crate::code::View;
 use crate::flow::blocks::Blocks;
 use crate::flow::loss::Loss;
@@ -12,13 +13,6 @@ use crate::x86::Reader;
 
 /// The kernel gives each instruction that it steps for a uprobe a slot of this size.
 const SLOT_SIZE: u64 = 128;
-
-/// A slot, and the place of the instruction that it has a copy of.
-#[derive(Clone, Copy, Debug)]
-pub(super) struct Displaced {
-    slot: Address,
-    origin: Address,
-}
 
 impl Walk {
     /// Where the instruction at `address` really is.

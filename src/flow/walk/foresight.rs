@@ -7,6 +7,7 @@
 //! A wrong answer puts the flow out of step with the turns. The trial then passes over a whole turn, or has a *misfit*,
 //! a thread that resumes where it has not stopped, or it is *refuted* by being in the wrong thread at the anchor.
 
+use super::state::{Foresight, Trial};
 use super::whose::Choice;
 use super::{State, Walk};
 use crate::flow::blocks::Blocks;
@@ -22,37 +23,6 @@ const MAX_GUESSES: u32 = 16;
 const SEARCH_DEPTH: usize = 3;
 /// So many of the best trials are taken a step further.
 const SEARCH_WIDTH: usize = 3;
-
-/// How the guesses to come are made.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Foresight {
-    /// A bit for each, from the lowest on, that says to take the rival.
-    rivals: u32,
-    /// For how many more starts that holds.
-    starts: u32,
-    /// `None` in the real walk.
-    trial: Option<Trial>,
-}
-
-#[derive(Clone, Copy, Debug, Default)]
-struct Trial {
-    starts: u32,
-    /// The clock at the latest start.
-    started: Option<Tsc>,
-    guesses: u32,
-    /// Those of them at which both threads had the same callers.
-    lookalikes: u32,
-    /// Whether the running thread may have given way to a rival unseen, since it began its turn.
-    has_rival: bool,
-    /// Whether it was in the wrong thread when the clock had its say.
-    is_refuted: bool,
-    /// How often a thread resumed where it had not stopped. It may also have run on another ring meanwhile.
-    misfits: usize,
-    /// A turn can be over before any user code has run. These came while a rival was about, which is suspect.
-    turns_passed_over: usize,
-    /// Whether it has come to where the clock alone says who runs.
-    is_anchored: bool,
-}
 
 impl Trial {
     /// The worst kind first.

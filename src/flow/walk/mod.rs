@@ -19,19 +19,16 @@ mod return_stack;
 mod running;
 mod runs;
 mod stale_code;
+mod state;
 mod trace_events;
 mod whose;
 
 use std::sync::Arc;
 
-use foreign::Displaced;
-use foresight::Foresight;
-use reader::Reader;
-pub(super) use return_stack::{MAX_OPEN_CALLS, Return, ReturnStack};
-use running::Running;
-pub(super) use running::ViewKey;
 use rustc_hash::FxHashMap;
-use whose::Stopped;
+
+pub(super) use return_stack::{MAX_OPEN_CALLS, Return, ReturnStack};
+pub(super) use running::ViewKey;
 
 use super::blocks::{BlockId, Blocks};
 use super::loss::{Loss, Outage};
@@ -40,7 +37,9 @@ use super::sink::{Arrival, Discard, Sink};
 use crate::code::Role;
 use crate::pt::scan::{Cursor, Engine, Position, TraceEvent};
 use crate::units::{Address, Tid, Tsc};
-use stale_code::StaleCode;
+use reader::Reader;
+use running::Running;
+use state::{Displaced, Foresight, StaleCode, Stopped};
 
 /// A run is open in the first two states, and in no other.
 #[derive(Clone, Debug)]

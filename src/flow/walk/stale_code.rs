@@ -5,39 +5,21 @@
 //! reports nothing, finds the PSB periods with such a contradiction. In those, the real walk gives the flow up from
 //! where a snapshot first runs to the last contradiction, or to the last entry into a snapshot if that comes later.
 
-use std::collections::BTreeMap;
 use std::ops::RangeInclusive;
 use std::sync::Arc;
 
+use super::state::SnapshotTrial;
 use super::{State, Walk};
 use crate::flow::blocks::Blocks;
 use crate::flow::loss::Loss;
 use crate::units::Address;
-
-/// What a trial walk knows of one period. A point in it goes by how many items have been taken.
-#[derive(Clone, Copy, Debug, Default)]
-struct Trial {
-    period: usize,
-    /// The first point known at which a snapshot ran.
-    first_snapshot: Option<u32>,
-    /// The fast path enters a snapshot by a TIP, unseen by the walker. Those before this point have been looked up.
-    searched: u32,
-}
-
-#[derive(Clone, Debug, Default)]
-pub(super) struct StaleCode {
-    /// `None` in the real walk.
-    trial: Option<Trial>,
-    /// By period, the points at which the flow is in doubt.
-    doubts: BTreeMap<usize, RangeInclusive<u32>>,
-}
 
 impl Walk {
     /// Has `finish` take a trial walk to its end, if the piece needs one. Call this before the first step.
     pub(in crate::flow) fn try_out(&mut self, finish: impl FnOnce(&mut Walk)) {
         if self.piece.schedule.iter().any(|span| span.space.has_had_snapshot()) {
             let mut trial = Walk::of_shared(Arc::clone(&self.piece), self.reader.engine());
-            trial.stale_code.trial = Some(Trial::default());
+            trial.stale_code.trial = Some(SnapshotTrial::default());
             finish(&mut trial);
             self.stale_code.doubts = trial.stale_code.doubts;
         }
@@ -65,11 +47,11 @@ impl Walk {
 
     /// `None` in the real walk.
     #[inline]
-    fn trial(&mut self) -> Option<&mut Trial> {
+    fn trial(&mut self) -> Option<&mut SnapshotTrial> {
         let period = self.reader.period_number();
         let trial = self.stale_code.trial.as_mut()?;
         if trial.period != period {
-            *trial = Trial { period, ..Trial::default() };
+            *trial = SnapshotTrial { period, ..SnapshotTrial::default() };
         }
         Some(trial)
     }
@@ -87,7 +69,7 @@ impl Walk {
 
     /// Call this at each `loss`. A trial walk puts a contradiction down to a snapshot, if one has run in the period.
     pub(super) fn note_loss(&mut self, loss: &Loss) {
-        let Some(&mut Trial { period, first_snapshot, searched }) = self.trial() else { return };
+        let Some(&mut SnapshotTrial { period, first_snapshot, searched }) = self.trial() else { return };
         if !matches!(loss, Loss::Mismatch(_) | Loss::UnknownInstruction(..)) || !self.can_reach_snapshot() {
             return;
         }
@@ -101,7 +83,7 @@ impl Walk {
         let last = || self.stale_code.doubts.get(&period).map_or_else(last_entry, |doubt| *doubt.end());
         let doubt = first_snapshot.map(|first| first..=last().max(now));
         self.stale_code.doubts.extend(doubt.map(|doubt| (period, doubt)));
-        self.stale_code.trial = Some(Trial { period, first_snapshot, searched: now });
+        self.stale_code.trial = Some(SnapshotTrial { period, first_snapshot, searched: now });
     }
 
     fn is_snapshot(&self, address: Address) -> bool {

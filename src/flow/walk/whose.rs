@@ -3,6 +3,7 @@
 //! A thread goes on where it stopped, and returns to the callers that it had. So the flow is held to what each
 //! candidate left behind on this ring.
 
+use super::state::{MAX_CALLERS, Stopped};
 use super::{State, Walk};
 use crate::code::View;
 use crate::flow::blocks::{Blocks, Exit};
@@ -10,25 +11,9 @@ use crate::pt::scan::{Cursor, Position, TraceEvent};
 use crate::units::{Address, Tsc};
 use crate::x86::Class;
 
-/// So many of a thread's callers are compared.
-const MAX_CALLERS: usize = 6;
 /// How far the flow is followed for them.
 const MAX_BLOCKS: usize = 200;
 const MAX_CANDIDATES: usize = 256;
-
-/// Where a thread has stopped.
-#[derive(Clone, Copy, Debug)]
-pub struct Stopped {
-    pub at: Address,
-    /// Its return addresses, the innermost first, as far as they are known.
-    callers: [Option<Address>; MAX_CALLERS],
-}
-
-impl Stopped {
-    pub(super) fn at(at: Address) -> Stopped {
-        Stopped { at, callers: [None; MAX_CALLERS] }
-    }
-}
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 enum Fit {

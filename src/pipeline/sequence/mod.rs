@@ -5,6 +5,7 @@ mod apply;
 mod cutter;
 mod extents;
 mod grain;
+mod guests;
 mod outlet;
 mod ring;
 mod schedule;

@@ -8,8 +8,8 @@ use std::path::{Path, PathBuf, absolute};
 use nix::errno::Errno;
 use perf_event_open_sys::bindings::{self as abi, perf_event_attr};
 
+use super::descriptors::raw_descriptors;
 use super::open::open_path;
-use super::raw_descriptors;
 use crate::privilege::sys::{self, path_of};
 use crate::units::{Cpu, Pid, Tid};
 

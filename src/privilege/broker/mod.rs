@@ -2,9 +2,11 @@
 //!
 //! It has one thread. Whatever has to wait for a traced process is left to a child, which answers the worker itself.
 
+mod descriptors;
 mod grant;
 mod hold;
 mod open;
+mod task_root;
 #[cfg(test)]
 mod tests;
 mod tracefs;
@@ -12,7 +14,7 @@ mod tracefs;
 use std::collections::BTreeMap;
 use std::fs::File;
 use std::io;
-use std::os::fd::{AsFd, AsRawFd, BorrowedFd, OwnedFd, RawFd};
+use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::path::Path;
 
 use memmap2::{MmapOptions, MmapRaw};
@@ -30,7 +32,7 @@ use super::request::{Handle, KernelDirectories, KernelFile, Probe, ProcEntry, Re
 use super::sys;
 use crate::units::{Pid, Tid};
 use grant::{Guard, Task, require};
-use open::TaskRoot;
+use task_root::TaskRoot;
 use tracefs::Tracefs;
 
 pub(super) struct Broker {
@@ -207,8 +209,4 @@ impl Broker {
         std::thread::Builder::new().spawn(move || work(theirs))?;
         Ok(Reply::file(ours))
     }
-}
-
-fn raw_descriptors<'a>(files: impl IntoIterator<Item = &'a File>) -> Vec<RawFd> {
-    files.into_iter().map(AsRawFd::as_raw_fd).collect()
 }

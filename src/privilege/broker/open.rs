@@ -2,33 +2,23 @@
 
 use std::collections::BTreeMap;
 use std::fs::{self, DirBuilder, File};
-use std::io::{self, Read, Seek};
+use std::io::{self, Seek};
 use std::os::fd::OwnedFd;
-use std::os::unix::fs::{DirBuilderExt, FileExt, MetadataExt, OpenOptionsExt};
+use std::os::unix::fs::{DirBuilderExt, FileExt, OpenOptionsExt};
 use std::path::{Path, PathBuf};
 
 use nix::errno::Errno;
 use nix::fcntl::{OFlag, OpenHow, ResolveFlag, openat2};
 use nix::sys::memfd::{MFdFlags, memfd_create};
-use nix::sys::statfs::{FUSE_SUPER_MAGIC, PROC_SUPER_MAGIC, fstatfs};
+use nix::sys::statfs::{PROC_SUPER_MAGIC, fstatfs};
 use rustix::mount::{FsMountFlags, FsOpenFlags, MountAttrFlags, fsconfig_create, fsmount, fsopen};
-use rustix::thread::CapabilitySet;
 
-use super::grant::Task;
-use super::raw_descriptors;
-use crate::privilege::link::{Link, Reply};
+use crate::privilege::link::Reply;
 use crate::privilege::request::{Access, Device, Lookup, OutputChange, ProcEntry};
-use crate::privilege::rights::Rights;
 use crate::privilege::sys::{logged, path_of};
-use crate::privilege::user::User;
 
 /// Where the link of a perf event's descriptor points.
 pub(super) const PERF_EVENT: &str = "anon_inode:[perf_event]";
-/// The largest file that is copied out of a FUSE mount.
-const MAX_COPY: u64 = 1 << 30;
-/// An opener that hangs is ended after this many seconds. The worker has given up on it by then.
-const OPENER_LIFETIME: u32 = 10;
-
 fn open_with(path: impl AsRef<Path>, flags: libc::c_int) -> io::Result<File> {
     File::options().read(true).custom_flags(flags).open(path)
 }
@@ -77,87 +67,7 @@ pub fn open_entry(task: &File, entry: ProcEntry) -> io::Result<File> {
     }
 }
 
-/// A thread's root directory and rights, as they were last seen.
-pub(super) struct TaskRoot {
-    task: File,
-    pub directory: File,
-    rights: Rights,
-}
-
-impl TaskRoot {
-    pub fn of(task: Task) -> io::Result<TaskRoot> {
-        let ids =
-            |label: &str| task.field(label).split_whitespace().filter_map(|id| id.parse().ok()).collect::<Vec<u32>>();
-        // The last id of each line is the one that file systems check.
-        let (uid, gid) = ids("Uid:").pop().zip(ids("Gid:").pop()).ok_or(Errno::ESRCH)?;
-        let capabilities = CapabilitySet::from_bits_retain(u64::from_str_radix(task.field("CapEff:"), 16).unwrap_or(0));
-        let is_foreign = |namespace: &File| {
-            namespace.metadata().ok().map(|theirs| theirs.ino())
-                != fs::metadata("/proc/self/ns/user").ok().map(|ours| ours.ino())
-        };
-        let namespace = match File::open(path_of(&task.directory).join("ns/user")) {
-            // The kernel may be built without user namespaces. If the thread has exited, opening its root fails below.
-            Err(error) if error.kind() == io::ErrorKind::NotFound => None,
-            outcome => Some(outcome?).filter(is_foreign),
-        };
-        let rights = Rights { uid, gid, groups: ids("Groups:"), capabilities, namespace };
-        Ok(TaskRoot { directory: open_entry(&task.directory, ProcEntry::Root)?, task: task.directory, rights })
-    }
-
-    /// Starts a process that takes on the thread's rights, opens `path`, and replies on the link.
-    ///
-    /// It must be a process: FUSE checks the real and saved ids, `setns` into a user namespace refuses a
-    /// process with several threads, and an open may hang.
-    pub fn start_opener(&mut self, path: &Path, lookup: Lookup) -> io::Result<Link> {
-        let current = Task::of(self.task.try_clone()?).and_then(TaskRoot::of);
-        let is_alive = current.map(|current| *self = current).is_ok();
-        let is_seen_since_naming = match lookup {
-            Lookup::Named => is_alive,
-            Lookup::NamedByFile | Lookup::Mapped => true,
-            Lookup::NamedByDescendant => false,
-        };
-        // A privileged process may have become anybody before it named the path and exited.
-        let is_safe = is_seen_since_naming || !self.rights.is_privileged();
-        let worker = User::invoking().map_or(nix::unistd::getuid().as_raw(), |user| user.rights.uid);
-        let open = || {
-            let own = (!is_safe && lookup == Lookup::Named).then(|| self.locate_own_file(path)).flatten();
-            let rights = if is_safe || own.is_some() { &self.rights } else { &Rights::of_nobody() };
-            rights.assume()?;
-            let located = own.map_or_else(|| locate_beneath(&self.directory, path, lookup), Ok)?;
-            let (file, inode) = (open_located(&located)?, located.metadata()?.ino());
-            // FUSE would refuse the worker even `fstat`, and its server could keep the worker waiting for ever.
-            let is_closed_to_worker = rights.uid != worker || rights.namespace.is_some();
-            if is_closed_to_worker && fstatfs(&file)?.filesystem_type() == FUSE_SUPER_MAGIC {
-                return Ok(Reply { number: inode, files: vec![located.into(), copy(&file)?.into()] });
-            }
-            Ok(Reply { number: inode, files: vec![file.into()] })
-        };
-        let opener = Link::to_new_process(
-            &raw_descriptors([&self.directory].into_iter().chain(&self.rights.namespace)),
-            |link| {
-                nix::unistd::alarm::set(OPENER_LIFETIME);
-                let _ = link.send_reply(open());
-            },
-        );
-        Ok(opener?.1)
-    }
-
-    /// The file at `path`, if the process's last known user owns it and no link of either kind leads there.
-    fn locate_own_file(&self, path: &Path) -> Option<File> {
-        let is_own =
-            |file: &File| file.metadata().is_ok_and(|found| found.uid() == self.rights.uid && found.nlink() == 1);
-        locate_beneath(&self.directory, path, Lookup::Mapped).ok().filter(is_own)
-    }
-}
-
-fn copy(file: &File) -> io::Result<File> {
-    if file.metadata()?.len() > MAX_COPY {
-        return Err(Errno::EFBIG.into());
-    }
-    in_memory(|copy| io::copy(&mut file.take(MAX_COPY), copy).map(drop))
-}
-
-fn in_memory(write: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<File> {
+pub(super) fn in_memory(write: impl FnOnce(&mut File) -> io::Result<()>) -> io::Result<File> {
     let mut file = File::from(memfd_create("ptscope", MFdFlags::MFD_CLOEXEC)?);
     write(&mut file).and_then(|()| file.rewind()).map(|()| file)
 }

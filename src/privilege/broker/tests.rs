@@ -6,7 +6,8 @@ use std::process::{Child, Command};
 use perf_event_open_sys::bindings::{self as abi, perf_event_attr};
 
 use super::*;
-use crate::privilege::request::{Access, OutputChange, RingSizes, Tracepoint};
+use crate::privilege::request::{Access, OutputChange, Tracepoint};
+use crate::privilege::sys::RingSizes;
 use crate::units::{Address, Cpu, FileOffset};
 
 const PT: u32 = 4711;

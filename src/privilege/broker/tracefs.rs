@@ -10,8 +10,8 @@ use std::time::Duration;
 
 use nix::errno::Errno;
 
+use super::descriptors::raw_descriptors;
 use super::open::mount_privately;
-use super::raw_descriptors;
 use crate::privilege::link::Link;
 use crate::privilege::request::Probe;
 use crate::privilege::sys::{logged, path_of};

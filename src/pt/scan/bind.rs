@@ -3,47 +3,12 @@
 use std::iter::once;
 use std::num::NonZeroU64;
 
-use super::{Cursor, Guest, NonBranch, Position, PsbPeriod, Scanner, TraceEvent};
+use super::state::{Machine, Pending};
+use super::{Guest, NonBranch, Position, PsbPeriod, Scanner, TraceEvent};
 use crate::pt::clock::Clock;
 use crate::pt::packet::{Ip, PSB, Packet};
 use crate::pt::sync::PsbPlus;
 use crate::units::Address;
-use crate::x86::Mode;
-
-/// What the next IP packet means.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub(super) enum Pending {
-    Nothing,
-    /// No whole address has been seen, so IP packets and TNT bits cannot be placed.
-    FirstAddress,
-    /// Inside a PSB+, with the address of its FUP.
-    Status(Option<Address>),
-    /// The next FUP only says where the packet before it happened.
-    Location,
-    /// The next FUP says where this value was written.
-    Write(u64),
-    /// The next FUP says where a transaction was aborted.
-    Abort,
-    /// A FUP has said where the flow was interrupted; a TIP or TIP.PGD says where it went.
-    Destination {
-        from: Address,
-        is_abort: bool,
-    },
-    /// After an overflow, a FUP says where the flow goes on.
-    Resumption,
-}
-
-/// The state that packets have announced. It takes effect at the next address.
-#[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Machine {
-    mode: Mode,
-    guest: Option<Guest>,
-    in_guest: bool,
-    cr3: u64,
-    vmcs: u64,
-    /// Where in the period the last PIP came.
-    paged_at: Option<Cursor>,
-}
 
 impl Scanner {
     /// Whether packets have announced a mode or a guest that has yet to take effect.

@@ -3,18 +3,19 @@
 mod avx2;
 mod bind;
 mod period;
+mod state;
 #[cfg(test)]
 mod tests;
 
-pub use period::{Cursor, Guest, NonBranch, Position, PsbPeriod, ScanItem, Stamps, TraceEvent};
-
 use memchr::memmem;
+
+pub use period::{Cursor, Guest, NonBranch, Position, PsbPeriod, ScanItem, Stamps, TraceEvent};
 
 use super::clock::Clock;
 use super::errata::Errata;
 use super::packet::{BadPacket, OVF, Parser};
 use super::sync::find_psb;
-use bind::{Machine, Pending};
+use state::{Machine, Pending};
 
 /// Which code reads the common packets. Both give the same [`PsbPeriod`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

@@ -7,8 +7,7 @@ use std::path::{Path, PathBuf};
 
 use anyhow::Result;
 
-use super::probed::count;
-use super::watched::Watched;
+use super::watched::{Seen, Watched};
 use crate::analysis::{Finder, SingleCall};
 use crate::capture::{Candidate, Condition, End};
 use crate::recording::{Written, join_snapshots};
@@ -162,4 +161,20 @@ fn still_open(Hit { call, length, .. }: &Hit) -> Option<Record> {
     let SingleCall { function, pid, tid, start_ns, end_ns, .. } = call.clone();
     let call = ProbedCall { function, pid, tid, start_ns, end_ns, has_ended: false, arguments: Vec::new() };
     (*length == Length::StillOpen).then(|| Record::Call(call.into()))
+}
+
+/// Counts a call by what the probes alone know. It was watched for `duration`.
+pub fn count(seen: &mut Seen, end: End, duration: Nanos, limit: Nanos) {
+    match end {
+        End::Returned => seen.timed.add(duration),
+        End::ReturnedLate => {
+            seen.timed.add(duration);
+            seen.returned_late += 1;
+        }
+        End::Unseen if duration <= limit => seen.unseen += 1,
+        End::Unseen => seen.unsettled += 1,
+        End::Lost => seen.untimed.add(Fate::Gap),
+        End::Open => seen.untimed.add(Fate::Open),
+        End::Repeated => seen.repeated += 1,
+    }
 }

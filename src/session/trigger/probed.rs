@@ -2,12 +2,11 @@
 
 use std::sync::Arc;
 
-use super::hits::Find;
-use super::watched::{Seen, Watched};
+use super::hits::{Find, count};
+use super::watched::Watched;
 use crate::capture::{Candidate, Condition, End};
 use crate::code::Function;
 use crate::session::History;
-use crate::stacks::Fate;
 use crate::stage::queue;
 use crate::units::Nanos;
 
@@ -47,21 +46,5 @@ impl<'a> Probed<'a> {
 
     pub fn finish(self) -> Watched {
         self.watched
-    }
-}
-
-/// Counts a call by what the probes alone know. It was watched for `duration`.
-pub fn count(seen: &mut Seen, end: End, duration: Nanos, limit: Nanos) {
-    match end {
-        End::Returned => seen.timed.add(duration),
-        End::ReturnedLate => {
-            seen.timed.add(duration);
-            seen.returned_late += 1;
-        }
-        End::Unseen if duration <= limit => seen.unseen += 1,
-        End::Unseen => seen.unsettled += 1,
-        End::Lost => seen.untimed.add(Fate::Gap),
-        End::Open => seen.untimed.add(Fate::Open),
-        End::Repeated => seen.repeated += 1,
     }
 }

@@ -1,7 +1,7 @@
 //! Ties a stack to the callers that are found for it: later in this pass, or by an earlier pass.
 
-use super::frames::Link;
 use super::proofs::{Findings, StretchId};
+use super::step::Link;
 use super::table::{Entry, StackId, StackTable};
 use super::{Scene, Stack};
 use crate::code::{Go, Place, Role};

@@ -2,8 +2,8 @@
 
 use rustc_hash::FxHashMap;
 
-use super::frames::{Link, Step};
 use super::proofs::{Callers, Finding, StretchId};
+use super::step::{Link, Step};
 use super::table::{Entry, StackId, StackTable};
 
 /// What lies beneath the outermost frame of a stretch.

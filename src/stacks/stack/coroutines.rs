@@ -4,9 +4,10 @@
 //! that place. The thread gets the frames on which all those candidates agree, with `[uncertain]` beneath, and each
 //! return rules some out. A stack gets its open calls back only once it is the only candidate.
 
-use super::frames::{Link, Step, Wanted};
-use super::parked::Candidate;
+use super::frames::Wanted;
+use super::parked::{Candidate, Resumed};
 use super::proofs::Finding;
+use super::step::{Link, Step};
 use super::{Scene, Stack};
 use crate::code::{FunctionId, Place, Role};
 use crate::stacks::call_timer::Reading;
@@ -15,16 +16,6 @@ use crate::stacks::tree::Edge;
 
 /// A coroutine calls `setjmp` shortly before it leaves its stack: at most so many frames from the top.
 const SETJMP_REACH: usize = 8;
-
-/// A stack that has been taken up, while it may be any of several.
-#[derive(Debug)]
-pub(super) struct Resumed {
-    candidates: Vec<Candidate>,
-    /// So many of the thread's frames stand for those of the candidates.
-    frames: usize,
-    /// When it was taken up.
-    at: Reading,
-}
 
 impl Stack {
     /// The running function can load the stack pointer, and has been left for `at`. Switches stacks and returns true,

@@ -3,7 +3,7 @@
 //! A goroutine leaves its stack for its thread's scheduler stack by `mcall` or `morestack`, and `gogo` comes back to
 //! some goroutine, on any thread. `systemstack` and cgo change stacks too, but they return, so their calls simply nest.
 
-use super::frames::{Link, Step};
+use super::step::{Link, Step};
 use super::{Scene, Stack};
 use crate::code::{Go, Place, Role};
 use crate::stacks::observer::{Boundary, Fate};

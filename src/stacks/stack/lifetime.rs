@@ -1,8 +1,9 @@
 //! What a thread's start and end, a fork, a gap and a new name do to its stack.
 
-use super::frames::{Frames, Link};
+use super::frames::Frames;
 use super::proofs::{Finding, Proofs};
-use super::{Scene, Stack, in_kernel};
+use super::step::{Link, in_kernel};
+use super::{Scene, Stack};
 use crate::code::{FunctionId, Place};
 use crate::stacks::observer::{Boundary, Fate};
 use crate::stacks::tree::{Edge, Node, Tree};

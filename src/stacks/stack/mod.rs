@@ -13,10 +13,10 @@ mod lifetime;
 mod parked;
 mod proofs;
 mod repair;
+mod step;
 mod table;
 
 pub use completion::Completion;
-pub use frames::Step;
 pub use parked::{Parked, ParkedByProcess};
 pub use proofs::{Callers, Finding, Findings, StretchId};
 pub use table::{Entry, StackId, StackTable};
@@ -27,9 +27,10 @@ use super::region::Membership;
 use super::tree::{Edge, Marker, Node, Tree};
 use crate::code::{FunctionId, Place, Role};
 use crate::flow::{Landing, OpenCall, TailCall};
-use coroutines::Resumed;
-use frames::{Frame, Frames, Link, Wanted};
+use frames::{Frame, Frames, Wanted};
+use parked::Resumed;
 use proofs::Proofs;
+use step::{Link, Step};
 
 /// Past this many frames, the older half is forgotten. A stack of 8 MB has room for an eighth as many.
 const MAX_FRAMES: usize = if cfg!(test) { 1 << 13 } else { 1 << 22 };
@@ -56,10 +57,6 @@ impl Scene<'_> {
     pub fn is_behind_gate(&mut self, stack: &Stack) -> bool {
         self.timer.selector.region.within(stack.current(), self.tree, self.timer.info.catalog).is_in_first()
     }
-}
-
-fn in_kernel(place: Place) -> bool {
-    place.function.space().is_kernel()
 }
 
 #[derive(Debug)]

@@ -11,9 +11,9 @@ use std::sync::Arc;
 
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
-use super::frames::{Link, Step};
+use super::step::{Link, Step};
 use crate::code::{FunctionId, Place};
-use crate::stacks::call_timer::{CallTimer, Suspended};
+use crate::stacks::call_timer::{CallTimer, Reading, Suspended};
 use crate::stacks::observer::Fate;
 use crate::units::{Cpu, Pid};
 
@@ -258,4 +258,14 @@ impl Parked {
         }
         candidates
     }
+}
+
+/// A stack that has been taken up, while it may be any of several.
+#[derive(Debug)]
+pub(super) struct Resumed {
+    pub(super) candidates: Vec<Candidate>,
+    /// So many of the thread's frames stand for those of the candidates.
+    pub(super) frames: usize,
+    /// When it was taken up.
+    pub(super) at: Reading,
 }

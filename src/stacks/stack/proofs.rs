@@ -10,7 +10,8 @@
 
 use rustc_hash::FxHashMap;
 
-use super::frames::{Frame, Link, Step};
+use super::frames::Frame;
+use super::step::{Link, Step};
 use crate::code::{FunctionId, Place};
 use crate::stacks::tree::Edge;
 use crate::units::Pid;

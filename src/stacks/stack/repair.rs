@@ -3,9 +3,10 @@
 //! Every run starts with an [`Arrival`], which [`Stack::arrive`] hands to one rule. Afterwards the stack is right, or
 //! shows [`Marker::Uncertain`] where frames may be missing. No rule guesses between two stacks that both fit.
 
-use super::frames::{Found, Link, Step, Wanted};
+use super::frames::{Found, Wanted};
 use super::proofs::Finding;
-use super::{Scene, Stack, in_kernel};
+use super::step::{Link, Step, in_kernel};
+use super::{Scene, Stack};
 use crate::code::{Go, Place, Role, Space};
 use crate::flow::{Arrival, Opening, TailCall};
 use crate::stacks::called::Called;

@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::frames::Step;
+use super::step::Step;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct StackId(u32);

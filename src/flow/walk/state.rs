@@ -1,0 +1,78 @@
+//! What the walker's rules remember from step to step.
+use std::collections::BTreeMap;
+use std::ops::RangeInclusive;
+
+use crate::units::{Address, Tsc};
+
+/// A slot, and the place of the instruction that it has a copy of.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Displaced {
+    pub(super) slot: Address,
+    pub(super) origin: Address,
+}
+
+/// What a trial walk knows of one period. A point in it goes by how many items have been taken.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct SnapshotTrial {
+    pub(super) period: usize,
+    /// The first point known at which a snapshot ran.
+    pub(super) first_snapshot: Option<u32>,
+    /// The fast path enters a snapshot by a TIP, unseen by the walker. Those before this point have been looked up.
+    pub(super) searched: u32,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct StaleCode {
+    /// `None` in the real walk.
+    pub(super) trial: Option<SnapshotTrial>,
+    /// By period, the points at which the flow is in doubt.
+    pub(super) doubts: BTreeMap<usize, RangeInclusive<u32>>,
+}
+
+/// How the guesses to come are made.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Foresight {
+    /// A bit for each, from the lowest on, that says to take the rival.
+    pub(super) rivals: u32,
+    /// For how many more starts that holds.
+    pub(super) starts: u32,
+    /// `None` in the real walk.
+    pub(super) trial: Option<Trial>,
+}
+
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct Trial {
+    pub(super) starts: u32,
+    /// The clock at the latest start.
+    pub(super) started: Option<Tsc>,
+    pub(super) guesses: u32,
+    /// Those of them at which both threads had the same callers.
+    pub(super) lookalikes: u32,
+    /// Whether the running thread may have given way to a rival unseen, since it began its turn.
+    pub(super) has_rival: bool,
+    /// Whether it was in the wrong thread when the clock had its say.
+    pub(super) is_refuted: bool,
+    /// How often a thread resumed where it had not stopped. It may also have run on another ring meanwhile.
+    pub(super) misfits: usize,
+    /// A turn can be over before any user code has run. These came while a rival was about, which is suspect.
+    pub(super) turns_passed_over: usize,
+    /// Whether it has come to where the clock alone says who runs.
+    pub(super) is_anchored: bool,
+}
+
+/// So many of a thread's callers are compared.
+pub(super) const MAX_CALLERS: usize = 6;
+
+/// Where a thread has stopped.
+#[derive(Clone, Copy, Debug)]
+pub struct Stopped {
+    pub at: Address,
+    /// Its return addresses, the innermost first, as far as they are known.
+    pub(super) callers: [Option<Address>; MAX_CALLERS],
+}
+
+impl Stopped {
+    pub(super) fn at(at: Address) -> Stopped {
+        Stopped { at, callers: [None; MAX_CALLERS] }
+    }
+}
