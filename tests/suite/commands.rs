@@ -52,7 +52,7 @@ fn the_json_has_the_fields_of_the_contract() {
         "name": "spin", "object": scratch.path("loop"), "build_id": build_id.trim(), "address": symbol.trim(),
         "short_name": "spin", "aliases": [], "entered_from": null,
         "section": ".text", "space": "user", "vm": null, "instructions": LENGTH - 8, "calls": 1,
-        "self_ns": spin["self_ns"].as_u64().unwrap(), "total_ns": spin["self_ns"],
+        "self_ns": spin["self_ns"].as_u64().unwrap(), "total_ns": spin["self_ns"], "total_is_lower_bound": false,
         "cycles": null, "ipc": null, "vm_exits": null, "vm_exit_ns": null,
     });
     assert_eq!(spin, &expected);

@@ -63,6 +63,26 @@ impl Case {
         Report(report)
     }
 
+    /// The true stack of each function whose callers the old version did not know.
+    fn callers(&self) -> BTreeMap<String, String> {
+        fs::read(self.0.join("callers.json")).map(|text| serde_json::from_slice(&text).unwrap()).unwrap_or_default()
+    }
+
+    fn expected_stacks(&self) -> String {
+        if self.callers().is_empty() {
+            return self.expected("stacks.folded");
+        }
+        let mut stacks = BTreeMap::<String, u64>::new();
+        for (stack, count) in self.expected("stacks.folded").lines().filter_map(|line| line.rsplit_once(' ')) {
+            let complete = |stack: String, (function, callers): (String, String)| {
+                stack.replace(&format!("[uncertain];{function}"), &callers)
+            };
+            *stacks.entry(self.callers().into_iter().fold(stack.into(), complete)).or_default() +=
+                count.parse::<u64>().unwrap();
+        }
+        stacks.iter().map(|(stack, count)| format!("{stack} {count}\n")).collect()
+    }
+
     #[track_caller]
     fn assert_report(&self, report: &Value) {
         assert_eq!(differences(&self.expected_report().0, report, "report"), [""; 0], "{}", self.name());
@@ -148,7 +168,7 @@ fn stacks_stay_the_same() {
     let scratch = Scratch::new();
     for case in Case::all_with("stacks.folded") {
         scratch.sh(&format!("ptscope export --format folded -o stacks {}", case.input())).succeeded();
-        assert_eq!(scratch.read("stacks"), case.expected("stacks.folded"), "{}", case.name());
+        assert_eq!(scratch.read("stacks"), case.expected_stacks(), "{}", case.name());
     }
 }
 
@@ -158,6 +178,13 @@ fn listings_of_calls_stay_the_same() {
     for case in Case::all_with("calls.txt") {
         let expected = std::fs::read_to_string(case.0.join("calls.txt")).unwrap();
         let listing = scratch.sh(&format!("ptscope script --show calls {}", case.input())).succeeded().stdout;
+        // Callers that were not known add lines, and indent the others. The timed calls stay.
+        let timed_calls = |listing: &str| {
+            let timed = listing.lines().filter_map(|line| line.split_once(" µs "));
+            timed.map(|(times, call)| format!("{times} µs {}\n", call.trim())).collect()
+        };
+        let [expected, listing] =
+            [expected, listing].map(|text| if case.callers().is_empty() { text } else { timed_calls(&text) });
         assert_eq!(listing.lines().count(), expected.lines().count(), "{}", case.name());
         for (old, new) in expected.lines().zip(listing.lines()) {
             assert!(old == new || is_correction(old, new), "{}:\n{old}\n{new}", case.name());
