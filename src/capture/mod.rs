@@ -54,7 +54,7 @@ pub use sys::{duplicate_descriptor, ignore_hangup, is_hangup_ignored};
 use crate::host::Host;
 use crate::privilege::{self, Grant};
 use crate::stage::{self, queue};
-use crate::stream::{KernelCopy, Record, Setup, Sideband, SidebandKind, Whose};
+use crate::stream::{Cpus, KernelCopy, Record, Setup, Sideband, SidebandKind, Whose};
 use crate::units::{Pid, Thread};
 use batches::Batches;
 use collector::Collector;
@@ -123,6 +123,7 @@ impl Capture {
         if request.is_in_guest {
             guest::require_clock(&setup)?;
         }
+        setup.cpus = if matches!(request.scope, Scope::Cpus(Some(_))) { Cpus::Some } else { Cpus::All };
         setup.under = request.under.as_ref().map(|pattern| pattern.text.clone());
         if let Some(Trigger { news, .. }) = request.trigger.take_if(|_| request.software) {
             let _ = news.send(News::Refused { reason: "--software has no probes".into(), is_decoded: true });

@@ -16,7 +16,7 @@ use crate::code::Pattern;
 use crate::host::{Demand, Host};
 use crate::privilege::{Grant, Root, Target, User};
 use crate::pt::config::Terms;
-use crate::stream::{Setup, printable};
+use crate::stream::printable;
 use crate::units::{Pid, Tid};
 
 #[derive(Debug, Default)]
@@ -104,7 +104,7 @@ impl Request {
             Scope::Command => printable(self.command.join(" ".as_ref()).as_encoded_bytes()),
             Scope::Processes(pids) => format!("pid {}", list(pids)),
             Scope::Threads(tids) => format!("tid {}", list(tids)),
-            Scope::Cpus(Some(cpus)) => format!("{}{}", Setup::SOME_CPUS, list(cpus)),
+            Scope::Cpus(Some(cpus)) => format!("CPU {}", list(cpus)),
             Scope::Cpus(None) => "all CPUs".to_owned(),
         };
         text.chars().take(MAX_LENGTH).collect()

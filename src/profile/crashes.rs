@@ -12,7 +12,7 @@ use super::crash::{Crash, CrashKind};
 use crate::code::{Catalog, FunctionId, Place, Space};
 use crate::flow::{Departure, DepartureKind};
 use crate::stacks::{Change, Edge, Marker, Part, Reason, Run, Runs, Task, TaskId, Threads};
-use crate::stream::FatalSignal;
+use crate::stream::{Cpus, FatalSignal};
 use crate::units::{Address, Pid, Thread, Tsc};
 use crate::x86::{self, Disassembler, Fault, Reader};
 
@@ -262,7 +262,7 @@ impl Crashes {
         let is_alone = all.len() == 1 && (signal.names_thread() || !profile.setup.is_snapshot);
         let mut suspects = Vec::new();
         for mut remains in all {
-            if profile.setup.is_of_some_cpus() && !signal.names_thread() || remains.has_gap_after(profile) {
+            if profile.setup.cpus == Cpus::Some && !signal.names_thread() || remains.has_gap_after(profile) {
                 remains.last = None;
             }
             let kind = remains.kind(signal, &mut profile.catalog);

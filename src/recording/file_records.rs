@@ -9,7 +9,7 @@ use super::sample::aux_sample;
 use crate::pt::config::Config;
 use crate::stream::bytes::Fields;
 use crate::stream::{
-    Chunk, FileRecord, Joint, Record, Ring, Setup, Sideband, SidebandKind, Source, Warning, printable, wire,
+    Chunk, Cpus, FileRecord, Joint, Record, Ring, Setup, Sideband, SidebandKind, Source, Warning, printable, wire,
 };
 use crate::units::{Cpu, Tid, TraceOffset, Tsc};
 
@@ -35,8 +35,9 @@ impl FileRecords {
         let header = &self.container.header;
         let info = self.info.clone()?;
         let attr = header.attrs.iter().find(|attr| attr.kind == info.pmu_type)?;
-        let Origin { source, target, guest_code, is_audited, under, is_gated, marks_preemptions, is_of_guest } =
+        let Origin { source, target, cpus, guest_code, is_audited, under, is_gated, marks_preemptions, is_of_guest } =
             self.origin.clone().unwrap_or_else(|| Origin {
+                cpus: Some(Cpus::All),
                 under: None,
                 is_of_guest: false,
                 is_gated: false,
@@ -57,6 +58,7 @@ impl FileRecords {
             per_cpu,
             cpu_id: header.cpu_id.clone(),
             target: printable(target.as_bytes()),
+            cpus: cpus.unwrap_or(if target.starts_with("CPU ") { Cpus::Some } else { Cpus::All }),
             traces_kernel: attr.traces_kernel,
             has_sideband_times: header.attrs.iter().all(|attr| attr.layout.has(abi::PERF_SAMPLE_TIME)),
             is_snapshot: is_snapshot || header.attrs.iter().any(|attr| attr.sample_type.has(abi::PERF_SAMPLE_AUX)),

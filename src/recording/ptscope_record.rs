@@ -4,7 +4,7 @@ use serde::{Deserialize, Serialize};
 
 use super::format::RECORD_PTSCOPE;
 use crate::stream::bytes::{Fields, Put};
-use crate::stream::{Fact, Gap, ModuleSection, ProbedCall, Source, TaskEvent, wire};
+use crate::stream::{Cpus, Fact, Gap, ModuleSection, ProbedCall, Source, TaskEvent, wire};
 use crate::units::{Cpu, Nanos, Thread};
 
 /// Raised only when an older reader could not make sense of a recording.
@@ -21,6 +21,9 @@ const MAX_TEXT: usize = 65_000;
 pub struct Origin {
     pub source: Source,
     pub target: String,
+    /// Recordings up to commit 97c5467 lack it. Their `target` starts with `CPU ` if only some were traced.
+    #[serde(default)]
+    pub cpus: Option<Cpus>,
     #[serde(default)]
     pub guest_code: bool,
     /// Whether the target's time and the gaps of full rings are stored, so that a reader need not work them out.

@@ -245,6 +245,7 @@ impl Writer {
         PtscopeRecord::Origin(Origin {
             source: self.setup.source,
             target: self.setup.target.clone(),
+            cpus: Some(self.setup.cpus),
             guest_code: self.setup.guest_code,
             is_audited: self.setup.is_audited,
             under: self.setup.under.clone(),

@@ -20,7 +20,7 @@ use super::tree::Tree;
 use crate::code::{Catalog, FunctionId};
 use crate::gaps::Warnings;
 use crate::pt::config::Term;
-use crate::stream::{Setup, Source, Warning};
+use crate::stream::{Cpus, Setup, Source, Warning};
 use crate::units::{Cpu, Nanos, Pid, Thread, Tsc};
 
 /// Whether timestamps are fine enough to show that one CPU parked a stack before another took it up.
@@ -243,7 +243,7 @@ impl Threads {
                 }
                 self.finish_process(id, self.now, out);
                 // Threads that are not selected are not all decoded.
-                if self.selector.selection.tids.is_empty() && !self.setup.is_of_some_cpus() {
+                if self.selector.selection.tids.is_empty() && self.setup.cpus == Cpus::All {
                     self.parked.insert(Some(thread.pid), Parked::complete());
                 }
                 let task = self.task(thread, out.tree);

@@ -25,7 +25,7 @@ pub use map::{Identity, Map};
 pub use memory::{Fidelity, KernelCopy, KernelMetadata, Memory, ModuleSection, Owner, Part, Patchable, Symbol, Whose};
 pub use probed::{ProbeSample, ProbedCall};
 pub use runtime_code::RuntimeCode;
-pub use setup::{Setup, Source, Switches};
+pub use setup::{Cpus, Setup, Source, Switches};
 pub use task_event::{FatalSignal, TaskEvent};
 pub use text::{printable, printable_path};
 pub use warning::{MAX_WARNINGS, Warning, guest_name};

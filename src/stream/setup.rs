@@ -42,6 +42,7 @@ pub struct Setup {
     pub cpu_id: String,
     /// What was traced, for people to read.
     pub target: String,
+    pub cpus: Cpus,
     pub traces_kernel: bool,
     /// False where side-band records carry no time, so that only their order is known.
     pub has_sideband_times: bool,
@@ -64,15 +65,16 @@ pub struct Setup {
     pub vcpus: Vec<(Runner, Cpu)>,
 }
 
+/// On which CPUs the target was traced.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Cpus {
+    All,
+    /// Its threads can also have run where they were not traced.
+    Some,
+}
+
 impl Setup {
-    /// How `target` starts if only some of the CPUs were traced.
-    pub const SOME_CPUS: &str = "CPU ";
-
-    /// Whether the threads that it has can also have run where they were not traced.
-    pub fn is_of_some_cpus(&self) -> bool {
-        self.target.starts_with(Setup::SOME_CPUS)
-    }
-
     /// Of user code on hardware of which nothing is known.
     pub fn new(config: Config, target: String) -> Setup {
         Setup {
@@ -86,6 +88,7 @@ impl Setup {
             per_cpu: true,
             cpu_id: String::new(),
             target,
+            cpus: Cpus::All,
             traces_kernel: false,
             has_sideband_times: true,
             is_snapshot: false,
