@@ -108,26 +108,40 @@ fn assert_durations_are_true(scratch: &Scratch, name: &str, input: &str) {
     scratch.sh(&format!("ptscope export {input} --format perfetto | grep -qa 'handler .guest tid'")).succeeded();
 }
 
+/// Traces a guest, and holds all that is decoded of it to the truth.
+fn follow_guest(scratch: &Scratch, name: &str, vcpus: u32, arguments: &str) {
+    let input = trace_guest(scratch, name, vcpus, arguments);
+    assert_only_the_broker_is_privileged(&scratch.read(&format!("{name}/console")), 1000);
+    assert_counts_are_true(scratch, &input);
+    assert_stacks_are_true(scratch, &input);
+    assert_durations_are_true(scratch, name, &input);
+}
+
+fn assert_is_refused(scratch: &Scratch, guest: &str, words: &str) {
+    let report = scratch.report(&format!("-i two/host --guest {guest}"));
+    assert!(warns(&report, words) && !has_guest_code(&report), "{:?}", report.list("warnings"));
+    scratch.sh(&format!("ptscope store -i two/host --guest {guest}")).exited(1).said(words);
+}
+
 #[test]
-fn a_guests_programs_are_followed_by_its_own_sideband_and_by_no_other() {
+#[ignore = "it boots two guests; scripts/check-kernels runs it"]
+fn a_guest_without_mitigations_is_followed_and_its_sideband_fits_no_other_boot() {
     let Some(scratch) = with_guest() else { return };
-    for (name, vcpus, arguments) in [("one", 1, "nokaslr mitigations=off"), ("two", 2, "pti=on")] {
-        let input = trace_guest(&scratch, name, vcpus, arguments);
-        assert_only_the_broker_is_privileged(&scratch.read(&format!("{name}/console")), 1000);
-        assert_counts_are_true(&scratch, &input);
-        assert_stacks_are_true(&scratch, &input);
-        assert_durations_are_true(&scratch, name, &input);
-    }
+    follow_guest(&scratch, "one", 1, "nokaslr mitigations=off");
+    trace_guest(&scratch, "two", 2, "pti=on");
+    assert_is_refused(&scratch, "one/sideband", "is from another boot");
+}
+
+#[test]
+fn a_guests_programs_are_followed_by_its_own_sideband() {
+    let Some(scratch) = with_guest() else { return };
+    follow_guest(&scratch, "two", 2, "pti=on");
 
     let cut = "cp -r two/sideband half
         truncate --size=$(($(ptscope dump -i half | grep -F 'right (exec)' | cut -d' ' -f1))) half/data
         cp -r two/sideband bare; truncate --size=1M bare/kcore_dir/kcore";
     scratch.sh(cut).succeeded();
-    for (guest, words) in [("one/sideband", "is from another boot"), ("bare", "damaged or cut short")] {
-        let report = scratch.report(&format!("-i two/host --guest {guest}"));
-        assert!(warns(&report, words) && !has_guest_code(&report), "{:?}", report.list("warnings"));
-        scratch.sh(&format!("ptscope store -i two/host --guest {guest}")).exited(1).said(words);
-    }
+    assert_is_refused(&scratch, "bare", "damaged or cut short");
     let none = scratch.report("-i two/host");
     assert!(!has_guest_code(&none) && none.gaps("missing-code")[0]["remedy"].as_str().unwrap().contains("--guest DIR"));
 
