@@ -142,7 +142,8 @@ impl Catalog {
     pub fn jumps_into(&mut self, from: FunctionId, to: FunctionId) -> bool {
         if !self.jumps_into.contains_key(&from) {
             let targets = self.try_locate(from).and_then(|located| located.jump_targets(from.space()));
-            self.jumps_into.insert(from, targets.unwrap_or_default());
+            let in_middle = targets.into_iter().flatten().filter(|target| !target.is_entry());
+            self.jumps_into.insert(from, in_middle.map(|target| target.function).collect());
         }
         self.jumps_into[&from].contains(&to)
     }
@@ -173,6 +174,23 @@ impl Catalog {
     pub fn follows_inner_call(&mut self, place: Place) -> bool {
         let Some([0xe8, displacement @ ..]) = self.bytes_before::<5>(place) else { return false };
         place.offset.wrapping_add_signed(i32::from_le_bytes(displacement)) != 0
+    }
+
+    /// The function that the direct call before `place` calls, if both are in one object.
+    pub fn callee_before(&mut self, place: Place) -> Option<FunctionId> {
+        let [0xe8, displacement @ ..] = self.bytes_before::<5>(place)? else { return None };
+        let target = self.place_after(place, i32::from_le_bytes(displacement).into())?;
+        target.is_entry().then_some(target.function)
+    }
+
+    /// Whether `from` is the PLT stub of `to`, or has a direct jump into it.
+    pub fn leads_to(&mut self, from: FunctionId, to: FunctionId) -> bool {
+        let target = Arc::clone(self.function(to));
+        if let Some(name) = self.function(from).name.text.strip_suffix("@plt") {
+            return *target.name.text == *name || target.aliases.iter().any(|alias| *alias.name.text == *name);
+        }
+        let targets = self.try_locate(from).and_then(|located| located.jump_targets(from.space()));
+        targets.is_some_and(|targets| targets.iter().any(|target| target.function == to))
     }
 
     /// If the instruction at `from` is a direct call or jump to `to`: its class, and the place after it.
@@ -282,8 +300,8 @@ impl Object {
 }
 
 impl Located<'_> {
-    /// The other functions into whose middle it can jump.
-    fn jump_targets(&self, space: Space) -> Option<Vec<FunctionId>> {
+    /// The places in other functions to which it has a direct jump.
+    fn jump_targets(&self, space: Space) -> Option<Vec<Place>> {
         let start = self.offsets()?.start;
         let own = self.image.text(start)?;
         let bytes = &own.bytes[..own.function_bytes.min(own.bytes.len()).min(MAX_SEARCHED_BYTES)];
@@ -291,9 +309,8 @@ impl Located<'_> {
             .filter(|(_, insn)| matches!(insn.class, Class::Jump | Class::Conditional))
             .map(|(at, insn)| at.plus(insn.length.into()).plus(insn.displacement as u64).0)
             .filter(|target| target.wrapping_sub(start.0) >= bytes.len() as u64);
-        let targets =
-            jumps.filter_map(|target| self.image.text(FileOffset(target))).filter(|text| !text.place.is_entry());
-        Some(targets.map(|text| text.place.function.in_space(space)).collect())
+        let targets = jumps.filter_map(|target| self.image.text(FileOffset(target))).map(|text| text.place);
+        Some(targets.map(|place| Place { function: place.function.in_space(space), ..place }).collect())
     }
 
     fn offsets(&self) -> Option<Range<FileOffset>> {

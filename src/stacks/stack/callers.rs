@@ -1,11 +1,12 @@
 //! Ties a stack to the callers that are found for it: later in this pass, or by an earlier pass.
 
 use super::proofs::{Findings, StretchId};
-use super::step::Link;
+use super::step::{Link, Step};
 use super::table::{Entry, StackId, StackTable};
 use super::{Scene, Stack};
-use crate::code::{Go, Place, Role};
+use crate::code::{Catalog, Go, Place, Role};
 use crate::stacks::observer::Fate;
+use crate::stacks::tree::Edge;
 use crate::x86::StackUse;
 
 impl Stack {
@@ -36,7 +37,9 @@ impl Stack {
         if scene.role(to.function) == Role::Go(Go::Exit) {
             self.proofs.prove_complete(scene.findings);
         } else {
-            self.proofs.prove(self.frames[1].step.edge, to, link, scene.findings);
+            let returning = self.frames[1].step.edge;
+            let between = tail_callers(returning, link, scene.timer.info.catalog);
+            self.proofs.prove(returning, to, link, between, scene.findings);
         }
         self.keeping_stretch(|stack| stack.pop(scene));
         true
@@ -89,5 +92,18 @@ impl Stack {
             self.frames.ids.push(id);
         }
         self.cut(length, Fate::Edge, scene);
+    }
+}
+
+/// The frames between a `returning` one and its caller, by the call that `link` returns to. If that called another
+/// function, tail calls have led from there.
+fn tail_callers(returning: Edge, link: Link, catalog: &mut Catalog) -> Vec<Step> {
+    let (Link::Call { returns_to }, Some(returning)) = (link, returning.function()) else { return Vec::new() };
+    match catalog.callee_before(returns_to) {
+        Some(called) if called != returning && catalog.function(called).role != Role::Thunk => {
+            let unknown = (!catalog.leads_to(called, returning)).then_some(Step::UNKNOWN);
+            [Step { edge: Edge::call(called), link }].into_iter().chain(unknown).collect()
+        }
+        _ => Vec::new(),
     }
 }

@@ -160,24 +160,28 @@ impl Proofs {
     }
 
     /// The outermost frame, whose edge is `returning`, has returned `to` a place by `link`.
-    pub fn prove(&mut self, returning: Edge, to: Place, mut link: Link, findings: &mut Findings) {
+    /// The code has shown the frames `between` the two.
+    pub fn prove(&mut self, returning: Edge, to: Place, mut link: Link, between: Vec<Step>, findings: &mut Findings) {
         let Some(open) = &mut self.open else { return };
         let mut frames = vec![Step { edge: Edge::found(to.function), link: Link::Unseen }];
         // No return shows a function that has made a tail call. The chain before the gap does, by the same return address.
         let chain = open.chains.get(&to).map_or(&[][..], Vec::as_slice);
         let is_its = |step: &Step| step.edge.function() == returning.function() || step.edge.is_replaceable();
-        if let Some(position @ 1..) = chain.iter().position(is_its) {
-            frames.extend(&chain[..position]);
-            link = Link::Tail;
+        let joined = chain.iter().position(is_its).map_or(&[][..], |position| &chain[..position]);
+        let is_join = !joined.is_empty() && (between.is_empty() || between.contains(&Step::UNKNOWN));
+        frames.extend(if is_join { joined } else { &between });
+        if let [_, .., innermost] = frames[..] {
+            link = if innermost == Step::UNKNOWN { Link::Unseen } else { Link::Tail };
         }
         if let Some(outermost) = open.start.last_mut() {
             *outermost = outermost.linked_by(link);
         }
         open.start.extend(frames.iter().rev());
         let under = findings.new_stretch();
-        let callers = Callers { under, is_join: frames.len() > 1, frames, link };
+        let callers = Callers { under, is_join, frames, link };
         findings.add(Finding::Callers(std::mem::replace(&mut open.stretch, under), callers));
-        findings.add(Finding::MayBeHidden(to.function));
+        let found = between.iter().filter_map(|step| step.edge.function()).chain([to.function]);
+        found.for_each(|function| findings.add(Finding::MayBeHidden(function)));
     }
 
     /// The open stretch has turned out to have no caller.
