@@ -25,7 +25,7 @@ pub enum Kind {
     InHost,
     /// From leaving its coroutine's stack until that stack is known to run again.
     Parked,
-    /// Probes have timed the call, and the trace does not tell its coroutine from others after it was parked.
+    /// Probes have timed the call, and the trace does not tell its coroutine from others after it was suspended.
     Unsettled,
     /// Probes have timed the call, and part of its trace is missing.
     Missing,
@@ -102,7 +102,7 @@ pub struct Account {
     pub spent: Spent,
     pub work: FxHashMap<Node, Work>,
     pub waits: FxHashMap<(Node, Reason), WaitSum>,
-    /// The lengths of its longest stays, one more than a screenful.
+    /// The lengths of its longest slices, one more than a screenful.
     pub(super) longest: BinaryHeap<Reverse<Ticks>>,
 }
 
@@ -113,7 +113,7 @@ impl Account {
         }
     }
 
-    pub(super) fn note_stay(&mut self, length: Ticks) {
+    pub(super) fn note_slice(&mut self, length: Ticks) {
         if self.longest.len() <= SCREENFUL {
             self.longest.push(Reverse(length));
         } else if let Some(mut shortest) = self.longest.peek_mut().filter(|shortest| shortest.0 < length) {
@@ -122,5 +122,5 @@ impl Account {
     }
 }
 
-/// A listing of so many stays, each of up to two lines, fits a screen.
+/// A listing of so many slices, each of up to two lines, fits a screen.
 pub(super) const SCREENFUL: usize = 11;

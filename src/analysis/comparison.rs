@@ -16,7 +16,7 @@ use crate::code::{Catalog, FunctionId, Pattern};
 use crate::flow::Pause;
 use crate::profile::{ByFunction, Matcher};
 use crate::pt::clock::Conversion;
-use crate::stacks::{Activity, Boundary, Call, Edge, Fate, Node, Observer, Serial, Stay, ThreadInfo, Tree, Wait};
+use crate::stacks::{Activity, Boundary, Call, Edge, Node, Observer, Outcome, Serial, Slice, ThreadInfo, Tree, Wait};
 use crate::stream::ProbedCall;
 use crate::units::{Nanos, Thread, Ticks, Tsc};
 
@@ -64,10 +64,10 @@ pub struct Comparison {
 struct Breakdown {
     function: FunctionId,
     call: Serial,
-    /// The contexts of its own stay and of those above it.
+    /// The contexts of its own slice and of those above it.
     path: Vec<Node>,
-    /// Where and when its stack was left, until it is taken up again.
-    parked: Option<(Node, Option<Tsc>)>,
+    /// Where and when its stack was left, until it is resumed again.
+    suspended: Option<(Node, Option<Tsc>)>,
     account: Account,
 }
 
@@ -76,9 +76,9 @@ impl Breakdown {
         self.path[self.path.len() - 1]
     }
 
-    fn enter(&mut self, node: Node, stay: &Stay) {
+    fn enter(&mut self, node: Node, slice: &Slice) {
         self.path.push(node);
-        self.account.work.entry(node).or_default().calls += u64::from(stay.opening == Boundary::Seen);
+        self.account.work.entry(node).or_default().calls += u64::from(slice.opening == Boundary::Seen);
     }
 }
 
@@ -117,24 +117,29 @@ pub struct Comparer {
 }
 
 impl Observer for Comparer {
-    fn enter(&mut self, stay: &Stay, info: &mut ThreadInfo<'_>) {
-        let edge = Edge::call(stay.function);
+    fn enter(&mut self, slice: &Slice, info: &mut ThreadInfo<'_>) {
+        let edge = Edge::call(slice.function);
         let open = self.on_threads.entry(info.thread).or_default();
         for breakdown in open.iter_mut() {
             let caller = breakdown.innermost();
-            let parent = stay.marker.map_or(caller, |marker| self.tree.child(caller, Edge::marker(marker)));
-            breakdown.enter(self.tree.child(parent, edge), stay);
+            let parent = slice.marker.map_or(caller, |marker| self.tree.child(caller, Edge::marker(marker)));
+            breakdown.enter(self.tree.child(parent, edge), slice);
         }
-        let Some((call, _)) = stay.call.filter(|_| self.matcher.matches(stay.function, info.catalog)) else { return };
-        self.probed.enter(stay, info);
-        let is_outermost = stay.opening == Boundary::Seen && open.iter().all(|other| other.function != stay.function);
-        let new =
-            || Breakdown { function: stay.function, call, path: Vec::new(), parked: None, account: Account::default() };
+        let Some((call, _)) = slice.call.filter(|_| self.matcher.matches(slice.function, info.catalog)) else { return };
+        self.probed.enter(slice, info);
+        let is_outermost = slice.opening == Boundary::Seen && open.iter().all(|other| other.function != slice.function);
+        let new = || Breakdown {
+            function: slice.function,
+            call,
+            path: Vec::new(),
+            suspended: None,
+            account: Account::default(),
+        };
         let Some(mut breakdown) = self.waiting.remove(&call).or_else(|| is_outermost.then(new)) else { return };
-        if let Some((node, since)) = breakdown.parked.take() {
-            breakdown.account.spend(node, Err(Kind::Parked), Ticks::between(since, stay.start).unwrap_or_default());
+        if let Some((node, since)) = breakdown.suspended.take() {
+            breakdown.account.spend(node, Err(Kind::Parked), Ticks::between(since, slice.start).unwrap_or_default());
         }
-        breakdown.enter(self.tree.child(Node::TOP, edge), stay);
+        breakdown.enter(self.tree.child(Node::TOP, edge), slice);
         open.push(breakdown);
     }
 
@@ -153,14 +158,14 @@ impl Observer for Comparer {
         }
     }
 
-    fn exit(&mut self, stay: &Stay, info: &mut ThreadInfo<'_>) {
+    fn exit(&mut self, slice: &Slice, info: &mut ThreadInfo<'_>) {
         let Some(open) = self.on_threads.get_mut(&info.thread) else { return };
         for breakdown in open.iter_mut() {
-            if !stay.function.is_inlined() {
-                breakdown.account.note_stay(Ticks::between(stay.start, stay.end).unwrap_or_default());
+            if !slice.function.is_inlined() {
+                breakdown.account.note_slice(Ticks::between(slice.start, slice.end).unwrap_or_default());
             }
-            let node = breakdown.path.pop().filter(|_| stay.closing == Boundary::Switch);
-            breakdown.parked = breakdown.parked.or(node.zip(Some(stay.end)));
+            let node = breakdown.path.pop().filter(|_| slice.closing == Boundary::Switch);
+            breakdown.suspended = breakdown.suspended.or(node.zip(Some(slice.end)));
         }
         self.waiting.extend(open.pop_if(|breakdown| breakdown.path.is_empty()).map(|left| (left.call, left)));
     }
@@ -170,21 +175,21 @@ impl Observer for Comparer {
     }
 
     fn call(&mut self, call: &Call, info: &mut ThreadInfo<'_>) {
-        let Some(Breakdown { mut account, parked, .. }) = self.waiting.remove(&call.serial) else { return };
+        let Some(Breakdown { mut account, suspended, .. }) = self.waiting.remove(&call.serial) else { return };
         let samples = self.functions.of(call.function, info.catalog);
-        let probed = self.probed.of(call).filter(|_| call.fate != Fate::Ended);
+        let probed = self.probed.of(call).filter(|_| call.outcome != Outcome::Ended);
         let is_open = probed.is_some_and(|probed| !probed.has_ended);
-        if call.fate != Fate::Ended && probed.is_none_or(|_| is_open) {
-            samples.untimed.add(if is_open { Fate::Open } else { call.fate });
+        if call.outcome != Outcome::Ended && probed.is_none_or(|_| is_open) {
+            samples.untimed.add(if is_open { Outcome::Open } else { call.outcome });
         }
-        // A call that returns has settled by that which stack had been taken up.
+        // A call that returns has settled by that which stack had been resumed.
         let unaccounted = match probed {
-            None if call.fate != Fate::Ended => return,
-            None => parked.map(|(node, since)| (node, Kind::Parked, Ticks::between(since, call.end))),
+            None if call.outcome != Outcome::Ended => return,
+            None => suspended.map(|(node, since)| (node, Kind::Parked, Ticks::between(since, call.end))),
             Some(probed) => {
                 let own = self.tree.child(Node::TOP, Edge::call(call.function));
                 let (node, kind, since) =
-                    parked.map_or((own, Kind::Missing, call.end), |(node, since)| (node, Kind::Unsettled, since));
+                    suspended.map_or((own, Kind::Missing, call.end), |(node, since)| (node, Kind::Unsettled, since));
                 Some((node, kind, Ticks::between(since, self.clock.tsc(probed.end_ns))))
             }
         };

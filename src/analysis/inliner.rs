@@ -1,31 +1,31 @@
-//! Shows inlined functions to an observer, as stays between those of the real ones.
+//! Shows inlined functions to an observer, as slices between those of the real ones.
 
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
 use crate::code::{Level, Object};
-use crate::stacks::{Activity, Boundary, Call, Observer, Passage, Serial, Stay, ThreadInfo, Wait};
+use crate::stacks::{Activity, Boundary, Call, Observer, Passage, Serial, Slice, ThreadInfo, Wait};
 use crate::stream::{Gap, ProbedCall};
 use crate::units::{Thread, Ticks, Tsc};
 
 /// A stay as the inner observer knows it.
 struct Open {
-    stay: Stay,
+    slice: Slice,
     /// The serial with which it came; `None` for an inlined function.
     original: Option<Serial>,
-    /// How many inlined functions it and the stays beneath it are.
+    /// How many inlined functions it and the slices beneath it are.
     inlined: usize,
 }
 
 #[derive(Default)]
-struct Stays {
+struct Slices {
     open: Vec<Open>,
     /// Whether the latest spot was a call site. If not, the next function is jumped to, and is in no inlined one.
     is_calling: bool,
 }
 
-impl Stays {
+impl Slices {
     /// The index of the first stay above the innermost real one.
     fn first_inlined(&self) -> usize {
         self.open.iter().rposition(|open| open.original.is_some()).map_or(0, |index| index + 1)
@@ -35,9 +35,9 @@ impl Stays {
         self.open.last().map_or(0, |open| open.inlined)
     }
 
-    fn close_from(&mut self, first: usize, end: Option<Tsc>, closing: Boundary, tell: &mut impl FnMut(&Stay)) {
-        for Open { stay, .. } in self.open.drain(first..).rev() {
-            tell(&Stay { end, closing, ..stay });
+    fn close_from(&mut self, first: usize, end: Option<Tsc>, closing: Boundary, tell: &mut impl FnMut(&Slice)) {
+        for Open { slice, .. } in self.open.drain(first..).rev() {
+            tell(&Slice { end, closing, ..slice });
         }
     }
 }
@@ -45,7 +45,7 @@ impl Stays {
 /// It needs the detail of all lines. A spot's time is shared among its instructions.
 pub struct Inliner<'a> {
     inner: &'a mut dyn Observer,
-    threads: FxHashMap<Thread, Stays>,
+    threads: FxHashMap<Thread, Slices>,
     latest: Serial,
 }
 
@@ -56,18 +56,18 @@ impl<'a> Inliner<'a> {
 
     /// Makes `levels` the inlined functions above the running one, from `time` on.
     fn move_to(&mut self, levels: &[Level], depth: usize, time: Option<Tsc>, info: &mut ThreadInfo<'_>) {
-        let stays = self.threads.entry(info.thread).or_default();
-        let first = stays.first_inlined();
+        let slices = self.threads.entry(info.thread).or_default();
+        let first = slices.first_inlined();
         let kept =
-            stays.open[first..].iter().zip(levels).take_while(|(open, level)| open.stay.function == level.function);
+            slices.open[first..].iter().zip(levels).take_while(|(open, level)| open.slice.function == level.function);
         let kept = kept.count();
-        stays.close_from(first + kept, time, Boundary::Seen, &mut |stay| self.inner.exit(stay, info));
+        slices.close_from(first + kept, time, Boundary::Seen, &mut |slice| self.inner.exit(slice, info));
         for level in &levels[kept..] {
             self.latest.0 += 1;
-            let stay = Stay {
+            let slice = Slice {
                 function: level.function,
                 marker: None,
-                depth: depth + stays.inlined(),
+                depth: depth + slices.inlined(),
                 serial: self.latest,
                 call: None,
                 start: time,
@@ -75,8 +75,8 @@ impl<'a> Inliner<'a> {
                 opening: Boundary::Seen,
                 closing: Boundary::Unseen,
             };
-            self.inner.enter(&stay, info);
-            stays.open.push(Open { stay, original: None, inlined: stays.inlined() + 1 });
+            self.inner.enter(&slice, info);
+            slices.open.push(Open { slice, original: None, inlined: slices.inlined() + 1 });
         }
     }
 }
@@ -97,28 +97,29 @@ impl Observer for Inliner<'_> {
         self.threads.entry(info.thread).or_default().is_calling = spot.instructions == 0;
     }
 
-    fn enter(&mut self, stay: &Stay, info: &mut ThreadInfo<'_>) {
-        let stays = self.threads.entry(info.thread).or_default();
-        if !std::mem::take(&mut stays.is_calling) && stay.marker.is_none() {
-            stays
-                .close_from(stays.first_inlined(), stay.start, Boundary::Seen, &mut |stay| self.inner.exit(stay, info));
+    fn enter(&mut self, slice: &Slice, info: &mut ThreadInfo<'_>) {
+        let slices = self.threads.entry(info.thread).or_default();
+        if !std::mem::take(&mut slices.is_calling) && slice.marker.is_none() {
+            slices.close_from(slices.first_inlined(), slice.start, Boundary::Seen, &mut |slice| {
+                self.inner.exit(slice, info)
+            });
         }
         self.latest.0 += 1;
-        let inlined = stays.inlined();
-        let shown = Stay { depth: stay.depth + inlined, serial: self.latest, ..*stay };
+        let inlined = slices.inlined();
+        let shown = Slice { depth: slice.depth + inlined, serial: self.latest, ..*slice };
         self.inner.enter(&shown, info);
-        stays.open.push(Open { stay: shown, original: Some(stay.serial), inlined });
+        slices.open.push(Open { slice: shown, original: Some(slice.serial), inlined });
     }
 
-    fn exit(&mut self, stay: &Stay, info: &mut ThreadInfo<'_>) {
-        let stays = self.threads.entry(info.thread).or_default();
-        stays.is_calling = false;
-        stays.close_from(stays.first_inlined(), stay.end, stay.closing, &mut |stay| self.inner.exit(stay, info));
+    fn exit(&mut self, slice: &Slice, info: &mut ThreadInfo<'_>) {
+        let slices = self.threads.entry(info.thread).or_default();
+        slices.is_calling = false;
+        slices.close_from(slices.first_inlined(), slice.end, slice.closing, &mut |slice| self.inner.exit(slice, info));
         // One that began before the selected time was never entered, and lies beneath all others.
-        let entered = stays.open.pop_if(|open| open.original == Some(stay.serial));
+        let entered = slices.open.pop_if(|open| open.original == Some(slice.serial));
         let (depth, serial) =
-            entered.map_or((stay.depth, Serial::default()), |open| (open.stay.depth, open.stay.serial));
-        self.inner.exit(&Stay { depth, serial, ..*stay }, info);
+            entered.map_or((slice.depth, Serial::default()), |open| (open.slice.depth, open.slice.serial));
+        self.inner.exit(&Slice { depth, serial, ..*slice }, info);
     }
 
     fn spend(&mut self, activity: Activity, ticks: Ticks, instructions: u64, info: &mut ThreadInfo<'_>) {

@@ -9,7 +9,7 @@ use serde::Serialize;
 use crate::code::{Catalog, Function, FunctionId, Pattern};
 use crate::profile::{ByFunction, Matcher, as_text};
 use crate::pt::clock::Conversion;
-use crate::stacks::{Call, Fate, Observer, ThreadInfo};
+use crate::stacks::{Call, Observer, Outcome, ThreadInfo};
 use crate::stream::ProbedCall;
 use crate::units::{Nanos, ObjectAddress, Pid, Tid};
 
@@ -46,7 +46,7 @@ pub struct SingleCall {
     pub off_cpu_ns: Nanos,
 }
 
-/// How many calls have no duration, by their [`Fate`].
+/// How many calls have no duration, by their [`Outcome`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Serialize)]
 pub struct Untimed {
     pub gap: u64,
@@ -56,13 +56,13 @@ pub struct Untimed {
 }
 
 impl Untimed {
-    pub fn add(&mut self, fate: Fate) {
-        match fate {
-            Fate::Ended => {}
-            Fate::Gap => self.gap += 1,
-            Fate::Edge => self.edge += 1,
-            Fate::Open => self.open += 1,
-            Fate::Switch => self.stack_switch += 1,
+    pub fn add(&mut self, outcome: Outcome) {
+        match outcome {
+            Outcome::Ended => {}
+            Outcome::Gap => self.gap += 1,
+            Outcome::Edge => self.edge += 1,
+            Outcome::Open => self.open += 1,
+            Outcome::Switch => self.stack_switch += 1,
         }
     }
 
@@ -248,17 +248,17 @@ impl Observer for Latencies {
         }
         let calls = self.functions.of(call.function, info.catalog);
         let elapsed = self.clock.span(call.age().unwrap_or_default());
-        calls.untimed.add(call.fate);
-        let longest = match call.fate {
-            Fate::Ended => {
+        calls.untimed.add(call.outcome);
+        let longest = match call.outcome {
+            Outcome::Ended => {
                 let off_cpu = self.clock.span(call.off_cpu);
                 calls.elapsed.add(elapsed);
                 calls.on_cpu.add(elapsed - off_cpu);
                 calls.off_cpu.add(off_cpu);
                 &mut calls.slowest
             }
-            Fate::Open => &mut calls.still_open,
-            Fate::Gap | Fate::Edge | Fate::Switch => return,
+            Outcome::Open => &mut calls.still_open,
+            Outcome::Gap | Outcome::Edge | Outcome::Switch => return,
         };
         // Of two that are equally long, the earlier goes first, in whatever order they are reported.
         let start = self.clock.nanos(call.start).unwrap_or_default();

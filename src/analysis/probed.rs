@@ -4,7 +4,7 @@ use super::latency::SingleCall;
 use crate::code::Pattern;
 use crate::profile::Matcher;
 use crate::pt::clock::Conversion;
-use crate::stacks::{Boundary, Call, Fate, Observer, Serial, Stay, ThreadInfo};
+use crate::stacks::{Boundary, Call, Observer, Outcome, Serial, Slice, ThreadInfo};
 use crate::stream::{ProbedCall, Setup};
 use crate::units::Nanos;
 
@@ -30,12 +30,12 @@ impl ProbedCalls {
         self.all.extend((self.all.len() < MAX_CALLS).then(|| (call.clone(), None)));
     }
 
-    pub fn enter(&mut self, stay: &Stay, info: &mut ThreadInfo<'_>) {
-        let (Some((serial, start)), Boundary::Seen) = (stay.call, stay.opening) else { return };
+    pub fn enter(&mut self, slice: &Slice, info: &mut ThreadInfo<'_>) {
+        let (Some((serial, start)), Boundary::Seen) = (slice.call, slice.opening) else { return };
         let Some(start) = self.clock.nanos(start) else { return };
         for (probed, found) in &mut self.all {
             let has_begun_by_then = probed.tid == info.thread.tid && start <= probed.start_ns;
-            if has_begun_by_then && probed.function == info.catalog.function(stay.function).label() {
+            if has_begun_by_then && probed.function == info.catalog.function(slice.function).label() {
                 *found = Some(serial);
             }
         }
@@ -45,7 +45,7 @@ impl ProbedCalls {
         let (probed, _) = self.all.iter().find(|(_, found)| *found == Some(call.serial))?;
         let is_its = match self.lag {
             Some(lag) => probed.start_ns <= self.clock.nanos(call.end)? + lag,
-            None => call.fate == Fate::Open && !probed.has_ended,
+            None => call.outcome == Outcome::Open && !probed.has_ended,
         };
         is_its.then_some(probed)
     }
@@ -55,7 +55,7 @@ impl ProbedCalls {
 pub struct Finder {
     matcher: Matcher,
     probed: ProbedCalls,
-    pub found: Option<(SingleCall, Fate)>,
+    pub found: Option<(SingleCall, Outcome)>,
 }
 
 impl Finder {
@@ -68,15 +68,15 @@ impl Finder {
 }
 
 impl Observer for Finder {
-    fn enter(&mut self, stay: &Stay, info: &mut ThreadInfo<'_>) {
-        if self.matcher.matches(stay.function, info.catalog) {
-            self.probed.enter(stay, info);
+    fn enter(&mut self, slice: &Slice, info: &mut ThreadInfo<'_>) {
+        if self.matcher.matches(slice.function, info.catalog) {
+            self.probed.enter(slice, info);
         }
     }
 
     fn call(&mut self, call: &Call, info: &mut ThreadInfo<'_>) {
         if self.probed.of(call).is_some() {
-            self.found = Some((SingleCall::new(call, info, self.probed.clock), call.fate));
+            self.found = Some((SingleCall::new(call, info, self.probed.clock), call.outcome));
         }
     }
 }

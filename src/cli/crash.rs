@@ -7,7 +7,7 @@ use std::num::NonZeroUsize;
 use crate::code::Space;
 use crate::profile::Report;
 use crate::session::Recording;
-use crate::stacks::{Boundary, Detail, Observer, Stay, ThreadInfo};
+use crate::stacks::{Boundary, Detail, Observer, Slice, ThreadInfo};
 use crate::units::Nanos;
 
 const MAX_CALLS: usize = 6;
@@ -16,9 +16,9 @@ const MAX_CALLS: usize = 6;
 struct LastCalls(VecDeque<std::sync::Arc<str>>);
 
 impl Observer for LastCalls {
-    fn enter(&mut self, stay: &Stay, info: &mut ThreadInfo<'_>) {
-        let function = info.catalog.function(stay.function);
-        if stay.opening == Boundary::Seen && stay.function.space() == Space::User && !function.is_plt_stub() {
+    fn enter(&mut self, slice: &Slice, info: &mut ThreadInfo<'_>) {
+        let function = info.catalog.function(slice.function);
+        if slice.opening == Boundary::Seen && slice.function.space() == Space::User && !function.is_plt_stub() {
             self.0.drain(..(self.0.len() + 1).saturating_sub(MAX_CALLS));
             self.0.push_back(function.name.text.clone());
         }

@@ -62,7 +62,7 @@ pub fn run(Arguments { function, json, naming, input }: &Arguments) -> Result<()
     input.begin_reading()?;
     let recording = input.open_flow()?;
     let mut comparer = Comparer::new(function.clone(), clock(&recording, "explain")?, recording.setup.resolution());
-    let mut profile = naming.follow_stays(input, &recording, &mut comparer);
+    let mut profile = naming.follow_slices(input, &recording, &mut comparer);
     let report = naming.report(&mut profile, false);
     look_up(function, &mut profile, &report)?.iter().for_each(say);
     let mut comparison = comparer.finish(&mut profile.catalog).map_err(|untimed| {

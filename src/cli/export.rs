@@ -97,7 +97,7 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         Format::Perfetto => Detail::ALL_CALLS,
     };
     let mut profile = match &mut perfetto {
-        Some(trace) => naming.follow_stays(input, &recording, trace),
+        Some(trace) => naming.follow_slices(input, &recording, trace),
         None => input.decode(&recording, detail, &mut ()),
     };
     let report = naming.report(&mut profile, false);

@@ -37,8 +37,8 @@ impl Naming {
         }
     }
 
-    /// Decodes `recording` for an observer of all stays.
-    pub fn follow_stays(self, input: &Input, recording: &Recording, observer: &mut dyn Observer) -> Profile {
+    /// Decodes `recording` for an observer of all slices.
+    pub fn follow_slices(self, input: &Input, recording: &Recording, observer: &mut dyn Observer) -> Profile {
         match self.inline {
             true => input.decode(recording, Detail::ALL_CALLS.with_lines(), &mut Inliner::new(observer)),
             false => input.decode(recording, Detail::ALL_CALLS, observer),

@@ -1,11 +1,11 @@
 //! What was not traced or not decoded: the audit that finds it, its words, and the lists that reports give.
 
 mod coverage;
-mod ledger;
+mod gap_list;
 mod shares;
 mod warnings;
 
 pub use coverage::{Coverage, Depth, Off, VmxSpan};
-pub use ledger::{Ledger, describe};
+pub use gap_list::{GapList, describe};
 pub use shares::{Share, Shares};
 pub use warnings::{Warnings, warning_of_doubt, warning_of_function, warning_of_outage};

@@ -2,7 +2,7 @@
 
 use std::collections::BTreeSet;
 
-use super::ledger::has_guest_sideband;
+use super::gap_list::has_guest_sideband;
 use crate::code::{Function, Space};
 use crate::flow::{Doubt, Loss, Outage, ThreadSpan};
 use crate::stream::{Fidelity, MAX_WARNINGS, Map, Warning};

@@ -119,7 +119,7 @@ impl<'a> Builder<'a> {
         }
         self.profile.totals.trace_bytes += traced;
         self.profile.totals.decoded_bytes += decoded;
-        for gap in runs.ledger.drain() {
+        for gap in runs.gap_list.drain() {
             self.notice(Notice::Gap(gap), observer);
         }
         for warning in &runs.warnings {

@@ -6,7 +6,7 @@ use serde::{Serialize, Serializer};
 use super::ShortNames;
 use super::crash::Crash;
 use crate::code::{Language, Space, short_names};
-use crate::gaps::{Ledger, Share, Shares};
+use crate::gaps::{GapList, Share, Shares};
 use crate::stream::{Gap, Source};
 use crate::units::{Nanos, ObjectAddress, Pid, Tid};
 
@@ -195,11 +195,11 @@ impl Report {
         self.functions.extend_from_slice(&later.functions);
         self.merge_functions();
 
-        let mut ledger = Ledger::default();
+        let mut gap_list = GapList::default();
         for gap in self.gaps.iter().chain(&later.gaps) {
-            ledger.add(gap.clone());
+            gap_list.add(gap.clone());
         }
-        self.set_gaps(ledger.gaps());
+        self.set_gaps(gap_list.gaps());
         self.sort();
         self.shorten_names();
         self.fold_threads();

@@ -10,7 +10,7 @@ use super::table::{Key, Table};
 use super::vm_exits::VmExits;
 use crate::code::{Catalog, FunctionId, ObjectId};
 use crate::flow::Executions;
-use crate::gaps::{Ledger, Warnings};
+use crate::gaps::{GapList, Warnings};
 use crate::stacks::{Observer, Outputs, Selection, Tree};
 use crate::stream::Setup;
 use crate::units::{FileOffset, Pid, Thread};
@@ -42,7 +42,7 @@ pub struct Profile {
     /// The functions that may have been among unknown callers, so that their total time may be too low.
     pub lower_bounds: FxHashSet<FunctionId>,
     pub totals: Totals,
-    pub gaps: Ledger,
+    pub gaps: GapList,
     pub warnings: Warnings,
     pub crash: Option<Crash>,
     /// Whether the tree has the spots of all the flow.
@@ -65,7 +65,7 @@ impl Profile {
             exits: FxHashMap::default(),
             lower_bounds: FxHashSet::default(),
             totals: Totals::default(),
-            gaps: Ledger::default(),
+            gaps: GapList::default(),
             warnings: Warnings::default(),
             crash: None,
             has_lines: true,

@@ -110,7 +110,7 @@ impl StartsRecorder {
             let bit = piece.bit_of(function);
             piece.functions[bit / 64] |= 1 << (bit % 64);
         }
-        let gaps = runs.ledger.entries().iter().cloned().map(Notice::Gap);
+        let gaps = runs.gap_list.entries().iter().cloned().map(Notice::Gap);
         piece.notices = gaps.chain(runs.warnings.iter().cloned().map(Notice::Warning)).collect();
         self.functions.extend(functions);
     }

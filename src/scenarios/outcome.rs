@@ -15,7 +15,7 @@ use crate::code::Space;
 use crate::profile::{FunctionTotals, IntervalObserver, Profile, Report};
 use crate::pt::clock::Conversion;
 use crate::session::{Control, Watching};
-use crate::stacks::{Activity, Boundary, Call, Detail, Observer, Serial, Stay, ThreadInfo};
+use crate::stacks::{Activity, Boundary, Call, Detail, Observer, Serial, Slice, ThreadInfo};
 use crate::stream::Gap;
 use crate::units::{Cpu, Nanos, Ticks, Tid};
 use crate::view::export::folded;
@@ -125,18 +125,18 @@ impl IntervalObserver for Reports {
     }
 }
 
-/// The stays that a task has entered and not left, with their time off the CPU.
-type OpenStays = Vec<(Serial, Ticks)>;
+/// The slices that a task has entered and not left, with their time off the CPU.
+type OpenSlices = Vec<(Serial, Ticks)>;
 
 struct CallLog {
-    open: BTreeMap<(Tid, Option<Cpu>), OpenStays>,
+    open: BTreeMap<(Tid, Option<Cpu>), OpenSlices>,
     /// Each after its thread, its start and its serial number.
     lines: Vec<((Tid, Nanos, Serial), String)>,
     latencies: Latencies,
 }
 
 impl CallLog {
-    fn open(&mut self, info: &ThreadInfo<'_>) -> &mut OpenStays {
+    fn open(&mut self, info: &ThreadInfo<'_>) -> &mut OpenSlices {
         // The idle tasks share an id.
         self.open.entry((info.thread.tid, info.cpu.filter(|_| info.thread.tid == Tid(0)))).or_default()
     }
@@ -147,8 +147,8 @@ impl Observer for CallLog {
         self.latencies.call(call, info);
     }
 
-    fn enter(&mut self, stay: &Stay, info: &mut ThreadInfo<'_>) {
-        self.open(info).push((stay.serial, Ticks(0)));
+    fn enter(&mut self, slice: &Slice, info: &mut ThreadInfo<'_>) {
+        self.open(info).push((slice.serial, Ticks(0)));
     }
 
     fn spend(&mut self, activity: Activity, ticks: Ticks, _: u64, info: &mut ThreadInfo<'_>) {
@@ -157,23 +157,23 @@ impl Observer for CallLog {
         }
     }
 
-    fn exit(&mut self, stay: &Stay, info: &mut ThreadInfo<'_>) {
-        let entered = self.open(info).pop_if(|(serial, _)| *serial == stay.serial);
-        assert!(entered.is_some() || stay.opening == Boundary::Unseen, "stays nest");
-        let [start, end] = [stay.start, stay.end].map(|time| Conversion::IDENTITY.nanos(time).unwrap_or_default());
-        let [opening, closing] = [stay.opening, stay.closing].map(|boundary| match boundary {
+    fn exit(&mut self, slice: &Slice, info: &mut ThreadInfo<'_>) {
+        let entered = self.open(info).pop_if(|(serial, _)| *serial == slice.serial);
+        assert!(entered.is_some() || slice.opening == Boundary::Unseen, "stays nest");
+        let [start, end] = [slice.start, slice.end].map(|time| Conversion::IDENTITY.nanos(time).unwrap_or_default());
+        let [opening, closing] = [slice.opening, slice.closing].map(|boundary| match boundary {
             Boundary::Seen => "",
             Boundary::Switch => "~",
             Boundary::Unseen => "?",
         });
         let tid = info.thread.tid;
-        let indent = if stay.depth < 16 { ". ".repeat(stay.depth) } else { format!(".*{} ", stay.depth) };
-        let function = info.catalog.function(stay.function).label();
+        let indent = if slice.depth < 16 { ". ".repeat(slice.depth) } else { format!(".*{} ", slice.depth) };
+        let function = info.catalog.function(slice.function).label();
         let mut line = format!("{tid} {indent}{function} {opening}{start}..{end}{closing}");
         if let Some((_, Ticks(off_cpu @ 1..))) = entered {
             line += &format!(" off-cpu {off_cpu}");
         }
-        self.lines.push(((tid, start, stay.serial), line));
+        self.lines.push(((tid, start, slice.serial), line));
     }
 }
 

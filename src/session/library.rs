@@ -10,7 +10,7 @@ use crate::pipeline::Grain;
 use crate::profile::{Matcher, Report, ShortNames};
 use crate::pt::clock::Conversion;
 use crate::stacks;
-use crate::stacks::{Detail, Edge, Fate, Observer, ThreadInfo};
+use crate::stacks::{Detail, Edge, Observer, Outcome, ThreadInfo};
 use crate::units::{Nanos, ObjectAddress, Thread, Tsc};
 
 /// A distinct call stack, and what ran in its innermost function.
@@ -83,7 +83,7 @@ struct Calls<F> {
 impl<F: FnMut(Call)> Observer for Calls<F> {
     fn call(&mut self, call: &stacks::Call, info: &mut ThreadInfo<'_>) {
         if self.matcher.matches(call.function, info.catalog) {
-            let timed = self.clock.zip(call.age()).filter(|_| call.fate == Fate::Ended);
+            let timed = self.clock.zip(call.age()).filter(|_| call.outcome == Outcome::Ended);
             (self.visit)(Call {
                 function: info.catalog.function(call.function).name.text.to_string(),
                 thread: info.thread.own(),

@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow};
 use super::size_limit::SizeLimit;
 use super::snapshot_sideband::SnapshotSideband;
 use crate::capture::Control;
-use crate::gaps::Ledger;
+use crate::gaps::GapList;
 use crate::profile::Report;
 use crate::recording::{Writer, Written};
 use crate::stream::{Aux, Cause, FatalSignal, Gap, Record, Setup, Sideband, SidebandKind, TaskEvent};
@@ -23,8 +23,8 @@ pub struct Recorder {
     failure: Option<anyhow::Error>,
     /// Whether full rings come as gaps.
     is_audited: bool,
-    ledger: Ledger,
-    /// Its gaps are in the ledger until the end.
+    gap_list: GapList,
+    /// Its gaps are in the gap list until the end.
     caveats: Report,
     /// Whether anything but padding has come.
     pub has_trace: bool,
@@ -50,7 +50,7 @@ impl Recorder {
             snapshot_sideband: setup.is_snapshot.then(SnapshotSideband::default),
             failure: None,
             is_audited: setup.is_audited,
-            ledger: Ledger::default(),
+            gap_list: GapList::default(),
             caveats: Report::empty(setup.source),
             has_trace: false,
             crash: None,
@@ -78,7 +78,7 @@ impl Recorder {
             Record::Sideband(Sideband { kind: SidebandKind::Aux(aux), cpu, time, .. })
                 if aux.has(Aux::TRUNCATED) && !self.is_audited =>
             {
-                self.ledger.add(Gap::buffer_full().on(*cpu).during(Some(*time), None));
+                self.gap_list.add(Gap::buffer_full().on(*cpu).during(Some(*time), None));
             }
             Record::Sideband(Sideband { kind: SidebandKind::Aux(aux), .. }) if !self.gets_trace => {
                 self.has_trace |= aux.size != 0 && !aux.has(Aux::PARTIAL);
@@ -93,7 +93,7 @@ impl Recorder {
                 self.has_trace = self.has_trace || chunk.bytes.iter().any(|&byte| byte != 0);
             }
             Record::TargetTime(span) => self.caveats.totals.add_target_time(*span),
-            Record::Gap(gap) => self.ledger.add(gap.clone()),
+            Record::Gap(gap) => self.gap_list.add(gap.clone()),
             Record::Warning(warning) => self.caveats.warnings.push(warning.to_string()),
             _ => {}
         }
@@ -109,12 +109,12 @@ impl Recorder {
     /// A pause that nobody asked for, with the best reason known.
     pub fn unwanted_pause(&self) -> Option<Gap> {
         let is_unwanted = |gap: &Gap| gap.cause.is_pause() && gap.cause != Cause::Stopped;
-        self.ledger.gaps().into_iter().filter(is_unwanted).min_by_key(|gap| gap.cause)
+        self.gap_list.gaps().into_iter().filter(is_unwanted).min_by_key(|gap| gap.cause)
     }
 
     /// Completes the recording, if there is one. Also returns a report with only gaps, warnings and the target's time.
     pub fn finish(mut self) -> Result<(Option<(PathBuf, Written)>, Report)> {
-        self.caveats.set_gaps(self.ledger.gaps());
+        self.caveats.set_gaps(self.gap_list.gaps());
         let dropped = Written { trace_bytes: self.trace_bytes, ..Written::default() };
         let finish = |(path, writer): (PathBuf, Option<Writer>)| match writer.map_or(Ok(dropped), Writer::finish) {
             Ok(written) => Ok((path, written)),

@@ -1,8 +1,8 @@
-//! Keeps a thread's time, and tells the observer of the calls and stays that its stack begins and ends.
+//! Keeps a thread's time, and tells the observer of the calls and slices that its stack begins and ends.
 
 use std::ops::Range;
 
-use super::observer::{Activity, Boundary, Call, Fate, Observer, Passage, Serial, Stay, ThreadInfo};
+use super::observer::{Activity, Boundary, Call, Observer, Outcome, Passage, Serial, Slice, ThreadInfo};
 use super::selection::Selector;
 use super::tree::Marker;
 use super::wait::Wait;
@@ -26,8 +26,8 @@ pub struct ThreadClock {
     pause: Option<Pause>,
     /// The time off the CPU since `now`.
     unspent: Ticks,
-    /// Only frames in the region have stays.
-    open_stays: usize,
+    /// Only frames in the region have slices.
+    open_slices: usize,
 }
 
 /// An open call on a thread's stack.
@@ -37,7 +37,7 @@ pub struct Begun {
     pub frame: usize,
     pub function: FunctionId,
     serial: Serial,
-    /// The call's time off the CPU is the thread's total minus `start.off_cpu`. For a call that has been parked, the
+    /// The call's time off the CPU is the thread's total minus `start.off_cpu`. For a call that has been suspended, the
     /// latter is made up to keep that true, and can wrap round.
     start: Reading,
 }
@@ -48,20 +48,20 @@ impl Begun {
     }
 }
 
-/// An open call on a parked stack, which belongs to no thread.
+/// An open call on a suspended stack, which belongs to no thread.
 #[derive(Clone, Copy, Debug)]
-pub struct Suspended {
+pub struct SuspendedCall {
     call: Begun,
     /// On the thread that it left.
     left: Reading,
 }
 
-impl Suspended {
+impl SuspendedCall {
     /// The call on a thread that took its stack up `at` a reading of its own clocks.
     pub fn resume(self, at: Reading) -> Begun {
-        let Suspended { call, left } = self;
-        let parked = Ticks::between(left.time, at.time).unwrap_or_default();
-        let own = left.off_cpu.0.wrapping_sub(call.start.off_cpu.0).wrapping_add(parked.0);
+        let SuspendedCall { call, left } = self;
+        let suspended = Ticks::between(left.time, at.time).unwrap_or_default();
+        let own = left.off_cpu.0.wrapping_sub(call.start.off_cpu.0).wrapping_add(suspended.0);
         Begun { start: Reading { off_cpu: Ticks(at.off_cpu.0.wrapping_sub(own)), ..call.start }, ..call }
     }
 
@@ -78,7 +78,7 @@ pub struct CallTimer<'a> {
     pub observer: &'a mut dyn Observer,
     /// Whether calls that begin now are to be timed.
     pub times_calls: bool,
-    pub follows_stays: bool,
+    pub follows_slices: bool,
 }
 
 impl CallTimer<'_> {
@@ -101,11 +101,11 @@ impl CallTimer<'_> {
         let away = if time > start { std::mem::take(&mut self.clock.unspent).min(span) } else { Ticks(0) };
         self.clock.now.time = time.max(start);
         self.clock.now.off_cpu += away;
-        if self.clock.open_stays != 0 {
+        if self.clock.open_slices != 0 {
             let ticks = Ticks(span.0 - away.0);
             match spot.filter(|_| self.selector.has_time(time)) {
                 Some((function, spot)) => {
-                    let depth = self.clock.open_stays;
+                    let depth = self.clock.open_slices;
                     self.observer.pass(&Passage { function, spot, depth, start, ticks }, &mut self.info);
                 }
                 None if instructions == 0 && time <= start => {}
@@ -123,7 +123,7 @@ impl CallTimer<'_> {
     pub fn was_away(&mut self, wait: &Wait) {
         self.clock.unspent += wait.span;
         let is_selected = self.selector.has_time(Some(wait.since.saturating_add(wait.span)));
-        if self.follows_stays && is_selected && self.is_in_region() {
+        if self.follows_slices && is_selected && self.is_in_region() {
             self.observer.wait(wait, &mut self.info);
         }
     }
@@ -140,9 +140,9 @@ impl CallTimer<'_> {
         self.clock.pause = Some(why);
     }
 
-    /// Whether the thread's running function is in the region. Stays must be followed.
+    /// Whether the thread's running function is in the region. Slices must be followed.
     pub fn is_in_region(&self) -> bool {
-        self.selector.region.is_everything() || self.clock.open_stays != 0
+        self.selector.region.is_everything() || self.clock.open_slices != 0
     }
 
     fn serial(&mut self) -> Serial {
@@ -162,23 +162,23 @@ impl CallTimer<'_> {
         is_timed.then(|| Begun { frame, function, serial: self.serial(), start })
     }
 
-    pub fn end(&mut self, call: Begun, fate: Fate) {
-        self.report(call, self.clock.now, fate);
+    pub fn end(&mut self, call: Begun, outcome: Outcome) {
+        self.report(call, self.clock.now, outcome);
     }
 
-    pub fn suspend(&self, call: Begun) -> Suspended {
-        Suspended { call, left: self.clock.now }
+    pub fn suspend(&self, call: Begun) -> SuspendedCall {
+        SuspendedCall { call, left: self.clock.now }
     }
 
-    /// Gives up on a parked call. It was last seen when it was parked.
-    pub fn abandon(&mut self, Suspended { call, left }: Suspended, fate: Fate) {
-        self.report(call, left, fate);
+    /// Gives up on a suspended call. It was last seen when it was suspended.
+    pub fn abandon(&mut self, SuspendedCall { call, left }: SuspendedCall, outcome: Outcome) {
+        self.report(call, left, outcome);
     }
 
     /// Reports a call that has not run since it was suspended, and is still open at `end`.
-    pub fn abandon_at(&mut self, call: Suspended, end: Option<Tsc>) {
+    pub fn abandon_at(&mut self, call: SuspendedCall, end: Option<Tsc>) {
         let end = Reading { time: end.max(call.left.time), off_cpu: Ticks(0) };
-        self.report(call.resume(end), end, Fate::Open);
+        self.report(call.resume(end), end, Outcome::Open);
     }
 
     /// Reports a call that began and ended within one run, and so never left the CPU.
@@ -188,11 +188,11 @@ impl CallTimer<'_> {
         let (start, end) = (at(start), at(end));
         if self.times_calls && self.selector.has_time(start.time) {
             let serial = self.serial();
-            self.report(Begun { frame: 0, function, serial, start }, end, Fate::Ended);
+            self.report(Begun { frame: 0, function, serial, start }, end, Outcome::Ended);
         }
     }
 
-    fn report(&mut self, Begun { function, serial, start, .. }: Begun, end: Reading, fate: Fate) {
+    fn report(&mut self, Begun { function, serial, start, .. }: Begun, end: Reading, outcome: Outcome) {
         let is_outside = start.time.is_none() || Tsc::order(end.time) >= self.selector.window.end;
         let call = Call {
             function,
@@ -201,26 +201,26 @@ impl CallTimer<'_> {
             // Another CPU's timestamps may lag behind those of the one on which the call began.
             end: end.time.max(start.time).map(|end| end.min(self.selector.window.end)),
             off_cpu: Ticks(end.off_cpu.0.wrapping_sub(start.off_cpu.0)),
-            fate: if is_outside { Fate::Edge } else { fate },
+            outcome: if is_outside { Outcome::Edge } else { outcome },
         };
         self.observer.call(&Call { off_cpu: call.off_cpu.min(call.age().unwrap_or_default()), ..call }, &mut self.info);
     }
 
     /// `None` for a thunk, which is not shown.
-    pub fn open_stay(
+    pub fn open_slice(
         &mut self,
         function: FunctionId,
         marker: Option<Marker>,
         call: Option<&Begun>,
         opening: Boundary,
-    ) -> Option<Stay> {
+    ) -> Option<Slice> {
         if self.is_thunk(function) {
             return None;
         }
-        let stay = Stay {
+        let slice = Slice {
             function,
             marker,
-            depth: self.clock.open_stays,
+            depth: self.clock.open_slices,
             serial: self.serial(),
             call: call.and_then(|call| Some((call.serial, call.start.time?))),
             start: self.clock.now.time,
@@ -228,25 +228,25 @@ impl CallTimer<'_> {
             opening,
             closing: Boundary::Unseen,
         };
-        self.clock.open_stays += 1;
-        if self.selector.has_time(stay.start) {
-            self.observer.enter(&stay, &mut self.info);
+        self.clock.open_slices += 1;
+        if self.selector.has_time(slice.start) {
+            self.observer.enter(&slice, &mut self.info);
         }
-        Some(stay)
+        Some(slice)
     }
 
-    /// Reports the part of `stay` that lies in the window.
-    pub fn close_stay(&mut self, stay: Stay, closing: Boundary) {
-        self.clock.open_stays -= 1;
+    /// Reports the part of `slice` that lies in the window.
+    pub fn close_slice(&mut self, slice: Slice, closing: Boundary) {
+        self.clock.open_slices -= 1;
         let Range { start: from, end: until } = self.selector.window;
-        let (start, end) = (Tsc::order(stay.start), Tsc::order(self.clock.now.time));
+        let (start, end) = (Tsc::order(slice.start), Tsc::order(self.clock.now.time));
         if start < until && end >= from {
-            let clipped = Stay {
-                start: stay.start.map(|start| start.max(from)),
+            let clipped = Slice {
+                start: slice.start.map(|start| start.max(from)),
                 end: self.clock.now.time.map(|end| end.min(until)),
-                opening: if start >= from { stay.opening } else { Boundary::Unseen },
+                opening: if start >= from { slice.opening } else { Boundary::Unseen },
                 closing: if end < until { closing } else { Boundary::Unseen },
-                ..stay
+                ..slice
             };
             self.observer.exit(&clipped, &mut self.info);
         }

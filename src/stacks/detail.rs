@@ -29,7 +29,7 @@ pub enum Calls {
     None,
     /// The end of each call of these functions. It may hear of other calls too, but their times mean nothing.
     Of(Arc<Pattern>),
-    /// The end of every call, and every stay.
+    /// The end of every call, and every slice.
     All,
 }
 

@@ -56,12 +56,12 @@ impl Threads {
     fn spend_in_host(&mut self, id: TaskId, exit: Exit, entry: &Opening, out: &mut Outputs<'_>) {
         let Some((_, mut scene, _)) = self.stage(id, out) else { return };
         let timer = &mut scene.timer;
-        let is_shown = timer.follows_stays && timer.is_in_region();
-        let stay = is_shown.then(|| timer.open_stay(exit.handler(), None, None, Boundary::Seen)).flatten();
+        let is_shown = timer.follows_slices && timer.is_in_region();
+        let slice = is_shown.then(|| timer.open_slice(exit.handler(), None, None, Boundary::Seen)).flatten();
         timer.pause(Pause::VmExit);
         exit.waits.iter().for_each(|wait| timer.was_away(wait));
         timer.advance(entry.stamp.time);
-        stay.into_iter().for_each(|stay| timer.close_stay(stay, Boundary::Seen));
+        slice.into_iter().for_each(|slice| timer.close_slice(slice, Boundary::Seen));
     }
 
     /// The flow of task `vcpu` is not followed, so that of its guest's running thread may be missing.

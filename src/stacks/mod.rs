@@ -24,7 +24,7 @@ mod wait;
 pub use detail::{Breakdown, Detail};
 pub use nodes::Nodes;
 pub use notice::{Change, Notice, unannounced_name};
-pub use observer::{Activity, Boundary, Call, Fate, Observer, Passage, Serial, Stay, ThreadInfo};
+pub use observer::{Activity, Boundary, Call, Observer, Outcome, Passage, Serial, Slice, ThreadInfo};
 pub use region::{Membership, Region, Within};
 pub use selection::Selection;
 pub use stack::{Callers, Completion, Entry, Finding, StackId, StackTable, StretchId};

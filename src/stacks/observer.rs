@@ -9,13 +9,13 @@ use crate::flow::Pause;
 use crate::stream::{Gap, ProbedCall};
 use crate::units::{Cpu, Thread, Ticks, Tsc};
 
-/// Numbers calls and stays in the order in which they were merged.
+/// Numbers calls and slices in the order in which they were merged.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Serial(pub u64);
 
 /// What became of a call. Only the first gives it a duration.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Fate {
+pub enum Outcome {
     /// It was seen to return, or to be unwound.
     Ended,
     /// Part of its thread's flow is missing.
@@ -34,11 +34,11 @@ pub struct Call {
     pub function: FunctionId,
     pub serial: Serial,
     pub start: Option<Tsc>,
-    /// Unless it has [`Fate::Ended`], the last time at which it is known to have been open.
+    /// Unless it has [`Outcome::Ended`], the last time at which it is known to have been open.
     pub end: Option<Tsc>,
-    /// This includes the time for which its coroutine was parked.
+    /// This includes the time for which its coroutine was suspended.
     pub off_cpu: Ticks,
-    pub fate: Fate,
+    pub outcome: Outcome,
 }
 
 impl Call {
@@ -58,16 +58,16 @@ pub enum Boundary {
     Unseen,
 }
 
-/// A stretch of time for which a frame was on one thread's stack. The stays of a thread nest.
+/// A stretch of time for which a frame was on one thread's stack. The slices of a thread nest.
 #[derive(Clone, Copy, Debug)]
-pub struct Stay {
+pub struct Slice {
     pub function: FunctionId,
     /// The marker between it and the function beneath.
     pub marker: Option<Marker>,
-    /// How many stays are open beneath it.
+    /// How many slices are open beneath it.
     pub depth: usize,
     pub serial: Serial,
-    /// The frame's call and its start, if those are known. A coroutine's call can have many stays.
+    /// The frame's call and its start, if those are known. A coroutine's call can have many slices.
     pub call: Option<(Serial, Tsc)>,
     pub start: Option<Tsc>,
     /// The same as `start` while it is open.
@@ -76,7 +76,7 @@ pub struct Stay {
     pub closing: Boundary,
 }
 
-impl Stay {
+impl Slice {
     /// That of its call, if the call ends with it.
     pub fn duration(&self) -> Option<Ticks> {
         Ticks::between(self.call.map(|(_, start)| start), self.end).filter(|_| self.closing == Boundary::Seen)
@@ -88,7 +88,7 @@ impl Stay {
 pub struct Passage {
     pub function: FunctionId,
     pub spot: Spot,
-    /// That of a stay which would begin now.
+    /// That of a slice which would begin now.
     pub depth: usize,
     pub start: Option<Tsc>,
     pub ticks: Ticks,
@@ -117,9 +117,9 @@ pub trait Observer {
     fn call(&mut self, _call: &Call, _info: &mut ThreadInfo<'_>) {}
 
     /// This, `exit`, `spend` and `wait` come only with the detail of all calls.
-    fn enter(&mut self, _stay: &Stay, _info: &mut ThreadInfo<'_>) {}
-    fn exit(&mut self, _stay: &Stay, _info: &mut ThreadInfo<'_>) {}
-    /// Time has passed in the thread's innermost stay, and so many instructions have run.
+    fn enter(&mut self, _slice: &Slice, _info: &mut ThreadInfo<'_>) {}
+    fn exit(&mut self, _slice: &Slice, _info: &mut ThreadInfo<'_>) {}
+    /// Time has passed in the thread's innermost slice, and so many instructions have run.
     fn spend(&mut self, _activity: Activity, _ticks: Ticks, _instructions: u64, _info: &mut ThreadInfo<'_>) {}
 
     /// Takes the place of `spend` in a function with spots.

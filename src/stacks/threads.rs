@@ -11,9 +11,9 @@ use super::called::Called;
 use super::gate::Gate;
 use super::nodes::Nodes;
 use super::notice::Change;
-use super::observer::{Fate, Observer, Serial, ThreadInfo};
+use super::observer::{Observer, Outcome, Serial, ThreadInfo};
 use super::selection::{Selection, Selector};
-use super::stack::{Findings, Parked, ParkedByProcess, Scene, Stack, StackId, StackTable, StretchId};
+use super::stack::{Findings, Scene, Stack, StackId, StackTable, StretchId, Suspended, SuspendedByProcess};
 use super::tally::{Part, Run, Runs};
 use super::task::{Layer, Stacks, Task, TaskId};
 use super::tree::Tree;
@@ -23,7 +23,7 @@ use crate::pt::config::Term;
 use crate::stream::{Cpus, Setup, Source, Warning};
 use crate::units::{Cpu, Nanos, Pid, Thread, Tsc};
 
-/// Whether timestamps are fine enough to show that one CPU parked a stack before another took it up.
+/// Whether timestamps are fine enough to show that one CPU suspended a stack before another took it up.
 fn can_order_cpus(setup: &Setup) -> bool {
     const MAX_RESOLUTION: Nanos = Nanos(5_000);
     let is_fine = setup.resolution().map_or(setup.config.has(Term::MTC), |resolution| resolution <= MAX_RESOLUTION);
@@ -65,13 +65,13 @@ pub struct Threads {
     pub(super) tasks: FxHashMap<TaskId, Task>,
     setup: Setup,
     /// By process. Guests share the one without a pid.
-    parked: FxHashMap<Option<Pid>, Parked>,
+    suspended: FxHashMap<Option<Pid>, Suspended>,
     called: Called,
     gate: Option<Gate>,
     can_order_cpus: bool,
-    /// Whether the latest run came with the times of its calls, and whether the observer wants its stays.
+    /// Whether the latest run came with the times of its calls, and whether the observer wants its slices.
     times_calls: bool,
-    follows_stays: bool,
+    follows_slices: bool,
     next_serial: Serial,
 }
 
@@ -85,12 +85,12 @@ impl Threads {
             is_hit: false,
             tasks: FxHashMap::default(),
             setup: setup.clone(),
-            parked: FxHashMap::default(),
+            suspended: FxHashMap::default(),
             called: Called::default(),
             gate: setup.is_gated.then(Gate::default),
             can_order_cpus: can_order_cpus(setup),
             times_calls: false,
-            follows_stays: false,
+            follows_slices: false,
             next_serial: Serial::default(),
         }
     }
@@ -131,13 +131,13 @@ impl Threads {
             selector: &mut self.selector,
             info: ThreadInfo { thread: *thread, name, cpu: *cpu, catalog: out.catalog },
             times_calls,
-            follows_stays: times_calls && self.follows_stays,
+            follows_slices: times_calls && self.follows_slices,
             observer: out.observer,
         };
         let pid = Some(thread.pid);
-        let parked = ParkedByProcess { all: &mut self.parked, pid, can_order_cpus: self.can_order_cpus };
+        let suspended = SuspendedByProcess { all: &mut self.suspended, pid, can_order_cpus: self.can_order_cpus };
         self.findings.pid = thread.pid;
-        Some((stacks, Scene { tree: out.tree, parked, timer, findings: &mut self.findings }, &self.called))
+        Some((stacks, Scene { tree: out.tree, suspended, timer, findings: &mut self.findings }, &self.called))
     }
 
     /// Repairs the stack on which `run` starts. [`Threads::follow`] must come next.
@@ -146,7 +146,7 @@ impl Threads {
         let host = TaskId::new(opening.thread, opening.cpu);
         let task = self.tasks.entry(host).or_insert_with(|| Task::unannounced(opening.thread, out.tree));
         task.cpu = opening.cpu;
-        (self.times_calls, self.follows_stays) = (!run.moments.is_empty(), runs.has_stays);
+        (self.times_calls, self.follows_slices) = (!run.moments.is_empty(), runs.has_slices);
         match (opening.guest_thread, opening.guest) {
             (Some(thread), _) => opening = self.enter_guest_thread(host, &run.opening, thread, out),
             (None, Some(_)) => self.lose_vcpu(host, out),
@@ -160,7 +160,7 @@ impl Threads {
         // Code outside a filter, and another thread of a guest without side-band, can lie between a call and its return.
         let can_prove = self.setup.filters.is_empty() && opening.guest.is_none();
         let (stacks, mut scene, called) = self.stage(task, out).expect("it has been added");
-        scene.parked.pid.take_if(|_| opening.guest.is_some());
+        scene.suspended.pid.take_if(|_| opening.guest.is_some());
         let stack = stacks.for_run(&opening, &mut scene);
         if is_gated {
             opening = Gate::open(&opening, stack, &mut scene);
@@ -244,7 +244,7 @@ impl Threads {
                 self.finish_process(id, self.now, out);
                 // Threads that are not selected are not all decoded.
                 if self.selector.selection.tids.is_empty() && self.setup.cpus == Cpus::All {
-                    self.parked.insert(Some(thread.pid), Parked::complete());
+                    self.suspended.insert(Some(thread.pid), Suspended::complete());
                 }
                 let task = self.task(thread, out.tree);
                 task.rename(name, out.tree);
@@ -258,7 +258,7 @@ impl Threads {
             Change::Exited => {
                 self.finish_task(id, self.now, out);
                 // Finding the last thread takes a search, which only a process with coroutines is worth.
-                let is_last = match self.parked.get(&Some(thread.pid)).is_some_and(Parked::has_switched) {
+                let is_last = match self.suspended.get(&Some(thread.pid)).is_some_and(Suspended::has_switched) {
                     true => self.tasks.values().all(|task| task.thread.pid != thread.pid || task.thread == thread),
                     false => thread == Thread::leader(thread.pid),
                 };
@@ -278,8 +278,8 @@ impl Threads {
         self.finish_task(id, None, out);
         if !is_thread {
             self.finish_process(id, None, out);
-            let inherited = self.parked.get(&Some(parent.pid)).map(Parked::offspring);
-            self.parked.extend(inherited.map(|parked| (Some(thread.pid), parked)));
+            let inherited = self.suspended.get(&Some(parent.pid)).map(Suspended::offspring);
+            self.suspended.extend(inherited.map(|suspended| (Some(thread.pid), suspended)));
         }
         if !is_thread && self.is_behind_gate(TaskId::new(parent, None), out) == Some(true) {
             out.warnings.add(&Warning::fork_behind_gate());
@@ -307,7 +307,7 @@ impl Threads {
         let Some((stacks, mut scene, _)) = self.stage(id, out) else { return };
         stacks.forget(part, &mut scene);
         if part == Part::All {
-            scene.parked.get().forget(Fate::Gap, &mut scene.timer);
+            scene.suspended.get().forget(Outcome::Gap, &mut scene.timer);
         }
     }
 
@@ -323,10 +323,10 @@ impl Threads {
         }
     }
 
-    /// The same for the parked stacks of the task's process.
+    /// The same for the suspended stacks of the task's process.
     fn finish_process(&mut self, id: TaskId, end: Option<Tsc>, out: &mut Outputs<'_>) {
-        let Some((_, Scene { parked, mut timer, .. }, _)) = self.stage(id, out) else { return };
-        for call in parked.all.remove(&parked.pid).iter_mut().flat_map(Parked::drain) {
+        let Some((_, Scene { suspended, mut timer, .. }, _)) = self.stage(id, out) else { return };
+        for call in suspended.all.remove(&suspended.pid).iter_mut().flat_map(Suspended::drain) {
             timer.abandon_at(call, end);
         }
     }
@@ -363,6 +363,6 @@ impl Threads {
     /// The function of every frame, many of them more than once.
     pub fn functions(&self) -> impl Iterator<Item = FunctionId> {
         let running = self.tasks.values().flat_map(|task| task.stacks.functions());
-        running.chain(self.parked.values().flat_map(Parked::functions))
+        running.chain(self.suspended.values().flat_map(Suspended::functions))
     }
 }

@@ -10,9 +10,9 @@ mod counting;
 mod departure;
 mod far_transfer;
 mod foreign;
-mod foresight;
 mod guest_turn;
 mod listing;
+mod lookahead;
 mod non_branch;
 mod reader;
 mod return_stack;
@@ -39,7 +39,7 @@ use crate::pt::scan::{Cursor, Engine, Position, TraceEvent};
 use crate::units::{Address, Tid, Tsc};
 use reader::Reader;
 use running::Running;
-use state::{Displaced, Foresight, StaleCode, Stopped};
+use state::{Displaced, Lookahead, StaleCode, Stopped};
 
 /// A run is open in the first two states, and in no other.
 #[derive(Clone, Debug)]
@@ -82,7 +82,7 @@ pub struct Walk {
     /// Where each thread's user code last stopped.
     stops: FxHashMap<Tid, Stopped>,
     displaced: Option<Displaced>,
-    foresight: Foresight,
+    lookahead: Lookahead,
 }
 
 impl Walk {
@@ -100,7 +100,7 @@ impl Walk {
             stale_code: StaleCode::default(),
             stops: FxHashMap::default(),
             displaced: None,
-            foresight: Foresight::default(),
+            lookahead: Lookahead::default(),
             piece,
         };
         if let Some((loss, reported_until)) = walk.piece.breaks.before.clone() {

@@ -31,9 +31,9 @@ pub(super) struct StaleCode {
 
 /// How the guesses to come are made.
 #[derive(Clone, Copy, Debug, Default)]
-pub(super) struct Foresight {
-    /// A bit for each, from the lowest on, that says to take the rival.
-    pub(super) rivals: u32,
+pub(super) struct Lookahead {
+    /// A bit for each, from the lowest on, that says to take the alternative.
+    pub(super) alternatives: u32,
     /// For how many more starts that holds.
     pub(super) starts: u32,
     /// `None` in the real walk.
@@ -48,13 +48,13 @@ pub(super) struct Trial {
     pub(super) guesses: u32,
     /// Those of them at which both threads had the same callers.
     pub(super) lookalikes: u32,
-    /// Whether the running thread may have given way to a rival unseen, since it began its turn.
-    pub(super) has_rival: bool,
-    /// Whether it was in the wrong thread when the clock had its say.
+    /// Whether the running thread may have given way to an alternative unseen, since it began its turn.
+    pub(super) has_alternative: bool,
+    /// Whether the next timestamp contradicts the guessed thread.
     pub(super) is_refuted: bool,
     /// How often a thread resumed where it had not stopped. It may also have run on another ring meanwhile.
-    pub(super) misfits: usize,
-    /// A turn can be over before any user code has run. These came while a rival was about, which is suspect.
+    pub(super) mismatches: usize,
+    /// A turn can be over before any user code has run. These came while an alternative was about, which is suspect.
     pub(super) turns_passed_over: usize,
     /// Whether it has come to where the clock alone says who runs.
     pub(super) is_anchored: bool,

@@ -32,13 +32,13 @@ pub(super) struct Choice {
     /// Whether the clock leaves no other.
     pub is_by_time: bool,
     /// Whether it was taken only for lack of one that fits.
-    pub is_misfit: bool,
-    pub rival: Option<Rival>,
+    pub is_mismatch: bool,
+    pub alternative: Option<Alternative>,
 }
 
 /// Another thread's span, where nothing rules that out.
 #[derive(Clone, Copy, Debug)]
-pub(super) struct Rival {
+pub(super) struct Alternative {
     pub span: usize,
     pub is_as_likely: bool,
     /// Whether both threads are known to fit.
@@ -80,28 +80,28 @@ impl Walk {
         let mut candidates =
             spans.take_while(|&span| span == by_time || schedule[span].start <= deadline).filter(has_code);
 
-        let mut first_misfit = None;
+        let mut first_mismatch = None;
         let chosen = candidates.find_map(|span| match self.fit(span, position, cursor, blocks) {
             Fit::No => {
-                first_misfit = first_misfit.or(Some(span).filter(|&span| span != self.running.index()));
+                first_mismatch = first_mismatch.or(Some(span).filter(|&span| span != self.running.index()));
                 None
             }
-            Fit::Unknown if first_misfit.is_some() => None,
+            Fit::Unknown if first_mismatch.is_some() => None,
             fit => Some((span, fit)),
         });
         // Either that thread has moved on by a signal, or its turn was over before it ran. A system call's address is
         // too little to pass it over, and so is the start of a function, which may be the signal's handler.
-        if let Some((span, (later, fit))) = first_misfit.zip(chosen)
+        if let Some((span, (later, fit))) = first_mismatch.zip(chosen)
             && (fit == Fit::ByAddress || self.starts_function(span, position, blocks))
         {
-            let rival = Some(Rival { span: later, is_as_likely: true, is_lookalike: false });
-            return Choice { span, is_misfit: true, rival, ..Choice::default() };
+            let alternative = Some(Alternative { span: later, is_as_likely: true, is_lookalike: false });
+            return Choice { span, is_mismatch: true, alternative, ..Choice::default() };
         }
         let Some((span, fit)) = chosen else {
             // Without any clock, spans have no end, and an earlier choice may have gone too far.
             let mut earlier = (0..by_time).rev().take(MAX_CANDIDATES).filter(|&span| schedule[span].end == Tsc::NEVER);
-            let span = first_misfit.or_else(|| earlier.find(has_code)).unwrap_or(by_time);
-            return Choice { span, is_misfit: true, ..Choice::default() };
+            let span = first_mismatch.or_else(|| earlier.find(has_code)).unwrap_or(by_time);
+            return Choice { span, is_mismatch: true, ..Choice::default() };
         };
         // Once the running thread is ruled out, the next that fits is taken. Only a turn without any user code would
         // make that wrong, and those are rare.
@@ -113,15 +113,15 @@ impl Walk {
         // If the flow is interrupted before its first instruction, the choice does not matter.
         let is_empty = matches!(due, Some((TraceEvent::Async { from, .. }, _)) if from == position.address);
         let next = next.filter(|_| !is_empty).map(|next| (next, self.fit(next, position, cursor, blocks)));
-        let (span, rival) = match next {
+        let (span, alternative) = match next {
             None | Some((_, Fit::No)) => (span, None),
             Some((next, its)) => {
                 let is_lookalike = fit == Fit::Yes && its == Fit::Yes;
                 let (span, other) = if its == Fit::Yes && !is_lookalike { (next, span) } else { (span, next) };
-                (span, Some(Rival { span: other, is_as_likely: fit != Fit::Yes || is_lookalike, is_lookalike }))
+                (span, Some(Alternative { span: other, is_as_likely: fit != Fit::Yes || is_lookalike, is_lookalike }))
             }
         };
-        Choice { span, rival, ..Choice::default() }
+        Choice { span, alternative, ..Choice::default() }
     }
 
     fn starts_function(&self, span: usize, position: Position, blocks: &mut Blocks) -> bool {

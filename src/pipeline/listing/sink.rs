@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use crate::code::{Catalog, FunctionId};
 use crate::flow::{Branch, Doubt, Executed, MetFunction, Opening, Outage, Sink, TailCall, ThreadSpan, WhoAndWhen};
-use crate::gaps::{Ledger, Warnings, describe, warning_of_doubt, warning_of_function, warning_of_outage};
+use crate::gaps::{GapList, Warnings, describe, warning_of_doubt, warning_of_function, warning_of_outage};
 use crate::profile::RegionCursor;
 use crate::pt::clock::Conversion;
 use crate::stacks::{Change, Membership, Notice, Selection, unannounced_name};
@@ -59,7 +59,7 @@ pub struct ListingSink<'a, L> {
     selection: &'a Selection,
     clock: Option<Conversion>,
     names: Names,
-    ledger: Ledger,
+    gap_list: GapList,
     warnings: Warnings,
     /// What ran last, which needs no second look for a warning.
     last_ran: Option<(FunctionId, Thread)>,
@@ -75,7 +75,7 @@ impl<'a, L: Listener> ListingSink<'a, L> {
             selection,
             clock: setup.clock(),
             names: Names::default(),
-            ledger: Ledger::default(),
+            gap_list: GapList::default(),
             warnings: Warnings::default(),
             last_ran: None,
             region: None,
@@ -88,7 +88,7 @@ impl<'a, L: Listener> ListingSink<'a, L> {
     }
 
     pub fn finish(self) -> Listed {
-        Listed { gaps: self.ledger.gaps(), warnings: self.warnings.texts() }
+        Listed { gaps: self.gap_list.gaps(), warnings: self.warnings.texts() }
     }
 
     #[inline]
@@ -130,7 +130,7 @@ impl<'a, L: Listener> ListingSink<'a, L> {
     fn add_gap(&mut self, gap: Gap) {
         if self.selection.has_gap(&gap) {
             self.listener.gap(&gap);
-            self.ledger.add(gap);
+            self.gap_list.add(gap);
         }
     }
 

@@ -41,7 +41,7 @@ impl Matched {
 
 /// Why a guest's side-band is not that of one machine. The later says more.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, thiserror::Error)]
-enum Misfit {
+enum Mismatch {
     #[error("it is from another machine: the guest of pid {0} has no vCPU with the APIC id {1}")]
     NoVcpu(Pid, u32),
     #[error(
@@ -117,7 +117,7 @@ pub fn choose<R: Iterator<Item = Record>>(
             "it is from the guest of pid {0}, which was not traced; record with -p {0}",
             fitting[0].hypervisor
         )),
-        (0, Some(misfit)) => Err(misfit.to_string()),
+        (0, Some(mismatch)) => Err(mismatch.to_string()),
         (0, None) if host.machines.is_empty() => Err("the recording knows of no virtual machine that ran; record \
             the hypervisor with `ptscope record --kernel`, on a kernel that has debugfs and is not locked down"
             .into()),
@@ -140,12 +140,12 @@ fn caveats(guest: &GuestSurvey) -> Vec<String> {
 }
 
 /// KVM numbers a vCPU by its APIC id.
-fn pair_cpus(matched: &mut Matched, guest: &GuestSurvey, vcpus: &[Vcpu]) -> Result<(), Misfit> {
+fn pair_cpus(matched: &mut Matched, guest: &GuestSurvey, vcpus: &[Vcpu]) -> Result<(), Mismatch> {
     let pid = matched.hypervisor;
     for (&cpu, &apic_id) in &guest.apic_ids {
-        let vcpu = vcpus.iter().find(|vcpu| vcpu.apic_id == apic_id).ok_or(Misfit::NoVcpu(pid, apic_id))?;
+        let vcpu = vcpus.iter().find(|vcpu| vcpu.apic_id == apic_id).ok_or(Mismatch::NoVcpu(pid, apic_id))?;
         let runner = vcpu.tid.map(Runner::Thread).or((vcpus.len() == 1).then_some(Runner::Process(pid)));
-        matched.runners.push((runner.ok_or(Misfit::NoThreads(pid))?, cpu));
+        matched.runners.push((runner.ok_or(Mismatch::NoThreads(pid))?, cpu));
         matched.counters.insert(cpu, vcpu.counter);
     }
     Ok(())
@@ -159,17 +159,17 @@ fn check_times<R: Iterator<Item = Record>>(
     guest: &GuestSurvey,
     start: Nanos,
     records: impl Fn() -> R,
-) -> Result<bool, Misfit> {
+) -> Result<bool, Mismatch> {
     let pid = matched.hypervisor;
     let wall = |time: Nanos, lead: Option<i128>| lead.map(|lead| i128::from(time.0) + lead);
     let skew = wall(start, guest.wall_lead).zip(wall(matched.time.start, host.wall_lead));
     let skew = Duration::from_nanos(skew.map_or(u64::MAX, |(a, b)| a.abs_diff(b).try_into().unwrap_or(u64::MAX)));
-    let by_wall = if skew <= MAX_SKEW { Ok(false) } else { Err(Misfit::WallClock(pid, roughly(skew))) };
+    let by_wall = if skew <= MAX_SKEW { Ok(false) } else { Err(Mismatch::WallClock(pid, roughly(skew))) };
 
     let span = |span: Nanos| roughly(Duration::from_nanos(span.0));
     let both = matched.time.start.max(host.time.start)..matched.time.end.min(host.time.end);
     if both.is_empty() {
-        return by_wall.and(Err(Misfit::NoOverlap(match matched.time.end <= host.time.start {
+        return by_wall.and(Err(Mismatch::NoOverlap(match matched.time.end <= host.time.start {
             true => format!("ends {} before that begins", span(host.time.start - matched.time.end)),
             false => format!("begins {} after that ends", span(matched.time.start - host.time.end)),
         })));
@@ -177,7 +177,7 @@ fn check_times<R: Iterator<Item = Record>>(
     let (misplaced, expected) = misplaced_switches(matched, host, both, records());
     match () {
         // The host may have lost a few of its own records.
-        () if misplaced > (expected / 4.0).max(1.0) => Err(Misfit::NotRunning(pid)),
+        () if misplaced > (expected / 4.0).max(1.0) => Err(Mismatch::NotRunning(pid)),
         () if expected >= CONVINCING => Ok(true),
         () => by_wall,
     }

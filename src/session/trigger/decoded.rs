@@ -10,7 +10,7 @@ use crate::code::Object;
 use crate::profile::{IntervalObserver, Matcher, Profile};
 use crate::pt::clock::Conversion;
 use crate::session::History;
-use crate::stacks::{Call, Fate, Observer, ThreadInfo};
+use crate::stacks::{Call, Observer, Outcome, ThreadInfo};
 use crate::stage::queue;
 use crate::stream::Setup;
 use crate::units::Nanos;
@@ -61,18 +61,18 @@ impl Observer for Decoded<'_> {
         self.watched.objects.clear();
         let age = call.age().map(|ticks| self.clock.span(ticks));
         let seen = self.watched.of(info.catalog.function(call.function));
-        seen.untimed.add(call.fate);
-        if call.fate == Fate::Ended {
+        seen.untimed.add(call.outcome);
+        if call.outcome == Outcome::Ended {
             seen.timed.add(age.unwrap_or_default());
         }
         if age <= self.longer_than {
             return;
         }
         self.hits_left -= 1;
-        let length = match call.fate {
-            Fate::Ended => Length::Timed,
-            Fate::Open => Length::StillOpen,
-            Fate::Gap | Fate::Edge | Fate::Switch => Length::AtLeast,
+        let length = match call.outcome {
+            Outcome::Ended => Length::Timed,
+            Outcome::Open => Length::StillOpen,
+            Outcome::Gap | Outcome::Edge | Outcome::Switch => Length::AtLeast,
         };
         let call = SingleCall::new(call, info, self.clock);
         let cut = self.history.around(call.start_ns..call.end_ns + Nanos(1), RUN_UP);

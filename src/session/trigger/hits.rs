@@ -13,7 +13,7 @@ use crate::capture::{Candidate, Condition, End};
 use crate::recording::{Written, join_snapshots};
 use crate::session::Recording;
 use crate::session::history::{self, HistoryCut};
-use crate::stacks::{Detail, Fate};
+use crate::stacks::{Detail, Outcome};
 use crate::stream::{ProbedCall, Record, Setup};
 use crate::units::Nanos;
 
@@ -118,7 +118,7 @@ impl<'a> Hits<'a> {
     }
 
     /// `call` as its trace has it.
-    fn find(&self, call: &ProbedCall, setup: &Setup, records: &[Record]) -> Option<(SingleCall, Fate)> {
+    fn find(&self, call: &ProbedCall, setup: &Setup, records: &[Record]) -> Option<(SingleCall, Outcome)> {
         let mut finder = Finder::new(self.condition.function.clone(), call, setup)?;
         Recording::of(setup.clone(), join_snapshots(records.to_vec()).collect()).without_callers().decode(
             self.jobs,
@@ -129,16 +129,17 @@ impl<'a> Hits<'a> {
     }
 
     /// Counts the candidate, and says what kind of hit it is, if any.
-    fn judge(&mut self, candidate: Candidate, traced: Option<(SingleCall, Fate)>) -> Option<Hit> {
+    fn judge(&mut self, candidate: Candidate, traced: Option<(SingleCall, Outcome)>) -> Option<Hit> {
         let Candidate { function, call: probed, end, .. } = candidate;
         let (limit, resolution) = (self.limit(), self.setup.resolution());
         let is_slow = |call: &SingleCall| self.condition.longer_than.is_none_or(|limit| call.duration_ns > limit);
-        let has_gap = resolution.is_some() && !matches!(traced, Some((_, Fate::Ended | Fate::Open | Fate::Switch)));
+        let has_gap =
+            resolution.is_some() && !matches!(traced, Some((_, Outcome::Ended | Outcome::Open | Outcome::Switch)));
         let by_probes = SingleCall::of_probes(&probed, traced.as_ref().map(|(call, _)| call));
         let seen = self.watched.of(&function);
         let (call, length) = match (end, traced) {
             // The RET that a probe saw can be a later call's, with the same stack pointer and return address.
-            (_, Some((call, Fate::Ended))) if end != End::Returned || call.duration_ns < probed.duration() => {
+            (_, Some((call, Outcome::Ended))) if end != End::Returned || call.duration_ns < probed.duration() => {
                 seen.timed.add(call.duration_ns);
                 (Some(call).filter(is_slow)?, Length::Timed)
             }
@@ -173,8 +174,8 @@ pub fn count(seen: &mut Seen, end: End, duration: Nanos, limit: Nanos) {
         }
         End::Unseen if duration <= limit => seen.unseen += 1,
         End::Unseen => seen.unsettled += 1,
-        End::Lost => seen.untimed.add(Fate::Gap),
-        End::Open => seen.untimed.add(Fate::Open),
+        End::Lost => seen.untimed.add(Outcome::Gap),
+        End::Open => seen.untimed.add(Outcome::Open),
         End::Repeated => seen.repeated += 1,
     }
 }

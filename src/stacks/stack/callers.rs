@@ -5,7 +5,7 @@ use super::step::{Link, Step};
 use super::table::{Entry, StackId, StackTable};
 use super::{Scene, Stack};
 use crate::code::{Catalog, Go, Place, Role};
-use crate::stacks::observer::Fate;
+use crate::stacks::observer::Outcome;
 use crate::stacks::tree::Edge;
 use crate::x86::StackUse;
 
@@ -18,7 +18,7 @@ impl Stack {
         self.proofs.stretch()
     }
 
-    /// Begins a stretch if one is due. A stack that is one of several parked ones is left to the rules for those.
+    /// Begins a stretch if one is due. A stack that is one of several suspended ones is left to the rules for those.
     #[inline]
     pub fn begin_stretch(&mut self, findings: &mut Findings) {
         let is_due = self.starts_unknown() && self.stretch().is_none() && self.resumed.is_none();
@@ -56,7 +56,7 @@ impl Stack {
     pub(super) fn interrupt_proofs(&mut self, scene: &mut Scene<'_>) {
         self.proofs.interrupt(&self.frames, scene.findings);
         // After the gap the thread may be on another coroutine's stack, with the same functions.
-        if scene.parked.get().has_switched() {
+        if scene.suspended.get().has_switched() {
             self.end_proofs(scene);
         }
     }
@@ -86,12 +86,12 @@ impl Stack {
         for (id, Entry { step, .. }) in new.into_iter().rev() {
             let index = self.frames.ids.len();
             if self.frames.get(index).is_none_or(|frame| frame.step != step) {
-                self.cut(index, Fate::Edge, scene);
+                self.cut(index, Outcome::Edge, scene);
                 self.push(step, scene.tree);
             }
             self.frames.ids.push(id);
         }
-        self.cut(length, Fate::Edge, scene);
+        self.cut(length, Outcome::Edge, scene);
     }
 }
 

@@ -1,17 +1,17 @@
 //! The rules for a thread that leaves one stack for another.
 //!
-//! The stack that it leaves is parked. The one that it comes to is new, or is one of the parked stacks that go on at
+//! The stack that it leaves is suspended. The one that it comes to is new, or is one of the suspended stacks that go on at
 //! that place. The thread gets the frames on which all those candidates agree, with `[uncertain]` beneath, and each
 //! return rules some out. A stack gets its open calls back only once it is the only candidate.
 
 use super::frames::Wanted;
-use super::parked::{Candidate, Resumed};
 use super::proofs::Finding;
 use super::step::{Link, Step};
+use super::suspended::{Candidate, Resumed};
 use super::{Scene, Stack};
 use crate::code::{FunctionId, Place, Role};
 use crate::stacks::call_timer::Reading;
-use crate::stacks::observer::{Boundary, Fate};
+use crate::stacks::observer::{Boundary, Outcome};
 use crate::stacks::tree::Edge;
 
 /// A coroutine calls `setjmp` shortly before it leaves its stack: at most so many frames from the top.
@@ -24,20 +24,20 @@ impl Stack {
         let Some(switcher) = self.function() else { return false };
         let role = scene.role(switcher);
         let is_library_switch = matches!(role, Role::Swap | Role::SwapOnTop);
-        // An exception has been thrown from on top of a parked stack, and lands in that.
-        let is_on_top = self.frames.get(1).is_some_and(|frame| frame.step.link == Link::Parked);
+        // An exception has been thrown from on top of a suspended stack, and lands in that.
+        let is_on_top = self.frames.get(1).is_some_and(|frame| frame.step.link == Link::Suspended);
         if is_on_top && !is_library_switch && self.frames.find(Wanted::Function(at.function)).is_none() {
-            self.cut(0, Fate::Ended, scene);
+            self.cut(0, Outcome::Ended, scene);
             self.come_to_stack(at, scene);
             return true;
         }
         if role == Role::Unwinder || !self.may_leave_stack(at, switcher, is_library_switch, scene) {
             return false;
         }
-        self.park(scene);
+        self.suspend(scene);
         if role == Role::SwapOnTop {
             self.push_marker(Link::Unseen, scene.tree);
-            self.enter(Link::Parked, at, scene.tree);
+            self.enter(Link::Suspended, at, scene.tree);
         } else {
             self.come_to_stack(at, scene);
         }
@@ -51,42 +51,45 @@ impl Stack {
         is_library_switch: bool,
         scene: &mut Scene<'_>,
     ) -> bool {
-        let parked = scene.parked.get();
-        if parked.has_any_at(at) {
+        let suspended = scene.suspended.get();
+        if suspended.has_any_at(at) {
             return true;
         }
-        // It looks like a plain return. It is none only if a stack that was parked unseen goes on there too.
+        // It looks like a plain return. It is none only if a stack that was suspended unseen goes on there too.
         if self.frames.top_link() == (Link::Call { returns_to: at }) {
-            return !parked.is_complete() && (is_library_switch || parked.has_switched_in(switcher));
+            return !suspended.is_complete() && (is_library_switch || suspended.has_switched_in(switcher));
         }
         // It may be a `longjmp` within this stack, if this is the only one with a frame that it could land in.
         let has_frame = self.frames.find(Wanted::Function(at.function)).is_some();
-        is_library_switch || at.is_entry() || !has_frame || !parked.holding(at.function, SETJMP_REACH).is_empty()
+        is_library_switch || at.is_entry() || !has_frame || !suspended.holding(at.function, SETJMP_REACH).is_empty()
     }
 
-    /// Parks all frames, with their calls.
-    pub(super) fn park(&mut self, scene: &mut Scene<'_>) {
-        self.close_stays(0, Boundary::Switch, scene);
-        let Scene { parked, timer, findings, .. } = scene;
-        let parked = parked.for_switch(timer);
+    /// Suspends all frames, with their calls.
+    pub(super) fn suspend(&mut self, scene: &mut Scene<'_>) {
+        self.close_slices(0, Boundary::Switch, scene);
+        let Scene { suspended, timer, findings, .. } = scene;
+        let suspended = suspended.for_switch(timer);
         let steps = |first: usize| self.frames[first..].iter().map(|frame| frame.step);
         if let Some(Resumed { candidates, frames, .. }) = self.resumed.take() {
-            parked.park_one_of(&candidates, &steps(frames).collect::<Vec<_>>(), timer);
-        } else if parked.park(steps(0).collect(), self.calls.drain(..).map(|call| timer.suspend(call)).collect(), timer)
-        {
+            suspended.suspend_one_of(&candidates, &steps(frames).collect::<Vec<_>>(), timer);
+        } else if suspended.suspend(
+            steps(0).collect(),
+            self.calls.drain(..).map(|call| timer.suspend(call)).collect(),
+            timer,
+        ) {
             findings.add_each(Finding::MayBeHidden, &self.frames);
         }
-        self.cut(0, Fate::Switch, scene);
+        self.cut(0, Outcome::Switch, scene);
     }
 
-    /// The thread has no frames, and goes on `at` a place in another stack. Unless that is where a parked stack
+    /// The thread has no frames, and goes on `at` a place in another stack. Unless that is where a suspended stack
     /// resumes, it may be a `longjmp` into one of its frames.
     pub(super) fn come_to_stack(&mut self, at: Place, scene: &mut Scene<'_>) {
         let is_new = at.is_entry() || scene.role(at.function) == Role::Trampoline;
-        let parked = scene.parked.for_switch(&mut scene.timer);
-        let mut candidates = parked.resuming_at(at);
+        let suspended = scene.suspended.for_switch(&mut scene.timer);
+        let mut candidates = suspended.resuming_at(at);
         if candidates.is_empty() && !is_new {
-            candidates = parked.holding(at.function, usize::MAX);
+            candidates = suspended.holding(at.function, usize::MAX);
         }
         if !candidates.is_empty() {
             return self.take_up(candidates, scene.timer.reading(), scene);
@@ -106,18 +109,18 @@ impl Stack {
             self.resumed = Some(Resumed { candidates, frames: self.frames.len(), at });
             return;
         };
-        for call in scene.parked.get().take(&only.shape, &mut scene.timer) {
+        for call in scene.suspended.get().take(&only.shape, &mut scene.timer) {
             if call.frame() < only.length_before {
                 self.calls.push(call.resume(at));
             } else {
                 // It ended while other candidates were left.
-                scene.timer.abandon(call, Fate::Switch);
+                scene.timer.abandon(call, Outcome::Switch);
             }
         }
-        self.end_calls(only.length, Fate::Ended, scene);
+        self.end_calls(only.length, Outcome::Ended, scene);
     }
 
-    /// A return to `at` from a frame that was taken up rules out the candidates that would return elsewhere.
+    /// A return to `at` from a frame that was resumed rules out the candidates that would return elsewhere.
     /// True if that has applied the return.
     pub(super) fn return_among_candidates(&mut self, at: Place, scene: &mut Scene<'_>) -> bool {
         let chain_start = self.frames.chain_start();
@@ -143,7 +146,7 @@ impl Stack {
             self.resumed = Some(Resumed { candidates, frames: self.frames.len(), ..resumed });
             return true;
         }
-        self.close_stays(0, Boundary::Switch, scene);
+        self.close_slices(0, Boundary::Switch, scene);
         self.frames.truncate(0);
         self.take_up(candidates, resumed.at, scene);
         if !any_fits {
@@ -169,7 +172,7 @@ impl Stack {
     /// It will never be known which of the candidates this stack was.
     pub(super) fn stop_narrowing(&mut self, scene: &mut Scene<'_>) {
         if let Some(resumed) = self.resumed.take() {
-            scene.parked.get().abandon_calls_of(&resumed.candidates, &mut scene.timer);
+            scene.suspended.get().abandon_calls_of(&resumed.candidates, &mut scene.timer);
         }
     }
 }

@@ -6,13 +6,13 @@
 use super::step::{Link, Step};
 use super::{Scene, Stack};
 use crate::code::{Go, Place, Role};
-use crate::stacks::observer::{Boundary, Fate};
+use crate::stacks::observer::{Boundary, Outcome};
 
 /// How far beneath the function that gives up a goroutine its `morestack` can be.
 const MAX_SCHEDULER_FRAMES: usize = 8;
 
 impl Stack {
-    /// From here on another thread can take the goroutine up, so it is parked now. The scheduler goes on, on a stack
+    /// From here on another thread can take the goroutine up, so it is suspended now. The scheduler goes on, on a stack
     /// that starts at the `mcall` or `morestack`.
     pub(super) fn give_up_goroutine(&mut self, scene: &mut Scene<'_>) {
         let mut innermost = (0..self.frames.len()).rev().take(MAX_SCHEDULER_FRAMES);
@@ -31,12 +31,12 @@ impl Stack {
         let mut scheduler: Vec<Step> = self.frames[first..].iter().map(|frame| frame.step).collect();
         scheduler[0].link = Link::Unseen;
         let calls = self.calls.split_off(self.calls.partition_point(|call| call.frame <= first));
-        self.close_stays(first + 1, Boundary::Switch, scene);
+        self.close_slices(first + 1, Boundary::Switch, scene);
         self.frames.truncate(first + 1);
         if caller == Role::Go(Go::Exit) {
-            self.cut(0, Fate::Ended, scene);
+            self.cut(0, Outcome::Ended, scene);
         } else {
-            self.park(scene);
+            self.suspend(scene);
         }
         for step in scheduler {
             self.push(step, scene.tree);
@@ -49,12 +49,12 @@ impl Stack {
         let caller = self.frames.caller().map(|(index, _)| self.role_at(index, scene));
         if caller == Some(Role::Go(Go::Continue)) {
             // The goroutine's frames are still beneath: its stack has grown, or it has recovered from a panic.
-            if !self.return_past_frames(at, Fate::Ended, scene) {
-                self.unwind_to(at, Fate::Ended, scene);
+            if !self.return_past_frames(at, Outcome::Ended, scene) {
+                self.unwind_to(at, Outcome::Ended, scene);
             }
         } else {
             // The scheduler never returns. It starts afresh at the next `mcall`.
-            self.cut(0, Fate::Ended, scene);
+            self.cut(0, Outcome::Ended, scene);
             self.come_to_stack(at, scene);
         }
     }

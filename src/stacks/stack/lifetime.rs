@@ -5,7 +5,7 @@ use super::proofs::{Finding, Proofs};
 use super::step::{Link, in_kernel};
 use super::{Scene, Stack};
 use crate::code::{FunctionId, Place};
-use crate::stacks::observer::{Boundary, Fate};
+use crate::stacks::observer::{Boundary, Outcome};
 use crate::stacks::tree::{Edge, Node, Tree};
 use crate::units::Tsc;
 
@@ -16,7 +16,7 @@ impl Stack {
             root,
             frames: Frames::default(),
             calls: Vec::new(),
-            stays: Vec::new(),
+            slices: Vec::new(),
             left_at: None,
             resumed: None,
             proofs: Proofs::default(),
@@ -54,7 +54,7 @@ impl Stack {
     /// Part of the thread's flow is missing, so none of its frames can be trusted.
     pub fn forget(&mut self, scene: &mut Scene<'_>) {
         self.interrupt_proofs(scene);
-        self.keeping_stretch(|stack| stack.cut(0, Fate::Gap, scene));
+        self.keeping_stretch(|stack| stack.cut(0, Outcome::Gap, scene));
         self.push_marker(Link::Unseen, scene.tree);
     }
 
@@ -63,13 +63,13 @@ impl Stack {
         let Some(entry) = self.frames.kernel_entry() else { return self.forget(scene) };
         let link = self.frames[entry].step.link;
         scene.findings.add_each(Finding::WasHidden, &self.frames[entry..]);
-        self.cut(entry, Fate::Gap, scene);
+        self.cut(entry, Outcome::Gap, scene);
         self.push_marker(link, scene.tree);
     }
 
     /// Nothing more will be seen of the thread or its program. Its calls are known to be open until `end`.
     pub fn finish(&mut self, end: Option<Tsc>, scene: &mut Scene<'_>) {
-        self.close_stays(0, Boundary::Unseen, scene);
+        self.close_slices(0, Boundary::Unseen, scene);
         while let Some(call) = self.calls.pop() {
             scene.timer.abandon_at(scene.timer.suspend(call), end);
         }
@@ -79,8 +79,8 @@ impl Stack {
 
     /// The thread has left this stack of its guest. The guest's own threads are not known, so its calls are given up.
     pub fn leave_guest(&mut self, scene: &mut Scene<'_>) {
-        self.close_stays(0, Boundary::Switch, scene);
-        self.end_calls(0, Fate::Switch, scene);
+        self.close_slices(0, Boundary::Switch, scene);
+        self.end_calls(0, Outcome::Switch, scene);
     }
 
     /// The frames of user code, the innermost first, each with where it goes on if that is known.

@@ -10,27 +10,27 @@ mod coroutines;
 mod frames;
 mod go;
 mod lifetime;
-mod parked;
 mod proofs;
 mod repair;
 mod step;
+mod suspended;
 mod table;
 
 pub use completion::Completion;
-pub use parked::{Parked, ParkedByProcess};
 pub use proofs::{Callers, Finding, Findings, StretchId};
+pub use suspended::{Suspended, SuspendedByProcess};
 pub use table::{Entry, StackId, StackTable};
 
 use super::call_timer::{Begun, CallTimer};
-use super::observer::{Boundary, Fate, Stay};
+use super::observer::{Boundary, Outcome, Slice};
 use super::region::Membership;
 use super::tree::{Edge, Marker, Node, Tree};
 use crate::code::{FunctionId, Place, Role};
 use crate::flow::{Landing, OpenCall, TailCall};
 use frames::{Frame, Frames, Wanted};
-use parked::Resumed;
 use proofs::Proofs;
 use step::{Link, Step};
+use suspended::Resumed;
 
 /// Past this many frames, the older half is forgotten. A stack of 8 MB has room for an eighth as many.
 const MAX_FRAMES: usize = if cfg!(test) { 1 << 13 } else { 1 << 22 };
@@ -38,7 +38,7 @@ const MAX_FRAMES: usize = if cfg!(test) { 1 << 13 } else { 1 << 22 };
 /// All that a stack works with besides itself.
 pub struct Scene<'a> {
     pub tree: &'a mut Tree,
-    pub parked: ParkedByProcess<'a>,
+    pub suspended: SuspendedByProcess<'a>,
     pub timer: CallTimer<'a>,
     pub findings: &'a mut Findings,
 }
@@ -67,10 +67,10 @@ pub struct Stack {
     /// The calls that are being timed, in the order of their frames.
     calls: Vec<Begun>,
     /// One for each of the outermost frames, as far as the observer has been told of them.
-    stays: Vec<Option<Stay>>,
+    slices: Vec<Option<Slice>>,
     /// Where the last run expected the thread to go on.
     left_at: Option<Place>,
-    /// Set while the stack is one of several that were parked, and the trace has yet to say which.
+    /// Set while the stack is one of several that were suspended, and the trace has yet to say which.
     resumed: Option<Resumed>,
     proofs: Proofs,
     /// The thread is in an exec, and will come back to user code with no callers.
@@ -102,16 +102,16 @@ impl Stack {
     /// The running function returns, and with it those that led to it by tail calls.
     #[inline]
     pub fn pop(&mut self, scene: &mut Scene<'_>) {
-        self.cut(self.frames.chain_start(), Fate::Ended, scene);
+        self.cut(self.frames.chain_start(), Outcome::Ended, scene);
     }
 
     /// A return out of the traced code ends the calls above the frames that were not seen. Their frames stay, since
     /// the next run may show where the return went.
     pub fn return_out_of_trace(&mut self, scene: &mut Scene<'_>) {
         let length = self.frames.find(Wanted::Unknown).map_or(0, |found| found.innermost + 1);
-        self.end_calls(length, Fate::Ended, scene);
-        if scene.timer.follows_stays {
-            self.stays.resize(self.frames.len(), None);
+        self.end_calls(length, Outcome::Ended, scene);
+        if scene.timer.follows_slices {
+            self.slices.resize(self.frames.len(), None);
         }
     }
 
@@ -128,7 +128,7 @@ impl Stack {
         let first = self.frames.chain_start_of(self.frames.len() - MAX_FRAMES / 2);
         let newer = self.frames[first..].to_vec();
         let calls = self.calls.split_off(self.calls.partition_point(|call| call.frame < first));
-        self.cut(0, Fate::Edge, scene);
+        self.cut(0, Outcome::Edge, scene);
         self.push_marker(Link::Unseen, scene.tree);
         for frame in newer {
             self.frames.push(frame);
@@ -193,20 +193,20 @@ impl Stack {
             _ => Step { edge: Edge::of(function, Some(how)), link: Link::Tail },
         };
         if length > 1 {
-            self.cut(length, Fate::Ended, scene);
+            self.cut(length, Outcome::Ended, scene);
         } else {
-            self.keeping_stretch(|stack| stack.cut(length, Fate::Ended, scene));
+            self.keeping_stretch(|stack| stack.cut(length, Outcome::Ended, scene));
         }
         if !adds_frame && is_call {
-            self.end_calls(length - 1, Fate::Ended, scene);
+            self.end_calls(length - 1, Outcome::Ended, scene);
         }
         adds_frame.then_some(step)
     }
 
     /// Drops all but the outermost `length` frames.
     #[inline]
-    fn cut(&mut self, length: usize, fate: Fate, scene: &mut Scene<'_>) {
-        self.end_calls(length, fate, scene);
+    fn cut(&mut self, length: usize, outcome: Outcome, scene: &mut Scene<'_>) {
+        self.end_calls(length, outcome, scene);
         self.truncate(length, scene);
     }
 
@@ -224,25 +224,25 @@ impl Stack {
         }
     }
 
-    /// Reports the calls and the stays of all but the outermost `length` frames.
+    /// Reports the calls and the slices of all but the outermost `length` frames.
     #[inline]
-    fn end_calls(&mut self, length: usize, fate: Fate, scene: &mut Scene<'_>) {
-        self.close_stays(length, if fate == Fate::Ended { Boundary::Seen } else { Boundary::Unseen }, scene);
+    fn end_calls(&mut self, length: usize, outcome: Outcome, scene: &mut Scene<'_>) {
+        self.close_slices(length, if outcome == Outcome::Ended { Boundary::Seen } else { Boundary::Unseen }, scene);
         while let Some(call) = self.calls.pop_if(|call| call.frame >= length) {
-            scene.timer.end(call, fate);
+            scene.timer.end(call, outcome);
         }
     }
 
     #[inline]
-    fn close_stays(&mut self, length: usize, closing: Boundary, scene: &mut Scene<'_>) {
-        while self.stays.len() > length {
-            if let Some(stay) = self.stays.pop().flatten() {
-                scene.timer.close_stay(stay, closing);
+    fn close_slices(&mut self, length: usize, closing: Boundary, scene: &mut Scene<'_>) {
+        while self.slices.len() > length {
+            if let Some(slice) = self.slices.pop().flatten() {
+                scene.timer.close_slice(slice, closing);
             }
         }
     }
 
-    /// Begins the call of the running function if it `is_called`, and the stay of each frame that has none.
+    /// Begins the call of the running function if it `is_called`, and the slice of each frame that has none.
     #[inline]
     pub fn announce(&mut self, is_called: bool, scene: &mut Scene<'_>) {
         if is_called
@@ -252,8 +252,8 @@ impl Stack {
         {
             self.calls.extend(scene.timer.begin(function, self.frames.len() - 1));
         }
-        while scene.timer.follows_stays && self.stays.len() < self.frames.len() {
-            let index = self.stays.len();
+        while scene.timer.follows_slices && self.slices.len() < self.frames.len() {
+            let index = self.slices.len();
             let function = self.frames[index].function().filter(|_| scene.is_in_region(self.frames[index].node));
             let own = self.calls[..self.calls.partition_point(|call| call.frame <= index)].last();
             let call = own.filter(|call| call.frame == index && Some(call.function) == function);
@@ -263,7 +263,7 @@ impl Stack {
                 None => Boundary::Unseen,
             };
             let marker = index.checked_sub(1).and_then(|below| self.frames[below].step.edge.as_marker());
-            self.stays.push(function.and_then(|function| scene.timer.open_stay(function, marker, call, opening)));
+            self.slices.push(function.and_then(|function| scene.timer.open_slice(function, marker, call, opening)));
         }
     }
 }

@@ -10,7 +10,7 @@ use super::{Scene, Stack};
 use crate::code::{Go, Place, Role, Space};
 use crate::flow::{Arrival, Opening, TailCall};
 use crate::stacks::called::Called;
-use crate::stacks::observer::Fate;
+use crate::stacks::observer::Outcome;
 use crate::stacks::tree::{Edge, Marker};
 use crate::x86::{Class, StackUse};
 
@@ -32,8 +32,8 @@ impl Stack {
             self.forget(scene);
         }
         match how {
-            Arrival::SystemReturn => self.return_from_system(at, Fate::Ended, called, scene),
-            _ if self.is_leaving_kernel(at) => self.return_from_system(at, Fate::Edge, called, scene),
+            Arrival::SystemReturn => self.return_from_system(at, Outcome::Ended, called, scene),
+            _ if self.is_leaving_kernel(at) => self.return_from_system(at, Outcome::Edge, called, scene),
             _ if self.function().is_none() => self.enter_first_function(how, at, scene),
             Arrival::VmEntry => self.enter_guest(at, called, scene),
             // The host goes on at an address of its choosing, in the frame that entered the guest.
@@ -60,9 +60,9 @@ impl Stack {
     /// Exec: the new program starts on an empty stack, and returns from no system call. Returns how it arrives instead.
     fn finish_exec(&mut self, how: Arrival, scene: &mut Scene<'_>) -> Arrival {
         if let Some(entry) = self.frames.kernel_entry().filter(|_| how == Arrival::SystemReturn) {
-            self.end_through(entry, Fate::Ended, scene);
+            self.end_through(entry, Outcome::Ended, scene);
         }
-        self.cut(0, Fate::Open, scene);
+        self.cut(0, Outcome::Open, scene);
         *self = Stack::new(self.root);
         if how == Arrival::SystemReturn { Arrival::Resume } else { how }
     }
@@ -94,15 +94,15 @@ impl Stack {
 
     /// A return from a system call or an interrupt drops all frames back to the latest one from the privilege of `at`.
     /// The thread then resumes there, which may turn out to be the start or the end of a signal handler.
-    fn return_from_system(&mut self, at: Place, fate: Fate, called: &Called, scene: &mut Scene<'_>) {
+    fn return_from_system(&mut self, at: Place, outcome: Outcome, called: &Called, scene: &mut Scene<'_>) {
         match self.frames.iter().rposition(|frame| frame.is_system_from(in_kernel(at))) {
             Some(index) => {
                 if let Link::System { returns_to } = self.frames[index].step.link {
                     self.left_at = Some(returns_to);
                 }
-                self.end_through(index, fate, scene);
+                self.end_through(index, outcome, scene);
             }
-            None if fate == Fate::Ended
+            None if outcome == Outcome::Ended
                 && self.function().is_some_and(|id| id.space().is_kernel())
                 && self.prove_caller(at, Link::System { returns_to: at }, scene) => {}
             None if in_kernel(at) => self.mark_uncertain(scene),
@@ -128,7 +128,7 @@ impl Stack {
         for index in (0..self.frames.len()).rev().take(MAX_TRACER_FRAMES) {
             match self.role_at(index, scene) {
                 Role::SwitchOut | Role::Switch => is_switching = true,
-                Role::Schedule if is_switching => return self.cut(index + 1, Fate::Edge, scene),
+                Role::Schedule if is_switching => return self.cut(index + 1, Outcome::Edge, scene),
                 _ => {}
             }
         }
@@ -196,13 +196,13 @@ impl Stack {
             Some(returns_to) if was_in_handler && scene.role(at.function) == Role::Go(Go::Injected) => {
                 self.enter(Link::Call { returns_to }, at, scene.tree);
             }
-            _ if was_in_handler && !at.is_entry() => self.unwind_to(at, Fate::Ended, scene),
+            _ if was_in_handler && !at.is_entry() => self.unwind_to(at, Outcome::Ended, scene),
             // A function that also runs here in the ordinary way is no handler.
             _ if at.is_entry() && !is_same_function && !is_ordinary => self.enter_signal_handler(at, scene),
             // Trace is missing, or went to another thread.
             _ => {
-                scene.parked.get().forget(Fate::Gap, &mut scene.timer);
-                if at.is_entry() { self.lose_track(at, scene) } else { self.unwind_to(at, Fate::Gap, scene) }
+                scene.suspended.get().forget(Outcome::Gap, &mut scene.timer);
+                if at.is_entry() { self.lose_track(at, scene) } else { self.unwind_to(at, Outcome::Gap, scene) }
             }
         }
     }
@@ -238,7 +238,7 @@ impl Stack {
     /// If the trampoline was running, it has made its `sigreturn`, and the interrupted code is next.
     fn finish_sigreturn(&mut self, scene: &mut Scene<'_>) -> bool {
         let Some((marker, interrupted, true)) = self.signal() else { return false };
-        self.cut(marker, Fate::Ended, scene);
+        self.cut(marker, Outcome::Ended, scene);
         self.left_at = interrupted;
         true
     }
@@ -254,12 +254,12 @@ impl Stack {
             (Link::Call { returns_to }, _) if returns_to == at => self.pop(scene),
             // The trampoline that calls `sigreturn` takes the handler's place under the marker.
             (_, Some((marker, interrupted, false))) => {
-                self.cut(marker, Fate::Ended, scene);
+                self.cut(marker, Outcome::Ended, scene);
                 let link = Link::Signal { interrupted, returning: true };
                 self.push(Step { edge: Edge::marker(Marker::Signal), link }, scene.tree);
             }
-            (Link::Parked, _) => {
-                self.cut(0, Fate::Ended, scene);
+            (Link::Suspended, _) => {
+                self.cut(0, Outcome::Ended, scene);
                 self.come_to_stack(at, scene);
             }
             // A retpoline calls, replaces the return address and returns. Together that is one jump.
@@ -284,11 +284,11 @@ impl Stack {
         let is_known = matches!(link, Link::Call { .. });
         if self.finish_binding(at, scene)
             || (is_known && self.may_switch(StackUse::Derive, scene) && self.switch_stacks(at, scene))
-            || self.return_past_frames(at, Fate::Ended, scene)
+            || self.return_past_frames(at, Outcome::Ended, scene)
         {
             return;
         }
-        let is_among_unknown_threads = at.function.space() == Space::GuestKernel && scene.parked.pid.is_none();
+        let is_among_unknown_threads = at.function.space() == Space::GuestKernel && scene.suspended.pid.is_none();
         match self.frames.caller() {
             None => {
                 self.pop(scene);
@@ -299,7 +299,9 @@ impl Stack {
             _ if is_among_unknown_threads || self.running_role(scene) == Role::Switch => {
                 self.lose_track(at, scene);
             }
-            _ if !at.is_entry() && (in_kernel(at) || self.may_have_frame(at)) => self.unwind_to(at, Fate::Ended, scene),
+            _ if !at.is_entry() && (in_kernel(at) || self.may_have_frame(at)) => {
+                self.unwind_to(at, Outcome::Ended, scene)
+            }
             // The return address has been changed. The function there takes the place of the one that has returned.
             _ => {
                 self.pop(scene);
@@ -323,9 +325,9 @@ impl Stack {
         }
         match scene.role(at.function) {
             // It does not nest, so this is the frame in which the thread was switched out.
-            Role::Schedule if beneath == Some(at.function) => self.cut(marker, Fate::Edge, scene),
+            Role::Schedule if beneath == Some(at.function) => self.cut(marker, Outcome::Edge, scene),
             // Nothing lies beneath it.
-            Role::Go(Go::Exit) => self.cut(0, Fate::Gap, scene),
+            Role::Go(Go::Exit) => self.cut(0, Outcome::Gap, scene),
             _ => {}
         }
     }
@@ -337,21 +339,21 @@ impl Stack {
     }
 
     /// A return that skips frames ends the innermost call that returns to `at`. False if there is no such call.
-    pub(super) fn return_past_frames(&mut self, at: Place, fate: Fate, scene: &mut Scene<'_>) -> bool {
+    pub(super) fn return_past_frames(&mut self, at: Place, outcome: Outcome, scene: &mut Scene<'_>) -> bool {
         let Some(found) = self.frames.find(Wanted::ReturningTo(at)) else { return false };
-        self.end_through(found.innermost, fate, scene);
+        self.end_through(found.innermost, outcome, scene);
         true
     }
 
     /// The running function has returned from the frame at `index`.
-    fn end_through(&mut self, index: usize, fate: Fate, scene: &mut Scene<'_>) {
+    fn end_through(&mut self, index: usize, outcome: Outcome, scene: &mut Scene<'_>) {
         // The calls beneath unseen frames may have returned unseen too, unless the running function is one of them.
         if let Some(marker) = (index..self.frames.len()).rfind(|&index| self.frames[index].is_unknown()) {
             let is_running = self.frames[index].function() == self.function();
-            self.cut(marker, fate, scene);
-            self.cut(marker.min(index + usize::from(is_running)), Fate::Edge, scene);
+            self.cut(marker, outcome, scene);
+            self.cut(marker.min(index + usize::from(is_running)), Outcome::Edge, scene);
         }
-        self.cut(index, fate, scene);
+        self.cut(index, outcome, scene);
     }
 
     /// An indirect jump to another function.
@@ -363,20 +365,20 @@ impl Stack {
             self.tail(at.function, TailCall::indirect_from(self.running_role(scene)), scene);
         } else if self.frames.find_in_chain(at.function).is_some() || scene.role(at.function) == Role::Binder {
             // Back into a function that shares this frame, as from its cold part; or on within a PLT.
-        } else if scene.parked.get().has_any_at(at) {
+        } else if scene.suspended.get().has_any_at(at) {
             self.switch_stacks(at, scene);
-        } else if !self.stays_in_frame(at, same_object, scene) {
-            self.unwind_to(at, Fate::Ended, scene);
+        } else if !self.slices_in_frame(at, same_object, scene) {
+            self.unwind_to(at, Outcome::Ended, scene);
         }
     }
 
     /// Whether a jump into the middle of another function is one within the running frame, as when a jump table leads
     /// to a cold part that has a symbol of its own.
-    fn stays_in_frame(&mut self, at: Place, same_object: bool, scene: &mut Scene<'_>) -> bool {
+    fn slices_in_frame(&mut self, at: Place, same_object: bool, scene: &mut Scene<'_>) -> bool {
         if self.frames.find(Wanted::Function(at.function)).is_some() {
             return false;
         }
-        let has_no_other_frame = !self.may_have_frame(at) && !scene.parked.get().has_switched();
+        let has_no_other_frame = !self.may_have_frame(at) && !scene.suspended.get().has_switched();
         (same_object && has_no_other_frame) || (!in_kernel(at) && !self.may_switch(StackUse::Derive, scene))
     }
 
@@ -410,8 +412,8 @@ impl Stack {
     /// A switch goes back to a call deeper in the stack. So the frames above that call were a coroutine's, which was
     /// started by a call on another stack. It is not known which of them, so no stack is recognised from now on.
     fn leave_nested_coroutine(&mut self, at: Place, scene: &mut Scene<'_>) {
-        scene.parked.get().forget(Fate::Switch, &mut scene.timer);
-        self.return_past_frames(at, Fate::Switch, scene);
+        scene.suspended.get().forget(Outcome::Switch, &mut scene.timer);
+        self.return_past_frames(at, Outcome::Switch, scene);
     }
 
     /// Whether user code in the running frame has an instruction that does `at_least` so much to the stack pointer.
@@ -425,7 +427,7 @@ impl Stack {
     fn finish_binding(&mut self, at: Place, scene: &mut Scene<'_>) -> bool {
         let mut tails = self.frames.chain_start() + 1..self.frames.len();
         let Some(binder) = tails.find(|&index| self.role_at(index, scene) == Role::Binder) else { return false };
-        self.cut(binder, Fate::Ended, scene);
+        self.cut(binder, Outcome::Ended, scene);
         self.tail(at.function, TailCall::direct(at.is_entry()), scene);
         true
     }
@@ -433,14 +435,14 @@ impl Stack {
     // longjmp and exceptions.
 
     /// A `longjmp` or an exception comes down in the middle of a function, and drops the frames above that function's.
-    pub(super) fn unwind_to(&mut self, at: Place, fate: Fate, scene: &mut Scene<'_>) {
+    pub(super) fn unwind_to(&mut self, at: Place, outcome: Outcome, scene: &mut Scene<'_>) {
         let unknown = self.frames.find(Wanted::Unknown).map(|found| found.innermost);
         match self.frames.find(Wanted::Function(at.function)) {
             Some(Found { outermost, innermost }) if innermost != outermost || unknown > Some(outermost) => {
-                self.cut(innermost.max(unknown.unwrap_or(0)) + 1, fate, scene);
+                self.cut(innermost.max(unknown.unwrap_or(0)) + 1, outcome, scene);
                 self.unwind_into_recursion(outermost, scene);
             }
-            Some(found) => self.cut(found.outermost + 1, fate, scene),
+            Some(found) => self.cut(found.outermost + 1, outcome, scene),
             None => self.lose_track(at, scene),
         }
     }
@@ -461,7 +463,7 @@ impl Stack {
         }
         let link = self.frames[first].step.link;
         scene.findings.add_each(Finding::WasHidden, &self.frames[first..]);
-        self.cut(first, Fate::Switch, scene);
+        self.cut(first, Outcome::Switch, scene);
         if !self.frames.last().is_some_and(|top| top.is_unknown()) {
             self.push_marker(link, scene.tree);
         }
@@ -479,7 +481,7 @@ impl Stack {
             _ if self.frames.last().is_some_and(|top| top.is_unknown()) => {}
             // One marker is enough for the running function too, since nothing is known of its call.
             Some((marker, caller)) if caller.is_unknown() && self.frames.top_link() == Link::Unseen => {
-                self.cut(marker + 1, Fate::Edge, scene);
+                self.cut(marker + 1, Outcome::Edge, scene);
             }
             _ => self.push_marker(Link::Unseen, scene.tree),
         }

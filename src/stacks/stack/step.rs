@@ -21,8 +21,8 @@ pub enum Link {
         interrupted: Option<Place>,
         returning: bool,
     },
-    /// The function runs on top of one of the parked stacks, and its return will say which.
-    Parked,
+    /// The function runs on top of one of the suspended stacks, and its return will say which.
+    Suspended,
     /// No call is known: it is the first frame, or the first above a marker.
     Unseen,
 }

@@ -115,7 +115,7 @@ impl Tally {
         let copy = runs.visits.clone();
         self.runs.visits = std::mem::replace(&mut runs.visits, copy);
         self.runs.visits.clear();
-        (runs.breakdown, runs.has_stays) = (self.detail.breakdown, self.detail.has_all_calls());
+        (runs.breakdown, runs.has_slices) = (self.detail.breakdown, self.detail.has_all_calls());
         runs.timed_calls = std::mem::take(&mut self.sums.timed_calls);
         runs
     }
@@ -137,7 +137,7 @@ impl Tally {
         true
     }
 
-    /// Counts `spots` for the first time since their row was last among the repeats.
+    /// A cache miss: looks up the nodes of `spots`, and inserts a row.
     #[inline(never)]
     fn begin_row(&mut self, key: (u32, u32), spots: &[StepSpot]) {
         let function = self.current;
@@ -418,7 +418,7 @@ impl Sink for Tally {
             left_at: at,
             departure: self.departure.take(),
         };
-        // A goroutine must be parked before another thread takes it up, which may be within the same timing period.
+        // A goroutine must be suspended before another thread resumes it, which may be within the same timing period.
         // So that goes with the run before.
         let earlier = self.runs.items.last().filter(|_| opening.how == Arrival::Yield).map(|&(order, _)| order);
         self.runs.items.push((earlier.unwrap_or(opening.order), Item::Run(run)));
@@ -437,7 +437,7 @@ impl Sink for Tally {
             None => Part::All,
         };
         self.runs.warnings.extend(warning_of_outage(&outage, affected));
-        // The ledger makes one entry of gaps that repeat, so those outside the window cannot be taken out later.
+        // The gap list makes one entry of gaps that repeat, so those outside the window cannot be taken out later.
         let is_outside = start >= self.window.end || outage.end.is_some_and(|end| end < self.window.start);
         let mut gap = describe(&outage, affected, self.conversion).filter(|_| !is_outside);
         if self.detail.has_all_calls()

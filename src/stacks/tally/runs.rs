@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use crate::code::{FunctionId, Place};
 use crate::flow::{Departure, OpenCall, Opening, Pause, PieceNumber, Sum, TailCall, ThreadSpan, TimedCall};
-use crate::gaps::Ledger;
+use crate::gaps::GapList;
 use crate::pt::scan::Guest;
 use crate::stacks::detail::Breakdown;
 use crate::stacks::tree::{Counts, Edge};
@@ -95,7 +95,7 @@ pub enum Item {
     Run(Run),
     /// Part of the thread's flow is missing, so that part of its stack is no longer known.
     Lost(Thread, Part),
-    /// Only when all calls are being followed, so that the gap is listed among them. Otherwise it is in the ledger.
+    /// Only when all calls are being followed, so that the gap is listed among them. Otherwise it is in the gap list.
     Gap(Box<Gap>),
 }
 
@@ -117,9 +117,9 @@ pub struct Runs {
     /// Whether its piece is only followed for the sake of the stacks after it.
     pub is_run_up: bool,
     pub breakdown: Breakdown,
-    /// Whether the observer is to be told of stays.
-    pub has_stays: bool,
-    pub ledger: Ledger,
+    /// Whether the observer is to be told of slices.
+    pub has_slices: bool,
+    pub gap_list: GapList,
     pub warnings: BTreeSet<Warning>,
 }
 
@@ -133,7 +133,7 @@ impl Runs {
 
     pub(super) fn add_gap(&mut self, gap: Option<Gap>, start: Tsc, affected: &[ThreadSpan], part: Part) {
         if let Some(gap) = gap {
-            self.ledger.add(gap);
+            self.gap_list.add(gap);
         }
         self.items.extend(affected.iter().map(|span| (start.max(span.start), Item::Lost(span.thread, part))));
     }

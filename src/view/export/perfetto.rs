@@ -1,6 +1,6 @@
 //! A Perfetto trace: a track for each thread with its calls, an arrow for each wake-up, and tracks for the gaps.
 //!
-//! *Slice* is Perfetto's word for a span of time on a track. The messages hold only the fields that we use.
+//! *PackedSlice* is Perfetto's word for a span of time on a track. The messages hold only the fields that we use.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
@@ -11,7 +11,7 @@ use rustc_hash::FxHashMap;
 
 use crate::code::FunctionId;
 use crate::pt::clock::Conversion;
-use crate::stacks::{Observer, Peer, Reason, Stay, ThreadInfo, Wait, Waker};
+use crate::stacks::{Observer, Peer, Reason, Slice, ThreadInfo, Wait, Waker};
 use crate::stream::{Cause, Gap};
 use crate::units::{Cpu, Nanos, Thread};
 
@@ -94,16 +94,16 @@ fn event(time: Nanos, kind: u32, track: u32, name: &str) -> Vec<u8> {
 
 /// A call. `track` and `name` are indices into the tracks and the names of the [`PerfettoTrace`].
 #[derive(Clone, Copy, Debug)]
-struct Slice {
+struct PackedSlice {
     start: Nanos,
     end: Nanos,
-    /// The serial number of its stay, above the bits for its depth. Millions of slices are held, so their size matters.
+    /// The serial number of its slice, above the bits for its depth. Millions of slices are held, so their size matters.
     serial_and_depth: u64,
     track: u32,
     name: u32,
 }
 
-impl Slice {
+impl PackedSlice {
     fn depth(&self) -> u64 {
         self.serial_and_depth % (1 << DEPTH_BITS)
     }
@@ -154,7 +154,7 @@ pub struct PerfettoTrace {
     clock: Conversion,
     min_duration: Nanos,
     max_size: u64,
-    slices: Vec<Slice>,
+    slices: Vec<PackedSlice>,
     /// The slices would take at least so many bytes in the file.
     least_size: u64,
     track_ids: FxHashMap<Thread, u32>,
@@ -169,7 +169,7 @@ pub struct PerfettoTrace {
 }
 
 impl Observer for PerfettoTrace {
-    fn exit(&mut self, call: &Stay, info: &mut ThreadInfo<'_>) {
+    fn exit(&mut self, call: &Slice, info: &mut ThreadInfo<'_>) {
         let Some((start, end)) = self.clock.nanos(call.start).zip(self.clock.nanos(call.end)) else { return };
         if end - start < self.min_duration {
             self.dropped.too_short += 1;
@@ -185,7 +185,7 @@ impl Observer for PerfettoTrace {
             self.names.len() as u32 - 1
         });
         let serial_and_depth = call.serial.0 << DEPTH_BITS | call.depth as u64;
-        self.slices.push(Slice { start, end, serial_and_depth, track, name });
+        self.slices.push(PackedSlice { start, end, serial_and_depth, track, name });
         self.least_size += self.least_size_from(self.slices.len() - 1);
         if self.least_size / 5 > self.max_size / 4 {
             self.drop_some_that_cannot_fit();
@@ -261,7 +261,7 @@ impl PerfettoTrace {
         let mut surplus = self.slices.len() / 6;
         while surplus != 0 {
             let length = self.slices.len() - surplus;
-            self.slices.select_nth_unstable_by_key(length, Slice::rank);
+            self.slices.select_nth_unstable_by_key(length, PackedSlice::rank);
             let rest = self.least_size - self.least_size_from(length);
             if rest >= self.max_size {
                 self.least_size = rest;
@@ -328,9 +328,9 @@ impl PerfettoTrace {
             .checked_sub(preamble.len() as u64)
             .ok_or_else(|| io::Error::other("the tracks alone are larger than --max-size"))?;
         let begin =
-            |names: &[String], slice: &Slice| event(slice.start, BEGIN, slice.track, &names[slice.name as usize]);
-        let end = |slice: &Slice| event(slice.end, END, slice.track, "");
-        self.slices.sort_unstable_by_key(Slice::rank);
+            |names: &[String], slice: &PackedSlice| event(slice.start, BEGIN, slice.track, &names[slice.name as usize]);
+        let end = |slice: &PackedSlice| event(slice.end, END, slice.track, "");
+        self.slices.sort_unstable_by_key(PackedSlice::rank);
         let mut fitting = 0;
         for slice in &self.slices {
             let size = begin(&self.names, slice).len() + end(slice).len();
@@ -342,7 +342,7 @@ impl PerfettoTrace {
 
         out.write_all(&preamble)?;
         self.slices.sort_unstable_by_key(|slice| (slice.track, slice.start, slice.serial_and_depth));
-        let mut open: Vec<&Slice> = Vec::new();
+        let mut open: Vec<&PackedSlice> = Vec::new();
         for slice in &self.slices {
             while let Some(done) =
                 open.pop_if(|top| top.track != slice.track || top.depth() >= slice.depth() || top.end < slice.end)

@@ -6,7 +6,7 @@ use super::{Lines, Listed};
 use crate::code::{Catalog, Space};
 use crate::flow::WhoAndWhen;
 use crate::pt::clock::Conversion;
-use crate::stacks::{Boundary, Observer, Serial, Stay, ThreadInfo};
+use crate::stacks::{Boundary, Observer, Serial, Slice, ThreadInfo};
 use crate::stream::Gap;
 use crate::units::Nanos;
 use crate::view::format::push_digits;
@@ -19,7 +19,7 @@ pub struct Calls<W> {
     lines: Lines<W>,
     /// The line that opens the latest call, which is not needed if the call ends next.
     held: Vec<u8>,
-    /// That of its stay.
+    /// That of its slice.
     holder: Option<Serial>,
     resolution: Option<Nanos>,
 }
@@ -64,7 +64,7 @@ fn push_duration(line: &mut Vec<u8>, span: Option<Nanos>, resolution: Option<Nan
     }
 }
 
-fn push_name(line: &mut Vec<u8>, call: &Stay, before: &str, catalog: &mut Catalog) {
+fn push_name(line: &mut Vec<u8>, call: &Slice, before: &str, catalog: &mut Catalog) {
     line.resize(line.len() + 2 + 2 * (call.depth % MAX_INDENT), b' ');
     if call.depth >= MAX_INDENT {
         line.extend_from_slice(format!("[{}] ", call.depth).as_bytes());
@@ -82,7 +82,7 @@ fn push_name(line: &mut Vec<u8>, call: &Stay, before: &str, catalog: &mut Catalo
 }
 
 impl<W: Write> Observer for Calls<W> {
-    fn enter(&mut self, call: &Stay, info: &mut ThreadInfo<'_>) {
+    fn enter(&mut self, call: &Slice, info: &mut ThreadInfo<'_>) {
         self.release();
         let line = self.lines.begin(info.name, WhoAndWhen { thread: info.thread, cpu: info.cpu, time: call.start });
         line.resize(line.len() + DURATION_WIDTH, b' ');
@@ -96,7 +96,7 @@ impl<W: Write> Observer for Calls<W> {
         self.holder = Some(call.serial);
     }
 
-    fn exit(&mut self, call: &Stay, info: &mut ThreadInfo<'_>) {
+    fn exit(&mut self, call: &Slice, info: &mut ThreadInfo<'_>) {
         let is_whole = call.opening == Boundary::Seen && call.closing == Boundary::Seen;
         let is_leaf = is_whole && self.holder.take_if(|holder| *holder == call.serial).is_some();
         self.release();

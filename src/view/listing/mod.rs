@@ -13,7 +13,7 @@ pub use sieve::{Limits, Sieve};
 use super::format::push_digits;
 use super::table::gap_line;
 use crate::flow::WhoAndWhen;
-use crate::gaps::Ledger;
+use crate::gaps::GapList;
 use crate::pt::clock::Conversion;
 use crate::stream::Gap;
 use crate::units::{Cpu, Tid};
@@ -36,7 +36,7 @@ struct Lines<W> {
     name: String,
     place: Option<(Tid, Option<Cpu>)>,
     /// A pause comes in many parts, which are added up until something else happens.
-    pauses: Ledger,
+    pauses: GapList,
 }
 
 impl<W: Write> Lines<W> {
@@ -50,7 +50,7 @@ impl<W: Write> Lines<W> {
             prefix: Vec::new(),
             name: String::new(),
             place: None,
-            pauses: Ledger::default(),
+            pauses: GapList::default(),
         }
     }
 

@@ -4,7 +4,7 @@ use rustc_hash::FxHashMap;
 
 use crate::code::Space;
 use crate::pt::clock::Conversion;
-use crate::stacks::{Observer, Serial, Stay, ThreadInfo};
+use crate::stacks::{Observer, Serial, Slice, ThreadInfo};
 use crate::stream::Gap;
 use crate::units::{Cpu, Nanos, Thread, Ticks};
 
@@ -16,11 +16,11 @@ pub struct Limits {
     pub spaces: Vec<Space>,
 }
 
-/// The open stays of one thread.
+/// The open slices of one thread.
 #[derive(Default)]
 struct Open {
     /// Those that are not yet known to be long enough, each with the CPU on which it began.
-    held: Vec<(Stay, Option<Cpu>)>,
+    held: Vec<(Slice, Option<Cpu>)>,
     /// Those that are in another space, and so give no depth.
     hidden: Vec<Serial>,
 }
@@ -38,42 +38,44 @@ impl<'a, O: Observer> Sieve<'a, O> {
 }
 
 impl Limits {
-    fn has_space_of(&self, stay: &Stay) -> bool {
-        self.spaces.is_empty() || self.spaces.contains(&stay.function.space())
+    fn has_space_of(&self, slice: &Slice) -> bool {
+        self.spaces.is_empty() || self.spaces.contains(&slice.function.space())
     }
 
-    /// `stay` at the depth at which it is shown, unless that is too deep.
-    fn shown(&self, stay: &Stay, open: &Open) -> Option<Stay> {
-        let depth = stay.depth.saturating_sub(open.hidden.len());
-        self.depth.is_none_or(|limit| depth < limit as usize).then_some(Stay { depth, ..*stay })
+    /// `slice` at the depth at which it is shown, unless that is too deep.
+    fn shown(&self, slice: &Slice, open: &Open) -> Option<Slice> {
+        let depth = slice.depth.saturating_sub(open.hidden.len());
+        self.depth.is_none_or(|limit| depth < limit as usize).then_some(Slice { depth, ..*slice })
     }
 }
 
 impl<O: Observer> Observer for Sieve<'_, O> {
-    fn enter(&mut self, stay: &Stay, info: &mut ThreadInfo<'_>) {
+    fn enter(&mut self, slice: &Slice, info: &mut ThreadInfo<'_>) {
         let open = self.threads.entry(info.thread).or_default();
-        match self.limits.shown(stay, open) {
-            _ if !self.limits.has_space_of(stay) => open.hidden.push(stay.serial),
-            Some(stay) if self.limits.min_duration.is_some() => open.held.push((stay, info.cpu)),
-            Some(stay) => self.inner.enter(&stay, info),
+        match self.limits.shown(slice, open) {
+            _ if !self.limits.has_space_of(slice) => open.hidden.push(slice.serial),
+            Some(slice) if self.limits.min_duration.is_some() => open.held.push((slice, info.cpu)),
+            Some(slice) => self.inner.enter(&slice, info),
             None => {}
         }
     }
 
-    fn exit(&mut self, stay: &Stay, info: &mut ThreadInfo<'_>) {
+    fn exit(&mut self, slice: &Slice, info: &mut ThreadInfo<'_>) {
         let open = self.threads.entry(info.thread).or_default();
-        open.hidden.pop_if(|serial| *serial == stay.serial);
-        let Some(stay) = self.limits.shown(stay, open).filter(|stay| self.limits.has_space_of(stay)) else { return };
-        let length = stay.duration().or(Ticks::between(stay.start, stay.end)).unwrap_or_default();
+        open.hidden.pop_if(|serial| *serial == slice.serial);
+        let Some(slice) = self.limits.shown(slice, open).filter(|slice| self.limits.has_space_of(slice)) else {
+            return;
+        };
+        let length = slice.duration().or(Ticks::between(slice.start, slice.end)).unwrap_or_default();
         let is_short = self.limits.min_duration.is_some_and(|(least, clock)| clock.span(length) < least);
-        // One that has been opened must be closed, even if the rest of it is another stay.
-        if is_short && open.held.pop_if(|(held, _)| held.serial == stay.serial).is_some() {
+        // One that has been opened must be closed, even if the rest of it is another slice.
+        if is_short && open.held.pop_if(|(held, _)| held.serial == slice.serial).is_some() {
             return;
         }
         for (held, cpu) in open.held.drain(..) {
             self.inner.enter(&held, &mut ThreadInfo { cpu, catalog: info.catalog, ..*info });
         }
-        self.inner.exit(&stay, info);
+        self.inner.exit(&slice, info);
     }
 
     fn gap(&mut self, gap: &Gap) {

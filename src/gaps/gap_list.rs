@@ -1,4 +1,4 @@
-//! The ledger of gaps: words for each loss, and one entry for gaps that repeat.
+//! The gap list of gaps: words for each loss, and one entry for gaps that repeat.
 
 use rustc_hash::FxHashMap;
 
@@ -182,12 +182,12 @@ struct Key {
 }
 
 #[derive(Debug, Default, PartialEq)]
-pub struct Ledger {
+pub struct GapList {
     entries: Vec<Gap>,
     index: FxHashMap<Key, usize>,
 }
 
-impl Ledger {
+impl GapList {
     pub fn add(&mut self, mut gap: Gap) {
         let key_of = |gap: &Gap| Key { cause: gap.cause, cpu: gap.cpu, pid: gap.pid, detail: gap.detail.clone() };
         let mut key = key_of(&gap);
@@ -232,7 +232,7 @@ impl Ledger {
         gaps
     }
 
-    /// Empties the ledger, to add its entries to another.
+    /// Empties the gap list, to add its entries to another.
     pub fn drain(&mut self) -> impl Iterator<Item = Gap> {
         self.index.clear();
         self.entries.drain(..)

@@ -1,13 +1,13 @@
 //! Settles which of two threads resumes, where both fit, by trying each until the clock says who runs.
 //!
 //! Say that the records have the *turns* A, B, A between two timestamps. A stops in `sched_yield`, and the flow resumes
-//! there. It may be A, or its *rival* B, so this is a *guess*. A *trial* walks ahead with one answer to each guess,
+//! there. It may be A, or its *alternative* B, so this is a *guess*. A *trial* walks ahead with one answer to each guess,
 //! until it is *anchored* by a timestamp in user code.
 //!
-//! A wrong answer puts the flow out of step with the turns. The trial then passes over a whole turn, or has a *misfit*,
+//! A wrong answer puts the flow out of step with the turns. The trial then passes over a whole turn, or has a *mismatch*,
 //! a thread that resumes where it has not stopped, or it is *refuted* by being in the wrong thread at the anchor.
 
-use super::state::{Foresight, Trial};
+use super::state::{Lookahead, Trial};
 use super::whose::Choice;
 use super::{State, Walk};
 use crate::flow::blocks::Blocks;
@@ -19,7 +19,7 @@ use crate::units::Tsc;
 const MAX_PERIODS: usize = 4;
 /// With more guesses than this before the clock has its say, no others are tried.
 const MAX_GUESSES: u32 = 16;
-/// The rival is taken at up to so many guesses.
+/// The alternative is taken at up to so many guesses.
 const SEARCH_DEPTH: usize = 3;
 /// So many of the best trials are taken a step further.
 const SEARCH_WIDTH: usize = 3;
@@ -27,11 +27,11 @@ const SEARCH_WIDTH: usize = 3;
 impl Trial {
     /// The worst kind first.
     fn contradictions(&self) -> [usize; 2] {
-        [self.is_refuted.into(), self.misfits + self.turns_passed_over]
+        [self.is_refuted.into(), self.mismatches + self.turns_passed_over]
     }
 
     fn pass_over(&mut self, turns: usize) {
-        self.turns_passed_over += if self.has_rival { turns } else { 0 };
+        self.turns_passed_over += if self.has_alternative { turns } else { 0 };
     }
 }
 
@@ -46,48 +46,48 @@ impl Walk {
     ) -> usize {
         // It goes on where it stopped, and to other callers. So the flow before that stop was another thread's.
         let is_other = |span: usize| self.piece.schedule[span].thread != self.running.span().thread;
-        if choice.is_misfit
+        if choice.is_mismatch
             && is_other(choice.span)
             && self.stop_of(choice.span, blocks).is_some_and(|stopped| stopped.at == position.address)
         {
             sink.doubt(Doubt::Thread);
         }
-        if self.foresight.starts == 0 && self.foresight.trial.is_none() {
-            if choice.rival.is_none() {
+        if self.lookahead.starts == 0 && self.lookahead.trial.is_none() {
+            if choice.alternative.is_none() {
                 return choice.span;
             }
             self.look_ahead(choice, position, blocks, sink);
         }
         let mut span = choice.span;
-        let guess = choice.rival.filter(|rival| rival.is_as_likely);
-        if let Some(rival) = guess {
-            if self.foresight.rivals & 1 != 0 {
-                span = rival.span;
+        let guess = choice.alternative.filter(|alternative| alternative.is_as_likely);
+        if let Some(alternative) = guess {
+            if self.lookahead.alternatives & 1 != 0 {
+                span = alternative.span;
             }
-            self.foresight.rivals >>= 1;
+            self.lookahead.alternatives >>= 1;
         }
-        self.foresight.starts = self.foresight.starts.saturating_sub(1);
-        if let Some(mut trial) = self.foresight.trial {
+        self.lookahead.starts = self.lookahead.starts.saturating_sub(1);
+        if let Some(mut trial) = self.lookahead.trial {
             trial.starts += 1;
             trial.started = Some(self.reader.now());
             trial.guesses += u32::from(guess.is_some());
-            trial.lookalikes += u32::from(guess.is_some_and(|rival| rival.is_lookalike));
-            trial.misfits += usize::from(choice.is_misfit && span == choice.span);
+            trial.lookalikes += u32::from(guess.is_some_and(|alternative| alternative.is_lookalike));
+            trial.mismatches += usize::from(choice.is_mismatch && span == choice.span);
             // A turn that began after the clock's reading has had no flow yet.
             let is_fresh = self.piece.schedule[choice.span].start >= self.reader.now();
             trial.turns_passed_over += usize::from(span > choice.span && is_fresh && matches!(self.state, State::Off));
             // Signals and migrations are far more common than turns without user code.
-            trial.turns_passed_over += if choice.is_misfit && span != choice.span { 3 } else { 0 };
+            trial.turns_passed_over += if choice.is_mismatch && span != choice.span { 3 } else { 0 };
             trial.pass_over(self.turns_before(span));
             let is_same_turn = self.piece.schedule[span].thread == self.running.span().thread;
-            trial.has_rival = choice.rival.is_some() || (trial.has_rival && is_same_turn);
+            trial.has_alternative = choice.alternative.is_some() || (trial.has_alternative && is_same_turn);
             trial.is_anchored = choice.is_by_time;
-            self.foresight.trial = Some(trial);
+            self.lookahead.trial = Some(trial);
         }
         span
     }
 
-    /// Tries the likelier thread at each guess. Unless that works out, it tries the rival at more and more of them.
+    /// Tries the likelier thread at each guess. Unless that works out, it tries the alternative at more and more of them.
     #[cold]
     fn look_ahead(&mut self, choice: Choice, position: Position, blocks: &mut Blocks, sink: &mut impl Sink) {
         let plain = self.try_guesses(0, choice, position, blocks);
@@ -96,11 +96,13 @@ impl Walk {
         let mut trials = vec![(0u32, plain)];
         let mut best = if is_settled || is_untried { Vec::new() } else { trials.clone() };
         for _ in 0..SEARCH_DEPTH {
-            let further = best.iter().flat_map(|&(rivals, trial)| {
-                (u32::BITS - rivals.leading_zeros()..trial.guesses.min(MAX_GUESSES))
-                    .map(move |guess| rivals | 1 << guess)
+            let further = best.iter().flat_map(|&(alternatives, trial)| {
+                (u32::BITS - alternatives.leading_zeros()..trial.guesses.min(MAX_GUESSES))
+                    .map(move |guess| alternatives | 1 << guess)
             });
-            best = further.map(|rivals| (rivals, self.try_guesses(rivals, choice, position, blocks))).collect();
+            best = further
+                .map(|alternatives| (alternatives, self.try_guesses(alternatives, choice, position, blocks)))
+                .collect();
             trials.extend(&best);
             if trials.iter().any(|(_, trial)| trial.contradictions() == [0; 2]) {
                 break;
@@ -110,21 +112,21 @@ impl Walk {
             best.truncate(SEARCH_WIDTH);
         }
         trials.sort_by_key(|(_, trial)| trial.contradictions());
-        let (rivals, best) = trials[0];
+        let (alternatives, best) = trials[0];
         let has_tie = trials.get(1).is_some_and(|(_, next)| next.contradictions() == best.contradictions());
         if has_tie || is_untried || best.is_refuted || best.turns_passed_over != 0 {
             sink.doubt(Doubt::Thread);
         }
-        self.foresight = Foresight { rivals, starts: best.starts, trial: None };
+        self.lookahead = Lookahead { alternatives, starts: best.starts, trial: None };
     }
 
-    fn try_guesses(&self, rivals: u32, choice: Choice, position: Position, blocks: &mut Blocks) -> Trial {
+    fn try_guesses(&self, alternatives: u32, choice: Choice, position: Position, blocks: &mut Blocks) -> Trial {
         let mut walk = self.clone();
-        walk.foresight = Foresight { rivals, starts: 0, trial: Some(Trial::default()) };
+        walk.lookahead = Lookahead { alternatives, starts: 0, trial: Some(Trial::default()) };
         let span = walk.settle(choice, position, blocks, &mut Discard);
         walk.resume_at(position, span, Arrival::Resume, blocks, &mut Discard);
         loop {
-            let mut trial = walk.foresight.trial.unwrap_or_default();
+            let mut trial = walk.lookahead.trial.unwrap_or_default();
             if trial.is_anchored || walk.reader.period_number() > self.reader.period_number() + MAX_PERIODS {
                 return trial;
             }

@@ -13,17 +13,17 @@ use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
 use super::step::{Link, Step};
 use crate::code::{FunctionId, Place};
-use crate::stacks::call_timer::{CallTimer, Reading, Suspended};
-use crate::stacks::observer::Fate;
+use crate::stacks::call_timer::{CallTimer, Reading, SuspendedCall};
+use crate::stacks::observer::Outcome;
 use crate::units::{Cpu, Pid};
 
-/// Past this many frames and calls in all, a process's parked stacks are forgotten.
+/// Past this many frames and calls in all, a process's suspended stacks are forgotten.
 const MAX_WEIGHT: usize = 1 << 22;
 
 /// The outermost frame first.
 type Shape = Arc<[Step]>;
 
-/// A shape that the running stack may have had when it was parked.
+/// A shape that the running stack may have had when it was suspended.
 #[derive(Clone, Debug)]
 pub(super) struct Candidate {
     pub shape: Shape,
@@ -60,13 +60,13 @@ fn resume_address(steps: &[Step]) -> Option<Place> {
 #[derive(Debug, Default)]
 struct Lookalikes {
     count: u64,
-    /// Those of all the stacks that have come since one was last taken up.
-    calls: Vec<Suspended>,
+    /// Those of all the stacks that have come since one was last resumed.
+    calls: Vec<SuspendedCall>,
 }
 
 #[derive(Debug, Default)]
-pub struct Parked {
-    /// Whether the process has been seen from its start, without a gap. If not, a thread may take up a stack that was
+pub struct Suspended {
+    /// Whether the process has been seen from its start, without a gap. If not, a thread may resume a stack that was
     /// never seen, whatever its place, and none is kept.
     is_complete: bool,
     by_resume_address: FxHashMap<Place, FxHashMap<Shape, Lookalikes>>,
@@ -75,46 +75,46 @@ pub struct Parked {
     /// That of the process's latest switch.
     cpu: Option<Cpu>,
     weight: usize,
-    /// The hashes of the shapes that have been parked.
+    /// The hashes of the shapes that have been suspended.
     seen: FxHashSet<u64>,
 }
 
-/// The way to the parked stacks of one process, which few runs need.
-pub struct ParkedByProcess<'a> {
-    pub all: &'a mut FxHashMap<Option<Pid>, Parked>,
+/// The way to the suspended stacks of one process, which few runs need.
+pub struct SuspendedByProcess<'a> {
+    pub all: &'a mut FxHashMap<Option<Pid>, Suspended>,
     /// `None` in a guest, whose processes are not known.
     pub pid: Option<Pid>,
     /// Whether the timestamps are fine enough to put the flow of two CPUs in order.
     pub can_order_cpus: bool,
 }
 
-impl ParkedByProcess<'_> {
-    pub fn get(&mut self) -> &mut Parked {
+impl SuspendedByProcess<'_> {
+    pub fn get(&mut self) -> &mut Suspended {
         self.all.entry(self.pid).or_default()
     }
 
-    /// The thread is about to park a stack or to take one up.
-    pub(super) fn for_switch(&mut self, timer: &mut CallTimer<'_>) -> &mut Parked {
+    /// The thread is about to suspend a stack or to resume one.
+    pub(super) fn for_switch(&mut self, timer: &mut CallTimer<'_>) -> &mut Suspended {
         let can_order_cpus = self.can_order_cpus;
-        let parked = self.get();
-        let earlier = std::mem::replace(&mut parked.cpu, timer.info.cpu);
-        if !can_order_cpus && earlier.is_some() && earlier != parked.cpu {
-            parked.forget(Fate::Switch, timer);
+        let suspended = self.get();
+        let earlier = std::mem::replace(&mut suspended.cpu, timer.info.cpu);
+        if !can_order_cpus && earlier.is_some() && earlier != suspended.cpu {
+            suspended.forget(Outcome::Switch, timer);
         }
-        parked
+        suspended
     }
 }
 
-impl Parked {
+impl Suspended {
     /// That of a program that has just been started.
-    pub fn complete() -> Parked {
-        Parked { is_complete: true, ..Parked::default() }
+    pub fn complete() -> Suspended {
+        Suspended { is_complete: true, ..Suspended::default() }
     }
 
     /// That of a forked child. The calls stay the parent's.
-    pub fn offspring(&self) -> Parked {
+    pub fn offspring(&self) -> Suspended {
         let mut child =
-            Parked { is_complete: self.is_complete, switchers: self.switchers.clone(), ..Parked::default() };
+            Suspended { is_complete: self.is_complete, switchers: self.switchers.clone(), ..Suspended::default() };
         for (shape, lookalikes) in self.by_resume_address.values().flatten() {
             if let Some(copy) = child.add(Arc::clone(shape)) {
                 copy.count = lookalikes.count;
@@ -147,15 +147,15 @@ impl Parked {
         self.by_resume_address.values().flat_map(|shapes| shapes.keys())
     }
 
-    /// Stacks may have been parked or taken up unseen. That cannot be made good until the next exec.
-    pub fn forget(&mut self, fate: Fate, timer: &mut CallTimer<'_>) {
+    /// Stacks may have been suspended or resumed unseen. That cannot be made good until the next exec.
+    pub fn forget(&mut self, outcome: Outcome, timer: &mut CallTimer<'_>) {
         for call in self.drain() {
-            timer.abandon(call, fate);
+            timer.abandon(call, outcome);
         }
     }
 
     /// Takes all open calls, and keeps no stacks from then on.
-    pub fn drain(&mut self) -> impl Iterator<Item = Suspended> + use<> {
+    pub fn drain(&mut self) -> impl Iterator<Item = SuspendedCall> + use<> {
         self.is_complete = false;
         self.weight = 0;
         let all = std::mem::take(&mut self.by_resume_address).into_values();
@@ -175,8 +175,8 @@ impl Parked {
         Some(lookalikes)
     }
 
-    /// Returns false if it is sure that a stack with the same frames has been parked before.
-    pub(super) fn park(&mut self, shape: Shape, calls: Vec<Suspended>, timer: &mut CallTimer<'_>) -> bool {
+    /// Returns false if it is sure that a stack with the same frames has been suspended before.
+    pub(super) fn suspend(&mut self, shape: Shape, calls: Vec<SuspendedCall>, timer: &mut CallTimer<'_>) -> bool {
         let count = calls.len();
         let is_new = self.seen.len() > MAX_WEIGHT / 16 || self.seen.insert(FxBuildHasher.hash_one(&shape));
         match self.add(shape) {
@@ -184,23 +184,23 @@ impl Parked {
                 lookalikes.calls.extend(calls);
                 self.weight += count;
             }
-            None => calls.into_iter().for_each(|call| timer.abandon(call, Fate::Switch)),
+            None => calls.into_iter().for_each(|call| timer.abandon(call, Outcome::Switch)),
         }
         if self.weight > MAX_WEIGHT {
-            self.forget(Fate::Switch, timer);
+            self.forget(Outcome::Switch, timer);
         }
         is_new
     }
 
-    /// Parks a stack that is one of `candidates`, with the frames `above` on top. Each shape that it may have is kept.
-    pub(super) fn park_one_of(&mut self, candidates: &[Candidate], above: &[Step], timer: &mut CallTimer<'_>) {
+    /// Suspends a stack that is one of `candidates`, with the frames `above` on top. Each shape that it may have is kept.
+    pub(super) fn suspend_one_of(&mut self, candidates: &[Candidate], above: &[Step], timer: &mut CallTimer<'_>) {
         self.abandon_calls_of(candidates, timer);
         // Candidates stay in the pool until one is left. So if the stack has its old shape again, nothing has changed.
         if candidates.iter().all(|candidate| candidate.shape[candidate.length..] == *above) {
             return;
         }
         for Candidate { shape, length, .. } in candidates {
-            self.park(shape[..*length].iter().chain(above).copied().collect(), Vec::new(), timer);
+            self.suspend(shape[..*length].iter().chain(above).copied().collect(), Vec::new(), timer);
         }
     }
 
@@ -213,7 +213,7 @@ impl Parked {
             let Some(lookalikes) = self.lookalikes(&candidate.shape) else { continue };
             let calls = std::mem::take(&mut lookalikes.calls);
             self.weight -= calls.len();
-            calls.into_iter().for_each(|call| timer.abandon(call, Fate::Switch));
+            calls.into_iter().for_each(|call| timer.abandon(call, Outcome::Switch));
         }
     }
 
@@ -222,14 +222,14 @@ impl Parked {
     }
 
     /// Takes out one stack of `shape`. Returns its calls, unless there are several such stacks.
-    pub(super) fn take(&mut self, shape: &Shape, timer: &mut CallTimer<'_>) -> Vec<Suspended> {
+    pub(super) fn take(&mut self, shape: &Shape, timer: &mut CallTimer<'_>) -> Vec<SuspendedCall> {
         let Some(lookalikes) = self.lookalikes(shape) else { return Vec::new() };
         let calls = std::mem::take(&mut lookalikes.calls);
         lookalikes.count -= 1;
         let has_others = lookalikes.count != 0;
         self.weight -= calls.len();
         if has_others {
-            calls.into_iter().for_each(|call| timer.abandon(call, Fate::Switch));
+            calls.into_iter().for_each(|call| timer.abandon(call, Outcome::Switch));
             return Vec::new();
         }
         self.weight -= shape.len();
@@ -260,12 +260,12 @@ impl Parked {
     }
 }
 
-/// A stack that has been taken up, while it may be any of several.
+/// A stack that has been resumed, while it may be any of several.
 #[derive(Debug)]
 pub(super) struct Resumed {
     pub(super) candidates: Vec<Candidate>,
     /// So many of the thread's frames stand for those of the candidates.
     pub(super) frames: usize,
-    /// When it was taken up.
+    /// When it was resumed.
     pub(super) at: Reading,
 }
