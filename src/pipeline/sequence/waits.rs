@@ -2,7 +2,6 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::code::Library;
 use crate::pipeline::processes::Processes;
 use crate::stacks::{Peer, Reason, Wait, Waker};
 use crate::stream::{Ring, Setup, Sideband, SidebandKind, TaskEvent};
@@ -141,6 +140,7 @@ impl Waits {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::code::Library;
     use crate::pt::clock::Conversion;
     use crate::pt::config::Config;
     use crate::units::{Cpu, Pid};

@@ -34,7 +34,7 @@ pub fn assert_only_the_broker_is_privileged(text: &str, user: u32) {
 
 fn has_text(scratch: &Scratch, recording: &str, text: &str) -> bool {
     scratch.sh(&format!("test -d {recording}; grep -rq {text} {recording} && echo found || true")).succeeded().stdout
-        != ""
+        == "found\n"
 }
 
 #[test]
