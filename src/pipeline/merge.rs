@@ -106,7 +106,9 @@ pub fn run<M: Merge>(merged: &mut M, messages: Receiver<(Message<M::Result>, Cha
             Message::Lost { ring, skipped_bytes, result } => {
                 hold(ring, *result, TraceBytes { traced: skipped_bytes, decoded: 0 }, None);
             }
-            Message::Notice(time, notice @ (Notice::Change(..) | Notice::End)) => order.push_notice(time, notice),
+            Message::Notice(time, notice @ (Notice::Change(..) | Notice::Unpaused | Notice::End)) => {
+                order.push_notice(time, notice)
+            }
             Message::Notice(time, Notice::Gap(gap)) if gap.cause.is_hole() => order.push_notice(time, Notice::Gap(gap)),
             // A view must show a pause at once, and while it lasts no trace comes to move the time on.
             Message::Notice(_, notice) => order.push_notice(None, notice),

@@ -49,6 +49,7 @@ impl<'a> Picker<'a> {
         if is_of_others || (is_earlier && self.earlier == Earlier::Skipped) {
             return Some(Sequenced::Lost { ring: *ring, start: time.start, affected: spans.to_vec(), skipped: None });
         }
+        // An earlier piece is followed for its stacks, and nothing in it is counted.
         piece.is_run_up = is_earlier;
         if !is_earlier {
             piece.rules = Arc::clone(rules);

@@ -101,6 +101,10 @@ impl<'a> Builder<'a> {
                 self.threads.is_hit = true;
                 observer.probed_call(&call);
             }
+            Notice::Unpaused => {
+                self.threads.lose_all(&mut profile.outputs(observer));
+                self.take_findings();
+            }
             Notice::Warning(warning) => drop(profile.warnings.add(&warning)),
             // The target's time is known only as a sum, so a selection has none.
             Notice::TargetTime(span) if profile.selection.is_everything() => profile.totals.add_target_time(span),
@@ -174,7 +178,12 @@ impl<'a> Builder<'a> {
         let arrived = Arrived { is_call: arrived.is_call && is_in_window, ..arrived };
         let instructions = self.add_counts(runs, run, arrived);
         self.add_instructions(arrived, instructions);
-        self.profile.totals.joined_instructions += if is_joined { instructions } else { 0 };
+        // A join can put flow outside a region as well as inside it.
+        if is_joined {
+            let in_region = !self.threads.selector.region.is_everything();
+            let in_visits = || runs.visits[run.visits.clone()].iter().map(|visit| visit.counts.instructions).sum();
+            self.profile.totals.joined_instructions += if in_region { in_visits() } else { instructions };
+        }
     }
 
     /// Finds the stack on which `run` starts. Also returns whether hindsight has given it callers from a join.
@@ -214,8 +223,10 @@ impl<'a> Builder<'a> {
     fn add_counts(&mut self, runs: &Runs, run: &Run, arrived: Arrived) -> u64 {
         // A guest's flow lies on top of its host's stack, so that is where it waits for callers.
         let in_host = arrived.host.and_then(|host| self.threads.stack(host, Layer::Host)?.stretch());
-        let own = (arrived.stretch, arrived.thread.pid);
-        let (stretch, pid) = if arrived.host.is_some() { (in_host, run.opening.thread.pid) } else { own };
+        let (stretch, pid) = match arrived.host {
+            Some(_) => (in_host, run.opening.thread.pid),
+            None => (arrived.stretch, arrived.thread.pid),
+        };
         let is_known = matches!(self.hindsight, Hindsight::Known(_));
         let stretch = stretch.filter(|_| !is_known);
         let has_tree = runs.breakdown != Breakdown::Functions;
@@ -236,7 +247,9 @@ impl<'a> Builder<'a> {
         stretch.into_iter().for_each(|stretch| self.unproved.add(stretch, pid, instructions, !has_tree));
         match arrived.stretch {
             _ if is_known || !arrived.starts_unknown || instructions == 0 => {}
-            Some(own) if arrived.host.is_some() => self.unproved.add(own, arrived.thread.pid, instructions, false),
+            Some(in_guest) if arrived.host.is_some() => {
+                self.unproved.add(in_guest, arrived.thread.pid, instructions, false)
+            }
             Some(_) => {}
             None => self.unproved.add_unprovable(arrived.thread.pid),
         }

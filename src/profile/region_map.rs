@@ -9,7 +9,7 @@ use crate::stacks::{Edge, Entry, Membership, Region, StackId, Within};
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Overlap {
     None,
-    /// Also if some of it is undecided.
+    /// Also if some of it is undecided, or is left out by a join.
     Part,
     Whole,
 }
@@ -65,8 +65,9 @@ impl<'a> RegionMap<'a> {
 
     pub fn overlap(&self, number: PieceNumber) -> Overlap {
         let Some(piece) = self.starts.pieces().get(number.0) else { return Overlap::Part };
-        let starts_outside =
-            |run: &RunStart| self.membership(self.of_stack(run.stack, run.host)) == Membership::Outside;
+        let starts_outside = |run: &RunStart| {
+            !run.is_joined && self.membership(self.of_stack(run.stack, run.host)) == Membership::Outside
+        };
         if piece.runs.iter().all(starts_outside) && !self.region.named.iter().any(|&function| piece.may_run(function)) {
             Overlap::None
         } else if piece.runs.iter().all(|run| self.membership(self.beneath_chain(run)) == Membership::Inside) {
@@ -77,7 +78,7 @@ impl<'a> RegionMap<'a> {
     }
 
     pub fn cursor(&'a self, piece: PieceNumber) -> RegionCursor<'a> {
-        RegionCursor { map: self, piece, next_run: 0, beneath: Within::default(), frames: Vec::new() }
+        RegionCursor { map: self, piece, next_run: 0, beneath: Within::default(), frames: Vec::new(), is_joined: false }
     }
 }
 
@@ -90,6 +91,8 @@ pub struct RegionCursor<'a> {
     /// That of the stack beneath `frames`.
     beneath: Within,
     frames: Vec<(Edge, Within)>,
+    /// Whether the run's callers come from a join.
+    pub is_joined: bool,
 }
 
 impl RegionCursor<'_> {
@@ -112,6 +115,7 @@ impl Sink for RegionCursor<'_> {
     fn open(&mut self, _: Opening, _: MetFunction) {
         let start = self.map.starts.of_run(self.piece, self.next_run).unwrap_or_default();
         self.next_run += 1;
+        self.is_joined = start.is_joined;
         self.beneath = self.map.beneath_chain(&start);
         self.frames.clear();
         self.frames.extend(

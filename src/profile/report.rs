@@ -43,7 +43,8 @@ pub struct Report {
 pub struct Totals {
     /// The instructions decoded. A repeated string instruction counts once.
     pub instructions: u64,
-    /// How many of them have callers that were seen before and after a gap, and are taken to have stayed.
+    /// How many instructions have callers that were seen before and after a gap, and are taken to have stayed.
+    /// With a region, that includes those which such callers put outside it.
     pub joined_instructions: u64,
     /// With `--under`: how many more instructions may belong, since some of their callers are not known.
     pub undecided_instructions: u64,

@@ -27,7 +27,7 @@ struct Unknown {
     stretches: u64,
     /// In how many of those each function ran. Barring a recursion, it is then not beneath them too.
     seen_in: FxHashMap<FunctionId, u64>,
-    /// The functions that may be beneath the others.
+    /// The functions that had a frame whose start or end was not seen.
     suspects: FxHashSet<FunctionId>,
 }
 
@@ -115,9 +115,20 @@ impl Unproved {
     pub fn flush(&mut self, profile: &mut Profile, living: &FxHashSet<Pid>) {
         std::mem::take(&mut self.held).into_values().for_each(|held| self.release(held, false, profile));
         profile.lower_bounds = std::mem::take(&mut self.hidden);
+        // Any function may have been entered unseen. The kernel's are taken not to be, unless trace is missing: the callers
+        // of its other unknown stacks, such as that in which tracing starts, are shown by their returns.
+        let has_gaps = !profile.gaps.entries().is_empty();
+        let mut unmarked = FxHashSet::default();
+        if self.unknown.values().any(|unknown| unknown.stretches != 0) {
+            let counted = profile.table.functions().chain(profile.tree.functions());
+            unmarked.extend(counted.filter(|function| has_gaps || !function.space().is_kernel()));
+        }
         self.unknown.retain(|pid, Unknown { stretches, seen_in, suspects }| {
-            let may_be_beneath = |function: &&FunctionId| seen_in.get(function).copied().unwrap_or(0) < *stretches;
-            profile.lower_bounds.extend(suspects.iter().filter(may_be_beneath));
+            let may_be_beneath = |function: &FunctionId| seen_in.get(function).copied().unwrap_or(0) < *stretches;
+            profile.lower_bounds.extend(suspects.iter().copied().filter(may_be_beneath));
+            if *stretches != 0 {
+                profile.lower_bounds.extend(unmarked.extract_if(may_be_beneath));
+            }
             (*stretches, *seen_in) = Default::default();
             living.contains(pid)
         });

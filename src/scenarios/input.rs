@@ -116,6 +116,10 @@ impl Stream<'_> {
                 let gap = Gap::paused().on(ring(name).cpu()).during(Some(span.start), Some(span.end));
                 self.records.push(Record::Gap(gap));
             }
+            ["began-paused", span] => {
+                let span = time_span(span);
+                self.records.push(Record::Gap(Gap::started_paused().during(Some(span.start), Some(span.end))));
+            }
             ["found", who, name, ref objects @ ..] => self.add_existing(thread(who), name, objects),
             [first, ref packets @ ..] if let Some(name) = first.strip_suffix(':') => {
                 let bytes = self.encoder.encode(packets);

@@ -19,6 +19,8 @@ pub enum Notice {
     Patched(ObjectId, FileOffset),
     /// The target has been on a traced CPU for this much longer.
     TargetTime(Nanos),
+    /// No thread has been traced until now, so no stack is known.
+    Unpaused,
     /// It has the time of the stream's last record.
     End,
 }

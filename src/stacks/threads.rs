@@ -303,6 +303,12 @@ impl Threads {
         self.forget_stacks(id, part, out);
     }
 
+    pub fn lose_all(&mut self, out: &mut Outputs<'_>) {
+        for id in Vec::from_iter(self.tasks.keys().copied()) {
+            self.lose(id, Part::All, out);
+        }
+    }
+
     pub fn forget_stacks(&mut self, id: TaskId, part: Part, out: &mut Outputs<'_>) {
         let Some((stacks, mut scene, _)) = self.stage(id, out) else { return };
         stacks.forget(part, &mut scene);

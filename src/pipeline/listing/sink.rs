@@ -66,6 +66,7 @@ pub struct ListingSink<'a, L> {
     /// That of the piece that is being walked, if only some calls are wanted.
     pub region: Option<RegionCursor<'a>>,
     has_met_undecided: bool,
+    has_met_join: bool,
 }
 
 impl<'a, L: Listener> ListingSink<'a, L> {
@@ -80,6 +81,7 @@ impl<'a, L: Listener> ListingSink<'a, L> {
             last_ran: None,
             region: None,
             has_met_undecided: false,
+            has_met_join: false,
         }
     }
 
@@ -98,6 +100,13 @@ impl<'a, L: Listener> ListingSink<'a, L> {
             self.warn(&Warning::verbatim(
                 "flow whose callers are not known is left out, although it may lie under the function; \
                  `ptscope report --under` says how much",
+            ));
+        }
+        if self.region.as_ref().is_some_and(|region| region.is_joined)
+            && !std::mem::replace(&mut self.has_met_join, true)
+        {
+            self.warn(&Warning::verbatim(
+                "some flow is selected by the callers seen on both sides of a gap; `ptscope report --under` says how much",
             ));
         }
         membership == Membership::Inside
@@ -123,6 +132,7 @@ impl<'a, L: Listener> ListingSink<'a, L> {
             | Notice::TargetTime(_)
             | Notice::Patched(..)
             | Notice::Call(_)
+            | Notice::Unpaused
             | Notice::End => {}
         }
     }

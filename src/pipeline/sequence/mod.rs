@@ -125,6 +125,10 @@ impl<'a> Sequencer<'a> {
                 if let Some((cpu, end)) = gap.cpu.zip(gap.end_ns).filter(|_| is_hole) {
                     self.ring(Ring::Cpu(cpu)).note_hole(end);
                 }
+                // No AUX record tells of a pause with which tracing begins.
+                if let Some(end) = gap.end_ns.filter(|_| gap.cause == Cause::Stopped && gap.cpu.is_none()) {
+                    self.outlet.notice(setup.tsc(end), Notice::Unpaused);
+                }
                 self.outlet.gap(gap.start_ns.and_then(|start| setup.tsc(start)), gap);
             }
             Record::TargetTime(span) => self.outlet.notice(None, Notice::TargetTime(span)),
@@ -167,6 +171,7 @@ impl<'a> Sequencer<'a> {
         for sideband in self.sidebands.take_until(limit) {
             self.apply(sideband);
         }
+        self.outlet.applied_until = limit;
         let chunks = std::mem::replace(&mut self.chunks_of_last_round, std::mem::take(&mut self.chunks_of_this_round));
         self.unsettled_bytes += chunks.iter().map(|chunk| chunk.bytes.len()).sum::<usize>();
         if let Some(skipper) = &mut self.outlet.skipper {

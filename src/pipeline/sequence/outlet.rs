@@ -53,6 +53,8 @@ pub struct Outlet<'a> {
     own_pid: Option<Pid>,
     /// In the recording of a trigger's hit: until when its calls were watched.
     pub watched_until: Option<Nanos>,
+    /// The side-band up to this time has been applied.
+    pub applied_until: Nanos,
     next_piece: PieceNumber,
     pub sequenced: Vec<Sequenced>,
 }
@@ -83,6 +85,7 @@ impl<'a> Outlet<'a> {
             skipper,
             own_pid,
             watched_until: None,
+            applied_until: Nanos(0),
             next_piece: PieceNumber(0),
             sequenced: Vec::new(),
         }

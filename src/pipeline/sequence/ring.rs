@@ -77,7 +77,7 @@ impl RingSequencer {
         self.received = chunk.offset;
         let end = self.end_without_padding(chunk);
         while self.received < end {
-            self.acknowledge(outlet);
+            self.acknowledge(Nanos::NEVER, outlet);
             let next = self.announced.front().copied();
             // The kernel writes a thread's switch record first, and only then stops its trace and publishes it.
             if let Some((_, time)) = next
@@ -101,7 +101,7 @@ impl RingSequencer {
             self.cutter.extend(chunk, index(self.received)..index(until));
             self.received = until;
         }
-        self.acknowledge(outlet);
+        self.acknowledge(outlet.applied_until, outlet);
         self.hand_out_whole_pieces(outlet);
     }
 
@@ -139,10 +139,15 @@ impl RingSequencer {
         self.cutter.handed_out_until = end;
     }
 
-    /// Acts on the AUX records whose bytes have all come.
-    fn acknowledge(&mut self, outlet: &mut Outlet<'_>) {
-        while let Some((aux, time)) = self.announced.pop_front_if(|(aux, _)| aux.end() <= self.received) {
+    /// Acts on the AUX records whose bytes have all come. The threads that ran are known up to `applied`. A later record
+    /// that tells of missing trace waits, since it costs those threads their stacks.
+    fn acknowledge(&mut self, applied: Nanos, outlet: &mut Outlet<'_>) {
+        while let Some(&(aux, time)) = self.announced.front().filter(|(aux, _)| aux.end() <= self.received) {
             let is_doubtful = self.is_doubtful(aux, time);
+            if is_doubtful && time > applied {
+                return;
+            }
+            self.announced.pop_front();
             self.holes.retain(|&end| end > time);
             let since = self.published.unwrap_or(time).min(time);
             self.published = self.published.max(Some(time));
@@ -183,7 +188,7 @@ impl RingSequencer {
 
     /// Hands out everything received. Returns the time before which nothing more will happen on this ring.
     pub fn settle(&mut self, outlet: &mut Outlet<'_>) -> Nanos {
-        self.acknowledge(outlet);
+        self.acknowledge(outlet.applied_until, outlet);
         self.hand_out_all(outlet);
         // The kernel publishes a task's event whenever the task stops running.
         let is_idle = outlet.setup.switches == Switches::PerTask

@@ -56,7 +56,7 @@ impl Stack {
     pub(super) fn interrupt_proofs(&mut self, scene: &mut Scene<'_>) {
         self.proofs.interrupt(&self.frames, scene.findings);
         // After the gap the thread may be on another coroutine's stack, with the same functions.
-        if scene.suspended.get().has_switched() {
+        if scene.suspended.get().has_coroutines {
             self.end_proofs(scene);
         }
     }

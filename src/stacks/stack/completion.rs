@@ -47,6 +47,7 @@ impl Completion {
     /// All findings must have been added.
     pub fn complete(&mut self, stack: StackId, stretch: StretchId, table: &mut StackTable) -> (StackId, bool) {
         let base = self.base(stretch, table);
+        // The stack's first frame is the marker, and its second the stretch's outermost frame.
         let is_new = |(id, entry): &(StackId, Entry)| entry.length > 1 && !self.completed.contains_key(&(stretch, *id));
         let new: Vec<(StackId, Entry)> = table.unwind(stack).take_while(is_new).collect();
         for (id, Entry { beneath, step, length }) in new.into_iter().rev() {

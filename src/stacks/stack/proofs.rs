@@ -6,6 +6,9 @@
 //! - **Join.** A frame that is seen on both sides of a gap is taken to have stayed. Whatever ran in between is put on top
 //!   of it, if its own frames fit the stack on either side.
 //!
+//! Say that `main;job` is on the stack at a gap. The flow after it runs in `job`, so its stretch *waits* at that *slot* of
+//! the remembered stack. Once `main` is seen again, the stretch gets the frames from `main` up to that slot.
+//!
 //! The stack itself is left as it is. What is found goes out as [`Finding`]s.
 
 use rustc_hash::FxHashMap;
@@ -31,7 +34,8 @@ pub enum Finding {
         stretch: StretchId,
         is_complete: bool,
     },
-    /// The function had a frame whose start or end was not seen, so it may be among any unknown callers in its process.
+    /// The function had a frame whose start or end was not seen. Even a function of the kernel may then be among any
+    /// unknown callers in its process.
     MayBeHidden(FunctionId),
     /// The function was hidden by a marker that neither rule applies to.
     WasHidden(FunctionId),
@@ -232,6 +236,7 @@ impl Proofs {
                 Some(outermost) => outermost.waiting = Some(stretch),
                 None => return findings.add(Finding::End { stretch, is_complete: false }),
             }
+            // The first segment stays, since only it can reach the bottom of the stack.
             if self.segments.len() == MAX_SEGMENTS {
                 give_up(self.segments.remove(1), findings);
             }

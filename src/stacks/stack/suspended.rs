@@ -72,6 +72,8 @@ pub struct Suspended {
     by_resume_address: FxHashMap<Place, FxHashMap<Shape, Lookalikes>>,
     /// The functions in which a thread has left a stack.
     switchers: FxHashSet<FunctionId>,
+    /// Whether a stack with an open call has been left. That of the dynamic linker, as it starts the program, has none.
+    pub(super) has_coroutines: bool,
     /// That of the process's latest switch.
     cpu: Option<Cpu>,
     weight: usize,
@@ -113,8 +115,9 @@ impl Suspended {
 
     /// That of a forked child. The calls stay the parent's.
     pub fn offspring(&self) -> Suspended {
+        let (is_complete, has_coroutines) = (self.is_complete, self.has_coroutines);
         let mut child =
-            Suspended { is_complete: self.is_complete, switchers: self.switchers.clone(), ..Suspended::default() };
+            Suspended { is_complete, has_coroutines, switchers: self.switchers.clone(), ..Suspended::default() };
         for (shape, lookalikes) in self.by_resume_address.values().flatten() {
             if let Some(copy) = child.add(Arc::clone(shape)) {
                 copy.count = lookalikes.count;
@@ -177,6 +180,7 @@ impl Suspended {
 
     /// Returns false if it is sure that a stack with the same frames has been suspended before.
     pub(super) fn suspend(&mut self, shape: Shape, calls: Vec<SuspendedCall>, timer: &mut CallTimer<'_>) -> bool {
+        self.has_coroutines |= shape.iter().any(|step| matches!(step.link, Link::Call { .. }));
         let count = calls.len();
         let is_new = self.seen.len() > MAX_WEIGHT / 16 || self.seen.insert(FxBuildHasher.hash_one(&shape));
         match self.add(shape) {
