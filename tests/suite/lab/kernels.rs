@@ -4,8 +4,11 @@ use std::collections::{BTreeMap, BTreeSet};
 
 use crate::support::{Report, Scratch};
 
-/// Which function can be under which in a stack, by the lab's own list of branches and the kernel's symbols.
-fn true_edges(scratch: &Scratch) -> BTreeSet<(String, String)> {
+type Edges = BTreeSet<(String, String)>;
+
+/// Which function can be under which in a stack, and which has returned to which, by the lab's own list of branches and
+/// the kernel's symbols.
+fn true_edges(scratch: &Scratch) -> [Edges; 2] {
     let kallsyms = scratch.read("ptscope.data/kcore_dir/kallsyms");
     let hex = |text: &str| u64::from_str_radix(text, 16).unwrap();
     let mut names = BTreeMap::<u64, Vec<&str>>::new();
@@ -14,7 +17,7 @@ fn true_edges(scratch: &Scratch) -> BTreeSet<(String, String)> {
     }
     let named = |address: &str| names.range(..=hex(address)).next_back().map_or(&[][..], |(_, names)| names);
     let is_thunk = |names: &[&str]| names.iter().any(|name| name.contains("_thunk"));
-    let mut pairs = BTreeSet::new();
+    let (mut pairs, mut returns) = (BTreeSet::new(), BTreeSet::new());
     // Code falls from one symbol into the next.
     pairs.extend(names.values().zip(names.values().skip(1)).map(|(first, second)| (&first[..], &second[..])));
     let branches = scratch.read("branches.txt");
@@ -37,12 +40,22 @@ fn true_edges(scratch: &Scratch) -> BTreeSet<(String, String)> {
         }
         if kind != "return" {
             pairs.insert((from, to));
+        } else {
+            returns.insert((entered.last().copied().filter(|_| is_thunk(from)).unwrap_or(from), to));
         }
     }
     let each = |(from, to): (&[&str], &[&str])| -> Vec<_> {
         from.iter().flat_map(|from| to.iter().map(|to| (from.to_string(), to.to_string()))).collect()
     };
-    pairs.into_iter().flat_map(each).collect()
+    [pairs, returns].map(|pairs| pairs.into_iter().flat_map(each).collect())
+}
+
+/// A call from before the trace is in no list, but its return is. Frames `at` and `at + 1` are such a call, or a tail
+/// call within it.
+fn has_returned(frames: &[&str], at: usize, [edges, returns]: &[Edges; 2]) -> bool {
+    let (callers, callees) = (&frames[at.saturating_sub(1)..=at], &frames[at + 1..frames.len().min(at + 3)]);
+    let is_callee = |from: &String| callees.contains(&&**from) || edges.contains(&(callees[0].into(), from.clone()));
+    returns.iter().any(|(from, to)| callers.contains(&&**to) && is_callee(from))
 }
 
 #[test]
@@ -52,13 +65,17 @@ fn ls_with_the_kernel_equals_the_truth_and_has_no_false_caller() {
     let report = scratch.report("");
     assert_eq!(report.exact_instructions(), scratch.truth("instructions"));
     assert_eq!(report.list("warnings"), [] as [serde_json::Value; 0]);
-    let (edges, stacks) = (true_edges(&scratch), scratch.stacks(""));
+    let (truth, stacks) = (true_edges(&scratch), scratch.stacks(""));
     let mut checked = BTreeSet::new();
     for stack in stacks.keys() {
         assert!(!stack.contains("__pfx_") && !stack.contains("__x86_indirect"), "{stack}");
         let frames: Vec<Option<&str>> = stack.split(';').map(|frame| frame.strip_suffix("_[k]")).collect();
+        let known: Vec<&str> = frames.iter().flatten().copied().collect();
         for pair in frames.array_windows().filter_map(|[caller, callee]| caller.zip(*callee)) {
-            let is_true = !checked.insert(pair) || edges.contains(&(pair.0.to_owned(), pair.1.to_owned()));
+            let at = || known.array_windows().position(|&[caller, callee]| (caller, callee) == pair).unwrap();
+            let is_true = !checked.insert(pair)
+                || truth[0].contains(&(pair.0.to_owned(), pair.1.to_owned()))
+                || (stack.contains("[uncertain]") && has_returned(&known, at(), &truth));
             assert!(is_true, "{pair:?} in {stack}");
         }
     }

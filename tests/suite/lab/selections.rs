@@ -72,10 +72,15 @@ fn every_view_keeps_to_a_region() {
 fn a_gap_and_a_span_of_time_keep_their_callers() {
     let Some(scratch) = record(&["gap tiny-gap 200 gap", "long tiny-gap 1000"]) else { return };
     let whole = scratch.report("-i gap");
-    assert_eq!(whole.list("gaps").len(), 1);
+    assert!(!whole.gaps("missing-code").is_empty());
     assert!(total(&whole, "job") >= total(&whole, "work") && total(&whole, "work") > 0, "{}", whole.0);
-    assert_eq!(scratch.report("-i gap --under job").of("work", "calls"), 200);
+    // The gap lasts until the next packet with an address, and so hides a few of the 200 calls.
+    assert!((180..=200).contains(&whole.of("work", "calls")), "{}", whole.0);
+    let job = scratch.report("-i gap --under job");
+    assert_eq!(job.of("work", "calls"), whole.of("work", "calls"));
     let stacks = scratch.stacks("-i gap");
+    let uncertain = stacks.iter().filter(|(stack, _)| stack.contains("[uncertain]")).map(|(_, count)| count);
+    assert_eq!(job.0["totals"]["undecided_instructions"], uncertain.sum::<u64>());
     assert!(stacks.keys().filter(|stack| stack.ends_with(";work")).all(|stack| stack.ends_with(";main;job;loop;work")));
 
     let job = scratch.report("-i long --under job --latency job");

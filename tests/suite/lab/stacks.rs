@@ -32,7 +32,7 @@ fn a_rust_panic_unwinds_to_where_it_is_caught() {
 }
 
 #[test]
-fn after_attaching_mid_call_the_unseen_callers_are_marked() {
+fn after_attaching_mid_call_the_unseen_callers_are_proved_by_their_returns() {
     let Some(scratch) = Scratch::with_lab() else { return };
     let script = format!(
         "{START_PHASES}
@@ -41,7 +41,8 @@ fn after_attaching_mid_call_the_unseen_callers_are_marked() {
     );
     lab_with_waits(scratch.build("phases", "phases.c", ""), "", &script).succeeded();
     let stacks = scratch.stacks("");
-    for expected in ["first_phase", "first_phase;[signal];advance", "main;second_phase", "main;idle_tick"] {
+    for expected in ["first_phase", "first_phase;[signal];advance", "second_phase", "idle_tick"] {
+        let expected = format!("__libc_start_call_main;main;{expected}");
         assert!(stacks.contains_key(&format!("phases;[uncertain];{expected}")), "{expected} is not in {stacks:#?}");
     }
     let report = scratch.report("");
@@ -50,7 +51,7 @@ fn after_attaching_mid_call_the_unseen_callers_are_marked() {
 }
 
 #[test]
-fn code_in_no_file_is_a_gap_that_leaves_the_stack_marked() {
+fn code_in_no_file_is_a_gap_across_which_the_stack_is_joined() {
     let Some(scratch) = Scratch::with_lab() else { return };
     scratch
         .build("generated", "generated.c", "")
@@ -67,9 +68,8 @@ fn code_in_no_file_is_a_gap_that_leaves_the_stack_marked() {
     assert!(entries >= 3);
     assert_eq!(gaps.iter().map(|gap| gap["count"].as_u64().unwrap()).sum::<u64>(), entries as u64, "{gaps:?}");
     assert_eq!(report.instructions(), scratch.truth("instructions") - 3 * 2);
-    assert!(scratch.stacks("").iter().any(|(stack, &count)| stack.starts_with("generated;[uncertain];")
-        && stack.ends_with(";afterwards")
-        && count == 3));
+    assert_eq!(scratch.stacks("")["generated;_start;__libc_start_main;__libc_start_call_main;main;run;afterwards"], 3);
+    assert!(report.0["totals"]["joined_instructions"].as_u64() > Some(3), "{}", report.0["totals"]);
 }
 
 #[test]
