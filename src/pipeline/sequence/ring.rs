@@ -26,6 +26,8 @@ pub struct RingSequencer {
     received: TraceOffset,
     /// Up to when the received bytes reach; `None` while nothing shows that the ring is traced.
     published: Option<Nanos>,
+    /// The time of the latest AUX record that has been acted on.
+    acknowledged: Option<Nanos>,
     /// Up to when threads may run untraced without the kernel saying so.
     doubtful_until: Option<Nanos>,
     /// The ends of the holes that the audit has found, and that the received bytes have yet to pass.
@@ -41,6 +43,7 @@ impl RingSequencer {
             announced: VecDeque::new(),
             received: TraceOffset(0),
             published: None,
+            acknowledged: None,
             doubtful_until: None,
             holes: VecDeque::new(),
         }
@@ -149,7 +152,9 @@ impl RingSequencer {
             }
             self.announced.pop_front();
             self.holes.retain(|&end| end > time);
-            let since = self.published.unwrap_or(time).min(time);
+            // A pause can come before the ring's first trace, whose start has been noted already.
+            let earlier = self.acknowledged.replace(time);
+            let since = self.published.filter(|&published| published <= time).or(earlier).unwrap_or(time).min(time);
             self.published = self.published.max(Some(time));
             if aux.has(Aux::TRUNCATED) {
                 let loss = if outlet.setup.is_audited { Loss::AuditedBufferFull } else { Loss::BufferFull };
