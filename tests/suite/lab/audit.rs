@@ -78,7 +78,11 @@ fn a_cpu_that_comes_back_or_comes_for_the_first_time_is_traced() {
     const ONLINE: &str = "/sys/devices/system/cpu/cpu1/online";
     scratch.build("hotplug", "hotplug.c", "");
     for before in [String::new(), format!("echo 0 >{ONLINE};")] {
-        scratch.lab("", &format!("{before} ptscope record -a -- ./hotplug")).succeeded().said("came online");
+        // The broker forks to open files. A fork on CPU 1 while that has no events would leave a child without mappings.
+        scratch
+            .lab("", &format!("{before} taskset -c 0 ptscope record -a -- ./hotplug"))
+            .succeeded()
+            .said("came online");
         let report = scratch.report("");
         assert!(only_gaps(&report, "untraced").iter().all(|gap| gap["cpu"] == 1));
         assert_eq!(report.of("leaf", "calls"), 100_000);
