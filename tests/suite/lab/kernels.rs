@@ -25,6 +25,8 @@ fn true_edges(scratch: &Scratch) -> [Edges; 2] {
     let mut entered = BTreeMap::<&str, Vec<&[&str]>>::new();
     // For each address in a thunk at which one came, the function that had gone there. A second can follow at once.
     let mut interrupted = BTreeMap::<&str, &[&str]>::new();
+    // For each function that a jump through a pointer has entered, the frames beneath. The next such jump replaces it.
+    let mut beneath = BTreeMap::<&[&str], BTreeSet<&[&str]>>::new();
     for line in branches.lines() {
         let [cpu, kind, source, target] = line.split(' ').collect::<Vec<_>>()[..] else { panic!("{line}") };
         let (from, to, entered) = (named(source), named(target), entered.entry(cpu).or_default());
@@ -37,6 +39,11 @@ fn true_edges(scratch: &Scratch) -> [Edges; 2] {
             }
             (true, false) => pairs.extend(entered.iter().rev().take(3).map(|&from| (from, to))),
             _ => {}
+        }
+        if kind == "indirect_jump" && from != to {
+            let callers: Vec<_> = beneath.get(from).into_iter().flatten().copied().chain([from]).collect();
+            pairs.extend(callers.iter().map(|&caller| (caller, to)));
+            beneath.entry(to).or_default().extend(callers);
         }
         if kind != "return" {
             pairs.insert((from, to));
