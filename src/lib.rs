@@ -32,6 +32,7 @@ mod stage;
 mod stream;
 #[cfg(test)]
 mod testing;
+mod trigger;
 mod units;
 mod view;
 mod x86;

@@ -13,7 +13,6 @@ mod snapshot_sideband;
 mod source;
 mod stored;
 mod tracing;
-mod trigger;
 
 pub use crate::capture::{
     CannotRun, Command, Condition, Control, Ending, IfBlind, News, NoSuchFilter, Scope, Streams, Trigger, Unwatched,
@@ -23,11 +22,10 @@ pub use crate::recording::raw::Supplied;
 pub use crate::recording::{Fetcher, GUEST_SIDEBAND_DIR, Places, RECORDING_PARTS, Written};
 pub use check::check;
 pub use guests::{GuestPath, store as store_guest};
-pub use history::History;
+pub use history::{History, HistoryCut};
 pub use library::{Call, Checkpoint, Instruction, Stack};
 pub use reading::begin_reading;
 pub use signals::listen_to_signals;
 pub use source::StreamSource;
 pub use stored::{Error, Recording, Watching, file_records, replay_lookahead};
 pub use tracing::{Finished, Session};
-pub use trigger::{Hit, Length, Seen, Watched};

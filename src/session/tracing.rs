@@ -42,8 +42,8 @@ pub struct Session {
     pub notes: Vec<String>,
     /// Why the trace unit was blind at the start, if it was.
     pub blindness: Option<Gap>,
-    pub(super) control: Control,
-    pub(super) has_command: bool,
+    pub control: Control,
+    pub has_command: bool,
     running: Running,
     started: Instant,
     recorder: Recorder,
@@ -117,7 +117,7 @@ impl Session {
     }
 
     /// `findings` gets what the probes of a trigger show, on the collector's thread. Once they serve, decoding ends.
-    pub(super) fn watch_with(
+    pub fn watch_with(
         self,
         watching: Watching<'_>,
         observer: &mut dyn IntervalObserver,

@@ -118,18 +118,18 @@ impl HistoryCut {
     }
 
     pub fn save(self, path: &Path) -> Result<(PathBuf, Written)> {
-        save(&self.setup, &self.wait()?, path)
+        HistoryCut::save_records(&self.setup, &self.wait()?, path)
     }
-}
 
-pub fn save(setup: &Setup, records: &[Record], path: &Path) -> Result<(PathBuf, Written)> {
-    let destination = Destination::prepare(path)?;
-    let write = || {
-        let mut writer = Writer::create(&destination, setup)?;
-        records.iter().try_for_each(|record| writer.write(record))?;
-        writer.finish()
-    };
-    let written = write().map_err(|error| write_failure(path, &error))?;
-    destination.commit()?;
-    Ok((path.to_owned(), written))
+    pub fn save_records(setup: &Setup, records: &[Record], path: &Path) -> Result<(PathBuf, Written)> {
+        let destination = Destination::prepare(path)?;
+        let write = || {
+            let mut writer = Writer::create(&destination, setup)?;
+            records.iter().try_for_each(|record| writer.write(record))?;
+            writer.finish()
+        };
+        let written = write().map_err(|error| write_failure(path, &error))?;
+        destination.commit()?;
+        Ok((path.to_owned(), written))
+    }
 }

@@ -11,8 +11,7 @@ use super::watched::{Seen, Watched};
 use crate::analysis::{Finder, SingleCall};
 use crate::capture::{Candidate, Condition, End};
 use crate::recording::{Written, join_snapshots};
-use crate::session::Recording;
-use crate::session::history::{self, HistoryCut};
+use crate::session::{HistoryCut, Recording};
 use crate::stacks::{Detail, Outcome};
 use crate::stream::{ProbedCall, Record, Setup};
 use crate::units::Nanos;
@@ -96,7 +95,7 @@ impl<'a> Hits<'a> {
             if self.watched.hits == self.wanted {
                 end();
             }
-            let saved = records.and_then(|records| history::save(&setup, &records, &self.path()));
+            let saved = records.and_then(|records| HistoryCut::save_records(&setup, &records, &self.path()));
             self.watched.has_failed |= saved.is_err();
             (self.on_hit)(&hit, &saved);
         }

@@ -18,10 +18,8 @@ use anyhow::{Result, bail};
 pub use hits::{Hit, Length, OnHit};
 pub use watched::{Seen, Watched};
 
-use super::history::History;
-use super::stored::Watching;
-use super::tracing::{Finished, Session};
 use crate::capture::{Batch, Command, Condition};
+use crate::session::{Finished, History, Session, Watching};
 use crate::stacks::{Detail, Selection};
 use crate::stage::{self, queue};
 use crate::stream::Cause;
