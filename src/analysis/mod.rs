@@ -22,6 +22,6 @@ pub use inliner::Inliner;
 pub use instructions::{AnnotatedInstruction, Annotation, LineTotals, annotations, for_each_instruction, lines};
 pub use latency::{Latencies, Latency, Percentiles, SingleCall, Spread, Untimed};
 pub use line_tree::{InlinedCode, LineTree, Position, inline_stacks, line_tree};
-pub use probed::Finder;
+pub use probed::ProbedCalls;
 pub use stack_views::{Relative, Relatives, StackFrame, for_each_stack, relatives};
 pub use story::{Counterpart, Effort, Meanwhile, Step, WaitKind, Waiting};

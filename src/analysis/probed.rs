@@ -1,11 +1,8 @@
 //! Finds in the flow the calls that probes have seen.
 
-use super::latency::SingleCall;
-use crate::code::Pattern;
-use crate::profile::Matcher;
 use crate::pt::clock::Conversion;
-use crate::stacks::{Boundary, Call, Observer, Outcome, Serial, Slice, ThreadInfo};
-use crate::stream::{ProbedCall, Setup};
+use crate::stacks::{Boundary, Call, Outcome, Serial, Slice, ThreadInfo};
+use crate::stream::ProbedCall;
 use crate::units::Nanos;
 
 /// A probe fires just after the CALL, and timestamps in the trace lag. So its call is the last of its function that
@@ -48,35 +45,5 @@ impl ProbedCalls {
             None => call.outcome == Outcome::Open && !probed.has_ended,
         };
         is_its.then_some(probed)
-    }
-}
-
-/// The observer that finds one such call.
-pub struct Finder {
-    matcher: Matcher,
-    probed: ProbedCalls,
-    pub found: Option<(SingleCall, Outcome)>,
-}
-
-impl Finder {
-    /// `None` if the trace's timestamps are too coarse for that.
-    pub fn new(pattern: Pattern, call: &ProbedCall, setup: &Setup) -> Option<Finder> {
-        let mut probed = ProbedCalls::new(setup.clock()?, Some(setup.resolution()?));
-        probed.add(call);
-        Some(Finder { matcher: Matcher::new(pattern), probed, found: None })
-    }
-}
-
-impl Observer for Finder {
-    fn enter(&mut self, slice: &Slice, info: &mut ThreadInfo<'_>) {
-        if self.matcher.matches(slice.function, info.catalog) {
-            self.probed.enter(slice, info);
-        }
-    }
-
-    fn call(&mut self, call: &Call, info: &mut ThreadInfo<'_>) {
-        if self.probed.of(call).is_some() {
-            self.found = Some((SingleCall::new(call, info, self.probed.clock), call.outcome));
-        }
     }
 }

@@ -1,14 +1,10 @@
 //! The queue from the thread that captures to the one that collects and records.
 
 use std::cell::Cell;
-use std::sync::Arc;
 use std::time::{Duration, Instant};
 
-use super::probes::{End, Unwatched};
-use crate::code::Function;
 use crate::stage::queue;
-use crate::stream::{Aux, Chunk, ProbedCall, Record, Sideband, SidebandKind, Warning, footprint};
-use crate::units::Nanos;
+use crate::stream::{Aux, Record, Sideband, SidebandKind, Warning, footprint};
 
 /// How many bytes may wait for the disk. After that, the rings fill and say so.
 pub const MAX_WAITING: usize = 64 << 20;
@@ -16,36 +12,13 @@ pub const MAX_WAITING: usize = 64 << 20;
 /// For how long the disk may be behind before that is said, although nothing has been lost yet.
 const PATIENCE: Duration = Duration::from_secs(3);
 
-#[derive(Debug)]
 pub enum Batch {
     /// The records of one pass over the rings.
     Round(Vec<Record>),
-    /// Calls that probes have seen, and that are no hits. Each has the time for which it was watched.
-    Calls(Vec<(Arc<Function>, End, Nanos)>),
-    /// It comes after its side-band.
-    Candidate(Box<Candidate>),
-    /// The calls that begin from this time on are timed by probes.
-    Armed(Nanos),
-    Unwatched(Unwatched),
     /// From now on, rounds have no trace.
-    Undecoded,
-}
-
-/// A call that has passed the limit, unless it ended where no probe saw that.
-#[derive(Debug)]
-pub struct Candidate {
-    pub function: Arc<Function>,
-    pub call: ProbedCall,
-    pub end: End,
-    pub ordinary: Vec<ProbedCall>,
-    /// The trace of all these calls, each chunk with the time at which it starts.
-    pub chunks: Vec<(Nanos, Chunk)>,
-}
-
-impl Candidate {
-    pub fn footprint(&self) -> usize {
-        self.chunks.iter().map(|(_, chunk)| chunk.bytes.len()).sum()
-    }
+    EndOfTrace,
+    /// The collector runs it once it has passed on the rounds before it. It holds so many `bytes`.
+    Task { run: Box<dyn FnOnce() + Send>, bytes: usize },
 }
 
 pub struct Batches {
@@ -104,9 +77,8 @@ impl Batches {
         self.queue.wait_for_room(MAX_WAITING);
         let bytes = match &batch {
             Batch::Round(round) => footprint(round),
-            Batch::Calls(calls) => size_of_val(&calls[..]),
-            Batch::Candidate(candidate) => candidate.footprint(),
-            Batch::Armed(_) | Batch::Unwatched(_) | Batch::Undecoded => 0,
+            Batch::EndOfTrace => 0,
+            Batch::Task { bytes, .. } => *bytes,
         };
         self.queue.send(batch, bytes);
     }
@@ -125,7 +97,7 @@ fn tells_of_full_ring(record: &Record) -> bool {
 #[cfg(test)]
 mod tests {
     use super::*;
-    use crate::stream::{Joint, Ring};
+    use crate::stream::{Chunk, Joint, Ring};
     use crate::units::{Cpu, Thread, TraceOffset};
 
     /// The warnings when trace comes faster than it is taken.

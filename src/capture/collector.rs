@@ -12,6 +12,7 @@ use super::vcpus::VcpuWatch;
 use super::{moved_text, sys};
 use crate::code::jit::JitTime;
 use crate::pt::clock::Conversion;
+use crate::stream::TraceMode;
 use crate::stream::{
     MAX_WARNINGS, Map, Record, Setup, Sideband, SidebandKind, Source, Switches, Unavailable, Warning, Whose,
 };
@@ -49,7 +50,7 @@ impl Collector {
             kernel,
             tracepoints,
             hypervisors: (setup.source == Source::Hardware && !setup.traces_kernel).then(Hypervisors::default),
-            vcpus: (setup.traces_kernel && !setup.is_of_guest).then(VcpuWatch::default),
+            vcpus: (setup.traces_kernel && setup.mode != TraceMode::GuestSideband).then(VcpuWatch::default),
             conversion: setup.conversion.filter(|_| setup.source == Source::Hardware),
             ..Collector::default()
         }

@@ -100,11 +100,11 @@ impl Control {
     }
 
     /// While the launched command is held by ptrace, a wait for it would take its stops from the thread that holds it.
-    pub(super) fn set_held(&self, is_held: bool) {
+    pub fn set_held(&self, is_held: bool) {
         self.0.is_held.store(is_held, Ordering::SeqCst);
     }
 
-    pub(super) fn is_held(&self) -> bool {
+    pub fn is_held(&self) -> bool {
         self.0.is_held.load(Ordering::SeqCst)
     }
 

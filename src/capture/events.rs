@@ -11,6 +11,7 @@ use perf_event_open_sys::bindings::{self as abi, perf_event_attr};
 
 use super::kernel_trackers::KernelTrackers;
 use super::probes::{Gate, GateEvents};
+use super::request::Keep;
 use super::request::Request;
 use super::ring::{PAGE_SIZE, Rings};
 use super::sys::PerfEvent;
@@ -18,6 +19,7 @@ use super::tracepoints::Tracepoints;
 use super::{Scope, filter, synthesize};
 use crate::host::{Host, Pmu, Refusal};
 use crate::pt::config::Config;
+use crate::stream::TraceMode;
 use crate::stream::wire::Layout;
 use crate::stream::{Setup, Switches};
 use crate::units::{Cpu, Pid, Tid};
@@ -95,8 +97,7 @@ struct Plan {
     watched: Vec<Cpu>,
     traced: Vec<Cpu>,
     /// Whether there are no PT events, although every switch is wanted.
-    is_in_guest: bool,
-    overwrites: bool,
+    keep: Keep,
     is_gated: bool,
 }
 
@@ -106,7 +107,8 @@ impl PerfEvents {
     pub fn open(request: &Request, child: Option<Pid>, notes: &mut Vec<String>) -> Result<(Setup, PerfEvents)> {
         let host = Host::this_machine();
         let processor = host.processor().unwrap_or_default();
-        let pmu = if request.is_in_guest { Pmu::absent() } else { host.pmu().ok_or(Refusal::NoDevice)? };
+        let pmu =
+            if request.keep == Keep::GuestSideband { Pmu::absent() } else { host.pmu().ok_or(Refusal::NoDevice)? };
         let online = host.online_cpus().ok_or(Refusal::NoDevice)?;
         let (watched, traced) = match &request.scope {
             Scope::Cpus(Some(cpus)) => {
@@ -124,13 +126,13 @@ impl PerfEvents {
         };
 
         let share = 1 << (MAX_DEFAULT_TOTAL / traced.len()).ilog2();
-        let default_size = if request.snapshot { DEFAULT_SNAPSHOT_SIZE } else { DEFAULT_AUX_SIZE };
+        let default_size = if request.keep == Keep::Snapshots { DEFAULT_SNAPSHOT_SIZE } else { DEFAULT_AUX_SIZE };
         let mut aux_size = request.aux_size.unwrap_or(default_size.min(share));
         // Locked memory is scarce without privilege, and the side-band gives way before the trace does.
         let mut data_size = aux_size.clamp(128 << 10, MAX_DATA_SIZE);
         let mut gate = request.under.as_ref().filter(|_| !request.is_ungated).map(|under| Gate::plan(request, under));
         let (config, plan, Opened { mut cpus, clocks }) = loop {
-            let config = match request.is_in_guest {
+            let config = match request.keep == Keep::GuestSideband {
                 true => Config::minimal(),
                 false => Config::choose(&request.terms, &pmu.caps, aux_size)?,
             };
@@ -178,15 +180,20 @@ impl PerfEvents {
             switches: if matches!(request.scope, Scope::Cpus(_)) { Switches::CpuWide } else { Switches::PerTask },
             cpu_id: processor.id(),
             traces_kernel: request.kernel,
-            is_snapshot: request.snapshot,
+            mode: match request.keep {
+                Keep::Snapshots => TraceMode::Snapshots,
+                Keep::GuestSideband => TraceMode::GuestSideband,
+                _ if gate.is_some() => TraceMode::Gated,
+                _ => TraceMode::Unaudited,
+            },
             filters: ranges,
             guest_code: request.guest_code,
-            is_gated: gate.is_some(),
             marks_preemptions: true,
-            is_of_guest: request.is_in_guest,
             ..Setup::new(config, request.describe_target())
         };
-        setup.is_audited = setup.can_be_audited();
+        if setup.can_be_audited() {
+            setup.mode = TraceMode::Audited;
+        }
         Ok((setup, PerfEvents { cpus, aux_size, has_module_events, tracepoints, clocks, opener, gate, gate_events }))
     }
 }
@@ -204,7 +211,7 @@ impl Opener {
     /// Whether everything that runs on `cpu` is to be traced.
     pub fn traces_whole(&self, cpu: Cpu) -> bool {
         matches!(&self.scope, Scope::Cpus(cpus) if cpus.as_ref().is_none_or(|cpus| cpus.contains(&cpu)))
-            && !self.plan.is_in_guest
+            && self.plan.keep != Keep::GuestSideband
     }
 
     /// The events and rings of a CPU that has had none. `None` if the target is threads.
@@ -256,11 +263,11 @@ impl Plan {
         common.set_inherit(matches!(request.scope, Scope::Command | Scope::Processes(_)).into());
 
         // A flush does not reach inherited events. They publish at the watermark, so a live view needs it low.
-        // A trigger has them publish when it needs that, and must know how full a ring is.
-        let max_watermark = match (&request.trigger, request.interval) {
-            (Some(_), _) => (aux_size / 8).max(PAGE_SIZE),
-            (None, Some(_)) => 128 << 10,
-            (None, None) => 1 << 20,
+        // Retained trace is published when it is cut, but the drain must know how full a ring is.
+        let max_watermark = match (request.keep, request.interval) {
+            (Keep::Retained, _) => (aux_size / 8).max(PAGE_SIZE),
+            (_, Some(_)) => 128 << 10,
+            (_, None) => 1 << 20,
         };
         let aux_watermark = (aux_size / 4).clamp(PAGE_SIZE, max_watermark) as u32;
         let mut trace = perf_event_attr { type_: pmu.kind, config: config.0, aux_watermark, ..common };
@@ -284,9 +291,8 @@ impl Plan {
             data_size,
             aux_size,
             watched: watched.to_vec(),
-            traced: if request.is_in_guest { Vec::new() } else { traced.to_vec() },
-            is_in_guest: request.is_in_guest,
-            overwrites: request.snapshot,
+            traced: if request.keep == Keep::GuestSideband { Vec::new() } else { traced.to_vec() },
+            keep: request.keep,
             is_gated: false,
         }
     }
@@ -352,7 +358,12 @@ impl Plan {
             Some(index) => index,
             None => {
                 let aux_size = is_traced.then_some(self.aux_size);
-                let rings = Rings::map(trace.as_ref().unwrap_or(&tracker), self.data_size, aux_size, self.overwrites)?;
+                let rings = Rings::map(
+                    trace.as_ref().unwrap_or(&tracker),
+                    self.data_size,
+                    aux_size,
+                    self.keep == Keep::Snapshots,
+                )?;
                 cpus.push(CpuEvents {
                     cpu,
                     rings,
@@ -383,7 +394,7 @@ impl Plan {
 
     fn open_tracker(&self, thread: Option<Tid>, cpu: Cpu, with_switches: bool) -> nix::Result<PerfEvent> {
         let mut attr = self.tracker;
-        attr.set_context_switch((with_switches || self.is_in_guest).into());
+        attr.set_context_switch((with_switches || self.keep == Keep::GuestSideband).into());
         match PerfEvent::open(&attr, thread, Some(cpu)) {
             // Before Linux 5.12, MMAP2 records give an inode and no build-id.
             Err(Errno::EINVAL) => {

@@ -17,14 +17,14 @@ mod moved_text;
 mod perf_map;
 mod pool;
 pub mod probe;
-mod probes;
+pub mod probes;
 mod request;
 mod ring;
 mod roots;
 mod scope;
 mod software;
 mod supervise;
-mod synthesize;
+pub mod synthesize;
 mod sys;
 mod target_files;
 mod tracepoints;
@@ -39,17 +39,18 @@ use anyhow::{Context, Result};
 use crossbeam::channel::bounded;
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
-pub use batches::{Batch, Candidate};
+pub use batches::Batch;
 pub use control::{Command, Control};
+pub use drain::{PassTime, Retained, Retainer, Stage, Target, Wanted};
 pub use events::PerfEvents;
+pub use files::MappedFiles;
 pub use filter::NoSuchFilter;
 pub use kernel::Survey;
 pub use launch::{CannotRun, Streams};
-pub use probes::{Condition, End, News, Trigger, Unwatched};
-pub use request::{IfBlind, Request};
+pub use request::{IfBlind, Keep, Request};
 pub use scope::Scope;
 pub use supervise::Ending;
-pub use sys::{duplicate_descriptor, ignore_hangup, is_hangup_ignored};
+pub use sys::{PerfEvent, duplicate_descriptor, ignore_hangup, is_hangup_ignored, read_tsc, this_thread};
 
 use crate::host::Host;
 use crate::privilege::{self, Grant};
@@ -58,7 +59,6 @@ use crate::stream::{Cpus, KernelCopy, Record, Setup, Sideband, SidebandKind, Who
 use crate::units::{Pid, Thread};
 use batches::Batches;
 use collector::Collector;
-use files::MappedFiles;
 use kernel::KernelWatch;
 use launch::Child;
 use software::Tracer;
@@ -120,14 +120,11 @@ impl Capture {
             false => open_events(&mut request, child.as_ref().map(Child::pid), shortage, &mut notes)
                 .map(|(setup, events)| (setup, Some(events)))?,
         };
-        if request.is_in_guest {
+        if request.keep == Keep::GuestSideband {
             guest::require_clock(&setup)?;
         }
         setup.cpus = if matches!(request.scope, Scope::Cpus(Some(_))) { Cpus::Some } else { Cpus::All };
         setup.under = request.under.as_ref().map(|pattern| pattern.text.clone());
-        if let Some(Trigger { news, .. }) = request.trigger.take_if(|_| request.software) {
-            let _ = news.send(News::Refused { reason: "--software has no probes".into(), is_decoded: true });
-        }
         let mut survey = request.kernel.then(Survey::take).transpose()?;
         if let Some(survey) = &mut survey {
             survey.expect(&request.command);
@@ -137,7 +134,7 @@ impl Capture {
     }
 
     /// Starts tracing and lets the command run.
-    pub fn start(self, control: Control) -> Result<Running> {
+    pub fn start(self, control: Control, retainer: Option<Box<dyn Retainer>>) -> Result<Running> {
         let Capture { setup, request, child, events, tracer, survey, guest_kernels, .. } = self;
         let files = MappedFiles::new(request.roots.clone());
         let has_module_events = events.as_ref().is_some_and(|events| events.has_module_events);
@@ -157,7 +154,14 @@ impl Capture {
             };
             match events {
                 Some(events) => {
-                    let job = drain::Job { setup, request: &request, child: pid, control: &control, batches: &batches };
+                    let job = drain::Job {
+                        setup,
+                        request: &request,
+                        child: pid,
+                        control: &control,
+                        batches: &batches,
+                        retainer,
+                    };
                     drain::run(events, job, first, supervisor)
                 }
                 None => software::run(pid.context("--software needs a command")?, &request, &batches, supervisor),

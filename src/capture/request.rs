@@ -9,7 +9,6 @@ use std::sync::Arc;
 use std::time::Duration;
 
 use super::launch::Streams;
-use super::probes::Trigger;
 use super::scope::Scope;
 use super::synthesize;
 use crate::code::Pattern;
@@ -30,10 +29,7 @@ pub struct Request {
     pub kernel: bool,
     /// The names of functions and objects to limit the trace to.
     pub filters: Vec<String>,
-    /// Whether to keep only the last stretch, in rings that overwrite themselves.
-    pub snapshot: bool,
-    /// The calls to wait for, with the trace left in the rings.
-    pub trigger: Option<Trigger>,
+    pub keep: Keep,
     /// The function in whose calls alone the flow is wanted.
     pub under: Option<Pattern>,
     /// Whether to trace outside of those calls too, even if a gate could be had.
@@ -44,8 +40,6 @@ pub struct Request {
     pub has_remote: bool,
     /// The size at which a recording's trace and side-band end.
     pub max_size: Option<u64>,
-    /// Whether only the side-band is wanted, for a host that traces this machine.
-    pub is_in_guest: bool,
     pub guest_code: bool,
     /// The directory of each guest's kernel, with its hypervisor if that is given.
     pub guest_kernels: Vec<(Option<Pid>, PathBuf)>,
@@ -86,9 +80,12 @@ impl Request {
         };
         Grant {
             target,
-            pmu: Host::this_machine().pmu().filter(|_| !self.software && !self.is_in_guest).map(|pmu| pmu.kind),
+            pmu: Host::this_machine()
+                .pmu()
+                .filter(|_| !self.software && self.keep != Keep::GuestSideband)
+                .map(|pmu| pmu.kind),
             kernel: self.kernel,
-            probes: !self.software && (self.trigger.is_some() || self.under.is_some()),
+            probes: !self.software && (self.keep == Keep::Retained || self.under.is_some()),
             is_stepped: self.software,
             inputs: self.guest_kernels.iter().map(|(_, path)| path.clone()).collect(),
             ..Grant::default()
@@ -115,6 +112,19 @@ impl Request {
         const LONGEST: Duration = Duration::from_millis(50);
         self.interval.map_or(LONGEST, |interval| interval.min(LONGEST))
     }
+}
+
+/// What is taken out of the rings.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+pub enum Keep {
+    #[default]
+    Everything,
+    /// The last stretch, when it is asked for. The rings overwrite themselves.
+    Snapshots,
+    /// What a `Retainer` cuts out.
+    Retained,
+    /// No trace, but the side-band for a host that traces this machine.
+    GuestSideband,
 }
 
 /// What to do if the trace unit is blind from the start.

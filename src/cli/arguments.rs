@@ -17,6 +17,7 @@ use crate::code::{Absence, Pattern};
 use crate::privilege::User;
 use crate::profile::Profile;
 use crate::pt::config::Terms;
+use crate::session::Keep;
 use crate::session::{GuestPath, IfBlind, Scope, Streams};
 use crate::units::{Pid, Tid};
 
@@ -149,14 +150,12 @@ impl Capture {
             terms,
             kernel,
             filters: self.filter,
-            snapshot: false,
-            trigger: None,
+            keep: Keep::Everything,
             under,
             is_ungated: self.no_gate,
             is_paused: self.paused,
             has_remote: self.control.is_some(),
             max_size: None,
-            is_in_guest: false,
             guest_code: decoding.guest_code,
             guest_kernels: decoding.guest_kernel.clone(),
             aux_size: self.aux_size,

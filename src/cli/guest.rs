@@ -12,6 +12,7 @@ use super::output::{say, tell_caveats};
 use super::values;
 use crate::capture::Request;
 use crate::privilege::User;
+use crate::session::Keep;
 use crate::session::{Control, GUEST_SIDEBAND_DIR, GuestPath, IfBlind, Scope, Session, begin_reading, store_guest};
 use crate::view::format::{bytes, counted, duration};
 
@@ -42,7 +43,7 @@ pub fn record(Record { output, duration: limit, as_root, command }: Record) -> R
     let ending = if command.is_empty() && limit.is_none() { "; press Ctrl-C to stop" } else { "" };
     let request = Request {
         scope: Scope::Cpus(None),
-        is_in_guest: true,
+        keep: Keep::GuestSideband,
         kernel: true,
         command,
         duration: limit,

@@ -1,7 +1,6 @@
 //! `ptscope record`
 
 use std::path::{Path, PathBuf};
-use std::time::Duration;
 
 use anyhow::{Result, bail};
 use clap::Args;
@@ -13,9 +12,10 @@ use super::stall::exit_if_stuck;
 use super::trigger::{tell_hit, tell_news, tell_watched};
 use super::values;
 use crate::capture::Request;
-use crate::session::{Condition, Control, Ending, Finished, Session, Streams, Trigger};
+use crate::session::{Control, Ending, Finished, Keep, Session, Streams};
 use crate::stacks::Detail;
 use crate::stream::FatalSignal;
+use crate::trigger::{Condition, Trigger};
 use crate::view::crash;
 use crate::view::format::{bytes, counted, duration};
 use crate::view::table::gap_line;
@@ -75,33 +75,35 @@ pub struct Arguments {
 pub fn run(arguments: Arguments) -> Result<u8> {
     let Arguments { output, snapshot, when, hits, require_hit, max_size, under, target, capture, decoding } = arguments;
     let remote = capture.open_remote()?;
-    // A trigger may have to decode as the trace comes, as a live view does.
-    let interval = when.as_ref().map(|_| Duration::from_secs(1));
-    let (news, all_news) = crossbeam::channel::unbounded();
-    let trigger = when.clone().map(|condition| Trigger { condition, news });
-    let request = capture.request(target, under, &decoding, Streams::default(), interval)?;
-    let request = Request { snapshot, trigger, max_size, ..request };
+    let request = capture.request(target, under, &decoding, Streams::default(), None)?;
+    let request = Request { keep: if snapshot { Keep::Snapshots } else { Keep::Everything }, max_size, ..request };
     let runs_until_stopped = request.command.is_empty() && request.duration.is_none();
     let control = Control::default();
-    let session = Session::start(request, Some(&output), None, &control)?;
-    let _listening = remote.map(|remote| remote.listen(&control));
-    tell_start(&session);
-    if snapshot {
-        say(format_args!(
-            "keeping the last stretch of {}; `kill -USR2 {}` saves it",
-            session.setup.target,
-            std::process::id()
-        ));
-    } else if runs_until_stopped {
-        say(format_args!("recording {}; press Ctrl-C to stop", session.setup.target));
-    }
+    let announce = |session: &Session| {
+        let listening = remote.map(|remote| remote.listen(&control));
+        tell_start(session);
+        let target = &session.setup.target;
+        if snapshot {
+            say(format_args!("keeping the last stretch of {target}; `kill -USR2 {}` saves it", std::process::id()));
+        } else if runs_until_stopped {
+            say(format_args!("recording {target}; press Ctrl-C to stop"));
+        }
+        listening
+    };
+    let _listening;
     let (finished, is_missed) = match when {
-        None => (session.record()?, false),
+        None => {
+            let session = Session::start(request, Some(&output), None, &control)?;
+            _listening = announce(&session);
+            (session.record()?, false)
+        }
         Some(condition) => {
+            let (news, all_news) = crossbeam::channel::unbounded();
+            let trigger = Trigger::start(request, &condition, &output, news, &control)?;
+            _listening = announce(&trigger.session);
             let (pattern, pending) = (condition.function.clone(), all_news.clone());
             std::thread::spawn(move || all_news.iter().for_each(|news| tell_news(&pattern, news)));
-            let (finished, watched) =
-                session.catch(decoding.jobs_while_tracing(), &condition, hits, &output, &tell_hit)?;
+            let (finished, watched) = trigger.catch(decoding.jobs_while_tracing(), hits, &tell_hit)?;
             pending.try_iter().for_each(|news| tell_news(&condition.function, news));
             tell_watched(&condition.function, condition.longer_than, &watched);
             anyhow::ensure!(!watched.has_failed, "a hit could not be saved; see above");

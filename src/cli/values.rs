@@ -7,7 +7,8 @@ use std::time::Duration;
 
 use crate::code::Space;
 use crate::host::parse_cpu_list;
-use crate::session::{Condition, Supplied};
+use crate::session::Supplied;
+use crate::trigger::Condition;
 use crate::units::{Address, Cpu, FileOffset, Nanos, Pid, parse_number};
 
 #[derive(Clone, Debug)]

@@ -14,6 +14,7 @@ use crate::profile::{
     Builder, Hindsight, IntervalObserver, Overlap, Profile, RegionCursor, RegionMap, Starts, StartsRecorder,
 };
 use crate::stacks::{Detail, Membership, Notice, Observer, Runs, Selection, Tally};
+use crate::stream::TraceMode;
 use crate::stream::{Gap, Ring, Setup};
 use crate::units::{Nanos, Tsc};
 
@@ -65,7 +66,7 @@ pub fn profile(setup: &Setup, feed: Feed<'_>, options: Options<'_>, audience: Au
 
     // Calls, gates, VM exits and crashes are followed through the flow outside a region too.
     let needs_all_flow = first_detail.follows_calls()
-        || setup.is_gated
+        || setup.mode == TraceMode::Gated
         || setup.traces_kernel
         || index.is_some_and(|index| index.starts.has_crash);
     let outside = region.filter(|_| !needs_all_flow);

@@ -12,6 +12,7 @@ use super::crash::{Crash, CrashKind};
 use crate::code::{Catalog, FunctionId, Place, Space};
 use crate::flow::{Departure, DepartureKind};
 use crate::stacks::{Change, Edge, Marker, Part, Reason, Run, Runs, Task, TaskId, Threads};
+use crate::stream::TraceMode;
 use crate::stream::{Cpus, FatalSignal};
 use crate::units::{Address, Pid, Thread, Tsc};
 use crate::x86::{self, Disassembler, Fault, Reader};
@@ -259,7 +260,7 @@ impl Crashes {
         self.exited = others.into();
         all.retain(|remains| !signal.names_thread() || remains.thread == thread);
 
-        let is_alone = all.len() == 1 && (signal.names_thread() || !profile.setup.is_snapshot);
+        let is_alone = all.len() == 1 && (signal.names_thread() || profile.setup.mode != TraceMode::Snapshots);
         let mut suspects = Vec::new();
         for mut remains in all {
             if profile.setup.cpus == Cpus::Some && !signal.names_thread() || remains.has_gap_after(profile) {

@@ -13,6 +13,7 @@ use crate::flow::Executions;
 use crate::gaps::{GapList, Warnings};
 use crate::stacks::{Observer, Outputs, Selection, Tree};
 use crate::stream::Setup;
+use crate::stream::TraceMode;
 use crate::units::{FileOffset, Pid, Thread};
 
 /// What one thread ran.
@@ -86,6 +87,6 @@ impl Profile {
         self.selection.is_everything()
             && !self.selection.needs_stacks(&self.setup)
             && self.setup.filters.is_empty()
-            && !self.setup.is_snapshot
+            && self.setup.mode != TraceMode::Snapshots
     }
 }

@@ -7,6 +7,7 @@ use super::format::*;
 use super::ptscope_record::{BadPtscopeRecord, Origin, PtscopeRecord};
 use super::sample::aux_sample;
 use crate::pt::config::Config;
+use crate::stream::TraceMode;
 use crate::stream::bytes::Fields;
 use crate::stream::{
     Chunk, Cpus, FileRecord, Joint, Record, Ring, Setup, Sideband, SidebandKind, Source, Warning, printable, wire,
@@ -48,6 +49,15 @@ impl FileRecords {
                 is_audited: false,
             });
         let TraceInfo { pmu_type, conversion, switches, per_cpu, rates, is_snapshot, filters } = info;
+        let mode = match () {
+            () if is_of_guest => TraceMode::GuestSideband,
+            () if is_snapshot || header.attrs.iter().any(|attr| attr.sample_type.has(abi::PERF_SAMPLE_AUX)) => {
+                TraceMode::Snapshots
+            }
+            () if is_gated => TraceMode::Gated,
+            () if is_audited => TraceMode::Audited,
+            () => TraceMode::Unaudited,
+        };
         Some(Setup {
             source,
             pmu_type,
@@ -61,14 +71,11 @@ impl FileRecords {
             cpus: cpus.unwrap_or(if target.starts_with("CPU ") { Cpus::Some } else { Cpus::All }),
             traces_kernel: attr.traces_kernel,
             has_sideband_times: header.attrs.iter().all(|attr| attr.layout.has(abi::PERF_SAMPLE_TIME)),
-            is_snapshot: is_snapshot || header.attrs.iter().any(|attr| attr.sample_type.has(abi::PERF_SAMPLE_AUX)),
+            mode,
             filters,
             guest_code,
             under: under.map(|under| printable(under.as_bytes())),
-            is_gated,
-            is_audited,
             marks_preemptions,
-            is_of_guest,
             vcpus: Vec::new(),
         })
     }

@@ -4,6 +4,7 @@ use std::path::PathBuf;
 
 use crate::pt::clock::{Conversion, Rates};
 use crate::pt::config::{Filter, Term};
+use crate::stream::TraceMode;
 use crate::stream::bytes::{Fields, Put};
 use crate::stream::{BuildId, Setup, Switches};
 
@@ -95,7 +96,7 @@ impl TraceInfo {
             switches,
             per_cpu,
             rates,
-            is_snapshot: setup.is_snapshot,
+            is_snapshot: setup.mode == TraceMode::Snapshots,
             filters: setup.filters.clone(),
         }
     }

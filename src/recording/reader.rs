@@ -24,6 +24,7 @@ use crate::code::first_available;
 use crate::code::jit::{JitTime, Jitdump};
 use crate::gaps::{Coverage, Depth};
 use crate::privilege;
+use crate::stream::TraceMode;
 use crate::stream::{
     Cause, Chunk, FileRecord, Gap, Joint, Map, Record, Setup, Sideband, SidebandKind, Switches, Unavailable, Warning,
     Whose,
@@ -102,13 +103,13 @@ impl Reader {
 
         let mut runtime_code = directory.as_deref().map(RuntimeCodeFile::read).unwrap_or_default();
         let total = file_records.container.is_seekable().then_some(file_records.container.header.data.end);
-        let has_stored_audit = setup.is_audited;
+        let has_stored_audit = setup.mode == TraceMode::Audited;
         let mut coverage = Coverage::new(setup.clone());
         if !has_stored_audit && setup.can_be_audited() {
             // perf takes the switches of whole CPUs wherever it may, even if it traces only one task.
             let knows_target = setup.switches == Switches::PerTask || file_records.is_ours();
             coverage = coverage.audited(if knows_target { Depth::Everything } else { Depth::FullRings }, None);
-            setup.is_audited = true;
+            setup.mode = TraceMode::Audited;
         }
         Ok(Reader {
             coverage,
@@ -136,8 +137,8 @@ impl Reader {
 
     /// Trace that lies outside `window` may be left out.
     pub fn seek(&mut self, window: Range<Tsc>) {
-        self.seeker =
-            (self.file_records.container.is_seekable() && !self.setup.is_snapshot).then(|| Seeker::new(window));
+        self.seeker = (self.file_records.container.is_seekable() && self.setup.mode != TraceMode::Snapshots)
+            .then(|| Seeker::new(window));
     }
 
     /// The records as the file has them. Damage ends them with a record that holds a gap.
@@ -231,7 +232,7 @@ impl Reader {
         }
         self.coverage.observe(&sideband);
         // The offsets of a ring that overwrites itself say nothing about what was saved.
-        if !(self.setup.is_snapshot && matches!(sideband.kind, SidebandKind::Aux(_))) {
+        if !(self.setup.mode == TraceMode::Snapshots && matches!(sideband.kind, SidebandKind::Aux(_))) {
             self.ready.push_back(Record::Sideband(sideband));
         }
     }
@@ -278,11 +279,15 @@ impl Reader {
         } else {
             if !is_sample {
                 // Snapshots that overlap are trimmed.
-                chunk.in_file = (!self.setup.is_snapshot).then_some(FileOffset(container.position));
+                chunk.in_file = (self.setup.mode != TraceMode::Snapshots).then_some(FileOffset(container.position));
                 chunk.bytes = container.payload(size)?.into();
                 self.coverage.observe_trace(&chunk, size);
             }
-            let chunk = if self.setup.is_snapshot { self.snapshots.join(chunk, !is_sample) } else { Some(chunk) };
+            let chunk = if self.setup.mode == TraceMode::Snapshots {
+                self.snapshots.join(chunk, !is_sample)
+            } else {
+                Some(chunk)
+            };
             self.ready.extend(chunk.map(Record::Trace));
         }
         if container.position == end { Ok(()) } else { Err(Damage::CutShort) }

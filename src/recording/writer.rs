@@ -14,6 +14,7 @@ use super::destination::{Destination, create_file, make_directories};
 use super::format::*;
 use super::ptscope_record::{Origin, PtscopeRecord};
 use crate::code::kernel;
+use crate::stream::TraceMode;
 use crate::stream::bytes::Put;
 use crate::stream::wire::{self, Layout, put_record};
 use crate::stream::{
@@ -150,7 +151,7 @@ impl Writer {
 
     fn put_target_time(&mut self) {
         let ns = std::mem::take(&mut self.unwritten_target_time);
-        if self.setup.is_audited && ns != Nanos(0) {
+        if self.setup.mode == TraceMode::Audited && ns != Nanos(0) {
             PtscopeRecord::TargetTime { ns }.encode(&mut self.buffer);
         }
     }
@@ -247,11 +248,11 @@ impl Writer {
             target: self.setup.target.clone(),
             cpus: Some(self.setup.cpus),
             guest_code: self.setup.guest_code,
-            is_audited: self.setup.is_audited,
+            is_audited: self.setup.mode == TraceMode::Audited,
             under: self.setup.under.clone(),
-            is_gated: self.setup.is_gated,
+            is_gated: self.setup.mode == TraceMode::Gated,
             marks_preemptions: self.setup.marks_preemptions,
-            is_of_guest: self.setup.is_of_guest,
+            is_of_guest: self.setup.mode == TraceMode::GuestSideband,
         })
         .encode(out);
         if let Some([shift, mult, zero]) = self.setup.conversion.map(|conversion| conversion.parts()) {

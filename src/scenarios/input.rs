@@ -13,6 +13,7 @@ use crate::pt::clock::Conversion;
 use crate::pt::config::{Config, Filter, Term};
 use crate::session::Recording;
 use crate::stacks::Selection;
+use crate::stream::TraceMode;
 use crate::stream::{Aux, Chunk, Gap, Joint, Record, Ring, Setup, Sideband, SidebandKind, Switches};
 use crate::units::{Cpu, Nanos, Pid, Thread, Tid, TraceOffset};
 
@@ -71,7 +72,7 @@ impl Input {
             ["kernel"] => setup.traces_kernel = true,
             ["cpu-wide"] => setup.switches = Switches::CpuWide,
             ["per-thread"] => setup.per_cpu = false,
-            ["snapshots"] => setup.is_snapshot = true,
+            ["snapshots"] => setup.mode = TraceMode::Snapshots,
             ["guest-code"] => setup.guest_code = true,
             ["no-mtc"] => setup.config = setup.config.with(Term::MTC, 0),
             ["no-tsc"] => setup.config = setup.config.with(Term::MTC, 0).with(Term::TSC, 0),

@@ -15,8 +15,7 @@ mod stored;
 mod tracing;
 
 pub use crate::capture::{
-    CannotRun, Command, Condition, Control, Ending, IfBlind, News, NoSuchFilter, Scope, Streams, Trigger, Unwatched,
-    duplicate_descriptor,
+    CannotRun, Command, Control, Ending, IfBlind, Keep, NoSuchFilter, Scope, Streams, duplicate_descriptor,
 };
 pub use crate::recording::raw::Supplied;
 pub use crate::recording::{Fetcher, GUEST_SIDEBAND_DIR, Places, RECORDING_PARTS, Written};

@@ -11,6 +11,7 @@ use crate::capture::Control;
 use crate::gaps::GapList;
 use crate::profile::Report;
 use crate::recording::{Writer, Written};
+use crate::stream::TraceMode;
 use crate::stream::{Aux, Cause, FatalSignal, Gap, Record, Setup, Sideband, SidebandKind, TaskEvent};
 
 pub struct Recorder {
@@ -47,9 +48,9 @@ impl Recorder {
             size_limit: max_size.map(|max_size| SizeLimit::new(setup, max_size)),
             trace_bytes: 0,
             gets_trace: true,
-            snapshot_sideband: setup.is_snapshot.then(SnapshotSideband::default),
+            snapshot_sideband: (setup.mode == TraceMode::Snapshots).then(SnapshotSideband::default),
             failure: None,
-            is_audited: setup.is_audited,
+            is_audited: setup.mode == TraceMode::Audited,
             gap_list: GapList::default(),
             caveats: Report::empty(setup.source),
             has_trace: false,

@@ -13,6 +13,7 @@ use crate::privilege;
 use crate::privilege::User;
 use crate::recording::raw::{self, Supplied};
 use crate::recording::{InputFile, Places, Progress, Reader, open_input};
+use crate::stream::TraceMode;
 use crate::stream::{Cause, Gap, Record, Setup};
 use crate::units::Tsc;
 
@@ -38,7 +39,7 @@ impl StreamSource {
         places.debuginfod_caches = User::debuginfod_caches();
         let reader = Reader::open(path, places.clone())?;
         ensure!(
-            !reader.setup.is_of_guest,
+            reader.setup.mode != TraceMode::GuestSideband,
             "{0} is a guest's side-band, and holds no trace; name the host's recording with -i, and give --guest {0}",
             path.display()
         );

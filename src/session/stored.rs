@@ -17,6 +17,7 @@ use crate::pipeline::{
 use crate::profile::{IntervalObserver, Profile, Report};
 use crate::recording::{Places, Progress, Reader};
 use crate::stacks::{Detail, Observer, Selection};
+use crate::stream::TraceMode;
 use crate::stream::{FileRecord, Gap, KernelCopy, Record, Setup, Whose};
 use crate::units::{Address, Nanos, Thread, Tid, Tsc};
 use crate::x86;
@@ -144,7 +145,7 @@ impl Recording {
         let can_be_read = !self.shared.source.is_pipe() || self.shared.index.get().is_some();
         let mut part = self.during(time).ok().filter(|_| can_be_read)?.of_threads(&[tid]).in_spaces(spaces);
         part.selection.under = None;
-        part.setup.under.take_if(|_| !self.setup.is_gated);
+        part.setup.under.take_if(|_| self.setup.mode != TraceMode::Gated);
         Some(part.without_callers())
     }
 

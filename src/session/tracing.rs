@@ -11,7 +11,7 @@ use super::reading::output_directories;
 use super::recorder::{Recorder, write_failure};
 use super::signals::listen_to_signals;
 use super::stored::Watching;
-use crate::capture::{Batch, Capture, Control, Ending, IfBlind, Request, Running, Unprivileged};
+use crate::capture::{Batch, Capture, Control, Ending, IfBlind, Keep, Request, Retainer, Running, Unprivileged};
 use crate::host::Host;
 use crate::pipeline::{self, Audience, Cadence, Feed, Handoff, Options, Pace, Workers};
 use crate::profile::{IntervalObserver, Report};
@@ -21,6 +21,9 @@ use crate::stream::{FatalSignal, Gap, Record, Setup};
 
 /// As the output, this has the trace taken from the rings and dropped.
 const NULL_SINK: &str = "/dev/null";
+
+/// How much of the stream a history holds once that has side-band alone.
+const SIDEBAND_HISTORY: usize = 64 << 20;
 
 /// How a session went.
 #[derive(Clone, Debug)]
@@ -42,15 +45,41 @@ pub struct Session {
     pub notes: Vec<String>,
     /// Why the trace unit was blind at the start, if it was.
     pub blindness: Option<Gap>,
-    pub control: Control,
-    pub has_command: bool,
+    control: Control,
     running: Running,
     started: Instant,
     recorder: Recorder,
 }
 
+/// The events are open, and a launched command has yet to run.
+pub struct Opened {
+    capture: Capture,
+    blindness: Option<Gap>,
+    control: Control,
+    destination: Option<Destination>,
+    recorder: Recorder,
+}
+
+impl Opened {
+    pub fn setup(&self) -> &Setup {
+        &self.capture.setup
+    }
+
+    pub fn start(self, retainer: Option<Box<dyn Retainer>>) -> Result<Session> {
+        let Opened { capture, blindness, control, destination, mut recorder } = self;
+        let (setup, notes) = (capture.setup.clone(), capture.notes.clone());
+        let running = capture.start(control.clone(), retainer);
+        let started = Instant::now();
+        // The recording takes its name only if tracing has begun. Otherwise dropping it removes it.
+        if let Some(Err(error)) = destination.filter(|_| running.is_ok()).map(Destination::commit) {
+            recorder.fail(error);
+        }
+        Ok(Session { setup, notes, blindness, control, running: running?, started, recorder })
+    }
+}
+
 impl Session {
-    /// Gives up root, and starts tracing. The stream is recorded at `output`, unless a trigger saves its hits there.
+    /// Gives up root, and starts tracing. The stream is recorded at `output`.
     /// `further_output` is a path beside which further recordings may be saved.
     ///
     /// Must be called before the process has a second thread.
@@ -60,48 +89,44 @@ impl Session {
         further_output: Option<&Path>,
         control: &Control,
     ) -> Result<Session> {
+        Session::open(request, output, further_output, control)?.start(None)
+    }
+
+    /// The first half of [`Session::start`].
+    pub fn open(
+        request: Request,
+        output: Option<&Path>,
+        further_output: Option<&Path>,
+        control: &Control,
+    ) -> Result<Opened> {
         let outputs = output.filter(|&path| path != NULL_SINK).into_iter().chain(further_output);
         let unprivileged = Unprivileged::begin(request, output_directories(outputs))?;
         let request = &unprivileged.request;
         let guest_kernels = kernel::read_guests(&request.guest_kernels)?;
-        if let Some(path) = output.filter(|_| request.trigger.is_some()) {
-            // A place that will not do must show now, and not at the first hit.
-            Destination::prepare(path)?;
-        }
-        let output = output.filter(|_| request.trigger.is_none());
         let blindness = (!request.software && request.if_blind != IfBlind::Ignore).then(blindness).flatten();
         if let Some(gap) = blindness.as_ref().filter(|_| request.if_blind == IfBlind::Fail) {
             bail!("nothing would be traced: {}\n  fix: {}", gap.detail, gap.remedy);
         }
-        let is_in_guest = request.is_in_guest;
+        let is_in_guest = request.keep == Keep::GuestSideband;
         if request.kernel && (is_in_guest || Host::this_machine().pmu().is_some()) {
             require_kernel_code().map_err(|cause| anyhow!("cannot trace: {cause}"))?;
         }
         let demand = request.demand();
-        let (has_command, max_size) = (!request.command.is_empty(), request.max_size);
+        let max_size = request.max_size;
         let capture = Capture::open(unprivileged, guest_kernels)
             .map_err(|error| if is_in_guest { error } else { explain(error, &demand) })?;
         listen_to_signals(control)?;
 
-        let (setup, notes) = (capture.setup.clone(), capture.notes.clone());
+        let setup = &capture.setup;
         let create = |path: &Path| {
             let destination = Destination::prepare(path)?;
-            let writer = Writer::create(&destination, &setup).map_err(|error| write_failure(path, &error))?;
+            let writer = Writer::create(&destination, setup).map_err(|error| write_failure(path, &error))?;
             anyhow::Ok((destination, writer))
         };
         let directory = output.filter(|&path| path != NULL_SINK);
         let (destination, writer) = directory.map(create).transpose()?.unzip();
-        let mut recorder =
-            Recorder::new(&setup, output.map(|path| (path.to_owned(), writer)), max_size, control.clone());
-
-        let running = capture.start(control.clone());
-        let started = Instant::now();
-        // The recording takes its name only if tracing has begun. Otherwise dropping it removes it.
-        if let Some(Err(error)) = destination.filter(|_| running.is_ok()).map(Destination::commit) {
-            recorder.fail(error);
-        }
-        let control = control.clone();
-        Ok(Session { setup, notes, blindness, control, has_command, running: running?, started, recorder })
+        let recorder = Recorder::new(setup, output.map(|path| (path.to_owned(), writer)), max_size, control.clone());
+        Ok(Opened { capture, blindness, control: control.clone(), destination, recorder })
     }
 
     /// Records without decoding, until the capture ends.
@@ -111,18 +136,9 @@ impl Session {
 
     /// Decodes until the capture ends. The last interval that `observer` gets is the final, partial one.
     ///
+    /// Decoding also ends when the rounds have no more trace.
     /// The recording is written and completed on the thread `pt-collect`, whatever the decoders and `observer` do.
     pub fn watch(self, watching: Watching<'_>, observer: &mut dyn IntervalObserver) -> Result<Finished> {
-        self.watch_with(watching, observer, drop)
-    }
-
-    /// `findings` gets what the probes of a trigger show, on the collector's thread. Once they serve, decoding ends.
-    pub fn watch_with(
-        self,
-        watching: Watching<'_>,
-        observer: &mut dyn IntervalObserver,
-        mut findings: impl FnMut(Batch) + Send,
-    ) -> Result<Finished> {
         let Watching { jobs, interval, selection, detail, history } = watching;
         let setup = self.setup.clone();
         let control = self.control.clone();
@@ -136,10 +152,12 @@ impl Session {
                 }
             }
             (Batch::Round(round), None, Some(history)) => history.push_sideband(round),
-            (finding, ..) => {
-                handoff.take_if(|_| matches!(finding, Batch::Undecoded));
-                findings(finding);
+            (Batch::EndOfTrace, handoff, history) => {
+                *handoff = None;
+                history.iter().for_each(|history| history.shrink(SIDEBAND_HISTORY));
             }
+            (Batch::Task { run, .. }, ..) => run(),
+            (Batch::Round(_), None, None) => {}
         };
         std::thread::scope(|scope| {
             let collector = stage::spawn_in(scope, "collect", move || self.collect(pass_on));
@@ -160,8 +178,8 @@ impl Session {
         for batch in self.running.batches() {
             match &batch {
                 Batch::Round(round) => self.recorder.take_round(round),
-                Batch::Undecoded => self.recorder.gets_trace = false,
-                _ => {}
+                Batch::EndOfTrace => self.recorder.gets_trace = false,
+                Batch::Task { .. } => {}
             }
             downstream(batch);
         }

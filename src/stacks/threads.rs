@@ -20,6 +20,7 @@ use super::tree::Tree;
 use crate::code::{Catalog, FunctionId};
 use crate::gaps::Warnings;
 use crate::pt::config::Term;
+use crate::stream::TraceMode;
 use crate::stream::{Cpus, Setup, Source, Warning};
 use crate::units::{Cpu, Nanos, Pid, Thread, Tsc};
 
@@ -87,7 +88,7 @@ impl Threads {
             setup: setup.clone(),
             suspended: FxHashMap::default(),
             called: Called::default(),
-            gate: setup.is_gated.then(Gate::default),
+            gate: (setup.mode == TraceMode::Gated).then(Gate::default),
             can_order_cpus: can_order_cpus(setup),
             times_calls: false,
             follows_slices: false,

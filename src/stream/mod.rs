@@ -25,7 +25,7 @@ pub use map::{Identity, Map};
 pub use memory::{Fidelity, KernelCopy, KernelMetadata, Memory, ModuleSection, Owner, Part, Patchable, Symbol, Whose};
 pub use probed::{ProbeSample, ProbedCall};
 pub use runtime_code::RuntimeCode;
-pub use setup::{Cpus, Setup, Source, Switches};
+pub use setup::{Cpus, Setup, Source, Switches, TraceMode};
 pub use task_event::{FatalSignal, TaskEvent};
 pub use text::{printable, printable_path};
 pub use warning::{MAX_WARNINGS, Warning, guest_name};
@@ -54,6 +54,10 @@ pub enum Record {
 }
 
 impl Record {
+    pub fn sideband(&self) -> Option<&Sideband> {
+        if let Record::Sideband(sideband) = self { Some(sideband) } else { None }
+    }
+
     /// Roughly how much memory it holds, in bytes. The code of files and of the kernel is shared, and does not count.
     pub fn footprint(&self) -> usize {
         let payload = match self {

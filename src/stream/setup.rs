@@ -46,23 +46,31 @@ pub struct Setup {
     pub traces_kernel: bool,
     /// False where side-band records carry no time, so that only their order is known.
     pub has_sideband_times: bool,
-    /// Whether the trace comes as snapshots or samples, with stretches missing between them.
-    pub is_snapshot: bool,
+    pub mode: TraceMode,
     pub filters: Vec<Filter>,
     /// Whether guests run their hypervisor's own code, at the same addresses.
     pub guest_code: bool,
     /// The function in whose calls alone the flow is wanted.
     pub under: Option<String>,
-    /// Whether the trace unit was paused outside of those calls.
-    pub is_gated: bool,
-    /// Whether the stream has a gap wherever the target ran untraced, full rings included.
-    pub is_audited: bool,
     /// Whether switch records say if their thread was preempted.
     pub marks_preemptions: bool,
-    /// Whether it is a guest's side-band, and has no trace.
-    pub is_of_guest: bool,
     /// The CPUs of the guests whose side-band is part of the stream.
     pub vcpus: Vec<(Runner, Cpu)>,
+}
+
+/// How much of the target's flow the stream is meant to hold.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum TraceMode {
+    /// All, with a gap wherever the target ran untraced, full rings included.
+    Audited,
+    /// All, but nothing has checked that.
+    Unaudited,
+    /// Snapshots or samples, with stretches missing between them.
+    Snapshots,
+    /// The calls of [`Setup::under`]. The trace unit was paused outside of them.
+    Gated,
+    /// None: it is a guest's side-band.
+    GuestSideband,
 }
 
 /// On which CPUs the target was traced.
@@ -91,14 +99,11 @@ impl Setup {
             cpus: Cpus::All,
             traces_kernel: false,
             has_sideband_times: true,
-            is_snapshot: false,
+            mode: TraceMode::Unaudited,
             filters: Vec::new(),
             guest_code: false,
             under: None,
-            is_gated: false,
-            is_audited: false,
             marks_preemptions: false,
-            is_of_guest: false,
             vcpus: Vec::new(),
         }
     }
@@ -109,9 +114,7 @@ impl Setup {
             && self.per_cpu
             && self.switches != Switches::None
             && self.has_sideband_times
-            && !self.is_snapshot
-            && !self.is_gated
-            && !self.is_of_guest
+            && self.mode == TraceMode::Unaudited
     }
 
     /// [`Setup::clock`], if side-band records can be placed in the trace by it.

@@ -2,10 +2,10 @@
 
 use std::sync::{Arc, OnceLock};
 
+use super::condition::Condition;
 use super::hits::{Find, Hit, Length};
 use super::watched::Watched;
 use crate::analysis::SingleCall;
-use crate::capture::Condition;
 use crate::code::Object;
 use crate::profile::{IntervalObserver, Matcher, Profile};
 use crate::pt::clock::Conversion;

@@ -4,12 +4,16 @@
 
 use std::num::NonZeroUsize;
 use std::path::{Path, PathBuf};
+use std::sync::Arc;
 
 use anyhow::Result;
 
-use super::watched::{Seen, Watched};
-use crate::analysis::{Finder, SingleCall};
-use crate::capture::{Candidate, Condition, End};
+use super::calls::End;
+use super::condition::Condition;
+use super::finder::Finder;
+use super::watched::Watched;
+use crate::analysis::SingleCall;
+use crate::code::Function;
 use crate::recording::{Written, join_snapshots};
 use crate::session::{HistoryCut, Recording};
 use crate::stacks::{Detail, Outcome};
@@ -39,9 +43,23 @@ pub enum Length {
 /// Hears of each hit once it has been saved.
 pub type OnHit = dyn Fn(&Hit, &Result<(PathBuf, Written)>) + Sync;
 
+/// A call that has passed the limit, unless it ended where no probe saw that.
+#[derive(Debug)]
+pub struct Candidate {
+    pub function: Arc<Function>,
+    pub call: ProbedCall,
+    pub end: End,
+    /// Some calls within the limit, to compare it with.
+    pub ordinary: Vec<ProbedCall>,
+}
+
 pub enum Find {
     Decoded(Hit, HistoryCut),
     Probed(Candidate, HistoryCut),
+    /// Too many others were waiting to be saved.
+    Dropped(Candidate),
+    /// The calls that the probes have seen, and that were no candidates.
+    Rest(Watched),
 }
 
 pub struct Hits<'a> {
@@ -84,9 +102,13 @@ impl<'a> Hits<'a> {
                     let Some(hit) = self.judge(candidate, traced) else { continue };
                     (hit, cut.setup, records)
                 }
-                Find::Probed(Candidate { function, call, end, .. }, _) => {
-                    let limit = self.limit();
-                    count(self.watched.of(&function), end, call.duration(), limit);
+                Find::Probed(Candidate { function, call, end, .. }, _)
+                | Find::Dropped(Candidate { function, call, end, .. }) => {
+                    self.watched.count_unsaved(&function, end, call.duration(), self.condition.limit());
+                    continue;
+                }
+                Find::Rest(rest) => {
+                    self.watched.add(rest);
                     continue;
                 }
                 Find::Decoded(..) => continue,
@@ -100,10 +122,6 @@ impl<'a> Hits<'a> {
             (self.on_hit)(&hit, &saved);
         }
         self.watched
-    }
-
-    fn limit(&self) -> Nanos {
-        self.condition.longer_than.unwrap_or_default()
     }
 
     /// That of the latest hit.
@@ -130,7 +148,7 @@ impl<'a> Hits<'a> {
     /// Counts the candidate, and says what kind of hit it is, if any.
     fn judge(&mut self, candidate: Candidate, traced: Option<(SingleCall, Outcome)>) -> Option<Hit> {
         let Candidate { function, call: probed, end, .. } = candidate;
-        let (limit, resolution) = (self.limit(), self.setup.resolution());
+        let (limit, resolution) = (self.condition.limit(), self.setup.resolution());
         let is_slow = |call: &SingleCall| self.condition.longer_than.is_none_or(|limit| call.duration_ns > limit);
         let has_gap =
             resolution.is_some() && !matches!(traced, Some((_, Outcome::Ended | Outcome::Open | Outcome::Switch)));
@@ -143,7 +161,7 @@ impl<'a> Hits<'a> {
                 (Some(call).filter(is_slow)?, Length::Timed)
             }
             (_, traced) => {
-                count(seen, end, probed.duration(), limit);
+                seen.count(end, probed.duration(), limit);
                 match end {
                     End::Returned | End::ReturnedLate => (by_probes, Length::Timed),
                     End::Open => (by_probes, Length::StillOpen),
@@ -161,20 +179,4 @@ fn still_open(Hit { call, length, .. }: &Hit) -> Option<Record> {
     let SingleCall { function, pid, tid, start_ns, end_ns, .. } = call.clone();
     let call = ProbedCall { function, pid, tid, start_ns, end_ns, has_ended: false, arguments: Vec::new() };
     (*length == Length::StillOpen).then(|| Record::Call(call.into()))
-}
-
-/// Counts a call by what the probes alone know. It was watched for `duration`.
-pub fn count(seen: &mut Seen, end: End, duration: Nanos, limit: Nanos) {
-    match end {
-        End::Returned => seen.timed.add(duration),
-        End::ReturnedLate => {
-            seen.timed.add(duration);
-            seen.returned_late += 1;
-        }
-        End::Unseen if duration <= limit => seen.unseen += 1,
-        End::Unseen => seen.unsettled += 1,
-        End::Lost => seen.untimed.add(Outcome::Gap),
-        End::Open => seen.untimed.add(Outcome::Open),
-        End::Repeated => seen.repeated += 1,
-    }
 }

@@ -5,10 +5,12 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::calls::End;
+use super::news::Unwatched;
 use crate::analysis::{Spread, Untimed};
-use crate::capture::Unwatched;
 use crate::code::{Function, Object};
 use crate::profile::Totals;
+use crate::stacks::Outcome;
 use crate::units::Nanos;
 
 #[derive(Debug, Default)]
@@ -50,6 +52,22 @@ impl Seen {
     pub fn calls(&self) -> u64 {
         self.timed.count() + self.untimed.total() + self.unseen + self.unsettled
     }
+
+    /// Counts a call by what the probes alone know. It was watched for `duration`.
+    pub(super) fn count(&mut self, end: End, duration: Nanos, limit: Nanos) {
+        match end {
+            End::Returned => self.timed.add(duration),
+            End::ReturnedLate => {
+                self.timed.add(duration);
+                self.returned_late += 1;
+            }
+            End::Unseen if duration <= limit => self.unseen += 1,
+            End::Unseen => self.unsettled += 1,
+            End::Lost => self.untimed.add(Outcome::Gap),
+            End::Open => self.untimed.add(Outcome::Open),
+            End::Repeated => self.repeated += 1,
+        }
+    }
 }
 
 impl Watched {
@@ -57,10 +75,17 @@ impl Watched {
         self.functions.entry(Arc::clone(function)).or_default()
     }
 
+    /// Counts a call whose trace is not looked at.
+    pub(super) fn count_unsaved(&mut self, function: &Arc<Function>, end: End, duration: Nanos, limit: Nanos) {
+        self.dropped += u64::from(duration > limit && matches!(end, End::Returned | End::Open));
+        self.of(function).count(end, duration, limit);
+    }
+
     /// Adds the calls and hits of `other`.
     pub(super) fn add(&mut self, other: Watched) {
         self.hits += other.hits;
         self.dropped += other.dropped;
+        self.unwatched.extend(other.unwatched);
         self.has_failed |= other.has_failed;
         for (function, Seen { timed, untimed, unseen, unsettled, repeated, returned_late }) in other.functions {
             let seen = self.of(&function);

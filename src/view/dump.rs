@@ -10,6 +10,7 @@ use super::table::gap_line;
 use crate::pt::errata::Errata;
 use crate::pt::packet::{BadPacket, Packet, Parser};
 use crate::pt::sync::find_psb;
+use crate::stream::TraceMode;
 use crate::stream::{
     Chunk, FileRecord, Identity, ModuleSection, Record, Ring, Setup, Sideband, SidebandKind, printable, printable_path,
 };
@@ -52,7 +53,7 @@ impl<W: Write> Dump<W> {
     pub fn new(out: W, setup: &Setup, only_counts: bool) -> Dump<W> {
         let errata = Errata::of_cpu_id(&setup.cpu_id);
         let counts = only_counts.then(BTreeMap::new);
-        Dump { out, errata, is_snapshot: setup.is_snapshot, rings: FxHashMap::default(), counts }
+        Dump { out, errata, is_snapshot: setup.mode == TraceMode::Snapshots, rings: FxHashMap::default(), counts }
     }
 
     pub fn file_record(&mut self, file_record: &FileRecord) -> io::Result<()> {

@@ -11,7 +11,7 @@ use std::time::{Duration, Instant};
 use nix::sched::{CpuSet, sched_setaffinity};
 
 use super::events::{Ioctls, Request, TraceEvents};
-use super::reserve::Reserve;
+use super::window::RetainedWindow;
 use crate::capture::pool::Pool;
 use crate::capture::ring::{Published, Rings};
 use crate::capture::sys::read_tsc;
@@ -50,8 +50,8 @@ pub struct CpuDrain<E> {
     pub may_have_lost_records: bool,
     /// Whether the AUX ring has been full since this was last cleared.
     pub was_full: bool,
-    /// `None` unless trace is left in the ring for a trigger.
-    reserve: Option<Reserve>,
+    /// `None` unless trace is left in the ring.
+    window: Option<RetainedWindow>,
 }
 
 impl<E: Ioctls> CpuDrain<E> {
@@ -70,26 +70,27 @@ impl<E: Ioctls> CpuDrain<E> {
             full_at: None,
             may_have_lost_records: false,
             was_full: false,
-            reserve: None,
+            window: None,
         }
     }
 
-    /// From now on, only the reserve releases the ring's trace.
-    pub fn keep_reserve(&mut self, now: Nanos) {
-        self.reserve = (self.rings.aux_size() != 0).then(|| Reserve::new(self.ring(), &self.rings, self.running, now));
+    /// From now on, only the retained window releases the ring's trace.
+    pub fn retain(&mut self, now: Nanos) {
+        self.window =
+            (self.rings.aux_size() != 0).then(|| RetainedWindow::new(self.ring(), &self.rings, self.running, now));
     }
 
-    pub fn reserve(&mut self) -> Option<(&mut Reserve, &mut Rings)> {
-        Some((self.reserve.as_mut()?, &mut self.rings))
+    pub fn window(&mut self) -> Option<(&mut RetainedWindow, &mut Rings)> {
+        Some((self.window.as_mut()?, &mut self.rings))
     }
 
     pub fn is_filling(&self) -> bool {
         self.rings.is_filling()
     }
 
-    /// See [`Reserve::lacks`].
+    /// See [`RetainedWindow::lacks`].
     pub fn lacks(&self, is_wanted: impl Fn(&Thread) -> bool, time: Nanos) -> bool {
-        self.reserve.as_ref().is_some_and(|reserve| reserve.lacks(&self.rings, is_wanted, time))
+        self.window.as_ref().is_some_and(|window| window.lacks(&self.rings, is_wanted, time))
     }
 
     /// Has the running thread publish its trace without losing any. No flush reaches an inherited event, but it
@@ -180,7 +181,7 @@ impl<E: Ioctls> CpuDrain<E> {
         let published = range.clone().zip(pool).and_then(|(range, pool)| {
             Some(Published { offset: range.start, bytes: self.rings.copy_trace(range, pool)? })
         });
-        if let Some(range) = range.filter(|_| self.reserve.is_none()) {
+        if let Some(range) = range.filter(|_| self.window.is_none()) {
             self.rings.release(range.end);
         }
         self.full_at = self.rings.take_full_at();
@@ -218,8 +219,8 @@ impl<E: Ioctls> CpuDrain<E> {
             let aux = Aux { offset, size: 0, flags: Aux::TRUNCATED };
             self.read_early.push(self.sideband(now, SidebandKind::Aux(aux)));
         }
-        if let Some(reserve) = &mut self.reserve {
-            self.read_early.iter().for_each(|sideband| reserve.observe(sideband));
+        if let Some(window) = &mut self.window {
+            self.read_early.iter().for_each(|sideband| window.observe(sideband));
         }
         sidebands.append(&mut self.read_early);
     }
@@ -263,13 +264,13 @@ impl<E: Ioctls> CpuDrain<E> {
                 }
                 _ => {}
             }
-            if self.reserve.is_none() || !self.join_to_last(&sideband) {
+            if self.window.is_none() || !self.join_to_last(&sideband) {
                 self.read_early.push(sideband);
             }
         }
     }
 
-    /// A trigger may wait for hours, so it makes one of the plain AUX records that come in a row.
+    /// Trace may be retained for hours, so plain AUX records that come in a row are joined.
     fn join_to_last(&mut self, sideband: &Sideband) -> bool {
         let (Some(Sideband { kind: SidebandKind::Aux(last), time, .. }), SidebandKind::Aux(aux)) =
             (self.read_early.last_mut(), &sideband.kind)

@@ -7,15 +7,14 @@ mod detached;
 mod events;
 mod hotplug;
 mod outbox;
-mod reserve;
+mod retained;
+mod retainer;
 mod rounds;
-mod run_out;
-mod slow;
 #[cfg(test)]
 mod tests;
 mod totals;
 mod trackers;
-mod waiting;
+mod window;
 
 use std::os::fd::AsFd;
 use std::path::Path;
@@ -26,22 +25,24 @@ use anyhow::{Context, Result, bail};
 
 use super::control::{Command, Commands, Control};
 use super::events::{CpuEvents, PerfEvents};
+use super::files::MappedFiles;
 use super::pool::Pool;
-use super::probes::{Helper, Unwatched};
-use super::request::Request;
+use super::probes::{GateThread, Launched};
+use super::request::{Keep, Request};
 use super::supervise::{Ending, Supervisor};
 use super::sys::PerfEvent;
 use super::vmx::VmxWatch;
-use super::{Batch, Batches, Scope, batches, guest, synthesize};
+use super::{Batches, Scope, batches, guest, synthesize, target_files};
 use crate::stream::{Fact, Record, Setup, Sideband, SidebandKind, TaskEvent};
-use crate::units::{Nanos, Pid, Thread};
+use crate::units::{Cpu, Nanos, Pid, Thread};
 use cpu::CpuDrain;
 use hotplug::Hotplug;
-use outbox::{Outbox, WAITING_SLEEP};
+use outbox::{Outbox, RETAINING_PERIOD};
+pub use retained::{PassTime, Retained, Stage, Wanted};
+pub use retainer::{Retainer, Target};
 use rounds::{Drain, End};
 use totals::children_user_time;
 use trackers::{Trackers, wait};
-use waiting::Waiting;
 
 /// Side-band records wake nobody until their ring is a quarter full, yet code has to be opened before it vanishes.
 const LONGEST_SLEEP: Duration = Duration::from_millis(20);
@@ -49,7 +50,7 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(20);
 /// The same after a full ring. A thread that comes back to the CPU sooner than this may find its event off.
 const CLOSE_WATCH_SLEEP: Duration = Duration::from_millis(2);
 
-/// In bytes a second. A trigger looks at its rings often enough for a core that writes this fast.
+/// In bytes a second. Rings that retain their trace are looked at often enough for a core that writes this fast.
 const FASTEST_RING: f64 = 400e6;
 
 /// What a capture is made of, apart from its events.
@@ -59,6 +60,7 @@ pub struct Job<'a> {
     pub child: Option<Pid>,
     pub control: &'a Control,
     pub batches: &'a Batches,
+    pub retainer: Option<Box<dyn Retainer>>,
 }
 
 /// Traces until the supervisor says to stop or the targets are gone. `supervisor` is called once tracing is on.
@@ -69,10 +71,10 @@ pub fn run(
     first: impl FnOnce() -> Result<Vec<Record>>,
     supervisor: impl FnOnce() -> Supervisor,
 ) -> Result<Ending> {
-    let Job { ref setup, request, child, control, batches } = job;
+    let Job { ref setup, request, child, control, batches, mut retainer } = job;
     let vmx = VmxWatch::start();
     let mut commands = control.listen().context("cannot make a pipe")?;
-    let is_copied = !request.snapshot && request.trigger.is_none() && !request.is_in_guest;
+    let is_copied = request.keep == Keep::Everything;
     let pool_size = if is_copied { (events.aux_size * events.cpus.len() / 4).min(batches::MAX_WAITING) } else { 0 };
     let pool = Pool::touched(pool_size);
     // Tracking starts before /proc is read and the kernel copied, so that nothing falls between the two.
@@ -80,12 +82,20 @@ pub fn run(
         tracker.enable().context("cannot enable the side-band events")?;
     }
     let mut first = first()?;
-    if request.is_in_guest {
+    if request.keep == Keep::GuestSideband {
         first.extend(guest::begin(setup)?);
     }
-    let (helper, link) = Helper::start(&mut events, request, setup, child, control, &first)?;
+    let launched = || child.map(|pid| Launched { pid, is_set_id: target_files::is_program_set_id(request) });
+    let gate_events = std::mem::take(&mut events.gate_events);
+    let gate = events.gate.take().map(|gate| GateThread::start(gate, gate_events, launched(), control));
+    let awaits_enable = retainer.is_some() && request.scope != Scope::Command && !request.is_paused;
+    if let Some(retainer) = &mut retainer {
+        let (ring_owners, files) = (ring_owners(&events)?, MappedFiles::new(request.roots.clone()));
+        let scope = request.scope.clone();
+        retainer.start(Target { scope, child: launched(), ring_owners, files, first: &first, awaits_enable })?;
+    }
     batches.send(first);
-    let starts_off = request.is_paused || (request.trigger.is_some() && request.scope != Scope::Command);
+    let starts_off = request.is_paused || awaits_enable;
     // A launched command's events go on at its exec.
     if request.scope != Scope::Command {
         for (_, trace) in events.cpus.iter().flat_map(|cpu| &cpu.traces).filter(|_| !starts_off) {
@@ -104,23 +114,24 @@ pub fn run(
         trackers.push(Trackers::new(cpu, of_target, kernel_trackers));
     }
     let mut drain = Drain::new(setup.clone(), cpus, vmx).with_pool(pool);
-    if let Some((trigger, link)) = request.trigger.as_ref().zip(link) {
-        drain.wait_for_calls(Waiting::new(trigger.condition.longer_than, trigger.news.clone(), link, drain.now()));
+    if retainer.is_some() {
+        drain.retain();
     }
     if starts_off {
         drain.start_off(request.is_paused);
     }
     let mut hotplug = Hotplug::new(events.opener, drain.now());
-    let mut outbox = Outbox::new(batches, helper);
+    let mut outbox = Outbox::new(batches, gate, retainer);
     let earlier_user_time = children_user_time();
     let mut supervisor = supervisor();
     let flush_period = request.flush_period();
     let mut last_flush = Instant::now();
     let ending = loop {
-        if drain.is_only_waiting() && !drain.needs_close_watch() {
+        let needs_close_watch = drain.needs_close_watch() || outbox.needs_pass_soon();
+        if drain.is_only_retaining() && !needs_close_watch {
             doze(&drain, &mut trackers, &commands, events.aux_size);
         } else {
-            let longest_sleep = if drain.needs_close_watch() { CLOSE_WATCH_SLEEP } else { LONGEST_SLEEP };
+            let longest_sleep = if needs_close_watch { CLOSE_WATCH_SLEEP } else { LONGEST_SLEEP };
             let timeout = if drain.has_unread_rings() { Duration::ZERO } else { flush_period.min(longest_sleep) };
             wait(&mut trackers, commands.as_fd(), timeout);
         }
@@ -150,36 +161,32 @@ pub fn run(
         drain.reenable();
         hotplug.look(&mut trackers, &mut drain);
     };
-    if request.trigger.is_some() && request.scope == Scope::Command && matches!(ending, Ending::Exited(_)) {
-        wait(&mut trackers, commands.as_fd(), Duration::ZERO);
-        if trackers.iter().any(|cpu| cpu.to_poll().is_some()) {
-            batches.send_batch(Batch::Unwatched(Unwatched::Descendants));
-        }
-    }
+    let has_exited = request.scope == Scope::Command && matches!(ending, Ending::Exited(_));
+    wait(&mut trackers, commands.as_fd(), Duration::ZERO);
+    let has_descendants = has_exited && trackers.iter().any(|cpu| cpu.to_poll().is_some());
     drop(commands);
     let on_cpu = time_on_cpu(&events.clocks);
-    let has_exited = request.scope == Scope::Command && matches!(ending, Ending::Exited(_));
     let program = request.command.first().filter(|_| has_exited).and_then(|program| Path::new(program).file_name());
     let command = program.map(|name| (name.as_encoded_bytes(), children_user_time() - earlier_user_time));
     let crash = child.zip(ending.fatal_signal()).map(|(pid, signal)| {
         let kind = SidebandKind::Task(TaskEvent::Crashed(signal).into());
         Record::Sideband(Sideband { time: drain.now(), cpu: None, thread: Thread::leader(pid), kind })
     });
-    let end = request.is_in_guest.then(|| Record::Fact(Fact::End { time_ns: drain.now() }));
+    let end = (request.keep == Keep::GuestSideband).then(|| Record::Fact(Fact::End { time_ns: drain.now() }));
     let last = crash.into_iter().chain(drain.finish(End { on_cpu, command })).chain(end).collect();
     outbox.send(last, &mut drain);
-    outbox.finish(control);
+    outbox.finish(control, has_descendants);
     match control.failure() {
         Some(message) => bail!(message),
         None => Ok(ending),
     }
 }
 
-/// The wait while a trigger leaves its trace in the rings. With many busy rings, a pass or even a poll for each
+/// The wait while trace is only retained. With many busy rings, a pass or even a poll for each
 /// watermark would cost too much. So after the first, it only looks at the heads until one needs a pass.
 fn doze(drain: &Drain<PerfEvent>, trackers: &mut [Trackers], commands: &Commands, aux_size: usize) {
-    let deadline = Instant::now() + WAITING_SLEEP;
-    wait(trackers, commands.as_fd(), WAITING_SLEEP);
+    let deadline = Instant::now() + RETAINING_PERIOD;
+    wait(trackers, commands.as_fd(), RETAINING_PERIOD);
     // An eighth is kept, an eighth may be unpublished, and a quarter may have come. That leaves a half.
     let nap = Duration::from_secs_f64(aux_size as f64 / 2.0 / FASTEST_RING);
     while nap >= CLOSE_WATCH_SLEEP
@@ -189,6 +196,12 @@ fn doze(drain: &Drain<PerfEvent>, trackers: &mut [Trackers], commands: &Commands
     {
         std::thread::sleep(nap.min(left));
     }
+}
+
+fn ring_owners(events: &PerfEvents) -> Result<Vec<(Cpu, PerfEvent)>> {
+    let traced = events.cpus.iter().filter_map(|cpu| Some((cpu.cpu, &cpu.traces.first()?.1)));
+    let owners = traced.map(|(cpu, owner)| Ok((cpu, owner.try_clone()?))).collect::<std::io::Result<_>>();
+    owners.context("cannot get the descriptors that probes need; raise `ulimit -n`")
 }
 
 /// False if `command` cannot be carried out.

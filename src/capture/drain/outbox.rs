@@ -1,34 +1,41 @@
-//! Hands on what the passes find: to the collector, and to the thread that sets probes.
+//! Hands on what the passes find: to the collector, and to a retainer or a gate.
 
-use std::time::Duration;
-use std::time::Instant;
+use std::time::{Duration, Instant};
 
+use super::retainer::Retainer;
 use super::rounds::Drain;
 use crate::capture::batches::{Batch, Batches};
 use crate::capture::control::Control;
-use crate::capture::probes::Helper;
+use crate::capture::probes::GateThread;
 use crate::capture::sys::PerfEvent;
 use crate::stream::Record;
 
+/// While trace is only retained, the drain sleeps for this long, and joins the rounds of this long.
+pub(super) const RETAINING_PERIOD: Duration = Duration::from_millis(50);
+
 pub struct Outbox<'a> {
     batches: &'a Batches,
-    helper: Option<Helper>,
+    gate: Option<GateThread>,
+    retainer: Option<Box<dyn Retainer>>,
     pub is_disarmed: bool,
-    /// While a trigger waits, rounds are joined, since waking the collector would cost more than all else.
+    /// Rounds without trace are joined, since waking the collector would cost more than all else.
     held: Vec<Batch>,
     last_sent: Instant,
 }
 
 impl<'a> Outbox<'a> {
-    pub fn new(batches: &'a Batches, helper: Option<Helper>) -> Outbox<'a> {
-        Outbox { batches, helper, is_disarmed: false, held: Vec::new(), last_sent: Instant::now() }
+    pub fn new(batches: &'a Batches, gate: Option<GateThread>, retainer: Option<Box<dyn Retainer>>) -> Outbox<'a> {
+        Outbox { batches, gate, retainer, is_disarmed: false, held: Vec::new(), last_sent: Instant::now() }
     }
 
     /// `round` is the latest of `drain`.
     pub fn send(&mut self, mut round: Vec<Record>, drain: &mut Drain<PerfEvent>) {
-        if let Some(helper) = &mut self.helper {
-            helper.observe(&mut round);
+        if let Some(gate) = &mut self.gate {
+            gate.observe(&mut round);
         }
+        let had_trace = !drain.is_only_retaining();
+        let retaining = self.retainer.as_mut().zip(drain.retained());
+        let behind = retaining.map(|(retainer, mut rings)| retainer.follow(&mut round, &mut rings));
         match self.held.last_mut() {
             _ if round.is_empty() => {}
             Some(Batch::Round(earlier)) => {
@@ -37,10 +44,15 @@ impl<'a> Outbox<'a> {
             }
             _ => self.held.push(Batch::Round(round)),
         }
-        self.held.extend(drain.take_findings());
-        if !drain.is_only_waiting() || self.last_sent.elapsed() >= WAITING_SLEEP {
+        self.held.extend(behind.into_iter().flatten());
+        self.held.extend((had_trace && drain.is_only_retaining()).then_some(Batch::EndOfTrace));
+        if !drain.is_only_retaining() || self.last_sent.elapsed() >= RETAINING_PERIOD {
             self.flush();
         }
+    }
+
+    pub fn needs_pass_soon(&self) -> bool {
+        self.retainer.as_ref().is_some_and(|retainer| retainer.is_busy())
     }
 
     fn flush(&mut self) {
@@ -60,16 +72,12 @@ impl<'a> Outbox<'a> {
 
     pub fn disarm(&mut self) {
         self.is_disarmed = true;
-        self.helper.iter_mut().for_each(Helper::dismiss);
+        self.retainer.iter_mut().for_each(|retainer| retainer.disarm());
     }
 
-    pub fn finish(mut self, control: &Control) {
+    pub fn finish(mut self, control: &Control, has_descendants: bool) {
         self.flush();
-        if let Some(helper) = self.helper {
-            helper.finish(control);
-        }
+        self.gate.into_iter().for_each(|gate| gate.finish(control));
+        self.retainer.into_iter().for_each(|retainer| retainer.finish(has_descendants));
     }
 }
-
-/// The same while a trigger waits.
-pub(super) const WAITING_SLEEP: Duration = Duration::from_millis(50);

@@ -5,13 +5,13 @@ use std::time::Instant;
 use super::cpu::CpuDrain;
 use super::detached::Detached;
 use super::events::{Failure, Ioctls, Request, TraceEvents};
+use super::retained::{PassTime, Retained, Retention};
 use super::totals::KernelTotals;
-use super::waiting::Waiting;
-use crate::capture::batches::Batch;
 use crate::capture::pool::Pool;
-use crate::capture::sys::read_tsc;
+use crate::capture::sys::{PerfEvent, read_tsc};
 use crate::capture::vmx::VmxWatch;
 use crate::gaps::{Coverage, Depth, Off};
+use crate::stream::TraceMode;
 use crate::stream::{Cause, Gap, Record, Ring, Setup, Sideband, SidebandKind, Switches, Warning};
 use crate::units::{Cpu, Nanos, Tsc};
 
@@ -57,14 +57,19 @@ pub struct Drain<E> {
     pool: Pool,
     /// When the capture began, if it did so with tracing off and that has lasted; and whether that is a gap.
     off_since: Option<(Nanos, bool)>,
-    waiting: Option<Waiting>,
+    /// Since when tracing has been on without a stop.
+    traced_since: Nanos,
+    /// That of the latest pass, until [`Drain::retained`] takes it.
+    pass_time: Option<PassTime>,
+    /// `None` unless trace is left in the rings.
+    retention: Option<Retention>,
 }
 
 impl<E: Ioctls> Drain<E> {
     /// The events are on, or will go on at the exec.
     pub fn new(setup: Setup, cpus: Vec<CpuDrain<E>>, vmx: Option<VmxWatch>) -> Drain<E> {
         let mut coverage = Coverage::new(setup.clone());
-        if setup.is_audited {
+        if setup.mode == TraceMode::Audited {
             coverage = coverage.audited(Depth::Everything, setup.nanos(read_tsc()));
         }
         Drain {
@@ -80,7 +85,9 @@ impl<E: Ioctls> Drain<E> {
             warned_of: Vec::new(),
             pool: Pool::default(),
             off_since: None,
-            waiting: None,
+            traced_since: Nanos(0),
+            pass_time: None,
+            retention: None,
         }
     }
 
@@ -88,11 +95,11 @@ impl<E: Ioctls> Drain<E> {
         Drain { pool, ..self }
     }
 
-    /// The events are in fact off, and stay so until the first toggle. That is a gap unless a trigger awaits its probes.
+    /// The events are in fact off, and stay so until the first toggle. That `is_gap` if the user has asked for it.
     pub fn start_off(&mut self, is_gap: bool) {
         self.is_stopped = true;
         self.off_since = Some((self.now(), is_gap));
-        self.waiting.iter_mut().for_each(|waiting| waiting.traced_since = Nanos::NEVER);
+        self.traced_since = Nanos::NEVER;
     }
 
     /// The gap before the first enable, if this is that. The traced threads have run for `on_cpu` by now.
@@ -106,29 +113,25 @@ impl<E: Ioctls> Drain<E> {
         on_cpu.map(Record::TargetTime).into_iter().chain([Record::Gap(gap)]).filter(|_| is_gap).collect()
     }
 
-    pub fn wait_for_calls(&mut self, waiting: Waiting) {
+    /// From now on, the last stretch of each ring stays there.
+    pub fn retain(&mut self) {
         let now = self.now();
-        self.cpus.iter_mut().for_each(|cpu| cpu.keep_reserve(now));
-        self.waiting = Some(waiting);
+        self.cpus.iter_mut().for_each(|cpu| cpu.retain(now));
+        self.retention = Some(Retention::new());
     }
 
-    /// What the probes have shown. It belongs after the latest round.
-    pub fn take_findings(&mut self) -> Vec<Batch> {
-        self.waiting.as_mut().map(Waiting::take_findings).unwrap_or_default()
-    }
-
-    /// Whether the trace stays in the rings, for a trigger.
-    pub fn is_only_waiting(&self) -> bool {
-        self.waiting.as_ref().is_some_and(|waiting| !waiting.is_decoded)
+    /// Whether the trace is only retained, and the rounds have none.
+    pub fn is_only_retaining(&self) -> bool {
+        self.retention.as_ref().is_some_and(|retention| !retention.is_streamed)
     }
 
     /// Whether all trace is copied as it comes.
     pub fn is_streaming(&self) -> bool {
-        !self.setup.is_snapshot && !self.is_only_waiting()
+        self.setup.mode != TraceMode::Snapshots && !self.is_only_retaining()
     }
 
     pub fn is_snapshot(&self) -> bool {
-        self.setup.is_snapshot
+        self.setup.mode == TraceMode::Snapshots
     }
 
     pub fn is_stopped(&self) -> bool {
@@ -144,7 +147,7 @@ impl<E: Ioctls> Drain<E> {
     }
 
     pub fn needs_close_watch(&self) -> bool {
-        self.cpus.iter().any(CpuDrain::needs_close_watch) || self.waiting.as_ref().is_some_and(Waiting::is_busy)
+        self.cpus.iter().any(CpuDrain::needs_close_watch)
     }
 
     pub fn note_offline(&mut self, cpu: Cpu) {
@@ -157,8 +160,8 @@ impl<E: Ioctls> Drain<E> {
     }
 
     pub fn add_cpu(&mut self, mut cpu: CpuDrain<E>) {
-        if self.waiting.is_some() {
-            cpu.keep_reserve(self.now());
+        if self.retention.is_some() {
+            cpu.retain(self.now());
         }
         self.cpus.push(cpu);
     }
@@ -219,11 +222,11 @@ impl<E: Ioctls> Drain<E> {
         }
         let batch = self.pass(if self.is_stopped { Pass::BeforeEnable } else { Pass::AfterDisable(now) });
         self.is_stopped = !self.is_stopped;
+        self.traced_since = Nanos::NEVER;
         if !self.is_stopped {
             self.switch(Request::Enable);
-            let now = self.now();
-            self.coverage.note_enabled(now);
-            self.waiting.iter_mut().for_each(|waiting| waiting.traced_since = now);
+            self.traced_since = self.now();
+            self.coverage.note_enabled(self.traced_since);
         }
         self.note_rings_that_are_off();
         batch
@@ -273,7 +276,7 @@ impl<E: Ioctls> Drain<E> {
             return vec![Record::TargetTime(unseen), Record::Gap(gap)];
         }
         let traced = self.cpus.iter().try_fold(Nanos(0), |sum, cpu| Some(sum + cpu.events.time_on()?));
-        let is_audited = self.setup.is_audited && !self.is_only_waiting();
+        let is_audited = self.setup.mode == TraceMode::Audited && !self.is_only_retaining();
         let Some((on_cpu, traced)) = on_cpu.zip(traced).filter(|_| is_audited) else { return Vec::new() };
         let command_user_time = command.map_or(Nanos(0), |(_, user_time)| user_time);
         KernelTotals { on_cpu, traced, command_user_time }.unreported(self.reported)
@@ -317,21 +320,20 @@ impl<E: Ioctls> Drain<E> {
         }
         let clock = self.clock();
         let now = clock(read_tsc());
-        let mut batch = if self.setup.is_snapshot { self.take_snapshots(pass) } else { self.take_chunks(pass) };
-        let mut sidebands = self.take_sidebands(pass, now);
-        if let Some(waiting) = &mut self.waiting {
-            let disabled = if let Pass::AfterDisable(time) | Pass::Last(time) = pass { Some(time) } else { None };
-            waiting.observe(&mut sidebands, disabled.unwrap_or(now));
-            waiting.advance(&mut self.cpus, &self.setup, disabled.unwrap_or(now), disabled.is_some());
-        }
-        let is_unaudited = self.is_only_waiting();
+        let mut batch =
+            if self.setup.mode == TraceMode::Snapshots { self.take_snapshots(pass) } else { self.take_chunks(pass) };
+        let sidebands = self.take_sidebands(pass, now);
+        let disabled = if let Pass::AfterDisable(time) | Pass::Last(time) = pass { Some(time) } else { None };
+        let (traced_since, has_stopped) = (self.traced_since, disabled.is_some());
+        self.pass_time = Some(PassTime { now: disabled.unwrap_or(now), traced_since, has_stopped });
+        let is_unaudited = self.is_only_retaining();
         for cpu in &mut self.cpus {
             if std::mem::take(&mut cpu.was_full) && is_unaudited {
                 batch.push(Record::Gap(Gap::buffer_full().on(Some(cpu.id)).during(Some(now), None)));
             }
         }
         if is_unaudited {
-            // It could not see the bytes that it asks for.
+            // The audit could not see the bytes that it asks for.
             self.coverage.drop_audit();
         }
 
@@ -419,7 +421,7 @@ impl<E: Ioctls> Drain<E> {
 
     /// The trace that is left in the rings at the end, where the target still runs and its event is still on.
     fn unpublished_tails(&self, now: Nanos) -> impl Iterator<Item = Gap> {
-        self.cpus.iter().filter(|_| !self.setup.is_snapshot).filter_map(move |cpu| {
+        self.cpus.iter().filter(|_| self.setup.mode != TraceMode::Snapshots).filter_map(move |cpu| {
             let errno = cpu.events.stuck_on()?;
             let since = self.coverage.unpublished_since(cpu.ring())?;
             Some(Gap::tail_not_published(errno).on(Some(cpu.id)).during(Some(since), Some(now)))
@@ -441,5 +443,13 @@ impl<E: Ioctls> Drain<E> {
                 }));
             }
         }
+    }
+}
+
+impl Drain<PerfEvent> {
+    /// `None` unless trace is retained, and there has been a pass since the last call.
+    pub fn retained(&mut self) -> Option<Retained<'_>> {
+        let Drain { cpus, retention, setup, pass_time, .. } = self;
+        Some(Retained { time: pass_time.take()?, cpus, retention: retention.as_mut()?, setup })
     }
 }

@@ -11,6 +11,7 @@ use crate::capture::ring::Rings;
 use crate::capture::sys::read_tsc;
 use crate::pt::clock::Conversion;
 use crate::pt::config::Config;
+use crate::stream::TraceMode;
 use crate::stream::{Aux, Cause, Gap, Record, Setup, Sideband, SidebandKind, Switches, wire};
 use crate::units::{Cpu, Nanos, Pid, Thread, Tid};
 
@@ -44,8 +45,12 @@ fn drain(event: &FakeEvent, is_snapshot: bool, trace_size: usize) -> Drain<&Fake
     let mut records = Vec::new();
     wire::encode(&Sideband { time, cpu: Some(CPU), thread, kind: SidebandKind::TraceStart(thread) }, 0, &mut records);
     let rings = Rings::holding(&records, &vec![1; trace_size], AUX_SIZE);
-    let setup =
-        Setup { conversion, is_snapshot, switches: Switches::PerTask, ..Setup::new(Config::minimal(), String::new()) };
+    let setup = Setup {
+        conversion,
+        mode: if is_snapshot { TraceMode::Snapshots } else { TraceMode::Unaudited },
+        switches: Switches::PerTask,
+        ..Setup::new(Config::minimal(), String::new())
+    };
     Drain::new(setup, vec![CpuDrain::new(CPU, rings, vec![(Some(Tid(77)), event)])], None)
 }
 

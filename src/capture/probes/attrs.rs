@@ -8,6 +8,9 @@ use crate::stream::ProbeSample;
 use crate::stream::wire::Layout;
 use crate::units::{Address, Cpu, Tid};
 
+/// A thread has so many execution breakpoints.
+pub const BREAKPOINTS: usize = 4;
+
 /// It samples the registers, and in user code the top of the stack.
 fn sampling(type_: u32, in_kernel: bool) -> perf_event_attr {
     let mut attr = perf_event_attr { type_, sample_type: Layout::OURS.0, ..Default::default() };

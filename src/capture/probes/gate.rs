@@ -15,11 +15,10 @@ use crossbeam::channel::{Receiver, bounded};
 use nix::errno::Errno;
 use perf_event_open_sys::bindings::{self as abi, perf_event_attr};
 
-use super::attrs;
+use super::attrs::{self, BREAKPOINTS};
 use super::hold::{Held, Launched};
-use super::plan::BREAKPOINTS;
 use crate::capture::control::Control;
-use crate::capture::request::Request;
+use crate::capture::request::{Keep, Request};
 use crate::capture::scope::Scope;
 use crate::capture::sys::PerfEvent;
 use crate::capture::{synthesize, target_files};
@@ -95,7 +94,7 @@ impl Gate {
         if request.kernel || matches!(request.scope, Scope::Cpus(_)) {
             return Err("a gate follows only the user code of threads");
         }
-        if request.is_paused || request.has_remote || request.snapshot || request.trigger.is_some() {
+        if request.is_paused || request.has_remote || request.keep != Keep::Everything {
             return Err("tracing has to go on and off for other reasons too");
         }
         let objects = target_files::objects(request);

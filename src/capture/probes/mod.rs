@@ -1,85 +1,12 @@
-//! Times a function's calls without decoding, by probes at its entry and exits. `arming` sets them, on the thread
-//! `pt-probe`. Their samples come through the side-band rings, and `calls` pairs them.
+//! Breakpoints, uprobes and kprobes as perf events, and the gate of `record --under` that is made of them.
 
-mod arming;
-mod attrs;
-mod calls;
-mod cost;
+pub mod attrs;
 mod gate;
-mod helper;
+mod gate_thread;
 mod hold;
-mod plan;
 mod tracefs;
 
-use std::sync::Arc;
-
-use crossbeam::channel::Sender;
-
-pub(super) use arming::Update;
-pub use calls::End;
-pub(super) use calls::{OpenCall, OpenCalls};
 pub(super) use gate::{Gate, GateEvents};
-pub(super) use helper::Helper;
-pub(super) use plan::Site;
-
-use crate::code::{Function, Object, Pattern};
-use crate::units::Nanos;
-
-/// The calls to catch.
-#[derive(Clone, Debug)]
-pub struct Condition {
-    pub function: Pattern,
-    pub longer_than: Option<Nanos>,
-}
-
-#[derive(Debug)]
-pub struct Trigger {
-    pub condition: Condition,
-    pub news: Sender<News>,
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Method {
-    Breakpoints,
-    Uprobes,
-    Kprobes,
-}
-
-impl Method {
-    pub fn noun(self) -> &'static str {
-        match self {
-            Method::Breakpoints => "breakpoint",
-            Method::Uprobes => "uprobe",
-            Method::Kprobes => "kprobe",
-        }
-    }
-}
-
-/// Why some calls may have been seen neither by probes nor by the decoders.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
-pub enum Unwatched {
-    /// Code that came later could have no probes.
-    Refused,
-    /// Code that came later ran for a moment before it had its probes.
-    BeforeProbes,
-    /// The launched command has ended, and has left processes behind.
-    Descendants,
-}
-
-/// What the user should hear at once.
-#[derive(Debug)]
-pub enum News {
-    Armed {
-        functions: Vec<Arc<Function>>,
-        method: Method,
-        sites: usize,
-        /// What one probe adds to a call.
-        cost: Option<Nanos>,
-    },
-    /// Probes cannot serve. If none have been set, the trace `is_decoded` instead.
-    Refused { reason: String, is_decoded: bool },
-    /// The name finds nothing in these, the code that is there at the start.
-    NoMatch(Vec<Arc<Object>>),
-    /// Probes fire so often that they take this share of one CPU.
-    TooHot { per_second: u64, share: f64 },
-}
+pub(super) use gate_thread::GateThread;
+pub use hold::{Held, Launched};
+pub use tracefs::Tracefs;

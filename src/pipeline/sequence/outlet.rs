@@ -12,6 +12,7 @@ use crate::pt::config::Term;
 use crate::pt::errata::Errata;
 use crate::pt::scan::Dialect;
 use crate::stacks::Notice;
+use crate::stream::TraceMode;
 use crate::stream::{Cause, Gap, Ring, Setup, Switches};
 use crate::units::{Nanos, Pid, Thread, Tsc};
 
@@ -72,7 +73,7 @@ impl<'a> Outlet<'a> {
             coarse_time: !setup.config.has(Term::MTC) || setup.sideband_clock().is_none(),
             lag: setup.mtc_period().unwrap_or_default(),
             traces_kernel: setup.traces_kernel,
-            is_gated: setup.is_gated,
+            is_gated: setup.mode == TraceMode::Gated,
             guest_code: setup.guest_code,
             ..Rules::default()
         };

@@ -8,6 +8,7 @@ use super::schedule::Schedule;
 use crate::flow::Loss;
 use crate::pt::clock::whole_tsc;
 use crate::pt::sync::PsbPlus;
+use crate::stream::TraceMode;
 use crate::stream::{Aux, Chunk, Gap, Joint, Ring, Switches};
 use crate::units::{Nanos, TraceOffset, Tsc};
 
@@ -73,7 +74,7 @@ impl RingSequencer {
             self.pass_missing_bytes(chunk, outlet);
         }
         // Snapshots come without AUX records.
-        if let Some(clock) = clock.filter(|_| outlet.setup.is_snapshot) {
+        if let Some(clock) = clock.filter(|_| outlet.setup.mode == TraceMode::Snapshots) {
             self.published = self.published.max(clock.nanos(chunk.reference));
         }
         self.published.get_or_insert_default();
@@ -157,7 +158,8 @@ impl RingSequencer {
             let since = self.published.filter(|&published| published <= time).or(earlier).unwrap_or(time).min(time);
             self.published = self.published.max(Some(time));
             if aux.has(Aux::TRUNCATED) {
-                let loss = if outlet.setup.is_audited { Loss::AuditedBufferFull } else { Loss::BufferFull };
+                let loss =
+                    if outlet.setup.mode == TraceMode::Audited { Loss::AuditedBufferFull } else { Loss::BufferFull };
                 self.break_off(loss, time, outlet);
                 self.doubtful_until = (outlet.setup.switches == Switches::PerTask).then_some(Nanos::NEVER);
             } else if is_doubtful {
@@ -197,7 +199,7 @@ impl RingSequencer {
         self.hand_out_all(outlet);
         // The kernel publishes a task's event whenever the task stops running.
         let is_idle = outlet.setup.switches == Switches::PerTask
-            && !outlet.setup.is_snapshot
+            && outlet.setup.mode != TraceMode::Snapshots
             && self.schedule.running().is_none()
             && self.announced.is_empty();
         let published = self.published.filter(|_| !is_idle);
@@ -208,7 +210,7 @@ impl RingSequencer {
     pub fn finish(&mut self, end: Nanos, outlet: &mut Outlet<'_>) {
         self.settle(outlet);
         // A trigger saves only what has been published, while the threads run on.
-        if outlet.watched_until.is_some() && outlet.setup.is_snapshot {
+        if outlet.watched_until.is_some() && outlet.setup.mode == TraceMode::Snapshots {
             let since = self.published.unwrap_or_default();
             let affected = self.schedule.between(since, end, outlet);
             outlet.lost(self.ring, outlet.setup.tsc(since), affected);

@@ -13,6 +13,7 @@ use crate::pipeline::Records;
 use crate::privilege;
 use crate::pt::config::Term;
 use crate::recording::{DATA_FILE, Destination, GUEST_SIDEBAND_DIR, Places, Reader, Writer};
+use crate::stream::TraceMode;
 use crate::stream::{Record, Setup, Vm, Warning};
 use crate::units::{Nanos, Pid};
 use interleave::{GuestStream, Interleaved};
@@ -31,7 +32,10 @@ fn open_guest(path: &Path, host_places: &Places) -> Result<Reader> {
     );
     let places = Places { is_of_guest: true, symfs: None, ..host_places.clone() };
     let reader = Reader::open(path, places).map_err(|error| anyhow!("{error:#}; {REMEDY}"))?;
-    ensure!(reader.setup.is_of_guest, "{name} is a recording of a trace, not a guest's side-band; {REMEDY}");
+    ensure!(
+        reader.setup.mode == TraceMode::GuestSideband,
+        "{name} is a recording of a trace, not a guest's side-band; {REMEDY}"
+    );
     Ok(reader)
 }
 
@@ -50,9 +54,9 @@ fn survey_host(path: &Path) -> Result<HostSurvey> {
         "--guest reads the recording twice, so it cannot be a pipe; save it first"
     );
     let reader = Reader::open(path, Places::default())?;
-    let Setup { traces_kernel, config, is_of_guest, .. } = reader.setup;
+    let Setup { traces_kernel, config, mode, .. } = reader.setup;
     ensure!(
-        !is_of_guest,
+        mode != TraceMode::GuestSideband,
         "{} is a guest's side-band, and holds no trace; name the host's recording with -i",
         path.display()
     );

@@ -8,6 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::pipeline::SidebandOrder;
 use crate::pt::clock::Conversion;
 use crate::recording::Reader;
+use crate::stream::TraceMode;
 use crate::stream::{Cause, Cpus, Fact, Record, Sideband, SidebandKind, Vcpu};
 use crate::units::{Cpu, Nanos, Pid, Tid};
 
@@ -37,7 +38,7 @@ pub struct HostSurvey {
 
 impl HostSurvey {
     pub fn take(reader: Reader) -> HostSurvey {
-        let has_all_switches = !reader.setup.is_snapshot && reader.setup.cpus == Cpus::All;
+        let has_all_switches = reader.setup.mode != TraceMode::Snapshots && reader.setup.cpus == Cpus::All;
         let clock = reader.setup.conversion;
         let (mut first, mut last, mut lead) = (Nanos::NEVER, Nanos(0), None);
         let mut machines = BTreeMap::<Pid, Vec<Vec<Vcpu>>>::new();

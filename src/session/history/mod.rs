@@ -16,7 +16,7 @@ use crossbeam::channel::{Receiver, Sender, bounded, unbounded};
 use super::recorder::write_failure;
 use crate::recording::{Destination, Writer, Written};
 use crate::stage;
-use crate::stream::{Chunk, Record, Setup, Sideband, SidebandKind};
+use crate::stream::{Chunk, Record, Setup, Sideband, SidebandKind, TraceMode};
 use crate::units::Nanos;
 use window::Window;
 
@@ -90,7 +90,7 @@ impl History {
     pub fn with_trace(&self, chunks: Vec<(Nanos, Chunk)>, until: Nanos) -> HistoryCut {
         let (reply, records) = bounded(1);
         self.request(Request::CutFor { chunks, until, reply });
-        HistoryCut { setup: Setup { is_snapshot: true, is_audited: false, ..self.setup.clone() }, records }
+        HistoryCut { setup: Setup { mode: TraceMode::Snapshots, ..self.setup.clone() }, records }
     }
 
     /// The trace of `span`, and about `run_up` bytes of each ring before it.

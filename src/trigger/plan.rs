@@ -3,12 +3,11 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
+use crate::capture::probes::attrs::BREAKPOINTS;
 use crate::code::{Function, Object, Pattern, Space};
 use crate::stream::Map;
 use crate::units::FileOffset;
 
-/// A thread has so many execution breakpoints.
-pub const BREAKPOINTS: usize = 4;
 /// Each takes a descriptor for each thread on each CPU.
 const MAX_SITES: usize = 64;
 

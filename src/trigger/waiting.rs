@@ -1,25 +1,23 @@
-//! Waits for a slow call by probes, with the trace left in the rings.
+//! Keeps track of the calls that probes have seen: which are slow, and whose trace must be retained.
 
 use std::collections::VecDeque;
-use std::sync::Arc;
+use std::sync::{Arc, OnceLock};
 
 use crossbeam::channel::{Receiver, Sender};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::cpu::CpuDrain;
-use super::events::Ioctls;
-use super::reserve::Slice;
-use super::run_out::RunOut;
-use super::slow::{Progress, Slow, Span};
-use crate::capture::batches::{Batch, Candidate};
-use crate::capture::probes::{End, News, OpenCall, OpenCalls, Site, Update};
-use crate::code::Function;
-use crate::stream::{Setup, Sideband, SidebandKind};
+use super::arming::Update;
+use super::calls::{End, OpenCall, OpenCalls};
+use super::hits::Candidate;
+use super::news::News;
+use super::plan::Site;
+use super::tail::Tail;
+use super::watched::Watched;
+use crate::capture::{PassTime, Retained, Stage, Wanted};
+use crate::stream::{Chunk, Record, Sideband, SidebandKind};
 use crate::units::{Nanos, Pid, Thread, Tid};
 
 const SECOND: Nanos = Nanos(1_000_000_000);
-/// How much trace is kept for open calls once the rings have no room for it.
-const MAX_SAVED: u64 = 128 << 20;
 /// So many ordinary calls are kept to compare a slow one with. One is replaced after each period.
 const ORDINARY_CALLS: usize = 3;
 const ORDINARY_PERIOD: Nanos = Nanos(5 * SECOND.0);
@@ -30,56 +28,89 @@ const MAX_SLOW: usize = 64;
 /// Probes that take more than this share of one CPU get a warning.
 const HOT_SHARE: f64 = 0.05;
 
+/// A call that has passed the limit, until its trace is published.
+struct Slow {
+    open: OpenCall,
+    end: End,
+    /// While its last instructions may be yet to run.
+    tail: Option<Tail>,
+    /// Where its trace ends, once there is no tail.
+    until: Nanos,
+    stage: Stage,
+}
+
+impl Slow {
+    fn new(open: OpenCall, end: End, tail: Option<Tail>) -> Slow {
+        Slow {
+            until: if tail.is_some() { Nanos::NEVER } else { open.call.end_ns },
+            open,
+            end,
+            tail,
+            stage: Stage::default(),
+        }
+    }
+
+    /// Whether the end of its trace is known by `now`. A thread that stays preempted is waited for a second.
+    fn has_run_out(&mut self, now: Nanos) -> bool {
+        let overdue = (now > self.open.call.end_ns + SECOND).then_some(now);
+        if let Some(until) = self.tail.and_then(|tail| tail.end(now).or(overdue)) {
+            (self.tail, self.until) = (None, until);
+        }
+        self.tail.is_none()
+    }
+}
+
+/// The trace of `open` up to `until`.
+fn trace_of(open: &OpenCall, until: Nanos) -> Wanted {
+    let thread = Thread { pid: open.call.pid, tid: open.call.tid };
+    Wanted { thread, is_whole_process: open.can_move, time: open.call.start_ns..until }
+}
+
 pub struct Waiting {
     limit: Nanos,
     news: Sender<News>,
     updates: Receiver<Update>,
     sites: FxHashMap<u64, Arc<Site>>,
-    /// Calls that began earlier have no trace.
-    pub traced_since: Nanos,
     calls: OpenCalls,
-    /// Those that another ring's may still come before.
+    /// Records that another ring's may still come before.
     unordered: Vec<Sideband>,
     ordinary: VecDeque<OpenCall>,
     slow: Vec<Slow>,
-    /// Whether the decoders get the trace too.
-    pub is_decoded: bool,
-    /// When that is to end. `None` until probes are set.
+    /// Until when the decoders need the trace. `None` until probes are set.
     decodes_until: Option<Nanos>,
     /// Calls that began earlier are the decoders'.
-    armed_since: Nanos,
+    armed_since: Arc<OnceLock<Nanos>>,
     next_review: Nanos,
+    /// What one probe adds to a call.
     cost: Nanos,
     /// How often probes have fired, and since when. `None` after the warning.
     heat: Option<(u64, Nanos)>,
-    /// How much more trace may be saved.
-    room: u64,
-    /// The calls that have ended since the last review, and are no hits.
-    others: Vec<(Arc<Function>, End, Nanos)>,
-    findings: Vec<Batch>,
+    /// The calls that are no candidates.
+    pub watched: Watched,
 }
 
 impl Waiting {
-    pub fn new(limit: Option<Nanos>, news: Sender<News>, updates: Receiver<Update>, now: Nanos) -> Waiting {
+    pub fn new(
+        limit: Nanos,
+        news: Sender<News>,
+        updates: Receiver<Update>,
+        armed_since: Arc<OnceLock<Nanos>>,
+    ) -> Waiting {
         Waiting {
-            limit: limit.unwrap_or_default(),
+            limit,
             news,
             updates,
             sites: FxHashMap::default(),
-            traced_since: Nanos(0),
-            is_decoded: true,
             calls: OpenCalls::default(),
             unordered: Vec::new(),
             ordinary: VecDeque::new(),
             slow: Vec::new(),
             decodes_until: None,
-            armed_since: Nanos::NEVER,
-            next_review: now,
+            armed_since,
+            next_review: Nanos(0),
             cost: Nanos(0),
-            heat: Some((0, now)),
-            room: MAX_SAVED,
-            others: Vec::new(),
-            findings: Vec::new(),
+            heat: Some((0, Nanos(0))),
+            watched: Watched::default(),
         }
     }
 
@@ -92,47 +123,41 @@ impl Waiting {
         match update {
             Update::Sites(sites) => self.sites.extend(sites),
             Update::Closed(ids) => ids.iter().for_each(|id| drop(self.sites.remove(id))),
-            Update::Armed { since, is_late } if self.decodes_until.is_none() => {
+            Update::Armed { since, is_late } if self.armed_since.set(since).is_ok() => {
                 // The decoders see through the calls that began before there were probes.
                 self.decodes_until = Some(if is_late { since + self.longest() } else { since });
-                self.armed_since = since;
-                self.findings.push(Batch::Armed(since));
             }
             Update::Armed { .. } => {}
-            Update::Unwatched(why) => self.findings.push(Batch::Unwatched(why)),
+            Update::Unwatched(why) => drop(self.watched.unwatched.insert(why)),
             Update::Cost(cost) => self.cost = self.cost.max(cost),
         }
     }
 
-    pub fn take_findings(&mut self) -> Vec<Batch> {
-        std::mem::take(&mut self.findings)
-    }
-
-    /// Takes the samples out of `sidebands`. All rings have been read since `now`.
-    pub fn observe(&mut self, sidebands: &mut Vec<Sideband>, now: Nanos) {
+    /// Takes the samples out of `round`.
+    pub fn observe(&mut self, round: &mut Vec<Record>, PassTime { now, traced_since, .. }: PassTime) {
         use SidebandKind::{Comm, Exit, Lost, Map, Probe, Switch};
         while let Ok(update) = self.updates.try_recv() {
             self.update(update);
         }
-        self.unordered.extend(sidebands.extract_if(.., |sideband| matches!(sideband.kind, Probe(_))));
-        let running_out = self.slow.iter_mut().filter_map(|slow| Some(slow.run_out()?.tid));
-        let probed: FxHashSet<Tid> = running_out.chain(self.unordered.iter().map(|each| each.thread.tid)).collect();
+        let is_sample = |record: &mut Record| matches!(record, Record::Sideband(Sideband { kind: Probe(_), .. }));
+        self.unordered.extend(round.extract_if(.., is_sample).filter_map(|record| record.sideband().cloned()));
+        let in_tails = self.slow.iter().filter_map(|slow| Some(slow.tail?.tid));
+        let probed: FxHashSet<Tid> = in_tails.chain(self.unordered.iter().map(|each| each.thread.tid)).collect();
         let matters = |sideband: &&Sideband| match sideband.kind {
             Exit(_) | Comm { exec: true, .. } | Map(_) | Lost { .. } => true,
             Switch { .. } => probed.contains(&sideband.thread.tid),
             _ => false,
         };
-        self.unordered.extend(sidebands.iter().filter(matters).cloned());
+        self.unordered.extend(round.iter().filter_map(Record::sideband).filter(matters).cloned());
         self.unordered.sort_by_key(|sideband| sideband.time);
         let due = self.unordered.partition_point(|sideband| sideband.time <= now);
         let later = self.unordered.split_off(due);
+        let watched_since = traced_since.max(self.armed_since.get().copied().unwrap_or(Nanos::NEVER));
         for sideband in std::mem::replace(&mut self.unordered, later) {
-            self.slow.iter_mut().filter_map(Slow::run_out).for_each(|run_out| run_out.observe(&sideband));
+            self.slow.iter_mut().flat_map(|slow| &mut slow.tail).for_each(|tail| tail.observe(&sideband));
             let Sideband { time, cpu, thread, kind } = sideband;
             match kind {
-                Probe(sample)
-                    if thread.pid != Pid(std::process::id()) && time >= self.traced_since.max(self.armed_since) =>
-                {
+                Probe(sample) if thread.pid != Pid(std::process::id()) && time >= watched_since => {
                     self.heat.iter_mut().for_each(|(samples, _)| *samples += 1);
                     if let Some(site) = self.sites.get(&sample.event) {
                         self.calls.sample(site, &sample, thread, cpu, time);
@@ -154,33 +179,34 @@ impl Waiting {
         }
     }
 
-    /// Hands on the slow calls whose trace is there, and makes room in the rings.
-    /// If this `is_last`, tracing has been off since `now`.
-    pub fn advance<E: Ioctls>(&mut self, cpus: &mut [CpuDrain<E>], setup: &Setup, now: Nanos, is_last: bool) {
-        if is_last {
+    /// Returns the slow calls whose trace is there, and retains the trace of the others.
+    pub fn advance(&mut self, rings: &mut Retained<'_>) -> Vec<(Candidate, Vec<(Nanos, Chunk)>)> {
+        let PassTime { now, has_stopped, .. } = rings.time;
+        if has_stopped {
             self.calls.end_all(|_| true, End::Open, now);
             self.sort_ended(None, now);
-            self.traced_since = Nanos::NEVER;
         }
-        if now >= self.next_review || is_last {
+        if now >= self.next_review {
             self.next_review = now + REVIEW_PERIOD;
-            self.review(cpus, now);
+            self.report_overdue(now);
+            self.check_heat(now);
         }
-        for mut slow in std::mem::take(&mut self.slow) {
-            if is_last || slow.pursue(cpus, now) { self.hand_on(slow, cpus, setup) } else { self.slow.push(slow) }
+        let mut cuts = Vec::new();
+        self.slow.retain_mut(|slow| {
+            let cut = (slow.has_run_out(now) || has_stopped).then(|| cut(slow, &self.ordinary, rings)).flatten();
+            cut.map(|cut| cuts.push(cut)).is_none()
+        });
+        if self.decodes_until.is_some_and(|until| now >= until) {
+            rings.stop_streaming();
         }
-        if self.is_decoded && self.decodes_until.is_some_and(|until| now >= until) {
-            self.is_decoded = false;
-            self.findings.push(Batch::Undecoded);
-        }
-        let mut room = self.room;
-        for (reserve, rings) in cpus.iter_mut().filter_map(CpuDrain::reserve) {
-            reserve.make_room(rings, rings.aux_size() / 8, |slice| self.needs(slice), &mut room);
-        }
-        self.room = room;
+        let ordinary = self.ordinary.iter().map(|open| trace_of(open, open.call.end_ns));
+        let slow = self.slow.iter().map(|slow| trace_of(&slow.open, slow.until));
+        let open = self.calls.iter().filter(|open| !open.is_reported).map(|open| trace_of(open, Nanos::NEVER));
+        rings.retain(ordinary.chain(slow).chain(open));
+        cuts
     }
 
-    pub fn is_busy(&self) -> bool {
+    pub fn has_slow_calls(&self) -> bool {
         !self.slow.is_empty()
     }
 
@@ -191,16 +217,13 @@ impl Waiting {
             // A call that was left unseen is seldom slow, and must not take the place of one that is known to be.
             let has_room = self.slow.len() < if end == End::Unseen { MAX_SLOW / 2 } else { MAX_SLOW };
             if duration > self.limit && end != End::Lost && !open.is_reported && has_room {
-                let progress = match by.filter(|_| end == End::Returned) {
-                    Some(tid) => Progress::RunningOut(RunOut::after_probe(tid, open.call.end_ns)),
-                    None => Progress::Ended(open.call.end_ns),
-                };
-                self.slow.push(Slow { open, end, progress });
+                let tail = by.filter(|_| end == End::Returned).map(|tid| Tail::after_probe(tid, open.call.end_ns));
+                self.slow.push(Slow::new(open, end, tail));
                 continue;
             }
             if !open.is_reported || end == End::Returned {
                 let end = if open.is_reported { End::ReturnedLate } else { end };
-                self.others.push((Arc::clone(open.function()), end, duration));
+                self.watched.count_unsaved(open.function(), end, duration, self.limit);
             }
             let is_due =
                 |last: &OpenCall| self.ordinary.len() < ORDINARY_CALLS || last.call.end_ns + ORDINARY_PERIOD < now;
@@ -211,23 +234,18 @@ impl Waiting {
         }
     }
 
-    fn review<E: Ioctls>(&mut self, cpus: &mut [CpuDrain<E>], now: Nanos) {
-        if !self.others.is_empty() {
-            self.findings.push(Batch::Calls(std::mem::take(&mut self.others)));
-        }
+    /// Takes the calls that have been open for long enough for slow ones.
+    fn report_overdue(&mut self, now: Nanos) {
         let longest = self.longest();
         let overdue = self.calls.iter_mut().filter(|open| !open.is_reported && open.call.start_ns + longest <= now);
         for open in overdue.take(MAX_SLOW.saturating_sub(self.slow.len())) {
             open.call.end_ns = now;
-            self.slow.push(Slow { open: open.clone(), end: End::Open, progress: Progress::Ended(now) });
+            self.slow.push(Slow::new(open.clone(), End::Open, None));
             open.is_reported = true;
         }
-        let mut saved = 0;
-        for (reserve, _) in cpus.iter_mut().filter_map(CpuDrain::reserve) {
-            reserve.drop_unwanted(|slice| self.needs(slice));
-            saved += reserve.saved_bytes();
-        }
-        self.room = MAX_SAVED.saturating_sub(saved);
+    }
+
+    fn check_heat(&mut self, now: Nanos) {
         if let Some((samples, since)) = self.heat.filter(|&(_, since)| now >= since + SECOND) {
             let per_second = (samples as f64 * SECOND.0 as f64 / (now - since).0 as f64) as u64;
             let share = per_second as f64 * self.cost.0 as f64 / SECOND.0 as f64;
@@ -237,25 +255,17 @@ impl Waiting {
             }
         }
     }
+}
 
-    fn needs(&self, slice: &Slice) -> bool {
-        self.ordinary.iter().any(|open| Span::of(open, open.call.end_ns).needs(slice))
-            || self.slow.iter().any(|slow| slow.span().needs(slice))
-            || self.calls.iter().any(|open| !open.is_reported && Span::of(open, Nanos::NEVER).needs(slice))
-    }
-
-    fn hand_on<E: Ioctls>(&mut self, slow: Slow, cpus: &mut [CpuDrain<E>], setup: &Setup) {
-        let own_span = slow.span();
-        let Slow { open, end, .. } = slow;
-        let ordinary: Vec<&OpenCall> =
-            self.ordinary.iter().filter(|other| other.function() == open.function()).collect();
-        let spans: Vec<Span> = ordinary.iter().map(|each| Span::of(each, each.call.end_ns)).chain([own_span]).collect();
-        let since = spans.iter().map(|span| span.time.start).min().unwrap_or_default();
-        let is_wanted = |slice: &Slice| spans.iter().any(|span| span.needs(slice));
-        let reserves = cpus.iter_mut().filter_map(CpuDrain::reserve);
-        let chunks = reserves.flat_map(|(reserve, rings)| reserve.cut(rings, is_wanted, since, setup)).collect();
-        let ordinary = ordinary.iter().map(|other| other.call.clone()).collect();
-        let function = Arc::clone(open.function());
-        self.findings.push(Batch::Candidate(Box::new(Candidate { function, call: open.call, end, ordinary, chunks })));
-    }
+/// `slow` with the ordinary calls of its function, and the trace of all these. `None` until that is published.
+fn cut(
+    slow: &mut Slow,
+    ordinary: &VecDeque<OpenCall>,
+    rings: &mut Retained<'_>,
+) -> Option<(Candidate, Vec<(Nanos, Chunk)>)> {
+    let ordinary = || ordinary.iter().filter(|other| other.function() == slow.open.function());
+    let earlier: Vec<Wanted> = ordinary().map(|other| trace_of(other, other.call.end_ns)).collect();
+    let chunks = rings.cut(&trace_of(&slow.open, slow.until), &earlier, &mut slow.stage)?;
+    let (function, ordinary) = (Arc::clone(slow.open.function()), ordinary().map(|other| other.call.clone()).collect());
+    Some((Candidate { function, call: slow.open.call.clone(), end: slow.end, ordinary }, chunks))
 }

@@ -7,10 +7,9 @@ use std::time::Instant;
 
 use perf_event_open_sys::bindings::perf_event_attr;
 
-use super::tracefs::Tracefs;
-use super::{Method, attrs};
-use crate::capture::synthesize;
-use crate::capture::sys::{PerfEvent, this_thread};
+use super::news::Method;
+use crate::capture::probes::{Tracefs, attrs};
+use crate::capture::{PerfEvent, synthesize, this_thread};
 use crate::privilege::Probe;
 use crate::units::{Address, FileOffset, Nanos, Pid, Thread};
 

@@ -1,4 +1,4 @@
-//! Says how far the trace of a call goes on after the probe at its exit.
+//! The post-trigger tail: how far the trace of a call goes on after the probe at its exit.
 //!
 //! A probe fires before its instruction runs. The thread may be preempted in between, and return only at its next turn.
 
@@ -6,19 +6,19 @@ use crate::stream::{Sideband, SidebandKind};
 use crate::units::{Nanos, Tid};
 
 /// A thread that has had a CPU for this long after a probe has left the probe's handler.
-const RUN_OUT: Nanos = Nanos(10_000_000);
+const LENGTH: Nanos = Nanos(10_000_000);
 
 #[derive(Clone, Copy, Debug)]
-pub struct RunOut {
+pub struct Tail {
     pub tid: Tid,
     /// When it is over, unless the thread is preempted.
     until: Nanos,
     preempted_since: Option<Nanos>,
 }
 
-impl RunOut {
-    pub fn after_probe(tid: Tid, time: Nanos) -> RunOut {
-        RunOut { tid, until: time + RUN_OUT, preempted_since: None }
+impl Tail {
+    pub fn after_probe(tid: Tid, time: Nanos) -> Tail {
+        Tail { tid, until: time + LENGTH, preempted_since: None }
     }
 
     /// The records must come in order of time.
@@ -52,13 +52,13 @@ mod tests {
 
     /// For a probe in thread 1 at 100 ms. A switch has its thread, its time in ms, and what the thread does.
     fn end(switches: &[(u32, u64, &str)], now: u64) -> Option<u64> {
-        let mut run_out = RunOut::after_probe(Tid(1), Nanos(100 * MS));
+        let mut tail = Tail::after_probe(Tid(1), Nanos(100 * MS));
         for &(tid, time, what) in switches {
             let kind = SidebandKind::Switch { out: what != "in", other: None, is_preempted: what == "preempted" };
             let thread = Thread { pid: Pid(1), tid: Tid(tid) };
-            run_out.observe(&Sideband { time: Nanos(time * MS), cpu: None, thread, kind });
+            tail.observe(&Sideband { time: Nanos(time * MS), cpu: None, thread, kind });
         }
-        run_out.end(Nanos(now * MS)).map(|end| end.0 / MS)
+        tail.end(Nanos(now * MS)).map(|end| end.0 / MS)
     }
 
     #[test]

@@ -5,20 +5,17 @@ use std::io;
 use std::sync::Arc;
 use std::thread::JoinHandle;
 
-use crossbeam::channel::{Receiver, Sender, bounded, unbounded};
+use crossbeam::channel::{Receiver, Sender, bounded};
 use nix::errno::Errno;
 use perf_event_open_sys::bindings::perf_event_attr;
 use rustc_hash::FxHashMap;
 
-use super::hold::{Held, Launched};
-use super::plan::{BREAKPOINTS, Plan, Site};
-use super::tracefs::Tracefs;
-use super::{Method, News, Unwatched, attrs, cost};
-use crate::capture::control::{Command, Control};
-use crate::capture::files::MappedFiles;
-use crate::capture::scope::Scope;
-use crate::capture::synthesize;
-use crate::capture::sys::{PerfEvent, read_tsc};
+use super::cost;
+use super::news::{Method, News, Unwatched};
+use super::plan::{Plan, Site};
+use crate::capture::probes::attrs::{self, BREAKPOINTS};
+use crate::capture::probes::{Held, Launched, Tracefs};
+use crate::capture::{Command, Control, MappedFiles, PerfEvent, Scope, read_tsc, synthesize};
 use crate::code::{Library, Object, Pattern, Space, kernel};
 use crate::privilege::{self, Probe};
 use crate::stage;
@@ -28,7 +25,7 @@ use crate::units::{Cpu, FileOffset, Nanos, Pid, Thread, Tid};
 /// Each object that is kept to explain a name holds a descriptor or two.
 const MAX_OBJECTS: usize = 256;
 
-/// What the drain needs to know.
+/// What the thread that pairs the samples needs to know.
 #[derive(Debug)]
 pub enum Update {
     /// By the ids of their events. They come before those are enabled.
@@ -106,8 +103,7 @@ struct Armer {
 impl Arming {
     /// `first` are the records of what exists already. It returns once a launched command may be let go.
     /// The probes are removed when `input` ends.
-    pub fn start(self, first: Vec<Record>, input: Receiver<Sideband>) -> (JoinHandle<()>, Receiver<Update>) {
-        let (updates, output) = unbounded();
+    pub fn start(self, first: Vec<Record>, input: Receiver<Sideband>, updates: Sender<Update>) -> JoinHandle<()> {
         let (seized, is_seized) = bounded::<()>(0);
         let thread = stage::spawn("probe", move || {
             let held = self.child.and_then(|child| Held::seize(child.is_set_id));
@@ -116,7 +112,7 @@ impl Arming {
             Armer::new(self, updates).run(&first, held, &input);
         });
         let _ = is_seized.recv();
-        (thread, output)
+        thread
     }
 }
 

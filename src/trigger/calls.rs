@@ -67,7 +67,7 @@ pub struct OpenCalls {
 }
 
 impl OpenCalls {
-    pub fn iter(&self) -> impl Iterator<Item = &OpenCall> {
+    pub fn iter(&self) -> impl Iterator<Item = &OpenCall> + Clone {
         self.open.values().flatten()
     }
 

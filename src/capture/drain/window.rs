@@ -1,7 +1,7 @@
 //! The last stretch of one ring, which is left where it is until the ring needs the room.
 //!
 //! A ring in overwrite mode can be read only while tracing is off, and that would cut the very call that is wanted. So
-//! the ring is an ordinary one, whose tail is kept an eighth of the ring behind its head. Only what a call may need is
+//! the ring is an ordinary one, whose tail is kept an eighth of the ring behind its head. Only what is wanted is
 //! copied before the tail passes it.
 
 use std::collections::VecDeque;
@@ -41,7 +41,7 @@ impl Slice {
 }
 
 #[derive(Debug)]
-pub struct Reserve {
+pub struct RetainedWindow {
     ring: Ring,
     lead: u64,
     in_ring: VecDeque<Slice>,
@@ -51,13 +51,13 @@ pub struct Reserve {
     running: Option<Thread>,
 }
 
-impl Reserve {
-    pub fn new(ring: Ring, rings: &Rings, running: Option<Thread>, now: Nanos) -> Reserve {
+impl RetainedWindow {
+    pub fn new(ring: Ring, rings: &Rings, running: Option<Thread>, now: Nanos) -> RetainedWindow {
         let TraceOffset(start) = rings.trace_tail();
         let threads = Vec::from_iter(running);
         let unpublished = Slice { offsets: start..start, time: now..now, threads, shift: 0, bytes: None };
         let lead = (rings.aux_size() / 16).min(MAX_LEAD);
-        Reserve { ring, lead, in_ring: VecDeque::new(), saved: Vec::new(), unpublished, running }
+        RetainedWindow { ring, lead, in_ring: VecDeque::new(), saved: Vec::new(), unpublished, running }
     }
 
     /// The records of its CPU must come in order.

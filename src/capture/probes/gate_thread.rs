@@ -1,0 +1,56 @@
+//! Starts the thread `pt-probe` for a gate, and passes it the gate's samples.
+
+use std::thread::JoinHandle;
+
+use crossbeam::channel::{Sender, unbounded};
+
+use super::gate::{Gate, GateEvents};
+use super::hold::Launched;
+use crate::capture::control::Control;
+use crate::stage;
+use crate::stream::{Record, Sideband, SidebandKind, Warning};
+
+pub struct GateThread {
+    /// The thread removes its breakpoints once this is gone.
+    samples: Sender<Sideband>,
+    thread: JoinHandle<()>,
+    /// How many execs the gate is prepared for, until there has been one more.
+    execs_left: Option<u8>,
+}
+
+impl GateThread {
+    /// Returns once a launched command may be let go.
+    pub fn start(gate: Gate, events: Vec<GateEvents>, child: Option<Launched>, control: &Control) -> GateThread {
+        let (samples, input) = unbounded();
+        let execs_left = Some(child.is_some().into());
+        GateThread { samples, thread: gate.start(events, child, control.clone(), input), execs_left }
+    }
+
+    /// Takes the gate's samples out of `round`.
+    pub fn observe(&mut self, round: &mut Vec<Record>) {
+        let mut warning = None;
+        round.retain(|record| {
+            let Record::Sideband(sideband) = record else { return true };
+            if let SidebandKind::Comm { thread, ref name, exec: true } = sideband.kind
+                && let Some(left) = self.execs_left
+            {
+                self.execs_left = left.checked_sub(1);
+                warning = (left == 0).then(|| Warning::exec_behind_gate(thread.pid, name));
+            }
+            let is_sample = matches!(sideband.kind, SidebandKind::Probe(_));
+            if is_sample {
+                let _ = self.samples.send(sideband.clone());
+            }
+            !is_sample
+        });
+        round.splice(..0, warning.map(Record::Warning));
+    }
+
+    /// Waits until the breakpoints are removed, unless the thread still holds the command, which may never end.
+    pub fn finish(self, control: &Control) {
+        drop(self.samples);
+        if !control.is_held() {
+            stage::outcome(self.thread.join());
+        }
+    }
+}
