@@ -6,7 +6,7 @@ use std::os::fd::AsRawFd;
 use std::sync::Arc;
 
 use crate::code::{AddressSpace, Library, SpaceId};
-use crate::flow::{Blocks, Decoder, Piece, Rules, ThreadSpan, Walk};
+use crate::flow::{Blocks, Decoder, Piece, Rules, Timeslice, Walk};
 use crate::profile::{Builder, Hindsight};
 use crate::pt::clock::{Clock, Conversion, Rates};
 use crate::pt::config::Config;
@@ -83,17 +83,17 @@ fn space_with(code: &Code, library: &mut Library, start: Address, id: u32) -> Ar
 
 /// Three threads alternate. Two have the code at address zero, and the third one function higher.
 /// Each span ends 16 times later than the one before it, so that timestamps of any size fall in different ones.
-fn schedule(code: &Code, library: &mut Library) -> Arc<[ThreadSpan]> {
+fn schedule(code: &Code, library: &mut Library) -> Arc<[Timeslice]> {
     let spaces = [space_with(code, library, Address(0), 1), space_with(code, library, Address(16), 2)];
     let kernel = space_with(code, library, KERNEL, 3);
     let span = |index: u32| {
         let tid = index % 3;
         let pid = tid / 2;
-        ThreadSpan {
+        Timeslice {
             kernel: Arc::clone(&kernel),
             start: Tsc::order(Tsc::new(2 << (4 * index))),
             end: 16_u64.checked_pow(index + 1).and_then(Tsc::new).unwrap_or(Tsc::NEVER),
-            ..ThreadSpan::of(Thread { pid: Pid(pid), tid: Tid(tid) }, Arc::clone(&spaces[pid as usize]))
+            ..Timeslice::of(Thread { pid: Pid(pid), tid: Tid(tid) }, Arc::clone(&spaces[pid as usize]))
         }
     };
     (0..16).map(span).collect()

@@ -7,7 +7,7 @@ use std::cell::RefCell;
 
 use rustc_hash::FxHashMap;
 
-use crate::code::{Catalog, FunctionId, Place, Spot};
+use crate::code::{Catalog, CodeSite, FunctionId, Place};
 use crate::profile::{FunctionTotals, Inlining, MAX_HOSTS, Profile, Report};
 use crate::units::{Address, Nanos};
 use crate::x86;
@@ -16,14 +16,14 @@ use crate::x86;
 #[derive(Default)]
 struct Inlined {
     /// What has run of each real function, and how often.
-    spots: FxHashMap<FunctionId, Vec<(Spot, u64)>>,
+    sites: FxHashMap<FunctionId, Vec<(CodeSite, u64)>>,
     /// Each row with its instructions in each host.
     rows: FxHashMap<FunctionId, (FunctionTotals, Vec<(u64, String)>)>,
 }
 
 /// The instructions of an inlined function in one host.
 #[derive(Clone, Copy, Default)]
-struct Part {
+struct InHost {
     own: u64,
     with_inlined: u64,
 }
@@ -38,7 +38,7 @@ impl Inlined {
             return;
         }
         let whole = host.clone();
-        for (function, Part { own, with_inlined }) in parts {
+        for (function, InHost { own, with_inlined }) in parts {
             let share = |all: u64| (u128::from(all) * u128::from(own) / u128::from(whole.instructions)) as u64;
             let function_name = &catalog.function(function).name;
             let mut part = FunctionTotals {
@@ -67,10 +67,10 @@ impl Inlined {
         }
     }
 
-    fn parts_of(&mut self, host: FunctionId, catalog: &mut Catalog) -> FxHashMap<FunctionId, Part> {
-        let mut parts = FxHashMap::<FunctionId, Part>::default();
-        for (spot, times) in self.spots.remove(&host).filter(|_| catalog.has_lines(host)).unwrap_or_default() {
-            for (levels, instructions) in catalog.levels_in(host, spot).iter() {
+    fn parts_of(&mut self, host: FunctionId, catalog: &mut Catalog) -> FxHashMap<FunctionId, InHost> {
+        let mut parts = FxHashMap::<FunctionId, InHost>::default();
+        for (site, times) in self.sites.remove(&host).filter(|_| catalog.has_lines(host)).unwrap_or_default() {
+            for (levels, instructions) in catalog.levels_in(host, site).iter() {
                 let count = u64::from(*instructions) * times;
                 for (depth, level) in levels.iter().enumerate().skip(1) {
                     let part = parts.entry(level.function).or_default();
@@ -97,20 +97,24 @@ impl Inlined {
 pub fn inlined_report(profile: &mut Profile) -> Report {
     let tree = &profile.tree;
     let in_tree = tree.nodes().filter_map(|node| {
-        let spot = tree.edge(node).as_spot()?;
-        let times = tree.own(node).instructions.checked_div(spot.instructions.into())?;
-        Some((tree.function(tree.parent(node))?, spot, times))
+        let site = tree.edge(node).as_site()?;
+        let times = tree.own(node).instructions.checked_div(site.instructions.into())?;
+        Some((tree.function(tree.parent(node))?, site, times))
     });
     let counted = profile.executions.iter().filter(|_| !profile.has_lines).map(|(stretch, times)| {
-        (stretch.place.function, Spot { offset: stretch.place.offset, instructions: stretch.instructions }, times.ran)
+        (
+            stretch.place.function,
+            CodeSite { offset: stretch.place.offset, instructions: stretch.instructions },
+            times.ran,
+        )
     });
-    let mut spots = FxHashMap::<FunctionId, Vec<_>>::default();
-    for (function, spot, times) in
-        in_tree.chain(counted).filter(|&(_, spot, times)| times != 0 && spot.instructions != 0)
+    let mut sites = FxHashMap::<FunctionId, Vec<_>>::default();
+    for (function, site, times) in
+        in_tree.chain(counted).filter(|&(_, site, times)| times != 0 && site.instructions != 0)
     {
-        spots.entry(function).or_default().push((spot, times));
+        sites.entry(function).or_default().push((site, times));
     }
-    let inlined = RefCell::new(Inlined { spots, ..Inlined::default() });
+    let inlined = RefCell::new(Inlined { sites, ..Inlined::default() });
     let edit = |row: &mut _, id, catalog: &mut _| inlined.borrow_mut().take_from(row, id, catalog);
     profile.report_with(edit, || inlined.take().into_rows().collect())
 }

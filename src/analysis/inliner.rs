@@ -21,7 +21,7 @@ struct Open {
 #[derive(Default)]
 struct Slices {
     open: Vec<Open>,
-    /// Whether the latest spot was a call site. If not, the next function is jumped to, and is in no inlined one.
+    /// Whether the latest site was a call site. If not, the next function is jumped to, and is in no inlined one.
     is_calling: bool,
 }
 
@@ -42,7 +42,7 @@ impl Slices {
     }
 }
 
-/// It needs the detail of all lines. A spot's time is shared among its instructions.
+/// It needs the detail of all lines. A site's time is shared among its instructions.
 pub struct Inliner<'a> {
     inner: &'a mut dyn Observer,
     threads: FxHashMap<Thread, Slices>,
@@ -82,9 +82,9 @@ impl<'a> Inliner<'a> {
 }
 
 impl Observer for Inliner<'_> {
-    fn pass(&mut self, &Passage { function, spot, depth, mut start, ticks }: &Passage, info: &mut ThreadInfo<'_>) {
-        let (mut ticks_left, mut instructions_left) = (ticks.0, u64::from(spot.instructions));
-        for (levels, instructions) in info.catalog.levels_in(function, spot).iter() {
+    fn pass(&mut self, &Passage { function, site, depth, mut start, ticks }: &Passage, info: &mut ThreadInfo<'_>) {
+        let (mut ticks_left, mut instructions_left) = (ticks.0, u64::from(site.instructions));
+        for (levels, instructions) in info.catalog.levels_in(function, site).iter() {
             let instructions = u64::from(*instructions);
             let share = ticks_left.saturating_mul(instructions).checked_div(instructions_left).unwrap_or(ticks_left);
             self.move_to(&levels[1..], depth, start, info);
@@ -93,8 +93,8 @@ impl Observer for Inliner<'_> {
             ticks_left -= share;
             instructions_left -= instructions;
         }
-        // A spot without instructions is a call site.
-        self.threads.entry(info.thread).or_default().is_calling = spot.instructions == 0;
+        // A site without instructions is a call site.
+        self.threads.entry(info.thread).or_default().is_calling = site.instructions == 0;
     }
 
     fn enter(&mut self, slice: &Slice, info: &mut ThreadInfo<'_>) {

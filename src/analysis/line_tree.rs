@@ -100,7 +100,7 @@ impl LineTreeBuilder<'_> {
         }
     }
 
-    /// Adds a context that is no spot, and was called at the line `caller`. Returns where a callee without a call site
+    /// Adds a context that is no site, and was called at the line `caller`. Returns where a callee without a call site
     /// hangs.
     fn add_frame(&mut self, node: Node, caller: Option<u32>) -> Option<u32> {
         let (edge, mut counts) = (self.tree.edge(node).untailed(), self.tree.own(node));
@@ -122,18 +122,18 @@ impl LineTreeBuilder<'_> {
         let mut sites: Vec<Option<u32>> = vec![None];
         for node in tree.nodes() {
             let parent = tree.parent(node);
-            let (Label::Spot(spot), Some(function)) = (tree.label(node), tree.function(parent)) else {
+            let (Label::CodeSite(site), Some(function)) = (tree.label(node), tree.function(parent)) else {
                 sites.push(self.add_frame(node, sites[parent.index()]));
                 continue;
             };
-            let mut site = None;
-            let mut left = (tree.own(node), spot.instructions);
-            for (levels, instructions) in self.catalog.levels_in(function, spot).iter() {
-                site = self.descend(sites[tree.parent(parent).index()], levels);
-                self.add(site, left.0.take_share(*instructions, left.1));
+            let mut last = None;
+            let mut left = (tree.own(node), site.instructions);
+            for (levels, instructions) in self.catalog.levels_in(function, site).iter() {
+                last = self.descend(sites[tree.parent(parent).index()], levels);
+                self.add(last, left.0.take_share(*instructions, left.1));
                 left.1 -= instructions;
             }
-            sites.push(site);
+            sites.push(last);
         }
         self.built
     }

@@ -1,9 +1,10 @@
 //! What is worked out from a finished [`Profile`](crate::profile::Profile), or by observing the calls on the way to one.
 
 mod account;
-mod changes;
-mod comparison;
 mod coverage;
+mod diff;
+mod explain;
+mod explanation;
 mod inlined;
 mod inliner;
 mod instructions;
@@ -11,12 +12,12 @@ mod latency;
 mod line_tree;
 mod probed;
 mod stack_views;
-mod story;
 
 pub use account::Kind;
-pub use changes::{FunctionChange, Status, changes};
-pub use comparison::{Comparer, Comparison};
 pub use coverage::{FileCoverage, coverage};
+pub use diff::{FunctionChange, Status, changes};
+pub use explain::{Comparer, Comparison};
+pub use explanation::{CallCost, Cost, Meanwhile, OtherThread, WaitKind, Waiting};
 pub use inlined::{busy_object_without_lines, inlined_report, mostly_inlined};
 pub use inliner::Inliner;
 pub use instructions::{AnnotatedInstruction, Annotation, LineTotals, annotations, for_each_instruction, lines};
@@ -24,4 +25,3 @@ pub use latency::{Latencies, Latency, Percentiles, SingleCall, Spread, Untimed};
 pub use line_tree::{InlinedCode, LineTree, Position, inline_stacks, line_tree};
 pub use probed::ProbedCalls;
 pub use stack_views::{Relative, Relatives, StackFrame, for_each_stack, relatives};
-pub use story::{Counterpart, Effort, Meanwhile, Step, WaitKind, Waiting};

@@ -42,13 +42,13 @@ pub struct Relatives {
 }
 
 impl StackFrame {
-    /// `None` for a node that is not shown: a thunk, a spot, or the root of a guest's stack.
+    /// `None` for a node that is not shown: a thunk, a site, or the root of a guest's stack.
     pub fn of(edge: Edge, tree: &Tree, catalog: &mut Catalog) -> Option<StackFrame> {
         let other = |name: Arc<str>| Some(StackFrame { name, function: None });
         match tree.label_of(edge) {
             Label::Thread(name) => other(name),
             Label::Marker(marker) => other(marker.name().into()),
-            Label::Vm(_) | Label::Spot(_) => None,
+            Label::Vm(_) | Label::CodeSite(_) => None,
             Label::Function(id) => {
                 let function = Arc::clone(catalog.function(id));
                 let name = with_suffix(&function.name.text, &function);
@@ -125,7 +125,7 @@ pub fn for_each_stack<E>(
 /// instructions and time count once: for the caller of its outermost frame, and for the callee of its innermost.
 pub fn relatives(profile: &mut Profile, pattern: &Pattern) -> Relatives {
     /// A step of a depth-first walk.
-    enum Step {
+    enum Traversal {
         /// `caller` is the nearest frame that is shown, with its index among the named functions if it is one.
         Enter {
             node: Node,
@@ -153,15 +153,15 @@ pub fn relatives(profile: &mut Profile, pattern: &Pattern) -> Relatives {
     };
     let mut matcher = Matcher::new(pattern.clone());
     let mut sums = ByFunction::<Sums>::default();
-    let mut pending = vec![Step::Enter { node: Node::TOP, caller: "".into(), named: None }];
+    let mut pending = vec![Traversal::Enter { node: Node::TOP, caller: "".into(), named: None }];
     while let Some(step) = pending.pop() {
         let (node, mut caller, mut named) = match step {
-            Step::Enter { node, caller, named } => (node, caller, named),
-            Step::Leave(index) => {
+            Traversal::Enter { node, caller, named } => (node, caller, named),
+            Traversal::Leave(index) => {
                 sums.all[index].1.open -= 1;
                 continue;
             }
-            Step::LeaveCallee(index) => {
+            Traversal::LeaveCallee(index) => {
                 sums.all[index].1.calling.pop();
                 continue;
             }
@@ -178,7 +178,7 @@ pub fn relatives(profile: &mut Profile, pattern: &Pattern) -> Relatives {
                 let Sums { callees, calling, .. } = &mut sums.all[index].1;
                 callees.entry(Arc::clone(&frame.name)).or_default().add(counts(true));
                 calling.push(Arc::clone(&frame.name));
-                pending.push(Step::LeaveCallee(index));
+                pending.push(Traversal::LeaveCallee(index));
             }
             let function = profile.tree.function(node).filter(|&id| matcher.matches(id, &mut profile.catalog));
             named = function.map(|id| sums.index_of(id, &mut profile.catalog));
@@ -190,11 +190,15 @@ pub fn relatives(profile: &mut Profile, pattern: &Pattern) -> Relatives {
                 }
                 callers.entry(caller).or_default().add(counts(*open == 0));
                 *open += 1;
-                pending.push(Step::Leave(index));
+                pending.push(Traversal::Leave(index));
             }
             caller = frame.name;
         }
-        pending.extend(children.of(node).iter().map(|&node| Step::Enter { node, caller: Arc::clone(&caller), named }));
+        pending.extend(children.of(node).iter().map(|&node| Traversal::Enter {
+            node,
+            caller: Arc::clone(&caller),
+            named,
+        }));
     }
     let mut all = sums.all;
     // A cold part is entered by its own function alone, which lists it as a callee.

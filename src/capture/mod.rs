@@ -41,7 +41,7 @@ use nix::sys::resource::{Resource, getrlimit, setrlimit};
 
 pub use batches::Batch;
 pub use control::{Command, Control};
-pub use drain::{PassTime, Retained, Retainer, Stage, Target, Wanted};
+pub use drain::{CutStage, PassTime, Retained, Retainer, Target, Wanted};
 pub use events::PerfEvents;
 pub use files::MappedFiles;
 pub use filter::NoSuchFilter;

@@ -16,7 +16,7 @@ use crate::analysis::{FunctionChange, changes};
 use crate::profile::{Report, Totals};
 use crate::session::begin_reading;
 use crate::stacks::Detail;
-use crate::view::changes::{difference, growth, lines};
+use crate::view::diff::{difference, growth, lines};
 use crate::view::format::counted;
 use crate::view::{table, write_json};
 

@@ -16,7 +16,7 @@ use crate::code::Pattern;
 use crate::session::Recording;
 use crate::stacks::Detail;
 use crate::stream::{printable, printable_path};
-use crate::view::{latency, story, write_json};
+use crate::view::{explanation, latency, write_json};
 
 /// Set a function's slowest call beside a typical one, and say what makes up the difference
 #[derive(Debug, Args)]
@@ -42,7 +42,7 @@ pub struct Arguments {
 /// For so many waits, the other thread's flow is decoded again.
 const MAX_LOOKS: usize = 3;
 
-fn add_work_of_counterpart(waiting: &mut Waiting, recording: &Recording, jobs: NonZeroUsize, naming: Naming) {
+fn add_work_of_other_thread(waiting: &mut Waiting, recording: &Recording, jobs: NonZeroUsize, naming: Naming) {
     const MAX_FUNCTIONS: usize = 5;
     let Some(thread) = &mut waiting.thread else { return };
     let detail = if naming.inline { Detail::LINES } else { Detail::FUNCTIONS };
@@ -77,7 +77,7 @@ pub fn run(Arguments { function, json, naming, input }: &Arguments) -> Result<()
     })?;
     let has_guests = !profile.setup.vcpus.is_empty();
     for waiting in comparison.waits.iter_mut().take(MAX_LOOKS) {
-        add_work_of_counterpart(waiting, &recording, input.decoding.jobs(), *naming);
+        add_work_of_other_thread(waiting, &recording, input.decoding.jobs(), *naming);
     }
 
     let mut out = stdout();
@@ -92,8 +92,8 @@ pub fn run(Arguments { function, json, naming, input }: &Arguments) -> Result<()
         let flags: String = path.into_iter().chain(guests).collect();
         let function = quoted(&printable(function.text.as_bytes()));
         let has_kernel = profile.setup.traces_kernel;
-        let context = story::Context { input: &flags, function: &function, has_kernel, has_guests };
-        writeln!(out, "{}", story::lines(&comparison, &report, &context).join("\n"))?;
+        let context = explanation::Context { input: &flags, function: &function, has_kernel, has_guests };
+        writeln!(out, "{}", explanation::lines(&comparison, &report, &context).join("\n"))?;
     }
     out.flush()?;
     tell_caveats(&report);

@@ -44,7 +44,7 @@ pub use name::Name;
 pub use object::{Library, Object, ObjectId};
 pub use patches::Patches;
 pub use pattern::Pattern;
-pub use place::{FunctionId, Place, Space, Spot};
+pub use place::{CodeSite, FunctionId, Place, Space};
 pub use role::{Go, Role};
 pub use short_names::short_names;
 pub use space::{AddressSpace, Mapping, Placement, SpaceId, View};

@@ -29,7 +29,7 @@ pub struct Outline {
 }
 
 /// An instruction, and where it leads if it is a direct branch.
-struct Step {
+struct Instruction {
     at: FileOffset,
     next: FileOffset,
     class: Class,
@@ -44,14 +44,14 @@ impl Image {
     }
 
     /// `None` if there is anything but instructions. A probe within one would ruin it.
-    fn steps(&self, range: Range<FileOffset>) -> Option<Vec<Step>> {
+    fn steps(&self, range: Range<FileOffset>) -> Option<Vec<Instruction>> {
         let bytes = self.text(range.start)?.bytes.get(..(range.end.0 - range.start.0) as usize)?;
         let step = |(at, insn): (Address, Insn)| {
             let next = at.plus(insn.length.into());
             let target = FileOffset(next.plus(insn.displacement as u64).0);
-            Step { at: FileOffset(at.0), next: FileOffset(next.0), class: insn.class, target }
+            Instruction { at: FileOffset(at.0), next: FileOffset(next.0), class: insn.class, target }
         };
-        let steps: Vec<Step> = x86::instructions(Address(range.start.0), bytes, self.mode).map(step).collect();
+        let steps: Vec<Instruction> = x86::instructions(Address(range.start.0), bytes, self.mode).map(step).collect();
         let rest = &bytes[(steps.last()?.next.0 - range.start.0) as usize..];
         rest.iter().all(|&byte| byte == 0).then_some(steps)
     }
@@ -71,7 +71,7 @@ impl Image {
                 outline.has_hidden_exit = true;
                 if is_own { return None } else { continue }
             };
-            for Step { at, class, target, .. } in steps {
+            for Instruction { at, class, target, .. } in steps {
                 let is_jump = matches!(class, Class::Jump | Class::Conditional);
                 let to = self.text(target).filter(|_| is_jump && !range.contains(&target));
                 let is_return_thunk = to.as_ref().is_some_and(|to| to.role == Role::Thunk && self.is_return_thunk(to));
@@ -103,7 +103,7 @@ impl Image {
                 if displacement.is_some_and(|displacement| next.0.wrapping_add_signed(displacement.into()) == start.0) {
                     // The bytes may lie within another instruction, and a call that never returns may end its function.
                     let steps = self.function_at(FileOffset(next.0 - 5)).and_then(|caller| self.steps(caller));
-                    let is_site = |[call, after]: &[Step; 2]| call.class == Class::Call && after.at == next;
+                    let is_site = |[call, after]: &[Instruction; 2]| call.class == Class::Call && after.at == next;
                     sites.extend(steps.is_some_and(|steps| steps.array_windows().any(is_site)).then_some(next));
                 }
             }
@@ -133,9 +133,9 @@ impl Image {
 }
 
 /// A Go function that finds its stack too small has it moved, and then starts again.
-fn after_stack_check(steps: &[Step], start: FileOffset) -> FileOffset {
+fn after_stack_check(steps: &[Instruction], start: FileOffset) -> FileOffset {
     const MAX_CHECK: usize = 6;
-    let starts_again = |check: &&Step| {
+    let starts_again = |check: &&Instruction| {
         let mut rest = steps.iter().skip_while(|step| step.at != check.target);
         let branch = rest.find(|step| !matches!(step.class, Class::Plain | Class::Call));
         branch.is_some_and(|branch| branch.class == Class::Jump && branch.target == start)

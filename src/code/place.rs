@@ -80,15 +80,15 @@ impl FunctionId {
 
 /// Instructions that follow one another, by their offset in a function. One without any stands for a call site.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Spot {
+pub struct CodeSite {
     pub offset: u32,
     pub instructions: u8,
 }
 
-impl Spot {
+impl CodeSite {
     /// `offset` may be that of any byte of the instruction.
-    pub fn call_site(offset: u32) -> Spot {
-        Spot { offset, instructions: 0 }
+    pub fn call_site(offset: u32) -> CodeSite {
+        CodeSite { offset, instructions: 0 }
     }
 }
 

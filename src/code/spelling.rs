@@ -19,7 +19,7 @@ pub struct Spelling {
 
 /// A stretch of a name outside any brackets, or all that one pair of them holds.
 #[derive(Clone, Copy, Debug)]
-enum Part<'a> {
+enum Component<'a> {
     Text(&'a str),
     Group(char, &'a str),
 }
@@ -62,7 +62,7 @@ impl Spelling {
     }
 
     /// `level` counts the template arguments that `parts` lie in, and `nesting` all brackets.
-    fn write_cpp(self, all: &[Part<'_>], level: usize, nesting: usize, out: &mut String) {
+    fn write_cpp(self, all: &[Component<'_>], level: usize, nesting: usize, out: &mut String) {
         let mut follows_dropped_parameters = false;
         for &part in all {
             let nest = |spelling: Spelling, open: char, inner: &str, level: usize, out: &mut String| {
@@ -77,23 +77,23 @@ impl Spelling {
             let whole = Spelling { has_parameters: true, ..self };
             match part {
                 // Qualifiers go with the parameters. A local name or a lambda's number may follow.
-                Part::Text(text) if std::mem::take(&mut follows_dropped_parameters) => {
+                Component::Text(text) if std::mem::take(&mut follows_dropped_parameters) => {
                     out.push_str(text.find([':', '#']).map_or("", |start| &text[start..]));
                 }
-                Part::Text(text) => out.push_str(text),
-                Part::Group('[', inner) if inner.starts_with("abi:") => {}
-                Part::Group('[', inner) if let Some(suffix) = inner.strip_prefix("clone ") => {
+                Component::Text(text) => out.push_str(text),
+                Component::Group('[', inner) if inner.starts_with("abi:") => {}
+                Component::Group('[', inner) if let Some(suffix) = inner.strip_prefix("clone ") => {
                     out.truncate(out.trim_end().len());
                     out.push_str(if self.has_clone_suffix || suffix == ".resolver" { suffix } else { "" });
                 }
-                Part::Group('(', inner) if !self.has_parameters && inner != ANONYMOUS => {
+                Component::Group('(', inner) if !self.has_parameters && inner != ANONYMOUS => {
                     follows_dropped_parameters = true
                 }
-                Part::Group('<', _) if self.templates == 0 => out.truncate(out.trim_end().len()),
-                Part::Group('<', _) if level == self.templates => out.push_str("<…>"),
-                Part::Group('<', inner) => nest(whole, '<', inner, level + 1, out),
-                Part::Group('{', inner) if inner.starts_with("lambda") => nest(self, '{', inner, level, out),
-                Part::Group(open, inner) => nest(whole, open, inner, level, out),
+                Component::Group('<', _) if self.templates == 0 => out.truncate(out.trim_end().len()),
+                Component::Group('<', _) if level == self.templates => out.push_str("<…>"),
+                Component::Group('<', inner) => nest(whole, '<', inner, level + 1, out),
+                Component::Group('{', inner) if inner.starts_with("lambda") => nest(self, '{', inner, level, out),
+                Component::Group(open, inner) => nest(whole, open, inner, level, out),
             }
         }
     }
@@ -104,17 +104,17 @@ impl Spelling {
         }
         for (index, part) in parts(name).into_iter().enumerate() {
             match part {
-                Part::Text(text) => out.push_str(text),
+                Component::Text(text) => out.push_str(text),
                 // The type that a method is of: `<Type as Trait>::method` or `module::<impl Trait for Type>::method`.
-                Part::Group('<', inner) if index == 0 || inner.starts_with("impl ") => {
+                Component::Group('<', inner) if index == 0 || inner.starts_with("impl ") => {
                     let is_bare = !self.has_parameters;
                     out.extend((!is_bare).then_some('<'));
                     self.write_rust(if is_bare { self_type(inner) } else { inner }, level, nesting + 1, out);
                     out.extend((!is_bare).then_some('>'));
                 }
-                Part::Group('<', _) if self.templates == 0 => out.truncate(out.trim_end_matches("::").len()),
-                Part::Group('<', _) if level == self.templates => out.push_str("<…>"),
-                Part::Group(open, inner) => {
+                Component::Group('<', _) if self.templates == 0 => out.truncate(out.trim_end_matches("::").len()),
+                Component::Group('<', _) if level == self.templates => out.push_str("<…>"),
+                Component::Group(open, inner) => {
                     out.push(open);
                     self.write_rust(inner, level + usize::from(open == '<'), nesting + 1, out);
                     out.push(closer(open));
@@ -140,11 +140,11 @@ fn self_type(path: &str) -> &str {
 }
 
 /// Only a template's name has one. It ends at the last space before the function's own name.
-fn without_return_type(mut parts: Vec<Part<'_>>) -> Vec<Part<'_>> {
+fn without_return_type(mut parts: Vec<Component<'_>>) -> Vec<Component<'_>> {
     let mut name_start = None;
     for (index, &part) in parts.iter().enumerate() {
         match part {
-            Part::Text(text) => {
+            Component::Text(text) => {
                 let operator = operator_at(text);
                 let space = text[..operator.unwrap_or(text.len())].rfind(' ');
                 name_start = space.map(|space| (index, &text[space + 1..])).or(name_start);
@@ -152,18 +152,17 @@ fn without_return_type(mut parts: Vec<Part<'_>>) -> Vec<Part<'_>> {
                     break;
                 }
             }
-            Part::Group('(', inner) => {
-                let is_decltype =
-                    matches!(parts[..index].last(), Some(Part::Text(text)) if text.trim_end().ends_with("decltype"));
+            Component::Group('(', inner) => {
+                let is_decltype = matches!(parts[..index].last(), Some(Component::Text(text)) if text.trim_end().ends_with("decltype"));
                 if inner != ANONYMOUS && !is_decltype {
                     break;
                 }
             }
-            Part::Group(..) => {}
+            Component::Group(..) => {}
         }
     }
     if let Some((index, rest)) = name_start {
-        parts.splice(..=index, [Part::Text(rest)]);
+        parts.splice(..=index, [Component::Text(rest)]);
     }
     parts
 }
@@ -189,7 +188,7 @@ fn closer(open: char) -> char {
 }
 
 /// A group that is never closed, as in a name that has been cut, holds all the rest.
-fn parts(text: &str) -> Vec<Part<'_>> {
+fn parts(text: &str) -> Vec<Component<'_>> {
     /// The operators that look like brackets, the longest first.
     const OPERATORS: [&str; 14] =
         [" delete[]", " new[]", "<=>", "<<=", ">>=", "->*", "<<", ">>", "<=", ">=", "()", "[]", "<", ">"];
@@ -209,7 +208,7 @@ fn parts(text: &str) -> Vec<Part<'_>> {
             }
             '<' | '(' | '[' | '{' => {
                 if open.is_empty() {
-                    parts.extend((start < at).then(|| Part::Text(&text[start..at])));
+                    parts.extend((start < at).then(|| Component::Text(&text[start..at])));
                     start = at + 1;
                 }
                 open.push(character);
@@ -218,7 +217,7 @@ fn parts(text: &str) -> Vec<Part<'_>> {
             '>' if open.last() != Some(&'<') || before.ends_with('-') => {}
             '>' | ')' | ']' | '}' if let Some(depth) = open.iter().rposition(|&open| closer(open) == character) => {
                 if depth == 0 {
-                    parts.push(Part::Group(open[0], &text[start..at]));
+                    parts.push(Component::Group(open[0], &text[start..at]));
                     start = at + 1;
                 }
                 open.truncate(depth);
@@ -227,8 +226,8 @@ fn parts(text: &str) -> Vec<Part<'_>> {
         }
     }
     parts.extend(match open.first() {
-        Some(&open) => Some(Part::Group(open, &text[start..])),
-        None => (start < text.len()).then(|| Part::Text(&text[start..])),
+        Some(&open) => Some(Component::Group(open, &text[start..])),
+        None => (start < text.len()).then(|| Component::Text(&text[start..])),
     });
     parts
 }

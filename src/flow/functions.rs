@@ -30,7 +30,7 @@ pub struct MetFunction {
     /// Whether its single calls are to be timed.
     pub(super) is_watched: bool,
     /// Whether the sink is to hear of each of its blocks.
-    pub(super) has_spots: bool,
+    pub(super) has_sites: bool,
 }
 
 #[derive(Debug)]
@@ -38,7 +38,7 @@ pub struct MetFunctions {
     by_number: Vec<MetFunction>,
     numbers: FxHashMap<FunctionId, FunctionNumber>,
     pub(super) watched: Option<Arc<Pattern>>,
-    /// Whether functions with DWARF have spots.
+    /// Whether functions with DWARF have sites.
     pub(super) follows_lines: bool,
 }
 
@@ -65,8 +65,8 @@ impl MetFunctions {
             let number = FunctionNumber(self.by_number.len() as u32);
             let is_thunk = role == Role::Thunk;
             let is_watched = !is_thunk && self.watched.as_deref().is_some_and(matches);
-            let has_spots = has_lines && self.follows_lines && !is_thunk;
-            self.by_number.push(MetFunction { id, number, is_thunk, is_watched, has_spots });
+            let has_sites = has_lines && self.follows_lines && !is_thunk;
+            self.by_number.push(MetFunction { id, number, is_thunk, is_watched, has_sites });
             number
         })
     }

@@ -24,10 +24,10 @@ pub use blocks::{Blocks, Times};
 pub use executions::{Executions, Stretch};
 pub use functions::{MetFunction, MetFunctions};
 pub use loss::{Loss, Outage};
-pub use piece::{Breaks, GuestSpan, Piece, PieceNumber, Rules, ThreadSpan};
+pub use piece::{Breaks, GuestTimeslice, Piece, PieceNumber, Rules, Timeslice};
 pub use sink::{
-    Arrival, Branch, BranchKind, Departure, DepartureKind, Doubt, Executed, GuestThread, OpenCall, Opening, Pause,
-    Pending, Sink, Site, StepSpot, StepThrough, Transfer, WhoAndWhen,
+    Arrival, Branch, BranchKind, Doubt, Executed, GuestThread, KernelEntry, KernelEntryKind, OpenCall, Opening, Pause,
+    Pending, Sink, Site, StepSite, StepThrough, Transfer, WhoAndWhen,
 };
 pub use sums::{FunctionSums, Sum, TimedCall};
 pub use tag::Tag;

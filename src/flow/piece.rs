@@ -53,26 +53,26 @@ impl Default for Rules {
     }
 }
 
-/// A span of time in which one thread had the ring to itself, and its mappings did not change.
+/// A stretch of time in which one thread had the ring to itself, and its mappings did not change.
 #[derive(Clone, Debug)]
-pub struct ThreadSpan {
+pub struct Timeslice {
     pub thread: Thread,
     pub space: Arc<AddressSpace>,
     pub kernel: Arc<AddressSpace>,
     pub guest_kernel: Option<Arc<AddressSpace>>,
     /// In order of time. It is empty unless the thread runs a vCPU whose side-band is known.
-    pub in_guest: Vec<GuestSpan>,
+    pub in_guest: Vec<GuestTimeslice>,
     pub start: Tsc,
     pub end: Tsc,
-    /// Whether the thread's span before this one was on another ring.
+    /// Whether the thread's timeslice before this one was on another ring.
     pub has_moved: bool,
     /// Whether the thread is one of ptscope's decoders. Decoding their trace would only make more of it.
     pub is_ours: bool,
 }
 
-/// A span of time in which one of a guest's threads had a vCPU, and its mappings did not change. It lasts until the next.
+/// A stretch of time in which one of a guest's threads had a vCPU, and its mappings did not change. It lasts until the next.
 #[derive(Clone, Debug)]
-pub struct GuestSpan {
+pub struct GuestTimeslice {
     /// `None` where the guest's side-band does not say.
     pub thread: Option<Thread>,
     pub space: Arc<AddressSpace>,
@@ -83,21 +83,21 @@ pub struct GuestSpan {
     pub before: Option<Thread>,
 }
 
-impl GuestSpan {
+impl GuestTimeslice {
     pub fn is_selected(&self, rules: &Rules) -> bool {
         self.thread.is_none_or(|thread| rules.selects(thread))
     }
 }
 
-impl ThreadSpan {
+impl Timeslice {
     /// Whether the user has asked about the thread, or about one in its guest.
     pub fn has_selected(&self, rules: &Rules) -> bool {
-        rules.selects(self.thread) || self.in_guest.iter().any(|span| span.is_selected(rules))
+        rules.selects(self.thread) || self.in_guest.iter().any(|timeslice| timeslice.is_selected(rules))
     }
 
     /// All of time, in which `thread` runs user code in `space`.
-    pub fn of(thread: Thread, space: Arc<AddressSpace>) -> ThreadSpan {
-        ThreadSpan {
+    pub fn of(thread: Thread, space: Arc<AddressSpace>) -> Timeslice {
+        Timeslice {
             thread,
             space,
             kernel: Arc::default(),
@@ -130,8 +130,8 @@ pub struct Piece {
     pub clock: Clock,
     pub rules: Arc<Rules>,
     pub patches: Arc<Patches>,
-    /// Who ran on the ring, in order of time. It is never empty, and the last span has no end.
-    pub schedule: Arc<[ThreadSpan]>,
+    /// Who ran on the ring, in order of time. It is never empty, and the last timeslice has no end.
+    pub schedule: Arc<[Timeslice]>,
     pub breaks: Breaks,
 }
 
@@ -149,7 +149,7 @@ pub struct Breaks {
 impl Piece {
     /// A trace in which one unknown thread runs in `space`.
     pub fn whole(bytes: Vec<u8>, space: Arc<AddressSpace>) -> Piece {
-        let span = ThreadSpan::of(Thread::UNKNOWN, space);
+        let timeslice = Timeslice::of(Thread::UNKNOWN, space);
         let clock = Clock::new(Rates::default(), 0, None);
         Piece {
             number: PieceNumber::default(),
@@ -160,20 +160,20 @@ impl Piece {
             clock,
             rules: Arc::default(),
             patches: Arc::default(),
-            schedule: [span].into(),
+            schedule: [timeslice].into(),
             breaks: Breaks::default(),
         }
     }
 
-    /// The index of the span to which trace with the timestamp `time` belongs. Timestamps lag, so the time between two
-    /// spans goes to the later one.
-    pub fn span_at(&self, time: Tsc) -> usize {
-        self.schedule.partition_point(|span| span.end <= time).min(self.schedule.len() - 1)
+    /// The index of the timeslice to which trace with the timestamp `time` belongs. Timestamps lag, so the time between two
+    /// timeslices goes to the later one.
+    pub fn timeslice_at(&self, time: Tsc) -> usize {
+        self.schedule.partition_point(|timeslice| timeslice.end <= time).min(self.schedule.len() - 1)
     }
 
-    /// The spans that overlap the time from `start` to `end`.
-    pub fn spans_during(&self, start: Tsc, end: Tsc) -> &[ThreadSpan] {
-        let later = &self.schedule[self.span_at(start)..];
-        &later[..later.partition_point(|span| span.start <= end)]
+    /// The timeslices that overlap the time from `start` to `end`.
+    pub fn timeslices_during(&self, start: Tsc, end: Tsc) -> &[Timeslice] {
+        let later = &self.schedule[self.timeslice_at(start)..];
+        &later[..later.partition_point(|timeslice| timeslice.start <= end)]
     }
 }

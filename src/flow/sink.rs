@@ -2,10 +2,10 @@
 
 use super::functions::{MetFunction, MetFunctions};
 use super::loss::Outage;
-use super::piece::ThreadSpan;
+use super::piece::Timeslice;
 use super::tag::Tag;
 use super::tail_call::TailCall;
-use crate::code::{Place, Spot};
+use crate::code::{CodeSite, Place};
 use crate::pt::clock::Stamp;
 use crate::pt::scan::{Guest, PsbPeriod};
 use crate::units::{Address, Cpu, Thread, Tsc};
@@ -24,7 +24,7 @@ pub enum Arrival {
     },
     /// By a return or an indirect jump that may have left the stack, since its block has replaced the stack pointer or
     /// the return address.
-    Leap {
+    StackSwitch {
         is_return: bool,
     },
     /// The flow has simply come to a function in which Go's runtime gives up the running goroutine.
@@ -54,7 +54,7 @@ pub enum Pause {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum DepartureKind {
+pub enum KernelEntryKind {
     SystemCall,
     /// An interrupt or a fault, before the instruction ran.
     Interrupt,
@@ -64,8 +64,8 @@ pub enum DepartureKind {
 
 /// How a thread leaves its own code for the kernel.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Departure {
-    pub kind: DepartureKind,
+pub struct KernelEntry {
+    pub kind: KernelEntryKind,
     /// That of the instruction, or where the branch to nowhere leads.
     pub address: Address,
     /// That of the instruction, or of the branch to nowhere.
@@ -197,8 +197,8 @@ impl Pending<'_> {
 
 /// One block of a [`StepThrough`].
 #[derive(Clone, Copy, Debug)]
-pub struct StepSpot {
-    pub spot: Spot,
+pub struct StepSite {
+    pub site: CodeSite,
     /// The offset of its last byte.
     pub exit: u32,
     /// How many TNT bits and TIPs the later blocks of the step use.
@@ -208,19 +208,19 @@ pub struct StepSpot {
 /// A step of the fast path through a function whose lines are followed.
 #[derive(Clone, Copy, Debug)]
 pub struct StepThrough<'a> {
-    pub spots: &'a [StepSpot],
-    /// Within a piece, it stands for these spots. So do the next numbers, one for each further spot.
+    pub sites: &'a [StepSite],
+    /// Within a piece, it stands for these sites. So do the next numbers, one for each further site.
     pub key: u32,
     /// Where in the PSB period it has ended.
     pub ordinal: u32,
 }
 
 impl StepThrough<'_> {
-    /// Tells `sink` of the spots one by one, as the walker would.
+    /// Tells `sink` of the sites one by one, as the walker would.
     #[inline]
     pub fn tell(self, period: &PsbPeriod, sink: &mut (impl Sink + ?Sized)) {
-        for &StepSpot { spot, exit, packets_after } in self.spots {
-            sink.retire_spot(spot, Spot::call_site(exit), period.stamp(self.ordinal - packets_after));
+        for &StepSite { site, exit, packets_after } in self.sites {
+            sink.retire_site(site, CodeSite::call_site(exit), period.stamp(self.ordinal - packets_after));
         }
     }
 }
@@ -239,17 +239,17 @@ pub trait Sink {
 
     /// Stands for a `retire` in a function whose lines are followed. A call or an interrupt that comes next does so
     /// from `exit`.
-    fn retire_spot(&mut self, spot: Spot, _exit: Spot, now: Stamp) {
-        self.retire(spot.instructions.into(), now);
+    fn retire_site(&mut self, site: CodeSite, _exit: CodeSite, now: Stamp) {
+        self.retire(site.instructions.into(), now);
     }
 
-    /// Stands for a `retire_spot` for each of its blocks. Only the fast path gives these.
+    /// Stands for a `retire_site` for each of its blocks. Only the fast path gives these.
     fn retire_step(&mut self, step: StepThrough<'_>, period: &PsbPeriod) {
         step.tell(period, self);
     }
 
     /// Comes before the `pause` or the `call` that stands for it.
-    fn depart(&mut self, _departure: Departure) {}
+    fn enter_kernel(&mut self, _kernel_entry: KernelEntry) {}
 
     fn pause(&mut self, _why: Pause) {}
 
@@ -274,8 +274,8 @@ pub trait Sink {
     /// outermost first.
     fn close(&mut self, _at: Option<Place>, _calls: impl Iterator<Item = OpenCall>) {}
 
-    /// Comes between runs. `affected` are the spans whose flow was lost.
-    fn lose(&mut self, _outage: Outage, _affected: &[ThreadSpan]) {}
+    /// Comes between runs. `affected` are the timeslices whose flow was lost.
+    fn lose(&mut self, _outage: Outage, _affected: &[Timeslice]) {}
 
     fn doubt(&mut self, _doubt: Doubt) {}
 

@@ -90,7 +90,7 @@ enum Switches {
 struct Trace {
     bytes: Vec<u8>,
     rules: Rules,
-    schedule: Vec<ThreadSpan>,
+    schedule: Vec<Timeslice>,
     executed: Vec<(Thread, Address)>,
     /// The lengths at which a kernel could have published it.
     heads: Vec<usize>,
@@ -141,7 +141,7 @@ fn generate(seed: [u8; 32], switches: Switches) -> Trace {
         stacks: Default::default(),
         since_packet: Vec::new(),
     };
-    generator.begin_span();
+    generator.begin_timeslice();
     generator.encoder.psb(generator.now(), None);
     generator.encoder.enable(generator.ip(), Mode::Bits64);
     while generator.time < INSTRUCTIONS {
@@ -239,7 +239,7 @@ impl Generator {
             self.trace.heads.push(self.trace.bytes.len());
         }
         if is_switch {
-            // The timestamp lags, and lies between the two spans.
+            // The timestamp lags, and lies between the two timeslices.
             if self.switches != Switches::Untimed {
                 self.encoder.time(self.now());
             }
@@ -270,14 +270,14 @@ impl Generator {
         self.trace.schedule.last_mut().unwrap().end = self.now();
         self.time += 5;
         self.thread = (self.thread + 1 + self.below(PROCESSES.len() - 1)) % PROCESSES.len();
-        self.begin_span();
+        self.begin_timeslice();
     }
 
-    fn begin_span(&mut self) {
+    fn begin_timeslice(&mut self) {
         let process = PROCESSES[self.thread];
         let thread = Thread { pid: Pid(process as u32), tid: Tid(self.thread as u32) };
-        let span = ThreadSpan::of(thread, Arc::clone(&PROGRAM.spaces[process]));
-        self.trace.schedule.push(ThreadSpan { kernel: Arc::clone(&PROGRAM.kernel), start: self.now(), ..span });
+        let timeslice = Timeslice::of(thread, Arc::clone(&PROGRAM.spaces[process]));
+        self.trace.schedule.push(Timeslice { kernel: Arc::clone(&PROGRAM.kernel), start: self.now(), ..timeslice });
     }
 }
 
@@ -427,7 +427,7 @@ proptest! {
     ) {
         let mut trace = generate(seed, switches);
         trace.rules.window = window;
-        trace.rules.tids = trace.schedule.iter().map(|span| span.thread.tid).filter(|&tid| tid != Tid(left_out)).collect();
+        trace.rules.tids = trace.schedule.iter().map(|timeslice| timeslice.thread.tid).filter(|&tid| tid != Tid(left_out)).collect();
         let head = *cut.get(&trace.heads);
         let psb = PsbPlus::backwards(&trace.bytes[..head]).next().unwrap();
         for (index, byte) in changes {

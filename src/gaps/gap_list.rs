@@ -3,7 +3,7 @@
 use rustc_hash::FxHashMap;
 
 use crate::code::Space;
-use crate::flow::{Loss, Outage, ThreadSpan};
+use crate::flow::{Loss, Outage, Timeslice};
 use crate::pt::clock::Conversion;
 use crate::stream::{Cause, Gap, Map, Unavailable, guest_name, printable_path};
 use crate::units::{Cpu, Nanos, Pid};
@@ -22,12 +22,12 @@ fn in_uprobes_page() -> Gap {
 }
 
 /// Whether `outage` is in a guest for which `--guest` has been given.
-pub fn has_guest_sideband(outage: &Outage, affected: &[ThreadSpan]) -> bool {
+pub fn has_guest_sideband(outage: &Outage, affected: &[Timeslice]) -> bool {
     outage.guest.is_some() && affected.first().is_some_and(|span| !span.in_guest.is_empty())
 }
 
 /// Puts an outage of the flow into words, unless the stream has a gap for it already.
-pub fn describe(outage: &Outage, affected: &[ThreadSpan], conversion: Option<Conversion>) -> Option<Gap> {
+pub fn describe(outage: &Outage, affected: &[Timeslice], conversion: Option<Conversion>) -> Option<Gap> {
     const JITDUMP: &str = "have the JIT compiler write a jitdump file, as `node --perf-prof` does";
     let thread = affected.first().and_then(|span| span.thread.known());
     let guest = guest_name(thread.map(|thread| thread.pid));

@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 
 use super::gap_list::has_guest_sideband;
 use crate::code::{Function, Space};
-use crate::flow::{Doubt, Loss, Outage, ThreadSpan};
+use crate::flow::{Doubt, Loss, Outage, Timeslice};
 use crate::stream::{Fidelity, MAX_WARNINGS, Map, Warning};
 use crate::units::Pid;
 
@@ -50,7 +50,7 @@ pub fn warning_of_doubt(doubt: Doubt) -> Warning {
 }
 
 /// What an outage says about the way in which code is being found.
-pub fn warning_of_outage(outage: &Outage, affected: &[ThreadSpan]) -> Option<Warning> {
+pub fn warning_of_outage(outage: &Outage, affected: &[Timeslice]) -> Option<Warning> {
     let hypervisor = affected.first().and_then(|span| span.thread.known()).map(|thread| thread.pid);
     match &outage.loss {
         // If all that ran in the snapshot is contradicted, no function has counts to give this warning.

@@ -7,7 +7,7 @@ use super::sequence::Sequenced;
 use super::traces::Traces;
 use super::workers::Decoders;
 use crate::profile::{Overlap, RegionMap, Starts};
-use crate::stacks::{Notice, Selection};
+use crate::stacks::{Selection, StreamEvent};
 use crate::stream::{Cause, Gap, Setup};
 
 pub struct Index {
@@ -30,12 +30,12 @@ impl Index {
         let mut picker = Picker::new(setup, selection, Earlier::Skipped);
         let window = selection.window(setup);
         for mut next in self.sequenced.iter().filter_map(|next| picker.pick(next.clone())) {
-            let mut notices = Vec::new();
+            let mut events = Vec::new();
             if let Sequenced::Piece { ring, piece, time, in_file, .. } = &mut next {
                 // Its gaps have been summed up, so a window's edge could not part them.
                 let is_whole = window.start <= time.start && time.end <= window.end;
                 if is_whole && outside.is_some_and(|region| region.overlap(piece.number) == Overlap::None) {
-                    notices.clone_from(&self.starts.pieces()[piece.number.0].notices);
+                    events.clone_from(&self.starts.pieces()[piece.number.0].events);
                     (piece.replay, piece.breaks) = Default::default();
                 } else {
                     match self.traces.read(piece.number, in_file.as_deref().unwrap_or_default()) {
@@ -44,14 +44,14 @@ impl Index {
                             let detail = format!("the trace could not be read a second time: {error}");
                             let remedy =
                                 "leave the file alone while it is open, and keep room in the temporary directory";
-                            notices.push(Notice::Gap(Gap::new(Cause::Corrupt, detail, remedy).on(ring.cpu())));
-                            let affected = piece.spans_during(time.start, time.end).to_vec();
+                            events.push(StreamEvent::Gap(Gap::new(Cause::Corrupt, detail, remedy).on(ring.cpu())));
+                            let affected = piece.timeslices_during(time.start, time.end).to_vec();
                             next = Sequenced::Lost { ring: *ring, start: time.start, affected, skipped: None };
                         }
                     }
                 }
             }
-            if !notices.into_iter().map(|notice| Sequenced::Notice(None, notice)).chain([next]).all(&mut consume) {
+            if !events.into_iter().map(|event| Sequenced::StreamEvent(None, event)).chain([next]).all(&mut consume) {
                 return;
             }
         }

@@ -12,14 +12,14 @@ use super::sequence::{Grain, Sequenced};
 use super::traces::Traces;
 use super::workers::{Decoders, Workers};
 use crate::code::Library;
-use crate::flow::{Piece, ThreadSpan};
+use crate::flow::{Piece, Timeslice};
 use crate::profile::Starts;
 use crate::stream::{Ring, Setup};
 use crate::units::Tsc;
 
-/// A piece keeps this many spans beyond its end, since its timestamps lag. A file may have the rest of its side-band
+/// A piece keeps this many timeslices beyond its end, since its timestamps lag. A file may have the rest of its side-band
 /// ready by then.
-const SPARE_SPANS: usize = 256;
+const SPARE_TIMESLICES: usize = 256;
 
 impl Index {
     /// Decodes all of `records`, which have been read from `file`.
@@ -55,9 +55,9 @@ impl Index {
 }
 
 fn trim_schedule(piece: &mut Piece, end: Tsc) {
-    let last = piece.span_at(end) + SPARE_SPANS;
+    let last = piece.timeslice_at(end) + SPARE_TIMESLICES;
     if last + 1 < piece.schedule.len() {
-        let endless = ThreadSpan { end: Tsc::NEVER, ..piece.schedule[last].clone() };
+        let endless = Timeslice { end: Tsc::NEVER, ..piece.schedule[last].clone() };
         piece.schedule = piece.schedule[..last].iter().cloned().chain([endless]).collect();
     }
 }

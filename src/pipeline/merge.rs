@@ -6,8 +6,8 @@ use std::time::Instant;
 use crossbeam::channel::{Receiver, RecvTimeoutError};
 
 use super::order::{Due, FlowOrder};
-use crate::flow::ThreadSpan;
-use crate::stacks::Notice;
+use crate::flow::Timeslice;
+use crate::stacks::StreamEvent;
 use crate::stage::{Backlog, Charge};
 use crate::stream::{Gap, Ring};
 use crate::units::Tsc;
@@ -18,7 +18,7 @@ const MAX_HELD: usize = 128 << 20;
 /// What a worker has made of one piece: a series of parts, each with a time.
 pub trait PieceResult: Send {
     /// Stands in for trace that is not decoded, in which `affected` ran from `start` on.
-    fn lost(gap: Option<Gap>, start: Tsc, affected: &[ThreadSpan]) -> Self;
+    fn lost(gap: Option<Gap>, start: Tsc, affected: &[Timeslice]) -> Self;
 
     /// When part `index` happened; `None` past the last.
     fn time(&self, index: usize) -> Option<Tsc>;
@@ -38,8 +38,8 @@ pub struct TraceBytes {
 pub trait Merge {
     type Result: PieceResult;
 
-    /// `time` is the earliest possible if the notice has none.
-    fn notice(&mut self, time: Tsc, notice: Notice);
+    /// `time` is the earliest possible if the event has none.
+    fn event(&mut self, time: Tsc, event: StreamEvent);
 
     /// Takes in what concerns `result` as a whole, before any of its parts.
     fn begin(&mut self, result: &mut Self::Result, bytes: TraceBytes);
@@ -65,14 +65,14 @@ pub enum Message<R> {
         skipped_bytes: u64,
         result: Box<R>,
     },
-    Notice(Option<Tsc>, Notice),
+    StreamEvent(Option<Tsc>, StreamEvent),
     Settled(Tsc),
 }
 
 pub struct Decoded<R> {
     pub result: R,
     /// The piece's, which keeps its objects alive until their functions have been merged.
-    pub schedule: Arc<[ThreadSpan]>,
+    pub schedule: Arc<[Timeslice]>,
     pub _charge: Charge,
 }
 
@@ -82,7 +82,7 @@ struct Held<R> {
     next: usize,
     /// `None` once it has begun.
     bytes: Option<TraceBytes>,
-    _schedule: Option<Arc<[ThreadSpan]>>,
+    _schedule: Option<Arc<[Timeslice]>>,
     _charge: Charge,
 }
 
@@ -106,12 +106,15 @@ pub fn run<M: Merge>(merged: &mut M, messages: Receiver<(Message<M::Result>, Cha
             Message::Lost { ring, skipped_bytes, result } => {
                 hold(ring, *result, TraceBytes { traced: skipped_bytes, decoded: 0 }, None);
             }
-            Message::Notice(time, notice @ (Notice::Change(..) | Notice::Unpaused | Notice::End)) => {
-                order.push_notice(time, notice)
+            Message::StreamEvent(
+                time,
+                event @ (StreamEvent::Change(..) | StreamEvent::Unpaused | StreamEvent::End),
+            ) => order.push_event(time, event),
+            Message::StreamEvent(time, StreamEvent::Gap(gap)) if gap.cause.is_hole() => {
+                order.push_event(time, StreamEvent::Gap(gap))
             }
-            Message::Notice(time, Notice::Gap(gap)) if gap.cause.is_hole() => order.push_notice(time, Notice::Gap(gap)),
             // A view must show a pause at once, and while it lasts no trace comes to move the time on.
-            Message::Notice(_, notice) => order.push_notice(None, notice),
+            Message::StreamEvent(_, event) => order.push_event(None, event),
             Message::Settled(time) => order.settle(time),
         }
         apply_what_is_due(merged, &mut order);
@@ -132,7 +135,7 @@ fn receive<T>(channel: &Receiver<T>, merged: &mut impl Merge) -> Option<T> {
 fn apply_what_is_due<M: Merge>(merged: &mut M, order: &mut FlowOrder<Held<M::Result>>) {
     while let Some(due) = order.next_due(|_, held| Tsc::order(held.result.time(held.next))) {
         match due {
-            Due::Notice(time, notice) => merged.notice(time, notice),
+            Due::StreamEvent(time, event) => merged.event(time, event),
             Due::Piece { ring, piece: held, until } => {
                 if let Some(bytes) = held.bytes.take() {
                     merged.begin(&mut held.result, bytes);

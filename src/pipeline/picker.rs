@@ -43,7 +43,7 @@ impl<'a> Picker<'a> {
         let with_selection =
             || Arc::new(Rules { window: window.clone(), tids: tids.clone(), ..Rules::clone(&piece.rules) });
         let rules = self.rules.get_or_insert_with(with_selection);
-        let spans = &piece.schedule[piece.span_at(time.start)..=piece.span_at(time.end)];
+        let spans = &piece.schedule[piece.timeslice_at(time.start)..=piece.timeslice_at(time.end)];
         let is_earlier = time.end < self.window.start;
         let is_of_others = time.end != Tsc::NEVER && !spans.iter().any(|span| span.has_selected(rules));
         if is_of_others || (is_earlier && self.earlier == Earlier::Skipped) {

@@ -9,11 +9,11 @@ use super::feed::Feed;
 use super::merge::{Merge, PieceResult, TraceBytes};
 use super::sequence::{Grain, Sequenced, Skipper};
 use super::workers::{Decoders, PieceSink, Workers};
-use crate::flow::{Decoder, Piece, ThreadSpan};
+use crate::flow::{Decoder, Piece, Timeslice};
 use crate::profile::{
     Builder, Hindsight, IntervalObserver, Overlap, Profile, RegionCursor, RegionMap, Starts, StartsRecorder,
 };
-use crate::stacks::{Detail, Membership, Notice, Observer, Runs, Selection, Tally};
+use crate::stacks::{Detail, Membership, Observer, Runs, Selection, StreamEvent, Tally};
 use crate::stream::TraceMode;
 use crate::stream::{Gap, Ring, Setup};
 use crate::units::{Nanos, Tsc};
@@ -149,7 +149,7 @@ impl PieceSink for Tallying<'_> {
 }
 
 impl PieceResult for Runs {
-    fn lost(gap: Option<Gap>, start: Tsc, affected: &[ThreadSpan]) -> Runs {
+    fn lost(gap: Option<Gap>, start: Tsc, affected: &[Timeslice]) -> Runs {
         Runs::lost(gap, start, affected)
     }
 
@@ -191,9 +191,9 @@ impl<'a, 'b> Profiling<'a, 'b> {
 impl Merge for Profiling<'_, '_> {
     type Result = Runs;
 
-    fn notice(&mut self, time: Tsc, notice: Notice) {
+    fn event(&mut self, time: Tsc, event: StreamEvent) {
         self.builder.reach(time);
-        self.builder.notice(notice, self.audience.observer());
+        self.builder.event(event, self.audience.observer());
     }
 
     fn begin(&mut self, runs: &mut Runs, bytes: TraceBytes) {

@@ -12,11 +12,11 @@ use super::sequence::Sequenced;
 use super::workers::{Decoders, PieceSink};
 use super::*;
 use crate::code::Library;
-use crate::flow::{Decoder, Piece, Sink, ThreadSpan};
+use crate::flow::{Decoder, Piece, Sink, Timeslice};
 use crate::profile::{IntervalObserver, Profile, Report};
 use crate::pt::clock::Stamp;
 use crate::scenarios::stream::{LOOP_INSTRUCTIONS, PROCESS, Stream, thread};
-use crate::stacks::{Notice, Observer, Selection};
+use crate::stacks::{Observer, Selection, StreamEvent};
 use crate::stream::{Cause, Gap, Memory, Record, Ring};
 use crate::units::{Nanos, Tsc};
 
@@ -103,7 +103,7 @@ impl Sink for Count {
 }
 
 impl PieceResult for Count {
-    fn lost(_: Option<Gap>, _: Tsc, _: &[ThreadSpan]) -> Count {
+    fn lost(_: Option<Gap>, _: Tsc, _: &[Timeslice]) -> Count {
         unreachable!("nothing is lost")
     }
 
@@ -141,7 +141,7 @@ struct SlowSum<'a> {
 impl Merge for SlowSum<'_> {
     type Result = Count;
 
-    fn notice(&mut self, _: Tsc, _: Notice) {}
+    fn event(&mut self, _: Tsc, _: StreamEvent) {}
 
     fn begin(&mut self, _: &mut Count, _: TraceBytes) {
         while self.sum == 0 && self.unmerged.load(Ordering::SeqCst) < 5 {

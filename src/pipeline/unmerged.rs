@@ -10,7 +10,7 @@ pub const MIN_PIECE_WEIGHT: usize = 8 << 10;
 /// Where those bytes are. Clones share the counts.
 #[derive(Clone, Debug, Default)]
 pub struct Unmerged {
-    /// Pieces that have yet to be decoded, and notices. The sequencer waits when there are too many.
+    /// Pieces that have yet to be decoded, and events. The sequencer waits when there are too many.
     pub queued: Backlog,
     /// Results that the merger has yet to come to. The workers wait when there are too many.
     pub decoded: Backlog,

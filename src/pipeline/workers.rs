@@ -59,7 +59,7 @@ impl Workers {
     fn max_queued(self) -> usize {
         match self.pace {
             Pace::File => QUEUED_FOR_EACH_WORKER * self.jobs.get(),
-            // Skipping keeps pieces below this, but notices cannot be skipped.
+            // Skipping keeps pieces below this, but events cannot be skipped.
             Pace::Live => 2 * MAX_LIVE_BACKLOG,
         }
     }
@@ -142,7 +142,7 @@ fn dispatch<R: PieceResult>(sequenced: Sequenced, work: &Sender<Work<R>>, unmerg
             let (bytes, gap) = skipped.unzip();
             Message::Lost { ring, skipped_bytes: bytes.unwrap_or(0), result: Box::new(R::lost(gap, start, &affected)) }
         }
-        Sequenced::Notice(time, notice) => Message::Notice(time, notice),
+        Sequenced::StreamEvent(time, event) => Message::StreamEvent(time, event),
         Sequenced::Settled(time) => Message::Settled(time),
     };
     let payload = if let Message::Lost { result, .. } = &message { result.footprint() } else { 0 };

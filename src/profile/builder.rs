@@ -11,8 +11,8 @@ use super::vm_exits::VmExitCounter;
 use crate::code::{Catalog, FunctionId};
 use crate::flow::{Opening, PieceNumber, Sum};
 use crate::stacks::{
-    Arrived, Breakdown, Counts, Item, Layer, Membership, Node, Nodes, Notice, Observer, Run, Runs, Selection, TaskId,
-    Threads, Tree, Visit,
+    Arrived, Breakdown, Counts, Item, Layer, Membership, Node, Nodes, Observer, Run, RunContext, Runs, Selection,
+    StreamEvent, TaskId, Threads, Tree,
 };
 use crate::stream::{Gap, Setup, Warning};
 use crate::units::{Cpu, Nanos, Tsc};
@@ -78,38 +78,38 @@ impl<'a> Builder<'a> {
         self.threads.now = self.threads.now.max(Some(time).filter(|&time| time != Tsc::EARLIEST));
     }
 
-    pub fn notice(&mut self, notice: Notice, observer: &mut dyn Observer) {
+    pub fn event(&mut self, event: StreamEvent, observer: &mut dyn Observer) {
         let profile = &mut self.profile;
-        match notice {
-            Notice::Object(object) => {
+        match event {
+            StreamEvent::Object(object) => {
                 observer.object(&object);
                 profile.catalog.add(object);
                 if !self.keeps_code && profile.catalog.is_release_due(profile.tree.len()) {
                     self.release_code();
                 }
             }
-            Notice::Change(thread, change) => {
+            StreamEvent::Change(thread, change) => {
                 self.crashes.change(thread, &change, &mut self.threads, profile);
                 self.threads.change(thread, change, &mut profile.outputs(observer));
                 self.take_findings();
             }
-            Notice::Gap(gap) if profile.selection.has_gap(&gap) => {
+            StreamEvent::Gap(gap) if profile.selection.has_gap(&gap) => {
                 observer.gap(&gap);
                 profile.gaps.add(gap);
             }
-            Notice::Call(call) => {
+            StreamEvent::Call(call) => {
                 self.threads.is_hit = true;
                 observer.probed_call(&call);
             }
-            Notice::Unpaused => {
+            StreamEvent::Unpaused => {
                 self.threads.lose_all(&mut profile.outputs(observer));
                 self.take_findings();
             }
-            Notice::Warning(warning) => drop(profile.warnings.add(&warning)),
+            StreamEvent::Warning(warning) => drop(profile.warnings.add(&warning)),
             // The target's time is known only as a sum, so a selection has none.
-            Notice::TargetTime(span) if profile.selection.is_everything() => profile.totals.add_target_time(span),
-            Notice::Patched(object, offset) if self.keeps_code => drop(profile.patched.insert((object, offset))),
-            Notice::Gap(_) | Notice::TargetTime(_) | Notice::Patched(..) | Notice::End => {}
+            StreamEvent::TargetTime(span) if profile.selection.is_everything() => profile.totals.add_target_time(span),
+            StreamEvent::Patched(object, offset) if self.keeps_code => drop(profile.patched.insert((object, offset))),
+            StreamEvent::Gap(_) | StreamEvent::TargetTime(_) | StreamEvent::Patched(..) | StreamEvent::End => {}
         }
     }
 
@@ -124,7 +124,7 @@ impl<'a> Builder<'a> {
         self.profile.totals.trace_bytes += traced;
         self.profile.totals.decoded_bytes += decoded;
         for gap in runs.gap_list.drain() {
-            self.notice(Notice::Gap(gap), observer);
+            self.event(StreamEvent::Gap(gap), observer);
         }
         for warning in &runs.warnings {
             self.profile.warnings.add(warning);
@@ -136,7 +136,7 @@ impl<'a> Builder<'a> {
     pub fn apply(&mut self, runs: &Runs, index: usize, cpu: Option<Cpu>, observer: &mut dyn Observer) {
         match runs.items.get(index) {
             None => {}
-            Some((_, Item::Gap(gap))) => self.notice(Notice::Gap(Gap::clone(gap)), observer),
+            Some((_, Item::Gap(gap))) => self.event(StreamEvent::Gap(Gap::clone(gap)), observer),
             Some((_, Item::Run(run))) => self.add_run(runs, run, observer),
             Some(&(time, Item::Lost(thread, part))) => {
                 let id = TaskId::new(thread, cpu);
@@ -181,8 +181,9 @@ impl<'a> Builder<'a> {
         // A join can put flow outside a region as well as inside it.
         if is_joined {
             let in_region = !self.threads.selector.region.is_everything();
-            let in_visits = || runs.visits[run.visits.clone()].iter().map(|visit| visit.counts.instructions).sum();
-            self.profile.totals.joined_instructions += if in_region { in_visits() } else { instructions };
+            let in_contexts =
+                || runs.contexts[run.contexts.clone()].iter().map(|context| context.counts.instructions).sum();
+            self.profile.totals.joined_instructions += if in_region { in_contexts() } else { instructions };
         }
     }
 
@@ -240,7 +241,7 @@ impl<'a> Builder<'a> {
             let table = stretch.map_or(table, |stretch| self.unproved.table(stretch, pid));
             add_to_table(runs, run, &self.threads.nodes, table, tree, catalog)
         };
-        let first = self.threads.nodes.of(run.visits.start as u32, run);
+        let first = self.threads.nodes.of(run.contexts.start as u32, run);
         if arrived.is_call && (!has_tree || self.membership(first, run.opening.at.function) == Membership::Inside) {
             self.profile.tree.counts(first).calls += 1;
         }
@@ -268,8 +269,10 @@ impl<'a> Builder<'a> {
 
     fn add_to_tree(&mut self, runs: &Runs, run: &Run) -> u64 {
         let mut instructions = 0;
-        for (index, &Visit { parent, edge, counts }) in run.visits.clone().zip(&runs.visits[run.visits.clone()]) {
-            let Some(function) = edge.function().or_else(|| runs.visits[parent as usize].edge.function()) else {
+        for (index, &RunContext { parent, edge, counts }) in
+            run.contexts.clone().zip(&runs.contexts[run.contexts.clone()])
+        {
+            let Some(function) = edge.function().or_else(|| runs.contexts[parent as usize].edge.function()) else {
                 continue;
             };
             let node = self.threads.nodes.of(index as u32, run);
@@ -349,15 +352,15 @@ impl<'a> Builder<'a> {
 /// Adds a run that has been summed up by function. Returns its instructions.
 fn add_to_table(runs: &Runs, run: &Run, nodes: &Nodes, table: &mut Table, tree: &Tree, catalog: &mut Catalog) -> u64 {
     let mut all = 0;
-    let mut add = |visit: u32, sums: &[Sum]| {
-        table.add(nodes.of(visit, run), sums, tree, catalog);
+    let mut add = |context: u32, sums: &[Sum]| {
+        table.add(nodes.of(context, run), sums, tree, catalog);
         all += sums.iter().map(|sum| sum.instructions).sum::<u64>();
     };
     for summary in &runs.summaries[run.summaries.clone()] {
-        add(summary.visit, &runs.sums[summary.sums.clone()]);
+        add(summary.context, &runs.sums[summary.sums.clone()]);
     }
     // Only a run with tail calls in its first frame has counts here.
-    for (index, Visit { edge, counts, .. }) in run.visits.clone().zip(&runs.visits[run.visits.clone()]) {
+    for (index, RunContext { edge, counts, .. }) in run.contexts.clone().zip(&runs.contexts[run.contexts.clone()]) {
         if let Some(function) = edge.function().filter(|_| *counts != Counts::default()) {
             let Counts { instructions, calls, ticks, cycles } = *counts;
             add(index as u32, &[Sum { function, calls: calls as u32, instructions, ticks, cycles, total: ticks }]);

@@ -10,8 +10,8 @@ use rustc_hash::FxHashMap;
 use super::Profile;
 use super::crash::{Crash, CrashKind};
 use crate::code::{Catalog, FunctionId, Place, Space};
-use crate::flow::{Departure, DepartureKind};
-use crate::stacks::{Change, Edge, Marker, Part, Reason, Run, Runs, Task, TaskId, Threads};
+use crate::flow::{KernelEntry, KernelEntryKind};
+use crate::stacks::{Change, Edge, LostFrames, Marker, Reason, Run, Runs, Task, TaskId, Threads};
 use crate::stream::TraceMode;
 use crate::stream::{Cpus, FatalSignal};
 use crate::units::{Address, Pid, Thread, Tsc};
@@ -33,8 +33,8 @@ const RERAISERS: [&str; 3] = ["kill", "syscall", "__restore_rt"];
 
 /// How a task last left user code.
 #[derive(Clone, Copy, Debug)]
-struct LastDeparture {
-    departure: Departure,
+struct LastKernelEntry {
+    kernel_entry: KernelEntry,
     time: Option<Tsc>,
     was_preempted: bool,
 }
@@ -65,7 +65,7 @@ impl RecentCalls {
 /// What a living task has done lately.
 #[derive(Clone, Copy, Debug, Default)]
 struct Trail {
-    last: Option<LastDeparture>,
+    last: Option<LastKernelEntry>,
     calls: RecentCalls,
 }
 
@@ -74,7 +74,7 @@ struct Trail {
 struct Remains {
     thread: Thread,
     name: Arc<str>,
-    last: Option<LastDeparture>,
+    last: Option<LastKernelEntry>,
     /// The innermost first, each with where it goes on, if that is known.
     frames: Vec<(Edge, Option<Place>)>,
     calls_since: Option<Tsc>,
@@ -93,7 +93,7 @@ impl Remains {
         }
     }
 
-    /// Whether it may have run on after its last departure, where that was not traced.
+    /// Whether it may have run on after its last kernel entry, where that was not traced.
     fn has_gap_after(&self, profile: &Profile) -> bool {
         let time = profile.setup.nanos(self.last.and_then(|last| last.time));
         profile.gaps.gaps().iter().any(|gap| {
@@ -104,7 +104,7 @@ impl Remains {
     }
 
     fn kind(&self, signal: FatalSignal, catalog: &mut Catalog) -> Option<CrashKind> {
-        let Departure { kind, place, .. } = self.last?.departure;
+        let KernelEntry { kind, place, .. } = self.last?.kernel_entry;
         let can_reraise = RERAISERS.contains(&&*catalog.function(place.function).name.text);
         // What lies beneath a handler has raised an earlier signal, if any.
         let verdict = |&(edge, _): &(Edge, _)| match edge.function() {
@@ -121,9 +121,9 @@ impl Remains {
             _ => None,
         };
         Some(match kind {
-            DepartureKind::Nowhere if fault == Some(Fault::Access) => CrashKind::Nowhere,
-            DepartureKind::SystemCall if is_raising => CrashKind::Raised,
-            DepartureKind::SystemCall if fault != Some(Fault::Breakpoint) => CrashKind::Stopped,
+            KernelEntryKind::Nowhere if fault == Some(Fault::Access) => CrashKind::Nowhere,
+            KernelEntryKind::SystemCall if is_raising => CrashKind::Raised,
+            KernelEntryKind::SystemCall if fault != Some(Fault::Breakpoint) => CrashKind::Stopped,
             _ if fault.is_some() && signal.names_thread() => CrashKind::Fault,
             _ => {
                 let (bytes, mode) = catalog.text(place.function);
@@ -137,7 +137,7 @@ impl Remains {
     fn describe(&self, kind: Option<CrashKind>, crash: &mut Crash, catalog: &mut Catalog) {
         crash.tid = Some(self.thread.tid);
         crash.comm = Some(self.name.to_string());
-        let Some(Departure { address, place, .. }) = self.last.map(|last| last.departure) else { return };
+        let Some(KernelEntry { address, place, .. }) = self.last.map(|last| last.kernel_entry) else { return };
         let function = Arc::clone(catalog.function(place.function));
         crash.kind = kind;
         crash.address = Some(address.to_string());
@@ -183,14 +183,18 @@ impl Crashes {
         let trail = self.living.entry(id).or_default();
         let in_user_code = runs.calls(run).filter(|(function, _)| function.space() == Space::User);
         trail.calls.add(run.opening.stamp.time, in_user_code.map(|(_, calls)| calls).take(MAX_COUNTED_FUNCTIONS).sum());
-        // A run in user code that has not left it says only that the last departure is over.
-        if run.departure.is_some() || run.opening.at.function.space() == Space::User {
-            trail.last = run.departure.map(|(departure, time)| LastDeparture { departure, time, was_preempted: false });
+        // A run in user code that has not left it says only that the last kernel entry is over.
+        if run.kernel_entry.is_some() || run.opening.at.function.space() == Space::User {
+            trail.last = run.kernel_entry.map(|(kernel_entry, time)| LastKernelEntry {
+                kernel_entry,
+                time,
+                was_preempted: false,
+            });
         }
     }
 
-    pub fn lose(&mut self, id: TaskId, part: Part) {
-        if let Some(trail) = self.living.get_mut(&id).filter(|_| part == Part::All) {
+    pub fn lose(&mut self, id: TaskId, part: LostFrames) {
+        if let Some(trail) = self.living.get_mut(&id).filter(|_| part == LostFrames::All) {
             trail.last = None;
         }
     }
@@ -233,7 +237,7 @@ impl Crashes {
     pub fn functions(&self) -> impl Iterator<Item = FunctionId> {
         let frames = self.exited.iter().flat_map(|remains| &remains.frames).filter_map(|(edge, _)| edge.function());
         let lasts = self.exited.iter().map(|remains| remains.last).chain(self.living.values().map(|trail| trail.last));
-        frames.chain(lasts.flatten().map(|last| last.departure.place.function))
+        frames.chain(lasts.flatten().map(|last| last.kernel_entry.place.function))
     }
 
     fn keep_remains(&mut self, id: TaskId, threads: &mut Threads, profile: &mut Profile) {

@@ -3,7 +3,7 @@
 use super::starts::{RunStart, Starts};
 use crate::code::Pattern;
 use crate::flow::{Landing, MetFunction, Opening, PieceNumber, Sink, TailCall};
-use crate::stacks::{Edge, Entry, Membership, Region, StackId, Within};
+use crate::stacks::{Edge, Membership, Region, StackId, Top, Within};
 
 /// How much of a piece's flow lies within the region.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -31,9 +31,9 @@ impl<'a> RegionMap<'a> {
             region.patterns_of(function, &mut catalog);
         }
         let mut within = vec![Within::default()];
-        for entry in starts.table.entries() {
-            let patterns = entry.step.edge.function().map_or(0, |function| region.patterns_of(function, &mut catalog));
-            within.push(within[entry.beneath.index()].above(entry.step.edge, patterns));
+        for top in starts.table.tops() {
+            let patterns = top.entry.edge.function().map_or(0, |function| region.patterns_of(function, &mut catalog));
+            within.push(within[top.beneath.index()].above(top.entry.edge, patterns));
         }
         Some(RegionMap { starts, region, within })
     }
@@ -51,16 +51,16 @@ impl<'a> RegionMap<'a> {
     }
 
     /// The running function's chain of tail calls, from the top. A run never changes the frames beneath that.
-    fn chain(&self, stack: StackId) -> impl Iterator<Item = (StackId, Entry)> {
+    fn chain(&self, stack: StackId) -> impl Iterator<Item = (StackId, Top)> {
         let mut is_in_chain = true;
         self.starts
             .table
             .unwind(stack)
-            .take_while(move |(_, entry)| std::mem::replace(&mut is_in_chain, entry.step.edge.is_tail()))
+            .take_while(move |(_, top)| std::mem::replace(&mut is_in_chain, top.entry.edge.is_tail()))
     }
 
     fn beneath_chain(&self, start: &RunStart) -> Within {
-        self.of_stack(self.chain(start.stack).last().map_or(StackId::EMPTY, |(_, entry)| entry.beneath), start.host)
+        self.of_stack(self.chain(start.stack).last().map_or(StackId::EMPTY, |(_, top)| top.beneath), start.host)
     }
 
     pub fn overlap(&self, number: PieceNumber) -> Overlap {
@@ -118,9 +118,8 @@ impl Sink for RegionCursor<'_> {
         self.is_joined = start.is_joined;
         self.beneath = self.map.beneath_chain(&start);
         self.frames.clear();
-        self.frames.extend(
-            self.map.chain(start.stack).map(|(id, entry)| (entry.step.edge, self.map.of_stack(id, start.host))),
-        );
+        self.frames
+            .extend(self.map.chain(start.stack).map(|(id, top)| (top.entry.edge, self.map.of_stack(id, start.host))));
         self.frames.reverse();
     }
 

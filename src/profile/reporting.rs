@@ -96,7 +96,7 @@ impl Profile {
             edit(totals, id, &mut self.catalog);
         }
         report.functions.extend(more_rows());
-        if self.tree.has_dropped_spots {
+        if self.tree.has_dropped_sites {
             self.warnings.add(&Warning::lines_dropped());
         }
         if self.tree.is_full {

@@ -46,7 +46,7 @@ pub struct Profile {
     pub gaps: GapList,
     pub warnings: Warnings,
     pub crash: Option<Crash>,
-    /// Whether the tree has the spots of all the flow.
+    /// Whether the tree has the sites of all the flow.
     pub has_lines: bool,
     /// False if some pattern of `--under` names no function that was seen.
     pub has_entered_region: bool,

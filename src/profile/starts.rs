@@ -8,7 +8,7 @@ use super::result::Profile;
 use crate::code::{Catalog, FunctionId, Object};
 use crate::flow::PieceNumber;
 use crate::stacks::{
-    Arrived, Completion, Finding, Layer, Notice, Run, Runs, StackId, StackTable, StretchId, TaskId, Threads,
+    Arrived, Completion, Finding, Layer, Run, Runs, StackId, StackTable, StreamEvent, StretchId, TaskId, Threads,
 };
 use crate::units::{Thread, Tsc};
 
@@ -38,7 +38,7 @@ pub struct PieceStarts {
     pub runs: Vec<RunStart>,
     pub threads: Vec<ThreadStart>,
     /// The gaps and the warnings that decoding it gives.
-    pub notices: Vec<Notice>,
+    pub events: Vec<StreamEvent>,
     /// A bit for each function that runs in it. Several functions share each bit.
     functions: Vec<u64>,
 }
@@ -102,16 +102,16 @@ impl StartsRecorder {
     }
 
     pub fn add_piece(&mut self, number: PieceNumber, runs: &Runs) {
-        let in_visits = runs.visits.iter().filter_map(|visit| visit.edge.function());
-        let functions: FxHashSet<FunctionId> = in_visits.chain(runs.sums.iter().map(|sum| sum.function)).collect();
+        let in_contexts = runs.contexts.iter().filter_map(|context| context.edge.function());
+        let functions: FxHashSet<FunctionId> = in_contexts.chain(runs.sums.iter().map(|sum| sum.function)).collect();
         let piece = self.piece(number);
         piece.functions = vec![0; functions.len().div_ceil(4)];
         for &function in &functions {
             let bit = piece.bit_of(function);
             piece.functions[bit / 64] |= 1 << (bit % 64);
         }
-        let gaps = runs.gap_list.entries().iter().cloned().map(Notice::Gap);
-        piece.notices = gaps.chain(runs.warnings.iter().cloned().map(Notice::Warning)).collect();
+        let gaps = runs.gap_list.entries().iter().cloned().map(StreamEvent::Gap);
+        piece.events = gaps.chain(runs.warnings.iter().cloned().map(StreamEvent::Warning)).collect();
         self.functions.extend(functions);
     }
 

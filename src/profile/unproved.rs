@@ -73,8 +73,8 @@ impl Unproved {
 
     fn move_under(&mut self, stretch: StretchId, callers: &Callers, catalog: &mut Catalog) {
         let Some(mut held) = self.held.remove(&stretch) else { return };
-        for step in &callers.frames {
-            match step.edge.function() {
+        for entry in &callers.frames {
+            match entry.edge.function() {
                 Some(function) if held.is_whole => held.table.add_caller(function, catalog),
                 Some(function) => drop(self.hidden.insert(function)),
                 None => self.add_unknown(&held),

@@ -5,7 +5,7 @@ use rustc_hash::FxHashMap;
 use super::table::Key;
 use crate::code::FunctionId;
 use crate::flow::{Arrival, Opening};
-use crate::stacks::{Part, TaskId};
+use crate::stacks::{LostFrames, TaskId};
 use crate::units::{Ticks, Tsc};
 
 /// The VM exits of one guest function.
@@ -57,8 +57,8 @@ impl VmExitCounter {
     }
 
     /// `part` of the flow of task `id` is missing from `time` on. If that is its guest's, the guest has been entered.
-    pub fn lose(&mut self, id: TaskId, part: Part, time: Tsc) {
-        if let (Some(Vcpu::InHost(function, since)), Part::Guest(_)) = (self.vcpus.remove(&id), part) {
+    pub fn lose(&mut self, id: TaskId, part: LostFrames, time: Tsc) {
+        if let (Some(Vcpu::InHost(function, since)), LostFrames::Guest(_)) = (self.vcpus.remove(&id), part) {
             self.exits.entry(function).or_default().time += time - since;
         }
     }

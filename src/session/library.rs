@@ -155,7 +155,7 @@ impl Recording {
                 Some(function) => Some(catalog.function(function).name.text.to_string()),
                 None => edge.as_marker().map(|marker| marker.name().into()),
             };
-            let edges = starts.table.unwind(piece.runs[start.run as usize].stack).map(|(_, entry)| entry.step.edge);
+            let edges = starts.table.unwind(piece.runs[start.run as usize].stack).map(|(_, top)| top.entry.edge);
             let mut frames: Vec<String> = edges.filter_map(name).collect();
             frames.reverse();
             let (thread, time_ns) = (start.thread.own(), self.setup.nanos(start.time));

@@ -6,7 +6,7 @@ use super::observer::{Activity, Boundary, Call, Observer, Outcome, Passage, Seri
 use super::selection::Selector;
 use super::tree::Marker;
 use super::wait::Wait;
-use crate::code::{FunctionId, Role, Spot};
+use crate::code::{CodeSite, FunctionId, Role};
 use crate::flow::{Pause, TimedCall};
 use crate::units::{Ticks, Tsc};
 
@@ -92,9 +92,9 @@ impl CallTimer<'_> {
         self.run_until(time, 0, None);
     }
 
-    /// The same, for a thread that has run so many `instructions` meanwhile. They may be those of one `spot`.
+    /// The same, for a thread that has run so many `instructions` meanwhile. They may be those of one `site`.
     #[inline]
-    pub fn run_until(&mut self, time: Option<Tsc>, instructions: u64, spot: Option<(FunctionId, Spot)>) {
+    pub fn run_until(&mut self, time: Option<Tsc>, instructions: u64, site: Option<(FunctionId, CodeSite)>) {
         let pause = self.clock.pause.take();
         let start = self.clock.now.time;
         let span = Ticks::between(start, time.max(start)).unwrap_or_default();
@@ -103,10 +103,10 @@ impl CallTimer<'_> {
         self.clock.now.off_cpu += away;
         if self.clock.open_slices != 0 {
             let ticks = Ticks(span.0 - away.0);
-            match spot.filter(|_| self.selector.has_time(time)) {
-                Some((function, spot)) => {
+            match site.filter(|_| self.selector.has_time(time)) {
+                Some((function, site)) => {
                     let depth = self.clock.open_slices;
-                    self.observer.pass(&Passage { function, spot, depth, start, ticks }, &mut self.info);
+                    self.observer.pass(&Passage { function, site, depth, start, ticks }, &mut self.info);
                 }
                 None if instructions == 0 && time <= start => {}
                 None => {

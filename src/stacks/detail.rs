@@ -18,7 +18,7 @@ pub enum Breakdown {
     #[default]
     Functions,
     Stacks,
-    /// Stacks, in which each block and each call site of a function with DWARF is a spot.
+    /// Stacks, in which each block and each call site of a function with DWARF is a site.
     Lines,
 }
 

@@ -1,9 +1,9 @@
-//! A guest's own threads: on which vCPU each runs, what a VM exit means for its calls, and turns that went unseen.
+//! A guest's own threads: on which vCPU each runs, what a VM exit means for its calls, and timeslices that went unseen.
 
 use std::sync::Arc;
 
 use super::observer::Boundary;
-use super::tally::Part;
+use super::tally::LostFrames;
 use super::task::{Task, TaskId};
 use super::threads::{Outputs, Threads};
 use super::tree::Edge;
@@ -31,7 +31,7 @@ impl Threads {
         let task = self.tasks.entry(id).or_insert_with(|| Task::unannounced(thread, out.tree));
         task.cpu = opening.cpu;
         task.in_vm.hypervisor = Some(opening.thread.pid);
-        let is_whole = match task.in_vm.unseen_turns {
+        let is_whole = match task.in_vm.unseen_timeslices {
             0 => goes_on,
             // All threads that have been reaped share one id.
             1 => opening.how == Arrival::Switch && thread.own().known().is_some(),
@@ -44,7 +44,7 @@ impl Threads {
         }
 
         let task = self.tasks.get_mut(&id).expect("it has been added");
-        (task.in_vm.is_followed, task.in_vm.unseen_turns) = (true, 0);
+        (task.in_vm.is_followed, task.in_vm.unseen_timeslices) = (true, 0);
         let root = out.tree.root_under(vm, &Arc::clone(&task.name));
         if task.stacks.host.root() != root {
             task.stacks.host.move_to(root, out.tree);
@@ -71,15 +71,15 @@ impl Threads {
     }
 
     /// For anything that needs the stack of `thread` between its runs.
-    pub fn account_for_unseen_turns(&mut self, id: TaskId, out: &mut Outputs<'_>) {
-        if let Some(task) = self.tasks.get(&id).filter(|task| task.in_vm.unseen_turns != 0) {
+    pub fn account_for_unseen_timeslices(&mut self, id: TaskId, out: &mut Outputs<'_>) {
+        if let Some(task) = self.tasks.get(&id).filter(|task| task.in_vm.unseen_timeslices != 0) {
             self.lose_guest_thread(task.thread, out);
         }
     }
 
     fn lose_guest_thread(&mut self, thread: Thread, out: &mut Outputs<'_>) {
         let id = TaskId::new(thread, None);
-        self.forget_stacks(id, Part::All, out);
+        self.forget_stacks(id, LostFrames::All, out);
         if let Some(task) = self.tasks.get_mut(&id) {
             task.in_vm.is_followed = false;
         }

@@ -6,10 +6,10 @@
 mod call_timer;
 mod called;
 mod detail;
+mod event;
 mod gate;
 mod guest_threads;
 mod nodes;
-mod notice;
 mod observer;
 mod region;
 mod selection;
@@ -22,13 +22,13 @@ mod vcpu;
 mod wait;
 
 pub use detail::{Breakdown, Detail};
+pub use event::{Change, StreamEvent, unannounced_name};
 pub use nodes::Nodes;
-pub use notice::{Change, Notice, unannounced_name};
 pub use observer::{Activity, Boundary, Call, Observer, Outcome, Passage, Serial, Slice, ThreadInfo};
 pub use region::{Membership, Region, Within};
 pub use selection::Selection;
-pub use stack::{Callers, Completion, Entry, Finding, StackId, StackTable, StretchId};
-pub use tally::{Item, Part, Run, Runs, Tally, Visit};
+pub use stack::{Callers, Completion, Finding, StackId, StackTable, StretchId, Top};
+pub use tally::{Item, LostFrames, Run, RunContext, Runs, Tally};
 pub use task::{Layer, Task, TaskId};
 pub use threads::{Arrived, Outputs, Threads};
 pub use tree::{Counts, Edge, Label, Marker, Node, Tree};

@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::tree::Marker;
 use super::wait::Wait;
-use crate::code::{Catalog, FunctionId, Object, Spot};
+use crate::code::{Catalog, CodeSite, FunctionId, Object};
 use crate::flow::Pause;
 use crate::stream::{Gap, ProbedCall};
 use crate::units::{Cpu, Thread, Ticks, Tsc};
@@ -83,11 +83,11 @@ impl Slice {
     }
 }
 
-/// A thread's way through one spot of its running function.
+/// A thread's way through one site of its running function.
 #[derive(Clone, Copy, Debug)]
 pub struct Passage {
     pub function: FunctionId,
-    pub spot: Spot,
+    pub site: CodeSite,
     /// That of a slice which would begin now.
     pub depth: usize,
     pub start: Option<Tsc>,
@@ -122,9 +122,9 @@ pub trait Observer {
     /// Time has passed in the thread's innermost slice, and so many instructions have run.
     fn spend(&mut self, _activity: Activity, _ticks: Ticks, _instructions: u64, _info: &mut ThreadInfo<'_>) {}
 
-    /// Takes the place of `spend` in a function with spots.
+    /// Takes the place of `spend` in a function with sites.
     fn pass(&mut self, passage: &Passage, info: &mut ThreadInfo<'_>) {
-        self.spend(Activity::Running, passage.ticks, passage.spot.instructions.into(), info);
+        self.spend(Activity::Running, passage.ticks, passage.site.instructions.into(), info);
     }
     /// Comes before the `spend` of that time.
     fn wait(&mut self, _wait: &Wait, _info: &mut ThreadInfo<'_>) {}

@@ -61,7 +61,7 @@ impl Within {
             }
             (_, Some(Marker::Uncertain)) if self.top == Top::Root => Within { hidden: Hidden::Any, ..self },
             (_, Some(Marker::Uncertain)) => Within { top: Top::Marker, ..self },
-            (_, None) if edge.as_spot().is_none() => Within { top: Top::Root, ..self },
+            (_, None) if edge.as_site().is_none() => Within { top: Top::Root, ..self },
             _ => self,
         }
     }

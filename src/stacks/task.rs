@@ -5,9 +5,9 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::call_timer::ThreadClock;
-use super::notice::unannounced_name;
+use super::event::unannounced_name;
 use super::stack::{Scene, Stack};
-use super::tally::Part;
+use super::tally::LostFrames;
 use super::tree::{Edge, Tree};
 use super::vcpu::{InGuest, Vcpu};
 use crate::code::FunctionId;
@@ -133,18 +133,18 @@ impl Stacks {
         self.running = None;
     }
 
-    pub fn forget(&mut self, part: Part, scene: &mut Scene<'_>) {
+    pub fn forget(&mut self, part: LostFrames, scene: &mut Scene<'_>) {
         match part {
-            Part::Guest(guest) => {
+            LostFrames::Guest(guest) => {
                 if let Some(stack) = self.guests.get_mut(&guest) {
                     stack.forget(scene);
                 }
             }
-            Part::Kernel => {
+            LostFrames::Kernel => {
                 self.leave_guest(scene);
                 self.host.forget_kernel(scene);
             }
-            Part::All => {
+            LostFrames::All => {
                 // An exec that was under way may have returned meanwhile.
                 self.host.is_execing = false;
                 self.guests.values_mut().chain([&mut self.host]).for_each(|stack| stack.forget(scene));

@@ -8,13 +8,13 @@ use rustc_hash::FxHashSet;
 
 use super::call_timer::CallTimer;
 use super::called::Called;
+use super::event::Change;
 use super::gate::Gate;
 use super::nodes::Nodes;
-use super::notice::Change;
 use super::observer::{Observer, Outcome, Serial, ThreadInfo};
 use super::selection::{Selection, Selector};
 use super::stack::{Findings, Scene, Stack, StackId, StackTable, StretchId, Suspended, SuspendedByProcess};
-use super::tally::{Part, Run, Runs};
+use super::tally::{LostFrames, Run, Runs};
 use super::task::{Layer, Stacks, Task, TaskId};
 use super::tree::Tree;
 use crate::code::{Catalog, FunctionId};
@@ -193,7 +193,7 @@ impl Threads {
         }
     }
 
-    /// Takes the stack through `run`, and leaves the context of each of its visits in `nodes`.
+    /// Takes the stack through `run`, and leaves the node of each of its contexts in `nodes`.
     pub fn follow(&mut self, runs: &Runs, run: &Run, arrived: Arrived, out: &mut Outputs<'_>) {
         let region = &mut self.selector.region;
         for (function, calls) in runs.calls(run) {
@@ -215,7 +215,7 @@ impl Threads {
         } else {
             nodes.replay(runs, run, stack, &mut scene);
         }
-        stack.depart(&runs.open_calls[run.open_calls.clone()], run.left_at, &mut scene);
+        stack.enter_kernel(&runs.open_calls[run.open_calls.clone()], run.left_at, &mut scene);
         (self.nodes, self.gate) = (nodes, gate);
     }
 
@@ -229,8 +229,8 @@ impl Threads {
         let id = TaskId::new(thread, None);
         match change {
             Change::Scheduled => {
-                let turns = &mut self.task(thread, out.tree).in_vm.unseen_turns;
-                *turns = turns.saturating_add(1);
+                let timeslices = &mut self.task(thread, out.tree).in_vm.unseen_timeslices;
+                *timeslices = timeslices.saturating_add(1);
             }
             Change::Born { parent, name } => self.bear(thread, parent, name, out),
             Change::Found => {
@@ -274,7 +274,7 @@ impl Threads {
     fn bear(&mut self, thread: Thread, parent: Thread, name: Arc<str>, out: &mut Outputs<'_>) {
         let id = TaskId::new(thread, None);
         let is_thread = parent.pid == thread.pid;
-        self.account_for_unseen_turns(TaskId::new(parent, None), out);
+        self.account_for_unseen_timeslices(TaskId::new(parent, None), out);
         // An earlier thread with this id may have ended unseen.
         self.finish_task(id, None, out);
         if !is_thread {
@@ -289,7 +289,7 @@ impl Threads {
         let stack = parent_task.stacks.host.offspring(is_thread, out.tree);
         let mut child = Task::new(thread, Arc::clone(&parent_task.name), stack);
         child.in_vm = parent_task.in_vm;
-        child.in_vm.unseen_turns = 0;
+        child.in_vm.unseen_timeslices = 0;
         if child.name != name {
             child.rename(name, out.tree);
         }
@@ -297,8 +297,8 @@ impl Threads {
     }
 
     /// `part` of the flow of task `id` is missing.
-    pub fn lose(&mut self, id: TaskId, part: Part, out: &mut Outputs<'_>) {
-        if part != Part::Kernel {
+    pub fn lose(&mut self, id: TaskId, part: LostFrames, out: &mut Outputs<'_>) {
+        if part != LostFrames::Kernel {
             self.lose_vcpu(id, out);
         }
         self.forget_stacks(id, part, out);
@@ -306,21 +306,21 @@ impl Threads {
 
     pub fn lose_all(&mut self, out: &mut Outputs<'_>) {
         for id in Vec::from_iter(self.tasks.keys().copied()) {
-            self.lose(id, Part::All, out);
+            self.lose(id, LostFrames::All, out);
         }
     }
 
-    pub fn forget_stacks(&mut self, id: TaskId, part: Part, out: &mut Outputs<'_>) {
+    pub fn forget_stacks(&mut self, id: TaskId, part: LostFrames, out: &mut Outputs<'_>) {
         let Some((stacks, mut scene, _)) = self.stage(id, out) else { return };
         stacks.forget(part, &mut scene);
-        if part == Part::All {
+        if part == LostFrames::All {
             scene.suspended.get().forget(Outcome::Gap, &mut scene.timer);
         }
     }
 
     /// Reports a task's open calls, which are known to have lasted until `end`.
     fn finish_task(&mut self, id: TaskId, end: Option<Tsc>, out: &mut Outputs<'_>) {
-        self.account_for_unseen_turns(id, out);
+        self.account_for_unseen_timeslices(id, out);
         let is_hit = self.is_hit;
         if let Some((stacks, mut scene, _)) = self.stage(id, out) {
             if is_hit {

@@ -5,14 +5,14 @@
 //! - Past [`MAX_DEPTH`], rounds of a recursion are left out. Every function stays on the stack, with its true caller.
 //! - Past [`MAX_NODES`], a new stack keeps only its running function, and any that are pinned.
 //!
-//! Where lines are followed, a function's node has a child for each of its spots. The spots have its counts, and its
+//! Where lines are followed, a function's node has a child for each of its sites. The sites have its counts, and its
 //! callees hang on those that are call sites.
 
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use crate::code::{FunctionId, Spot};
+use crate::code::{CodeSite, FunctionId};
 use crate::flow::{Landing, Tag, TailCall};
 use crate::units::{Pid, Ticks};
 
@@ -20,8 +20,8 @@ use crate::units::{Pid, Ticks};
 const MAX_DEPTH: u32 = 1024;
 /// Once the tree has this many nodes, new stacks are folded.
 const MAX_NODES: usize = 1 << 21;
-/// Spots come on top of those. Once there are this many, further counts stay with their function.
-const MAX_SPOTS: usize = 1 << 22;
+/// Sites come on top of those. Once there are this many, further counts stay with their function.
+const MAX_SITES: usize = 1 << 22;
 
 /// A frame that is not a function.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,7 +54,7 @@ pub enum Label {
     /// The node's descendants ran in this process's guest.
     Vm(Pid),
     /// A part of its parent's function.
-    Spot(Spot),
+    CodeSite(CodeSite),
 }
 
 /// How a context is reached from its parent, packed for use as a key.
@@ -67,11 +67,11 @@ impl Edge {
     /// With `OTHER`: the low bits are a hypervisor's pid instead.
     const VM: u32 = 1 << 28;
     const TAIL: u32 = 1 << 30;
-    /// With `OTHER`: the low bits are a spot's offset, above the bits for its instructions.
-    const SPOT: u32 = 1 << 31;
+    /// With `OTHER`: the low bits are a site's offset, above the bits for its instructions.
+    const SITE: u32 = 1 << 31;
     /// Without `OTHER`: a computed tail call replaces the frame.
     const REPLACEABLE: u32 = 1 << 31;
-    const SPOT_INSTRUCTION_BITS: u32 = 7;
+    const SITE_INSTRUCTION_BITS: u32 = 7;
 
     #[inline]
     pub fn call(function: FunctionId) -> Edge {
@@ -119,17 +119,17 @@ impl Edge {
 
     /// `None` if the offset is too large.
     #[inline]
-    pub fn spot(Spot { offset, instructions }: Spot) -> Option<Edge> {
-        let bits = offset << Edge::SPOT_INSTRUCTION_BITS | u32::from(instructions);
-        (offset < Edge::OTHER >> Edge::SPOT_INSTRUCTION_BITS).then_some(Edge(Edge::SPOT | Edge::OTHER | bits))
+    pub fn site(CodeSite { offset, instructions }: CodeSite) -> Option<Edge> {
+        let bits = offset << Edge::SITE_INSTRUCTION_BITS | u32::from(instructions);
+        (offset < Edge::OTHER >> Edge::SITE_INSTRUCTION_BITS).then_some(Edge(Edge::SITE | Edge::OTHER | bits))
     }
 
     #[inline]
-    pub fn as_spot(self) -> Option<Spot> {
+    pub fn as_site(self) -> Option<CodeSite> {
         let bits = self.0 % Edge::OTHER;
-        let instructions = (bits % (1 << Edge::SPOT_INSTRUCTION_BITS)) as u8;
-        (!self.0 & (Edge::SPOT | Edge::OTHER) == 0)
-            .then_some(Spot { offset: bits >> Edge::SPOT_INSTRUCTION_BITS, instructions })
+        let instructions = (bits % (1 << Edge::SITE_INSTRUCTION_BITS)) as u8;
+        (!self.0 & (Edge::SITE | Edge::OTHER) == 0)
+            .then_some(CodeSite { offset: bits >> Edge::SITE_INSTRUCTION_BITS, instructions })
     }
 
     pub const fn marker(marker: Marker) -> Edge {
@@ -242,10 +242,10 @@ pub struct Tree {
     pub is_full: bool,
     /// These functions stay on a stack even then.
     pub pinned: Vec<FunctionId>,
-    spots: usize,
-    /// Whether a spot has found no room.
-    pub has_dropped_spots: bool,
-    functions_with_spots: FxHashSet<FunctionId>,
+    sites: usize,
+    /// Whether a site has found no room.
+    pub has_dropped_sites: bool,
+    functions_with_sites: FxHashSet<FunctionId>,
     thread_names: Vec<Arc<str>>,
     roots: FxHashMap<Arc<str>, Node>,
 }
@@ -267,9 +267,9 @@ impl Default for Tree {
             folds: FxHashMap::default(),
             is_full: false,
             pinned: Vec::new(),
-            spots: 0,
-            has_dropped_spots: false,
-            functions_with_spots: FxHashSet::default(),
+            sites: 0,
+            has_dropped_sites: false,
+            functions_with_sites: FxHashSet::default(),
             thread_names: Vec::new(),
             roots: FxHashMap::default(),
         }
@@ -330,21 +330,21 @@ impl Tree {
         self.contexts[node.index()].parent
     }
 
-    /// The nearest ancestor that is no spot.
+    /// The nearest ancestor that is no site.
     pub fn caller(&self, node: Node) -> Node {
         let parent = self.parent(node);
-        if self.edge(parent).as_spot().is_some() { self.parent(parent) } else { parent }
+        if self.edge(parent).as_site().is_some() { self.parent(parent) } else { parent }
     }
 
     /// The node on which a call from `caller` hangs, if it returns to the offset `returns_to`.
     pub fn call_site(&mut self, caller: Node, returns_to: u32) -> Node {
-        let has_spots =
-            self.spots != 0 && self.function(caller).is_some_and(|id| self.functions_with_spots.contains(&id));
-        let edge = Edge::spot(Spot::call_site(returns_to.wrapping_sub(1))).filter(|_| has_spots);
+        let has_sites =
+            self.sites != 0 && self.function(caller).is_some_and(|id| self.functions_with_sites.contains(&id));
+        let edge = Edge::site(CodeSite::call_site(returns_to.wrapping_sub(1))).filter(|_| has_sites);
         edge.map_or(caller, |edge| self.child(caller, edge))
     }
 
-    /// The distance from [`Node::TOP`]. A thread's root is at depth 1. Spots do not count.
+    /// The distance from [`Node::TOP`]. A thread's root is at depth 1. Sites do not count.
     pub fn depth(&self, node: Node) -> usize {
         self.contexts[node.index()].depth as usize
     }
@@ -365,7 +365,7 @@ impl Tree {
         let index = (edge.0 & !Edge::OTHER) as usize;
         match (edge.function(), Marker::ALL.get(index)) {
             (Some(function), _) => Label::Function(function),
-            _ if let Some(spot) = edge.as_spot() => Label::Spot(spot),
+            _ if let Some(site) = edge.as_site() => Label::CodeSite(site),
             (None, Some(&marker)) => Label::Marker(marker),
             (None, None) if edge.0 & Edge::VM != 0 => Label::Vm(Pid(edge.0 % Edge::VM)),
             (None, None) => Label::Thread(Arc::clone(&self.thread_names[index - Marker::ALL.len()])),
@@ -426,11 +426,11 @@ impl Tree {
     /// Adds a child, or folds the stack if that would pass one of the limits.
     fn new_child(&mut self, parent: Node, edge: Edge) -> Node {
         let caller = self.contexts[parent.index()];
-        if edge.as_spot().is_some() {
-            return self.new_spot(parent, edge);
+        if edge.as_site().is_some() {
+            return self.new_site(parent, edge);
         }
         let folded = Edge::marker(Marker::Folded);
-        if self.len() - self.spots + self.folds.len() >= MAX_NODES {
+        if self.len() - self.sites + self.folds.len() >= MAX_NODES {
             return self.child_in_full_tree(parent, edge.untailed());
         }
         let child = match edge.tail_call() {
@@ -458,26 +458,26 @@ impl Tree {
 
     /// A node beneath `parent` that the same caller has reached by `edge`, and that has the same frames beneath it.
     fn earlier_round(&self, parent: Node, edge: Edge) -> Option<Node> {
-        let site = |node: Node| (self.edge(node), self.edge(node).as_spot().map(|_| self.edge(self.parent(node))));
+        let site = |node: Node| (self.edge(node), self.edge(node).as_site().map(|_| self.edge(self.parent(node))));
         let distinct = |node: Node| self.contexts[node.index()].distinct;
         let mut rounds = self.stack(parent).take_while(|&node| distinct(node) == distinct(parent));
         rounds.find(|&node| self.edge(node) == edge && site(self.parent(node)) == site(parent))
     }
 
-    fn new_spot(&mut self, parent: Node, edge: Edge) -> Node {
-        let Some(function) = self.function(parent).filter(|_| self.spots < MAX_SPOTS) else {
-            self.has_dropped_spots = true;
+    fn new_site(&mut self, parent: Node, edge: Edge) -> Node {
+        let Some(function) = self.function(parent).filter(|_| self.sites < MAX_SITES) else {
+            self.has_dropped_sites = true;
             return parent;
         };
-        self.spots += 1;
-        self.functions_with_spots.insert(function);
+        self.sites += 1;
+        self.functions_with_sites.insert(function);
         self.push(parent, edge)
     }
 
     fn push(&mut self, parent: Node, edge: Edge) -> Node {
         let caller = self.contexts[parent.index()];
         let child = Node(self.contexts.len() as u32);
-        let is_frame = edge.as_spot().is_none();
+        let is_frame = edge.as_site().is_none();
         let mut above_fold = self.stack(parent).take_while(|node| self.contexts[node.index()].distinct != 0);
         let is_distinct = match caller.distinct {
             0 => edge == Edge::marker(Marker::Folded),

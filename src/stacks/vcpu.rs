@@ -60,8 +60,9 @@ impl Vcpu {
         let exit = self.exit.get_or_insert_with(|| Exit { handler, waits: Vec::new() });
         for moment in runs.moments[run.moments.clone()].iter().filter(|moment| moment.how.is_call()) {
             // A call site may lie between the two.
-            let visits = std::iter::successors(Some(moment.visit), |&visit| Some(runs.visits[visit as usize].parent));
-            let mut functions = visits.take(3).filter_map(|visit| runs.visits[visit as usize].edge.function());
+            let contexts =
+                std::iter::successors(Some(moment.context), |&context| Some(runs.contexts[context as usize].parent));
+            let mut functions = contexts.take(3).filter_map(|context| runs.contexts[context as usize].edge.function());
             let Some((callee, caller)) = functions.next().zip(functions.next()) else { continue };
             let is_dispatched = DISPATCHERS.contains(&&*catalog.function(caller).name.text);
             let clue = match &*catalog.function(callee).name.text {
@@ -90,8 +91,8 @@ impl Vcpu {
 #[derive(Clone, Copy, Debug, Default)]
 pub struct InGuest {
     pub hypervisor: Option<Pid>,
-    /// Whether its stack is as it left it in its last turn that was seen.
+    /// Whether its stack is as it left it in its last timeslice that was seen.
     pub is_followed: bool,
     /// How often the guest has switched to it since its last run.
-    pub unseen_turns: u32,
+    pub unseen_timeslices: u32,
 }

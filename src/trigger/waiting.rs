@@ -13,7 +13,7 @@ use super::news::News;
 use super::plan::Site;
 use super::tail::Tail;
 use super::watched::Watched;
-use crate::capture::{PassTime, Retained, Stage, Wanted};
+use crate::capture::{CutStage, PassTime, Retained, Wanted};
 use crate::stream::{Chunk, Record, Sideband, SidebandKind};
 use crate::units::{Nanos, Pid, Thread, Tid};
 
@@ -36,7 +36,7 @@ struct Slow {
     tail: Option<Tail>,
     /// Where its trace ends, once there is no tail.
     until: Nanos,
-    stage: Stage,
+    stage: CutStage,
 }
 
 impl Slow {
@@ -46,7 +46,7 @@ impl Slow {
             open,
             end,
             tail,
-            stage: Stage::default(),
+            stage: CutStage::default(),
         }
     }
 

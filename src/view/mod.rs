@@ -1,16 +1,16 @@
 //! What people and programs read: the live screen, tables, listings and exports.
 
 pub mod annotation;
-pub mod changes;
 pub mod crash;
 pub mod diagnosis;
+pub mod diff;
 pub mod dump;
+pub mod explanation;
 pub mod export;
 pub mod format;
 pub mod latency;
 pub mod listing;
 pub mod screen;
-pub mod story;
 pub mod table;
 
 use std::io::{self, Write};

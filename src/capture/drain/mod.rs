@@ -38,7 +38,7 @@ use crate::units::{Cpu, Nanos, Pid, Thread};
 use cpu::CpuDrain;
 use hotplug::Hotplug;
 use outbox::{Outbox, RETAINING_PERIOD};
-pub use retained::{PassTime, Retained, Stage, Wanted};
+pub use retained::{CutStage, PassTime, Retained, Wanted};
 pub use retainer::{Retainer, Target};
 use rounds::{Drain, End};
 use totals::children_user_time;

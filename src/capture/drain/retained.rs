@@ -3,7 +3,7 @@
 use std::ops::Range;
 
 use super::cpu::CpuDrain;
-use super::window::Slice;
+use super::window::Segment;
 use crate::capture::sys::PerfEvent;
 use crate::stream::{Chunk, Setup};
 use crate::units::{Nanos, Thread};
@@ -12,7 +12,7 @@ use crate::units::{Nanos, Thread};
 const MAX_SAVED: u64 = 128 << 20;
 /// How often the copies are searched for those that are no longer wanted.
 const REVIEW_PERIOD: Nanos = Nanos(20_000_000);
-/// How long each [`Stage`] of a cut is waited for.
+/// How long each [`CutStage`] of a cut is waited for.
 const PATIENCE: Nanos = Nanos(1_000_000_000);
 
 /// The trace of one thread, or of its whole process, in a span of time.
@@ -28,16 +28,16 @@ impl Wanted {
         *thread == self.thread || (self.is_whole_process && thread.pid == self.thread.pid)
     }
 
-    fn needs(&self, slice: &Slice) -> bool {
-        self.time.start <= slice.time.end
-            && slice.time.start <= self.time.end
-            && slice.threads.iter().any(|each| self.has(each))
+    fn needs(&self, segment: &Segment) -> bool {
+        self.time.start <= segment.time.end
+            && segment.time.start <= self.time.end
+            && segment.threads.iter().any(|each| self.has(each))
     }
 }
 
 /// How far the rings have been pressed to publish the trace of one cut.
 #[derive(Clone, Copy, Debug, Default)]
-pub enum Stage {
+pub enum CutStage {
     #[default]
     Waiting,
     Flushed,
@@ -88,7 +88,7 @@ impl Retained<'_> {
 
     /// Makes room in the rings, and keeps `wanted`. It must be called after every pass.
     pub fn retain(&mut self, wanted: impl Iterator<Item = Wanted> + Clone) {
-        let is_wanted = |slice: &Slice| wanted.clone().any(|each| each.needs(slice));
+        let is_wanted = |segment: &Segment| wanted.clone().any(|each| each.needs(segment));
         let Retention { room, next_review, .. } = self.retention;
         if self.time.now >= *next_review {
             *next_review = self.time.now + REVIEW_PERIOD;
@@ -106,36 +106,36 @@ impl Retained<'_> {
     /// Copies the trace of `latest` and of `earlier`, each chunk with the time at which it starts.
     ///
     /// `None` while part of `latest` has yet to be published. Ask again after the next pass, with the same `stage`.
-    pub fn cut(&mut self, latest: &Wanted, earlier: &[Wanted], stage: &mut Stage) -> Option<Vec<(Nanos, Chunk)>> {
+    pub fn cut(&mut self, latest: &Wanted, earlier: &[Wanted], stage: &mut CutStage) -> Option<Vec<(Nanos, Chunk)>> {
         if !self.time.has_stopped && !self.publish(latest, stage) {
             return None;
         }
         let all = || earlier.iter().chain([latest]);
         let since = all().map(|wanted| wanted.time.start).min().unwrap_or_default();
-        let is_wanted = |slice: &Slice| all().any(|wanted| wanted.needs(slice));
+        let is_wanted = |segment: &Segment| all().any(|wanted| wanted.needs(segment));
         let windows = self.cpus.iter_mut().filter_map(CpuDrain::window);
         Some(windows.flat_map(|(window, rings)| window.cut(rings, is_wanted, since, self.setup)).collect())
     }
 
     /// Takes the next step that is due to get `wanted` published. True if there is nothing more to wait for.
-    fn publish(&mut self, wanted: &Wanted, stage: &mut Stage) -> bool {
+    fn publish(&mut self, wanted: &Wanted, stage: &mut CutStage) -> bool {
         let (now, end) = (self.time.now, wanted.time.end);
         let mut lacking = self.cpus.iter_mut().filter(|cpu| cpu.lacks(|thread| wanted.has(thread), end)).peekable();
         if lacking.peek().is_none() {
             return true;
         }
         match stage {
-            Stage::Waiting => {
+            CutStage::Waiting => {
                 lacking.for_each(CpuDrain::publish);
-                *stage = Stage::Flushed;
+                *stage = CutStage::Flushed;
             }
-            Stage::Flushed if now >= end + PATIENCE => {
+            CutStage::Flushed if now >= end + PATIENCE => {
                 lacking.for_each(CpuDrain::restart);
-                *stage = Stage::Restarted;
+                *stage = CutStage::Restarted;
             }
-            Stage::Flushed => {}
+            CutStage::Flushed => {}
             // An event that could not even be stopped is given up on.
-            Stage::Restarted => return now > end + PATIENCE + PATIENCE,
+            CutStage::Restarted => return now > end + PATIENCE + PATIENCE,
         }
         false
     }

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use crate::code::function::Function;
 use crate::code::lines::{Lines, SourceLine};
 use crate::code::object::ObjectId;
-use crate::code::place::{FunctionId, Space, Spot};
+use crate::code::place::{CodeSite, FunctionId, Space};
 
 /// One of the functions that an instruction is part of, and where it is in that.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
@@ -24,12 +24,12 @@ pub(super) struct Sources {
     /// By the index of their ids. All copies of one name in one object are one function.
     pub inlined: Vec<Arc<Function>>,
     pub(super) inlined_ids: FxHashMap<(ObjectId, Space, Arc<str>), FunctionId>,
-    pub(super) spots: FxHashMap<(FunctionId, Spot), Rows>,
+    pub(super) sites: FxHashMap<(FunctionId, CodeSite), Rows>,
 }
 
 impl Sources {
     pub fn release(&mut self, is_kept: impl Fn(ObjectId) -> bool) {
         self.lines.retain(|&id, _| is_kept(id));
-        self.spots.clear();
+        self.sites.clear();
     }
 }

@@ -7,7 +7,7 @@ use super::{Catalog, Located, find};
 use crate::code::function::Function;
 use crate::code::lines::{Lines, SourceFrame};
 use crate::code::name::Name;
-use crate::code::place::{FunctionId, Place, Spot};
+use crate::code::place::{CodeSite, FunctionId, Place};
 use crate::code::role::Role;
 use crate::units::{Address, ObjectAddress};
 use crate::x86;
@@ -40,21 +40,21 @@ impl Catalog {
         levels
     }
 
-    /// The levels of each row of instructions in `spot` that share them, with how many those are.
-    /// A spot without instructions has the levels of its offset.
-    pub fn levels_in(&mut self, function: FunctionId, spot: Spot) -> Rows {
-        if let Some(known) = self.sources.spots.get(&(function, spot)) {
+    /// The levels of each row of instructions in `site` that share them, with how many those are.
+    /// A site without instructions has the levels of its offset.
+    pub fn levels_in(&mut self, function: FunctionId, site: CodeSite) -> Rows {
+        if let Some(known) = self.sources.sites.get(&(function, site)) {
             return Arc::clone(known);
         }
         let (bytes, mode) = self.text(function);
-        let instructions = x86::instructions(Address(0), bytes.get(spot.offset as usize..).unwrap_or_default(), mode);
+        let instructions = x86::instructions(Address(0), bytes.get(site.offset as usize..).unwrap_or_default(), mode);
         let mut offsets: Vec<u32> =
-            instructions.take(spot.instructions.into()).map(|(at, _)| spot.offset + at.0 as u32).collect();
+            instructions.take(site.instructions.into()).map(|(at, _)| site.offset + at.0 as u32).collect();
         // Code that has been let go still has to add up.
-        offsets.resize(spot.instructions.max(1).into(), spot.offset);
+        offsets.resize(site.instructions.max(1).into(), site.offset);
         let all: Vec<Vec<Level>> = offsets.into_iter().map(|offset| self.levels(Place { function, offset })).collect();
-        let row = |same: &[Vec<Level>]| (same[0].clone(), spot.instructions.min(same.len() as u8));
-        Arc::clone(self.sources.spots.entry((function, spot)).or_insert(all.chunk_by(|a, b| a == b).map(row).collect()))
+        let row = |same: &[Vec<Level>]| (same[0].clone(), site.instructions.min(same.len() as u8));
+        Arc::clone(self.sources.sites.entry((function, site)).or_insert(all.chunk_by(|a, b| a == b).map(row).collect()))
     }
 
     /// The function called `name` that was inlined into `host`. `None` if there are too many.

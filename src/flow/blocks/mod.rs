@@ -70,7 +70,7 @@ pub struct Block {
     /// Whether the flow from here loops without ever needing a packet.
     pub is_endless: bool,
     /// Whether it ends with a return or an indirect jump that may leave the stack.
-    pub leaps: bool,
+    pub switches_stack: bool,
     /// The function's role. A role in scheduling is given only to the function's first block.
     pub role: Role,
 }
@@ -186,7 +186,7 @@ impl Default for Blocks {
 }
 
 impl Blocks {
-    /// The functions that `pattern` names will be marked as watched. Those with DWARF have spots if it `follows_lines`.
+    /// The functions that `pattern` names will be marked as watched. Those with DWARF have sites if it `follows_lines`.
     pub fn watching(pattern: Option<Arc<Pattern>>, follows_lines: bool) -> Blocks {
         Blocks {
             blocks: Vec::new(),
@@ -420,7 +420,7 @@ impl Blocks {
                 Ok(insn) if !is_patched => {
                     block.extend(insn, text.bytes);
                     // The kernel changes stacks all the time, but its threads are followed in another way.
-                    block.leaps = stack.is_left_by(insn.class) && !region.space.is_kernel();
+                    block.switches_stack = stack.is_left_by(insn.class) && !region.space.is_kernel();
                     stack = stack.after(insn.stack);
                     // Its call was not pushed, so it pops nothing, and is the jump that it stands for.
                     if insn.class == Class::Return && text.role != Role::Thunk {
@@ -505,7 +505,7 @@ fn empty_block(region: u32, offset: FileOffset, place: Place, exit: Exit) -> Blo
         exit,
         is_entry: false,
         is_endless: false,
-        leaps: false,
+        switches_stack: false,
         role: Role::Ordinary,
     }
 }

@@ -1,6 +1,6 @@
 //! Gathers the hot loop's calls, returns and tail calls for the sink.
 
-use super::spots::{Path, StepSpots};
+use super::sites::{Path, StepSites};
 use crate::flow::functions::MetFunctions;
 use crate::flow::sink::{Sink, Transfer};
 use crate::pt::scan::PsbPeriod;
@@ -11,7 +11,7 @@ const CAPACITY: usize = 512;
 pub(super) struct Batch {
     /// The first `length` are in use.
     pub transfers: Box<[Transfer; CAPACITY]>,
-    /// Where lines are followed, one for each transfer. Any step with spots is then kept among the transfers.
+    /// Where lines are followed, one for each transfer. Any step with sites is then kept among the transfers.
     pub paths: Box<[Path; CAPACITY]>,
     pub length: usize,
     /// Since the last transfer that the sink has got.
@@ -39,12 +39,12 @@ impl Batch {
         transfers
     }
 
-    /// Stands for [`Batch::take_transfers`] where lines are followed. The sink gets each step with spots by
+    /// Stands for [`Batch::take_transfers`] where lines are followed. The sink gets each step with sites by
     /// itself, and the transfers between them together.
     #[inline(always)]
-    pub fn tell_spots(
+    pub fn tell_sites(
         &mut self,
-        spots: &StepSpots,
+        sites: &StepSites,
         period: &PsbPeriod,
         functions: &MetFunctions,
         sink: &mut impl Sink,
@@ -55,7 +55,7 @@ impl Batch {
             let plain = self.paths[next..length].iter().take_while(|path| path.is_empty()).count();
             if plain == 0 {
                 let Transfer { instructions, ordinal, tag } = self.transfers[next];
-                sink.retire_step(spots.step(self.paths[next], ordinal), period);
+                sink.retire_step(sites.step(self.paths[next], ordinal), period);
                 if tag.is_transfer() {
                     tag.tell(functions, sink);
                 }

@@ -16,9 +16,9 @@ use crate::pt::scan::{Cursor, PsbPeriod};
 
 impl FastPath {
     /// Takes steps until one is to be sampled or cannot be taken here, and returns its index.
-    /// If it `COUNTS`, each step also adds one to its place in `taken`. With `SPOTS`, the batch gets the steps' paths.
+    /// If it `COUNTS`, each step also adds one to its place in `taken`. With `SITES`, the batch gets the steps' paths.
     #[inline(always)]
-    pub(super) fn take_steps<const COUNTS: bool, const SPOTS: bool>(&mut self, period: &PsbPeriod) -> usize {
+    pub(super) fn take_steps<const COUNTS: bool, const SITES: bool>(&mut self, period: &PsbPeriod) -> usize {
         let tnt_bytes = period.tnt_bytes();
         let Cursor { mut bit, item } = self.cursor;
         let mut left = self.until_sample;
@@ -31,10 +31,10 @@ impl FastPath {
         assert!(slots[0].table == Table::NONE && self.returns.depth + left < slots.len());
         assert!(self.batch.length + left <= self.batch.transfers.len());
         assert!(!COUNTS || self.taken.len() == self.steps.all().len());
-        assert!(!SPOTS || self.steps.spots.paths.len() == self.steps.all().len());
+        assert!(!SITES || self.steps.sites.paths.len() == self.steps.all().len());
 
         let steps = self.steps.all().as_ptr();
-        let (paths, batch_paths) = (self.steps.spots.paths.as_ptr(), self.batch.paths.as_mut_ptr());
+        let (paths, batch_paths) = (self.steps.sites.paths.as_ptr(), self.batch.paths.as_mut_ptr());
         let taken = self.taken.as_mut_ptr();
         let bottom = slots.as_mut_ptr();
         let batch = self.batch.transfers.as_mut_ptr();
@@ -98,7 +98,7 @@ impl FastPath {
                     *taken.add(step.offset_from_unsigned(steps)) += 1;
                 }
                 let mut is_kept = tag.is_transfer();
-                if SPOTS {
+                if SITES {
                     let path = *paths.add(step.offset_from_unsigned(steps));
                     *batch_paths.add(transfer.offset_from_unsigned(batch)) = path;
                     is_kept |= !path.is_empty();

@@ -6,7 +6,7 @@
 mod batch;
 mod hot_loop;
 mod return_tables;
-mod spots;
+mod sites;
 mod steps;
 mod tips;
 
@@ -18,7 +18,7 @@ use super::walk::{MAX_OPEN_CALLS, Walk};
 use crate::pt::scan::{Cursor, Engine, PsbPeriod};
 use batch::Batch;
 use return_tables::ReturnTables;
-use spots::Path;
+use sites::Path;
 use steps::{Steps, Table};
 use tips::ResolvedTips;
 
@@ -83,7 +83,7 @@ impl FastPath {
                     engine.with_features(
                         #[inline(always)]
                         || match follows_lines {
-                            true => self.batch.tell_spots(&self.steps.spots, period, blocks.functions(), sink),
+                            true => self.batch.tell_sites(&self.steps.sites, period, blocks.functions(), sink),
                             false => sink.transfers(self.batch.take_transfers(), period, blocks.functions()),
                         },
                     );
@@ -137,7 +137,7 @@ impl FastPath {
         }
         if follows_lines {
             let steps = self.steps.all().len();
-            self.steps.spots.paths.resize(steps, Path::default());
+            self.steps.sites.paths.resize(steps, Path::default());
         }
         match (counts, follows_lines) {
             (false, false) => self.run_as::<false, false>(period, engine),
@@ -148,10 +148,10 @@ impl FastPath {
     }
 
     #[inline]
-    fn run_as<const COUNTS: bool, const SPOTS: bool>(&mut self, period: &PsbPeriod, engine: Engine) -> usize {
+    fn run_as<const COUNTS: bool, const SITES: bool>(&mut self, period: &PsbPeriod, engine: Engine) -> usize {
         engine.with_features(
             #[inline(always)]
-            || self.take_steps::<COUNTS, SPOTS>(period),
+            || self.take_steps::<COUNTS, SITES>(period),
         )
     }
 

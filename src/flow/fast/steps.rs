@@ -7,7 +7,7 @@
 
 use std::ops::Range;
 
-use super::spots::StepSpots;
+use super::sites::StepSites;
 use crate::flow::blocks::{Block, BlockCounts, BlockId, Blocks, Exit, Times};
 use crate::flow::tag::{Destination, Tag};
 use crate::flow::tail_call::TailCall;
@@ -103,7 +103,7 @@ pub(super) struct Steps {
     /// By block, and always of its latest table.
     heads: Vec<Head>,
     tables: Vec<Table>,
-    pub spots: StepSpots,
+    pub sites: StepSites,
 }
 
 impl Default for Steps {
@@ -114,7 +114,7 @@ impl Default for Steps {
             owners: Vec::with_capacity(MAX_STEPS),
             heads: Vec::new(),
             tables: Vec::new(),
-            spots: StepSpots::default(),
+            sites: StepSites::default(),
         }
     }
 }
@@ -127,13 +127,13 @@ impl Steps {
 
     /// Whether to start afresh before the next piece.
     pub fn is_full(&self) -> bool {
-        self.steps.len().max(self.spots.len()) > MAX_STEPS
+        self.steps.len().max(self.sites.len()) > MAX_STEPS
     }
 
     /// Whether they have grown so far beyond full that the walker must finish the piece alone.
     #[inline]
     pub fn is_exhausted(&self) -> bool {
-        self.steps.len().max(self.spots.len()) > 2 * MAX_STEPS
+        self.steps.len().max(self.sites.len()) > 2 * MAX_STEPS
     }
 
     /// The block at which the steps of `table` start.
@@ -212,10 +212,10 @@ impl Steps {
         let first = table.first() + (tnt_bits >> spare_bits << spare_bits);
         let alike = first..first + (1 << spare_bits);
         self.steps[alike.clone()].fill(step);
-        if blocks.function(self.owner(table)).has_spots {
+        if blocks.function(self.owner(table)).has_sites {
             let mut path = Vec::new();
             self.for_each_block(table, index, blocks, |_, block, _| path.push(block));
-            self.spots.set(alike, &path);
+            self.sites.set(alike, &path);
         }
     }
 
@@ -270,7 +270,7 @@ impl Steps {
         loop {
             let block = blocks[id];
             let Exit::By(class) = block.exit else { break };
-            if block.is_endless || block.leaps || block.role.is_scheduling() {
+            if block.is_endless || block.switches_stack || block.role.is_scheduling() {
                 break;
             }
             let Some(instructions) = step.instructions.checked_add(block.instructions) else { break };

@@ -1,10 +1,10 @@
 //! Runs one block: to its end, or to the instruction at which an event strikes.
 
 use super::{State, Walk, Way};
-use crate::code::{Go, Role, Space, Spot};
+use crate::code::{CodeSite, Go, Role, Space};
 use crate::flow::blocks::{BlockId, Blocks, Exit};
 use crate::flow::loss::Loss;
-use crate::flow::sink::{Arrival, DepartureKind, Doubt, Sink};
+use crate::flow::sink::{Arrival, Doubt, KernelEntryKind, Sink};
 use crate::pt::clock::Stamp;
 use crate::pt::scan::{Position, TraceEvent};
 use crate::x86::{Class, Undecodable};
@@ -38,10 +38,16 @@ impl Walk {
         let Some(way) = self.choose_way(id, class, blocks) else { return self.handle_mismatch(id, blocks, sink) };
         self.execute(id, block.length.into(), block.instructions, self.reader.stamp(), blocks, sink);
         if class == Class::SystemCall {
-            self.depart(DepartureKind::SystemCall, id, block.length - u16::from(block.last_length), blocks, sink);
+            self.report_kernel_entry(
+                KernelEntryKind::SystemCall,
+                id,
+                block.length - u16::from(block.last_length),
+                blocks,
+                sink,
+            );
         }
         self.follow(id, class, way, blocks, sink);
-        if block.role == Role::Switch && self.running.span().is_ours {
+        if block.role == Role::Switch && self.running.timeslice().is_ours {
             self.lose(Loss::Ours, blocks, sink);
         }
     }
@@ -101,7 +107,7 @@ impl Walk {
         let reached = start.plus(length);
         self.state = State::Paused(self.running.locate(reached, blocks).unwrap_or(id));
         if matches!(event, TraceEvent::Async { is_abort: false, .. }) {
-            self.depart(DepartureKind::Interrupt, id, length as u16, blocks, sink);
+            self.report_kernel_entry(KernelEntryKind::Interrupt, id, length as u16, blocks, sink);
         }
         self.handle_event(Some(self.running.at(reached)), blocks, sink);
         true
@@ -121,7 +127,7 @@ impl Walk {
             Role::SwitchOut | Role::Switch if self.running.guest().is_some() => {
                 self.schedule_in_guest(id, instructions != 0, blocks, sink);
             }
-            // The kernel begins a new switch, so the one for which the span was picked early is over.
+            // The kernel begins a new switch, so the one for which the timeslice was picked early is over.
             Role::SwitchOut => self.running.set_awaits_switch_to(false),
             Role::Switch if instructions != 0 => self.switch_thread(id, blocks, sink),
             Role::Go(Go::Mcall | Go::Preempt) if instructions != 0 => {
@@ -134,12 +140,12 @@ impl Walk {
             self.list_executed(id, length, now.time, blocks, sink);
             self.count_executed::<S>(id, length, instructions, now.time, blocks);
         }
-        if blocks.function(id).has_spots {
+        if blocks.function(id).has_sites {
             let offset = blocks[id].place.offset;
             // A whole block ends with its branch, and a part just before the instruction that was interrupted.
             let is_whole = instructions != 0 && instructions == blocks[id].instructions;
-            let exit = Spot::call_site(offset.wrapping_add(length as u32 - u32::from(is_whole)));
-            sink.retire_spot(Spot { offset, instructions }, exit, now);
+            let exit = CodeSite::call_site(offset.wrapping_add(length as u32 - u32::from(is_whole)));
+            sink.retire_site(CodeSite { offset, instructions }, exit, now);
         } else {
             sink.retire(instructions.into(), now);
         }

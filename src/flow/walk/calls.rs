@@ -22,13 +22,13 @@ impl Walk {
         self.state = State::At(to);
         match class {
             Class::Call | Class::IndirectCall => self.push_frame(Walk::return_after(from, blocks), to, blocks, sink),
-            _ if blocks[from].leaps => {
+            _ if blocks[from].switches_stack => {
                 let is_return = class == Class::Return;
                 self.close_run(None, blocks, sink);
                 if is_return {
                     self.returns.pop_before_run();
                 }
-                self.open_run(Arrival::Leap { is_return }, to, blocks, sink);
+                self.open_run(Arrival::StackSwitch { is_return }, to, blocks, sink);
             }
             Class::Return if self.pop_frame(to, false, blocks, sink) => {}
             // A retpoline's return undoes its own call, whatever the processor does with the rest of its stack.

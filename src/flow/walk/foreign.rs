@@ -26,14 +26,14 @@ impl Walk {
         }
     }
 
-    /// The thread of `span` is about to be followed from `position`. Returns where in its code that is, or why not.
+    /// The thread of `timeslice` is about to be followed from `position`. Returns where in its code that is, or why not.
     pub(super) fn own_position(
         &mut self,
         position: Position,
-        span: usize,
+        timeslice: usize,
         blocks: &mut Blocks,
     ) -> Result<Position, Loss> {
-        let thread = &self.piece.schedule[span];
+        let thread = &self.piece.schedule[timeslice];
         let Some(mapping) = thread.space.mapping(position.address).filter(|_| position.guest.is_none()) else {
             let may_be_guest = thread.space.holds_vm() && !self.piece.rules.traces_kernel;
             return if may_be_guest { Err(Loss::MaybeGuest) } else { Ok(position) };
@@ -41,8 +41,8 @@ impl Walk {
         if mapping.path.as_os_str() == Map::UPROBES {
             let slot = Address(position.address.0 / SLOT_SIZE * SLOT_SIZE);
             // The first slot holds the trampoline of return probes.
-            let origin =
-                (slot != mapping.remainder().start).then(|| self.origin_of_slot(position.moved_to(slot), span, blocks));
+            let origin = (slot != mapping.remainder().start)
+                .then(|| self.origin_of_slot(position.moved_to(slot), timeslice, blocks));
             let origin = origin.flatten().ok_or(Loss::Uprobe)?;
             self.displaced = Some(Displaced { slot, origin });
             return Ok(position.moved_to(self.undisplaced(position.address)));
@@ -57,12 +57,12 @@ impl Walk {
         } else {
             return Ok(position);
         };
-        let has_stopped_there = self.stop_of(span, blocks).is_some_and(|stopped| stopped.at == position.address);
+        let has_stopped_there = self.stop_of(timeslice, blocks).is_some_and(|stopped| stopped.at == position.address);
         if has_stopped_there { Ok(position) } else { Err(loss) }
     }
 
     /// The thread has trapped at the probed instruction. After a step that does not branch, it goes on behind that.
-    fn origin_of_slot(&self, slot: Position, span: usize, blocks: &mut Blocks) -> Option<Address> {
+    fn origin_of_slot(&self, slot: Position, timeslice: usize, blocks: &mut Blocks) -> Option<Address> {
         let period = self.reader.period();
         let Cursor { bit, item } = self.reader.cursor();
         let event = |ahead: u32| Some(period.event(period.item(Cursor { bit, item: item + ahead })?)?.0);
@@ -75,9 +75,9 @@ impl Walk {
             (Some(length), Some(TraceEvent::Start(next))) => Some(Address(next.address.0.wrapping_sub(length))),
             _ => None,
         };
-        let thread = &self.piece.schedule[span];
+        let thread = &self.piece.schedule[timeslice];
         let view = View { user: &thread.space, kernel: &thread.kernel };
-        let by_trap = self.stop_of(span, blocks).map(|stopped| stopped.at);
+        let by_trap = self.stop_of(timeslice, blocks).map(|stopped| stopped.at);
         by_trap.into_iter().chain(by_next).find(|&origin| {
             let first = blocks
                 .find(slot.moved_to(origin), view)

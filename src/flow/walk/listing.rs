@@ -8,11 +8,11 @@ use crate::pt::scan::Position;
 use crate::units::{Address, Tsc};
 
 impl Walk {
-    /// `None` if what the thread of `span` does at `time` is not to be listed.
-    fn listed_as<S: Sink>(&self, span: usize, time: Option<Tsc>) -> Option<WhoAndWhen> {
-        let thread = || self.running.guest_thread().map_or(self.piece.schedule[span].thread, |guest| guest.thread);
+    /// `None` if what the thread of `timeslice` does at `time` is not to be listed.
+    fn listed_as<S: Sink>(&self, timeslice: usize, time: Option<Tsc>) -> Option<WhoAndWhen> {
+        let thread = || self.running.guest_thread().map_or(self.piece.schedule[timeslice].thread, |guest| guest.thread);
         let who = || WhoAndWhen { thread: thread(), cpu: self.piece.cpu, time };
-        (S::LISTS && self.is_wanted(span, time)).then(who)
+        (S::LISTS && self.is_wanted(timeslice, time)).then(who)
     }
 
     /// Lists the first `length` bytes of `id`.
@@ -56,12 +56,12 @@ impl Walk {
     }
 
     pub(super) fn list_write<S: Sink>(&self, at: Option<Address>, value: u64, time: Option<Tsc>, sink: &mut S) {
-        let span = match self.state {
+        let timeslice = match self.state {
             State::At(_) => self.running.index(),
             // Without a flow, only the time says which thread wrote.
-            _ => self.piece.span_at(Tsc::order(time)),
+            _ => self.piece.timeslice_at(Tsc::order(time)),
         };
-        if let Some(who) = self.listed_as::<S>(span, time) {
+        if let Some(who) = self.listed_as::<S>(timeslice, time) {
             sink.write(who, at, value);
         }
     }

@@ -1,10 +1,10 @@
 //! Settles which of two threads resumes, where both fit, by trying each until the clock says who runs.
 //!
-//! Say that the records have the *turns* A, B, A between two timestamps. A stops in `sched_yield`, and the flow resumes
+//! Say that the records have the *timeslices* A, B, A between two timestamps. A stops in `sched_yield`, and the flow resumes
 //! there. It may be A, or its *alternative* B, so this is a *guess*. A *trial* walks ahead with one answer to each guess,
 //! until it is *anchored* by a timestamp in user code.
 //!
-//! A wrong answer puts the flow out of step with the turns. The trial then passes over a whole turn, or has a *mismatch*,
+//! A wrong answer puts the flow out of step with the timeslices. The trial then passes over a whole timeslice, or has a *mismatch*,
 //! a thread that resumes where it has not stopped, or it is *refuted* by being in the wrong thread at the anchor.
 
 use super::state::{Lookahead, Trial};
@@ -27,16 +27,16 @@ const SEARCH_WIDTH: usize = 3;
 impl Trial {
     /// The worst kind first.
     fn contradictions(&self) -> [usize; 2] {
-        [self.is_refuted.into(), self.mismatches + self.turns_passed_over]
+        [self.is_refuted.into(), self.mismatches + self.skipped_timeslices]
     }
 
-    fn pass_over(&mut self, turns: usize) {
-        self.turns_passed_over += if self.has_alternative { turns } else { 0 };
+    fn pass_over(&mut self, timeslices: usize) {
+        self.skipped_timeslices += if self.has_alternative { timeslices } else { 0 };
     }
 }
 
 impl Walk {
-    /// The span in which the flow resumes at `position`. The `sink` is told if that is not settled.
+    /// The timeslice in which the flow resumes at `position`. The `sink` is told if that is not settled.
     pub(super) fn settle(
         &mut self,
         choice: Choice,
@@ -45,24 +45,24 @@ impl Walk {
         sink: &mut impl Sink,
     ) -> usize {
         // It goes on where it stopped, and to other callers. So the flow before that stop was another thread's.
-        let is_other = |span: usize| self.piece.schedule[span].thread != self.running.span().thread;
+        let is_other = |timeslice: usize| self.piece.schedule[timeslice].thread != self.running.timeslice().thread;
         if choice.is_mismatch
-            && is_other(choice.span)
-            && self.stop_of(choice.span, blocks).is_some_and(|stopped| stopped.at == position.address)
+            && is_other(choice.timeslice)
+            && self.stop_of(choice.timeslice, blocks).is_some_and(|stopped| stopped.at == position.address)
         {
             sink.doubt(Doubt::Thread);
         }
         if self.lookahead.starts == 0 && self.lookahead.trial.is_none() {
             if choice.alternative.is_none() {
-                return choice.span;
+                return choice.timeslice;
             }
             self.look_ahead(choice, position, blocks, sink);
         }
-        let mut span = choice.span;
+        let mut timeslice = choice.timeslice;
         let guess = choice.alternative.filter(|alternative| alternative.is_as_likely);
         if let Some(alternative) = guess {
             if self.lookahead.alternatives & 1 != 0 {
-                span = alternative.span;
+                timeslice = alternative.timeslice;
             }
             self.lookahead.alternatives >>= 1;
         }
@@ -72,19 +72,20 @@ impl Walk {
             trial.started = Some(self.reader.now());
             trial.guesses += u32::from(guess.is_some());
             trial.lookalikes += u32::from(guess.is_some_and(|alternative| alternative.is_lookalike));
-            trial.mismatches += usize::from(choice.is_mismatch && span == choice.span);
-            // A turn that began after the clock's reading has had no flow yet.
-            let is_fresh = self.piece.schedule[choice.span].start >= self.reader.now();
-            trial.turns_passed_over += usize::from(span > choice.span && is_fresh && matches!(self.state, State::Off));
-            // Signals and migrations are far more common than turns without user code.
-            trial.turns_passed_over += if choice.is_mismatch && span != choice.span { 3 } else { 0 };
-            trial.pass_over(self.turns_before(span));
-            let is_same_turn = self.piece.schedule[span].thread == self.running.span().thread;
-            trial.has_alternative = choice.alternative.is_some() || (trial.has_alternative && is_same_turn);
+            trial.mismatches += usize::from(choice.is_mismatch && timeslice == choice.timeslice);
+            // A timeslice that began after the clock's reading has had no flow yet.
+            let is_fresh = self.piece.schedule[choice.timeslice].start >= self.reader.now();
+            trial.skipped_timeslices +=
+                usize::from(timeslice > choice.timeslice && is_fresh && matches!(self.state, State::Off));
+            // Signals and migrations are far more common than timeslices without user code.
+            trial.skipped_timeslices += if choice.is_mismatch && timeslice != choice.timeslice { 3 } else { 0 };
+            trial.pass_over(self.timeslices_before(timeslice));
+            let is_same_timeslice = self.piece.schedule[timeslice].thread == self.running.timeslice().thread;
+            trial.has_alternative = choice.alternative.is_some() || (trial.has_alternative && is_same_timeslice);
             trial.is_anchored = choice.is_by_time;
             self.lookahead.trial = Some(trial);
         }
-        span
+        timeslice
     }
 
     /// Tries the likelier thread at each guess. Unless that works out, it tries the alternative at more and more of them.
@@ -114,7 +115,7 @@ impl Walk {
         trials.sort_by_key(|(_, trial)| trial.contradictions());
         let (alternatives, best) = trials[0];
         let has_tie = trials.get(1).is_some_and(|(_, next)| next.contradictions() == best.contradictions());
-        if has_tie || is_untried || best.is_refuted || best.turns_passed_over != 0 {
+        if has_tie || is_untried || best.is_refuted || best.skipped_timeslices != 0 {
             sink.doubt(Doubt::Thread);
         }
         self.lookahead = Lookahead { alternatives, starts: best.starts, trial: None };
@@ -123,21 +124,21 @@ impl Walk {
     fn try_guesses(&self, alternatives: u32, choice: Choice, position: Position, blocks: &mut Blocks) -> Trial {
         let mut walk = self.clone();
         walk.lookahead = Lookahead { alternatives, starts: 0, trial: Some(Trial::default()) };
-        let span = walk.settle(choice, position, blocks, &mut Discard);
-        walk.resume_at(position, span, Arrival::Resume, blocks, &mut Discard);
+        let timeslice = walk.settle(choice, position, blocks, &mut Discard);
+        walk.resume_at(position, timeslice, Arrival::Resume, blocks, &mut Discard);
         loop {
             let mut trial = walk.lookahead.trial.unwrap_or_default();
             if trial.is_anchored || walk.reader.period_number() > self.reader.period_number() + MAX_PERIODS {
                 return trial;
             }
             if let Some(time) = walk.time_in_user_code(trial.started) {
-                let by_time = self.piece.span_at(time);
-                trial.is_refuted = self.piece.schedule[by_time].thread != walk.running.span().thread;
-                trial.pass_over(walk.turns_before(by_time));
+                let by_time = self.piece.timeslice_at(time);
+                trial.is_refuted = self.piece.schedule[by_time].thread != walk.running.timeslice().thread;
+                trial.pass_over(walk.timeslices_before(by_time));
                 return Trial { is_anchored: true, ..trial };
             }
             if let Some((TraceEvent::End, stamp)) = walk.reader.due_event() {
-                trial.pass_over(walk.turns_before(self.piece.span_at(Tsc::order(stamp.time))));
+                trial.pass_over(walk.timeslices_before(self.piece.timeslice_at(Tsc::order(stamp.time))));
                 return trial;
             }
             if !walk.step(blocks, &mut Discard) {
@@ -155,13 +156,14 @@ impl Walk {
         }
     }
 
-    /// How many turns of other threads with user code lie between the running one's and `span`.
-    fn turns_before(&self, span: usize) -> usize {
-        if !matches!(self.state, State::At(_) | State::Paused(_)) || span <= self.running.index() + 1 {
+    /// How many timeslices of other threads with user code lie between the running one's and `timeslice`.
+    fn timeslices_before(&self, timeslice: usize) -> usize {
+        if !matches!(self.state, State::At(_) | State::Paused(_)) || timeslice <= self.running.index() + 1 {
             return 0;
         }
-        let spans = &self.piece.schedule[self.running.index()..=span];
-        let turns = spans.chunk_by(|a, b| a.thread == b.thread).filter(|turn| !turn[0].space.is_empty());
-        turns.count().saturating_sub(2)
+        let timeslices = &self.piece.schedule[self.running.index()..=timeslice];
+        let timeslices =
+            timeslices.chunk_by(|a, b| a.thread == b.thread).filter(|timeslice| !timeslice[0].space.is_empty());
+        timeslices.count().saturating_sub(2)
     }
 }

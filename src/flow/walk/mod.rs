@@ -7,10 +7,10 @@ mod block;
 mod branch;
 mod calls;
 mod counting;
-mod departure;
 mod far_transfer;
 mod foreign;
-mod guest_turn;
+mod guest_cursor;
+mod kernel_entry;
 mod listing;
 mod lookahead;
 mod non_branch;
@@ -119,32 +119,34 @@ impl Walk {
     /// The time of whatever comes next, by which the walks of several rings can be interleaved.
     pub fn next_time(&self, blocks: &mut Blocks) -> Tsc {
         let mut time = self.reader.now();
-        let mut span = self.running.index();
+        let mut timeslice = self.running.index();
         match (&self.state, self.reader.next_event()) {
             (State::Off | State::Paused(_), Some((event, stamp))) => {
                 time = Tsc::order(stamp.time);
-                span = match event {
+                timeslice = match event {
                     TraceEvent::Start(position) => {
                         let cursor = self.reader.cursor();
-                        self.span_to_start(position, time, Cursor { item: cursor.item + 1, ..cursor }, blocks).span
+                        self.timeslice_to_start(position, time, Cursor { item: cursor.item + 1, ..cursor }, blocks)
+                            .timeslice
                     }
-                    _ => self.piece.span_at(time),
+                    _ => self.piece.timeslice_at(time),
                 };
             }
             (&State::At(id), _) if blocks[id].role == Role::Switch && self.running.guest().is_none() => {
-                span = self.running.span_after_switch(time).unwrap_or(span);
+                timeslice = self.running.timeslice_after_switch(time).unwrap_or(timeslice);
             }
             _ => {}
         }
         // Timestamps in the trace lag, but the records that announce a thread must be listed before its code.
-        time.max(self.piece.schedule[span].start).max(self.running.guest_span().map_or(time, |span| span.start))
+        time.max(self.piece.schedule[timeslice].start)
+            .max(self.running.guest_timeslice().map_or(time, |timeslice| timeslice.start))
     }
 
-    /// Whether the user has asked about what the thread of `span` does at `time`.
+    /// Whether the user has asked about what the thread of `timeslice` does at `time`.
     #[inline]
-    fn is_wanted(&self, span: usize, time: Option<Tsc>) -> bool {
-        let (rules, thread) = (&*self.piece.rules, self.piece.schedule[span].thread);
-        self.running.guest_span().map_or(rules.selects(thread), |span| span.is_selected(rules))
+    fn is_wanted(&self, timeslice: usize, time: Option<Tsc>) -> bool {
+        let (rules, thread) = (&*self.piece.rules, self.piece.schedule[timeslice].thread);
+        self.running.guest_timeslice().map_or(rules.selects(thread), |timeslice| timeslice.is_selected(rules))
             && rules.window.contains(&Tsc::order(time))
     }
 

@@ -77,7 +77,7 @@ impl Walk {
     /// Unless a guest's threads are known, each of its address spaces has its own call stack, so a change of it ends the run.
     fn apply_pip(&mut self, packet: NonBranch, blocks: &mut Blocks, sink: &mut impl Sink) {
         let NonBranch::Pip(guest) = packet else { return };
-        if let (&State::At(id), None) = (&self.state, self.running.guest_turn) {
+        if let (&State::At(id), None) = (&self.state, self.running.guest_cursor) {
             self.close_run(Some(id), blocks, sink);
             self.running.enter_guest(guest);
             self.open_run(Arrival::Switch, id, blocks, sink);

@@ -151,7 +151,7 @@ impl Reader {
         self.period.stamp(self.cursor.ordinal())
     }
 
-    /// The time of [`Reader::stamp`], for comparing with spans and patches.
+    /// The time of [`Reader::stamp`], for comparing with timeslices and patches.
     #[inline]
     pub(super) fn now(&self) -> Tsc {
         Tsc::order(self.stamp().time)

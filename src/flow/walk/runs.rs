@@ -8,27 +8,30 @@ use crate::pt::scan::Position;
 use crate::units::Tsc;
 
 impl Walk {
-    /// Follows the flow from `position`, in `span`. The paused run goes on if it was paused there. Otherwise a new
+    /// Follows the flow from `position`, in `timeslice`. The paused run goes on if it was paused there. Otherwise a new
     /// one opens, which was arrived at as `how` says.
     pub(super) fn resume_at(
         &mut self,
         position: Position,
-        span: usize,
+        timeslice: usize,
         how: Arrival,
         blocks: &mut Blocks,
         sink: &mut impl Sink,
     ) {
-        let own = self.own_position(position, span, blocks);
+        let own = self.own_position(position, timeslice, blocks);
         let position = *own.as_ref().unwrap_or(&position);
-        let turn = self.running.guest_turn_at(span, position, self.reader.now());
-        if span != self.running.index() || position.guest != self.running.guest() || turn != self.running.guest_turn {
+        let cursor = self.running.guest_cursor_at(timeslice, position, self.reader.now());
+        if timeslice != self.running.index()
+            || position.guest != self.running.guest()
+            || cursor != self.running.guest_cursor
+        {
             self.close_paused_run(blocks, sink);
             self.end_outage(self.reader.stamp().time, sink);
-            self.running.enter_span(span);
-            self.take_guest_turn(turn, position, sink);
+            self.running.enter_timeslice(timeslice);
+            self.take_guest_cursor(cursor, position, sink);
         }
         self.running.move_to(position);
-        if self.running.span().is_ours {
+        if self.running.timeslice().is_ours {
             return self.lose(Loss::Ours, blocks, sink);
         }
         if self.is_in_doubt() {
@@ -53,15 +56,16 @@ impl Walk {
     }
 
     pub(super) fn open_run(&mut self, how: Arrival, id: BlockId, blocks: &Blocks, sink: &mut impl Sink) {
-        let span = self.running.span();
+        let timeslice = self.running.timeslice();
         let stamp = self.reader.stamp();
         let opening = Opening {
-            thread: span.thread,
+            thread: timeslice.thread,
             cpu: self.piece.cpu,
             guest: self.running.guest(),
             guest_thread: self.running.guest_thread(),
             stamp,
-            order: Tsc::order(stamp.time.max(self.running.guest_span().map(|span| span.start))).max(span.start),
+            order: Tsc::order(stamp.time.max(self.running.guest_timeslice().map(|timeslice| timeslice.start)))
+                .max(timeslice.start),
             how,
             at: blocks[id].place,
         };
@@ -81,7 +85,7 @@ impl Walk {
     pub(super) fn close_paused_run(&mut self, blocks: &mut Blocks, sink: &mut impl Sink) {
         if let State::Paused(paused) = self.state {
             if let Some(stopped) = self.stop_of_running(blocks).filter(|stopped| !stopped.at.is_kernel()) {
-                self.stops.insert(self.running.span().thread.tid, stopped);
+                self.stops.insert(self.running.timeslice().thread.tid, stopped);
             }
             self.close_run(Some(paused), blocks, sink);
         }
@@ -96,7 +100,7 @@ impl Walk {
         }
         self.returns.lose(&loss);
         // It may hide a switch in the guest.
-        self.running.guest_turn = None;
+        self.running.guest_cursor = None;
         if matches!(&self.state, State::Lost(outage) if outage.loss == loss) {
             return;
         }
@@ -132,8 +136,8 @@ impl Walk {
         let State::Lost(outage) = &self.state else { return };
         let outage = Outage { end: end.max(outage.start), ..outage.clone() };
         let affected = match outage.loss.spans_threads() {
-            true => self.piece.spans_during(Tsc::order(outage.start), Tsc::order(outage.end)),
-            false => std::slice::from_ref(self.running.span()),
+            true => self.piece.timeslices_during(Tsc::order(outage.start), Tsc::order(outage.end)),
+            false => std::slice::from_ref(self.running.timeslice()),
         };
         sink.lose(outage, affected);
         self.state = State::Off;

@@ -17,7 +17,7 @@ use crate::units::Address;
 impl Walk {
     /// Has `finish` take a trial walk to its end, if the piece needs one. Call this before the first step.
     pub(in crate::flow) fn try_out(&mut self, finish: impl FnOnce(&mut Walk)) {
-        if self.piece.schedule.iter().any(|span| span.space.has_had_snapshot()) {
+        if self.piece.schedule.iter().any(|timeslice| timeslice.space.has_had_snapshot()) {
             let mut trial = Walk::of_shared(Arc::clone(&self.piece), self.reader.engine());
             trial.stale_code.trial = Some(SnapshotTrial::default());
             finish(&mut trial);
@@ -42,7 +42,7 @@ impl Walk {
     }
 
     fn can_reach_snapshot(&self) -> bool {
-        self.running.guest().is_none() && self.running.span().space.has_had_snapshot()
+        self.running.guest().is_none() && self.running.timeslice().space.has_had_snapshot()
     }
 
     /// `None` in the real walk.
@@ -87,6 +87,6 @@ impl Walk {
     }
 
     fn is_snapshot(&self, address: Address) -> bool {
-        self.running.span().space.mapping(address).is_some_and(|mapping| mapping.is_snapshot())
+        self.running.timeslice().space.mapping(address).is_some_and(|mapping| mapping.is_snapshot())
     }
 }

@@ -48,14 +48,14 @@ pub(super) struct Trial {
     pub(super) guesses: u32,
     /// Those of them at which both threads had the same callers.
     pub(super) lookalikes: u32,
-    /// Whether the running thread may have given way to an alternative unseen, since it began its turn.
+    /// Whether the running thread may have given way to an alternative unseen, since it began its timeslice.
     pub(super) has_alternative: bool,
     /// Whether the next timestamp contradicts the guessed thread.
     pub(super) is_refuted: bool,
     /// How often a thread resumed where it had not stopped. It may also have run on another ring meanwhile.
     pub(super) mismatches: usize,
-    /// A turn can be over before any user code has run. These came while an alternative was about, which is suspect.
-    pub(super) turns_passed_over: usize,
+    /// A timeslice can be over before any user code has run. These came while an alternative was about, which is suspect.
+    pub(super) skipped_timeslices: usize,
     /// Whether it has come to where the clock alone says who runs.
     pub(super) is_anchored: bool,
 }

@@ -120,16 +120,17 @@ impl Walk {
             return;
         }
         let Some(position) = position else { return self.end_outage(time, sink) };
-        let mut span = self.piece.span_at(Tsc::order(time));
-        let is_switching = self.piece.rules.traces_kernel && self.piece.schedule[span].start > Tsc::order(time);
+        let mut timeslice = self.piece.timeslice_at(Tsc::order(time));
+        let is_switching = self.piece.rules.traces_kernel && self.piece.schedule[timeslice].start > Tsc::order(time);
         // Between the records of a switch, and in a guest, the flow knows better than the time which thread runs.
         if reached.is_some() && (is_switching || position.guest.is_some()) {
-            span = self.running.index();
+            timeslice = self.running.index();
         } else {
             self.running.set_awaits_switch_to(is_switching);
         }
-        let was_mistaken = reached.is_some() && self.piece.schedule[span].thread != self.running.span().thread;
-        self.resume_at(position, span, Arrival::Resume, blocks, sink);
+        let was_mistaken =
+            reached.is_some() && self.piece.schedule[timeslice].thread != self.running.timeslice().thread;
+        self.resume_at(position, timeslice, Arrival::Resume, blocks, sink);
         if was_mistaken {
             self.stops.clear();
         }
@@ -174,18 +175,24 @@ impl Walk {
             _ => Arrival::Resume,
         };
         let now = self.reader.now();
-        let choice = self.span_to_start(position, now, self.reader.cursor(), blocks);
-        let span = self.settle(choice, position, blocks, sink);
-        self.running.set_awaits_switch_to(self.piece.schedule[span].start > now);
-        self.resume_at(position, span, how, blocks, sink);
+        let choice = self.timeslice_to_start(position, now, self.reader.cursor(), blocks);
+        let timeslice = self.settle(choice, position, blocks, sink);
+        self.running.set_awaits_switch_to(self.piece.schedule[timeslice].start > now);
+        self.resume_at(position, timeslice, how, blocks, sink);
     }
 
-    /// The span of the thread that appears at `position` at `time`. The trace goes on at `cursor`.
-    pub(super) fn span_to_start(&self, position: Position, time: Tsc, cursor: Cursor, blocks: &mut Blocks) -> Choice {
+    /// The timeslice of the thread that appears at `position` at `time`. The trace goes on at `cursor`.
+    pub(super) fn timeslice_to_start(
+        &self,
+        position: Position,
+        time: Tsc,
+        cursor: Cursor,
+        blocks: &mut Blocks,
+    ) -> Choice {
         // The thread that entered a guest is the one that comes out of it.
         if matches!(&self.state, State::Lost(Outage { guest: Some(_), loss, .. }) if !loss.spans_threads()) {
-            return Choice { span: self.running.index(), ..Choice::default() };
+            return Choice { timeslice: self.running.index(), ..Choice::default() };
         }
-        self.choose_span(position, time, cursor, blocks)
+        self.choose_timeslice(position, time, cursor, blocks)
     }
 }

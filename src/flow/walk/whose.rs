@@ -25,10 +25,10 @@ enum Fit {
     Unknown,
 }
 
-/// The span that fits best, by its index.
+/// The timeslice that fits best, by its index.
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Choice {
-    pub span: usize,
+    pub timeslice: usize,
     /// Whether the clock leaves no other.
     pub is_by_time: bool,
     /// Whether it was taken only for lack of one that fits.
@@ -36,10 +36,10 @@ pub(super) struct Choice {
     pub alternative: Option<Alternative>,
 }
 
-/// Another thread's span, where nothing rules that out.
+/// Another thread's timeslice, where nothing rules that out.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Alternative {
-    pub span: usize,
+    pub timeslice: usize,
     pub is_as_likely: bool,
     /// Whether both threads are known to fit.
     pub is_lookalike: bool,
@@ -53,94 +53,108 @@ impl Walk {
         let callers = std::array::from_fn(|_| Some(self.running.address(calls.next()?.block, blocks)));
         let at = self.running.address(paused, blocks);
         // A thread that is interrupted as it resumes still has the callers that it stopped with.
-        let earlier = self.stops.get(&self.running.span().thread.tid).filter(|_| self.returns.open().is_empty());
+        let earlier = self.stops.get(&self.running.timeslice().thread.tid).filter(|_| self.returns.open().is_empty());
         Some(earlier.copied().filter(|earlier| earlier.at == at).unwrap_or(Stopped { at, callers }))
     }
 
-    /// Where the thread of `span` last stopped in this piece. It may have run on another ring since.
-    pub(super) fn stop_of(&self, span: usize, blocks: &mut Blocks) -> Option<Stopped> {
-        let thread = self.piece.schedule[span].thread;
-        let own = (thread == self.running.span().thread).then(|| self.stop_of_running(blocks)).flatten();
+    /// Where the thread of `timeslice` last stopped in this piece. It may have run on another ring since.
+    pub(super) fn stop_of(&self, timeslice: usize, blocks: &mut Blocks) -> Option<Stopped> {
+        let thread = self.piece.schedule[timeslice].thread;
+        let own = (thread == self.running.timeslice().thread).then(|| self.stop_of_running(blocks)).flatten();
         own.or_else(|| self.stops.get(&thread.tid).copied())
     }
 
-    /// The span in which user code resumes at `position`. The trace goes on at `cursor`, and its clock shows `time`.
-    pub(super) fn choose_span(&self, position: Position, time: Tsc, cursor: Cursor, blocks: &mut Blocks) -> Choice {
+    /// The timeslice in which user code resumes at `position`. The trace goes on at `cursor`, and its clock shows `time`.
+    pub(super) fn choose_timeslice(
+        &self,
+        position: Position,
+        time: Tsc,
+        cursor: Cursor,
+        blocks: &mut Blocks,
+    ) -> Choice {
         let (schedule, rules) = (&self.piece.schedule, &self.piece.rules);
-        let by_time = self.running.span_by_time(time);
+        let by_time = self.running.timeslice_by_time(time);
         // The clock lags by less than the period of its packets, and never passes its own next reading.
         let by_period = if rules.coarse_time { Tsc::NEVER } else { time.saturating_add(rules.lag) };
         let is_open = |deadline| schedule.get(by_time + 1).is_some_and(|next| next.start < deadline);
         if position.address.is_kernel() || !(rules.coarse_time || is_open(by_period)) {
-            return Choice { span: by_time, is_by_time: true, ..Choice::default() };
+            return Choice { timeslice: by_time, is_by_time: true, ..Choice::default() };
         }
         let deadline = self.reader.period().next_time(cursor).map_or(by_period, |next| next.min(by_period));
-        let has_code = |&span: &usize| schedule[span].space.mapping(position.address).is_some();
-        let spans = (by_time..schedule.len()).take(MAX_CANDIDATES);
-        let mut candidates =
-            spans.take_while(|&span| span == by_time || schedule[span].start <= deadline).filter(has_code);
+        let has_code = |&timeslice: &usize| schedule[timeslice].space.mapping(position.address).is_some();
+        let timeslices = (by_time..schedule.len()).take(MAX_CANDIDATES);
+        let mut candidates = timeslices
+            .take_while(|&timeslice| timeslice == by_time || schedule[timeslice].start <= deadline)
+            .filter(has_code);
 
         let mut first_mismatch = None;
-        let chosen = candidates.find_map(|span| match self.fit(span, position, cursor, blocks) {
+        let chosen = candidates.find_map(|timeslice| match self.fit(timeslice, position, cursor, blocks) {
             Fit::No => {
-                first_mismatch = first_mismatch.or(Some(span).filter(|&span| span != self.running.index()));
+                first_mismatch =
+                    first_mismatch.or(Some(timeslice).filter(|&timeslice| timeslice != self.running.index()));
                 None
             }
             Fit::Unknown if first_mismatch.is_some() => None,
-            fit => Some((span, fit)),
+            fit => Some((timeslice, fit)),
         });
-        // Either that thread has moved on by a signal, or its turn was over before it ran. A system call's address is
+        // Either that thread has moved on by a signal, or its timeslice was over before it ran. A system call's address is
         // too little to pass it over, and so is the start of a function, which may be the signal's handler.
-        if let Some((span, (later, fit))) = first_mismatch.zip(chosen)
-            && (fit == Fit::ByAddress || self.starts_function(span, position, blocks))
+        if let Some((timeslice, (later, fit))) = first_mismatch.zip(chosen)
+            && (fit == Fit::ByAddress || self.starts_function(timeslice, position, blocks))
         {
-            let alternative = Some(Alternative { span: later, is_as_likely: true, is_lookalike: false });
-            return Choice { span, is_mismatch: true, alternative, ..Choice::default() };
+            let alternative = Some(Alternative { timeslice: later, is_as_likely: true, is_lookalike: false });
+            return Choice { timeslice, is_mismatch: true, alternative, ..Choice::default() };
         }
-        let Some((span, fit)) = chosen else {
-            // Without any clock, spans have no end, and an earlier choice may have gone too far.
-            let mut earlier = (0..by_time).rev().take(MAX_CANDIDATES).filter(|&span| schedule[span].end == Tsc::NEVER);
-            let span = first_mismatch.or_else(|| earlier.find(has_code)).unwrap_or(by_time);
-            return Choice { span, is_mismatch: true, ..Choice::default() };
+        let Some((timeslice, fit)) = chosen else {
+            // Without any clock, timeslices have no end, and an earlier choice may have gone too far.
+            let mut earlier =
+                (0..by_time).rev().take(MAX_CANDIDATES).filter(|&timeslice| schedule[timeslice].end == Tsc::NEVER);
+            let timeslice = first_mismatch.or_else(|| earlier.find(has_code)).unwrap_or(by_time);
+            return Choice { timeslice, is_mismatch: true, ..Choice::default() };
         };
-        // Once the running thread is ruled out, the next that fits is taken. Only a turn without any user code would
+        // Once the running thread is ruled out, the next that fits is taken. Only a timeslice without any user code would
         // make that wrong, and those are rare.
         let has_switched =
-            matches!(self.state, State::Paused(_)) && schedule[span].thread != self.running.span().thread;
-        let next = candidates.find(|&other| schedule[other].thread != schedule[span].thread).filter(|_| !has_switched);
+            matches!(self.state, State::Paused(_)) && schedule[timeslice].thread != self.running.timeslice().thread;
+        let next =
+            candidates.find(|&other| schedule[other].thread != schedule[timeslice].thread).filter(|_| !has_switched);
         let period = self.reader.period();
         let due = period.item(cursor).filter(|item| item.bit == cursor.bit).and_then(|item| period.event(item));
         // If the flow is interrupted before its first instruction, the choice does not matter.
         let is_empty = matches!(due, Some((TraceEvent::Async { from, .. }, _)) if from == position.address);
         let next = next.filter(|_| !is_empty).map(|next| (next, self.fit(next, position, cursor, blocks)));
-        let (span, alternative) = match next {
-            None | Some((_, Fit::No)) => (span, None),
+        let (timeslice, alternative) = match next {
+            None | Some((_, Fit::No)) => (timeslice, None),
             Some((next, its)) => {
                 let is_lookalike = fit == Fit::Yes && its == Fit::Yes;
-                let (span, other) = if its == Fit::Yes && !is_lookalike { (next, span) } else { (span, next) };
-                (span, Some(Alternative { span: other, is_as_likely: fit != Fit::Yes || is_lookalike, is_lookalike }))
+                let (timeslice, other) =
+                    if its == Fit::Yes && !is_lookalike { (next, timeslice) } else { (timeslice, next) };
+                (
+                    timeslice,
+                    Some(Alternative { timeslice: other, is_as_likely: fit != Fit::Yes || is_lookalike, is_lookalike }),
+                )
             }
         };
-        Choice { span, alternative, ..Choice::default() }
+        Choice { timeslice, alternative, ..Choice::default() }
     }
 
-    fn starts_function(&self, span: usize, position: Position, blocks: &mut Blocks) -> bool {
-        let thread = &self.piece.schedule[span];
+    fn starts_function(&self, timeslice: usize, position: Position, blocks: &mut Blocks) -> bool {
+        let thread = &self.piece.schedule[timeslice];
         let found = blocks.find(position, View { user: &thread.space, kernel: &thread.kernel });
         found.is_some_and(|id| blocks[id].place.is_entry())
     }
 
-    fn fit(&self, span: usize, position: Position, cursor: Cursor, blocks: &mut Blocks) -> Fit {
+    fn fit(&self, timeslice: usize, position: Position, cursor: Cursor, blocks: &mut Blocks) -> Fit {
         // With address filters or a gate, a thread can come back anywhere.
         let is_whole = self.piece.rules.filters.is_empty() && !self.piece.rules.is_gated;
-        let has_moved = self.piece.schedule[span].has_moved && span != self.running.index();
-        let Some(stopped) = self.stop_of(span, blocks).filter(|_| is_whole && !has_moved) else {
+        let has_moved = self.piece.schedule[timeslice].has_moved && timeslice != self.running.index();
+        let Some(stopped) = self.stop_of(timeslice, blocks).filter(|_| is_whole && !has_moved) else {
             return Fit::Unknown;
         };
         if stopped.at != position.address {
             return Fit::No;
         }
-        let thread = &self.piece.schedule[span];
+        let thread = &self.piece.schedule[timeslice];
         if !thread.space.mapping(position.address).is_some_and(|mapping| mapping.follows_syscall(position.address)) {
             return Fit::Yes;
         }
@@ -169,7 +183,7 @@ impl Walk {
             let block = blocks[id];
             let Exit::By(class) = block.exit else { break };
             let bit = (cursor.bit < item.bit).then(|| period.tnt_window(cursor.bit) >> 63 != 0);
-            if block.leaps || (bit.is_none() && item.tip().is_none()) {
+            if block.switches_stack || (bit.is_none() && item.tip().is_none()) {
                 break;
             }
             if matches!(class, Class::Call | Class::IndirectCall) {

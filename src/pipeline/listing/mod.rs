@@ -32,7 +32,7 @@ pub fn list(setup: &Setup, feed: Feed<'_>, selection: &Selection, listener: &mut
             }
             // A listing has no stacks to forget.
             Sequenced::Lost { .. } => {}
-            Sequenced::Notice(time, notice) => lister.order.push_notice(time, notice),
+            Sequenced::StreamEvent(time, event) => lister.order.push_event(time, event),
             Sequenced::Settled(time) => {
                 lister.order.settle(time);
                 lister.list_what_is_due(&mut sink);
@@ -77,7 +77,7 @@ impl<'a> Lister<'a> {
             });
             match due {
                 None => return,
-                Some(Due::Notice(_, notice)) => sink.notice(notice),
+                Some(Due::StreamEvent(_, event)) => sink.event(event),
                 Some(Due::Piece { ring, piece, until }) => {
                     sink.region = piece.cursor.take();
                     let blocks = self.blocks.entry(ring).or_default();

@@ -5,11 +5,11 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use crate::code::{Catalog, FunctionId};
-use crate::flow::{Branch, Doubt, Executed, MetFunction, Opening, Outage, Sink, TailCall, ThreadSpan, WhoAndWhen};
+use crate::flow::{Branch, Doubt, Executed, MetFunction, Opening, Outage, Sink, TailCall, Timeslice, WhoAndWhen};
 use crate::gaps::{GapList, Warnings, describe, warning_of_doubt, warning_of_function, warning_of_outage};
 use crate::profile::RegionCursor;
 use crate::pt::clock::Conversion;
-use crate::stacks::{Change, Membership, Notice, Selection, unannounced_name};
+use crate::stacks::{Change, Membership, Selection, StreamEvent, unannounced_name};
 use crate::stream::{Gap, Setup, Warning};
 use crate::units::{Address, Thread, Tid};
 
@@ -112,28 +112,28 @@ impl<'a, L: Listener> ListingSink<'a, L> {
         membership == Membership::Inside
     }
 
-    pub fn notice(&mut self, notice: Notice) {
-        match notice {
-            Notice::Object(object) => {
+    pub fn event(&mut self, event: StreamEvent) {
+        match event {
+            StreamEvent::Object(object) => {
                 self.names.catalog.add(object);
                 if self.names.catalog.is_release_due(0) {
                     self.names.catalog.release_unmapped(std::iter::empty());
                 }
             }
-            Notice::Change(thread, Change::Born { name, .. } | Change::Named(name) | Change::Execed(name)) => {
+            StreamEvent::Change(thread, Change::Born { name, .. } | Change::Named(name) | Change::Execed(name)) => {
                 self.names.threads.insert(thread.tid, name);
             }
-            Notice::Change(thread, Change::Exited) => {
+            StreamEvent::Change(thread, Change::Exited) => {
                 self.names.threads.remove(&thread.tid);
             }
-            Notice::Gap(gap) => self.add_gap(gap),
-            Notice::Warning(warning) => self.warn(&warning),
-            Notice::Change(_, Change::Found | Change::WasOffCpu(_) | Change::Scheduled | Change::Crashed(_))
-            | Notice::TargetTime(_)
-            | Notice::Patched(..)
-            | Notice::Call(_)
-            | Notice::Unpaused
-            | Notice::End => {}
+            StreamEvent::Gap(gap) => self.add_gap(gap),
+            StreamEvent::Warning(warning) => self.warn(&warning),
+            StreamEvent::Change(_, Change::Found | Change::WasOffCpu(_) | Change::Scheduled | Change::Crashed(_))
+            | StreamEvent::TargetTime(_)
+            | StreamEvent::Patched(..)
+            | StreamEvent::Call(_)
+            | StreamEvent::Unpaused
+            | StreamEvent::End => {}
         }
     }
 
@@ -204,7 +204,7 @@ impl<L: Listener> Sink for ListingSink<'_, L> {
         self.warn(&warning_of_doubt(doubt));
     }
 
-    fn lose(&mut self, outage: Outage, affected: &[ThreadSpan]) {
+    fn lose(&mut self, outage: Outage, affected: &[Timeslice]) {
         if let Some(warning) = warning_of_outage(&outage, affected) {
             self.warn(&warning);
         }

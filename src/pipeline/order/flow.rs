@@ -1,4 +1,4 @@
-//! Interleaves the flow of all rings, and the notices beside it, in order of time.
+//! Interleaves the flow of all rings, and the events beside it, in order of time.
 //!
 //! A ring's pieces keep their own order. What happened after the settled time waits, since a ring that
 //! lags may still bring something older.
@@ -8,7 +8,7 @@ use std::collections::{BinaryHeap, VecDeque};
 
 use rustc_hash::FxHashMap;
 
-use crate::stacks::Notice;
+use crate::stacks::StreamEvent;
 use crate::stream::{Ring, Warning};
 use crate::units::Tsc;
 
@@ -22,7 +22,7 @@ pub struct FlowOrder<P> {
     by_time: BinaryHeap<Reverse<(Tsc, Ring)>>,
     /// The rings that are new, or have moved on.
     untimed: Vec<Ring>,
-    notices: VecDeque<(Tsc, Notice)>,
+    events: VecDeque<(Tsc, StreamEvent)>,
     settled: Tsc,
     /// The latest flow that has gone ahead of the settled time for lack of room.
     forced: Option<(Tsc, Ring)>,
@@ -33,7 +33,7 @@ pub struct FlowOrder<P> {
 /// What comes next.
 pub enum Due<'a, P> {
     /// It comes before any flow of the same time.
-    Notice(Tsc, Notice),
+    StreamEvent(Tsc, StreamEvent),
     /// `piece` may go on for as long as what comes next in it happened by `until`.
     Piece { ring: Ring, piece: &'a mut P, until: Tsc },
 }
@@ -46,7 +46,7 @@ impl<P> FlowOrder<P> {
             rings: FxHashMap::default(),
             by_time: BinaryHeap::new(),
             untimed: Vec::new(),
-            notices: VecDeque::new(),
+            events: VecDeque::new(),
             settled: Tsc::EARLIEST,
             forced: None,
             bytes: 0,
@@ -64,9 +64,9 @@ impl<P> FlowOrder<P> {
     }
 
     /// Without a `time`, it is due at once.
-    pub fn push_notice(&mut self, time: Option<Tsc>, notice: Notice) {
+    pub fn push_event(&mut self, time: Option<Tsc>, event: StreamEvent) {
         let time = Tsc::order(time);
-        self.notices.insert(self.notices.partition_point(|&(other, _)| other <= time), (time, notice));
+        self.events.insert(self.events.partition_point(|&(other, _)| other <= time), (time, event));
     }
 
     /// Everything that happened up to `time` has been pushed.
@@ -85,13 +85,13 @@ impl<P> FlowOrder<P> {
             // Flow without a time has no place in the order to miss.
             if is_overtaken && time != Tsc::EARLIEST {
                 self.forced = None;
-                self.notices.push_front((Tsc::EARLIEST, Notice::Warning(Warning::merged_out_of_order())));
+                self.events.push_front((Tsc::EARLIEST, StreamEvent::Warning(Warning::merged_out_of_order())));
             }
         }
         let earliest = self.by_time.peek().map(|&Reverse(earliest)| earliest);
         let now = earliest.map_or(limit, |(time, _)| time.min(limit));
-        if let Some((time, notice)) = self.notices.pop_front_if(|(time, _)| *time <= now) {
-            return Some(Due::Notice(time, notice));
+        if let Some((time, event)) = self.events.pop_front_if(|(time, _)| *time <= now) {
+            return Some(Due::StreamEvent(time, event));
         }
         let (time, ring) = earliest.filter(|&(time, _)| time <= limit)?;
         if time > self.settled {
@@ -103,7 +103,7 @@ impl<P> FlowOrder<P> {
         if let Some(&Reverse((time, rival))) = self.by_time.peek() {
             until = until.min(if ring < rival { time } else { time.just_before() });
         }
-        if let Some((time, _)) = self.notices.front() {
+        if let Some((time, _)) = self.events.front() {
             until = until.min(time.just_before());
         }
         Some(Due::Piece { ring, piece: &mut self.rings.get_mut(&ring)?[0].0, until })
@@ -138,17 +138,17 @@ mod tests {
         order.push_piece(Ring::Cpu(Cpu(cpu)), times.iter().copied().collect(), 10);
     }
 
-    fn notice(order: &mut Order, time: u64, text: &str) {
-        order.push_notice(Tsc::new(time), Notice::Warning(Warning::verbatim(text)));
+    fn event(order: &mut Order, time: u64, text: &str) {
+        order.push_event(Tsc::new(time), StreamEvent::Warning(Warning::verbatim(text)));
     }
 
-    /// All that is due, as `CPU@TIME` or a notice's text.
+    /// All that is due, as `CPU@TIME` or an event's text.
     fn drain(order: &mut Order) -> String {
         let mut seen = Vec::new();
         while let Some(due) = order.next_due(|_, piece| at(piece[0])) {
             match due {
-                Due::Notice(_, Notice::Warning(text)) => seen.push(text.to_string()),
-                Due::Notice(_, other) => panic!("{other:?}"),
+                Due::StreamEvent(_, StreamEvent::Warning(text)) => seen.push(text.to_string()),
+                Due::StreamEvent(_, other) => panic!("{other:?}"),
                 Due::Piece { ring, piece, until } => {
                     while let Some(time) = piece.pop_front_if(|time| at(*time) <= until) {
                         seen.push(format!("{}@{time}", ring.cpu().unwrap()));
@@ -167,8 +167,8 @@ mod tests {
         let mut order = Order::new(100);
         push(&mut order, 1, &[10, 20, 30]);
         push(&mut order, 0, &[20, 30, 40]);
-        notice(&mut order, 30, "timed");
-        notice(&mut order, 0, "untimed");
+        event(&mut order, 30, "timed");
+        event(&mut order, 0, "untimed");
         assert_eq!(drain(&mut order), "untimed");
         order.settle(at(30));
         assert_eq!(drain(&mut order), "1@10 0@20 1@20 timed 0@30 1@30");

@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::Sequencer;
 use super::ring::RingSequencer;
 use crate::pipeline::processes::Effect;
-use crate::stacks::{Change, Notice};
+use crate::stacks::{Change, StreamEvent};
 use crate::stream::{Ring, Sideband, SidebandKind, Switches, TaskEvent, Vm, Warning, Whose};
 use crate::units::{Address, Nanos, Pid, Thread, Tid, Tsc};
 
@@ -50,17 +50,19 @@ impl Sequencer<'_> {
                     self.last_rings.remove(&thread.tid);
                     // Without a clock this would overtake the thread's trace.
                     if self.outlet.setup.sideband_clock().is_some() {
-                        self.outlet.notice(time, Notice::Change(thread, Change::Exited));
+                        self.outlet.event(time, StreamEvent::Change(thread, Change::Exited));
                     }
                 }
-                Effect::Changed(thread, change) => self.outlet.notice(time, Notice::Change(thread, change)),
+                Effect::Changed(thread, change) => self.outlet.event(time, StreamEvent::Change(thread, change)),
                 Effect::NewEpoch(process) => self.renew_epochs(|pid| pid == process, sideband.time),
                 Effect::NewKernelEpoch(whose) => self.renew_epochs(|pid| pid.kernel() == whose, sideband.time),
-                Effect::MadeWritable(path) => self.outlet.notice(time, Notice::Warning(Warning::made_writable(&path))),
+                Effect::MadeWritable(path) => {
+                    self.outlet.event(time, StreamEvent::Warning(Warning::made_writable(&path)))
+                }
                 // Events on whole CPUs go on tracing it.
                 Effect::Detached(_) if self.outlet.setup.switches == Switches::CpuWide => return ControlFlow::Break(()),
                 Effect::Detached(_) if sideband.thread.pid.vm().is_some() => return ControlFlow::Break(()),
-                Effect::Detached(name) => self.outlet.notice(time, Notice::Warning(Warning::detached(&name))),
+                Effect::Detached(name) => self.outlet.event(time, StreamEvent::Warning(Warning::detached(&name))),
             }
         }
         ControlFlow::Continue(())
@@ -73,16 +75,16 @@ impl Sequencer<'_> {
         if let SidebandKind::Task(event) = &sideband.kind
             && let TaskEvent::Crashed(signal) = **event
         {
-            self.outlet.notice(setup.tsc(time), Notice::Change(sideband.thread, Change::Crashed(signal)));
+            self.outlet.event(setup.tsc(time), StreamEvent::Change(sideband.thread, Change::Crashed(signal)));
         }
         if sideband.thread.pid.vm().is_some() {
             return self.apply_to_vcpu(sideband);
         }
         let Some(ring) = setup.ring_of(sideband) else { return };
         match sideband.kind {
-            SidebandKind::Comm { thread, exec: true, .. } => self.split_span(ring, thread, time),
-            SidebandKind::Comm { exec: false, .. } => self.split_span(ring, sideband.thread, time),
-            SidebandKind::Fork { parent, existing: false, .. } => self.split_span(ring, parent, time),
+            SidebandKind::Comm { thread, exec: true, .. } => self.split_timeslice(ring, thread, time),
+            SidebandKind::Comm { exec: false, .. } => self.split_timeslice(ring, sideband.thread, time),
+            SidebandKind::Fork { parent, existing: false, .. } => self.split_timeslice(ring, parent, time),
             // It runs on in the kernel, until a switch record says otherwise.
             SidebandKind::Exit(_) if setup.traces_kernel && setup.switches == Switches::CpuWide => {}
             SidebandKind::Exit(_) => self.switch(ring, None, time),
@@ -105,11 +107,11 @@ impl Sequencer<'_> {
         let kernel = self.processes.kernel(whose).snapshot();
         let patches = Arc::make_mut(&mut self.outlet.patches);
         if let Some((object, offset)) = kernel.poke(patches, address, Tsc::order(time), old, new) {
-            self.outlet.notice(time, Notice::Patched(object, offset));
+            self.outlet.event(time, StreamEvent::Patched(object, offset));
         }
     }
 
-    /// Begins a new span for every running thread whose code has changed.
+    /// Begins a new timeslice for every running thread whose code has changed.
     fn renew_epochs(&mut self, has_changed: impl Fn(Pid) -> bool, time: Nanos) {
         self.renew_guest_epochs(&has_changed, time);
         for ring in self.rings.values_mut() {
@@ -131,13 +133,13 @@ impl Sequencer<'_> {
             return;
         }
         self.end_time_away(thread, time);
-        self.begin_span(ring, thread, time);
+        self.begin_timeslice(ring, thread, time);
         if self.last_rings.insert(thread.tid, ring).is_some_and(|last| last != ring) {
             self.ring(ring).schedule.note_move();
         }
     }
 
-    fn begin_span(&mut self, ring: Ring, thread: Thread, time: Nanos) {
+    fn begin_timeslice(&mut self, ring: Ring, thread: Thread, time: Nanos) {
         let (epochs, in_guest) = (self.processes.epochs(thread), self.vcpus.enter(thread));
         self.ring(ring).schedule.enter(thread, epochs, in_guest, time);
     }
@@ -145,7 +147,7 @@ impl Sequencer<'_> {
     pub(super) fn end_time_away(&mut self, thread: Thread, time: Nanos) {
         let setup = self.outlet.setup;
         if let Some(wait) = self.waits.end(thread, time, setup) {
-            self.outlet.notice(setup.tsc(time), Notice::Change(thread, Change::WasOffCpu(wait)));
+            self.outlet.event(setup.tsc(time), StreamEvent::Change(thread, Change::WasOffCpu(wait)));
         }
     }
 
@@ -154,11 +156,11 @@ impl Sequencer<'_> {
         self.waits.threads().into_iter().for_each(|thread| self.end_time_away(thread, time));
     }
 
-    /// Ends the span of `thread`'s process on `ring` and begins another.
+    /// Ends the timeslice of `thread`'s process on `ring` and begins another.
     /// That ends the run, so a change falls between two runs.
-    fn split_span(&mut self, ring: Ring, thread: Thread, time: Nanos) {
+    fn split_timeslice(&mut self, ring: Ring, thread: Thread, time: Nanos) {
         if self.ring(ring).schedule.running().is_some_and(|running| running.pid == thread.pid) {
-            self.begin_span(ring, thread, time);
+            self.begin_timeslice(ring, thread, time);
         }
     }
 }

@@ -25,7 +25,7 @@ pub use skipper::Skipper;
 use super::order::SidebandOrder;
 use super::processes::Processes;
 use crate::code::{Library, kernel};
-use crate::stacks::Notice;
+use crate::stacks::StreamEvent;
 use crate::stream::{Cause, Chunk, Gap, Record, Ring, Setup, Sideband, SidebandKind, Switches, Whose};
 use crate::units::{Nanos, Thread, Tid, Tsc};
 use outlet::Outlet;
@@ -117,7 +117,7 @@ impl<'a> Sequencer<'a> {
                 self.announce_objects();
             }
             Record::Section(_) | Record::Fact(_) => {}
-            Record::Warning(warning) => self.outlet.notice(None, Notice::Warning(warning)),
+            Record::Warning(warning) => self.outlet.event(None, StreamEvent::Warning(warning)),
             Record::Gap(gap) => {
                 // With CPU-wide events, the AUX record of a full ring says exactly where its trace breaks off.
                 let is_hole = gap.cause == Cause::Untraced
@@ -127,14 +127,14 @@ impl<'a> Sequencer<'a> {
                 }
                 // No AUX record tells of a pause with which tracing begins.
                 if let Some(end) = gap.end_ns.filter(|_| gap.cause == Cause::Stopped && gap.cpu.is_none()) {
-                    self.outlet.notice(setup.tsc(end), Notice::Unpaused);
+                    self.outlet.event(setup.tsc(end), StreamEvent::Unpaused);
                 }
                 self.outlet.gap(gap.start_ns.and_then(|start| setup.tsc(start)), gap);
             }
-            Record::TargetTime(span) => self.outlet.notice(None, Notice::TargetTime(span)),
+            Record::TargetTime(timeslice) => self.outlet.event(None, StreamEvent::TargetTime(timeslice)),
             Record::Call(call) => {
                 self.outlet.watched_until = self.outlet.watched_until.max(Some(call.end_ns));
-                self.outlet.notice(None, Notice::Call(call));
+                self.outlet.event(None, StreamEvent::Call(call));
             }
             Record::Round => self.end_round(),
         }
@@ -208,7 +208,7 @@ impl<'a> Sequencer<'a> {
             self.end_times_away(end);
             self.outlet.gap(self.outlet.setup.tsc(end), Gap::before_cut().during(Some(end), None));
         }
-        self.outlet.notice(self.outlet.setup.tsc(end), Notice::End);
+        self.outlet.event(self.outlet.setup.tsc(end), StreamEvent::End);
         self.outlet.sequenced.push(Sequenced::Settled(Tsc::NEVER));
     }
 
@@ -218,7 +218,7 @@ impl<'a> Sequencer<'a> {
 
     fn announce_objects(&mut self) {
         for object in self.processes.take_new_objects() {
-            self.outlet.notice(None, Notice::Object(object));
+            self.outlet.event(None, StreamEvent::Object(object));
         }
     }
 }

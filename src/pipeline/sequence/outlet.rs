@@ -7,11 +7,11 @@ use super::cutter::{Cut, MAX_PIECE_SIZE};
 use super::grain::Grain;
 use super::skipper::Skipper;
 use crate::code::{AddressSpace, Patches};
-use crate::flow::{Piece, PieceNumber, Rules, ThreadSpan};
+use crate::flow::{Piece, PieceNumber, Rules, Timeslice};
 use crate::pt::config::Term;
 use crate::pt::errata::Errata;
 use crate::pt::scan::Dialect;
-use crate::stacks::Notice;
+use crate::stacks::StreamEvent;
 use crate::stream::TraceMode;
 use crate::stream::{Cause, Gap, Ring, Setup, Switches};
 use crate::units::{Nanos, Pid, Thread, Tsc};
@@ -32,12 +32,12 @@ pub enum Sequenced {
     Lost {
         ring: Ring,
         start: Tsc,
-        affected: Vec<ThreadSpan>,
-        /// How many bytes were skipped, and their gap. Any other gap is a notice of its own.
+        affected: Vec<Timeslice>,
+        /// How many bytes were skipped, and their gap. Any other gap is an event of its own.
         skipped: Option<(u64, Gap)>,
     },
     /// With when it happened, if that is known and matters.
-    Notice(Option<Tsc>, Notice),
+    StreamEvent(Option<Tsc>, StreamEvent),
     /// Everything that happened up to this time has been handed on.
     Settled(Tsc),
 }
@@ -97,16 +97,16 @@ impl<'a> Outlet<'a> {
     }
 
     /// All of time, in which `thread` runs in `space`.
-    pub fn span_of(&self, thread: Thread, space: Arc<AddressSpace>) -> ThreadSpan {
-        ThreadSpan { is_ours: Some(thread.pid) == self.own_pid, ..ThreadSpan::of(thread, space) }
+    pub fn timeslice_of(&self, thread: Thread, space: Arc<AddressSpace>) -> Timeslice {
+        Timeslice { is_ours: Some(thread.pid) == self.own_pid, ..Timeslice::of(thread, space) }
     }
 
-    pub fn notice(&mut self, time: Option<Tsc>, notice: Notice) {
-        self.sequenced.push(Sequenced::Notice(time, notice));
+    pub fn event(&mut self, time: Option<Tsc>, event: StreamEvent) {
+        self.sequenced.push(Sequenced::StreamEvent(time, event));
     }
 
     pub fn gap(&mut self, time: Option<Tsc>, gap: Gap) {
-        self.notice(time, Notice::Gap(gap));
+        self.event(time, StreamEvent::Gap(gap));
     }
 
     pub fn ring_gap(&mut self, ring: Ring, gap: Gap, time: Range<Option<Tsc>>) {
@@ -117,18 +117,18 @@ impl<'a> Outlet<'a> {
         gap.on(ring.cpu()).during(self.setup.nanos(time.start), self.setup.nanos(time.end))
     }
 
-    pub fn lost(&mut self, ring: Ring, start: Option<Tsc>, affected: Vec<ThreadSpan>) {
+    pub fn lost(&mut self, ring: Ring, start: Option<Tsc>, affected: Vec<Timeslice>) {
         self.sequenced.push(Sequenced::Lost { ring, start: Tsc::order(start), affected, skipped: None });
     }
 
     /// So many `bytes` are not decoded, because the decoders have fallen behind.
-    pub fn skipped(&mut self, ring: Ring, time: Range<Option<Tsc>>, affected: Vec<ThreadSpan>, bytes: u64) {
+    pub fn skipped(&mut self, ring: Ring, time: Range<Option<Tsc>>, affected: Vec<Timeslice>, bytes: u64) {
         let mut gap = self.with_ring_and_time(Gap::skipped(), ring, &time);
         // A thread's time on the CPU is all that counts, as it is in the target's time.
         if let Some((start, end)) = time.start.zip(time.end)
             && let Some(clock) = self.setup.sideband_clock().filter(|_| self.setup.switches == Switches::PerTask)
         {
-            let ran = |span: &ThreadSpan| clock.span(span.end.min(end) - span.start.max(start));
+            let ran = |timeslice: &Timeslice| clock.span(timeslice.end.min(end) - timeslice.start.max(start));
             gap.duration_ns = Some(affected.iter().map(ran).fold(Nanos(0), |sum, ran| sum + ran));
         }
         let skipped = Some((bytes, gap));
@@ -136,7 +136,7 @@ impl<'a> Outlet<'a> {
     }
 
     /// Hands on `cut` as a piece, unless it is damaged or has to be skipped.
-    pub fn piece(&mut self, ring: Ring, cut: Cut<'_>, schedule: &Arc<[ThreadSpan]>) {
+    pub fn piece(&mut self, ring: Ring, cut: Cut<'_>, schedule: &Arc<[Timeslice]>) {
         if cut.bytes.len() > MAX_PIECE_SIZE {
             let gap = Gap::new(Cause::Corrupt, "megabytes of the trace hold no PSB to decode from", "record again");
             return self.gap(cut.time.start, gap.on(ring.cpu()));
@@ -158,7 +158,7 @@ impl<'a> Outlet<'a> {
         let start = Tsc::order(cut.time.start);
         let end = Tsc::order(cut.time.end);
         if self.skipper.as_mut().is_some_and(|skipper| !skipper.admits(ring)) {
-            return self.skipped(ring, cut.time, piece.spans_during(start, end).to_vec(), cut.new_bytes);
+            return self.skipped(ring, cut.time, piece.timeslices_during(start, end).to_vec(), cut.new_bytes);
         }
         piece.bytes = cut.bytes.to_vec();
         let time = match self.setup.sideband_clock() {

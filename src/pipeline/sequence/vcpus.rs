@@ -5,7 +5,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::schedule::OpenGuestSpan;
+use super::schedule::OpenGuestTimeslice;
 use crate::stream::{Runner, Setup};
 use crate::units::{Cpu, Thread};
 
@@ -19,7 +19,7 @@ pub struct Vcpus {
 pub(super) struct Vcpu {
     /// The host's thread that has last come onto a ring to run it.
     pub(super) runner: Option<Thread>,
-    pub(super) span: OpenGuestSpan,
+    pub(super) timeslice: OpenGuestTimeslice,
 }
 
 impl Vcpus {
@@ -29,14 +29,14 @@ impl Vcpus {
     }
 
     /// What runs in the guest of `thread`, which comes onto a ring. `None` unless it runs a CPU that has side-band.
-    pub fn enter(&mut self, thread: Thread) -> Option<OpenGuestSpan> {
+    pub fn enter(&mut self, thread: Thread) -> Option<OpenGuestTimeslice> {
         let of = |runner| self.by_runner.get(&runner);
         let vcpu = self.all.get_mut(of(Runner::Thread(thread.tid)).or_else(|| of(Runner::Process(thread.pid)))?)?;
         vcpu.runner = Some(thread);
-        Some(vcpu.span.clone())
+        Some(vcpu.timeslice.clone())
     }
 
     pub(super) fn running(&self, cpu: Cpu) -> Option<Thread> {
-        self.all.get(&cpu)?.span.thread()
+        self.all.get(&cpu)?.timeslice.thread()
     }
 }

@@ -55,14 +55,14 @@ impl Waits {
                     false if setup.marks_preemptions => Reason::Blocked(None),
                     false => Reason::Unknown,
                 };
-                self.end_turn(ring, time);
+                self.end_timeslice(ring, time);
                 if reason == Reason::Preempted(None) {
                     self.unexplained.entry(ring).or_default().push((thread.tid, time));
                 }
                 let rivals = FxHashMap::default();
                 self.away.insert(thread.tid, Away { thread, ring, since: time, reason, woken: None, rivals });
             }
-            SidebandKind::Exit(_) => self.end_turn(ring, time),
+            SidebandKind::Exit(_) => self.end_timeslice(ring, time),
             SidebandKind::Switch { out: false, .. } => {
                 let Some(waiting) = self.unexplained.get_mut(&ring) else { return };
                 if let Some((tid, _)) =
@@ -97,8 +97,8 @@ impl Waits {
         }
     }
 
-    /// The running thread leaves `ring`. Its turn counts for those that still wait to be back.
-    fn end_turn(&mut self, ring: Option<Ring>, time: Nanos) {
+    /// The running thread leaves `ring`. Its timeslice counts for those that still wait to be back.
+    fn end_timeslice(&mut self, ring: Option<Ring>, time: Nanos) {
         let Some(((rival, arrival), waiting)) = self.arrivals.remove(&ring).zip(self.unexplained.get_mut(&ring)) else {
             return;
         };
@@ -145,9 +145,9 @@ mod tests {
     use crate::pt::config::Config;
     use crate::units::{Cpu, Pid};
 
-    /// Who has preempted thread 1, which is away from 1 ms to 101 ms. Others have `turns`, in microseconds.
+    /// Who has preempted thread 1, which is away from 1 ms to 101 ms. Others have `timeslices`, in microseconds.
     /// It is back on another CPU if the last of those goes on beyond that.
-    fn preemptor(turns: &[(u32, std::ops::Range<u64>)]) -> Option<u32> {
+    fn preemptor(timeslices: &[(u32, std::ops::Range<u64>)]) -> Option<u32> {
         let setup = Setup { conversion: Some(Conversion::IDENTITY), ..Setup::new(Config::minimal(), String::new()) };
         let (mut waits, processes) = (Waits::default(), Processes::new(&setup, Library::default()));
         let thread = |tid| Thread { pid: Pid(1), tid: Tid(tid) };
@@ -158,10 +158,10 @@ mod tests {
         };
         switch(0, 1, true, 1000);
         let mut free_cpu = 0;
-        for (tid, turn) in turns {
-            switch(0, *tid, false, turn.start);
-            match turn.end < 101_000 {
-                true => switch(0, *tid, true, turn.end),
+        for (tid, timeslice) in timeslices {
+            switch(0, *tid, false, timeslice.start);
+            match timeslice.end < 101_000 {
+                true => switch(0, *tid, true, timeslice.end),
                 false => free_cpu = 1,
             }
         }

@@ -1,8 +1,8 @@
 //! Ties a stack to the callers that are found for it: later in this pass, or by an earlier pass.
 
+use super::entry::{Link, StackEntry};
 use super::proofs::{Findings, StretchId};
-use super::step::{Link, Step};
-use super::table::{Entry, StackId, StackTable};
+use super::table::{StackId, StackTable, Top};
 use super::{Scene, Stack};
 use crate::code::{Catalog, Go, Place, Role};
 use crate::stacks::observer::Outcome;
@@ -37,7 +37,7 @@ impl Stack {
         if scene.role(to.function) == Role::Go(Go::Exit) {
             self.proofs.prove_complete(scene.findings);
         } else {
-            let returning = self.frames[1].step.edge;
+            let returning = self.frames[1].entry.edge;
             let between = tail_callers(returning, link, scene.timer.info.catalog);
             self.proofs.prove(returning, to, link, between, scene.findings);
         }
@@ -71,7 +71,7 @@ impl Stack {
     pub fn keep(&mut self, table: &mut StackTable) -> StackId {
         let mut id = self.frames.ids.last().copied().unwrap_or_default();
         for index in self.frames.ids.len()..self.frames.len() {
-            id = table.push(id, self.frames[index].step);
+            id = table.push(id, self.frames[index].entry);
             self.frames.ids.push(id);
         }
         id
@@ -79,15 +79,15 @@ impl Stack {
 
     /// Makes it the stack `id`. The frames that both have keep their calls. Always takes the same `table`.
     pub fn restore(&mut self, id: StackId, table: &StackTable, scene: &mut Scene<'_>) {
-        let is_new = |(id, entry): &(StackId, Entry)| self.frames.ids.get(entry.length as usize - 1) != Some(id);
-        let new: Vec<(StackId, Entry)> = table.unwind(id).take_while(is_new).collect();
-        let length = table.get(id).map_or(0, |entry| entry.length as usize);
+        let is_new = |(id, top): &(StackId, Top)| self.frames.ids.get(top.length as usize - 1) != Some(id);
+        let new: Vec<(StackId, Top)> = table.unwind(id).take_while(is_new).collect();
+        let length = table.get(id).map_or(0, |top| top.length as usize);
         self.frames.ids.truncate(length - new.len());
-        for (id, Entry { step, .. }) in new.into_iter().rev() {
+        for (id, Top { entry, .. }) in new.into_iter().rev() {
             let index = self.frames.ids.len();
-            if self.frames.get(index).is_none_or(|frame| frame.step != step) {
+            if self.frames.get(index).is_none_or(|frame| frame.entry != entry) {
                 self.cut(index, Outcome::Edge, scene);
-                self.push(step, scene.tree);
+                self.push(entry, scene.tree);
             }
             self.frames.ids.push(id);
         }
@@ -97,12 +97,12 @@ impl Stack {
 
 /// The frames between a `returning` one and its caller, by the call that `link` returns to. If that called another
 /// function, tail calls have led from there.
-fn tail_callers(returning: Edge, link: Link, catalog: &mut Catalog) -> Vec<Step> {
+fn tail_callers(returning: Edge, link: Link, catalog: &mut Catalog) -> Vec<StackEntry> {
     let (Link::Call { returns_to }, Some(returning)) = (link, returning.function()) else { return Vec::new() };
     match catalog.callee_before(returns_to) {
         Some(called) if called != returning && catalog.function(called).role != Role::Thunk => {
-            let unknown = (!catalog.leads_to(called, returning)).then_some(Step::UNKNOWN);
-            [Step { edge: Edge::call(called), link }].into_iter().chain(unknown).collect()
+            let unknown = (!catalog.leads_to(called, returning)).then_some(StackEntry::UNKNOWN);
+            [StackEntry { edge: Edge::call(called), link }].into_iter().chain(unknown).collect()
         }
         _ => Vec::new(),
     }

@@ -2,9 +2,9 @@
 
 use rustc_hash::FxHashMap;
 
+use super::entry::{Link, StackEntry};
 use super::proofs::{Callers, Finding, StretchId};
-use super::step::{Link, Step};
-use super::table::{Entry, StackId, StackTable};
+use super::table::{StackId, StackTable, Top};
 
 /// What lies beneath the outermost frame of a stretch.
 #[derive(Clone, Copy, Debug)]
@@ -16,11 +16,13 @@ struct Base {
 }
 
 impl Base {
-    fn push(self, step: Step, table: &mut StackTable) -> StackId {
-        match step {
-            Step::UNKNOWN if table.get(self.stack).is_some_and(|top| top.step == Step::UNKNOWN) => self.stack,
-            Step::UNKNOWN => table.push(self.stack, step),
-            _ => table.push(self.stack, self.link.map_or(step, |link| step.linked_by(link))),
+    fn push(self, entry: StackEntry, table: &mut StackTable) -> StackId {
+        match entry {
+            StackEntry::UNKNOWN if table.get(self.stack).is_some_and(|top| top.entry == StackEntry::UNKNOWN) => {
+                self.stack
+            }
+            StackEntry::UNKNOWN => table.push(self.stack, entry),
+            _ => table.push(self.stack, self.link.map_or(entry, |link| entry.linked_by(link))),
         }
     }
 }
@@ -48,12 +50,12 @@ impl Completion {
     pub fn complete(&mut self, stack: StackId, stretch: StretchId, table: &mut StackTable) -> (StackId, bool) {
         let base = self.base(stretch, table);
         // The stack's first frame is the marker, and its second the stretch's outermost frame.
-        let is_new = |(id, entry): &(StackId, Entry)| entry.length > 1 && !self.completed.contains_key(&(stretch, *id));
-        let new: Vec<(StackId, Entry)> = table.unwind(stack).take_while(is_new).collect();
-        for (id, Entry { beneath, step, length }) in new.into_iter().rev() {
+        let is_new = |(id, top): &(StackId, Top)| top.length > 1 && !self.completed.contains_key(&(stretch, *id));
+        let new: Vec<(StackId, Top)> = table.unwind(stack).take_while(is_new).collect();
+        for (id, Top { beneath, entry, length }) in new.into_iter().rev() {
             let completed = match length {
-                2 => base.push(step, table),
-                _ => table.push(self.completed[&(stretch, beneath)], step),
+                2 => base.push(entry, table),
+                _ => table.push(self.completed[&(stretch, beneath)], entry),
             };
             self.completed.insert((stretch, id), completed);
         }
@@ -65,12 +67,12 @@ impl Completion {
         while let Some(callers) = self.callers.remove(&stretch) {
             inner.push((std::mem::replace(&mut stretch, callers.under), callers));
         }
-        let unknown = || Base { stack: table.push(StackId::EMPTY, Step::UNKNOWN), link: None, is_joined: false };
+        let unknown = || Base { stack: table.push(StackId::EMPTY, StackEntry::UNKNOWN), link: None, is_joined: false };
         let mut base = *self.bases.entry(stretch).or_insert_with(unknown);
         for (stretch, Callers { frames, link, is_join, .. }) in inner.into_iter().rev() {
             if let [outermost, others @ ..] = &frames[..] {
                 let stack = base.push(*outermost, table);
-                let stack = others.iter().fold(stack, |stack, &step| table.push(stack, step));
+                let stack = others.iter().fold(stack, |stack, &entry| table.push(stack, entry));
                 base = Base { stack, link: Some(link), is_joined: base.is_joined || is_join };
             }
             self.bases.insert(stretch, base);

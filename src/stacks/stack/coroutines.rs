@@ -4,10 +4,10 @@
 //! that place. The thread gets the frames on which all those candidates agree, with `[uncertain]` beneath, and each
 //! return rules some out. A stack gets its open calls back only once it is the only candidate.
 
+use super::entry::{Link, StackEntry};
 use super::frames::Wanted;
 use super::proofs::Finding;
-use super::step::{Link, Step};
-use super::suspended::{Candidate, Resumed};
+use super::suspended::{CandidateStack, Resumed};
 use super::{Scene, Stack};
 use crate::code::{FunctionId, Place, Role};
 use crate::stacks::call_timer::Reading;
@@ -25,7 +25,7 @@ impl Stack {
         let role = scene.role(switcher);
         let is_library_switch = matches!(role, Role::Swap | Role::SwapOnTop);
         // An exception has been thrown from on top of a suspended stack, and lands in that.
-        let is_on_top = self.frames.get(1).is_some_and(|frame| frame.step.link == Link::Suspended);
+        let is_on_top = self.frames.get(1).is_some_and(|frame| frame.entry.link == Link::Suspended);
         if is_on_top && !is_library_switch && self.frames.find(Wanted::Function(at.function)).is_none() {
             self.cut(0, Outcome::Ended, scene);
             self.come_to_stack(at, scene);
@@ -69,11 +69,11 @@ impl Stack {
         self.close_slices(0, Boundary::Switch, scene);
         let Scene { suspended, timer, findings, .. } = scene;
         let suspended = suspended.for_switch(timer);
-        let steps = |first: usize| self.frames[first..].iter().map(|frame| frame.step);
+        let entries = |first: usize| self.frames[first..].iter().map(|frame| frame.entry);
         if let Some(Resumed { candidates, frames, .. }) = self.resumed.take() {
-            suspended.suspend_one_of(&candidates, &steps(frames).collect::<Vec<_>>(), timer);
+            suspended.suspend_one_of(&candidates, &entries(frames).collect::<Vec<_>>(), timer);
         } else if suspended.suspend(
-            steps(0).collect(),
+            entries(0).collect(),
             self.calls.drain(..).map(|call| timer.suspend(call)).collect(),
             timer,
         ) {
@@ -101,15 +101,15 @@ impl Stack {
     }
 
     /// Gives the empty stack the frames on which `candidates` agree.
-    fn take_up(&mut self, candidates: Vec<Candidate>, at: Reading, scene: &mut Scene<'_>) {
-        for step in agreed_steps(&candidates).into_iter().rev() {
-            self.push(step, scene.tree);
+    fn take_up(&mut self, candidates: Vec<CandidateStack>, at: Reading, scene: &mut Scene<'_>) {
+        for entry in agreed_entries(&candidates).into_iter().rev() {
+            self.push(entry, scene.tree);
         }
         let [only] = &candidates[..] else {
             self.resumed = Some(Resumed { candidates, frames: self.frames.len(), at });
             return;
         };
-        for call in scene.suspended.get().take(&only.shape, &mut scene.timer) {
+        for call in scene.suspended.get().take(&only.signature, &mut scene.timer) {
             if call.frame() < only.length_before {
                 self.calls.push(call.resume(at));
             } else {
@@ -125,10 +125,10 @@ impl Stack {
     pub(super) fn return_among_candidates(&mut self, at: Place, scene: &mut Scene<'_>) -> bool {
         let chain_start = self.frames.chain_start();
         let Some(resumed) = self.resumed.take_if(|resumed| chain_start < resumed.frames) else { return false };
-        let link = |candidate: &Candidate| candidate.shape[candidate.chain_start()].link;
+        let link = |candidate: &CandidateStack| candidate.signature[candidate.chain_start()].link;
         // A stack's first function returns to no call. One above a marker can return anywhere.
-        let is_first = |candidate: &Candidate| candidate.chain_start() == 0;
-        let fits = |candidate: &Candidate| link(candidate) == Link::Call { returns_to: at };
+        let is_first = |candidate: &CandidateStack| candidate.chain_start() == 0;
+        let fits = |candidate: &CandidateStack| link(candidate) == Link::Call { returns_to: at };
         let any_fits = resumed.candidates.iter().any(fits);
         let mut candidates = resumed.candidates.clone();
         let are_known = candidates.iter().all(|each| is_first(each) || matches!(link(each), Link::Call { .. }));
@@ -178,37 +178,39 @@ impl Stack {
 }
 
 /// The frames that all `candidates` have, the innermost first. The last is a marker if they differ beneath those.
-fn agreed_steps(candidates: &[Candidate]) -> Vec<Step> {
-    let mut agreed = Vec::<Step>::new();
+fn agreed_entries(candidates: &[CandidateStack]) -> Vec<StackEntry> {
+    let mut agreed = Vec::<StackEntry>::new();
     loop {
         let depth = agreed.len() + 1;
-        let mut steps = candidates.iter().map(|each| each.length.checked_sub(depth).map(|index| each.shape[index]));
-        let first = steps.next().flatten();
+        let mut entries =
+            candidates.iter().map(|each| each.length.checked_sub(depth).map(|index| each.signature[index]));
+        let first = entries.next().flatten();
         let mut common = first;
-        for other in steps.filter(|&other| other != first) {
+        for other in entries.filter(|&other| other != first) {
             match first.zip(other) {
                 // The callers may still be the same functions, with other return addresses.
                 Some((first, other)) if first.edge == other.edge && first.edge.function().is_some() => {
-                    common = common.map(|step| Step { link: Link::Unseen, ..step });
+                    common = common.map(|entry| StackEntry { link: Link::Unseen, ..entry });
                 }
                 _ => {
                     // One stack has called the function, and another has jumped to it.
-                    let function_of = |each: &Candidate| each.shape[each.length.checked_sub(depth)?].edge.function();
+                    let function_of =
+                        |each: &CandidateStack| each.signature[each.length.checked_sub(depth)?].edge.function();
                     let function = function_of(&candidates[0]);
                     if let Some(function) =
                         function.filter(|_| candidates.iter().all(|each| function_of(each) == function))
                     {
-                        agreed.push(Step { edge: Edge::call(function), link: Link::Unseen });
+                        agreed.push(StackEntry { edge: Edge::call(function), link: Link::Unseen });
                     } else if let Some(last) = agreed.last_mut().filter(|last| last.link == Link::Tail) {
-                        *last = Step { edge: last.edge.untailed(), link: Link::Unseen };
+                        *last = StackEntry { edge: last.edge.untailed(), link: Link::Unseen };
                     }
-                    agreed.push(Step::UNKNOWN);
+                    agreed.push(StackEntry::UNKNOWN);
                     return agreed;
                 }
             }
         }
         match common {
-            Some(step) => agreed.push(step),
+            Some(entry) => agreed.push(entry),
             None => return agreed,
         }
     }

@@ -7,7 +7,7 @@ use std::ops::Deref;
 
 use rustc_hash::FxHashMap;
 
-use super::step::{Link, Step, in_kernel};
+use super::entry::{Link, StackEntry, in_kernel};
 use super::table::StackId;
 use crate::code::{FunctionId, Place};
 use crate::flow::OpenCall;
@@ -15,23 +15,23 @@ use crate::stacks::tree::{Edge, Marker, Node, Tree};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Frame {
-    pub step: Step,
+    pub entry: StackEntry,
     /// Its context, which may be a folded one.
     pub node: Node,
 }
 
 impl Frame {
     pub fn function(&self) -> Option<FunctionId> {
-        self.step.edge.function()
+        self.entry.edge.function()
     }
 
     pub fn is_unknown(&self) -> bool {
-        self.step.edge == Edge::marker(Marker::Uncertain)
+        self.entry.edge == Edge::marker(Marker::Uncertain)
     }
 
     /// Whether it was entered by a system call or an interrupt: from the kernel if `kernel`, or else from user code.
     pub fn is_system_from(&self, kernel: bool) -> bool {
-        matches!(self.step.link, Link::System { returns_to } if in_kernel(returns_to) == kernel)
+        matches!(self.entry.link, Link::System { returns_to } if in_kernel(returns_to) == kernel)
     }
 }
 
@@ -69,7 +69,7 @@ struct Index {
 
 impl Index {
     fn push(&mut self, new: Frame) {
-        let by_link = match new.step.link {
+        let by_link = match new.entry.link {
             Link::Call { returns_to } => Some(Wanted::ReturningTo(returns_to)),
             _ => None,
         };
@@ -157,7 +157,7 @@ impl Frames {
         for &OpenCall { returns_to, is_system } in calls.iter().rev() {
             index = self.chain_start_of(index - 1);
             let frame = &mut self.frames[index];
-            frame.step.link = if is_system { Link::System { returns_to } } else { Link::Call { returns_to } };
+            frame.entry.link = if is_system { Link::System { returns_to } } else { Link::Call { returns_to } };
             if frame.is_system_from(false) && self.kernel_entry.is_none_or(|entry| index < entry) {
                 self.kernel_entry = Some(index);
             }
@@ -178,7 +178,7 @@ impl Frames {
 
     #[inline]
     pub fn chain_start_of(&self, index: usize) -> usize {
-        self.frames[..=index].iter().rposition(|frame| frame.step.link != Link::Tail).unwrap_or(0)
+        self.frames[..=index].iter().rposition(|frame| frame.entry.link != Link::Tail).unwrap_or(0)
     }
 
     pub fn find_in_chain(&self, function: FunctionId) -> Option<usize> {
@@ -187,7 +187,7 @@ impl Frames {
 
     /// What a return from the running function undoes.
     pub fn top_link(&self) -> Link {
-        self.frames.get(self.chain_start()).map_or(Link::Unseen, |frame| frame.step.link)
+        self.frames.get(self.chain_start()).map_or(Link::Unseen, |frame| frame.entry.link)
     }
 
     /// The frame beneath the innermost chain, with its index.
@@ -206,7 +206,7 @@ impl Frames {
     pub fn hang_on(&mut self, root: Node, tree: &mut Tree) {
         let mut parent = root;
         for frame in &mut self.frames {
-            frame.node = frame.step.node_under(parent, tree);
+            frame.node = frame.entry.node_under(parent, tree);
             parent = frame.node;
         }
     }

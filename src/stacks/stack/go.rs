@@ -3,7 +3,7 @@
 //! A goroutine leaves its stack for its thread's scheduler stack by `mcall` or `morestack`, and `gogo` comes back to
 //! some goroutine, on any thread. `systemstack` and cgo change stacks too, but they return, so their calls simply nest.
 
-use super::step::{Link, Step};
+use super::entry::{Link, StackEntry};
 use super::{Scene, Stack};
 use crate::code::{Go, Place, Role};
 use crate::stacks::observer::{Boundary, Outcome};
@@ -28,7 +28,7 @@ impl Stack {
         if caller == Role::Go(Go::Panic) && self.role_at(exit, scene) == Role::Go(Go::Mcall) {
             return;
         }
-        let mut scheduler: Vec<Step> = self.frames[first..].iter().map(|frame| frame.step).collect();
+        let mut scheduler: Vec<StackEntry> = self.frames[first..].iter().map(|frame| frame.entry).collect();
         scheduler[0].link = Link::Unseen;
         let calls = self.calls.split_off(self.calls.partition_point(|call| call.frame <= first));
         self.close_slices(first + 1, Boundary::Switch, scene);
@@ -38,8 +38,8 @@ impl Stack {
         } else {
             self.suspend(scene);
         }
-        for step in scheduler {
-            self.push(step, scene.tree);
+        for entry in scheduler {
+            self.push(entry, scene.tree);
         }
         self.calls.extend(calls.into_iter().map(|call| call.moved_to(call.frame - first)));
     }

@@ -1,8 +1,8 @@
 //! What a thread's start and end, a fork, a gap and a new name do to its stack.
 
+use super::entry::{Link, in_kernel};
 use super::frames::Frames;
 use super::proofs::{Finding, Proofs};
-use super::step::{Link, in_kernel};
 use super::{Scene, Stack};
 use crate::code::{FunctionId, Place};
 use crate::stacks::observer::{Boundary, Outcome};
@@ -46,7 +46,7 @@ impl Stack {
         }
         // The child starts in the kernel, under frames that it never pushed.
         if let Some(entry) = entry {
-            child.push_marker(self.frames[entry].step.link, tree);
+            child.push_marker(self.frames[entry].entry.link, tree);
         }
         child
     }
@@ -61,7 +61,7 @@ impl Stack {
     /// A gap in the kernel alone, which leaves the user frames as they were.
     pub fn forget_kernel(&mut self, scene: &mut Scene<'_>) {
         let Some(entry) = self.frames.kernel_entry() else { return self.forget(scene) };
-        let link = self.frames[entry].step.link;
+        let link = self.frames[entry].entry.link;
         scene.findings.add_each(Finding::WasHidden, &self.frames[entry..]);
         self.cut(entry, Outcome::Gap, scene);
         self.push_marker(link, scene.tree);
@@ -86,12 +86,12 @@ impl Stack {
     /// The frames of user code, the innermost first, each with where it goes on if that is known.
     pub fn user_frames(&self) -> impl Iterator<Item = (Edge, Option<Place>)> {
         let frames = &self.frames[..self.frames.kernel_entry().unwrap_or(self.frames.len())];
-        let returns_to = |index: usize| match frames.get(index + 1)?.step.link {
+        let returns_to = |index: usize| match frames.get(index + 1)?.entry.link {
             Link::Call { returns_to } => Some(returns_to),
             Link::Signal { interrupted, .. } => interrupted.map(|at| Place { offset: at.offset.wrapping_add(1), ..at }),
             _ => None,
         };
-        let all = (0..frames.len()).rev().map(move |index| (frames[index].step.edge, returns_to(index)));
+        let all = (0..frames.len()).rev().map(move |index| (frames[index].entry.edge, returns_to(index)));
         all.skip_while(|(edge, _)| edge.function().is_none_or(|function| function.space().is_kernel()))
     }
 

@@ -7,19 +7,19 @@
 mod callers;
 mod completion;
 mod coroutines;
+mod entry;
 mod frames;
 mod go;
 mod lifetime;
 mod proofs;
 mod repair;
-mod step;
 mod suspended;
 mod table;
 
 pub use completion::Completion;
 pub use proofs::{Callers, Finding, Findings, StretchId};
 pub use suspended::{Suspended, SuspendedByProcess};
-pub use table::{Entry, StackId, StackTable};
+pub use table::{StackId, StackTable, Top};
 
 use super::call_timer::{Begun, CallTimer};
 use super::observer::{Boundary, Outcome, Slice};
@@ -27,9 +27,9 @@ use super::region::Membership;
 use super::tree::{Edge, Marker, Node, Tree};
 use crate::code::{FunctionId, Place, Role};
 use crate::flow::{Landing, OpenCall, TailCall};
+use entry::{Link, StackEntry};
 use frames::{Frame, Frames, Wanted};
 use proofs::Proofs;
-use step::{Link, Step};
 use suspended::Resumed;
 
 /// Past this many frames, the older half is forgotten. A stack of 8 MB has room for an eighth as many.
@@ -89,12 +89,12 @@ impl Stack {
     /// A call or a tail call by `edge`, whose context is `node`. It is timed if it `is_counted`.
     #[inline]
     pub fn descend(&mut self, edge: Edge, node: Node, is_counted: bool, scene: &mut Scene<'_>) {
-        let step = match edge.function().zip(edge.tail_call()) {
+        let entry = match edge.function().zip(edge.tail_call()) {
             Some((function, how)) => self.land(function, how, is_counted, scene),
-            None => Some(Step { edge, link: Link::Unseen }),
+            None => Some(StackEntry { edge, link: Link::Unseen }),
         };
-        if let Some(step) = step {
-            self.frames.push(Frame { step, node });
+        if let Some(entry) = entry {
+            self.frames.push(Frame { entry, node });
         }
         self.announce(is_counted, scene);
     }
@@ -116,7 +116,7 @@ impl Stack {
     }
 
     /// A run has ended, and expects to go on `at` a place. Its `calls` are still open, the outermost first.
-    pub fn depart(&mut self, calls: &[OpenCall], at: Option<Place>, scene: &mut Scene<'_>) {
+    pub fn enter_kernel(&mut self, calls: &[OpenCall], at: Option<Place>, scene: &mut Scene<'_>) {
         self.frames.link_latest(calls);
         self.left_at = at;
         if self.frames.len() > MAX_FRAMES {
@@ -152,19 +152,19 @@ impl Stack {
         self.function().map_or(Role::Ordinary, |function| scene.role(function))
     }
 
-    fn push(&mut self, step: Step, tree: &mut Tree) {
-        let node = step.node_under(self.current(), tree);
-        self.frames.push(Frame { step, node });
+    fn push(&mut self, entry: StackEntry, tree: &mut Tree) {
+        let node = entry.node_under(self.current(), tree);
+        self.frames.push(Frame { entry, node });
     }
 
     /// Stands for any number of frames that were not seen. The first of them has `link`.
     fn push_marker(&mut self, link: Link, tree: &mut Tree) {
-        self.push(Step { edge: Edge::marker(Marker::Uncertain), link }, tree);
+        self.push(StackEntry { edge: Edge::marker(Marker::Uncertain), link }, tree);
     }
 
     /// Runs the function of `at` in a new frame. That counts as a call if the thread is newly at its start.
     fn enter(&mut self, link: Link, at: Place, tree: &mut Tree) {
-        self.push(Step { edge: Edge::call(at.function), link }, tree);
+        self.push(StackEntry { edge: Edge::call(at.function), link }, tree);
         self.has_entered = at.is_entry() && self.left_at != Some(at);
     }
 
@@ -172,25 +172,31 @@ impl Stack {
     fn find_running(&mut self, at: Place, tree: &mut Tree) {
         let is_first = self.frames.last().is_none_or(|top| !top.is_unknown());
         let edge = if is_first { Edge::call(at.function) } else { Edge::found(at.function) };
-        self.push(Step { edge, link: Link::Unseen }, tree);
+        self.push(StackEntry { edge, link: Link::Unseen }, tree);
     }
 
     /// The running function has jumped to `function`.
     fn tail(&mut self, function: FunctionId, how: TailCall, scene: &mut Scene<'_>) {
-        if let Some(step) = self.land(function, how, how.is_call(), scene) {
-            self.push(step, scene.tree);
+        if let Some(entry) = self.land(function, how, how.is_call(), scene) {
+            self.push(entry, scene.tree);
         }
         self.has_entered |= how.is_call();
     }
 
     /// Ends the frames that a tail call ends. Returns the frame that it adds, if any.
-    fn land(&mut self, function: FunctionId, how: TailCall, is_call: bool, scene: &mut Scene<'_>) -> Option<Step> {
-        let chain = Edge::chain(self.frames.iter().rev().map(|frame| frame.step.edge));
+    fn land(
+        &mut self,
+        function: FunctionId,
+        how: TailCall,
+        is_call: bool,
+        scene: &mut Scene<'_>,
+    ) -> Option<StackEntry> {
+        let chain = Edge::chain(self.frames.iter().rev().map(|frame| frame.entry.edge));
         let Landing { dropped, adds_frame } = how.land(Some(function), chain);
         let length = self.frames.len() - dropped;
-        let step = match self.frames.get(length).map(|frame| frame.step) {
-            Some(Step { edge, link }) if !edge.is_tail() => Step { edge: Edge::found(function), link },
-            _ => Step { edge: Edge::of(function, Some(how)), link: Link::Tail },
+        let entry = match self.frames.get(length).map(|frame| frame.entry) {
+            Some(StackEntry { edge, link }) if !edge.is_tail() => StackEntry { edge: Edge::found(function), link },
+            _ => StackEntry { edge: Edge::of(function, Some(how)), link: Link::Tail },
         };
         if length > 1 {
             self.cut(length, Outcome::Ended, scene);
@@ -200,7 +206,7 @@ impl Stack {
         if !adds_frame && is_call {
             self.end_calls(length - 1, Outcome::Ended, scene);
         }
-        adds_frame.then_some(step)
+        adds_frame.then_some(entry)
     }
 
     /// Drops all but the outermost `length` frames.
@@ -262,7 +268,7 @@ impl Stack {
                 Some(_) => Boundary::Switch,
                 None => Boundary::Unseen,
             };
-            let marker = index.checked_sub(1).and_then(|below| self.frames[below].step.edge.as_marker());
+            let marker = index.checked_sub(1).and_then(|below| self.frames[below].entry.edge.as_marker());
             self.slices.push(function.and_then(|function| scene.timer.open_slice(function, marker, call, opening)));
         }
     }

@@ -13,8 +13,8 @@
 
 use rustc_hash::FxHashMap;
 
+use super::entry::{Link, StackEntry};
 use super::frames::Frame;
-use super::step::{Link, Step};
 use crate::code::{FunctionId, Place};
 use crate::stacks::tree::Edge;
 use crate::units::Pid;
@@ -46,7 +46,7 @@ pub enum Finding {
 pub struct Callers {
     pub under: StretchId,
     /// The outermost first, which is the outermost frame of `under`. Empty if both stretches have the same one.
-    pub frames: Vec<Step>,
+    pub frames: Vec<StackEntry>,
     /// What ties the stretch's own outermost frame to those.
     pub link: Link,
     pub is_join: bool,
@@ -74,7 +74,7 @@ impl Findings {
         StretchId(self.stretches)
     }
 
-    fn join(&mut self, stretch: StretchId, under: StretchId, frames: Vec<Step>, link: Link) {
+    fn join(&mut self, stretch: StretchId, under: StretchId, frames: Vec<StackEntry>, link: Link) {
         self.add(Finding::Callers(stretch, Callers { under, is_join: !frames.is_empty(), frames, link }));
     }
 }
@@ -82,14 +82,14 @@ impl Findings {
 /// A frame from before a gap.
 #[derive(Debug)]
 struct Slot {
-    step: Step,
+    entry: StackEntry,
     /// The stretch whose outermost frame it is taken to be. Its callers have been seen on one side only.
     waiting: Option<StretchId>,
 }
 
 impl Slot {
     fn of(frame: &Frame) -> Slot {
-        Slot { step: frame.step, waiting: None }
+        Slot { entry: frame.entry, waiting: None }
     }
 
     fn stretch(&mut self, findings: &mut Findings) -> StretchId {
@@ -100,20 +100,20 @@ impl Slot {
 /// The stack as it was at the start of the flow since the last gap, as far as returns have shown it.
 struct Start {
     /// The outermost first.
-    frames: Vec<Step>,
+    frames: Vec<StackEntry>,
     /// The outermost frame of each function.
     positions: FxHashMap<FunctionId, usize>,
 }
 
 impl Start {
-    fn new(mut frames: Vec<Step>) -> Start {
+    fn new(mut frames: Vec<StackEntry>) -> Start {
         frames.reverse();
-        let positions = frames.iter().enumerate().rev().filter_map(|(at, step)| Some((step.edge.function()?, at)));
+        let positions = frames.iter().enumerate().rev().filter_map(|(at, entry)| Some((entry.edge.function()?, at)));
         Start { positions: positions.collect(), frames }
     }
 
     fn position(&self, slot: &Slot) -> Option<usize> {
-        self.positions.get(&slot.step.edge.function()?).copied()
+        self.positions.get(&slot.entry.edge.function()?).copied()
     }
 }
 
@@ -121,9 +121,9 @@ impl Start {
 struct Open {
     stretch: StretchId,
     /// The frames of [`Start`], the innermost first.
-    start: Vec<Step>,
+    start: Vec<StackEntry>,
     /// The chains of tail calls that were open before the gap, by their return address.
-    chains: FxHashMap<Place, Vec<Step>>,
+    chains: FxHashMap<Place, Vec<StackEntry>>,
 }
 
 #[derive(Debug, Default)]
@@ -148,34 +148,41 @@ impl Proofs {
     /// The function of every frame that is remembered.
     pub fn functions(&self) -> impl Iterator<Item = FunctionId> {
         let start = self.open.iter().flat_map(|open| &open.start);
-        self.segments.iter().flatten().map(|slot| &slot.step).chain(start).filter_map(|step| step.edge.function())
+        self.segments.iter().flatten().map(|slot| &slot.entry).chain(start).filter_map(|entry| entry.edge.function())
     }
 
     /// `frames` are those above the marker.
     pub fn begin(&mut self, frames: &[Frame], findings: &mut Findings) {
-        let chains = self.segments.iter().flat_map(|slots| slots.chunk_by(|_, next| next.step.link == Link::Tail));
-        let by_return = |chain: &[Slot]| match chain[0].step.link {
-            Link::Call { returns_to } => Some((returns_to, chain.iter().map(|slot| slot.step).collect())),
+        let chains = self.segments.iter().flat_map(|slots| slots.chunk_by(|_, next| next.entry.link == Link::Tail));
+        let by_return = |chain: &[Slot]| match chain[0].entry.link {
+            Link::Call { returns_to } => Some((returns_to, chain.iter().map(|slot| slot.entry).collect())),
             _ => None,
         };
         let chains = chains.filter(|chain| chain.len() > 1).filter_map(by_return).collect();
-        let start = frames.iter().rev().map(|frame| frame.step).collect();
+        let start = frames.iter().rev().map(|frame| frame.entry).collect();
         self.open = Some(Open { stretch: findings.new_stretch(), start, chains });
     }
 
     /// The outermost frame, whose edge is `returning`, has returned `to` a place by `link`.
     /// The code has shown the frames `between` the two.
-    pub fn prove(&mut self, returning: Edge, to: Place, mut link: Link, between: Vec<Step>, findings: &mut Findings) {
+    pub fn prove(
+        &mut self,
+        returning: Edge,
+        to: Place,
+        mut link: Link,
+        between: Vec<StackEntry>,
+        findings: &mut Findings,
+    ) {
         let Some(open) = &mut self.open else { return };
-        let mut frames = vec![Step { edge: Edge::found(to.function), link: Link::Unseen }];
+        let mut frames = vec![StackEntry { edge: Edge::found(to.function), link: Link::Unseen }];
         // No return shows a function that has made a tail call. The chain before the gap does, by the same return address.
         let chain = open.chains.get(&to).map_or(&[][..], Vec::as_slice);
-        let is_its = |step: &Step| step.edge.function() == returning.function() || step.edge.is_replaceable();
+        let is_its = |entry: &StackEntry| entry.edge.function() == returning.function() || entry.edge.is_replaceable();
         let joined = chain.iter().position(is_its).map_or(&[][..], |position| &chain[..position]);
-        let is_join = !joined.is_empty() && (between.is_empty() || between.contains(&Step::UNKNOWN));
+        let is_join = !joined.is_empty() && (between.is_empty() || between.contains(&StackEntry::UNKNOWN));
         frames.extend(if is_join { joined } else { &between });
         if let [_, .., innermost] = frames[..] {
-            link = if innermost == Step::UNKNOWN { Link::Unseen } else { Link::Tail };
+            link = if innermost == StackEntry::UNKNOWN { Link::Unseen } else { Link::Tail };
         }
         if let Some(outermost) = open.start.last_mut() {
             *outermost = outermost.linked_by(link);
@@ -184,7 +191,7 @@ impl Proofs {
         let under = findings.new_stretch();
         let callers = Callers { under, is_join, frames, link };
         findings.add(Finding::Callers(std::mem::replace(&mut open.stretch, under), callers));
-        let found = between.iter().filter_map(|step| step.edge.function()).chain([to.function]);
+        let found = between.iter().filter_map(|entry| entry.edge.function()).chain([to.function]);
         found.for_each(|function| findings.add(Finding::MayBeHidden(function)));
     }
 
@@ -209,7 +216,7 @@ impl Proofs {
     pub fn end(&mut self, frames: &[Frame], findings: &mut Findings, mut is_startup: impl FnMut(FunctionId) -> bool) {
         self.close(frames, findings);
         if let Some(slots) = self.segments.first_mut().filter(|_| self.is_complete) {
-            let is_fixed = |slot: &Slot| slot.step.edge.function().is_some_and(&mut is_startup);
+            let is_fixed = |slot: &Slot| slot.entry.edge.function().is_some_and(&mut is_startup);
             let fixed = slots.iter().rposition(is_fixed).unwrap_or(0);
             let mut others = slots.split_off(fixed + 1);
             collapse(slots, 0, &Start::new(Vec::new()), findings);
@@ -257,20 +264,20 @@ impl Proofs {
             give_up(slots, findings);
         }
         let slots = &mut self.segments[index];
-        let function = slots[position].step.edge.function();
-        let is_recursive = slots[position + 1..].iter().any(|slot| slot.step.edge.function() == function);
+        let function = slots[position].entry.edge.function();
+        let is_recursive = slots[position + 1..].iter().any(|slot| slot.entry.edge.function() == function);
         collapse(slots, position, &start, findings);
         slots.truncate(position + 1);
-        let (slot, under) = (slots[position].step, slots[position].stretch(findings));
+        let (slot, under) = (slots[position].entry, slots[position].stretch(findings));
         if is_recursive {
             // It is not known in which of the function's frames the stretch ran.
-            findings.join(stretch, under, vec![Step::UNKNOWN], Link::Unseen);
-            slots[position].step = Step { link: slot.link, ..Step::UNKNOWN };
+            findings.join(stretch, under, vec![StackEntry::UNKNOWN], Link::Unseen);
+            slots[position].entry = StackEntry { link: slot.link, ..StackEntry::UNKNOWN };
         } else {
             findings.join(stretch, under, Vec::new(), Link::Unseen);
-            let last = own.remove(0).step;
+            let last = own.remove(0).entry;
             if last.edge.function() != function {
-                slots[position].step = last.linked_by(slot.link);
+                slots[position].entry = last.linked_by(slot.link);
             }
         }
         slots.append(&mut own);
@@ -281,22 +288,22 @@ impl Proofs {
 fn fit(slots: &[Slot], start: &Start) -> Option<usize> {
     let position = slots.iter().position(|slot| start.position(slot) == Some(0))?;
     // A chain has room for one replaceable frame, and that of a stretch is one.
-    let chain = Edge::chain(slots[..=position].iter().rev().map(|slot| slot.step.edge));
+    let chain = Edge::chain(slots[..=position].iter().rev().map(|slot| slot.entry.edge));
     chain.skip(1).all(|(_, is_replaceable)| !is_replaceable).then_some(position)
 }
 
 /// The slot at `position` has been seen again, so the stretches that wait above it are joined to it.
 fn collapse(slots: &mut [Slot], position: usize, start: &Start, findings: &mut Findings) {
-    let functions = |steps: &[Step]| Vec::from_iter(steps.iter().map(|step| step.edge.function()));
+    let functions = |entries: &[StackEntry]| Vec::from_iter(entries.iter().map(|entry| entry.edge.function()));
     for index in position + 1..slots.len() {
         let Some(stretch) = slots[index].waiting.take() else { continue };
-        let mut frames: Vec<Step> = slots[position..index].iter().map(|slot| slot.step).collect();
-        let mut link = slots[index].step.link;
+        let mut frames: Vec<StackEntry> = slots[position..index].iter().map(|slot| slot.entry).collect();
+        let mut link = slots[index].entry.link;
         // If its function has other callers after the gap, the stretch may have had either.
         let after = start.position(&slots[position]).zip(start.position(&slots[index]));
         let after = after.and_then(|(from, to)| start.frames.get(from..to));
         if after.is_some_and(|after| functions(after) != functions(&frames)) {
-            (frames, link) = (vec![frames[0], Step::UNKNOWN], Link::Unseen);
+            (frames, link) = (vec![frames[0], StackEntry::UNKNOWN], Link::Unseen);
         }
         let under = slots[position].stretch(findings);
         findings.join(stretch, under, frames, link);

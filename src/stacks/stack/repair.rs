@@ -3,9 +3,9 @@
 //! Every run starts with an [`Arrival`], which [`Stack::arrive`] hands to one rule. Afterwards the stack is right, or
 //! shows [`Marker::Uncertain`] where frames may be missing. No rule guesses between two stacks that both fit.
 
+use super::entry::{Link, StackEntry, in_kernel};
 use super::frames::{Found, Wanted};
 use super::proofs::Finding;
-use super::step::{Link, Step, in_kernel};
 use super::{Scene, Stack};
 use crate::code::{Go, Place, Role, Space};
 use crate::flow::{Arrival, Opening, TailCall};
@@ -43,7 +43,7 @@ impl Stack {
             Arrival::Resume | Arrival::Switch => self.resume(at, called, scene),
             Arrival::Return => self.return_to(at, scene),
             Arrival::Jump { same_object } => self.jump(at, same_object, scene),
-            Arrival::Leap { is_return } => self.leap(at, is_return, scene),
+            Arrival::StackSwitch { is_return } => self.switch_stack(at, is_return, scene),
             Arrival::Yield => self.give_up_goroutine(scene),
         }
         // The rules find the frame. If another function runs in it now, that one got there by a jump.
@@ -97,7 +97,7 @@ impl Stack {
     fn return_from_system(&mut self, at: Place, outcome: Outcome, called: &Called, scene: &mut Scene<'_>) {
         match self.frames.iter().rposition(|frame| frame.is_system_from(in_kernel(at))) {
             Some(index) => {
-                if let Link::System { returns_to } = self.frames[index].step.link {
+                if let Link::System { returns_to } = self.frames[index].entry.link {
                     self.left_at = Some(returns_to);
                 }
                 self.end_through(index, outcome, scene);
@@ -223,7 +223,7 @@ impl Stack {
     /// A signal: user code resumes at the start of another function, which goes under [`Marker::Signal`].
     fn enter_signal_handler(&mut self, at: Place, scene: &mut Scene<'_>) {
         let link = Link::Signal { interrupted: self.left_at.take(), returning: false };
-        self.push(Step { edge: Edge::marker(Marker::Signal), link }, scene.tree);
+        self.push(StackEntry { edge: Edge::marker(Marker::Signal), link }, scene.tree);
         self.enter(Link::Unseen, at, scene.tree);
     }
 
@@ -231,7 +231,7 @@ impl Stack {
     /// handler has returned.
     fn signal(&self) -> Option<(usize, Option<Place>, bool)> {
         let (index, caller) = self.frames.caller()?;
-        let Link::Signal { interrupted, returning } = caller.step.link else { return None };
+        let Link::Signal { interrupted, returning } = caller.entry.link else { return None };
         Some((index, interrupted, returning))
     }
 
@@ -256,7 +256,7 @@ impl Stack {
             (_, Some((marker, interrupted, false))) => {
                 self.cut(marker, Outcome::Ended, scene);
                 let link = Link::Signal { interrupted, returning: true };
-                self.push(Step { edge: Edge::marker(Marker::Signal), link }, scene.tree);
+                self.push(StackEntry { edge: Edge::marker(Marker::Signal), link }, scene.tree);
             }
             (Link::Suspended, _) => {
                 self.cut(0, Outcome::Ended, scene);
@@ -383,7 +383,7 @@ impl Stack {
     }
 
     /// A return or a jump whose own block has replaced the stack pointer or the return address.
-    fn leap(&mut self, at: Place, is_return: bool, scene: &mut Scene<'_>) {
+    fn switch_stack(&mut self, at: Place, is_return: bool, scene: &mut Scene<'_>) {
         if self.running_role(scene) == Role::Go(Go::Gogo) {
             return self.run_goroutine(at, scene);
         }
@@ -461,7 +461,7 @@ impl Stack {
                 first = first.min(self.frames.chain_start_of(found.outermost));
             }
         }
-        let link = self.frames[first].step.link;
+        let link = self.frames[first].entry.link;
         scene.findings.add_each(Finding::WasHidden, &self.frames[first..]);
         self.cut(first, Outcome::Switch, scene);
         if !self.frames.last().is_some_and(|top| top.is_unknown()) {

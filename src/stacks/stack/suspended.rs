@@ -1,9 +1,9 @@
 //! The stacks that a process's threads have left and may come back to: those of its coroutines or goroutines.
 //!
-//! The trace does not show the stack pointer, so a stack is recognised by its frames alone. Stacks of one *shape*, the
+//! The trace does not show the stack pointer, so a stack is recognised by its frames alone. Stacks of one *signature*, the
 //! same frames with the same return addresses, cannot be told apart. They are counted together.
 //!
-//! There may be shapes here that no stack has any more, which costs only certainty. Whatever could make a stack go
+//! There may be signatures here that no stack has any more, which costs only certainty. Whatever could make a stack go
 //! missing clears `is_complete`.
 
 use std::hash::BuildHasher;
@@ -11,7 +11,7 @@ use std::sync::Arc;
 
 use rustc_hash::{FxBuildHasher, FxHashMap, FxHashSet};
 
-use super::step::{Link, Step};
+use super::entry::{Link, StackEntry};
 use crate::code::{FunctionId, Place};
 use crate::stacks::call_timer::{CallTimer, Reading, SuspendedCall};
 use crate::stacks::observer::Outcome;
@@ -21,42 +21,42 @@ use crate::units::{Cpu, Pid};
 const MAX_WEIGHT: usize = 1 << 22;
 
 /// The outermost frame first.
-type Shape = Arc<[Step]>;
+type Signature = Arc<[StackEntry]>;
 
-/// A shape that the running stack may have had when it was suspended.
+/// A signature that the running stack may have had when it was suspended.
 #[derive(Clone, Debug)]
-pub(super) struct Candidate {
-    pub shape: Shape,
+pub(super) struct CandidateStack {
+    pub signature: Signature,
     /// So many of its frames are still on the stack.
     pub length: usize,
     /// The frames from `length` up to here have just ended.
     pub length_before: usize,
 }
 
-impl Candidate {
-    fn cut_to(shape: &Shape, length: usize) -> Candidate {
-        Candidate { shape: Arc::clone(shape), length, length_before: shape.len() }
+impl CandidateStack {
+    fn cut_to(signature: &Signature, length: usize) -> CandidateStack {
+        CandidateStack { signature: Arc::clone(signature), length, length_before: signature.len() }
     }
 
     /// The index of the first frame of its innermost chain.
     pub fn chain_start(&self) -> usize {
-        chain_start(&self.shape[..self.length])
+        chain_start(&self.signature[..self.length])
     }
 }
 
-fn chain_start(steps: &[Step]) -> usize {
-    steps.iter().rposition(|step| step.link != Link::Tail).unwrap_or(0)
+fn chain_start(entries: &[StackEntry]) -> usize {
+    entries.iter().rposition(|entry| entry.link != Link::Tail).unwrap_or(0)
 }
 
 /// Where a stack goes on when the function that has left it returns.
-fn resume_address(steps: &[Step]) -> Option<Place> {
-    match steps.get(chain_start(steps))?.link {
+fn resume_address(entries: &[StackEntry]) -> Option<Place> {
+    match entries.get(chain_start(entries))?.link {
         Link::Call { returns_to } => Some(returns_to),
         _ => None,
     }
 }
 
-/// The stacks of one shape.
+/// The stacks of one signature.
 #[derive(Debug, Default)]
 struct Lookalikes {
     count: u64,
@@ -69,7 +69,7 @@ pub struct Suspended {
     /// Whether the process has been seen from its start, without a gap. If not, a thread may resume a stack that was
     /// never seen, whatever its place, and none is kept.
     is_complete: bool,
-    by_resume_address: FxHashMap<Place, FxHashMap<Shape, Lookalikes>>,
+    by_resume_address: FxHashMap<Place, FxHashMap<Signature, Lookalikes>>,
     /// The functions in which a thread has left a stack.
     switchers: FxHashSet<FunctionId>,
     /// Whether a stack with an open call has been left. That of the dynamic linker, as it starts the program, has none.
@@ -77,7 +77,7 @@ pub struct Suspended {
     /// That of the process's latest switch.
     cpu: Option<Cpu>,
     weight: usize,
-    /// The hashes of the shapes that have been suspended.
+    /// The hashes of the signatures that have been suspended.
     seen: FxHashSet<u64>,
 }
 
@@ -118,8 +118,8 @@ impl Suspended {
         let (is_complete, has_coroutines) = (self.is_complete, self.has_coroutines);
         let mut child =
             Suspended { is_complete, has_coroutines, switchers: self.switchers.clone(), ..Suspended::default() };
-        for (shape, lookalikes) in self.by_resume_address.values().flatten() {
-            if let Some(copy) = child.add(Arc::clone(shape)) {
+        for (signature, lookalikes) in self.by_resume_address.values().flatten() {
+            if let Some(copy) = child.add(Arc::clone(signature)) {
                 copy.count = lookalikes.count;
             }
         }
@@ -143,11 +143,11 @@ impl Suspended {
     }
 
     pub fn functions(&self) -> impl Iterator<Item = FunctionId> {
-        self.shapes().flat_map(|shape| shape.iter()).filter_map(|step| step.edge.function())
+        self.signatures().flat_map(|signature| signature.iter()).filter_map(|entry| entry.edge.function())
     }
 
-    fn shapes(&self) -> impl Iterator<Item = &Shape> {
-        self.by_resume_address.values().flat_map(|shapes| shapes.keys())
+    fn signatures(&self) -> impl Iterator<Item = &Signature> {
+        self.by_resume_address.values().flat_map(|signatures| signatures.keys())
     }
 
     /// Stacks may have been suspended or resumed unseen. That cannot be made good until the next exec.
@@ -162,15 +162,15 @@ impl Suspended {
         self.is_complete = false;
         self.weight = 0;
         let all = std::mem::take(&mut self.by_resume_address).into_values();
-        all.flat_map(|shapes| shapes.into_values()).flat_map(|lookalikes| lookalikes.calls)
+        all.flat_map(|signatures| signatures.into_values()).flat_map(|lookalikes| lookalikes.calls)
     }
 
-    /// Counts one more stack of `shape`. `None` if it cannot be kept.
-    fn add(&mut self, shape: Shape) -> Option<&mut Lookalikes> {
-        self.switchers.extend(shape.last().and_then(|step| step.edge.function()));
-        let at = resume_address(&shape).filter(|_| self.is_complete)?;
-        let length = shape.len();
-        let lookalikes = self.by_resume_address.entry(at).or_default().entry(shape).or_default();
+    /// Counts one more stack of `signature`. `None` if it cannot be kept.
+    fn add(&mut self, signature: Signature) -> Option<&mut Lookalikes> {
+        self.switchers.extend(signature.last().and_then(|entry| entry.edge.function()));
+        let at = resume_address(&signature).filter(|_| self.is_complete)?;
+        let length = signature.len();
+        let lookalikes = self.by_resume_address.entry(at).or_default().entry(signature).or_default();
         if lookalikes.count == 0 {
             self.weight += length;
         }
@@ -179,11 +179,16 @@ impl Suspended {
     }
 
     /// Returns false if it is sure that a stack with the same frames has been suspended before.
-    pub(super) fn suspend(&mut self, shape: Shape, calls: Vec<SuspendedCall>, timer: &mut CallTimer<'_>) -> bool {
-        self.has_coroutines |= shape.iter().any(|step| matches!(step.link, Link::Call { .. }));
+    pub(super) fn suspend(
+        &mut self,
+        signature: Signature,
+        calls: Vec<SuspendedCall>,
+        timer: &mut CallTimer<'_>,
+    ) -> bool {
+        self.has_coroutines |= signature.iter().any(|entry| matches!(entry.link, Link::Call { .. }));
         let count = calls.len();
-        let is_new = self.seen.len() > MAX_WEIGHT / 16 || self.seen.insert(FxBuildHasher.hash_one(&shape));
-        match self.add(shape) {
+        let is_new = self.seen.len() > MAX_WEIGHT / 16 || self.seen.insert(FxBuildHasher.hash_one(&signature));
+        match self.add(signature) {
             Some(lookalikes) => {
                 lookalikes.calls.extend(calls);
                 self.weight += count;
@@ -196,38 +201,43 @@ impl Suspended {
         is_new
     }
 
-    /// Suspends a stack that is one of `candidates`, with the frames `above` on top. Each shape that it may have is kept.
-    pub(super) fn suspend_one_of(&mut self, candidates: &[Candidate], above: &[Step], timer: &mut CallTimer<'_>) {
+    /// Suspends a stack that is one of `candidates`, with the frames `above` on top. Each signature that it may have is kept.
+    pub(super) fn suspend_one_of(
+        &mut self,
+        candidates: &[CandidateStack],
+        above: &[StackEntry],
+        timer: &mut CallTimer<'_>,
+    ) {
         self.abandon_calls_of(candidates, timer);
-        // Candidates stay in the pool until one is left. So if the stack has its old shape again, nothing has changed.
-        if candidates.iter().all(|candidate| candidate.shape[candidate.length..] == *above) {
+        // Candidates stay in the pool until one is left. So if the stack has its old signature again, nothing has changed.
+        if candidates.iter().all(|candidate| candidate.signature[candidate.length..] == *above) {
             return;
         }
-        for Candidate { shape, length, .. } in candidates {
-            self.suspend(shape[..*length].iter().chain(above).copied().collect(), Vec::new(), timer);
+        for CandidateStack { signature, length, .. } in candidates {
+            self.suspend(signature[..*length].iter().chain(above).copied().collect(), Vec::new(), timer);
         }
     }
 
     /// One of `candidates` has run, and it will never be known which.
-    pub(super) fn abandon_calls_of(&mut self, candidates: &[Candidate], timer: &mut CallTimer<'_>) {
+    pub(super) fn abandon_calls_of(&mut self, candidates: &[CandidateStack], timer: &mut CallTimer<'_>) {
         if !timer.times_calls {
             return;
         }
         for candidate in candidates {
-            let Some(lookalikes) = self.lookalikes(&candidate.shape) else { continue };
+            let Some(lookalikes) = self.lookalikes(&candidate.signature) else { continue };
             let calls = std::mem::take(&mut lookalikes.calls);
             self.weight -= calls.len();
             calls.into_iter().for_each(|call| timer.abandon(call, Outcome::Switch));
         }
     }
 
-    fn lookalikes(&mut self, shape: &Shape) -> Option<&mut Lookalikes> {
-        self.by_resume_address.get_mut(&resume_address(shape)?)?.get_mut(shape)
+    fn lookalikes(&mut self, signature: &Signature) -> Option<&mut Lookalikes> {
+        self.by_resume_address.get_mut(&resume_address(signature)?)?.get_mut(signature)
     }
 
-    /// Takes out one stack of `shape`. Returns its calls, unless there are several such stacks.
-    pub(super) fn take(&mut self, shape: &Shape, timer: &mut CallTimer<'_>) -> Vec<SuspendedCall> {
-        let Some(lookalikes) = self.lookalikes(shape) else { return Vec::new() };
+    /// Takes out one stack of `signature`. Returns its calls, unless there are several such stacks.
+    pub(super) fn take(&mut self, signature: &Signature, timer: &mut CallTimer<'_>) -> Vec<SuspendedCall> {
+        let Some(lookalikes) = self.lookalikes(signature) else { return Vec::new() };
         let calls = std::mem::take(&mut lookalikes.calls);
         lookalikes.count -= 1;
         let has_others = lookalikes.count != 0;
@@ -236,29 +246,31 @@ impl Suspended {
             calls.into_iter().for_each(|call| timer.abandon(call, Outcome::Switch));
             return Vec::new();
         }
-        self.weight -= shape.len();
-        let at = resume_address(shape).expect("it has been found by that");
-        let shapes = self.by_resume_address.entry(at).or_default();
-        shapes.remove(shape);
-        if shapes.is_empty() {
+        self.weight -= signature.len();
+        let at = resume_address(signature).expect("it has been found by that");
+        let signatures = self.by_resume_address.entry(at).or_default();
+        signatures.remove(signature);
+        if signatures.is_empty() {
             self.by_resume_address.remove(&at);
         }
         calls
     }
 
     /// The stacks that go on `at` a place.
-    pub(super) fn resuming_at(&self, at: Place) -> Vec<Candidate> {
-        let shapes = self.by_resume_address.get(&at).into_iter().flat_map(|shapes| shapes.keys());
-        shapes.map(|shape| Candidate::cut_to(shape, chain_start(shape))).collect()
+    pub(super) fn resuming_at(&self, at: Place) -> Vec<CandidateStack> {
+        let signatures = self.by_resume_address.get(&at).into_iter().flat_map(|signatures| signatures.keys());
+        signatures.map(|signature| CandidateStack::cut_to(signature, chain_start(signature))).collect()
     }
 
     /// Each frame of `function` among the innermost `reach` of a stack.
-    pub(super) fn holding(&self, function: FunctionId, reach: usize) -> Vec<Candidate> {
+    pub(super) fn holding(&self, function: FunctionId, reach: usize) -> Vec<CandidateStack> {
         let mut candidates = Vec::new();
-        for shape in self.shapes() {
-            let frames =
-                (0..shape.len()).rev().take(reach).filter(|&index| shape[index].edge.function() == Some(function));
-            candidates.extend(frames.map(|index| Candidate::cut_to(shape, index + 1)));
+        for signature in self.signatures() {
+            let frames = (0..signature.len())
+                .rev()
+                .take(reach)
+                .filter(|&index| signature[index].edge.function() == Some(function));
+            candidates.extend(frames.map(|index| CandidateStack::cut_to(signature, index + 1)));
         }
         candidates
     }
@@ -267,7 +279,7 @@ impl Suspended {
 /// A stack that has been resumed, while it may be any of several.
 #[derive(Debug)]
 pub(super) struct Resumed {
-    pub(super) candidates: Vec<Candidate>,
+    pub(super) candidates: Vec<CandidateStack>,
     /// So many of the thread's frames stand for those of the candidates.
     pub(super) frames: usize,
     /// When it was resumed.

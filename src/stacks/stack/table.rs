@@ -2,7 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::step::Step;
+use super::entry::StackEntry;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct StackId(u32);
@@ -15,10 +15,11 @@ impl StackId {
     }
 }
 
+/// The innermost frame of a stack.
 #[derive(Clone, Copy, Debug)]
-pub struct Entry {
+pub struct Top {
     pub beneath: StackId,
-    pub step: Step,
+    pub entry: StackEntry,
     /// How many frames the stack has.
     pub length: u32,
 }
@@ -27,32 +28,32 @@ pub struct Entry {
 #[derive(Debug, Default)]
 pub struct StackTable {
     /// By id, from 1 on.
-    entries: Vec<Entry>,
-    ids: FxHashMap<(StackId, Step), StackId>,
+    tops: Vec<Top>,
+    ids: FxHashMap<(StackId, StackEntry), StackId>,
 }
 
 impl StackTable {
-    pub fn push(&mut self, beneath: StackId, step: Step) -> StackId {
-        let length = self.get(beneath).map_or(0, |entry| entry.length) + 1;
-        *self.ids.entry((beneath, step)).or_insert_with(|| {
-            self.entries.push(Entry { beneath, step, length });
-            StackId(self.entries.len() as u32)
+    pub fn push(&mut self, beneath: StackId, entry: StackEntry) -> StackId {
+        let length = self.get(beneath).map_or(0, |top| top.length) + 1;
+        *self.ids.entry((beneath, entry)).or_insert_with(|| {
+            self.tops.push(Top { beneath, entry, length });
+            StackId(self.tops.len() as u32)
         })
     }
 
     /// `None` for the empty stack.
-    pub fn get(&self, id: StackId) -> Option<Entry> {
-        Some(self.entries[id.index().checked_sub(1)?])
+    pub fn get(&self, id: StackId) -> Option<Top> {
+        Some(self.tops[id.index().checked_sub(1)?])
     }
 
     /// All but the empty stack, in the order of their ids.
-    pub fn entries(&self) -> &[Entry] {
-        &self.entries
+    pub fn tops(&self) -> &[Top] {
+        &self.tops
     }
 
     /// The stack `id`, and each beneath it.
-    pub fn unwind(&self, id: StackId) -> impl Iterator<Item = (StackId, Entry)> {
-        let with_entry = |id| Some((id, self.get(id)?));
-        std::iter::successors(with_entry(id), move |(_, entry)| with_entry(entry.beneath))
+    pub fn unwind(&self, id: StackId) -> impl Iterator<Item = (StackId, Top)> {
+        let with_top = |id| Some((id, self.get(id)?));
+        std::iter::successors(with_top(id), move |(_, top)| with_top(top.beneath))
     }
 }

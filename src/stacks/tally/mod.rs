@@ -1,41 +1,41 @@
 //! Sums up one piece, without knowing the stacks that its runs start on.
 //!
-//! For a view that needs stacks, each calling context gets a visit with its counts. Otherwise the counts are summed by
-//! function. Visits are then only for the merger to follow the stack by: those of the run's first frame, and those
+//! For a view that needs stacks, each calling context is kept with its counts. Otherwise the counts are summed by
+//! function. Contexts are then only for the merger to follow the stack by: those of the run's first frame, and those
 //! that are open at its end.
 
+mod context_index;
 mod repeats;
 mod runs;
-mod visit_index;
 
 use std::hint::select_unpredictable as select;
 use std::ops::Range;
 
-pub use runs::{Item, Move, Part, Run, Runs, Summary, Visit};
+pub use runs::{Item, LostFrames, Move, Run, RunContext, Runs, Summary};
 
 use super::detail::Detail;
 use super::tree::{Counts, Edge};
-use crate::code::{FunctionId, Place, Space, Spot};
+use crate::code::{CodeSite, FunctionId, Place, Space};
 use crate::flow::{
-    Arrival, Departure, Doubt, FunctionSums, Loss, MetFunction, MetFunctions, OpenCall, Opening, Outage, Pause,
-    Pending, Sink, StepSpot, StepThrough, TailCall, ThreadSpan, Transfer,
+    Arrival, Doubt, FunctionSums, KernelEntry, Loss, MetFunction, MetFunctions, OpenCall, Opening, Outage, Pause,
+    Pending, Sink, StepSite, StepThrough, TailCall, Timeslice, Transfer,
 };
 use crate::gaps::{describe, warning_of_doubt, warning_of_outage};
 use crate::pt::clock::{Conversion, Stamp};
 use crate::pt::scan::PsbPeriod;
 use crate::units::Tsc;
+use context_index::{Context, ContextIndex};
 use repeats::{Repeats, Row};
 use runs::Moment;
-use visit_index::{Context, VisitIndex};
 
-/// Each tail call in a run's first frame starts a new summary. After this many, as in a threaded interpreter, visits
+/// Each tail call in a run's first frame starts a new summary. After this many, as in a threaded interpreter, contexts
 /// are the cheaper way.
 const MAX_SUMMARIES: usize = 64;
 
 #[derive(Debug)]
 struct OpenRun {
     opening: Opening,
-    first_visit: usize,
+    first_context: usize,
     first_moment: usize,
     first_summary: usize,
     first_timed_call: usize,
@@ -56,19 +56,19 @@ pub struct Tally {
     sums: FunctionSums,
     /// Why tracing is off, if it is.
     pause: Option<Pause>,
-    departure: Option<(Departure, Option<Tsc>)>,
+    kernel_entry: Option<(KernelEntry, Option<Tsc>)>,
     current: Context,
     /// Those from 1 to `depth` are in use. The others let a call be pushed without branching.
     callers: Vec<Context>,
     depth: usize,
-    index: VisitIndex,
+    index: ContextIndex,
     repeats: Repeats,
     /// The time up to which `current` has been charged.
     clock: Stamp,
     /// Since the latest moment.
     unlogged_instructions: u64,
-    /// Where the current function would make a call now, if it has spots.
-    call_site: Option<Spot>,
+    /// Where the current function would make a call now, if it has sites.
+    call_site: Option<CodeSite>,
 }
 
 /// Charges `counts` with the instructions, and with the time since `clock`, which is never later than `now`.
@@ -91,11 +91,11 @@ impl Tally {
             is_summing: false,
             sums: FunctionSums::default(),
             pause: None,
-            departure: None,
+            kernel_entry: None,
             current: Context::default(),
             callers: vec![Context::default()],
             depth: 0,
-            index: VisitIndex::default(),
+            index: ContextIndex::default(),
             repeats: Repeats::default(),
             clock: Stamp::default(),
             unlogged_instructions: 0,
@@ -108,13 +108,13 @@ impl Tally {
         self.index.clear();
         self.closed_runs = 0;
         if self.detail.has_lines() {
-            self.repeats.drain(&mut self.runs.visits);
+            self.repeats.drain(&mut self.runs.contexts);
         }
         let mut runs = std::mem::take(&mut self.runs);
-        // The result gets a copy of the visits, which has no spare room. The original stays here, warm in the cache.
-        let copy = runs.visits.clone();
-        self.runs.visits = std::mem::replace(&mut runs.visits, copy);
-        self.runs.visits.clear();
+        // The result gets a copy of the contexts, which has no spare room. The original stays here, warm in the cache.
+        let copy = runs.contexts.clone();
+        self.runs.contexts = std::mem::replace(&mut runs.contexts, copy);
+        self.runs.contexts.clear();
         (runs.breakdown, runs.has_slices) = (self.detail.breakdown, self.detail.has_all_calls());
         runs.timed_calls = std::mem::take(&mut self.sums.timed_calls);
         runs
@@ -126,34 +126,34 @@ impl Tally {
     }
 
     fn counts(&mut self) -> &mut Counts {
-        &mut self.runs.visits[self.current.visit as usize].counts
+        &mut self.runs.contexts[self.current.context as usize].counts
     }
 
-    /// Goes on to the visit of `spot`, unless that lies too far into its function.
+    /// Goes on to the context of `site`, unless that lies too far into its function.
     #[inline(always)]
-    fn enter_spot(&mut self, spot: Spot) -> bool {
-        let Some(edge) = Edge::spot(spot) else { return false };
-        self.current = self.index.spot(self.current, edge, &mut self.runs.visits);
+    fn enter_site(&mut self, site: CodeSite) -> bool {
+        let Some(edge) = Edge::site(site) else { return false };
+        self.current = self.index.site(self.current, edge, &mut self.runs.contexts);
         true
     }
 
-    /// A cache miss: looks up the nodes of `spots`, and inserts a row.
+    /// A cache miss: looks up the nodes of `sites`, and inserts a row.
     #[inline(never)]
-    fn begin_row(&mut self, key: (u32, u32), spots: &[StepSpot]) {
+    fn begin_row(&mut self, key: (u32, u32), sites: &[StepSite]) {
         let function = self.current;
         let mut row = Row { key, times: 1, ..Row::NONE };
-        for (index, &StepSpot { spot, .. }) in spots.iter().enumerate() {
-            self.enter_spot(spot);
-            row.visits[index] = std::mem::replace(&mut self.current, function).visit;
-            row.instructions[index] = spot.instructions;
+        for (index, &StepSite { site, .. }) in sites.iter().enumerate() {
+            self.enter_site(site);
+            row.contexts[index] = std::mem::replace(&mut self.current, function).context;
+            row.instructions[index] = site.instructions;
         }
-        self.repeats.insert(row, &mut self.runs.visits);
+        self.repeats.insert(row, &mut self.runs.contexts);
     }
 
     /// A call of `function`, or else a `tail_call`.
     fn descend(&mut self, function: FunctionId, tail_call: Option<TailCall>) {
         self.call_site = None;
-        self.current = self.index.child(self.current, Edge::of(function, tail_call), &mut self.runs.visits);
+        self.current = self.index.child(self.current, Edge::of(function, tail_call), &mut self.runs.contexts);
         let is_call = tail_call.is_none_or(TailCall::is_call);
         self.counts().calls += u64::from(is_call && self.is_in_window(self.clock));
         self.log(tail_call.map_or(Move::Enter, Move::Tail));
@@ -163,31 +163,31 @@ impl Tally {
     fn log(&mut self, how: Move) {
         if self.detail.follows_calls() {
             let instructions = std::mem::take(&mut self.unlogged_instructions);
-            self.runs.moments.push(Moment { time: self.clock.time, visit: self.current.visit, how, instructions });
+            self.runs.moments.push(Moment { time: self.clock.time, context: self.current.context, how, instructions });
         }
     }
 
-    /// Keeps the sums of the flow that began in `visit`.
-    fn end_summary(&mut self, visit: u32) {
+    /// Keeps the sums of the flow that began in `context`.
+    fn end_summary(&mut self, context: u32) {
         let first = self.runs.sums.len();
         self.sums.finish(|sum| self.runs.sums.push(sum));
-        self.runs.summaries.push(Summary { visit, sums: first..self.runs.sums.len() });
+        self.runs.summaries.push(Summary { context, sums: first..self.runs.sums.len() });
     }
 
-    /// Makes visits for the functions that are open in the sums, and goes on in the last.
-    fn visit_open_functions(&mut self) {
+    /// Makes contexts for the functions that are open in the sums, and goes on in the last.
+    fn context_open_functions(&mut self) {
         let follows_calls = self.detail.follows_calls();
         self.sums.for_each_open(|function| {
             let edge = Edge::of(function.id, function.tail_call);
-            self.current = self.index.child(self.current, edge, &mut self.runs.visits);
+            self.current = self.index.child(self.current, edge, &mut self.runs.contexts);
             if follows_calls {
                 let (how, time) = function.timed_since.map_or((Move::Jump, None), |time| (Move::Enter, time));
-                self.runs.moments.push(Moment { time, visit: self.current.visit, how, instructions: 0 });
+                self.runs.moments.push(Moment { time, context: self.current.context, how, instructions: 0 });
             }
         });
     }
 
-    /// Counts calls, returns and tail calls without branching on which each is. Stops after the first whose visit is
+    /// Counts calls, returns and tail calls without branching on which each is. Stops after the first whose context is
     /// not at the front of its bucket.
     #[inline(always)]
     fn count_transfers(
@@ -197,7 +197,7 @@ impl Tally {
         functions: &MetFunctions,
     ) {
         // Local copies stay in registers.
-        let visits = &mut self.runs.visits[..];
+        let contexts = &mut self.runs.contexts[..];
         let callers = &mut self.callers[..];
         let buckets = self.index.buckets();
         let stamps = period.stamps();
@@ -205,7 +205,7 @@ impl Tally {
         let missed = loop {
             let Some(&Transfer { instructions, ordinal, tag }) = transfers.next() else { break None };
             let now = stamps.at(ordinal);
-            charge(&mut visits[current.visit as usize].counts, instructions - *retired, clock, now);
+            charge(&mut contexts[current.context as usize].counts, instructions - *retired, clock, now);
             *retired = instructions;
             clock = now;
 
@@ -216,12 +216,13 @@ impl Tally {
             let function = functions[tag.function()].id;
             let edge = Edge::of_tag(function, tag);
             let path = select(tag.is_return(), caller.path, edge.hash(current.path));
-            let next = select(tag.is_return(), caller.visit, buckets.first(path));
-            let difference = |visit: &Visit| (visit.parent ^ current.visit) | (visit.edge.bits() ^ edge.bits());
-            match visits.get_mut(next as usize) {
-                Some(visit) if select(tag.is_return(), 0, difference(visit)) == 0 => {
-                    visit.counts.calls += u64::from(tag.counts_as_call());
-                    current = Context { visit: next, path };
+            let next = select(tag.is_return(), caller.context, buckets.first(path));
+            let difference =
+                |context: &RunContext| (context.parent ^ current.context) | (context.edge.bits() ^ edge.bits());
+            match contexts.get_mut(next as usize) {
+                Some(context) if select(tag.is_return(), 0, difference(context)) == 0 => {
+                    context.counts.calls += u64::from(tag.counts_as_call());
+                    current = Context { context: next, path };
                 }
                 _ => break Some((function, tag)),
             }
@@ -243,7 +244,7 @@ impl Sink for Tally {
     fn open(&mut self, opening: Opening, function: MetFunction) {
         self.open_run = Some(OpenRun {
             opening,
-            first_visit: self.runs.visits.len(),
+            first_context: self.runs.contexts.len(),
             first_moment: self.runs.moments.len(),
             first_summary: self.runs.summaries.len(),
             first_timed_call: self.sums.timed_calls.len(),
@@ -252,7 +253,7 @@ impl Sink for Tally {
         if self.is_summing {
             self.sums.begin(function);
         }
-        self.current = self.index.begin_run(Edge::call(opening.at.function), &mut self.runs.visits);
+        self.current = self.index.begin_run(Edge::call(opening.at.function), &mut self.runs.contexts);
         self.clock = opening.stamp;
         self.call_site = None;
     }
@@ -276,12 +277,12 @@ impl Sink for Tally {
     }
 
     #[inline(always)]
-    fn retire_spot(&mut self, spot: Spot, exit: Spot, now: Stamp) {
+    fn retire_site(&mut self, site: CodeSite, exit: CodeSite, now: Stamp) {
         let function = self.current;
-        let is_in_spot = self.enter_spot(spot);
-        self.retire(spot.instructions.into(), now);
-        if is_in_spot {
-            self.log(Move::Spot);
+        let is_in_site = self.enter_site(site);
+        self.retire(site.instructions.into(), now);
+        if is_in_site {
+            self.log(Move::CodeSite);
         }
         self.current = function;
         self.call_site = Some(exit);
@@ -293,17 +294,17 @@ impl Sink for Tally {
         if !is_plain || !self.is_in_window(self.clock) {
             return step.tell(period, self);
         }
-        for (spots, spot_key) in step.spots.chunks(Row::LENGTH).zip(step.key..) {
-            let key = (self.current.visit, spot_key);
+        for (sites, site_key) in step.sites.chunks(Row::LENGTH).zip(step.key..) {
+            let key = (self.current.context, site_key);
             if !self.repeats.count(key) {
-                self.begin_row(key, spots);
+                self.begin_row(key, sites);
             }
         }
-        self.call_site = step.spots.last().map(|last| Spot::call_site(last.exit));
+        self.call_site = step.sites.last().map(|last| CodeSite::call_site(last.exit));
     }
 
-    fn depart(&mut self, departure: Departure) {
-        self.departure = Some((departure, self.clock.time));
+    fn enter_kernel(&mut self, kernel_entry: KernelEntry) {
+        self.kernel_entry = Some((kernel_entry, self.clock.time));
     }
 
     fn pause(&mut self, why: Pause) {
@@ -317,7 +318,7 @@ impl Sink for Tally {
         self.clock = now;
         // A PSB resumes a run too, and can come while the kernel handles a fault.
         if self.pause.take().is_some() {
-            self.departure = None;
+            self.kernel_entry = None;
         }
         if !self.is_summing {
             self.log(Move::Pass);
@@ -330,7 +331,7 @@ impl Sink for Tally {
         if !self.is_in_window(self.clock) {
             return pending.tell(period, functions, self);
         }
-        // Too many tail calls in the first frame end the summing. The remaining transfers then go to visits.
+        // Too many tail calls in the first frame end the summing. The remaining transfers then go to contexts.
         while self.is_summing {
             let Some(tail) = self.sums.add_transfers(&mut pending, &mut self.clock, period, functions) else { return };
             tail.tell(functions, self);
@@ -352,8 +353,8 @@ impl Sink for Tally {
         self.reserve_callers(1);
         self.depth += 1;
         self.callers[self.depth] = self.current;
-        if self.call_site.is_some_and(|site| self.enter_spot(site)) {
-            self.log(Move::Spot);
+        if self.call_site.is_some_and(|site| self.enter_site(site)) {
+            self.log(Move::CodeSite);
         }
         self.descend(callee.id, None);
     }
@@ -365,7 +366,7 @@ impl Sink for Tally {
         }
         // The first frame may hold tail calls of earlier runs, so only the merger can tell where this one leads.
         if self.is_summing {
-            self.end_summary(self.current.visit);
+            self.end_summary(self.current.context);
             let summaries = self.open_run.as_ref().map_or(0, |run| self.runs.summaries.len() - run.first_summary);
             self.is_summing = summaries < MAX_SUMMARIES;
             if self.is_summing {
@@ -387,7 +388,7 @@ impl Sink for Tally {
     }
 
     fn close(&mut self, at: Option<Place>, calls: impl Iterator<Item = OpenCall>) {
-        let Some(OpenRun { opening, first_visit, first_moment, first_summary, first_timed_call }) =
+        let Some(OpenRun { opening, first_context, first_moment, first_summary, first_timed_call }) =
             self.open_run.take()
         else {
             return;
@@ -395,8 +396,8 @@ impl Sink for Tally {
         // The last moment gives the time at which the run ended.
         let pause = self.pause.take();
         if std::mem::take(&mut self.is_summing) {
-            let first_frame = self.current.visit;
-            self.visit_open_functions();
+            let first_frame = self.current.context;
+            self.context_open_functions();
             self.end_summary(first_frame);
             self.log(pause.map_or(Move::Pass, Move::Pause));
         } else if pause.is_none() {
@@ -409,14 +410,14 @@ impl Sink for Tally {
         let run = Run {
             number: self.closed_runs - 1,
             opening,
-            visits: first_visit..self.runs.visits.len(),
+            contexts: first_context..self.runs.contexts.len(),
             open_calls: first_call..self.runs.open_calls.len(),
             moments: first_moment..self.runs.moments.len(),
             summaries: first_summary..self.runs.summaries.len(),
             timed_calls: first_timed_call..self.sums.timed_calls.len(),
-            last: self.current.visit,
+            last: self.current.context,
             left_at: at,
-            departure: self.departure.take(),
+            kernel_entry: self.kernel_entry.take(),
         };
         // A goroutine must be suspended before another thread resumes it, which may be within the same timing period.
         // So that goes with the run before.
@@ -428,13 +429,13 @@ impl Sink for Tally {
         self.runs.warnings.insert(warning_of_doubt(doubt));
     }
 
-    fn lose(&mut self, outage: Outage, affected: &[ThreadSpan]) {
+    fn lose(&mut self, outage: Outage, affected: &[Timeslice]) {
         let start = Tsc::order(outage.start);
         let part = match outage.guest {
-            _ if outage.loss.spans_threads() => Part::All,
-            Some(guest) => Part::Guest(guest),
-            None if outage.in_kernel => Part::Kernel,
-            None => Part::All,
+            _ if outage.loss.spans_threads() => LostFrames::All,
+            Some(guest) => LostFrames::Guest(guest),
+            None if outage.in_kernel => LostFrames::Kernel,
+            None => LostFrames::All,
         };
         self.runs.warnings.extend(warning_of_outage(&outage, affected));
         // The gap list makes one entry of gaps that repeat, so those outside the window cannot be taken out later.

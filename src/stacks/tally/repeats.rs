@@ -1,33 +1,34 @@
-//! Counts how often the same spots run again in the same visit, which is far cheaper than charging each of them.
+//! Counts how often the same sites run again in the same context, which is far cheaper than charging each of them.
 
-use super::runs::Visit;
+use super::runs::RunContext;
 
 const SLOT_BITS: u32 = 10;
 
-/// A few spots that have run one after the other.
+/// A few sites that have run one after the other.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Row {
-    /// The visit of their function, and the key of the first.
+    /// The context of their function, and the key of the first.
     pub key: (u32, u32),
     pub times: u64,
-    /// The visit of each spot, and its instructions. Those that are not needed have none.
-    pub visits: [u32; Row::LENGTH],
+    /// The context of each site, and its instructions. Those that are not needed have none.
+    pub contexts: [u32; Row::LENGTH],
     pub instructions: [u8; Row::LENGTH],
 }
 
 impl Row {
     pub const LENGTH: usize = 8;
-    pub const NONE: Row = Row { key: (u32::MAX, 0), times: 0, visits: [0; _], instructions: [0; _] };
+    pub const NONE: Row = Row { key: (u32::MAX, 0), times: 0, contexts: [0; _], instructions: [0; _] };
 
-    fn charge(&self, visits: &mut [Visit]) {
-        for (&visit, &instructions) in self.visits.iter().zip(&self.instructions).take_while(|&(_, &count)| count != 0)
+    fn charge(&self, contexts: &mut [RunContext]) {
+        for (&context, &instructions) in
+            self.contexts.iter().zip(&self.instructions).take_while(|&(_, &count)| count != 0)
         {
-            visits[visit as usize].counts.instructions += self.times * u64::from(instructions);
+            contexts[context as usize].counts.instructions += self.times * u64::from(instructions);
         }
     }
 }
 
-/// A direct-mapped cache. A row is charged to its visits when it leaves.
+/// A direct-mapped cache. A row is charged to its contexts when it leaves.
 #[derive(Debug)]
 pub(super) struct Repeats(Box<[Row; 1 << SLOT_BITS]>);
 
@@ -39,8 +40,8 @@ impl Default for Repeats {
 
 impl Repeats {
     #[inline]
-    fn slot(&mut self, (visit, spot): (u32, u32)) -> &mut Row {
-        let hash = visit.wrapping_mul(0x9e37_79b1).wrapping_add(spot.wrapping_mul(0x85eb_ca6b));
+    fn slot(&mut self, (context, site): (u32, u32)) -> &mut Row {
+        let hash = context.wrapping_mul(0x9e37_79b1).wrapping_add(site.wrapping_mul(0x85eb_ca6b));
         &mut self.0[(hash >> (32 - SLOT_BITS)) as usize]
     }
 
@@ -52,11 +53,11 @@ impl Repeats {
         row.key == key
     }
 
-    pub fn insert(&mut self, row: Row, visits: &mut [Visit]) {
-        std::mem::replace(self.slot(row.key), row).charge(visits);
+    pub fn insert(&mut self, row: Row, contexts: &mut [RunContext]) {
+        std::mem::replace(self.slot(row.key), row).charge(contexts);
     }
 
-    pub fn drain(&mut self, visits: &mut [Visit]) {
-        self.0.iter_mut().for_each(|row| std::mem::replace(row, Row::NONE).charge(visits));
+    pub fn drain(&mut self, contexts: &mut [RunContext]) {
+        self.0.iter_mut().for_each(|row| std::mem::replace(row, Row::NONE).charge(contexts));
     }
 }

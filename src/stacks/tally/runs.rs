@@ -4,7 +4,7 @@ use std::collections::BTreeSet;
 use std::ops::Range;
 
 use crate::code::{FunctionId, Place};
-use crate::flow::{Departure, OpenCall, Opening, Pause, PieceNumber, Sum, TailCall, ThreadSpan, TimedCall};
+use crate::flow::{KernelEntry, OpenCall, Opening, Pause, PieceNumber, Sum, TailCall, TimedCall, Timeslice};
 use crate::gaps::GapList;
 use crate::pt::scan::Guest;
 use crate::stacks::detail::Breakdown;
@@ -12,10 +12,10 @@ use crate::stacks::tree::{Counts, Edge};
 use crate::stream::{Gap, Warning};
 use crate::units::{Thread, Tsc};
 
-/// One calling context within one run, with its own counts. A run's first visit is the context that it starts in.
+/// One calling context within one run, with its own counts. A run's first context is the context that it starts in.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Visit {
-    /// An index into [`Runs::visits`].
+pub struct RunContext {
+    /// An index into [`Runs::contexts`].
     pub parent: u32,
     pub edge: Edge,
     pub counts: Counts,
@@ -23,18 +23,18 @@ pub struct Visit {
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Move {
-    /// Into the visit by its own edge, with a call to time.
+    /// Into the context by its own edge, with a call to time.
     Enter,
     /// The same, with no call to time.
     Jump,
-    /// To the visit's function. The visit may be an earlier one of the chain.
+    /// To the context's function. The context may be an earlier one of the chain.
     Tail(TailCall),
     Back,
     /// On after a pause, or to the end of the run.
     Pass,
     Pause(Pause),
-    /// The visit is a spot, which has run.
-    Spot,
+    /// The context is a site, which has run.
+    CodeSite,
 }
 
 impl Move {
@@ -43,21 +43,21 @@ impl Move {
     }
 }
 
-/// When the flow came to a visit, or paused in it.
+/// When the flow came to a context, or paused in it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Moment {
     pub time: Option<Tsc>,
-    pub visit: u32,
+    pub context: u32,
     pub how: Move,
     /// Those since the moment before, if all calls are being followed.
     pub instructions: u64,
 }
 
-/// The flow that began in a visit, summed up by function.
+/// The flow that began in a context, summed up by function.
 #[derive(Clone, Debug, PartialEq, Eq)]
 pub struct Summary {
-    pub visit: u32,
-    /// A range of [`Runs::sums`]. The first is that of the visit's own function.
+    pub context: u32,
+    /// A range of [`Runs::sums`]. The first is that of the context's own function.
     pub sums: Range<usize>,
 }
 
@@ -67,23 +67,23 @@ pub struct Run {
     /// It counts through the runs of its piece.
     pub number: u32,
     pub opening: Opening,
-    pub visits: Range<usize>,
+    pub contexts: Range<usize>,
     pub open_calls: Range<usize>,
     /// Empty unless calls are being followed.
     pub moments: Range<usize>,
     pub summaries: Range<usize>,
     pub timed_calls: Range<usize>,
-    /// The visit in which it ended.
+    /// The context in which it ended.
     pub last: u32,
     /// Where the thread should go on, if that is known.
     pub left_at: Option<Place>,
     /// How and when it last left user code.
-    pub departure: Option<(Departure, Option<Tsc>)>,
+    pub kernel_entry: Option<(KernelEntry, Option<Tsc>)>,
 }
 
 /// How much of a thread's stack a loss makes unknown.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Part {
+pub enum LostFrames {
     All,
     /// The kernel's frames, above the user code that entered it.
     Kernel,
@@ -94,7 +94,7 @@ pub enum Part {
 pub enum Item {
     Run(Run),
     /// Part of the thread's flow is missing, so that part of its stack is no longer known.
-    Lost(Thread, Part),
+    Lost(Thread, LostFrames),
     /// Only when all calls are being followed, so that the gap is listed among them. Otherwise it is in the gap list.
     Gap(Box<Gap>),
 }
@@ -104,7 +104,7 @@ pub enum Item {
 pub struct Runs {
     /// Each with the time by which it is ordered among those of other pieces.
     pub items: Vec<(Tsc, Item)>,
-    pub visits: Vec<Visit>,
+    pub contexts: Vec<RunContext>,
     /// The calls that were open at the end of each run.
     pub open_calls: Vec<OpenCall>,
     pub moments: Vec<Moment>,
@@ -125,13 +125,13 @@ pub struct Runs {
 
 impl Runs {
     /// The flow of `affected` is missing from `start` on.
-    pub fn lost(gap: Option<Gap>, start: Tsc, affected: &[ThreadSpan]) -> Runs {
+    pub fn lost(gap: Option<Gap>, start: Tsc, affected: &[Timeslice]) -> Runs {
         let mut runs = Runs::default();
-        runs.add_gap(gap, start, affected, Part::All);
+        runs.add_gap(gap, start, affected, LostFrames::All);
         runs
     }
 
-    pub(super) fn add_gap(&mut self, gap: Option<Gap>, start: Tsc, affected: &[ThreadSpan], part: Part) {
+    pub(super) fn add_gap(&mut self, gap: Option<Gap>, start: Tsc, affected: &[Timeslice], part: LostFrames) {
         if let Some(gap) = gap {
             self.gap_list.add(gap);
         }
@@ -140,15 +140,15 @@ impl Runs {
 
     /// The function in which `run` has ended.
     pub fn last_function(&self, run: &Run) -> Option<FunctionId> {
-        self.visits[run.last as usize].edge.function()
+        self.contexts[run.last as usize].edge.function()
     }
 
     /// Each function that `run` has come to, with its calls. A function can come more than once.
     pub fn calls(&self, run: &Run) -> impl Iterator<Item = (FunctionId, u64)> {
-        let visits = self.visits[run.visits.clone()].iter();
+        let contexts = self.contexts[run.contexts.clone()].iter();
         let sums = self.summaries[run.summaries.clone()].iter().flat_map(|summary| &self.sums[summary.sums.clone()]);
-        let in_visits = visits.filter_map(|visit| Some((visit.edge.function()?, visit.counts.calls)));
-        in_visits.chain(sums.map(|sum| (sum.function, sum.calls.into())))
+        let in_contexts = contexts.filter_map(|context| Some((context.edge.function()?, context.counts.calls)));
+        in_contexts.chain(sums.map(|sum| (sum.function, sum.calls.into())))
     }
 
     /// When item `index` happened; `None` past the last.
@@ -160,7 +160,7 @@ impl Runs {
     pub fn footprint(&self) -> usize {
         size_of::<Runs>()
             + size_of_val(&self.items[..])
-            + size_of_val(&self.visits[..])
+            + size_of_val(&self.contexts[..])
             + size_of_val(&self.open_calls[..])
             + size_of_val(&self.moments[..])
             + size_of_val(&self.summaries[..])

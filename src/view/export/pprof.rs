@@ -14,7 +14,7 @@ use crate::stacks::Counts;
 /// A part of the `Profile` message. Protobuf merges messages that follow one another, so each sample is written as a
 /// part of its own, and the samples are never all in memory.
 #[derive(Message)]
-struct Part {
+struct Fragment {
     #[prost(message, repeated, tag = 1)]
     sample_types: Vec<ValueType>,
     #[prost(message, repeated, tag = 2)]
@@ -95,14 +95,14 @@ struct Function {
 /// The tables that samples refer to, with the id of what is in them.
 #[derive(Default)]
 struct Tables<'a> {
-    part: Part,
+    part: Fragment,
     mappings: FxHashMap<&'a str, u64>,
     functions: FxHashMap<(&'a str, &'a str), u64>,
     /// By position, and the location into which that was inlined.
     locations: FxHashMap<(u32, Option<u64>), u64>,
 }
 
-impl Part {
+impl Fragment {
     /// Adds `text` to the string table, and returns its index.
     fn string(&mut self, text: &str) -> u64 {
         self.strings.push(text.to_owned());
@@ -156,7 +156,7 @@ impl<'a> Tables<'a> {
 pub fn write(out: &mut impl Write, tree: &LineTree, clock: Option<Conversion>, comments: &[String]) -> io::Result<()> {
     // Each write to the encoder costs as much as a few kilobytes do.
     let mut out = BufWriter::with_capacity(1 << 16, GzEncoder::new(out, Compression::fast()));
-    let mut tables = Part::default();
+    let mut tables = Fragment::default();
     // The format wants the empty string first.
     tables.string("");
     for (kind, unit) in [("calls", "count"), ("time", "nanoseconds"), ("instructions", "count")] {
@@ -169,7 +169,7 @@ pub fn write(out: &mut impl Write, tree: &LineTree, clock: Option<Conversion>, c
     let mut tables = Tables { part: tables, ..Tables::default() };
     // For each node: its location, and the node of the real function's caller.
     let mut frames = Vec::<(u64, Option<u32>)>::with_capacity(tree.nodes.len());
-    let (mut part, mut bytes) = (Part { samples: vec![Sample::default()], ..Part::default() }, Vec::new());
+    let (mut part, mut bytes) = (Fragment { samples: vec![Sample::default()], ..Fragment::default() }, Vec::new());
     for node in &tree.nodes {
         let host = node.parent.filter(|_| tree.positions[node.position as usize].is_inlined());
         let host = host.map(|host| frames[host as usize]);

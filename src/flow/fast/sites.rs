@@ -2,12 +2,12 @@
 
 use std::ops::Range;
 
-use crate::code::Spot;
+use crate::code::CodeSite;
 use crate::flow::blocks::{Block, Exit};
-use crate::flow::sink::{StepSpot, StepThrough};
+use crate::flow::sink::{StepSite, StepThrough};
 use crate::x86::Class;
 
-/// Where the spots of one step are.
+/// Where the sites of one step are.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
 pub(super) struct Path {
     first: u32,
@@ -15,7 +15,7 @@ pub(super) struct Path {
 }
 
 impl Path {
-    /// That of a step through a function without spots.
+    /// That of a step through a function without sites.
     #[inline]
     pub fn is_empty(self) -> bool {
         self.length == 0
@@ -23,15 +23,15 @@ impl Path {
 }
 
 #[derive(Debug, Default)]
-pub(super) struct StepSpots {
+pub(super) struct StepSites {
     /// By step.
     pub paths: Vec<Path>,
-    spots: Vec<StepSpot>,
+    sites: Vec<StepSite>,
 }
 
-impl StepSpots {
+impl StepSites {
     pub fn len(&self) -> usize {
-        self.spots.len()
+        self.sites.len()
     }
 
     /// Each of the `steps` runs through `blocks`.
@@ -42,13 +42,13 @@ impl StepSpots {
                 Exit::By(Class::Conditional | Class::Return | Class::IndirectJump | Class::IndirectCall)
             )
         };
-        let path = Path { first: self.spots.len() as u32, length: blocks.len() as u8 };
+        let path = Path { first: self.sites.len() as u32, length: blocks.len() as u8 };
         let mut packets_after = blocks.iter().filter(|block| uses_packet(block)).count() as u32;
         for block in blocks {
             packets_after -= u32::from(uses_packet(block));
-            let spot = Spot { offset: block.place.offset, instructions: block.instructions };
-            let exit = spot.offset.wrapping_add(u32::from(block.length) - 1);
-            self.spots.push(StepSpot { spot, exit, packets_after });
+            let site = CodeSite { offset: block.place.offset, instructions: block.instructions };
+            let exit = site.offset.wrapping_add(u32::from(block.length) - 1);
+            self.sites.push(StepSite { site, exit, packets_after });
         }
         self.paths.resize(self.paths.len().max(steps.end), Path::default());
         self.paths[steps].fill(path);
@@ -57,6 +57,6 @@ impl StepSpots {
     /// The step along `path` that has ended at `ordinal`.
     #[inline]
     pub fn step(&self, path: Path, ordinal: u32) -> StepThrough<'_> {
-        StepThrough { spots: &self.spots[path.first as usize..][..path.length.into()], key: path.first, ordinal }
+        StepThrough { sites: &self.sites[path.first as usize..][..path.length.into()], key: path.first, ordinal }
     }
 }

@@ -4,7 +4,7 @@ use std::collections::BTreeMap;
 
 use super::format::{call_duration, columns, count, counted, duration, percent, seconds};
 use super::latency::{calls_and_reasons, flags};
-use crate::analysis::{Comparison, Counterpart, Effort, Kind, SingleCall, Step, WaitKind, Waiting};
+use crate::analysis::{CallCost, Comparison, Cost, Kind, OtherThread, SingleCall, WaitKind, Waiting};
 use crate::code::Space;
 use crate::profile::{Report, ShortNames};
 use crate::units::Nanos;
@@ -16,7 +16,7 @@ const MAX_WAITS: usize = 2;
 /// A step, and whether steps were left out between it and the one that it is shown under.
 #[derive(Clone, Copy)]
 struct Row<'a> {
-    step: &'a Step,
+    step: &'a CallCost,
     indent: usize,
     follows_gap: bool,
 }
@@ -37,7 +37,7 @@ fn passes_through(rows: &[Row<'_>], index: usize) -> bool {
 }
 
 /// Leaves out the steps with less than the extra time divided by `noise`, and then those that only pass it on.
-fn rows_above(steps: &[Step], noise: u64) -> Vec<Row<'_>> {
+fn rows_above(steps: &[CallCost], noise: u64) -> Vec<Row<'_>> {
     let least = steps.first().map_or(0, |root| root.extra().0 / noise);
     let mut hidden_from = usize::MAX;
     let mut rows = Vec::new();
@@ -76,7 +76,7 @@ fn scattered(rows: &[Row<'_>]) -> Nanos {
 }
 
 /// The last line is empty, unless much of the time is in no row.
-fn tree_lines(steps: &[Step], names: &ShortNames<'_>, resolution: Option<Nanos>) -> Vec<String> {
+fn tree_lines(steps: &[CallCost], names: &ShortNames<'_>, resolution: Option<Nanos>) -> Vec<String> {
     let mut choices = [20, 10, 5, 3].into_iter().map(|noise| rows_above(steps, noise));
     let mut rows = choices.find(|rows| rows.len() <= MAX_ROWS).unwrap_or_else(|| rows_above(steps, 2));
     let scattered = scattered(&rows);
@@ -90,10 +90,10 @@ fn tree_lines(steps: &[Step], names: &ShortNames<'_>, resolution: Option<Nanos>)
 
     let least = Nanos(steps.first().map_or(0, |root| root.extra().0 / 10));
     let cells = |&Row { step, indent, follows_gap }: &Row<'_>| {
-        let both = |cell: &dyn Fn(Effort) -> String| [cell(step.slowest), step.typical.map_or("-".into(), cell)];
+        let both = |cell: &dyn Fn(Cost) -> String| [cell(step.slowest), step.typical.map_or("-".into(), cell)];
         let time =
-            both(&|effort| format!("{}{}", if step.inlined { "~" } else { "" }, call_duration(effort.ns, resolution)));
-        let calls = both(&|effort| effort.calls.map_or("?".into(), count));
+            both(&|cost| format!("{}{}", if step.inlined { "~" } else { "" }, call_duration(cost.ns, resolution)));
+        let calls = both(&|cost| cost.calls.map_or("?".into(), count));
         let suffix = match step.space {
             _ if step.inlined => " [i]",
             Space::User => "",
@@ -108,7 +108,7 @@ fn tree_lines(steps: &[Step], names: &ShortNames<'_>, resolution: Option<Nanos>)
             if follows_gap { "… " } else { "" },
             names.of(&step.function)
         );
-        [time, calls, both(&|effort| count(effort.instructions))].into_iter().flatten().chain([name]).collect()
+        [time, calls, both(&|cost| count(cost.instructions))].into_iter().flatten().chain([name]).collect()
     };
     let heading = ["time", "typical", "calls", "typical", "insns", "typical", "where"].map(str::to_owned).to_vec();
     let mut lines = columns(&[heading].into_iter().chain(rows.iter().map(cells)).collect::<Vec<_>>(), &[]);
@@ -121,7 +121,7 @@ fn tree_lines(steps: &[Step], names: &ShortNames<'_>, resolution: Option<Nanos>)
     lines
 }
 
-fn thread_words(Counterpart { tid, comm, .. }: &Counterpart) -> String {
+fn thread_words(OtherThread { tid, comm, .. }: &OtherThread) -> String {
     comm.as_ref().map_or(format!("thread {tid}"), |comm| format!("{comm} (tid {tid})"))
 }
 
@@ -162,7 +162,7 @@ fn wait_lines(waiting: &Waiting, names: &ShortNames<'_>, context: &Context<'_>) 
     match thread.as_ref().map(|thread| (thread, &thread.ran[..])) {
         None => {}
         Some((_, [])) => go_on(", whose work is not in the trace".into()),
-        Some((thread @ Counterpart { tid, .. }, [busiest, ..])) => {
+        Some((thread @ OtherThread { tid, .. }, [busiest, ..])) => {
             let spaces = context.has_guests.then(|| format!(" --space {}", thread.spaces().map(Space::name).join(",")));
             let spaces = spaces.unwrap_or_default();
             let share = percent(busiest.self_ns.unwrap_or_default().0, (longest_ns.end - longest_ns.start).0);
@@ -178,7 +178,7 @@ fn wait_lines(waiting: &Waiting, names: &ShortNames<'_>, context: &Context<'_>) 
     lines
 }
 
-/// What the story needs to suggest commands.
+/// What the explanation needs to suggest commands.
 pub struct Context<'a> {
     /// The flags that name the recording, each after a space.
     pub input: &'a str,

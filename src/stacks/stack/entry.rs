@@ -29,17 +29,17 @@ pub enum Link {
 
 /// A function or a marker on a stack, wherever that stack hangs in the tree.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Step {
+pub struct StackEntry {
     pub edge: Edge,
     pub link: Link,
 }
 
-impl Step {
-    pub const UNKNOWN: Step = Step { edge: Edge::marker(Marker::Uncertain), link: Link::Unseen };
+impl StackEntry {
+    pub const UNKNOWN: StackEntry = StackEntry { edge: Edge::marker(Marker::Uncertain), link: Link::Unseen };
 
     /// The same function, tied to the frame beneath in another way.
-    pub fn linked_by(self, link: Link) -> Step {
-        Step { edge: self.edge.with_tail(link == Link::Tail), link }
+    pub fn linked_by(self, link: Link) -> StackEntry {
+        StackEntry { edge: self.edge.with_tail(link == Link::Tail), link }
     }
 
     pub fn node_under(self, caller: Node, tree: &mut Tree) -> Node {

@@ -4,7 +4,7 @@ use super::{State, Walk};
 use crate::code::{Place, Space};
 use crate::flow::blocks::{BlockId, Blocks};
 use crate::flow::loss::Loss;
-use crate::flow::sink::{Arrival, Departure, DepartureKind, Sink};
+use crate::flow::sink::{Arrival, KernelEntry, KernelEntryKind, Sink};
 use crate::pt::scan::TraceEvent;
 use crate::units::Address;
 use crate::x86::Class;
@@ -12,9 +12,9 @@ use crate::x86::Class;
 impl Walk {
     /// The thread leaves block `id` at the instruction that starts `into` bytes into it.
     #[inline]
-    pub(super) fn depart(
+    pub(super) fn report_kernel_entry(
         &self,
-        kind: DepartureKind,
+        kind: KernelEntryKind,
         id: BlockId,
         into: u16,
         blocks: &mut Blocks,
@@ -22,7 +22,7 @@ impl Walk {
     ) {
         let place = place_in(id, into, blocks);
         if place.function.space() == Space::User {
-            sink.depart(Departure { kind, address: self.running.address(id, blocks).plus(into.into()), place });
+            sink.enter_kernel(KernelEntry { kind, address: self.running.address(id, blocks).plus(into.into()), place });
         }
     }
 
@@ -50,7 +50,7 @@ impl Walk {
             self.open_run(Arrival::Resume, from, blocks, sink);
         }
         let place = place_in(from, blocks[from].length - u16::from(blocks[from].last_length), blocks);
-        sink.depart(Departure { kind: DepartureKind::Nowhere, address: to, place });
+        sink.enter_kernel(KernelEntry { kind: KernelEntryKind::Nowhere, address: to, place });
         self.state = State::Paused(from);
         self.handle_event(Some(self.running.at(to)), blocks, sink);
     }

@@ -19,7 +19,7 @@ use crate::units::{Nanos, Tid};
 /// What has less than the extra time divided by this is noise.
 const NOISE: u64 = 50;
 
-/// A thread waits in these whatever it waits for, so the story ends at the function that calls one.
+/// A thread waits in these whatever it waits for, so the explanation ends at the function that calls one.
 const SCHEDULER: [&str; 12] = [
     "schedule",
     "__schedule",
@@ -52,7 +52,7 @@ fn is_plt_stub(frame: &StackFrame) -> bool {
 
 /// What ran in some calls, callees included.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
-pub struct Effort {
+pub struct Cost {
     pub ns: Nanos,
     /// `None` for a function that was inlined.
     pub calls: Option<u64>,
@@ -61,19 +61,19 @@ pub struct Effort {
 
 /// A function that is called at one place in the tree. Its callees follow it, the largest difference first.
 #[derive(Clone, Debug, Serialize)]
-pub struct Step {
+pub struct CallCost {
     pub function: String,
     pub space: Space,
     pub inlined: bool,
     pub depth: usize,
-    pub slowest: Effort,
+    pub slowest: Cost,
     /// `None` if the typical call never came here.
-    pub typical: Option<Effort>,
+    pub typical: Option<Cost>,
     /// What the extra time of the function's own code went to.
     pub kinds: BTreeMap<Kind, Nanos>,
 }
 
-impl Step {
+impl CallCost {
     pub fn extra(&self) -> Nanos {
         self.slowest.ns - self.typical.unwrap_or_default().ns
     }
@@ -89,7 +89,7 @@ pub struct Meanwhile {
 
 /// The thread that has preempted the call, or woken it.
 #[derive(Clone, Debug, Serialize)]
-pub struct Counterpart {
+pub struct OtherThread {
     pub tid: Tid,
     /// Whether the id is a guest's own.
     pub in_guest: bool,
@@ -98,7 +98,7 @@ pub struct Counterpart {
     pub ran: Vec<Meanwhile>,
 }
 
-impl Counterpart {
+impl OtherThread {
     /// What tells it from a thread with the same id on the other side of a VM entry.
     pub fn spaces(&self) -> [Space; 2] {
         [false, true].map(|is_kernel| Space::of(is_kernel, self.in_guest))
@@ -125,7 +125,7 @@ pub struct Waiting {
     pub function: String,
     /// The innermost of the program's own, if that is another.
     pub from: Option<String>,
-    pub thread: Option<Counterpart>,
+    pub thread: Option<OtherThread>,
     pub woken_by_interrupt: bool,
     /// Whether it was the thread's vCPU that waited, in the host. `thread` is then one of the host's.
     pub in_host: bool,
@@ -150,7 +150,7 @@ struct Place {
     parent: usize,
     callees: BTreeMap<Arc<str>, usize>,
     /// In the slowest call, and in the typical one. They are without callees at first.
-    sides: [Option<Effort>; 2],
+    sides: [Option<Cost>; 2],
     kinds: [BTreeMap<Kind, Nanos>; 2],
 }
 
@@ -167,12 +167,12 @@ impl Place {
         self.frame.function.as_ref().map_or(&self.frame.name, |function| &function.name.text).to_string()
     }
 
-    fn step(&self, depth: usize) -> Step {
+    fn step(&self, depth: usize) -> CallCost {
         let inlined = self.frame.function.as_ref().is_some_and(|function| function.is_inlined);
-        let known = |effort: Effort| Effort { calls: Some(effort.calls.unwrap_or(0)).filter(|_| !inlined), ..effort };
+        let known = |cost: Cost| Cost { calls: Some(cost.calls.unwrap_or(0)).filter(|_| !inlined), ..cost };
         let extra =
             |(&kind, &span): (&Kind, &Nanos)| (kind, span - self.kinds[1].get(&kind).copied().unwrap_or_default());
-        Step {
+        CallCost {
             function: self.name(),
             space: self.space(),
             inlined,
@@ -184,7 +184,7 @@ impl Place {
     }
 }
 
-/// How a context of the tree shows in the story.
+/// How a context of the tree shows in the explanation.
 #[derive(Clone, Copy, Default)]
 struct Shown {
     place: usize,
@@ -193,7 +193,7 @@ struct Shown {
     is_in_scheduler: bool,
 }
 
-pub struct Story<'a> {
+pub struct Explainer<'a> {
     /// The first is above the call's own function. Each comes after its parent.
     places: Vec<Place>,
     shown: FxHashMap<Node, Shown>,
@@ -202,28 +202,28 @@ pub struct Story<'a> {
     clock: Conversion,
 }
 
-impl<'a> Story<'a> {
+impl<'a> Explainer<'a> {
     pub fn new(
         accounts: [Option<&Account>; 2],
         tree: &'a Tree,
         catalog: &'a mut Catalog,
         clock: Conversion,
-    ) -> Story<'a> {
+    ) -> Explainer<'a> {
         let places = vec![Place::new(StackFrame { name: "".into(), function: None }, 0)];
         let shown = [(Node::TOP, Shown::default())].into_iter().collect();
-        let mut story = Story { places, shown, tree, catalog, clock };
+        let mut explainer = Explainer { places, shown, tree, catalog, clock };
         for (side, account) in accounts.into_iter().enumerate() {
-            account.into_iter().for_each(|account| story.add(side, account));
+            account.into_iter().for_each(|account| explainer.add(side, account));
         }
-        story
+        explainer
     }
 
     fn add(&mut self, side: usize, account: &Account) {
         for (&node, work) in &account.work {
             let Shown { place, is_own, .. } = self.show(node);
-            let effort = self.places[place].sides[side].get_or_insert_default();
-            effort.instructions += work.instructions;
-            *effort.calls.get_or_insert(0) += if is_own { work.calls } else { 0 };
+            let cost = self.places[place].sides[side].get_or_insert_default();
+            cost.instructions += work.instructions;
+            *cost.calls.get_or_insert(0) += if is_own { work.calls } else { 0 };
         }
         for (&(node, activity), &ticks) in &account.spent {
             let place = self.show(node).place;
@@ -268,7 +268,7 @@ impl<'a> Story<'a> {
     }
 
     /// The call's own function, and all beneath it that is more than noise.
-    pub fn steps(&self) -> Vec<Step> {
+    pub fn steps(&self) -> Vec<CallCost> {
         let noise = self.noise();
         let mut steps = Vec::new();
         let mut pending: Vec<(usize, usize)> = self.places[0].callees.values().map(|&root| (root, 0)).collect();
@@ -312,7 +312,7 @@ impl<'a> Story<'a> {
                 Reason::Blocked(Some(Waker::Thread(waker))) => (WaitKind::Blocked, Some(waker)),
                 Reason::Blocked(_) => (WaitKind::Blocked, None),
             };
-            let counterpart = |Peer { tid, name, .. }: &Peer| Counterpart {
+            let other_thread = |Peer { tid, name, .. }: &Peer| OtherThread {
                 tid: tid.own(),
                 in_guest: tid.own() != *tid,
                 comm: name.as_deref().map(Into::into),
@@ -327,7 +327,7 @@ impl<'a> Story<'a> {
                 typical_ns: usual.get(&((place, in_host), discriminant(reason))).copied().unwrap_or_default(),
                 function: self.places[place].name(),
                 from: user.filter(|&user| user != place).map(|user| self.places[user].name()),
-                thread: peer.map(counterpart),
+                thread: peer.map(other_thread),
                 in_host,
                 woken_by_interrupt: *reason == Reason::Blocked(Some(Waker::Interrupt)),
                 longest_ns: nanos(longest.since)

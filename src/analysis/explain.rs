@@ -8,10 +8,10 @@ use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 use super::account::{Account, Kind, SCREENFUL, Spent, WaitSum};
+use super::explanation::{CallCost, Explainer, Waiting};
 use super::latency::{SingleCall, Spread, Untimed};
 use super::probed::ProbedCalls;
 use super::stack_views::StackFrame;
-use super::story::{Step, Story, Waiting};
 use crate::code::{Catalog, FunctionId, Pattern};
 use crate::flow::Pause;
 use crate::profile::{ByFunction, Matcher};
@@ -52,7 +52,7 @@ pub struct Comparison {
     pub typical: Option<SingleCall>,
     /// The largest first.
     pub differences: Vec<Difference>,
-    pub tree: Vec<Step>,
+    pub tree: Vec<CallCost>,
     pub waits: Vec<Waiting>,
     /// A screenful of the calls within the slowest take this long or more. `None` if they all fit.
     #[serde(skip)]
@@ -251,7 +251,7 @@ impl Comparer {
         let slow = costs(&slowest.account.spent, &self.tree, catalog);
         let usual =
             typical.as_ref().map_or_else(Vec::new, |typical| costs(&typical.account.spent, &self.tree, catalog));
-        let reached: BTreeSet<&[Arc<str>]> = usual.iter().flat_map(Cost::prefixes).collect();
+        let reached: BTreeSet<&[Arc<str>]> = usual.iter().flat_map(Spending::prefixes).collect();
 
         // A path that the typical call never reached has one row. Any other has a row for each kind.
         let mut rows = BTreeMap::<(&[Arc<str>], Option<Kind>), Difference>::new();
@@ -276,12 +276,12 @@ impl Comparer {
         let mut differences: Vec<Difference> = named.filter(|row| row.slow_ns > row.typical_ns).collect();
         differences.sort_by_key(|row| Reverse(row.slow_ns - row.typical_ns));
         let accounts = [Some(&slowest.account), typical.as_ref().map(|typical| &typical.account)];
-        let mut story = Story::new(accounts, &self.tree, catalog, self.clock);
+        let mut explainer = Explainer::new(accounts, &self.tree, catalog, self.clock);
         let longest = &slowest.account.longest;
         let first_left_out = longest.peek().filter(|_| longest.len() > SCREENFUL);
         Ok(Comparison {
-            tree: story.steps(),
-            waits: story.waits(&slowest.account, accounts[1]),
+            tree: explainer.steps(),
+            waits: explainer.waits(&slowest.account, accounts[1]),
             screenful: first_left_out.map(|&Reverse(length)| self.clock.span(length) + Nanos(1)),
             calls: count,
             untimed,
@@ -295,14 +295,14 @@ impl Comparer {
 }
 
 /// Time that a call spent with one stack, in one way.
-struct Cost {
+struct Spending {
     /// The names of the frames, from the call's own function on.
     path: Vec<Arc<str>>,
     kind: Kind,
     ticks: Ticks,
 }
 
-impl Cost {
+impl Spending {
     /// The shortest first.
     fn prefixes(&self) -> impl Iterator<Item = &[Arc<str>]> {
         (1..=self.path.len()).map(|length| &self.path[..length])
@@ -319,7 +319,7 @@ fn kind_of_handler(name: &str) -> Option<Kind> {
 }
 
 /// Where a call's time went. A fault or an interrupt counts for the function that it interrupted.
-fn costs(spent: &Spent, tree: &Tree, catalog: &mut Catalog) -> Vec<Cost> {
+fn costs(spent: &Spent, tree: &Tree, catalog: &mut Catalog) -> Vec<Spending> {
     let describe = |(&(node, activity), &ticks): (&(Node, Result<Activity, Kind>), &Ticks)| {
         let own = std::iter::successors(Some(node), |&node| Some(tree.parent(node))).take(tree.depth(node));
         let mut path: Vec<Arc<str>> =
@@ -332,7 +332,7 @@ fn costs(spent: &Spent, tree: &Tree, catalog: &mut Catalog) -> Vec<Cost> {
         let is_on_cpu =
             activity.is_ok_and(|activity| !matches!(activity, Activity::OffCpu | Activity::Untraced(Pause::VmExit)));
         let kind = handler.filter(|_| is_on_cpu).map_or(Kind::of(activity), |(_, kind)| kind);
-        Cost { path, kind, ticks }
+        Spending { path, kind, ticks }
     };
     spent.iter().filter(|(_, ticks)| ticks.0 != 0).map(describe).collect()
 }

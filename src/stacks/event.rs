@@ -8,7 +8,7 @@ use crate::stream::{FatalSignal, Gap, ProbedCall, Warning};
 use crate::units::{FileOffset, Nanos, Thread, Tid};
 
 #[derive(Clone, Debug)]
-pub enum Notice {
+pub enum StreamEvent {
     /// Comes before any of its code runs.
     Object(Arc<Object>),
     Change(Thread, Change),
