@@ -66,12 +66,18 @@ impl Walk {
         let period = self.reader.period();
         let Cursor { bit, item } = self.reader.cursor();
         let event = |ahead: u32| Some(period.event(period.item(Cursor { bit, item: item + ahead })?)?.0);
-        let stepped = match self.reader.due_event() {
-            Some((TraceEvent::Async { from, .. }, _)) => Some(from.0.wrapping_sub(slot.address.0)),
+        // An interrupt can come before the step, and the thread then starts in the slot again.
+        let is_retried = |ahead: &u32| {
+            matches!((event(*ahead), event(ahead + 1)), (Some(TraceEvent::Async { from, .. }), Some(TraceEvent::Start(again)))
+                if from == slot.address && again.address == from)
+        };
+        let ahead = (0..).step_by(2).find(|ahead| !is_retried(ahead))?;
+        let stepped = match event(ahead).filter(|_| self.reader.due_event().is_some()) {
+            Some(TraceEvent::Async { from, .. }) => Some(from.0.wrapping_sub(slot.address.0)),
             _ => None,
         };
         let stepped = stepped.filter(|length| (1..SLOT_SIZE).contains(length));
-        let by_next = match (stepped, event(1)) {
+        let by_next = match (stepped, event(ahead + 1)) {
             (Some(length), Some(TraceEvent::Start(next))) => Some(Address(next.address.0.wrapping_sub(length))),
             _ => None,
         };
