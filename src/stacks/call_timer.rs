@@ -2,9 +2,9 @@
 
 use std::ops::Range;
 
+use super::edge::Marker;
 use super::observer::{Activity, Boundary, Call, Observer, Outcome, Passage, Serial, Slice, ThreadInfo};
 use super::selection::Selector;
-use super::tree::Marker;
 use super::wait::Wait;
 use crate::code::{CodeSite, FunctionId, Role};
 use crate::flow::{Pause, TimedCall};

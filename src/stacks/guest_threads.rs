@@ -2,11 +2,11 @@
 
 use std::sync::Arc;
 
+use super::edge::Edge;
 use super::observer::Boundary;
 use super::tally::LostFrames;
 use super::task::{Task, TaskId};
 use super::threads::{Outputs, Threads};
-use super::tree::Edge;
 use super::vcpu::Exit;
 use crate::flow::{Arrival, GuestThread, Opening, Pause};
 use crate::units::Thread;

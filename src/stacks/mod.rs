@@ -5,7 +5,9 @@
 
 mod call_timer;
 mod called;
+mod counts;
 mod detail;
+mod edge;
 mod event;
 mod gate;
 mod guest_threads;
@@ -21,7 +23,9 @@ mod tree;
 mod vcpu;
 mod wait;
 
+pub use counts::Counts;
 pub use detail::{Breakdown, Detail};
+pub use edge::{Edge, Label, Marker};
 pub use event::{Change, StreamEvent, unannounced_name};
 pub use nodes::Nodes;
 pub use observer::{Activity, Boundary, Call, Observer, Outcome, Passage, Serial, Slice, ThreadInfo};
@@ -31,5 +35,5 @@ pub use stack::{Callers, Completion, Finding, StackId, StackTable, StretchId, To
 pub use tally::{Item, LostFrames, Run, RunContext, Runs, Tally};
 pub use task::{Layer, Task, TaskId};
 pub use threads::{Arrived, Outputs, Threads};
-pub use tree::{Counts, Edge, Label, Marker, Node, Tree};
+pub use tree::{Node, Tree};
 pub use wait::{Peer, Reason, Wait, Waker};

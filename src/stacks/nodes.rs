@@ -1,8 +1,9 @@
 //! Finds the node in the tree for each context of a run, and takes the thread's stack through them.
 
+use super::edge::Edge;
 use super::stack::{Scene, Stack};
 use super::tally::{Move, Run, RunContext, Runs};
-use super::tree::{Edge, Node, Tree};
+use super::tree::{Node, Tree};
 use crate::flow::Pause;
 
 /// For each context of the run that is being added: its node in the tree, and the hash of its path from the root.

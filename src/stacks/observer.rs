@@ -2,7 +2,7 @@
 
 use std::sync::Arc;
 
-use super::tree::Marker;
+use super::edge::Marker;
 use super::wait::Wait;
 use crate::code::{Catalog, CodeSite, FunctionId, Object};
 use crate::flow::Pause;

@@ -2,7 +2,8 @@
 
 use rustc_hash::FxHashMap;
 
-use super::tree::{Edge, Marker, Node, Tree};
+use super::edge::{Edge, Marker};
+use super::tree::{Node, Tree};
 use crate::code::{Catalog, FunctionId, Pattern};
 
 /// All that a region needs to know of a stack.

@@ -5,10 +5,11 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use super::call_timer::ThreadClock;
+use super::edge::Edge;
 use super::event::unannounced_name;
 use super::stack::{Scene, Stack};
 use super::tally::LostFrames;
-use super::tree::{Edge, Tree};
+use super::tree::Tree;
 use super::vcpu::{InGuest, Vcpu};
 use crate::code::FunctionId;
 use crate::flow::Opening;

@@ -12,9 +12,10 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::counts::Counts;
+use super::edge::{Edge, Label, Marker};
 use crate::code::{CodeSite, FunctionId};
-use crate::flow::{Landing, Tag, TailCall};
-use crate::units::{Pid, Ticks};
+use crate::flow::{Landing, TailCall};
 
 /// A call that goes deeper than this comes after a `[folded]`, above which recursion is folded.
 const MAX_DEPTH: u32 = 1024;
@@ -22,186 +23,6 @@ const MAX_DEPTH: u32 = 1024;
 const MAX_NODES: usize = 1 << 21;
 /// Sites come on top of those. Once there are this many, further counts stay with their function.
 const MAX_SITES: usize = 1 << 22;
-
-/// A frame that is not a function.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Marker {
-    /// Any number of frames that were not seen.
-    Uncertain,
-    /// The kernel started a signal handler.
-    Signal,
-    /// Frames that were left out to bound the tree.
-    Folded,
-}
-
-impl Marker {
-    const ALL: [Marker; 3] = [Marker::Uncertain, Marker::Signal, Marker::Folded];
-
-    pub fn name(self) -> &'static str {
-        match self {
-            Marker::Uncertain => "[uncertain]",
-            Marker::Signal => "[signal]",
-            Marker::Folded => "[folded]",
-        }
-    }
-}
-
-/// What a node stands for.
-pub enum Label {
-    Function(FunctionId),
-    Marker(Marker),
-    Thread(Arc<str>),
-    /// The node's descendants ran in this process's guest.
-    Vm(Pid),
-    /// A part of its parent's function.
-    CodeSite(CodeSite),
-}
-
-/// How a context is reached from its parent, packed for use as a key.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Edge(u32);
-
-impl Edge {
-    /// The edge leads to no function. Its low bits count through the markers, and then through the threads' names.
-    const OTHER: u32 = 1 << 29;
-    /// With `OTHER`: the low bits are a hypervisor's pid instead.
-    const VM: u32 = 1 << 28;
-    const TAIL: u32 = 1 << 30;
-    /// With `OTHER`: the low bits are a site's offset, above the bits for its instructions.
-    const SITE: u32 = 1 << 31;
-    /// Without `OTHER`: a computed tail call replaces the frame.
-    const REPLACEABLE: u32 = 1 << 31;
-    const SITE_INSTRUCTION_BITS: u32 = 7;
-
-    #[inline]
-    pub fn call(function: FunctionId) -> Edge {
-        Edge(function.0)
-    }
-
-    /// A call of `function`, or else a `tail_call`.
-    #[inline]
-    pub fn of(function: FunctionId, tail_call: Option<TailCall>) -> Edge {
-        match tail_call {
-            None => Edge::call(function),
-            Some(TailCall::Computed) => Edge(function.0 | Edge::TAIL | Edge::REPLACEABLE),
-            Some(_) => Edge(function.0 | Edge::TAIL),
-        }
-    }
-
-    /// The same for a transfer of the fast path, without branching.
-    #[inline]
-    pub fn of_tag(function: FunctionId, tag: Tag) -> Edge {
-        let is_tail = u32::from(!tag.is_call_or_return());
-        Edge(function.0 | (is_tail * Edge::TAIL) | (u32::from(tag.is_computed()) * Edge::REPLACEABLE))
-    }
-
-    /// `function` was found running. It may have been jumped to, so it is not given what follows a computed jump.
-    pub fn found(function: FunctionId) -> Edge {
-        Edge(function.0 | Edge::REPLACEABLE)
-    }
-
-    /// The innermost chain, as [`TailCall::land`] takes it, of a stack whose `edges` start with the innermost.
-    pub fn chain(edges: impl Iterator<Item = Edge>) -> impl Iterator<Item = (Option<FunctionId>, bool)> {
-        let mut goes_on = true;
-        let chain = edges.take_while(move |edge| std::mem::replace(&mut goes_on, edge.is_tail()));
-        chain.map(|edge| (edge.function(), edge.is_replaceable()))
-    }
-
-    /// Hashes this edge together with `parent`, a hash of the context that it leaves. The high bits are mixed best.
-    #[inline]
-    pub fn hash(self, parent: u32) -> u32 {
-        self.0.wrapping_mul(0x85eb_ca6b).wrapping_add(parent.rotate_left(5).wrapping_mul(0x9e37_79b1))
-    }
-
-    pub fn vm(hypervisor: Pid) -> Edge {
-        Edge(Edge::OTHER | Edge::VM | (hypervisor.0 % Edge::VM))
-    }
-
-    /// `None` if the offset is too large.
-    #[inline]
-    pub fn site(CodeSite { offset, instructions }: CodeSite) -> Option<Edge> {
-        let bits = offset << Edge::SITE_INSTRUCTION_BITS | u32::from(instructions);
-        (offset < Edge::OTHER >> Edge::SITE_INSTRUCTION_BITS).then_some(Edge(Edge::SITE | Edge::OTHER | bits))
-    }
-
-    #[inline]
-    pub fn as_site(self) -> Option<CodeSite> {
-        let bits = self.0 % Edge::OTHER;
-        let instructions = (bits % (1 << Edge::SITE_INSTRUCTION_BITS)) as u8;
-        (!self.0 & (Edge::SITE | Edge::OTHER) == 0)
-            .then_some(CodeSite { offset: bits >> Edge::SITE_INSTRUCTION_BITS, instructions })
-    }
-
-    pub const fn marker(marker: Marker) -> Edge {
-        Edge(Edge::OTHER | marker as u32)
-    }
-
-    #[inline]
-    pub fn function(self) -> Option<FunctionId> {
-        (self.0 & Edge::OTHER == 0).then_some(FunctionId(self.0 % Edge::OTHER))
-    }
-
-    #[inline]
-    pub fn bits(self) -> u32 {
-        self.0
-    }
-
-    /// The call of the same function.
-    pub fn untailed(self) -> Edge {
-        self.function().map_or(self, Edge::call)
-    }
-
-    pub fn as_marker(self) -> Option<Marker> {
-        Marker::ALL.into_iter().find(|&marker| self == Edge::marker(marker))
-    }
-
-    pub fn is_tail(self) -> bool {
-        self.0 & Edge::TAIL != 0
-    }
-
-    pub fn with_tail(self, is_tail: bool) -> Edge {
-        Edge(if is_tail { self.0 | Edge::TAIL } else { self.0 & !Edge::TAIL })
-    }
-
-    pub fn is_replaceable(self) -> bool {
-        self.0 & (Edge::REPLACEABLE | Edge::OTHER) == Edge::REPLACEABLE
-    }
-
-    /// The kind of tail call that adds a frame like this. `None` for any other edge.
-    pub fn tail_call(self) -> Option<TailCall> {
-        self.is_tail().then_some(if self.is_replaceable() { TailCall::Computed } else { TailCall::Direct })
-    }
-}
-
-/// What ran in a context itself, without its callees.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub struct Counts {
-    pub instructions: u64,
-    pub calls: u64,
-    pub ticks: Ticks,
-    pub cycles: u64,
-}
-
-impl Counts {
-    pub fn add(&mut self, more: Counts) {
-        self.instructions += more.instructions;
-        self.calls += more.calls;
-        self.ticks += more.ticks;
-        self.cycles = self.cycles.saturating_add(more.cycles);
-    }
-
-    /// Takes out `part` in `whole` of all but the calls. A whole of zero gives up everything.
-    pub fn take_share(&mut self, part: u8, whole: u8) -> Counts {
-        let take = |all: &mut u64| {
-            let share =
-                (u128::from(*all) * u128::from(part)).checked_div(whole.into()).map_or(*all, |share| share as u64);
-            *all -= share;
-            share
-        };
-        let ticks = Ticks(take(&mut self.ticks.0));
-        Counts { instructions: take(&mut self.instructions), calls: 0, ticks, cycles: take(&mut self.cycles) }
-    }
-}
 
 /// The index of a context in its [`Tree`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -305,7 +126,7 @@ impl Tree {
         if let Some(&root) = self.roots.get(name) {
             return root;
         }
-        let root = self.push(Node::TOP, Edge(Edge::OTHER + (Marker::ALL.len() + self.thread_names.len()) as u32));
+        let root = self.push(Node::TOP, Edge::thread(self.thread_names.len()));
         self.thread_names.push(Arc::clone(name));
         self.roots.insert(Arc::clone(name), root);
         root
@@ -362,14 +183,7 @@ impl Tree {
     }
 
     pub fn label_of(&self, edge: Edge) -> Label {
-        let index = (edge.0 & !Edge::OTHER) as usize;
-        match (edge.function(), Marker::ALL.get(index)) {
-            (Some(function), _) => Label::Function(function),
-            _ if let Some(site) = edge.as_site() => Label::CodeSite(site),
-            (None, Some(&marker)) => Label::Marker(marker),
-            (None, None) if edge.0 & Edge::VM != 0 => Label::Vm(Pid(edge.0 % Edge::VM)),
-            (None, None) => Label::Thread(Arc::clone(&self.thread_names[index - Marker::ALL.len()])),
-        }
+        edge.label(&self.thread_names)
     }
 
     /// The context reached from `parent` by `edge`, which is added if it is new. Even if the stack is folded, the

@@ -5,8 +5,8 @@ use super::proofs::{Findings, StretchId};
 use super::table::{StackId, StackTable, Top};
 use super::{Scene, Stack};
 use crate::code::{Catalog, Go, Place, Role};
+use crate::stacks::edge::Edge;
 use crate::stacks::observer::Outcome;
-use crate::stacks::tree::Edge;
 use crate::x86::StackUse;
 
 impl Stack {

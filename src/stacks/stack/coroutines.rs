@@ -11,8 +11,8 @@ use super::suspended::{CandidateStack, Resumed};
 use super::{Scene, Stack};
 use crate::code::{FunctionId, Place, Role};
 use crate::stacks::call_timer::Reading;
+use crate::stacks::edge::Edge;
 use crate::stacks::observer::{Boundary, Outcome};
-use crate::stacks::tree::Edge;
 
 /// A coroutine calls `setjmp` shortly before it leaves its stack: at most so many frames from the top.
 const SETJMP_REACH: usize = 8;

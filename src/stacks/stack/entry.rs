@@ -1,7 +1,8 @@
 //! One frame of a stack, and what ties it to the one beneath.
 
 use crate::code::Place;
-use crate::stacks::tree::{Edge, Marker, Node, Tree};
+use crate::stacks::edge::{Edge, Marker};
+use crate::stacks::tree::{Node, Tree};
 
 /// What ties a frame to the one beneath it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]

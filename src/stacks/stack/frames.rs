@@ -11,7 +11,8 @@ use super::entry::{Link, StackEntry, in_kernel};
 use super::table::StackId;
 use crate::code::{FunctionId, Place};
 use crate::flow::OpenCall;
-use crate::stacks::tree::{Edge, Marker, Node, Tree};
+use crate::stacks::edge::{Edge, Marker};
+use crate::stacks::tree::{Node, Tree};
 
 #[derive(Clone, Copy, Debug)]
 pub struct Frame {

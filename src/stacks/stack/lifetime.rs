@@ -5,8 +5,9 @@ use super::frames::Frames;
 use super::proofs::{Finding, Proofs};
 use super::{Scene, Stack};
 use crate::code::{FunctionId, Place};
+use crate::stacks::edge::Edge;
 use crate::stacks::observer::{Boundary, Outcome};
-use crate::stacks::tree::{Edge, Node, Tree};
+use crate::stacks::tree::{Node, Tree};
 use crate::units::Tsc;
 
 impl Stack {

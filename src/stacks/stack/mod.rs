@@ -22,9 +22,10 @@ pub use suspended::{Suspended, SuspendedByProcess};
 pub use table::{StackId, StackTable, Top};
 
 use super::call_timer::{Begun, CallTimer};
+use super::edge::{Edge, Marker};
 use super::observer::{Boundary, Outcome, Slice};
 use super::region::Membership;
-use super::tree::{Edge, Marker, Node, Tree};
+use super::tree::{Node, Tree};
 use crate::code::{FunctionId, Place, Role};
 use crate::flow::{Landing, OpenCall, TailCall};
 use entry::{Link, StackEntry};

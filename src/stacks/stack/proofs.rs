@@ -16,7 +16,7 @@ use rustc_hash::FxHashMap;
 use super::entry::{Link, StackEntry};
 use super::frames::Frame;
 use crate::code::{FunctionId, Place};
-use crate::stacks::tree::Edge;
+use crate::stacks::edge::Edge;
 use crate::units::Pid;
 
 /// So many unconnected parts of a stack are remembered across gaps.
@@ -83,7 +83,7 @@ impl Findings {
 #[derive(Debug)]
 struct Slot {
     entry: StackEntry,
-    /// The stretch whose outermost frame it is taken to be. Its callers have been seen on one side only.
+    /// The stretch that is taken to have run in this frame. It gets the slots beneath once one of those is seen again.
     waiting: Option<StretchId>,
 }
 
@@ -97,7 +97,7 @@ impl Slot {
     }
 }
 
-/// The stack as it was at the start of the flow since the last gap, as far as returns have shown it.
+/// The stack just after the latest gap, as far as later returns have shown it.
 struct Start {
     /// The outermost first.
     frames: Vec<StackEntry>,
@@ -227,13 +227,17 @@ impl Proofs {
         std::mem::take(self).segments.into_iter().for_each(|slots| give_up(slots, findings));
     }
 
-    /// Finds the place of the open stretch in the remembered stack. `frames` are those with which it ends.
+    /// Ends the open stretch, whose last stack is `frames`, and looks for its outermost function among the slots.
+    ///
+    /// If a slot fits, the stretch waits at that slot, and its frames replace the slots above. If none does, its frames
+    /// become a segment of their own, which a later stretch may connect to the rest.
     fn close(&mut self, frames: &[Frame], findings: &mut Findings) {
         let Some(Open { stretch, start, .. }) = self.open.take() else { return };
         let start = Start::new(start);
         let mut own: Vec<Slot> = frames.iter().skip(1).map(Slot::of).collect();
         let home = self.segments.iter().enumerate().rev().find_map(|(index, slots)| Some((index, fit(slots, &start)?)));
         let Some((index, position)) = home.filter(|_| !own.is_empty()) else {
+            // A remembered function that has been seen again still settles the stretches that wait above it.
             for slots in &mut self.segments {
                 if let Some(position) = slots.iter().position(|slot| start.position(slot).is_some()) {
                     collapse(slots, position, &start, findings);
@@ -250,7 +254,8 @@ impl Proofs {
             return self.segments.push(own);
         };
 
-        // These ran after the stack before the gap was last seen. Their callers may be among those that returns have shown.
+        // The segments above the one that fits have been left. If returns have shown the outermost function of one,
+        // they have shown its callers too. Otherwise those stay unknown.
         for mut slots in self.segments.drain(index + 1..) {
             if let Some(called) = start.position(&slots[0]) {
                 collapse(&mut slots, 0, &start, findings);
@@ -275,6 +280,7 @@ impl Proofs {
             slots[position].entry = StackEntry { link: slot.link, ..StackEntry::UNKNOWN };
         } else {
             findings.join(stretch, under, Vec::new(), Link::Unseen);
+            // A computed tail call may have replaced the slot's function meanwhile.
             let last = own.remove(0).entry;
             if last.edge.function() != function {
                 slots[position].entry = last.linked_by(slot.link);
@@ -287,7 +293,7 @@ impl Proofs {
 /// The outermost of `slots` that may be the outermost frame of `start`.
 fn fit(slots: &[Slot], start: &Start) -> Option<usize> {
     let position = slots.iter().position(|slot| start.position(slot) == Some(0))?;
-    // A chain has room for one replaceable frame, and that of a stretch is one.
+    // A stretch's outermost frame counts as replaceable, and a chain of tail calls holds only one such frame.
     let chain = Edge::chain(slots[..=position].iter().rev().map(|slot| slot.entry.edge));
     chain.skip(1).all(|(_, is_replaceable)| !is_replaceable).then_some(position)
 }

@@ -10,8 +10,8 @@ use super::{Scene, Stack};
 use crate::code::{Go, Place, Role, Space};
 use crate::flow::{Arrival, Opening, TailCall};
 use crate::stacks::called::Called;
+use crate::stacks::edge::{Edge, Marker};
 use crate::stacks::observer::Outcome;
-use crate::stacks::tree::{Edge, Marker};
 use crate::x86::{Class, StackUse};
 
 /// How far beneath the point at which a thread's trace stops its `__schedule` can be.

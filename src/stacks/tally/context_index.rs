@@ -5,7 +5,8 @@ use rustc_hash::FxHashMap;
 use super::runs::RunContext;
 use crate::code::FunctionId;
 use crate::flow::{Landing, LastJumps, TailCall};
-use crate::stacks::tree::{Counts, Edge};
+use crate::stacks::counts::Counts;
+use crate::stacks::edge::Edge;
 
 const BUCKET_BITS: u32 = 15;
 const NO_CONTEXT: u32 = u32::MAX;

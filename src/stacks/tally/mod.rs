@@ -13,8 +13,9 @@ use std::ops::Range;
 
 pub use runs::{Item, LostFrames, Move, Run, RunContext, Runs, Summary};
 
+use super::counts::Counts;
 use super::detail::Detail;
-use super::tree::{Counts, Edge};
+use super::edge::Edge;
 use crate::code::{CodeSite, FunctionId, Place, Space};
 use crate::flow::{
     Arrival, Doubt, FunctionSums, KernelEntry, Loss, MetFunction, MetFunctions, OpenCall, Opening, Outage, Pause,

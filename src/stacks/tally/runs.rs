@@ -7,8 +7,9 @@ use crate::code::{FunctionId, Place};
 use crate::flow::{KernelEntry, OpenCall, Opening, Pause, PieceNumber, Sum, TailCall, TimedCall, Timeslice};
 use crate::gaps::GapList;
 use crate::pt::scan::Guest;
+use crate::stacks::counts::Counts;
 use crate::stacks::detail::Breakdown;
-use crate::stacks::tree::{Counts, Edge};
+use crate::stacks::edge::Edge;
 use crate::stream::{Gap, Warning};
 use crate::units::{Thread, Tsc};
 
