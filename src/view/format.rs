@@ -1,5 +1,8 @@
 //! Numbers as people read them.
 
+use unicode_truncate::UnicodeTruncateStr;
+use unicode_width::UnicodeWidthStr;
+
 use crate::units::Nanos;
 
 /// `1,234,567`: counts are exact, so they are never rounded.
@@ -63,34 +66,39 @@ pub fn push_digits(line: &mut Vec<u8>, mut value: u64, width: usize, padding: u8
 /// Lines in which each cell but the last is aligned to the right, in a column at least as wide as `widths` says.
 pub fn columns(rows: &[Vec<String>], widths: &[usize]) -> Vec<String> {
     let width = |column: usize| {
-        rows.iter().map(|row| row[column].chars().count()).chain(widths.get(column).copied()).max().unwrap_or(0)
+        rows.iter().map(|row| row[column].width()).chain(widths.get(column).copied()).max().unwrap_or(0)
     };
     let widths: Vec<usize> = (0..rows.first().map_or(0, |row| row.len() - 1)).map(width).collect();
     let line = |row: &Vec<String>| {
-        row.iter().zip(&widths).map(|(cell, width)| format!("{cell:>width$}  ")).chain(row.last().cloned()).collect()
+        row.iter()
+            .zip(&widths)
+            .map(|(cell, width)| format!("{}{cell}  ", " ".repeat(width - cell.width())))
+            .chain(row.last().cloned())
+            .collect()
     };
     rows.iter().map(line).collect()
 }
 
-/// Fits the lines of a table into `width` characters, by cutting the last column. A function first loses the details in
+/// Fits the lines of a table into `width` columns, by cutting the last column. A function first loses the details in
 /// parentheses. Anything else is cut on the left, which keeps the file's name of a path.
 pub fn fit(lines: &mut [String], width: usize) {
     const MIN_ROOM: usize = 12;
     let Some(start) = lines.first().and_then(|heading| heading.rfind("  ")).map(|gap| gap + 2) else { return };
     let room = width.saturating_sub(start).max(MIN_ROOM);
     for line in lines {
-        if line.chars().count() <= start + room {
+        if line.width() <= start + room {
             continue;
         }
-        let mut cell: String = line.chars().skip(start).collect();
+        let (figures, _) = line.unicode_truncate(start);
+        let mut cell = line[figures.len()..].to_owned();
         if let Some((name, _)) = cell.split_once("  (").filter(|(name, _)| !name.starts_with('/')) {
-            let has_room_for_some = name.chars().count() + "  (…".chars().count() < room;
-            cell = if has_room_for_some { cell.chars().take(room - 1).chain(['…']).collect() } else { name.into() };
+            let has_room_for_some = name.width() + "  (…".width() < room;
+            cell = if has_room_for_some { format!("{}…", cell.unicode_truncate(room - 1).0) } else { name.into() };
         }
-        if let Some(surplus @ 1..) = cell.chars().count().checked_sub(room) {
-            cell = ['…'].into_iter().chain(cell.chars().skip(surplus + 1)).collect();
+        if cell.width() > room {
+            cell = format!("…{}", cell.unicode_truncate_start(room - 1).0);
         }
-        *line = line.chars().take(start).chain(cell.chars()).collect();
+        *line = format!("{figures}{cell}");
     }
 }
 
@@ -130,5 +138,13 @@ mod tests {
         assert_eq!(duration(Nanos(7_200_000_000_000)), "7200 s");
         assert_eq!(seconds(Nanos(12_000_000_345)), "12.000000345");
         assert_eq!([percent(99_999, 100_000), percent(5, 5), percent(0, 0)], ["99.9%", "100.0%", "0.0%"]);
+    }
+
+    #[test]
+    fn a_wide_character_takes_two_columns() {
+        let rows = [["名前", "function"], ["abc", "一二三四五六七八九十"]].map(|row| row.map(String::from).to_vec());
+        let mut lines = columns(&rows, &[]);
+        fit(&mut lines, 19);
+        assert_eq!(lines, ["名前  function", " abc  …五六七八九十"]);
     }
 }

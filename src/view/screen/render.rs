@@ -7,6 +7,7 @@ use ratatui::layout::{Constraint, Layout, Rect};
 use ratatui::style::{Color, Style};
 use ratatui::text::Line;
 use ratatui::widgets::{Paragraph, Wrap};
+use unicode_width::UnicodeWidthStr;
 
 use super::state::{Details, Grouping, Inspected, KEYS, ORDERS, Page, State};
 use crate::profile::Report;
@@ -22,7 +23,7 @@ pub fn render(frame: &mut Frame<'_>, state: &mut State, has_colour: bool) {
     let alerts = alerts(state);
     let alert_rows = alerts
         .iter()
-        .map(|alert| alert.chars().count().div_ceil(frame.area().width.max(1).into()))
+        .map(|alert| alert.width().div_ceil(frame.area().width.max(1).into()))
         .sum::<usize>()
         .min(MAX_ALERT_ROWS);
     let rows =
