@@ -12,6 +12,7 @@ use super::explanation::{CallCost, Explainer, Waiting};
 use super::latency::{SingleCall, Spread, Untimed};
 use super::probed::ProbedCalls;
 use super::stack_views::StackFrame;
+use crate::code::kernel_names::{is_exception_entry, is_interrupt_entry, is_interrupt_stub, is_page_fault_entry};
 use crate::code::{Catalog, FunctionId, Pattern};
 use crate::flow::Pause;
 use crate::profile::{ByFunction, Matcher};
@@ -311,11 +312,10 @@ impl Spending {
 
 /// `Some` if `name` is one of the kernel's entry points for faults and interrupts.
 fn kind_of_handler(name: &str) -> Option<Kind> {
-    const INTERRUPTS: [&str; 4] = ["asm_exc_", "asm_sysvec_", "asm_common_interrupt", "irq_entries_start"];
-    if matches!(name, "asm_exc_page_fault_[k]" | "asm_exc_page_fault_[g]") {
+    if name.strip_suffix("_[k]").or(name.strip_suffix("_[g]")).is_some_and(is_page_fault_entry) {
         return Some(Kind::PageFaults);
     }
-    INTERRUPTS.iter().any(|prefix| name.starts_with(prefix)).then_some(Kind::Interrupts)
+    (is_exception_entry(name) || is_interrupt_entry(name) || is_interrupt_stub(name)).then_some(Kind::Interrupts)
 }
 
 /// Where a call's time went. A fault or an interrupt counts for the function that it interrupted.

@@ -11,6 +11,7 @@ use serde::Serialize;
 
 use super::account::{Account, Kind, WaitSum};
 use super::stack_views::StackFrame;
+use crate::code::kernel_names::{is_scheduler, is_syscall_dispatcher};
 use crate::code::{Catalog, Space};
 use crate::pt::clock::Conversion;
 use crate::stacks::{Node, Peer, Reason, Tree, Waker};
@@ -19,31 +20,8 @@ use crate::units::{Nanos, Tid};
 /// What has less than the extra time divided by this is noise.
 const NOISE: u64 = 50;
 
-/// A thread waits in these whatever it waits for, so the explanation ends at the function that calls one.
-const SCHEDULER: [&str; 12] = [
-    "schedule",
-    "__schedule",
-    "schedule_timeout",
-    "schedule_hrtimeout_range",
-    "schedule_hrtimeout_range_clock",
-    "schedule_preempt_disabled",
-    "io_schedule",
-    "io_schedule_timeout",
-    "preempt_schedule",
-    "preempt_schedule_irq",
-    "preempt_schedule_common",
-    "__cond_resched",
-];
-
-/// Every system call passes these after `entry_SYSCALL_64`, which stands for them.
-const DISPATCH: [&str; 4] =
-    ["entry_SYSCALL_64_safe_stack", "entry_SYSCALL_64_after_hwframe", "do_syscall_64", "x64_sys_call"];
-
-fn is_among(frame: &StackFrame, kernel_functions: &[&str]) -> bool {
-    frame
-        .function
-        .as_ref()
-        .is_some_and(|function| function.space.is_kernel() && kernel_functions.contains(&&*function.name.text))
+fn is_kernel_function(frame: &StackFrame, has_name: fn(&str) -> bool) -> bool {
+    frame.function.as_ref().is_some_and(|function| function.space.is_kernel() && has_name(&function.name.text))
 }
 
 fn is_plt_stub(frame: &StackFrame) -> bool {
@@ -250,8 +228,14 @@ impl<'a> Explainer<'a> {
         let frame = StackFrame::of(self.tree.edge(node), self.tree, self.catalog).filter(|_| !outer.is_in_scheduler);
         let shown = match frame {
             None => outer,
-            Some(frame) if outer.place != 0 && is_among(&frame, &SCHEDULER) => Shown { is_in_scheduler: true, ..outer },
-            Some(frame) if outer.place != 0 && (is_plt_stub(&frame) || is_among(&frame, &DISPATCH)) => outer,
+            Some(frame) if outer.place != 0 && is_kernel_function(&frame, is_scheduler) => {
+                Shown { is_in_scheduler: true, ..outer }
+            }
+            Some(frame)
+                if outer.place != 0 && (is_plt_stub(&frame) || is_kernel_function(&frame, is_syscall_dispatcher)) =>
+            {
+                outer
+            }
             Some(frame) if frame.name == self.places[outer.place].frame.name => Shown { is_own: true, ..outer },
             Some(frame) => {
                 let next = self.places.len();

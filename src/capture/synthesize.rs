@@ -53,7 +53,7 @@ pub fn has_exited(pid: Pid) -> bool {
 }
 
 pub fn process_of(tid: Tid) -> Option<Pid> {
-    status_field(tid, "Tgid:")?.parse().ok().map(Pid)
+    Host::this_machine().pid_of(tid)
 }
 
 pub fn name_of(tid: Tid) -> Vec<u8> {

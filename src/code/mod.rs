@@ -13,6 +13,7 @@ mod identify;
 mod image;
 pub mod jit;
 pub mod kernel;
+pub mod kernel_names;
 mod lines;
 pub mod module;
 mod name;

@@ -1,5 +1,6 @@
 //! The functions that need rules of their own, known by their names.
 
+use super::kernel_names;
 use super::spelling::STUB_SUFFIX;
 
 /// What is special about a function, for following the flow.
@@ -61,9 +62,9 @@ impl Role {
             || [&b"_return_thunk"[..], b"_safe_ret"].iter().any(|end| name.ends_with(end));
         match name {
             b"main" | b"__libc_start_call_main" | b"__libc_start_main" | b"start_thread" => Role::Startup,
-            b"__schedule" => Role::Schedule,
-            b"__perf_event_task_sched_out" => Role::SwitchOut,
-            b"__switch_to" => Role::Switch,
+            kernel_names::SCHEDULE => Role::Schedule,
+            kernel_names::SWITCH_OUT => Role::SwitchOut,
+            kernel_names::SWITCH_TO => Role::Switch,
             b"swapcontext" | b"jump_fcontext" => Role::Swap,
             b"ontop_fcontext" => Role::SwapOnTop,
             b"make_fcontext" => Role::Trampoline,

@@ -42,8 +42,12 @@ impl Host {
         privilege::field_of_status(&status, label).map(str::to_owned)
     }
 
+    pub fn pid_of(&self, tid: Tid) -> Option<Pid> {
+        self.status_field(tid, "Tgid:")?.parse().ok().map(Pid)
+    }
+
     pub fn process_of(&self, tid: Tid) -> Option<Process> {
-        let pid = Pid(self.status_field(tid, "Tgid:")?.parse().ok()?);
+        let pid = self.pid_of(tid)?;
         Some(Process { pid, name: printable(self.read(format!("proc/{pid}/comm"))?.as_bytes()) })
     }
 

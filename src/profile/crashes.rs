@@ -12,8 +12,7 @@ use super::crash::{Crash, CrashKind};
 use crate::code::{Catalog, FunctionId, Place, Space};
 use crate::flow::{KernelEntry, KernelEntryKind};
 use crate::stacks::{Change, Edge, LostFrames, Marker, Reason, Run, Runs, Task, TaskId, Threads};
-use crate::stream::TraceMode;
-use crate::stream::{Cpus, FatalSignal};
+use crate::stream::{Cpus, FatalSignal, TraceMode};
 use crate::units::{Address, Pid, Thread, Tsc};
 use crate::x86::{self, Disassembler, Fault, Reader};
 

@@ -2,19 +2,10 @@
 
 use super::tally::{Run, Runs};
 use super::wait::Wait;
+use crate::code::kernel_names::{is_exit_dispatcher, is_exit_fast_path, is_exit_handler, is_interrupt_entry};
 use crate::code::{Catalog, FunctionId};
 use crate::units::{Pid, Thread};
 
-/// KVM calls the handler for an exit's reason from one of these.
-const DISPATCHERS: [&str; 4] = ["vmx_handle_exit", "__vmx_handle_exit", "svm_handle_exit", "svm_invoke_exit_handler"];
-/// How handlers are named. A dispatcher also calls helpers, its own and those of handlers that were inlined.
-fn is_handler(name: &str) -> bool {
-    ["handle_", "kvm_emulate_", "vmx_handle_"].iter().any(|start| name.starts_with(start))
-        || name.contains("_interception")
-}
-
-/// An exit that KVM does not dispatch is one for an interrupt, or takes a fast path. Their names start so.
-const UNDISPATCHED: [&str; 3] = ["asm_sysvec_", "asm_common_interrupt", "handle_fastpath_"];
 /// An exit keeps no more of its vCPU's waits.
 const MAX_WAITS: usize = 1024;
 
@@ -64,11 +55,11 @@ impl Vcpu {
                 std::iter::successors(Some(moment.context), |&context| Some(runs.contexts[context as usize].parent));
             let mut functions = contexts.take(3).filter_map(|context| runs.contexts[context as usize].edge.function());
             let Some((callee, caller)) = functions.next().zip(functions.next()) else { continue };
-            let is_dispatched = DISPATCHERS.contains(&&*catalog.function(caller).name.text);
+            let is_dispatched = is_exit_dispatcher(&catalog.function(caller).name.text);
             let clue = match &*catalog.function(callee).name.text {
-                name if DISPATCHERS.contains(&name) => Clue::Dispatcher,
-                name if is_dispatched && is_handler(name) => Clue::Dispatched,
-                name if UNDISPATCHED.iter().any(|start| name.starts_with(start)) => Clue::Undispatched,
+                name if is_exit_dispatcher(name) => Clue::Dispatcher,
+                name if is_dispatched && is_exit_handler(name) => Clue::Dispatched,
+                name if is_interrupt_entry(name) || is_exit_fast_path(name) => Clue::Undispatched,
                 _ => continue,
             };
             if clue > exit.handler.0 {
