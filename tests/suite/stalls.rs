@@ -19,9 +19,7 @@ fn stall_and_terminate(arguments: &str, bytes: u32) -> String {
 fn a_recording_goes_on_behind_a_full_pipe_and_one_sigterm_completes_it() {
     let Some(scratch) = Scratch::with_lab() else { return };
     scratch.build("phases", "phases.c", "-static");
-    // The lab's shared folder garbles a file that is looked at while it is written.
-    let script = "shared=$PWD; cp phases /tmp; cd /tmp; trap 'cp -r kept $shared' EXIT\n".to_owned()
-        + &stall_and_terminate("--json -- ./phases >&3", 5_000_000);
+    let script = stall_and_terminate("--json -- ./phases >&3", 5_000_000);
     scratch.lab("", &script).exited(128 + 15).said("nobody is reading the output").said("ptscope: recorded ");
     assert_eq!(scratch.report("-i kept").exact_instructions(), scratch.truth("instructions"));
 }

@@ -49,10 +49,9 @@ fn thousands_of_brief_processes_with_reused_pids_decode_to_the_truth() {
 #[test]
 fn a_killed_recorder_and_a_full_disk_leave_what_came_before() {
     let Some(scratch) = Scratch::with_lab() else { return };
-    // The lab's shared folder loses pages of a file whose size is asked for while it is written.
-    let killed = "ptscope record -o /tmp/killed -- ./phases &
-        until [ $(stat -c %s /tmp/killed/data || echo 0) -gt 2000000 ]; do sleep 0.2; done
-        kill -9 $!; wait $! || cp -r /tmp/killed .";
+    let killed = "ptscope record -o killed -- ./phases &
+        until [ $(stat -c %s killed/data || echo 0) -gt 2000000 ]; do sleep 0.2; done
+        kill -9 $!; wait $! || true";
     let full = "mount -t tmpfs -o size=4m none /mnt; ptscope record -o /mnt/full -- ./phases || echo status $? >&2; cp -r /mnt/full .";
     scratch.build("phases", "phases.c", "-static").lab("", killed).succeeded();
     scratch.lab("", full).succeeded().said("No space left on device").said("status 125");

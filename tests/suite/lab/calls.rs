@@ -73,7 +73,7 @@ fn sigusr2_saves_a_snapshot_that_can_be_read_at_once() {
     let script = format!(
         "{START_PHASES}
         ptscope record --snapshot --aux-size 64K -p $target 2>/tmp/ready & exec 3</tmp/ready; read line <&3
-        await_running $target 10; kill -USR2 $!; await_function first_phase; cp -r ptscope.data $shared/early
+        await_running $target 10; kill -USR2 $!; await_function first_phase; cp -r ptscope.data early
         kill -USR1 $target; await_running $target 10; kill -INT $!; wait $!"
     );
     lab_with_waits(scratch.build("phases", "phases.c", ""), "", &script).succeeded();

@@ -46,8 +46,7 @@ fn a_hot_javascript_function_shows_by_name() {
     }
     for (let round = 0; round < 100; round++) collatz();";
     std::fs::write(scratch.path("hot.js"), program).unwrap();
-    // The lab's shared folder garbles a file that is both mapped and written.
-    scratch.lab("", "cd /tmp; ptscope record -o $OLDPWD/ptscope.data -- env -i $(command -v node) --perf-prof --no-turbo-inlining $OLDPWD/hot.js").succeeded();
+    scratch.lab("", "ptscope record -- env -i $(command -v node) --perf-prof --no-turbo-inlining hot.js").succeeded();
     let report = scratch.report("");
     assert!(report.hottest().contains("collatz"), "{}", report.hottest());
     assert!(report.instructions() > scratch.truth("instructions") / 100 * 99, "{:?}", report.list("gaps"));

@@ -42,14 +42,9 @@ const WAITS: &str = r#"
 "#;
 
 /// Runs a script in the lab that reads `ptscope.data` while it grows. It has `WAITS`, also as the file `./waits`.
-///
-/// The lab's shared folder garbles a file that is read while it is written. So the script runs in a copy of that
-/// folder, which it knows as `$shared`, and the recording is copied back at the end.
 fn lab_with_waits(scratch: &Scratch, options: &str, script: &str) -> Output {
     std::fs::write(scratch.path("waits"), WAITS).unwrap();
-    let prelude = "shared=$PWD; rm -rf ptscope.data; cp -r . /tmp/copy; cd /tmp/copy; . ./waits
-        trap 'cp -r ptscope.data $shared' EXIT";
-    scratch.lab(options, &format!("{prelude}\n{script}"))
+    scratch.lab(options, &format!("rm -rf ptscope.data; . ./waits\n{script}"))
 }
 
 /// Our listing as the lab writes its own: `cpu kind from to`. A trace that follows a thread has no CPUs.
