@@ -15,9 +15,11 @@ fn threads_that_yield_to_each_other_keep_their_own_calls_with_few_timestamps() {
         assert_eq!(output.lines().count(), 2);
         for (function, tid) in output.lines().filter_map(|line| line.split_once(' ')) {
             let report = scratch.report(&format!("--tid {tid}"));
-            // Some turns can be past telling, and that is said. The mistake ends at the next MTC, or else PSB.
+            // With fewer timestamps than the default, some switches can be past telling. The mistake ends at the next
+            // MTC, or else PSB.
             let if_in_doubt = if machine.is_empty() { 2995 } else { 2800 };
-            let least = if warns(&report, "took turns") { if_in_doubt } else { 3000 };
+            let is_default = machine.is_empty() && terms.is_empty();
+            let least = if !is_default && warns(&report, "took turns") { if_in_doubt } else { 3000 };
             let calls = [report.of(function, "calls"), report.of("only_a", "calls") + report.of("only_b", "calls")];
             assert!(calls[0] >= least && calls[1] - calls[0] <= 3000 - least, "{machine} {terms}: {calls:?}");
         }

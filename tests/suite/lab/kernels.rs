@@ -131,7 +131,8 @@ fn a_file_in_an_overlay_is_found_after_it_is_copied_up_and_a_filter_on_it_works_
     let script = format!(
         "{mount}
         ptscope record -o filtered --filter handle -- /tmp/o/root/handler 0 0 slow
-        /tmp/o/root/handler 5 0 slow & sleep 0.5; chmod g+w /tmp/o/root/handler; ptscope record -p $!"
+        /tmp/o/root/handler 5 0 slow & until grep -q nanosleep /proc/$!/wchan; do sleep 0.1; done
+        chmod g+w /tmp/o/root/handler; ptscope record -p $!"
     );
     scratch.build("handler", "handler.c", "-static").lab("", &script).succeeded().said("overlayfs");
     let report = scratch.report("");

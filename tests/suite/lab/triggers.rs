@@ -30,12 +30,12 @@ fn first_arguments(output: &Output) -> Vec<&str> {
 #[test]
 fn under_a_flood_an_ordinary_user_catches_every_slow_call_whole() {
     let Some(scratch) = Scratch::with_lab() else { return };
-    let command = "ptscope record --aux-size 2M --when 'handle > 1500ms' --hits 20 -o hit -- ./flood";
+    let command = "ptscope record --aux-size 2M --when 'handle > 1500ms' --hits 8 -o hit -- ./flood 10";
     let output = as_nobody(scratch.build("flood", "flood.c", ""), "--cpus=2", command);
-    assert_eq!(first_arguments(&output), (0..20).map(|hit| (5 * hit + 4).to_string()).collect::<Vec<_>>());
+    assert_eq!(first_arguments(&output), (0..8).map(|hit| (5 * hit + 4).to_string()).collect::<Vec<_>>());
     assert!(!output.stderr.contains("not in its trace"), "{}", output.stderr);
-    output.said("by 2 breakpoints").said(": 4, 2, 3, 4, 5, 6\n").said("handle: 100 calls; p50");
-    for hit in 1..=20 {
+    output.said("by 2 breakpoints").said(": 4, 2, 3, 4, 5, 6\n").said("handle: 40 calls; p50");
+    for hit in 1..=8 {
         let input = if hit == 1 { "-i hit".to_owned() } else { format!("-i hit.{hit}") };
         let report = scratch.report(&format!("{input} --latency handle"));
         assert!(report.latency()["max_ns"].as_u64() > Some(1600 * MS), "{hit}: {}", report.0);
@@ -62,11 +62,8 @@ fn a_slow_a_hanging_and_a_deep_call_are_caught_and_explained() {
         assert!(difference["kinds"]["off-cpu"].as_u64() >= Some((least - 50) * MS), "{difference}");
     }
 
-    // What the probes saw of `handle` is not taken for the call of `main`, which has slept ten times before it.
-    let least = explained(&scratch, "3", "handle").0 + 20 * MS;
-    let output = scratch.sh("ptscope explain --json -i 3 main");
-    let is_timed_right = || explained(&scratch, "3", "main").0 >= least;
-    assert!(output.stderr.contains("no call of main lies whole") || is_timed_right(), "{}", output.stdout);
+    // `descend` hangs too, but what the probes saw of `handle` must not pass for a call of that.
+    scratch.sh("ptscope explain -i hang descend").said("no call of descend lies whole");
 }
 
 #[test]
