@@ -95,6 +95,7 @@ fn whoever_keeps_vmx_on_is_named_where_it_blinds() {
 }
 
 #[test]
+#[ignore = "it repeats other tests, for over a minute; scripts/check-kernels runs it"]
 fn the_hardware_selftest_passes() {
     let Some(scratch) = Scratch::with_lab() else { return };
     let script = format!("{}/scripts/selftest-hardware --ptscope '{PTSCOPE}' --rounds 100000", crate::support::ROOT);

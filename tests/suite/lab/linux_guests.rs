@@ -30,7 +30,7 @@ fn with_guest() -> Option<Scratch> {
 /// Returns the flags that name both recordings.
 fn trace_guest(scratch: &Scratch, name: &str, vcpus: u32, arguments: &str) -> String {
     let script = format!("'{ROOT}/tests/programs/trace-guest' {name} {vcpus} 'no-kvmclock {arguments}'");
-    scratch.lab("--kvm --cpus=1 --timeout=900", &script).succeeded();
+    scratch.lab("--kvm --cpus=1 --timeout=400", &script).succeeded();
     format!("-i {name}/host --guest {name}/sideband")
 }
 
@@ -118,43 +118,43 @@ fn follow_guest(scratch: &Scratch, name: &str, vcpus: u32, arguments: &str) {
 }
 
 fn assert_is_refused(scratch: &Scratch, guest: &str, words: &str) {
-    let report = scratch.report(&format!("-i two/host --guest {guest}"));
+    let report = scratch.report(&format!("-i one/host --guest {guest}"));
     assert!(warns(&report, words) && !has_guest_code(&report), "{:?}", report.list("warnings"));
-    scratch.sh(&format!("ptscope store -i two/host --guest {guest}")).exited(1).said(words);
+    scratch.sh(&format!("ptscope store -i one/host --guest {guest}")).exited(1).said(words);
 }
 
 #[test]
 #[ignore = "it boots two guests; scripts/check-kernels runs it"]
-fn a_guest_without_mitigations_is_followed_and_its_sideband_fits_no_other_boot() {
+fn a_guest_with_two_vcpus_and_pti_is_followed_and_its_sideband_fits_no_other_boot() {
     let Some(scratch) = with_guest() else { return };
-    follow_guest(&scratch, "one", 1, "nokaslr mitigations=off");
-    trace_guest(&scratch, "two", 2, "pti=on");
-    assert_is_refused(&scratch, "one/sideband", "is from another boot");
+    follow_guest(&scratch, "two", 2, "pti=on");
+    trace_guest(&scratch, "one", 1, "nokaslr mitigations=off");
+    assert_is_refused(&scratch, "two/sideband", "is from another boot");
 }
 
 #[test]
 fn a_guests_programs_are_followed_by_its_own_sideband() {
     let Some(scratch) = with_guest() else { return };
-    follow_guest(&scratch, "two", 2, "pti=on");
+    follow_guest(&scratch, "one", 1, "mitigations=off");
 
-    let cut = "cp -r two/sideband half
+    let cut = "cp -r one/sideband half
         truncate --size=$(($(ptscope dump -i half | grep -F 'right (exec)' | cut -d' ' -f1))) half/data
-        cp -r two/sideband bare; truncate --size=1M bare/kcore_dir/kcore";
+        cp -r one/sideband bare; truncate --size=1M bare/kcore_dir/kcore";
     scratch.sh(cut).succeeded();
     assert_is_refused(&scratch, "bare", "damaged or cut short");
-    let none = scratch.report("-i two/host");
+    let none = scratch.report("-i one/host");
     assert!(!has_guest_code(&none) && none.gaps("missing-code")[0]["remedy"].as_str().unwrap().contains("--guest DIR"));
 
     let (half, whole) =
-        (scratch.report("-i two/host --guest half"), scratch.report("-i two/host --guest two/sideband"));
+        (scratch.report("-i one/host --guest half"), scratch.report("-i one/host --guest one/sideband"));
     assert!(warns(&half, "it is cut short") && !half.list("gaps").is_empty());
     let late = whole.list("threads").iter().find(|thread| thread["comm"] == "timed").unwrap();
-    assert!(!scratch.report(&format!("-i two/host --guest half --tid {}", late["tid"])).list("gaps").is_empty());
+    assert!(!scratch.report(&format!("-i one/host --guest half --tid {}", late["tid"])).list("gaps").is_empty());
     for function in half.list("functions").iter().filter(|function| function["vm"].is_u64()) {
         let name = function["name"].as_str().unwrap();
         assert!(function["instructions"].as_u64() <= Some(whole.of(name, "instructions")), "{function}");
     }
 
-    scratch.sh("ptscope store -i two/host --guest two/sideband; rm -r two/sideband").succeeded();
-    assert_eq!(scratch.report("-i two/host").0, whole.0);
+    scratch.sh("ptscope store -i one/host --guest one/sideband; rm -r one/sideband").succeeded();
+    assert_eq!(scratch.report("-i one/host").0, whole.0);
 }
