@@ -62,6 +62,9 @@ pub fn profile(setup: &Setup, feed: Feed<'_>, options: Options<'_>, audience: Au
     let new_sink = || Tallying { needs_stacks, region, ..Tallying::new(setup, selection, detail) };
     let mut builder = Builder::new(setup, selection, feed.hindsight());
     builder.keeps_code |= first_detail.instructions;
+    if first_detail.has_stacks() && !first_detail.follows_calls() {
+        builder.defer_stacks();
+    }
     let mut profiling = Profiling::new(builder, audience);
 
     // Calls, gates, VM exits and crashes are followed through the flow outside a region too.

@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use super::crashes::Crashes;
+use super::deferred::{Deferred, Start};
 use super::result::{Profile, ThreadCount};
 use super::starts::{RunStart, Starts, StartsRecorder};
 use super::table::Table;
@@ -38,6 +39,8 @@ pub struct Builder<'a> {
     pub profile: Profile,
     hindsight: Hindsight<'a>,
     unproved: Unproved,
+    /// It puts off the pass of [`Hindsight::OnDemand`], as a rule for good.
+    deferred: Option<Deferred>,
     threads: Threads,
     crashes: Crashes,
     exits: VmExitCounter,
@@ -54,6 +57,7 @@ impl<'a> Builder<'a> {
             keeps_code: matches!(hindsight, Hindsight::Recording(_)),
             hindsight,
             unproved: Unproved::default(),
+            deferred: None,
             profile: Profile::new(setup.clone(), selection.clone()),
             threads: Threads::new(setup, selection.clone()),
             crashes: Crashes::default(),
@@ -67,10 +71,24 @@ impl<'a> Builder<'a> {
         builder
     }
 
+    /// For a view that needs its stacks only at the end. A selection needs them sooner, to decide what counts.
+    pub fn defer_stacks(&mut self) {
+        let Profile { selection, setup, .. } = &self.profile;
+        let is_whole = selection.is_everything() && !selection.needs_stacks(setup) && setup.vcpus.is_empty();
+        if is_whole && matches!(self.hindsight, Hindsight::OnDemand(_)) {
+            self.deferred = Some(Deferred::default());
+        }
+    }
+
     fn learn(&mut self, starts: &'a Starts) {
         // A caller's code may be copied only later, as a JIT compiler's is.
         starts.objects.iter().for_each(|object| self.profile.catalog.add(Arc::clone(object)));
         (self.hindsight, self.keeps_code) = (Hindsight::Known(starts), true);
+        if let Some(deferred) = self.deferred.take() {
+            self.profile.totals.joined_instructions = deferred.hang_on(&mut self.profile.tree, Some(starts));
+            self.unproved = Unproved::default();
+            self.threads.forget_stack_ids();
+        }
     }
 
     /// Tracing is known to have gone on until `time`.
@@ -154,7 +172,7 @@ impl<'a> Builder<'a> {
             match &mut self.hindsight {
                 Hindsight::Known(_) => continue,
                 Hindsight::Recording(recorder) => recorder.add_finding(&finding),
-                _ => {}
+                _ => self.deferred.iter_mut().for_each(|deferred| deferred.add_finding(&finding)),
             }
             self.unproved.apply(pid, finding, &mut self.profile);
         }
@@ -162,6 +180,10 @@ impl<'a> Builder<'a> {
 
     fn add_run(&mut self, runs: &Runs, run: &Run, observer: &mut dyn Observer) {
         let (arrived, is_joined) = self.arrive(runs, run, observer);
+        let start = self.deferred.as_mut().zip(arrived.stretch).and_then(|(deferred, stretch)| {
+            let stack = self.threads.stack(arrived.task, Layer::Running)?;
+            Some(Start { root: stack.root(), stretch, stack: stack.keep(&mut deferred.stacks) })
+        });
         self.threads.follow(runs, run, arrived, &mut self.profile.outputs(observer));
         self.has_run = true;
         self.crashes.add_run(arrived.task, runs, run);
@@ -176,7 +198,10 @@ impl<'a> Builder<'a> {
         }
         self.profile.has_lines &= runs.breakdown == Breakdown::Lines;
         let arrived = Arrived { is_call: arrived.is_call && is_in_window, ..arrived };
-        let instructions = self.add_counts(runs, run, arrived);
+        let instructions = match start {
+            Some(start) => self.defer_counts(start, runs, run, arrived),
+            None => self.add_counts(runs, run, arrived),
+        };
         self.add_instructions(arrived, instructions);
         // A join can put flow outside a region as well as inside it.
         if is_joined {
@@ -202,8 +227,9 @@ impl<'a> Builder<'a> {
             let instruction = self.profile.threads.get(&arrived.thread).map_or(0, |count| count.instructions);
             recorder.add_run(piece, run, arrived, instruction, &mut self.threads);
         }
-        let is_needed =
-            arrived.stretch.is_some() && !runs.is_run_up && self.profile.selection.has_thread(arrived.thread);
+        let is_deferred = guest.is_none() && self.deferred.as_ref().is_some_and(|deferred| !deferred.is_full());
+        let is_selected = !runs.is_run_up && self.profile.selection.has_thread(arrived.thread);
+        let is_needed = arrived.stretch.is_some() && is_selected && !is_deferred;
         let Some((starts, start)) = self.known_start(piece, run, is_needed) else { return (arrived, false) };
         let out = &mut self.profile.outputs(observer);
         self.threads.restore(arrived.task, Layer::Running, start.stack, &starts.table, out);
@@ -218,6 +244,22 @@ impl<'a> Builder<'a> {
         }
         let Hindsight::Known(starts) = self.hindsight else { return None };
         Some((starts, starts.of_run(piece, run.number)?))
+    }
+
+    /// Takes the place of `add_counts` for a run that has begun on unknown callers.
+    fn defer_counts(&mut self, start: Start, runs: &Runs, run: &Run, arrived: Arrived) -> u64 {
+        self.take_findings();
+        let (Profile { tree, catalog, .. }, Some(deferred)) = (&mut self.profile, &mut self.deferred) else { return 0 };
+        // The lower bounds depend on which functions have run in the stretch.
+        let table = self.unproved.table(start.stretch, arrived.thread.pid);
+        let instructions = deferred.add(start, runs, run, arrived.is_call, |context| {
+            if runs.contexts[context as usize].edge.function().is_some() {
+                table.add(self.threads.nodes.of(context, run), &[], tree, catalog);
+            }
+        });
+        self.unproved.add(start.stretch, arrived.thread.pid, instructions, true);
+        self.keeps_code = true;
+        instructions
     }
 
     /// Adds what is selected of the run's counts. Returns its instructions.
@@ -337,6 +379,11 @@ impl<'a> Builder<'a> {
         }
         self.crashes.finish(&mut self.threads, profile);
         self.threads.finish(&mut profile.outputs(observer));
+        self.take_findings();
+        // `unproved` counts the joined instructions.
+        if let Some(deferred) = self.deferred.take() {
+deferred.hang_on(&mut self.profile.tree, None);
+}
         self.complete();
         self.profile
     }

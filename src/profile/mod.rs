@@ -6,6 +6,7 @@ mod builder;
 mod by_function;
 mod crash;
 mod crashes;
+mod deferred;
 mod named;
 mod region_map;
 mod report;

@@ -67,7 +67,11 @@ impl Stack {
         self.proofs.end(&self.frames, scene.findings, |function| catalog.function(function).role == Role::Startup);
     }
 
-    /// Always takes the same `table`.
+    pub fn forget_ids(&mut self) {
+        self.frames.ids.clear();
+    }
+
+    /// Takes the same `table` until [`Stack::forget_ids`].
     pub fn keep(&mut self, table: &mut StackTable) -> StackId {
         let mut id = self.frames.ids.last().copied().unwrap_or_default();
         for index in self.frames.ids.len()..self.frames.len() {
@@ -77,7 +81,7 @@ impl Stack {
         id
     }
 
-    /// Makes it the stack `id`. The frames that both have keep their calls. Always takes the same `table`.
+    /// Makes it the stack `id`. The frames that both have keep their calls. `table` is as for [`Stack::keep`].
     pub fn restore(&mut self, id: StackId, table: &StackTable, scene: &mut Scene<'_>) {
         let is_new = |(id, top): &(StackId, Top)| self.frames.ids.get(top.length as usize - 1) != Some(id);
         let new: Vec<(StackId, Top)> = table.unwind(id).take_while(is_new).collect();
