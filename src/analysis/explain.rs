@@ -183,7 +183,7 @@ impl Observer for Comparer {
         if call.outcome != Outcome::Ended && probed.is_none_or(|_| is_open) {
             samples.untimed.add(if is_open { Outcome::Open } else { call.outcome });
         }
-        // A call that returns has settled by that which stack had been resumed.
+        // The return shows which coroutine was resumed.
         let unaccounted = match probed {
             None if call.outcome != Outcome::Ended => return,
             None => suspended.map(|(node, since)| (node, Kind::Parked, Ticks::between(since, call.end))),

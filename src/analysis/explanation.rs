@@ -219,7 +219,8 @@ impl<'a> Explainer<'a> {
         }
     }
 
-    /// PLT stubs, the way to a system call, the scheduler and the further levels of a recursion are no places of their own.
+    /// PLT stubs, the way to a system call, the scheduler and the further levels of a recursion are no places of their
+    /// own.
     fn show(&mut self, node: Node) -> Shown {
         if let Some(&known) = self.shown.get(&node) {
             return known;

@@ -1,4 +1,5 @@
-//! What is worked out from a finished [`Profile`](crate::profile::Profile), or by observing the calls on the way to one.
+//! What is worked out from a finished [`Profile`](crate::profile::Profile), or by observing the calls on the way to
+//! one.
 
 mod account;
 mod coverage;

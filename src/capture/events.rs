@@ -96,7 +96,6 @@ struct Plan {
     /// The CPUs that get a tracker.
     watched: Vec<Cpu>,
     traced: Vec<Cpu>,
-    /// Whether there are no PT events, although every switch is wanted.
     keep: Keep,
     is_gated: bool,
 }

@@ -56,7 +56,8 @@ pub struct Capture {
     #[arg(long)]
     kernel: bool,
 
-    /// Trace only this function or executable file, by the processor's address filters; FUNCTION@LIBRARY names one in a library
+    /// Trace only this function or executable file, by the processor's address filters; FUNCTION@LIBRARY names one in a
+    /// library
     #[arg(long, value_name = "FUNCTION|OBJECT")]
     filter: Vec<String>,
 
@@ -198,7 +199,8 @@ pub struct Decoding {
     #[arg(short, long, value_name = "N", value_parser = jobs)]
     jobs: Option<NonZeroUsize>,
 
-    /// Settings of the trace unit, or those that a raw trace was made with, as perf's terms: `cyc,noretcomp` or `intel_pt/cyc/u`
+    /// Settings of the trace unit, or those that a raw trace was made with, as perf's terms: `cyc,noretcomp` or
+    /// `intel_pt/cyc/u`
     #[arg(short, long, value_name = "TERMS")]
     pub event: Option<Terms>,
 
@@ -209,7 +211,8 @@ pub struct Decoding {
     #[arg(long)]
     pub guest_code: bool,
 
-    /// A guest's kernel, as `ptscope kcore save -o DIR` wrote it there; PID is the hypervisor's; needs --kernel when tracing
+    /// A guest's kernel, as `ptscope kcore save -o DIR` wrote it there; PID is the hypervisor's; needs --kernel when
+    /// tracing
     #[arg(long, value_name = "[PID=]DIR", value_parser = guest_path)]
     pub guest_kernel: Vec<GuestPath>,
 }

@@ -39,7 +39,8 @@ pub struct Arguments {
     #[arg(short, long, value_name = "DIR", default_value = DEFAULT_RECORDING)]
     output: PathBuf,
 
-    /// Keep only the last stretch, and save it on SIGUSR2, at the end and on a crash; --aux-size says how much [default: 4M]
+    /// Keep only the last stretch, and save it on SIGUSR2, at the end and on a crash; --aux-size says how much
+    /// [default: 4M]
     #[arg(long, conflicts_with_all = ["when", "software"])]
     snapshot: bool,
 

@@ -70,7 +70,8 @@ pub struct Timeslice {
     pub is_ours: bool,
 }
 
-/// A stretch of time in which one of a guest's threads had a vCPU, and its mappings did not change. It lasts until the next.
+/// A stretch of time in which one of a guest's threads had a vCPU, and its mappings did not change. It lasts until the
+/// next.
 #[derive(Clone, Debug)]
 pub struct GuestTimeslice {
     /// `None` where the guest's side-band does not say.
@@ -165,8 +166,8 @@ impl Piece {
         }
     }
 
-    /// The index of the timeslice to which trace with the timestamp `time` belongs. Timestamps lag, so the time between two
-    /// timeslices goes to the later one.
+    /// The index of the timeslice to which trace with the timestamp `time` belongs. Timestamps lag, so the time between
+    /// two timeslices goes to the later one.
     pub fn timeslice_at(&self, time: Tsc) -> usize {
         self.schedule.partition_point(|timeslice| timeslice.end <= time).min(self.schedule.len() - 1)
     }

@@ -3,7 +3,8 @@
 use super::functions::FunctionNumber;
 use super::tail_call::TailCall;
 
-/// A function's number beneath eight flags. The fast path finds one in each step, and hands it on to the sink in a transfer.
+/// A function's number beneath eight flags. The fast path finds one in each step, and hands it on to the sink in a
+/// transfer.
 ///
 /// The fast path's unchecked loop relies on a tag changing the depth of the stack by at most one, and on
 /// [`Tag::RETURN`] taking no TIP. No method can break that.

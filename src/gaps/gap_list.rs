@@ -1,4 +1,4 @@
-//! The gap list of gaps: words for each loss, and one entry for gaps that repeat.
+//! The list of gaps: words for each loss, and one entry for gaps that repeat.
 
 use rustc_hash::FxHashMap;
 
@@ -23,13 +23,13 @@ fn in_uprobes_page() -> Gap {
 
 /// Whether `outage` is in a guest for which `--guest` has been given.
 pub fn has_guest_sideband(outage: &Outage, affected: &[Timeslice]) -> bool {
-    outage.guest.is_some() && affected.first().is_some_and(|span| !span.in_guest.is_empty())
+    outage.guest.is_some() && affected.first().is_some_and(|timeslice| !timeslice.in_guest.is_empty())
 }
 
 /// Puts an outage of the flow into words, unless the stream has a gap for it already.
 pub fn describe(outage: &Outage, affected: &[Timeslice], conversion: Option<Conversion>) -> Option<Gap> {
     const JITDUMP: &str = "have the JIT compiler write a jitdump file, as `node --perf-prof` does";
-    let thread = affected.first().and_then(|span| span.thread.known());
+    let thread = affected.first().and_then(|timeslice| timeslice.thread.known());
     let guest = guest_name(thread.map(|thread| thread.pid));
     let has_sideband = has_guest_sideband(outage, affected);
     let gap = match &outage.loss {

@@ -51,7 +51,7 @@ pub fn warning_of_doubt(doubt: Doubt) -> Warning {
 
 /// What an outage says about the way in which code is being found.
 pub fn warning_of_outage(outage: &Outage, affected: &[Timeslice]) -> Option<Warning> {
-    let hypervisor = affected.first().and_then(|span| span.thread.known()).map(|thread| thread.pid);
+    let hypervisor = affected.first().and_then(|timeslice| timeslice.thread.known()).map(|thread| thread.pid);
     match &outage.loss {
         // If all that ran in the snapshot is contradicted, no function has counts to give this warning.
         Loss::StaleSnapshot => Some(Warning::decoded_from_snapshot(Map::ANONYMOUS, None)),

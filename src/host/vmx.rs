@@ -109,7 +109,8 @@ impl Host {
         self.number(format!("sys/module/{module}/refcnt")).is_some_and(|uses: usize| uses != 0 && uses > modules())
     }
 
-    /// Whether any process may hold a KVM virtual machine. If KVM is built into the kernel, nothing says that none does.
+    /// Whether any process may hold a KVM virtual machine. If KVM is built into the kernel, nothing says that none
+    /// does.
     pub fn is_kvm_in_use(&self) -> bool {
         let is_built_in =
             |module| self.has(format!("sys/module/{module}")) && !self.has(format!("sys/module/{module}/refcnt"));

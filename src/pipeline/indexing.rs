@@ -17,8 +17,8 @@ use crate::profile::Starts;
 use crate::stream::{Ring, Setup};
 use crate::units::Tsc;
 
-/// A piece keeps this many timeslices beyond its end, since its timestamps lag. A file may have the rest of its side-band
-/// ready by then.
+/// A piece keeps this many timeslices beyond its end, since its timestamps lag. A file may have the rest of its
+/// side-band ready by then.
 const SPARE_TIMESLICES: usize = 256;
 
 impl Index {

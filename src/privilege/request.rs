@@ -28,8 +28,8 @@ pub enum Request {
     ReadKernelDirectories(KernelDirectories),
     /// Gives the value of the MSR IA32_VMX_MISC.
     ReadVmxMisc,
-    /// Gives the bit of each [`Device`] that the process holds. It need not be the target: the diagnosis names whichever
-    /// process keeps us from tracing.
+    /// Gives the bit of each [`Device`] that the process holds. It need not be the target: the diagnosis names
+    /// whichever process keeps us from tracing.
     ListDevices(Pid),
     OpenInProc(Tid, ProcEntry),
     /// Gives a handle to the root directory and the rights of a thread, or else of the broker, and that directory.

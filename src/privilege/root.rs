@@ -91,7 +91,8 @@ impl Root {
         Root { thread, directory: Mutex::new((directory, Instant::now())), rights }
     }
 
-    /// `/proc` gives the paths of a process in a `chroot` as they are outside of it. This gives them as they are inside.
+    /// `/proc` gives the paths of a process in a `chroot` as they are outside of it. This gives them as they are
+    /// inside.
     pub fn inside(&self, path: &Path) -> PathBuf {
         let outside = path_of(&lock(&self.directory).0).read_link().unwrap_or_default();
         Path::new("/").join(path.strip_prefix(outside).unwrap_or(path))

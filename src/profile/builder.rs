@@ -382,8 +382,8 @@ impl<'a> Builder<'a> {
         self.take_findings();
         // `unproved` counts the joined instructions.
         if let Some(deferred) = self.deferred.take() {
-deferred.hang_on(&mut self.profile.tree, None);
-}
+            deferred.hang_on(&mut self.profile.tree, None);
+        }
         self.complete();
         self.profile
     }

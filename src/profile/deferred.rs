@@ -50,7 +50,9 @@ impl Deferred {
         let Deferred { contexts, children, starts, of_run, .. } = self;
         let mut instructions = 0;
         of_run.clear();
-        for (index, &RunContext { parent, edge, counts }) in run.contexts.clone().zip(&runs.contexts[run.contexts.clone()]) {
+        for (index, &RunContext { parent, edge, counts }) in
+            run.contexts.clone().zip(&runs.contexts[run.contexts.clone()])
+        {
             let next = contexts.len() as u32;
             let parent = of_run.get(parent as usize - run.contexts.start).copied();
             let merged = match parent {

@@ -1,6 +1,7 @@
 //! The totals of a stream, by thread, by function and by stack.
 //!
-//! A [`Builder`] adds up the selected flow, and leaves a [`Profile`]. That is plain data, of which a [`Report`] is made.
+//! A [`Builder`] adds up the selected flow, and leaves a [`Profile`]. That is plain data, of which a [`Report`] is
+//! made.
 
 mod builder;
 mod by_function;

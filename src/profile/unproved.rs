@@ -115,8 +115,8 @@ impl Unproved {
     pub fn flush(&mut self, profile: &mut Profile, living: &FxHashSet<Pid>) {
         std::mem::take(&mut self.held).into_values().for_each(|held| self.release(held, false, profile));
         profile.lower_bounds = std::mem::take(&mut self.hidden);
-        // Any function may have been entered unseen. The kernel's are taken not to be, unless trace is missing: the callers
-        // of its other unknown stacks, such as that in which tracing starts, are shown by their returns.
+        // Any function may have been entered unseen. The kernel's are taken not to be, unless trace is missing: the
+        // callers of its other unknown stacks, such as that in which tracing starts, are shown by their returns.
         let has_gaps = !profile.gaps.entries().is_empty();
         let mut unmarked = FxHashSet::default();
         if self.unknown.values().any(|unknown| unknown.stretches != 0) {

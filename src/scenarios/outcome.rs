@@ -44,7 +44,7 @@ pub fn single_calls(input: &Input, jobs: NonZeroUsize) -> Outcome {
     let latencies = Latencies::new("*".into(), Conversion::IDENTITY);
     let mut log = CallLog { open: BTreeMap::new(), lines: Vec::new(), latencies };
     let mut outcome = describe(input.recording().decode(jobs, Detail::ALL_CALLS, &mut log));
-    assert!(log.open.values().all(Vec::is_empty), "each stay that is entered is left");
+    assert!(log.open.values().all(Vec::is_empty), "each slice that is entered is left");
     log.lines.sort();
     outcome.insert("timed", log.lines.into_iter().map(|(_, line)| line).collect());
     let latencies = log.latencies.summary();

@@ -10,7 +10,8 @@ use crate::flow::Pause;
 #[derive(Debug, Default)]
 pub struct Nodes {
     nodes: Vec<(Node, u32)>,
-    /// The contexts that are open at the end of the run, the innermost first. It is a field only to keep its allocation.
+    /// The contexts that are open at the end of the run, the innermost first. It is a field only to keep its
+    /// allocation.
     open: Vec<u32>,
 }
 

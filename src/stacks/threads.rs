@@ -158,7 +158,8 @@ impl Threads {
         let was_counted = !self.setup.config.has(Term::MTC) && self.called.resumes_counted_call(opening.at, left_at());
 
         let (task, is_gated) = (TaskId::new(opening.thread, opening.cpu), self.gate.is_some());
-        // Code outside a filter, and another thread of a guest without side-band, can lie between a call and its return.
+        // Code outside a filter, and another thread of a guest without side-band, can lie between a call and its
+        // return.
         let can_prove = self.setup.filters.is_empty() && opening.guest.is_none();
         let (stacks, mut scene, called) = self.stage(task, out).expect("it has been added");
         scene.suspended.pid.take_if(|_| opening.guest.is_some());
@@ -220,7 +221,7 @@ impl Threads {
         } else {
             nodes.replay(runs, run, stack, &mut scene);
         }
-        stack.enter_kernel(&runs.open_calls[run.open_calls.clone()], run.left_at, &mut scene);
+        stack.end_run(&runs.open_calls[run.open_calls.clone()], run.left_at, &mut scene);
         (self.nodes, self.gate) = (nodes, gate);
     }
 

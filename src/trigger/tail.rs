@@ -1,6 +1,7 @@
 //! The post-trigger tail: how far the trace of a call goes on after the probe at its exit.
 //!
-//! A probe fires before its instruction runs. The thread may be preempted in between, and return only at its next timeslice.
+//! A probe fires before its instruction runs. The thread may be preempted in between, and return only at its next
+//! timeslice.
 
 use crate::stream::{Sideband, SidebandKind};
 use crate::units::{Nanos, Tid};

@@ -246,7 +246,8 @@ pub fn write_gaps(out: &mut impl Write, gaps: &[Gap], target: Option<Nanos>) -> 
     Ok(())
 }
 
-/// A crash, the source, the totals, the warnings and the gaps. They come before any table, since they qualify every number.
+/// A crash, the source, the totals, the warnings and the gaps. They come before any table, since they qualify every
+/// number.
 pub fn write_heading(out: &mut impl Write, title: &str, report: &Report) -> io::Result<()> {
     if let Some(crash) = &report.crash {
         writeln!(out, "{}\n", crash::lines(crash, &report.short_names()).join("\n"))?;

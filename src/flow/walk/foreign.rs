@@ -26,7 +26,8 @@ impl Walk {
         }
     }
 
-    /// The thread of `timeslice` is about to be followed from `position`. Returns where in its code that is, or why not.
+    /// The thread of `timeslice` is about to be followed from `position`. Returns where in its code that is, or why
+    /// not.
     pub(super) fn own_position(
         &mut self,
         position: Position,

@@ -1,11 +1,12 @@
 //! Settles which of two threads resumes, where both fit, by trying each until the clock says who runs.
 //!
-//! Say that the records have the *timeslices* A, B, A between two timestamps. A stops in `sched_yield`, and the flow resumes
-//! there. It may be A, or its *alternative* B, so this is a *guess*. A *trial* walks ahead with one answer to each guess,
-//! until it is *anchored* by a timestamp in user code.
+//! Say that the records have the timeslices A, B, A between two timestamps. A stops in `sched_yield`, and the flow
+//! resumes there. It may be A, or its *alternative* B, so this is a *guess*. A *trial* walks ahead with one answer to
+//! each guess, until it is *anchored* by a timestamp in user code.
 //!
-//! A wrong answer puts the flow out of step with the timeslices. The trial then passes over a whole timeslice, or has a *mismatch*,
-//! a thread that resumes where it has not stopped, or it is *refuted* by being in the wrong thread at the anchor.
+//! A wrong answer puts the flow out of step with the timeslices. The trial then passes over a whole timeslice, or has a
+//! *mismatch*, a thread that resumes where it has not stopped, or it is *refuted* by being in the wrong thread at the
+//! anchor.
 
 use super::state::{Lookahead, Trial};
 use super::whose::Choice;
@@ -88,7 +89,8 @@ impl Walk {
         timeslice
     }
 
-    /// Tries the likelier thread at each guess. Unless that works out, it tries the alternative at more and more of them.
+    /// Tries the likelier thread at each guess. Unless that works out, it tries the alternative at more and more of
+    /// them.
     #[cold]
     fn look_ahead(&mut self, choice: Choice, position: Position, blocks: &mut Blocks, sink: &mut impl Sink) {
         let plain = self.try_guesses(0, choice, position, blocks);

@@ -74,7 +74,8 @@ impl Walk {
         self.apply_pip(packet, blocks, sink);
     }
 
-    /// Unless a guest's threads are known, each of its address spaces has its own call stack, so a change of it ends the run.
+    /// Unless a guest's threads are known, each of its address spaces has its own call stack, so a change of it ends
+    /// the run.
     fn apply_pip(&mut self, packet: NonBranch, blocks: &mut Blocks, sink: &mut impl Sink) {
         let NonBranch::Pip(guest) = packet else { return };
         if let (&State::At(id), None) = (&self.state, self.running.guest_cursor) {

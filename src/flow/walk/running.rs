@@ -28,7 +28,8 @@ pub struct ViewKey {
 pub struct Running {
     piece: Arc<Piece>,
     timeslice: usize,
-    /// Whether the timeslice was picked by a time before its start, so that the `__switch_to` for it may be yet to come.
+    /// Whether the timeslice was picked by a time before its start, so that the `__switch_to` for it may be yet to
+    /// come.
     awaits_switch_to: bool,
     /// In the guest of `timeslice`. It lasts across VM exits, until the flow is lost.
     pub(super) guest_cursor: Option<GuestCursor>,
@@ -154,8 +155,8 @@ impl Running {
         self.piece.timeslice_at(time).max(self.timeslice)
     }
 
-    /// The running thread's timeslice at `now`, as it goes to `address`. That is a later one than the present if the thread
-    /// has changed its mappings in the kernel, as by an exec.
+    /// The running thread's timeslice at `now`, as it goes to `address`. That is a later one than the present if the
+    /// thread has changed its mappings in the kernel, as by an exec.
     pub(super) fn latest_own_timeslice(&self, address: Address, now: Tsc) -> usize {
         let schedule = &self.piece.schedule;
         let own_from =

@@ -54,7 +54,8 @@ pub(super) struct Trial {
     pub(super) is_refuted: bool,
     /// How often a thread resumed where it had not stopped. It may also have run on another ring meanwhile.
     pub(super) mismatches: usize,
-    /// A timeslice can be over before any user code has run. These came while an alternative was about, which is suspect.
+    /// A timeslice can be over before any user code has run. These came while an alternative was about, which is
+    /// suspect.
     pub(super) skipped_timeslices: usize,
     /// Whether it has come to where the clock alone says who runs.
     pub(super) is_anchored: bool,

@@ -64,7 +64,8 @@ impl Walk {
         own.or_else(|| self.stops.get(&thread.tid).copied())
     }
 
-    /// The timeslice in which user code resumes at `position`. The trace goes on at `cursor`, and its clock shows `time`.
+    /// The timeslice in which user code resumes at `position`. The trace goes on at `cursor`, and its clock shows
+    /// `time`.
     pub(super) fn choose_timeslice(
         &self,
         position: Position,
@@ -97,8 +98,8 @@ impl Walk {
             Fit::Unknown if first_mismatch.is_some() => None,
             fit => Some((timeslice, fit)),
         });
-        // Either that thread has moved on by a signal, or its timeslice was over before it ran. A system call's address is
-        // too little to pass it over, and so is the start of a function, which may be the signal's handler.
+        // Either that thread has moved on by a signal, or its timeslice was over before it ran. A system call's address
+        // is too little to pass it over, and so is the start of a function, which may be the signal's handler.
         if let Some((timeslice, (later, fit))) = first_mismatch.zip(chosen)
             && (fit == Fit::ByAddress || self.starts_function(timeslice, position, blocks))
         {
@@ -112,8 +113,8 @@ impl Walk {
             let timeslice = first_mismatch.or_else(|| earlier.find(has_code)).unwrap_or(by_time);
             return Choice { timeslice, is_mismatch: true, ..Choice::default() };
         };
-        // Once the running thread is ruled out, the next that fits is taken. Only a timeslice without any user code would
-        // make that wrong, and those are rare.
+        // Once the running thread is ruled out, the next that fits is taken. Only a timeslice without any user code
+        // would make that wrong, and those are rare.
         let has_switched =
             matches!(self.state, State::Paused(_)) && schedule[timeslice].thread != self.running.timeslice().thread;
         let next =

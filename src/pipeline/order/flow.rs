@@ -163,7 +163,7 @@ mod tests {
     }
 
     #[test]
-    fn notices_go_before_flow_of_their_time_and_lower_rings_before_higher() {
+    fn events_go_before_flow_of_their_time_and_lower_rings_before_higher() {
         let mut order = Order::new(100);
         push(&mut order, 1, &[10, 20, 30]);
         push(&mut order, 0, &[20, 30, 40]);

@@ -131,7 +131,7 @@ impl<'a> Sequencer<'a> {
                 }
                 self.outlet.gap(gap.start_ns.and_then(|start| setup.tsc(start)), gap);
             }
-            Record::TargetTime(timeslice) => self.outlet.event(None, StreamEvent::TargetTime(timeslice)),
+            Record::TargetTime(span) => self.outlet.event(None, StreamEvent::TargetTime(span)),
             Record::Call(call) => {
                 self.outlet.watched_until = self.outlet.watched_until.max(Some(call.end_ns));
                 self.outlet.event(None, StreamEvent::Call(call));

@@ -143,8 +143,8 @@ impl RingSequencer {
         self.cutter.handed_out_until = end;
     }
 
-    /// Acts on the AUX records whose bytes have all come. The threads that ran are known up to `applied`. A later record
-    /// that tells of missing trace waits, since it costs those threads their stacks.
+    /// Acts on the AUX records whose bytes have all come. The threads that ran are known up to `applied`. A later
+    /// record that tells of missing trace waits, since it costs those threads their stacks.
     fn acknowledge(&mut self, applied: Nanos, outlet: &mut Outlet<'_>) {
         while let Some(&(aux, time)) = self.announced.front().filter(|(aux, _)| aux.end() <= self.received) {
             let is_doubtful = self.is_doubtful(aux, time);

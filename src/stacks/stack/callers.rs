@@ -27,8 +27,8 @@ impl Stack {
         }
     }
 
-    /// If the running function's chain is the outermost of a stretch, takes its return `to` a place for a proof, and pops
-    /// it. False if it proves nothing: a return to the start of a function is a jump, and some change stacks.
+    /// If the running function's chain is the outermost of a stretch, takes its return `to` a place for a proof, and
+    /// pops it. False if it proves nothing: a return to the start of a function is a jump, and some change stacks.
     pub(super) fn prove_caller(&mut self, to: Place, link: Link, scene: &mut Scene<'_>) -> bool {
         let is_outermost = self.stretch().is_some() && self.frames.chain_start() == 1;
         if !is_outermost || to.is_entry() || self.may_switch(StackUse::Switch, scene) {

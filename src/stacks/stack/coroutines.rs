@@ -1,7 +1,7 @@
 //! The rules for a thread that leaves one stack for another.
 //!
-//! The stack that it leaves is suspended. The one that it comes to is new, or is one of the suspended stacks that go on at
-//! that place. The thread gets the frames on which all those candidates agree, with `[uncertain]` beneath, and each
+//! The stack that it leaves is suspended. The one that it comes to is new, or is one of the suspended stacks that go on
+//! at that place. The thread gets the frames on which all those candidates agree, with `[uncertain]` beneath, and each
 //! return rules some out. A stack gets its open calls back only once it is the only candidate.
 
 use super::entry::{Link, StackEntry};

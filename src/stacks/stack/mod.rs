@@ -117,7 +117,7 @@ impl Stack {
     }
 
     /// A run has ended, and expects to go on `at` a place. Its `calls` are still open, the outermost first.
-    pub fn enter_kernel(&mut self, calls: &[OpenCall], at: Option<Place>, scene: &mut Scene<'_>) {
+    pub fn end_run(&mut self, calls: &[OpenCall], at: Option<Place>, scene: &mut Scene<'_>) {
         self.frames.link_latest(calls);
         self.left_at = at;
         if self.frames.len() > MAX_FRAMES {

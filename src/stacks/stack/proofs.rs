@@ -6,8 +6,8 @@
 //! - **Join.** A frame that is seen on both sides of a gap is taken to have stayed. Whatever ran in between is put on top
 //!   of it, if its own frames fit the stack on either side.
 //!
-//! Say that `main;job` is on the stack at a gap. The flow after it runs in `job`, so its stretch *waits* at that *slot* of
-//! the remembered stack. Once `main` is seen again, the stretch gets the frames from `main` up to that slot.
+//! Say that `main;job` is on the stack at a gap. The flow after it runs in `job`, so its stretch *waits* at that *slot*
+//! of the remembered stack. Once `main` is seen again, the stretch gets the frames from `main` up to that slot.
 //!
 //! The stack itself is left as it is. What is found goes out as [`Finding`]s.
 
@@ -175,7 +175,8 @@ impl Proofs {
     ) {
         let Some(open) = &mut self.open else { return };
         let mut frames = vec![StackEntry { edge: Edge::found(to.function), link: Link::Unseen }];
-        // No return shows a function that has made a tail call. The chain before the gap does, by the same return address.
+        // No return shows a function that has made a tail call. The chain before the gap does, by the same return
+        // address.
         let chain = open.chains.get(&to).map_or(&[][..], Vec::as_slice);
         let is_its = |entry: &StackEntry| entry.edge.function() == returning.function() || entry.edge.is_replaceable();
         let joined = chain.iter().position(is_its).map_or(&[][..], |position| &chain[..position]);
@@ -211,8 +212,8 @@ impl Proofs {
         self.close(frames, findings);
     }
 
-    /// The thread leaves the stack, which has `frames`, for good. `is_startup` knows the functions that each thread calls
-    /// only once, such as `main`: the frames beneath those cannot have changed.
+    /// The thread leaves the stack, which has `frames`, for good. `is_startup` knows the functions that each thread
+    /// calls only once, such as `main`: the frames beneath those cannot have changed.
     pub fn end(&mut self, frames: &[Frame], findings: &mut Findings, mut is_startup: impl FnMut(FunctionId) -> bool) {
         self.close(frames, findings);
         if let Some(slots) = self.segments.first_mut().filter(|_| self.is_complete) {

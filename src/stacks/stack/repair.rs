@@ -367,14 +367,14 @@ impl Stack {
             // Back into a function that shares this frame, as from its cold part; or on within a PLT.
         } else if scene.suspended.get().has_any_at(at) {
             self.switch_stacks(at, scene);
-        } else if !self.slices_in_frame(at, same_object, scene) {
+        } else if !self.stays_in_frame(at, same_object, scene) {
             self.unwind_to(at, Outcome::Ended, scene);
         }
     }
 
     /// Whether a jump into the middle of another function is one within the running frame, as when a jump table leads
     /// to a cold part that has a symbol of its own.
-    fn slices_in_frame(&mut self, at: Place, same_object: bool, scene: &mut Scene<'_>) -> bool {
+    fn stays_in_frame(&mut self, at: Place, same_object: bool, scene: &mut Scene<'_>) -> bool {
         if self.frames.find(Wanted::Function(at.function)).is_some() {
             return false;
         }

@@ -1,7 +1,7 @@
 //! The stacks that a process's threads have left and may come back to: those of its coroutines or goroutines.
 //!
-//! The trace does not show the stack pointer, so a stack is recognised by its frames alone. Stacks of one *signature*, the
-//! same frames with the same return addresses, cannot be told apart. They are counted together.
+//! The trace does not show the stack pointer, so a stack is recognised by its frames alone. Stacks of one *signature*,
+//! the same frames with the same return addresses, cannot be told apart. They are counted together.
 //!
 //! There may be signatures here that no stack has any more, which costs only certainty. Whatever could make a stack go
 //! missing clears `is_complete`.
@@ -201,7 +201,8 @@ impl Suspended {
         is_new
     }
 
-    /// Suspends a stack that is one of `candidates`, with the frames `above` on top. Each signature that it may have is kept.
+    /// Suspends a stack that is one of `candidates`, with the frames `above` on top. Each signature that it may have is
+    /// kept.
     pub(super) fn suspend_one_of(
         &mut self,
         candidates: &[CandidateStack],
@@ -209,7 +210,8 @@ impl Suspended {
         timer: &mut CallTimer<'_>,
     ) {
         self.abandon_calls_of(candidates, timer);
-        // Candidates stay in the pool until one is left. So if the stack has its old signature again, nothing has changed.
+        // Candidates stay in the pool until one is left. So if the stack has its old signature again, nothing has
+        // changed.
         if candidates.iter().all(|candidate| candidate.signature[candidate.length..] == *above) {
             return;
         }

@@ -54,7 +54,8 @@ pub(super) struct ContextIndex {
     root: u32,
     /// By context and tail call, the context to which that leads, unless it is a child of the first.
     landings: FxHashMap<(u32, Edge), u32>,
-    /// The contexts that direct jumps alone have led to from the open run's first. Earlier runs may have begun their chain.
+    /// The contexts that direct jumps alone have led to from the open run's first. Earlier runs may have begun their
+    /// chain.
     first_chain: FxHashMap<u32, Option<LastJumps>>,
     by_last_jumps: FxHashMap<(FunctionId, LastJumps), u32>,
     kept_jumps: usize,

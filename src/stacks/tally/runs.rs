@@ -13,7 +13,7 @@ use crate::stacks::edge::Edge;
 use crate::stream::{Gap, Warning};
 use crate::units::{Thread, Tsc};
 
-/// One calling context within one run, with its own counts. A run's first context is the context that it starts in.
+/// One calling context within one run, with its own counts. A run starts in its first.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct RunContext {
     /// An index into [`Runs::contexts`].

@@ -97,7 +97,8 @@ fn event(time: Nanos, kind: u32, track: u32, name: &str) -> Vec<u8> {
 struct PackedSlice {
     start: Nanos,
     end: Nanos,
-    /// The serial number of its slice, above the bits for its depth. Millions of slices are held, so their size matters.
+    /// The serial number of its slice, above the bits for its depth. Millions of slices are held, so their size
+    /// matters.
     serial_and_depth: u64,
     track: u32,
     name: u32,

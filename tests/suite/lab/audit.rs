@@ -78,7 +78,8 @@ fn a_cpu_that_comes_back_or_comes_for_the_first_time_is_traced() {
     const ONLINE: &str = "/sys/devices/system/cpu/cpu1/online";
     scratch.build("hotplug", "hotplug.c", "");
     for before in [String::new(), format!("echo 0 >{ONLINE};")] {
-        // The broker forks to open files. A fork on CPU 1 while that has no events would leave a child without mappings.
+        // The broker forks to open files. A fork on CPU 1 while that has no events would leave a child without
+        // mappings.
         scratch
             .lab("", &format!("{before} taskset -c 0 ptscope record -a -- ./hotplug"))
             .succeeded()
