@@ -83,7 +83,9 @@ pub fn columns(rows: &[Vec<String>], widths: &[usize]) -> Vec<String> {
 /// parentheses. Anything else is cut on the left, which keeps the file's name of a path.
 pub fn fit(lines: &mut [String], width: usize) {
     const MIN_ROOM: usize = 12;
-    let Some(start) = lines.first().and_then(|heading| heading.rfind("  ")).map(|gap| gap + 2) else { return };
+    let Some(start) = lines.first().and_then(|heading| Some(heading[..heading.rfind("  ")?].width() + 2)) else {
+        return;
+    };
     let room = width.saturating_sub(start).max(MIN_ROOM);
     for line in lines {
         if line.width() <= start + room {
