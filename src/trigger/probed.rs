@@ -74,13 +74,13 @@ impl Retainer for Probed {
 
     fn follow(&mut self, round: &mut Vec<Record>, rings: &mut Retained<'_>) -> Vec<Batch> {
         use SidebandKind::{Comm, Exit, Map};
+        self.waiting.observe(round, rings.time);
         if let Some((_, Some(arming))) = &self.arming {
             let changes_code = |each: &&Sideband| matches!(each.kind, Map(_) | Comm { exec: true, .. } | Exit(_));
             for sideband in round.iter().filter_map(Record::sideband).filter(changes_code) {
                 let _ = arming.send(sideband.clone());
             }
         }
-        self.waiting.observe(round, rings.time);
         let cuts = self.waiting.advance(rings);
         cuts.into_iter().map(|(candidate, chunks)| self.hand_on(candidate, chunks)).collect()
     }

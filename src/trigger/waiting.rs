@@ -71,6 +71,8 @@ pub struct Waiting {
     news: Sender<News>,
     updates: Receiver<Update>,
     sites: FxHashMap<u64, Arc<Site>>,
+    /// The events that have been closed. Their last samples may still be among the unordered.
+    closed: Vec<u64>,
     calls: OpenCalls,
     /// Records that another ring's may still come before.
     unordered: Vec<Sideband>,
@@ -101,6 +103,7 @@ impl Waiting {
             news,
             updates,
             sites: FxHashMap::default(),
+            closed: Vec::new(),
             calls: OpenCalls::default(),
             unordered: Vec::new(),
             ordinary: VecDeque::new(),
@@ -122,7 +125,7 @@ impl Waiting {
     fn update(&mut self, update: Update) {
         match update {
             Update::Sites(sites) => self.sites.extend(sites),
-            Update::Closed(ids) => ids.iter().for_each(|id| drop(self.sites.remove(id))),
+            Update::Closed(ids) => self.closed.extend(ids),
             Update::Armed { since, is_late } if self.armed_since.set(since).is_ok() => {
                 // The decoders see through the calls that began before there were probes.
                 self.decodes_until = Some(if is_late { since + self.longest() } else { since });
@@ -177,6 +180,7 @@ impl Waiting {
             }
             self.sort_ended(Some(thread.tid), now);
         }
+        self.closed.drain(..).for_each(|id| drop(self.sites.remove(&id)));
     }
 
     /// Returns the slow calls whose trace is there, and retains the trace of the others.
