@@ -132,6 +132,7 @@ fn a_clean_run_is_covered_whole() {
 }
 
 #[test]
+#[ignore = "a test of load; scripts/check-kernels runs it"]
 fn a_few_seeds_of_the_soak_lose_nothing_in_silence() {
     let Some(scratch) = Scratch::with_lab() else { return };
     scratch.sh(&format!("'{ROOT}/scripts/soak' --ptscope '{PTSCOPE}' 10 18 36 >&2")).succeeded().said("buffer-full");

@@ -37,6 +37,7 @@ fn odd_paths_deleted_files_namespaces_and_32_bits_decode_to_the_truth() {
 }
 
 #[test]
+#[ignore = "a test of load; scripts/check-kernels runs it"]
 fn thousands_of_brief_processes_with_reused_pids_decode_to_the_truth() {
     let Some(scratch) = Scratch::with_lab() else { return };
     let script = "echo 400 >/proc/sys/kernel/pid_max; cp loop /tmp; ptscope record -- sh -c 'for n in $(seq 2000); do /tmp/loop; done'";

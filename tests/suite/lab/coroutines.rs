@@ -84,6 +84,7 @@ fn each_goroutine_has_a_stack_of_its_own_even_in_a_stripped_program() {
 }
 
 #[test]
+#[ignore = "a test of load; scripts/check-kernels runs it"]
 fn a_go_server_under_load_has_true_stacks_and_durations() {
     let Some(scratch) = with_go() else { return };
     let script = "ip link set lo up; ptscope record -- ./server 8 30";

@@ -1,6 +1,6 @@
 //! Counts and branches, against the lab's truth and perf.
 
-use super::assert_branches_are_true;
+use super::{PERF_RECORD, assert_branches_are_true};
 use crate::support::Scratch;
 
 const WORKLOADS: [&str; 4] =
@@ -24,8 +24,7 @@ fn our_recordings_decode_to_the_truth_here_and_in_perf() {
 fn perfs_recordings_decode_to_the_truth() {
     let Some(scratch) = Scratch::with_lab() else { return };
     for workload in WORKLOADS {
-        let record =
-            format!("perf --buildid-dir cache record --no-bpf-event -o perf.data -e intel_pt//u -- {workload}");
+        let record = format!("{PERF_RECORD} -o perf.data -e intel_pt//u -- {workload}");
         scratch.lab("--branches=branches.txt", &record).succeeded();
         let input = "-i perf.data --buildid-dir cache";
         assert_eq!(scratch.report(input).exact_instructions(), scratch.truth("instructions"), "{workload}");

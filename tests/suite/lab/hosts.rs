@@ -61,6 +61,7 @@ fn a_debuggers_breakpoint_is_a_gap_that_names_it() {
 }
 
 #[test]
+#[ignore = "a test of load; scripts/check-kernels runs it"]
 fn a_busy_thread_is_interrupted_for_its_own_cpu_alone() {
     let Some(scratch) = Scratch::with_lab() else { return };
     let script =

@@ -37,7 +37,7 @@ fn a_command_decodes_to_the_truth_here_in_perf_and_for_an_ordinary_user() {
 fn in_the_whole_system_each_stack_stays_with_its_thread() {
     let Some(scratch) = Scratch::with_lab() else { return };
     scratch.build("hazards", "hazards.cc", HAZARD_FLAGS).build("calls", "calls.c", "");
-    for machine in ["", "--mitigations"] {
+    for machine in ["", "--mitigations --returns=pop"] {
         scratch
             .lab(
                 machine,
@@ -182,8 +182,9 @@ fn the_cache_keeps_one_copy_of_each_state_and_serves_perfs_files() {
         scratch.truth("instructions").to_string()
     );
 
+    // Each kind of machine has had a boot of its own.
     scratch
-        .lab("--cold", "ptscope kcore save --buildid-dir .debug; ptscope kcore save --buildid-dir rebooted")
+        .lab("--cpus=1", "ptscope kcore save --buildid-dir .debug; ptscope kcore save --buildid-dir rebooted")
         .succeeded();
     assert_eq!(scratch.sh("ptscope kcore list --buildid-dir .debug | wc -l").stdout, "2\n");
     let refused = scratch.report("-i perf.data --buildid-dir rebooted");

@@ -61,6 +61,7 @@ fn an_attached_view_follows_each_phase_down_to_a_nearly_idle_one() {
 }
 
 #[test]
+#[ignore = "a test of load; scripts/check-kernels runs it"]
 fn the_whole_system_can_be_watched_without_decoding_ourselves() {
     let Some(scratch) = Scratch::with_lab() else { return };
     scratch.build("phases", "phases.c", "").build("calls", "calls.c", "");

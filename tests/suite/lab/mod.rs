@@ -27,6 +27,9 @@ mod triggers;
 
 use crate::support::{Output, Scratch};
 
+/// Runs `perf record` of user code. It does without the kernel's symbols, which take seconds to read in the lab.
+const PERF_RECORD: &str = "mount --bind /dev/null /proc/kallsyms; perf --buildid-dir cache record -q --no-bpf-event";
+
 /// Starts tests/programs/phases.c as `$target`, and waits until it spins.
 const START_PHASES: &str = "mkfifo /tmp/ready; ./phases >/tmp/ready & target=$!; read line </tmp/ready";
 

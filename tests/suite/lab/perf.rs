@@ -1,9 +1,8 @@
 //! What perf records, in each of its forms and settings.
 
-use super::{assert_branches_are_true, assert_same, branches};
+use super::{PERF_RECORD, assert_branches_are_true, assert_same, branches};
 use crate::support::Scratch;
 
-const RECORD: &str = "perf --buildid-dir cache record -q --no-bpf-event";
 const INPUT: &str = "-i perf.data --buildid-dir cache";
 const SCRIPT: &str = "perf --buildid-dir cache script -f -i perf.data";
 
@@ -22,7 +21,7 @@ fn each_setting_and_model_gives_the_true_branches_at_perfs_times() {
     let Some(scratch) = Scratch::with_lab() else { return };
     let cases = [("", "cyc"), ("", "noretcomp"), ("--model=geminilake", ""), ("--model=broadwell", ""), ("", "tsc=0")];
     for (machine, terms) in cases {
-        let script = format!("{RECORD} -o perf.data -e intel_pt/{terms}/u -- $PTLAB_BIN/hard-cases");
+        let script = format!("{PERF_RECORD} -o perf.data -e intel_pt/{terms}/u -- $PTLAB_BIN/hard-cases");
         scratch.lab(&format!("--cpus=1 --branches=branches.txt {machine}"), &script).succeeded();
         let report = scratch.report(INPUT);
         assert_eq!(report.exact_instructions(), scratch.truth("instructions"), "{machine} {terms}");
@@ -64,7 +63,7 @@ fn each_form_of_file_gives_the_true_branches() {
     let forms =
         ["--per-thread -o perf.data", "-z -o perf.data", "-o - >perf.data", "-z -o - >perf.data", "-Se -o perf.data"];
     for form in forms {
-        let script = format!("rm -f perf.data; {RECORD} -e intel_pt//u {form} -- sh -c 'exec ls / >/dev/null'");
+        let script = format!("rm -f perf.data; {PERF_RECORD} -e intel_pt//u {form} -- sh -c 'exec ls / >/dev/null'");
         scratch.lab("--cpus=1 --branches=branches.txt", &script).succeeded();
         assert_branches_are_true(&scratch, INPUT);
         let piped =
@@ -76,7 +75,7 @@ fn each_form_of_file_gives_the_true_branches() {
 #[test]
 fn a_filter_gives_the_true_branches() {
     let Some(scratch) = Scratch::with_lab() else { return };
-    let script = format!("{RECORD} -o perf.data -e intel_pt//u --filter 'filter handle @ server' -- ./server 50");
+    let script = format!("{PERF_RECORD} -o perf.data -e intel_pt//u --filter 'filter handle @ server' -- ./server 50");
     scratch.build("server", "server.c", "").lab("--branches=branches.txt", &script).succeeded();
     assert_branches_are_true(&scratch, INPUT);
     assert_eq!(scratch.report(INPUT).of("handle", "calls"), 200);
@@ -93,7 +92,7 @@ fn where_trace_is_lost_our_branches_are_perfs() {
         ("", wrapped, "stopped"),
         ("", sampled, "stopped"),
     ] {
-        scratch.lab(&format!("--cpus=1 {machine}"), &format!("{RECORD} -o perf.data {arguments}")).succeeded();
+        scratch.lab(&format!("--cpus=1 {machine}"), &format!("{PERF_RECORD} -o perf.data {arguments}")).succeeded();
         let report = scratch.report(INPUT);
         assert!(
             report.gaps(cause).len() == report.list("gaps").len() && !report.gaps(cause).is_empty(),
@@ -128,6 +127,6 @@ fn ptwrite_values_are_listed_with_their_addresses_however_those_are_known() {
 #[test]
 fn a_file_without_a_trace_says_what_it_holds() {
     let Some(scratch) = Scratch::with_lab() else { return };
-    scratch.lab("", &format!("{RECORD} -o perf.data -e cpu-clock:u -- true")).succeeded();
+    scratch.lab("", &format!("{PERF_RECORD} -o perf.data -e cpu-clock:u -- true")).succeeded();
     scratch.sh("ptscope report -i perf.data").exited(1).said("no Intel PT trace, only the events cpu-clock:u");
 }
