@@ -227,13 +227,19 @@ impl<'a> Builder<'a> {
             let instruction = self.profile.threads.get(&arrived.thread).map_or(0, |count| count.instructions);
             recorder.add_run(piece, run, arrived, instruction, &mut self.threads);
         }
-        let is_deferred = guest.is_none() && self.deferred.as_ref().is_some_and(|deferred| !deferred.is_full());
         let is_selected = !runs.is_run_up && self.profile.selection.has_thread(arrived.thread);
-        let is_needed = arrived.stretch.is_some() && is_selected && !is_deferred;
+        let is_needed = arrived.stretch.is_some() && is_selected && !self.can_defer(arrived);
         let Some((starts, start)) = self.known_start(piece, run, is_needed) else { return (arrived, false) };
         let out = &mut self.profile.outputs(observer);
         self.threads.restore(arrived.task, Layer::Running, start.stack, &starts.table, out);
         (Arrived { is_call: start.is_call, ..arrived }, start.is_joined)
+    }
+
+    fn can_defer(&mut self, arrived: Arrived) -> bool {
+        let stack = self.threads.stack(arrived.task, Layer::Running);
+        self.deferred.as_ref().is_some_and(|deferred| !deferred.is_full())
+            && arrived.host.is_none()
+            && stack.is_some_and(|stack| !stack.has_callers_in_tree(&self.profile.tree))
     }
 
     /// If it `is_needed`, this makes the pass that finds it.

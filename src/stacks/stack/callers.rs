@@ -7,11 +7,17 @@ use super::{Scene, Stack};
 use crate::code::{Catalog, Go, Place, Role};
 use crate::stacks::edge::Edge;
 use crate::stacks::observer::Outcome;
+use crate::stacks::tree::Tree;
 use crate::x86::StackUse;
 
 impl Stack {
     pub fn starts_unknown(&self) -> bool {
         self.frames.first().is_some_and(|frame| frame.is_unknown())
+    }
+
+    /// Whether its contexts have callers that its frames have forgotten, as a very deep stack's do.
+    pub fn has_callers_in_tree(&self, tree: &Tree) -> bool {
+        matches!(self.frames[..], [marker, first, ..] if tree.caller(first.node) != marker.node)
     }
 
     pub fn stretch(&self) -> Option<StretchId> {
