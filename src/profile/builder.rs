@@ -182,7 +182,7 @@ impl<'a> Builder<'a> {
         let (arrived, is_joined) = self.arrive(runs, run, observer);
         let start = self.deferred.as_mut().zip(arrived.stretch).and_then(|(deferred, stretch)| {
             let stack = self.threads.stack(arrived.task, Layer::Running)?;
-            Some(Start { root: stack.root(), stretch, stack: stack.keep(&mut deferred.stacks) })
+            Some(Start { root: stack.root(), node: stack.current(), stretch, stack: stack.keep(&mut deferred.stacks) })
         });
         self.threads.follow(runs, run, arrived, &mut self.profile.outputs(observer));
         self.has_run = true;

@@ -16,6 +16,8 @@ const CAPACITY: usize = if cfg!(test) { 40 } else { 1 << 19 };
 pub struct Start {
     /// The thread's own, in the tree.
     pub root: Node,
+    /// That of its running function, above the marker.
+    pub node: Node,
     pub stretch: StretchId,
     /// In [`Deferred::stacks`].
     pub stack: StackId,
@@ -78,15 +80,25 @@ impl Deferred {
         let mut nodes = FxHashMap::default();
         let mut starts = Vec::from_iter(self.starts);
         starts.sort_by_key(|&(_, (context, ..))| context);
-        for (Start { root, stretch, stack }, (context, piece, run)) in starts {
+        for (Start { root, node, stretch, stack }, (context, piece, run)) in starts {
             let ((stack, is_joined), table) = match index.and_then(|index| Some((index.of_run(piece, run)?, index))) {
                 Some((start, index)) => ((start.stack, start.is_joined), &index.table),
                 None => (self.completion.complete(stack, stretch, &mut self.stacks), &self.stacks),
             };
             let new = Vec::from_iter(table.unwind(stack).take_while(|&(id, _)| !nodes.contains_key(&(root, id))));
-            for (id, top) in new.into_iter().rev() {
+            // A call that ends its function returns to no place in that, so only the tree has its site.
+            let old = std::iter::successors(Some(node), |&node| Some(tree.caller(node))).zip(&new);
+            let old = old.take_while(|&(node, (_, top))| tree.edge(node) == top.entry.edge);
+            let sites = Vec::from_iter(old.map(|(node, _)| tree.edge(tree.parent(node))));
+            for (index, &(id, top)) in new.iter().enumerate().rev() {
                 let caller = nodes.get(&(root, top.beneath)).copied().unwrap_or(root);
-                nodes.insert((root, id), top.entry.node_under(caller, tree));
+                let site =
+                    sites.get(index).filter(|edge| edge.as_site().is_some()).map(|&edge| tree.child(caller, edge));
+                let node = match site {
+                    Some(site) => tree.child(site, top.entry.edge),
+                    None => top.entry.node_under(caller, tree),
+                };
+                nodes.insert((root, id), node);
             }
             places[context as usize] = (nodes.get(&(root, stack)).copied().unwrap_or(root), is_joined);
         }
