@@ -71,7 +71,7 @@ pub struct Waiting {
     news: Sender<News>,
     updates: Receiver<Update>,
     sites: FxHashMap<u64, Arc<Site>>,
-    /// The events that have been closed. Their last samples may still be among the unordered.
+    /// The events that have been closed. Their last samples may come with the next pass.
     closed: Vec<u64>,
     calls: OpenCalls,
     /// Records that another ring's may still come before.
@@ -139,6 +139,7 @@ impl Waiting {
     /// Takes the samples out of `round`.
     pub fn observe(&mut self, round: &mut Vec<Record>, PassTime { now, traced_since, .. }: PassTime) {
         use SidebandKind::{Comm, Exit, Lost, Map, Probe, Switch};
+        let closed = std::mem::take(&mut self.closed);
         while let Ok(update) = self.updates.try_recv() {
             self.update(update);
         }
@@ -180,7 +181,7 @@ impl Waiting {
             }
             self.sort_ended(Some(thread.tid), now);
         }
-        self.closed.drain(..).for_each(|id| drop(self.sites.remove(&id)));
+        closed.iter().for_each(|id| drop(self.sites.remove(id)));
     }
 
     /// Returns the slow calls whose trace is there, and retains the trace of the others.
