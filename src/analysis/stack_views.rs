@@ -125,7 +125,7 @@ pub fn for_each_stack<E>(
 /// instructions and time count once: for the caller of its outermost frame, and for the callee of its innermost.
 pub fn relatives(profile: &mut Profile, pattern: &Pattern) -> Relatives {
     /// A step of a depth-first walk.
-    enum Traversal {
+    enum WalkStep {
         /// `caller` is the nearest frame that is shown, with its index among the named functions if it is one.
         Enter {
             node: Node,
@@ -153,15 +153,15 @@ pub fn relatives(profile: &mut Profile, pattern: &Pattern) -> Relatives {
     };
     let mut matcher = Matcher::new(pattern.clone());
     let mut sums = ByFunction::<Sums>::default();
-    let mut pending = vec![Traversal::Enter { node: Node::TOP, caller: "".into(), named: None }];
+    let mut pending = vec![WalkStep::Enter { node: Node::TOP, caller: "".into(), named: None }];
     while let Some(step) = pending.pop() {
         let (node, mut caller, mut named) = match step {
-            Traversal::Enter { node, caller, named } => (node, caller, named),
-            Traversal::Leave(index) => {
+            WalkStep::Enter { node, caller, named } => (node, caller, named),
+            WalkStep::Leave(index) => {
                 sums.all[index].1.open -= 1;
                 continue;
             }
-            Traversal::LeaveCallee(index) => {
+            WalkStep::LeaveCallee(index) => {
                 sums.all[index].1.calling.pop();
                 continue;
             }
@@ -178,7 +178,7 @@ pub fn relatives(profile: &mut Profile, pattern: &Pattern) -> Relatives {
                 let Sums { callees, calling, .. } = &mut sums.all[index].1;
                 callees.entry(Arc::clone(&frame.name)).or_default().add(counts(true));
                 calling.push(Arc::clone(&frame.name));
-                pending.push(Traversal::LeaveCallee(index));
+                pending.push(WalkStep::LeaveCallee(index));
             }
             let function = profile.tree.function(node).filter(|&id| matcher.matches(id, &mut profile.catalog));
             named = function.map(|id| sums.index_of(id, &mut profile.catalog));
@@ -190,11 +190,11 @@ pub fn relatives(profile: &mut Profile, pattern: &Pattern) -> Relatives {
                 }
                 callers.entry(caller).or_default().add(counts(*open == 0));
                 *open += 1;
-                pending.push(Traversal::Leave(index));
+                pending.push(WalkStep::Leave(index));
             }
             caller = frame.name;
         }
-        pending.extend(children.of(node).iter().map(|&node| Traversal::Enter {
+        pending.extend(children.of(node).iter().map(|&node| WalkStep::Enter {
             node,
             caller: Arc::clone(&caller),
             named,

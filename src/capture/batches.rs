@@ -16,7 +16,7 @@ pub enum Batch {
     /// The records of one pass over the rings.
     Round(Vec<Record>),
     /// From now on, rounds have no trace.
-    EndOfTrace,
+    EndOfStreaming,
     /// The collector runs it once it has passed on the rounds before it. It holds so many `bytes`.
     Task { run: Box<dyn FnOnce() + Send>, bytes: usize },
 }
@@ -77,7 +77,7 @@ impl Batches {
         self.queue.wait_for_room(MAX_WAITING);
         let bytes = match &batch {
             Batch::Round(round) => footprint(round),
-            Batch::EndOfTrace => 0,
+            Batch::EndOfStreaming => 0,
             Batch::Task { bytes, .. } => *bytes,
         };
         self.queue.send(batch, bytes);

@@ -39,7 +39,7 @@ pub struct Builder<'a> {
     pub profile: Profile,
     hindsight: Hindsight<'a>,
     unproved: Unproved,
-    /// It puts off the pass of [`Hindsight::OnDemand`], as a rule for good.
+    /// While flow can be held here, [`Hindsight::OnDemand`] needs no second pass.
     deferred: Option<Deferred>,
     threads: Threads,
     crashes: Crashes,
@@ -80,6 +80,7 @@ impl<'a> Builder<'a> {
         }
     }
 
+    /// From now on, each run starts on the stack that the index has for it.
     fn learn(&mut self, starts: &'a Starts) {
         // A caller's code may be copied only later, as a JIT compiler's is.
         starts.objects.iter().for_each(|object| self.profile.catalog.add(Arc::clone(object)));
@@ -235,6 +236,7 @@ impl<'a> Builder<'a> {
         (Arrived { is_call: start.is_call, ..arrived }, start.is_joined)
     }
 
+    /// False if a run that has `arrived` on unknown callers needs the index at once.
     fn can_defer(&mut self, arrived: Arrived) -> bool {
         let stack = self.threads.stack(arrived.task, Layer::Running);
         self.deferred.as_ref().is_some_and(|deferred| !deferred.is_full())
@@ -386,7 +388,7 @@ impl<'a> Builder<'a> {
         self.crashes.finish(&mut self.threads, profile);
         self.threads.finish(&mut profile.outputs(observer));
         self.take_findings();
-        // `unproved` counts the joined instructions.
+        // `unproved` has counted the joined instructions already, so the result of `hang_on` is not needed.
         if let Some(deferred) = self.deferred.take() {
             deferred.hang_on(&mut self.profile.tree, None);
         }

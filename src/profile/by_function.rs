@@ -20,7 +20,7 @@ impl Profile {
             open: u32,
         }
         /// A step of a depth-first walk.
-        enum Traversal {
+        enum WalkStep {
             /// `caller` is the index of the sum of the nearest function beneath `node`.
             Enter { node: Node, vm: Option<Pid>, caller: Option<usize> },
             /// `entered` is what `elapsed` was on entering the node.
@@ -32,11 +32,11 @@ impl Profile {
         let mut elapsed = Ticks(0);
         let mut sums = Vec::<Sum>::new();
         let mut indices = FxHashMap::<Key, usize>::default();
-        let mut pending = vec![Traversal::Enter { node: Node::TOP, vm: None, caller: None }];
+        let mut pending = vec![WalkStep::Enter { node: Node::TOP, vm: None, caller: None }];
         while let Some(step) = pending.pop() {
             let (node, mut vm, mut caller) = match step {
-                Traversal::Enter { node, vm, caller } => (node, vm, caller),
-                Traversal::Leave { index, entered } => {
+                WalkStep::Enter { node, vm, caller } => (node, vm, caller),
+                WalkStep::Leave { index, entered } => {
                     let sum = &mut sums[index];
                     sum.open -= 1;
                     // Only the outermost frame of a recursive function adds to its total.
@@ -57,7 +57,7 @@ impl Profile {
                 } else {
                     sums[index].own.add(tree.own(node));
                     sums[index].open += 1;
-                    pending.push(Traversal::Leave { index, entered: elapsed });
+                    pending.push(WalkStep::Leave { index, entered: elapsed });
                     caller = Some(index);
                 }
             } else if let Label::Vm(hypervisor) = tree.label(node) {
@@ -67,7 +67,7 @@ impl Profile {
                 sums[caller].own.add(tree.own(node));
             }
             elapsed.0 = elapsed.0.wrapping_add(tree.own(node).ticks.0);
-            pending.extend(children.of(node).iter().map(|&node| Traversal::Enter { node, vm, caller }));
+            pending.extend(children.of(node).iter().map(|&node| WalkStep::Enter { node, vm, caller }));
         }
         let mut all: Vec<_> = sums.into_iter().map(|sum| (sum.key, sum.own, sum.total)).collect();
         for (key, own, total) in self.table.by_function() {

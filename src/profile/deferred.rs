@@ -31,7 +31,7 @@ pub struct Deferred {
     /// The runs of each start are merged. The start's context is its own parent, and any other comes after its parent.
     contexts: Vec<RunContext>,
     children: FxHashMap<(u32, Edge), u32>,
-    /// For each start, its context and its first run.
+    /// For each start: the index of its context, and the piece and the number of its first run.
     starts: FxHashMap<Start, (u32, PieceNumber, u32)>,
     /// The index of each context of the latest run. It is a field only to keep its allocation.
     of_run: Vec<u32>,

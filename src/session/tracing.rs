@@ -152,7 +152,7 @@ impl Session {
                 }
             }
             (Batch::Round(round), None, Some(history)) => history.push_sideband(round),
-            (Batch::EndOfTrace, handoff, history) => {
+            (Batch::EndOfStreaming, handoff, history) => {
                 *handoff = None;
                 history.iter().for_each(|history| history.shrink(SIDEBAND_HISTORY));
             }
@@ -178,7 +178,7 @@ impl Session {
         for batch in self.running.batches() {
             match &batch {
                 Batch::Round(round) => self.recorder.take_round(round),
-                Batch::EndOfTrace => self.recorder.gets_trace = false,
+                Batch::EndOfStreaming => self.recorder.gets_trace = false,
                 Batch::Task { .. } => {}
             }
             downstream(batch);

@@ -25,7 +25,7 @@ use crate::units::{Cpu, FileOffset, Nanos, Pid, Thread, Tid};
 /// Each object that is kept to explain a name holds a descriptor or two.
 const MAX_OBJECTS: usize = 256;
 
-/// What the thread that pairs the samples needs to know.
+/// What `waiting` needs to know, on the drain's thread, to pair the samples.
 #[derive(Debug)]
 pub enum Update {
     /// By the ids of their events. They come before those are enabled.

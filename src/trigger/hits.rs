@@ -174,7 +174,7 @@ impl<'a> Hits<'a> {
     }
 }
 
-/// What has `explain` take a decoded call that has not ended for the slow one.
+/// The record that tells `explain` which call is the hit, for a decoded one that has not ended.
 fn still_open(Hit { call, length, .. }: &Hit) -> Option<Record> {
     let SingleCall { function, pid, tid, start_ns, end_ns, .. } = call.clone();
     let call = ProbedCall { function, pid, tid, start_ns, end_ns, has_ended: false, arguments: Vec::new() };

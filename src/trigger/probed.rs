@@ -36,7 +36,7 @@ pub struct Probed {
 }
 
 impl Probed {
-    /// The history has the candidate's side-band only once the collector has come this far.
+    /// The candidate's side-band is cut on the collector's thread, after the rounds so far have reached the history.
     fn hand_on(&self, candidate: Candidate, chunks: Vec<(Nanos, Chunk)>) -> Batch {
         let (history, finds) = (self.history.clone(), self.finds.clone());
         let bytes = chunks.iter().map(|(_, chunk)| chunk.bytes.len()).sum();

@@ -127,7 +127,7 @@ impl Waiting {
             Update::Sites(sites) => self.sites.extend(sites),
             Update::Closed(ids) => self.closed.extend(ids),
             Update::Armed { since, is_late } if self.armed_since.set(since).is_ok() => {
-                // The decoders see through the calls that began before there were probes.
+                // The decoders follow the calls that began before there were probes to their end.
                 self.decodes_until = Some(if is_late { since + self.longest() } else { since });
             }
             Update::Armed { .. } => {}
@@ -239,7 +239,7 @@ impl Waiting {
         }
     }
 
-    /// Takes the calls that have been open for long enough for slow ones.
+    /// A call that has been open for too long is a candidate, although it has not ended.
     fn report_overdue(&mut self, now: Nanos) {
         let longest = self.longest();
         let overdue = self.calls.iter_mut().filter(|open| !open.is_reported && open.call.start_ns + longest <= now);

@@ -10,7 +10,7 @@ use crate::capture::probes::GateThread;
 use crate::capture::sys::PerfEvent;
 use crate::stream::Record;
 
-/// While trace is only retained, the drain sleeps for this long, and joins the rounds of this long.
+/// While trace is only retained, the drain wakes and hands its rounds on no more often than this.
 pub(super) const RETAINING_PERIOD: Duration = Duration::from_millis(50);
 
 pub struct Outbox<'a> {
@@ -45,7 +45,7 @@ impl<'a> Outbox<'a> {
             _ => self.held.push(Batch::Round(round)),
         }
         self.held.extend(behind.into_iter().flatten());
-        self.held.extend((had_trace && drain.is_only_retaining()).then_some(Batch::EndOfTrace));
+        self.held.extend((had_trace && drain.is_only_retaining()).then_some(Batch::EndOfStreaming));
         if !drain.is_only_retaining() || self.last_sent.elapsed() >= RETAINING_PERIOD {
             self.flush();
         }

@@ -29,7 +29,8 @@ pub trait Retainer: Send {
     /// Returns once a launched command may be let go.
     fn start(&mut self, target: Target<'_>) -> Result<()>;
 
-    /// Called after each pass. It takes its own samples out of `round`. What it returns is queued behind that.
+    /// Called after each pass. It takes its own samples out of `round`. The collector gets the batches that it returns
+    /// after that round.
     fn follow(&mut self, round: &mut Vec<Record>, rings: &mut Retained<'_>) -> Vec<Batch>;
 
     /// Whether it needs the next pass soon.

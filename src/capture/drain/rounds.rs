@@ -25,7 +25,7 @@ enum Pass {
     /// The events were being disabled from this time on.
     AfterDisable(Nanos),
     Snapshot,
-    /// The same, for good.
+    /// The events were being disabled for good from this time on.
     Last(Nanos),
 }
 
@@ -95,7 +95,7 @@ impl<E: Ioctls> Drain<E> {
         Drain { pool, ..self }
     }
 
-    /// The events are in fact off, and stay so until the first toggle. That `is_gap` if the user has asked for it.
+    /// The events are in fact off, and stay so until the first toggle. If the user has asked for that, it is a gap.
     pub fn start_off(&mut self, is_gap: bool) {
         self.is_stopped = true;
         self.off_since = Some((self.now(), is_gap));
@@ -113,7 +113,7 @@ impl<E: Ioctls> Drain<E> {
         on_cpu.map(Record::TargetTime).into_iter().chain([Record::Gap(gap)]).filter(|_| is_gap).collect()
     }
 
-    /// From now on, the last stretch of each ring stays there.
+    /// From now on, the latest trace of each ring stays there.
     pub fn retain(&mut self) {
         let now = self.now();
         self.cpus.iter_mut().for_each(|cpu| cpu.retain(now));

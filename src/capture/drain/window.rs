@@ -1,4 +1,4 @@
-//! The last stretch of one ring, which is left where it is until the ring needs the room.
+//! The latest trace of one ring, which is left where it is until the ring needs the room.
 //!
 //! A ring in overwrite mode can be read only while tracing is off, and that would cut the very call that is wanted. So
 //! the ring is an ordinary one, whose tail is kept an eighth of the ring behind its head. Only what is wanted is
