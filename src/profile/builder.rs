@@ -3,7 +3,7 @@
 use std::sync::Arc;
 
 use super::crashes::Crashes;
-use super::deferred::{Deferred, Start};
+use super::deferred::{Deferred, FirstRun};
 use super::result::{Profile, ThreadCount};
 use super::starts::{RunStart, Starts, StartsRecorder};
 use super::table::Table;
@@ -39,7 +39,7 @@ pub struct Builder<'a> {
     pub profile: Profile,
     hindsight: Hindsight<'a>,
     unproved: Unproved,
-    /// While flow can be held here, [`Hindsight::OnDemand`] needs no second pass.
+    /// While it has room, [`Hindsight::OnDemand`] needs no second pass.
     deferred: Option<Deferred>,
     threads: Threads,
     crashes: Crashes,
@@ -86,9 +86,8 @@ impl<'a> Builder<'a> {
         starts.objects.iter().for_each(|object| self.profile.catalog.add(Arc::clone(object)));
         (self.hindsight, self.keeps_code) = (Hindsight::Known(starts), true);
         if let Some(deferred) = self.deferred.take() {
-            self.profile.totals.joined_instructions = deferred.hang_on(&mut self.profile.tree, Some(starts));
+            self.profile.totals.joined_instructions = deferred.finish(&mut self.profile.tree, Some(starts));
             self.unproved = Unproved::default();
-            self.threads.forget_stack_ids();
         }
     }
 
@@ -181,10 +180,15 @@ impl<'a> Builder<'a> {
 
     fn add_run(&mut self, runs: &Runs, run: &Run, observer: &mut dyn Observer) {
         let (arrived, is_joined) = self.arrive(runs, run, observer);
-        let start = self.deferred.as_mut().zip(arrived.stretch).and_then(|(deferred, stretch)| {
-            let stack = self.threads.stack(arrived.task, Layer::Running)?;
-            Some(Start { root: stack.root(), node: stack.current(), stretch, stack: stack.keep(&mut deferred.stacks) })
-        });
+        if let Some((deferred, stretch)) = self.deferred.as_mut().zip(arrived.stretch)
+            && let Some((outermost, frames)) =
+                self.threads.stack(arrived.task, Layer::Running).and_then(|stack| stack.outermost_known())
+        {
+            deferred.add_run(
+                stretch,
+                FirstRun { piece: runs.piece.unwrap_or_default(), number: run.number, outermost, frames },
+            );
+        }
         self.threads.follow(runs, run, arrived, &mut self.profile.outputs(observer));
         self.has_run = true;
         self.crashes.add_run(arrived.task, runs, run);
@@ -199,10 +203,7 @@ impl<'a> Builder<'a> {
         }
         self.profile.has_lines &= runs.breakdown == Breakdown::Lines;
         let arrived = Arrived { is_call: arrived.is_call && is_in_window, ..arrived };
-        let instructions = match start {
-            Some(start) => self.defer_counts(start, runs, run, arrived),
-            None => self.add_counts(runs, run, arrived),
-        };
+        let instructions = self.add_counts(runs, run, arrived);
         self.add_instructions(arrived, instructions);
         // A join can put flow outside a region as well as inside it.
         if is_joined {
@@ -228,20 +229,13 @@ impl<'a> Builder<'a> {
             let instruction = self.profile.threads.get(&arrived.thread).map_or(0, |count| count.instructions);
             recorder.add_run(piece, run, arrived, instruction, &mut self.threads);
         }
+        let is_deferred = guest.is_none() && self.deferred.as_ref().is_some_and(|deferred| !deferred.is_full());
         let is_selected = !runs.is_run_up && self.profile.selection.has_thread(arrived.thread);
-        let is_needed = arrived.stretch.is_some() && is_selected && !self.can_defer(arrived);
+        let is_needed = arrived.stretch.is_some() && is_selected && !is_deferred;
         let Some((starts, start)) = self.known_start(piece, run, is_needed) else { return (arrived, false) };
         let out = &mut self.profile.outputs(observer);
         self.threads.restore(arrived.task, Layer::Running, start.stack, &starts.table, out);
         (Arrived { is_call: start.is_call, ..arrived }, start.is_joined)
-    }
-
-    /// False if a run that has `arrived` on unknown callers needs the index at once.
-    fn can_defer(&mut self, arrived: Arrived) -> bool {
-        let stack = self.threads.stack(arrived.task, Layer::Running);
-        self.deferred.as_ref().is_some_and(|deferred| !deferred.is_full())
-            && arrived.host.is_none()
-            && stack.is_some_and(|stack| !stack.has_callers_in_tree(&self.profile.tree))
     }
 
     /// If it `is_needed`, this makes the pass that finds it.
@@ -254,18 +248,22 @@ impl<'a> Builder<'a> {
         Some((starts, starts.of_run(piece, run.number)?))
     }
 
-    /// Takes the place of `add_counts` for a run that has begun on unknown callers.
-    fn defer_counts(&mut self, start: Start, runs: &Runs, run: &Run, arrived: Arrived) -> u64 {
-        self.take_findings();
+    /// Takes the place of `add_to_tree` for a run that has begun on unknown callers. It counts the run's own call too.
+    fn add_to_deferred(&mut self, runs: &Runs, run: &Run, arrived: Arrived) -> u64 {
         let (Profile { tree, catalog, .. }, Some(deferred)) = (&mut self.profile, &mut self.deferred) else { return 0 };
-        // The lower bounds depend on which functions have run in the stretch.
-        let table = self.unproved.table(start.stretch, arrived.thread.pid);
-        let instructions = deferred.add(start, runs, run, arrived.is_call, |context| {
-            if runs.contexts[context as usize].edge.function().is_some() {
-                table.add(self.threads.nodes.of(context, run), &[], tree, catalog);
+        let mut table = arrived.stretch.map(|stretch| self.unproved.table(stretch, arrived.thread.pid));
+        let mut instructions = 0;
+        for (index, &RunContext { edge, mut counts, .. }) in
+            run.contexts.clone().zip(&runs.contexts[run.contexts.clone()])
+        {
+            let node = self.threads.nodes.of(index as u32, run);
+            counts.calls += u64::from(arrived.is_call && index == run.contexts.start);
+            instructions += counts.instructions;
+            // The lower bounds depend on which functions have run in the stretch.
+            if deferred.add(arrived.stretch, node, counts, tree) && edge.function().is_some() {
+                table.iter_mut().for_each(|table| table.add(node, &[], tree, catalog));
             }
-        });
-        self.unproved.add(start.stretch, arrived.thread.pid, instructions, true);
+        }
         self.keeps_code = true;
         instructions
     }
@@ -284,7 +282,10 @@ impl<'a> Builder<'a> {
         // What a return has shown as this run began concerns the flow before it.
         self.take_findings();
 
-        let instructions = if has_tree {
+        let is_deferred = self.deferred.is_some() && arrived.starts_unknown && arrived.host.is_none();
+        let instructions = if is_deferred {
+            self.add_to_deferred(runs, run, arrived)
+        } else if has_tree {
             self.add_to_tree(runs, run)
         } else {
             let Profile { tree, table, catalog, .. } = &mut self.profile;
@@ -292,10 +293,13 @@ impl<'a> Builder<'a> {
             add_to_table(runs, run, &self.threads.nodes, table, tree, catalog)
         };
         let first = self.threads.nodes.of(run.contexts.start as u32, run);
-        if arrived.is_call && (!has_tree || self.membership(first, run.opening.at.function) == Membership::Inside) {
+        if arrived.is_call
+            && !is_deferred
+            && (!has_tree || self.membership(first, run.opening.at.function) == Membership::Inside)
+        {
             self.profile.tree.counts(first).calls += 1;
         }
-        stretch.into_iter().for_each(|stretch| self.unproved.add(stretch, pid, instructions, !has_tree));
+        stretch.into_iter().for_each(|stretch| self.unproved.add(stretch, pid, instructions, !has_tree || is_deferred));
         match arrived.stretch {
             _ if is_known || !arrived.starts_unknown || instructions == 0 => {}
             Some(in_guest) if arrived.host.is_some() => {
@@ -388,9 +392,9 @@ impl<'a> Builder<'a> {
         self.crashes.finish(&mut self.threads, profile);
         self.threads.finish(&mut profile.outputs(observer));
         self.take_findings();
-        // `unproved` has counted the joined instructions already, so the result of `hang_on` is not needed.
+        // `unproved` has counted the joined instructions already, so the result is not needed.
         if let Some(deferred) = self.deferred.take() {
-            deferred.hang_on(&mut self.profile.tree, None);
+            deferred.finish(&mut self.profile.tree, None);
         }
         self.complete();
         self.profile

@@ -1,45 +1,44 @@
-//! Holds back the contexts of flow whose callers may yet be found, so that one pass can hang them on their true stacks.
+//! Keeps apart what each stretch has added to the tree above `[uncertain]`, so that one pass can move that onto the
+//! callers which are found for it.
+
+use std::collections::hash_map::Entry;
 
 use rustc_hash::FxHashMap;
 
 use super::starts::Starts;
 use crate::flow::PieceNumber;
-use crate::stacks::{
-    Completion, Counts, Edge, Finding, Node, Run, RunContext, Runs, StackId, StackTable, StretchId, Tree,
-};
+use crate::stacks::{Completion, Counts, Finding, Marker, Node, StackEntry, StackId, StackTable, StretchId, Top, Tree};
 
-/// Past this many contexts and findings, a second pass takes less memory.
-const CAPACITY: usize = if cfg!(test) { 40 } else { 1 << 19 };
+/// Past this many findings and shared nodes, a second pass takes less memory.
+const CAPACITY: usize = if cfg!(test) { 40 } else { 1 << 20 };
 
-/// A stack on which runs have started, above unknown callers.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct Start {
-    /// The thread's own, in the tree.
-    pub root: Node,
-    /// That of its running function, above the marker.
-    pub node: Node,
-    pub stretch: StretchId,
-    /// In [`Deferred::stacks`].
-    pub stack: StackId,
+/// The first run of a stretch.
+#[derive(Clone, Copy, Debug)]
+pub struct FirstRun {
+    pub piece: PieceNumber,
+    pub number: u32,
+    pub outermost: StackEntry,
+    /// How many frames its stack has above the marker.
+    pub frames: usize,
 }
 
 #[derive(Debug, Default)]
 pub struct Deferred {
-    pub stacks: StackTable,
     completion: Completion,
     findings: usize,
-    /// The runs of each start are merged. The start's context is its own parent, and any other comes after its parent.
-    contexts: Vec<RunContext>,
-    children: FxHashMap<(u32, Edge), u32>,
-    /// For each start: the index of its context, and the piece and the number of its first run.
-    starts: FxHashMap<Start, (u32, PieceNumber, u32)>,
-    /// The index of each context of the latest run. It is a field only to keep its allocation.
-    of_run: Vec<u32>,
+    first_runs: FxHashMap<StretchId, FirstRun>,
+    /// By node, whose counts the tree has: those of the first stretch that came there.
+    owners: Vec<Option<Owner>>,
+    /// The counts of any others.
+    shared: FxHashMap<(Owner, Node), Counts>,
 }
+
+/// `None` for flow whose callers no rule can find.
+pub type Owner = Option<StretchId>;
 
 impl Deferred {
     pub fn is_full(&self) -> bool {
-        self.contexts.len() + self.findings >= CAPACITY
+        self.shared.len() + self.findings >= CAPACITY
     }
 
     pub fn add_finding(&mut self, finding: &Finding) {
@@ -47,69 +46,89 @@ impl Deferred {
         self.completion.add(finding);
     }
 
-    /// Returns the run's instructions. `on_new` gets the index of each of its contexts that `start` has not had yet.
-    pub fn add(&mut self, start: Start, runs: &Runs, run: &Run, is_call: bool, mut on_new: impl FnMut(u32)) -> u64 {
-        let Deferred { contexts, children, starts, of_run, .. } = self;
-        let mut instructions = 0;
-        of_run.clear();
-        for (index, &RunContext { parent, edge, counts }) in
-            run.contexts.clone().zip(&runs.contexts[run.contexts.clone()])
-        {
-            let next = contexts.len() as u32;
-            let parent = of_run.get(parent as usize - run.contexts.start).copied();
-            let merged = match parent {
-                Some(parent) => *children.entry((parent, edge)).or_insert(next),
-                None => starts.entry(start).or_insert((next, runs.piece.unwrap_or_default(), run.number)).0,
-            };
-            if merged == next {
-                contexts.push(RunContext { parent: parent.unwrap_or(next), edge, counts: Counts::default() });
-                on_new(index as u32);
-            }
-            contexts[merged as usize].counts.add(counts);
-            instructions += counts.instructions;
-            of_run.push(merged);
-        }
-        contexts[of_run[0] as usize].counts.calls += u64::from(is_call);
-        instructions
+    pub fn add_run(&mut self, stretch: StretchId, run: FirstRun) {
+        self.first_runs.entry(stretch).or_insert(run);
     }
 
-    /// Adds all that is held to `tree`, with the callers from `index`, or else from the findings of the whole stream.
-    /// Returns how many of its instructions rest on a join.
-    pub fn hang_on(mut self, tree: &mut Tree, index: Option<&Starts>) -> u64 {
-        let mut places = vec![(Node::TOP, false); self.contexts.len()];
-        let mut nodes = FxHashMap::default();
-        let mut starts = Vec::from_iter(self.starts);
-        starts.sort_by_key(|&(_, (context, ..))| context);
-        for (Start { root, node, stretch, stack }, (context, piece, run)) in starts {
-            let ((stack, is_joined), table) = match index.and_then(|index| Some((index.of_run(piece, run)?, index))) {
-                Some((start, index)) => ((start.stack, start.is_joined), &index.table),
-                None => (self.completion.complete(stack, stretch, &mut self.stacks), &self.stacks),
-            };
-            let new = Vec::from_iter(table.unwind(stack).take_while(|&(id, _)| !nodes.contains_key(&(root, id))));
-            // A call that ends its function returns to no place in that, so only the tree has its site.
-            let old = std::iter::successors(Some(node), |&node| Some(tree.caller(node))).zip(&new);
-            let old = old.take_while(|&(node, (_, top))| tree.edge(node) == top.entry.edge);
-            let sites = Vec::from_iter(old.map(|(node, _)| tree.edge(tree.parent(node))));
-            for (index, &(id, top)) in new.iter().enumerate().rev() {
-                let caller = nodes.get(&(root, top.beneath)).copied().unwrap_or(root);
-                let site =
-                    sites.get(index).filter(|edge| edge.as_site().is_some()).map(|&edge| tree.child(caller, edge));
-                let node = match site {
-                    Some(site) => tree.child(site, top.entry.edge),
-                    None => top.entry.node_under(caller, tree),
-                };
-                nodes.insert((root, id), node);
-            }
-            places[context as usize] = (nodes.get(&(root, stack)).copied().unwrap_or(root), is_joined);
+    /// Adds the `counts` of `owner` in `node`. True if it has not been there before.
+    #[inline]
+    pub fn add(&mut self, owner: Owner, node: Node, counts: Counts, tree: &mut Tree) -> bool {
+        if self.owners.len() <= node.index() {
+            self.owners.resize(tree.len(), None);
         }
-        let mut joined = 0;
-        for (index, RunContext { parent, edge, counts }) in self.contexts.into_iter().enumerate() {
-            let (caller, is_joined) = places[parent as usize];
-            let node = if parent as usize == index { caller } else { tree.child(caller, edge) };
-            places[index] = (node, is_joined);
+        let first = &mut self.owners[node.index()];
+        let is_new = first.is_none();
+        if *first.get_or_insert(owner) == owner {
             tree.counts(node).add(counts);
-            joined += if is_joined { counts.instructions } else { 0 };
+            return is_new;
+        }
+        let shared = self.shared.entry((owner, node));
+        let is_new = matches!(shared, Entry::Vacant(_));
+        shared.or_default().add(counts);
+        is_new
+    }
+
+    /// Moves all counts onto the callers from `index`, or else from the findings of the whole stream.
+    /// Returns how many of the instructions rest on a join.
+    pub fn finish(mut self, tree: &mut Tree, index: Option<&Starts>) -> u64 {
+        let owned = tree.nodes().zip(self.owners.iter().skip(1)).filter_map(|(node, &owner)| Some((owner?, node)));
+        let mut all = Vec::from_iter(owned.map(|key| (key, std::mem::take(tree.counts(key.1)))));
+        tree.vacate(all.len());
+        all.extend(self.shared);
+        all.sort_unstable_by_key(|&((owner, node), _)| (owner, node.index()));
+        let (mut own_table, mut joined) = (StackTable::default(), 0);
+        for of_one in all.chunk_by(|((a, _), _), ((b, _), _)| a == b) {
+            let stretch = of_one[0].0.0.and_then(|stretch| Some((stretch, *self.first_runs.get(&stretch)?)));
+            let found = stretch.and_then(|(stretch, run)| match index {
+                Some(index) => {
+                    let start = index.of_run(run.piece, run.number)?;
+                    Some((index.table.unwind(start.stack).nth(run.frames - 1)?.1, start.is_joined, &index.table))
+                }
+                None => {
+                    let marker = own_table.push(StackId::EMPTY, StackEntry::UNKNOWN);
+                    let stack = own_table.push(marker, run.outermost);
+                    let (stack, is_joined) = self.completion.complete(stack, stretch, &mut own_table);
+                    Some((own_table.get(stack)?, is_joined, &own_table))
+                }
+            });
+            let mut moved = FxHashMap::default();
+            for &((_, node), counts) in of_one {
+                let to =
+                    found.map_or(node, |(outermost, _, table)| move_node(node, outermost, table, &mut moved, tree));
+                tree.counts(to).add(counts);
+                joined += if found.is_some_and(|(_, is_joined, _)| is_joined) { counts.instructions } else { 0 };
+            }
         }
         joined
     }
+}
+
+/// Where `node` belongs if its first frame has the link and the callers of `outermost`. `moved` has the earlier answers.
+fn move_node(
+    node: Node,
+    outermost: Top,
+    table: &StackTable,
+    moved: &mut FxHashMap<Node, Node>,
+    tree: &mut Tree,
+) -> Node {
+    let path = std::iter::successors(Some(node), |&node| Some(tree.parent(node)));
+    let new = Vec::from_iter(path.take_while(|node| *node != Node::TOP && !moved.contains_key(node)));
+    for &node in new.iter().rev() {
+        let (parent, edge) = (tree.parent(node), tree.edge(node));
+        let is_first_frame = tree.depth(parent) == 2 && tree.edge(parent) == StackEntry::UNKNOWN.edge;
+        let to = match moved.get(&parent).copied() {
+            _ if is_first_frame && edge.function().is_some() => {
+                let callers = Vec::from_iter(table.unwind(outermost.beneath));
+                let root = tree.parent(parent);
+                let caller = callers.iter().rev().fold(root, |caller, (_, top)| top.entry.node_under(caller, tree));
+                StackEntry { edge, ..outermost.entry }.linked_by(outermost.entry.link).node_under(caller, tree)
+            }
+            // The tree folds the stack anew, at its new depth.
+            Some(to) if to != parent && edge.as_marker() == Some(Marker::Folded) => to,
+            Some(to) if to != parent => tree.child(to, edge),
+            _ => node,
+        };
+        moved.insert(node, to);
+    }
+    moved[&node]
 }

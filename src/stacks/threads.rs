@@ -194,11 +194,6 @@ impl Threads {
         }
     }
 
-    /// From now on, stacks are kept in another [`StackTable`].
-    pub fn forget_stack_ids(&mut self) {
-        self.tasks.values_mut().for_each(|task| task.stacks.host.forget_ids());
-    }
-
     /// Takes the stack through `run`, and leaves the node of each of its contexts in `nodes`.
     pub fn follow(&mut self, runs: &Runs, run: &Run, arrived: Arrived, out: &mut Outputs<'_>) {
         let region = &mut self.selector.region;

@@ -64,6 +64,8 @@ pub struct Tree {
     /// These functions stay on a stack even then.
     pub pinned: Vec<FunctionId>,
     sites: usize,
+    /// How many nodes have given up their counts. They do not count towards [`MAX_NODES`].
+    vacated: usize,
     /// Whether a site has found no room.
     pub has_dropped_sites: bool,
     functions_with_sites: FxHashSet<FunctionId>,
@@ -89,6 +91,7 @@ impl Default for Tree {
             is_full: false,
             pinned: Vec::new(),
             sites: 0,
+            vacated: 0,
             has_dropped_sites: false,
             functions_with_sites: FxHashSet::default(),
             thread_names: Vec::new(),
@@ -100,6 +103,11 @@ impl Default for Tree {
 impl Tree {
     pub fn len(&self) -> usize {
         self.contexts.len()
+    }
+
+    /// The counts of so many `nodes` are about to be added again, perhaps in new ones.
+    pub fn vacate(&mut self, nodes: usize) {
+        self.vacated += nodes;
     }
 
     /// A tree without contexts, in which the edges of this one mean the same.
@@ -244,7 +252,7 @@ impl Tree {
             return self.new_site(parent, edge);
         }
         let folded = Edge::marker(Marker::Folded);
-        if self.len() - self.sites + self.folds.len() >= MAX_NODES {
+        if self.len() - self.sites + self.folds.len() >= MAX_NODES + self.vacated {
             return self.child_in_full_tree(parent, edge.untailed());
         }
         let child = match edge.tail_call() {

@@ -7,7 +7,6 @@ use super::{Scene, Stack};
 use crate::code::{Catalog, Go, Place, Role};
 use crate::stacks::edge::Edge;
 use crate::stacks::observer::Outcome;
-use crate::stacks::tree::Tree;
 use crate::x86::StackUse;
 
 impl Stack {
@@ -15,9 +14,9 @@ impl Stack {
         self.frames.first().is_some_and(|frame| frame.is_unknown())
     }
 
-    /// Whether its contexts have callers that its frames have forgotten, as a very deep stack's do.
-    pub fn has_callers_in_tree(&self, tree: &Tree) -> bool {
-        matches!(self.frames[..], [marker, first, ..] if tree.caller(first.node) != marker.node)
+    /// The frame above the marker, and how many there are from that on.
+    pub fn outermost_known(&self) -> Option<(StackEntry, usize)> {
+        Some((self.frames.get(1)?.entry, self.frames.len() - 1))
     }
 
     pub fn stretch(&self) -> Option<StretchId> {
@@ -73,11 +72,7 @@ impl Stack {
         self.proofs.end(&self.frames, scene.findings, |function| catalog.function(function).role == Role::Startup);
     }
 
-    pub fn forget_ids(&mut self) {
-        self.frames.ids.clear();
-    }
-
-    /// Takes the same `table` until [`Stack::forget_ids`].
+    /// Always takes the same `table`.
     pub fn keep(&mut self, table: &mut StackTable) -> StackId {
         let mut id = self.frames.ids.last().copied().unwrap_or_default();
         for index in self.frames.ids.len()..self.frames.len() {
@@ -87,7 +82,7 @@ impl Stack {
         id
     }
 
-    /// Makes it the stack `id`. The frames that both have keep their calls. `table` is as for [`Stack::keep`].
+    /// Makes it the stack `id`. The frames that both have keep their calls. Always takes the same `table`.
     pub fn restore(&mut self, id: StackId, table: &StackTable, scene: &mut Scene<'_>) {
         let is_new = |(id, top): &(StackId, Top)| self.frames.ids.get(top.length as usize - 1) != Some(id);
         let new: Vec<(StackId, Top)> = table.unwind(id).take_while(is_new).collect();

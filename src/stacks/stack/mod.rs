@@ -17,6 +17,7 @@ mod suspended;
 mod table;
 
 pub use completion::Completion;
+pub use entry::StackEntry;
 pub use proofs::{Callers, Finding, Findings, StretchId};
 pub use suspended::{Suspended, SuspendedByProcess};
 pub use table::{StackId, StackTable, Top};
@@ -28,7 +29,7 @@ use super::region::Membership;
 use super::tree::{Node, Tree};
 use crate::code::{FunctionId, Place, Role};
 use crate::flow::{Landing, OpenCall, TailCall};
-use entry::{Link, StackEntry};
+use entry::Link;
 use frames::{Frame, Frames, Wanted};
 use proofs::Proofs;
 use suspended::Resumed;

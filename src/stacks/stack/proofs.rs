@@ -22,7 +22,7 @@ use crate::units::Pid;
 /// So many unconnected parts of a stack are remembered across gaps.
 const MAX_SEGMENTS: usize = 8;
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct StretchId(u32);
 
 /// Each stretch gets one `Callers` or one `End`.
