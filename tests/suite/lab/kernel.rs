@@ -6,23 +6,28 @@ use crate::support::{AS_NOBODY, HAZARD_FLAGS, HAZARD_STACKS, PTSCOPE, ROOT, Repo
 const FILES: &str = "sh -c 'ls /usr/lib >/tmp/list; cat /tmp/list | wc >/dev/null'";
 const PERF: &str = "perf --buildid-dir ptscope.data/buildid script -f -i ptscope.data";
 
+fn assert_a_command_is_true(scratch: &Scratch, machine: &str) {
+    let script = format!("ptscope record --kernel --no-probe -- {FILES}");
+    scratch.lab(&format!("--branches=branches.txt {machine}"), &script).succeeded();
+    assert_eq!(scratch.report("").exact_instructions(), scratch.truth("instructions"), "{machine}");
+    assert_branches_are_true(scratch, "");
+    let is_thunk = |stack: &String| stack.contains("__x86_indirect") || stack.contains("return_thunk");
+    assert!(!scratch.stacks("").keys().any(is_thunk), "{machine}");
+}
+
+#[test]
+#[ignore = "it repeats a test on other machines; scripts/check-kernels runs it"]
+fn a_command_decodes_to_the_truth_with_mitigations_and_on_broadwell() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    for machine in ["--mitigations", "--model=broadwell"] {
+        assert_a_command_is_true(&scratch, machine);
+    }
+}
+
 #[test]
 fn a_command_decodes_to_the_truth_here_in_perf_and_for_an_ordinary_user() {
     let Some(scratch) = Scratch::with_lab() else { return };
-    for machine in ["--mitigations", "--model=broadwell", ""] {
-        scratch
-            .lab(
-                &format!("--branches=branches.txt {machine}"),
-                &format!("ptscope record --kernel --no-probe -- {FILES}"),
-            )
-            .succeeded();
-        assert_eq!(scratch.report("").exact_instructions(), scratch.truth("instructions"), "{machine}");
-        assert_branches_are_true(&scratch, "");
-        assert!(
-            scratch.stacks("").keys().all(|stack| !stack.contains("__x86_indirect") && !stack.contains("return_thunk")),
-            "{machine}"
-        );
-    }
+    assert_a_command_is_true(&scratch, "");
     assert_eq!(scratch.perf_count("ptscope.data"), scratch.truth("instructions"));
     let script = format!(
         "install '{PTSCOPE}' .; chmod -R a+rX ptscope.data; [ $(id -u) != 0 ] || user='{AS_NOBODY}'; $user ./ptscope report --json"
@@ -33,37 +38,37 @@ fn a_command_decodes_to_the_truth_here_in_perf_and_for_an_ordinary_user() {
     assert!(kernel.list("functions").iter().all(|function| function["space"] == "kernel"));
 }
 
-#[test]
-fn in_the_whole_system_each_stack_stays_with_its_thread() {
+fn assert_each_stack_stays_with_its_thread(machine: &str) {
     let Some(scratch) = Scratch::with_lab() else { return };
     scratch.build("hazards", "hazards.cc", HAZARD_FLAGS).build("calls", "calls.c", "");
-    for machine in ["", "--mitigations --returns=pop"] {
-        scratch
-            .lab(
-                machine,
-                &format!("ptscope record -a --kernel --no-probe -- sh -c \"./calls & ./hazards; {FILES}; wait\""),
-            )
-            .succeeded();
-        let (report, stacks) = (scratch.report(""), scratch.stacks(""));
-        assert_eq!(
-            (report.exact_instructions(), report.of("counted", "calls")),
-            (scratch.truth("instructions"), 49_380)
-        );
-        assert_eq!(scratch.sh(&format!("{PERF} --itrace=e")).succeeded().stdout, "");
-        assert_eq!(probes(&stacks, "main"), HAZARD_STACKS, "{machine}");
-        let ending = |end: &'static str| stacks.keys().filter(move |stack| stack.ends_with(end));
-        assert_eq!(ending(";counted").collect::<Vec<_>>(), ["calls;clone3;start_thread;worker;counted"]);
-        let is_whole = |stack: &String| {
-            stack.starts_with("cat;cat+0x")
-                && stack.contains("read;entry_SYSCALL_64_[k];")
-                && !stack.contains("uncertain")
-        };
-        assert!(ending(";ksys_read_[k];vfs_read_[k]").any(is_whole), "{machine}");
-        assert!(
-            ending(";handle_mm_fault_[k]")
-                .any(|stack| stack.starts_with("cat;cat+0x") && stack.contains("asm_exc_page_fault_[k]"))
-        );
-    }
+    scratch
+        .lab(machine, &format!("ptscope record -a --kernel --no-probe -- sh -c \"./calls & ./hazards; {FILES}; wait\""))
+        .succeeded();
+    let (report, stacks) = (scratch.report(""), scratch.stacks(""));
+    assert_eq!((report.exact_instructions(), report.of("counted", "calls")), (scratch.truth("instructions"), 49_380));
+    assert_eq!(scratch.sh(&format!("{PERF} --itrace=e")).succeeded().stdout, "");
+    assert_eq!(probes(&stacks, "main"), HAZARD_STACKS, "{machine}");
+    let ending = |end: &'static str| stacks.keys().filter(move |stack| stack.ends_with(end));
+    assert_eq!(ending(";counted").collect::<Vec<_>>(), ["calls;clone3;start_thread;worker;counted"]);
+    let is_whole = |stack: &String| {
+        stack.starts_with("cat;cat+0x") && stack.contains("read;entry_SYSCALL_64_[k];") && !stack.contains("uncertain")
+    };
+    assert!(ending(";ksys_read_[k];vfs_read_[k]").any(is_whole), "{machine}");
+    assert!(
+        ending(";handle_mm_fault_[k]")
+            .any(|stack| stack.starts_with("cat;cat+0x") && stack.contains("asm_exc_page_fault_[k]"))
+    );
+}
+
+#[test]
+fn in_the_whole_system_each_stack_stays_with_its_thread() {
+    assert_each_stack_stays_with_its_thread("--mitigations --returns=pop");
+}
+
+#[test]
+#[ignore = "it repeats a test on other machines; scripts/check-kernels runs it"]
+fn each_stack_stays_with_its_thread_without_mitigations_too() {
+    assert_each_stack_stays_with_its_thread("");
 }
 
 #[test]
