@@ -22,19 +22,25 @@ const ORDERED: [&str; 2] = ["timed", "order"];
 
 #[test]
 fn each_scenario_gives_what_it_expects() {
+    let failures: Vec<String> = std::thread::scope(|scope| {
+        let threads = Vec::from_iter(files().into_iter().map(|path| scope.spawn(move || failures_in(&path))));
+        threads.into_iter().flat_map(|thread| thread.join().unwrap()).collect()
+    });
+    assert!(failures.is_empty(), "{} failed (- expected, + found)\n\n{}", failures.len(), failures.join("\n"));
+}
+
+fn failures_in(path: &Path) -> Vec<String> {
+    let file = path.file_name().unwrap().display();
+    let scenarios = text::parse(&fs::read_to_string(path).unwrap());
+    assert!(!scenarios.is_empty(), "{file} holds no scenario");
     let mut failures = Vec::new();
-    for path in files() {
-        let file = path.file_name().unwrap().display();
-        let scenarios = text::parse(&fs::read_to_string(&path).unwrap());
-        assert!(!scenarios.is_empty(), "{file} holds no scenario");
-        for scenario in scenarios {
-            let result = catch_unwind(|| check(&scenario)).unwrap_or_else(|_| Err("it panicked, see above".into()));
-            if let Err(why) = result {
-                failures.push(format!("{file}:{}: {}\n{why}", scenario.line, scenario.name));
-            }
+    for scenario in scenarios {
+        let result = catch_unwind(|| check(&scenario)).unwrap_or_else(|_| Err("it panicked, see above".into()));
+        if let Err(why) = result {
+            failures.push(format!("{file}:{}: {}\n{why}", scenario.line, scenario.name));
         }
     }
-    assert!(failures.is_empty(), "{} failed (- expected, + found)\n\n{}", failures.len(), failures.join("\n"));
+    failures
 }
 
 fn files() -> Vec<PathBuf> {
