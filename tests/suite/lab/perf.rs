@@ -17,6 +17,7 @@ fn both_lists(scratch: &Scratch) -> [Vec<String>; 2] {
 }
 
 #[test]
+#[ignore = "it repeats a test on other machines; scripts/check-kernels runs it"]
 fn each_setting_and_model_gives_the_true_branches_at_perfs_times() {
     let Some(scratch) = Scratch::with_lab() else { return };
     let cases = [("", "cyc"), ("", "noretcomp"), ("--model=geminilake", ""), ("--model=broadwell", ""), ("", "tsc=0")];

@@ -28,6 +28,7 @@ fn first_arguments(output: &Output) -> Vec<&str> {
 }
 
 #[test]
+#[ignore = "a test of load; scripts/check-kernels runs it"]
 fn under_a_flood_an_ordinary_user_catches_every_slow_call_whole() {
     let Some(scratch) = Scratch::with_lab() else { return };
     let command = "ptscope record --aux-size 2M --when 'handle > 1500ms' --hits 4 -o hit -- ./flood 5";
