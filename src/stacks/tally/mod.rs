@@ -176,7 +176,7 @@ impl Tally {
     }
 
     /// Makes contexts for the functions that are open in the sums, and goes on in the last.
-    fn context_open_functions(&mut self) {
+    fn enter_open_functions(&mut self) {
         let follows_calls = self.detail.follows_calls();
         self.sums.for_each_open(|function| {
             let edge = Edge::of(function.id, function.tail_call);
@@ -398,7 +398,7 @@ impl Sink for Tally {
         let pause = self.pause.take();
         if std::mem::take(&mut self.is_summing) {
             let first_frame = self.current.context;
-            self.context_open_functions();
+            self.enter_open_functions();
             self.end_summary(first_frame);
             self.log(pause.map_or(Move::Pass, Move::Pause));
         } else if pause.is_none() {
