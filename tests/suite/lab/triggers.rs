@@ -31,12 +31,12 @@ fn first_arguments(output: &Output) -> Vec<&str> {
 #[ignore = "a test of load; scripts/check-kernels runs it"]
 fn under_a_flood_an_ordinary_user_catches_every_slow_call_whole() {
     let Some(scratch) = Scratch::with_lab() else { return };
-    let command = "ptscope record --aux-size 2M --when 'handle > 1500ms' --hits 4 -o hit -- ./flood 5";
+    let command = "ptscope record --aux-size 2M --when 'handle > 1500ms' --hits 20 -o hit -- ./flood";
     let output = as_nobody(scratch.build("flood", "flood.c", ""), "--cpus=2", command);
-    assert_eq!(first_arguments(&output), (0..4).map(|hit| (5 * hit + 4).to_string()).collect::<Vec<_>>());
+    assert_eq!(first_arguments(&output), (0..20).map(|hit| (5 * hit + 4).to_string()).collect::<Vec<_>>());
     assert!(!output.stderr.contains("not in its trace"), "{}", output.stderr);
-    output.said("by 2 breakpoints").said(": 4, 2, 3, 4, 5, 6\n").said("handle: 20 calls; p50");
-    for hit in 1..=4 {
+    output.said("by 2 breakpoints").said(": 4, 2, 3, 4, 5, 6\n").said("handle: 100 calls; p50");
+    for hit in 1..=20 {
         let input = if hit == 1 { "-i hit".to_owned() } else { format!("-i hit.{hit}") };
         let report = scratch.report(&format!("{input} --latency handle"));
         assert!(report.latency()["max_ns"].as_u64() > Some(1600 * MS), "{hit}: {}", report.0);
