@@ -17,6 +17,9 @@ const SIGNAL_GRACE: Duration = Duration::from_millis(200);
 /// How long a command is traced after SIGTERM.
 const TERM_GRACE: Duration = Duration::from_secs(3);
 
+/// How long the processes that a command has left are traced without `--duration`. Many are about to end.
+const DESCENDANTS_GRACE: Duration = Duration::from_millis(100);
+
 /// How a capture ended.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Ending {
@@ -56,6 +59,12 @@ impl Supervisor {
     pub fn new(control: Control, duration: Option<Duration>, child: Option<Pid>) -> Supervisor {
         let deadline = duration.and_then(|duration| Instant::now().checked_add(duration));
         Supervisor { control, deadline, child, terminated: None }
+    }
+
+    /// Whether to go on tracing the processes that a command has left, which `exited` at this time.
+    pub fn waits_for_descendants(&mut self, exited: Instant) -> bool {
+        self.child = None;
+        (self.deadline.is_some() || exited.elapsed() < DESCENDANTS_GRACE) && self.check().is_none()
     }
 
     /// `Some` when it is time to end. Reaps the launched command, so a tracer uses `check` instead.

@@ -159,6 +159,15 @@ impl Gap {
         Gap::new(Cause::Stopped, "the recording reached its --max-size", "give a larger one, or use --snapshot")
     }
 
+    /// `processes` is safe to print.
+    pub(crate) fn outlived_command(processes: &str) -> Gap {
+        Gap::new(
+            Cause::Stopped,
+            format!("tracing ended after the command, which has left these running: {processes}"),
+            "give a --duration that is long enough for them, or attach to them with -p",
+        )
+    }
+
     pub(crate) fn stopped_for_snapshot() -> Gap {
         Gap::new(
             Cause::Stopped,

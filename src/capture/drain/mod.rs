@@ -3,6 +3,7 @@
 //! This file is the loop, which decides when to make a pass over the rings. `rounds` makes the passes.
 
 mod cpu;
+mod descendants;
 mod detached;
 mod events;
 mod hotplug;
@@ -36,6 +37,7 @@ use super::{Batches, Scope, batches, guest, synthesize, target_files};
 use crate::stream::{Fact, Record, Setup, Sideband, SidebandKind, TaskEvent};
 use crate::units::{Cpu, Nanos, Pid, Thread};
 use cpu::CpuDrain;
+use descendants::Descendants;
 use hotplug::Hotplug;
 use outbox::{Outbox, RETAINING_PERIOD};
 pub use retained::{CutStage, PassTime, Retained, Wanted};
@@ -126,6 +128,9 @@ pub fn run(
     let mut supervisor = supervisor();
     let flush_period = request.flush_period();
     let mut last_flush = Instant::now();
+    let is_command = request.scope == Scope::Command;
+    let mut descendants = Descendants::default();
+    let mut ended = None;
     let ending = loop {
         let needs_close_watch = drain.needs_close_watch() || outbox.needs_pass_soon();
         if drain.is_only_retaining() && !needs_close_watch {
@@ -139,8 +144,13 @@ pub fn run(
             [] => trackers.iter().all(|cpu| cpu.to_poll().is_none()),
             processes => processes.iter().all(|&pid| synthesize::has_exited(pid)),
         };
-        if let Some(ending) = supervisor.poll(targets_are_gone) {
-            break ending;
+        ended = ended.or_else(|| Some((supervisor.poll(targets_are_gone)?, Instant::now())));
+        if let Some((ending, time)) = ended {
+            // The record of a crash is written at the end, and must have the time of the crash.
+            let may_go_on = is_command && matches!(ending, Ending::Exited(_)) && ending.fatal_signal().is_none();
+            if !may_go_on || targets_are_gone || !supervisor.waits_for_descendants(time) {
+                break ending;
+            }
         }
         if control.toggle().swap(false, Ordering::Relaxed) {
             control.post(if drain.is_stopped() { Command::Enable } else { Command::Disable });
@@ -157,13 +167,14 @@ pub fn run(
             drain.flush();
         }
         let round = drain.round();
+        if is_command {
+            descendants.observe(&round);
+        }
         outbox.send(round, &mut drain);
         drain.reenable();
         hotplug.look(&mut trackers, &mut drain);
     };
-    let has_exited = request.scope == Scope::Command && matches!(ending, Ending::Exited(_));
-    wait(&mut trackers, commands.as_fd(), Duration::ZERO);
-    let has_descendants = has_exited && trackers.iter().any(|cpu| cpu.to_poll().is_some());
+    let has_exited = is_command && matches!(ending, Ending::Exited(_));
     drop(commands);
     let on_cpu = time_on_cpu(&events.clocks);
     let program = request.command.first().filter(|_| has_exited).and_then(|program| Path::new(program).file_name());
@@ -173,7 +184,12 @@ pub fn run(
         Record::Sideband(Sideband { time: drain.now(), cpu: None, thread: Thread::leader(pid), kind })
     });
     let end = (request.keep == Keep::GuestSideband).then(|| Record::Fact(Fact::End { time_ns: drain.now() }));
-    let last = crash.into_iter().chain(drain.finish(End { on_cpu, command })).chain(end).collect();
+    let stopped = drain.now();
+    let mut last: Vec<Record> = crash.into_iter().chain(drain.finish(End { on_cpu, command })).chain(end).collect();
+    descendants.observe(&last);
+    let outlived = has_exited.then(|| descendants.gap()).flatten();
+    let has_descendants = outlived.is_some();
+    last.extend(outlived.map(|gap| Record::Gap(gap.during(Some(stopped), None))));
     outbox.send(last, &mut drain);
     outbox.finish(control, has_descendants);
     match control.failure() {

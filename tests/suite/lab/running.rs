@@ -97,3 +97,13 @@ fn without_pt_nothing_runs_and_the_stepper_is_suggested() {
     scratch.lab("--model=none", "ptscope live -- touch ran").exited(125).said("virtual machine").said("--software");
     assert!(!scratch.path("ran").exists());
 }
+
+#[test]
+fn a_daemon_is_named_in_a_gap_or_traced_for_the_duration() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    let script = "ptscope record -o brief -- ./daemon; ptscope record -o whole --duration 100s -- ./daemon";
+    scratch.build("daemon", "daemon.c", "").lab("", script).succeeded().said("has left these running: daemon (pid ");
+    let (brief, whole) = (scratch.report("-i brief"), scratch.report("-i whole"));
+    assert!(brief.gaps("stopped").len() == 1 && brief.0["totals"]["covered"].is_null(), "{}", brief.0);
+    assert_eq!((whole.of("handle", "calls"), whole.list("gaps").len()), (50, 0));
+}
