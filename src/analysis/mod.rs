@@ -13,6 +13,7 @@ mod latency;
 mod line_tree;
 mod probed;
 mod stack_views;
+mod verdict;
 
 pub use account::Kind;
 pub use coverage::{FileCoverage, coverage};
@@ -26,3 +27,4 @@ pub use latency::{Latencies, Latency, Percentiles, SingleCall, Spread, Untimed};
 pub use line_tree::{InlinedCode, LineTree, Position, inline_stacks, line_tree};
 pub use probed::ProbedCalls;
 pub use stack_views::{Relative, Relatives, StackFrame, for_each_stack, relatives};
+pub use verdict::{Side, Verdict, verdict};

@@ -91,6 +91,10 @@ impl Control {
         self.0.signalled.wait();
     }
 
+    pub fn was_signalled(&self) -> bool {
+        self.0.signalled.get().is_some()
+    }
+
     pub fn is_stopping(&self) -> bool {
         self.stop_request().is_some()
     }

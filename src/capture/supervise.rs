@@ -9,7 +9,7 @@ use nix::sys::signal::{Signal, kill};
 use super::control::{Control, Reason};
 use super::sys::wait;
 use crate::privilege::{self, Request};
-use crate::stream::FatalSignal;
+use crate::stream::{CommandEnd, FatalSignal};
 use crate::units::Pid;
 
 /// Ctrl-C reaches the command too, which may end by itself.
@@ -36,6 +36,15 @@ impl Ending {
     pub fn fatal_signal(self) -> Option<FatalSignal> {
         let Ending::Exited(status) = self else { return None };
         FatalSignal::new(status.signal()?, None)
+    }
+
+    /// For a capture of a launched command.
+    pub fn of_command(self) -> CommandEnd {
+        match self {
+            Ending::Exited(status) if let Some(signal) = status.signal() => CommandEnd::Killed { signal },
+            Ending::Exited(status) if let Some(status) = status.code() => CommandEnd::Exited { status },
+            _ => CommandEnd::CutShort,
+        }
     }
 
     /// As a shell would give it.

@@ -12,8 +12,8 @@ use super::vm_exits::VmExitCounter;
 use crate::code::{Catalog, FunctionId};
 use crate::flow::{Opening, PieceNumber, Sum};
 use crate::stacks::{
-    Arrived, Breakdown, Counts, Item, Layer, Membership, Node, Nodes, Observer, Run, RunContext, Runs, Selection,
-    StreamEvent, TaskId, Threads, Tree,
+    Arrived, Breakdown, Change, Counts, Item, Layer, Membership, Node, Nodes, Observer, Run, RunContext, Runs,
+    Selection, StreamEvent, TaskId, Threads, Tree,
 };
 use crate::stream::{Gap, Setup, Warning};
 use crate::units::{Cpu, Nanos, Tsc};
@@ -107,6 +107,9 @@ impl<'a> Builder<'a> {
                 }
             }
             StreamEvent::Change(thread, change) => {
+                if let Some(count) = profile.threads.get_mut(&thread).filter(|_| change == Change::Exited) {
+                    count.has_exited = true;
+                }
                 self.crashes.change(thread, &change, &mut self.threads, profile);
                 self.threads.change(thread, change, &mut profile.outputs(observer));
                 self.take_findings();
@@ -119,6 +122,7 @@ impl<'a> Builder<'a> {
                 self.threads.is_hit = true;
                 observer.probed_call(&call);
             }
+            StreamEvent::Command(end) => profile.command_end = Some(end),
             StreamEvent::Unpaused => {
                 self.threads.lose_all(&mut profile.outputs(observer));
                 self.take_findings();
@@ -346,7 +350,12 @@ impl<'a> Builder<'a> {
     fn add_instructions(&mut self, Arrived { task, thread, .. }: Arrived, instructions: u64) {
         let Some(task) = self.threads.get(task).filter(|_| instructions != 0) else { return };
         self.profile.totals.instructions += instructions;
-        let first = || ThreadCount { name: Arc::clone(&task.name), vm: task.in_vm.hypervisor, instructions: 0 };
+        let first = || ThreadCount {
+            name: Arc::clone(&task.name),
+            vm: task.in_vm.hypervisor,
+            instructions: 0,
+            has_exited: false,
+        };
         let count = self.profile.threads.entry(thread).or_insert_with(first);
         if !Arc::ptr_eq(&count.name, &task.name) {
             count.name = Arc::clone(&task.name);

@@ -12,8 +12,7 @@ use crate::code::{Catalog, FunctionId, ObjectId};
 use crate::flow::Executions;
 use crate::gaps::{GapList, Warnings};
 use crate::stacks::{Observer, Outputs, Selection, Tree};
-use crate::stream::Setup;
-use crate::stream::TraceMode;
+use crate::stream::{CommandEnd, Setup, TraceMode};
 use crate::units::{FileOffset, Pid, Thread};
 
 /// What one thread ran.
@@ -24,6 +23,7 @@ pub struct ThreadCount {
     /// The hypervisor, for a guest's thread.
     pub vm: Option<Pid>,
     pub instructions: u64,
+    pub has_exited: bool,
 }
 
 #[derive(Debug)]
@@ -46,6 +46,8 @@ pub struct Profile {
     pub gaps: GapList,
     pub warnings: Warnings,
     pub crash: Option<Crash>,
+    /// `None` without a launched command, in perf's files, and in recordings up to commit 97c5467.
+    pub command_end: Option<CommandEnd>,
     /// Whether the tree has the sites of all the flow.
     pub has_lines: bool,
     /// False if some pattern of `--under` names no function that was seen.
@@ -69,6 +71,7 @@ impl Profile {
             gaps: GapList::default(),
             warnings: Warnings::default(),
             crash: None,
+            command_end: None,
             has_lines: true,
             has_entered_region: false,
         }

@@ -17,7 +17,7 @@ use crate::pipeline::{self, Audience, Cadence, Feed, Handoff, Options, Pace, Wor
 use crate::profile::{IntervalObserver, Report};
 use crate::recording::{Destination, Writer, Written};
 use crate::stage;
-use crate::stream::{FatalSignal, Gap, Record, Setup};
+use crate::stream::{CommandEnd, Fact, FatalSignal, Gap, Record, Setup};
 
 /// As the output, this has the trace taken from the rings and dropped.
 const NULL_SINK: &str = "/dev/null";
@@ -46,6 +46,7 @@ pub struct Session {
     /// Why the trace unit was blind at the start, if it was.
     pub blindness: Option<Gap>,
     control: Control,
+    has_command: bool,
     running: Running,
     started: Instant,
     recorder: Recorder,
@@ -56,6 +57,7 @@ pub struct Opened {
     capture: Capture,
     blindness: Option<Gap>,
     control: Control,
+    has_command: bool,
     destination: Option<Destination>,
     recorder: Recorder,
 }
@@ -66,7 +68,7 @@ impl Opened {
     }
 
     pub fn start(self, retainer: Option<Box<dyn Retainer>>) -> Result<Session> {
-        let Opened { capture, blindness, control, destination, mut recorder } = self;
+        let Opened { capture, blindness, control, has_command, destination, mut recorder } = self;
         let (setup, notes) = (capture.setup.clone(), capture.notes.clone());
         let running = capture.start(control.clone(), retainer);
         let started = Instant::now();
@@ -74,7 +76,7 @@ impl Opened {
         if let Some(Err(error)) = destination.filter(|_| running.is_ok()).map(Destination::commit) {
             recorder.fail(error);
         }
-        Ok(Session { setup, notes, blindness, control, running: running?, started, recorder })
+        Ok(Session { setup, notes, blindness, control, has_command, running: running?, started, recorder })
     }
 }
 
@@ -112,7 +114,7 @@ impl Session {
             require_kernel_code().map_err(|cause| anyhow!("cannot trace: {cause}"))?;
         }
         let demand = request.demand();
-        let max_size = request.max_size;
+        let (has_command, max_size) = (!request.command.is_empty() && !is_in_guest, request.max_size);
         let capture = Capture::open(unprivileged, guest_kernels)
             .map_err(|error| if is_in_guest { error } else { explain(error, &demand) })?;
         listen_to_signals(control)?;
@@ -126,7 +128,7 @@ impl Session {
         let directory = output.filter(|&path| path != NULL_SINK);
         let (destination, writer) = directory.map(create).transpose()?.unzip();
         let recorder = Recorder::new(setup, output.map(|path| (path.to_owned(), writer)), max_size, control.clone());
-        Ok(Opened { capture, blindness, control: control.clone(), destination, recorder })
+        Ok(Opened { capture, blindness, control: control.clone(), has_command, destination, recorder })
     }
 
     /// Records without decoding, until the capture ends.
@@ -188,6 +190,12 @@ impl Session {
 
         let ending = self.running.finish();
         let elapsed = self.started.elapsed();
+        if self.has_command {
+            // A command may well exit with 0 after Ctrl-C.
+            let by_itself = ending.as_ref().ok().filter(|_| !self.control.was_signalled());
+            let end = by_itself.map_or(CommandEnd::CutShort, |ending| ending.of_command());
+            self.recorder.take(&Record::Fact(Fact::Command(end)));
+        }
         let blindness = lasting_blindness(&mut self.recorder, self.blindness.is_some());
         let crash = self.recorder.crash;
         let (recording, caveats) = self.recorder.finish()?;

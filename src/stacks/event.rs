@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use super::wait::Wait;
 use crate::code::{Object, ObjectId};
-use crate::stream::{FatalSignal, Gap, ProbedCall, Warning};
+use crate::stream::{CommandEnd, FatalSignal, Gap, ProbedCall, Warning};
 use crate::units::{FileOffset, Nanos, Thread, Tid};
 
 #[derive(Clone, Debug)]
@@ -21,6 +21,7 @@ pub enum StreamEvent {
     TargetTime(Nanos),
     /// No thread has been traced until now, so no stack is known.
     Unpaused,
+    Command(CommandEnd),
     /// It has the time of the stream's last record.
     End,
 }

@@ -262,6 +262,11 @@ impl Gap {
         )
     }
 
+    /// Whether `--paused`, SIGUSR1 or `--control` has made it.
+    pub(crate) fn is_requested_pause(&self) -> bool {
+        [Gap::started_paused(), Gap::stopped_by_user()].iter().any(|pause| pause.detail == self.detail)
+    }
+
     /// For a gap that comes from a file.
     pub(crate) fn made_printable(mut self) -> Gap {
         let names = self.holders.iter_mut().map(|holder| &mut holder.comm);

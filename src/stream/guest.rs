@@ -19,9 +19,24 @@ pub enum Fact {
     Start { time_ns: Nanos },
     /// The same up to this time.
     End { time_ns: Nanos },
+    /// How the launched command has ended.
+    Command(CommandEnd),
     /// A kind that a later release added.
     #[serde(other)]
     Unknown,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize, Deserialize)]
+#[serde(rename_all = "kebab-case", tag = "end")]
+pub enum CommandEnd {
+    Exited {
+        status: i32,
+    },
+    Killed {
+        signal: i32,
+    },
+    /// Tracing was ended first, and the command was told to end.
+    CutShort,
 }
 
 /// A virtual CPU, as KVM describes it.

@@ -20,7 +20,7 @@ use std::sync::Arc;
 pub use build_id::BuildId;
 pub use code::{Code, CodeFile, Content, ElfFiles, FileVersion, Resolver, Unavailable};
 pub use gap::{Cause, Gap, Holder};
-pub use guest::{Fact, GuestCounter, Runner, Vcpu, Vm};
+pub use guest::{CommandEnd, Fact, GuestCounter, Runner, Vcpu, Vm};
 pub use map::{Identity, Map};
 pub use memory::{Fidelity, KernelCopy, KernelMetadata, Memory, ModuleSection, Owner, Part, Patchable, Symbol, Whose};
 pub use probed::{ProbeSample, ProbedCall};

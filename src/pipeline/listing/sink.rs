@@ -132,6 +132,7 @@ impl<'a, L: Listener> ListingSink<'a, L> {
             | StreamEvent::TargetTime(_)
             | StreamEvent::Patched(..)
             | StreamEvent::Call(_)
+            | StreamEvent::Command(_)
             | StreamEvent::Unpaused
             | StreamEvent::End => {}
         }

@@ -26,7 +26,7 @@ use super::order::SidebandOrder;
 use super::processes::Processes;
 use crate::code::{Library, kernel};
 use crate::stacks::StreamEvent;
-use crate::stream::{Cause, Chunk, Gap, Record, Ring, Setup, Sideband, SidebandKind, Switches, Whose};
+use crate::stream::{Cause, Chunk, Fact, Gap, Record, Ring, Setup, Sideband, SidebandKind, Switches, Whose};
 use crate::units::{Nanos, Thread, Tid, Tsc};
 use outlet::Outlet;
 use ring::RingSequencer;
@@ -116,6 +116,7 @@ impl<'a> Sequencer<'a> {
                 }
                 self.announce_objects();
             }
+            Record::Fact(Fact::Command(end)) => self.outlet.event(None, StreamEvent::Command(end)),
             Record::Section(_) | Record::Fact(_) => {}
             Record::Warning(warning) => self.outlet.event(None, StreamEvent::Warning(warning)),
             Record::Gap(gap) => {

@@ -152,5 +152,28 @@ fn a_regression_is_found_and_fails_the_gate() {
     // The cut falls into the last record, after all of the trace.
     let cut =
         "cp -r new cut; truncate -s $(($(ptscope dump -i new | grep -a ^0x | tail -1 | cut -d' ' -f1) + 4)) cut/data";
-    scratch.sh(&format!("{cut}; ptscope diff old cut")).succeeded().said("NEW has 1 gap");
+    assert_has(&screen(&scratch, &format!("{cut}; ptscope diff old cut")), &["new: at least ", "with 1 gap"]);
+}
+
+#[test]
+fn the_gate_gives_a_verdict_only_where_that_is_proved() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    let script = "record() { name=$1; shift; ptscope record --no-probe -o $name \"$@\" || true; }
+        record old -- ./tiny-gap 1000; record cut --max-size 200kB -- ./tiny-gap 5000; record crashed -- ./tiny-gap
+        record failed -- sh -c './tiny-gap 900; exit 1'; record part --under work -- ./tiny-gap 1000
+        record same -- ./tiny-gap 1000 gap; record twice -- ./tiny-gap 2000 gap";
+    scratch.build("tiny-gap", "tiny-gap.c", "").lab("", script).succeeded();
+    let diff = |arguments: &str| scratch.sh(&format!("ptscope diff --fail-above {arguments}"));
+    for (new, reason) in [
+        ("cut", "NEW was cut short"),
+        ("crashed", "NEW was ended by SIGSEGV"),
+        ("failed", "status 0, and NEW with 1"),
+        ("part", "only NEW has --under"),
+    ] {
+        diff(&format!("2% old {new}")).exited(4).said(reason);
+        diff(&format!("2% --under job old {new}")).exited(4).said(reason);
+    }
+    diff("2% --under job old same").exited(0);
+    diff("2% --under job old twice").exited(3);
+    diff("0.001% --under job old same").exited(4).said("in NEW may hide");
 }
