@@ -189,6 +189,11 @@ impl Functions {
         }
     }
 
+    /// If this is a PLT stub: the symbol that it leads to.
+    pub(super) fn import_name(&self, index: usize) -> Option<&[u8]> {
+        if let Origin::Stub(Stub::Import(offset)) = self.names[index] { Some(self.imports.name(offset)) } else { None }
+    }
+
     /// If this is the padding that the kernel keeps before a function: that function.
     pub fn owner_of_padding(&self, index: usize) -> Option<usize> {
         let name = self.symbol_name(index)?;

@@ -49,6 +49,11 @@ impl Object {
         self.image.get()?.as_deref().ok()
     }
 
+    pub(super) fn file(&self) -> Option<Arc<std::fs::File>> {
+        let Content::Elf(files) = &self.content else { return None };
+        files.code.open().ok()
+    }
+
     /// Reads its DWARF, if it has any.
     pub(super) fn debug_info(&self) -> Option<DebugInfo> {
         let Content::Elf(files) = &self.content else { return None };

@@ -366,12 +366,13 @@ impl<'a> Builder<'a> {
     /// Moves into the profile what has been kept beside it.
     fn complete(&mut self) {
         self.take_findings();
-        let (profile, region) = (&mut self.profile, &self.threads.selector.region);
+        let profile = &mut self.profile;
+        self.threads.take_gaps().for_each(|gap| profile.gaps.add(gap));
+        let region = &self.threads.selector.region;
         self.unproved.flush(profile, &self.threads.pids());
         if let Hindsight::Known(starts) = self.hindsight {
             profile.lower_bounds.clone_from(&starts.lower_bounds);
         }
-        self.threads.warn(&mut profile.warnings);
         profile.exits = std::mem::take(&mut self.exits.exits);
         profile.has_entered_region = region.has_been_entered();
         let in_kernel = std::mem::take(&mut self.undecided_in_kernel);

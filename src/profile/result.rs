@@ -78,7 +78,7 @@ impl Profile {
     }
 
     pub(super) fn outputs<'a>(&'a mut self, observer: &'a mut dyn Observer) -> Outputs<'a> {
-        Outputs { tree: &mut self.tree, catalog: &mut self.catalog, warnings: &mut self.warnings, observer }
+        Outputs { tree: &mut self.tree, catalog: &mut self.catalog, observer }
     }
 
     pub fn has_region(&self) -> bool {

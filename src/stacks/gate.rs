@@ -7,12 +7,14 @@ use super::tally::Run;
 use super::task::TaskId;
 use crate::code::Place;
 use crate::flow::{Arrival, Opening};
+use crate::stream::Gap;
 
 #[derive(Debug, Default)]
 pub struct Gate {
     /// Where tasks were stopped under the function, at a place that may have closed the gate.
     stopped: FxHashMap<TaskId, Place>,
-    pub has_closed_early: bool,
+    /// Those that have been found, for the profile to take.
+    pub gaps: Vec<Gap>,
 }
 
 impl Gate {
@@ -28,7 +30,9 @@ impl Gate {
 
     /// The gate closes where calls of the function return to. In a recursion, that can be under another call.
     pub fn watch(&mut self, id: TaskId, Run { opening, left_at, .. }: &Run, starts_behind_gate: bool) {
-        self.has_closed_early |= self.stopped.remove(&id).is_some_and(|place| place != opening.at);
+        if self.stopped.remove(&id).is_some_and(|place| place != opening.at) {
+            self.gaps.push(Gap::gate_closed_early());
+        }
         if opening.how == Arrival::Return && *left_at == Some(opening.at) && starts_behind_gate {
             self.stopped.insert(id, opening.at);
         }
@@ -36,6 +40,6 @@ impl Gate {
 
     /// The stream has been followed to its end.
     pub fn finish(&mut self) {
-        self.has_closed_early |= !self.stopped.is_empty();
+        self.gaps.extend(self.stopped.drain().map(|_| Gap::gate_closed_early()));
     }
 }

@@ -18,10 +18,9 @@ use super::tally::{LostFrames, Run, Runs};
 use super::task::{Layer, Stacks, Task, TaskId};
 use super::tree::Tree;
 use crate::code::{Catalog, FunctionId};
-use crate::gaps::Warnings;
 use crate::pt::config::Term;
 use crate::stream::TraceMode;
-use crate::stream::{Cpus, Setup, Source, Warning};
+use crate::stream::{Cpus, Gap, Setup, Source};
 use crate::units::{Cpu, Nanos, Pid, Thread, Tsc};
 
 /// Whether timestamps are fine enough to show that one CPU suspended a stack before another took it up.
@@ -35,7 +34,6 @@ fn can_order_cpus(setup: &Setup) -> bool {
 pub struct Outputs<'a> {
     pub tree: &'a mut Tree,
     pub catalog: &'a mut Catalog,
-    pub warnings: &'a mut Warnings,
     pub observer: &'a mut dyn Observer,
 }
 
@@ -284,7 +282,7 @@ impl Threads {
             self.suspended.extend(inherited.map(|suspended| (Some(thread.pid), suspended)));
         }
         if !is_thread && self.is_behind_gate(TaskId::new(parent, None), out) == Some(true) {
-            out.warnings.add(&Warning::fork_behind_gate());
+            self.gate.iter_mut().for_each(|gate| gate.gaps.push(Gap::fork_behind_gate()));
         }
         let parent_task = self.task(parent, out.tree);
         let stack = parent_task.stacks.host.offspring(is_thread, out.tree);
@@ -344,7 +342,6 @@ impl Threads {
         if let Some(gate) = self.gate.as_mut().filter(|_| self.selector.selection.time.is_none()) {
             gate.finish();
         }
-        self.warn(out.warnings);
         // What comes after the selected time has not all been read.
         let end = if self.selector.selection.time.is_some() { Some(self.selector.window.end) } else { self.now };
         let tasks: BTreeSet<TaskId> = self.tasks.keys().copied().collect();
@@ -356,10 +353,9 @@ impl Threads {
         }
     }
 
-    pub fn warn(&self, warnings: &mut Warnings) {
-        if self.gate.as_ref().is_some_and(|gate| gate.has_closed_early) {
-            warnings.add(&Warning::gate_closed_early());
-        }
+    /// The gaps that a gate has left since the last call.
+    pub fn take_gaps(&mut self) -> impl Iterator<Item = Gap> {
+        self.gate.iter_mut().flat_map(|gate| gate.gaps.drain(..))
     }
 
     /// Builds every stack anew in `tree`, which takes the place of the one so far.

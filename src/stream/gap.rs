@@ -12,6 +12,8 @@ pub(super) const IOCTL_REMEDY: &str = "see `sudo dmesg` for the security policy 
 
 pub(super) const DETACHED_REMEDY: &str = "trace whole CPUs, with `sudo ptscope record -a -- COMMAND`";
 
+const GATE_REMEDY: &str = "record again with --no-gate";
+
 /// Why there is a gap.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[serde(rename_all = "kebab-case")]
@@ -236,6 +238,23 @@ impl Gap {
     pub(crate) fn ran_without_events() -> Gap {
         let detail = "the command used more CPU time than was traced, as it does when a setuid program runs";
         Gap::new(Cause::Untraced, detail, DETACHED_REMEDY)
+    }
+
+    pub(crate) fn exec_behind_gate(pid: Pid, name: &[u8]) -> Gap {
+        let detail =
+            format!("the gate of --under does not open in {}, which was started later", super::printable(name));
+        Gap { pid: Some(pid), ..Gap::new(Cause::Untraced, detail, GATE_REMEDY) }
+    }
+
+    pub(crate) fn fork_behind_gate() -> Gap {
+        let detail = "a process was forked under the function, and the gate of --under was closed in it";
+        Gap::new(Cause::Untraced, detail, GATE_REMEDY)
+    }
+
+    pub(crate) fn gate_closed_early() -> Gap {
+        let detail =
+            "the function came back to itself through one of its callers, so the gate of --under closed within a call";
+        Gap::new(Cause::Untraced, detail, GATE_REMEDY)
     }
 
     pub(crate) fn skipped() -> Gap {

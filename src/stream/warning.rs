@@ -110,27 +110,6 @@ impl Warning {
         )
     }
 
-    pub fn exec_behind_gate(pid: Pid, name: &[u8]) -> Warning {
-        Warning(format!(
-            "pid {pid} went on to run {}, and the gate of --under does not open in another program; if that has \
-             the function too, or was started under it, give --no-gate",
-            printable(name)
-        ))
-    }
-
-    pub fn fork_behind_gate() -> Warning {
-        Warning::verbatim(
-            "a process was forked under the function, and the gate of --under was closed in it; give --no-gate",
-        )
-    }
-
-    pub fn gate_closed_early() -> Warning {
-        Warning::verbatim(
-            "the function came back to itself through one of its callers, so the gate of --under closed within a \
-             call, and part of that is missing; give --no-gate",
-        )
-    }
-
     /// The rates are in bytes a second.
     pub fn slow_disk(arrival: f64, departure: f64) -> Warning {
         Warning(format!(

@@ -1,23 +1,15 @@
 /*
- * Usage: regions [fork|back|control CTL ACK]
+ * Usage: regions [control CTL ACK]
  * Three threads each call `region` 50 times, with much other work between. Each call makes 100 of `inside`, and sleeps.
- * With `fork` or `back`, one call forks, or comes back to `region` through its caller.
  * With `control`, one thread makes 50 calls, and has ptscope enabled for all but the first 10 and the last 10.
  */
 #include "case.h"
-
-static void (*volatile callback)(void);
 
 KEPT void inside(void) { sink++; }
 KEPT void outside(void) { sink++; }
 
 KEPT void region(void)
 {
-	void (*once)(void) = callback;
-
-	callback = NULL;
-	if (once)
-		once();
 	for (int call = 0; call < 100; call++)
 		inside();
 	usleep(100);
@@ -40,13 +32,6 @@ static void *work(void *unused)
 	return unused;
 }
 
-static void forks(void)
-{
-	if (fork() == 0)
-		inside(), _exit(0);
-	wait(NULL);
-}
-
 static void command(int commands, int acks, const char *text)
 {
 	char answer[5];
@@ -67,11 +52,6 @@ int main(int argc, char **argv)
 				command(commands, acks, call == 10 ? "enable\n" : call == 40 ? "disable" : "ping\n");
 			step();
 		}
-		return 0;
-	}
-	if (argc == 2) {
-		callback = strcmp(argv[1], "fork") ? step : forks;
-		step();
 		return 0;
 	}
 	for (int index = 0; index < 2; index++)

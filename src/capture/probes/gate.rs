@@ -3,6 +3,8 @@
 //! A breakpoint at the entry resumes it, and others after the calls pause it. Tracing too much is harmless, since the
 //! decoder leaves out what is not under the function. So a call that ends in another way simply leaves it on.
 //!
+//! Pausing too soon loses flow. So there is no gate unless the target's files show that it cannot (`code/reentry.rs`).
+//!
 //! Each thread has an event for each CPU, and each of those has its own state. So a migration resumes it too.
 
 use std::ops::Range;
@@ -22,7 +24,7 @@ use crate::capture::request::{Keep, Request};
 use crate::capture::scope::Scope;
 use crate::capture::sys::PerfEvent;
 use crate::capture::{synthesize, target_files};
-use crate::code::{Language, Object, Pattern};
+use crate::code::{Language, Object, Pattern, reentry_hazard};
 use crate::stage;
 use crate::stream::{Map, Sideband, SidebandKind};
 use crate::units::{Address, Cpu, FileOffset, Pid, Thread, Tid};
@@ -113,6 +115,8 @@ impl Gate {
         if function.name.language == Language::Go || objects.iter().any(switches_stacks) {
             return Err("goroutines and fibers can leave a call while it is open");
         }
+        let home = objects.iter().position(|each| Arc::ptr_eq(each, &object)).unwrap_or_default();
+        reentry_hazard(&objects, home, entry).map_or(Ok(()), Err)?;
         let image = object.image().map_err(|_| "the function's file cannot be read")?;
         let mut gate =
             Gate { path: object.path.to_path_buf(), entry, return_sites: Vec::new(), reach: image.reach(entry) };

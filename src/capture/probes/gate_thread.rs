@@ -8,7 +8,7 @@ use super::gate::{Gate, GateEvents};
 use super::hold::Launched;
 use crate::capture::control::Control;
 use crate::stage;
-use crate::stream::{Record, Sideband, SidebandKind, Warning};
+use crate::stream::{Gap, Record, Sideband, SidebandKind};
 
 pub struct GateThread {
     /// The thread removes its breakpoints once this is gone.
@@ -28,14 +28,14 @@ impl GateThread {
 
     /// Takes the gate's samples out of `round`.
     pub fn observe(&mut self, round: &mut Vec<Record>) {
-        let mut warning = None;
+        let mut gap = None;
         round.retain(|record| {
             let Record::Sideband(sideband) = record else { return true };
             if let SidebandKind::Comm { thread, ref name, exec: true } = sideband.kind
                 && let Some(left) = self.execs_left
             {
                 self.execs_left = left.checked_sub(1);
-                warning = (left == 0).then(|| Warning::exec_behind_gate(thread.pid, name));
+                gap = (left == 0).then(|| Gap::exec_behind_gate(thread.pid, name).during(Some(sideband.time), None));
             }
             let is_sample = matches!(sideband.kind, SidebandKind::Probe(_));
             if is_sample {
@@ -43,7 +43,7 @@ impl GateThread {
             }
             !is_sample
         });
-        round.splice(..0, warning.map(Record::Warning));
+        round.splice(..0, gap.map(Record::Gap));
     }
 
     /// Waits until the breakpoints are removed, unless the thread still holds the command, which may never end.

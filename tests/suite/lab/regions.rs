@@ -52,14 +52,19 @@ fn a_gate_can_be_in_a_library_and_in_a_running_process() {
 }
 
 #[test]
-fn a_gate_that_misses_part_of_a_call_says_so() {
-    let Some(scratch) = with_regions() else { return };
-    for (how, words, inside) in [("fork", "forked under the function", 101), ("back", "closed within a call", 201)] {
-        let record = format!("ptscope record --under region -- ./regions {how}");
-        scratch.lab("", &format!("{record}; ptscope record -o whole -- ./regions {how}")).succeeded();
-        assert_eq!(scratch.report("-i whole --under region").of("inside", "calls"), inside);
-        let gated = scratch.report("");
-        assert!(gated.0["warnings"].to_string().contains(words), "{}", gated.0);
+fn there_is_no_gate_that_could_lose_a_call_and_one_that_does_leaves_a_gap() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    let ways = ["callback", "fork", "pointer", "signal", "exec", "plain", "raw-fork"];
+    for how in ways {
+        scratch.build(how, "gate-escapes.c", &format!("-DHOW='\"{how}\"'"));
+    }
+    let record = "ptscope record --no-probe -o $how.data --under region -- ./$how 2>$how.log";
+    scratch.lab("", &format!("for how in {}; do {record}; done", ways.join(" "))).succeeded();
+    for how in ways {
+        let (report, log) = (scratch.report(&format!("-i {how}.data")), scratch.read(&format!("{how}.log")));
+        assert_eq!(log.contains("--under pauses"), matches!(how, "plain" | "raw-fork"), "{how}: {log}");
+        let expected = if how == "raw-fork" { (50, 1) } else { (100, 0) };
+        assert_eq!((report.of("work", "calls"), report.list("gaps").len()), expected, "{how}");
     }
 }
 
