@@ -27,7 +27,7 @@ pub enum Kind {
     Parked,
     /// Probes have timed the call, and the trace does not tell its coroutine from others after it was suspended.
     Unsettled,
-    /// Probes have timed the call, and part of its trace is missing.
+    /// Neither the trace nor the records say where the thread was.
     Missing,
 }
 
@@ -37,6 +37,7 @@ impl Kind {
         match activity {
             Err(kind) => kind,
             Ok(Activity::OffCpu) => Kind::OffCpu,
+            Ok(Activity::Unknown) => Kind::Missing,
             Ok(Activity::Running) => Kind::Running,
             Ok(Activity::Untraced(Pause::SystemCall)) => Kind::SystemCalls,
             Ok(Activity::Untraced(Pause::Interrupt)) => Kind::FaultsOrInterrupts,

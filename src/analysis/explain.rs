@@ -329,8 +329,9 @@ fn costs(spent: &Spent, tree: &Tree, catalog: &mut Catalog) -> Vec<Spending> {
         if let Some((index, _)) = handler {
             path.truncate(index);
         }
-        let is_on_cpu =
-            activity.is_ok_and(|activity| !matches!(activity, Activity::OffCpu | Activity::Untraced(Pause::VmExit)));
+        let is_on_cpu = activity.is_ok_and(|activity| {
+            !matches!(activity, Activity::OffCpu | Activity::Unknown | Activity::Untraced(Pause::VmExit))
+        });
         let kind = handler.filter(|_| is_on_cpu).map_or(Kind::of(activity), |(_, kind)| kind);
         Spending { path, kind, ticks }
     };

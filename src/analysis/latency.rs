@@ -43,7 +43,8 @@ pub struct SingleCall {
     pub start_ns: Nanos,
     pub end_ns: Nanos,
     pub duration_ns: Nanos,
-    pub off_cpu_ns: Nanos,
+    /// `None` if the records do not say.
+    pub off_cpu_ns: Option<Nanos>,
 }
 
 /// How many calls have no duration, by their [`Outcome`].
@@ -93,8 +94,9 @@ pub struct Latency {
     pub untimed: Untimed,
     #[serde(flatten)]
     pub elapsed: Percentiles,
-    pub on_cpu: Percentiles,
-    pub off_cpu: Percentiles,
+    /// Both are `None` if the records do not say when threads were off the CPUs.
+    pub on_cpu: Option<Percentiles>,
+    pub off_cpu: Option<Percentiles>,
     pub histogram: Vec<Bucket>,
     pub slowest: Vec<SingleCall>,
     /// The oldest of the calls that were still open. Each has its age as its duration.
@@ -111,7 +113,7 @@ impl SingleCall {
             start_ns: clock.nanos(call.start).unwrap_or_default(),
             end_ns: clock.nanos(call.end).unwrap_or_default(),
             duration_ns: clock.span(call.age().unwrap_or_default()),
-            off_cpu_ns: clock.span(call.off_cpu),
+            off_cpu_ns: call.off_cpu.map(|ticks| clock.span(ticks)),
         }
     }
 
@@ -125,7 +127,7 @@ impl SingleCall {
             start_ns: traced.map_or(probed.start_ns, |call| call.start_ns),
             end_ns: traced.map_or(probed.end_ns, |call| call.end_ns.max(probed.end_ns)),
             duration_ns: probed.duration(),
-            off_cpu_ns: traced.map_or(Nanos(0), |call| call.off_cpu_ns.min(probed.duration())),
+            off_cpu_ns: traced.and_then(|call| Some(call.off_cpu_ns?.min(probed.duration()))),
         }
     }
 }
@@ -196,6 +198,13 @@ struct Calls {
     still_open: Vec<SingleCall>,
 }
 
+impl Calls {
+    /// Whether the time of each timed call is known on and off the CPU.
+    fn is_split(&self) -> bool {
+        self.off_cpu.count() == self.elapsed.count()
+    }
+}
+
 /// The observer that times the calls of the functions that a pattern names.
 #[derive(Debug)]
 pub struct Latencies {
@@ -227,8 +236,8 @@ impl Latencies {
             incomplete: calls.untimed.total(),
             untimed: calls.untimed,
             elapsed: calls.elapsed.percentiles(),
-            on_cpu: calls.on_cpu.percentiles(),
-            off_cpu: calls.off_cpu.percentiles(),
+            on_cpu: calls.is_split().then(|| calls.on_cpu.percentiles()),
+            off_cpu: calls.is_split().then(|| calls.off_cpu.percentiles()),
             histogram: calls.elapsed.histogram(),
             slowest: calls.slowest.clone(),
             still_open: calls.still_open.clone(),
@@ -251,10 +260,11 @@ impl Observer for Latencies {
         calls.untimed.add(call.outcome);
         let longest = match call.outcome {
             Outcome::Ended => {
-                let off_cpu = self.clock.span(call.off_cpu);
                 calls.elapsed.add(elapsed);
-                calls.on_cpu.add(elapsed - off_cpu);
-                calls.off_cpu.add(off_cpu);
+                if let Some(off_cpu) = call.off_cpu.map(|ticks| self.clock.span(ticks)) {
+                    calls.on_cpu.add(elapsed - off_cpu);
+                    calls.off_cpu.add(off_cpu);
+                }
                 &mut calls.slowest
             }
             Outcome::Open => &mut calls.still_open,

@@ -38,7 +38,7 @@ impl FileRecords {
         let attr = header.attrs.iter().find(|attr| attr.kind == info.pmu_type)?;
         let Origin { source, target, cpus, guest_code, is_audited, under, is_gated, marks_preemptions, is_of_guest } =
             self.origin.clone().unwrap_or_else(|| Origin {
-                cpus: Some(Cpus::All),
+                cpus: Some(if header.lacks_cpus(info.pmu_type) { Cpus::Some } else { Cpus::All }),
                 under: None,
                 is_of_guest: false,
                 is_gated: false,

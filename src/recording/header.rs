@@ -9,8 +9,9 @@ use std::os::unix::fs::FileExt;
 use std::path::PathBuf;
 
 use perf_event_open_sys::bindings::perf_event_attr;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::format::FEATURE_CPU_COUNT;
 use super::format::*;
 use crate::stream::bytes::Fields;
 use crate::stream::wire::{self, Layout};
@@ -81,6 +82,7 @@ pub struct FileHeader {
     pub is_cut_short: bool,
     pub build_ids: FxHashMap<PathBuf, BuildId>,
     pub cpu_id: String,
+    online_cpus: usize,
     pub command_line: Vec<Vec<u8>>,
     pub event_names: Vec<String>,
     pub hostname: Vec<u8>,
@@ -92,6 +94,13 @@ impl FileHeader {
     pub fn linux_version(&self) -> Option<(u32, u32)> {
         let mut numbers = str::from_utf8(&self.os_release).ok()?.split(['.', '-']).map(str::parse);
         numbers.next()?.ok().zip(numbers.next()?.ok())
+    }
+
+    /// Whether events of the PMU `kind` were opened on some of the online CPUs, and not on all.
+    pub fn lacks_cpus(&self, kind: u32) -> bool {
+        let is_of_kind = |id: &u64| self.by_id.get(id).is_some_and(|&attr| self.attrs[attr].kind == kind);
+        let cpus: FxHashSet<Cpu> = self.cpus.iter().filter(|(id, _)| is_of_kind(id)).map(|(_, &cpu)| cpu).collect();
+        (1..self.online_cpus).contains(&cpus.len())
     }
 
     pub fn read(file: &File) -> Result<FileHeader, BadHeader> {
@@ -156,6 +165,10 @@ impl FileHeader {
             }
             FEATURE_HOSTNAME => self.hostname = string(&mut fields)?.to_vec(),
             FEATURE_OS_RELEASE => self.os_release = string(&mut fields)?.to_vec(),
+            FEATURE_CPU_COUNT => {
+                let _available = fields.u32()?;
+                self.online_cpus = fields.u32()? as usize;
+            }
             FEATURE_CPU_ID => self.cpu_id = String::from_utf8_lossy(string(&mut fields)?).into_owned(),
             FEATURE_COMMAND_LINE => {
                 let _count = fields.u32()?;

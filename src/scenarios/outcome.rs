@@ -266,7 +266,7 @@ fn latency_line(latency: &Latency) -> String {
     line.extend(still_open.first().map(|call| format!(" for {}", call.duration_ns)));
     if *count != 0 {
         line += &format!(" median {} max {}", elapsed.p50_ns, elapsed.max_ns);
-        line += &format!(" on-cpu {} off-cpu {}", on_cpu.max_ns, off_cpu.max_ns);
+        line.extend(on_cpu.zip(*off_cpu).map(|(on, off)| format!(" on-cpu {} off-cpu {}", on.max_ns, off.max_ns)));
     }
     line
 }

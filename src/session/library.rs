@@ -89,7 +89,7 @@ impl<F: FnMut(Call)> Observer for Calls<F> {
                 thread: info.thread.own(),
                 start_ns: self.clock.and_then(|clock| clock.nanos(call.start)),
                 duration_ns: timed.map(|(clock, age)| clock.span(age)),
-                off_cpu_ns: timed.map(|(clock, _)| clock.span(call.off_cpu)),
+                off_cpu_ns: timed.zip(call.off_cpu).map(|((clock, _), off_cpu)| clock.span(off_cpu)),
             });
         }
     }

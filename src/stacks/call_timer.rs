@@ -79,6 +79,7 @@ pub struct CallTimer<'a> {
     /// Whether calls that begin now are to be timed.
     pub times_calls: bool,
     pub follows_slices: bool,
+    pub knows_time_off_cpu: bool,
 }
 
 impl CallTimer<'_> {
@@ -110,20 +111,24 @@ impl CallTimer<'_> {
                 }
                 None if instructions == 0 && time <= start => {}
                 None => {
-                    let activity = pause.map_or(Activity::Running, Activity::Untraced);
+                    let activity = pause.map_or(Activity::Running, |why| self.if_known(Activity::Untraced(why)));
                     self.observer.spend(activity, ticks, instructions, &mut self.info);
                 }
             }
             if away != Ticks(0) {
-                self.observer.spend(Activity::OffCpu, away, 0, &mut self.info);
+                self.observer.spend(self.if_known(Activity::OffCpu), away, 0, &mut self.info);
             }
         }
+    }
+
+    fn if_known(&self, activity: Activity) -> Activity {
+        if self.knows_time_off_cpu { activity } else { Activity::Unknown }
     }
 
     pub fn was_away(&mut self, wait: &Wait) {
         self.clock.unspent += wait.span;
         let is_selected = self.selector.has_time(Some(wait.since.saturating_add(wait.span)));
-        if self.follows_slices && is_selected && self.is_in_region() {
+        if self.follows_slices && self.knows_time_off_cpu && is_selected && self.is_in_region() {
             self.observer.wait(wait, &mut self.info);
         }
     }
@@ -200,10 +205,11 @@ impl CallTimer<'_> {
             start: start.time,
             // Another CPU's timestamps may lag behind those of the one on which the call began.
             end: end.time.max(start.time).map(|end| end.min(self.selector.window.end)),
-            off_cpu: Ticks(end.off_cpu.0.wrapping_sub(start.off_cpu.0)),
+            off_cpu: None,
             outcome: if is_outside { Outcome::Edge } else { outcome },
         };
-        self.observer.call(&Call { off_cpu: call.off_cpu.min(call.age().unwrap_or_default()), ..call }, &mut self.info);
+        let off_cpu = Ticks(end.off_cpu.0.wrapping_sub(start.off_cpu.0)).min(call.age().unwrap_or_default());
+        self.observer.call(&Call { off_cpu: self.knows_time_off_cpu.then_some(off_cpu), ..call }, &mut self.info);
     }
 
     /// `None` for a thunk, which is not shown.

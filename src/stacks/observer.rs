@@ -36,8 +36,8 @@ pub struct Call {
     pub start: Option<Tsc>,
     /// Unless it has [`Outcome::Ended`], the last time at which it is known to have been open.
     pub end: Option<Tsc>,
-    /// This includes the time for which its coroutine was suspended.
-    pub off_cpu: Ticks,
+    /// This includes the time for which its coroutine was suspended. `None` if the records do not say.
+    pub off_cpu: Option<Ticks>,
     pub outcome: Outcome,
 }
 
@@ -101,6 +101,8 @@ pub enum Activity {
     /// On a CPU, in code that is not traced.
     Untraced(Pause),
     OffCpu,
+    /// It is not in the trace, and the records do not say whether it was on a CPU.
+    Unknown,
 }
 
 /// The thread in which something happens, and what an observer needs to name functions.

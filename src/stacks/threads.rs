@@ -131,6 +131,7 @@ impl Threads {
             info: ThreadInfo { thread: *thread, name, cpu: *cpu, catalog: out.catalog },
             times_calls,
             follows_slices: times_calls && self.follows_slices,
+            knows_time_off_cpu: self.setup.knows_time_off_cpu(),
             observer: out.observer,
         };
         let pid = Some(thread.pid);

@@ -117,6 +117,11 @@ impl Setup {
             && self.mode == TraceMode::Unaudited
     }
 
+    /// Whether the records say where a thread was whenever the trace does not have it.
+    pub fn knows_time_off_cpu(&self) -> bool {
+        self.switches != Switches::None && self.cpus == Cpus::All
+    }
+
     /// [`Setup::clock`], if side-band records can be placed in the trace by it.
     pub fn sideband_clock(&self) -> Option<Conversion> {
         self.clock().filter(|_| self.has_sideband_times)

@@ -62,13 +62,16 @@ pub fn spread_lines(latency: &Latency, name: &str, resolution: Option<Nanos>) ->
         [p50_ns, p90_ns, p99_ns, max_ns].map(show).into_iter().chain([name.to_owned()]).collect()
     };
     let measured = |span| call_duration(span, resolution);
-    let rows = [
-        ["p50", "p90", "p99", "max", ""].map(str::to_owned).to_vec(),
-        row("elapsed", latency.elapsed, &measured),
-        row("on a CPU", latency.on_cpu, &measured),
-        row("off the CPU", latency.off_cpu, &time_away),
-    ];
+    let heading = ["p50", "p90", "p99", "max", ""].map(str::to_owned).to_vec();
+    let mut rows = vec![heading, row("elapsed", latency.elapsed, &measured)];
+    rows.extend(latency.on_cpu.map(|times| row("on a CPU", times, &measured)));
+    rows.extend(latency.off_cpu.map(|times| row("off the CPU", times, &time_away)));
     lines.extend(columns(&rows, &[9, 8, 8, 8]));
+    if latency.off_cpu.is_none() {
+        lines.push(
+            "how much of that was on a CPU is not known: that needs the switches and the trace of all CPUs".into(),
+        );
+    }
     lines.push(String::new());
     let most = latency.histogram.iter().map(|bucket| bucket.count).max().unwrap_or(1);
     let bars = latency.histogram.iter().map(|bucket| {
@@ -91,7 +94,12 @@ fn time_away(span: Nanos) -> String {
 /// A table of `calls`, whose durations have `title`. It is empty without any.
 pub fn call_lines(title: &str, calls: &[SingleCall], resolution: Option<Nanos>) -> Vec<String> {
     let cells = |call: &SingleCall| {
-        vec![call_duration(call.duration_ns, resolution), time_away(call.off_cpu_ns), call.comm.clone(), flags(call)]
+        vec![
+            call_duration(call.duration_ns, resolution),
+            call.off_cpu_ns.map_or("-".into(), time_away),
+            call.comm.clone(),
+            flags(call),
+        ]
     };
     let mut rows = vec![[title, "off CPU", "thread", "to see it"].map(str::to_owned).to_vec()];
     rows.extend(calls.iter().map(cells));

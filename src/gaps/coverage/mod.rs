@@ -323,7 +323,9 @@ impl Coverage {
             let is_due = |gap: &mut Gap| gap.start_ns <= Some(now - CONTINUATION_PERIOD);
             self.gaps.extend(ring.continuation.take_if(is_due));
         }
-        (self.target_time != Nanos(0)).then(|| Record::TargetTime(std::mem::take(&mut self.target_time)))
+        // Without switch records, a thread that sleeps seems to run.
+        let is_known = self.target_time != Nanos(0) && self.setup.switches != Switches::None;
+        is_known.then(|| Record::TargetTime(std::mem::take(&mut self.target_time)))
     }
 
     /// Makes gaps of all pauses so far, without waiting for reasons.

@@ -52,3 +52,24 @@ fn a_call_that_never_returns_is_still_open_and_has_its_age() {
     assert_eq!((&latency["count"], &latency["untimed"]["open"]), (&10.into(), &1.into()));
     assert!(latency["still_open"][0]["duration_ns"].as_u64().unwrap() >= 1000 * MILLISECOND, "{latency}");
 }
+
+#[test]
+fn time_whose_place_is_not_known_gets_no_cause() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    let script = "perf='perf --buildid-dir cache record -q --no-bpf-event -e intel_pt//u'
+        ptscope record -o ours -C 0 -- taskset 1 ./hopper; $perf -o perfs -C 0 -- taskset 1 ./hopper
+        $perf -o naps.data --per-thread --timestamp -- ./naps";
+    scratch.build("hopper", "hopper.c", "").build("naps", "naps.c", "").lab("", script).succeeded();
+    for recording in ["ours", "perfs"] {
+        let explain = format!("ptscope explain --json -i {recording} --buildid-dir cache whole");
+        let explained = scratch.sh(&explain).succeeded().json_lines().remove(0);
+        let duration = explained.0["slowest"]["duration_ns"].as_u64().unwrap();
+        let missing = explained.list("differences").iter().filter_map(|each| each["kinds"]["missing"].as_u64());
+        assert!(missing.sum::<u64>() > duration / 2 && explained.list("waits").is_empty(), "{}", explained.0);
+    }
+    let report = scratch.report("-i naps.data --buildid-dir cache --latency nap");
+    let latency = report.latency();
+    assert!(latency["count"] == 10 && latency["p50_ns"].as_u64() >= Some(50 * MILLISECOND), "{latency}");
+    let unknown = [&latency["on_cpu"], &latency["slowest"][0]["off_cpu_ns"], &report.0["totals"]["covered"]];
+    assert!(unknown.iter().all(|figure| figure.is_null()), "{unknown:?}");
+}
