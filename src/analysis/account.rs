@@ -25,7 +25,7 @@ pub enum Kind {
     InHost,
     /// From leaving its coroutine's stack until that stack is known to run again.
     Parked,
-    /// Probes have timed the call, and the trace does not tell its coroutine from others after it was suspended.
+    /// The trace does not tell its coroutine from others after it was suspended.
     Unsettled,
     /// Neither the trace nor the records say where the thread was.
     Missing,

@@ -42,13 +42,15 @@ pub struct Difference {
 pub struct Comparison {
     /// The timed calls of the function that has the slowest.
     pub calls: u64,
-    /// Its other calls, any of which may have been slower.
+    /// Its other calls. One of them is the slowest if it is known to have lasted longer than any timed one.
     pub untimed: Untimed,
     /// The other functions that the name matches.
     pub others: Vec<String>,
     pub slowest: SingleCall,
     /// Whether that had not ended. It is then among the untimed, and has its age as its duration.
     pub slowest_is_open: bool,
+    /// Whether it is among the untimed, so that it took at least its duration.
+    pub slowest_is_lower_bound: bool,
     /// `None` if there is only one call.
     pub typical: Option<SingleCall>,
     /// The largest first.
@@ -87,7 +89,7 @@ impl Breakdown {
 struct Sample {
     serial: Serial,
     call: SingleCall,
-    is_open: bool,
+    outcome: Outcome,
     account: Account,
 }
 
@@ -179,13 +181,17 @@ impl Observer for Comparer {
         let Some(Breakdown { mut account, suspended, .. }) = self.waiting.remove(&call.serial) else { return };
         let samples = self.functions.of(call.function, info.catalog);
         let probed = self.probed.of(call).filter(|_| call.outcome != Outcome::Ended);
-        let is_open = probed.is_some_and(|probed| !probed.has_ended);
-        if call.outcome != Outcome::Ended && probed.is_none_or(|_| is_open) {
-            samples.untimed.add(if is_open { Outcome::Open } else { call.outcome });
-        }
+        let outcome =
+            probed.map_or(call.outcome, |probed| if probed.has_ended { Outcome::Ended } else { Outcome::Open });
+        samples.untimed.add(outcome);
         // The return shows which coroutine was resumed.
         let unaccounted = match probed {
-            None if call.outcome != Outcome::Ended => return,
+            None if outcome != Outcome::Ended => {
+                let spent = Ticks(account.spent.values().map(|ticks| ticks.0).sum());
+                let rest = call.age().map(|age| Ticks(age.0.saturating_sub(spent.0)));
+                let own = self.tree.child(Node::TOP, Edge::call(call.function));
+                Some(suspended.map_or((own, Kind::Missing, rest), |(node, _)| (node, Kind::Unsettled, rest)))
+            }
             None => suspended.map(|(node, since)| (node, Kind::Parked, Ticks::between(since, call.end))),
             Some(probed) => {
                 let own = self.tree.child(Node::TOP, Edge::call(call.function));
@@ -201,12 +207,12 @@ impl Observer for Comparer {
         let mut sample = |account| {
             let traced = SingleCall::new(call, info, self.clock);
             let by_probes = probed.map(|probed| SingleCall::of_probes(probed, Some(&traced)));
-            Sample { serial: call.serial, call: by_probes.unwrap_or(traced), is_open, account }
+            Sample { serial: call.serial, call: by_probes.unwrap_or(traced), outcome, account }
         };
         if samples.slowest.as_ref().is_none_or(|slowest| duration > slowest.call.duration_ns) {
             samples.slowest = Some(sample(account.clone()));
         }
-        if is_open {
+        if outcome != Outcome::Ended {
             return;
         }
         samples.spread.add(duration);
@@ -234,8 +240,8 @@ impl Comparer {
         }
     }
 
-    /// Compares the calls of the function that has the slowest. If no call was timed, says why not.
-    pub fn finish(self, catalog: &mut Catalog) -> Result<Comparison, Untimed> {
+    /// Compares the calls of the function that has the slowest. `None` if no call of any began in the trace.
+    pub fn finish(self, catalog: &mut Catalog) -> Option<Comparison> {
         let mut all = self.functions.all;
         all.sort_by_key(|(function, samples)| {
             (
@@ -245,7 +251,7 @@ impl Comparer {
             )
         });
         let Samples { spread, count, untimed, slowest, kept, .. } = all.pop().map(|(_, last)| last).unwrap_or_default();
-        let slowest = slowest.ok_or(untimed)?;
+        let slowest = slowest?;
         let median = spread.percentiles().p50_ns;
         let candidates = kept.into_iter().filter(|sample| sample.serial != slowest.serial);
         let typical = candidates.min_by_key(|sample| sample.call.duration_ns.0.abs_diff(median.0));
@@ -280,7 +286,7 @@ impl Comparer {
         let mut explainer = Explainer::new(accounts, &self.tree, catalog, self.clock);
         let longest = &slowest.account.longest;
         let first_left_out = longest.peek().filter(|_| longest.len() > SCREENFUL);
-        Ok(Comparison {
+        Some(Comparison {
             tree: explainer.steps(),
             waits: explainer.waits(&slowest.account, accounts[1]),
             screenful: first_left_out.map(|&Reverse(length)| self.clock.span(length) + Nanos(1)),
@@ -288,7 +294,8 @@ impl Comparer {
             untimed,
             others: all.iter().rev().map(|(function, _)| function.label()).collect(),
             slowest: slowest.call,
-            slowest_is_open: slowest.is_open,
+            slowest_is_open: slowest.outcome == Outcome::Open,
+            slowest_is_lower_bound: slowest.outcome != Outcome::Ended,
             typical: typical.map(|typical| typical.call),
             differences,
         })

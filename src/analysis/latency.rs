@@ -87,13 +87,15 @@ pub struct Latency {
     pub object: String,
     #[serde(serialize_with = "as_text")]
     pub address: ObjectAddress,
-    /// How many calls were seen from entry to exit. The times are of these calls alone.
+    /// How many calls were seen from entry to exit. The times are of these calls alone, but for the longest elapsed.
     pub count: u64,
     /// The function's other calls.
     pub incomplete: u64,
     pub untimed: Untimed,
     #[serde(flatten)]
     pub elapsed: Percentiles,
+    /// Whether there are untimed calls. The maximum is then the longest time for which any call is known to have been open.
+    pub max_is_lower_bound: bool,
     /// Both are `None` if the records do not say when threads were off the CPUs.
     pub on_cpu: Option<Percentiles>,
     pub off_cpu: Option<Percentiles>,
@@ -101,6 +103,8 @@ pub struct Latency {
     pub slowest: Vec<SingleCall>,
     /// The oldest of the calls that were still open. Each has its age as its duration.
     pub still_open: Vec<SingleCall>,
+    /// The longest of the other untimed calls. Each has its least duration.
+    pub longest_untimed: Vec<SingleCall>,
 }
 
 impl SingleCall {
@@ -196,6 +200,7 @@ struct Calls {
     off_cpu: Spread,
     slowest: Vec<SingleCall>,
     still_open: Vec<SingleCall>,
+    longest_untimed: Vec<SingleCall>,
 }
 
 impl Calls {
@@ -211,11 +216,18 @@ pub struct Latencies {
     pub matcher: Matcher,
     clock: Conversion,
     functions: ByFunction<Calls>,
+    /// By function, the longest call that probes have timed.
+    probed: FxHashMap<String, Nanos>,
 }
 
 impl Latencies {
     pub fn new(pattern: Pattern, clock: Conversion) -> Latencies {
-        Latencies { matcher: Matcher::new(pattern), clock, functions: ByFunction::default() }
+        Latencies {
+            matcher: Matcher::new(pattern),
+            clock,
+            functions: ByFunction::default(),
+            probed: FxHashMap::default(),
+        }
     }
 
     /// Gives a function that has run a summary, even if no call of it was seen. A cold part never has one.
@@ -223,6 +235,13 @@ impl Latencies {
         if !catalog.function(id).is_cold_part {
             self.functions.of(id, catalog);
         }
+    }
+
+    fn elapsed(&self, function: &Function, calls: &Calls) -> Percentiles {
+        let timed = calls.elapsed.percentiles();
+        let untimed = calls.still_open.iter().chain(&calls.longest_untimed).map(|call| call.duration_ns);
+        let by_probes = self.probed.get(&function.label()).filter(|_| calls.untimed.total() != 0).copied();
+        Percentiles { max_ns: untimed.chain(by_probes).fold(timed.max_ns, Ord::max), ..timed }
     }
 
     /// For each function, the most called first.
@@ -235,12 +254,14 @@ impl Latencies {
             count: calls.elapsed.count(),
             incomplete: calls.untimed.total(),
             untimed: calls.untimed,
-            elapsed: calls.elapsed.percentiles(),
+            elapsed: self.elapsed(function, calls),
+            max_is_lower_bound: calls.untimed.total() != 0,
             on_cpu: calls.is_split().then(|| calls.on_cpu.percentiles()),
             off_cpu: calls.is_split().then(|| calls.off_cpu.percentiles()),
             histogram: calls.elapsed.histogram(),
             slowest: calls.slowest.clone(),
             still_open: calls.still_open.clone(),
+            longest_untimed: calls.longest_untimed.clone(),
         };
         let mut all: Vec<Latency> = self.functions.all.iter().map(summarise).collect();
         all.sort_by(|a, b| {
@@ -251,6 +272,11 @@ impl Latencies {
 }
 
 impl Observer for Latencies {
+    fn probed_call(&mut self, call: &ProbedCall) {
+        let longest = self.probed.entry(call.function.clone()).or_default();
+        *longest = call.duration().max(*longest);
+    }
+
     fn call(&mut self, call: &Call, info: &mut ThreadInfo<'_>) {
         if !self.matcher.matches(call.function, info.catalog) {
             return;
@@ -268,7 +294,7 @@ impl Observer for Latencies {
                 &mut calls.slowest
             }
             Outcome::Open => &mut calls.still_open,
-            Outcome::Gap | Outcome::Edge | Outcome::Switch => return,
+            Outcome::Gap | Outcome::Edge | Outcome::Switch => &mut calls.longest_untimed,
         };
         // Of two that are equally long, the earlier goes first, in whatever order they are reported.
         let start = self.clock.nanos(call.start).unwrap_or_default();

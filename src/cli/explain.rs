@@ -2,7 +2,7 @@
 
 use std::io::Write;
 
-use anyhow::{Result, anyhow};
+use anyhow::{Context, Result};
 use clap::Args;
 
 use std::num::NonZeroUsize;
@@ -16,7 +16,7 @@ use crate::code::Pattern;
 use crate::session::Recording;
 use crate::stacks::Detail;
 use crate::stream::{printable, printable_path};
-use crate::view::{explanation, latency, write_json};
+use crate::view::{explanation, write_json};
 
 /// Set a function's slowest call beside a typical one, and say what makes up the difference
 #[derive(Debug, Args)]
@@ -65,15 +65,8 @@ pub fn run(Arguments { function, json, naming, input }: &Arguments) -> Result<()
     let mut profile = naming.follow_slices(input, &recording, &mut comparer);
     let report = naming.report(&mut profile, false);
     look_up(function, &mut profile, &report)?.iter().for_each(say);
-    let mut comparison = comparer.finish(&mut profile.catalog).map_err(|untimed| {
-        let reasons = match untimed.total() {
-            0 => "it was running already".into(),
-            _ => latency::reasons(untimed, None),
-        };
-        anyhow!(
-            "no call of {} lies whole in the trace ({reasons}); record for longer, or name a function that it calls",
-            function.text
-        )
+    let mut comparison = comparer.finish(&mut profile.catalog).with_context(|| {
+        format!("no call of {} begins in the trace; record for longer, or name a function that it calls", function.text)
     })?;
     let has_guests = !profile.setup.vcpus.is_empty();
     for waiting in comparison.waits.iter_mut().take(MAX_LOOKS) {

@@ -279,6 +279,7 @@ fn write(out: &mut impl Write, title: &str, findings: &Findings, arguments: &Arg
         let resolution = report.resolution_ns;
         writeln!(out, "\n{}", latency::spread_lines(latency, &title, resolution).join("\n"))?;
         table::write_lines(out, &latency::call_lines("slowest", &latency.slowest, resolution), limit)?;
+        table::write_lines(out, &latency::call_lines("at least", &latency.longest_untimed, resolution), limit)?;
         table::write_lines(out, &latency::call_lines("open for", &latency.still_open, resolution), limit)?;
     }
     for annotation in annotations.iter().flatten() {

@@ -265,7 +265,10 @@ fn latency_line(latency: &Latency) -> String {
     }
     line.extend(still_open.first().map(|call| format!(" for {}", call.duration_ns)));
     if *count != 0 {
-        line += &format!(" median {} max {}", elapsed.p50_ns, elapsed.max_ns);
+        line += &format!(" median {} max {}", elapsed.p50_ns, latency.slowest[0].duration_ns);
+        line.extend(
+            (elapsed.max_ns != latency.slowest[0].duration_ns).then(|| format!(" at-least {}", elapsed.max_ns)),
+        );
         line.extend(on_cpu.zip(*off_cpu).map(|(on, off)| format!(" on-cpu {} off-cpu {}", on.max_ns, off.max_ns)));
     }
     line

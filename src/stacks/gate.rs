@@ -2,6 +2,7 @@
 
 use rustc_hash::FxHashMap;
 
+use super::observer::Outcome;
 use super::stack::{Scene, Stack};
 use super::tally::Run;
 use super::task::TaskId;
@@ -24,7 +25,7 @@ impl Gate {
         if !(opening.how == Arrival::Resume && opening.at.is_entry() && is_named) || scene.is_behind_gate(stack) {
             return *opening;
         }
-        stack.forget(scene);
+        stack.forget(Outcome::Edge, scene);
         Opening { how: Arrival::Unfiltered, ..*opening }
     }
 

@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 use super::call_timer::ThreadClock;
 use super::edge::Edge;
 use super::event::unannounced_name;
+use super::observer::Outcome;
 use super::stack::{Scene, Stack};
 use super::tally::LostFrames;
 use super::tree::Tree;
@@ -138,17 +139,17 @@ impl Stacks {
         match part {
             LostFrames::Guest(guest) => {
                 if let Some(stack) = self.guests.get_mut(&guest) {
-                    stack.forget(scene);
+                    stack.forget(Outcome::Gap, scene);
                 }
             }
             LostFrames::Kernel => {
                 self.leave_guest(scene);
-                self.host.forget_kernel(scene);
+                self.host.forget_kernel(Outcome::Gap, scene);
             }
             LostFrames::All => {
                 // An exec that was under way may have returned meanwhile.
                 self.host.is_execing = false;
-                self.guests.values_mut().chain([&mut self.host]).for_each(|stack| stack.forget(scene));
+                self.guests.values_mut().chain([&mut self.host]).for_each(|stack| stack.forget(Outcome::Gap, scene));
             }
         }
     }

@@ -189,8 +189,19 @@ pub struct Context<'a> {
 }
 
 pub fn lines(comparison: &Comparison, report: &Report, context: &Context<'_>) -> Vec<String> {
-    let Comparison { calls, untimed, others, slowest, slowest_is_open, typical, differences, tree, waits, screenful } =
-        comparison;
+    let Comparison {
+        calls,
+        untimed,
+        others,
+        slowest,
+        slowest_is_open,
+        typical,
+        differences,
+        tree,
+        waits,
+        screenful,
+        ..
+    } = comparison;
     let describe = |kind: &str, call: &SingleCall| {
         let span = call_duration(call.duration_ns, report.resolution_ns);
         format!("{kind} {span:>8}  in {}  {}", call.comm, flags(call))
@@ -201,7 +212,14 @@ pub fn lines(comparison: &Comparison, report: &Report, context: &Context<'_>) ->
         let more = counted(others.len() as u64, "other function");
         lines.push(format!("it has the slowest call; the name also matches {more}, such as {}", names.of(&others[0])));
     }
-    lines.push(describe("slowest", slowest) + if *slowest_is_open { "  (still open)" } else { "" });
+    lines.push(
+        describe("slowest", slowest)
+            + match (slowest_is_open, comparison.slowest_is_lower_bound) {
+                (true, _) => "  (still open)",
+                (false, true) => "  (at least)",
+                (false, false) => "",
+            },
+    );
     lines.push(
         typical
             .as_ref()

@@ -56,6 +56,11 @@ pub fn spread_lines(latency: &Latency, name: &str, resolution: Option<Nanos>) ->
         lines.push("it ran all the same: it was running before, or was entered by a jump into its middle".into());
     }
     if latency.count == 0 {
+        lines.extend(
+            latency
+                .max_is_lower_bound
+                .then(|| format!("the longest took at least {}", duration(latency.elapsed.max_ns))),
+        );
         return lines;
     }
     let row = |name: &str, Percentiles { p50_ns, p90_ns, p99_ns, max_ns }, show: &dyn Fn(Nanos) -> String| {
@@ -63,7 +68,10 @@ pub fn spread_lines(latency: &Latency, name: &str, resolution: Option<Nanos>) ->
     };
     let measured = |span| call_duration(span, resolution);
     let heading = ["p50", "p90", "p99", "max", ""].map(str::to_owned).to_vec();
-    let mut rows = vec![heading, row("elapsed", latency.elapsed, &measured)];
+    let mut rows: Vec<Vec<String>> = vec![heading, row("elapsed", latency.elapsed, &measured)];
+    if latency.max_is_lower_bound {
+        rows[1][3] = format!("≥{}", duration(latency.elapsed.max_ns));
+    }
     rows.extend(latency.on_cpu.map(|times| row("on a CPU", times, &measured)));
     rows.extend(latency.off_cpu.map(|times| row("off the CPU", times, &time_away)));
     lines.extend(columns(&rows, &[9, 8, 8, 8]));

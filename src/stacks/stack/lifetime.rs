@@ -52,19 +52,19 @@ impl Stack {
         child
     }
 
-    /// Part of the thread's flow is missing, so none of its frames can be trusted.
-    pub fn forget(&mut self, scene: &mut Scene<'_>) {
+    /// None of the thread's frames can be trusted any more, and `why` is the outcome of their calls.
+    pub fn forget(&mut self, why: Outcome, scene: &mut Scene<'_>) {
         self.interrupt_proofs(scene);
-        self.keeping_stretch(|stack| stack.cut(0, Outcome::Gap, scene));
+        self.keeping_stretch(|stack| stack.cut(0, why, scene));
         self.push_marker(Link::Unseen, scene.tree);
     }
 
-    /// A gap in the kernel alone, which leaves the user frames as they were.
-    pub fn forget_kernel(&mut self, scene: &mut Scene<'_>) {
-        let Some(entry) = self.frames.kernel_entry() else { return self.forget(scene) };
+    /// The same for the frames of the kernel alone.
+    pub fn forget_kernel(&mut self, why: Outcome, scene: &mut Scene<'_>) {
+        let Some(entry) = self.frames.kernel_entry() else { return self.forget(why, scene) };
         let link = self.frames[entry].entry.link;
         scene.findings.add_each(Finding::WasHidden, &self.frames[entry..]);
-        self.cut(entry, Outcome::Gap, scene);
+        self.cut(entry, why, scene);
         self.push_marker(link, scene.tree);
     }
 

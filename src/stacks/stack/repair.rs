@@ -29,7 +29,7 @@ impl Stack {
             how = self.finish_exec(how, scene);
         }
         if self.has_missed_thread_start(at) {
-            self.forget(scene);
+            self.forget(Outcome::Gap, scene);
         }
         match how {
             Arrival::SystemReturn => self.return_from_system(at, Outcome::Ended, called, scene),
@@ -108,7 +108,7 @@ impl Stack {
             None if in_kernel(at) => self.mark_uncertain(scene),
             // User code has used IRET as a jump.
             None if self.function().is_some_and(|id| !id.space().is_kernel()) => return self.jump(at, true, scene),
-            None => self.forget(scene),
+            None => self.forget(Outcome::Switch, scene),
         }
         if self.function().is_none() {
             self.enter_first_function(Arrival::SystemReturn, at, scene)
@@ -202,7 +202,11 @@ impl Stack {
             // Trace is missing, or went to another thread.
             _ => {
                 scene.suspended.get().forget(Outcome::Gap, &mut scene.timer);
-                if at.is_entry() { self.lose_track(at, scene) } else { self.unwind_to(at, Outcome::Gap, scene) }
+                if at.is_entry() {
+                    self.lose_track(at, Outcome::Gap, scene)
+                } else {
+                    self.unwind_to(at, Outcome::Gap, scene)
+                }
             }
         }
     }
@@ -211,7 +215,7 @@ impl Stack {
     /// missing. Even the same function, such as `native_write_msr`, has other callers by then.
     fn resume_elsewhere_in_kernel(&mut self, at: Place, scene: &mut Scene<'_>) {
         if self.left_at.is_none() {
-            self.forget(scene);
+            self.forget(Outcome::Gap, scene);
         } else if self.running_role(scene) == Role::Schedule {
             self.push_marker(Link::Unseen, scene.tree);
         } else {
@@ -297,7 +301,7 @@ impl Stack {
             Some((marker, caller)) if caller.is_unknown() && !is_known => self.return_into_unknown(marker, at, scene),
             // A kernel has switched between threads that are not known.
             _ if is_among_unknown_threads || self.running_role(scene) == Role::Switch => {
-                self.lose_track(at, scene);
+                self.lose_track(at, Outcome::Switch, scene);
             }
             _ if !at.is_entry() && (in_kernel(at) || self.may_have_frame(at)) => {
                 self.unwind_to(at, Outcome::Ended, scene)
@@ -335,7 +339,7 @@ impl Stack {
     /// The first function of a coroutine has returned, to what its maker put beneath it. The stack is empty.
     pub(super) fn return_from_first_function(&mut self, at: Place, scene: &mut Scene<'_>) {
         let is_exit = (at.is_entry() && !in_kernel(at)) || scene.role(at.function) == Role::Go(Go::Exit);
-        if is_exit { self.enter(Link::Unseen, at, scene.tree) } else { self.lose_track(at, scene) }
+        if is_exit { self.enter(Link::Unseen, at, scene.tree) } else { self.lose_track(at, Outcome::Switch, scene) }
     }
 
     /// A return that skips frames ends the innermost call that returns to `at`. False if there is no such call.
@@ -443,7 +447,7 @@ impl Stack {
                 self.unwind_into_recursion(outermost, scene);
             }
             Some(found) => self.cut(found.outermost + 1, outcome, scene),
-            None => self.lose_track(at, scene),
+            None => self.lose_track(at, if outcome == Outcome::Gap { outcome } else { Outcome::Switch }, scene),
         }
     }
 
@@ -470,9 +474,9 @@ impl Stack {
     }
 
     /// No rule explains the arrival `at` a place, so its function goes on without known callers.
-    fn lose_track(&mut self, at: Place, scene: &mut Scene<'_>) {
+    fn lose_track(&mut self, at: Place, why: Outcome, scene: &mut Scene<'_>) {
         // Whatever the kernel does, it does on top of the user code that entered it.
-        if in_kernel(at) { self.forget_kernel(scene) } else { self.forget(scene) }
+        if in_kernel(at) { self.forget_kernel(why, scene) } else { self.forget(why, scene) }
     }
 
     /// Frames may be missing above the running function. The known frames stay beneath, for a return to find.

@@ -51,6 +51,9 @@ fn a_call_that_never_returns_is_still_open_and_has_its_age() {
     let latency = report.latency();
     assert_eq!((&latency["count"], &latency["untimed"]["open"]), (&10.into(), &1.into()));
     assert!(latency["still_open"][0]["duration_ns"].as_u64().unwrap() >= 1000 * MILLISECOND, "{latency}");
+    assert!(latency["max_ns"] == latency["still_open"][0]["duration_ns"] && latency["max_is_lower_bound"] == true);
+    let explained = scratch.sh("ptscope explain --json handle").succeeded().json_lines().remove(0).0;
+    assert!(explained["slowest"]["duration_ns"] == latency["max_ns"] && explained["slowest_is_lower_bound"] == true);
 }
 
 #[test]

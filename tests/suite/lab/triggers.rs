@@ -64,7 +64,7 @@ fn a_slow_a_hanging_and_a_deep_call_are_caught_and_explained() {
     }
 
     // `descend` hangs too, but what the probes saw of `handle` must not pass for a call of that.
-    scratch.sh("ptscope explain -i hang descend").said("no call of descend lies whole");
+    assert!(explained(&scratch, "hang", "descend").0 >= explained(&scratch, "hang", "handle").0 + 20 * MS);
 }
 
 #[test]
