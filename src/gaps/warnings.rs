@@ -5,7 +5,7 @@ use std::collections::BTreeSet;
 use super::gap_list::has_guest_sideband;
 use crate::code::{Function, Space};
 use crate::flow::{Doubt, Loss, Outage, Timeslice};
-use crate::stream::{Fidelity, MAX_WARNINGS, Map, Warning};
+use crate::stream::{Fidelity, Gap, MAX_WARNINGS, Map, Warning};
 use crate::units::Pid;
 
 /// Lets each warning through once.
@@ -41,11 +41,17 @@ pub fn warning_of_function(function: &Function, hypervisor: Option<Pid>) -> Opti
     (function.fidelity == Fidelity::Snapshot).then(|| Warning::decoded_from_snapshot(&function.object, hypervisor))
 }
 
-pub fn warning_of_doubt(doubt: Doubt) -> Warning {
+/// What a profile or a listing makes of a [`Doubt`].
+pub enum Caveat {
+    Warning(Warning),
+    Gap(Gap),
+}
+
+pub fn caveat_of_doubt(doubt: Doubt) -> Caveat {
     match doubt {
-        Doubt::Thread => Warning::thread_in_doubt(),
-        Doubt::GuestThread => Warning::guest_thread_in_doubt(),
-        Doubt::Rounds => Warning::rounds_in_doubt(),
+        Doubt::Thread => Caveat::Warning(Warning::thread_in_doubt()),
+        Doubt::GuestThread => Caveat::Warning(Warning::guest_thread_in_doubt()),
+        Doubt::Rounds => Caveat::Gap(Gap::uncounted_loop()),
     }
 }
 

@@ -10,7 +10,7 @@ use crate::units::{Cpu, Nanos, Pid, Thread, Tid};
 /// What to do when the kernel refuses an ioctl on an event that it has let us open.
 pub(super) const IOCTL_REMEDY: &str = "see `sudo dmesg` for the security policy that forbids ioctls on perf events";
 
-pub(super) const DETACHED_REMEDY: &str = "trace whole CPUs, with `sudo ptscope record -a -- COMMAND`";
+const DETACHED_REMEDY: &str = "trace whole CPUs, with `sudo ptscope record -a -- COMMAND`";
 
 const GATE_REMEDY: &str = "record again with --no-gate";
 
@@ -43,6 +43,8 @@ pub enum Cause {
     Skipped,
     /// The kernel says that the target ran, and there is no trace of it.
     Untraced,
+    /// A loop or a recursion ran that makes no packet, so its rounds cannot be counted.
+    UncountedLoop,
 }
 
 impl Cause {
@@ -71,6 +73,7 @@ impl Cause {
             Cause::Corrupt => "corrupt",
             Cause::Skipped => "skipped",
             Cause::Untraced => "untraced",
+            Cause::UncountedLoop => "uncounted-loop",
         }
     }
 }
@@ -235,6 +238,21 @@ impl Gap {
         Gap::new(Cause::Untraced, detail, DETACHED_REMEDY)
     }
 
+    /// It has no length, since no record tells of those processes. `name` is safe to print.
+    pub(crate) fn descendants_of_detached(name: &str) -> Gap {
+        let detail =
+            format!("no process is traced that comes of the exec of {name}, and it is not known how long they ran");
+        Gap::new(Cause::Untraced, detail, DETACHED_REMEDY)
+    }
+
+    pub(crate) fn uncounted_loop() -> Gap {
+        Gap::new(
+            Cause::UncountedLoop,
+            "a loop or a recursion ran that has no conditional or indirect branch, so the trace does not say how often",
+            "give the loop such a branch, or count it with --software",
+        )
+    }
+
     pub(crate) fn ran_without_events() -> Gap {
         let detail = "the command used more CPU time than was traced, as it does when a setuid program runs";
         Gap::new(Cause::Untraced, detail, DETACHED_REMEDY)
@@ -277,8 +295,13 @@ impl Gap {
         Gap::new(
             Cause::Stopped,
             "only the stretch around a hit, or before the key `w`, was saved",
-            "`ptscope record` without --when keeps everything, and so does `ptscope live -o DIR`",
+            "none is needed for the calls within that stretch",
         )
+    }
+
+    /// Whether it is what a hit or the key `w` has left out.
+    pub(crate) fn is_beside_cut(&self) -> bool {
+        self.detail == Gap::before_cut().detail
     }
 
     /// Whether `--paused`, SIGUSR1 or `--control` has made it.

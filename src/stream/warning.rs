@@ -7,7 +7,7 @@ use std::time::Duration;
 use nix::errno::Errno;
 
 use super::code::Unavailable;
-use super::gap::{DETACHED_REMEDY, IOCTL_REMEDY};
+use super::gap::IOCTL_REMEDY;
 use super::map::Map;
 use super::text::{printable, printable_path};
 use crate::units::{Address, Cpu, FileOffset, Pid};
@@ -103,13 +103,6 @@ impl Warning {
         )
     }
 
-    pub fn rounds_in_doubt() -> Warning {
-        Warning::verbatim(
-            "a loop or a recursion ran that has no conditional or indirect branch, so the trace does not say how often; \
-             its instructions, its calls and the depth of its stack are too low",
-        )
-    }
-
     /// The rates are in bytes a second.
     pub fn slow_disk(arrival: f64, departure: f64) -> Warning {
         Warning(format!(
@@ -132,14 +125,6 @@ impl Warning {
             "too much was waiting for a CPU whose trace lagged, so CPUs were merged out of order; stacks, total times \
              and durations of threads that moved between them may be wrong; select less with --tid or --time",
         )
-    }
-
-    /// `name` is safe to print.
-    pub fn detached(name: &str) -> Warning {
-        Warning(format!(
-            "{name} was not traced from its exec on, and neither were its children; gaps have only the time in which \
-             it was seen to run, so the covered share may be too high; {DETACHED_REMEDY}"
-        ))
     }
 
     pub fn unread_jitdump(pid: Pid, offset: FileOffset) -> Warning {

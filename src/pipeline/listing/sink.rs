@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use crate::code::{Catalog, FunctionId};
 use crate::flow::{Branch, Doubt, Executed, MetFunction, Opening, Outage, Sink, TailCall, Timeslice, WhoAndWhen};
-use crate::gaps::{GapList, Warnings, describe, warning_of_doubt, warning_of_function, warning_of_outage};
+use crate::gaps::{Caveat, GapList, Warnings, caveat_of_doubt, describe, warning_of_function, warning_of_outage};
 use crate::profile::RegionCursor;
 use crate::pt::clock::Conversion;
 use crate::stacks::{Change, Membership, Selection, StreamEvent, unannounced_name};
@@ -202,7 +202,10 @@ impl<L: Listener> Sink for ListingSink<'_, L> {
     }
 
     fn doubt(&mut self, doubt: Doubt) {
-        self.warn(&warning_of_doubt(doubt));
+        match caveat_of_doubt(doubt) {
+            Caveat::Warning(warning) => self.warn(&warning),
+            Caveat::Gap(gap) => self.add_gap(gap),
+        }
     }
 
     fn lose(&mut self, outage: Outage, affected: &[Timeslice]) {

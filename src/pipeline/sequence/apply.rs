@@ -7,7 +7,7 @@ use super::Sequencer;
 use super::ring::RingSequencer;
 use crate::pipeline::processes::Effect;
 use crate::stacks::{Change, StreamEvent};
-use crate::stream::{Ring, Sideband, SidebandKind, Switches, TaskEvent, Vm, Warning, Whose};
+use crate::stream::{Gap, Ring, Sideband, SidebandKind, Switches, TaskEvent, Vm, Warning, Whose};
 use crate::units::{Address, Nanos, Pid, Thread, Tid, Tsc};
 
 const IDLE: Tid = Tid(0);
@@ -62,7 +62,9 @@ impl Sequencer<'_> {
                 // Events on whole CPUs go on tracing it.
                 Effect::Detached(_) if self.outlet.setup.switches == Switches::CpuWide => return ControlFlow::Break(()),
                 Effect::Detached(_) if sideband.thread.pid.vm().is_some() => return ControlFlow::Break(()),
-                Effect::Detached(name) => self.outlet.event(time, StreamEvent::Warning(Warning::detached(&name))),
+                Effect::Detached(name) => {
+                    self.outlet.gap(time, Gap::descendants_of_detached(&name).during(Some(sideband.time), None))
+                }
             }
         }
         ControlFlow::Continue(())

@@ -21,7 +21,7 @@ use crate::flow::{
     Arrival, Doubt, FunctionSums, KernelEntry, Loss, MetFunction, MetFunctions, OpenCall, Opening, Outage, Pause,
     Pending, Sink, StepSite, StepThrough, TailCall, Timeslice, Transfer,
 };
-use crate::gaps::{describe, warning_of_doubt, warning_of_outage};
+use crate::gaps::{Caveat, caveat_of_doubt, describe, warning_of_outage};
 use crate::pt::clock::{Conversion, Stamp};
 use crate::pt::scan::PsbPeriod;
 use crate::units::Tsc;
@@ -427,7 +427,10 @@ impl Sink for Tally {
     }
 
     fn doubt(&mut self, doubt: Doubt) {
-        self.runs.warnings.insert(warning_of_doubt(doubt));
+        match caveat_of_doubt(doubt) {
+            Caveat::Warning(warning) => drop(self.runs.warnings.insert(warning)),
+            Caveat::Gap(gap) => self.runs.gap_list.add(gap),
+        }
     }
 
     fn lose(&mut self, outage: Outage, affected: &[Timeslice]) {

@@ -119,10 +119,7 @@ fn a_crash_is_told_with_its_thread_and_its_instruction() {
         assert!(crash["tid"] != crash["pid"] && crash["stack"][1] == "work", "{crash}");
     }
     assert!(scratch.report("-i abort").0["crash"]["stack"].as_array().unwrap().contains(&"give_up".into()));
-    let overflow = scratch.report("-i overflow");
-    assert!(
-        overflow.list("warnings").iter().any(|warning| warning.as_str().unwrap().contains("does not say how often"))
-    );
+    assert_eq!(scratch.report("-i overflow").gaps("uncounted-loop").len(), 1);
     assert_ne!(scratch.report("-i handling").0["crash"]["kind"], "raised");
     let killed = &scratch.report("-i killed").0["crash"];
     assert!(killed["signal"] == "SIGSEGV" && killed["function"].is_null(), "{killed}");

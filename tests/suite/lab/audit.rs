@@ -110,7 +110,8 @@ fn a_setuid_program_is_a_gap_that_names_it_and_whole_cpus_see_it() {
         let report = scratch.report(&format!("-i {recording}"));
         let gap = only_gaps(&report, "untraced")[0];
         assert!(gap["detail"].as_str().unwrap().contains("the exec of raised"), "{gap}");
-        assert!(gap["remedy"].as_str().unwrap().contains("record -a") && covered(&report) < 0.9, "{gap}");
+        assert!(gap["remedy"].as_str().unwrap().contains("record -a"), "{gap}");
+        assert!(report.0["totals"]["covered"].is_null(), "its children may have run for any time");
     }
     assert_eq!(scratch.report("-i cpus").of("leaf", "calls"), 40_000);
 }
