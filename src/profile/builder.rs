@@ -396,7 +396,12 @@ impl<'a> Builder<'a> {
     /// The stream has ended.
     pub fn finish(mut self, observer: &mut dyn Observer) -> Profile {
         let profile = &mut self.profile;
-        if !self.has_run && !profile.setup.filters.is_empty() && profile.selection.is_everything() {
+        // Code that is missing gives a gap, and no run.
+        if !self.has_run
+            && profile.gaps.is_empty()
+            && !profile.setup.filters.is_empty()
+            && profile.selection.is_everything()
+        {
             profile.warnings.add(&Warning::filter_matched_nothing());
         }
         self.crashes.finish(&mut self.threads, profile);

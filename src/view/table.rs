@@ -189,7 +189,11 @@ pub fn gap_line(gap: &Gap) -> String {
         }),
     ];
     let details = details.into_iter().flatten().collect::<Vec<_>>().join(", ");
-    let label = if gap.cause.is_pause() { format!("PAUSED, {}", gap.cause) } else { gap.cause.to_string() };
+    let label = if gap.cause.is_pause() && !gap.is_beside_cut() {
+        format!("PAUSED, {}", gap.cause)
+    } else {
+        gap.cause.to_string()
+    };
     if details.is_empty() { format!("{label}: {}", gap.detail) } else { format!("{label}: {} ({details})", gap.detail) }
 }
 
@@ -230,7 +234,7 @@ pub fn write_gaps(out: &mut impl Write, gaps: &[Gap], target: Option<Nanos>) -> 
     sorted.sort_by_key(|gap| (gap.cause, &gap.remedy));
     let mut groups = sorted.chunk_by(|a, b| (a.cause, &a.remedy) == (b.cause, &b.remedy));
     for group in groups.by_ref().take(MAX_GROUPS) {
-        if group.len() > MAX_LIKE_GAPS {
+        if group.len() > MAX_LIKE_GAPS || group[0].is_beside_cut() {
             writeln!(out, "  {}", gap_line(&fold(group)))?;
         } else {
             for gap in group {

@@ -20,10 +20,7 @@ fn the_one_slow_call_is_caught_on_its_worker_and_explained() {
         output.said("caught handle taking").said("watched by probes");
         let report = scratch.report("--latency handle");
         let remedies: Vec<&str> = report.gaps("stopped").iter().map(|gap| gap["remedy"].as_str().unwrap()).collect();
-        assert!(
-            !remedies.is_empty() && remedies.iter().all(|remedy| remedy.contains("without --when")),
-            "{remedies:?}"
-        );
+        assert!(!remedies.is_empty() && remedies.iter().all(|remedy| remedy.starts_with("none")), "{remedies:?}");
         let slowest = &report.list("latency")[0]["slowest"][0];
         assert!(slowest["tid"] != slowest["pid"] && slowest["off_cpu_ns"].as_u64() >= Some(890 * MS), "{slowest}");
         let explanation = scratch.sh("ptscope explain handle").succeeded().stdout;

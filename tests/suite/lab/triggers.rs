@@ -63,6 +63,9 @@ fn a_slow_a_hanging_and_a_deep_call_are_caught_and_explained() {
         assert!(difference["kinds"]["off-cpu"].as_u64() >= Some((least - 50) * MS), "{difference}");
     }
 
+    let report = scratch.sh("ptscope report -i 3").succeeded().stdout;
+    assert!(report.matches("only the stretch around a hit").count() == 1 && !report.contains("PAUSED"), "{report}");
+
     // `descend` hangs too, but what the probes saw of `handle` must not pass for a call of that.
     assert!(explained(&scratch, "hang", "descend").0 >= explained(&scratch, "hang", "handle").0 + 20 * MS);
 }
