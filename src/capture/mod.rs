@@ -16,6 +16,7 @@ mod launch;
 mod moved_text;
 mod perf_map;
 mod pool;
+mod priority;
 pub mod probe;
 pub mod probes;
 mod request;
@@ -88,6 +89,7 @@ impl Unprivileged {
         let command = child.as_ref().map(Child::pid);
         // After the fork, so that the command keeps the limit that it was meant to have.
         raise_descriptor_limit();
+        priority::keep_right();
         let shortage = descriptor_shortage(&request);
         privilege::start_broker(Grant { command, outputs, by_cpu: shortage.is_some(), ..request.grant() })?;
         let tracer = command.filter(|_| request.software).map(Tracer::attach).transpose()?;

@@ -26,7 +26,7 @@ pub enum End {
     ReturnedLate,
     /// It has been left in a way that no probe saw, at some time before now.
     Unseen,
-    /// Samples were lost.
+    /// Samples were lost, so it may have ended at any time.
     Lost,
     /// Its thread, its program or the tracing has ended, or it has been open for long enough.
     Open,
@@ -46,6 +46,8 @@ pub struct OpenCall {
     returned_callee: Option<u64>,
     /// Whether it may go on in any thread of its process.
     pub can_move: bool,
+    /// Whether samples have been lost since it began. Only its trace can then say when it ended.
+    pub is_in_doubt: bool,
     /// Whether it has been reported as still open.
     pub is_reported: bool,
 }
@@ -101,6 +103,7 @@ impl OpenCalls {
                 seen_by: (cpu, sample.event),
                 returned_callee: None,
                 can_move: site.is_go || self.has_moved,
+                is_in_doubt: false,
                 is_reported: false,
             };
             self.enter(key, open, site.is_go);

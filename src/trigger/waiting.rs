@@ -176,7 +176,7 @@ impl Waiting {
                 }
                 Comm { thread, .. } => self.calls.end_all(|open| open.call.pid == thread.pid, End::Open, time),
                 Map(new) => self.sites.retain(|_, site| site.map.as_ref().is_none_or(|map| !new.replaces(map))),
-                Lost { .. } => self.calls.end_all(|_| true, End::Lost, time),
+                Lost { .. } => self.calls.iter_mut().for_each(|open| open.is_in_doubt = true),
                 _ => {}
             }
             self.sort_ended(Some(thread.tid), now);
@@ -218,11 +218,14 @@ impl Waiting {
     /// Takes the calls that a record of the thread `by` has ended.
     fn sort_ended(&mut self, by: Option<Tid>, now: Nanos) {
         for (open, end) in self.calls.ended.drain(..) {
-            let duration = open.call.duration();
+            let (duration, has_tail) = (open.call.duration(), end == End::Returned);
+            // A call within the limit is within it whatever was lost.
+            let end = if open.is_in_doubt && duration > self.limit { End::Lost } else { end };
             // A call that was left unseen is seldom slow, and must not take the place of one that is known to be.
-            let has_room = self.slow.len() < if end == End::Unseen { MAX_SLOW / 2 } else { MAX_SLOW };
-            if duration > self.limit && end != End::Lost && !open.is_reported && has_room {
-                let tail = by.filter(|_| end == End::Returned).map(|tid| Tail::after_probe(tid, open.call.end_ns));
+            let has_room =
+                self.slow.len() < if matches!(end, End::Unseen | End::Lost) { MAX_SLOW / 2 } else { MAX_SLOW };
+            if duration > self.limit && !open.is_reported && has_room {
+                let tail = by.filter(|_| has_tail).map(|tid| Tail::after_probe(tid, open.call.end_ns));
                 self.slow.push(Slow::new(open, end, tail));
                 continue;
             }
@@ -245,7 +248,7 @@ impl Waiting {
         let overdue = self.calls.iter_mut().filter(|open| !open.is_reported && open.call.start_ns + longest <= now);
         for open in overdue.take(MAX_SLOW.saturating_sub(self.slow.len())) {
             open.call.end_ns = now;
-            self.slow.push(Slow::new(open.clone(), End::Open, None));
+            self.slow.push(Slow::new(open.clone(), if open.is_in_doubt { End::Lost } else { End::Open }, None));
             open.is_reported = true;
         }
     }

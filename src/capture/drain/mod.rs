@@ -33,7 +33,7 @@ use super::request::{Keep, Request};
 use super::supervise::{Ending, Supervisor};
 use super::sys::PerfEvent;
 use super::vmx::VmxWatch;
-use super::{Batches, Scope, batches, guest, synthesize, target_files};
+use super::{Batches, Scope, batches, guest, priority, synthesize, target_files};
 use crate::stream::{Fact, Record, Setup, Sideband, SidebandKind, TaskEvent};
 use crate::units::{Cpu, Nanos, Pid, Thread};
 use cpu::CpuDrain;
@@ -125,6 +125,7 @@ pub fn run(
     let mut hotplug = Hotplug::new(events.opener, drain.now());
     let mut outbox = Outbox::new(batches, gate, retainer);
     let earlier_user_time = children_user_time();
+    priority::raise();
     let mut supervisor = supervisor();
     let flush_period = request.flush_period();
     let mut last_flush = Instant::now();

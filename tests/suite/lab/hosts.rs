@@ -101,3 +101,13 @@ fn a_32_bit_program_whose_data_is_executable_is_not_said_to_be_writable() {
     let report = scratch.report("");
     assert!(report.exact_instructions() == scratch.truth("instructions") && !warns(&report, ""), "{report:?}");
 }
+
+#[test]
+fn each_of_two_thousand_busy_threads_keeps_its_calls() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    let output = scratch.build("crowd", "yielding-crowd.c", "").lab("", "ptscope record -- ./crowd 2000").succeeded();
+    assert_eq!(scratch.report("").exact_instructions(), scratch.truth("instructions"));
+    for (tid, calls) in output.stdout.lines().step_by(125).filter_map(|line| line.split_once(' ')) {
+        assert_eq!(scratch.report(&format!("--tid {tid}")).of("step", "calls").to_string(), calls, "{tid}");
+    }
+}

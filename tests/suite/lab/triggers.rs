@@ -153,3 +153,12 @@ fn a_script_is_told_how_it_is_armed_and_whether_there_was_a_hit() {
     scratch.lab("", "ptscope record -o no --duration 4s --when 'busy > 9s' -- ./flood").said("busy is too hot");
     assert!(!scratch.path("no").exists());
 }
+
+#[test]
+fn the_one_slow_call_of_a_hot_function_is_caught_among_sixteen_threads() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    let script = "ptscope record --require-hit --when 'handle > 1500ms' -- ./often";
+    scratch.build("often", "often.c", "").lab("", script).succeeded();
+    let (duration, _, difference) = explained(&scratch, "ptscope.data", "handle");
+    assert!(duration >= 2000 * MS && difference["path"][1] == "culprit", "{difference}");
+}
