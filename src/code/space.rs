@@ -64,6 +64,12 @@ impl Mapping {
         text.is_some_and(|text| text.bytes.starts_with(b"\x0f\x05"))
     }
 
+    /// Whether an address means the same in both.
+    pub fn has_same_code(&self, other: &Mapping) -> bool {
+        self.placement() == other.placement()
+            && if self.code.is_ok() { self.base == other.base } else { self.path == other.path }
+    }
+
     fn placement(&self) -> Option<Placement> {
         self.code.as_ref().ok().map(|&(_, placement)| placement)
     }
@@ -189,12 +195,7 @@ impl AddressSpace {
         // Bytes for anonymous memory only tell more of the same thing.
         let is_filled_in =
             |old: &Mapping| old.code.is_err() && old.path.as_os_str() == Map::ANONYMOUS && !new.origin.1.is_file();
-        let differs = |old: &Mapping| {
-            !is_filled_in(old)
-                && (old.placement() != new.placement()
-                    || if old.code.is_ok() { old.base != new.base } else { old.path != new.path })
-        };
-        self.mappings[self.overlapped(new)].iter().any(differs)
+        self.mappings[self.overlapped(new)].iter().any(|old| !is_filled_in(old) && !old.has_same_code(new))
     }
 
     pub fn insert(&mut self, new: Mapping) {

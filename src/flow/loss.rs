@@ -30,6 +30,8 @@ pub enum Loss {
     Breakpoint,
     /// Nothing says whether this is a hypervisor's flow or its guest's.
     MaybeGuest,
+    /// Nothing says which of several threads ran.
+    UnknownThread,
     /// The thread is one of the decoder's own.
     Ours,
     /// An OVF packet: the processor has dropped packets.

@@ -26,7 +26,7 @@ pub use functions::{MetFunction, MetFunctions};
 pub use loss::{Loss, Outage};
 pub use piece::{Breaks, GuestTimeslice, Piece, PieceNumber, Rules, Timeslice};
 pub use sink::{
-    Arrival, Branch, BranchKind, Doubt, Executed, GuestThread, KernelEntry, KernelEntryKind, OpenCall, Opening, Pause,
+    Arrival, Branch, BranchKind, Executed, GuestThread, KernelEntry, KernelEntryKind, OpenCall, Opening, Pause,
     Pending, Sink, Site, StepSite, StepThrough, Transfer, WhoAndWhen,
 };
 pub use sums::{FunctionSums, Sum, TimedCall};

@@ -16,6 +16,8 @@ use crate::x86::{Class, Mode};
 pub enum Arrival {
     /// Tracing or decoding of the thread began again here.
     Resume,
+    /// The same for one of several threads, so that nothing carries over from the run before.
+    UnknownThread,
     /// By a return that the calls of the previous run do not account for.
     Return,
     /// By an indirect jump into the middle of another function.
@@ -100,16 +102,6 @@ pub struct Executed<'a> {
     pub is_patched: bool,
 }
 
-/// What the trace leaves open, although the flow can be followed.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Doubt {
-    /// The flow that follows may be another thread's.
-    Thread,
-    GuestThread,
-    /// An event has struck in a loop that needs no packet, after any number of rounds.
-    Rounds,
-}
-
 /// One of a guest's own threads.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct GuestThread {
@@ -122,6 +114,8 @@ pub struct GuestThread {
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct Opening {
     pub thread: Thread,
+    /// Whether the thread's timeslice before this one was on another ring.
+    pub has_moved: bool,
     pub cpu: Option<Cpu>,
     pub guest: Option<Guest>,
     /// `thread` is then that of its vCPU.
@@ -277,7 +271,8 @@ pub trait Sink {
     /// Comes between runs. `affected` are the timeslices whose flow was lost.
     fn lose(&mut self, _outage: Outage, _affected: &[Timeslice]) {}
 
-    fn doubt(&mut self, _doubt: Doubt) {}
+    /// An event has struck in a loop that needs no packet, after any number of rounds.
+    fn uncounted_loop(&mut self) {}
 
     fn execute(&mut self, _executed: Executed<'_>) {}
 

@@ -149,6 +149,17 @@ pub fn describe(outage: &Outage, affected: &[Timeslice], conversion: Option<Conv
             "code ran in a process that holds a virtual machine, and without --kernel it may be the guest's",
             "record with --kernel, which tells a guest from its host",
         ),
+        Loss::UnknownThread if outage.guest.is_some() => Gap::new(
+            Cause::UnknownThread,
+            format!("{guest} switched threads between two timestamps, and the flow does not show when"),
+            "record with a lower `mtc_period`",
+        ),
+        Loss::UnknownThread => Gap::new(
+            Cause::UnknownThread,
+            "threads took turns between two timestamps, and the flow does not show when; it counts for the thread \
+             [unknown] where all of them have the same code",
+            "record with --kernel, or with a lower `mtc_period` if the processor has MTC packets",
+        ),
         Loss::Ours => Gap::new(
             Cause::Skipped,
             "ptscope's own threads are not decoded, since that would make ever more trace",

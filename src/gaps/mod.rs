@@ -8,4 +8,4 @@ mod warnings;
 pub use coverage::{Coverage, Depth, Off, VmxSpan};
 pub use gap_list::{GapList, describe};
 pub use shares::{Share, Shares};
-pub use warnings::{Caveat, Warnings, caveat_of_doubt, warning_of_function, warning_of_outage};
+pub use warnings::{Warnings, warning_of_function, warning_of_outage};

@@ -4,8 +4,8 @@ use std::collections::BTreeSet;
 
 use super::gap_list::has_guest_sideband;
 use crate::code::{Function, Space};
-use crate::flow::{Doubt, Loss, Outage, Timeslice};
-use crate::stream::{Fidelity, Gap, MAX_WARNINGS, Map, Warning};
+use crate::flow::{Loss, Outage, Timeslice};
+use crate::stream::{Fidelity, MAX_WARNINGS, Map, Warning};
 use crate::units::Pid;
 
 /// Lets each warning through once.
@@ -39,20 +39,6 @@ impl Warnings {
 /// What follows from `function` having run, in the guest of `hypervisor` if there is one.
 pub fn warning_of_function(function: &Function, hypervisor: Option<Pid>) -> Option<Warning> {
     (function.fidelity == Fidelity::Snapshot).then(|| Warning::decoded_from_snapshot(&function.object, hypervisor))
-}
-
-/// What a profile or a listing makes of a [`Doubt`].
-pub enum Caveat {
-    Warning(Warning),
-    Gap(Gap),
-}
-
-pub fn caveat_of_doubt(doubt: Doubt) -> Caveat {
-    match doubt {
-        Doubt::Thread => Caveat::Warning(Warning::thread_in_doubt()),
-        Doubt::GuestThread => Caveat::Warning(Warning::guest_thread_in_doubt()),
-        Doubt::Rounds => Caveat::Gap(Gap::uncounted_loop()),
-    }
 }
 
 /// What an outage says about the way in which code is being found.

@@ -20,13 +20,13 @@ use crate::units::{Cpu, Thread, Tid, Tsc};
 /// How many address spaces of its guest a thread keeps stacks for.
 const MAX_GUEST_STACKS: usize = 4096;
 
-/// Each CPU has an idle task of its own, though they share one id.
+/// Each CPU has an idle task and an unknown thread of its own, though they share their ids.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct TaskId(Tid, Option<Cpu>);
 
 impl TaskId {
     pub fn new(thread: Thread, cpu: Option<Cpu>) -> TaskId {
-        TaskId(thread.tid, cpu.filter(|_| thread.tid == Tid(0)))
+        TaskId(thread.tid, cpu.filter(|_| thread.tid == Tid(0) || thread == Thread::UNKNOWN))
     }
 }
 

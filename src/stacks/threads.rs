@@ -18,6 +18,7 @@ use super::tally::{LostFrames, Run, Runs};
 use super::task::{Layer, Stacks, Task, TaskId};
 use super::tree::Tree;
 use crate::code::{Catalog, FunctionId};
+use crate::flow::Arrival;
 use crate::pt::config::Term;
 use crate::stream::TraceMode;
 use crate::stream::{Cpus, Gap, Setup, Source};
@@ -144,6 +145,14 @@ impl Threads {
     pub fn arrive(&mut self, runs: &Runs, run: &Run, out: &mut Outputs<'_>) -> Arrived {
         let mut opening = run.opening;
         let host = TaskId::new(opening.thread, opening.cpu);
+        let is_unknown_thread = opening.how == Arrival::UnknownThread;
+        if is_unknown_thread {
+            // A new task has no frames from before the gap, which a join could take for this flow's callers.
+            self.forget_stacks(host, LostFrames::All, out);
+            self.finish_task(host, None, out);
+            self.tasks.remove(&host);
+            opening.how = Arrival::Resume;
+        }
         let task = self.tasks.entry(host).or_insert_with(|| Task::unannounced(opening.thread, out.tree));
         task.cpu = opening.cpu;
         (self.times_calls, self.follows_slices) = (!run.moments.is_empty(), runs.has_slices);
@@ -154,7 +163,8 @@ impl Threads {
         }
         // With MTC, the thread's own stack says whether a call has been counted.
         let left_at = || run.left_at.filter(|at| runs.last_function(run) == Some(at.function));
-        let was_counted = !self.setup.config.has(Term::MTC) && self.called.resumes_counted_call(opening.at, left_at());
+        let has_own_say = self.setup.config.has(Term::MTC) && !is_unknown_thread;
+        let was_counted = !has_own_say && self.called.resumes_counted_call(opening.at, left_at());
 
         let (task, is_gated) = (TaskId::new(opening.thread, opening.cpu), self.gate.is_some());
         // Code outside a filter, and another thread of a guest without side-band, can lie between a call and its

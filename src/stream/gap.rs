@@ -45,6 +45,8 @@ pub enum Cause {
     Untraced,
     /// A loop or a recursion ran that makes no packet, so its rounds cannot be counted.
     UncountedLoop,
+    /// Threads took turns between two timestamps, so flow is missing from their own counts and stacks.
+    UnknownThread,
 }
 
 impl Cause {
@@ -74,6 +76,7 @@ impl Cause {
             Cause::Skipped => "skipped",
             Cause::Untraced => "untraced",
             Cause::UncountedLoop => "uncounted-loop",
+            Cause::UnknownThread => "unknown-thread",
         }
     }
 }

@@ -96,13 +96,6 @@ impl Warning {
         ))
     }
 
-    pub fn thread_in_doubt() -> Warning {
-        Warning::verbatim(
-            "threads took turns between two timestamps, and the flow does not settle when; any count or duration of \
-             one may be another's, but the sums are exact. --kernel settles it, and so may more timestamps",
-        )
-    }
-
     /// The rates are in bytes a second.
     pub fn slow_disk(arrival: f64, departure: f64) -> Warning {
         Warning(format!(
@@ -139,13 +132,6 @@ impl Warning {
 
     pub fn of_guest_sideband(path: &Path, caveat: &str) -> Warning {
         Warning::verbatim(&format!("in the guest's side-band {}: {caveat}", printable_path(path)))
-    }
-
-    pub fn guest_thread_in_doubt() -> Warning {
-        Warning::verbatim(
-            "a guest switched threads between two timestamps, so a little of one's flow may be taken for another's; \
-             record with a lower `mtc_period`",
-        )
     }
 
     pub fn guest_code_unreadable(hypervisor: Option<Pid>) -> Warning {

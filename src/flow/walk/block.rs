@@ -4,7 +4,7 @@ use super::{State, Walk, Way};
 use crate::code::{CodeSite, Go, Role, Space};
 use crate::flow::blocks::{BlockId, Blocks, Exit};
 use crate::flow::loss::Loss;
-use crate::flow::sink::{Arrival, Doubt, KernelEntryKind, Sink};
+use crate::flow::sink::{Arrival, KernelEntryKind, Sink};
 use crate::pt::clock::Stamp;
 use crate::pt::scan::{Position, TraceEvent};
 use crate::x86::{Class, Undecodable};
@@ -101,7 +101,7 @@ impl Walk {
         }
         let Some(instructions) = blocks.instructions_before(id, length) else { return false };
         if block.is_endless && matches!(event, TraceEvent::Async { .. } | TraceEvent::Sync(Some(_))) {
-            sink.doubt(Doubt::Rounds);
+            sink.uncounted_loop();
         }
         self.execute(id, length as usize, instructions, stamp, blocks, sink);
         let reached = start.plus(length);

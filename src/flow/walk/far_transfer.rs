@@ -7,7 +7,7 @@ use super::{State, Walk};
 use crate::code::Role;
 use crate::flow::blocks::{BlockId, Blocks};
 use crate::flow::loss::Loss;
-use crate::flow::sink::{Arrival, BranchKind, Doubt, GuestThread, Sink};
+use crate::flow::sink::{Arrival, BranchKind, GuestThread, Sink};
 use crate::pt::scan::Position;
 use crate::units::Address;
 use crate::x86::Class;
@@ -115,17 +115,13 @@ impl Walk {
         self.running.locate(address, blocks)
     }
 
-    /// The flow goes on at `position`, in `cursor`.
-    pub(super) fn take_guest_cursor(&mut self, cursor: Option<GuestCursor>, position: Position, sink: &mut impl Sink) {
+    /// The flow goes on at `position`, in `cursor`. False if it may be another of the guest's threads by now.
+    pub(super) fn take_guest_cursor(&mut self, cursor: Option<GuestCursor>, position: Position) -> bool {
         let was_followed = std::mem::replace(&mut self.running.guest_cursor, cursor).is_some();
-        if let Some(cursor) = cursor.filter(|_| !was_followed) {
-            self.returns.follow_guest();
-            let timeslices = &self.running.timeslice().in_guest;
-            if !position.address.is_kernel() && cursor.may_be_over(timeslices, self.reader.now(), self.piece.rules.lag)
-            {
-                sink.doubt(Doubt::GuestThread);
-            }
-        }
+        let Some(cursor) = cursor.filter(|_| !was_followed) else { return true };
+        self.returns.follow_guest();
+        let timeslices = &self.running.timeslice().in_guest;
+        position.address.is_kernel() || !cursor.may_be_over(timeslices, self.reader.now(), self.piece.rules.lag)
     }
 
     /// Whether a `__switch_to` would leave a guest's known thread for one that its side-band does not name.

@@ -10,7 +10,7 @@ use crate::units::{Address, Tsc};
 impl Walk {
     /// `None` if what the thread of `timeslice` does at `time` is not to be listed.
     fn listed_as<S: Sink>(&self, timeslice: usize, time: Option<Tsc>) -> Option<WhoAndWhen> {
-        let thread = || self.running.guest_thread().map_or(self.piece.schedule[timeslice].thread, |guest| guest.thread);
+        let thread = || self.running.guest_thread().map_or(self.running.thread_of(timeslice), |guest| guest.thread);
         let who = || WhoAndWhen { thread: thread(), cpu: self.piece.cpu, time };
         (S::LISTS && self.is_wanted(timeslice, time)).then(who)
     }

@@ -6,13 +6,14 @@
 //!
 //! A wrong answer puts the flow out of step with the timeslices. The trial then passes over a whole timeslice, or has a
 //! *mismatch*, a thread that resumes where it has not stopped, or it is *refuted* by being in the wrong thread at the
-//! anchor.
+//! anchor. Unless one trial is better than all others, the flow is *unsettled*, and no guess is taken.
 
-use super::state::{Lookahead, Trial};
+use super::state::{LastStart, Lookahead, Trial};
 use super::whose::Choice;
 use super::{State, Walk};
 use crate::flow::blocks::Blocks;
-use crate::flow::sink::{Arrival, Discard, Doubt, Sink};
+use crate::flow::loss::{Loss, Outage};
+use crate::flow::sink::{Arrival, Discard};
 use crate::pt::scan::{Position, TraceEvent};
 use crate::units::Tsc;
 
@@ -37,27 +38,31 @@ impl Trial {
 }
 
 impl Walk {
-    /// The timeslice in which the flow resumes at `position`. The `sink` is told if that is not settled.
-    pub(super) fn settle(
-        &mut self,
-        choice: Choice,
-        position: Position,
-        blocks: &mut Blocks,
-        sink: &mut impl Sink,
-    ) -> usize {
+    /// The timeslice in which the flow resumes at `position`, if that is settled.
+    pub(super) fn settle(&mut self, choice: Choice, position: Position, blocks: &mut Blocks) -> Option<usize> {
+        if self.unsettled.last_start.is_some() {
+            return None;
+        }
         // It goes on where it stopped, and to other callers. So the flow before that stop was another thread's.
         let is_other = |timeslice: usize| self.piece.schedule[timeslice].thread != self.running.timeslice().thread;
-        if choice.is_mismatch
+        let was_mistaken = choice.is_mismatch
             && is_other(choice.timeslice)
-            && self.stop_of(choice.timeslice, blocks).is_some_and(|stopped| stopped.at == position.address)
-        {
-            sink.doubt(Doubt::Thread);
+            && self.stop_of(choice.timeslice, blocks).is_some_and(|stopped| stopped.at == position.address);
+        if was_mistaken && self.lookahead.trial.is_none() {
+            self.suspect(self.running.index());
+            self.suspect(choice.timeslice);
         }
         if self.lookahead.starts == 0 && self.lookahead.trial.is_none() {
-            if choice.alternative.is_none() {
-                return choice.timeslice;
+            // Without MTC, a choice that seems plain can put all flow until the next PSB out of step.
+            let has_rivals = || !self.have_one_thread(&self.possible_timeslices(position));
+            let needs_trial = self.piece.rules.coarse_time && !choice.is_by_time && self.running.guest().is_none();
+            if choice.alternative.is_none() && !(needs_trial && has_rivals()) {
+                return Some(choice.timeslice);
             }
-            self.look_ahead(choice, position, blocks, sink);
+            self.look_ahead(choice, position, blocks);
+            if self.unsettled.last_start.is_some() {
+                return None;
+            }
         }
         let mut timeslice = choice.timeslice;
         let guess = choice.alternative.filter(|alternative| alternative.is_as_likely);
@@ -71,6 +76,8 @@ impl Walk {
         if let Some(mut trial) = self.lookahead.trial {
             trial.starts += 1;
             trial.started = Some(self.reader.now());
+            trial.last_start = LastStart { point: self.point(), timeslice: choice.is_by_time.then_some(timeslice) };
+            trial.is_refuted |= was_mistaken;
             trial.guesses += u32::from(guess.is_some());
             trial.lookalikes += u32::from(guess.is_some_and(|alternative| alternative.is_lookalike));
             trial.mismatches += usize::from(choice.is_mismatch && timeslice == choice.timeslice);
@@ -86,13 +93,13 @@ impl Walk {
             trial.is_anchored = choice.is_by_time;
             self.lookahead.trial = Some(trial);
         }
-        timeslice
+        Some(timeslice)
     }
 
     /// Tries the likelier thread at each guess. Unless that works out, it tries the alternative at more and more of
     /// them.
     #[cold]
-    fn look_ahead(&mut self, choice: Choice, position: Position, blocks: &mut Blocks, sink: &mut impl Sink) {
+    fn look_ahead(&mut self, choice: Choice, position: Position, blocks: &mut Blocks) {
         let plain = self.try_guesses(0, choice, position, blocks);
         let is_settled = plain.is_anchored && plain.contradictions() == [0; 2];
         let is_untried = !is_settled && (plain.guesses > MAX_GUESSES || plain.lookalikes > 1);
@@ -118,24 +125,32 @@ impl Walk {
         let (alternatives, best) = trials[0];
         let has_tie = trials.get(1).is_some_and(|(_, next)| next.contradictions() == best.contradictions());
         if has_tie || is_untried || best.is_refuted || best.skipped_timeslices != 0 {
-            sink.doubt(Doubt::Thread);
+            self.unsettled.last_start = Some(best.last_start);
+        } else {
+            self.lookahead = Lookahead { alternatives, starts: best.starts, trial: None };
         }
-        self.lookahead = Lookahead { alternatives, starts: best.starts, trial: None };
     }
 
     fn try_guesses(&self, alternatives: u32, choice: Choice, position: Position, blocks: &mut Blocks) -> Trial {
         let mut walk = self.clone();
         walk.lookahead = Lookahead { alternatives, starts: 0, trial: Some(Trial::default()) };
-        let timeslice = walk.settle(choice, position, blocks, &mut Discard);
-        walk.resume_at(position, timeslice, Arrival::Resume, blocks, &mut Discard);
+        let timeslice = walk.settle(choice, position, blocks).expect("a trial takes its guesses");
+        walk.start_in(timeslice, position, Arrival::Resume, blocks, &mut Discard);
         loop {
-            let mut trial = walk.lookahead.trial.unwrap_or_default();
+            let trial = walk.lookahead.trial.get_or_insert_default();
+            // A wrong thread can have other code, or none.
+            trial.is_refuted |= matches!(
+                walk.state,
+                State::Lost(Outage { loss: Loss::Unmapped(..) | Loss::Mismatch(_) | Loss::UnknownInstruction(..), .. })
+            );
+            let mut trial = *trial;
             if trial.is_anchored || walk.reader.period_number() > self.reader.period_number() + MAX_PERIODS {
                 return trial;
             }
             if let Some(time) = walk.time_in_user_code(trial.started) {
                 let by_time = self.piece.timeslice_at(time);
-                trial.is_refuted = self.piece.schedule[by_time].thread != walk.running.timeslice().thread;
+                trial.last_start.timeslice = Some(by_time);
+                trial.is_refuted |= self.piece.schedule[by_time].thread != walk.running.timeslice().thread;
                 trial.pass_over(walk.timeslices_before(by_time));
                 return Trial { is_anchored: true, ..trial };
             }

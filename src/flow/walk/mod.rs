@@ -21,6 +21,7 @@ mod runs;
 mod stale_code;
 mod state;
 mod trace_events;
+mod unsettled;
 mod whose;
 
 use std::sync::Arc;
@@ -39,7 +40,7 @@ use crate::pt::scan::{Cursor, Engine, Position, TraceEvent};
 use crate::units::{Address, Tid, Tsc};
 use reader::Reader;
 use running::Running;
-use state::{Displaced, Lookahead, StaleCode, Stopped};
+use state::{Displaced, Lookahead, StaleCode, Stopped, Unsettled};
 
 /// A run is open in the first two states, and in no other.
 #[derive(Clone, Debug)]
@@ -83,6 +84,7 @@ pub struct Walk {
     stops: FxHashMap<Tid, Stopped>,
     displaced: Option<Displaced>,
     lookahead: Lookahead,
+    unsettled: Unsettled,
 }
 
 impl Walk {
@@ -101,6 +103,7 @@ impl Walk {
             stops: FxHashMap::default(),
             displaced: None,
             lookahead: Lookahead::default(),
+            unsettled: Unsettled::default(),
             piece,
         };
         if let Some((loss, reported_until)) = walk.piece.breaks.before.clone() {
@@ -145,7 +148,7 @@ impl Walk {
     /// Whether the user has asked about what the thread of `timeslice` does at `time`.
     #[inline]
     fn is_wanted(&self, timeslice: usize, time: Option<Tsc>) -> bool {
-        let (rules, thread) = (&*self.piece.rules, self.piece.schedule[timeslice].thread);
+        let (rules, thread) = (&*self.piece.rules, self.running.thread_of(timeslice));
         self.running.guest_timeslice().map_or(rules.selects(thread), |timeslice| timeslice.is_selected(rules))
             && rules.window.contains(&Tsc::order(time))
     }

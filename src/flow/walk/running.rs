@@ -12,7 +12,7 @@ use crate::flow::loss::Loss;
 use crate::flow::piece::{GuestTimeslice, Piece, Timeslice};
 use crate::flow::sink::GuestThread;
 use crate::pt::scan::{Guest, Position};
-use crate::units::{Address, Tsc};
+use crate::units::{Address, Thread, Tsc};
 use crate::x86::Mode;
 
 /// Within a piece, an address means the same block for as long as this stays the same.
@@ -31,6 +31,8 @@ pub struct Running {
     /// Whether the timeslice was picked by a time before its start, so that the `__switch_to` for it may be yet to
     /// come.
     awaits_switch_to: bool,
+    /// Whether `timeslice` only gives the code, and the flow may be that of a later one's thread.
+    pub(super) has_unknown_thread: bool,
     /// In the guest of `timeslice`. It lasts across VM exits, until the flow is lost.
     pub(super) guest_cursor: Option<GuestCursor>,
     /// The last address that the trace gave, with its mode and guest.
@@ -39,7 +41,14 @@ pub struct Running {
 
 impl Running {
     pub(super) fn new(piece: Arc<Piece>) -> Running {
-        Running { piece, timeslice: 0, awaits_switch_to: false, guest_cursor: None, here: Position::default() }
+        Running {
+            piece,
+            timeslice: 0,
+            awaits_switch_to: false,
+            has_unknown_thread: false,
+            guest_cursor: None,
+            here: Position::default(),
+        }
     }
 
     #[inline]
@@ -50,6 +59,12 @@ impl Running {
     #[inline]
     pub(super) fn timeslice(&self) -> &Timeslice {
         &self.piece.schedule[self.timeslice]
+    }
+
+    /// The thread for which flow in `timeslice` counts.
+    #[inline]
+    pub(super) fn thread_of(&self, timeslice: usize) -> Thread {
+        if self.has_unknown_thread { Thread::UNKNOWN } else { self.piece.schedule[timeslice].thread }
     }
 
     pub(super) fn enter_timeslice(&mut self, timeslice: usize) {

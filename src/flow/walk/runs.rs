@@ -28,7 +28,10 @@ impl Walk {
             self.close_paused_run(blocks, sink);
             self.end_outage(self.reader.stamp().time, sink);
             self.running.enter_timeslice(timeslice);
-            self.take_guest_cursor(cursor, position, sink);
+            if !self.take_guest_cursor(cursor, position) {
+                self.running.move_to(position);
+                return self.lose(Loss::UnknownThread, blocks, sink);
+            }
         }
         self.running.move_to(position);
         if self.running.timeslice().is_ours {
@@ -59,7 +62,8 @@ impl Walk {
         let timeslice = self.running.timeslice();
         let stamp = self.reader.stamp();
         let opening = Opening {
-            thread: timeslice.thread,
+            thread: self.running.thread_of(self.running.index()),
+            has_moved: timeslice.has_moved,
             cpu: self.piece.cpu,
             guest: self.running.guest(),
             guest_thread: self.running.guest_thread(),
@@ -85,7 +89,7 @@ impl Walk {
     pub(super) fn close_paused_run(&mut self, blocks: &mut Blocks, sink: &mut impl Sink) {
         if let State::Paused(paused) = self.state {
             if let Some(stopped) = self.stop_of_running(blocks).filter(|stopped| !stopped.at.is_kernel()) {
-                self.stops.insert(self.running.timeslice().thread.tid, stopped);
+                self.stops.insert(self.running.thread_of(self.running.index()).tid, stopped);
             }
             self.close_run(Some(paused), blocks, sink);
         }

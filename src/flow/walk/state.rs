@@ -1,6 +1,6 @@
 //! What the walker's rules remember from step to step.
 use std::collections::BTreeMap;
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 
 use crate::units::{Address, Tsc};
 
@@ -45,12 +45,13 @@ pub(super) struct Trial {
     pub(super) starts: u32,
     /// The clock at the latest start.
     pub(super) started: Option<Tsc>,
+    pub(super) last_start: LastStart,
     pub(super) guesses: u32,
     /// Those of them at which both threads had the same callers.
     pub(super) lookalikes: u32,
     /// Whether the running thread may have given way to an alternative unseen, since it began its timeslice.
     pub(super) has_alternative: bool,
-    /// Whether the next timestamp contradicts the guessed thread.
+    /// Whether the next timestamp, or the flow until then, contradicts a guessed thread.
     pub(super) is_refuted: bool,
     /// How often a thread resumed where it had not stopped. It may also have run on another ring meanwhile.
     pub(super) mismatches: usize,
@@ -59,6 +60,30 @@ pub(super) struct Trial {
     pub(super) skipped_timeslices: usize,
     /// Whether it has come to where the clock alone says who runs.
     pub(super) is_anchored: bool,
+}
+
+/// A place in the trace of a piece.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord)]
+pub(super) struct Point {
+    pub(super) period: usize,
+    /// How many of the period's items have been taken.
+    pub(super) item: u32,
+}
+
+/// Where the flow last starts in a trial.
+#[derive(Clone, Copy, Debug, Default)]
+pub(super) struct LastStart {
+    pub(super) point: Point,
+    /// Known if the clock says whose flow that is.
+    pub(super) timeslice: Option<usize>,
+}
+
+#[derive(Clone, Debug, Default)]
+pub(super) struct Unsettled {
+    /// The end of a trial that has settled nothing, until the real walk has come there.
+    pub(super) last_start: Option<LastStart>,
+    /// The timeslices to which the unknown thread's flow may belong, each with the time in question.
+    pub(super) suspects: BTreeMap<usize, Range<Tsc>>,
 }
 
 /// So many of a thread's callers are compared.

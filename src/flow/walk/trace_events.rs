@@ -128,8 +128,11 @@ impl Walk {
         } else {
             self.running.set_awaits_switch_to(is_switching);
         }
-        let was_mistaken =
-            reached.is_some() && self.piece.schedule[timeslice].thread != self.running.timeslice().thread;
+        let was_mistaken = reached.is_some()
+            && !self.running.has_unknown_thread
+            && self.piece.schedule[timeslice].thread != self.running.timeslice().thread;
+        self.unsettled.last_start = None;
+        self.report_suspects(timeslice, blocks, sink);
         self.resume_at(position, timeslice, Arrival::Resume, blocks, sink);
         if was_mistaken {
             self.stops.clear();
@@ -145,6 +148,7 @@ impl Walk {
         sink: &mut impl Sink,
     ) {
         self.is_replaying = false;
+        self.unsettled.suspects.clear();
         self.close_paused_run(blocks, sink);
         if let State::Lost(outage) = &mut self.state {
             outage.start = outage.start.max(time);
@@ -158,6 +162,7 @@ impl Walk {
     fn finish(&mut self, time: Option<Tsc>, blocks: &mut Blocks, sink: &mut impl Sink) {
         self.close_paused_run(blocks, sink);
         self.end_outage(time, sink);
+        self.report_suspects(usize::MAX, blocks, sink);
         if let Some((loss, noticed)) = self.piece.breaks.after.clone() {
             // The kernel notices a loss late, so it starts at the trace's own last time.
             let start = if time.is_some() { time.min(noticed) } else { noticed };
@@ -174,11 +179,11 @@ impl Walk {
             _ if !self.piece.rules.filters.is_empty() => Arrival::Unfiltered,
             _ => Arrival::Resume,
         };
-        let now = self.reader.now();
-        let choice = self.timeslice_to_start(position, now, self.reader.cursor(), blocks);
-        let timeslice = self.settle(choice, position, blocks, sink);
-        self.running.set_awaits_switch_to(self.piece.schedule[timeslice].start > now);
-        self.resume_at(position, timeslice, how, blocks, sink);
+        let choice = self.timeslice_to_start(position, self.reader.now(), self.reader.cursor(), blocks);
+        match self.settle(choice, position, blocks) {
+            Some(timeslice) => self.start_in(timeslice, position, how, blocks, sink),
+            None => self.start_unsettled(position, how, blocks, sink),
+        }
     }
 
     /// The timeslice of the thread that appears at `position` at `time`. The trace goes on at `cursor`.

@@ -3,10 +3,13 @@
 //! A thread goes on where it stopped, and returns to the callers that it had. So the flow is held to what each
 //! candidate left behind on this ring.
 
+use std::ops::Range;
+
 use super::state::{MAX_CALLERS, Stopped};
 use super::{State, Walk};
 use crate::code::View;
 use crate::flow::blocks::{Blocks, Exit};
+use crate::flow::piece::Timeslice;
 use crate::pt::scan::{Cursor, Position, TraceEvent};
 use crate::units::{Address, Tsc};
 use crate::x86::Class;
@@ -75,18 +78,13 @@ impl Walk {
     ) -> Choice {
         let (schedule, rules) = (&self.piece.schedule, &self.piece.rules);
         let by_time = self.running.timeslice_by_time(time);
-        // The clock lags by less than the period of its packets, and never passes its own next reading.
-        let by_period = if rules.coarse_time { Tsc::NEVER } else { time.saturating_add(rules.lag) };
-        let is_open = |deadline| schedule.get(by_time + 1).is_some_and(|next| next.start < deadline);
-        if position.address.is_kernel() || !(rules.coarse_time || is_open(by_period)) {
+        let is_near = |next: &Timeslice| next.start < time.saturating_add(rules.lag);
+        if position.address.is_kernel() || !(rules.coarse_time || schedule.get(by_time + 1).is_some_and(is_near)) {
             return Choice { timeslice: by_time, is_by_time: true, ..Choice::default() };
         }
-        let deadline = self.reader.period().next_time(cursor).map_or(by_period, |next| next.min(by_period));
         let has_code = |&timeslice: &usize| schedule[timeslice].space.mapping(position.address).is_some();
-        let timeslices = (by_time..schedule.len()).take(MAX_CANDIDATES);
-        let mut candidates = timeslices
-            .take_while(|&timeslice| timeslice == by_time || schedule[timeslice].start <= deadline)
-            .filter(has_code);
+        let mut candidates =
+            self.timeslices_until(time, self.deadline(time, cursor)).take(MAX_CANDIDATES).filter(has_code);
 
         let mut first_mismatch = None;
         let chosen = candidates.find_map(|timeslice| match self.fit(timeslice, position, cursor, blocks) {
@@ -137,6 +135,21 @@ impl Walk {
             }
         };
         Choice { timeslice, alternative, ..Choice::default() }
+    }
+
+    /// The latest that it can be at `cursor`, where the clock shows `time`.
+    pub(super) fn deadline(&self, time: Tsc, cursor: Cursor) -> Tsc {
+        // The clock lags by less than the period of its packets, and never passes its own next reading.
+        let rules = &self.piece.rules;
+        let by_period = if rules.coarse_time { Tsc::NEVER } else { time.saturating_add(rules.lag) };
+        self.reader.period().next_time(cursor).map_or(by_period, |next| next.min(by_period))
+    }
+
+    /// The timeslice at `time`, and those that begin by `deadline`.
+    pub(super) fn timeslices_until(&self, time: Tsc, deadline: Tsc) -> Range<usize> {
+        let first = self.running.timeslice_by_time(time);
+        let later = self.piece.schedule[first + 1..].partition_point(|timeslice| timeslice.start <= deadline);
+        first..first + 1 + later
     }
 
     fn starts_function(&self, timeslice: usize, position: Position, blocks: &mut Blocks) -> bool {

@@ -5,8 +5,8 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 
 use crate::code::{Catalog, FunctionId};
-use crate::flow::{Branch, Doubt, Executed, MetFunction, Opening, Outage, Sink, TailCall, Timeslice, WhoAndWhen};
-use crate::gaps::{Caveat, GapList, Warnings, caveat_of_doubt, describe, warning_of_function, warning_of_outage};
+use crate::flow::{Branch, Executed, MetFunction, Opening, Outage, Sink, TailCall, Timeslice, WhoAndWhen};
+use crate::gaps::{GapList, Warnings, describe, warning_of_function, warning_of_outage};
 use crate::profile::RegionCursor;
 use crate::pt::clock::Conversion;
 use crate::stacks::{Change, Membership, Selection, StreamEvent, unannounced_name};
@@ -201,11 +201,8 @@ impl<L: Listener> Sink for ListingSink<'_, L> {
         self.region.iter_mut().for_each(Sink::back);
     }
 
-    fn doubt(&mut self, doubt: Doubt) {
-        match caveat_of_doubt(doubt) {
-            Caveat::Warning(warning) => self.warn(&warning),
-            Caveat::Gap(gap) => self.add_gap(gap),
-        }
+    fn uncounted_loop(&mut self) {
+        self.add_gap(Gap::uncounted_loop());
     }
 
     fn lose(&mut self, outage: Outage, affected: &[Timeslice]) {

@@ -18,12 +18,13 @@ use super::detail::Detail;
 use super::edge::Edge;
 use crate::code::{CodeSite, FunctionId, Place, Space};
 use crate::flow::{
-    Arrival, Doubt, FunctionSums, KernelEntry, Loss, MetFunction, MetFunctions, OpenCall, Opening, Outage, Pause,
-    Pending, Sink, StepSite, StepThrough, TailCall, Timeslice, Transfer,
+    Arrival, FunctionSums, KernelEntry, Loss, MetFunction, MetFunctions, OpenCall, Opening, Outage, Pause, Pending,
+    Sink, StepSite, StepThrough, TailCall, Timeslice, Transfer,
 };
-use crate::gaps::{Caveat, caveat_of_doubt, describe, warning_of_outage};
+use crate::gaps::{describe, warning_of_outage};
 use crate::pt::clock::{Conversion, Stamp};
 use crate::pt::scan::PsbPeriod;
+use crate::stream::Gap;
 use crate::units::Tsc;
 use context_index::{Context, ContextIndex};
 use repeats::{Repeats, Row};
@@ -426,11 +427,8 @@ impl Sink for Tally {
         self.runs.items.push((earlier.unwrap_or(opening.order), Item::Run(run)));
     }
 
-    fn doubt(&mut self, doubt: Doubt) {
-        match caveat_of_doubt(doubt) {
-            Caveat::Warning(warning) => drop(self.runs.warnings.insert(warning)),
-            Caveat::Gap(gap) => self.runs.gap_list.add(gap),
-        }
+    fn uncounted_loop(&mut self) {
+        self.runs.gap_list.add(Gap::uncounted_loop());
     }
 
     fn lose(&mut self, outage: Outage, affected: &[Timeslice]) {

@@ -6,17 +6,16 @@ use super::{START_PHASES, lab_with_waits};
 use crate::support::{Report, Scratch};
 
 const BROADWELL: &str = "--model=broadwell --kvm";
-/// Broadwell has no MTC packets. Only the kernel's flow then says where one process ends and the next begins.
-const RECORD_ALL: &str = "ptscope record -a --kernel";
 const START_VM: &str = "mkfifo /tmp/vm; $PTLAB_BIN/kvm-guest 200 >/tmp/vm & vm=$!; read line </tmp/vm";
 
 fn number(gap: &Value, field: &str) -> u64 {
     gap[field].as_u64().unwrap()
 }
 
-/// The causes of the gaps, each once.
+/// The causes of the gaps, each once. Broadwell has no MTC packets, so any switch can leave flow of an unknown thread.
 fn causes(report: &Report) -> Vec<&str> {
     let mut causes: Vec<&str> = report.list("gaps").iter().map(|gap| gap["cause"].as_str().unwrap()).collect();
+    causes.retain(|&cause| cause != "unknown-thread");
     causes.sort();
     causes.dedup();
     causes
@@ -27,9 +26,8 @@ fn a_vm_in_the_middle_of_a_recording_is_a_gap_that_names_it_on_broadwell_alone()
     let Some(scratch) = Scratch::with_lab() else { return };
     scratch.build("holder", "holder.c", "").build("calls", "calls.c", "").build("loop", "loop.S", "-DROUNDS=1000");
     // The sleeps are measured: each is longer than the error allowed below, so a gap that took one in would fail.
-    let command = "sh -c './calls; sleep 0.5; ./holder 1500; sleep 0.5; ./loop'";
-    let script = format!("{RECORD_ALL} -- {command}");
-    let output = scratch.lab(BROADWELL, &script).succeeded().said("PAUSED, vmx: holder (pid");
+    let script = "ptscope record -a -- sh -c './calls; sleep 0.5; ./holder 1500; sleep 0.5; ./loop'";
+    let output = scratch.lab(BROADWELL, script).succeeded().said("PAUSED, vmx: holder (pid");
     let truth: Vec<u64> = output.stdout.split_whitespace().map(|word| word.parse().unwrap()).collect();
     let report = scratch.report("");
     assert_eq!((causes(&report), report.gaps("vmx").len()), (vec!["vmx"], 2), "{:?}", report.list("gaps"));
@@ -44,14 +42,11 @@ fn a_vm_in_the_middle_of_a_recording_is_a_gap_that_names_it_on_broadwell_alone()
     scratch
         .sh("ptscope report | grep 'PAUSED, vmx'; ptscope script --show branches | grep '# gap PAUSED, vmx'")
         .succeeded();
-
-    let script = format!("ptscope record -a -- {command}");
-    scratch.lab(BROADWELL, &script).succeeded();
     scratch
         .sh("perf --buildid-dir ptscope.data/buildid script -i ptscope.data --itrace=b | grep -q counted")
         .succeeded();
 
-    scratch.lab("--kvm", &script).succeeded();
+    scratch.lab("--kvm", script).succeeded();
     assert_eq!(scratch.report("").exact_instructions(), scratch.truth("instructions"));
 }
 
@@ -62,11 +57,7 @@ fn a_vm_that_lives_for_a_moment_is_named_too() {
     let script = "ptscope record -a -- sh -c '. ./waits; ./holder 30; await_gap'";
     let output = lab_with_waits(&scratch, BROADWELL, script).succeeded();
     let (report, pid) = (scratch.report(""), output.stdout.split(' ').next().unwrap());
-    // Broadwell has no MTC, so among many processes a few instructions can be looked up in the wrong one.
-    let is_in_doubt = report.list("warnings").iter().any(|warning| warning.as_str().unwrap().contains("took turns"));
-    let mut causes = causes(&report);
-    causes.retain(|&cause| !(is_in_doubt && cause == "missing-code"));
-    assert_eq!(causes, ["vmx"], "{:?}", report.list("gaps"));
+    assert_eq!(causes(&report), ["vmx"], "{:?}", report.list("gaps"));
     assert!(report.gaps("vmx").iter().all(|gap| gap["holders"][0]["pid"] == pid.parse::<u64>().unwrap()));
 }
 
@@ -95,7 +86,7 @@ fn blind_from_the_start_warns_goes_on_and_fails_only_if_it_stays_so() {
 fn a_pause_without_evidence_blames_nobody() {
     let Some(scratch) = Scratch::with_lab() else { return };
     let command = "sh -c 'vmx=/sys/module/ptlab/parameters/vmx; echo 1 >$vmx; sleep 1; echo 0 >$vmx; ls'";
-    scratch.lab("--model=broadwell", &format!("{RECORD_ALL} -- {command}")).succeeded().said("reason unknown");
+    scratch.lab("--model=broadwell", &format!("ptscope record -a -- {command}")).succeeded().said("reason unknown");
     let report = scratch.report("");
     assert_eq!(causes(&report), ["paused"]);
     assert!(report.gaps("paused").iter().all(|gap| number(gap, "duration_ns") >= 1_000_000_000));

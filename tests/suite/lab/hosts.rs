@@ -15,13 +15,12 @@ fn threads_that_yield_to_each_other_keep_their_own_calls_with_few_timestamps() {
         assert_eq!(output.lines().count(), 2);
         for (function, tid) in output.lines().filter_map(|line| line.split_once(' ')) {
             let report = scratch.report(&format!("--tid {tid}"));
-            // With fewer timestamps than the default, some switches can be past telling. The mistake ends at the next
-            // MTC, or else PSB.
-            let if_in_doubt = if machine.is_empty() { 2995 } else { 2800 };
-            let is_default = machine.is_empty() && terms.is_empty();
-            let least = if !is_default && warns(&report, "took turns") { if_in_doubt } else { 3000 };
             let calls = [report.of(function, "calls"), report.of("only_a", "calls") + report.of("only_b", "calls")];
-            assert!(calls[0] >= least && calls[1] - calls[0] <= 3000 - least, "{machine} {terms}: {calls:?}");
+            assert_eq!(calls[0], calls[1], "{machine} {terms}: a call has gone to the wrong thread");
+            // With fewer timestamps than the default, some switches can be past telling.
+            let has_gap = !report.gaps("unknown-thread").is_empty() && !(machine.is_empty() && terms.is_empty());
+            assert!(calls[0] == 3000 || has_gap && (2000..3000).contains(&calls[0]), "{machine} {terms}: {calls:?}");
+            assert_eq!(scratch.report("").of(function, "calls"), 3000);
         }
     }
 }
@@ -110,4 +109,21 @@ fn each_of_two_thousand_busy_threads_keeps_its_calls() {
     for (tid, calls) in output.stdout.lines().step_by(125).filter_map(|line| line.split_once(' ')) {
         assert_eq!(scratch.report(&format!("--tid {tid}")).of("step", "calls").to_string(), calls, "{tid}");
     }
+}
+
+#[test]
+fn threads_that_broadwell_cannot_tell_apart_get_no_calls_of_others() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    scratch.build("crowd", "yielding-crowd.c", "");
+    let output = scratch.lab("--model=broadwell", "ptscope record --no-probe -- ./crowd 32").succeeded().stdout;
+    let threads = Vec::from_iter(output.lines().filter_map(|line| line.split_once(' ')));
+    let calls_of = |calls: &str| calls.parse::<u64>().unwrap();
+    for &(tid, calls) in &threads {
+        let report = scratch.report(&format!("--tid {tid}"));
+        let (found, has_gap) = (report.of("step", "calls"), !report.gaps("unknown-thread").is_empty());
+        assert!(found == calls_of(calls) || found < calls_of(calls) && has_gap, "{tid}: {found} of {calls}");
+    }
+    let report = scratch.report("");
+    assert_eq!((threads.len(), report.instructions()), (32, scratch.truth("instructions")));
+    assert_eq!(report.of("step", "calls"), threads.iter().map(|(_, calls)| calls_of(calls)).sum::<u64>());
 }
