@@ -14,7 +14,6 @@ KEPT void work(void) { spin(1000); }
 KEPT void works(int count) { while (count--) work(); }
 KEPT int equal(const void *a, const void *b) { return 0; }
 KEPT void caller(const void *is_outer) { region(is_outer, NULL); sink++; }
-static void (*volatile again)(const void *) = caller;
 static void on_signal(int signal) { caller(NULL); }
 
 KEPT int region(const void *is_outer, const void *unused)
@@ -27,8 +26,11 @@ KEPT int region(const void *is_outer, const void *unused)
 		works(5);
 		_exit(0);
 	}
-	if (IS("pointer") && is_outer)
+	if (IS("pointer") && is_outer) {
+		void (*volatile again)(const void *) = caller;
+
 		again(NULL);
+	}
 	if (IS("signal") && is_outer)
 		raise(SIGUSR1);
 	wait(NULL);

@@ -172,5 +172,5 @@ fn the_gate_gives_a_verdict_only_where_that_is_proved() {
     }
     diff("2% --under job old same").exited(0);
     diff("2% --under job old twice").exited(3);
-    diff("0.001% --under job old same").exited(4).said("in NEW may hide");
+    diff("0.02% --under job old same").exited(4).said("in NEW may hide");
 }
