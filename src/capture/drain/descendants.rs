@@ -12,7 +12,7 @@ const MAX_NAMED: usize = 5;
 /// The processes that have been forked, less some that have exited.
 #[derive(Debug, Default)]
 pub struct Descendants {
-    pids: BTreeSet<Pid>,
+    threads: BTreeSet<Thread>,
     /// How many there were after the last search for those that have exited.
     checked: usize,
 }
@@ -21,29 +21,31 @@ impl Descendants {
     /// EXIT records are of no use here: a round has them in no order with the FORK records of other CPUs.
     pub fn observe(&mut self, round: &[Record]) {
         for sideband in round.iter().filter_map(Record::sideband) {
-            if let SidebandKind::Fork { child, existing: false, .. } = sideband.kind
-                && child == Thread::leader(child.pid)
-            {
-                self.pids.insert(child.pid);
-            }
+            match sideband.kind {
+                SidebandKind::Fork { child, existing: false, .. } => self.threads.insert(child),
+                // A thread takes a while from this record until /proc shows that it has exited.
+                SidebandKind::Exit(thread) => self.threads.remove(&thread),
+                _ => continue,
+            };
         }
-        if self.pids.len() > 2 * self.checked + 64 {
+        if self.threads.len() > 2 * self.checked + 64 {
             self.drop_exited();
         }
     }
 
     fn drop_exited(&mut self) {
-        self.pids.retain(|&pid| !synthesize::has_exited(pid));
-        self.checked = self.pids.len();
+        self.threads.retain(|thread| !synthesize::has_exited(thread.pid));
+        self.checked = self.threads.len();
     }
 
     /// That of the processes which still run, if any do.
     pub fn gap(mut self) -> Option<Gap> {
         self.drop_exited();
+        let pids = BTreeSet::from_iter(self.threads.iter().map(|thread| thread.pid));
         let describe = |pid: &Pid| format!("{} (pid {pid})", printable(&synthesize::name_of(Tid(pid.0))));
-        let mut names: Vec<String> = self.pids.iter().take(MAX_NAMED).map(describe).collect();
-        names.extend((self.pids.len() > MAX_NAMED).then(|| format!("{} more", self.pids.len() - MAX_NAMED)));
-        let only = self.pids.first().copied().filter(|_| self.pids.len() == 1);
+        let mut names: Vec<String> = pids.iter().take(MAX_NAMED).map(describe).collect();
+        names.extend((pids.len() > MAX_NAMED).then(|| format!("{} more", pids.len() - MAX_NAMED)));
+        let only = pids.first().copied().filter(|_| pids.len() == 1);
         (!names.is_empty()).then(|| Gap { pid: only, ..Gap::outlived_command(&names.join(", ")) })
     }
 }
