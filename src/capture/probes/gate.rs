@@ -4,6 +4,7 @@
 //! decoder leaves out what is not under the function. So a call that ends in another way simply leaves it on.
 //!
 //! Pausing too soon loses flow. So there is no gate unless the target's files show that it cannot (`code/reentry.rs`).
+//! A process that forks all the same, or maps further code, is not paused any more.
 //!
 //! Each thread has an event for each CPU, and each of those has its own state. So a migration resumes it too.
 
@@ -86,6 +87,8 @@ impl GateEvents {
 struct Placed {
     pid: Pid,
     map: Map,
+    /// The code that was mapped when the gate was set.
+    paths: Vec<PathBuf>,
     pauses: Vec<Address>,
     events: Vec<GateEvents>,
 }
@@ -112,8 +115,11 @@ impl Gate {
         let switches_stacks = |object: &Arc<Object>| {
             ["swapcontext@plt", "jump_fcontext*"].iter().any(|&name| !object.search(&name.into()).is_empty())
         };
-        if function.name.language == Language::Go || objects.iter().any(switches_stacks) {
-            return Err("goroutines and fibers can leave a call while it is open");
+        if function.name.language == Language::Go {
+            return Err("a goroutine can leave a call while it is open");
+        }
+        if objects.iter().any(switches_stacks) {
+            return Err("the target uses swapcontext or Boost.Context, which can leave a call while it is open");
         }
         let home = objects.iter().position(|each| Arc::ptr_eq(each, &object)).unwrap_or_default();
         reentry_hazard(&objects, home, entry).map_or(Ok(()), Err)?;
@@ -185,11 +191,12 @@ impl Gate {
         for events in events {
             let Some(pid) = synthesize::process_of(events.thread) else { continue };
             if all.last().is_none_or(|last| last.pid != pid) {
-                let mut maps = synthesize::executable_maps(Thread { pid, tid: events.thread }).into_iter();
+                let maps = synthesize::executable_maps(Thread { pid, tid: events.thread });
+                let paths = maps.iter().map(|map| map.path.clone()).collect();
                 let has_entry =
                     |map: &Map| map.path == self.path && self.entry.0.wrapping_sub(map.offset.0) < map.length;
-                let Some(map) = maps.find(has_entry) else { continue };
-                all.push(Placed { pid, map, pauses: Vec::new(), events: Vec::new() });
+                let Some(map) = maps.into_iter().find(has_entry) else { continue };
+                all.push(Placed { pid, map, paths, pauses: Vec::new(), events: Vec::new() });
             }
             all.last_mut()?.events.push(events);
         }
@@ -208,14 +215,19 @@ impl Gate {
 
     fn learn(&self, mut placed: Vec<Placed>, input: &Receiver<Sideband>) {
         for Sideband { thread, kind, .. } in input {
-            let (SidebandKind::Probe(sample), Some(placed)) =
-                (kind, placed.iter_mut().find(|each| each.pid == thread.pid))
-            else {
-                continue;
-            };
-            let into_map = sample.top_of_stack.wrapping_sub(placed.map.start.0);
-            if into_map >= placed.map.length || self.may_pause_at(FileOffset(placed.map.offset.0 + into_map)) {
-                placed.pause_at(Address(sample.top_of_stack));
+            let Some(placed) = placed.iter_mut().find(|each| each.pid == thread.pid) else { continue };
+            match kind {
+                SidebandKind::Probe(sample) => {
+                    let into_map = sample.top_of_stack.wrapping_sub(placed.map.start.0);
+                    if into_map >= placed.map.length || self.may_pause_at(FileOffset(placed.map.offset.0 + into_map)) {
+                        placed.pause_at(Address(sample.top_of_stack));
+                    }
+                }
+                SidebandKind::Fork { child, parent, existing: false } if child.pid != parent.pid => {
+                    placed.stop_pausing()
+                }
+                SidebandKind::Map(map) if !placed.paths.contains(&map.path) => placed.stop_pausing(),
+                _ => {}
             }
         }
     }
@@ -246,6 +258,14 @@ impl Placed {
         if self.pauses.len() + 1 < BREAKPOINTS && !self.pauses.contains(&address) {
             self.pauses.push(address);
             let _ = self.set(self.pauses.len(), address);
+        }
+    }
+
+    /// From the function's next call on, each thread is traced throughout.
+    fn stop_pausing(&mut self) {
+        self.pauses.resize(BREAKPOINTS, NOWHERE);
+        for (_, breakpoint) in self.events.iter().flat_map(|events| &events.breakpoints[1..]) {
+            let _ = breakpoint.disable();
         }
     }
 

@@ -1,4 +1,4 @@
-//! Starts the thread `pt-probe` for a gate, and passes it the gate's samples.
+//! Starts the thread `pt-probe` for a gate, and passes it the records that concern the gate.
 
 use std::thread::JoinHandle;
 
@@ -12,7 +12,7 @@ use crate::stream::{Gap, Record, Sideband, SidebandKind};
 
 pub struct GateThread {
     /// The thread removes its breakpoints once this is gone.
-    samples: Sender<Sideband>,
+    records: Sender<Sideband>,
     thread: JoinHandle<()>,
     /// How many execs the gate is prepared for, until there has been one more.
     execs_left: Option<u8>,
@@ -21,9 +21,9 @@ pub struct GateThread {
 impl GateThread {
     /// Returns once a launched command may be let go.
     pub fn start(gate: Gate, events: Vec<GateEvents>, child: Option<Launched>, control: &Control) -> GateThread {
-        let (samples, input) = unbounded();
+        let (records, input) = unbounded();
         let execs_left = Some(child.is_some().into());
-        GateThread { samples, thread: gate.start(events, child, control.clone(), input), execs_left }
+        GateThread { records, thread: gate.start(events, child, control.clone(), input), execs_left }
     }
 
     /// Takes the gate's samples out of `round`.
@@ -38,8 +38,8 @@ impl GateThread {
                 gap = (left == 0).then(|| Gap::exec_behind_gate(thread.pid, name).during(Some(sideband.time), None));
             }
             let is_sample = matches!(sideband.kind, SidebandKind::Probe(_));
-            if is_sample {
-                let _ = self.samples.send(sideband.clone());
+            if is_sample || matches!(sideband.kind, SidebandKind::Fork { .. } | SidebandKind::Map(_)) {
+                let _ = self.records.send(sideband.clone());
             }
             !is_sample
         });
@@ -48,7 +48,7 @@ impl GateThread {
 
     /// Waits until the breakpoints are removed, unless the thread still holds the command, which may never end.
     pub fn finish(self, control: &Control) {
-        drop(self.samples);
+        drop(self.records);
         if !control.is_held() {
             stage::outcome(self.thread.join());
         }

@@ -66,6 +66,10 @@ fn there_is_no_gate_that_could_lose_a_call_and_one_that_does_leaves_a_gap() {
         let expected = if how == "raw-fork" { (50, 1) } else { (100, 0) };
         assert_eq!((report.of("work", "calls"), report.list("gaps").len()), expected, "{how}");
     }
+    // Only a gate that has stopped pausing lets the calls outside the function into the trace.
+    let traced = |how| scratch.sh(&format!("ptscope dump --stats -i {how}.data | grep -i '^tnt'")).succeeded().stdout;
+    let tnts = |how| traced(how).split_whitespace().filter_map(|word| word.parse::<u64>().ok()).sum::<u64>();
+    assert!(tnts("raw-fork") > tnts("plain") * 6 / 5, "{} {}", traced("raw-fork"), traced("plain"));
 }
 
 #[test]
