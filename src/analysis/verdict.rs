@@ -82,7 +82,7 @@ fn in_gaps(gaps: &[&Gap], report: &Report) -> Option<u64> {
     }
     // Each end of a gap is known only to the clock's resolution.
     let slack = 2.0 * report.resolution_ns?.0 as f64;
-    let time: Option<f64> = gaps.iter().map(|gap| Some(gap.duration_ns?.0 as f64 + slack * gap.count as f64)).sum();
+    let time: Option<f64> = gaps.iter().map(|gap| Some(gap.target_time()?.0 as f64 + slack * gap.count as f64)).sum();
     // The time of a brief function says little of its speed.
     let timed = || report.functions.iter().filter_map(|function| Some((function.instructions, function.self_ns?.0)));
     let all: u64 = timed().map(|(_, time)| time).sum();

@@ -219,6 +219,7 @@ impl GapList {
         entry.start_ns = either(entry.start_ns, gap.start_ns, Ord::min);
         entry.end_ns = either(entry.end_ns, gap.end_ns, Ord::max);
         entry.duration_ns = either(entry.duration_ns, gap.duration_ns, |a, b| a + b);
+        entry.idle_ns = either(entry.idle_ns, gap.idle_ns, |a, b| a + b);
         entry.count = entry.count.saturating_add(gap.count);
     }
 

@@ -2,10 +2,12 @@
 
 mod coverage;
 mod gap_list;
+mod idle;
 mod shares;
 mod warnings;
 
 pub use coverage::{Coverage, Depth, Off, VmxSpan};
 pub use gap_list::{GapList, describe};
+pub use idle::IdleTime;
 pub use shares::{Share, Shares};
 pub use warnings::{Warnings, warning_of_function, warning_of_outage};

@@ -41,7 +41,7 @@ impl Shares {
     pub fn of(gaps: &[Gap], target: Option<Nanos>, whole: u64) -> Option<Shares> {
         let mut times = BTreeMap::<Cause, u128>::new();
         for gap in gaps {
-            *times.entry(gap.cause).or_default() += u128::from(gap.duration_ns?.0);
+            *times.entry(gap.cause).or_default() += u128::from(gap.target_time()?.0);
         }
         // Gaps of different causes can overlap, and then add up to more than there was.
         let all_lost: u128 = times.values().sum();

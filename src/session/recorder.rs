@@ -8,7 +8,7 @@ use anyhow::{Result, anyhow};
 use super::size_limit::SizeLimit;
 use super::snapshot_sideband::SnapshotSideband;
 use crate::capture::Control;
-use crate::gaps::GapList;
+use crate::gaps::{GapList, IdleTime};
 use crate::profile::Report;
 use crate::recording::{Writer, Written};
 use crate::stream::TraceMode;
@@ -24,6 +24,7 @@ pub struct Recorder {
     failure: Option<anyhow::Error>,
     /// Whether full rings come as gaps.
     is_audited: bool,
+    idle: IdleTime,
     gap_list: GapList,
     /// Its gaps are in the gap list until the end.
     caveats: Report,
@@ -51,6 +52,7 @@ impl Recorder {
             snapshot_sideband: (setup.mode == TraceMode::Snapshots).then(SnapshotSideband::default),
             failure: None,
             is_audited: setup.mode == TraceMode::Audited,
+            idle: IdleTime::new(setup),
             gap_list: GapList::default(),
             caveats: Report::empty(setup.source),
             has_trace: false,
@@ -75,6 +77,7 @@ impl Recorder {
             let error = write_failure(path, &error);
             self.fail(error);
         }
+        record.sideband().into_iter().for_each(|sideband| self.idle.observe(sideband));
         match record {
             Record::Sideband(Sideband { kind: SidebandKind::Aux(aux), cpu, time, .. })
                 if aux.has(Aux::TRUNCATED) && !self.is_audited =>
@@ -93,8 +96,8 @@ impl Recorder {
                 self.trace_bytes += chunk.bytes.len() as u64;
                 self.has_trace = self.has_trace || chunk.bytes.iter().any(|&byte| byte != 0);
             }
-            Record::TargetTime(span) => self.caveats.totals.add_target_time(*span),
-            Record::Gap(gap) => self.gap_list.add(gap.clone()),
+            Record::TargetTime(span) => self.caveats.totals.add_target_time(self.idle.target_time(*span)),
+            Record::Gap(gap) => self.gap_list.add(self.idle.note_in(gap.clone())),
             Record::Warning(warning) => self.caveats.warnings.push(warning.to_string()),
             _ => {}
         }

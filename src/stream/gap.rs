@@ -115,6 +115,9 @@ pub struct Gap {
     pub end_ns: Option<Nanos>,
     /// The length of the stretches, without the time between them.
     pub duration_ns: Option<Nanos>,
+    /// For how much of that the CPU was idle, where whole CPUs are traced.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub idle_ns: Option<Nanos>,
     /// How many stretches there were.
     pub count: u64,
     /// The processes that caused it.
@@ -138,6 +141,7 @@ impl Gap {
             start_ns: None,
             end_ns: None,
             duration_ns: None,
+            idle_ns: None,
             count: 1,
             holders: Vec::new(),
             detail: detail.into(),
@@ -310,6 +314,11 @@ impl Gap {
     /// Whether `--paused`, SIGUSR1 or `--control` has made it.
     pub(crate) fn is_requested_pause(&self) -> bool {
         [Gap::started_paused(), Gap::stopped_by_user()].iter().any(|pause| pause.detail == self.detail)
+    }
+
+    /// How much of the target's time it takes.
+    pub(crate) fn target_time(&self) -> Option<Nanos> {
+        Some(self.duration_ns? - self.idle_ns.unwrap_or_default())
     }
 
     /// For a gap that comes from a file.

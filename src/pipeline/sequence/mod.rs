@@ -132,7 +132,10 @@ impl<'a> Sequencer<'a> {
                 }
                 self.outlet.gap(gap.start_ns.and_then(|start| setup.tsc(start)), gap);
             }
-            Record::TargetTime(span) => self.outlet.event(None, StreamEvent::TargetTime(span)),
+            Record::TargetTime(span) => {
+                let busy = self.outlet.idle.target_time(span);
+                self.outlet.event(None, StreamEvent::TargetTime(busy));
+            }
             Record::Call(call) => {
                 self.outlet.watched_until = self.outlet.watched_until.max(Some(call.end_ns));
                 self.outlet.event(None, StreamEvent::Call(call));
@@ -142,6 +145,7 @@ impl<'a> Sequencer<'a> {
     }
 
     fn push_sideband(&mut self, sideband: Sideband) {
+        self.outlet.idle.observe(&sideband);
         // AUX records go by the bytes that they announce, and need no sorting.
         if let SidebandKind::Aux(aux) = sideband.kind
             && let Some(ring) = self.outlet.setup.ring_of(&sideband)

@@ -8,6 +8,7 @@ use super::grain::Grain;
 use super::skipper::Skipper;
 use crate::code::{AddressSpace, Patches};
 use crate::flow::{Piece, PieceNumber, Rules, Timeslice};
+use crate::gaps::IdleTime;
 use crate::pt::config::Term;
 use crate::pt::errata::Errata;
 use crate::pt::scan::Dialect;
@@ -56,6 +57,7 @@ pub struct Outlet<'a> {
     pub watched_until: Option<Nanos>,
     /// The side-band up to this time has been applied.
     pub applied_until: Nanos,
+    pub idle: IdleTime,
     next_piece: PieceNumber,
     pub sequenced: Vec<Sequenced>,
 }
@@ -87,6 +89,7 @@ impl<'a> Outlet<'a> {
             own_pid,
             watched_until: None,
             applied_until: Nanos(0),
+            idle: IdleTime::new(setup),
             next_piece: PieceNumber(0),
             sequenced: Vec::new(),
         }
@@ -106,7 +109,7 @@ impl<'a> Outlet<'a> {
     }
 
     pub fn gap(&mut self, time: Option<Tsc>, gap: Gap) {
-        self.event(time, StreamEvent::Gap(gap));
+        self.event(time, StreamEvent::Gap(self.idle.note_in(gap)));
     }
 
     pub fn ring_gap(&mut self, ring: Ring, gap: Gap, time: Range<Option<Tsc>>) {
@@ -131,7 +134,7 @@ impl<'a> Outlet<'a> {
             let ran = |timeslice: &Timeslice| clock.span(timeslice.end.min(end) - timeslice.start.max(start));
             gap.duration_ns = Some(affected.iter().map(ran).fold(Nanos(0), |sum, ran| sum + ran));
         }
-        let skipped = Some((bytes, gap));
+        let skipped = Some((bytes, self.idle.note_in(gap)));
         self.sequenced.push(Sequenced::Lost { ring, start: Tsc::order(time.start), affected, skipped });
     }
 

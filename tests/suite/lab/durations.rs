@@ -76,3 +76,16 @@ fn time_whose_place_is_not_known_gets_no_cause() {
     let unknown = [&latency["on_cpu"], &latency["slowest"][0]["off_cpu_ns"], &report.0["totals"]["covered"]];
     assert!(unknown.iter().all(|figure| figure.is_null()), "{unknown:?}");
 }
+
+#[test]
+fn idle_cpus_are_none_of_the_targets_time() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    // /proc/stat has the kernel's own sum of busy time, in hundredths of a second.
+    let script = "busy() { awk '$1 == \"cpu\" { print $2 + $3 + $4 + $7 + $8 }' /proc/stat; }
+        before=$(busy); ptscope record -a -- sleep 2; echo $(($(busy) - before))";
+    let busy: u64 = scratch.lab("--cpus=4", script).succeeded().stdout.trim().parse().unwrap();
+    let report = scratch.report("");
+    let decoded: u64 = report.list("functions").iter().map(|function| function["self_ns"].as_u64().unwrap()).sum();
+    let target = report.0["totals"]["target_ns"].as_u64().unwrap();
+    assert!(decoded <= target && target <= (busy + 50) * 10_000_000 && busy < 600, "{decoded} {target} {busy}");
+}
