@@ -32,6 +32,8 @@ pub struct Relative {
     pub calls: Option<u64>,
     pub instructions: u64,
     pub total_ns: Option<Nanos>,
+    /// Whether stacks that are `[folded]` may hold more of its calls, instructions and time.
+    pub is_lower_bound: bool,
 }
 
 /// Each list goes by the function that was asked for, and then has the busiest first.
@@ -210,8 +212,16 @@ pub fn relatives(profile: &mut Profile, pattern: &Pattern) -> Relatives {
     let list = |function: &str, sums: BTreeMap<Arc<str>, Counts>, is_inlined: &dyn Fn(&str) -> bool| {
         let relative = |(name, Counts { calls, instructions, ticks, .. }): (Arc<str>, Counts)| {
             let total_ns = profile.setup.clock().map(|clock| clock.span(ticks));
+            let is_lower_bound = profile.tree.is_full;
             let calls = Some(calls).filter(|_| !is_inlined(&name));
-            Relative { function: function.to_owned(), name: name.to_string(), calls, instructions, total_ns }
+            Relative {
+                function: function.to_owned(),
+                name: name.to_string(),
+                calls,
+                instructions,
+                total_ns,
+                is_lower_bound,
+            }
         };
         let mut list: Vec<Relative> =
             sums.into_iter().filter(|(_, counts)| *counts != Counts::default()).map(relative).collect();

@@ -6,7 +6,6 @@ use super::report::{FunctionTotals, Report, ThreadTotals};
 use super::result::Profile;
 use crate::code::{Catalog, FunctionId};
 use crate::gaps::warning_of_function;
-use crate::stream::Warning;
 use crate::units::{Thread, Ticks};
 
 impl Profile {
@@ -96,12 +95,6 @@ impl Profile {
             edit(totals, id, &mut self.catalog);
         }
         report.functions.extend(more_rows());
-        if self.tree.has_dropped_sites {
-            self.warnings.add(&Warning::lines_dropped());
-        }
-        if self.tree.is_full {
-            self.warnings.add(&Warning::stacks_folded());
-        }
         report.warnings = self.warnings.texts();
         report.merge_functions();
         report.sort();

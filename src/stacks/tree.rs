@@ -21,7 +21,7 @@ use crate::flow::{Landing, TailCall};
 const MAX_DEPTH: u32 = 1024;
 /// Once the tree has this many nodes, new stacks are folded.
 const MAX_NODES: usize = 1 << 21;
-/// Sites come on top of those. Once there are this many, further counts stay with their function.
+/// Sites come on top of those. Once there are this many, a stack that needs a further one is folded.
 const MAX_SITES: usize = 1 << 22;
 
 /// The index of a context in its [`Tree`].
@@ -66,8 +66,6 @@ pub struct Tree {
     sites: usize,
     /// How many nodes have given up their counts. They do not count towards [`MAX_NODES`].
     vacated: usize,
-    /// Whether a site has found no room.
-    pub has_dropped_sites: bool,
     functions_with_sites: FxHashSet<FunctionId>,
     thread_names: Vec<Arc<str>>,
     roots: FxHashMap<Arc<str>, Node>,
@@ -92,7 +90,6 @@ impl Default for Tree {
             pinned: Vec::new(),
             sites: 0,
             vacated: 0,
-            has_dropped_sites: false,
             functions_with_sites: FxHashSet::default(),
             thread_names: Vec::new(),
             roots: FxHashMap::default(),
@@ -286,11 +283,14 @@ impl Tree {
         rounds.find(|&node| self.edge(node) == edge && site(self.parent(node)) == site(parent))
     }
 
-    fn new_site(&mut self, parent: Node, edge: Edge) -> Node {
-        let Some(function) = self.function(parent).filter(|_| self.sites < MAX_SITES) else {
-            self.has_dropped_sites = true;
-            return parent;
-        };
+    fn new_site(&mut self, mut parent: Node, edge: Edge) -> Node {
+        let Some(function) = self.function(parent) else { return parent };
+        if self.sites >= MAX_SITES {
+            parent = self.child_in_full_tree(self.caller(parent), Edge::call(function));
+            if let Some(site) = self.find(parent, edge) {
+                return site;
+            }
+        }
         self.sites += 1;
         self.functions_with_sites.insert(function);
         self.push(parent, edge)
@@ -418,6 +418,18 @@ mod tests {
         descend(&mut tree, Edge::call, 3);
         // Above `[folded]`: one round that brings the three functions, and the two calls that close the next.
         assert_eq!(tree.len(), 2 + 30 + (MAX_DEPTH as usize - 2) + 1 + 3 + 2);
+    }
+
+    #[test]
+    fn a_site_that_finds_no_room_costs_its_callers_and_not_its_line() {
+        let mut tree = Tree { sites: MAX_SITES, vacated: MAX_NODES, ..Tree::default() };
+        let root = tree.root(&"thread".into());
+        let function = tree.push(root, Edge::call(FunctionId(7)));
+        let site = Edge::site(CodeSite::call_site(5)).unwrap();
+        let node = tree.child(function, site);
+        let edges = Vec::from_iter(tree.stack(node).map(|node| tree.edge(node)));
+        assert_eq!(edges, [site, Edge::call(FunctionId(7)), Edge::marker(Marker::Folded)]);
+        assert!(tree.is_full && tree.child(function, site) == node);
     }
 
     #[test]

@@ -36,13 +36,6 @@ impl Warning {
         Warning(printable(text.as_bytes()))
     }
 
-    pub fn lines_dropped() -> Warning {
-        Warning::verbatim(
-            "there are too many stacks to keep the lines of all, so some inlined code counts for the function that holds \
-             it; narrow it with --time, --tid or --under",
-        )
-    }
-
     pub fn enable_failed(cpu: Cpu, errno: Errno) -> Warning {
         Warning::ioctl_failed("enable", cpu, errno, "trace may be missing")
     }
@@ -80,13 +73,6 @@ impl Warning {
         Warning(format!(
             "code{whose} in {object} was decoded from a snapshot of memory, which may differ from what ran"
         ))
-    }
-
-    pub fn stacks_folded() -> Warning {
-        Warning::verbatim(
-            "stacks were too many to keep, so some are [folded]; their callers and total times may be wrong, while \
-             instructions, calls, self time and durations are exact",
-        )
     }
 
     pub fn may_run_guest(pid: Pid) -> Warning {

@@ -158,13 +158,14 @@ pub fn source_lines(report: &Report, lines: &[LineTotals], has_full_names: bool)
 pub fn relative_lines(relatives: &[Relative], noun: &str, report: &Report) -> Vec<String> {
     let names = report.short_names();
     let whole = relatives.iter().map(|relative| relative.instructions).sum();
-    let cells = |Relative { name, calls, instructions, total_ns, .. }: &Relative| {
+    let cells = |Relative { name, calls, instructions, total_ns, is_lower_bound, .. }: &Relative| {
+        let marked = |figure: String| if *is_lower_bound { format!("≥{figure}") } else { figure };
         let name = names.of(name).to_owned();
         vec![
             percent(*instructions, whole),
-            count(*instructions),
-            calls.map_or("-".into(), count),
-            time(*total_ns, report.resolution_ns),
+            marked(count(*instructions)),
+            calls.map_or("-".into(), |calls| marked(count(calls))),
+            marked(time(*total_ns, report.resolution_ns)),
             name,
         ]
     };
