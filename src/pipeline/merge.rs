@@ -5,15 +5,12 @@ use std::time::Instant;
 
 use crossbeam::channel::{Receiver, RecvTimeoutError};
 
-use super::order::{Due, FlowOrder};
+use super::order::{Due, FlowOrder, MAX_HELD};
 use crate::flow::Timeslice;
 use crate::stacks::StreamEvent;
 use crate::stage::{Backlog, Charge};
 use crate::stream::{Gap, Ring};
 use crate::units::Tsc;
-
-/// How many bytes of results may wait for a ring that lags.
-const MAX_HELD: usize = 128 << 20;
 
 /// What a worker has made of one piece: a series of parts, each with a time.
 pub trait PieceResult: Send {

@@ -127,6 +127,10 @@ impl<'a> Builder<'a> {
                 self.threads.lose_all(&mut profile.outputs(observer));
                 self.take_findings();
             }
+            StreamEvent::Unordered => {
+                self.threads.lose_order();
+                self.event(StreamEvent::Gap(Gap::unordered()), observer);
+            }
             StreamEvent::Warning(warning) => drop(profile.warnings.add(&warning)),
             // The target's time is known only as a sum, so a selection has none.
             StreamEvent::TargetTime(span) if profile.selection.is_everything() => profile.totals.add_target_time(span),

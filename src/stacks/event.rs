@@ -21,6 +21,8 @@ pub enum StreamEvent {
     TargetTime(Nanos),
     /// No thread has been traced until now, so no stack is known.
     Unpaused,
+    /// From now on, flow can come before earlier flow of another ring.
+    Unordered,
     Command(CommandEnd),
     /// It has the time of the stream's last record.
     End,

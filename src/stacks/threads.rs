@@ -69,6 +69,8 @@ pub struct Threads {
     called: Called,
     gate: Option<Gate>,
     can_order_cpus: bool,
+    /// Whether a run can come before an earlier one on another CPU.
+    is_unordered: bool,
     /// Whether the latest run came with the times of its calls, and whether the observer wants its slices.
     times_calls: bool,
     follows_slices: bool,
@@ -89,6 +91,7 @@ impl Threads {
             called: Called::default(),
             gate: (setup.mode == TraceMode::Gated).then(Gate::default),
             can_order_cpus: can_order_cpus(setup),
+            is_unordered: false,
             times_calls: false,
             follows_slices: false,
             next_serial: Serial::default(),
@@ -153,6 +156,10 @@ impl Threads {
             self.tasks.remove(&host);
             opening.how = Arrival::Resume;
         }
+        let has_moved = |task: &Task| task.cpu != opening.cpu || opening.has_moved && opening.how != Arrival::Return;
+        if self.is_unordered && self.tasks.get(&host).is_some_and(has_moved) {
+            self.lose(host, LostFrames::All, out);
+        }
         let task = self.tasks.entry(host).or_insert_with(|| Task::unannounced(opening.thread, out.tree));
         task.cpu = opening.cpu;
         (self.times_calls, self.follows_slices) = (!run.moments.is_empty(), runs.has_slices);
@@ -169,7 +176,7 @@ impl Threads {
         let (task, is_gated) = (TaskId::new(opening.thread, opening.cpu), self.gate.is_some());
         // Code outside a filter, and another thread of a guest without side-band, can lie between a call and its
         // return.
-        let can_prove = self.setup.filters.is_empty() && opening.guest.is_none();
+        let can_prove = self.setup.filters.is_empty() && opening.guest.is_none() && !self.is_unordered;
         let (stacks, mut scene, called) = self.stage(task, out).expect("it has been added");
         scene.suspended.pid.take_if(|_| opening.guest.is_some());
         let stack = stacks.for_run(&opening, &mut scene);
@@ -295,6 +302,9 @@ impl Threads {
         if !is_thread && self.is_behind_gate(TaskId::new(parent, None), out) == Some(true) {
             self.gate.iter_mut().for_each(|gate| gate.gaps.push(Gap::fork_behind_gate()));
         }
+        if self.is_unordered {
+            self.lose(TaskId::new(parent, None), LostFrames::All, out);
+        }
         let parent_task = self.task(parent, out.tree);
         let stack = parent_task.stacks.host.offspring(is_thread, out.tree);
         let mut child = Task::new(thread, Arc::clone(&parent_task.name), stack);
@@ -312,6 +322,11 @@ impl Threads {
             self.lose_vcpu(id, out);
         }
         self.forget_stacks(id, part, out);
+    }
+
+    /// From now on, what a thread has done on one CPU says nothing of its stack on another.
+    pub fn lose_order(&mut self) {
+        (self.is_unordered, self.can_order_cpus) = (true, false);
     }
 
     pub fn lose_all(&mut self, out: &mut Outputs<'_>) {

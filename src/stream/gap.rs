@@ -290,6 +290,14 @@ impl Gap {
         )
     }
 
+    pub(crate) fn unordered() -> Gap {
+        Gap::new(
+            Cause::Skipped,
+            "too much was waiting for a CPU whose trace lagged, so from then on no stack is followed from one CPU to another",
+            "select less with --tid or --time",
+        )
+    }
+
     pub(crate) fn unsaved() -> Gap {
         Gap::new(
             Cause::Stopped,

@@ -99,13 +99,6 @@ impl Warning {
         )
     }
 
-    pub fn merged_out_of_order() -> Warning {
-        Warning::verbatim(
-            "too much was waiting for a CPU whose trace lagged, so CPUs were merged out of order; stacks, total times \
-             and durations of threads that moved between them may be wrong; select less with --tid or --time",
-        )
-    }
-
     pub fn unread_jitdump(pid: Pid, offset: FileOffset) -> Warning {
         Warning(format!(
             "the jitdump of pid {pid} is damaged or too large from offset {offset} on, so its later code is missing"

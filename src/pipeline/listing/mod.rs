@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 pub use sink::{Listed, Listener, Names};
 
 use super::feed::Feed;
-use super::order::{Due, FlowOrder};
+use super::order::{Due, FlowOrder, MAX_HELD};
 use super::sequence::{Grain, Sequenced};
 use crate::flow::{Blocks, Piece, Walk};
 use crate::profile::{RegionCursor, RegionMap};
@@ -15,9 +15,6 @@ use crate::pt::scan::Engine;
 use crate::stacks::Selection;
 use crate::stream::{Ring, Setup};
 use sink::ListingSink;
-
-/// How many bytes of trace may wait for a ring that lags.
-const MAX_HELD: usize = 128 << 20;
 
 /// Only with an index does the listing keep to a region.
 pub fn list(setup: &Setup, feed: Feed<'_>, selection: &Selection, listener: &mut impl Listener) -> Listed {

@@ -127,6 +127,7 @@ impl<'a, L: Listener> ListingSink<'a, L> {
                 self.names.threads.remove(&thread.tid);
             }
             StreamEvent::Gap(gap) => self.add_gap(gap),
+            StreamEvent::Unordered => self.add_gap(Gap::unordered()),
             StreamEvent::Warning(warning) => self.warn(&warning),
             StreamEvent::Change(_, Change::Found | Change::WasOffCpu(_) | Change::Scheduled | Change::Crashed(_))
             | StreamEvent::TargetTime(_)

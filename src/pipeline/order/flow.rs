@@ -9,8 +9,11 @@ use std::collections::{BinaryHeap, VecDeque};
 use rustc_hash::FxHashMap;
 
 use crate::stacks::StreamEvent;
-use crate::stream::{Ring, Warning};
+use crate::stream::Ring;
 use crate::units::Tsc;
+
+/// How many bytes may wait for a ring that lags. perf reads a quiet CPU only at the end, so its files can need much.
+pub const MAX_HELD: usize = 1 << 30;
 
 /// `P` is what is left of a piece: a worker's result for a profile, and the piece itself for a listing.
 #[derive(Debug)]
@@ -24,8 +27,8 @@ pub struct FlowOrder<P> {
     untimed: Vec<Ring>,
     events: VecDeque<(Tsc, StreamEvent)>,
     settled: Tsc,
-    /// The latest flow that has gone ahead of the settled time for lack of room.
-    forced: Option<(Tsc, Ring)>,
+    /// Whether flow has gone ahead of the settled time for lack of room.
+    is_unordered: bool,
     bytes: usize,
     max_bytes: usize,
 }
@@ -40,7 +43,7 @@ pub enum Due<'a, P> {
 
 impl<P> FlowOrder<P> {
     /// While more than `max_bytes` wait, rings that lag are not waited for.
-    /// If one of them then brings something older, a warning comes first.
+    /// [`StreamEvent::Unordered`] comes before the first such flow.
     pub fn new(max_bytes: usize) -> FlowOrder<P> {
         FlowOrder {
             rings: FxHashMap::default(),
@@ -48,7 +51,7 @@ impl<P> FlowOrder<P> {
             untimed: Vec::new(),
             events: VecDeque::new(),
             settled: Tsc::EARLIEST,
-            forced: None,
+            is_unordered: false,
             bytes: 0,
             max_bytes,
         }
@@ -81,22 +84,16 @@ impl<P> FlowOrder<P> {
             let (piece, _) = &mut self.rings.get_mut(&ring).expect("it has a piece")[0];
             let time = next_time(ring, piece);
             self.by_time.push(Reverse((time, ring)));
-            let is_overtaken = self.forced.is_some_and(|(forced, by)| by != ring && time < forced);
-            // Flow without a time has no place in the order to miss.
-            if is_overtaken && time != Tsc::EARLIEST {
-                self.forced = None;
-                self.events.push_front((Tsc::EARLIEST, StreamEvent::Warning(Warning::merged_out_of_order())));
-            }
         }
         let earliest = self.by_time.peek().map(|&Reverse(earliest)| earliest);
+        if limit > self.settled && !std::mem::replace(&mut self.is_unordered, true) {
+            return Some(Due::StreamEvent(self.settled, StreamEvent::Unordered));
+        }
         let now = earliest.map_or(limit, |(time, _)| time.min(limit));
         if let Some((time, event)) = self.events.pop_front_if(|(time, _)| *time <= now) {
             return Some(Due::StreamEvent(time, event));
         }
         let (time, ring) = earliest.filter(|&(time, _)| time <= limit)?;
-        if time > self.settled {
-            self.forced = Some((time, ring));
-        }
         self.by_time.pop();
         self.untimed.push(ring);
         let mut until = limit;
@@ -125,6 +122,7 @@ impl<P> FlowOrder<P> {
 #[cfg(test)]
 mod tests {
     use super::*;
+    use crate::stream::Warning;
     use crate::units::Cpu;
 
     /// Each piece is the times of the things in it.
@@ -148,7 +146,7 @@ mod tests {
         while let Some(due) = order.next_due(|_, piece| at(piece[0])) {
             match due {
                 Due::StreamEvent(_, StreamEvent::Warning(text)) => seen.push(text.to_string()),
-                Due::StreamEvent(_, other) => panic!("{other:?}"),
+                Due::StreamEvent(_, other) => seen.push(format!("{other:?}")),
                 Due::Piece { ring, piece, until } => {
                     while let Some(time) = piece.pop_front_if(|time| at(*time) <= until) {
                         seen.push(format!("{}@{time}", ring.cpu().unwrap()));
@@ -183,8 +181,8 @@ mod tests {
         push(&mut order, 0, &[20]);
         assert_eq!(drain(&mut order), "");
         push(&mut order, 0, &[30]);
-        assert_eq!(drain(&mut order), "0@10");
+        assert_eq!(drain(&mut order), "Unordered 0@10");
         push(&mut order, 1, &[5]);
-        assert_eq!(drain(&mut order), format!("{} 1@5", Warning::merged_out_of_order()));
+        assert_eq!(drain(&mut order), "1@5");
     }
 }

@@ -3,5 +3,5 @@
 mod flow;
 mod sideband;
 
-pub use flow::{Due, FlowOrder};
+pub use flow::{Due, FlowOrder, MAX_HELD};
 pub use sideband::SidebandOrder;
