@@ -63,7 +63,7 @@ impl Hypervisors {
                     path,
                     code: None,
                 }));
-                out.push(Record::Warning(Warning::may_run_guest(pid)));
+                out.push(Record::Warning(Warning::holds_vm(pid)));
             } else {
                 self.without.insert(pid, now);
             }

@@ -21,17 +21,13 @@ fn in_uprobes_page() -> Gap {
     )
 }
 
-/// Whether `outage` is in a guest for which `--guest` has been given.
-pub fn has_guest_sideband(outage: &Outage, affected: &[Timeslice]) -> bool {
-    outage.guest.is_some() && affected.first().is_some_and(|timeslice| !timeslice.in_guest.is_empty())
-}
-
 /// Puts an outage of the flow into words, unless the stream has a gap for it already.
 pub fn describe(outage: &Outage, affected: &[Timeslice], conversion: Option<Conversion>) -> Option<Gap> {
     const JITDUMP: &str = "have the JIT compiler write a jitdump file, as `node --perf-prof` does";
     let thread = affected.first().and_then(|timeslice| timeslice.thread.known());
     let guest = guest_name(thread.map(|thread| thread.pid));
-    let has_sideband = has_guest_sideband(outage, affected);
+    let has_sideband =
+        outage.guest.is_some() && affected.first().is_some_and(|timeslice| !timeslice.in_guest.is_empty());
     let gap = match &outage.loss {
         Loss::NoImage(space) if space.is_guest() && thread.is_none() && conversion.is_some() => Gap::new(
             Cause::MissingCode,
@@ -76,7 +72,7 @@ pub fn describe(outage: &Outage, affected: &[Timeslice], conversion: Option<Conv
         Loss::Unmapped(_, Space::GuestUser) => Gap::new(
             Cause::MissingCode,
             format!("{guest} ran code that is in none of that process's executable files"),
-            "--guest-code finds only functions that the guest runs at the hypervisor's own addresses",
+            "--guest-code reads no anonymous or writable memory, and finds functions only at the hypervisor's own addresses",
         ),
         Loss::Unmapped(page, space @ (Space::Kernel | Space::GuestKernel)) => Gap::new(
             Cause::MissingCode,

@@ -10,4 +10,4 @@ pub use coverage::{Coverage, Depth, Off, VmxSpan};
 pub use gap_list::{GapList, describe};
 pub use idle::IdleTime;
 pub use shares::{Share, Shares};
-pub use warnings::{Warnings, warning_of_function, warning_of_outage};
+pub use warnings::{Warnings, warning_of_function};

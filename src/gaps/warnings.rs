@@ -2,10 +2,8 @@
 
 use std::collections::BTreeSet;
 
-use super::gap_list::has_guest_sideband;
-use crate::code::{Function, Space};
-use crate::flow::{Loss, Outage, Timeslice};
-use crate::stream::{Fidelity, MAX_WARNINGS, Map, Warning};
+use crate::code::Function;
+use crate::stream::{Fidelity, MAX_WARNINGS, Warning};
 use crate::units::Pid;
 
 /// Lets each warning through once.
@@ -39,18 +37,4 @@ impl Warnings {
 /// What follows from `function` having run, in the guest of `hypervisor` if there is one.
 pub fn warning_of_function(function: &Function, hypervisor: Option<Pid>) -> Option<Warning> {
     (function.fidelity == Fidelity::Snapshot).then(|| Warning::decoded_from_snapshot(&function.object, hypervisor))
-}
-
-/// What an outage says about the way in which code is being found.
-pub fn warning_of_outage(outage: &Outage, affected: &[Timeslice]) -> Option<Warning> {
-    let hypervisor = affected.first().and_then(|timeslice| timeslice.thread.known()).map(|thread| thread.pid);
-    match &outage.loss {
-        // If all that ran in the snapshot is contradicted, no function has counts to give this warning.
-        Loss::StaleSnapshot => Some(Warning::decoded_from_snapshot(Map::ANONYMOUS, None)),
-        _ if outage.guest.is_none() => None,
-        Loss::Unmapped(..) if has_guest_sideband(outage, affected) => None,
-        Loss::Unmapped(_, Space::GuestUser) => Some(Warning::guest_code_unreadable(hypervisor)),
-        Loss::Mismatch(path) => Some(Warning::guest_contradicts(hypervisor, path)),
-        _ => None,
-    }
 }

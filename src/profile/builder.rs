@@ -15,7 +15,7 @@ use crate::stacks::{
     Arrived, Breakdown, Change, Counts, Item, Layer, Membership, Node, Nodes, Observer, Run, RunContext, Runs,
     Selection, StreamEvent, TaskId, Threads, Tree,
 };
-use crate::stream::{Gap, Setup, Warning};
+use crate::stream::{Gap, Setup};
 use crate::units::{Cpu, Nanos, Tsc};
 
 /// Is given the totals of each interval, beside the calls.
@@ -151,9 +151,6 @@ impl<'a> Builder<'a> {
         self.profile.totals.decoded_bytes += decoded;
         for gap in runs.gap_list.drain() {
             self.event(StreamEvent::Gap(gap), observer);
-        }
-        for warning in &runs.warnings {
-            self.profile.warnings.add(warning);
         }
     }
 
@@ -406,7 +403,7 @@ impl<'a> Builder<'a> {
             && !profile.setup.filters.is_empty()
             && profile.selection.is_everything()
         {
-            profile.warnings.add(&Warning::filter_matched_nothing());
+            profile.gaps.add(Gap::filter_matched_nothing());
         }
         self.crashes.finish(&mut self.threads, profile);
         self.threads.finish(&mut profile.outputs(observer));

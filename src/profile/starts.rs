@@ -110,8 +110,7 @@ impl StartsRecorder {
             let bit = piece.bit_of(function);
             piece.functions[bit / 64] |= 1 << (bit % 64);
         }
-        let gaps = runs.gap_list.entries().iter().cloned().map(StreamEvent::Gap);
-        piece.events = gaps.chain(runs.warnings.iter().cloned().map(StreamEvent::Warning)).collect();
+        piece.events = runs.gap_list.entries().iter().cloned().map(StreamEvent::Gap).collect();
         self.functions.extend(functions);
     }
 

@@ -282,6 +282,15 @@ impl Gap {
         Gap::new(Cause::Untraced, detail, GATE_REMEDY)
     }
 
+    pub(crate) fn filter_matched_nothing() -> Gap {
+        Gap::new(
+            Cause::Untraced,
+            "no code within the address filter was traced: it did not run, or the kernel could not match its file, \
+             as on overlayfs before Linux 6.18",
+            "record without --filter to tell which",
+        )
+    }
+
     pub(crate) fn skipped() -> Gap {
         Gap::new(
             Cause::Skipped,

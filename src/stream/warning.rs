@@ -15,7 +15,7 @@ use crate::units::{Address, Cpu, FileOffset, Pid};
 /// Past this many distinct warnings, further ones are dropped.
 pub const MAX_WARNINGS: usize = 100;
 
-/// A reason to doubt a result, where no stretch of trace is known to be missing. It is safe to print.
+/// A fact that the user can act on. It never stands in for a gap or for the mark on a figure. It is safe to print.
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub struct Warning(String);
 
@@ -36,22 +36,9 @@ impl Warning {
         Warning(printable(text.as_bytes()))
     }
 
-    pub fn enable_failed(cpu: Cpu, errno: Errno) -> Warning {
-        Warning::ioctl_failed("enable", cpu, errno, "trace may be missing")
-    }
-
-    pub fn disable_failed(cpu: Cpu, errno: Errno) -> Warning {
-        Warning::ioctl_failed("disable", cpu, errno, "it may have gone on when it was meant to stop")
-    }
-
-    pub fn flush_failed(cpu: Cpu, errno: Errno) -> Warning {
-        Warning::ioctl_failed("flush", cpu, errno, "trace may have come late, and the times of pauses may be too wide")
-    }
-
-    fn ioctl_failed(verb: &str, cpu: Cpu, errno: Errno, effect: &str) -> Warning {
-        Warning(format!(
-            "the kernel refused to {verb} tracing ({errno}), first on CPU {cpu}, so {effect}; {IOCTL_REMEDY}"
-        ))
+    /// Trace that is missing for this reason has a gap too.
+    pub fn ioctl_failed(verb: &str, cpu: Cpu, errno: Errno) -> Warning {
+        Warning(format!("the kernel refused to {verb} tracing ({errno}), first on CPU {cpu}; {IOCTL_REMEDY}"))
     }
 
     pub fn not_saved(path: &Path, why: Unavailable) -> Warning {
@@ -75,10 +62,9 @@ impl Warning {
         ))
     }
 
-    pub fn may_run_guest(pid: Pid) -> Warning {
+    pub fn holds_vm(pid: Pid) -> Warning {
         Warning(format!(
-            "pid {pid} holds a virtual machine, and without --kernel its guest's code cannot be told from its own; \
-             whatever may be the guest's is left out"
+            "pid {pid} holds a virtual machine, whose flow will be a gap; record with --kernel to follow it"
         ))
     }
 
@@ -90,13 +76,6 @@ impl Warning {
             arrival / 1e6,
             departure / 1e6
         ))
-    }
-
-    pub fn filter_matched_nothing() -> Warning {
-        Warning::verbatim(
-            "no code within the address filter was traced: it did not run, or the kernel could not match its file, \
-             as on overlayfs before Linux 6.18; record without --filter to tell which",
-        )
     }
 
     pub fn unread_jitdump(pid: Pid, offset: FileOffset) -> Warning {
@@ -111,21 +90,6 @@ impl Warning {
 
     pub fn of_guest_sideband(path: &Path, caveat: &str) -> Warning {
         Warning::verbatim(&format!("in the guest's side-band {}: {caveat}", printable_path(path)))
-    }
-
-    pub fn guest_code_unreadable(hypervisor: Option<Pid>) -> Warning {
-        Warning(format!(
-            "{} runs code in anonymous or writable memory, which --guest-code cannot read",
-            guest_name(hypervisor)
-        ))
-    }
-
-    pub fn guest_contradicts(hypervisor: Option<Pid>, path: &Path) -> Warning {
-        let guest = guest_name(hypervisor);
-        Warning(format!(
-            "{guest} contradicts the code of {}, so what was decoded from it may be wrong too",
-            printable_path(path)
-        ))
     }
 
     pub fn kernel_from_cache(copy: &Path, distance: Duration, is_earlier: bool) -> Warning {

@@ -23,11 +23,3 @@ fn of_code_that_may_have_changed() {
         assert_listings_warn_as_the_report_does(&scratch, words);
     }
 }
-
-#[test]
-fn of_a_guest() {
-    let Some(scratch) = Scratch::with_lab() else { return };
-    scratch.build("one", "guests.c", "-static -DPADDING=1");
-    scratch.lab("--kvm", "ptscope record --kernel --guest-code -- ./one 1 anonymous").succeeded();
-    assert_listings_warn_as_the_report_does(&scratch, "anonymous or writable");
-}

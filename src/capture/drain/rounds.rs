@@ -436,11 +436,12 @@ impl<E: Ioctls> Drain<E> {
                     continue;
                 }
                 self.warned_of.push(failure);
-                batch.push(Record::Warning(match failure.request {
-                    Request::Enable | Request::Reenable => Warning::enable_failed(cpu.id, failure.errno),
-                    Request::Disable | Request::Halt => Warning::disable_failed(cpu.id, failure.errno),
-                    Request::Flush => Warning::flush_failed(cpu.id, failure.errno),
-                }));
+                let verb = match failure.request {
+                    Request::Enable | Request::Reenable => "enable",
+                    Request::Disable | Request::Halt => "disable",
+                    Request::Flush => "flush",
+                };
+                batch.push(Record::Warning(Warning::ioctl_failed(verb, cpu.id, failure.errno)));
             }
         }
     }

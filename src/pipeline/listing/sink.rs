@@ -6,7 +6,7 @@ use rustc_hash::FxHashMap;
 
 use crate::code::{Catalog, FunctionId};
 use crate::flow::{Branch, Executed, MetFunction, Opening, Outage, Sink, TailCall, Timeslice, WhoAndWhen};
-use crate::gaps::{GapList, Warnings, describe, warning_of_function, warning_of_outage};
+use crate::gaps::{GapList, Warnings, describe, warning_of_function};
 use crate::profile::RegionCursor;
 use crate::pt::clock::Conversion;
 use crate::stacks::{Change, Membership, Selection, StreamEvent, unannounced_name};
@@ -207,9 +207,6 @@ impl<L: Listener> Sink for ListingSink<'_, L> {
     }
 
     fn lose(&mut self, outage: Outage, affected: &[Timeslice]) {
-        if let Some(warning) = warning_of_outage(&outage, affected) {
-            self.warn(&warning);
-        }
         if let Some(gap) = describe(&outage, affected, self.clock) {
             self.add_gap(gap);
         }

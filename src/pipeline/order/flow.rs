@@ -93,7 +93,7 @@ impl<P> FlowOrder<P> {
         if let Some((time, event)) = self.events.pop_front_if(|(time, _)| *time <= now) {
             return Some(Due::StreamEvent(time, event));
         }
-        let (time, ring) = earliest.filter(|&(time, _)| time <= limit)?;
+        let (_, ring) = earliest.filter(|&(time, _)| time <= limit)?;
         self.by_time.pop();
         self.untimed.push(ring);
         let mut until = limit;

@@ -21,7 +21,7 @@ use crate::flow::{
     Arrival, FunctionSums, KernelEntry, Loss, MetFunction, MetFunctions, OpenCall, Opening, Outage, Pause, Pending,
     Sink, StepSite, StepThrough, TailCall, Timeslice, Transfer,
 };
-use crate::gaps::{describe, warning_of_outage};
+use crate::gaps::describe;
 use crate::pt::clock::{Conversion, Stamp};
 use crate::pt::scan::PsbPeriod;
 use crate::stream::Gap;
@@ -439,7 +439,6 @@ impl Sink for Tally {
             None if outage.in_kernel => LostFrames::Kernel,
             None => LostFrames::All,
         };
-        self.runs.warnings.extend(warning_of_outage(&outage, affected));
         // The gap list makes one entry of gaps that repeat, so those outside the window cannot be taken out later.
         let is_outside = start >= self.window.end || outage.end.is_some_and(|end| end < self.window.start);
         let mut gap = describe(&outage, affected, self.conversion).filter(|_| !is_outside);

@@ -1,6 +1,5 @@
 //! What comes of decoding one piece: its runs, each summed up by calling context or by function, and its losses.
 
-use std::collections::BTreeSet;
 use std::ops::Range;
 
 use crate::code::{FunctionId, Place};
@@ -10,7 +9,7 @@ use crate::pt::scan::Guest;
 use crate::stacks::counts::Counts;
 use crate::stacks::detail::Breakdown;
 use crate::stacks::edge::Edge;
-use crate::stream::{Gap, Warning};
+use crate::stream::Gap;
 use crate::units::{Thread, Tsc};
 
 /// One calling context within one run, with its own counts. A run starts in its first.
@@ -121,7 +120,6 @@ pub struct Runs {
     /// Whether the observer is to be told of slices.
     pub has_slices: bool,
     pub gap_list: GapList,
-    pub warnings: BTreeSet<Warning>,
 }
 
 impl Runs {

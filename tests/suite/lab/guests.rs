@@ -74,9 +74,7 @@ fn a_guest_is_never_decoded_against_the_host_by_accident() {
 
     scratch.lab("--kvm", "ptscope record --kernel --guest-code -- ./one 1 anonymous").succeeded();
     let report = scratch.report("");
-    assert!(
-        matches!(report.list("warnings"), [warning] if warning.as_str().unwrap().contains("anonymous or writable"))
-    );
+    assert!(report.gaps("missing-code").iter().any(|gap| gap["remedy"].to_string().contains("anonymous or writable")));
     scratch.sh("ptscope record --guest-code -- true").exited(125).said("guests need --kernel");
 }
 

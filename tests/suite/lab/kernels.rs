@@ -138,7 +138,7 @@ fn a_file_in_an_overlay_is_found_after_it_is_copied_up_and_a_filter_on_it_works_
     let report = scratch.report("");
     assert!(report.exact_instructions() > 0 && report.of("handle", "calls") == 20);
     let filtered = scratch.report("-i filtered");
-    let is_said = filtered.list("warnings").iter().any(|warning| warning.as_str().unwrap().contains("could not match"));
+    let is_said = filtered.gaps("untraced").iter().any(|gap| gap["detail"].to_string().contains("could not match"));
     assert_eq!(filtered.of("handle", "calls"), if is_said { 0 } else { 20 });
 }
 
