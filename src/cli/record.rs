@@ -78,7 +78,8 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     let remote = capture.open_remote()?;
     let request = capture.request(target, under, &decoding, Streams::default(), None)?;
     let request = Request { keep: if snapshot { Keep::Snapshots } else { Keep::Everything }, max_size, ..request };
-    let runs_until_stopped = request.command.is_empty() && request.duration.is_none();
+    let is_attached = request.command.is_empty();
+    let runs_until_stopped = is_attached && request.duration.is_none();
     let control = Control::default();
     let announce = |session: &Session| {
         let listening = remote.map(|remote| remote.listen(&control));
@@ -113,21 +114,23 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     };
     let status = exit_code(&finished).map(|status| if is_missed { NO_HIT } else { status });
     exit_if_stuck(&control, *status.as_ref().unwrap_or(&TRACING_FAILED), || {});
-    if let Some((signal, (path, _))) = finished.crash.zip(finished.recording.as_ref()) {
-        tell_crash(signal, path, decoding);
+    // Only its trace shows the crash of an attached process. A snapshot is quick to decode.
+    let may_have_crashed = snapshot && is_attached && !control.is_stopping();
+    if let Some((path, _)) = finished.recording.as_ref().filter(|_| finished.crash.is_some() || may_have_crashed) {
+        tell_crash(finished.crash, path, decoding);
     }
     tell_ending(&finished);
     tell_caveats(&finished.caveats);
     status
 }
 
-/// Decodes the recording at `path`, in which a process has crashed.
-fn tell_crash(signal: FatalSignal, path: &Path, decoding: Decoding) {
+/// Decodes the recording at `path`, in which a process may have crashed. It has if there is a `signal`.
+fn tell_crash(signal: Option<FatalSignal>, path: &Path, decoding: Decoding) {
     let input = Input::of(path, Under { under: None }, decoding.for_reading(), Vec::new());
     let decode = |recording| (input.decode(&recording, Detail::FUNCTIONS, &mut ()).report(), recording);
     let Some((mut report, recording)) = input.open().ok().map(decode).filter(|(report, _)| report.crash.is_some())
     else {
-        return say(format_args!("CRASH: {} has ended a process", signal.name()));
+        return signal.into_iter().for_each(|signal| say(format_args!("CRASH: {} has ended a process", signal.name())));
     };
     super::crash::add_last_calls(&mut report, &recording, input.decoding.jobs());
     report.crash.iter().for_each(|crash| say(crash::lines(crash, &report.short_names()).join("\n")));

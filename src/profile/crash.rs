@@ -22,7 +22,8 @@ pub enum CrashKind {
 /// A process that a signal has ended. What the trace does not show is `None` or empty.
 #[derive(Clone, Debug, Default, PartialEq, Serialize)]
 pub struct Crash {
-    pub signal: &'static str,
+    /// `None` if the trace shows only that some signal has ended the process.
+    pub signal: Option<&'static str>,
     pub pid: Pid,
     pub tid: Option<Tid>,
     pub comm: Option<String>,

@@ -1,6 +1,7 @@
 //! Finds the thread and the instruction at which a process crashed.
 //!
 //! An exit status has only the signal. All threads die together, so each is judged by how it last left user code.
+//! Of a process that ptscope has not launched there is no status, so the same has to show that there was a signal.
 
 use std::collections::VecDeque;
 use std::sync::Arc;
@@ -12,7 +13,7 @@ use super::crash::{Crash, CrashKind};
 use crate::code::{Catalog, FunctionId, Place, Space};
 use crate::flow::{KernelEntry, KernelEntryKind};
 use crate::stacks::{Change, Edge, LostFrames, Marker, Reason, Run, Runs, Task, TaskId, Threads};
-use crate::stream::{Cpus, FatalSignal, TraceMode};
+use crate::stream::{Cpus, FatalSignal, Switches, TraceMode};
 use crate::units::{Address, Pid, Thread, Tsc};
 use crate::x86::{self, Disassembler, Fault, Reader};
 
@@ -133,6 +134,35 @@ impl Remains {
         })
     }
 
+    /// Whether its last system call may have been `exit_group`.
+    fn may_have_exited(&self, catalog: &mut Catalog) -> bool {
+        let Some(KernelEntry { kind: KernelEntryKind::SystemCall, place, .. }) =
+            self.last.map(|last| last.kernel_entry)
+        else {
+            return false;
+        };
+        let number = (libc::SYS_exit_group as u32).to_le_bytes();
+        &*catalog.function(place.function).name.text == "syscall"
+            || memchr::memmem::find(&catalog.text(place.function).0, &number).is_some()
+    }
+
+    /// The signal that fits how it last left user code, and whether no other does.
+    fn signal_shown(&self, catalog: &mut Catalog) -> Option<(FatalSignal, bool)> {
+        let signal = |number| FatalSignal { number, code: None };
+        let is_abort =
+            |&(edge, _): &(Edge, _)| edge.function().is_some_and(|id| &*catalog.function(id).name.text == "abort");
+        let is_aborting = self.frames.iter().take(4).any(is_abort);
+        [libc::SIGILL, libc::SIGFPE, libc::SIGSEGV].into_iter().find_map(|number| {
+            match self.kind(signal(number), catalog)? {
+                CrashKind::Raised => Some((signal(libc::SIGABRT), is_aborting)),
+                CrashKind::Nowhere => Some((signal(number), true)),
+                // A signal from outside stops a thread at any instruction, and most of them can fault.
+                CrashKind::Fault => Some((signal(number), number == libc::SIGILL)),
+                CrashKind::Stopped => None,
+            }
+        })
+    }
+
     fn describe(&self, kind: Option<CrashKind>, crash: &mut Crash, catalog: &mut Catalog) {
         crash.tid = Some(self.thread.tid);
         crash.comm = Some(self.name.to_string());
@@ -231,6 +261,35 @@ impl Crashes {
         {
             self.look_into(thread, signal, threads, profile);
         }
+        // The kernel's tracepoint tells of every crash, and the status of a command tells of its own.
+        let setup = &profile.setup;
+        let is_untold = self.seen.is_none() && profile.command_end.is_none() && !setup.traces_kernel;
+        if is_untold
+            && setup.switches == Switches::PerTask
+            && let Some((pid, signal, is_certain)) = self.find_killed(threads, profile)
+        {
+            self.look_into(Thread::leader(pid), signal, threads, profile);
+            profile.crash.take_if(|crash| crash.kind.is_none());
+            profile.crash.iter_mut().for_each(|crash| crash.signal = crash.signal.filter(|_| is_certain));
+        }
+    }
+
+    /// The latest process that has ended although none of its threads has asked for that.
+    fn find_killed(&self, threads: &Threads, profile: &mut Profile) -> Option<(Pid, FatalSignal, bool)> {
+        let mut passed = threads.pids();
+        let mut pids = self.exited.iter().rev().map(|remains| remains.thread.pid).filter(|&pid| passed.insert(pid));
+        pids.find_map(|pid| {
+            let own = || self.exited.iter().filter(|remains| remains.thread.pid == pid);
+            if own().any(|remains| remains.may_have_exited(&mut profile.catalog)) {
+                return None;
+            }
+            let shown = own().filter_map(|remains| {
+                let (signal, is_certain) = remains.signal_shown(&mut profile.catalog)?;
+                Some((!is_certain, remains.last.map(|last| (last.was_preempted, last.time)), signal))
+            });
+            let (is_open, _, signal) = shown.min_by_key(|&(is_open, last, _)| (is_open, last))?;
+            Some((pid, signal, !is_open))
+        })
     }
 
     pub fn functions(&self) -> impl Iterator<Item = FunctionId> {
@@ -279,7 +338,7 @@ impl Crashes {
         });
 
         let earlier_crashes = self.seen.map_or(0, |(_, count)| count);
-        let mut crash = Crash { signal: signal.name(), pid: thread.pid, earlier_crashes, ..Crash::default() };
+        let mut crash = Crash { signal: Some(signal.name()), pid: thread.pid, earlier_crashes, ..Crash::default() };
         crash.tid = signal.names_thread().then_some(thread.tid);
         if let [(kind, first), others @ ..] = &suspects[..] {
             first.describe(*kind, &mut crash, &mut profile.catalog);

@@ -17,7 +17,10 @@ pub fn lines(crash: &Crash, names: &ShortNames<'_>) -> Vec<String> {
         (Some(tid), None) => format!("pid {pid}, tid {tid}"),
         (None, _) => format!("pid {pid}"),
     };
-    let mut lines = vec![format!("CRASH: {signal} in {who}")];
+    let mut lines = vec![match signal {
+        Some(signal) => format!("CRASH: {signal} in {who}"),
+        None => format!("CRASH or kill: a signal has ended {who}; --kernel would say which"),
+    }];
     if crash.earlier_crashes != 0 {
         lines[0] += &format!(", after {} in other processes", counted(crash.earlier_crashes, "other"));
     }

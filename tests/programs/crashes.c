@@ -1,4 +1,5 @@
-/* crashes HOW: dies in the way that HOW names, beside a thread that spins on a variable and one that sleeps. */
+/* crashes HOW: dies in the way that HOW names, beside a thread that spins on a variable and one that sleeps.
+ * It first waits for the file $AWAIT, if that is set. */
 #include "case.h"
 
 #include <signal.h>
@@ -38,6 +39,8 @@ static void *doze(void *unused)
 
 static void *work(void *how)
 {
+	while (getenv("AWAIT") && access(getenv("AWAIT"), F_OK))
+		usleep(20000);
 	usleep(5000);
 	if (!strcmp(how, "null"))
 		sink += balance_of(7);

@@ -126,6 +126,22 @@ fn a_crash_is_told_with_its_thread_and_its_instruction() {
 }
 
 #[test]
+fn the_crash_of_an_attached_process_is_told_as_far_as_its_trace_shows_it() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    let script = "for how in call abort null none; do
+        AWAIT=/tmp/$how ./crashes $how & target=$!; mkfifo /tmp/said.$how
+        ptscope record --snapshot --no-probe -o $how -p $target 2>/tmp/said.$how & exec 3</tmp/said.$how; read line <&3
+        touch /tmp/$how; cat <&3 >&2; wait; done";
+    scratch.build("crashes", "crashes.c", "").lab("", script).succeeded().said("CRASH: SIGSEGV in crashes");
+    let crash = |recording: &str| scratch.report(&format!("-i {recording}")).0["crash"].take();
+    let (call, abort, null) = (crash("call"), crash("abort"), crash("null"));
+    assert!(call["signal"] == "SIGSEGV" && call["function"] == "dispatch", "{call}");
+    assert!(abort["signal"] == "SIGABRT" && abort["stack"].as_array().unwrap().contains(&"give_up".into()), "{abort}");
+    assert!(null["signal"].is_null() && null["function"] == "balance_of", "{null}");
+    assert!(crash("none").is_null());
+}
+
+#[test]
 fn a_regression_is_found_and_fails_the_gate() {
     let Some(scratch) = Scratch::with_lab() else { return };
     scratch.build("before", "covered.c", "").build("after", "covered.c", "-DROUNDS=122");
