@@ -212,6 +212,12 @@ impl Gap {
         )
     }
 
+    pub(crate) fn lost_guest_records(hypervisor: Pid) -> Gap {
+        let detail =
+            format!("the guest of pid {hypervisor} dropped side-band records, so not all its mappings are known");
+        Gap::new(Cause::LostRecords, detail, "give `ptscope guest` more CPU time (run it with `nice -n -10`)")
+    }
+
     pub(crate) fn buffer_full() -> Gap {
         Gap::new(
             Cause::BufferFull,

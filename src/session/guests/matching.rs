@@ -23,6 +23,7 @@ pub struct Matched {
     pub time: Range<Nanos>,
     /// Reasons for which its code may not be what ran.
     pub caveats: Vec<String>,
+    pub has_lost_records: bool,
     /// Whether its vCPUs' switches show it, and not only the clocks on the wall.
     is_proven: bool,
     guest_clock: Conversion,
@@ -92,6 +93,7 @@ pub fn choose<R: Iterator<Item = Record>>(
                 runners: Vec::new(),
                 time: Nanos(0)..Nanos(0),
                 caveats: caveats(guest),
+                has_lost_records: guest.has_lost_records,
                 is_proven: false,
                 guest_clock,
                 host_clock,
@@ -133,10 +135,8 @@ pub fn choose<R: Iterator<Item = Record>>(
 }
 
 fn caveats(guest: &GuestSurvey) -> Vec<String> {
-    let cut = "it is cut short, so what the guest ran after that is a gap, and code that it loaded just before may be missing";
-    let lost = "the guest lost records, so some of its threads are not known, and code that it mapped then may be taken for older code";
-    let own = [(guest.is_cut_short, cut), (guest.has_lost_records, lost)];
-    own.into_iter().filter(|&(holds, _)| holds).map(|(_, text)| text.into()).chain(guest.warnings.clone()).collect()
+    let cut = "it is cut short, so what the guest ran after that is a gap; copy it out again";
+    guest.is_cut_short.then(|| cut.into()).into_iter().chain(guest.warnings.clone()).collect()
 }
 
 /// KVM numbers a vCPU by its APIC id.

@@ -14,7 +14,7 @@ use crate::privilege;
 use crate::pt::config::Term;
 use crate::recording::{DATA_FILE, Destination, GUEST_SIDEBAND_DIR, Places, Reader, Writer};
 use crate::stream::TraceMode;
-use crate::stream::{Record, Setup, Vm, Warning};
+use crate::stream::{Gap, Record, Setup, Vm, Warning};
 use crate::units::{Nanos, Pid};
 use interleave::{GuestStream, Interleaved};
 use matching::Matched;
@@ -136,9 +136,10 @@ impl Guests {
             Ok(GuestStream::new(open_guest(path, places)?, matched.clone(), *vm))
         };
         let streams = self.guests.iter().map(open).collect::<Result<_>>()?;
-        Ok(Box::new(
-            self.warnings.clone().into_iter().map(Record::Warning).chain(Interleaved::new(host, streams, start)),
-        ))
+        let lossy = self.guests.iter().filter(|(_, matched, _)| matched.has_lost_records);
+        let gaps = lossy.map(|(_, matched, _)| Record::Gap(Gap::lost_guest_records(matched.hypervisor)));
+        let first = Vec::from_iter(self.warnings.iter().cloned().map(Record::Warning).chain(gaps));
+        Ok(Box::new(first.into_iter().chain(Interleaved::new(host, streams, start))))
     }
 }
 
