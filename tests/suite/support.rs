@@ -97,9 +97,18 @@ impl Scratch {
         self.run(Command::new("sh").args(["-ec", script]))
     }
 
+    /// [`Scratch::lab_with_aslr`] without ASLR, unless `PTSCOPE_ASLR` is set.
+    /// QEMU translates code anew at each new address, which doubles the time of a brief command.
+    pub fn lab(&self, options: &str, script: &str) -> Output {
+        match std::env::var_os("PTSCOPE_ASLR") {
+            Some(_) => self.lab_with_aslr(options, script),
+            None => self.lab_with_aslr(options, &format!("echo 0 >/proc/sys/kernel/randomize_va_space\n{script}")),
+        }
+    }
+
     /// Runs a shell script in the lab, which leaves its truth in `truth.json`.
     /// `PTSCOPE_MITIGATIONS` boots it with mitigations, and has further arguments for its kernel.
-    pub fn lab(&self, options: &str, script: &str) -> Output {
+    pub fn lab_with_aslr(&self, options: &str, script: &str) -> Output {
         let mut command = Command::new(format!("{ROOT}/tests/ptlab/ptlab"));
         command.args(["run", "--timeout=300", "--truth=truth.json"]).args(options.split_whitespace());
         if let Ok(arguments) = std::env::var("PTSCOPE_MITIGATIONS") {

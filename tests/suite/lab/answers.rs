@@ -147,7 +147,7 @@ fn a_regression_is_found_and_fails_the_gate() {
     scratch.build("before", "covered.c", "").build("after", "covered.c", "-DROUNDS=122");
     let script = "for pair in old:before again:before new:after; do
         ptscope record --no-aslr -o ${pair%:*} -- ./${pair#*:}; done";
-    scratch.lab("", script).succeeded();
+    scratch.lab_with_aslr("", script).succeeded();
     assert_has(&screen(&scratch, "ptscope diff --fail-above 0% old again"), &["no function has changed"]);
 
     let failed = scratch.sh("ptscope diff --fail-above 2% old new").exited(3).said("past 2%").stdout;

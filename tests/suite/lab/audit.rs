@@ -32,7 +32,7 @@ fn every_thread_comes_back_after_a_full_ring() {
         ptscope record --aux-size 1M -p $target 2>/tmp/said & exec 3</tmp/said; read line <&3
         kill -STOP $!; touch /tmp/go; await_running $target 20; kill -CONT $!; wait $!; cat <&3 >&2"
     );
-    scratch.build("burst", "burst.c", "").lab("", &script).succeeded().said("buffer-full");
+    scratch.build("burst", "burst.c", "").lab_with_aslr("", &script).succeeded().said("buffer-full");
     let report = scratch.report("");
     only_gaps(&report, "buffer-full");
     assert_eq!(report.of("calm", "calls"), 1600, "{:?} {:?}", report.list("gaps"), report.list("warnings"));
@@ -105,7 +105,7 @@ fn a_setuid_program_is_a_gap_that_names_it_and_whole_cpus_see_it() {
         {AS_NOBODY} ./ptscope record -o alone -- ./raised 0
         ./ptscope record -a -o cpus -- {AS_NOBODY} ./raised 2; cp -r shell alone cpus $OLDPWD"
     );
-    scratch.build("rounds", "rounds.c", "").lab("", &script).succeeded();
+    scratch.build("rounds", "rounds.c", "").lab_with_aslr("", &script).succeeded();
     for recording in ["shell", "alone"] {
         let report = scratch.report(&format!("-i {recording}"));
         let gap = only_gaps(&report, "untraced")[0];

@@ -10,7 +10,9 @@ const WORKLOADS: [&str; 4] =
 fn our_recordings_decode_to_the_truth_here_and_in_perf() {
     let Some(scratch) = Scratch::with_lab() else { return };
     for workload in WORKLOADS {
-        scratch.lab("--branches=branches.txt", &format!("ptscope record --no-probe -- {workload}")).succeeded();
+        scratch
+            .lab_with_aslr("--branches=branches.txt", &format!("ptscope record --no-probe -- {workload}"))
+            .succeeded();
         let report = scratch.report("");
         assert_eq!(report.exact_instructions(), scratch.truth("instructions"), "{workload}");
         assert_eq!(report.0["source"], "hardware");
@@ -25,7 +27,7 @@ fn perfs_recordings_decode_to_the_truth() {
     let Some(scratch) = Scratch::with_lab() else { return };
     for workload in WORKLOADS {
         let record = format!("{PERF_RECORD} -o perf.data -e intel_pt//u -- {workload}");
-        scratch.lab("--branches=branches.txt", &record).succeeded();
+        scratch.lab_with_aslr("--branches=branches.txt", &record).succeeded();
         let input = "-i perf.data --buildid-dir cache";
         assert_eq!(scratch.report(input).exact_instructions(), scratch.truth("instructions"), "{workload}");
         assert_branches_are_true(&scratch, input);
@@ -81,7 +83,7 @@ fn a_recording_outlives_its_program_and_libraries() {
     scratch.build("app/loader", "loader.c", "");
     scratch.build("app/one.so", "plugin.c", "-shared -fPIC -DNAME=one -DPADDING=1");
     scratch.build("app/two.so", "plugin.c", "-shared -fPIC -DNAME=two -DPADDING=5 -Wl,--build-id=none");
-    scratch.lab("", "ptscope record -- app/loader app/one.so one app/two.so two app/one.so one").succeeded();
+    scratch.lab_with_aslr("", "ptscope record -- app/loader app/one.so one app/two.so two app/one.so one").succeeded();
     let before = scratch.report("");
     scratch.sh("rm -r app; mv ptscope.data moved").succeeded();
 

@@ -27,7 +27,7 @@ fn a_vm_in_the_middle_of_a_recording_is_a_gap_that_names_it_on_broadwell_alone()
     scratch.build("holder", "holder.c", "").build("calls", "calls.c", "").build("loop", "loop.S", "-DROUNDS=1000");
     // The sleeps are measured: each is longer than the error allowed below, so a gap that took one in would fail.
     let script = "ptscope record -a -- sh -c './calls; sleep 0.5; ./holder 1500; sleep 0.5; ./loop'";
-    let output = scratch.lab(BROADWELL, script).succeeded().said("PAUSED, vmx: holder (pid");
+    let output = scratch.lab_with_aslr(BROADWELL, script).succeeded().said("PAUSED, vmx: holder (pid");
     let truth: Vec<u64> = output.stdout.split_whitespace().map(|word| word.parse().unwrap()).collect();
     let report = scratch.report("");
     assert_eq!((causes(&report), report.gaps("vmx").len()), (vec!["vmx"], 2), "{:?}", report.list("gaps"));
@@ -71,14 +71,14 @@ fn blind_from_the_start_warns_goes_on_and_fails_only_if_it_stays_so() {
         ptscope live -o kept -- sh -c \"until grep -q 'PAUSED, vmx: kvm-guest' frames; do sleep 0.2; done
             kill $vm; while ps -o stat= -p $vm | grep -qv Z; do sleep 0.1; done; ./calls\" >frames"
     );
-    scratch.lab(BROADWELL, &script).succeeded().said("warning: PAUSED, vmx: kvm-guest (pid");
+    scratch.lab_with_aslr(BROADWELL, &script).succeeded().said("warning: PAUSED, vmx: kvm-guest (pid");
     let report = scratch.report("-i kept");
     assert_eq!((causes(&report), report.of("counted", "calls")), (vec!["vmx"], 49_380));
 
-    let blind = scratch.lab(BROADWELL, &format!("{START_VM}; ptscope record -- ./calls")).exited(125);
+    let blind = scratch.lab_with_aslr(BROADWELL, &format!("{START_VM}; ptscope record -- ./calls")).exited(125);
     blind.said("nothing was traced").said("kvm-guest (pid");
     assert_eq!(causes(&scratch.report("")), ["vmx"]);
-    scratch.lab(BROADWELL, &format!("{START_VM}; ptscope record --fail-if-blind -- touch ran")).exited(125);
+    scratch.lab_with_aslr(BROADWELL, &format!("{START_VM}; ptscope record --fail-if-blind -- touch ran")).exited(125);
     assert!(!scratch.path("ran").exists());
 }
 
@@ -86,7 +86,10 @@ fn blind_from_the_start_warns_goes_on_and_fails_only_if_it_stays_so() {
 fn a_pause_without_evidence_blames_nobody() {
     let Some(scratch) = Scratch::with_lab() else { return };
     let command = "sh -c 'vmx=/sys/module/ptlab/parameters/vmx; echo 1 >$vmx; sleep 1; echo 0 >$vmx; ls'";
-    scratch.lab("--model=broadwell", &format!("ptscope record -a -- {command}")).succeeded().said("reason unknown");
+    scratch
+        .lab_with_aslr("--model=broadwell", &format!("ptscope record -a -- {command}"))
+        .succeeded()
+        .said("reason unknown");
     let report = scratch.report("");
     assert_eq!(causes(&report), ["paused"]);
     assert!(report.gaps("paused").iter().all(|gap| number(gap, "duration_ns") >= 1_000_000_000));

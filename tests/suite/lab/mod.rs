@@ -47,7 +47,7 @@ const WAITS: &str = r#"
 /// Runs a script in the lab that reads `ptscope.data` while it grows. It has `WAITS`, also as the file `./waits`.
 fn lab_with_waits(scratch: &Scratch, options: &str, script: &str) -> Output {
     std::fs::write(scratch.path("waits"), WAITS).unwrap();
-    scratch.lab(options, &format!("rm -rf ptscope.data; . ./waits\n{script}"))
+    scratch.lab_with_aslr(options, &format!("rm -rf ptscope.data; . ./waits\n{script}"))
 }
 
 /// Our listing as the lab writes its own: `cpu kind from to`. A trace that follows a thread has no CPUs.
