@@ -100,9 +100,10 @@ impl Scratch {
     /// [`Scratch::lab_with_aslr`] without ASLR, unless `PTSCOPE_ASLR` is set.
     /// QEMU translates code anew at each new address, which doubles the time of a brief command.
     pub fn lab(&self, options: &str, script: &str) -> Output {
-        match std::env::var_os("PTSCOPE_ASLR") {
-            Some(_) => self.lab_with_aslr(options, script),
-            None => self.lab_with_aslr(options, &format!("echo 0 >/proc/sys/kernel/randomize_va_space\n{script}")),
+        // Without MTC, only their addresses tell two programs apart.
+        match std::env::var_os("PTSCOPE_ASLR").is_some() || options.contains("broadwell") {
+            true => self.lab_with_aslr(options, script),
+            false => self.lab_with_aslr(options, &format!("echo 0 >/proc/sys/kernel/randomize_va_space\n{script}")),
         }
     }
 
@@ -190,10 +191,16 @@ impl Report {
         total
     }
 
-    /// The total of a report that must have no gap.
+    /// The gaps, but for those that any switch can leave in a trace without MTC packets.
+    pub fn lost(&self) -> Vec<&Value> {
+        let lacks_mtc = self.0["resolution_ns"].is_null();
+        self.list("gaps").iter().filter(|gap| !(lacks_mtc && gap["cause"] == "unknown-thread")).collect()
+    }
+
+    /// The total of a report that must have lost nothing.
     #[track_caller]
     pub fn exact_instructions(&self) -> u64 {
-        assert_eq!(self.list("gaps"), [] as [Value; 0]);
+        assert_eq!(self.lost(), [] as [&Value; 0]);
         self.instructions()
     }
 

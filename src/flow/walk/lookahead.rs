@@ -75,6 +75,7 @@ impl Walk {
         self.lookahead.starts = self.lookahead.starts.saturating_sub(1);
         if let Some(mut trial) = self.lookahead.trial {
             trial.starts += 1;
+            trial.early_starts += u32::from(self.reader.period_number() < trial.first_period + MAX_PERIODS - 1);
             trial.started = Some(self.reader.now());
             trial.last_start = LastStart { point: self.point(), timeslice: choice.is_by_time.then_some(timeslice) };
             trial.is_refuted |= was_mistaken;
@@ -89,7 +90,9 @@ impl Walk {
             trial.skipped_timeslices += if choice.is_mismatch && timeslice != choice.timeslice { 3 } else { 0 };
             trial.pass_over(self.timeslices_before(timeslice));
             let is_same_timeslice = self.piece.schedule[timeslice].thread == self.running.timeslice().thread;
-            trial.has_alternative = choice.alternative.is_some() || (trial.has_alternative && is_same_timeslice);
+            trial.has_alternative = self.piece.rules.coarse_time
+                || choice.alternative.is_some()
+                || (trial.has_alternative && is_same_timeslice);
             trial.is_anchored = choice.is_by_time;
             self.lookahead.trial = Some(trial);
         }
@@ -132,8 +135,8 @@ impl Walk {
     }
 
     fn try_guesses(&self, alternatives: u32, choice: Choice, position: Position, blocks: &mut Blocks) -> Trial {
-        let mut walk = self.clone();
-        walk.lookahead = Lookahead { alternatives, starts: 0, trial: Some(Trial::default()) };
+        let (mut walk, first_period) = (self.clone(), self.reader.period_number());
+        walk.lookahead = Lookahead { alternatives, starts: 0, trial: Some(Trial { first_period, ..Trial::default() }) };
         let timeslice = walk.settle(choice, position, blocks).expect("a trial takes its guesses");
         walk.start_in(timeslice, position, Arrival::Resume, blocks, &mut Discard);
         loop {
@@ -144,8 +147,12 @@ impl Walk {
                 State::Lost(Outage { loss: Loss::Unmapped(..) | Loss::Mismatch(_) | Loss::UnknownInstruction(..), .. })
             );
             let mut trial = *trial;
-            if trial.is_anchored || walk.reader.period_number() > self.reader.period_number() + MAX_PERIODS {
+            if trial.is_anchored {
                 return trial;
+            }
+            // A wrong guess shows only at a later timestamp, so the last ones are left to the next trial.
+            if walk.reader.period_number() > first_period + MAX_PERIODS {
+                return Trial { starts: trial.early_starts, ..trial };
             }
             if let Some(time) = walk.time_in_user_code(trial.started) {
                 let by_time = self.piece.timeslice_at(time);

@@ -103,7 +103,7 @@ fn a_tiny_ring_gives_gaps_and_tracing_goes_on_after_each() {
         scratch.lab(machine, "ptscope record --aux-size 8K -- ./calls 3000000").succeeded().said("buffer-full");
         let report = scratch.report("");
         let gaps = report.gaps("buffer-full");
-        assert_eq!(gaps.len(), report.list("gaps").len(), "{:?}", report.list("gaps"));
+        assert_eq!(gaps, report.lost());
         assert!(gaps.iter().map(|gap| gap["count"].as_u64().unwrap()).sum::<u64>() >= 5);
         assert!(gaps[0]["remedy"].as_str().unwrap().contains("--aux-size"));
         assert!(report.instructions() <= scratch.truth("instructions"));

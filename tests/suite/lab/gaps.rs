@@ -12,10 +12,9 @@ fn number(gap: &Value, field: &str) -> u64 {
     gap[field].as_u64().unwrap()
 }
 
-/// The causes of the gaps, each once. Broadwell has no MTC packets, so any switch can leave flow of an unknown thread.
+/// The causes of the gaps, each once.
 fn causes(report: &Report) -> Vec<&str> {
-    let mut causes: Vec<&str> = report.list("gaps").iter().map(|gap| gap["cause"].as_str().unwrap()).collect();
-    causes.retain(|&cause| cause != "unknown-thread");
+    let mut causes: Vec<&str> = report.lost().into_iter().map(|gap| gap["cause"].as_str().unwrap()).collect();
     causes.sort();
     causes.dedup();
     causes
@@ -27,7 +26,7 @@ fn a_vm_in_the_middle_of_a_recording_is_a_gap_that_names_it_on_broadwell_alone()
     scratch.build("holder", "holder.c", "").build("calls", "calls.c", "").build("loop", "loop.S", "-DROUNDS=1000");
     // The sleeps are measured: each is longer than the error allowed below, so a gap that took one in would fail.
     let script = "ptscope record -a -- sh -c './calls; sleep 0.5; ./holder 1500; sleep 0.5; ./loop'";
-    let output = scratch.lab_with_aslr(BROADWELL, script).succeeded().said("PAUSED, vmx: holder (pid");
+    let output = scratch.lab(BROADWELL, script).succeeded().said("PAUSED, vmx: holder (pid");
     let truth: Vec<u64> = output.stdout.split_whitespace().map(|word| word.parse().unwrap()).collect();
     let report = scratch.report("");
     assert_eq!((causes(&report), report.gaps("vmx").len()), (vec!["vmx"], 2), "{:?}", report.list("gaps"));
@@ -71,14 +70,14 @@ fn blind_from_the_start_warns_goes_on_and_fails_only_if_it_stays_so() {
         ptscope live -o kept -- sh -c \"until grep -q 'PAUSED, vmx: kvm-guest' frames; do sleep 0.2; done
             kill $vm; while ps -o stat= -p $vm | grep -qv Z; do sleep 0.1; done; ./calls\" >frames"
     );
-    scratch.lab_with_aslr(BROADWELL, &script).succeeded().said("warning: PAUSED, vmx: kvm-guest (pid");
+    scratch.lab(BROADWELL, &script).succeeded().said("warning: PAUSED, vmx: kvm-guest (pid");
     let report = scratch.report("-i kept");
     assert_eq!((causes(&report), report.of("counted", "calls")), (vec!["vmx"], 49_380));
 
-    let blind = scratch.lab_with_aslr(BROADWELL, &format!("{START_VM}; ptscope record -- ./calls")).exited(125);
+    let blind = scratch.lab(BROADWELL, &format!("{START_VM}; ptscope record -- ./calls")).exited(125);
     blind.said("nothing was traced").said("kvm-guest (pid");
     assert_eq!(causes(&scratch.report("")), ["vmx"]);
-    scratch.lab_with_aslr(BROADWELL, &format!("{START_VM}; ptscope record --fail-if-blind -- touch ran")).exited(125);
+    scratch.lab(BROADWELL, &format!("{START_VM}; ptscope record --fail-if-blind -- touch ran")).exited(125);
     assert!(!scratch.path("ran").exists());
 }
 
