@@ -100,7 +100,9 @@ impl Walk {
             _ => {}
         }
         let Some(instructions) = blocks.instructions_before(id, length) else { return false };
-        if block.is_endless && matches!(event, TraceEvent::Async { .. } | TraceEvent::Sync(Some(_))) {
+        let is_within = matches!(event, TraceEvent::Async { .. } | TraceEvent::Sync(Some(_)));
+        // A PTWRITE in the loop has a packet for each round.
+        if block.is_endless && is_within && !self.reader.is_after_ptwrite() {
             sink.uncounted_loop();
         }
         self.execute(id, length as usize, instructions, stamp, blocks, sink);

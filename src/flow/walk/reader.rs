@@ -4,7 +4,7 @@ use std::sync::Arc;
 
 use crate::flow::piece::Piece;
 use crate::pt::clock::Stamp;
-use crate::pt::scan::{Cursor, Engine, PsbPeriod, ScanItem, Scanner, TraceEvent};
+use crate::pt::scan::{Cursor, Engine, NonBranch, PsbPeriod, ScanItem, Scanner, TraceEvent};
 use crate::units::{Address, Tsc};
 
 /// How far to follow a loop that needs no packet before concluding that the code is not what ran.
@@ -108,6 +108,12 @@ impl Reader {
     #[inline]
     pub(super) fn due_event(&self) -> Option<(TraceEvent, Stamp)> {
         self.next_event().filter(|_| self.item().bit == self.cursor.bit)
+    }
+
+    /// Whether the last item that was taken is a PTWRITE.
+    pub(super) fn is_after_ptwrite(&self) -> bool {
+        let last = self.period.items()[..self.cursor.item as usize].last().and_then(|&item| self.period.event(item));
+        matches!(last, Some((TraceEvent::NonBranch(NonBranch::Ptwrite { .. }), _)))
     }
 
     #[inline]
