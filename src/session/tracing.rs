@@ -146,6 +146,9 @@ impl Session {
         let control = self.control.clone();
         let (handoff, records) = Handoff::new(&setup);
         let mut handoff = Some(handoff);
+        // Decoding ends before a command's status is known. The signal with which we end it is no crash.
+        let records =
+            self.has_command.then_some(Record::Fact(Fact::Command(CommandEnd::CutShort))).into_iter().chain(records);
         let pass_on = move |batch| match (batch, &mut handoff, &history) {
             (Batch::Round(round), Some(handoff), _) => {
                 history.iter().for_each(|history| history.push(&round));
