@@ -81,7 +81,8 @@ impl Collector {
     }
 
     fn look(&mut self, is_last: bool, out: &mut Vec<Record>) {
-        let (now, nanos) = self.clock();
+        let (clock, nanos) = self.clock();
+        let now = clock();
         if let Some(kernel) = &mut self.kernel {
             kernel.update(now, out);
         }
@@ -91,16 +92,17 @@ impl Collector {
         if let Some((vcpus, conversion)) = self.vcpus.as_mut().zip(self.conversion) {
             vcpus.update(|| conversion.nanos(sys::read_tsc()).unwrap_or_default(), is_last, out);
         }
-        self.generated.update(now, is_last, nanos, out);
+        self.generated.update(&clock, is_last, nanos, out);
     }
 
-    /// The time, and what turns a JIT compiler's times into ours.
-    fn clock(&self) -> (Nanos, impl Fn(JitTime) -> Nanos + use<>) {
-        let conversion = self.conversion;
+    /// What tells the time, and what turns a JIT compiler's times into ours.
+    fn clock(&self) -> (impl Fn() -> Nanos + use<>, impl Fn(JitTime) -> Nanos + use<>) {
+        let (conversion, newest) = (self.conversion, self.newest);
         let monotonic =
             clock_gettime(ClockId::CLOCK_MONOTONIC).map_or(Nanos(0), |time| std::time::Duration::from(time).into());
-        let now = conversion.and_then(|conversion| conversion.nanos(sys::read_tsc())).unwrap_or(self.newest);
-        (now, move |time| match time {
+        let clock = move || conversion.and_then(|conversion| conversion.nanos(sys::read_tsc())).unwrap_or(newest);
+        let now = clock();
+        (clock, move |time| match time {
             JitTime::Monotonic(time) => now - (monotonic - time),
             JitTime::Counter(tsc) => {
                 conversion.and_then(|conversion| conversion.nanos(tsc)).unwrap_or_default().min(now)
@@ -130,8 +132,8 @@ impl Collector {
     }
 
     fn end(&mut self, process: Pid, out: &mut Vec<Record>) {
-        let (now, nanos) = self.clock();
-        self.generated.end(process, now, nanos, out);
+        let (clock, nanos) = self.clock();
+        self.generated.end(process, &clock, nanos, out);
     }
 
     fn collect(&mut self, map: &mut Map, time: Nanos, out: &mut Vec<Record>) {
@@ -149,7 +151,8 @@ impl Collector {
             return;
         }
         // The process's memory is the next best thing.
-        self.generated.add(map, time);
+        let file = map.is_file().then(|| self.files.peek(map)).flatten().map(|found| found.opened.file);
+        self.generated.add(map, file, time);
         // Whoever reads the recording can tell for themselves that a file is not there, but not why.
         let warning = Warning::not_saved(&map.path, why);
         if why != Unavailable::NotFound && self.warned.len() < MAX_WARNINGS && self.warned.insert(warning.clone()) {

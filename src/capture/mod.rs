@@ -1,6 +1,7 @@
 //! Makes a stream from running code: by the processor's trace unit, or by single-stepping.
 
 mod batches;
+mod changes;
 mod collector;
 mod control;
 mod drain;
@@ -8,6 +9,7 @@ mod events;
 mod files;
 mod filter;
 mod generated;
+mod generated_region;
 mod guest;
 mod hypervisors;
 mod kernel;

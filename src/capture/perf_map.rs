@@ -10,7 +10,7 @@ use super::synthesize::status_field;
 use crate::code::jit;
 use crate::privilege::{Lookup, Root};
 use crate::stream::Symbol;
-use crate::units::Tid;
+use crate::units::{Pid, Tid};
 
 /// A file's inode, size and time.
 type Version = (u64, u64, Option<SystemTime>);
@@ -35,6 +35,14 @@ impl PerfMapFile {
         let own_pid = status_field(thread, "NStgid:").or_else(|| status_field(thread, "Tgid:"))?;
         let path = format!("/tmp/perf-{}.map", own_pid.split_whitespace().last()?).into();
         Some(PerfMapFile { root: Root::of(thread).ok()?, path, file: None })
+    }
+
+    /// That of a process which has exited, and which was forked by the process of `parent`.
+    pub fn of_child(parent: Tid, child: Pid) -> Option<PerfMapFile> {
+        // In another namespace, its id there is no longer known.
+        let ids = status_field(parent, "NStgid:").unwrap_or_default();
+        let root = Root::of(parent).ok().filter(|_| ids.split_whitespace().count() <= 1)?;
+        Some(PerfMapFile { root, path: format!("/tmp/perf-{child}.map").into(), file: None })
     }
 
     /// The thread by which the process was known has exited, and `thread` lives on.

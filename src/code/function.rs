@@ -4,7 +4,7 @@ use super::name::Name;
 use super::place::Space;
 use super::role::Role;
 use super::spelling::Language;
-use crate::stream::{BuildId, Fidelity};
+use crate::stream::BuildId;
 use crate::units::ObjectAddress;
 
 /// All text is safe to print.
@@ -23,7 +23,8 @@ pub struct Function {
     pub is_cold_part: bool,
     /// Whether it stands for the copies of a function within others. It then has no address, and no calls.
     pub is_inlined: bool,
-    pub fidelity: Fidelity,
+    /// Whether its code may have changed without a gap to say so.
+    pub is_unwatched: bool,
 }
 
 /// Another name by which a function is called.

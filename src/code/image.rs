@@ -120,17 +120,18 @@ impl Image {
         })
     }
 
-    pub(super) fn memory(&self) -> Option<&Memory> {
+    pub fn memory(&self) -> Option<&Memory> {
         if let Bytes::Memory(memory) = &self.bytes { Some(memory) } else { None }
     }
 
     /// Whether zeros stand for bytes that are not known.
     pub fn has_holes(&self) -> bool {
-        self.fidelity() != Fidelity::Exact
+        self.memory().is_some_and(|memory| memory.fidelity != Fidelity::Exact)
     }
 
-    pub(super) fn fidelity(&self) -> Fidelity {
-        self.memory().map_or(Fidelity::Exact, |memory| memory.fidelity)
+    /// Whether it is a snapshot that was not compared with the next, as in the recordings of commit 97c5467.
+    pub(super) fn is_unwatched(&self) -> bool {
+        self.memory().is_some_and(|memory| memory.fidelity == Fidelity::Snapshot && memory.unsettled.is_none())
     }
 
     fn segment(&self, offset: FileOffset) -> Option<usize> {

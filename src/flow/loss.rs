@@ -23,6 +23,8 @@ pub enum Loss {
     Mismatch(Arc<Path>),
     /// The packets contradict the code in or after a snapshot of the program's memory.
     StaleSnapshot,
+    /// The code at this path changed between two readings, and ran meanwhile.
+    Rewritten(Arc<Path>),
     UnknownInstruction(Arc<Path>, FileOffset),
     /// The kernel has stepped the copy of some probed instruction.
     Uprobe,

@@ -104,6 +104,15 @@ pub fn describe(outage: &Outage, affected: &[Timeslice], conversion: Option<Conv
             "the trace contradicts the flow in or after a snapshot of anonymous memory (//anon), which the program may have rewritten",
             JITDUMP,
         ),
+        Loss::Rewritten(path) => Gap::new(
+            Cause::CodeMismatch,
+            format!("code in {} changed between two readings, so it is not known which form ran", printable_path(path)),
+            if **path == *Map::ANONYMOUS {
+                JITDUMP
+            } else {
+                "make the change while the code is not executable, or before tracing"
+            },
+        ),
         Loss::Unmapped(page, _) => Gap::new(
             Cause::MissingCode,
             format!("code ran in the page at {page}, where the recording has no mapping"),

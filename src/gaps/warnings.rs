@@ -3,7 +3,7 @@
 use std::collections::BTreeSet;
 
 use crate::code::Function;
-use crate::stream::{Fidelity, MAX_WARNINGS, Warning};
+use crate::stream::{MAX_WARNINGS, Warning};
 use crate::units::Pid;
 
 /// Lets each warning through once.
@@ -36,5 +36,5 @@ impl Warnings {
 
 /// What follows from `function` having run, in the guest of `hypervisor` if there is one.
 pub fn warning_of_function(function: &Function, hypervisor: Option<Pid>) -> Option<Warning> {
-    (function.fidelity == Fidelity::Snapshot).then(|| Warning::decoded_from_snapshot(&function.object, hypervisor))
+    function.is_unwatched.then(|| Warning::decoded_from_snapshot(&function.object, hypervisor))
 }

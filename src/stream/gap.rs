@@ -1,6 +1,7 @@
 //! A stretch that was not traced or not decoded.
 
 use std::fmt;
+use std::path::Path;
 
 use nix::errno::Errno;
 use serde::{Deserialize, Serialize};
@@ -295,6 +296,12 @@ impl Gap {
              as on overlayfs before Linux 6.18",
             "record without --filter to tell which",
         )
+    }
+
+    pub(crate) fn decoded_before_change(pid: Pid, path: &Path) -> Gap {
+        let detail = format!("code in {} had changed before `live` saw that it had", super::printable_path(path));
+        let remedy = "record with -o and run `ptscope report`, which applies each change at its time";
+        Gap { pid: Some(pid), ..Gap::new(Cause::CodeMismatch, detail, remedy) }
     }
 
     pub(crate) fn skipped() -> Gap {

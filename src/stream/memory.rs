@@ -1,5 +1,7 @@
 //! Code that is in no executable file: the kernel's, a JIT compiler's, or whatever was copied from memory.
 
+use std::ops::Range;
+
 use serde::{Deserialize, Serialize};
 
 use super::BuildId;
@@ -24,6 +26,10 @@ pub struct Memory {
     pub symbols: Vec<Symbol>,
     pub fidelity: Fidelity,
     pub patchable: Vec<(FileOffset, Patchable)>,
+    /// The bytes that changed at some point of the time for which this copy holds, in order.
+    /// `None` unless the memory was watched for that.
+    #[serde(default, skip_serializing_if = "Option::is_none")]
+    pub unsettled: Option<Vec<Range<FileOffset>>>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -76,6 +82,13 @@ impl Patchable {
 impl Memory {
     pub fn of(bytes: Vec<u8>) -> Memory {
         Memory { parts: vec![Part { bytes, ..Part::default() }], ..Memory::default() }
+    }
+
+    /// How many bytes from `offset` on are not unsettled.
+    pub fn settled_from(&self, offset: FileOffset) -> u64 {
+        let ranges = self.unsettled.as_deref().unwrap_or_default();
+        let next = ranges.get(ranges.partition_point(|range| range.end <= offset));
+        next.map_or(u64::MAX, |range| range.start.0.saturating_sub(offset.0))
     }
 
     /// The bytes of one function called `name`.

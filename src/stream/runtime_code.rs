@@ -10,7 +10,7 @@ use super::memory::Memory;
 use crate::units::{Address, Nanos, Pid, Thread};
 
 impl Code {
-    /// Its build-id is the hash of its path, its bytes and its symbols.
+    /// Its build-id is the hash of its path, its bytes, its symbols and what is unsettled.
     pub fn of_memory(path: PathBuf, memory: Memory) -> Code {
         let mut hash = sha1_smol::Sha1::from(path.as_os_str().as_encoded_bytes());
         for part in &memory.parts {
@@ -20,6 +20,10 @@ impl Code {
         for symbol in &memory.symbols {
             hash.update(&symbol.offset.0.to_le_bytes());
             hash.update(symbol.name.as_bytes());
+        }
+        for range in memory.unsettled.iter().flatten() {
+            hash.update(&range.start.0.to_le_bytes());
+            hash.update(&range.end.0.to_le_bytes());
         }
         Code {
             id: BuildId::of_digest(hash.digest().bytes()),
@@ -62,6 +66,11 @@ impl RuntimeCode {
             code: Some(if start.is_kernel() { code.made_unique(since.0) } else { code }),
             path,
         }
+    }
+
+    pub fn has_unsettled_bytes(&self) -> bool {
+        let Some(Code { content: Content::Memory(memory), .. }) = &self.code else { return false };
+        memory.unsettled.as_ref().is_some_and(|ranges| !ranges.is_empty())
     }
 
     pub fn map(&self) -> Map {

@@ -340,7 +340,7 @@ impl Located<'_> {
             role: image.functions.role(index),
             is_cold_part: image.functions.is_cold_part(index),
             is_inlined: false,
-            fidelity: image.fidelity(),
+            is_unwatched: image.is_unwatched(),
         }
     }
 }

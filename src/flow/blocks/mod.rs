@@ -45,6 +45,8 @@ pub enum Exit {
     Outside,
     /// The block is empty, and stands for an instruction that is not the same at all times.
     Patched,
+    /// The block is empty, because its instruction changed at some unknown point of this time.
+    Unsettled,
 }
 
 /// Instructions of one function, of which only the last can branch.
@@ -142,6 +144,11 @@ impl Region {
             self.object = Arc::downgrade(object);
             self.image = Some(Arc::clone(image));
         }
+    }
+
+    /// How many bytes from `offset` on are known not to change while the region is in use.
+    fn settled_from(&self, offset: FileOffset) -> u64 {
+        self.image().memory().map_or(u64::MAX, |memory| memory.settled_from(offset))
     }
 
     fn image(&self) -> &Image {
@@ -407,7 +414,7 @@ impl Blocks {
         if !text.role.is_scheduling() || place.offset == 0 {
             block.role = text.role;
         }
-        let untouched = self.patches.untouched(region.object_id, offset);
+        let untouched = self.patches.untouched(region.object_id, offset).min(region.settled_from(offset));
         let has_holes = region.image().has_holes();
         let mut reader = Reader::new(text.bytes, region.mode);
         let mut stack = if text.role.switches_stacks() { StackTop::Elsewhere } else { StackTop::Own };

@@ -1,4 +1,4 @@
-//! Keeps blocks true to the kernel's changes to its own text.
+//! Keeps blocks true to changes in their text.
 
 use std::sync::Arc;
 
@@ -21,7 +21,10 @@ impl Blocks {
             return variant;
         }
         let mut block = patched;
-        match Reader::new(&bytes, region.mode).read() {
+        let insn = Reader::new(&bytes, region.mode).read();
+        let length = insn.map_or(MAX_INSTRUCTION_LENGTH as u64, |insn| insn.length.into());
+        match insn {
+            _ if length > region.settled_from(patched.offset) => block.exit = Exit::Unsettled,
             Ok(insn) => block.extend(insn, &bytes),
             Err(why) => block.exit = Exit::Undecodable(why),
         }
@@ -44,7 +47,7 @@ impl Blocks {
             let length = match block.exit {
                 Exit::By(_) => block.length.into(),
                 Exit::Undecodable(_) => MAX_INSTRUCTION_LENGTH as u64,
-                Exit::Outside | Exit::Patched => return false,
+                Exit::Outside | Exit::Patched | Exit::Unsettled => return false,
             };
             patches.untouched(self.regions[block.region as usize].object_id, block.offset) < length
         };

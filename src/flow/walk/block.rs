@@ -33,6 +33,7 @@ impl Walk {
                 let loss = if is_unknown { Loss::UnknownInstruction(path, offset) } else { Loss::NoBytes(path) };
                 return self.lose(loss, blocks, sink);
             }
+            Exit::Unsettled => return self.lose(Loss::Rewritten(blocks.origin(id).0), blocks, sink),
             _ => return self.lose_to_mismatch(id, blocks, sink),
         };
         let Some(way) = self.choose_way(id, class, blocks) else { return self.handle_mismatch(id, blocks, sink) };

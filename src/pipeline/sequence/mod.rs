@@ -108,7 +108,13 @@ impl<'a> Sequencer<'a> {
                 self.chunks_of_this_round.push(chunk);
             }
             Record::Sideband(sideband) => self.push_sideband(sideband),
-            Record::RuntimeCode(code) => self.sidebands.push_runtime_code(&code),
+            Record::RuntimeCode(code) => {
+                if self.outlet.is_live() && code.has_unsettled_bytes() && code.since < self.outlet.applied_until {
+                    self.outlet
+                        .gap(None, Gap::decoded_before_change(code.pid, &code.path).during(Some(code.since), None));
+                }
+                self.sidebands.push_runtime_code(&code);
+            }
             Record::Kernel(whose, copy) => {
                 let thread = if let Whose::Guest(Some(pid)) = whose { Thread::leader(pid) } else { Thread::UNKNOWN };
                 for map in kernel::load(&copy, whose) {

@@ -1,0 +1,203 @@
+//! Copies an executable mapping that holds no ELF file, again and again, and says what has changed between two copies.
+
+use std::collections::BTreeMap;
+use std::fs::File;
+use std::os::unix::fs::FileExt;
+use std::sync::Arc;
+
+use super::changes::{INT3, LEAD, differences};
+use crate::stream::{Fidelity, Map, Memory, Owner, Record, RuntimeCode, Symbol, printable_path};
+use crate::units::{Address, FileOffset, Nanos, ObjectAddress, Thread};
+
+/// Memory is copied in parts of this size, so that a small change costs little.
+const PART_SIZE: u64 = 64 << 10;
+/// Each part reaches this far into the next, for an instruction that lies in both.
+const OVERLAP: u64 = 15;
+/// How much of one mapping is read.
+const MAX_MAPPING: u64 = 1 << 30;
+
+#[derive(Debug)]
+pub struct Region {
+    pub map: Map,
+    pub since: Nanos,
+    /// What it maps, if that is a file. It stands in for the memory of a process that has ended.
+    file: Option<Arc<File>>,
+    /// When the last reading began.
+    read_at: Option<Nanos>,
+    /// By offset: the time from which each part's latest copy is valid, and that copy.
+    parts: BTreeMap<u64, (Nanos, Arc<Memory>)>,
+}
+
+/// What a process has to show at one reading.
+#[derive(Clone, Copy)]
+pub struct Look<'a> {
+    /// `None` once it has ended.
+    pub memory: Option<&'a File>,
+    /// Those of its perf map, in order of address.
+    pub symbols: &'a [Symbol],
+    /// Whether the perf map was rewritten, so that the old names were right for their time.
+    pub is_renamed: bool,
+}
+
+/// No code runs in such bytes, so code that comes there or goes from there replaces none.
+fn is_blank(byte: u8) -> bool {
+    byte == 0 || byte == INT3
+}
+
+impl Region {
+    pub fn new(map: &Map, file: Option<File>, since: Nanos) -> Region {
+        Region { map: map.clone(), since, file: file.map(Arc::new), read_at: None, parts: BTreeMap::new() }
+    }
+
+    /// The same memory in a forked `child`.
+    pub fn inherited(&self, child: Thread, since: Nanos) -> Region {
+        Region {
+            map: Map { thread: child, ..self.map.clone() },
+            since,
+            file: self.file.clone(),
+            read_at: Some(since),
+            parts: self.parts.iter().map(|(&offset, (_, copy))| (offset, (since, Arc::clone(copy)))).collect(),
+        }
+    }
+
+    pub fn is_unread(&self) -> bool {
+        self.read_at.is_none()
+    }
+
+    /// A forked child shares its parent's copies.
+    pub fn held_bytes(&self) -> usize {
+        self.parts.values().map(|(_, copy)| PART_SIZE as usize / Arc::strong_count(copy)).sum()
+    }
+
+    /// Says that its code is not known from the last reading on.
+    pub fn give_up(self) -> Record {
+        self.unknown(0, self.map.length, self.read_at.unwrap_or(self.since))
+    }
+
+    fn unknown(&self, offset: u64, length: u64, since: Nanos) -> Record {
+        let Map { thread, start, ref path, .. } = self.map;
+        let (start, path) = (start.plus(offset), path.clone());
+        Record::RuntimeCode(RuntimeCode { since, pid: thread.pid, start, length, path, code: None })
+    }
+
+    /// Emits the parts whose bytes or names have changed.
+    pub fn update(&mut self, look: Look<'_>, now: &impl Fn() -> Nanos, room: &mut usize, out: &mut Vec<Record>) {
+        let length = self.map.length.min(MAX_MAPPING);
+        let mut buffer = vec![0; (PART_SIZE + OVERLAP) as usize];
+        let is_first = self.is_unread();
+        let last_read = self.read_at.replace(now()).unwrap_or(self.since);
+        for offset in (0..length).step_by(PART_SIZE as usize) {
+            let start = self.map.start.plus(offset);
+            let buffer = &mut buffer[..(length - offset).min(PART_SIZE + OVERLAP) as usize];
+            let is_read = look.memory.is_some_and(|memory| memory.read_exact_at(buffer, start.0).is_ok())
+                || (is_first && self.read_file(offset, buffer));
+            let has_code = is_read && buffer.iter().fold(0, |any, byte| any | byte) != 0;
+            let symbols = symbols_within(look.symbols, start, buffer.len() as u64);
+            let Some((since, old)) = self.parts.get(&offset).cloned() else {
+                if has_code && *room >= PART_SIZE as usize {
+                    *room -= PART_SIZE as usize;
+                    self.keep(offset, self.since, self.copy(offset, buffer.to_vec(), symbols), out);
+                }
+                continue;
+            };
+            let old_bytes = &old.parts[0].bytes;
+            let bytes = if has_code { &*buffer } else { old_bytes };
+            if old_bytes == bytes && old.symbols == symbols {
+                continue;
+            }
+            let is_kept = |symbol: &Symbol| {
+                symbols.binary_search_by_key(&symbol.offset, |new| new.offset).is_ok_and(|at| symbols[at] == *symbol)
+            };
+            // Other code has taken the place of what was named here, and it can no longer be read.
+            if !has_code && !old.symbols.iter().all(is_kept) {
+                out.push(self.unknown(offset, PART_SIZE.min(length - offset), last_read));
+                self.parts.remove(&offset);
+                continue;
+            }
+            let new = self.copy(offset, bytes.to_vec(), symbols);
+            let since = if old_bytes.iter().zip(bytes).any(|(&old, &new)| old != new && !is_blank(old)) {
+                out.push(self.record(offset, since.max(last_read - LEAD), between(old_bytes, &new)));
+                now()
+            } else if look.is_renamed && !old.symbols.is_empty() {
+                since.max(last_read)
+            } else {
+                // Code was only added, so the new copy is valid for the old one's time too.
+                since
+            };
+            self.keep(offset, since, new, out);
+        }
+    }
+
+    /// What lies past the file's end stays zero.
+    fn read_file(&self, offset: u64, buffer: &mut [u8]) -> bool {
+        buffer.fill(0);
+        self.file.as_ref().is_some_and(|file| file.read_at(buffer, self.map.offset.0.saturating_add(offset)).is_ok())
+    }
+
+    fn copy(&self, offset: u64, bytes: Vec<u8>, symbols: Vec<Symbol>) -> Memory {
+        let mut copy =
+            Memory { symbols, fidelity: Fidelity::Snapshot, unsettled: Some(Vec::new()), ..Memory::of(bytes) };
+        let (object, address) = (printable_path(&self.map.path), ObjectAddress(self.map.start.plus(offset).0));
+        copy.parts[0].owner = Some(Owner { object, section: None, build_id: None, address });
+        copy
+    }
+
+    fn record(&self, offset: u64, since: Nanos, copy: Memory) -> Record {
+        let code =
+            RuntimeCode::of(since, self.map.thread.pid, self.map.start.plus(offset), self.map.path.clone(), copy);
+        Record::RuntimeCode(RuntimeCode { length: code.length.min(PART_SIZE), ..code })
+    }
+
+    fn keep(&mut self, offset: u64, since: Nanos, copy: Memory, out: &mut Vec<Record>) {
+        out.push(self.record(offset, since, copy.clone()));
+        self.parts.insert(offset, (since, Arc::new(copy)));
+    }
+}
+
+/// The copy for the time in which `old` became `new`.
+fn between(old: &[u8], new: &Memory) -> Memory {
+    /// A longer stretch of zeros or INT3 is memory without code. A shorter one can be part of an instruction.
+    const BLANK: usize = 16;
+    let mut copy = new.clone();
+    let (mut old, bytes) = (old.to_vec(), &mut copy.parts[0].bytes);
+    let fill_blanks = |bytes: &mut [u8], other: &[u8]| {
+        let is_long = |range: &std::ops::Range<FileOffset>| (range.end.0 - range.start.0) as usize >= BLANK;
+        for range in differences(FileOffset(0), bytes, other, |own, _| is_blank(own)).into_iter().filter(is_long) {
+            let range = range.start.0 as usize..range.end.0 as usize;
+            bytes[range.clone()].copy_from_slice(&other[range]);
+        }
+    };
+    fill_blanks(&mut old, bytes);
+    fill_blanks(bytes, &old);
+    copy.unsettled = Some(differences(FileOffset(0), &old, bytes, |old, new| old != new));
+    copy
+}
+
+/// The symbols that overlap `length` bytes at `start`, with offsets from `start`. `symbols` is in order of address.
+fn symbols_within(symbols: &[Symbol], start: Address, length: u64) -> Vec<Symbol> {
+    let first = symbols.partition_point(|symbol| symbol.offset.0 < start.0).saturating_sub(1);
+    let moved = |symbol: &Symbol| {
+        let from = symbol.offset.0.saturating_sub(start.0);
+        let to = symbol.offset.0.saturating_add(symbol.size).checked_sub(start.0)?;
+        (to > from).then(|| Symbol { offset: FileOffset(from), size: to - from, name: symbol.name.clone() })
+    };
+    symbols[first..]
+        .iter()
+        .take_while(|symbol| symbol.offset.0 < start.0.saturating_add(length))
+        .filter_map(moved)
+        .collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn code_that_came_or_went_is_known_between_two_readings_and_code_that_changed_is_not() {
+        let page = |parts: [&[u8]; 3]| parts.map(|part| [part, &[0; 32][part.len()..]].concat()).concat();
+        let (old, new) = (page([b"went", b"was here", b""]), page([b"", b"wax hire", b"came"]));
+        let copy = between(&old, &Memory::of(new));
+        assert_eq!(copy.parts[0].bytes, page([b"went", b"wax hire", b"came"]));
+        assert_eq!(copy.unsettled.unwrap(), [34..35, 37..38].map(|at| FileOffset(at.start)..FileOffset(at.end)));
+    }
+}
