@@ -7,6 +7,7 @@ use super::files::MappedFiles;
 use super::generated::Generated;
 use super::hypervisors::Hypervisors;
 use super::kernel::KernelWatch;
+use super::text_watch::TextWatch;
 use super::tracepoints::Tracepoints;
 use super::vcpus::VcpuWatch;
 use super::{moved_text, sys};
@@ -24,6 +25,7 @@ pub struct Collector {
     /// The warnings so far, each of which is given once.
     warned: FxHashSet<Warning>,
     generated: Generated,
+    text: TextWatch,
     tracepoints: Tracepoints,
     kernel: Option<KernelWatch>,
     /// `None` unless guests could be taken for their hosts.
@@ -92,6 +94,7 @@ impl Collector {
         if let Some((vcpus, conversion)) = self.vcpus.as_mut().zip(self.conversion) {
             vcpus.update(|| conversion.nanos(sys::read_tsc()).unwrap_or_default(), is_last, out);
         }
+        self.text.update(&self.files, &clock, is_last, out);
         self.generated.update(&clock, is_last, nanos, out);
     }
 
@@ -118,6 +121,7 @@ impl Collector {
         if let Some(hypervisors) = &mut self.hypervisors {
             hypervisors.observe(sideband);
         }
+        self.text.observe(sideband);
         match &mut sideband.kind {
             // The page holds copies of probed instructions, which are decoded where they came from.
             SidebandKind::Map(map) if map.path.as_os_str() == Map::UPROBES => {}
@@ -137,15 +141,23 @@ impl Collector {
     }
 
     fn collect(&mut self, map: &mut Map, time: Nanos, out: &mut Vec<Record>) {
+        let announced = map.clone();
         let code = self.files.code(map);
         let failure = code.as_ref().err().copied();
         map.set_code(code);
-        let Some(why) = failure.filter(|_| !self.files.was_collected(map)) else { return };
+        let Some(why) = failure.filter(|_| !self.files.was_collected(map)) else {
+            self.generated.remove_within(map);
+            return if map.is_file() {
+                self.text.add(announced, time)
+            };
+        };
         if let Some(original) = moved_text::original(map, &mut self.files) {
             self.generated.remove_within(map);
+            self.text.add(Map { code: announced.code, ..original.clone() }, time);
             *map = original;
             return;
         }
+        self.text.remove_under(map);
         if map.is_jitdump() {
             self.generated.add_jitdump(map, self.files.peek(map).map(|found| found.opened.file), time);
             return;

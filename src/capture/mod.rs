@@ -30,6 +30,8 @@ mod supervise;
 pub mod synthesize;
 mod sys;
 mod target_files;
+mod text_pages;
+mod text_watch;
 mod tracepoints;
 mod vcpus;
 mod vmx;

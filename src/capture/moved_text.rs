@@ -16,8 +16,7 @@ const NEIGHBOURS: usize = 3;
 
 /// The mapping of a file that `map` has taken the place of, if the bytes are the same.
 pub fn original(map: &Map, files: &mut MappedFiles) -> Option<Map> {
-    // Writable memory may not stay the same.
-    if map.protection & libc::PROT_WRITE as u32 != 0 || map.is_jitdump() {
+    if map.is_jitdump() {
         return None;
     }
     let memory = open_in_proc(map.thread.tid, ProcEntry::Memory).ok()?;

@@ -67,7 +67,7 @@ pub fn status_field(tid: Tid, label: &str) -> Option<String> {
 }
 
 pub fn executable_maps(thread: Thread) -> Vec<Map> {
-    maps(thread).into_iter().filter(|map| map.protection & libc::PROT_EXEC as u32 != 0).collect()
+    maps(thread).into_iter().filter(Map::is_executable).collect()
 }
 
 /// In order of address.

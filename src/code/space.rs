@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use super::object::{Library, Object, ObjectId};
 use super::patches::Patches;
-use crate::stream::{Code, Map, Unavailable};
+use crate::stream::{BuildId, Code, Map, Memory, Unavailable};
 use crate::units::{Address, FileOffset, Nanos, Thread, Tsc};
 
 /// Stays the same for as long as every address that had a meaning keeps it.
@@ -24,6 +24,8 @@ pub struct Placement {
     object: ObjectId,
     /// Tells apart several loads in one process.
     instance: u32,
+    /// Names the bytes in which the text differs from the object's, if it does.
+    edits: Option<BuildId>,
 }
 
 #[derive(Clone, Debug)]
@@ -36,6 +38,8 @@ pub struct Mapping {
     pub code: Result<(Arc<Object>, Placement), Unavailable>,
     /// The record that made it, with its time. Later ones may have replaced parts.
     origin: Arc<(Nanos, Map)>,
+    /// The same for its edits.
+    pub edited_by: Option<Arc<(Nanos, Map)>>,
 }
 
 impl Mapping {
@@ -62,6 +66,11 @@ impl Mapping {
         let before = FileOffset(self.offset_of(address).0.wrapping_sub(2));
         let text = self.code.as_ref().ok().and_then(|(object, _)| object.image().ok()?.text(before));
         text.is_some_and(|text| text.bytes.starts_with(b"\x0f\x05"))
+    }
+
+    /// The bytes in which its text differs from its file.
+    pub fn edits(&self) -> Option<&Arc<Memory>> {
+        Some(self.edited_by.as_ref()?.1.edits()?.1)
     }
 
     /// Whether an address means the same in both.
@@ -158,6 +167,23 @@ impl AddressSpace {
         Some((object, offset))
     }
 
+    /// Gives the file that starts where `map` does the edits of `map`, which came at `time`. False if it has them already.
+    pub fn edit(&mut self, map: &Map, time: Nanos) -> bool {
+        let is_any =
+            |(_, edits): &(_, &Arc<Memory>)| !edits.parts.is_empty() || edits.settled_from(FileOffset(0)) != u64::MAX;
+        let id = map.edits().filter(is_any).map(|(id, _)| id);
+        let origin = id.map(|_| Arc::new((time, map.clone())));
+        let mut has_changed = false;
+        for mapping in self.mappings.iter_mut().filter(|each| each.base == map.start && !each.origin.1.is_runtime_code)
+        {
+            if let Ok((_, placement)) = &mut mapping.code {
+                has_changed |= std::mem::replace(&mut placement.edits, id) != id;
+                mapping.edited_by.clone_from(&origin);
+            }
+        }
+        has_changed
+    }
+
     pub fn remove_anonymous(&mut self) {
         self.mappings.retain(|mapping| mapping.path.as_os_str() != Map::ANONYMOUS);
     }
@@ -177,12 +203,20 @@ impl AddressSpace {
         let base = Address(map.start.0.wrapping_sub(map.offset.0));
         let code = map.code.as_ref().map_err(|&why| why).map(|code| {
             let object = library.object_in(code, map.thread.pid.vm());
-            let mut placements = (0..).map(|instance| Placement { object: object.id, instance });
+            let mut placements = (0..).map(|instance| Placement { object: object.id, instance, edits: None });
             let free = placements.find(|&placement| self.base(placement).is_none_or(|taken| taken == base));
             (object, free.expect("there are fewer mappings than instances"))
         });
         let end = Address(map.start.0.saturating_add(map.length));
-        Mapping { start: map.start, end, base, path: map.path.as_path().into(), code, origin: Arc::new((time, map)) }
+        Mapping {
+            start: map.start,
+            end,
+            base,
+            path: map.path.as_path().into(),
+            code,
+            origin: Arc::new((time, map)),
+            edited_by: None,
+        }
     }
 
     fn overlapped(&self, new: &Mapping) -> std::ops::Range<usize> {

@@ -5,6 +5,8 @@ use std::rc::Rc;
 use std::sync::Arc;
 
 use crate::code::{AddressSpace, Mapping, SpaceId};
+use crate::stream::Map;
+use crate::units::Nanos;
 
 /// An address space for as long as mappings are only added to it. Clones share it.
 ///
@@ -61,6 +63,16 @@ impl EpochMaker {
         }
         current.change(|space| space.insert(mapping));
         replaces_code
+    }
+
+    /// Applies the edits of `map`. True if that changes code, so that `current` has become a new epoch.
+    pub fn edit(&mut self, current: &mut Epoch, map: &Map, time: Nanos) -> bool {
+        let mut space = AddressSpace::clone(&current.snapshot());
+        let changes_code = space.edit(map, time);
+        if changes_code {
+            *current = self.begin(space);
+        }
+        changes_code
     }
 
     /// Makes `current` a new epoch without anonymous memory.

@@ -3,7 +3,6 @@
 //! The sequencer and the history each keep one. Profiles and listings hear of it through [`Change`]s.
 
 use std::collections::{BTreeMap, VecDeque};
-use std::path::PathBuf;
 use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
@@ -24,8 +23,10 @@ pub enum Effect {
     /// Code has been replaced in this process. Threads that run there need their new [`Epochs`].
     NewEpoch(Pid),
     NewKernelEpoch(Whose),
-    /// A process can change the code of this file, or may have done so.
-    MadeWritable(PathBuf),
+    /// The process can change the code that this maps, or may have done so.
+    MadeWritable(Box<Map>),
+    /// The text of the file that starts here has been compared with the file.
+    Compared(Pid, Address),
     /// The program with this name has not exited. The kernel wrote an EXIT record as it took its events away at exec.
     Detached(String),
 }
@@ -207,9 +208,12 @@ impl Processes {
         let Some(process) = self.processes.get_mut(&map.thread.pid) else { return };
         // What was found in /proc at the start may be announced by the kernel too.
         if self.has_times && time != Nanos(0) && is_rewritable(map, &process.epoch) {
-            effects.push(Effect::MadeWritable(map.path.clone()));
+            effects.push(Effect::MadeWritable(map.clone().into()));
         }
-        let is_new_epoch = if map.is_jitdump() {
+        let is_new_epoch = if map.edits().is_some() {
+            effects.push(Effect::Compared(map.thread.pid, map.start));
+            self.epochs.edit(&mut process.epoch, map, time)
+        } else if map.is_jitdump() {
             process.jitdump = Some(map.clone());
             self.epochs.remove_anonymous(&mut process.epoch);
             true
@@ -254,7 +258,9 @@ impl Processes {
 
 /// The code of which a part is still among `mappings`, the oldest first.
 fn runtime_code(mappings: &[Mapping], pid: Pid) -> impl Iterator<Item = Record> {
-    let mut origins: Vec<_> = mappings.iter().map(Mapping::origin).filter(|origin| origin.1.is_runtime_code).collect();
+    let mut origins: Vec<_> =
+        mappings.iter().map(|mapping| mapping.edited_by.as_ref().unwrap_or(mapping.origin())).collect();
+    origins.retain(|origin| origin.1.is_runtime_code);
     origins.sort_by_key(|origin| (origin.0, origin.1.start));
     origins.dedup_by(|a, b| Arc::ptr_eq(a, b));
     origins.into_iter().map(move |origin| {
@@ -267,13 +273,13 @@ fn runtime_code(mappings: &[Mapping], pid: Pid) -> impl Iterator<Item = Record> 
 
 /// Whether `map` lets a program change code of its own file, or shows that it may have done so.
 fn is_rewritable(map: &Map, epoch: &Epoch) -> bool {
-    let is_writable = map.protection & libc::PROT_WRITE as u32 != 0;
     // Code that is announced again has had its protection changed and restored, unless a library was loaded again.
     // A mapping that only grows has been merged with a new neighbour.
     let was_mapped = |address| epoch.snapshot().mapping(address).is_some_and(|old| *old.path == map.path);
     let is_again = was_mapped(map.start) && was_mapped(map.start.plus(map.length.saturating_sub(1)));
     let is_library = memchr::memmem::find(map.path.as_os_str().as_encoded_bytes(), b".so").is_some();
-    map.is_file() && !map.is_jitdump() && (is_writable || (is_again && !is_library)) && !is_data(map, epoch)
+    let is_elf = !map.is_runtime_code && map.code.is_ok();
+    map.is_file() && is_elf && (map.is_writable() || (is_again && !is_library)) && !is_data(map, epoch)
 }
 
 /// Where every readable page is executable, as in a 32-bit program without GNU_STACK, data is announced too.

@@ -134,6 +134,7 @@ impl Device {
 pub enum ProcEntry {
     Maps,
     Memory,
+    Pagemap,
     Executable,
     /// The file that is mapped from one address to another.
     Mapping(Address, Address),
@@ -150,6 +151,7 @@ impl ProcEntry {
         match self {
             ProcEntry::Maps => "maps".into(),
             ProcEntry::Memory => "mem".into(),
+            ProcEntry::Pagemap => "pagemap".into(),
             ProcEntry::Executable => "exe".into(),
             ProcEntry::Mapping(start, end) => format!("map_files/{:x}-{:x}", start.0, end.0).into(),
             ProcEntry::Descriptors => "fd".into(),

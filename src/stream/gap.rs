@@ -304,6 +304,13 @@ impl Gap {
         Gap { pid: Some(pid), ..Gap::new(Cause::CodeMismatch, detail, remedy) }
     }
 
+    pub(crate) fn made_writable(pid: Pid, path: &Path) -> Gap {
+        let detail =
+            format!("{} has made its code writable, and what it wrote is not recorded", super::printable_path(path));
+        let remedy = "record with ptscope, and have the process go on for a tenth of a second after the change";
+        Gap { pid: Some(pid), ..Gap::new(Cause::CodeMismatch, detail, remedy) }
+    }
+
     pub(crate) fn skipped() -> Gap {
         Gap::new(
             Cause::Skipped,

@@ -1,9 +1,11 @@
 //! An executable mapping, as an MMAP2 record gives it.
 
 use std::path::PathBuf;
+use std::sync::Arc;
 
 use super::build_id::BuildId;
-use super::code::{Code, Unavailable};
+use super::code::{Code, Content, Unavailable};
+use super::memory::Memory;
 use crate::units::{Address, FileOffset, Thread};
 
 /// An executable mapping. It replaces whatever it overlaps; nothing reports an unmapping.
@@ -79,7 +81,24 @@ impl Map {
         self.path.as_os_str() == Map::VDSO
     }
 
-    /// Whether the path names a file, or did before the file was deleted.
+    pub fn is_writable(&self) -> bool {
+        self.protection & libc::PROT_WRITE as u32 != 0
+    }
+
+    pub fn is_executable(&self) -> bool {
+        self.protection & libc::PROT_EXEC as u32 != 0
+    }
+
+    /// The bytes that differ from the file, if it stands for [`RuntimeCode::of_edits`](super::RuntimeCode::of_edits).
+    pub fn edits(&self) -> Option<(BuildId, &Arc<Memory>)> {
+        match &self.code {
+            Ok(Code { id, content: Content::Memory(memory), .. }) if self.is_runtime_code && self.length == 0 => {
+                Some((*id, memory))
+            }
+            _ => None,
+        }
+    }
+
     /// Where the first byte of its file would be.
     pub fn file_start(&self) -> u64 {
         self.start.0.wrapping_sub(self.offset.0)
@@ -92,6 +111,7 @@ impl Map {
         self.thread.pid == earlier.thread.pid && overlaps && !is_same
     }
 
+    /// Whether the path names a file, or did before the file was deleted.
     pub fn is_file(&self) -> bool {
         self.path.is_absolute() && self.path.as_os_str() != Map::ANONYMOUS && !self.start.is_kernel()
     }

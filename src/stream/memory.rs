@@ -91,6 +91,11 @@ impl Memory {
         next.map_or(u64::MAX, |range| range.start.0.saturating_sub(offset.0))
     }
 
+    /// The parts that end after `offset`.
+    pub fn parts_from(&self, offset: FileOffset) -> &[Part] {
+        &self.parts[self.parts.partition_point(|part| part.offset.0 + part.bytes.len() as u64 <= offset.0)..]
+    }
+
     /// The bytes of one function called `name`.
     pub fn named(bytes: Vec<u8>, name: String) -> Memory {
         Memory { symbols: vec![Symbol { offset: FileOffset(0), size: 0, name }], ..Memory::of(bytes) }

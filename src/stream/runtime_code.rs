@@ -15,6 +15,7 @@ impl Code {
         let mut hash = sha1_smol::Sha1::from(path.as_os_str().as_encoded_bytes());
         for part in &memory.parts {
             hash.update(&part.owner.as_ref().map_or(0, |owner| owner.address.0).to_le_bytes());
+            hash.update(&part.offset.0.to_le_bytes());
             hash.update(&part.bytes);
         }
         for symbol in &memory.symbols {
@@ -66,6 +67,12 @@ impl RuntimeCode {
             code: Some(if start.is_kernel() { code.made_unique(since.0) } else { code }),
             path,
         }
+    }
+
+    /// From `since` on, the file of `map` has these `edits` in the process `pid`, and no others.
+    /// It maps nothing itself, so it has no length.
+    pub fn of_edits(since: Nanos, pid: Pid, map: &Map, edits: Memory) -> RuntimeCode {
+        RuntimeCode { length: 0, ..RuntimeCode::of(since, pid, Address(map.file_start()), map.path.clone(), edits) }
     }
 
     pub fn has_unsettled_bytes(&self) -> bool {

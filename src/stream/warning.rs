@@ -50,10 +50,6 @@ impl Warning {
         Warning(format!("{} {why}, so the code in it is missing; {}", printable_path(path), why.remedy()))
     }
 
-    pub fn made_writable(path: &Path) -> Warning {
-        Warning(format!("{} has made its code writable, so what ran may differ from the file", printable_path(path)))
-    }
-
     /// For a recording of commit 97c5467, which did not compare its snapshots. `object` is safe to print.
     pub fn decoded_from_snapshot(object: &str, hypervisor: Option<Pid>) -> Warning {
         let whose = hypervisor.map_or(String::new(), |pid| format!(" of {}", guest_name(Some(pid))));

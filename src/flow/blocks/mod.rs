@@ -21,7 +21,7 @@ use super::functions::{FunctionNumber, MetFunction, MetFunctions};
 use super::loss::Loss;
 use crate::code::{Image, Object, ObjectId, Patches, Pattern, Place, Placement, Role, Space, SpaceId, View};
 use crate::pt::scan::Position;
-use crate::stream::Unavailable;
+use crate::stream::{Memory, Unavailable};
 use crate::units::{Address, FileOffset};
 use crate::x86::{self, Class, Insn, Mode, Reader, StackTop, Undecodable};
 use ip_cache::IpCache;
@@ -124,6 +124,8 @@ struct Region {
     mode: Mode,
     space: Space,
     is_snapshot: bool,
+    /// The bytes in which the text differs from the image.
+    edits: Option<Arc<Memory>>,
     /// The address space that asked last, and the object's base address in it.
     base: Option<(SpaceId, Address)>,
 }
@@ -148,7 +150,13 @@ impl Region {
 
     /// How many bytes from `offset` on are known not to change while the region is in use.
     fn settled_from(&self, offset: FileOffset) -> u64 {
-        self.image().memory().map_or(u64::MAX, |memory| memory.settled_from(offset))
+        self.edits.as_deref().or(self.image().memory()).map_or(u64::MAX, |memory| memory.settled_from(offset))
+    }
+
+    /// How many bytes from `offset` on are settled, and are those of the image.
+    fn untouched_from(&self, offset: FileOffset) -> u64 {
+        let edit = self.edits.as_ref().and_then(|edits| edits.parts_from(offset).first());
+        edit.map_or(u64::MAX, |edit| edit.offset.0.saturating_sub(offset.0)).min(self.settled_from(offset))
     }
 
     fn image(&self) -> &Image {
@@ -307,6 +315,7 @@ impl Blocks {
                 mode,
                 space,
                 is_snapshot: space == Space::User && mapping.is_snapshot(),
+                edits: mapping.edits().cloned(),
                 base: None,
             });
             self.regions.len() as u32 - 1
@@ -414,7 +423,7 @@ impl Blocks {
         if !text.role.is_scheduling() || place.offset == 0 {
             block.role = text.role;
         }
-        let untouched = self.patches.untouched(region.object_id, offset).min(region.settled_from(offset));
+        let untouched = self.patches.untouched(region.object_id, offset).min(region.untouched_from(offset));
         let has_holes = region.image().has_holes();
         let mut reader = Reader::new(text.bytes, region.mode);
         let mut stack = if text.role.switches_stacks() { StackTop::Elsewhere } else { StackTop::Own };

@@ -17,6 +17,15 @@ impl Blocks {
         let mut bytes = [0; MAX_INSTRUCTION_LENGTH];
         bytes[..length].copy_from_slice(&copied[..length]);
         self.patches.apply(region.object_id, patched.offset, &mut bytes, time);
+        let edits = region.edits.iter().flat_map(|edits| edits.parts_from(patched.offset));
+        for edit in edits.take_while(|edit| edit.offset.0 < patched.offset.0 + length as u64) {
+            let (in_edit, in_bytes) =
+                (patched.offset.0.saturating_sub(edit.offset.0), edit.offset.0.saturating_sub(patched.offset.0));
+            bytes[in_bytes as usize..]
+                .iter_mut()
+                .zip(&edit.bytes[(in_edit as usize).min(edit.bytes.len())..])
+                .for_each(|(byte, &new)| *byte = new);
+        }
         if let Some(&variant) = self.variants.get(&(id, bytes)) {
             return variant;
         }

@@ -7,7 +7,7 @@ use super::Sequencer;
 use super::ring::RingSequencer;
 use crate::pipeline::processes::Effect;
 use crate::stacks::{Change, StreamEvent};
-use crate::stream::{Gap, Ring, Sideband, SidebandKind, Switches, TaskEvent, Vm, Warning, Whose};
+use crate::stream::{Gap, Ring, Sideband, SidebandKind, Switches, TaskEvent, Vm, Whose};
 use crate::units::{Address, Nanos, Pid, Thread, Tid, Tsc};
 
 const IDLE: Tid = Tid(0);
@@ -56,8 +56,9 @@ impl Sequencer<'_> {
                 Effect::Changed(thread, change) => self.outlet.event(time, StreamEvent::Change(thread, change)),
                 Effect::NewEpoch(process) => self.renew_epochs(|pid| pid == process, sideband.time),
                 Effect::NewKernelEpoch(whose) => self.renew_epochs(|pid| pid.kernel() == whose, sideband.time),
-                Effect::MadeWritable(path) => {
-                    self.outlet.event(time, StreamEvent::Warning(Warning::made_writable(&path)))
+                Effect::MadeWritable(map) => self.uncompared.push((sideband.time, *map)),
+                Effect::Compared(pid, start) => {
+                    self.uncompared.retain(|(_, map)| (map.thread.pid, map.file_start()) != (pid, start.0))
                 }
                 // Events on whole CPUs go on tracing it.
                 Effect::Detached(_) if self.outlet.setup.switches == Switches::CpuWide => return ControlFlow::Break(()),

@@ -26,7 +26,7 @@ use super::order::SidebandOrder;
 use super::processes::Processes;
 use crate::code::{Library, kernel};
 use crate::stacks::StreamEvent;
-use crate::stream::{Cause, Chunk, Fact, Gap, Record, Ring, Setup, Sideband, SidebandKind, Switches, Whose};
+use crate::stream::{Cause, Chunk, Fact, Gap, Map, Record, Ring, Setup, Sideband, SidebandKind, Switches, Whose};
 use crate::units::{Nanos, Thread, Tid, Tsc};
 use outlet::Outlet;
 use ring::RingSequencer;
@@ -69,6 +69,8 @@ struct Sequencer<'a> {
     trampolines: FxHashMap<Whose, Trampolines>,
     vcpus: Vcpus,
     waits: Waits,
+    /// Text that was made writable in this round, and when, unless the recorder has compared it with its file since.
+    uncompared: Vec<(Nanos, Map)>,
     /// Where each thread last ran.
     last_rings: FxHashMap<Tid, Ring>,
     rings: BTreeMap<Ring, RingSequencer>,
@@ -88,6 +90,7 @@ impl<'a> Sequencer<'a> {
             outlet,
             trampolines: FxHashMap::default(),
             waits: Waits::default(),
+            uncompared: Vec::new(),
             last_rings: FxHashMap::default(),
             rings: BTreeMap::new(),
             chunks_of_this_round: Vec::new(),
@@ -118,7 +121,7 @@ impl<'a> Sequencer<'a> {
             Record::Kernel(whose, copy) => {
                 let thread = if let Whose::Guest(Some(pid)) = whose { Thread::leader(pid) } else { Thread::UNKNOWN };
                 for map in kernel::load(&copy, whose) {
-                    self.processes.map_kernel(whose, crate::stream::Map { thread, ..map }, Nanos(0));
+                    self.processes.map_kernel(whose, Map { thread, ..map }, Nanos(0));
                 }
                 self.announce_objects();
             }
@@ -181,6 +184,9 @@ impl<'a> Sequencer<'a> {
     fn release(&mut self, limit: Nanos) {
         for sideband in self.sidebands.take_until(limit) {
             self.apply(sideband);
+        }
+        for (time, map) in std::mem::take(&mut self.uncompared) {
+            self.outlet.gap(None, Gap::made_writable(map.thread.pid, &map.path).during(Some(time), None));
         }
         self.outlet.applied_until = limit;
         let chunks = std::mem::replace(&mut self.chunks_of_last_round, std::mem::take(&mut self.chunks_of_this_round));

@@ -61,7 +61,7 @@ pub fn open_located(located: &File) -> io::Result<File> {
 pub fn open_entry(task: &File, entry: ProcEntry) -> io::Result<File> {
     let path = path_of(task).join(entry.path());
     match entry {
-        ProcEntry::Maps | ProcEntry::Memory | ProcEntry::Descriptors => File::open(path),
+        ProcEntry::Maps | ProcEntry::Memory | ProcEntry::Pagemap | ProcEntry::Descriptors => File::open(path),
         ProcEntry::Root | ProcEntry::WorkingDirectory => open_path(path),
         ProcEntry::Executable | ProcEntry::Mapping(..) | ProcEntry::Descriptor(_) => open_located(&open_path(path)?),
     }

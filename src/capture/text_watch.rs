@@ -1,0 +1,277 @@
+//! Watches the text of mapped ELF files for changes, such as hot patches, and gives each its time.
+//!
+//! A process is read after it has run, at a pace that keeps the cost under a hundredth of a CPU. A change of protection
+//! has it read at once, since the kernel announces that with an MMAP record.
+
+use std::ops::Range;
+use std::sync::Arc;
+
+use rustc_hash::{FxHashMap, FxHashSet};
+
+use super::changes::LEAD;
+use super::files::MappedFiles;
+use super::text_pages::{Inspection, PAGE, Pages, Text};
+use crate::stream::{Map, Memory, Record, RuntimeCode, Sideband, SidebandKind};
+use crate::units::{Address, Cpu, FileOffset, Nanos, Pid, Thread, Tid};
+
+/// The shortest time between two readings of a process that has not changed a protection.
+const MIN_PERIOD: Nanos = Nanos(200_000_000);
+/// After a reading, so many times its cost passes without one.
+const RESPITE: u64 = 150;
+/// So much reading can be done at once, after a quiet time.
+const MAX_BURST: Nanos = Nanos(2_000_000);
+/// What a reading costs, in nanoseconds: in all, for each line of `maps`, for each mapping that is watched, for each of
+/// its pages, and for each page that is compared. Estimates keep the pace the same on a machine that is busy or emulated.
+const COSTS: [u64; 5] = [30_000, 700, 1_500, 15, 3_000];
+
+/// An MMAP record for text that was mapped already.
+#[derive(Clone, Debug)]
+struct Announcement {
+    time: Nanos,
+    addresses: Range<Address>,
+    is_writable: bool,
+}
+
+/// The text of one load of a file.
+#[derive(Clone, Debug)]
+struct Watched {
+    /// Without its code, which would keep the file open.
+    map: Arc<Map>,
+    text: Option<Arc<Text>>,
+    /// When the last reading began. Zero for text that was mapped before tracing, until it is read.
+    read_at: Nanos,
+    pages: Arc<Pages>,
+    /// The last records' times and edits, for an announcement that comes late.
+    emitted: Vec<(Nanos, Arc<Memory>)>,
+    /// Those since the last reading.
+    announcements: Vec<Announcement>,
+    /// Whether the last reading found something else mapped in its place.
+    was_replaced: bool,
+}
+
+#[derive(Debug, Default)]
+struct Process {
+    threads: FxHashSet<Tid>,
+    /// When it began its program.
+    since: Nanos,
+    watched: Vec<Watched>,
+    next_reading: Nanos,
+}
+
+#[derive(Debug, Default)]
+pub struct TextWatch {
+    processes: FxHashMap<Pid, Process>,
+    running: FxHashMap<Option<Cpu>, Pid>,
+    /// The processes that have run since their last reading.
+    have_run: FxHashSet<Pid>,
+    /// Those that have an announcement.
+    urgent: FxHashSet<Pid>,
+    /// Readings that are not urgent wait until then.
+    resting_until: Nanos,
+}
+
+impl TextWatch {
+    pub fn observe(&mut self, &Sideband { time, cpu, thread, ref kind }: &Sideband) {
+        match *kind {
+            SidebandKind::Switch { out: false, .. } | SidebandKind::TraceStart(_) => {
+                self.running.insert(cpu, thread.pid);
+                self.have_run.insert(thread.pid);
+            }
+            SidebandKind::Switch { out: true, .. } => {
+                self.running.remove(&cpu);
+                self.have_run.insert(thread.pid);
+            }
+            SidebandKind::Fork { child, parent, existing } => {
+                // A round gives one CPU's records after the other, so the child's own may have come first.
+                let is_new = !existing && child.pid != parent.pid;
+                if is_new && self.processes.get(&child.pid).is_none_or(|process| process.since < time) {
+                    let watched = self.processes.get(&parent.pid).map(|parent| parent.watched.clone());
+                    let mut process = Process { watched: watched.unwrap_or_default(), ..Process::beginning(time) };
+                    process.watched.iter_mut().for_each(|watched| watched.read_at = watched.read_at.max(time));
+                    self.processes.insert(child.pid, process);
+                }
+                self.processes.entry(child.pid).or_default().threads.insert(child.tid);
+            }
+            SidebandKind::Comm { thread, exec: true, .. } => {
+                let mut watched = self.processes.remove(&thread.pid).unwrap_or_default().watched;
+                watched.retain(|watched| watched.read_at >= time && watched.emitted.is_empty());
+                let threads = FxHashSet::from_iter([thread.tid]);
+                self.processes.insert(thread.pid, Process { threads, watched, ..Process::beginning(time) });
+            }
+            SidebandKind::Exit(thread) => {
+                let is_last = |process: &mut Process| process.threads.remove(&thread.tid) && process.threads.is_empty();
+                if self.processes.get_mut(&thread.pid).is_some_and(is_last) {
+                    self.processes.remove(&thread.pid);
+                }
+            }
+            _ => {}
+        }
+    }
+
+    /// Stops watching what `map` has replaced.
+    pub fn remove_under(&mut self, map: &Map) {
+        if let Some(process) = self.processes.get_mut(&map.thread.pid) {
+            process.watched.retain(|watched| !map.replaces(&watched.map));
+        }
+    }
+
+    /// `map` is text of an ELF file, with the identity that the kernel gave it.
+    pub fn add(&mut self, map: Map, time: Nanos) {
+        self.remove_under(&map);
+        let process = self.processes.entry(map.thread.pid).or_insert_with(|| Process::beginning(time));
+        process.threads.insert(map.thread.tid);
+        let (pid, addresses) = (map.thread.pid, map.start..map.start.plus(map.length));
+        let announcement = Announcement { time, addresses: addresses.clone(), is_writable: map.is_writable() };
+        let is_same = |old: &&mut Watched| old.map.file_start() == map.file_start() && old.map.path == map.path;
+        let watched = match process.watched.iter_mut().find(is_same) {
+            Some(watched) => {
+                let whole = Arc::make_mut(&mut watched.map);
+                let (start, end) =
+                    (whole.start.min(addresses.start), whole.start.plus(whole.length).max(addresses.end));
+                (whole.offset, whole.start) = (FileOffset(start.0.wrapping_sub(whole.file_start())), start);
+                (whole.length, whole.identity) = (end.0 - start.0, map.identity);
+                watched.text = None;
+                watched
+            }
+            None if announcement.is_writable => process.watched.push_mut(Watched::new(map, time)),
+            None => return process.watched.push(Watched::new(map, time)),
+        };
+        watched.announcements.push(announcement);
+        self.urgent.insert(pid);
+    }
+
+    /// Reads the processes that are due, and with `is_last` all that have run.
+    pub fn update(&mut self, files: &MappedFiles, now: &impl Fn() -> Nanos, is_last: bool, out: &mut Vec<Record>) {
+        let started = now();
+        self.have_run.extend(self.running.values());
+        self.have_run.retain(|pid| self.processes.contains_key(pid));
+        let next_reading = |pid: &Pid| self.processes[pid].next_reading;
+        let mut due =
+            Vec::from_iter(self.have_run.iter().copied().filter(|pid| is_last || next_reading(pid) <= started));
+        due.sort_by_key(next_reading);
+        due.retain(|pid| !self.urgent.contains(pid));
+        let urgent = std::mem::take(&mut self.urgent).into_iter().map(|pid| (pid, true));
+        for (pid, is_urgent) in urgent.chain(due.into_iter().map(|pid| (pid, is_last))) {
+            if !is_urgent && self.resting_until > started {
+                break;
+            }
+            self.have_run.remove(&pid);
+            let Some(process) = self.processes.get_mut(&pid) else { continue };
+            let respite = Nanos(RESPITE * process.read(pid, files, now, out).0);
+            process.next_reading = started + respite.max(MIN_PERIOD);
+            if !is_urgent {
+                self.resting_until = self.resting_until.max(started - Nanos(RESPITE * MAX_BURST.0)) + respite;
+            }
+        }
+    }
+}
+
+impl Process {
+    /// Most processes end before their first reading, and cost nothing.
+    fn beginning(since: Nanos) -> Process {
+        Process {
+            since,
+            next_reading: if since == Nanos(0) { since } else { since + MIN_PERIOD },
+            ..Process::default()
+        }
+    }
+
+    /// Returns what that has cost.
+    fn read(&mut self, pid: Pid, files: &MappedFiles, now: &impl Fn() -> Nanos, out: &mut Vec<Record>) -> Nanos {
+        let began = now();
+        let mut threads = self.threads.iter().map(|&tid| Thread { pid, tid }).take(3);
+        let Some((thread, mut inspection)) = threads.find_map(|thread| Some((thread, Inspection::of(thread)?))) else {
+            self.watched.iter_mut().for_each(|watched| watched.announcements.clear());
+            return Nanos(COSTS[0]);
+        };
+        let (mut pages, mut compared) = (0, 0);
+        for watched in &mut self.watched {
+            pages += watched.map.length / PAGE;
+            if let Some(found) = watched.read(thread, &mut inspection, files, &mut compared) {
+                for (since, edits) in watched.advance(found, began..now()) {
+                    out.push(Record::RuntimeCode(RuntimeCode::of_edits(since, pid, &watched.map, edits)));
+                }
+            }
+        }
+        let counts = [1, inspection.maps.len() as u64, self.watched.len() as u64, pages, compared];
+        Nanos(counts.into_iter().zip(COSTS).map(|(count, cost)| count * cost).sum())
+    }
+}
+
+impl Watched {
+    fn new(map: Map, time: Nanos) -> Watched {
+        let (emitted, announcements, pages) = Default::default();
+        Watched { map: map.into(), text: None, read_at: time, pages, emitted, announcements, was_replaced: false }
+    }
+
+    /// The pages that differ from the file now, if that can be told.
+    fn read(
+        &mut self,
+        thread: Thread,
+        inspection: &mut Inspection,
+        files: &MappedFiles,
+        compared: &mut u64,
+    ) -> Option<Pages> {
+        let suspects = inspection.suspects(&self.map)?;
+        // The MMAP record of what has taken its place may be on its way.
+        let was_replaced = std::mem::replace(&mut self.was_replaced, suspects.is_replaced);
+        if suspects.is_replaced && !was_replaced && self.announcements.is_empty() && self.read_at != Nanos(0) {
+            return None;
+        }
+        let mut found = Pages::default();
+        if !suspects.pages.is_empty() {
+            let open = || Text::of(files.peek(&Map { thread, ..Map::clone(&self.map) })?.opened.file).map(Arc::new);
+            let text = self.text.take().or_else(open)?;
+            *compared += suspects.pages.len() as u64;
+            found = inspection.compare(&suspects.pages, &self.map, self.text.insert(text))?;
+        }
+        let address = |offset: FileOffset| Address(self.map.file_start()).plus(offset.0);
+        found.complete(&self.pages, |offset| suspects.seen.iter().any(|range| range.contains(&address(offset))));
+        Some(found)
+    }
+
+    /// A `reading` has `found` these pages. Returns the edits that follow, each with the time from which it holds.
+    fn advance(&mut self, found: Pages, reading: Range<Nanos>) -> Vec<(Nanos, Memory)> {
+        let changes = found.changes_since(&self.pages);
+        let mut announcements = std::mem::take(&mut self.announcements);
+        announcements.sort_by_key(|announcement| announcement.time);
+        let mut times = Vec::from_iter(announcements.iter().map(|announcement| announcement.time));
+        if !changes.is_empty() {
+            let latest = self.emitted.last().map_or(Nanos(0), |&(since, _)| since);
+            let Range { start, end } = self.time_of(&changes, &announcements, reading.end);
+            let start = start.max(latest);
+            if start < end {
+                self.emitted.push((start, found.edits(changes).into()));
+                times.push(start);
+            }
+            self.emitted.push((end.max(start), found.edits(Vec::new()).into()));
+            times.push(end.max(start));
+        }
+        times.sort();
+        times.dedup();
+        // An MMAP record brings the file's own text back, so the edits are repeated after each.
+        let edits_at = |time: Nanos| match self.emitted.iter().rfind(|&&(since, _)| since <= time) {
+            Some((_, edits)) => (time, Memory::clone(edits)),
+            None => (time, Pages::default().edits(Vec::new())),
+        };
+        let edits = times.into_iter().map(edits_at).collect();
+        self.emitted.drain(..self.emitted.len().saturating_sub(3));
+        (self.pages, self.read_at) = (found.into(), reading.start);
+        edits
+    }
+
+    /// When `changes` were made, which a reading has found by `now`.
+    fn time_of(&self, changes: &[Range<FileOffset>], announcements: &[Announcement], now: Nanos) -> Range<Nanos> {
+        let covers = |announcement: &&Announcement, change: &Range<FileOffset>| {
+            announcement.addresses.contains(&Address(self.map.file_start()).plus(change.start.0))
+        };
+        let own = announcements.iter().filter(|each| changes.iter().any(|change| covers(each, change)));
+        let are_announced = changes.iter().all(|change| own.clone().any(|each| covers(&each, change)));
+        match own.clone().next().zip(own.clone().next_back()).filter(|_| are_announced) {
+            // Text that is not writable was changed while it could not run.
+            Some((first, last)) => first.time..if last.is_writable { now } else { last.time },
+            None if self.read_at == Nanos(0) => Nanos(0)..Nanos(0),
+            None => self.read_at - LEAD..now,
+        }
+    }
+}
