@@ -5,15 +5,17 @@
 
 use std::collections::VecDeque;
 use std::os::unix::fs::{FileExt, MetadataExt};
-use std::path::Path;
+use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
+use std::time::{Duration, Instant};
 
 use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, fstatfs};
 use rustc_hash::FxHashMap;
 
+use super::identities::Identities;
 use super::roots::{Beneath, root_of};
 use crate::code::{
-    Extent, find_debug_file_by, find_debug_file_in_stores, first_available, identify, open_regular, own_vdso,
+    Extent, find_debug_file_by, find_debug_file_in_stores, first_available, goes_by, open_regular, own_vdso,
 };
 use crate::privilege::{Lookup, Opened, ProcEntry, Root, User, names_in, open_in_proc};
 use crate::stream::{BuildId, Code, Content, ElfFiles, Identity, Map, Resolver, Unavailable};
@@ -22,11 +24,9 @@ use crate::units::ObjectAddress;
 /// So many of the files that were mapped last stay open, because a brief process may be gone before we can reach its
 /// files again.
 const KEPT_OPEN: usize = 64;
-/// Past this many, the files that have been identified are forgotten.
-const MAX_IDENTIFIED: usize = 1 << 16;
-
-/// Changes when a file is replaced or written to.
-type Version = (u64, u64, u64, i64, i64);
+/// For so long, a path and a build-id are taken to lead to the same file again. That spares a crowd of brief processes.
+const TRUSTED_FOR: Duration = Duration::from_millis(10);
+const MAX_PATHS: usize = 1 << 16;
 
 #[derive(Debug, Default)]
 pub struct MappedFiles {
@@ -36,8 +36,9 @@ pub struct MappedFiles {
     collected: FxHashMap<BuildId, Weak<ElfFiles>>,
     /// The latest last.
     recent: VecDeque<Arc<ElfFiles>>,
-    /// Saves hashing a file without a build-id once for every process that maps it.
-    identified: FxHashMap<Version, Result<BuildId, Unavailable>>,
+    identities: Identities,
+    /// The id of the file that each path and build-id last led to, and when.
+    last_found: FxHashMap<(PathBuf, Identity), (BuildId, Instant)>,
     /// That of 64-bit and of 32-bit processes, once it has been looked for.
     vdsos: [Option<Result<Code, Unavailable>>; 2],
 }
@@ -86,7 +87,7 @@ impl MappedFiles {
     /// Opens the file of `map`, without taking it into the stream.
     pub fn peek(&self, map: &Map) -> Option<Found> {
         candidates(map, &self.target_roots).flatten().find(|Found { opened, .. }| match map.identity {
-            Identity::Build(wanted) => identify(&opened.file) == Ok(wanted),
+            Identity::Build(wanted) => goes_by(&opened.file, wanted) == Ok(true),
             Identity::Inode { .. } => is_mapped(opened, map),
         })
     }
@@ -101,7 +102,9 @@ impl MappedFiles {
     }
 
     fn files(&mut self, map: &Map) -> Result<(BuildId, Arc<ElfFiles>), Unavailable> {
-        if let Identity::Build(id) = map.identity
+        let key = (map.path.clone(), map.identity);
+        let last = self.last_found.get(&key).filter(|_| matches!(map.identity, Identity::Build(_))).copied();
+        if let Some((id, _)) = last.filter(|(_, found)| found.elapsed() < TRUSTED_FOR)
             && let Some(files) = self.still_open(id)
         {
             return Ok((id, files));
@@ -109,17 +112,28 @@ impl MappedFiles {
         if !map.is_file() {
             return Err(Unavailable::NotFound);
         }
-        let identified = &mut self.identified;
+        let identities = &mut self.identities;
         let mut last_resort = Unavailable::NotFound;
         let attempts = candidates(map, &self.target_roots).map(|found| {
-            let outcome = found.and_then(|found| Ok((verify(identified, &found.opened, map)?, found)));
+            let outcome = found.and_then(|found| Ok((verify(identities, &found.opened, map)?, found)));
             // That a guess is wrong says nothing about the file. Only the last candidate is no guess.
             outcome.map_err(|why| {
                 last_resort = why;
                 if why == Unavailable::TooFewDescriptors { why } else { Unavailable::NotFound }
             })
         });
-        let (id, found) = first_available(attempts).map_err(|why| why.max(last_resort))?;
+        let (id, found) = match (first_available(attempts).map_err(|why| why.max(last_resort)), map.identity) {
+            (Ok(found), _) => found,
+            (Err(why), Identity::Build(build)) => {
+                let id = last.map_or(build, |(id, _)| id);
+                return self.still_open(id).map(|files| (id, files)).ok_or(why);
+            }
+            (Err(why), Identity::Inode { .. }) => return Err(why),
+        };
+        if self.last_found.len() == MAX_PATHS {
+            self.last_found.clear();
+        }
+        self.last_found.insert(key, (id, Instant::now()));
         match self.still_open(id) {
             Some(files) => Ok((id, files)),
             None => Ok((id, Arc::new(found.with_debug_file(&map.path)?))),
@@ -128,21 +142,16 @@ impl MappedFiles {
 }
 
 /// The id of `opened`, if it is the file of `map`.
-fn verify(
-    identified: &mut FxHashMap<Version, Result<BuildId, Unavailable>>,
-    opened: &Opened,
-    map: &Map,
-) -> Result<BuildId, Unavailable> {
-    let metadata = opened.file.metadata()?;
-    if identified.len() == MAX_IDENTIFIED {
-        identified.clear();
-    }
-    let version = (metadata.dev(), metadata.ino(), metadata.size(), metadata.ctime(), metadata.ctime_nsec());
-    let mut id = || *identified.entry(version).or_insert_with(|| identify(&opened.file));
+fn verify(identities: &mut Identities, opened: &Opened, map: &Map) -> Result<BuildId, Unavailable> {
     match map.identity {
-        Identity::Inode { .. } if is_mapped(opened, map) => id(),
-        Identity::Build(wanted) if id() == Ok(wanted) => Ok(wanted),
-        _ => Err(Unavailable::Replaced),
+        Identity::Inode { .. } if is_mapped(opened, map) => Ok(identities.of(&opened.file)?.in_stream),
+        Identity::Inode { .. } => Err(Unavailable::Replaced),
+        Identity::Build(wanted) => identities
+            .of(&opened.file)
+            .ok()
+            .filter(|ids| ids.own == wanted)
+            .map(|ids| ids.in_stream)
+            .ok_or(Unavailable::Replaced),
     }
 }
 

@@ -12,6 +12,7 @@ mod generated;
 mod generated_region;
 mod guest;
 mod hypervisors;
+mod identities;
 mod kernel;
 mod kernel_trackers;
 mod launch;

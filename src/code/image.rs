@@ -7,6 +7,7 @@ use std::sync::{Arc, OnceLock};
 
 use super::elf::{Extent, Headers};
 use super::functions::Functions;
+use super::identify::goes_by;
 use super::place::{FunctionId, Place};
 use super::role::Role;
 use crate::stream::{
@@ -57,7 +58,7 @@ impl Image {
         let file = files.code.open()?;
         let mut headers = Headers::read(&file).ok_or(Unavailable::Damaged)?;
         // A file that has stayed open may still have been overwritten.
-        if headers.build_id.is_some_and(|found| !found.matches(build)) {
+        if headers.build_id.is_some_and(|found| !found.matches(build)) && !goes_by(&file, build)? {
             return Err(Unavailable::Replaced);
         }
         headers.segments.sort_by_key(|extent| extent.offset);

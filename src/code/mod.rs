@@ -39,7 +39,7 @@ pub use debug::{
 pub use elf::{Extent, Headers};
 pub use files::{NamedFile, first_available, open_regular};
 pub use function::Function;
-pub use identify::{identify, own_vdso};
+pub use identify::{code_checksum, content_hash, goes_by, identify, memory_file, own_vdso};
 pub use image::Image;
 pub use lines::{SourceFrame, SourceLine};
 pub use name::Name;

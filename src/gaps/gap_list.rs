@@ -129,7 +129,8 @@ pub fn describe(outage: &Outage, affected: &[Timeslice], conversion: Option<Conv
             Unavailable::NotFound.remedy(),
         ),
         Loss::Unusable(path, why) => {
-            let is_other_code = matches!(why, Unavailable::WrongBuild | Unavailable::Replaced);
+            let is_other_code =
+                matches!(why, Unavailable::WrongBuild | Unavailable::Replaced | Unavailable::Overwritten);
             let cause = if is_other_code { Cause::CodeMismatch } else { Cause::MissingCode };
             Gap::new(cause, format!("{} {why}", printable_path(path)), why.remedy())
         }

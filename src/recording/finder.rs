@@ -10,8 +10,8 @@ use rustc_hash::FxHashMap;
 use super::format::cache_path;
 use super::header::FileHeader;
 use crate::code::{
-    Headers, NamedFile, find_cached_debug_file, find_debug_file, first_available, first_that_belongs, identify,
-    lacks_debug_info, own_vdso,
+    Headers, NamedFile, find_cached_debug_file, find_debug_file, first_available, first_that_belongs, goes_by,
+    identify, lacks_debug_info, own_vdso,
 };
 use crate::privilege;
 use crate::stream::{BuildId, Code, CodeFile, Identity, Map, Unavailable};
@@ -115,8 +115,8 @@ impl Finder {
     fn find_build(&self, id: BuildId, map: &Map) -> Result<Code, Unavailable> {
         let accept = |found: Result<NamedFile, Unavailable>| {
             let found = found?;
-            match identify(&found.file) {
-                Ok(other) if other.matches(id) => self.code(id, found, map),
+            match goes_by(&found.file, id) {
+                Ok(true) => self.code(id, found, map),
                 Err(Unavailable::Damaged) => Err(Unavailable::Damaged),
                 _ => Err(Unavailable::WrongBuild),
             }
@@ -139,8 +139,9 @@ impl Finder {
     /// Adds the debug file, if there is one, to the ELF file that was found.
     fn code(&self, id: BuildId, found: NamedFile, map: &Map) -> Result<Code, Unavailable> {
         let cached = self.places.caches.iter().map(|cache| cache.join(cache_path(id)).join("debug"));
+        let build = Headers::read(&found.file).and_then(|headers| headers.build_id).unwrap_or(id);
         let belongs = |debug: &File| {
-            Headers::read(debug).is_some_and(|headers| headers.build_id.is_none_or(|own| own.matches(id)))
+            Headers::read(debug).is_some_and(|headers| headers.build_id.is_none_or(|own| own.matches(build)))
         };
         let mut debug = first_that_belongs(cached.map(NamedFile::open), belongs)?;
         if debug.is_none() {

@@ -86,6 +86,8 @@ pub enum Unavailable {
     WrongBuild,
     #[error("was replaced before it could be read")]
     Replaced,
+    #[error("was overwritten before it could be read")]
+    Overwritten,
     #[error("is a damaged ELF file")]
     Damaged,
     #[error("has more functions than ptscope can still number")]
@@ -100,6 +102,7 @@ impl Unavailable {
             Unavailable::NotFound | Unavailable::WrongBuild | Unavailable::Replaced | Unavailable::Damaged => {
                 "put the build that ran into a build-id cache and name that with --buildid-dir, or its root with --symfs"
             }
+            Unavailable::Overwritten => "write each new build to a new file, or leave a tenth of a second between them",
             Unavailable::Unreadable(_) => "run ptscope as a user who may read it; as root, give `--symfs /`",
             Unavailable::TooManyFunctions => "trace fewer programs at a time",
             Unavailable::TooFewDescriptors => "allow more open files, with `ulimit -n`",
