@@ -1,7 +1,7 @@
 //! Adds to the stream the code that it needs: mapped files, JIT code, modules and BPF programs.
 
 use nix::time::{ClockId, clock_gettime};
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::files::MappedFiles;
 use super::generated::Generated;
@@ -15,7 +15,8 @@ use crate::code::jit::JitTime;
 use crate::pt::clock::Conversion;
 use crate::stream::TraceMode;
 use crate::stream::{
-    MAX_WARNINGS, Map, Record, Setup, Sideband, SidebandKind, Source, Switches, Unavailable, Warning, Whose,
+    BuildId, Code, Content, Identity, MAX_WARNINGS, Map, Record, Setup, Sideband, SidebandKind, Source, Switches,
+    Unavailable, Warning, Whose,
 };
 use crate::units::{Nanos, Pid};
 
@@ -24,6 +25,8 @@ pub struct Collector {
     files: MappedFiles,
     /// The warnings so far, each of which is given once.
     warned: FxHashSet<Warning>,
+    /// When each file was last mapped in this round.
+    latest_maps: FxHashMap<Identity, Nanos>,
     generated: Generated,
     text: TextWatch,
     tracepoints: Tracepoints,
@@ -62,6 +65,13 @@ impl Collector {
     pub fn process(&mut self, mut round: Vec<Record>) -> Vec<Record> {
         let mut out = Vec::with_capacity(round.len());
         self.tracepoints.decode(&mut round);
+        self.latest_maps.clear();
+        for sideband in round.iter().filter_map(Record::sideband) {
+            if let SidebandKind::Map(map) = &sideband.kind {
+                let latest = self.latest_maps.entry(map.identity).or_default();
+                *latest = sideband.time.max(*latest);
+            }
+        }
         for mut record in round {
             match (&mut record, &mut self.kernel) {
                 (Record::Sideband(sideband), _) => self.observe(sideband, &mut out),
@@ -140,9 +150,30 @@ impl Collector {
         self.generated.end(process, &clock, nanos, out);
     }
 
+    /// Whether the file of `code` has been written to since `map` was announced at `time`. Only a build-id would prove
+    /// that it still has the same content.
+    fn was_overwritten(&self, code: &Code, map: &Map, time: Nanos) -> bool {
+        /// A file's times lag by up to one tick of the kernel's clock.
+        const TICK: Nanos = Nanos(10_000_000);
+        let Content::Elf(files) = &code.content else { return false };
+        if map.identity == Identity::Build(code.id) || !map.is_file() || time == Nanos(0) {
+            return false;
+        }
+        let age = files.code.open().ok().and_then(|file| file.metadata().ok()?.modified().ok()?.elapsed().ok());
+        let is_mapped_again = self.latest_maps.get(&map.identity).is_some_and(|&latest| latest > time);
+        age.is_some_and(|age| self.clock().0() - age.into() + if is_mapped_again { TICK } else { Nanos(0) } > time)
+    }
+
     fn collect(&mut self, map: &mut Map, time: Nanos, out: &mut Vec<Record>) {
         let announced = map.clone();
         let code = self.files.code(map);
+        if code.as_ref().is_ok_and(|code| self.was_overwritten(code, &announced, time)) {
+            self.generated.remove_within(map);
+            self.text.remove_under(map);
+            // Without an id, a reader would take whatever is at the path by then.
+            map.identity = Identity::Build(BuildId::OVERWRITTEN);
+            return map.set_code(Err(Unavailable::Overwritten));
+        }
         let failure = code.as_ref().err().copied();
         map.set_code(code);
         let Some(why) = failure.filter(|_| !self.files.was_collected(map)) else {

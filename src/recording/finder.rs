@@ -71,6 +71,7 @@ impl Finder {
             return;
         }
         let outcome = match wanted {
+            Some(BuildId::OVERWRITTEN) => Err(Unavailable::Overwritten),
             Some(id) => self.find_build(id, map),
             None => self.find_any(map, header),
         };

@@ -15,6 +15,8 @@ pub struct BuildId {
 
 impl BuildId {
     pub const MAX_LENGTH: usize = 20;
+    /// Stands for the lost content of a file that was overwritten.
+    pub const OVERWRITTEN: BuildId = BuildId { bytes: *b"ptscope: overwritten", length: 20 };
 
     /// Keeps as much of a longer id as perf does. `None` for an empty one.
     pub fn new(id: &[u8]) -> Option<BuildId> {
