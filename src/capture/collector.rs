@@ -176,6 +176,12 @@ impl Collector {
         }
         let failure = code.as_ref().err().copied();
         map.set_code(code);
+        if let Some(inner) = self.files.embedded(map) {
+            self.generated.remove_within(map);
+            self.text.remove_under(map);
+            *map = inner;
+            return;
+        }
         let Some(why) = failure.filter(|_| !self.files.was_collected(map)) else {
             self.generated.remove_within(map);
             return if map.is_file() {

@@ -4,6 +4,7 @@
 //! the identity that the kernel gave for the mapping.
 
 use std::collections::VecDeque;
+use std::fs::File;
 use std::os::unix::fs::{FileExt, MetadataExt};
 use std::path::{Path, PathBuf};
 use std::sync::{Arc, Weak};
@@ -12,6 +13,7 @@ use std::time::{Duration, Instant};
 use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, fstatfs};
 use rustc_hash::FxHashMap;
 
+use super::embedded;
 use super::identities::Identities;
 use super::roots::{Beneath, root_of};
 use crate::code::{
@@ -19,7 +21,7 @@ use crate::code::{
 };
 use crate::privilege::{Lookup, Opened, ProcEntry, Root, User, names_in, open_in_proc};
 use crate::stream::{BuildId, Code, Content, ElfFiles, Identity, Map, Resolver, Unavailable};
-use crate::units::ObjectAddress;
+use crate::units::{FileOffset, ObjectAddress};
 
 /// So many of the files that were mapped last stay open, because a brief process may be gone before we can reach its
 /// files again.
@@ -54,14 +56,17 @@ pub struct Found {
 impl Found {
     /// Adds its debug file, if it has one. It is the file that was mapped from `path`.
     pub fn with_debug_file(&self, path: &Path) -> Result<ElfFiles, Unavailable> {
-        let (file, beneath) = (self.opened.file.try_clone()?, self.beneath.clone());
-        let mut debug = beneath.as_ref().map(|root| find_debug_file_by(&file, path, root)).transpose()?.flatten();
-        if debug.is_none() {
-            debug = find_debug_file_in_stores(&file, &User::debuginfod_caches())?;
-        }
-        let resolver: Arc<dyn Resolver> = Arc::new(beneath);
-        Ok(ElfFiles { code: file.into(), debug: debug.map(|debug| debug.file.into()), resolver: Some(resolver) })
+        with_debug_file(self.opened.file.try_clone()?, self.beneath.clone(), path)
     }
+}
+
+fn with_debug_file(file: File, beneath: Option<Beneath>, path: &Path) -> Result<ElfFiles, Unavailable> {
+    let mut debug = beneath.as_ref().map(|root| find_debug_file_by(&file, path, root)).transpose()?.flatten();
+    if debug.is_none() {
+        debug = find_debug_file_in_stores(&file, &User::debuginfod_caches())?;
+    }
+    let resolver: Arc<dyn Resolver> = Arc::new(beneath);
+    Ok(ElfFiles { code: file.into(), debug: debug.map(|debug| debug.file.into()), resolver: Some(resolver) })
 }
 
 impl MappedFiles {
@@ -75,13 +80,33 @@ impl MappedFiles {
             return self.vdsos[usize::from(is_32_bits)].get_or_insert_with(|| own_vdso(map.start)).clone();
         }
         let (id, files) = self.files(map)?;
+        Ok(self.collect(id, files, map))
+    }
+
+    /// If `map` is text of an ELF file within its own file: the same mapping of that inner file alone.
+    pub fn embedded(&mut self, map: &Map) -> Option<Map> {
+        let is_within = |code: &Code| matches!(&code.content, Content::Elf(files) if files.code.open().is_ok_and(|file| embedded::has_text(&file, map)));
+        if !map.is_file() || map.is_jitdump() || map.code.as_ref().is_ok_and(is_within) {
+            return None;
+        }
+        let found = self.peek(map)?;
+        let (inner, start) = embedded::elf_in(&found.opened.file, map)?;
+        let id = self.identities.of(&inner).ok()?.in_stream;
+        let files =
+            self.still_open(id).or_else(|| Some(with_debug_file(inner, found.beneath, &map.path).ok()?.into()))?;
+        let mut inner = Map { offset: FileOffset(map.offset.0 - start.0), ..map.clone() };
+        inner.set_code(Ok(self.collect(id, files, map)));
+        Some(inner)
+    }
+
+    fn collect(&mut self, id: BuildId, files: Arc<ElfFiles>, map: &Map) -> Code {
         self.collected.insert(id, Arc::downgrade(&files));
         self.recent.retain(|other| !Arc::ptr_eq(other, &files));
         if self.recent.len() == KEPT_OPEN {
             self.recent.pop_front();
         }
         self.recent.push_back(Arc::clone(&files));
-        Ok(Code { id, path: map.path.as_path().into(), content: Content::Elf(files) })
+        Code { id, path: map.path.as_path().into(), content: Content::Elf(files) }
     }
 
     /// Opens the file of `map`, without taking it into the stream.

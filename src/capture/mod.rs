@@ -5,6 +5,7 @@ mod changes;
 mod collector;
 mod control;
 mod drain;
+mod embedded;
 mod events;
 mod files;
 mod filter;
