@@ -23,6 +23,8 @@ use crate::x86::Mode;
 type Elf32 = FileHeader32<LittleEndian>;
 type Elf64 = FileHeader64<LittleEndian>;
 const LE: LittleEndian = LittleEndian;
+/// `ZLIB`, and the size of the unpacked bytes.
+const ZDEBUG_HEADER: usize = 12;
 
 /// A range of the file and where it is loaded.
 #[derive(Clone, Copy, Debug)]
@@ -53,7 +55,8 @@ pub struct Section {
     pub extent: Extent,
     pub executable: bool,
     pub entry_size: u64,
-    is_compressed: bool,
+    /// If it is compressed: the size of the header before the packed bytes.
+    packed_after: Option<usize>,
     kind: elf::SectionType,
     link: usize,
 }
@@ -176,12 +179,21 @@ impl Headers {
             |section: &Elf::SectionHeader| extent(section.sh_offset(LE), section.sh_addr(LE), section.sh_size(LE));
         let names = header.shstrndx(LE, data).ok().and_then(|index| extent_of(table.get(index as usize)?).read(file));
         let names = SymbolTable { symbols: Vec::new(), names: names.unwrap_or_default() };
-        let section = |section: &Elf::SectionHeader| Section {
-            name: names.name(section.sh_name(LE)).iter().copied().take(256).collect(),
+        let name_of = |section: &Elf::SectionHeader| {
+            let name = names.name(section.sh_name(LE));
+            &name[..name.len().min(256)]
+        };
+        // GNU's older compressed sections say so by their names.
+        let zdebug = |section| name_of(section).strip_prefix(b".zdebug");
+        let section = |section| Section {
+            name: zdebug(section).map_or(name_of(section).to_vec(), |rest| [b".debug", rest].concat()),
             extent: extent_of(section),
             executable: section.sh_flags(LE).contains(elf::SHF_EXECINSTR),
             entry_size: section.sh_entsize(LE).into(),
-            is_compressed: section.sh_flags(LE).contains(elf::SHF_COMPRESSED),
+            packed_after: match section.sh_flags(LE).contains(elf::SHF_COMPRESSED) {
+                true => Some(size_of::<Elf::CompressionHeader>()),
+                false => zdebug(section).map(|_| ZDEBUG_HEADER),
+            },
             kind: section.sh_type(LE),
             link: section.sh_link(LE) as usize,
         };
@@ -197,11 +209,8 @@ impl Headers {
     pub fn content(&self, file: &File, name: &str) -> Option<Vec<u8>> {
         let section = self.section(name).filter(|section| section.kind != elf::SHT_NOBITS)?;
         let bytes = section.extent.read(file)?;
-        if !section.is_compressed {
-            return Some(bytes);
-        }
-        let compression_header = if self.mode == Mode::Bits64 { 24 } else { 12 };
-        unpack(bytes.get(compression_header..)?)
+        let Some(header) = section.packed_after else { return Some(bytes) };
+        unpack(bytes.get(header..)?)
     }
 
     /// `.dynsym` if `dynamic`, or else `.symtab`; empty if the file has no such table.
