@@ -72,6 +72,8 @@ pub struct Symbol {
     pub is_code: bool,
     /// Whether that code is a resolver, which returns the function that the name stands for.
     pub is_ifunc: bool,
+    /// Whether it has no type, as a label in assembly.
+    pub is_label: bool,
 }
 
 /// What a program asks the dynamic linker for.
@@ -241,6 +243,7 @@ impl Headers {
                     && symbol.st_name(LE) != 0
                     && section.is_some_and(|section| section.executable),
                 is_ifunc: symbol.st_type() == elf::STT_GNU_IFUNC,
+                is_label: symbol.st_type() == elf::STT_NOTYPE,
             }
         };
         entries(bytes).iter().map(symbol).collect()

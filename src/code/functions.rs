@@ -97,7 +97,8 @@ impl Functions {
         let mut table = SymbolTable::default();
         for stream::Symbol { offset, size, name } in symbols {
             let address = ObjectAddress(offset.0);
-            let symbol = Symbol { name: 0, address, size: *size, global: true, is_code: true, is_ifunc: false };
+            let symbol =
+                Symbol { name: 0, address, size: *size, global: true, is_code: true, is_ifunc: false, is_label: false };
             table.push(symbol, name.as_bytes());
         }
         let is_go = symbols.iter().any(|symbol| symbol.name == "runtime.mcall");
@@ -121,8 +122,18 @@ impl Functions {
             size: 0,
         };
         bounds.extend(stubs.into_iter().map(stub));
+        let mut edges = Vec::from_iter(bounds.iter().map(|bound| bound.address));
+        edges.sort_unstable();
+        // Up to here, the flow is in a function that has a type but no size.
+        let mut open_until = ObjectAddress(0);
         for same in named.chunk_by(|a, b| a.address == b.address) {
             let Symbol { address, name, size, is_ifunc, .. } = same[0];
+            let is_label = same.iter().all(|symbol| symbol.is_label && symbol.size == 0);
+            if is_label && address < open_until && same.iter().all(|symbol| !symbol.global) {
+                continue;
+            }
+            let next_edge = edges.get(edges.partition_point(|&edge| edge <= address)).copied();
+            open_until = next_edge.filter(|_| size == 0 && !is_label).unwrap_or(address);
             bounds.push(Bound {
                 address,
                 name: if is_ifunc { Origin::Resolver(name) } else { Origin::Symbol(name) },

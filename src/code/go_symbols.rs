@@ -69,7 +69,10 @@ fn parse(table: &[u8], pointer: usize, text: ObjectAddress) -> Option<SymbolTabl
             return None;
         }
         let address = ObjectAddress(layout.text.checked_add(start)?);
-        symbols.push(Symbol { name: 0, address, size, global: true, is_code: true, is_ifunc: false }, name);
+        symbols.push(
+            Symbol { name: 0, address, size, global: true, is_code: true, is_ifunc: false, is_label: false },
+            name,
+        );
     }
     Some(symbols).filter(|symbols| !symbols.symbols.is_empty())
 }
