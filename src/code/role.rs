@@ -29,6 +29,8 @@ pub enum Role {
     SwapOnTop,
     /// A new coroutine starts in the middle of it.
     Trampoline,
+    /// `__morestack` of `-fsplit-stack`, which runs the rest of its caller by calling into the middle of it.
+    SplitStack,
     Go(Go),
 }
 
@@ -67,6 +69,7 @@ impl Role {
             kernel_names::SWITCH_TO => Role::Switch,
             b"swapcontext" | b"jump_fcontext" => Role::Swap,
             b"ontop_fcontext" => Role::SwapOnTop,
+            b"__morestack" => Role::SplitStack,
             b"make_fcontext" => Role::Trampoline,
             _ if name.starts_with(b"_Unwind_") => Role::Unwinder,
             _ if is_thunk => Role::Thunk,

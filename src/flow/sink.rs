@@ -264,6 +264,11 @@ pub trait Sink {
         Pending::of(transfers).tell(period, functions, self);
     }
 
+    /// A frame that is no call: `function` has called into the middle of another, which a tail call then enters.
+    fn reenter(&mut self, function: MetFunction) {
+        self.call(function);
+    }
+
     /// The run ends. `at` is where the thread should go on, and `calls` are those still open,
     /// outermost first.
     fn close(&mut self, _at: Option<Place>, _calls: impl Iterator<Item = OpenCall>) {}

@@ -8,6 +8,7 @@
 use std::ops::Range;
 
 use super::sites::StepSites;
+use crate::code::Role;
 use crate::flow::blocks::{Block, BlockCounts, BlockId, Blocks, Exit, Times};
 use crate::flow::tag::{Destination, Tag};
 use crate::flow::tail_call::TailCall;
@@ -270,7 +271,8 @@ impl Steps {
         loop {
             let block = blocks[id];
             let Exit::By(class) = block.exit else { break };
-            if block.is_endless || block.switches_stack || block.role.is_scheduling() {
+            if block.is_endless || block.switches_stack || block.role.is_scheduling() || block.role == Role::SplitStack
+            {
                 break;
             }
             let Some(instructions) = step.instructions.checked_add(block.instructions) else { break };

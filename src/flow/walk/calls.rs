@@ -21,6 +21,11 @@ impl Walk {
         let function = blocks.function(to);
         self.state = State::At(to);
         match class {
+            Class::IndirectCall if blocks[from].role == Role::SplitStack && !blocks[to].is_entry => {
+                self.returns.push(Walk::return_after(from, blocks));
+                sink.reenter(blocks.function(from));
+                sink.tail(function, TailCall::IntoMiddle);
+            }
             Class::Call | Class::IndirectCall => self.push_frame(Walk::return_after(from, blocks), to, blocks, sink),
             _ if blocks[from].switches_stack => {
                 let is_return = class == Class::Return;

@@ -361,6 +361,15 @@ impl Sink for Tally {
         self.descend(callee.id, None);
     }
 
+    fn reenter(&mut self, function: MetFunction) {
+        if self.is_summing {
+            return self.sums.call(function, false, self.clock.time);
+        }
+        self.call(function);
+        let was_counted = self.is_in_window(self.clock);
+        self.counts().calls -= u64::from(was_counted);
+    }
+
     #[inline]
     fn tail(&mut self, to: MetFunction, how: TailCall) {
         if self.is_summing && !self.sums.is_in_first_frame() {
