@@ -49,6 +49,8 @@ enum Need {
     Named,
     /// A compiler's clone of a function that is there under its own name too.
     Clone,
+    /// What the compiler has split off a function, since it expects that not to run.
+    ColdPart,
     /// An implementation of an IFUNC that this processor does not use.
     Unused,
 }
@@ -68,9 +70,11 @@ pub fn resolve(request: &Request, caps: &Caps, notes: &mut Vec<String>) -> Resul
     if ranges.len() > available {
         ranges.retain(|range| range.need != Need::Unused);
     }
-    if ranges.len() > available {
-        let clones = ranges.extract_if(.., |range| range.need == Need::Clone);
-        notes.extend(clones.map(|clone| format!("{} is not traced, for lack of address filters", clone.function)));
+    for need in [Need::ColdPart, Need::Clone] {
+        if ranges.len() > available {
+            let dropped = ranges.extract_if(.., |range| range.need == need);
+            notes.extend(dropped.map(|range| format!("{} is not traced, for lack of address filters", range.function)));
+        }
     }
     ensure!(
         ranges.len() <= available,
@@ -111,7 +115,7 @@ fn resolve_one(name: &str, files: &[TargetFile], request: &Request) -> Result<Ve
     let mut ranges = found.ok_or_else(|| NoSuchFilter { absence: Absence::of(&pattern, &objects), pattern })?;
     // A function that is there only as its clones needs them all.
     if ranges.iter().all(|range| range.need != Need::Named) {
-        ranges.iter_mut().for_each(|range| range.need = Need::Named);
+        ranges.iter_mut().filter(|range| range.need != Need::ColdPart).for_each(|range| range.need = Need::Named);
     }
     Ok(ranges)
 }
@@ -128,7 +132,6 @@ fn whole_file(file: &TargetFile) -> Option<Vec<Wanted>> {
     Some(segments.iter().map(|extent| range(extent.offset.0..extent.offset.0 + extent.size)).collect())
 }
 
-/// A cold part is left out, unless it is asked for by its own name.
 fn in_object(object: &Object, file: &TargetFile, pattern: &Pattern) -> Vec<Wanted> {
     let chosen = own_choice(file, &pattern.text);
     let range = |(function, offsets): (Function, Range<FileOffset>)| {
@@ -137,18 +140,13 @@ fn in_object(object: &Object, file: &TargetFile, pattern: &Pattern) -> Vec<Wante
             Some(chosen) if chosen == offsets.start.0 => Need::Named,
             Some(_) => Need::Unused,
             None if is_whole => Need::Named,
+            None if function.is_cold_part => Need::ColdPart,
             None => Need::Clone,
         };
         let filter = Filter { path: Some(object.path.to_path_buf()), range: offsets.start.0..offsets.end.0 };
-        (is_whole || !function.is_cold_part).then(|| Wanted {
-            filter,
-            file: Some(file.clone()),
-            need,
-            function: function.label(),
-            note: function.note(),
-        })
+        Wanted { filter, file: Some(file.clone()), need, function: function.label(), note: function.note() }
     };
-    object.search(pattern).into_iter().filter_map(range).collect()
+    object.search(pattern).into_iter().map(range).collect()
 }
 
 /// If ptscope has the library `file` loaded too: the offset of the code that `symbol` leads to on this processor.
@@ -171,7 +169,7 @@ fn in_kernel(pattern: &Pattern) -> Option<Vec<Wanted>> {
         let name = Name::of_symbol(symbol.name.as_bytes());
         let is_whole = pattern.is_whole_name_of(&name);
         let end = || symbols.get(symbols.partition_point(|other| other.address <= symbol.address));
-        if (is_whole || (pattern.matches_name(&name) && !name.text.contains(".cold")))
+        if (is_whole || pattern.matches_name(&name))
             && let Some(end) = end()
         {
             // Several static functions can have one name.
@@ -179,7 +177,11 @@ fn in_kernel(pattern: &Pattern) -> Option<Vec<Wanted>> {
             ranges.push(Wanted {
                 filter: Filter { path: None, range: symbol.address.0..end.address.0 },
                 file: None,
-                need: if is_first { Need::Named } else { Need::Clone },
+                need: match is_first {
+                    true => Need::Named,
+                    false if name.text.contains(".cold") => Need::ColdPart,
+                    false => Need::Clone,
+                },
                 function: format!("{} at {}", name.text, symbol.address),
                 note: None,
             });

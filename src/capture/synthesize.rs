@@ -33,13 +33,17 @@ pub fn existing(scope: &Scope) -> Vec<Sideband> {
                 SidebandKind::Comm { thread, name: name_of(thread.tid), exec: false },
             ));
         }
-        // A leader that has exited before its threads shows no mappings, so try a second thread.
-        let maps = tids.iter().take(2).map(|&tid| executable_maps(Thread { pid, tid })).find(|maps| !maps.is_empty());
-        for map in maps.unwrap_or_default() {
+        for map in executable_maps_through(pid, &tids) {
             sidebands.push(Sideband::existing(map.thread, SidebandKind::Map(map.into())));
         }
     }
     sidebands
+}
+
+/// A leader that has exited before its threads shows no mappings, so this tries a second of `tids`.
+pub fn executable_maps_through(pid: Pid, tids: &[Tid]) -> Vec<Map> {
+    let mut maps = tids.iter().take(2).map(|&tid| executable_maps(Thread { pid, tid }));
+    maps.find(|maps| !maps.is_empty()).unwrap_or_default()
 }
 
 pub fn threads_of(pid: Pid) -> Vec<Tid> {

@@ -12,7 +12,6 @@ use crate::code::{Headers, Library, Object, identify, open_regular};
 use crate::privilege::sys::path_of;
 use crate::privilege::{Lookup, Opened, Root};
 use crate::stream::{Code, Content, Map};
-use crate::units::Thread;
 
 pub const LIBRARY_DIRS: [&str; 4] = ["/usr/lib/x86_64-linux-gnu", "/usr/lib64", "/usr/lib", "/usr/local/lib"];
 
@@ -61,7 +60,11 @@ impl TargetFile {
 /// All that a process has mapped, or a launched command's own and the libraries that it asks for. Each comes once.
 pub fn all(request: &Request) -> Vec<TargetFile> {
     let mapped = MappedFiles::new(request.roots.clone());
-    let maps = request.demand().processes.into_iter().flat_map(|pid| synthesize::executable_maps(Thread::leader(pid)));
+    let maps = request
+        .demand()
+        .processes
+        .into_iter()
+        .flat_map(|pid| synthesize::executable_maps_through(pid, &synthesize::threads_of(pid)));
     let reach = |map: Map| Some(TargetFile { found: mapped.peek(&map)?.into(), name: map.path });
     let program = launched_program(request);
     let libraries = program.as_ref().and_then(|program| libraries_of(program, request)).unwrap_or_default();
