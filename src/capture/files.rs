@@ -17,7 +17,8 @@ use super::embedded;
 use super::identities::Identities;
 use super::roots::{Beneath, root_of};
 use crate::code::{
-    Extent, find_debug_file_by, find_debug_file_in_stores, first_available, goes_by, open_regular, own_vdso,
+    Extent, SupplementLink, find_debug_file_by, find_debug_file_in_stores, find_in_stores, first_available, goes_by,
+    open_regular, own_vdso,
 };
 use crate::privilege::{Lookup, Opened, ProcEntry, Root, User, names_in, open_in_proc};
 use crate::stream::{BuildId, Code, Content, ElfFiles, Identity, Map, Resolver, Unavailable};
@@ -65,8 +66,18 @@ fn with_debug_file(file: File, beneath: Option<Beneath>, path: &Path) -> Result<
     if debug.is_none() {
         debug = find_debug_file_in_stores(&file, &User::debuginfod_caches())?;
     }
+    let supplement = SupplementLink::of(debug.as_ref().map_or(&file, |debug| &debug.file)).and_then(|link| {
+        let places = link.places(path).into_iter().map(|place| Path::new("/").join(place));
+        let in_root = places.filter_map(|place| beneath.open(&place).ok());
+        let found = in_root.chain(find_in_stores(link.id, &User::debuginfod_caches())).find(|file| link.leads_to(file));
+        Some((link.id, found?.into()))
+    });
     let resolver: Arc<dyn Resolver> = Arc::new(beneath);
-    Ok(ElfFiles { code: file.into(), debug: debug.map(|debug| debug.file.into()), resolver: Some(resolver) })
+    Ok(ElfFiles {
+        resolver: Some(resolver),
+        supplement,
+        ..ElfFiles::new(file.into(), debug.map(|debug| debug.file.into()))
+    })
 }
 
 impl MappedFiles {

@@ -12,7 +12,7 @@ use super::output::{say, tell_caveats};
 use super::values;
 use crate::analysis::{FileCoverage, InlinedCode, coverage, inline_stacks, line_tree};
 use crate::privilege::{User, create_file};
-use crate::profile::Profile;
+use crate::profile::{Profile, Report};
 use crate::stacks::Detail;
 use crate::units::Nanos;
 use crate::view::export::perfetto::{Dropped, PerfettoTrace};
@@ -135,7 +135,7 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     if naming.inline && matches!(format, Format::Perfetto | Format::Pprof | Format::Callgrind) {
         say("the times of inlined functions are apportioned by instructions, and their calls are not known");
     }
-    tell_caveats(&report);
+    tell_caveats(&Report { warnings: profile.warnings(), ..report });
     Ok(())
 }
 

@@ -202,7 +202,7 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     if let Some(order) = arguments.sort {
         objects.iter_mut().chain([&mut report.functions]).for_each(|rows| order.sort(rows));
     }
-    let findings = Findings {
+    let mut findings = Findings {
         objects,
         lines: (arguments.by == Some(Grouping::Line)).then(|| lines(&mut profile)),
         latency: latencies.map(|latencies| latencies.summary()),
@@ -212,6 +212,7 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         report,
         notes,
     };
+    findings.report.warnings = profile.warnings();
     // Freeing a large profile piece by piece takes longer than printing it.
     std::mem::forget(profile);
     let mut out = stdout();

@@ -11,7 +11,7 @@ use super::files::NamedFile;
 use crate::stream::bytes::Fields;
 use crate::stream::{BuildId, Resolver, Unavailable};
 
-const DEBUG_DIR: &str = "usr/lib/debug";
+pub(super) const DEBUG_DIR: &str = "usr/lib/debug";
 
 /// Looks beneath each of `roots`, by build-id and then by debuglink. `file` was mapped from `path`.
 ///
@@ -34,6 +34,13 @@ pub fn find_debug_file_in_stores(file: &File, caches: &[PathBuf]) -> Result<Opti
         None => find_cached_debug_file(file, caches),
         found => Ok(found),
     }
+}
+
+/// Whatever those places have under `id`.
+pub fn find_in_stores(id: BuildId, caches: &[PathBuf]) -> impl Iterator<Item = File> + use<> {
+    let cached = caches.iter().map(|cache| cache.join(id.to_string()).join("debuginfo"));
+    let paths = Vec::from_iter([Path::new("/").join(path_by_build_id(id))].into_iter().chain(cached));
+    paths.into_iter().filter_map(|path| Some(NamedFile::open(path).ok()?.file))
 }
 
 /// `open` takes a path that is relative to a root.
@@ -99,7 +106,7 @@ fn candidates(path: &Path, build_id: Option<BuildId>, link: &[u8]) -> Option<Vec
     Some(paths)
 }
 
-fn path_by_build_id(id: BuildId) -> PathBuf {
+pub(super) fn path_by_build_id(id: BuildId) -> PathBuf {
     let hex = id.to_string();
     Path::new(DEBUG_DIR).join(format!(".build-id/{}/{}.debug", &hex[..2], &hex[2..]))
 }

@@ -127,6 +127,8 @@ pub struct Headers {
     /// Zero in most libraries.
     pub entry: ObjectAddress,
     pub sections: Vec<Section>,
+    /// Whether the file has section headers that cannot be read.
+    pub is_cut_short: bool,
     /// The content of the note called [`Headers::OWN_NOTE`], which ptscope puts into its copies of a kernel.
     pub own_note: Vec<u8>,
 }
@@ -176,7 +178,8 @@ impl Headers {
         }
 
         // Code runs without sections, so damage to them costs only names.
-        let table = header.section_headers(LE, data).unwrap_or_default();
+        let table = header.section_headers(LE, data);
+        let (is_cut_short, table) = (table.is_err(), table.unwrap_or_default());
         let extent_of =
             |section: &Elf::SectionHeader| extent(section.sh_offset(LE), section.sh_addr(LE), section.sh_size(LE));
         let names = header.shstrndx(LE, data).ok().and_then(|index| extent_of(table.get(index as usize)?).read(file));
@@ -200,7 +203,7 @@ impl Headers {
             link: section.sh_link(LE) as usize,
         };
         let (entry, sections) = (ObjectAddress(header.e_entry(LE).into()), table.iter().map(section).collect());
-        Some(Headers { mode, build_id, segments, lowest, entry, own_note, sections })
+        Some(Headers { mode, build_id, segments, lowest, entry, own_note, sections, is_cut_short })
     }
 
     pub fn section(&self, name: &str) -> Option<&Section> {

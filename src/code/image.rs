@@ -48,6 +48,8 @@ pub struct Image {
     pub(super) build_id: Option<BuildId>,
     /// Whether there is DWARF for it, which has yet to be read.
     pub has_lines: bool,
+    /// Whether its file lacks the end, and with it the symbols.
+    pub(super) is_cut_short: bool,
     pub(super) mode: Mode,
     /// Where a program starts.
     pub(super) entry: Option<FileOffset>,
@@ -73,7 +75,7 @@ impl Image {
         let mut functions = Functions::read(&file, &headers, debug.as_deref());
         functions.name_implementations(|resolver| computed_addresses(resolver, &headers, &bytes));
         let has_lines = debug.is_some() || headers.section(".debug_line").is_some();
-        let Headers { build_id, mode, segments, sections, entry, .. } = headers;
+        let Headers { build_id, mode, segments, sections, entry, is_cut_short, .. } = headers;
         let owners = sections.iter().filter(|section| section.executable).map(|section| {
             let owner = Owner {
                 object: printable_path(path),
@@ -92,6 +94,7 @@ impl Image {
             functions,
             build_id,
             has_lines,
+            is_cut_short: is_cut_short && debug.is_none(),
             mode,
         })
     }
@@ -116,6 +119,7 @@ impl Image {
             first_function,
             build_id: None,
             has_lines: false,
+            is_cut_short: false,
             mode: Mode::Bits64,
             entry: None,
         })

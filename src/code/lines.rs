@@ -46,8 +46,9 @@ struct Texts {
 }
 
 pub struct Lines {
-    context: addr2line::Context<Bytes>,
-    info: DebugInfo,
+    /// `None` if the DWARF is too damaged for any look-up.
+    context: Option<addr2line::Context<Bytes>>,
+    pub(super) info: DebugInfo,
     texts: Texts,
 }
 
@@ -100,17 +101,18 @@ impl Texts {
 }
 
 impl Lines {
-    pub fn new(info: DebugInfo) -> Option<Lines> {
-        let context = addr2line::Context::from_arc_dwarf(Arc::clone(&info.main)).ok()?;
-        Some(Lines { context, info, texts: Texts::default() })
+    pub fn new(info: DebugInfo) -> Lines {
+        let context = addr2line::Context::from_arc_dwarf(Arc::clone(&info.main)).inspect_err(|_| info.note_damage());
+        Lines { context: context.ok(), info, texts: Texts::default() }
     }
 
     /// The place of `address`, and then that of each call by which it was inlined.
     pub fn frames(&mut self, address: ObjectAddress) -> Vec<SourceFrame> {
-        let Lines { context, info, texts } = self;
-        let Ok(mut found) = finish(context.find_frames(address.0), info) else { return Vec::new() };
+        let Lines { context: Some(context), info, texts } = self else { return Vec::new() };
+        let note = |_: &gimli::Error| info.note_damage();
+        let Ok(mut found) = finish(context.find_frames(address.0), info).inspect_err(note) else { return Vec::new() };
         let mut frames = Vec::new();
-        while let Ok(Some(frame)) = found.next() {
+        while let Ok(Some(frame)) = found.next().inspect_err(note) {
             let named = frame.function.map(|function| (texts.symbol(function.name.clone()), function));
             let is_bare = named.as_ref().is_some_and(|(name, function)| lacks_scopes(function, name));
             let entry = frame.dw_die_offset.filter(|_| is_bare);

@@ -29,13 +29,15 @@ mod scopes;
 mod short_names;
 mod space;
 mod spelling;
+mod supplement;
 
 pub use absence::Absence;
 pub use catalog::{Catalog, Level};
 pub use debug::{
-    find_cached_debug_file, find_debug_file, find_debug_file_by, find_debug_file_in_stores, first_that_belongs,
-    lacks_debug_info,
+    find_cached_debug_file, find_debug_file, find_debug_file_by, find_debug_file_in_stores, find_in_stores,
+    first_that_belongs, lacks_debug_info,
 };
+pub use dwarf::split_files;
 pub use elf::{Extent, Headers};
 pub use files::{NamedFile, first_available, open_regular};
 pub use function::Function;
@@ -52,3 +54,4 @@ pub use role::{Go, Role};
 pub use short_names::short_names;
 pub use space::{AddressSpace, Mapping, Placement, SpaceId, View};
 pub use spelling::Language;
+pub use supplement::SupplementLink;

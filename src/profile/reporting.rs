@@ -95,11 +95,19 @@ impl Profile {
             edit(totals, id, &mut self.catalog);
         }
         report.functions.extend(more_rows());
-        report.warnings = self.warnings.texts();
+        report.warnings = self.warnings();
         report.merge_functions();
         report.sort();
         report.shorten_names();
         report
+    }
+
+    /// Looking up lines can add to them.
+    pub fn warnings(&mut self) -> Vec<String> {
+        for flaw in self.catalog.flaws() {
+            self.warnings.add(&flaw);
+        }
+        self.warnings.texts()
     }
 
     /// Code that shares another function's body lies near it. `ran` is in order, which within an object is by address.

@@ -15,8 +15,9 @@ use rustc_hash::FxHashSet;
 use super::destination::create_file;
 use super::format::*;
 use super::{kcore, runtime_code};
+use crate::code::split_files;
 use crate::stage;
-use crate::stream::{Code, CodeFile, Content, Map, Record, Sideband, SidebandKind, Whose, printable_path};
+use crate::stream::{BuildId, Code, CodeFile, Content, Map, Record, Sideband, SidebandKind, Whose, printable_path};
 
 /// A larger file of debug information stays where it is, to be looked for when the recording is read.
 const MAX_DEBUG_FILE: u64 = 256 << 20;
@@ -72,12 +73,12 @@ impl Copier {
 fn run(directory: &OwnedFd, queue: &Receiver<Record>) -> io::Result<Copied> {
     let mut copied = Copied::default();
     let mut runtime_code_file = None;
-    let mut written = FxHashSet::default();
+    let (mut written, mut supplements) = (FxHashSet::default(), FxHashSet::default());
     for record in queue {
         match record {
             Record::Sideband(Sideband { kind: SidebandKind::Map(map), .. }) => {
                 if let Ok(code) = &map.code {
-                    copied.files += copy_code(code, directory)?;
+                    copied.files += copy_code(code, directory, &mut supplements)?;
                 }
             }
             Record::Kernel(Whose::Host, kernel) => {
@@ -102,18 +103,28 @@ fn run(directory: &OwnedFd, queue: &Receiver<Record>) -> io::Result<Copied> {
     Ok(copied)
 }
 
-/// Puts an ELF file and its debug file into the recording's build-id cache.
-fn copy_code(code: &Code, directory: &OwnedFd) -> io::Result<u64> {
+/// Puts an ELF file and its debug files into the recording's build-id cache, which has the `supplements` already.
+fn copy_code(code: &Code, directory: &OwnedFd, supplements: &mut FxHashSet<BuildId>) -> io::Result<u64> {
     let Content::Elf(files) = &code.content else { return Ok(0) };
     let open =
         |file: &CodeFile| file.open().map_err(|why| io::Error::other(format!("{} {why}", printable_path(&code.path))));
     let entry = Path::new(CODE_DIR).join(cache_path(code.id));
     let name = if *code.path == *Map::VDSO { "vdso" } else { "elf" };
     let mut size = copy(&*open(&files.code)?, directory, &entry.join(name))?;
-    if let Some(debug) = files.debug.as_ref().map(open).transpose()?
-        && debug.metadata().is_ok_and(|metadata| metadata.len() <= MAX_DEBUG_FILE)
-    {
-        size += copy(&debug, directory, &entry.join("debug"))?;
+    let mut copy_debug = |file: &File, path: &Path| {
+        if file.metadata().is_ok_and(|metadata| metadata.len() <= MAX_DEBUG_FILE) {
+            size += copy(file, directory, path)?;
+        }
+        io::Result::Ok(())
+    };
+    if let Some(debug) = &files.debug {
+        copy_debug(&*open(debug)?, &entry.join("debug"))?;
+    }
+    if let Some((id, supplement)) = files.supplement.as_ref().filter(|(id, _)| supplements.insert(*id)) {
+        copy_debug(&*open(supplement)?, &Path::new(CODE_DIR).join(cache_path(*id)).join("debug"))?;
+    }
+    for (name, file) in split_files(files, &code.path) {
+        copy_debug(&file, &entry.join(name))?;
     }
     Ok(size)
 }

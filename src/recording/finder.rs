@@ -10,11 +10,11 @@ use rustc_hash::FxHashMap;
 use super::format::cache_path;
 use super::header::FileHeader;
 use crate::code::{
-    Headers, NamedFile, find_cached_debug_file, find_debug_file, first_available, first_that_belongs, goes_by,
-    identify, lacks_debug_info, own_vdso,
+    Headers, NamedFile, SupplementLink, find_cached_debug_file, find_debug_file, first_available, first_that_belongs,
+    goes_by, identify, lacks_debug_info, own_vdso,
 };
 use crate::privilege;
-use crate::stream::{BuildId, Code, CodeFile, Identity, Map, Unavailable};
+use crate::stream::{BuildId, Code, CodeFile, Content, ElfFiles, Identity, Map, Unavailable};
 use crate::units::Address;
 
 /// Where to look for code.
@@ -155,8 +155,23 @@ impl Finder {
             let fetched = lacks_debug_info(&found.file).and_then(|id| self.fetch("debuginfo", id, map));
             debug = first_that_belongs(fetched.map(Ok), belongs)?;
         }
-        let debug: Option<CodeFile> = debug.map(NamedFile::close).transpose()?;
-        Ok(Code::of_elf(id, &map.path, found.close()?, debug))
+        let link = SupplementLink::of(&debug.as_ref().unwrap_or(&found).file);
+        let files = ElfFiles {
+            supplement: link.map(|link| self.supplement(&link, map)).transpose()?.flatten(),
+            cache_entries: self.places.caches.iter().map(|cache| cache.join(cache_path(id))).collect(),
+            ..ElfFiles::new(found.close()?, debug.map(NamedFile::close).transpose()?)
+        };
+        Ok(Code { id, path: map.path.as_path().into(), content: Content::Elf(files.into()) })
+    }
+
+    fn supplement(&self, link: &SupplementLink, map: &Map) -> Result<Option<(BuildId, CodeFile)>, Unavailable> {
+        let cached = self.places.caches.iter().map(|cache| cache.join(cache_path(link.id)).join("debug"));
+        let places = link.places(&map.path);
+        let installed = self.roots().into_iter().flat_map(|root| places.iter().map(move |place| root.join(place)));
+        let kept = self.places.debuginfod_caches.iter().map(|cache| cache.join(link.id.to_string()).join("debuginfo"));
+        let fetched = std::iter::once_with(|| self.fetch("debuginfo", link.id, map)).flatten().map(Ok);
+        let attempts = cached.chain(installed).chain(kept).map(NamedFile::open).chain(fetched);
+        first_that_belongs(attempts, |file| link.leads_to(file))?.map(|found| Ok((link.id, found.close()?))).transpose()
     }
 }
 

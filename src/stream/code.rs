@@ -22,7 +22,7 @@ pub struct Code {
 impl Code {
     /// `debug` is the separate file with its symbols and lines.
     pub fn of_elf(id: BuildId, path: &Path, code: CodeFile, debug: Option<CodeFile>) -> Code {
-        Code { id, path: path.into(), content: Content::Elf(Arc::new(ElfFiles { code, debug, resolver: None })) }
+        Code { id, path: path.into(), content: Content::Elf(Arc::new(ElfFiles::new(code, debug))) }
     }
 }
 
@@ -39,6 +39,16 @@ pub struct ElfFiles {
     pub debug: Option<CodeFile>,
     /// `None` for a stored trace, whose paths are opened on this machine, with our own rights.
     pub resolver: Option<Arc<dyn Resolver>>,
+    /// The supplementary file that its DWARF refers to, with the id that this has there.
+    pub supplement: Option<(BuildId, CodeFile)>,
+    /// Its entries in build-id caches, which may hold its split DWARF.
+    pub cache_entries: Vec<PathBuf>,
+}
+
+impl ElfFiles {
+    pub fn new(code: CodeFile, debug: Option<CodeFile>) -> ElfFiles {
+        ElfFiles { code, debug, resolver: None, supplement: None, cache_entries: Vec::new() }
+    }
 }
 
 /// Opens the paths that an ELF file names, such as those of its debug file and its split DWARF.

@@ -50,6 +50,28 @@ impl Warning {
         Warning(format!("{} {why}, so the code in it is missing; {}", printable_path(path), why.remedy()))
     }
 
+    pub fn cut_short(object: &Path) -> Warning {
+        let object = printable_path(object);
+        Warning(format!(
+            "{object} is cut short, so its functions have no names or lines; supply the whole file with --buildid-dir"
+        ))
+    }
+
+    pub fn damaged_dwarf(object: &Path) -> Warning {
+        Warning(format!(
+            "the debug information of {} is damaged, so it lacks lines and inlined functions; supply an intact debug file",
+            printable_path(object)
+        ))
+    }
+
+    pub fn missing_dwarf(object: &Path, file: &Path) -> Warning {
+        Warning(format!(
+            "{} has debug information in {}, which was not found, so it lacks inlined functions; put that file there",
+            printable_path(object),
+            printable_path(file)
+        ))
+    }
+
     /// For a recording of commit 97c5467, which did not compare its snapshots. `object` is safe to print.
     pub fn decoded_from_snapshot(object: &str, hypervisor: Option<Pid>) -> Warning {
         let whose = hypervisor.map_or(String::new(), |pid| format!(" of {}", guest_name(Some(pid))));

@@ -9,6 +9,7 @@ use crate::code::lines::{Lines, SourceFrame};
 use crate::code::name::Name;
 use crate::code::place::{CodeSite, FunctionId, Place};
 use crate::code::role::Role;
+use crate::stream::Warning;
 use crate::units::{Address, ObjectAddress};
 use crate::x86;
 
@@ -18,13 +19,21 @@ impl Catalog {
         self.try_locate(id).is_some_and(|located| located.image.has_lines)
     }
 
+    /// What has cost names or lines so far.
+    pub fn flaws(&self) -> Vec<Warning> {
+        let objects = self.unloaded.iter().chain(self.by_first_function.values());
+        let cut = objects.filter(|object| object.loaded_image().is_some_and(|image| image.is_cut_short));
+        let of_dwarf = self.sources.lines.values().flatten().flat_map(|lines| lines.info.flaws.borrow().clone());
+        cut.map(|object| Warning::cut_short(&object.path)).chain(of_dwarf).collect()
+    }
+
     /// The innermost first; none without debug information.
     pub fn source(&mut self, place: Place) -> Vec<SourceFrame> {
         self.try_locate(place.function);
         let Some(Located { object, image, index }) = find(&self.by_first_function, place.function) else {
             return Vec::new();
         };
-        let lines = self.sources.lines.entry(object.id).or_insert_with(|| Lines::new(object.debug_info()?));
+        let lines = self.sources.lines.entry(object.id).or_insert_with(|| object.debug_info().map(Lines::new));
         let address = ObjectAddress(image.functions.range(index).start.0.wrapping_add_signed(place.signed_offset()));
         lines.as_mut().map_or_else(Vec::new, |lines| lines.frames(address))
     }

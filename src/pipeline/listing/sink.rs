@@ -89,7 +89,8 @@ impl<'a, L: Listener> ListingSink<'a, L> {
         self.listener.wants_more()
     }
 
-    pub fn finish(self) -> Listed {
+    pub fn finish(mut self) -> Listed {
+        self.names.catalog.flaws().iter().for_each(|flaw| self.warn(flaw));
         Listed { gaps: self.gap_list.gaps(), warnings: self.warnings.texts() }
     }
 
