@@ -11,6 +11,7 @@ use std::sync::Arc;
 use gimli::{AttributeValue, Dwarf, DwarfPackage, DwoId, EndianArcSlice, LittleEndian, SectionId, Unit};
 use rustc_hash::FxHashMap;
 
+use super::discarded;
 use super::elf::Headers;
 use super::files::open_regular;
 use super::supplement::SupplementLink;
@@ -148,6 +149,7 @@ impl DebugInfo {
                 None => drop(flaws.insert(Warning::damaged_dwarf(object))),
             }
         }
+        discarded::bury(&headers, &mut contents);
         let mut take = |id| Ok::<_, ()>(Bytes::new(contents.remove(&id).unwrap_or_default().into(), LittleEndian));
         let mut main = Dwarf::load(&mut take).ok()?;
         if let Some(link) = SupplementLink::of(&file) {

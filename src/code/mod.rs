@@ -3,6 +3,7 @@
 mod absence;
 mod catalog;
 mod debug;
+mod discarded;
 mod dwarf;
 mod elf;
 mod files;
