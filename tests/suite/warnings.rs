@@ -1,6 +1,6 @@
 //! Every listing gives the warnings that `report` gives.
 
-use crate::support::Scratch;
+use crate::support::{ROOT, Scratch};
 
 #[track_caller]
 fn assert_listings_warn_as_the_report_does(scratch: &Scratch, words: &str) {
@@ -15,11 +15,8 @@ fn assert_listings_warn_as_the_report_does(scratch: &Scratch, words: &str) {
 }
 
 #[test]
-fn of_code_that_may_have_changed() {
+fn of_a_snapshot_that_was_not_compared_with_the_next() {
     let scratch = Scratch::new();
-    scratch.build("generated", "generated.c", "-static");
-    for (how, words) in [("changed", "snapshot of memory"), ("own", "has made its code writable")] {
-        scratch.sh(&format!("ptscope record --software -- ./generated {how}")).succeeded();
-        assert_listings_warn_as_the_report_does(&scratch, words);
-    }
+    scratch.sh(&format!("cp -r '{ROOT}/tests/recordings/4f70e99/perf-map/ptscope.data' ptscope.data")).succeeded();
+    assert_listings_warn_as_the_report_does(&scratch, "snapshot of memory");
 }

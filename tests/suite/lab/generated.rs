@@ -8,10 +8,6 @@ fn record(scratch: &Scratch, how: &str) -> Report {
     scratch.report("")
 }
 
-fn warns(report: &Report, words: &str) -> bool {
-    report.list("warnings").iter().any(|warning| warning.as_str().unwrap().contains(words))
-}
-
 #[test]
 fn a_jitdumps_loads_apply_at_their_times_and_a_perf_map_names_a_snapshot() {
     let Some(scratch) = Scratch::with_lab() else { return };
@@ -25,15 +21,16 @@ fn a_jitdumps_loads_apply_at_their_times_and_a_perf_map_names_a_snapshot() {
 
     let named = record(&scratch, "named");
     assert_eq!((named.exact_instructions(), named.of("looper", "instructions")), (scratch.truth("instructions"), 1200));
-    assert!(warns(&named, "snapshot of memory, which may differ"));
+    assert!(named.list("warnings").is_empty());
 }
 
 #[test]
 fn a_program_that_rewrites_its_code_is_never_profiled_in_silence() {
     let Some(scratch) = Scratch::with_lab() else { return };
     let changed = record(scratch.build("generated", "generated.c", ""), "changed");
-    assert!(warns(&changed, "snapshot") && !changed.gaps("code-mismatch").is_empty());
-    assert!(warns(&record(&scratch, "own"), "/generated has made its code writable"));
+    assert!(!changed.gaps("code-mismatch").is_empty());
+    let own = record(&scratch, "own");
+    assert!(own.instructions() == scratch.truth("instructions") || !own.gaps("code-mismatch").is_empty(), "{own:?}");
 }
 
 #[test]

@@ -5,6 +5,7 @@ mod audit;
 mod awkward;
 mod calls;
 mod check;
+mod code_that_ran;
 mod coroutines;
 mod durations;
 mod exact;
