@@ -305,7 +305,11 @@ fn assert_lists_what_ran(trace: &Trace, pieces: impl IntoIterator<Item = Piece>)
     for piece in pieces {
         walk(piece, &Detail::ALL_CALLS, &mut listing);
     }
-    let difference = listing.0.iter().zip(&trace.executed).enumerate().find(|(_, (listed, ran))| listed != ran);
+    // Without timestamps, a signal and a switch can look alike.
+    let fits = |listed: &(Thread, Address), ran: &(Thread, Address)| {
+        listed == ran || trace.rules.coarse_time && *listed == (Thread::UNKNOWN, ran.1)
+    };
+    let difference = listing.0.iter().zip(&trace.executed).enumerate().find(|(_, (listed, ran))| !fits(listed, ran));
     assert_eq!(difference, None);
     assert_eq!(listing.0.len(), trace.executed.len());
 }

@@ -2,7 +2,7 @@
 //!
 //! Say that the records have the timeslices A, B, A between two timestamps. A stops in `sched_yield`, and the flow
 //! resumes there. It may be A, or its *alternative* B, so this is a *guess*. A *trial* walks ahead with one answer to
-//! each guess, until it is *anchored* by a timestamp in user code.
+//! each guess, until it is *anchored* by a timestamp.
 //!
 //! A wrong answer puts the flow out of step with the timeslices. The trial then passes over a whole timeslice, or has a
 //! *mismatch*, a thread that resumes where it has not stopped, or it is *refuted* by being in the wrong thread at the
@@ -74,13 +74,16 @@ impl Walk {
         }
         self.lookahead.starts = self.lookahead.starts.saturating_sub(1);
         if let Some(mut trial) = self.lookahead.trial {
-            trial.starts += 1;
-            trial.early_starts += u32::from(self.reader.period_number() < trial.first_period + MAX_PERIODS - 1);
-            trial.started = Some(self.reader.now());
-            trial.last_start = LastStart { point: self.point(), timeslice: choice.is_by_time.then_some(timeslice) };
+            // A wrong guess has shown by the first start after a timestamp, which then begins the next trial.
+            let is_past = self.piece.rules.coarse_time && trial.started.is_some_and(|time| time < self.reader.now());
+            if !is_past {
+                trial.starts += 1;
+                trial.started = Some(self.reader.now());
+                trial.last_start = LastStart { point: self.point(), timeslice: choice.is_by_time.then_some(timeslice) };
+                trial.guesses += u32::from(guess.is_some());
+                trial.lookalikes += u32::from(guess.is_some_and(|alternative| alternative.is_lookalike));
+            }
             trial.is_refuted |= was_mistaken;
-            trial.guesses += u32::from(guess.is_some());
-            trial.lookalikes += u32::from(guess.is_some_and(|alternative| alternative.is_lookalike));
             trial.mismatches += usize::from(choice.is_mismatch && timeslice == choice.timeslice);
             // A timeslice that began after the clock's reading has had no flow yet.
             let is_fresh = self.piece.schedule[choice.timeslice].start >= self.reader.now();
@@ -90,10 +93,10 @@ impl Walk {
             trial.skipped_timeslices += if choice.is_mismatch && timeslice != choice.timeslice { 3 } else { 0 };
             trial.pass_over(self.timeslices_before(timeslice));
             let is_same_timeslice = self.piece.schedule[timeslice].thread == self.running.timeslice().thread;
-            trial.has_alternative = self.piece.rules.coarse_time
-                || choice.alternative.is_some()
-                || (trial.has_alternative && is_same_timeslice);
-            trial.is_anchored = choice.is_by_time;
+            trial.has_alternative = choice.alternative.is_some()
+                || (trial.has_alternative && is_same_timeslice)
+                || (self.piece.rules.coarse_time && (trial.has_alternative || !choice.has_fit));
+            trial.is_anchored = choice.is_by_time || is_past;
             self.lookahead.trial = Some(trial);
         }
         Some(timeslice)
@@ -135,8 +138,8 @@ impl Walk {
     }
 
     fn try_guesses(&self, alternatives: u32, choice: Choice, position: Position, blocks: &mut Blocks) -> Trial {
-        let (mut walk, first_period) = (self.clone(), self.reader.period_number());
-        walk.lookahead = Lookahead { alternatives, starts: 0, trial: Some(Trial { first_period, ..Trial::default() }) };
+        let mut walk = self.clone();
+        walk.lookahead = Lookahead { alternatives, starts: 0, trial: Some(Trial::default()) };
         let timeslice = walk.settle(choice, position, blocks).expect("a trial takes its guesses");
         walk.start_in(timeslice, position, Arrival::Resume, blocks, &mut Discard);
         loop {
@@ -147,12 +150,8 @@ impl Walk {
                 State::Lost(Outage { loss: Loss::Unmapped(..) | Loss::Mismatch(_) | Loss::UnknownInstruction(..), .. })
             );
             let mut trial = *trial;
-            if trial.is_anchored {
+            if trial.is_anchored || walk.reader.period_number() > self.reader.period_number() + MAX_PERIODS {
                 return trial;
-            }
-            // A wrong guess shows only at a later timestamp, so the last ones are left to the next trial.
-            if walk.reader.period_number() > first_period + MAX_PERIODS {
-                return Trial { starts: trial.early_starts, ..trial };
             }
             if let Some(time) = walk.time_in_user_code(trial.started) {
                 let by_time = self.piece.timeslice_at(time);

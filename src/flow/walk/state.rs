@@ -42,10 +42,7 @@ pub(super) struct Lookahead {
 
 #[derive(Clone, Copy, Debug, Default)]
 pub(super) struct Trial {
-    pub(super) first_period: usize,
     pub(super) starts: u32,
-    /// Those of them that have two more periods to be judged by.
-    pub(super) early_starts: u32,
     /// The clock at the latest start.
     pub(super) started: Option<Tsc>,
     pub(super) last_start: LastStart,
@@ -53,7 +50,7 @@ pub(super) struct Trial {
     /// Those of them at which both threads had the same callers.
     pub(super) lookalikes: u32,
     /// Whether the running thread may have given way to an alternative unseen, since it began its timeslice.
-    /// Without MTC it always may.
+    /// Without MTC, it also may from the first thread on that was not held to where it had stopped.
     pub(super) has_alternative: bool,
     /// Whether the next timestamp, or the flow until then, contradicts a guessed thread.
     pub(super) is_refuted: bool,

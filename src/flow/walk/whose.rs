@@ -36,6 +36,8 @@ pub(super) struct Choice {
     pub is_by_time: bool,
     /// Whether it was taken only for lack of one that fits.
     pub is_mismatch: bool,
+    /// Whether its thread is known to go on like this.
+    pub has_fit: bool,
     pub alternative: Option<Alternative>,
 }
 
@@ -134,7 +136,7 @@ impl Walk {
                 )
             }
         };
-        Choice { timeslice, alternative, ..Choice::default() }
+        Choice { timeslice, alternative, has_fit: fit == Fit::Yes, ..Choice::default() }
     }
 
     /// The latest that it can be at `cursor`, where the clock shows `time`.
