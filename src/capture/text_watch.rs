@@ -16,6 +16,8 @@ use crate::units::{Address, Cpu, FileOffset, Nanos, Pid, Thread, Tid};
 
 /// The shortest time between two readings of a process that has not changed a protection.
 const MIN_PERIOD: Nanos = Nanos(200_000_000);
+/// An MMAP record has reached the collector so long after its mapping shows in `/proc`.
+const CONFIRMATION: Nanos = Nanos(50_000_000);
 /// After a reading, so many times its cost passes without one.
 const RESPITE: u64 = 150;
 /// So much reading can be done at once, after a quiet time.
@@ -45,8 +47,16 @@ struct Watched {
     emitted: Vec<(Nanos, Arc<Memory>)>,
     /// Those since the last reading.
     announcements: Vec<Announcement>,
-    /// Whether the last reading found something else mapped in its place.
-    was_replaced: bool,
+    replacement: Replacement,
+}
+
+/// Whether something else is mapped in the place of a file.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+enum Replacement {
+    None,
+    /// The last reading has found it, and its MMAP record may be on its way.
+    Suspected,
+    Unannounced,
 }
 
 #[derive(Debug, Default)]
@@ -159,6 +169,10 @@ impl TextWatch {
             let Some(process) = self.processes.get_mut(&pid) else { continue };
             let respite = Nanos(RESPITE * process.read(pid, files, now, out).0);
             process.next_reading = started + respite.max(MIN_PERIOD);
+            if process.watched.iter().any(|watched| watched.replacement == Replacement::Suspected) {
+                process.next_reading = started + CONFIRMATION;
+                self.have_run.insert(pid);
+            }
             if !is_urgent {
                 self.resting_until = self.resting_until.max(started - Nanos(RESPITE * MAX_BURST.0)) + respite;
             }
@@ -181,7 +195,8 @@ impl Process {
         let began = now();
         let mut threads = self.threads.iter().map(|&tid| Thread { pid, tid }).take(3);
         let Some((thread, mut inspection)) = threads.find_map(|thread| Some((thread, Inspection::of(thread)?))) else {
-            self.watched.iter_mut().for_each(|watched| watched.announcements.clear());
+            // It has ended, or will never be ours to inspect.
+            self.watched.clear();
             return Nanos(COSTS[0]);
         };
         let (mut pages, mut compared) = (0, 0);
@@ -201,7 +216,15 @@ impl Process {
 impl Watched {
     fn new(map: Map, time: Nanos) -> Watched {
         let (emitted, announcements, pages) = Default::default();
-        Watched { map: map.into(), text: None, read_at: time, pages, emitted, announcements, was_replaced: false }
+        Watched {
+            map: map.into(),
+            text: None,
+            read_at: time,
+            pages,
+            emitted,
+            announcements,
+            replacement: Replacement::None,
+        }
     }
 
     /// The pages that differ from the file now, if that can be told.
@@ -213,9 +236,14 @@ impl Watched {
         compared: &mut u64,
     ) -> Option<Pages> {
         let suspects = inspection.suspects(&self.map)?;
-        // The MMAP record of what has taken its place may be on its way.
-        let was_replaced = std::mem::replace(&mut self.was_replaced, suspects.is_replaced);
-        if suspects.is_replaced && !was_replaced && self.announcements.is_empty() && self.read_at != Nanos(0) {
+        let is_news =
+            self.replacement == Replacement::None && self.announcements.is_empty() && self.read_at != Nanos(0);
+        self.replacement = match suspects.is_replaced {
+            false => Replacement::None,
+            true if is_news => Replacement::Suspected,
+            true => Replacement::Unannounced,
+        };
+        if self.replacement == Replacement::Suspected {
             return None;
         }
         let mut found = Pages::default();
