@@ -40,6 +40,8 @@ pub struct Generated {
     next_look: Option<Instant>,
     /// The same for processes whose perf map has changed, which says that they have new code.
     next_prompted_look: Option<Instant>,
+    /// How long the last reading of all processes took.
+    last_cost: Duration,
     emitted: usize,
 }
 
@@ -151,7 +153,9 @@ impl Generated {
             self.next_prompted_look = Some(started + (3 * started.elapsed()).max(MIN_PERIOD));
         }
         if is_due {
-            self.next_look = Some(started + (20 * started.elapsed()).max(MIN_PERIOD));
+            // One slow reading may only have been preempted.
+            let cost = std::mem::replace(&mut self.last_cost, started.elapsed()).min(self.last_cost);
+            self.next_look = Some(started + (20 * cost).max(MIN_PERIOD));
         }
     }
 }
