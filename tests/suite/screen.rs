@@ -107,7 +107,8 @@ fn each_key_does_what_the_help_says() {
     terminal.press("c", "\nq quit  ? help  Tab view");
     terminal.tmux("resize-window -x 80 -y 24");
     terminal.press("q", "status");
-    assert!(terminal.ended(0).contains("greetings\nwhole run: sh -c"));
+    let shown = terminal.ended(0);
+    assert!(shown.contains("greetings\nwhole run: sh -c"), "{shown}");
 }
 
 #[test]
