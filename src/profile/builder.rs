@@ -387,9 +387,9 @@ impl<'a> Builder<'a> {
         self.complete();
         observer.interval(&mut self.profile, end);
         let next = Profile::new(self.profile.setup.clone(), self.profile.selection.clone());
-        let Profile { catalog, mut warnings, .. } = std::mem::replace(&mut self.profile, next);
+        let Profile { catalog, mut warnings, command_end, .. } = std::mem::replace(&mut self.profile, next);
         warnings.mark_reported();
-        (self.profile.catalog, self.profile.warnings) = (catalog, warnings);
+        (self.profile.catalog, self.profile.warnings, self.profile.command_end) = (catalog, warnings, command_end);
         self.threads.hang_on(&mut self.profile.tree);
         self.release_code();
     }
