@@ -13,6 +13,10 @@ use crate::stream::Record;
 /// While trace is only retained, the drain wakes and hands its rounds on no more often than this.
 pub(super) const RETAINING_PERIOD: Duration = Duration::from_millis(50);
 
+/// The collector reads the target's code at the end of a round. So it gets rounds for this long after the target has gone
+/// to sleep, which may be right after writing some.
+const LINGER: Duration = Duration::from_millis(500);
+
 pub struct Outbox<'a> {
     batches: &'a Batches,
     gate: Option<GateThread>,
@@ -21,11 +25,21 @@ pub struct Outbox<'a> {
     /// Rounds without trace are joined, since waking the collector would cost more than all else.
     held: Vec<Batch>,
     last_sent: Instant,
+    /// When a pass last found anything.
+    last_found: Instant,
 }
 
 impl<'a> Outbox<'a> {
     pub fn new(batches: &'a Batches, gate: Option<GateThread>, retainer: Option<Box<dyn Retainer>>) -> Outbox<'a> {
-        Outbox { batches, gate, retainer, is_disarmed: false, held: Vec::new(), last_sent: Instant::now() }
+        Outbox {
+            batches,
+            gate,
+            retainer,
+            is_disarmed: false,
+            held: Vec::new(),
+            last_sent: Instant::now(),
+            last_found: Instant::now(),
+        }
     }
 
     /// `round` is the latest of `drain`.
@@ -36,6 +50,11 @@ impl<'a> Outbox<'a> {
         let had_trace = !drain.is_only_retaining();
         let retaining = self.retainer.as_mut().zip(drain.retained());
         let behind = retaining.map(|(retainer, mut rings)| retainer.follow(&mut round, &mut rings));
+        if !round.is_empty() {
+            self.last_found = Instant::now();
+        } else if self.last_found.elapsed() < LINGER {
+            round.push(Record::Round);
+        }
         match self.held.last_mut() {
             _ if round.is_empty() => {}
             Some(Batch::Round(earlier)) => {
