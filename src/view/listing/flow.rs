@@ -80,6 +80,9 @@ impl<W: Write> Listing<W> {
         let mut frames = catalog.source(place);
         frames.retain(|frame| frame.line.is_some());
         if frames != self.source {
+            if frames.is_empty() {
+                self.lines.remark("no source line");
+            }
             for (index, SourceFrame { function, line }) in frames.iter().enumerate() {
                 let Some(line) = line else { continue };
                 let how = if index == 0 { "" } else { "  inlined at " };
