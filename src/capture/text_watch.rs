@@ -10,6 +10,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::changes::LEAD;
 use super::files::MappedFiles;
+use super::synthesize;
 use super::text_pages::{Inspection, PAGE, Pages, Text};
 use crate::stream::{Map, Memory, Record, RuntimeCode, Sideband, SidebandKind};
 use crate::units::{Address, Cpu, FileOffset, Nanos, Pid, Thread, Tid};
@@ -22,9 +23,16 @@ const CONFIRMATION: Nanos = Nanos(50_000_000);
 const RESPITE: u64 = 150;
 /// So much reading can be done at once, after a quiet time.
 const MAX_BURST: Nanos = Nanos(2_000_000);
-/// What a reading costs, in nanoseconds: in all, for each line of `maps`, for each mapping that is watched, for each of
-/// its pages, and for each page that is compared. Estimates keep the pace the same on a machine that is busy or emulated.
-const COSTS: [u64; 5] = [30_000, 700, 1_500, 15, 3_000];
+const MAX_TRIED_THREADS: usize = 4;
+/// Changes within so many bytes are taken for one patch.
+const MAX_PATCH: u64 = 16;
+
+/// What a reading costs, in nanoseconds. Estimates keep the pace the same on a machine that is busy or emulated.
+const READING_COST: u64 = 30_000;
+const COST_PER_LINE_OF_MAPS: u64 = 700;
+const COST_PER_WATCHED_MAPPING: u64 = 1_500;
+const COST_PER_PAGE: u64 = 15;
+const COST_PER_COMPARED_PAGE: u64 = 3_000;
 
 /// An MMAP record for text that was mapped already.
 #[derive(Clone, Debug)]
@@ -45,7 +53,7 @@ struct Watched {
     pages: Arc<Pages>,
     /// The last records' times and edits, for an announcement that comes late.
     emitted: Vec<(Nanos, Arc<Memory>)>,
-    /// Those since the last reading.
+    /// The MMAP records that have come for it since the last reading.
     announcements: Vec<Announcement>,
     replacement: Replacement,
 }
@@ -56,7 +64,8 @@ enum Replacement {
     None,
     /// The last reading has found it, and its MMAP record may be on its way.
     Suspected,
-    Unannounced,
+    /// No MMAP record has ended the watch, so what is there counts as changed text of the file.
+    Confirmed,
 }
 
 #[derive(Debug, Default)]
@@ -104,6 +113,7 @@ impl TextWatch {
             }
             SidebandKind::Comm { thread, exec: true, .. } => {
                 let mut watched = self.processes.remove(&thread.pid).unwrap_or_default().watched;
+                // The new program's first mappings may have come before this record, from another CPU.
                 watched.retain(|watched| watched.read_at >= time && watched.emitted.is_empty());
                 let threads = FxHashSet::from_iter([thread.tid]);
                 self.processes.insert(thread.pid, Process { threads, watched, ..Process::beginning(time) });
@@ -193,11 +203,15 @@ impl Process {
     /// Returns what that has cost.
     fn read(&mut self, pid: Pid, files: &MappedFiles, now: &impl Fn() -> Nanos, out: &mut Vec<Record>) -> Nanos {
         let began = now();
-        let mut threads = self.threads.iter().map(|&tid| Thread { pid, tid }).take(3);
+        // A leader that has exited shows no memory, and other threads come and go.
+        let tids = std::iter::once(Tid(pid.0)).chain(std::iter::once_with(|| synthesize::threads_of(pid)).flatten());
+        let mut threads = tids.map(|tid| Thread { pid, tid }).take(MAX_TRIED_THREADS);
         let Some((thread, mut inspection)) = threads.find_map(|thread| Some((thread, Inspection::of(thread)?))) else {
-            // It has ended, or will never be ours to inspect.
-            self.watched.clear();
-            return Nanos(COSTS[0]);
+            for watched in &mut self.watched {
+                watched.announcements.clear();
+                watched.replacement = Replacement::None;
+            }
+            return Nanos(READING_COST);
         };
         let (mut pages, mut compared) = (0, 0);
         for watched in &mut self.watched {
@@ -208,8 +222,9 @@ impl Process {
                 }
             }
         }
-        let counts = [1, inspection.maps.len() as u64, self.watched.len() as u64, pages, compared];
-        Nanos(counts.into_iter().zip(COSTS).map(|(count, cost)| count * cost).sum())
+        let of_mappings =
+            inspection.maps.len() as u64 * COST_PER_LINE_OF_MAPS + self.watched.len() as u64 * COST_PER_WATCHED_MAPPING;
+        Nanos(READING_COST + of_mappings + pages * COST_PER_PAGE + compared * COST_PER_COMPARED_PAGE)
     }
 }
 
@@ -241,7 +256,7 @@ impl Watched {
         self.replacement = match suspects.is_replaced {
             false => Replacement::None,
             true if is_news => Replacement::Suspected,
-            true => Replacement::Unannounced,
+            true => Replacement::Confirmed,
         };
         if self.replacement == Replacement::Suspected {
             return None;
