@@ -36,6 +36,7 @@ pub struct Suspects {
     pub seen: Vec<Range<Address>>,
     /// Whether some of them map something else than the file.
     pub is_replaced: bool,
+    pub is_writable: bool,
 }
 
 impl Inspection {
@@ -64,6 +65,7 @@ impl Inspection {
                 suspects.is_replaced = true;
                 suspects.pages.extend(pages);
             }
+            suspects.is_writable |= now.is_writable();
             suspects.seen.push(range);
         }
         Some(suspects)

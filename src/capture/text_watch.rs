@@ -56,6 +56,16 @@ struct Watched {
     /// The MMAP records that have come for it since the last reading.
     announcements: Vec<Announcement>,
     replacement: Replacement,
+    /// Whether the last reading found some of it writable and executable.
+    was_writable: bool,
+}
+
+/// What a reading has found of one load of a file.
+struct Found {
+    pages: Pages,
+    is_writable: bool,
+    /// Whether text that was announced is no longer there to be read.
+    has_missed: bool,
 }
 
 /// Whether something else is mapped in the place of a file.
@@ -239,6 +249,7 @@ impl Watched {
             emitted,
             announcements,
             replacement: Replacement::None,
+            was_writable: false,
         }
     }
 
@@ -249,7 +260,7 @@ impl Watched {
         inspection: &mut Inspection,
         files: &MappedFiles,
         compared: &mut u64,
-    ) -> Option<Pages> {
+    ) -> Option<Found> {
         let suspects = inspection.suspects(&self.map)?;
         let is_news =
             self.replacement == Replacement::None && self.announcements.is_empty() && self.read_at != Nanos(0);
@@ -269,12 +280,17 @@ impl Watched {
             found = inspection.compare(&suspects.pages, &self.map, self.text.insert(text))?;
         }
         let address = |offset: FileOffset| Address(self.map.file_start()).plus(offset.0);
-        found.complete(&self.pages, |offset| suspects.seen.iter().any(|range| range.contains(&address(offset))));
-        Some(found)
+        let is_seen = |address: Address| suspects.seen.iter().any(|range| range.contains(&address));
+        // An announcement may be that of a new load, which has none of the old changes.
+        let is_announced = |address: Address| self.announcements.iter().any(|each| each.addresses.contains(&address));
+        found.complete(&self.pages, |offset| is_seen(address(offset)) || is_announced(address(offset)));
+        let has_missed = !self.announcements.iter().all(|each| is_seen(each.addresses.start));
+        Some(Found { pages: found, is_writable: suspects.is_writable, has_missed })
     }
 
     /// A `reading` has `found` these pages. Returns the edits that follow, each with the time from which it holds.
-    fn advance(&mut self, found: Pages, reading: Range<Nanos>) -> Vec<(Nanos, Memory)> {
+    fn advance(&mut self, found: Found, reading: Range<Nanos>) -> Vec<(Nanos, Memory)> {
+        let Found { pages: found, is_writable, has_missed } = found;
         let changes = found.changes_since(&self.pages);
         let mut announcements = std::mem::take(&mut self.announcements);
         announcements.sort_by_key(|announcement| announcement.time);
@@ -282,7 +298,7 @@ impl Watched {
         if !changes.is_empty() {
             let latest = self.emitted.last().map_or(Nanos(0), |&(since, _)| since);
             let Range { start, end } = self.time_of(&changes, &announcements, reading.end);
-            let start = start.max(latest);
+            let (start, end) = (start.max(latest), if has_missed { reading.end } else { end });
             if start < end {
                 self.emitted.push((start, found.edits(changes).into()));
                 times.push(start);
@@ -299,7 +315,7 @@ impl Watched {
         };
         let edits = times.into_iter().map(edits_at).collect();
         self.emitted.drain(..self.emitted.len().saturating_sub(3));
-        (self.pages, self.read_at) = (found.into(), reading.start);
+        (self.pages, self.read_at, self.was_writable) = (found.into(), reading.start, is_writable);
         edits
     }
 
@@ -310,7 +326,10 @@ impl Watched {
         };
         let own = announcements.iter().filter(|each| changes.iter().any(|change| covers(each, change)));
         let are_announced = changes.iter().all(|change| own.clone().any(|each| covers(&each, change)));
-        match own.clone().next().zip(own.clone().next_back()).filter(|_| are_announced) {
+        // Of several patches, some may have come earlier and in another way.
+        let is_one_patch = changes.iter().all(|change| change.end.0 - changes[0].start.0 <= MAX_PATCH);
+        let is_dated = are_announced && is_one_patch && !self.was_writable;
+        match own.clone().next().zip(own.clone().next_back()).filter(|_| is_dated) {
             // Text that is not writable was changed while it could not run.
             Some((first, last)) => first.time..if last.is_writable { now } else { last.time },
             None if self.read_at == Nanos(0) => Nanos(0)..Nanos(0),
