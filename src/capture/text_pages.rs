@@ -11,6 +11,7 @@ use crate::code::{Extent, Headers};
 use crate::privilege::{ProcEntry, open_in_proc};
 use crate::stream::{Map, Memory, Part};
 use crate::units::{Address, FileOffset, Thread};
+use crate::x86::{Mode, Reader};
 
 pub const PAGE: u64 = 4096;
 
@@ -84,9 +85,10 @@ impl Inspection {
             if found == original {
                 continue;
             }
-            // The walker decodes through the breakpoints of uprobes and debuggers.
             for ((at, found), &original) in (offset.0..).zip(&mut found).zip(&original) {
-                if *found == INT3 || !text.segments.iter().any(|each| at.wrapping_sub(each.offset.0) < each.size) {
+                // The walker decodes through the breakpoints of uprobes and debuggers.
+                let is_breakpoint = *found == INT3 && original != INT3 && text.starts_instruction(FileOffset(at));
+                if is_breakpoint || !text.segments.iter().any(|each| at.wrapping_sub(each.offset.0) < each.size) {
                     *found = original;
                 }
             }
@@ -101,11 +103,27 @@ impl Inspection {
 pub struct Text {
     file: File,
     segments: Vec<Extent>,
+    mode: Mode,
 }
 
 impl Text {
     pub fn of(file: File) -> Option<Text> {
-        Some(Text { segments: Headers::read(&file)?.segments, file })
+        let Headers { segments, mode, .. } = Headers::read(&file)?;
+        Some(Text { file, segments, mode })
+    }
+
+    /// Disassembly that starts in the middle of an instruction falls into step within a few more.
+    fn starts_instruction(&self, offset: FileOffset) -> bool {
+        const RUN_UP: u64 = 256;
+        let segment = self.segments.iter().find(|each| offset.0.wrapping_sub(each.offset.0) < each.size);
+        let start = offset.0.saturating_sub(RUN_UP).max(segment.map_or(0, |segment| segment.offset.0));
+        let mut bytes = [0; RUN_UP as usize + 16];
+        let _ = self.file.read_at(&mut bytes, start);
+        let mut at = start;
+        while at < offset.0 {
+            at += Reader::new(&bytes[(at - start) as usize..], self.mode).read().map_or(1, |insn| insn.length.into());
+        }
+        at == offset.0
     }
 }
 
