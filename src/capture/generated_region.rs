@@ -39,7 +39,7 @@ pub struct Look<'a> {
     pub is_renamed: bool,
 }
 
-/// No code runs in such bytes, so code that comes there or goes from there replaces none.
+/// No code runs in a stretch of such bytes, so code that comes there or goes from there replaces none.
 fn is_blank(byte: u8) -> bool {
     byte == 0 || byte == INT3
 }
@@ -115,8 +115,9 @@ impl Region {
                 continue;
             }
             let new = self.copy(offset, bytes.to_vec(), symbols);
-            let since = if old_bytes.iter().zip(bytes).any(|(&old, &new)| old != new && !is_blank(old)) {
-                out.push(self.record(offset, since.max(last_read - LEAD), between(old_bytes, &new)));
+            let meanwhile = between(old_bytes, &new);
+            let since = if meanwhile != new {
+                out.push(self.record(offset, since.max(last_read - LEAD), meanwhile));
                 now()
             } else if look.is_renamed && !old.symbols.is_empty() {
                 since.max(last_read)
