@@ -1,15 +1,18 @@
-//! Gives each mapped file the id that it has in the stream. Two files with different code never share one.
+//! Gives each mapped file the id that it has in the stream. Two files that differ never share one.
 
 use std::fs::{File, Metadata};
 use std::os::unix::fs::MetadataExt;
 
 use rustc_hash::FxHashMap;
 
-use crate::code::{code_checksum, content_hash, identify};
+use crate::code::{checksum, content_hash, identify};
 use crate::stream::{BuildId, Unavailable};
 
 /// Past this many, the files that have been identified are forgotten.
 const MAX_FILES: usize = 1 << 16;
+
+/// Reading a larger file would hold up the trace. A copy of one is taken to differ.
+const MAX_SUMMED: u64 = 4 << 20;
 
 /// Changes when a file is replaced or written to.
 type Version = (u64, u64, u64, i64, i64);
@@ -22,7 +25,7 @@ fn version(metadata: &Metadata) -> Version {
 pub struct Ids {
     /// Its build-id, or the hash of a file that has none.
     pub own: BuildId,
-    /// The hash of its content, if an earlier file may have other code under that build-id.
+    /// The hash of its content, if an earlier file may have other content under that build-id.
     pub in_stream: BuildId,
 }
 
@@ -30,7 +33,7 @@ pub struct Ids {
 pub struct Identities {
     /// Saves reading a file once for every process that maps it.
     by_version: FxHashMap<Version, Result<Ids, Unavailable>>,
-    /// The first file with each build-id, and the checksum of its code unless that is large.
+    /// The first file with each build-id, and its checksum unless it is large.
     first: FxHashMap<BuildId, (Metadata, Option<u32>)>,
 }
 
@@ -41,7 +44,7 @@ impl Identities {
         }
         let metadata = file.metadata()?;
         *self.by_version.entry(version(&metadata)).or_insert_with(|| {
-            let (own, checksum) = (identify(file)?, code_checksum(file));
+            let (own, checksum) = (identify(file)?, (metadata.len() <= MAX_SUMMED).then(|| checksum(file)).flatten());
             let (first, its_checksum) = self.first.entry(own).or_insert_with(|| (metadata.clone(), checksum));
             let file_and_time = |each: &Metadata| (each.dev(), each.ino(), each.size(), each.modified().ok());
             let is_same =

@@ -2,8 +2,8 @@
 
 use std::ffi::OsStr;
 use std::fs::File;
-use std::io::Read;
 use std::os::unix::ffi::OsStrExt;
+use std::os::unix::fs::FileExt;
 use std::path::{Path, PathBuf};
 
 use super::elf::Headers;
@@ -112,13 +112,16 @@ pub(super) fn path_by_build_id(id: BuildId) -> PathBuf {
 }
 
 /// The CRC-32 with which `.gnu_debuglink` ends.
-fn checksum(mut file: &File) -> Option<u32> {
+pub fn checksum(file: &File) -> Option<u32> {
     let mut sum = crc32fast::Hasher::new();
-    let mut buffer = vec![0; 1 << 16];
+    let (mut buffer, mut offset) = (vec![0; 1 << 16], 0);
     loop {
-        match file.read(&mut buffer).ok()? {
+        match file.read_at(&mut buffer, offset).ok()? {
             0 => return Some(sum.finalize()),
-            length => sum.update(&buffer[..length]),
+            length => {
+                sum.update(&buffer[..length]);
+                offset += length as u64;
+            }
         }
     }
 }

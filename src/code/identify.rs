@@ -35,20 +35,6 @@ pub fn goes_by(file: &File, id: BuildId) -> Result<bool, Unavailable> {
     Ok(identify(file)?.matches(id) || (id.as_bytes().len() == BuildId::MAX_LENGTH && content_hash(file)? == id))
 }
 
-/// Tells apart files that have one build-id. Stripping a file does not change it.
-/// `None` if there is so much code that reading it would hold up the trace.
-pub fn code_checksum(file: &File) -> Option<u32> {
-    const MAX_SIZE: u64 = 4 << 20;
-    let segments = elf::Headers::read(file)?.segments;
-    segments.iter().try_fold(MAX_SIZE, |room, segment| room.checked_sub(segment.size))?;
-    let mut sum = crc32fast::Hasher::new();
-    for segment in segments {
-        // The ELF header can lie in the segment, and says where the sections are.
-        sum.update(segment.read(file)?.get(64u64.saturating_sub(segment.offset.0) as usize..)?);
-    }
-    Some(sum.finalize())
-}
-
 pub fn content_hash(file: &File) -> io::Result<BuildId> {
     let mut hash = sha1_smol::Sha1::new();
     let mut buffer = vec![0; 1 << 16];

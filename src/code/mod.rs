@@ -35,14 +35,14 @@ mod supplement;
 pub use absence::Absence;
 pub use catalog::{Catalog, Level};
 pub use debug::{
-    find_cached_debug_file, find_debug_file, find_debug_file_by, find_debug_file_in_stores, find_in_stores,
+    checksum, find_cached_debug_file, find_debug_file, find_debug_file_by, find_debug_file_in_stores, find_in_stores,
     first_that_belongs, lacks_debug_info,
 };
 pub use dwarf::split_files;
 pub use elf::{Extent, Headers};
 pub use files::{NamedFile, first_available, open_regular};
 pub use function::Function;
-pub use identify::{code_checksum, content_hash, goes_by, identify, memory_file, own_vdso};
+pub use identify::{content_hash, goes_by, identify, memory_file, own_vdso};
 pub use image::Image;
 pub use lines::{SourceFrame, SourceLine};
 pub use name::Name;
