@@ -56,7 +56,7 @@ impl IdleTime {
         }
     }
 
-    /// What is left of `span`, the stream's figure for how long the target has run since its last one.
+    /// For how long the target has run since the last call. Unless whole CPUs are seen, that is the stream's own `span`.
     pub fn target_time(&mut self, span: Nanos) -> Nanos {
         if self.cpus.is_empty() {
             return span;

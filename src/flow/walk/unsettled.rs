@@ -29,7 +29,7 @@ impl Walk {
         timeslices.windows(2).all(|pair| self.piece.schedule[pair[0]].thread == self.piece.schedule[pair[1]].thread)
     }
 
-    /// Takes the place of a guess, for flow that starts at `position`.
+    /// Flow starts at `position`, within a time that no trial has settled.
     pub(super) fn start_unsettled(
         &mut self,
         position: Position,
