@@ -48,6 +48,8 @@ struct Watched {
     /// Without its code, which would keep the file open.
     map: Arc<Map>,
     text: Option<Arc<Text>>,
+    /// When its process got it.
+    since: Nanos,
     /// When the last reading began. Zero for text that was mapped before tracing, until it is read.
     read_at: Nanos,
     pages: Arc<Pages>,
@@ -116,7 +118,8 @@ impl TextWatch {
                 if is_new && self.processes.get(&child.pid).is_none_or(|process| process.since < time) {
                     let watched = self.processes.get(&parent.pid).map(|parent| parent.watched.clone());
                     let mut process = Process { watched: watched.unwrap_or_default(), ..Process::beginning(time) };
-                    process.watched.iter_mut().for_each(|watched| watched.read_at = watched.read_at.max(time));
+                    // Its edits must come after the FORK record, which gives it the parent's.
+                    process.watched.iter_mut().for_each(|watched| watched.since = time + Nanos(1));
                     self.processes.insert(child.pid, process);
                 }
                 self.processes.entry(child.pid).or_default().threads.insert(child.tid);
@@ -124,7 +127,7 @@ impl TextWatch {
             SidebandKind::Comm { thread, exec: true, .. } => {
                 let mut watched = self.processes.remove(&thread.pid).unwrap_or_default().watched;
                 // The new program's first mappings may have come before this record, from another CPU.
-                watched.retain(|watched| watched.read_at >= time && watched.emitted.is_empty());
+                watched.retain(|watched| watched.since >= time);
                 let threads = FxHashSet::from_iter([thread.tid]);
                 self.processes.insert(thread.pid, Process { threads, watched, ..Process::beginning(time) });
             }
@@ -244,6 +247,7 @@ impl Watched {
         Watched {
             map: map.into(),
             text: None,
+            since: time,
             read_at: time,
             pages,
             emitted,
@@ -296,7 +300,7 @@ impl Watched {
         announcements.sort_by_key(|announcement| announcement.time);
         let mut times = Vec::from_iter(announcements.iter().map(|announcement| announcement.time));
         if !changes.is_empty() {
-            let latest = self.emitted.last().map_or(Nanos(0), |&(since, _)| since);
+            let latest = self.emitted.last().map_or(Nanos(0), |&(since, _)| since).max(self.since);
             let Range { start, end } = self.time_of(&changes, &announcements, reading.end);
             let (start, end) = (start.max(latest), if has_missed { reading.end } else { end });
             if start < end {

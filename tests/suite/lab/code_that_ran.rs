@@ -71,6 +71,24 @@ fn what_ran_in_code_that_changed_is_counted_in_its_own_form_or_is_a_gap() {
 }
 
 #[test]
+fn a_patch_is_neither_missed_nor_dated_wrongly() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    let script = "ptscope record -- sh -c 'for how in threads writable int3 zero; do ./patches $how & done; wait'";
+    scratch.build("patches", "patches.c", "").lab("", script).succeeded();
+    let report = scratch.report("");
+    assert_eq!(["near_0x10", "near_0xcc"].map(|name| report.of(name, "calls")), [0, 1000]);
+    let generated = report.list("functions").iter().find(|function| function["object"] == "//anon").unwrap();
+    let has_gap = !report.gaps("code-mismatch").is_empty();
+    for (name, right) in
+        [("after_threads", 3000), ("while_writable", 3000), (generated["name"].as_str().unwrap(), 14_000)]
+    {
+        let found = report.of(name, "instructions");
+        // With the wrong bytes, the generated code would have 6,000.
+        assert!(found == right || has_gap && found < right && found != 6000, "{name}: {found}");
+    }
+}
+
+#[test]
 fn code_that_is_gone_before_it_is_read_goes_to_nobody_else() {
     let Some(scratch) = Scratch::with_lab() else { return };
     for name in ["in_first", "in_second"] {
