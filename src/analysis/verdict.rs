@@ -6,6 +6,7 @@ use nix::sys::signal::Signal;
 use serde::Serialize;
 
 use crate::profile::{Profile, Report};
+use crate::pt::config::Filter;
 use crate::stream::{CommandEnd, Cpus, Gap, Switches, TraceMode};
 
 /// Code in a gap is taken to retire instructions at most so many times as fast as the fastest function that was seen.
@@ -40,9 +41,18 @@ impl Side {
         // What the user has paused tracing for is not meant to count.
         let (pauses, gaps): (Vec<&Gap>, Vec<&Gap>) = report.gaps.iter().partition(|gap| gap.is_requested_pause());
         let regions = selection.patterns_under(setup).into_iter().map(|pattern| format!("--under {:?}", pattern.text));
+        // Another build has the same function at other addresses, so those count only where the names are not known.
+        let filters = match &setup.filter_names[..] {
+            [] => Vec::from_iter(
+                setup
+                    .filters
+                    .iter()
+                    .map(|filter| format!("the filter {:?}", Filter::notation(std::slice::from_ref(filter)))),
+            ),
+            names => names.iter().map(|name| format!("--filter {name:?}")).collect(),
+        };
         let scope = [
             (setup.traces_kernel && has_kernel).then(|| "the kernel's trace".into()),
-            (!setup.filters.is_empty()).then(|| format!("{} address filters", setup.filters.len())),
             // perf takes the switches of whole CPUs even for one command, so only our own recordings tell.
             (setup.switches == Switches::CpuWide && profile.command_end.is_some())
                 .then(|| "the trace of whole CPUs".into()),
@@ -64,7 +74,7 @@ impl Side {
         Side {
             instructions: report.totals.instructions,
             unseen: in_gaps(&gaps, report).map(|lost| lost.saturating_add(report.totals.undecided_instructions)),
-            scope: scope.into_iter().flatten().chain(regions).collect(),
+            scope: scope.into_iter().flatten().chain(regions).chain(filters).collect(),
             status: if let Some(CommandEnd::Exited { status }) = profile.command_end { Some(status) } else { None },
             flaw,
         }

@@ -187,6 +187,7 @@ impl PerfEvents {
             },
             filters: ranges,
             guest_code: request.guest_code,
+            filter_names: request.filters.clone(),
             marks_preemptions: true,
             ..Setup::new(config, request.describe_target())
         };

@@ -36,18 +36,29 @@ impl FileRecords {
         let header = &self.container.header;
         let info = self.info.clone()?;
         let attr = header.attrs.iter().find(|attr| attr.kind == info.pmu_type)?;
-        let Origin { source, target, cpus, guest_code, is_audited, under, is_gated, marks_preemptions, is_of_guest } =
-            self.origin.clone().unwrap_or_else(|| Origin {
-                cpus: Some(if header.lacks_cpus(info.pmu_type) { Cpus::Some } else { Cpus::All }),
-                under: None,
-                is_of_guest: false,
-                is_gated: false,
-                marks_preemptions: header.linux_version() >= Some((4, 17)),
-                source: Source::Hardware,
-                target: printable(&header.command_line.join(&b' ')),
-                guest_code: false,
-                is_audited: false,
-            });
+        let Origin {
+            source,
+            target,
+            cpus,
+            guest_code,
+            is_audited,
+            under,
+            filter_names,
+            is_gated,
+            marks_preemptions,
+            is_of_guest,
+        } = self.origin.clone().unwrap_or_else(|| Origin {
+            cpus: Some(if header.lacks_cpus(info.pmu_type) { Cpus::Some } else { Cpus::All }),
+            under: None,
+            filter_names: Vec::new(),
+            is_of_guest: false,
+            is_gated: false,
+            marks_preemptions: header.linux_version() >= Some((4, 17)),
+            source: Source::Hardware,
+            target: printable(&header.command_line.join(&b' ')),
+            guest_code: false,
+            is_audited: false,
+        });
         let TraceInfo { pmu_type, conversion, switches, per_cpu, rates, is_snapshot, filters } = info;
         let mode = match () {
             () if is_of_guest => TraceMode::GuestSideband,
@@ -74,6 +85,7 @@ impl FileRecords {
             mode,
             filters,
             guest_code,
+            filter_names,
             under: under.map(|under| printable(under.as_bytes())),
             marks_preemptions,
             vcpus: Vec::new(),

@@ -31,6 +31,8 @@ pub struct Origin {
     pub is_audited: bool,
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub under: Option<String>,
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub filter_names: Vec<String>,
     #[serde(default, rename = "gated")]
     pub is_gated: bool,
     #[serde(default, rename = "preemptions")]

@@ -250,6 +250,7 @@ impl Writer {
             guest_code: self.setup.guest_code,
             is_audited: self.setup.mode == TraceMode::Audited,
             under: self.setup.under.clone(),
+            filter_names: self.setup.filter_names.clone(),
             is_gated: self.setup.mode == TraceMode::Gated,
             marks_preemptions: self.setup.marks_preemptions,
             is_of_guest: self.setup.mode == TraceMode::GuestSideband,

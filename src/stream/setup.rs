@@ -52,6 +52,8 @@ pub struct Setup {
     pub guest_code: bool,
     /// The function in whose calls alone the flow is wanted.
     pub under: Option<String>,
+    /// What `--filter` named. Only our own recordings have that, from after commit 97c5467.
+    pub filter_names: Vec<String>,
     /// Whether switch records say if their thread was preempted.
     pub marks_preemptions: bool,
     /// The CPUs of the guests whose side-band is part of the stream.
@@ -103,6 +105,7 @@ impl Setup {
             filters: Vec::new(),
             guest_code: false,
             under: None,
+            filter_names: Vec::new(),
             marks_preemptions: false,
             vcpus: Vec::new(),
         }

@@ -174,7 +174,8 @@ fn the_gate_gives_a_verdict_only_where_that_is_proved() {
     let script = "record() { name=$1; shift; ptscope record --no-probe -o $name \"$@\" || true; }
         record old -- ./tiny-gap 1000; record cut --max-size 200kB -- ./tiny-gap 5000; record crashed -- ./tiny-gap
         record failed -- sh -c './tiny-gap 900; exit 1'; record part --under work -- ./tiny-gap 1000
-        record same -- ./tiny-gap 1000 gap; record twice -- ./tiny-gap 2000 gap";
+        record same -- ./tiny-gap 1000 gap; record twice -- ./tiny-gap 2000 gap
+        record of-job --filter job -- ./tiny-gap 10; record of-work --filter work -- ./tiny-gap 10";
     scratch.build("tiny-gap", "tiny-gap.c", "").lab("", script).succeeded();
     let diff = |arguments: &str| scratch.sh(&format!("ptscope diff --fail-above {arguments}"));
     for (new, reason) in [
@@ -186,6 +187,7 @@ fn the_gate_gives_a_verdict_only_where_that_is_proved() {
         diff(&format!("2% old {new}")).exited(4).said(reason);
         diff(&format!("2% --under job old {new}")).exited(4).said(reason);
     }
+    diff("2% of-job of-work").exited(4).said("only NEW has --filter \"work\"");
     diff("2% --under job old same").exited(0);
     diff("2% --under job old twice").exited(3);
     diff("0.02% --under job old same").exited(4).said("in NEW may hide");
