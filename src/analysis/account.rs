@@ -1,9 +1,10 @@
 //! What one call has spent its time on.
 
-use rustc_hash::FxHashMap;
-use serde::Serialize;
 use std::cmp::Reverse;
 use std::collections::BinaryHeap;
+
+use rustc_hash::FxHashMap;
+use serde::Serialize;
 
 use crate::flow::Pause;
 use crate::stacks::{Activity, Node, Reason, Wait};

@@ -13,10 +13,9 @@ use super::vcpus::VcpuWatch;
 use super::{moved_text, sys};
 use crate::code::jit::JitTime;
 use crate::pt::clock::Conversion;
-use crate::stream::TraceMode;
 use crate::stream::{
     BuildId, Code, Content, Identity, MAX_WARNINGS, Map, Record, Setup, Sideband, SidebandKind, Source, Switches,
-    Unavailable, Warning, Whose,
+    TraceMode, Unavailable, Warning, Whose,
 };
 use crate::units::{Nanos, Pid};
 

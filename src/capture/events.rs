@@ -11,17 +11,15 @@ use perf_event_open_sys::bindings::{self as abi, perf_event_attr};
 
 use super::kernel_trackers::KernelTrackers;
 use super::probes::{Gate, GateEvents};
-use super::request::Keep;
-use super::request::Request;
+use super::request::{Keep, Request};
 use super::ring::{PAGE_SIZE, Rings};
 use super::sys::PerfEvent;
 use super::tracepoints::Tracepoints;
 use super::{Scope, filter, synthesize};
 use crate::host::{Host, Pmu, Refusal};
 use crate::pt::config::Config;
-use crate::stream::TraceMode;
 use crate::stream::wire::Layout;
-use crate::stream::{Setup, Switches};
+use crate::stream::{Setup, Switches, TraceMode};
 use crate::units::{Cpu, Pid, Tid};
 
 const DEFAULT_AUX_SIZE: usize = 16 << 20;

@@ -43,20 +43,25 @@ use std::sync::Arc;
 use std::thread::JoinHandle;
 
 use anyhow::{Context, Result};
-use crossbeam::channel::bounded;
-use nix::sys::resource::{Resource, getrlimit, setrlimit};
-
 pub use batches::Batch;
+use batches::Batches;
+use collector::Collector;
 pub use control::{Command, Control};
+use crossbeam::channel::bounded;
 pub use drain::{CutStage, PassTime, Retained, Retainer, Target, Wanted};
 pub use events::PerfEvents;
 pub use files::MappedFiles;
 pub use filter::NoSuchFilter;
+use kernel::KernelWatch;
 pub use kernel::Survey;
+use launch::Child;
 pub use launch::{CannotRun, Streams};
+use nix::sys::resource::{Resource, getrlimit, setrlimit};
 pub use request::{IfBlind, Keep, Request};
 pub use scope::Scope;
+use software::Tracer;
 pub use supervise::Ending;
+use supervise::Supervisor;
 pub use sys::{PerfEvent, duplicate_descriptor, ignore_hangup, is_hangup_ignored, read_tsc, this_thread};
 
 use crate::host::Host;
@@ -64,12 +69,6 @@ use crate::privilege::{self, Grant};
 use crate::stage::{self, queue};
 use crate::stream::{Cpus, KernelCopy, Record, Setup, Sideband, SidebandKind, Whose};
 use crate::units::{Pid, Thread};
-use batches::Batches;
-use collector::Collector;
-use kernel::KernelWatch;
-use launch::Child;
-use software::Tracer;
-use supervise::Supervisor;
 
 /// The command has been forked and the broker started. From here on, this process has no privilege.
 pub struct Unprivileged {

@@ -1,12 +1,12 @@
 //! What the user asks a capture for.
 
-use anyhow::Context;
-use anyhow::Result;
 use std::collections::BTreeSet;
 use std::ffi::OsString;
 use std::path::PathBuf;
 use std::sync::Arc;
 use std::time::Duration;
+
+use anyhow::{Context, Result};
 
 use super::launch::Streams;
 use super::scope::Scope;

@@ -13,11 +13,10 @@ use bytes::{Bytes, BytesMut};
 use memmap2::{MmapOptions, MmapRaw};
 use perf_event_open_sys::bindings::perf_event_mmap_page as Page;
 
-pub use crate::privilege::sys::PAGE_SIZE;
-
 use super::pool::Pool;
 use super::sys::{PerfEvent, errno_of};
 use crate::host::Refusal;
+pub use crate::privilege::sys::PAGE_SIZE;
 use crate::privilege::sys::{RingSizes, logged, map_rings};
 use crate::privilege::{self, Lease, Request};
 use crate::pt::clock::Conversion;

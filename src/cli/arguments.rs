@@ -17,8 +17,7 @@ use crate::code::{Absence, Pattern};
 use crate::privilege::User;
 use crate::profile::Profile;
 use crate::pt::config::Terms;
-use crate::session::Keep;
-use crate::session::{GuestPath, IfBlind, Scope, Streams};
+use crate::session::{GuestPath, IfBlind, Keep, Scope, Streams};
 use crate::units::{Pid, Tid};
 
 pub const DEFAULT_RECORDING: &str = "ptscope.data";

@@ -1,7 +1,6 @@
 //! Adds to a crash what takes a second look at the recording.
 
 use std::collections::VecDeque;
-
 use std::num::NonZeroUsize;
 
 use crate::code::Space;

@@ -1,11 +1,10 @@
 //! `ptscope explain`
 
 use std::io::Write;
+use std::num::NonZeroUsize;
 
 use anyhow::{Context, Result};
 use clap::Args;
-
-use std::num::NonZeroUsize;
 
 use super::input::{Input, clock};
 use super::look_up::look_up;

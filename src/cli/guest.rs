@@ -12,8 +12,9 @@ use super::output::{say, tell_caveats};
 use super::values;
 use crate::capture::Request;
 use crate::privilege::User;
-use crate::session::Keep;
-use crate::session::{Control, GUEST_SIDEBAND_DIR, GuestPath, IfBlind, Scope, Session, begin_reading, store_guest};
+use crate::session::{
+    Control, GUEST_SIDEBAND_DIR, GuestPath, IfBlind, Keep, Scope, Session, begin_reading, store_guest,
+};
 use crate::view::format::{bytes, counted, duration};
 
 /// Inside a KVM guest, record what the host needs to follow its programs; needs root, but no Intel PT

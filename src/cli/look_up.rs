@@ -1,7 +1,6 @@
 //! What commands say of a FUNCTION that the user has named.
 
-use anyhow::Result;
-use anyhow::bail;
+use anyhow::{Result, bail};
 
 use crate::code::{Absence, Pattern};
 use crate::profile::{Profile, Report};

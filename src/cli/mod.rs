@@ -31,9 +31,9 @@ use std::process::ExitCode;
 use anyhow::{Result, ensure};
 use clap::{ArgAction, CommandFactory, Parser, Subcommand};
 use nix::unistd::{Gid, Uid};
+use output::{TRACING_FAILED, say};
 
 use crate::session::{CannotRun, NoSuchFilter};
-use output::{TRACING_FAILED, say};
 
 const FAILED: u8 = 1;
 const BAD_USAGE: u8 = 2;

@@ -1,12 +1,11 @@
 //! How commands write to the user.
 
 use std::io;
+use std::io::Write;
 
 use crate::profile::Report;
 use crate::stream::Source;
-use crate::view::source_label;
-use crate::view::table;
-use std::io::Write;
+use crate::view::{source_label, table};
 
 /// Keeps the statuses of `record` and `live` apart from those of the command that they run.
 pub(super) const TRACING_FAILED: u8 = 125;

@@ -1,9 +1,8 @@
 //! Executable files. Each is read when its code first runs, and let go when nothing maps it any more.
 
 use std::path::Path;
-use std::sync::Mutex;
 use std::sync::atomic::AtomicU32;
-use std::sync::{Arc, OnceLock, Weak};
+use std::sync::{Arc, Mutex, OnceLock, Weak};
 
 use rustc_hash::FxHashMap;
 

@@ -20,8 +20,10 @@ mod walk;
 
 use std::sync::Arc;
 
+use blocks::{BlockCounts, Renewal};
 pub use blocks::{Blocks, Times};
 pub use executions::{Executions, Stretch};
+use fast::FastPath;
 pub use functions::{MetFunction, MetFunctions};
 pub use loss::{Loss, Outage};
 pub use piece::{Breaks, GuestTimeslice, Piece, PieceNumber, Rules, Timeslice};
@@ -36,8 +38,6 @@ pub use walk::Walk;
 
 use crate::code::Pattern;
 use crate::pt::scan::Engine;
-use blocks::{BlockCounts, Renewal};
-use fast::FastPath;
 
 /// Decodes whole pieces on the fast path, and keeps what it learns about their code.
 #[derive(Debug)]

@@ -1,8 +1,9 @@
 //! The pass that makes an index.
 
-use rustc_hash::FxHashMap;
 use std::fs::File;
 use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
 
 use super::index::Index;
 use super::profiling::find_starts;

@@ -1,9 +1,8 @@
 //! Has the workers tally runs, and merges those into a profile that is reported interval by interval.
 
+use std::ops::Range;
 use std::sync::RwLock;
 use std::time::{Duration, Instant};
-
-use std::ops::Range;
 
 use super::feed::Feed;
 use super::merge::{Merge, PieceResult, TraceBytes};
@@ -14,8 +13,7 @@ use crate::profile::{
     Builder, Hindsight, IntervalObserver, Overlap, Profile, RegionCursor, RegionMap, Starts, StartsRecorder,
 };
 use crate::stacks::{Detail, Membership, Observer, Runs, Selection, StreamEvent, Tally};
-use crate::stream::TraceMode;
-use crate::stream::{Gap, Ring, Setup};
+use crate::stream::{Gap, Ring, Setup, TraceMode};
 use crate::units::{Nanos, Tsc};
 
 /// When to report an interval.

@@ -1,14 +1,13 @@
 //! Where an index finds the trace of its pieces.
 
-use rustc_hash::FxHashMap;
 use std::fs::File;
 use std::io;
-use std::io::SeekFrom;
-use std::io::{Read, Seek, Write};
+use std::io::{Read, Seek, SeekFrom, Write};
 use std::ops::Range;
 use std::os::unix::fs::FileExt;
-use std::sync::Arc;
-use std::sync::Mutex;
+use std::sync::{Arc, Mutex};
+
+use rustc_hash::FxHashMap;
 use tempfile::SpooledTempFile;
 
 use crate::flow::{Piece, PieceNumber};

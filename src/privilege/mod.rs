@@ -19,22 +19,21 @@ use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 use std::time::Duration;
 
 use anyhow::{Context, Result};
-use nix::mount::{MsFlags, mount};
-use nix::sched::{CloneFlags, unshare};
-
+use broker::Broker;
 pub use broker::{Grant, Target, field_of_status};
 pub use files::{
     create_directory, create_file, devices_of, entries, is_dir, is_file, metadata, names_in, open_file, open_in_proc,
     read_kernel_directories, read_vmx_misc, remove_directory, rename, symlink_metadata,
 };
 pub use link::{Link, Reply};
+use nix::mount::{MsFlags, mount};
+use nix::sched::{CloneFlags, unshare};
 pub use request::{Device, Handle, KernelDirectories, KernelFile, Lookup, Probe, ProcEntry, Request, Tracepoint};
 pub use rights::Rights;
 pub use root::{Opened, Root};
 pub use user::{User, give_up, is_privileged};
 
 use crate::units::Pid;
-use broker::Broker;
 
 /// How long the worker waits for the broker to end. Removing probes can take seconds.
 const PATIENCE: Duration = Duration::from_secs(10);

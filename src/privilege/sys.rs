@@ -1,12 +1,11 @@
 //! The system calls of the broker for which no safe wrapper exists, and the log of requests to the kernel.
 #![allow(unsafe_code)]
 
-use std::fmt;
-use std::io;
 use std::mem::{offset_of, transmute};
 use std::os::fd::{AsFd, AsRawFd, BorrowedFd, FromRawFd, OwnedFd, RawFd};
 use std::path::PathBuf;
 use std::sync::atomic::{AtomicU64, Ordering};
+use std::{fmt, io};
 
 use memmap2::{MmapOptions, MmapRaw};
 use nix::errno::Errno;

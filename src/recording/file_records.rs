@@ -7,10 +7,10 @@ use super::format::*;
 use super::ptscope_record::{BadPtscopeRecord, Origin, PtscopeRecord};
 use super::sample::aux_sample;
 use crate::pt::config::Config;
-use crate::stream::TraceMode;
 use crate::stream::bytes::Fields;
 use crate::stream::{
-    Chunk, Cpus, FileRecord, Joint, Record, Ring, Setup, Sideband, SidebandKind, Source, Warning, printable, wire,
+    Chunk, Cpus, FileRecord, Joint, Record, Ring, Setup, Sideband, SidebandKind, Source, TraceMode, Warning, printable,
+    wire,
 };
 use crate::units::{Cpu, Tid, TraceOffset, Tsc};
 

@@ -4,9 +4,8 @@ use std::path::PathBuf;
 
 use crate::pt::clock::{Conversion, Rates};
 use crate::pt::config::{Filter, Term};
-use crate::stream::TraceMode;
 use crate::stream::bytes::{Fields, Put};
-use crate::stream::{BuildId, Setup, Switches};
+use crate::stream::{BuildId, Setup, Switches, TraceMode};
 
 /// The names in a recording's directory.
 pub const DATA_FILE: &str = "data";

@@ -11,8 +11,7 @@ use std::path::PathBuf;
 use perf_event_open_sys::bindings::perf_event_attr;
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::format::FEATURE_CPU_COUNT;
-use super::format::*;
+use super::format::{FEATURE_CPU_COUNT, *};
 use crate::stream::bytes::Fields;
 use crate::stream::wire::{self, Layout};
 use crate::stream::{BuildId, printable};

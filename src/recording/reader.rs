@@ -24,10 +24,9 @@ use crate::code::first_available;
 use crate::code::jit::{JitTime, Jitdump};
 use crate::gaps::{Coverage, Depth};
 use crate::privilege;
-use crate::stream::TraceMode;
 use crate::stream::{
-    Cause, Chunk, FileRecord, Gap, Joint, Map, Record, Setup, Sideband, SidebandKind, Switches, Unavailable, Warning,
-    Whose,
+    Cause, Chunk, FileRecord, Gap, Joint, Map, Record, Setup, Sideband, SidebandKind, Switches, TraceMode, Unavailable,
+    Warning, Whose,
 };
 use crate::units::{FileOffset, Nanos, Pid, Tsc};
 

@@ -14,11 +14,10 @@ use super::destination::{Destination, create_file, make_directories};
 use super::format::*;
 use super::ptscope_record::{Origin, PtscopeRecord};
 use crate::code::kernel;
-use crate::stream::TraceMode;
 use crate::stream::bytes::Put;
 use crate::stream::wire::{self, Layout, put_record};
 use crate::stream::{
-    BuildId, Chunk, Map, ProbedCall, Record, Ring, Setup, Sideband, SidebandKind, Switches, TaskEvent, Whose,
+    BuildId, Chunk, Map, ProbedCall, Record, Ring, Setup, Sideband, SidebandKind, Switches, TaskEvent, TraceMode, Whose,
 };
 use crate::units::{Nanos, Tsc};
 

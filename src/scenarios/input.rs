@@ -13,8 +13,7 @@ use crate::pt::clock::Conversion;
 use crate::pt::config::{Config, Filter, Term};
 use crate::session::Recording;
 use crate::stacks::Selection;
-use crate::stream::TraceMode;
-use crate::stream::{Aux, Chunk, Gap, Joint, Record, Ring, Setup, Sideband, SidebandKind, Switches};
+use crate::stream::{Aux, Chunk, Gap, Joint, Record, Ring, Setup, Sideband, SidebandKind, Switches, TraceMode};
 use crate::units::{Cpu, Nanos, Pid, Thread, Tid, TraceOffset};
 
 /// The CPU or the thread whose ring supplies the bytes that make the sequencer settle.

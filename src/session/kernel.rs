@@ -11,11 +11,9 @@ use super::reading::output_directories;
 use crate::capture::Survey;
 use crate::privilege::{self, Grant, Target};
 use crate::recording::kcore;
-use crate::stream::KernelCopy;
-use crate::stream::Whose;
-use crate::units::Pid;
-
 pub use crate::recording::kcore::{Saved, list, read};
+use crate::stream::{KernelCopy, Whose};
+use crate::units::Pid;
 
 /// Each of `directories` has the kernel of a guest, and that guest's hypervisor if it is given.
 pub fn read_guests(directories: &[(Option<Pid>, PathBuf)]) -> Result<Vec<(Whose, Arc<KernelCopy>)>> {

@@ -14,11 +14,6 @@ mod source;
 mod stored;
 mod tracing;
 
-pub use crate::capture::{
-    CannotRun, Command, Control, Ending, IfBlind, Keep, NoSuchFilter, Scope, Streams, duplicate_descriptor,
-};
-pub use crate::recording::raw::Supplied;
-pub use crate::recording::{Fetcher, GUEST_SIDEBAND_DIR, Places, RECORDING_PARTS, Written};
 pub use check::check;
 pub use guests::{GuestPath, store as store_guest};
 pub use history::{History, HistoryCut};
@@ -28,3 +23,9 @@ pub use signals::listen_to_signals;
 pub use source::StreamSource;
 pub use stored::{Error, Recording, Watching, file_records, replay_lookahead};
 pub use tracing::{Finished, Session};
+
+pub use crate::capture::{
+    CannotRun, Command, Control, Ending, IfBlind, Keep, NoSuchFilter, Scope, Streams, duplicate_descriptor,
+};
+pub use crate::recording::raw::Supplied;
+pub use crate::recording::{Fetcher, GUEST_SIDEBAND_DIR, Places, RECORDING_PARTS, Written};

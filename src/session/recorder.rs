@@ -11,8 +11,7 @@ use crate::capture::Control;
 use crate::gaps::{GapList, IdleTime};
 use crate::profile::Report;
 use crate::recording::{Writer, Written};
-use crate::stream::TraceMode;
-use crate::stream::{Aux, Cause, FatalSignal, Gap, Record, Setup, Sideband, SidebandKind, TaskEvent};
+use crate::stream::{Aux, Cause, FatalSignal, Gap, Record, Setup, Sideband, SidebandKind, TaskEvent, TraceMode};
 
 pub struct Recorder {
     control: Control,

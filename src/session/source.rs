@@ -13,8 +13,7 @@ use crate::privilege;
 use crate::privilege::User;
 use crate::recording::raw::{self, Supplied};
 use crate::recording::{InputFile, Places, Progress, Reader, open_input};
-use crate::stream::TraceMode;
-use crate::stream::{Cause, Gap, Record, Setup};
+use crate::stream::{Cause, Gap, Record, Setup, TraceMode};
 use crate::units::Tsc;
 
 /// Begins a pass. Trace that lies outside the time, if one is given, may be left out.

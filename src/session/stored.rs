@@ -17,8 +17,7 @@ use crate::pipeline::{
 use crate::profile::{IntervalObserver, Profile, Report};
 use crate::recording::{Places, Progress, Reader};
 use crate::stacks::{Detail, Observer, Selection};
-use crate::stream::TraceMode;
-use crate::stream::{FileRecord, Gap, KernelCopy, Record, Setup, Whose};
+use crate::stream::{FileRecord, Gap, KernelCopy, Record, Setup, TraceMode, Whose};
 use crate::units::{Address, Nanos, Thread, Tid, Tsc};
 use crate::x86;
 

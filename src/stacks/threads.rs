@@ -3,8 +3,7 @@
 use std::collections::BTreeSet;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
-use rustc_hash::FxHashSet;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::call_timer::CallTimer;
 use super::called::Called;
@@ -20,8 +19,7 @@ use super::tree::Tree;
 use crate::code::{Catalog, FunctionId};
 use crate::flow::Arrival;
 use crate::pt::config::Term;
-use crate::stream::TraceMode;
-use crate::stream::{Cpus, Gap, Setup, Source};
+use crate::stream::{Cpus, Gap, Setup, Source, TraceMode};
 use crate::units::{Cpu, Nanos, Pid, Thread, Tsc};
 
 /// Whether timestamps are fine enough to show that one CPU suspended a stack before another took it up.

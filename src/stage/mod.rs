@@ -6,9 +6,8 @@ pub mod queue;
 use std::thread::{Builder, JoinHandle, Scope, ScopedJoinHandle};
 use std::time::Duration;
 
-use nix::time::{ClockId, clock_gettime};
-
 pub use backlog::{Backlog, Charge};
+use nix::time::{ClockId, clock_gettime};
 
 /// Runs `work` on this thread, in a span of the log, and logs the CPU time that it took.
 pub fn run<T>(name: &'static str, work: impl FnOnce() -> T) -> T {

@@ -1,11 +1,10 @@
 //! Code, and what it goes by.
 
-use std::fmt;
 use std::fs::File;
-use std::io;
 use std::path::{Path, PathBuf};
 use std::sync::Arc;
 use std::time::SystemTime;
+use std::{fmt, io};
 
 use super::Memory;
 use super::build_id::BuildId;

@@ -24,11 +24,14 @@ use std::sync::{Arc, OnceLock, RwLock};
 use std::time::Duration;
 
 use anyhow::{Result, bail};
-use crossbeam::channel::{Sender, unbounded};
-
 pub use condition::Condition;
+use crossbeam::channel::{Sender, unbounded};
+use decoded::Decoded;
+use hits::{Find, Hits};
 pub use hits::{Hit, Length, OnHit};
 pub use news::{News, Unwatched};
+use probed::Probed;
+use waiting::Waiting;
 pub use watched::{Seen, Watched};
 
 use crate::capture::{Command, Control, Keep, Request, Retainer};
@@ -39,10 +42,6 @@ use crate::stacks::{Detail, Selection};
 use crate::stage::{self, queue};
 use crate::stream::Cause;
 use crate::units::Nanos;
-use decoded::Decoded;
-use hits::{Find, Hits};
-use probed::Probed;
-use waiting::Waiting;
 
 /// How much of the stream a trigger holds while it decodes. That has to cover the slow call and the decoders' backlog.
 const HISTORY: usize = 192 << 20;

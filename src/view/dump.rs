@@ -10,9 +10,9 @@ use super::table::gap_line;
 use crate::pt::errata::Errata;
 use crate::pt::packet::{BadPacket, Packet, Parser};
 use crate::pt::sync::find_psb;
-use crate::stream::TraceMode;
 use crate::stream::{
-    Chunk, FileRecord, Identity, ModuleSection, Record, Ring, Setup, Sideband, SidebandKind, printable, printable_path,
+    Chunk, FileRecord, Identity, ModuleSection, Record, Ring, Setup, Sideband, SidebandKind, TraceMode, printable,
+    printable_path,
 };
 use crate::units::Nanos;
 

@@ -6,15 +6,14 @@ mod format;
 mod lengths;
 mod stack;
 
-use iced_x86::{Code, Decoder, DecoderError, DecoderOptions, FlowControl, Instruction, Mnemonic, Register};
-
 pub use class::Class;
 pub use faults::{Fault, can_raise};
 pub use format::Disassembler;
+use iced_x86::{Code, Decoder, DecoderError, DecoderOptions, FlowControl, Instruction, Mnemonic, Register};
+use lengths::Newer;
 pub use stack::{INLINE_TRAP, StackTop, StackUse, ends_inline_retpoline, replaces_return_address};
 
 use crate::units::Address;
-use lengths::Newer;
 
 /// The width of the code segment.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]

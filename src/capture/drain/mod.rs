@@ -23,6 +23,15 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use cpu::CpuDrain;
+use descendants::Descendants;
+use hotplug::Hotplug;
+use outbox::{Outbox, RETAINING_PERIOD};
+pub use retained::{CutStage, PassTime, Retained, Wanted};
+pub use retainer::{Retainer, Target};
+use rounds::{Drain, End};
+use totals::children_user_time;
+use trackers::{Trackers, wait};
 
 use super::control::{Command, Commands, Control};
 use super::events::{CpuEvents, PerfEvents};
@@ -36,15 +45,6 @@ use super::vmx::VmxWatch;
 use super::{Batches, Scope, batches, guest, priority, synthesize, target_files};
 use crate::stream::{Fact, Record, Setup, Sideband, SidebandKind, TaskEvent};
 use crate::units::{Cpu, Nanos, Pid, Thread};
-use cpu::CpuDrain;
-use descendants::Descendants;
-use hotplug::Hotplug;
-use outbox::{Outbox, RETAINING_PERIOD};
-pub use retained::{CutStage, PassTime, Retained, Wanted};
-pub use retainer::{Retainer, Target};
-use rounds::{Drain, End};
-use totals::children_user_time;
-use trackers::{Trackers, wait};
 
 /// Side-band records wake nobody until their ring is a quarter full, yet code has to be opened before it vanishes.
 const LONGEST_SLEEP: Duration = Duration::from_millis(20);

@@ -11,8 +11,7 @@ use crate::capture::pool::Pool;
 use crate::capture::sys::{PerfEvent, read_tsc};
 use crate::capture::vmx::VmxWatch;
 use crate::gaps::{Coverage, Depth, Off};
-use crate::stream::TraceMode;
-use crate::stream::{Cause, Gap, Record, Ring, Setup, Sideband, SidebandKind, Switches, Warning};
+use crate::stream::{Cause, Gap, Record, Ring, Setup, Sideband, SidebandKind, Switches, TraceMode, Warning};
 use crate::units::{Cpu, Nanos, Tsc};
 
 /// A routine pass leaves the other rings for the next once it has this much trace, so that a burst needs little memory.

@@ -11,8 +11,7 @@ use crate::capture::ring::Rings;
 use crate::capture::sys::read_tsc;
 use crate::pt::clock::Conversion;
 use crate::pt::config::Config;
-use crate::stream::TraceMode;
-use crate::stream::{Aux, Cause, Gap, Record, Setup, Sideband, SidebandKind, Switches, wire};
+use crate::stream::{Aux, Cause, Gap, Record, Setup, Sideband, SidebandKind, Switches, TraceMode, wire};
 use crate::units::{Cpu, Nanos, Pid, Thread, Tid};
 
 const CPU: Cpu = Cpu(3);

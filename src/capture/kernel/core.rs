@@ -2,6 +2,7 @@
 
 use std::fs::File;
 use std::ops::Range;
+use std::os::unix::fs::FileExt;
 use std::path::Path;
 
 use crate::code::{Extent, Headers};
@@ -10,7 +11,6 @@ use crate::privilege::KernelFile;
 use crate::stream::BuildId;
 use crate::stream::bytes::Fields;
 use crate::units::{Address, ObjectAddress};
-use std::os::unix::fs::FileExt;
 
 pub(super) const PAGE: u64 = 4096;
 

@@ -5,14 +5,15 @@ mod modules;
 mod unlisted;
 mod watch;
 
+use core::{Core, PAGE, build_id};
 use std::collections::BTreeMap;
 use std::ffi::OsString;
 use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+use modules::{Module, ModuleFiles};
 use perf_event_open_sys::bindings::{self as abi, perf_event_attr};
-
 pub use watch::KernelWatch;
 
 use super::sys::{PerfEvent, this_thread};
@@ -21,8 +22,6 @@ use crate::host::Host;
 use crate::privilege::KernelFile;
 use crate::stream::{KernelCopy, KernelMetadata, ModuleSection, Patchable};
 use crate::units::Address;
-use core::{Core, PAGE, build_id};
-use modules::{Module, ModuleFiles};
 
 const MAX_BPF_SIZE: u64 = 4 << 20;
 /// Ranges of text that are no further apart than this are copied as one.

@@ -12,9 +12,11 @@ use std::collections::{BTreeMap, VecDeque};
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
+use cpu::SoftwareCpu;
 use nix::errno::Errno;
 use nix::sys::ptrace;
-
+use pin::{Home, Pin};
+use tracee::{Cause, Next, nix_pid};
 pub use tracer::Tracer;
 
 use super::request::Request;
@@ -27,9 +29,6 @@ use crate::pt::config::Config;
 use crate::pt::scan::Position;
 use crate::stream::{FatalSignal, Map, Setup, SidebandKind, Source, Switches, TaskEvent};
 use crate::units::{Pid, Thread, Tid};
-use cpu::SoftwareCpu;
-use pin::{Home, Pin};
-use tracee::{Cause, Next, nix_pid};
 
 /// How many steps a thread takes before the next has its turn.
 const QUANTUM: u32 = 2000;

@@ -14,7 +14,8 @@ use seccompiler::{
 
 use super::tracee::nix_pid;
 use crate::capture::supervise::Ending;
-use crate::privilege::{self, sys::logged};
+use crate::privilege::sys::logged;
+use crate::privilege::{self};
 use crate::stage;
 use crate::units::{Pid, Tid};
 

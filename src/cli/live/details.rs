@@ -1,8 +1,7 @@
 //! Decodes the last stretch again, for one function's instructions, callers and callees.
 
 use std::num::NonZeroUsize;
-use std::sync::Arc;
-use std::sync::Weak;
+use std::sync::{Arc, Weak};
 
 use crate::analysis::{annotations, relatives};
 use crate::code::Pattern;

@@ -11,7 +11,9 @@ use std::time::Duration;
 
 use anyhow::{Context, Result};
 use clap::Args;
+use console::{Console, Display, FRAME_FUNCTIONS, HeldOutput, Mode};
 use crossbeam::channel::Receiver;
+use feed::{Feed, Focus};
 
 use super::arguments::{Capture, Decoding, Target, Under};
 use super::input::{Source, Spaces};
@@ -27,8 +29,6 @@ use crate::stage;
 use crate::stream::Setup;
 use crate::view::screen::Interval;
 use crate::view::{table, write_json};
-use console::{Console, Display, FRAME_FUNCTIONS, HeldOutput, Mode};
-use feed::{Feed, Focus};
 
 /// How much of the stream the screen can save or look into.
 const HISTORY: usize = 32 << 20;

@@ -8,8 +8,8 @@ use std::ops::Range;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
-
 pub use source_cache::Level;
+use source_cache::Sources;
 
 use super::function::Function;
 use super::image::Image;
@@ -20,7 +20,6 @@ use super::place::{FunctionId, Place, Space};
 use crate::stream::{Patchable, printable, printable_path};
 use crate::units::{Address, FileOffset, ObjectAddress};
 use crate::x86::{self, Class, Insn, Mode, StackUse};
-use source_cache::Sources;
 
 /// No more of a function is searched for an instruction. Code without symbols can be one function of any size.
 const MAX_SEARCHED_BYTES: usize = 64 << 10;

@@ -1,7 +1,8 @@
 //! What a catalog keeps of the DWARF that it has read.
 
-use rustc_hash::FxHashMap;
 use std::sync::Arc;
+
+use rustc_hash::FxHashMap;
 
 use crate::code::function::Function;
 use crate::code::lines::{Lines, SourceLine};

@@ -1,7 +1,8 @@
 //! How often each block has run.
 
-use rustc_hash::FxHashMap;
 use std::ops::AddAssign;
+
+use rustc_hash::FxHashMap;
 
 use super::id::BlockId;
 

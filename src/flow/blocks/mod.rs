@@ -11,11 +11,11 @@ use std::ops::Index;
 use std::path::Path;
 use std::sync::{Arc, Weak};
 
-use rustc_hash::FxHashMap;
-
 pub use counts::{BlockCounts, Times};
 pub use id::BlockId;
+use ip_cache::IpCache;
 pub use ip_cache::KnownIps;
+use rustc_hash::FxHashMap;
 
 use super::functions::{FunctionNumber, MetFunction, MetFunctions};
 use super::loss::Loss;
@@ -24,7 +24,6 @@ use crate::pt::scan::Position;
 use crate::stream::{Memory, Unavailable};
 use crate::units::{Address, FileOffset};
 use crate::x86::{self, Class, Insn, Mode, Reader, StackTop, Undecodable};
-use ip_cache::IpCache;
 
 const MAX_INSTRUCTIONS: u8 = 100;
 const MAX_INSTRUCTION_LENGTH: usize = 15;

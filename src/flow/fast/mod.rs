@@ -10,17 +10,17 @@ mod sites;
 mod steps;
 mod tips;
 
+use batch::Batch;
+use return_tables::ReturnTables;
 use rustc_hash::FxHashSet;
+use sites::Path;
+use steps::{Steps, Table};
+use tips::ResolvedTips;
 
 use super::blocks::{BlockCounts, BlockId, Blocks};
 use super::sink::{Discard, Sink};
 use super::walk::{MAX_OPEN_CALLS, Walk};
 use crate::pt::scan::{Cursor, Engine, PsbPeriod};
-use batch::Batch;
-use return_tables::ReturnTables;
-use sites::Path;
-use steps::{Steps, Table};
-use tips::ResolvedTips;
 
 /// One step in this many is sampled, to find the hot ones. It is prime, so that all steps of a loop get sampled.
 /// The hot loop stops for each sample, so this also bounds what it can add to a stack or a batch.

@@ -26,10 +26,12 @@ mod whose;
 
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
-
+use reader::Reader;
 pub(super) use return_stack::{MAX_OPEN_CALLS, Return, ReturnStack};
+use running::Running;
 pub(super) use running::ViewKey;
+use rustc_hash::FxHashMap;
+use state::{Displaced, Lookahead, StaleCode, Stopped, Unsettled};
 
 use super::blocks::{BlockId, Blocks};
 use super::loss::{Loss, Outage};
@@ -38,9 +40,6 @@ use super::sink::{Arrival, Discard, Sink};
 use crate::code::Role;
 use crate::pt::scan::{Cursor, Engine, Position, TraceEvent};
 use crate::units::{Address, Tid, Tsc};
-use reader::Reader;
-use running::Running;
-use state::{Displaced, Lookahead, StaleCode, Stopped, Unsettled};
 
 /// A run is open in the first two states, and in no other.
 #[derive(Clone, Debug)]

@@ -1,11 +1,12 @@
 //! The rules of the audit, as steps on one CPU and the gaps that they give. Times are in milliseconds.
 
+use Step::*;
+
 use super::*;
 use crate::pt::clock::Conversion;
 use crate::pt::config::{Config, Term};
 use crate::stream::{Cause, Joint};
 use crate::units::{Thread, TraceOffset, Tsc};
-use Step::*;
 
 const CPU: Cpu = Cpu(3);
 const SIZE: u64 = 8;

@@ -15,15 +15,14 @@ mod vmx;
 use std::collections::{BTreeMap, VecDeque};
 use std::ops::Range;
 
-use nix::errno::Errno;
-
+use audit::Audit;
 pub use audit::Depth;
+use nix::errno::Errno;
 pub use vmx::VmxSpan;
+use vmx::{MAX_LAG, USUAL_LAG};
 
 use crate::stream::{Aux, Chunk, Gap, Record, Ring, Setup, Sideband, SidebandKind, Switches};
 use crate::units::{Cpu, Nanos, Tid};
-use audit::Audit;
-use vmx::{MAX_LAG, USUAL_LAG};
 
 /// How long after its end a VMX span can still be blamed for a pause.
 const VMX_SPANS_KEPT: Nanos = Nanos(30_000_000_000);

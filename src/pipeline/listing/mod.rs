@@ -3,7 +3,7 @@
 mod sink;
 
 use rustc_hash::FxHashMap;
-
+use sink::ListingSink;
 pub use sink::{Listed, Listener, Names};
 
 use super::feed::Feed;
@@ -14,7 +14,6 @@ use crate::profile::{RegionCursor, RegionMap};
 use crate::pt::scan::Engine;
 use crate::stacks::Selection;
 use crate::stream::{Ring, Setup};
-use sink::ListingSink;
 
 /// Only with an index does the listing keep to a region.
 pub fn list(setup: &Setup, feed: Feed<'_>, selection: &Selection, listener: &mut impl Listener) -> Listed {

@@ -16,11 +16,15 @@ mod waits;
 
 use std::collections::BTreeMap;
 
-use rustc_hash::FxHashMap;
-
 pub use grain::Grain;
+use outlet::Outlet;
 pub use outlet::Sequenced;
+use ring::RingSequencer;
+use rustc_hash::FxHashMap;
 pub use skipper::Skipper;
+use trampolines::Trampolines;
+use vcpus::Vcpus;
+use waits::Waits;
 
 use super::order::SidebandOrder;
 use super::processes::Processes;
@@ -28,11 +32,6 @@ use crate::code::{Library, kernel};
 use crate::stacks::StreamEvent;
 use crate::stream::{Cause, Chunk, Fact, Gap, Map, Record, Ring, Setup, Sideband, SidebandKind, Switches, Whose};
 use crate::units::{Nanos, Thread, Tid, Tsc};
-use outlet::Outlet;
-use ring::RingSequencer;
-use trampolines::Trampolines;
-use vcpus::Vcpus;
-use waits::Waits;
 
 /// A file without rounds has one made up after this many side-band records, to bound memory.
 const MAX_SIDEBANDS: usize = 1 << 21;

@@ -13,8 +13,7 @@ use crate::pt::config::Term;
 use crate::pt::errata::Errata;
 use crate::pt::scan::Dialect;
 use crate::stacks::StreamEvent;
-use crate::stream::TraceMode;
-use crate::stream::{Cause, Gap, Ring, Setup, Switches};
+use crate::stream::{Cause, Gap, Ring, Setup, Switches, TraceMode};
 use crate::units::{Nanos, Pid, Thread, Tsc};
 
 #[derive(Clone, Debug)]

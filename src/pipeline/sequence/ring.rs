@@ -8,8 +8,7 @@ use super::schedule::Schedule;
 use crate::flow::Loss;
 use crate::pt::clock::whole_tsc;
 use crate::pt::sync::PsbPlus;
-use crate::stream::TraceMode;
-use crate::stream::{Aux, Chunk, Gap, Joint, Ring, Switches};
+use crate::stream::{Aux, Chunk, Gap, Joint, Ring, Switches, TraceMode};
 use crate::units::{Nanos, TraceOffset, Tsc};
 
 /// A full ring disables each thread's event on its own, so some may still be off this long after trace has resumed.

@@ -17,23 +17,22 @@ use std::io;
 use std::os::fd::{AsFd, BorrowedFd, OwnedFd, RawFd};
 use std::path::Path;
 
+pub use grant::{Grant, Target, field_of_status};
+use grant::{Guard, Task, require};
 use memmap2::{MmapOptions, MmapRaw};
 use nix::errno::Errno;
 use nix::sched::{CpuSet, sched_setaffinity};
 use nix::sys::signal::{Signal, kill};
-
-pub use grant::{Grant, Target, field_of_status};
 pub(super) use open::{
     create_directory, devices, locate_beneath, open_directory, open_entry, open_located, open_path, read_vmx_misc,
 };
+use task_root::TaskRoot;
+use tracefs::Tracefs;
 
 use super::link::{Link, Reply};
 use super::request::{Handle, KernelDirectories, KernelFile, Probe, ProcEntry, Request};
 use super::sys;
 use crate::units::{Pid, Tid};
-use grant::{Guard, Task, require};
-use task_root::TaskRoot;
-use tracefs::Tracefs;
 
 pub(super) struct Broker {
     guard: Guard,

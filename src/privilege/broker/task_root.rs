@@ -1,16 +1,14 @@
 //! A traced task's root directory, and the rights with which paths beneath it are opened.
 
-use nix::errno::Errno;
-use nix::sys::statfs::FUSE_SUPER_MAGIC;
-use nix::sys::statfs::fstatfs;
-use rustix::thread::CapabilitySet;
-use std::fs;
 use std::fs::File;
-use std::io;
-use std::path::Path;
-
 use std::io::Read;
 use std::os::unix::fs::MetadataExt;
+use std::path::Path;
+use std::{fs, io};
+
+use nix::errno::Errno;
+use nix::sys::statfs::{FUSE_SUPER_MAGIC, fstatfs};
+use rustix::thread::CapabilitySet;
 
 use super::descriptors::raw_descriptors;
 use super::grant::Task;

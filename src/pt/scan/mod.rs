@@ -8,14 +8,13 @@ mod state;
 mod tests;
 
 use memchr::memmem;
-
 pub use period::{Cursor, Guest, NonBranch, Position, PsbPeriod, ScanItem, Stamps, TraceEvent};
+use state::{Machine, Pending};
 
 use super::clock::Clock;
 use super::errata::Errata;
 use super::packet::{BadPacket, OVF, Parser};
 use super::sync::find_psb;
-use state::{Machine, Pending};
 
 /// Which code reads the common packets. Both give the same [`PsbPeriod`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

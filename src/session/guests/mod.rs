@@ -7,18 +7,17 @@ mod survey;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
+use interleave::{GuestStream, Interleaved};
+use matching::Matched;
+use survey::{GuestSurvey, HostSurvey};
 
 use super::recorder::write_failure;
 use crate::pipeline::Records;
 use crate::privilege;
 use crate::pt::config::Term;
 use crate::recording::{DATA_FILE, Destination, GUEST_SIDEBAND_DIR, Places, Reader, Writer};
-use crate::stream::TraceMode;
-use crate::stream::{Gap, Record, Setup, Vm, Warning};
+use crate::stream::{Gap, Record, Setup, TraceMode, Vm, Warning};
 use crate::units::{Nanos, Pid};
-use interleave::{GuestStream, Interleaved};
-use matching::Matched;
-use survey::{GuestSurvey, HostSurvey};
 
 /// A directory that `ptscope guest` has written, and its hypervisor if that is given.
 pub type GuestPath = (Option<Pid>, PathBuf);

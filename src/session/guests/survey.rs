@@ -8,8 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::pipeline::SidebandOrder;
 use crate::pt::clock::Conversion;
 use crate::recording::Reader;
-use crate::stream::TraceMode;
-use crate::stream::{Cause, Cpus, Fact, Record, Sideband, SidebandKind, Vcpu};
+use crate::stream::{Cause, Cpus, Fact, Record, Sideband, SidebandKind, TraceMode, Vcpu};
 use crate::units::{Cpu, Nanos, Pid, Tid};
 
 /// So many of the vCPUs' switches are enough to hold a guest's records to.

@@ -12,13 +12,13 @@ use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use crossbeam::channel::{Receiver, Sender, bounded, unbounded};
+use window::Window;
 
 use super::recorder::write_failure;
 use crate::recording::{Destination, Writer, Written};
 use crate::stage;
 use crate::stream::{Chunk, Record, Setup, Sideband, SidebandKind, TraceMode};
 use crate::units::Nanos;
-use window::Window;
 
 enum Request {
     Push(Vec<Record>),

@@ -17,8 +17,12 @@ mod suspended;
 mod table;
 
 pub use completion::Completion;
+use entry::Link;
 pub use entry::StackEntry;
+use frames::{Frame, Frames, Wanted};
+use proofs::Proofs;
 pub use proofs::{Callers, Finding, Findings, StretchId};
+use suspended::Resumed;
 pub use suspended::{Suspended, SuspendedByProcess};
 pub use table::{StackId, StackTable, Top};
 
@@ -29,10 +33,6 @@ use super::region::Membership;
 use super::tree::{Node, Tree};
 use crate::code::{FunctionId, Place, Role};
 use crate::flow::{Landing, OpenCall, TailCall};
-use entry::Link;
-use frames::{Frame, Frames, Wanted};
-use proofs::Proofs;
-use suspended::Resumed;
 
 /// Past this many frames, the older half is forgotten. A stack of 8 MB has room for an eighth as many.
 const MAX_FRAMES: usize = if cfg!(test) { 1 << 13 } else { 1 << 22 };

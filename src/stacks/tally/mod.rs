@@ -11,6 +11,9 @@ mod runs;
 use std::hint::select_unpredictable as select;
 use std::ops::Range;
 
+use context_index::{Context, ContextIndex};
+use repeats::{Repeats, Row};
+use runs::Moment;
 pub use runs::{Item, LostFrames, Move, Run, RunContext, Runs, Summary};
 
 use super::counts::Counts;
@@ -26,9 +29,6 @@ use crate::pt::clock::{Conversion, Stamp};
 use crate::pt::scan::PsbPeriod;
 use crate::stream::Gap;
 use crate::units::Tsc;
-use context_index::{Context, ContextIndex};
-use repeats::{Repeats, Row};
-use runs::Moment;
 
 /// Each tail call in a run's first frame starts a new summary. After this many, as in a threaded interpreter, contexts
 /// are the cheaper way.

@@ -9,7 +9,6 @@ use std::time::Duration;
 use crossbeam::channel::{Receiver, bounded};
 use ratatui::DefaultTerminal;
 use ratatui::crossterm::event::{self, Event};
-
 pub use state::{Action, Details, Inspected, Interval, State};
 
 /// How soon the reader of keys notices that the screen has closed.
