@@ -94,7 +94,8 @@ pub struct Latency {
     pub untimed: Untimed,
     #[serde(flatten)]
     pub elapsed: Percentiles,
-    /// Whether there are untimed calls. The maximum is then the longest time for which any call is known to have been open.
+    /// Whether there are untimed calls. The maximum is then the longest time for which any call is known to have been
+    /// open.
     pub max_is_lower_bound: bool,
     /// Both are `None` if the records do not say when threads were off the CPUs.
     pub on_cpu: Option<Percentiles>,

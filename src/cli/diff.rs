@@ -35,7 +35,8 @@ pub struct Arguments {
     old: PathBuf,
     /// The one to compare with it
     new: PathBuf,
-    /// Exit with status 3 if the instructions have grown by more than this, such as 2%, and with 4 if the recordings do not settle that
+    /// Exit with status 3 if the instructions have grown by more than this, such as 2%, and with 4 if the recordings do
+    /// not settle that
     #[arg(long, value_name = "PERCENT", value_parser = values::percentage)]
     fail_above: Option<f64>,
     /// Print one JSON object instead of a table

@@ -1,4 +1,5 @@
-//! Opens an object's DWARF, its supplementary file, and the `.dwo` or `.dwp` files that `-gsplit-dwarf` has moved parts of it to.
+//! Opens an object's DWARF, its supplementary file, and the `.dwo` or `.dwp` files that `-gsplit-dwarf` has moved parts
+//! of it to.
 
 use std::cell::RefCell;
 use std::collections::BTreeSet;

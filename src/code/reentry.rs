@@ -1,7 +1,7 @@
 //! Whether a function's callers can run again while a call of it is open, by what the target's files show.
 //!
-//! Only direct calls and jumps are followed. So a function that has a pointer to it can run at any time, as a callback or
-//! as a signal handler. The exceptions are `main` and the start of a thread.
+//! Only direct calls and jumps are followed. So a function that has a pointer to it can run at any time, as a callback
+//! or as a signal handler. The exceptions are `main` and the start of a thread.
 
 use std::cell::OnceCell;
 use std::sync::Arc;

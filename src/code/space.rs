@@ -167,7 +167,8 @@ impl AddressSpace {
         Some((object, offset))
     }
 
-    /// Gives the file that starts where `map` does the edits of `map`, which came at `time`. False if it has them already.
+    /// Gives the file that starts where `map` does the edits of `map`, which came at `time`. False if it has them
+    /// already.
     pub fn edit(&mut self, map: &Map, time: Nanos) -> bool {
         let is_any =
             |(_, edits): &(_, &Arc<Memory>)| !edits.parts.is_empty() || edits.settled_from(FileOffset(0)) != u64::MAX;

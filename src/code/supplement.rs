@@ -18,7 +18,8 @@ pub struct SupplementLink {
     pub id: BuildId,
 }
 
-/// The name and the checksum in a `.debug_sup`. They follow a version and a flag, and one byte has the checksum's length.
+/// The name and the checksum in a `.debug_sup`. They follow a version and a flag, and one byte has the checksum's
+/// length.
 fn parse_debug_sup(section: &[u8]) -> Option<(&[u8], &[u8])> {
     let name = Fields(section.get(3..)?).text();
     Some((name, section.get(3 + name.len() + 2..)?))

@@ -56,7 +56,8 @@ impl IdleTime {
         }
     }
 
-    /// For how long the target has run since the last call. Unless whole CPUs are seen, that is the stream's own `span`.
+    /// For how long the target has run since the last call. Unless whole CPUs are seen, that is the stream's own
+    /// `span`.
     pub fn target_time(&mut self, span: Nanos) -> Nanos {
         if self.cpus.is_empty() {
             return span;

@@ -103,7 +103,8 @@ impl Deferred {
     }
 }
 
-/// Where `node` belongs if its first frame has the link and the callers of `outermost`. `moved` has the earlier answers.
+/// Where `node` belongs if its first frame has the link and the callers of `outermost`. `moved` has the earlier
+/// answers.
 fn move_node(
     node: Node,
     outermost: Top,

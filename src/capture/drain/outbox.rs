@@ -13,8 +13,8 @@ use crate::stream::Record;
 /// While trace is only retained, the drain wakes and hands its rounds on no more often than this.
 pub(super) const RETAINING_PERIOD: Duration = Duration::from_millis(50);
 
-/// The collector reads the target's code at the end of a round. So it gets rounds for this long after the target has gone
-/// to sleep, which may be right after writing some.
+/// The collector reads the target's code at the end of a round. So it gets rounds for this long after the target has
+/// gone to sleep, which may be right after writing some.
 const LINGER: Duration = Duration::from_millis(500);
 
 pub struct Outbox<'a> {

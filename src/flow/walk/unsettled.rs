@@ -1,7 +1,7 @@
 //! Follows flow whose thread neither the clock nor the flow itself settles.
 //!
-//! No thread is guessed. Flow at an address that only one of the possible threads has mapped is that thread's. Other flow
-//! goes to the unknown thread, and each timeslice that it may belong to becomes a gap of its own thread.
+//! No thread is guessed. Flow at an address that only one of the possible threads has mapped is that thread's. Other
+//! flow goes to the unknown thread, and each timeslice that it may belong to becomes a gap of its own thread.
 
 use super::Walk;
 use super::state::Point;
