@@ -143,7 +143,7 @@ impl Remains {
         };
         let number = (libc::SYS_exit_group as u32).to_le_bytes();
         &*catalog.function(place.function).name.text == "syscall"
-            || memchr::memmem::find(&catalog.text(place.function).0, &number).is_some()
+            || memchr::memmem::find(catalog.text(place.function).0, &number).is_some()
     }
 
     /// The signal that fits how it last left user code, and whether no other does.

@@ -18,7 +18,8 @@ fn threads_that_yield_to_each_other_keep_their_own_calls_with_few_timestamps() {
             let calls = [report.of(function, "calls"), report.of("only_a", "calls") + report.of("only_b", "calls")];
             assert_eq!(calls[0], calls[1], "{machine} {terms}: a call has gone to the wrong thread");
             // With fewer timestamps than the default, some switches can be past telling.
-            let has_gap = !report.gaps("unknown-thread").is_empty() && !(machine.is_empty() && terms.is_empty());
+            let is_default = machine.is_empty() && terms.is_empty();
+            let has_gap = !is_default && !report.gaps("unknown-thread").is_empty();
             assert!(calls[0] == 3000 || has_gap && (1000..3000).contains(&calls[0]), "{machine} {terms}: {calls:?}");
             assert_eq!(scratch.report("").of(function, "calls"), 3000);
         }
