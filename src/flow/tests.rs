@@ -290,10 +290,14 @@ fn walk(piece: Piece, detail: &Detail, sink: &mut impl Sink) {
 }
 
 #[derive(Default)]
-struct Listing(Vec<(Thread, Address)>);
+struct Listing(Vec<(Thread, Address)>, Vec<Loss>);
 
 impl Sink for Listing {
     const LISTS: bool = true;
+
+    fn lose(&mut self, outage: Outage, _: &[Timeslice]) {
+        self.1.push(outage.loss);
+    }
 
     fn execute(&mut self, Executed { who, address, bytes, mode, .. }: Executed<'_>) {
         self.0.extend(x86::instructions(address, bytes, mode).map(|(address, _)| (who.thread, address)));
@@ -305,11 +309,14 @@ fn assert_lists_what_ran(trace: &Trace, pieces: impl IntoIterator<Item = Piece>)
     for piece in pieces {
         walk(piece, &Detail::ALL_CALLS, &mut listing);
     }
-    // Without timestamps, a signal and a switch can look alike.
-    let fits = |listed: &(Thread, Address), ran: &(Thread, Address)| {
-        listed == ran || trace.rules.coarse_time && *listed == (Thread::UNKNOWN, ran.1)
-    };
-    let difference = listing.0.iter().zip(&trace.executed).enumerate().find(|(_, (listed, ran))| !fits(listed, ran));
+    // Without timestamps, a signal and a switch can look alike. Two of the processes also have other code at one address.
+    if trace.rules.coarse_time && listing.1.contains(&Loss::UnknownThread) {
+        let mut executed = trace.executed.iter();
+        let has_run =
+            |listed: &(Thread, Address)| executed.any(|ran| listed == ran || *listed == (Thread::UNKNOWN, ran.1));
+        return assert!(listing.0.iter().all(has_run));
+    }
+    let difference = listing.0.iter().zip(&trace.executed).enumerate().find(|(_, (listed, ran))| listed != ran);
     assert_eq!(difference, None);
     assert_eq!(listing.0.len(), trace.executed.len());
 }
