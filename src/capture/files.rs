@@ -14,7 +14,7 @@ use nix::sys::statfs::{OVERLAYFS_SUPER_MAGIC, fstatfs};
 use rustc_hash::FxHashMap;
 
 use super::embedded;
-use super::identities::Identities;
+use super::identities::{Identities, Ids};
 use super::roots::{Beneath, root_of};
 use crate::code::{
     Extent, SupplementLink, find_debug_file_by, find_debug_file_in_stores, find_in_stores, first_available, goes_by,
@@ -102,7 +102,7 @@ impl MappedFiles {
         }
         let found = self.peek(map)?;
         let (inner, start) = embedded::elf_in(&found.opened.file, map)?;
-        let id = self.identities.of(&inner).ok()?.in_stream;
+        let id = self.identities.of(&inner, |id| open_file(&self.collected, id)).ok()?.in_stream;
         let files =
             self.still_open(id).or_else(|| Some(with_debug_file(inner, found.beneath, &map.path).ok()?.into()))?;
         let mut inner = Map { offset: FileOffset(map.offset.0 - start.0), ..map.clone() };
@@ -148,10 +148,10 @@ impl MappedFiles {
         if !map.is_file() {
             return Err(Unavailable::NotFound);
         }
-        let identities = &mut self.identities;
+        let mut identities = |file: &File| self.identities.of(file, |id| open_file(&self.collected, id));
         let mut last_resort = Unavailable::NotFound;
         let attempts = candidates(map, &self.target_roots).map(|found| {
-            let outcome = found.and_then(|found| Ok((verify(identities, &found.opened, map)?, found)));
+            let outcome = found.and_then(|found| Ok((verify(&mut identities, &found.opened, map)?, found)));
             // That a guess is wrong says nothing about the file. Only the last candidate is no guess.
             outcome.map_err(|why| {
                 last_resort = why;
@@ -177,13 +177,20 @@ impl MappedFiles {
     }
 }
 
+fn open_file(collected: &FxHashMap<BuildId, Weak<ElfFiles>>, id: BuildId) -> Option<Arc<File>> {
+    collected.get(&id)?.upgrade()?.code.open().ok()
+}
+
 /// The id of `opened`, if it is the file of `map`.
-fn verify(identities: &mut Identities, opened: &Opened, map: &Map) -> Result<BuildId, Unavailable> {
+fn verify(
+    mut identify: impl FnMut(&File) -> Result<Ids, Unavailable>,
+    opened: &Opened,
+    map: &Map,
+) -> Result<BuildId, Unavailable> {
     match map.identity {
-        Identity::Inode { .. } if is_mapped(opened, map) => Ok(identities.of(&opened.file)?.in_stream),
+        Identity::Inode { .. } if is_mapped(opened, map) => Ok(identify(&opened.file)?.in_stream),
         Identity::Inode { .. } => Err(Unavailable::Replaced),
-        Identity::Build(wanted) => identities
-            .of(&opened.file)
+        Identity::Build(wanted) => identify(&opened.file)
             .ok()
             .filter(|ids| ids.own == wanted)
             .map(|ids| ids.in_stream)

@@ -2,6 +2,7 @@
 
 use std::fs::{File, Metadata};
 use std::os::unix::fs::MetadataExt;
+use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
@@ -10,9 +11,6 @@ use crate::stream::{BuildId, Unavailable};
 
 /// Past this many, the files that have been identified are forgotten.
 const MAX_FILES: usize = 1 << 16;
-
-/// Reading a larger file would hold up the trace. A copy of one is taken to differ.
-const MAX_SUMMED: u64 = 4 << 20;
 
 /// Changes when a file is replaced or written to.
 type Version = (u64, u64, u64, i64, i64);
@@ -33,22 +31,30 @@ pub struct Ids {
 pub struct Identities {
     /// Saves reading a file once for every process that maps it.
     by_version: FxHashMap<Version, Result<Ids, Unavailable>>,
-    /// The first file with each build-id, and its checksum unless it is large.
+    /// The first file with each build-id, and its checksum once that has been needed.
     first: FxHashMap<BuildId, (Metadata, Option<u32>)>,
 }
 
 impl Identities {
-    pub fn of(&mut self, file: &File) -> Result<Ids, Unavailable> {
+    /// `collected` gives the file that has an id in the stream, if that is still open.
+    pub fn of(&mut self, file: &File, collected: impl Fn(BuildId) -> Option<Arc<File>>) -> Result<Ids, Unavailable> {
         if self.by_version.len() == MAX_FILES {
             self.by_version.clear();
         }
         let metadata = file.metadata()?;
         *self.by_version.entry(version(&metadata)).or_insert_with(|| {
-            let (own, checksum) = (identify(file)?, (metadata.len() <= MAX_SUMMED).then(|| checksum(file)).flatten());
-            let (first, its_checksum) = self.first.entry(own).or_insert_with(|| (metadata.clone(), checksum));
+            let own = identify(file)?;
+            let (first, its_checksum) = self.first.entry(own).or_insert_with(|| (metadata.clone(), None));
             let file_and_time = |each: &Metadata| (each.dev(), each.ino(), each.size(), each.modified().ok());
-            let is_same =
-                checksum.map_or(file_and_time(first) == file_and_time(&metadata), |_| checksum == *its_checksum);
+            let is_first = file_and_time(first) == file_and_time(&metadata);
+            // Reading files holds up the trace, so that waits until a second one has the build-id, and the same size.
+            let is_same = is_first
+                || first.size() == metadata.size() && {
+                    let is_unchanged =
+                        |each: &Arc<File>| each.metadata().is_ok_and(|now| file_and_time(&now) == file_and_time(first));
+                    *its_checksum = its_checksum.or_else(|| checksum(&*collected(own).filter(is_unchanged)?));
+                    its_checksum.is_some() && *its_checksum == checksum(file)
+                };
             Ok(Ids { own, in_stream: if is_same { own } else { content_hash(file)? } })
         })
     }
