@@ -19,6 +19,8 @@ use crate::stream::{
 };
 use crate::units::{Nanos, Pid};
 
+const MAX_LAG: Nanos = Nanos(50_000_000);
+
 #[derive(Debug, Default)]
 pub struct Collector {
     files: MappedFiles,
@@ -37,6 +39,8 @@ pub struct Collector {
     /// `None` where records go by the monotonic clock, or by one that we cannot read.
     conversion: Option<Conversion>,
     newest: Nanos,
+    /// When all that the drain had found had last reached the collector.
+    informed_at: Nanos,
 }
 
 impl Collector {
@@ -61,10 +65,14 @@ impl Collector {
     }
 
     /// Gives each mapping of a round its code, and adds the code that has been made or loaded meanwhile.
-    pub fn process(&mut self, mut round: Vec<Record>) -> Vec<Record> {
+    /// It `is_latest` if no other was waiting behind it.
+    pub fn process(&mut self, mut round: Vec<Record>, is_latest: bool) -> Vec<Record> {
         let mut out = Vec::with_capacity(round.len());
         self.tracepoints.decode(&mut round);
         self.latest_maps.clear();
+        if is_latest {
+            self.informed_at = self.clock().0();
+        }
         for sideband in round.iter().filter_map(Record::sideband) {
             if let SidebandKind::Map(map) = &sideband.kind {
                 let latest = self.latest_maps.entry(map.identity).or_default();
@@ -103,7 +111,10 @@ impl Collector {
         if let Some((vcpus, conversion)) = self.vcpus.as_mut().zip(self.conversion) {
             vcpus.update(|| conversion.nanos(sys::read_tsc()).unwrap_or_default(), is_last, out);
         }
-        self.text.update(&self.files, &clock, is_last, out);
+        // Further behind, `/proc` may show a program or a library whose records have yet to come.
+        if is_last || clock() - self.newest.max(self.informed_at) < MAX_LAG {
+            self.text.update(&self.files, &clock, is_last, out);
+        }
         self.generated.update(&clock, is_last, nanos, out);
     }
 

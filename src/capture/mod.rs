@@ -277,9 +277,10 @@ impl Running {
     /// Each round comes with the code that it needs. Ends when the capture does.
     pub fn batches(&mut self) -> impl Iterator<Item = Batch> {
         let Running { records, collector, .. } = self;
-        records.map(Some).chain([None]).map(|batch| match batch {
-            Some(Batch::Round(round)) => Batch::Round(collector.process(round)),
-            Some(other) => other,
+        let batches = std::iter::from_fn(|| Some((records.next()?, records.is_empty())));
+        batches.map(Some).chain([None]).map(|batch| match batch {
+            Some((Batch::Round(round), is_latest)) => Batch::Round(collector.process(round, is_latest)),
+            Some((other, _)) => other,
             None => Batch::Round(collector.finish()),
         })
     }

@@ -18,7 +18,7 @@ use crate::units::{Address, Cpu, FileOffset, Nanos, Pid, Thread, Tid};
 /// The shortest time between two readings of a process that has not changed a protection.
 const MIN_PERIOD: Nanos = Nanos(200_000_000);
 /// An MMAP record has reached the collector so long after its mapping shows in `/proc`.
-const CONFIRMATION: Nanos = Nanos(50_000_000);
+const CONFIRMATION: Nanos = Nanos(120_000_000);
 /// After a reading, so many times its cost passes without one.
 const RESPITE: u64 = 150;
 /// So much reading can be done at once, after a quiet time.
@@ -221,8 +221,12 @@ impl Process {
         let mut threads = tids.map(|tid| Thread { pid, tid }).take(MAX_TRIED_THREADS);
         let Some((thread, mut inspection)) = threads.find_map(|thread| Some((thread, Inspection::of(thread)?))) else {
             for watched in &mut self.watched {
-                watched.announcements.clear();
+                // The last reading still tells of an announcement that was made before it.
+                watched.announcements.retain(|announcement| announcement.time < watched.read_at);
                 watched.replacement = Replacement::None;
+                let found =
+                    Found { pages: Pages::clone(&watched.pages), is_writable: watched.was_writable, has_missed: false };
+                out.extend(watched.advance(pid, found, watched.read_at..watched.read_at));
             }
             return Nanos(READING_COST);
         };
@@ -230,9 +234,7 @@ impl Process {
         for watched in &mut self.watched {
             pages += watched.map.length / PAGE;
             if let Some(found) = watched.read(thread, &mut inspection, files, &mut compared) {
-                for (since, edits) in watched.advance(found, began..now()) {
-                    out.push(Record::RuntimeCode(RuntimeCode::of_edits(since, pid, &watched.map, edits)));
-                }
+                out.extend(watched.advance(pid, found, began..now()));
             }
         }
         let of_mappings =
@@ -266,11 +268,9 @@ impl Watched {
         compared: &mut u64,
     ) -> Option<Found> {
         let suspects = inspection.suspects(&self.map)?;
-        let is_news =
-            self.replacement == Replacement::None && self.announcements.is_empty() && self.read_at != Nanos(0);
         self.replacement = match suspects.is_replaced {
             false => Replacement::None,
-            true if is_news => Replacement::Suspected,
+            true if self.replacement == Replacement::None => Replacement::Suspected,
             true => Replacement::Confirmed,
         };
         if self.replacement == Replacement::Suspected {
@@ -292,8 +292,8 @@ impl Watched {
         Some(Found { pages: found, is_writable: suspects.is_writable, has_missed })
     }
 
-    /// A `reading` has `found` these pages. Returns the edits that follow, each with the time from which it holds.
-    fn advance(&mut self, found: Found, reading: Range<Nanos>) -> Vec<(Nanos, Memory)> {
+    /// A `reading` has `found` these pages. Returns the records of the edits that follow for the process `pid`.
+    fn advance(&mut self, pid: Pid, found: Found, reading: Range<Nanos>) -> Vec<Record> {
         let Found { pages: found, is_writable, has_missed } = found;
         let changes = found.changes_since(&self.pages);
         let mut announcements = std::mem::take(&mut self.announcements);
@@ -317,7 +317,8 @@ impl Watched {
             Some((_, edits)) => (time, Memory::clone(edits)),
             None => (time, Pages::default().edits(Vec::new())),
         };
-        let edits = times.into_iter().map(edits_at).collect();
+        let record = |(since, edits)| Record::RuntimeCode(RuntimeCode::of_edits(since, pid, &self.map, edits));
+        let edits = times.into_iter().map(edits_at).map(record).collect();
         self.emitted.drain(..self.emitted.len().saturating_sub(3));
         (self.pages, self.read_at, self.was_writable) = (found.into(), reading.start, is_writable);
         edits

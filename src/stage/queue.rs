@@ -40,6 +40,12 @@ impl<T> Sender<T> {
     }
 }
 
+impl<T> Receiver<T> {
+    pub fn is_empty(&self) -> bool {
+        self.0.is_empty()
+    }
+}
+
 impl<T> Iterator for Receiver<T> {
     type Item = T;
 
