@@ -109,7 +109,8 @@ impl Generated {
     pub fn end(&mut self, pid: Pid, now: &impl Fn() -> Nanos, nanos: impl Fn(JitTime) -> Nanos, out: &mut Vec<Record>) {
         if let Some(mut process) = self.processes.remove(&pid) {
             process.is_gone = true;
-            process.update(now, &nanos, &mut 0, out);
+            // Its copies are let go at once, so they take no room from others.
+            process.update(now, &nanos, &mut { MAX_HELD }, out);
             if let Some(offset) = process.jitdump.and_then(|(jitdump, _)| jitdump.unread_from()) {
                 out.push(Record::Warning(Warning::unread_jitdump(pid, offset)));
             }
