@@ -136,8 +136,8 @@ fn a_frozen_replay_shows_details_and_saves_the_stretch_that_is_on_the_screen() {
 fn colour_heeds_no_color_and_a_signal_gives_the_terminal_back() {
     for (setting, has_colour) in [("", true), ("NO_COLOR=1", false)] {
         let Some(scratch) = Scratch::with(&["tmux"]) else { return };
-        scratch.build("generated", "generated.c", "-static");
-        let command = "ptscope live --software -- sh -c \"echo \\$PPID >pid; ./generated own; exec sleep 100\"";
+        scratch.build("cut", "loop.S", "-DROUNDS=1").sh("truncate -s -100 cut").succeeded();
+        let command = "ptscope live --software -- sh -c \"echo \\$PPID >pid; ./cut; exec sleep 100\"";
         let terminal = Terminal::start(scratch, &format!("{setting} {command}"));
         terminal.wait_for("warning: ");
         let screen = terminal.tmux("capture-pane -pe");

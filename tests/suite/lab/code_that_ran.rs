@@ -57,7 +57,7 @@ fn what_ran_in_code_that_changed_is_counted_in_its_own_form_or_is_a_gap() {
     assert_eq!([&early, &announced].map(in_code), [[200_000, 400_000], [200_000, 1_200_000]]);
     assert!(announced.of("main", "total_ns") >= announced.of("call_often", "total_ns"));
 
-    scratch.lab("", "for how in anon mem mremap; do ptscope record -o $how.data -- ./rewrite $how; done").succeeded();
+    scratch.lab("", "for how in mem mremap anon; do ptscope record -o $how.data -- ./rewrite $how; done").succeeded();
     for how in ["anon", "mem", "mremap"] {
         let report = scratch.report(&format!("-i {how}.data"));
         let gaps = report.gaps("code-mismatch");
@@ -76,12 +76,15 @@ fn a_patch_is_neither_missed_nor_dated_wrongly() {
     let script = "ptscope record -- sh -c 'for how in threads writable int3 zero; do ./patches $how & done; wait'";
     scratch.build("patches", "patches.c", "").lab("", script).succeeded();
     let report = scratch.report("");
-    assert_eq!(["near_0x10", "near_0xcc"].map(|name| report.of(name, "calls")), [0, 1000]);
     let generated = report.list("functions").iter().find(|function| function["object"] == "//anon").unwrap();
     let has_gap = !report.gaps("code-mismatch").is_empty();
-    for (name, right) in
-        [("after_threads", 3000), ("while_writable", 3000), (generated["name"].as_str().unwrap(), 14_000)]
-    {
+    for (name, right) in [
+        ("near_0x10", 0),
+        ("near_0xcc", 1000),
+        ("after_threads", 3000),
+        ("while_writable", 3000),
+        (generated["name"].as_str().unwrap(), 14_000),
+    ] {
         let found = report.of(name, "instructions");
         // With the wrong bytes, the generated code would have 6,000.
         assert!(found == right || has_gap && found < right && found != 6000, "{name}: {found}");

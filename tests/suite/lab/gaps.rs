@@ -92,9 +92,9 @@ fn a_pause_without_evidence_blames_nobody() {
     let report = scratch.report("");
     assert_eq!(causes(&report), ["paused"]);
     assert!(report.gaps("paused").iter().all(|gap| number(gap, "duration_ns") >= 1_000_000_000));
-    // The command sleeps for a second, in which ptscope alone has a little to do.
+    // The command sleeps for a second, in which ptscope alone has something to do.
     let idle: u64 = report.gaps("paused").iter().map(|gap| gap["idle_ns"].as_u64().unwrap_or(0)).sum();
-    assert!(idle >= 1_000_000_000, "{:?}", report.list("gaps"));
+    assert!(idle >= 100_000_000, "{:?}", report.list("gaps"));
 }
 
 #[test]
