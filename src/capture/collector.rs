@@ -1,5 +1,7 @@
 //! Adds to the stream the code that it needs: mapped files, JIT code, modules and BPF programs.
 
+use std::os::unix::fs::MetadataExt;
+
 use nix::time::{ClockId, clock_gettime};
 use rustc_hash::{FxHashMap, FxHashSet};
 
@@ -169,7 +171,9 @@ impl Collector {
         if map.identity == Identity::Build(code.id) || !map.is_file() || time == Nanos(0) {
             return false;
         }
-        let age = files.code.open().ok().and_then(|file| file.metadata().ok()?.modified().ok()?.elapsed().ok());
+        // The broker hands over some files as copies in memory, whose times are their own.
+        let metadata = files.code.open().ok().and_then(|file| file.metadata().ok()).filter(|each| each.nlink() != 0);
+        let age = metadata.and_then(|metadata| metadata.modified().ok()?.elapsed().ok());
         let is_mapped_again = self.latest_maps.get(&map.identity).is_some_and(|&latest| latest > time);
         age.is_some_and(|age| self.clock().0() - age.into() + if is_mapped_again { TICK } else { Nanos(0) } > time)
     }
