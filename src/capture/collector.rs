@@ -143,7 +143,7 @@ impl Collector {
         if let Some(hypervisors) = &mut self.hypervisors {
             hypervisors.observe(sideband);
         }
-        self.text.observe(sideband);
+        self.text.observe(sideband, out);
         match &mut sideband.kind {
             // The page holds copies of probed instructions, which are decoded where they came from.
             SidebandKind::Map(map) if map.path.as_os_str() == Map::UPROBES => {}

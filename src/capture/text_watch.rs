@@ -102,7 +102,7 @@ pub struct TextWatch {
 }
 
 impl TextWatch {
-    pub fn observe(&mut self, &Sideband { time, cpu, thread, ref kind }: &Sideband) {
+    pub fn observe(&mut self, &Sideband { time, cpu, thread, ref kind }: &Sideband, out: &mut Vec<Record>) {
         match *kind {
             SidebandKind::Switch { out: false, .. } | SidebandKind::TraceStart(_) => {
                 self.running.insert(cpu, thread.pid);
@@ -125,16 +125,20 @@ impl TextWatch {
                 self.processes.entry(child.pid).or_default().threads.insert(child.tid);
             }
             SidebandKind::Comm { thread, exec: true, .. } => {
-                let mut watched = self.processes.remove(&thread.pid).unwrap_or_default().watched;
+                let mut earlier = self.processes.remove(&thread.pid).unwrap_or_default();
                 // The new program's first mappings may have come before this record, from another CPU.
-                watched.retain(|watched| watched.since >= time);
+                let watched = earlier.watched.extract_if(.., |watched| watched.since >= time).collect();
+                earlier.miss_reading(thread.pid, out);
                 let threads = FxHashSet::from_iter([thread.tid]);
                 self.processes.insert(thread.pid, Process { threads, watched, ..Process::beginning(time) });
             }
             SidebandKind::Exit(thread) => {
                 let is_last = |process: &mut Process| process.threads.remove(&thread.tid) && process.threads.is_empty();
                 if self.processes.get_mut(&thread.pid).is_some_and(is_last) {
-                    self.processes.remove(&thread.pid);
+                    self.processes
+                        .remove(&thread.pid)
+                        .iter_mut()
+                        .for_each(|process| process.miss_reading(thread.pid, out));
                 }
             }
             _ => {}
@@ -213,6 +217,16 @@ impl Process {
         }
     }
 
+    /// It has ended, or is not ours to inspect.
+    fn miss_reading(&mut self, pid: Pid, out: &mut Vec<Record>) {
+        for watched in &mut self.watched {
+            watched.replacement = Replacement::None;
+            if !watched.announcements.is_empty() {
+                out.extend(watched.give_up_announced(pid));
+            }
+        }
+    }
+
     /// Returns what that has cost.
     fn read(&mut self, pid: Pid, files: &MappedFiles, now: &impl Fn() -> Nanos, out: &mut Vec<Record>) -> Nanos {
         let began = now();
@@ -220,14 +234,7 @@ impl Process {
         let tids = std::iter::once(Tid(pid.0)).chain(std::iter::once_with(|| synthesize::threads_of(pid)).flatten());
         let mut threads = tids.map(|tid| Thread { pid, tid }).take(MAX_TRIED_THREADS);
         let Some((thread, mut inspection)) = threads.find_map(|thread| Some((thread, Inspection::of(thread)?))) else {
-            for watched in &mut self.watched {
-                // The last reading still tells of an announcement that was made before it.
-                watched.announcements.retain(|announcement| announcement.time < watched.read_at);
-                watched.replacement = Replacement::None;
-                let found =
-                    Found { pages: Pages::clone(&watched.pages), is_writable: watched.was_writable, has_missed: false };
-                out.extend(watched.advance(pid, found, watched.read_at..watched.read_at));
-            }
+            self.miss_reading(pid, out);
             return Nanos(READING_COST);
         };
         let (mut pages, mut compared) = (0, 0);
@@ -322,6 +329,23 @@ impl Watched {
         self.emitted.drain(..self.emitted.len().saturating_sub(3));
         (self.pages, self.read_at, self.was_writable) = (found.into(), reading.start, is_writable);
         edits
+    }
+
+    /// The last reading still tells of what was announced before it. Pages whose protection has changed since are not known.
+    fn give_up_announced(&mut self, pid: Pid) -> Vec<Record> {
+        let mut unread = Vec::from_iter(self.announcements.extract_if(.., |each| each.time >= self.read_at));
+        let found = Found { pages: Pages::clone(&self.pages), is_writable: self.was_writable, has_missed: false };
+        let mut records = self.advance(pid, found, self.read_at..self.read_at);
+        // A library that is loaded again is announced as a whole.
+        unread.retain(|each| each.addresses != (self.map.start..self.map.start.plus(self.map.length)));
+        let offset = |address: Address| FileOffset(address.0.wrapping_sub(self.map.file_start()));
+        let start = unread.iter().map(|each| offset(each.addresses.start)).min();
+        let pages =
+            start.zip(unread.iter().map(|each| offset(each.addresses.end)).max()).map(|(start, end)| start..end);
+        let edits = self.pages.edits(Vec::from_iter(pages));
+        let record = |each: &Announcement| RuntimeCode::of_edits(each.time, pid, &self.map, edits.clone());
+        records.extend(unread.iter().map(record).map(Record::RuntimeCode));
+        records
     }
 
     /// When `changes` were made, which a reading has found by `now`.

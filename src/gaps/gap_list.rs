@@ -106,7 +106,10 @@ pub fn describe(outage: &Outage, affected: &[Timeslice], conversion: Option<Conv
         ),
         Loss::Rewritten(path) => Gap::new(
             Cause::CodeMismatch,
-            format!("code in {} changed between two readings, so it is not known which form ran", printable_path(path)),
+            format!(
+                "code in {} changed between two readings or after the last, so it is not known which form ran",
+                printable_path(path)
+            ),
             if **path == *Map::ANONYMOUS {
                 JITDUMP
             } else {
