@@ -25,6 +25,7 @@ def pages(_runs: int) -> None:
     with subprocess.Popen([CACHE / "mappings"], stdout=subprocess.PIPE) as target:
         assert target.stdout and target.stdout.readline()
         count = Path(f"/proc/{target.pid}/maps").read_text().count(" r-xp ")
+        environment["RINGS_PID"] = str(target.pid)
         command = [*RECORD, "-o", "/dev/null", "-p", str(target.pid)]
         with subprocess.Popen(command, env=environment, stderr=subprocess.DEVNULL) as process:
             def reads() -> int:

@@ -112,6 +112,9 @@ static void put(uint8_t *area, size_t size, uint64_t at, const void *bytes, size
 
 static uint64_t thread_of(int cpu)
 {
+	/* A real process can stand in, so that the recorder takes it to be running. */
+	if (getenv("RINGS_PID"))
+		return atol(getenv("RINGS_PID")) * 0x100000001;
 	return (FIRST_PID + cpu) * 0x100000001;
 }
 
