@@ -20,7 +20,7 @@ const MIN_PERIOD: Nanos = Nanos(200_000_000);
 /// An MMAP record has reached the collector so long after its mapping shows in `/proc`.
 const CONFIRMATION: Nanos = Nanos(120_000_000);
 /// After a reading, so many times its cost passes without one.
-const RESPITE: u64 = 150;
+const RESPITE: u64 = 500;
 /// So much reading can be done at once, after a quiet time.
 const MAX_BURST: Nanos = Nanos(2_000_000);
 const MAX_TRIED_THREADS: usize = 4;
@@ -331,7 +331,8 @@ impl Watched {
         edits
     }
 
-    /// The last reading still tells of what was announced before it. Pages whose protection has changed since are not known.
+    /// The last reading still tells of what was announced before it. Pages whose protection has changed since are not
+    /// known.
     fn give_up_announced(&mut self, pid: Pid) -> Vec<Record> {
         let mut unread = Vec::from_iter(self.announcements.extract_if(.., |each| each.time >= self.read_at));
         let found = Found { pages: Pages::clone(&self.pages), is_writable: self.was_writable, has_missed: false };

@@ -309,7 +309,8 @@ fn assert_lists_what_ran(trace: &Trace, pieces: impl IntoIterator<Item = Piece>)
     for piece in pieces {
         walk(piece, &Detail::ALL_CALLS, &mut listing);
     }
-    // Without timestamps, a signal and a switch can look alike. Two of the processes also have other code at one address.
+    // Without timestamps, a signal and a switch can look alike. Two of the processes also have other code at one
+    // address.
     if trace.rules.coarse_time && listing.1.contains(&Loss::UnknownThread) {
         let mut executed = trace.executed.iter();
         let has_run =
