@@ -40,6 +40,8 @@ struct Announcement {
     time: Nanos,
     addresses: Range<Address>,
     is_writable: bool,
+    /// Whether it is that of a further segment, which the kernel has merged with the one before.
+    adds_text: bool,
 }
 
 /// The text of one load of a file.
@@ -158,13 +160,15 @@ impl TextWatch {
         let process = self.processes.entry(map.thread.pid).or_insert_with(|| Process::beginning(time));
         process.threads.insert(map.thread.tid);
         let (pid, addresses) = (map.thread.pid, map.start..map.start.plus(map.length));
-        let announcement = Announcement { time, addresses: addresses.clone(), is_writable: map.is_writable() };
+        let mut announcement =
+            Announcement { time, addresses: addresses.clone(), is_writable: map.is_writable(), adds_text: false };
         let is_same = |old: &&mut Watched| old.map.file_start() == map.file_start() && old.map.path == map.path;
         let watched = match process.watched.iter_mut().find(is_same) {
             Some(watched) => {
                 let whole = Arc::make_mut(&mut watched.map);
                 let (start, end) =
                     (whole.start.min(addresses.start), whole.start.plus(whole.length).max(addresses.end));
+                announcement.adds_text = !announcement.is_writable && end.0 - start.0 > whole.length;
                 (whole.offset, whole.start) = (FileOffset(start.0.wrapping_sub(whole.file_start())), start);
                 (whole.length, whole.identity) = (end.0 - start.0, map.identity);
                 watched.text = None;
@@ -338,7 +342,8 @@ impl Watched {
         let found = Found { pages: Pages::clone(&self.pages), is_writable: self.was_writable, has_missed: false };
         let mut records = self.advance(pid, found, self.read_at..self.read_at);
         // A library that is loaded again is announced as a whole.
-        unread.retain(|each| each.addresses != (self.map.start..self.map.start.plus(self.map.length)));
+        unread
+            .retain(|each| !each.adds_text && each.addresses != (self.map.start..self.map.start.plus(self.map.length)));
         let offset = |address: Address| FileOffset(address.0.wrapping_sub(self.map.file_start()));
         let start = unread.iter().map(|each| offset(each.addresses.start)).min();
         let pages =
