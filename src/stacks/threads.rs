@@ -356,8 +356,8 @@ impl Threads {
     /// The same for the suspended stacks of the task's process.
     fn finish_process(&mut self, id: TaskId, end: Option<Tsc>, out: &mut Outputs<'_>) {
         let Some((_, Scene { suspended, mut timer, .. }, _)) = self.stage(id, out) else { return };
-        for call in suspended.all.remove(&suspended.pid).iter_mut().flat_map(Suspended::drain) {
-            timer.abandon_at(call, end);
+        if let Some(stacks) = suspended.all.remove(&suspended.pid) {
+            stacks.finish(end, &mut timer);
         }
     }
 

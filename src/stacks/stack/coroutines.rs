@@ -88,6 +88,7 @@ impl Stack {
         let is_new = at.is_entry() || scene.role(at.function) == Role::Trampoline;
         let suspended = scene.suspended.for_switch(&mut scene.timer);
         let mut candidates = suspended.resuming_at(at);
+        suspended.resume(&candidates);
         if candidates.is_empty() && !is_new {
             candidates = suspended.holding(at.function, usize::MAX);
         }

@@ -15,7 +15,7 @@ use super::entry::{Link, StackEntry};
 use crate::code::{FunctionId, Place};
 use crate::stacks::call_timer::{CallTimer, Reading, SuspendedCall};
 use crate::stacks::observer::Outcome;
-use crate::units::{Cpu, Pid};
+use crate::units::{Cpu, Pid, Tsc};
 
 /// Past this many frames and calls in all, a process's suspended stacks are forgotten.
 const MAX_WEIGHT: usize = 1 << 22;
@@ -48,6 +48,11 @@ fn chain_start(entries: &[StackEntry]) -> usize {
     entries.iter().rposition(|entry| entry.link != Link::Tail).unwrap_or(0)
 }
 
+/// The function in which a stack was left.
+fn switcher(entries: &[StackEntry]) -> Option<FunctionId> {
+    entries.last()?.edge.function()
+}
+
 /// Where a stack goes on when the function that has left it returns.
 fn resume_address(entries: &[StackEntry]) -> Option<Place> {
     match entries.get(chain_start(entries))?.link {
@@ -72,6 +77,8 @@ pub struct Suspended {
     by_resume_address: FxHashMap<Place, FxHashMap<Signature, Lookalikes>>,
     /// The functions in which a thread has left a stack.
     switchers: FxHashSet<FunctionId>,
+    /// Those of them whose stacks have been seen to go on.
+    proved_switchers: FxHashSet<FunctionId>,
     /// Whether a stack with an open call has been left. That of the dynamic linker, as it starts the program, has none.
     pub(super) has_coroutines: bool,
     /// That of the process's latest switch.
@@ -157,8 +164,24 @@ impl Suspended {
         }
     }
 
+    /// The process is over at `end`.
+    pub fn finish(mut self, end: Option<Tsc>, timer: &mut CallTimer<'_>) {
+        for (signature, lookalikes) in std::mem::take(&mut self.by_resume_address).into_values().flatten() {
+            // A JIT compiler's on-stack replacement looks like a switch, but the calls go on, and end unseen.
+            let is_waiting = switcher(&signature).is_some_and(|switcher| self.proved_switchers.contains(&switcher));
+            for call in lookalikes.calls {
+                if is_waiting { timer.abandon_at(call, end) } else { timer.abandon(call, Outcome::Switch) }
+            }
+        }
+    }
+
+    /// One of `candidates` goes on.
+    pub(super) fn resume(&mut self, candidates: &[CandidateStack]) {
+        self.proved_switchers.extend(candidates.first().and_then(|candidate| switcher(&candidate.signature)));
+    }
+
     /// Takes all open calls, and keeps no stacks from then on.
-    pub fn drain(&mut self) -> impl Iterator<Item = SuspendedCall> + use<> {
+    fn drain(&mut self) -> impl Iterator<Item = SuspendedCall> + use<> {
         self.is_complete = false;
         self.weight = 0;
         let all = std::mem::take(&mut self.by_resume_address).into_values();
@@ -167,7 +190,7 @@ impl Suspended {
 
     /// Counts one more stack of `signature`. `None` if it cannot be kept.
     fn add(&mut self, signature: Signature) -> Option<&mut Lookalikes> {
-        self.switchers.extend(signature.last().and_then(|entry| entry.edge.function()));
+        self.switchers.extend(switcher(&signature));
         let at = resume_address(&signature).filter(|_| self.is_complete)?;
         let length = signature.len();
         let lookalikes = self.by_resume_address.entry(at).or_default().entry(signature).or_default();
