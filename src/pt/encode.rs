@@ -25,12 +25,25 @@ pub struct Encoder {
     returns: VecDeque<Address>,
     mode: Option<Mode>,
     since_psb: usize,
+    /// The TIPs that wait for the TNT packet to be written.
+    deferred: Vec<u8>,
+    /// Whether the TIP of an indirect branch waits, as on some processors.
+    pub defers_tips: bool,
 }
 
 impl Default for Encoder {
     fn default() -> Encoder {
         let returns = VecDeque::new();
-        Encoder { bytes: Vec::new(), tnt_bits: NO_TNT_BITS, last_ip: None, returns, mode: None, since_psb: usize::MAX }
+        Encoder {
+            bytes: Vec::new(),
+            tnt_bits: NO_TNT_BITS,
+            last_ip: None,
+            returns,
+            mode: None,
+            since_psb: usize::MAX,
+            deferred: Vec::new(),
+            defers_tips: false,
+        }
     }
 }
 
@@ -109,6 +122,10 @@ impl Encoder {
                     self.put_ip(TIP, target);
                 }
             },
+            Class::IndirectJump | Class::IndirectCall if self.defers_tips && self.tnt_bits != NO_TNT_BITS => {
+                let packet = self.ip_packet(TIP, target);
+                self.deferred.extend(packet);
+            }
             _ => {
                 self.report_mode(mode);
                 self.put_ip(TIP, target);
@@ -138,19 +155,24 @@ impl Encoder {
         if self.tnt_bits != NO_TNT_BITS {
             self.bytes.push(self.tnt_bits << 1);
             self.tnt_bits = NO_TNT_BITS;
-            self.since_psb = self.since_psb.saturating_add(1);
+            self.since_psb = self.since_psb.saturating_add(1 + self.deferred.len());
+            self.bytes.append(&mut self.deferred);
         }
     }
 
-    fn put_ip(&mut self, header: u8, Address(address): Address) {
+    fn put_ip(&mut self, header: u8, address: Address) {
+        let packet = self.ip_packet(header, address);
+        self.put(&packet);
+    }
+
+    fn ip_packet(&mut self, header: u8, Address(address): Address) -> Vec<u8> {
         let fits = |form: u8| {
             let ip = Ip { form, payload: address };
             (self.last_ip.is_some() || ip.stands_alone()) && ip.expand(self.last_ip.unwrap_or(0)) == address
         };
         let form = [1, 2, 3].into_iter().find(|&form| fits(form)).unwrap_or(6);
-        self.put(&[form << 5 | header]);
-        self.put(&address.to_le_bytes()[..usize::from(Ip::LENGTHS[usize::from(form)])]);
         self.last_ip = Some(address);
+        [&[form << 5 | header], &address.to_le_bytes()[..usize::from(Ip::LENGTHS[usize::from(form)])]].concat()
     }
 
     fn put(&mut self, bytes: &[u8]) {
