@@ -214,6 +214,20 @@ mod tests {
     }
 
     #[test]
+    fn generated_code_equals_the_walker_past_the_deepest_stack() {
+        // Function 0 is `jne 1f; ret; 1: call 1; ret`. Function 1 jumps to function 0, or else calls it.
+        let mut code = [0x90; CODE_LENGTH];
+        code[..9].copy_from_slice(&[0x75, 1, 0xc3, 0xe8, 8, 0, 0, 0, 0xc3]);
+        let (descent, turn, ascent) = (vec![0xfe; 30_000], vec![0x04], vec![0xfe; 30_000]);
+        for second in [&[0xeb, 0xee][..], &[0xe8, 0xeb, 0xff, 0xff, 0xff, 0xc3]] {
+            code[16..][..second.len()].copy_from_slice(second);
+            for options in [0, 1, 0x20, 0x21] {
+                super::flow(&[&[0, options], &code[..], &descent, &turn, &ascent].concat());
+            }
+        }
+    }
+
+    #[test]
     fn what_fuzzing_has_found_stays_mended() {
         let folder = std::path::Path::new(env!("CARGO_MANIFEST_DIR")).join("tests/fuzz/found");
         let mut count = 0;

@@ -66,6 +66,7 @@ unit! {
 
 /// A reading of the time-stamp counter. A time that may be unknown is an `Option<Tsc>`, which is no larger.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[repr(transparent)]
 pub struct Tsc(NonZeroU64);
 
 /// A thread and the process it belongs to.

@@ -1,7 +1,6 @@
 //! How often each instruction ran.
 //!
-//! The fast path counts its steps, and the walker its blocks. Both are fixed paths, so they are expanded only at the
-//! end, or before a decoder forgets them.
+//! Generated code and the walker count blocks. Those are expanded only at the end, or before a decoder forgets them.
 
 use rustc_hash::FxHashMap;
 

@@ -1,7 +1,7 @@
 //! From packets and code to the flow of control. It does no I/O itself, though the first use of an object makes `code`
 //! read its file.
 //!
-//! [`Walk`] knows every rule and goes block by block. A [`Decoder`] looks up the common cases in tables, and hands
+//! [`Walk`] knows every rule and goes block by block. A [`Decoder`] compiles the common cases, and hands
 //! anything else to the walker. Both tell a [`Sink`] the same things.
 
 mod blocks;
@@ -24,12 +24,13 @@ use blocks::{BlockCounts, Renewal};
 pub use blocks::{Blocks, Times};
 pub use executions::{Executions, Stretch};
 use fast::FastPath;
+pub use fast::try_generated_code;
 pub use functions::{MetFunction, MetFunctions};
 pub use loss::{Loss, Outage};
 pub use piece::{Breaks, GuestTimeslice, Piece, PieceNumber, Rules, Timeslice};
 pub use sink::{
-    Arrival, Branch, BranchKind, Executed, GuestThread, KernelEntry, KernelEntryKind, OpenCall, Opening, Pause,
-    Pending, Sink, Site, StepSite, StepThrough, Transfer, WhoAndWhen,
+    Arrival, Branch, BranchKind, Executed, GuestThread, KernelEntry, KernelEntryKind, OpenCall, Opening, Path,
+    PathSite, Pause, Sink, Site, Summing, Transfer, WhoAndWhen,
 };
 pub use sums::{FunctionSums, Sum, TimedCall};
 pub use tag::Tag;
@@ -74,13 +75,13 @@ impl Decoder {
     }
 
     pub fn take_executions(&mut self) -> Executions {
+        self.fast_path.log_stops();
         self.expand_counts();
         std::mem::take(&mut self.executions)
     }
 
     fn expand_counts(&mut self) {
-        if let Some(mut counts) = self.blocks.counts.as_mut().or(self.resting_counts.as_mut()).map(std::mem::take) {
-            self.fast_path.expand_counts(&mut self.blocks, &mut counts);
+        if let Some(counts) = self.blocks.counts.as_mut().or(self.resting_counts.as_mut()).map(std::mem::take) {
             self.executions.absorb(counts.into_executions(&self.blocks));
         }
     }
@@ -91,31 +92,24 @@ impl Decoder {
         let functions = self.blocks.functions();
         let is_same_pattern = pattern.map(Arc::as_ptr) == functions.watched.as_ref().map(Arc::as_ptr);
         if !is_same_pattern || follows_lines != functions.follows_lines {
-            self.forget_steps(&Renewal::Whole);
+            self.forget_code();
             let counts = self.blocks.counts.take();
             self.blocks = Blocks::watching(pattern.cloned(), follows_lines);
             self.blocks.counts = counts;
         }
     }
 
-    /// Forgets the steps that a `renewal` of the blocks would outdate.
-    fn forget_steps(&mut self, renewal: &Renewal) {
-        match renewal {
-            Renewal::Of(outdated) if outdated.is_empty() => {}
-            Renewal::Of(outdated) => {
-                self.expand_counts();
-                self.fast_path.forget_functions_of(outdated, &self.blocks);
-            }
-            Renewal::Whole => {
-                self.expand_counts();
-                self.fast_path = FastPath::default();
-            }
-        }
+    /// Call this before any block changes.
+    fn forget_code(&mut self) {
+        self.expand_counts();
+        self.fast_path.forget();
     }
 
     fn prepare(&mut self, piece: &Piece) {
-        let renewal = if self.fast_path.is_full() { Renewal::Whole } else { self.blocks.renewal_for(&piece.patches) };
-        self.forget_steps(&renewal);
+        let renewal = self.blocks.renewal_for(&piece.patches);
+        if !matches!(&renewal, Renewal::Of(outdated) if outdated.is_empty()) {
+            self.forget_code();
+        }
         self.blocks.prepare(&piece.patches, &renewal);
     }
 

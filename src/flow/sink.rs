@@ -3,6 +3,7 @@
 use super::functions::{MetFunction, MetFunctions};
 use super::loss::Outage;
 use super::piece::Timeslice;
+use super::sums::FunctionSums;
 use super::tag::Tag;
 use super::tail_call::TailCall;
 use crate::code::{CodeSite, Place};
@@ -155,66 +156,73 @@ pub struct Branch {
 
 /// Instructions of the current function, and then a call, a return to the caller or a move to another function.
 ///
-/// While lines are followed, the fast path's own batch also has steps that end in none of those. No sink sees them.
+/// While lines are followed, the fast path's own log also has paths among these. No sink sees them.
 #[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
 pub struct Transfer {
-    /// A running total, which includes those of the earlier transfers in its batch.
+    /// Those since the transfer before.
     pub instructions: u64,
     /// Where in the PSB period it happened, by which its time can be looked up.
     pub ordinal: u32,
     pub tag: Tag,
 }
 
-/// What is left of a batch of transfers.
-#[derive(Clone, Debug)]
-pub struct Pending<'a> {
-    pub transfers: std::slice::Iter<'a, Transfer>,
-    /// How many of the batch's instructions have been counted.
-    pub retired: u64,
-}
-
-impl Pending<'_> {
+impl Transfer {
+    /// Tells `sink` of it, as the walker would.
     #[inline]
-    pub fn of(batch: &[Transfer]) -> Pending<'_> {
-        Pending { transfers: batch.iter(), retired: 0 }
-    }
-
-    /// Tells `sink` of them one by one, as the walker would.
-    pub fn tell(mut self, period: &PsbPeriod, functions: &MetFunctions, sink: &mut (impl Sink + ?Sized)) {
-        for &Transfer { instructions, ordinal, tag } in self.transfers {
-            sink.retire(instructions - self.retired, period.stamp(ordinal));
-            self.retired = instructions;
-            tag.tell(functions, sink);
+    pub fn tell(self, period: &PsbPeriod, functions: &MetFunctions, sink: &mut (impl Sink + ?Sized)) {
+        // The sink's clock moves only when something has run.
+        if self.instructions != 0 {
+            sink.retire(self.instructions, period.stamp(self.ordinal));
+        }
+        match self.tag.tail_call() {
+            Some(how) => sink.tail(functions[self.tag.function()], how),
+            None if self.tag.is_return() => sink.back(),
+            None => sink.call(functions[self.tag.function()]),
         }
     }
 }
 
-/// One block of a [`StepThrough`].
+/// What a sink lends to generated code, which then adds the flow up in it and tells the sink nothing.
+#[derive(Debug)]
+pub struct Summing<'a> {
+    pub sums: &'a mut FunctionSums,
+    /// The time up to which they have been charged.
+    pub clock: &'a mut Stamp,
+}
+
+/// One block of a [`Path`].
 #[derive(Clone, Copy, Debug)]
-pub struct StepSite {
+pub struct PathSite {
     pub site: CodeSite,
     /// The offset of its last byte.
     pub exit: u32,
-    /// How many TNT bits and TIPs the later blocks of the step use.
-    pub packets_after: u32,
+    /// How many TNT bits and TIPs the path has used by its end.
+    pub packets: u8,
+    /// How many blocks of the path come before it.
+    pub index: u8,
 }
 
-/// A step of the fast path through a function whose lines are followed.
+/// Blocks that have run one after the other, in a function whose lines are followed.
 #[derive(Clone, Copy, Debug)]
-pub struct StepThrough<'a> {
-    pub sites: &'a [StepSite],
-    /// Within a piece, it stands for these sites. So do the next numbers, one for each further site.
+pub struct Path<'a> {
+    /// From one to [`Path::MAX_LENGTH`].
+    pub sites: &'a [PathSite],
+    /// It stands for these sites until the piece ends, or until [`Sink::forget_paths`].
     pub key: u32,
     /// Where in the PSB period it has ended.
     pub ordinal: u32,
 }
 
-impl StepThrough<'_> {
+impl Path<'_> {
+    pub const MAX_LENGTH: usize = 8;
+
     /// Tells `sink` of the sites one by one, as the walker would.
     #[inline]
     pub fn tell(self, period: &PsbPeriod, sink: &mut (impl Sink + ?Sized)) {
-        for &StepSite { site, exit, packets_after } in self.sites {
-            sink.retire_site(site, CodeSite::call_site(exit), period.stamp(self.ordinal - packets_after));
+        let start = self.ordinal - self.sites.last().map_or(0, |last| u32::from(last.packets));
+        for &PathSite { site, exit, packets, .. } in self.sites {
+            sink.retire_site(site, CodeSite::call_site(exit), period.stamp(start + u32::from(packets)));
         }
     }
 }
@@ -238,9 +246,18 @@ pub trait Sink {
     }
 
     /// Stands for a `retire_site` for each of its blocks. Only the fast path gives these.
-    fn retire_step(&mut self, step: StepThrough<'_>, period: &PsbPeriod) {
-        step.tell(period, self);
+    fn retire_path(&mut self, path: Path<'_>, period: &PsbPeriod) {
+        path.tell(period, self);
     }
+
+    /// Stands for a `retire_path` with this `key`, in which the clock stands still and after which no call comes.
+    /// False if the sink needs that all the same.
+    fn repeat_path(&mut self, _key: u32) -> bool {
+        false
+    }
+
+    /// From now on, the keys of paths stand for other sites.
+    fn forget_paths(&mut self) {}
 
     /// Comes before the `pause` or the `call` that stands for it.
     fn enter_kernel(&mut self, _kernel_entry: KernelEntry) {}
@@ -261,7 +278,12 @@ pub trait Sink {
     /// Stands for a `retire` and then a `call`, `tail` or `back`, for each of `transfers`.
     /// Only the fast path gives these.
     fn transfers(&mut self, transfers: &[Transfer], period: &PsbPeriod, functions: &MetFunctions) {
-        Pending::of(transfers).tell(period, functions, self);
+        transfers.iter().for_each(|transfer| transfer.tell(period, functions, self));
+    }
+
+    /// Its sums, if all that it would do with the flow of `period` is to add it to those.
+    fn summing(&mut self, _period: &PsbPeriod) -> Option<Summing<'_>> {
+        None
     }
 
     /// A frame that is no call: `function` has called into the middle of another, which a tail call then enters.
@@ -292,16 +314,4 @@ pub(super) struct Discard;
 
 impl Sink for Discard {
     const REPORTS: bool = false;
-}
-
-impl Tag {
-    /// Tells `sink` of a transfer, as the walker would.
-    #[inline]
-    pub fn tell(self, functions: &MetFunctions, sink: &mut (impl Sink + ?Sized)) {
-        match self.depth_change() {
-            1 => sink.call(functions[self.function()]),
-            0 => sink.tail(functions[self.function()], self.tail_call()),
-            _ => sink.back(),
-        }
-    }
 }

@@ -1,19 +1,19 @@
 //! Sums the flow up by function, total time included, with no tree of contexts.
 //!
-//! When a function is entered, its frame notes how far the function's total time is behind the clock. While the frame
-//! is on top, the total is the clock less that lag. In a recursion the outermost frame writes last, so the time
-//! counts once, and nothing has to ask whether a function is on the stack already.
+//! When a function is entered, its frame notes how far the function's total time is behind the clock. When the frame
+//! ends, the total is the clock less that much. In a recursion the outermost frame writes last, so the time counts once,
+//! and nothing has to ask whether a function is on the stack already.
+//!
+//! Generated code pushes and pops plain frames in these very arrays, and leaves all other cases to the methods here.
 
-mod adder;
-
-use super::functions::{FunctionNumber, MetFunction};
-use super::tag::{Tag, Trap};
+use super::functions::{MetFunction, MetFunctions};
+use super::tag::Tag;
 use super::tail_call::{Landing, TailCall};
 use crate::code::FunctionId;
 use crate::units::{Ticks, Tsc};
 
-/// The index of the first frame. The one below stands for no function.
-const FIRST: usize = 1;
+/// The index of the first frame.
+const FIRST: usize = 0;
 
 /// What one function ran.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -54,78 +54,48 @@ struct Watched {
     start: Option<Tsc>,
 }
 
-/// What each step touches of a function. Two share a cache line.
-#[derive(Clone, Copy, Debug)]
-#[repr(align(32))]
-struct Row {
-    instructions: u64,
-    ticks: u64,
-    total: u64,
-    calls: u32,
-    /// The ways of entering the function that need more than a plain frame.
-    trap: Trap,
-}
-
-impl Row {
-    /// Its trap catches the first entry, so that the row can be noted as used.
-    const UNUSED: Row = Row { instructions: 0, ticks: 0, total: 0, calls: 0, trap: Trap::TRANSFERS };
-}
-
-/// The rest of a function's row.
+/// The sums of one function. Its size makes the tag of a call the offset of the callee's row.
 #[derive(Clone, Copy, Debug, Default)]
-struct ColdRow {
-    /// `None` while the row is unused.
-    function: Option<FunctionId>,
-    cycles: u64,
+#[repr(C, align(64))]
+pub(super) struct Row {
+    pub instructions: u64,
+    pub ticks: u64,
+    pub cycles: u64,
+    pub total: u64,
+    pub calls: u32,
+    pub is_used: bool,
+    function: FunctionId,
 }
+
+const _: () = assert!(size_of::<Row>() == 1 << Tag::FLAG_BITS);
 
 /// One function on the stack. Unlike the processor's stack, this one grows at a tail call too.
 #[derive(Clone, Copy, Debug, Default)]
-struct Frame {
-    function: FunctionNumber,
-    /// The function that it counts for. For a thunk, that is the function which uses it.
-    row: FunctionNumber,
-    /// Catches the ways out that need more than a plain push or pop: any tail call but the first of a chain, and
-    /// the return from a longer chain or from a watched function.
-    trap: Trap,
-    /// How many tail calls have led here since the last call.
-    tails: u32,
-    /// `elapsed` less the row's total time.
-    lag: u64,
-}
-
-impl Frame {
-    #[inline]
-    fn entered_by(tag: Tag, lag: u64) -> Frame {
-        let function = tag.function();
-        let trap = Trap::TAILS.or(Trap::COMPUTED_TAILS).catching(tag);
-        Frame { function, row: function, trap, tails: tag.is_caught_by(Trap::TAILS).into(), lag }
-    }
-
-    fn is_replaceable(&self) -> bool {
-        self.trap.includes(Trap::COMPUTED_TAILS)
-    }
-
-    /// `None` if it was called.
-    fn tail_call(&self) -> Option<TailCall> {
-        (self.tails != 0).then_some(if self.is_replaceable() { TailCall::Computed } else { TailCall::Direct })
-    }
+#[repr(C)]
+pub(super) struct Frame {
+    /// When it was entered: `elapsed` less the row's total time.
+    pub elapsed_less_total: u64,
+    /// A call of the function that it counts for. For a thunk, that is the function which uses it.
+    pub row: Tag,
+    /// How it was entered. The first frame has the flag of a return, which keeps generated code from ending it.
+    pub tag: Tag,
 }
 
 /// The sums of the flow that starts in one function, until that function returns or makes a tail call.
 #[derive(Debug)]
 pub struct FunctionSums {
     /// By number.
-    rows: Vec<Row>,
-    cold_rows: Vec<ColdRow>,
-    used: Vec<FunctionNumber>,
-    /// Those up to `top` are in use. The others let a call be pushed without branching.
-    frames: Vec<Frame>,
-    top: usize,
+    pub(super) rows: Vec<Row>,
+    /// A call of each of the first `used_count` functions whose rows are in use. It is as long as `rows`.
+    pub(super) used: Vec<Tag>,
+    pub(super) used_count: usize,
+    /// Those up to `top` are in use.
+    pub(super) frames: Vec<Frame>,
+    pub(super) top: usize,
     /// The outermost first.
     watched: Vec<Watched>,
     /// All the time that has been charged.
-    elapsed: u64,
+    pub(super) elapsed: u64,
     /// In order of their ends. The owner empties it.
     pub timed_calls: Vec<TimedCall>,
 }
@@ -133,11 +103,10 @@ pub struct FunctionSums {
 impl Default for FunctionSums {
     fn default() -> FunctionSums {
         FunctionSums {
-            // A return enters no function, so it looks at this row.
-            rows: vec![Row { trap: Trap::NOTHING, ..Row::UNUSED }],
-            cold_rows: vec![ColdRow::default()],
-            used: Vec::new(),
-            frames: vec![Frame::default(); FIRST + 1],
+            rows: vec![Row::default()],
+            used: vec![Tag::default()],
+            used_count: 0,
+            frames: vec![Frame { tag: Tag::RETURN, ..Frame::default() }; 256],
             top: FIRST,
             watched: Vec::new(),
             elapsed: 0,
@@ -150,8 +119,8 @@ impl FunctionSums {
     /// Starts in `function`, whose entry and exit are the owner's business.
     pub fn begin(&mut self, function: MetFunction) {
         self.use_row(function);
-        let number = function.number;
-        self.frames[FIRST] = Frame { function: number, row: number, trap: Trap::TAILS, tails: 0, lag: self.elapsed };
+        let row = Tag::entering(function.number, None);
+        self.frames[FIRST] = Frame { elapsed_less_total: self.elapsed, row, tag: Tag(row.0 | Tag::RETURNS) };
     }
 
     #[inline]
@@ -162,10 +131,10 @@ impl FunctionSums {
     /// The running function has taken more.
     #[inline]
     pub fn charge(&mut self, instructions: u64, Ticks(ticks): Ticks, cycles: u64) {
-        let index = self.frames[self.top].row.index();
-        self.rows[index].instructions += instructions;
-        self.rows[index].ticks = self.rows[index].ticks.wrapping_add(ticks);
-        self.cold_rows[index].cycles = self.cold_rows[index].cycles.wrapping_add(cycles);
+        let row = &mut self.rows[self.frames[self.top].row.function().index()];
+        row.instructions += instructions;
+        row.ticks = row.ticks.wrapping_add(ticks);
+        row.cycles = row.cycles.wrapping_add(cycles);
         self.elapsed = self.elapsed.wrapping_add(ticks);
     }
 
@@ -180,7 +149,7 @@ impl FunctionSums {
     pub fn tail(&mut self, to: MetFunction, how: TailCall, is_in_window: bool, time: Option<Tsc>) {
         let chain = self.frames[self.start_of_chain()..=self.top].iter().rev();
         let Landing { dropped, adds_frame } =
-            how.land(to.number, chain.map(|frame| (frame.function, frame.is_replaceable())));
+            how.land(to.number, chain.map(|frame| (frame.tag.function(), frame.tag.is_computed())));
         self.pop_from(self.top + 1 - dropped, time);
         let mut entered_by = Some(how);
         if !adds_frame {
@@ -188,7 +157,7 @@ impl FunctionSums {
                 return;
             }
             // The function's earlier call ends, and the new one takes over its frame.
-            entered_by = self.frames[self.top].tail_call();
+            entered_by = self.frames[self.top].tag.tail_call();
             self.pop_from(self.top, time);
         }
         self.push(to, entered_by, is_in_window && how.is_call());
@@ -208,7 +177,7 @@ impl FunctionSums {
         for index in FIRST + 1..=self.top {
             let frame = self.frames[index];
             let timed_since = watched.next_if(|call| call.frame == index).map(|call| call.start);
-            take(OpenFunction { id: self.function_in(frame), tail_call: frame.tail_call(), timed_since });
+            take(OpenFunction { id: self.function_in(frame), tail_call: frame.tag.tail_call(), timed_since });
         }
     }
 
@@ -219,44 +188,38 @@ impl FunctionSums {
         }
         self.top = FIRST;
         self.watched.clear();
-        for number in self.used.drain(..) {
-            let Row { instructions, ticks, total, calls, .. } =
-                std::mem::replace(&mut self.rows[number.index()], Row::UNUSED);
-            let ColdRow { function, cycles } = std::mem::take(&mut self.cold_rows[number.index()]);
-            let function = function.expect("the row is in use");
+        for tag in &self.used[..std::mem::take(&mut self.used_count)] {
+            let Row { instructions, ticks, cycles, total, calls, function, .. } =
+                std::mem::take(&mut self.rows[tag.function().index()]);
             take(Sum { function, calls, instructions, ticks: Ticks(ticks), cycles, total: Ticks(total) });
         }
     }
 
-    /// Makes room for the numbers below `limit`, and for so many more `calls`.
-    #[inline(always)]
-    fn reserve(&mut self, limit: usize, calls: usize) {
-        if self.rows.len() < limit || self.frames.len() <= self.top + calls {
-            self.grow(limit, calls);
+    /// Makes room for the numbers below `limit`.
+    #[inline]
+    pub(super) fn reserve_rows(&mut self, limit: usize) {
+        if self.rows.len() < limit {
+            self.rows.resize(limit, Row::default());
+            self.used.resize(limit, Tag::default());
         }
     }
 
-    #[cold]
-    fn grow(&mut self, limit: usize, calls: usize) {
-        if self.rows.len() < limit {
-            self.rows.resize(limit, Row::UNUSED);
-            self.cold_rows.resize(limit, ColdRow::default());
-        }
-        if self.frames.len() <= self.top + calls {
-            self.frames.resize(self.top + calls + 1, Frame::default());
+    /// Generated code has brought the number of rows in use to `count`.
+    #[inline]
+    pub(super) fn name_rows(&mut self, count: usize, functions: &MetFunctions) {
+        for tag in &self.used[std::mem::replace(&mut self.used_count, count)..count] {
+            self.rows[tag.function().index()].function = functions[tag.function()].id;
         }
     }
 
     #[inline(always)]
     fn use_row(&mut self, function: MetFunction) {
-        let index = function.number.index();
-        self.reserve(index + 1, 1);
-        if self.cold_rows[index].function.is_none() {
-            self.cold_rows[index].function = Some(function.id);
-            self.used.push(function.number);
-            if !function.is_thunk && !function.is_watched {
-                self.rows[index].trap = Trap::NOTHING;
-            }
+        self.reserve_rows(function.number.index() + 1);
+        let row = &mut self.rows[function.number.index()];
+        if !std::mem::replace(&mut row.is_used, true) {
+            row.function = function.id;
+            self.used[self.used_count] = Tag::entering(function.number, None);
+            self.used_count += 1;
         }
     }
 
@@ -264,18 +227,15 @@ impl FunctionSums {
     #[inline(always)]
     fn push(&mut self, function: MetFunction, tail_call: Option<TailCall>, is_counted: bool) {
         self.use_row(function);
-        let row = if function.is_thunk { self.frames[self.top].row } else { function.number };
-        let Row { calls, total, .. } = &mut self.rows[row.index()];
+        let row = if function.is_thunk { self.frames[self.top].row } else { Tag::entering(function.number, None) };
+        let Row { calls, total, .. } = &mut self.rows[row.function().index()];
         *calls = calls.wrapping_add(u32::from(is_counted && !function.is_thunk));
-        let tails = tail_call.map_or(0, |_| self.frames[self.top].tails + 1);
-        let trap = match tail_call {
-            Some(TailCall::Computed) => Trap::RETURNS.or(Trap::TAILS).or(Trap::COMPUTED_TAILS),
-            None if !function.is_watched => Trap::NOTHING,
-            _ => Trap::RETURNS.or(Trap::TAILS),
-        };
+        let tag = Tag(Tag::entering(function.number, tail_call).0 | (u32::from(function.is_watched) * Tag::IS_WATCHED));
         self.top += 1;
-        self.frames[self.top] =
-            Frame { function: function.number, row, trap, tails, lag: self.elapsed.wrapping_sub(*total) };
+        if self.top == self.frames.len() {
+            self.frames.resize(2 * self.top, Frame::default());
+        }
+        self.frames[self.top] = Frame { elapsed_less_total: self.elapsed.wrapping_sub(*total), row, tag };
     }
 
     /// `function` is in the top frame.
@@ -289,7 +249,7 @@ impl FunctionSums {
     /// The index of the frame that was called last. Those above it are its tail calls.
     #[inline]
     fn start_of_chain(&self) -> usize {
-        self.top - self.frames[self.top].tails as usize
+        self.frames[..=self.top].iter().rposition(|frame| !frame.tag.is_tail()).unwrap_or(FIRST)
     }
 
     /// The functions of the frames from index `first` on have ended.
@@ -305,11 +265,11 @@ impl FunctionSums {
     }
 
     fn function_in(&self, frame: Frame) -> FunctionId {
-        self.cold_rows[frame.function.index()].function.expect("the row of a frame's function is in use")
+        self.rows[frame.tag.function().index()].function
     }
 
     #[inline]
     fn update_total(&mut self, frame: Frame) {
-        self.rows[frame.row.index()].total = self.elapsed.wrapping_sub(frame.lag);
+        self.rows[frame.row.function().index()].total = self.elapsed.wrapping_sub(frame.elapsed_less_total);
     }
 }

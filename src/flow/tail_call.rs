@@ -12,7 +12,7 @@
 
 use crate::code::{FunctionId, Role};
 
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum TailCall {
     /// A direct jump or a fall to the start of a function. It counts as a call.
     Direct,

@@ -111,7 +111,7 @@ impl Trace {
 struct Generator {
     rng: TestRng,
     switches: Switches,
-    /// The file offsets of a few functions. With biased branches, paths repeat and tables widen.
+    /// The file offsets of a few functions. With biased branches, paths repeat.
     functions: [u64; 4],
     encoder: Encoder,
     trace: Trace,
@@ -141,6 +141,7 @@ fn generate(seed: [u8; 32], switches: Switches) -> Trace {
         stacks: Default::default(),
         since_packet: Vec::new(),
     };
+    generator.encoder.defers_tips = generator.one_in(2);
     generator.begin_timeslice();
     generator.encoder.psb(generator.now(), None);
     generator.encoder.enable(generator.ip(), Mode::Bits64);
@@ -326,10 +327,15 @@ fn assert_fast_equals_plain(trace: &Trace, detail: &Detail) {
     let mut tally = Tally::new(Some(Conversion::IDENTITY), trace.rules.window.clone(), detail.clone());
     walk(trace.whole(), detail, &mut tally);
     let plain = tally.take();
-    // Each pass finds the tables as the earlier ones have filled and widened them.
+    try_generated_code().expect("the fast path is only the walker without it");
+    // Each pass finds the code that the earlier ones have generated. In the last, that is thrown away time and again.
     let mut decoder = Decoder::new(Engine::best());
     decoder.watch(detail.watched(), detail.has_lines());
-    for pass in 0..6 {
+    for pass in 0..4 {
+        if pass == 3 {
+            decoder.fast_path.forget();
+            decoder.fast_path.code_bytes = Some(3000);
+        }
         decoder.decode(trace.whole(), &mut tally);
         let fast = tally.take();
         if fast != plain {
@@ -429,7 +435,7 @@ proptest! {
     }
 
     #[test]
-    fn steps_expand_to_what_the_walker_lists_instruction_by_instruction(
+    fn counters_expand_to_what_the_walker_lists_instruction_by_instruction(
         (seed, switches) in traces(),
         window in windows(),
         detail in details(),
@@ -446,7 +452,7 @@ proptest! {
             *index.get_mut(&mut trace.bytes) = byte;
         }
         let replayed = trace.piece(psb.start..trace.bytes.len(), head - psb.start);
-        assert_counts_equal_listing(std::iter::repeat_n(trace.whole(), 4).chain([replayed]), &detail);
+        assert_counts_equal_listing(std::iter::repeat_n(trace.whole(), 2).chain([replayed]), &detail);
     }
 
     #[test]

@@ -59,10 +59,10 @@ impl Edge {
         }
     }
 
-    /// The same for a transfer of the fast path, without branching.
+    /// The same for a transfer of the fast path.
     #[inline]
     pub fn of_tag(function: FunctionId, tag: Tag) -> Edge {
-        let is_tail = u32::from(!tag.is_call_or_return());
+        let is_tail = u32::from(tag.is_tail());
         Edge(function.0 | (is_tail * Edge::TAIL) | (u32::from(tag.is_computed()) * Edge::REPLACEABLE))
     }
 
@@ -127,11 +127,6 @@ impl Edge {
     #[inline]
     pub fn function(self) -> Option<FunctionId> {
         (self.0 & Edge::OTHER == 0).then_some(FunctionId(self.0 % Edge::OTHER))
-    }
-
-    #[inline]
-    pub fn bits(self) -> u32 {
-        self.0
     }
 
     /// The call of the same function.

@@ -7,6 +7,7 @@ use rustc_hash::FxHashMap;
 use super::id::BlockId;
 
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
 pub struct Times {
     pub ran: u64,
     /// How often the conditional branch at the end was taken.

@@ -14,7 +14,7 @@ use std::sync::{Arc, Weak};
 pub use counts::{BlockCounts, Times};
 pub use id::BlockId;
 use ip_cache::IpCache;
-pub use ip_cache::KnownIps;
+pub use ip_cache::IpContext;
 use rustc_hash::FxHashMap;
 
 use super::functions::{FunctionNumber, MetFunction, MetFunctions};
@@ -179,7 +179,7 @@ pub struct Blocks {
     blocks: Vec<Block>,
     /// By region and file offset.
     by_offset: FxHashMap<(u32, u32), BlockId>,
-    functions: MetFunctions,
+    pub(super) functions: MetFunctions,
     regions: Vec<Region>,
     region_indices: FxHashMap<RegionKey, u32>,
     /// How many pieces have been prepared for.
@@ -271,17 +271,11 @@ impl Blocks {
     /// Like [`Blocks::locate`], without the reason for a failure.
     #[inline(always)]
     pub fn find(&mut self, position: Position, view: View<'_>) -> Option<BlockId> {
-        self.known_ips(position, view).block_at(position.address).or_else(|| {
+        self.by_ip.get(position, view).or_else(|| {
             let block = self.locate_uncached(position, view).ok()?;
             self.by_ip.insert(position, view, block);
             Some(block)
         })
-    }
-
-    /// What [`Blocks::find`] has found lately, in the mode and the guest of `position`.
-    #[inline]
-    pub fn known_ips(&self, position: Position, view: View<'_>) -> KnownIps<'_> {
-        self.by_ip.seen_from(position, view)
     }
 
     #[cold]

@@ -1,170 +1,182 @@
-//! The fast path: takes several branches at once, by looking up what the walker would do.
+//! The fast path: compiles the control flow of the traced program, and runs that on the trace.
 //!
-//! Its hot loop indexes tables unchecked. That is sound because a [`Table`] never leaves this folder, and stays with
-//! the [`Steps`] that made it: both are private to one [`FastPath`]. All else that the loop relies on, it asserts.
+//! The walker takes whatever is rare, one block at a time. Where the host forbids generated code, it takes everything.
 
-mod batch;
-mod hot_loop;
-mod return_tables;
-mod sites;
-mod steps;
-mod tips;
+mod compiler;
+mod native;
+mod paths;
+mod program;
+mod stops;
+mod stubs;
+mod tokens;
 
-use batch::Batch;
-use return_tables::ReturnTables;
-use rustc_hash::FxHashSet;
-use sites::Path;
-use steps::{Steps, Table};
-use tips::ResolvedTips;
+use std::io;
 
-use super::blocks::{BlockCounts, BlockId, Blocks};
-use super::sink::{Discard, Sink};
-use super::walk::{MAX_OPEN_CALLS, Walk};
-use crate::pt::scan::{Cursor, Engine, PsbPeriod};
+use compiler::{Compiler, Entry, Lag, class_of, is_numbered};
+use native::{MAX_CONTEXTS, MAX_DEPTH, Machine, Stop, Trace};
+use paths::PathEnd;
+use program::Program;
+use stops::{Cause, Stops};
+use stubs::Served;
+use tokens::{Token, Tokens};
 
-/// One step in this many is sampled, to find the hot ones. It is prime, so that all steps of a loop get sampled.
-/// The hot loop stops for each sample, so this also bounds what it can add to a stack or a batch.
-const SAMPLE_PERIOD: usize = 251;
+use super::blocks::{BlockId, Blocks, IpContext};
+use super::sink::{Discard, Sink, Transfer};
+use super::walk::Walk;
+use crate::pt::scan::Engine;
+
+/// Fails where the host forbids generated code.
+pub fn try_generated_code() -> io::Result<()> {
+    Machine::new(0).map(drop)
+}
 
 #[derive(Debug, Default)]
 pub(super) struct FastPath {
-    steps: Steps,
-    batch: Batch,
-    tips: ResolvedTips,
-    returns: ReturnTables,
-    cursor: Cursor,
-    /// That of the next step.
-    table: Table,
-    /// How many steps to take before the next one that is sampled.
-    until_sample: usize,
-    /// How often each step has been taken while counting.
-    taken: Vec<u64>,
+    /// `None` until it is needed.
+    program: Option<Program>,
+    is_forbidden: bool,
+    /// A lower limit on the size of the code. It starts afresh when that is reached.
+    pub code_bytes: Option<usize>,
+    tokens: Tokens,
+    /// The number of the period that they are of. Periods can be told apart only within one walk.
+    expanded: Option<usize>,
+    stops: Stops,
 }
 
 impl FastPath {
-    /// Whether it should be replaced by a new one, to bound memory.
-    pub fn is_full(&self) -> bool {
-        self.steps.is_full()
+    /// Call this when blocks have changed.
+    pub fn forget(&mut self) {
+        self.program = None;
     }
 
-    /// Moves the counts of its steps to those of their blocks.
-    pub fn expand_counts(&mut self, blocks: &mut Blocks, counts: &mut BlockCounts) {
-        self.steps.expand(&std::mem::take(&mut self.taken), blocks, counts);
+    pub fn log_stops(&mut self) {
+        self.stops.log();
     }
 
-    /// Forgets the steps through the functions that hold the `outdated` blocks. Their counts must have been expanded.
-    pub fn forget_functions_of(&mut self, outdated: &[BlockId], blocks: &Blocks) {
-        let functions: FxHashSet<_> = outdated.iter().map(|&id| blocks[id].place.function).collect();
-        self.steps.forget(|owner| functions.contains(&blocks[owner].place.function));
-    }
-
-    /// Takes `walk` to its end. `blocks` must be those of all earlier calls.
+    /// Takes `walk` to its end.
     pub fn finish(&mut self, mut walk: Walk, engine: Engine, blocks: &mut Blocks, sink: &mut impl Sink) {
+        // Code that counts is kept for pieces that do not, since both kinds may well alternate.
+        self.program.take_if(|program| blocks.counts.is_some() && !program.compiled.counts_blocks);
         walk.try_out(|trial| {
-            self.tips.begin_walk();
+            self.expanded = None;
             while self.advance(trial, engine, blocks, &mut Discard) {}
         });
-        self.tips.begin_walk();
+        self.expanded = None;
         while walk.is_replaying() && self.advance(&mut walk, engine, blocks, &mut Discard) {}
         while self.advance(&mut walk, engine, blocks, sink) {}
     }
 
-    /// Goes as far as the tables reach, and has the walker take what stopped them. False once the piece is done.
-    fn advance<S: Sink>(&mut self, walk: &mut Walk, engine: Engine, blocks: &mut Blocks, sink: &mut S) -> bool {
-        if self.take_over(walk, blocks) {
-            let counts = walk.is_counting::<S>(blocks);
-            let follows_lines = blocks.functions().follows_lines;
-            let period = walk.reader().period();
-            let mut goes_on = true;
-            while goes_on {
-                let index = self.run(period, engine, counts, follows_lines);
-                goes_on = self.sample_or_fill(index, blocks) && self.make_room();
-                if !goes_on || self.batch.room() <= SAMPLE_PERIOD {
-                    engine.with_features(
-                        #[inline(always)]
-                        || match follows_lines {
-                            true => self.batch.tell_sites(&self.steps.sites, period, blocks.functions(), sink),
-                            false => sink.transfers(self.batch.take_transfers(), period, blocks.functions()),
-                        },
-                    );
+    /// Goes as far as generated code can, and has the walker take what stopped it. False once the piece is done.
+    #[inline]
+    fn advance(&mut self, walk: &mut Walk, engine: Engine, blocks: &mut Blocks, sink: &mut impl Sink) -> bool {
+        if let Some(start) = self.start_of(walk, blocks) {
+            if self.program.is_none() {
+                self.program = Program::new(blocks, self.code_bytes.unwrap_or(usize::MAX))
+                    .inspect_err(|error| tracing::debug!("no generated code: {error}"))
+                    .ok();
+                self.is_forbidden = self.program.is_none();
+            }
+            if let Some(program) = &mut self.program {
+                program.take_over(start, walk, &self.tokens, blocks);
+                engine.with_features(
+                    #[inline(always)]
+                    || program.run(walk, &mut self.tokens, blocks, &mut self.stops, sink),
+                );
+                if self.program.take_if(|program| program.compiler(blocks).is_full()).is_some() {
+                    sink.forget_paths();
                 }
             }
-            // As with the walker, the sink's clock moves only when something has run.
-            if let instructions @ 1.. = self.batch.take_rest() {
-                sink.retire(instructions, period.stamp(self.cursor.ordinal()));
-            }
-            self.hand_over(walk);
         }
         walk.step(blocks, sink)
     }
 
-    /// Prepares to go on from where `walk` is. False if the walker must.
+    /// The block that runs next, unless the walker must take it.
     #[inline]
-    fn take_over(&mut self, walk: &mut Walk, blocks: &mut Blocks) -> bool {
-        let Some(start) = walk.next_block() else { return false };
-        if self.steps.is_exhausted() || walk.reader().is_at_window_edge() {
-            return false;
+    fn start_of(&mut self, walk: &mut Walk, blocks: &Blocks) -> Option<BlockId> {
+        let start = walk.next_block().filter(|&id| class_of(id, &blocks[id]).is_some() && !self.is_forbidden)?;
+        let reader = walk.reader();
+        if self.expanded.replace(reader.period_number()) != Some(reader.period_number()) {
+            self.tokens.expand(reader.period());
         }
-        self.tips.update(walk, &mut self.steps, blocks);
-        self.returns.copy_from(walk.returns(), &mut self.steps, blocks);
-        self.table = self.steps.head(start, blocks).table;
-        self.cursor = walk.reader().cursor();
-        if !self.make_room() {
-            self.hand_over(walk);
-            return false;
+        let is_in_step = !reader.period().is_ahead_of_tnt(reader.cursor());
+        let has_token = is_in_step && self.tokens.starting_at(reader.cursor().ordinal())[0] != Token::NearEvent;
+        (has_token && walk.returns().open().len() < MAX_DEPTH).then_some(start)
+    }
+}
+
+impl Program {
+    /// Prepares to go on from where `walk` is, which is at `start`.
+    fn take_over(&mut self, start: BlockId, walk: &mut Walk, tokens: &Tokens, blocks: &mut Blocks) {
+        let cursor = walk.reader().cursor();
+        let label = self.compiler(blocks).entry(start, Entry::Plain, tokens.starting_at(cursor.ordinal()));
+        self.machine.take_calls(walk.returns(), |back, code| {
+            let is_numbered = is_numbered(back, &blocks[back]);
+            let mut compiler = Compiler { compiled: &mut self.compiled, code, blocks };
+            (is_numbered && !compiler.is_full()).then(|| compiler.entry(back, Entry::Plain, &[]))
+        });
+        if self.contexts.len() == MAX_CONTEXTS {
+            self.contexts.clear();
+            self.machine.forget_targets();
         }
-        true
+        let (running, unused) = (walk.running(), self.contexts.len());
+        let context = *self.contexts.entry(IpContext::new(running.here(), running.view())).or_insert(unused);
+        self.machine.start(cursor, context);
+        self.machine.resume_at(label);
     }
 
-    #[inline]
-    fn hand_over(&mut self, walk: &mut Walk) {
-        self.returns.copy_to(walk.returns(), &self.steps);
-        walk.skip_to(self.steps.owner(self.table), self.cursor);
-    }
-
-    /// Makes room for the calls up to the next sample. False if they could end the run, which is the walker's to do.
-    #[inline]
-    fn make_room(&mut self) -> bool {
-        self.returns.reserve(SAMPLE_PERIOD);
-        self.returns.depth + SAMPLE_PERIOD < MAX_OPEN_CALLS
-    }
-
-    /// Runs the hot loop, and returns the index of the step before which it has stopped.
-    #[inline]
-    fn run(&mut self, period: &PsbPeriod, engine: Engine, counts: bool, follows_lines: bool) -> usize {
-        if counts {
-            self.taken.resize(self.steps.all().len(), 0);
+    /// Runs until the walker is needed, and brings that up to date.
+    #[inline(always)]
+    fn run<S: Sink>(
+        &mut self,
+        walk: &mut Walk,
+        tokens: &mut Tokens,
+        blocks: &mut Blocks,
+        stops: &mut Stops,
+        sink: &mut S,
+    ) {
+        let is_counting = walk.is_counting::<S>(blocks);
+        let period = walk.reader().period();
+        let (block, lag) = loop {
+            let counts = blocks.counts.as_mut().filter(|_| is_counting);
+            let counts = counts.map_or(&mut self.spare_counts, |counts| &mut counts.whole);
+            let trace = Trace { period, tokens: tokens.all_mut(), counts };
+            let stop = if let Some(summing) = sink.summing(period) {
+                self.machine.sum(trace, summing, &blocks.functions)
+            } else {
+                let (stop, log) = self.machine.log(trace);
+                self.compiled.paths.tell(log, period, &blocks.functions, sink);
+                stop
+            };
+            let (tag, last_block) = match stop {
+                Stop::Transfer(tag) => {
+                    stops.count(Cause::Transfer);
+                    let is_too_deep = self.machine.is_too_deep();
+                    (tag, is_too_deep.then(|| self.compiled.callee_at(self.machine.resume_label())).flatten())
+                }
+                Stop::Stub(number) => match self.serve(number, walk, tokens, blocks, stops) {
+                    Served::Resumes => continue,
+                    Served::Calls(tag, callee) => (tag, Some(callee)),
+                    Served::NeedsWalker(block, lag) => break (block, lag),
+                },
+            };
+            let (instructions, ordinal) = (self.machine.take_instructions(0), self.machine.cursor(0).ordinal());
+            match tag.path() {
+                Some(end) => sink.retire_path(self.compiled.paths.get(end, ordinal), period),
+                None => Transfer { instructions, ordinal, tag }.tell(period, blocks.functions(), sink),
+            }
+            if let Some(block) = last_block {
+                break (block, Lag::default());
+            }
+        };
+        let cursor = self.machine.cursor(lag.tokens);
+        // As with the walker, the sink's clock moves only when something has run.
+        if let instructions @ 1.. = self.machine.take_instructions(lag.instructions) {
+            sink.retire(instructions, period.stamp(cursor.ordinal()));
         }
-        if follows_lines {
-            let steps = self.steps.all().len();
-            self.steps.sites.paths.resize(steps, Path::default());
+        if let Some(PathEnd(end)) = lag.path {
+            sink.retire_path(self.compiled.paths.get(end.get(), cursor.ordinal()), period);
         }
-        match (counts, follows_lines) {
-            (false, false) => self.run_as::<false, false>(period, engine),
-            (true, false) => self.run_as::<true, false>(period, engine),
-            (false, true) => self.run_as::<false, true>(period, engine),
-            (true, true) => self.run_as::<true, true>(period, engine),
-        }
-    }
-
-    #[inline]
-    fn run_as<const COUNTS: bool, const SITES: bool>(&mut self, period: &PsbPeriod, engine: Engine) -> usize {
-        engine.with_features(
-            #[inline(always)]
-            || self.take_steps::<COUNTS, SITES>(period),
-        )
-    }
-
-    /// Samples or works out the step at `index`, if that is why the hot loop stopped there.
-    /// False if it needs the walker.
-    #[inline(never)]
-    fn sample_or_fill(&mut self, index: usize, blocks: &mut Blocks) -> bool {
-        if self.until_sample == 0 {
-            self.until_sample = SAMPLE_PERIOD;
-        } else if self.steps.all()[index].is_filled() {
-            return false;
-        }
-        self.steps.sample(self.table, index, SAMPLE_PERIOD as u16, blocks);
-        !self.steps.is_exhausted()
+        self.machine.give_calls(walk.returns());
+        walk.skip_to(block, cursor);
     }
 }

@@ -29,7 +29,6 @@ use std::sync::Arc;
 use reader::Reader;
 pub(super) use return_stack::{MAX_OPEN_CALLS, Return, ReturnStack};
 use running::Running;
-pub(super) use running::ViewKey;
 use rustc_hash::FxHashMap;
 use state::{Displaced, Lookahead, StaleCode, Stopped, Unsettled};
 
@@ -175,11 +174,11 @@ impl Walk {
         self.is_replaying
     }
 
-    /// The block that runs next, if the flow is being followed.
+    /// The block that runs next, if the flow is being followed and needs no care for the rest of the period.
     #[inline]
     pub(super) fn next_block(&self) -> Option<BlockId> {
         match self.state {
-            State::At(id) if !self.is_in_doubt() => Some(id),
+            State::At(id) if !self.has_doubt_ahead() && !self.reader.is_at_window_edge() => Some(id),
             _ => None,
         }
     }

@@ -89,7 +89,7 @@ impl Reader {
     /// The next TNT bit, unless a TIP or an event comes before it.
     #[inline]
     pub(super) fn due_tnt(&self) -> Option<bool> {
-        (self.cursor.bit < self.item().bit).then(|| self.period.tnt_window(self.cursor.bit) >> 63 != 0)
+        self.period.due_tnt(self.cursor)
     }
 
     /// The next item, if it is a TIP. TNT bits may come before it.

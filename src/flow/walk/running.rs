@@ -15,15 +15,6 @@ use crate::pt::scan::{Guest, Position};
 use crate::units::{Address, Thread, Tsc};
 use crate::x86::Mode;
 
-/// Within a piece, an address means the same block for as long as this stays the same.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct ViewKey {
-    timeslice: usize,
-    guest_timeslice: Option<usize>,
-    mode: Mode,
-    is_in_guest: bool,
-}
-
 #[derive(Clone, Debug)]
 pub struct Running {
     piece: Arc<Piece>,
@@ -142,17 +133,6 @@ impl Running {
                 user: if self.piece.rules.guest_code { &timeslice.space } else { AddressSpace::EMPTY },
                 kernel: timeslice.guest_kernel.as_deref().unwrap_or(AddressSpace::EMPTY),
             },
-        }
-    }
-
-    #[inline]
-    pub fn view_key(&self) -> ViewKey {
-        let guest_timeslice = self.guest_cursor.map(|cursor| cursor.index);
-        ViewKey {
-            timeslice: self.timeslice,
-            guest_timeslice,
-            mode: self.here.mode,
-            is_in_guest: self.here.guest.is_some(),
         }
     }
 

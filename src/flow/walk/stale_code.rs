@@ -25,10 +25,10 @@ impl Walk {
         }
     }
 
-    /// The item of this period after which the flow is in doubt.
+    /// Whether the flow is in doubt now, or later in this period.
     #[inline]
-    pub(in crate::flow) fn last_trusted_item(&self) -> Option<u32> {
-        self.doubt()?.start().checked_sub(1)
+    pub(super) fn has_doubt_ahead(&self) -> bool {
+        self.doubt().is_some_and(|doubt| self.reader.cursor().item <= *doubt.end())
     }
 
     #[inline]

@@ -198,7 +198,7 @@ impl Walk {
             let Some((id, item)) = next.zip(period.item(cursor)).filter(|_| found.len() < MAX_CALLERS) else { break };
             let block = blocks[id];
             let Exit::By(class) = block.exit else { break };
-            let bit = (cursor.bit < item.bit).then(|| period.tnt_window(cursor.bit) >> 63 != 0);
+            let bit = period.due_tnt(cursor);
             if block.switches_stack || (bit.is_none() && item.tip().is_none()) {
                 break;
             }

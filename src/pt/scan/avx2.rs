@@ -1,4 +1,7 @@
-//! Scans the common packets (PAD, short TNT, TIP, MTC and short CYC) 56 bytes at a time.
+//! Scans the common packets (PAD, short TNT, TIP, MTC and short CYC) 64 bytes at a time.
+//!
+//! A first loop over some windows appends their TNT bits, and lists where the TIPs and timing packets are. Further loops
+//! then take those lists. So no loop has a few rounds of unforeseeable number, which would cost a misprediction.
 #![allow(unsafe_code)]
 
 use std::arch::x86_64::*;
@@ -8,10 +11,12 @@ use crate::pt::clock::Clock;
 use crate::pt::packet::Ip;
 use crate::units::Address;
 
-/// Packets may start in this many bytes of a window; the rest holds the end of the last one.
-const STRIDE: usize = 56;
-/// The 64 bytes that are examined, and room to load a payload of eight from any of them.
-type Window = [u8; 72];
+const WINDOW: usize = 64;
+/// The bytes that are examined, and room to load a payload of eight from any of them.
+type Window = [u8; WINDOW + 8];
+/// The bytes of so many windows are listed at a time.
+const BATCH: usize = 32 * WINDOW;
+const MTC: u8 = 0x59;
 
 /// Proof that this processor has the instructions used here.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -27,9 +32,22 @@ impl Available {
     }
 
     /// Scans up to the first other packet, or to near the end. Returns the number of bytes used.
-    pub(super) fn scan(self, bytes: &[u8], last_ip: &mut u64, clock: &mut Clock, out: &mut PsbPeriod) -> usize {
+    pub(super) fn scan(
+        self,
+        bytes: &[u8],
+        batch: &mut Batch,
+        last_ip: &mut u64,
+        clock: &mut Clock,
+        out: &mut PsbPeriod,
+    ) -> usize {
         // SAFETY: `self` exists only where `detect` found every feature that `scan` enables.
-        unsafe { scan(bytes, last_ip, clock, out) }
+        unsafe {
+            // Most traces have no CYC, and many a payload looks like one. The first is left to the scalar parser.
+            match clock.now().cycles {
+                0 => scan::<false>(bytes, batch, last_ip, clock, out),
+                _ => scan::<true>(bytes, batch, last_ip, clock, out),
+            }
+        }
     }
 
     #[inline]
@@ -59,165 +77,275 @@ pub fn is_fast() -> bool {
 struct Headers {
     tnt: u64,
     tip: u64,
-    mtc: u64,
-    cyc: u64,
-    /// Bytes that are not the first of their packet.
-    payload: u64,
-    /// How many bytes the packets above take. They end at the first of another kind, or the first from `STRIDE` on.
+    timing: u64,
+    /// How many bytes come before the first packet of another kind.
     length: u32,
+    /// The bytes of the next window that belong to the last packet.
+    overhang: u64,
+}
+
+/// The offsets of some packets in a batch, in order.
+#[derive(Clone, Debug)]
+struct Offsets {
+    /// Eight are written at a time.
+    all: [u16; BATCH + 8],
+}
+
+/// For each byte, the positions of its set bits.
+static SET_BITS: [[u16; 8]; 256] = {
+    let mut table = [[0; 8]; 256];
+    let mut index = 0;
+    while index < 256 * 8 {
+        let (byte, bit) = (index / 8, index % 8);
+        if byte >> bit & 1 != 0 {
+            table[byte][(byte & ((1 << bit) - 1)).count_ones() as usize] = bit as u16;
+        }
+        index += 1;
+    }
+    table
+};
+
+impl Offsets {
+    /// Writes those of a window's `headers` after the first `count`, and returns the new count.
+    #[inline(always)]
+    fn append(&mut self, count: usize, window: usize, headers: u64) -> usize {
+        let room: &mut [u16; WINDOW + 8] =
+            self.all[count..].first_chunk_mut().expect("a byte starts one packet at most");
+        let mut added = 0;
+        for (word, byte) in headers.to_le_bytes().into_iter().enumerate() {
+            // SAFETY: every x86-64 processor has SSE2. The load and the store are of 16 bytes, which need no alignment,
+            // and `added` is at most 56.
+            unsafe {
+                let first = _mm_add_epi16(_mm_set1_epi16(window as i16), _mm_set1_epi16(8 * word as i16));
+                let offsets = _mm_add_epi16(first, _mm_loadu_si128(SET_BITS[usize::from(byte)].as_ptr().cast()));
+                _mm_storeu_si128(room.as_mut_ptr().add(added).cast(), offsets);
+            }
+            added += byte.count_ones() as usize;
+        }
+        count + added
+    }
+}
+
+/// What the first loop leaves for the others.
+#[derive(Clone, Debug)]
+pub(super) struct Batch {
+    /// A copy of the bytes, which any offset can index without a check.
+    bytes: [u8; BATCH + 16],
+    /// For each eight bytes, the bits that have an ordinal, those of the first byte highest; and the ordinal after them.
+    masks: [u64; BATCH / 8],
+    ends: [u32; BATCH / 8],
+    tips: Offsets,
+    timing: Offsets,
+}
+
+impl Default for Batch {
+    fn default() -> Batch {
+        let none = Offsets { all: [0; _] };
+        Batch { bytes: [0; _], masks: [0; _], ends: [0; _], tips: none.clone(), timing: none }
+    }
+}
+
+impl Batch {
+    /// The header of the packet at `offset`, the eight bytes after that, and how many TNT bits and items precede it.
+    #[inline(always)]
+    fn packet(&self, offset: u16) -> (u8, u64, u32) {
+        let offset = usize::from(offset) % BATCH;
+        let ordinal = self.ends[offset / 8] - (self.masks[offset / 8] << (offset % 8 * 8)).count_ones();
+        (self.bytes[offset], word_at(&self.bytes, offset + 1), ordinal)
+    }
 }
 
 #[target_feature(enable = "avx2,bmi1,bmi2,popcnt")]
-fn scan(bytes: &[u8], last_ip: &mut u64, clock: &mut Clock, out: &mut PsbPeriod) -> usize {
+fn scan<const HAS_CYC: bool>(
+    bytes: &[u8],
+    batch: &mut Batch,
+    last_ip: &mut u64,
+    clock: &mut Clock,
+    out: &mut PsbPeriod,
+) -> usize {
     let mut used = 0;
-    while let Some(window) = bytes[used..].first_chunk() {
-        let halves = [load(window, 0), load(window, 32)];
-        let headers = find_headers(halves);
-        let masks = halves_to_words(tnt_masks(halves, headers.tnt));
-        let start = out.end();
-        let ordinals = Ordinals::count(halves, &headers, start.ordinal());
-
-        out.reserve();
-        out.push_bits(std::array::from_fn::<_, { STRIDE / 8 }, _>(|word| {
-            let tnt_bits = _pext_u64(word_at(window, 8 * word).swap_bytes(), masks[word].swap_bytes());
-            (tnt_bits, masks[word].count_ones())
-        }));
-        if headers.cyc == 0 {
-            out.push_times(each(headers.mtc).map(|byte| {
-                clock.mtc(window[byte + 1]);
-                (ordinals.before(byte), clock.now())
-            }));
-        } else {
-            push_cycles(window, &headers, &ordinals, clock, out);
-        }
-        let mut ip = *last_ip;
-        out.push_tips(each(headers.tip).zip(start.item..start.item + 64).map(|(byte, item)| {
-            ip = Ip { form: window[byte] >> 5, payload: word_at(window, byte + 1) }.expand(ip);
-            (ordinals.before(byte) - item, Address(ip))
-        }));
-        *last_ip = ip;
-        used += headers.length as usize;
-        if (headers.length as usize) < STRIDE {
-            break;
+    loop {
+        out.reserve(BATCH);
+        let first_item = out.end().item;
+        let Listed { length, tips, timing } = list::<HAS_CYC>(&bytes[used..], batch, out);
+        push_tips(batch, tips, first_item, last_ip, out);
+        push_times::<HAS_CYC>(batch, timing, clock, out);
+        used += length;
+        if length < BATCH {
+            return used;
         }
     }
-    used
 }
 
-/// Follows the timing packets of a window that has CYC packets.
+/// How many bytes a batch has taken, and how many packets it has listed.
+struct Listed {
+    length: usize,
+    tips: usize,
+    timing: usize,
+}
+
 #[inline(never)]
 #[target_feature(enable = "avx2,bmi1,bmi2,popcnt")]
-fn push_cycles(window: &Window, headers: &Headers, ordinals: &Ordinals, clock: &mut Clock, out: &mut PsbPeriod) {
+fn list<const HAS_CYC: bool>(bytes: &[u8], batch: &mut Batch, out: &mut PsbPeriod) -> Listed {
+    let (mut listed, mut overhang) = (Listed { length: 0, tips: 0, timing: 0 }, 0);
+    for start in (0..BATCH).step_by(WINDOW) {
+        let Some(window): Option<&Window> = bytes[start..].first_chunk() else { break };
+        batch.bytes[start..][..window.len()].copy_from_slice(window);
+        let halves = [load(window, 0), load(window, 32)];
+        let headers = find_headers::<HAS_CYC>(halves, window, overhang);
+        let masks = halves_to_words([bit_masks(halves[0], 0, &headers), bit_masks(halves[1], 1, &headers)]);
+        let mut groups = [(0, 0); WINDOW / 8];
+        for word in 0..WINDOW / 8 {
+            groups[word] = (_pext_u64(word_at(window, 8 * word).swap_bytes(), masks[word]), masks[word].count_ones());
+        }
+        batch.masks[start / 8..][..WINDOW / 8].copy_from_slice(&masks);
+        batch.ends[start / 8..][..WINDOW / 8].copy_from_slice(&out.push_bits(groups));
+        listed.tips = batch.tips.append(listed.tips, start, headers.tip);
+        listed.timing = batch.timing.append(listed.timing, start, headers.timing);
+        if (headers.length as usize) < WINDOW {
+            return Listed { length: start + headers.length as usize, ..listed };
+        }
+        overhang = headers.overhang;
+        listed.length = start + WINDOW + overhang.count_ones() as usize;
+    }
+    listed
+}
+
+#[inline(never)]
+#[target_feature(enable = "avx2,bmi1,bmi2,popcnt")]
+fn push_tips(batch: &Batch, count: usize, first_item: u32, last_ip: &mut u64, out: &mut PsbPeriod) {
+    let mut ip = *last_ip;
+    let mut item = first_item;
+    out.push_tips(
+        &batch.tips.all[..count],
+        #[inline(always)]
+        |&offset| {
+            let (header, payload, ordinal) = batch.packet(offset);
+            ip = Ip { form: header >> 5, payload }.expand(ip);
+            item += 1;
+            (ordinal + 1 - item, Address(ip))
+        },
+    );
+    *last_ip = ip;
+}
+
+#[inline(never)]
+#[target_feature(enable = "avx2,bmi1,bmi2,popcnt")]
+fn push_times<const HAS_CYC: bool>(batch: &Batch, count: usize, clock: &mut Clock, out: &mut PsbPeriod) {
     // A local copy stays in registers.
     let mut local = *clock;
-    out.push_times(each(headers.mtc | headers.cyc).map(|byte| {
-        if headers.mtc >> byte & 1 != 0 {
-            std::hint::cold_path();
-            local.mtc(window[byte + 1]);
-        } else {
-            let bits = 5 + 7 * (headers.payload >> byte >> 1).trailing_ones();
-            local.cyc(_bzhi_u64(_pext_u64(word_at(window, byte), 0xfe_fef8), bits));
-        }
-        (ordinals.before(byte), local.now())
-    }));
+    out.push_times(
+        &batch.timing.all[..count],
+        #[inline(always)]
+        |&offset| {
+            let (header, payload, ordinal) = batch.packet(offset);
+            if !HAS_CYC {
+                local.mtc(payload as u8);
+            } else if header == MTC {
+                std::hint::cold_path();
+                local.mtc(payload as u8);
+            } else {
+                // Each byte's lowest bit, and the header's third, says whether another follows.
+                let second = u64::from(header >> 2 & 1);
+                let more = (payload >> 1 & 0x7f | payload >> 2 & 0x3f80 & (payload & 1).wrapping_neg())
+                    & second.wrapping_neg();
+                local.cyc(u64::from(header >> 3) | more << 5);
+            }
+            (ordinal, local.now())
+        },
+    );
     *clock = local;
 }
 
-/// How many TNT bits and items precede each byte of a window.
-struct Ordinals {
-    /// For the first of each 16 bytes.
-    by_lane: [u32; 4],
-    /// For each byte, from the start of its lane.
-    in_lane: [u8; 64],
+/// The top bit of each byte.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn tops(low: __m256i, high: __m256i) -> u64 {
+    u64::from(_mm256_movemask_epi8(low) as u32) | u64::from(_mm256_movemask_epi8(high) as u32) << 32
 }
 
-impl Ordinals {
-    #[inline]
-    #[target_feature(enable = "avx2,bmi1,bmi2,popcnt")]
-    fn count(halves: [__m256i; 2], headers: &Headers, first: u32) -> Ordinals {
-        let by_low_nibble = _mm_setr_epi8(0, 0, 0, 0, 1, 1, 1, 1, 2, 2, 2, 2, 2, 2, 2, 2);
-        let by_high_nibble = _mm_setr_epi8(0, 3, 4, 4, 5, 5, 5, 5, 6, 6, 6, 6, 6, 6, 6, 6);
-        let sums = [0, 1].map(|half| {
-            let tnt_bits = look_up_nibbles(halves[half], by_low_nibble, by_high_nibble);
-            let tnt_bits = _mm256_and_si256(tnt_bits, spread(headers.tnt, half));
-            let own = _mm256_sub_epi8(tnt_bits, spread(headers.tip, half));
-            let sums = _mm256_add_epi8(own, _mm256_slli_si256::<1>(own));
-            let sums = _mm256_add_epi8(sums, _mm256_slli_si256::<2>(sums));
-            let sums = _mm256_add_epi8(sums, _mm256_slli_si256::<4>(sums));
-            _mm256_add_epi8(sums, _mm256_slli_si256::<8>(sums))
-        });
-        let inclusive = halves_to_bytes(sums);
-        let mut by_lane = [first; 4];
-        for lane in 1..4 {
-            by_lane[lane] = by_lane[lane - 1] + u32::from(inclusive[16 * lane - 1]);
-        }
-        Ordinals { by_lane, in_lane: halves_to_bytes(sums.map(|sums| _mm256_slli_si256::<1>(sums))) }
-    }
+/// Bit `7 - SHIFT` of each byte.
+#[inline]
+#[target_feature(enable = "avx2")]
+fn bits<const SHIFT: i32>([low, high]: [__m256i; 2]) -> u64 {
+    tops(_mm256_slli_epi16::<SHIFT>(low), _mm256_slli_epi16::<SHIFT>(high))
+}
 
-    #[inline]
-    fn before(&self, byte: usize) -> u32 {
-        self.by_lane[byte / 16] + u32::from(self.in_lane[byte])
-    }
+#[inline]
+#[target_feature(enable = "avx2")]
+fn equal([low, high]: [__m256i; 2], byte: u8) -> u64 {
+    let byte = _mm256_set1_epi8(byte as i8);
+    tops(_mm256_cmpeq_epi8(low, byte), _mm256_cmpeq_epi8(high, byte))
+}
+
+/// The payloads of those `headers` that have 2, 3, 5, 7 and 9 bytes or more, as `reach` marks them.
+#[inline(always)]
+fn covered_by(headers: u64, reach: [u64; 5]) -> u128 {
+    let of = |index: usize| u128::from(reach[index] & headers);
+    let pairs = of(2) << 3 | of(3) << 5 | of(4) << 7;
+    of(0) << 1 | of(1) << 2 | pairs | pairs << 1
 }
 
 /// Treats every byte as a header, then drops those that lie in another's payload until nothing
 /// changes. A header only affects later bytes, so the fixed point is the true parse.
 #[inline]
 #[target_feature(enable = "avx2,bmi1,bmi2,popcnt")]
-fn find_headers([low, high]: [__m256i; 2]) -> Headers {
-    let tops = |low: __m256i, high: __m256i| {
-        u64::from(_mm256_movemask_epi8(low) as u32) | u64::from(_mm256_movemask_epi8(high) as u32) << 32
-    };
-    let equal = |byte: u8| {
-        let byte = _mm256_set1_epi8(byte as i8);
-        tops(_mm256_cmpeq_epi8(low, byte), _mm256_cmpeq_epi8(high, byte))
-    };
-    let bit0 = tops(_mm256_slli_epi16::<7>(low), _mm256_slli_epi16::<7>(high));
-    let bit1 = tops(_mm256_slli_epi16::<6>(low), _mm256_slli_epi16::<6>(high));
-    let bit2 = tops(_mm256_slli_epi16::<5>(low), _mm256_slli_epi16::<5>(high));
+fn find_headers<const HAS_CYC: bool>(halves: [__m256i; 2], window: &Window, overhang: u64) -> Headers {
+    let bit0 = bits::<7>(halves);
+    let reach9 = equal(halves, 0xcd);
+    let reach7 = reach9 | equal(halves, 0x6d) | equal(halves, 0x8d);
+    let reach5 = reach7 | equal(halves, 0x4d);
+    let tip = reach5 | equal(halves, 0x2d);
+    let mtc = equal(halves, MTC);
+    let cyc = if HAS_CYC { bit0 & bits::<6>(halves) } else { 0 };
+    let cyc2 = cyc & bits::<5>(halves);
+    let next_bit0 = bit0 >> 1 | u64::from(window[WINDOW]) << 63;
+    let cyc3 = cyc2 & next_bit0;
+    let longer_cyc = cyc3 & (next_bit0 >> 1 | u64::from(window[WINDOW + 1]) << 63);
 
-    // `reachN` marks headers of packets with N bytes or more.
-    let reach9 = equal(0xcd);
-    let reach7 = reach9 | equal(0x6d) | equal(0x8d);
-    let reach5 = reach7 | equal(0x4d);
-    let tip = reach5 | equal(0x2d);
-    let mtc = equal(0x59);
-    let cyc = bit0 & bit1;
-    let cyc3 = cyc & bit2 & bit0 >> 1;
-    let reach3 = tip | cyc3;
-    let reach2 = tip | mtc | cyc & bit2;
-    let covered_by = |headers: u64| {
-        let pairs = (reach5 & headers) << 3 | (reach7 & headers) << 5 | (reach9 & headers) << 7;
-        (reach2 & headers) << 1 | (reach3 & headers) << 2 | pairs | pairs << 1
-    };
-    let mut payload = covered_by(!covered_by(!0));
-    while covered_by(!payload) != payload {
-        payload = covered_by(!payload);
+    let reach = [tip | mtc | cyc2, tip | cyc3, reach5, reach7, reach9];
+    let mut payload = overhang;
+    for _ in 0..if HAS_CYC { 4 } else { 2 } {
+        payload = overhang | covered_by(!payload, reach) as u64;
+    }
+    let mut covered = covered_by(!payload, reach);
+    while overhang | covered as u64 != payload {
+        payload = overhang | covered as u64;
+        covered = covered_by(!payload, reach);
     }
 
-    let other = bit0 & !(tip | mtc | cyc) | equal(0x02) | cyc3 & bit0 >> 2;
-    let length = (!payload & (other | !0 << STRIDE)).trailing_zeros();
+    let other = bit0 & !(tip | mtc | cyc) | equal(halves, 0x02) | longer_cyc;
+    let length = (!payload & other).trailing_zeros();
     let headers = _bzhi_u64(!payload, length);
-    Headers { tnt: headers & !bit0, tip: headers & tip, mtc: headers & mtc, cyc: headers & cyc, payload, length }
+    Headers {
+        tnt: headers & !bit0,
+        tip: headers & tip,
+        timing: headers & (mtc | cyc),
+        length,
+        overhang: (covered >> 64) as u64,
+    }
 }
 
-/// For each byte in `tnt`, the bits between its stop bit and bit 0; zero for all other bytes.
+/// For each TNT in one `half` of a window, the bits between its stop bit and bit 0. A TIP gives bit 0 for its ordinal,
+/// and other bytes nothing. The bytes of each word are then reversed, so that the oldest bit is highest.
 #[inline]
 #[target_feature(enable = "avx2,bmi1,bmi2,popcnt")]
-fn tnt_masks(halves: [__m256i; 2], tnt: u64) -> [__m256i; 2] {
+fn bit_masks(bytes: __m256i, half: usize, headers: &Headers) -> __m256i {
     let by_low_nibble = _mm_setr_epi8(0, 0, 0, 0, 2, 2, 2, 2, 6, 6, 6, 6, 6, 6, 6, 6);
     let by_high_nibble = _mm_setr_epi8(0, 14, 30, 30, 62, 62, 62, 62, 126, 126, 126, 126, 126, 126, 126, 126);
-    [0, 1].map(|half| _mm256_and_si256(look_up_nibbles(halves[half], by_low_nibble, by_high_nibble), spread(tnt, half)))
+    let reversed = _mm_setr_epi8(7, 6, 5, 4, 3, 2, 1, 0, 15, 14, 13, 12, 11, 10, 9, 8);
+    let tnt = _mm256_and_si256(look_up_nibbles(bytes, by_low_nibble, by_high_nibble), spread(headers.tnt, half));
+    _mm256_shuffle_epi8(_mm256_sub_epi8(tnt, spread(headers.tip, half)), _mm256_broadcastsi128_si256(reversed))
 }
 
 /// For each byte, the greater of what the tables have for its two nibbles.
 #[inline]
 #[target_feature(enable = "avx2")]
 fn look_up_nibbles(bytes: __m256i, by_low: __m128i, by_high: __m128i) -> __m256i {
-    let look_up = |table: __m128i, index: __m256i| {
-        _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(table), _mm256_and_si256(index, _mm256_set1_epi8(15)))
-    };
-    _mm256_max_epu8(look_up(by_low, bytes), look_up(by_high, _mm256_srli_epi16::<4>(bytes)))
+    let nibble = _mm256_set1_epi8(15);
+    let low = _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(by_low), _mm256_and_si256(bytes, nibble));
+    let high = _mm256_and_si256(_mm256_srli_epi16::<4>(bytes), nibble);
+    _mm256_max_epu8(low, _mm256_shuffle_epi8(_mm256_broadcastsi128_si256(by_high), high))
 }
 
 /// A byte of ones for each set bit in one `half` of `mask`, and a zero for each other.
@@ -232,14 +360,8 @@ fn spread(mask: u64, half: usize) -> __m256i {
 }
 
 #[inline]
-fn halves_to_bytes(halves: [__m256i; 2]) -> [u8; 64] {
-    // SAFETY: both types are 64 bytes of plain integers, for which any bits are valid.
-    unsafe { std::mem::transmute::<[__m256i; 2], [u8; 64]>(halves) }
-}
-
-#[inline]
 fn halves_to_words(halves: [__m256i; 2]) -> [u64; 8] {
-    // SAFETY: as for `halves_to_bytes`.
+    // SAFETY: both types are 64 bytes of plain integers, for which any bits are valid.
     unsafe { std::mem::transmute::<[__m256i; 2], [u64; 8]>(halves) }
 }
 
@@ -251,17 +373,7 @@ fn load(window: &Window, offset: usize) -> __m256i {
     unsafe { _mm256_loadu_si256(bytes.as_ptr().cast()) }
 }
 
-#[inline]
-fn word_at(window: &Window, offset: usize) -> u64 {
-    window[offset..].first_chunk().map_or(0, |&word| u64::from_le_bytes(word))
-}
-
-/// The positions of the set bits, lowest first. A `Vec` trusts the length of a range, and so makes room only once.
-#[inline]
-fn each(mut mask: u64) -> impl Iterator<Item = usize> {
-    (0..mask.count_ones()).map(move |_| {
-        let position = mask.trailing_zeros() as usize % 64;
-        mask &= mask.wrapping_sub(1);
-        position
-    })
+#[inline(always)]
+fn word_at(bytes: &[u8], offset: usize) -> u64 {
+    bytes[offset..].first_chunk().map_or(0, |&word| u64::from_le_bytes(word))
 }

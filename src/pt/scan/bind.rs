@@ -1,6 +1,5 @@
 //! What each packet means, given those before it.
 
-use std::iter::once;
 use std::num::NonZeroU64;
 
 use super::state::{Machine, Pending};
@@ -26,7 +25,7 @@ impl Scanner {
                 Pending::Status(_) | Pending::Destination { .. } => return Some(TraceEvent::Corrupt),
                 _ => {
                     self.pending = Pending::Nothing;
-                    out.reserve();
+                    out.reserve(1);
                     out.push_bits([(bits, count.into())]);
                 }
             },
@@ -135,7 +134,7 @@ impl Scanner {
                 return Some(TraceEvent::Async { from, to: Some(self.enter(address)), is_abort });
             }
             (_, Some(address), _) if self.has_new_mode_or_guest() => return Some(TraceEvent::Far(self.enter(address))),
-            (_, Some(address), _) => out.push_tips(once((out.end().bit, address))),
+            (_, Some(address), _) => out.push_tip(address),
             (_, None, _) => return Some(TraceEvent::Corrupt),
         }
         None
@@ -179,7 +178,7 @@ impl Scanner {
 
     fn tick(&mut self, out: &mut PsbPeriod, advance: impl FnOnce(&mut Clock)) {
         advance(&mut self.clock);
-        out.reserve();
-        out.push_times(once((out.end().ordinal(), self.clock.now())));
+        out.reserve(1);
+        out.push_times(&[(out.end().ordinal(), self.clock.now())], |&mark| mark);
     }
 }

@@ -8,7 +8,7 @@ mod state;
 mod tests;
 
 use memchr::memmem;
-pub use period::{Cursor, Guest, NonBranch, Position, PsbPeriod, ScanItem, Stamps, TraceEvent};
+pub use period::{Cursor, Guest, Mark, MarkBitmap, NonBranch, Position, PsbPeriod, ScanItem, TraceEvent};
 use state::{Machine, Pending};
 
 use super::clock::Clock;
@@ -67,6 +67,7 @@ pub struct Scanner {
     position: Position,
     machine: Machine,
     pending: Pending,
+    batch: Box<avx2::Batch>,
 }
 
 impl Scanner {
@@ -83,6 +84,7 @@ impl Scanner {
             position: Position::default(),
             machine: Machine::default(),
             pending: Pending::FirstAddress,
+            batch: Box::default(),
         }
     }
 
@@ -111,12 +113,15 @@ impl Scanner {
             if let Engine::Vector(avx2) = self.engine
                 && self.is_plain()
             {
-                if self.next_overflow <= self.offset {
+                // Until there has been a CYC, the vector scanner leaves those alone anyway.
+                let has_cycles = self.clock.now().cycles != 0;
+                if has_cycles && self.next_overflow <= self.offset {
                     self.next_overflow =
                         memmem::find(&bytes[self.offset..], &OVF).map_or(usize::MAX, |at| self.offset + at);
                 }
-                let before_overflow = &part[self.offset..part.len().min(self.next_overflow)];
-                self.offset += avx2.scan(before_overflow, &mut self.last_ip, &mut self.clock, out);
+                let end = if has_cycles { part.len().min(self.next_overflow) } else { part.len() };
+                let before_overflow = &part[self.offset..end];
+                self.offset += avx2.scan(before_overflow, &mut self.batch, &mut self.last_ip, &mut self.clock, out);
             }
             let event = match self.parser.parse(&part[self.offset..]) {
                 Ok((packet, length)) => {
@@ -131,7 +136,10 @@ impl Scanner {
             out.push_event(event, self.clock.now());
             match event {
                 TraceEvent::Sync(_) | TraceEvent::End => {
-                    self.engine.with_features(|| out.index_times());
+                    self.engine.with_features(
+                        #[inline(always)]
+                        || out.index_times(),
+                    );
                     return event != TraceEvent::End;
                 }
                 TraceEvent::Corrupt => {

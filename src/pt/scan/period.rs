@@ -81,20 +81,19 @@ pub enum TraceEvent {
 
 /// A TIP or an event, and its place among the TNT bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[repr(C)]
 pub struct ScanItem {
-    /// The TIP's address, or the event's index.
+    /// The TIP's address, or the event's index. Generated code reads it at offset zero.
     value: u64,
     /// How many TNT bits came before it in the trace. The branch of a deferred TIP ran before some of them.
     pub bit: u32,
-    /// The flow can be followed without regard to this item while it has used fewer TNT bits than this. For a TIP that
-    /// is `bit + 1`. For an event it is `bit`, since the event can strike at any instruction after the last bit.
-    pub horizon: u32,
+    is_tip: bool,
 }
 
 impl ScanItem {
     #[inline]
     pub fn tip(self) -> Option<Address> {
-        (self.horizon != self.bit).then_some(Address(self.value))
+        self.is_tip.then_some(Address(self.value))
     }
 }
 
@@ -116,155 +115,236 @@ impl Cursor {
 /// What the scanner found from one PSB+ to the end of the next. The last item is always an event.
 #[derive(Clone, Debug, Default)]
 pub struct PsbPeriod {
+    /// One for each ordinal. That of an item means nothing.
     bits: Vec<u8>,
-    /// The latest TNT bits, some of which share a byte with those to come.
+    /// The latest bits, some of which share a byte with those to come.
     recent: u64,
-    end: Cursor,
+    /// How many TNT bits and items there are.
+    length: u32,
+    /// Those from `item_count` on are spare.
     items: Vec<ScanItem>,
+    item_count: usize,
     events: Vec<(TraceEvent, Stamp)>,
-    /// Each reading of the clock, with the first ordinal that it holds for: that of the cursor just after the next TNT
-    /// bit or item. The first mark is the time at the start. Those after `last_mark` are spare.
-    marks: Vec<(u32, Stamp)>,
+    /// The first is the time at the start. The one after `last_mark` is never reached, and further ones are spare.
+    marks: Vec<Mark>,
     last_mark: usize,
-    /// For each 32 ordinals, a bitmap of those with a mark, and the index of the last mark before them.
-    mark_index: Vec<(u32, u32)>,
+    mark_index: Vec<MarkBitmap>,
+}
+
+/// A reading of the clock.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
+#[repr(C)]
+pub struct Mark {
+    pub time: Option<Tsc>,
+    /// The first that it holds for: that of the cursor just after the next TNT bit or item. It stands between the other
+    /// two, or else the compiler would copy those as one vector, which must wait for their separate stores.
+    pub ordinal: u32,
+    pub cycles: u64,
+}
+
+impl Mark {
+    #[inline]
+    fn new(ordinal: u32, Stamp { time, cycles }: Stamp) -> Mark {
+        Mark { time, ordinal, cycles }
+    }
+
+    #[inline]
+    fn stamp(&self) -> Stamp {
+        Stamp { time: self.time, cycles: self.cycles }
+    }
+}
+
+/// The marks among 32 ordinals.
+#[derive(Clone, Copy, Debug, Default)]
+#[repr(C)]
+pub struct MarkBitmap {
+    pub bitmap: u32,
+    /// The index of the last mark before them.
+    pub before: u32,
 }
 
 /// A period's timestamps. A loop that holds this keeps the arrays' addresses in registers.
 #[derive(Clone, Copy, Debug)]
 pub struct Stamps<'a> {
-    marks: &'a [(u32, Stamp)],
-    index: &'a [(u32, u32)],
+    /// The last only ends them.
+    pub marks: &'a [Mark],
+    /// For each ordinal up to the period's end.
+    pub index: &'a [MarkBitmap],
 }
 
 impl Stamps<'_> {
     #[inline]
     fn mark_before(self, ordinal: u32) -> usize {
-        let (bitmap, before) = self.index[ordinal as usize / 32];
+        let MarkBitmap { bitmap, before } = self.index[ordinal as usize / 32];
         (before + (bitmap << (31 - ordinal % 32)).count_ones()) as usize
+    }
+
+    /// The first ordinal after this one that may have another time.
+    #[inline]
+    pub fn next_mark(self, ordinal: u32) -> u32 {
+        self.marks[self.mark_before(ordinal) + 1].ordinal
     }
 
     /// The time of the last of the first `ordinal` TNT bits and items.
     #[inline]
     pub fn at(self, ordinal: u32) -> Stamp {
-        self.marks[self.mark_before(ordinal)].1
+        self.marks[self.mark_before(ordinal)].stamp()
     }
 }
 
 impl PsbPeriod {
-    /// Spare marks, and spare bytes after the TNT bits: enough for one window of the vector scanner, and to read eight
-    /// bytes from the last.
-    const SLACK: usize = 128;
+    /// One call of `push_bits` writes within so many.
+    const PUSHED_BYTES: usize = 64 + 8;
 
     pub(super) fn clear(&mut self, now: Stamp) {
-        self.end = Cursor::default();
-        self.items.clear();
+        self.length = 0;
+        self.item_count = 0;
         self.events.clear();
         self.last_mark = 0;
-        self.reserve();
-        self.marks[0] = (0, now);
+        self.reserve(1);
+        self.marks[0] = Mark::new(0, now);
     }
 
+    /// Makes room for the bits and the marks of so many `packets`. One of them may be a long TNT.
     #[inline]
-    pub(super) fn reserve(&mut self) {
-        let bytes = self.end.bit as usize / 8 + PsbPeriod::SLACK;
+    pub(super) fn reserve(&mut self, packets: usize) {
+        let bytes = self.length as usize / 8 + packets + PsbPeriod::PUSHED_BYTES;
         if self.bits.len() < bytes {
             self.bits.resize(2 * bytes, 0);
         }
-        let marks = self.last_mark + PsbPeriod::SLACK;
+        let marks = self.last_mark + packets + 2;
         if self.marks.len() < marks {
-            self.marks.resize(2 * marks, (0, Stamp::default()));
+            self.marks.resize(marks + marks / 2, Mark::default());
         }
     }
 
-    fn marks(&self) -> &[(u32, Stamp)] {
+    fn marks(&self) -> &[Mark] {
         &self.marks[..=self.last_mark]
     }
 
     #[inline]
-    pub(super) fn end(&self) -> Cursor {
-        self.end
+    pub fn end(&self) -> Cursor {
+        let item = self.item_count as u32;
+        Cursor { bit: self.length - item, item }
     }
 
-    /// Appends groups of up to 56 TNT bits, each with its count. There must be room for them.
+    /// Appends up to eight groups of up to 56 bits, each with its count. There must be room for them.
+    /// Returns the ordinal after each.
     #[inline(always)]
-    pub(super) fn push_bits<const N: usize>(&mut self, groups: [(u64, u32); N]) {
-        let (mut recent, mut bit) = (self.recent, self.end.bit);
-        let bytes = &mut self.bits[..];
-        for (bits, count) in groups {
+    pub(super) fn push_bits<const N: usize>(&mut self, groups: [(u64, u32); N]) -> [u32; N] {
+        let room: &mut [u8; PsbPeriod::PUSHED_BYTES] =
+            self.bits[self.length as usize / 8..].first_chunk_mut().expect("room has been reserved");
+        let (mut recent, first, mut bit) = (self.recent, self.length & !7, self.length & 7);
+        let mut ends = [0; N];
+        for index in 0..N {
+            let (bits, count) = groups[index];
             recent = recent << count | bits;
             let aligned = recent.rotate_right((bit & 7) + count);
-            let byte = bit as usize / 8;
-            bytes[byte..byte + 8].copy_from_slice(&aligned.to_be_bytes());
+            room[bit as usize / 8 % 64..][..8].copy_from_slice(&aligned.to_be_bytes());
             bit += count;
+            ends[index] = first + bit;
         }
-        (self.recent, self.end.bit) = (recent, bit);
+        (self.recent, self.length) = (recent, first + bit);
+        ends
     }
 
-    /// Appends TIPs, each with the number of TNT bits before it.
+    /// Appends a TIP for each of `packets`, whose own bits must have been pushed. `read` gives the number of TNT bits
+    /// before it, and its address.
     #[inline(always)]
-    pub(super) fn push_tips(&mut self, tips: impl Iterator<Item = (u32, Address)>) {
-        self.items.extend(tips.map(|(bit, address)| ScanItem { value: address.0, bit, horizon: bit + 1 }));
-        self.end.item = self.items.len() as u32;
+    pub(super) fn push_tips<T>(&mut self, packets: &[T], mut read: impl FnMut(&T) -> (u32, Address)) {
+        let first = self.item_count;
+        self.item_count += packets.len();
+        if self.items.len() < self.item_count {
+            self.items.resize(2 * self.item_count, ScanItem { value: 0, bit: 0, is_tip: false });
+        }
+        for (item, packet) in self.items[first..].iter_mut().zip(packets) {
+            let (bit, Address(value)) = read(packet);
+            *item = ScanItem { value, bit, is_tip: true };
+        }
+    }
+
+    pub(super) fn push_tip(&mut self, address: Address) {
+        self.push_item(address.0, true);
     }
 
     pub(super) fn push_event(&mut self, event: TraceEvent, now: Stamp) {
-        let bit = self.end.bit;
-        self.items.push(ScanItem { value: self.events.len() as u64, bit, horizon: bit });
+        self.push_item(self.events.len() as u64, false);
         self.events.push((event, now));
-        self.end.item += 1;
     }
 
-    /// Appends the clock's readings after timing packets, each with its packet's ordinal. There must be room for them.
+    fn push_item(&mut self, value: u64, is_tip: bool) {
+        let bit = self.end().bit;
+        self.reserve(1);
+        self.push_bits([(1, 1)]);
+        self.push_tips(&[()], |()| (bit, Address(value)));
+        self.items[self.item_count - 1].is_tip = is_tip;
+    }
+
+    /// Appends a mark for each of the timing `packets`, for which there must be room. `read` gives its ordinal, and the
+    /// clock after it.
     #[inline(always)]
-    pub(super) fn push_times(&mut self, readings: impl Iterator<Item = (u32, Stamp)>) {
+    pub(super) fn push_times<T>(&mut self, packets: &[T], mut read: impl FnMut(&T) -> (u32, Stamp)) {
         let marks = &mut self.marks[..];
         let mut last = self.last_mark;
-        let mut last_ordinal = marks[last].0;
-        for (before, now) in readings {
+        let mut last_ordinal = marks[last].ordinal;
+        for packet in packets {
+            let (before, now) = read(packet);
             // Of the readings with no TNT bit or item between them, only the last is kept.
             last += usize::from(before + 1 != last_ordinal);
             last_ordinal = before + 1;
-            marks[last] = (last_ordinal, now);
+            marks[last] = Mark::new(last_ordinal, now);
         }
         self.last_mark = last;
     }
 
     #[inline(always)]
     pub(super) fn index_times(&mut self) {
-        self.reserve();
+        self.reserve(1);
         self.mark_index.clear();
-        self.mark_index.resize((self.end.bit + self.end.item + 1) as usize / 32 + 1, (0, 0));
-        for &(ordinal, _) in &self.marks[1..=self.last_mark] {
-            self.mark_index[ordinal as usize / 32].0 |= 1 << (ordinal % 32);
+        self.mark_index.resize((self.length + 1) as usize / 32 + 1, MarkBitmap::default());
+        for &Mark { ordinal, .. } in &self.marks[1..=self.last_mark] {
+            self.mark_index[ordinal as usize / 32].bitmap |= 1 << (ordinal % 32);
         }
+        self.marks[self.last_mark + 1].ordinal = u32::MAX;
         let mut earlier = 0;
-        for (bitmap, before) in &mut self.mark_index {
+        for MarkBitmap { bitmap, before } in &mut self.mark_index {
             *before = earlier;
             earlier += bitmap.count_ones();
         }
     }
 
-    /// The TNT bits, the oldest in the highest bit of the first byte, and then eight spare bytes or more.
+    /// A bit for each ordinal, the oldest in the highest bit of the first byte. That of an item means nothing.
+    pub fn bits(&self) -> &[u8] {
+        &self.bits[..self.length.div_ceil(8) as usize]
+    }
+
+    /// Whether a deferred TIP has been used `at` the cursor, and not yet all TNT bits that precede it in the trace.
     #[inline]
-    pub fn tnt_bytes(&self) -> &[u8] {
-        &self.bits
+    pub fn is_ahead_of_tnt(&self, at: Cursor) -> bool {
+        self.items[..at.item as usize].last().is_some_and(|last| last.bit > at.bit)
     }
 
-    /// The 57 or more TNT bits from `bit` on, the oldest highest. Past the last one they are arbitrary.
-    pub fn tnt_window(&self, bit: u32) -> u64 {
-        let word = self.bits.get(bit as usize / 8..).and_then(<[u8]>::first_chunk);
-        word.map_or(0, |&word| u64::from_be_bytes(word) << (bit & 7))
+    /// The next TNT bit, unless an item comes before it.
+    #[inline]
+    pub fn due_tnt(&self, at: Cursor) -> Option<bool> {
+        self.item(at).filter(|item| at.bit < item.bit)?;
+        let items_before = match self.is_ahead_of_tnt(at) {
+            true => self.items().partition_point(|item| item.bit <= at.bit),
+            false => at.item as usize,
+        };
+        let ordinal = at.bit as usize + items_before;
+        Some(self.bits[ordinal / 8] << (ordinal % 8) >= 0x80)
     }
 
+    #[inline]
     pub fn items(&self) -> &[ScanItem] {
-        &self.items
+        &self.items[..self.item_count]
     }
 
     /// The next item, or `None` when all have been used.
     #[inline]
     pub fn item(&self, at: Cursor) -> Option<ScanItem> {
-        self.items.get(at.item as usize).copied()
+        self.items().get(at.item as usize).copied()
     }
 
     /// The event that `item` stands for, and its time.
@@ -274,7 +354,7 @@ impl PsbPeriod {
 
     #[inline]
     pub fn stamps(&self) -> Stamps<'_> {
-        Stamps { marks: &self.marks, index: &self.mark_index }
+        Stamps { marks: &self.marks[..self.last_mark + 2], index: &self.mark_index }
     }
 
     #[inline]
@@ -284,17 +364,17 @@ impl PsbPeriod {
 
     #[inline]
     pub fn last_stamp(&self) -> Stamp {
-        self.marks[self.last_mark].1
+        self.marks[self.last_mark].stamp()
     }
 
     /// From the first time to the last.
     pub fn times(&self) -> RangeInclusive<Option<Tsc>> {
-        self.marks[0].1.time..=self.last_stamp().time
+        self.marks[0].time..=self.last_stamp().time
     }
 
     /// The first time in the period that is later than that of `at`.
     pub fn next_time(&self, at: Cursor) -> Option<Tsc> {
-        let mut times = self.marks()[self.stamps().mark_before(at.ordinal())..].iter().map(|(_, stamp)| stamp.time);
+        let mut times = self.marks()[self.stamps().mark_before(at.ordinal())..].iter().map(|mark| mark.time);
         let now = times.next()?;
         times.find(|&time| time > now)?
     }
@@ -303,10 +383,10 @@ impl PsbPeriod {
 #[cfg(any(fuzzing, test))]
 impl PartialEq for PsbPeriod {
     fn eq(&self, other: &PsbPeriod) -> bool {
-        let same_bits = (0..self.end.bit).all(|bit| (self.tnt_window(bit) ^ other.tnt_window(bit)) >> 63 == 0);
-        same_bits
-            && self.end == other.end
-            && self.items == other.items
+        let bit = |period: &PsbPeriod, ordinal: usize| period.bits[ordinal / 8] << (ordinal % 8) >> 7;
+        self.length == other.length
+            && (0..self.length as usize).all(|ordinal| bit(self, ordinal) == bit(other, ordinal))
+            && self.items() == other.items()
             && self.events == other.events
             && self.marks() == other.marks()
     }

@@ -8,7 +8,6 @@ mod context_index;
 mod repeats;
 mod runs;
 
-use std::hint::select_unpredictable as select;
 use std::ops::Range;
 
 use context_index::{Context, ContextIndex};
@@ -21,8 +20,8 @@ use super::detail::Detail;
 use super::edge::Edge;
 use crate::code::{CodeSite, FunctionId, Place, Space};
 use crate::flow::{
-    Arrival, FunctionSums, KernelEntry, Loss, MetFunction, MetFunctions, OpenCall, Opening, Outage, Pause, Pending,
-    Sink, StepSite, StepThrough, TailCall, Timeslice, Transfer,
+    Arrival, FunctionSums, KernelEntry, Loss, MetFunction, MetFunctions, OpenCall, Opening, Outage, Path, PathSite,
+    Pause, Sink, Summing, TailCall, Timeslice, Transfer,
 };
 use crate::gaps::describe;
 use crate::pt::clock::{Conversion, Stamp};
@@ -109,9 +108,7 @@ impl Tally {
     pub fn take(&mut self) -> Runs {
         self.index.clear();
         self.closed_runs = 0;
-        if self.detail.has_lines() {
-            self.repeats.drain(&mut self.runs.contexts);
-        }
+        self.forget_paths();
         let mut runs = std::mem::take(&mut self.runs);
         // The result gets a copy of the contexts, which has no spare room. The original stays here, warm in the cache.
         let copy = runs.contexts.clone();
@@ -141,10 +138,10 @@ impl Tally {
 
     /// A cache miss: looks up the nodes of `sites`, and inserts a row.
     #[inline(never)]
-    fn begin_row(&mut self, key: (u32, u32), sites: &[StepSite]) {
+    fn begin_row(&mut self, key: (u32, u32), sites: &[PathSite]) {
         let function = self.current;
         let mut row = Row { key, times: 1, ..Row::NONE };
-        for (index, &StepSite { site, .. }) in sites.iter().enumerate() {
+        for (index, &PathSite { site, .. }) in sites.iter().enumerate() {
             self.enter_site(site);
             row.contexts[index] = std::mem::replace(&mut self.current, function).context;
             row.instructions[index] = site.instructions;
@@ -189,12 +186,11 @@ impl Tally {
         });
     }
 
-    /// Counts calls, returns and tail calls without branching on which each is. Stops after the first whose context is
-    /// not at the front of its bucket.
+    /// Counts calls, returns and tail calls. Stops after the first whose context is not at the front of its bucket.
     #[inline(always)]
     fn count_transfers(
         &mut self,
-        Pending { transfers, retired }: &mut Pending<'_>,
+        transfers: &mut std::slice::Iter<'_, Transfer>,
         period: &PsbPeriod,
         functions: &MetFunctions,
     ) {
@@ -204,25 +200,30 @@ impl Tally {
         let buckets = self.index.buckets();
         let stamps = period.stamps();
         let Tally { mut current, mut depth, mut clock, .. } = *self;
+        let mut next_mark = 0;
         let missed = loop {
             let Some(&Transfer { instructions, ordinal, tag }) = transfers.next() else { break None };
-            let now = stamps.at(ordinal);
-            charge(&mut contexts[current.context as usize].counts, instructions - *retired, clock, now);
-            *retired = instructions;
-            clock = now;
-
-            let [caller, above] = &mut callers[depth..depth + 2] else { unreachable!("there are two") };
-            *above = current;
-            depth = depth.wrapping_add_signed(tag.depth_change());
+            let counts = &mut contexts[current.context as usize].counts;
+            counts.instructions += instructions;
+            if ordinal >= next_mark {
+                let now = stamps.at(ordinal);
+                charge(counts, 0, clock, now);
+                (clock, next_mark) = (now, stamps.next_mark(ordinal));
+            }
+            if tag.is_return() {
+                (current, depth) = (callers[depth], depth - 1);
+                continue;
+            }
+            // It is always written, and kept only if this is a call.
+            callers[depth + 1] = current;
+            depth += usize::from(!tag.is_tail());
 
             let function = functions[tag.function()].id;
             let edge = Edge::of_tag(function, tag);
-            let path = select(tag.is_return(), caller.path, edge.hash(current.path));
-            let next = select(tag.is_return(), caller.context, buckets.first(path));
-            let difference =
-                |context: &RunContext| (context.parent ^ current.context) | (context.edge.bits() ^ edge.bits());
+            let path = edge.hash(current.path);
+            let next = buckets.first(path);
             match contexts.get_mut(next as usize) {
-                Some(context) if select(tag.is_return(), 0, difference(context)) == 0 => {
+                Some(context) if context.parent == current.context && context.edge == edge => {
                     context.counts.calls += u64::from(tag.counts_as_call());
                     current = Context { context: next, path };
                 }
@@ -233,7 +234,7 @@ impl Tally {
         self.depth = depth;
         self.clock = clock;
         if let Some((function, tag)) = missed {
-            self.descend(function, (!tag.is_call_or_return()).then(|| tag.tail_call()));
+            self.descend(function, tag.tail_call());
         }
     }
 
@@ -291,18 +292,27 @@ impl Sink for Tally {
     }
 
     #[inline(always)]
-    fn retire_step(&mut self, step: StepThrough<'_>, period: &PsbPeriod) {
-        let is_plain = period.stamp(step.ordinal) == self.clock && !self.detail.follows_calls();
+    fn retire_path(&mut self, path: Path<'_>, period: &PsbPeriod) {
+        let is_plain = period.stamp(path.ordinal) == self.clock && !self.detail.follows_calls();
         if !is_plain || !self.is_in_window(self.clock) {
-            return step.tell(period, self);
+            return path.tell(period, self);
         }
-        for (sites, site_key) in step.sites.chunks(Row::LENGTH).zip(step.key..) {
-            let key = (self.current.context, site_key);
-            if !self.repeats.count(key) {
-                self.begin_row(key, sites);
-            }
+        let key = (self.current.context, path.key);
+        if !self.repeats.count(key) {
+            self.begin_row(key, path.sites);
         }
-        self.call_site = step.sites.last().map(|last| CodeSite::call_site(last.exit));
+        self.call_site = path.sites.last().map(|last| CodeSite::call_site(last.exit));
+    }
+
+    #[inline(always)]
+    fn repeat_path(&mut self, key: u32) -> bool {
+        self.is_in_window(self.clock) && self.repeats.count((self.current.context, key))
+    }
+
+    fn forget_paths(&mut self) {
+        if self.detail.has_lines() {
+            self.repeats.drain(&mut self.runs.contexts);
+        }
     }
 
     fn enter_kernel(&mut self, kernel_entry: KernelEntry) {
@@ -329,22 +339,22 @@ impl Sink for Tally {
 
     #[inline(always)]
     fn transfers(&mut self, transfers: &[Transfer], period: &PsbPeriod, functions: &MetFunctions) {
-        let mut pending = Pending::of(transfers);
-        if !self.is_in_window(self.clock) {
-            return pending.tell(period, functions, self);
-        }
-        // Too many tail calls in the first frame end the summing. The remaining transfers then go to contexts.
-        while self.is_summing {
-            let Some(tail) = self.sums.add_transfers(&mut pending, &mut self.clock, period, functions) else { return };
-            tail.tell(functions, self);
-        }
-        if self.detail.follows_calls() {
-            return pending.tell(period, functions, self);
+        if self.is_summing || self.detail.follows_calls() || !self.is_in_window(self.clock) {
+            return transfers.iter().for_each(|transfer| transfer.tell(period, functions, self));
         }
         self.reserve_callers(transfers.len());
-        while pending.transfers.len() != 0 {
-            self.count_transfers(&mut pending, period, functions);
+        let mut transfers = transfers.iter();
+        while transfers.len() != 0 {
+            self.count_transfers(&mut transfers, period, functions);
         }
+    }
+
+    #[inline]
+    fn summing(&mut self, period: &PsbPeriod) -> Option<Summing<'_>> {
+        let now = period.last_stamp();
+        let is_plain = self.is_in_window(self.clock) && self.is_in_window(now);
+        let is_measured = self.clock.time.is_some() == now.time.is_some();
+        (self.is_summing && is_plain && is_measured).then_some(Summing { sums: &mut self.sums, clock: &mut self.clock })
     }
 
     #[inline]

@@ -1,13 +1,14 @@
 //! Counts how often the same sites run again in the same context, which is far cheaper than charging each of them.
 
 use super::runs::RunContext;
+use crate::flow::Path;
 
-const SLOT_BITS: u32 = 10;
+const SLOT_BITS: u32 = 12;
 
 /// A few sites that have run one after the other.
 #[derive(Clone, Copy, Debug)]
 pub(super) struct Row {
-    /// The context of their function, and the key of the first.
+    /// The context of their function, and the key of their path.
     pub key: (u32, u32),
     pub times: u64,
     /// The context of each site, and its instructions. Those that are not needed have none.
@@ -16,7 +17,7 @@ pub(super) struct Row {
 }
 
 impl Row {
-    pub const LENGTH: usize = 8;
+    const LENGTH: usize = Path::MAX_LENGTH;
     pub const NONE: Row = Row { key: (u32::MAX, 0), times: 0, contexts: [0; _], instructions: [0; _] };
 
     fn charge(&self, contexts: &mut [RunContext]) {
@@ -34,7 +35,7 @@ pub(super) struct Repeats(Box<[Row; 1 << SLOT_BITS]>);
 
 impl Default for Repeats {
     fn default() -> Repeats {
-        Repeats(Box::new([Row::NONE; _]))
+        Repeats(vec![Row::NONE; 1 << SLOT_BITS].try_into().expect("the lengths agree"))
     }
 }
 
