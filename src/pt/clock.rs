@@ -110,7 +110,13 @@ pub struct Clock {
 }
 
 /// `count` times the fixed-point `factor`, times 2 to the power of `more_bits`.
+#[inline]
 fn scale(count: u64, factor: u64, more_bits: u32) -> u64 {
+    // A shift of two words is slow on some processors, and is seldom needed.
+    if let Some(product) = count.checked_mul(factor) {
+        return product >> (FRACTION - more_bits);
+    }
+    std::hint::cold_path();
     ((u128::from(count) * u128::from(factor)) >> (FRACTION - more_bits)) as u64
 }
 
