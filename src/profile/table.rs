@@ -38,10 +38,8 @@ struct Level {
 pub struct Table {
     rows: Vec<Row>,
     indices: FxHashMap<Key, usize>,
-    /// By the index of a function's id, the row that it had last. That spares nearly all hashing.
+    /// By the low bits of a function's id, the row that had them last. That spares most hashing.
     guesses: Vec<u32>,
-    /// Set for the table of a stretch. There can be thousands of those, so they make no guesses.
-    is_small: bool,
     /// The stack beneath the latest sums, by depth. The next differs little as a rule, so it is changed in place.
     stack: Vec<Level>,
     /// The nodes that `move_to` has yet to push. It is a field only to keep its allocation.
@@ -51,10 +49,6 @@ pub struct Table {
 }
 
 impl Table {
-    pub fn small() -> Table {
-        Table { is_small: true, ..Table::default() }
-    }
-
     pub fn len(&self) -> usize {
         self.rows.len()
     }
@@ -108,8 +102,13 @@ impl Table {
 
     #[inline]
     fn index_of(&mut self, key: Key, catalog: &mut Catalog) -> usize {
-        let guess = self.guesses.get(key.0.index() as usize).map(|&guess| guess as usize);
+        let guess = self.guesses.get(self.guess_of(key)).map(|&guess| guess as usize);
         guess.filter(|&guess| self.rows[guess].key == key).unwrap_or_else(|| self.look_up(key, catalog))
+    }
+
+    #[inline]
+    fn guess_of(&self, key: Key) -> usize {
+        key.0.index() as usize & self.guesses.len().wrapping_sub(1)
     }
 
     #[inline(never)]
@@ -119,11 +118,10 @@ impl Table {
             self.rows.push(Row { key, is_thunk, own: Counts::default(), total: Ticks(0), open: 0, entered: Ticks(0) });
             self.rows.len() - 1
         });
-        if !self.is_small {
-            let function = key.0.index() as usize;
-            self.guesses.resize(self.guesses.len().max(function + 1), 0);
-            self.guesses[function] = index as u32;
-        }
+        // Each stretch has a table, and there can be thousands, so the guesses grow only with the rows.
+        self.guesses.resize((8 * self.rows.len()).next_power_of_two(), 0);
+        let guess = self.guess_of(key);
+        self.guesses[guess] = index as u32;
         index
     }
 

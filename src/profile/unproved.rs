@@ -40,7 +40,7 @@ pub struct Unproved {
 
 impl Unproved {
     fn held(&mut self, stretch: StretchId, pid: Pid) -> &mut Held {
-        let new = || Held { pid, table: Table::small(), instructions: 0, joined: 0, is_whole: true };
+        let new = || Held { pid, table: Table::default(), instructions: 0, joined: 0, is_whole: true };
         self.held.entry(stretch).or_insert_with(new)
     }
 
