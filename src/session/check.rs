@@ -5,7 +5,7 @@ use anyhow::{Result, anyhow};
 use crate::capture::probe::{self, Sample};
 use crate::capture::{PerfEvents, Request, Scope, raise_descriptor_limit};
 use crate::code::AddressSpace;
-use crate::flow::{Decoder, Piece, Sink};
+use crate::flow::{Decoder, Piece, Sink, try_generated_code};
 use crate::gaps::VmxSpan;
 use crate::host::{Demand, Diagnosis, Host, Proof, Refusal, Trial};
 use crate::privilege::{self, Grant};
@@ -37,7 +37,11 @@ pub fn check(mut scope: Scope, kernel: bool) -> Result<Diagnosis> {
         }
         Err(error) => Trial::Refused(error.downcast()?),
     };
-    Ok(host.diagnose(&demand, trial))
+    let mut diagnosis = host.diagnose(&demand, trial);
+    if let Err(reason) = try_generated_code() {
+        diagnosis.lacks_generated_code(&reason);
+    }
+    Ok(diagnosis)
 }
 
 fn prove(Sample { trace, address, code }: Sample) -> Proof {

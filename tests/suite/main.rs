@@ -4,6 +4,7 @@ mod commands;
 mod compatibility;
 mod damage;
 mod destination;
+mod generated_code;
 mod lab;
 mod modules;
 mod names;

@@ -120,6 +120,17 @@ impl Diagnosis {
     pub fn root_cause(&self) -> Option<&Finding> {
         self.findings.first().filter(|_| !self.usable)
     }
+
+    /// Generated code cannot run here, for this `reason`. That matters to those who only read recordings too.
+    pub fn lacks_generated_code(&mut self, reason: &std::io::Error) {
+        self.findings.push(Finding::warn(
+            "generated-code",
+            "this host forbids generated code, so decoding is exact but several times slower",
+            format!("making memory executable failed: {reason}"),
+            "run ptscope without MemoryDenyWriteExecute=, or let its SELinux domain use execmem",
+        ));
+        self.findings.sort_by_key(|finding| finding.status);
+    }
 }
 
 /// What every check looks at.
