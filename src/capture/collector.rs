@@ -21,6 +21,9 @@ use crate::stream::{
 };
 use crate::units::{Nanos, Pid};
 
+/// The path that the kernel gives to shared anonymous memory.
+const SHARED_ANONYMOUS: &str = "/dev/zero (deleted)";
+
 const MAX_LAG: Nanos = Nanos(50_000_000);
 
 #[derive(Debug, Default)]
@@ -147,6 +150,9 @@ impl Collector {
         match &mut sideband.kind {
             // The page holds copies of probed instructions, which are decoded where they came from.
             SidebandKind::Map(map) if map.path.as_os_str() == Map::UPROBES => {}
+            // Each of our own decoders maps tens of megabytes for its generated code, and reading would fill them.
+            SidebandKind::Map(map)
+                if map.thread.pid.0 == std::process::id() && map.path.as_os_str() == SHARED_ANONYMOUS => {}
             SidebandKind::Map(map) if !map.start.is_kernel() => self.collect(map, sideband.time, out),
             &mut SidebandKind::Exit(thread) if self.generated.was_last(thread) => self.end(thread.pid, out),
             &mut SidebandKind::Comm { thread, exec: true, .. } => self.end(thread.pid, out),
