@@ -11,7 +11,8 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from pathlib import Path
 
-from .workloads import CACHE, HERE, PTSCOPE, Argument, output_of, recording, truth, unpack, untraced_seconds
+from .workloads import (CACHE, HERE, PTSCOPE, Argument, last_release, output_of, recording, truth, unpack,
+                        untraced_seconds)
 
 # The mean is taken over these.
 PROGRAMS = ["gzip", "python3", "cc1"]
@@ -43,6 +44,11 @@ def measure(command: Sequence[Argument], runs: int, output: Path = Path(os.devnu
     return Timing(cpu=min(timing.cpu for timing in timings),
                   wall=min(timing.wall for timing in timings),
                   megabytes=min(timing.megabytes for timing in timings))
+
+
+def measure_last_release(command: Sequence[Argument], runs: int) -> Timing:
+    """`command` is one of ptscope's."""
+    return measure([last_release(), *command[1:]], runs)
 
 
 def row(*cells: str) -> None:
@@ -86,19 +92,21 @@ def libipt(name: str, runs: int) -> Timing:
 
 
 def peers(runs: int) -> None:
-    """`report --jobs 1` beside libipt's block decoder and `perf report`"""
+    """`report --jobs 1` beside the last release, libipt's block decoder and `perf report`"""
     output_of("gcc", "-O2", "-Wall", "-o", "ipt-blocks", HERE / "ipt-blocks.c", "-lipt")
-    heading("Workload", "MB of trace", "Million instructions", "ptscope", "libipt", "perf",
+    heading("Workload", "MB of trace", "Million instructions", "ptscope", "The last release", "libipt", "perf",
             "Cores for one busy core")
-    ratios: tuple[dict[str, float], dict[str, float]] = ({}, {})
+    ratios: list[dict[str, float]] = [{}, {}, {}]
     for name in WORKLOADS:
         size, ours = checked_size(name) / 1e6, measure(report(name, "--jobs=1"), runs).cpu
         cells = [name, f"{size:.0f}", f"{truth(name) / 1e6:.0f}", f"{ours:.2f} s, {size / ours:.0f} MB/s"]
-        others = None if name == "kernel" else libipt(name, min(runs, 2))
-        for peer, column in zip([others, measure(perf(name, "report", "--itrace=i1000i", "--stdio"), 1)], ratios):
+        others = [measure_last_release(report(name, "--jobs=1"), runs),
+                  None if name == "kernel" else libipt(name, min(runs, 2)),
+                  measure(perf(name, "report", "--itrace=i1000i", "--stdio"), 1)]
+        for peer, column in zip(others, ratios):
             if peer:
                 column[name] = peer.cpu / ours
-            cells.append(f"{peer.cpu:.1f} s, {column[name]:.1f}×" if peer else "")
+            cells.append(f"{peer.cpu:.3g} s, {column[name]:.1f}×" if peer else "")
         row(*cells, "" if name == "kernel" else f"{ours / untraced_seconds(name):.1f}")
     means = (statistics.geometric_mean(column[name] for name in PROGRAMS) for column in ratios)
     row("geometric mean of the first three", "", "", "", *(f"{mean:.1f}×" for mean in means), "")

@@ -2,7 +2,7 @@
 
 import json
 
-from .speed import PROGRAMS, checked_size, heading, measure, report, row
+from .speed import PROGRAMS, checked_size, heading, measure, measure_last_release, report, row
 from .workloads import PTSCOPE, Argument, output_of, recording
 
 VIEWS = {
@@ -13,6 +13,8 @@ VIEWS = {
     "`--inline`": ["report", "--json", "--inline"],
     "the tree": ["export", "--format=folded"],
     "`script`": ["script"],
+    "`script --show calls`": ["script", "--show=calls"],
+    "`explain`": ["explain", "{}"],
     "a timeline": ["export", "--format=perfetto"],
 }
 
@@ -32,6 +34,19 @@ def views(runs: int) -> None:
     for name in [*PROGRAMS, "kernel"]:
         plain, *others = (measure(command, runs).cpu for command in commands(name, titles, jobs=1))
         row(name, f"{plain:.2f} s", *(f"{other / plain:.2f}×" for other in others))
+
+
+def calls(runs: int) -> None:
+    """the speed of views that need stacks or single calls, beside the last release"""
+    titles = ["the tree", "a timeline", "`explain`", "`script --show calls`"]
+    heading("Workload", *titles)
+    for name in ["gzip", "cc1"]:
+        row(name, *(beside_last_release(command, runs) for command in commands(name, titles, jobs=1)))
+
+
+def beside_last_release(command: list[Argument], runs: int) -> str:
+    ours = measure(command, runs).cpu
+    return f"{ours:.2f} s, {measure_last_release(command, runs).cpu / ours:.2f}×"
 
 
 def memory(_runs: int) -> None:
@@ -55,5 +70,5 @@ def lines(runs: int) -> None:
         "callgrind": ["export", "--format=callgrind"],
     }
     heading("Workload", *views)
-    plain, *others = (measure([PTSCOPE, *view, "--jobs=1", "-i", recording(name)], runs).cpu for view in views.values())
-    row(name, f"{plain:.2f} s", *(f"{other / plain:.2f}×" for other in others))
+    flags: list[Argument] = ["--jobs=1", "-i", recording(name)]
+    row(name, *(beside_last_release([PTSCOPE, *view, *flags], runs) for view in views.values()))

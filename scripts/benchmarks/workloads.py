@@ -2,7 +2,6 @@
 
 import json
 import os
-import shutil
 import struct
 import subprocess
 import sys
@@ -15,6 +14,7 @@ ROOT = HERE.parent.parent
 LAB = ROOT / "scripts" / "lab"
 PTSCOPE = Path(os.environ.get("CARGO_TARGET_DIR", ROOT / "target")).absolute() / "release" / "ptscope"
 CACHE = Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "ptscope" / "bench"
+LAST_RELEASE = "97c5467"
 RECORD_MMAP2, RECORD_AUXTRACE, MISC_BUILD_ID = 10, 71, 0x4000
 
 PYTHON_PROGRAM = """
@@ -46,10 +46,16 @@ def output_of(*command: Argument) -> str:
     return subprocess.run(command, cwd=CACHE, check=True, stdout=subprocess.PIPE, text=True).stdout
 
 
-def with_dwarf() -> Path:
-    """A copy of ptscope's optimised development build, which has line tables with inlined functions."""
-    subprocess.run(["cargo", "build", "--quiet"], cwd=ROOT, check=True)
-    return Path(shutil.copy(PTSCOPE.parent.parent / "debug" / "ptscope", CACHE / "with-dwarf"))
+def last_release() -> Path:
+    """Built from this repository's history, with line tables that have inlined functions."""
+    folder = CACHE / LAST_RELEASE
+    binary = folder / "target" / "release" / "ptscope"
+    if not binary.exists():
+        folder.mkdir(exist_ok=True)
+        output_of("sh", "-c", 'git -C "$0" archive "$1" | tar xC "$2"', ROOT, LAST_RELEASE, folder)
+        environment = {**os.environ, "CARGO_TARGET_DIR": "target", "CARGO_PROFILE_RELEASE_DEBUG": "line-tables-only"}
+        subprocess.run(["cargo", "build", "--release", "--quiet"], cwd=folder, env=environment, check=True)
+    return binary
 
 
 def command_of(name: str) -> list[Argument]:
@@ -62,7 +68,7 @@ def command_of(name: str) -> list[Argument]:
         terms = {"python3": "", "python3-cyc": "cyc", "python3-mtc6": "mtc_period=6"}[name]
         return ["-e", terms, "--", "/usr/bin/python3", "-c", PYTHON_PROGRAM]
     if name == "ptscope":
-        return ["--", with_dwarf(), "report", "--jobs=1", "-i", recording("gzip")]
+        return ["--", last_release(), "report", "--jobs=1", "-i", recording("gzip")]
     if name == "kernel":
         return ["-a", "--kernel", "--no-probe", "--", "sh", "-c", FILES]
     (CACHE / "source.i").write_text(output_of("gcc", "-E", ROOT / "tests" / "ptlab" / "plugin" / "trace.c"))
