@@ -9,7 +9,7 @@ fn recording() -> String {
 #[test]
 fn where_it_is_forbidden_the_report_is_the_same_and_check_says_so() {
     let scratch = Scratch::new();
-    scratch.build("forbid", "no-generated-code.c", "");
+    scratch.build("forbid", "no-generated-code.c", "-DFORBIDDEN=PROT_EXEC");
     let report = format!("ptscope -v report --json -i {}", recording());
     let (allowed, forbidden) = (scratch.sh(&report).succeeded(), scratch.sh(&format!("./forbid {report}")).succeeded());
     assert_eq!(forbidden.stdout, allowed.stdout);
@@ -23,11 +23,7 @@ fn where_it_is_forbidden_the_report_is_the_same_and_check_says_so() {
 #[test]
 fn no_mapping_is_writable_and_executable() {
     let scratch = Scratch::new();
-    // The listing fills its pipe, which holds the process while its decoder lives.
-    let script = format!(
-        "mkfifo pipe; ptscope script --show calls --jobs 1 -i {} > pipe & {{ read line; cat /proc/$!/maps; }} < pipe",
-        recording()
-    );
-    let maps = scratch.sh(&script).succeeded().stdout;
-    assert!(maps.contains(" r-xs ") && !maps.contains(" rwx"), "{maps}");
+    scratch.build("forbid", "no-generated-code.c", "'-DFORBIDDEN=PROT_WRITE|PROT_EXEC'");
+    let output = scratch.sh(&format!("./forbid ptscope -v report -i {}", recording())).succeeded();
+    assert!(!output.said("NewCode").stderr.contains("no generated code"));
 }
