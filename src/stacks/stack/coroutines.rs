@@ -67,6 +67,11 @@ impl Stack {
     /// Suspends all frames, with their calls.
     pub(super) fn suspend(&mut self, scene: &mut Scene<'_>) {
         self.close_slices(0, Boundary::Switch, scene);
+        let is_known =
+            |&switcher: &FunctionId| matches!(scene.role(switcher), Role::Swap | Role::SwapOnTop | Role::Go(_));
+        if let Some(switcher) = self.function().filter(is_known) {
+            scene.suspended.get().trust(switcher);
+        }
         let Scene { suspended, timer, findings, .. } = scene;
         let suspended = suspended.for_switch(timer);
         let entries = |first: usize| self.frames[first..].iter().map(|frame| frame.entry);

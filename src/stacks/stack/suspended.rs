@@ -77,7 +77,7 @@ pub struct Suspended {
     by_resume_address: FxHashMap<Place, FxHashMap<Signature, Lookalikes>>,
     /// The functions in which a thread has left a stack.
     switchers: FxHashSet<FunctionId>,
-    /// Those of them whose stacks have been seen to go on.
+    /// Those of them whose stacks are known to go on: by the function's role, or since one has.
     proved_switchers: FxHashSet<FunctionId>,
     /// Whether a stack with an open call has been left. That of the dynamic linker, as it starts the program, has none.
     pub(super) has_coroutines: bool,
@@ -173,6 +173,11 @@ impl Suspended {
                 if is_waiting { timer.abandon_at(call, end) } else { timer.abandon(call, Outcome::Switch) }
             }
         }
+    }
+
+    /// `switcher` is a library's or a runtime's, and is known to leave stacks that go on.
+    pub(super) fn trust(&mut self, switcher: FunctionId) {
+        self.proved_switchers.insert(switcher);
     }
 
     /// One of `candidates` goes on.
