@@ -22,7 +22,7 @@ pub struct Region {
     pub since: Nanos,
     /// What it maps, if that is a file. It stands in for the memory of a process that has ended.
     file: Option<Arc<File>>,
-    /// When the last reading began.
+    /// When the last reading began that found any memory.
     read_at: Option<Nanos>,
     /// By offset: the time from which each part's latest copy is valid, and that copy.
     parts: BTreeMap<u64, (Nanos, Arc<Memory>)>,
@@ -85,12 +85,15 @@ impl Region {
         let length = self.map.length.min(MAX_MAPPING);
         let mut buffer = vec![0; (PART_SIZE + OVERLAP) as usize];
         let is_first = self.is_unread();
-        let last_read = self.read_at.replace(now()).unwrap_or(self.since);
+        let (last_read, began) = (*self.read_at.get_or_insert(self.since), now());
         for offset in (0..length).step_by(PART_SIZE as usize) {
             let start = self.map.start.plus(offset);
             let buffer = &mut buffer[..(length - offset).min(PART_SIZE + OVERLAP) as usize];
             let is_read = look.memory.is_some_and(|memory| memory.read_exact_at(buffer, start.0).is_ok())
                 || (is_first && self.read_file(offset, buffer));
+            if is_read {
+                self.read_at = Some(began);
+            }
             let has_code = is_read && buffer.iter().fold(0, |any, byte| any | byte) != 0;
             let symbols = symbols_within(look.symbols, start, buffer.len() as u64);
             let Some((since, old)) = self.parts.get(&offset).cloned() else {
@@ -192,6 +195,21 @@ fn symbols_within(symbols: &[Symbol], start: Address, length: u64) -> Vec<Symbol
 #[cfg(test)]
 mod tests {
     use super::*;
+
+    #[test]
+    fn code_that_is_renamed_after_its_process_has_gone_is_unknown_since_it_was_last_seen() {
+        let memory = tempfile::tempfile().unwrap();
+        memory.write_all_at(&[0x90; 64], 0).unwrap();
+        let code = crate::stream::Code::of_memory("//anon".into(), Memory::of(vec![0x90; 64]));
+        let mut region = Region::new(&Map::of(&code, Thread::UNKNOWN, Address(0), 64), None, Nanos(1));
+        let mut out = Vec::new();
+        for (time, memory, name) in [(10, Some(&memory), "first"), (20, None, "first"), (30, None, "other")] {
+            let symbols = &[Symbol { offset: FileOffset(0), size: 8, name: name.into() }];
+            let look = Look { memory, symbols, is_renamed: name == "other" };
+            region.update(look, &|| Nanos(time), &mut { usize::MAX }, &mut out);
+        }
+        assert!(matches!(out[..], [_, Record::RuntimeCode(RuntimeCode { since: Nanos(10), code: None, .. })]));
+    }
 
     #[test]
     fn code_that_came_or_went_is_known_between_two_readings_and_code_that_changed_is_not() {
