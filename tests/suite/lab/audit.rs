@@ -195,13 +195,17 @@ fn the_remedy_for_vanished_code_brings_back_the_calls_after_it() {
     assert_eq!(report.of("after", "calls"), 20);
 
     // A gap comes before each call, so a span of time has as many of the one as of the other, give or take one.
+    // An interrupt in the stub makes two gaps of one.
+    let gaps_of =
+        |report: &Report| -> u64 { report.gaps("missing-code").iter().map(|gap| gap["count"].as_u64().unwrap()).sum() };
+    let interrupts = gaps_of(&report) - 20;
     let slowest = report.latency()["slowest"].as_array().unwrap();
     let mut starts: Vec<u64> = slowest.iter().map(|call| call["start_ns"].as_u64().unwrap()).collect();
     starts.sort();
     let middle = format!("{:.9}", starts[starts.len() / 2] as f64 / 1e9);
     for span in [format!(",{middle}"), format!("{middle},")] {
         let part = scratch.report(&format!("-i remedied --time {span}"));
-        let gaps: u64 = part.gaps("missing-code").iter().map(|gap| gap["count"].as_u64().unwrap()).sum();
-        assert!(gaps.abs_diff(part.of("after", "calls")) <= 1, "{span}: {}", part.0);
+        let calls = part.of("after", "calls");
+        assert!((calls - 1..=calls + 1 + interrupts).contains(&gaps_of(&part)), "{span}: {}", part.0);
     }
 }
