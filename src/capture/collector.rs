@@ -155,7 +155,10 @@ impl Collector {
                 if map.thread.pid.0 == std::process::id() && map.path.as_os_str() == SHARED_ANONYMOUS => {}
             SidebandKind::Map(map) if !map.start.is_kernel() => self.collect(map, sideband.time, out),
             &mut SidebandKind::Exit(thread) if self.generated.was_last(thread) => self.end(thread.pid, out),
-            &mut SidebandKind::Comm { thread, exec: true, .. } => self.end(thread.pid, out),
+            &mut SidebandKind::Comm { thread, exec: true, .. } => {
+                let (clock, nanos) = self.clock();
+                self.generated.exec(thread, sideband.time, &clock, nanos, out);
+            }
             &mut SidebandKind::Fork { child, parent, existing: false } if child.pid != parent.pid => {
                 self.generated.fork(parent.pid, child, sideband.time);
             }

@@ -105,6 +105,25 @@ impl Generated {
         survivor.is_none()
     }
 
+    /// The process of `thread` has begun another program at `time`.
+    pub fn exec(
+        &mut self,
+        thread: Thread,
+        time: Nanos,
+        now: &impl Fn() -> Nanos,
+        nanos: impl Fn(JitTime) -> Nanos,
+        out: &mut Vec<Record>,
+    ) {
+        let Some(process) = self.processes.get_mut(&thread.pid) else { return };
+        // The new program's first mappings may have come before this record, from another CPU.
+        let regions = Vec::from_iter(process.regions.extract_if(.., |region| region.since > time));
+        let jitdump = process.jitdump.take_if(|(_, announced)| *announced > time);
+        self.end(thread.pid, now, nanos, out);
+        if !regions.is_empty() || jitdump.is_some() {
+            self.processes.insert(thread.pid, Process { regions, jitdump, ..Process::open(thread) });
+        }
+    }
+
     /// The process has exited, or has begun another program.
     pub fn end(&mut self, pid: Pid, now: &impl Fn() -> Nanos, nanos: impl Fn(JitTime) -> Nanos, out: &mut Vec<Record>) {
         if let Some(mut process) = self.processes.remove(&pid) {
@@ -203,5 +222,24 @@ impl Process {
 
     fn has_new_names(&self) -> bool {
         self.jitdump.is_none() && self.perf_map_file.as_ref().is_some_and(|file| self.perf_map.is_behind(file))
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::stream::{Code, Memory};
+    use crate::units::Address;
+
+    #[test]
+    fn an_exec_ends_only_the_watch_on_what_was_mapped_before_it() {
+        let (mut generated, thread) = (Generated::default(), Thread::UNKNOWN);
+        let code = Code::of_memory("//anon".into(), Memory::of(vec![0xc3]));
+        for time in [30, 10] {
+            generated.add(&Map::of(&code, thread, Address(time << 12), 1), None, Nanos(time));
+        }
+        generated.exec(thread, Nanos(20), &|| Nanos(40), |_| Nanos(0), &mut Vec::new());
+        let watched = generated.processes[&thread.pid].regions.iter().map(|region| region.since);
+        assert_eq!(Vec::from_iter(watched), [Nanos(30)]);
     }
 }
