@@ -176,6 +176,7 @@ impl PerfEvents {
             rates: pmu.rates,
             switches: if matches!(request.scope, Scope::Cpus(_)) { Switches::CpuWide } else { Switches::PerTask },
             cpu_id: processor.id(),
+            is_virtual: processor.has("hypervisor"),
             traces_kernel: request.kernel,
             mode: match request.keep {
                 Keep::Snapshots => TraceMode::Snapshots,

@@ -6,7 +6,7 @@ mod idle;
 mod shares;
 mod warnings;
 
-pub use coverage::{Coverage, Depth, Off, VmxSpan};
+pub use coverage::{Coverage, Depth, FollowedThreads, Off, VmxSpan};
 pub use gap_list::{GapList, describe};
 pub use idle::IdleTime;
 pub use shares::{Share, Shares};

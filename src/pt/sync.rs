@@ -2,8 +2,10 @@
 
 use memchr::memmem;
 
+use super::clock::Clock;
 use super::errata::Errata;
 use super::packet::{PSB, Packet, Parser};
+use crate::units::Tsc;
 
 /// The offset of the first PSB in `bytes`.
 pub fn find_psb(bytes: &[u8]) -> Option<usize> {
@@ -15,17 +17,33 @@ pub fn find_psb(bytes: &[u8]) -> Option<usize> {
     Some(offset)
 }
 
-/// The payload of the TSC packet with which `bytes` open, as the trace does wherever it was turned on.
+/// The payload of the first TSC packet in `bytes`. Wherever tracing was turned on, one comes before any flow, though
+/// MTC, CYC and PAD packets can precede it. Anywhere else it is that of the next PSB+.
 pub fn first_tsc(bytes: &[u8]) -> Option<u64> {
-    // Room for a PSB and the status packets that may come first.
-    const MAX_OFFSET: usize = 64;
-    Parser::new(Errata::default()).packets(&bytes[..bytes.len().min(MAX_OFFSET)]).find_map(
-        |(_, packet)| match packet {
-            Packet::Tsc(payload) => Some(Some(payload)),
-            Packet::Tnt { .. } | Packet::Tip(_) | Packet::TipPge(_) | Packet::TipPgd(_) | Packet::Mtc(_) => Some(None),
-            _ => None,
-        },
-    )?
+    let is_flow =
+        |packet: &Packet| matches!(packet, Packet::Tnt { .. } | Packet::Tip(_) | Packet::TipPge(_) | Packet::TipPgd(_));
+    let packets = Parser::new(Errata::default()).packets(bytes).map(|(_, packet)| packet);
+    let payload = |packet| if let Packet::Tsc(payload) = packet { Some(payload) } else { None };
+    let at_start = packets.take_while(|packet| !is_flow(packet)).find_map(payload);
+    at_start.or_else(|| PsbPlus::first(bytes, 0).filter(|psb| !psb.in_guest)?.tsc)
+}
+
+/// The time of the last TSC or MTC packet in `bytes`, which start at a PSB or where tracing was turned on.
+/// `None` if they are damaged, or a guest has run, whose TSC packets have its own counter.
+pub fn last_timestamp(bytes: &[u8], mut clock: Clock) -> Option<Tsc> {
+    const LONGEST_PACKET: usize = PSB.len();
+    let mut last = 0;
+    for (offset, packet) in Parser::new(Errata::default()).packets(bytes) {
+        last = offset;
+        match packet {
+            Packet::Tsc(payload) => clock.tsc(payload),
+            Packet::Tma { ctc, fast_counter } => clock.tma(ctc, fast_counter),
+            Packet::Mtc(ctc) => clock.mtc(ctc),
+            Packet::Pip { non_root: true, .. } | Packet::Vmcs(_) | Packet::Ovf => return None,
+            _ => {}
+        }
+    }
+    clock.now().time.filter(|_| last + LONGEST_PACKET >= bytes.len())
 }
 
 /// A PSB and the status packets that follow it.
@@ -85,6 +103,13 @@ mod tests {
         let expected = PsbPlus { start: 3, end: 21, tsc: None, in_guest: false };
         assert_eq!(PsbPlus::first(&trace, 0), Some(expected));
         assert_eq!(PsbPlus::backwards(&trace).next(), Some(expected));
+    }
+
+    #[test]
+    fn the_first_tsc_may_follow_an_mtc_and_any_padding() {
+        let tsc = |payload| [0x19, payload, 0, 0, 0, 0, 0, 0];
+        assert_eq!(first_tsc(&[&[0x59, 3][..], &[0; 70], &tsc(7)].concat()), Some(7));
+        assert_eq!(first_tsc(&[&[0x06][..], &tsc(7), &PSB, &tsc(9), &[0x02, 0x23]].concat()), Some(9));
     }
 
     #[test]

@@ -78,6 +78,7 @@ impl FileRecords {
             switches,
             per_cpu,
             cpu_id: header.cpu_id.clone(),
+            is_virtual: header.is_virtual(),
             target: printable(target.as_bytes()),
             cpus: cpus.unwrap_or(if target.starts_with("CPU ") { Cpus::Some } else { Cpus::All }),
             traces_kernel: attr.traces_kernel,

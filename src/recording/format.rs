@@ -56,6 +56,7 @@ pub const FEATURE_OS_RELEASE: u32 = 4;
 pub const FEATURE_VERSION: u32 = 5;
 pub const FEATURE_ARCH: u32 = 6;
 pub const FEATURE_CPU_COUNT: u32 = 7;
+pub const FEATURE_CPU_NAME: u32 = 8;
 pub const FEATURE_CPU_ID: u32 = 9;
 pub const FEATURE_COMMAND_LINE: u32 = 11;
 pub const FEATURE_EVENTS: u32 = 12;

@@ -45,6 +45,8 @@ pub struct Attr {
     pub user_registers: u32,
     pub interrupt_registers: u32,
     pub traces_kernel: bool,
+    pub is_inherited: bool,
+    pub is_enabled_on_exec: bool,
 }
 
 impl Attr {
@@ -64,6 +66,8 @@ impl Attr {
             user_registers: word(10).unwrap_or(0).count_ones(),
             interrupt_registers: word(12).unwrap_or(0).count_ones(),
             traces_kernel: flags.exclude_kernel() == 0,
+            is_inherited: flags.inherit() != 0,
+            is_enabled_on_exec: flags.enable_on_exec() != 0,
         })
     }
 }
@@ -75,12 +79,15 @@ pub struct FileHeader {
     by_id: FxHashMap<u64, usize>,
     /// The CPU of each event id, for samples that do not name theirs.
     pub cpus: FxHashMap<u64, Cpu>,
+    /// For each event whose ids have been listed, whether it follows threads and not whole CPUs.
+    follows_threads: FxHashMap<usize, bool>,
     /// Where the records are, as far as the file reaches.
     pub data: Range<u64>,
     /// Whether the writer did not get to finish, or the end has been lost since.
     pub is_cut_short: bool,
     pub build_ids: FxHashMap<PathBuf, BuildId>,
     pub cpu_id: String,
+    cpu_name: Vec<u8>,
     online_cpus: usize,
     pub command_line: Vec<Vec<u8>>,
     pub event_names: Vec<String>,
@@ -100,6 +107,17 @@ impl FileHeader {
         let is_of_kind = |id: &u64| self.by_id.get(id).is_some_and(|&attr| self.attrs[attr].kind == kind);
         let cpus: FxHashSet<Cpu> = self.cpus.iter().filter(|(id, _)| is_of_kind(id)).map(|(_, &cpu)| cpu).collect();
         (1..self.online_cpus).contains(&cpus.len())
+    }
+
+    /// The PT event, and whether it follows threads and not whole CPUs, if the file says.
+    pub fn trace_event(&self, pmu_type: u32) -> Option<(&Attr, Option<bool>)> {
+        let (index, attr) = self.attrs.iter().enumerate().find(|(_, attr)| attr.kind == pmu_type)?;
+        Some((attr, self.follows_threads.get(&index).copied().or(attr.is_enabled_on_exec.then_some(true))))
+    }
+
+    /// A file has no sign of a hypervisor but the processor's name, which on silicon has Intel's mark.
+    pub fn is_virtual(&self) -> bool {
+        memchr::memmem::find(&self.cpu_name, b"(R)").is_none()
     }
 
     pub fn read(file: &File) -> Result<FileHeader, BadHeader> {
@@ -168,6 +186,7 @@ impl FileHeader {
                 let _available = fields.u32()?;
                 self.online_cpus = fields.u32()? as usize;
             }
+            FEATURE_CPU_NAME => self.cpu_name = string(&mut fields)?.to_vec(),
             FEATURE_CPU_ID => self.cpu_id = String::from_utf8_lossy(string(&mut fields)?).into_owned(),
             FEATURE_COMMAND_LINE => {
                 let _count = fields.u32()?;
@@ -194,7 +213,8 @@ impl FileHeader {
             let id = fields.u64()?;
             let _index = fields.u64()?;
             let cpu = fields.u64()? as u32;
-            let _tid = fields.u64()?;
+            let tid = fields.u64()? as u32;
+            self.follows_threads.extend(self.by_id.get(&id).map(|&attr| (attr, tid != u32::MAX)));
             if cpu != u32::MAX {
                 self.cpus.insert(id, Cpu(cpu));
             }

@@ -22,11 +22,11 @@ use super::seek::Seeker;
 use super::snapshots::SnapshotJoiner;
 use crate::code::first_available;
 use crate::code::jit::{JitTime, Jitdump};
-use crate::gaps::{Coverage, Depth};
+use crate::gaps::{Coverage, Depth, FollowedThreads};
 use crate::privilege;
 use crate::stream::{
-    Cause, Chunk, FileRecord, Gap, Joint, Map, Record, Setup, Sideband, SidebandKind, Switches, TraceMode, Unavailable,
-    Warning, Whose,
+    Cause, Chunk, Cpus, FileRecord, Gap, Joint, Map, Record, Setup, Sideband, SidebandKind, Switches, TraceMode,
+    Unavailable, Warning, Whose,
 };
 use crate::units::{FileOffset, Nanos, Pid, Tsc};
 
@@ -105,9 +105,7 @@ impl Reader {
         let has_stored_audit = setup.mode == TraceMode::Audited;
         let mut coverage = Coverage::new(setup.clone());
         if !has_stored_audit && setup.can_be_audited() {
-            // perf takes the switches of whole CPUs wherever it may, even if it traces only one task.
-            let knows_target = setup.switches == Switches::PerTask || file_records.is_ours();
-            coverage = coverage.audited(if knows_target { Depth::Everything } else { Depth::FullRings }, None);
+            coverage = audited(coverage, &setup, &file_records);
             setup.mode = TraceMode::Audited;
         }
         Ok(Reader {
@@ -371,6 +369,26 @@ impl Iterator for Reader {
         }
         self.ready.pop_front()
     }
+}
+
+/// With as deep an audit as the file's events allow.
+fn audited(coverage: Coverage, setup: &Setup, file: &FileRecords) -> Coverage {
+    let Some((attr, follows_threads)) = file.container.header.trace_event(setup.pmu_type).filter(|_| !file.is_ours())
+    else {
+        return coverage.audited(Depth::Everything, None);
+    };
+    // perf takes the switches of whole CPUs wherever it may, even if it traces only one task.
+    let is_cpu_wide = setup.switches == Switches::CpuWide;
+    let knows_target =
+        !is_cpu_wide || follows_threads == Some(false) || (follows_threads.is_some() && setup.cpus == Cpus::All);
+    let mut coverage = coverage.audited(if knows_target { Depth::Everything } else { Depth::FullRings }, None);
+    if knows_target && is_cpu_wide && follows_threads == Some(true) {
+        coverage.keep_to(FollowedThreads::new(attr.is_inherited));
+    }
+    if attr.is_enabled_on_exec {
+        coverage.note_enable_on_exec();
+    }
+    coverage
 }
 
 fn data_file(path: &Path) -> PathBuf {

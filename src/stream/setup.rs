@@ -40,6 +40,8 @@ pub struct Setup {
     pub per_cpu: bool,
     /// As perf writes it: `GenuineIntel,6,85,4`.
     pub cpu_id: String,
+    /// Whether a hypervisor may have taken the CPUs away at any moment, for all that is known.
+    pub is_virtual: bool,
     /// What was traced, for people to read.
     pub target: String,
     pub cpus: Cpus,
@@ -97,6 +99,7 @@ impl Setup {
             switches: Switches::None,
             per_cpu: true,
             cpu_id: String::new(),
+            is_virtual: true,
             target,
             cpus: Cpus::All,
             traces_kernel: false,

@@ -3,6 +3,7 @@
 //! `PTSCOPE_TRACES` names a folder with one for each case, which holds its files and an `expected.json`.
 
 use std::collections::BTreeMap;
+use std::ops::Range;
 use std::path::PathBuf;
 
 use serde_json::Value;
@@ -77,4 +78,54 @@ fn a_hosts_trace_shows_its_vm_entries_exits_and_control_structures() {
         ["VM entry", "VM exit", "vmcs       0x"].map(|words| dump.matches(words).count());
     assert!(entries > 0 && entries.abs_diff(exits) <= 1);
     assert_eq!(structures, expected["packets"]["vmcs"]);
+}
+
+/// The AUX records of a perf.data file: where each is, and where its bytes are. Each CPU must have one AUXTRACE record.
+fn aux_records(file: &[u8]) -> Vec<(usize, Range<usize>)> {
+    const AUX: usize = 11;
+    const AUXTRACE: usize = 71;
+    let number =
+        |at: usize, size: usize| file[at..at + size].iter().rfold(0, |sum, &byte| sum << 8 | usize::from(byte));
+    let (mut at, end) = (number(40, 8), number(40, 8) + number(48, 8));
+    let (mut records, mut buffers) = (Vec::new(), BTreeMap::new());
+    while at < end {
+        let (kind, next) = (number(at, 4), at + number(at + 6, 2));
+        if kind == AUX {
+            records.push((at, number(next - 16, 4), number(at + 8, 8), number(at + 16, 8)));
+        } else if kind == AUXTRACE {
+            buffers.insert(number(at + 40, 4), next);
+        }
+        at = next + if kind == AUXTRACE { number(at + 8, 8) } else { 0 };
+    }
+    let place = |(at, cpu, offset, size)| (at, buffers[&cpu] + offset..buffers[&cpu] + offset + size);
+    records.into_iter().map(place).collect()
+}
+
+#[test]
+fn each_stretch_that_is_cut_out_of_a_real_trace_is_a_gap_and_the_whole_has_none() {
+    let (Some(cases), scratch) = (cases(), Scratch::new()) else { return };
+    let (input, _) = cases.iter().find(|(input, _)| input.contains("quipper-echo")).unwrap();
+    let whole = std::fs::read(input.split('\'').nth(1).unwrap()).unwrap();
+    let untraced_nanos = |file: &[u8]| -> u64 {
+        std::fs::write(scratch.path("cut.data"), file).unwrap();
+        scratch.report("-i cut.data").gaps("untraced").iter().map(|gap| gap["duration_ns"].as_u64().unwrap()).sum()
+    };
+    assert_eq!(untraced_nanos(&whole), 0);
+
+    // From each switch to `echo`, or the start of tracing if that is later, to the next switch or the end of tracing.
+    let timeslices = [111_055, 126_110, 2_422, 162_417, 150_055, 17_031, 151_738, 128_873, 17_752, 149_853];
+    let records = aux_records(&whole);
+    assert_eq!(records.len(), timeslices.len());
+    for ((record, bytes), timeslice) in records.into_iter().zip(timeslices) {
+        let mut file = whole.clone();
+        if timeslice > 100_000 {
+            file[bytes.start + bytes.len() / 4..bytes.end].fill(0);
+            assert!((timeslice / 2..timeslice).contains(&untraced_nanos(&file)), "the end of {bytes:?}");
+        }
+        file[bytes.clone()].fill(0);
+        assert!(untraced_nanos(&file).abs_diff(timeslice) < 10_000, "{bytes:?}");
+        // That makes it a THROTTLE record, which says nothing about the trace.
+        file[record] = 5;
+        assert!(untraced_nanos(&file).abs_diff(timeslice) < 20_000, "{bytes:?} and their record");
+    }
 }

@@ -1,20 +1,26 @@
 //! Holds the time for which the target ran on one CPU to the trace that the kernel published there.
 //!
 //! The processor writes a TSC packet whenever tracing is turned on, and the kernel writes an AUX record whenever it is
-//! turned off. So each record proves that the time from the first TSC packet of its bytes to its own time was traced.
-//! Whatever else the target ran is a hole, whether or not anything has announced it.
+//! turned off. So each record proves that the time from the first TSC packet of its bytes to their last MTC packet
+//! was traced, or to its own time if there are none. Whatever else the target ran is a hole, whether or not anything
+//! has announced it.
 
 use std::collections::VecDeque;
 use std::ops::Range;
 
-use crate::pt::clock::{Conversion, whole_tsc};
-use crate::pt::sync::first_tsc;
-use crate::stream::{Aux, Chunk, Gap};
+use super::timestamps::Timestamps;
+use crate::stream::{Aux, Chunk, Gap, Setup};
 use crate::units::{Cpu, Nanos, TraceOffset};
 
 /// The kernel stops and restarts tracing at each watermark and flush, with interrupts off. None of the target's code
-/// runs meanwhile. That takes microseconds, unless a hypervisor takes the CPU away.
-const MAX_RESTART: Nanos = Nanos(500_000_000);
+/// runs meanwhile. In real traces that takes about 2 µs.
+const MAX_RESTART: Nanos = Nanos(50_000);
+/// The same where a hypervisor can take the CPU away.
+const MAX_VIRTUAL_RESTART: Nanos = Nanos(500_000_000);
+/// Finding the last timestamp reads up to a PSB period, which for briefer records could be all of a fast ring's trace.
+/// So they are held to it only in each ring's first bytes.
+const BRIEF_RECORD: Nanos = Nanos(1_000_000);
+const FIRST_BYTES: TraceOffset = TraceOffset(1 << 20);
 /// How long after a switch its AUX record may be written, if a hypervisor takes the CPU away between the two.
 const MAX_AUX_DELAY: Nanos = Nanos(1_000_000_000);
 /// Bounds the stretches and the records that wait.
@@ -39,12 +45,16 @@ struct Uncovered {
     is_restart: bool,
 }
 
-/// When the trace of an AUX record starts.
+/// What the bytes of an AUX record prove.
 #[derive(Clone, Copy)]
-enum Start {
-    At(Nanos),
+enum Proof {
+    /// `end` is `None` unless their timestamps end well before the record.
+    Traced { start: Nanos, end: Option<Nanos> },
+    /// They have no timestamp.
+    Nothing,
+    /// They have been left unread, or the trace has no clock.
     Unknown,
-    /// Its bytes were overwritten before they were read.
+    /// They were overwritten before they were read.
     Overwritten,
 }
 
@@ -52,7 +62,8 @@ enum Start {
 pub struct Audit {
     cpu: Option<Cpu>,
     depth: Depth,
-    clock: Option<Conversion>,
+    timestamps: Option<Timestamps>,
+    max_restart: Nanos,
     /// When all events were meant to be on. They are enabled and disabled one after the other.
     pub window: Range<Nanos>,
     ran: VecDeque<Uncovered>,
@@ -72,11 +83,12 @@ pub struct Audit {
 }
 
 impl Audit {
-    pub fn new(cpu: Option<Cpu>, depth: Depth, clock: Option<Conversion>) -> Audit {
+    pub fn new(cpu: Option<Cpu>, depth: Depth, setup: &Setup) -> Audit {
         Audit {
             cpu,
             depth,
-            clock,
+            timestamps: Timestamps::of(setup),
+            max_restart: if setup.is_virtual { MAX_VIRTUAL_RESTART } else { MAX_RESTART },
             window: Nanos(0)..Nanos::NEVER,
             ran: VecDeque::new(),
             announced: VecDeque::new(),
@@ -131,18 +143,13 @@ impl Audit {
         let is_crowded = self.announced.len() > MAX_WAITING;
         if let Some((aux, time)) = self.announced.pop_front_if(|(aux, _)| is_crowded || aux.end() <= self.received) {
             let known = self.chunk_starts.iter().find(|(offset, _)| *offset == aux.offset);
-            self.settle(aux, time, known.map_or(Start::Unknown, |&(_, start)| Start::At(start)));
+            self.settle(aux, time, known.map_or(Proof::Unknown, |&(_, start)| Proof::Traced { start, end: None }));
         }
     }
 
     /// `chunk` has `size` bytes. They may have been left unread.
     pub fn receive(&mut self, chunk: &Chunk, size: u64) {
-        let clock = self.clock;
-        let start_at = |offset: TraceOffset| {
-            let bytes = chunk.bytes.get(usize::try_from(offset.0.checked_sub(chunk.offset.0)?).ok()?..)?;
-            clock?.nanos(whole_tsc(first_tsc(bytes)?, chunk.reference))
-        };
-        if let Some(start) = start_at(chunk.offset) {
+        if let Some(start) = self.timestamps.and_then(|timestamps| timestamps.first(&chunk.bytes, chunk.reference)) {
             self.chunk_starts.truncate(CHUNKS_KEPT - 1);
             self.chunk_starts.push_front((chunk.offset, start));
         }
@@ -150,33 +157,52 @@ impl Audit {
         self.received = TraceOffset(chunk.offset.0.saturating_add(size));
         while let Some((aux, time)) = self.announced.pop_front_if(|(aux, _)| aux.end() <= self.received) {
             let is_overwritten = aux.size != 0 && skipped.start < aux.end() && aux.end() <= skipped.end;
-            let start = start_at(aux.offset).map_or(Start::Unknown, Start::At);
-            self.settle(aux, time, if is_overwritten { Start::Overwritten } else { start });
+            let proof = if is_overwritten { Some(Proof::Overwritten) } else { self.proof(aux, time, chunk) };
+            self.settle(aux, time, proof.unwrap_or(Proof::Unknown));
         }
     }
 
+    /// `None` if the trace has no clock, or `chunk` lacks some bytes of `aux`.
+    fn proof(&self, aux: Aux, time: Nanos, chunk: &Chunk) -> Option<Proof> {
+        let index = |offset: TraceOffset| usize::try_from(offset.0.checked_sub(chunk.offset.0)?).ok();
+        let (timestamps, bytes) = (self.timestamps?, chunk.bytes.get(index(aux.offset)?..index(aux.end())?)?);
+        let Some(start) = timestamps.first(bytes, chunk.reference) else { return Some(Proof::Nothing) };
+        let limit = time - self.max_restart;
+        let needs_end = start < limit && (time - start > BRIEF_RECORD || aux.end() <= FIRST_BYTES);
+        let end = needs_end.then(|| timestamps.end_before(limit, bytes, chunk.reference)).flatten();
+        // Without `--kernel`, nothing marks the TSC packets of a guest.
+        Some(Proof::Traced { start, end: end.filter(|&end| start <= end) })
+    }
+
     /// Accounts for all the time up to an AUX record.
-    fn settle(&mut self, aux: Aux, time: Nanos, start: Start) {
-        let has_trace = aux.size != 0 && !matches!(start, Start::Overwritten);
-        let fills = aux.has(Aux::TRUNCATED) || matches!(start, Start::Overwritten);
+    fn settle(&mut self, aux: Aux, time: Nanos, proof: Proof) {
+        let has_trace = aux.size != 0 && !matches!(proof, Proof::Overwritten);
+        let fills = aux.has(Aux::TRUNCATED) || matches!(proof, Proof::Overwritten);
         // Without trace, the time before the record was lost to the full ring already. With it, only what follows is.
         if fills && !has_trace {
             self.fill(time);
         }
-        match start {
+        let mut early_end = None;
+        match proof {
             // The time before such a record is a pause, which has a gap of its own.
             _ if aux.has(Aux::PARTIAL) => {}
-            Start::At(start) if has_trace => self.lose_until(start.min(time)),
-            Start::Unknown if has_trace && !self.is_full => {}
+            Proof::Traced { start, end } if has_trace => {
+                self.lose_until(start.min(time));
+                early_end = end;
+            }
+            Proof::Unknown if has_trace && !self.is_full => {}
             _ => self.lose_until(time),
         }
-        self.take_until(time);
+        self.take_until(early_end.unwrap_or(time));
         if has_trace {
             self.count_fill();
             self.is_full = false;
         }
         if fills {
-            self.fill(time);
+            self.fill(early_end.unwrap_or(time));
+        }
+        if early_end.is_some() {
+            self.lose_until(time);
         }
     }
 
@@ -234,7 +260,7 @@ impl Audit {
         let reason =
             self.reason.as_ref().filter(|(_, until)| holes.first().is_some_and(|hole| hole.time.start < *until));
         if !self.is_full && reason.is_none() {
-            let is_restart = |hole: &Uncovered| hole.is_restart && hole.time.end - hole.time.start < MAX_RESTART;
+            let is_restart = |hole: &Uncovered| hole.is_restart && hole.time.end - hole.time.start < self.max_restart;
             let from = if self.has_been_full { Nanos(0) } else { self.window.start };
             let is_within = |hole: &Uncovered| from < hole.time.end && hole.time.start < self.window.end;
             holes.retain(|hole| self.depth == Depth::Everything && !is_restart(hole) && is_within(hole));

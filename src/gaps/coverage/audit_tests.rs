@@ -37,8 +37,13 @@ fn ms(time: u64) -> Nanos {
 /// Each gap is its cause, start, end, duration and count.
 #[track_caller]
 fn check(switches: Switches, steps: &[Step], expected: &[(Cause, u64, u64, u64, u64)]) {
-    let config = Config(Term::TSC.mask());
-    let setup = Setup { switches, conversion: Some(Conversion::IDENTITY), ..Setup::new(config, String::new()) };
+    check_on(true, switches, steps, expected);
+}
+
+#[track_caller]
+fn check_on(is_virtual: bool, switches: Switches, steps: &[Step], expected: &[(Cause, u64, u64, u64, u64)]) {
+    let unknown = Setup::new(Config(Term::TSC.mask()), String::new());
+    let setup = Setup { is_virtual, switches, conversion: Some(Conversion::IDENTITY), ..unknown };
     let mut coverage = Coverage::new(setup).audited(Depth::Everything, Some(Nanos(0)));
     let ring = Ring::Cpu(CPU);
     let record = |time, kind| Sideband { time: ms(time), cpu: Some(CPU), thread: Thread::UNKNOWN, kind };
@@ -130,4 +135,11 @@ fn a_thread_whose_event_is_disabled_before_the_others_is_no_gap() {
 #[test]
 fn lost_records_are_not_blamed_twice() {
     check(Switches::PerTask, &[Start(10), Out(20), Lost(900), In(1001), Out(1010), Trace(1000, 1011), End(2000)], &[]);
+}
+
+#[test]
+fn only_under_a_hypervisor_can_a_restart_take_a_millisecond() {
+    let steps = [Start(10), Trace(10, 20), Trace(21, 30), End(30)];
+    check_on(true, Switches::CpuWide, &steps, &[]);
+    check_on(false, Switches::CpuWide, &steps, &[(Cause::Untraced, 20, 21, 1, 1)]);
 }

@@ -8,8 +8,10 @@
 mod audit;
 #[cfg(test)]
 mod audit_tests;
+mod followed;
 #[cfg(test)]
 mod tests;
+mod timestamps;
 mod vmx;
 
 use std::collections::{BTreeMap, VecDeque};
@@ -17,6 +19,7 @@ use std::ops::Range;
 
 use audit::Audit;
 pub use audit::Depth;
+pub use followed::FollowedThreads;
 use nix::errno::Errno;
 pub use vmx::VmxSpan;
 use vmx::{MAX_LAG, USUAL_LAG};
@@ -33,7 +36,8 @@ const CONTINUATION_PERIOD: Nanos = Nanos(1_000_000_000);
 /// How long after its events are turned on again a hole is still put down to the reason for which they were off.
 const ENABLING: Nanos = Nanos(100_000_000);
 
-/// A file does not say when all events were on. Within this of its start and its end, some may not have been.
+/// A file does not say when all events were on. Within this of its start and its end, some may not have been, unless
+/// they are a command's.
 const FILE_EDGE: Nanos = Nanos(500_000_000);
 
 /// Why the recorder knows a ring's events to be off.
@@ -52,6 +56,10 @@ pub struct Coverage {
     /// `None` without an audit.
     depth: Option<Depth>,
     audits: BTreeMap<Ring, Audit>,
+    /// `None` unless the target is threads, and the switch records are those of whole CPUs.
+    followed: Option<FollowedThreads>,
+    /// `None` unless the events went on at a command's exec. They were still on at its latest exit, which this holds.
+    command_ran_until: Option<Nanos>,
     /// When all events had been enabled, if that is known.
     enabled: Option<Nanos>,
     /// When the first event was disabled, unless they have been enabled again since.
@@ -116,6 +124,8 @@ impl Coverage {
             started: None,
             depth: None,
             audits: BTreeMap::new(),
+            followed: None,
+            command_ran_until: None,
             enabled: None,
             disabled: None,
             last_round: Nanos(0),
@@ -133,10 +143,21 @@ impl Coverage {
         Coverage { depth: Some(depth), enabled, ..self }
     }
 
+    /// The audit keeps to the `followed` threads, although the switch records are those of whole CPUs.
+    pub fn keep_to(&mut self, followed: FollowedThreads) {
+        self.followed = Some(followed);
+    }
+
+    /// All events go on at once, at a command's exec.
+    pub fn note_enable_on_exec(&mut self) {
+        self.command_ran_until = Some(Nanos(0));
+    }
+
     fn audit(&mut self, ring: Ring) -> Option<&mut Audit> {
         let depth = self.depth?;
-        let audit = self.audits.entry(ring).or_insert_with(|| Audit::new(ring.cpu(), depth, self.setup.clock()));
-        let start = self.enabled.or(self.started.map(|started| started + FILE_EDGE)).unwrap_or_default();
+        let audit = self.audits.entry(ring).or_insert_with(|| Audit::new(ring.cpu(), depth, &self.setup));
+        let edge = if self.command_ran_until.is_some() { Nanos(0) } else { FILE_EDGE };
+        let start = self.enabled.or(self.started.map(|started| started + edge)).unwrap_or_default();
         audit.window = start..self.disabled.unwrap_or(Nanos::NEVER);
         Some(audit)
     }
@@ -198,7 +219,7 @@ impl Coverage {
     pub fn end_audit(&mut self, disabled: Option<Nanos>) {
         for audit in self.audits.values_mut() {
             let edge = if audit.is_full() { Nanos(0) } else { FILE_EDGE };
-            audit.finish(disabled.unwrap_or(self.newest - edge));
+            audit.finish(disabled.unwrap_or((self.newest - edge).max(self.command_ran_until.unwrap_or_default())));
         }
     }
 
@@ -288,15 +309,22 @@ impl Coverage {
     fn tell_audit(&mut self, id: Ring, sideband: &Sideband) {
         // A round gives one ring after the other, so an earlier record may come after tracing has begun.
         let has_started = self.started.is_some_and(|started| started <= sideband.time);
-        let is_per_task = self.setup.switches == Switches::PerTask;
-        let Some(audit) = self.audit(id) else { return };
         let time = sideband.time;
+        self.followed.iter_mut().for_each(|followed| followed.observe(sideband));
+        let is_per_task = self.setup.switches == Switches::PerTask;
+        let is_target = |tid: Tid| self.followed.as_ref().map_or(is_per_task, |followed| followed.has(tid, time));
+        let (is_of_target, has_threads) = (is_target(sideband.thread.tid), is_per_task || self.followed.is_some());
+        if let (SidebandKind::Exit(_), Some(until), true) = (&sideband.kind, &mut self.command_ran_until, is_of_target)
+        {
+            *until = time.max(*until);
+        }
+        let Some(audit) = self.audit(id) else { return };
         match sideband.kind {
             SidebandKind::TraceStart(_) => audit.start(time, true),
-            SidebandKind::Switch { out: false, .. } if is_per_task && has_started => audit.start(time, false),
-            SidebandKind::Switch { out: true, .. } | SidebandKind::Exit(_) if is_per_task => audit.stop(time),
+            SidebandKind::Switch { out: false, .. } if is_of_target && has_started => audit.start(time, false),
+            SidebandKind::Switch { out: true, .. } | SidebandKind::Exit(_) if has_threads => audit.stop(time),
             SidebandKind::Aux(aux) => audit.announce(aux, time),
-            SidebandKind::Lost { .. } => audit.excuse(time, !is_per_task),
+            SidebandKind::Lost { .. } => audit.excuse(time, !has_threads),
             _ => {}
         }
     }
