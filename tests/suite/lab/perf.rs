@@ -35,7 +35,7 @@ fn each_setting_and_model_gives_the_true_branches_at_perfs_times() {
         if machine == "--model=broadwell" {
             continue;
         }
-        // The lab's MTC period is 8 crystal ticks of 500 ticks each, on a counter of at least 1 GHz.
+        // The lab's MTC period is 8 crystal ticks of half a microsecond.
         let period = if terms == "cyc" { 4000 } else { report.0["resolution_ns"].as_u64().unwrap() };
         let times = |command: String| -> Vec<u64> {
             let listing =
