@@ -12,7 +12,7 @@ use super::explanation::{CallCost, Explainer, Waiting};
 use super::latency::{SingleCall, Spread, Untimed};
 use super::probed::ProbedCalls;
 use super::stack_views::StackFrame;
-use crate::code::kernel_names::{is_exception_entry, is_interrupt_entry, is_interrupt_stub, is_page_fault_entry};
+use crate::code::kernel_names::{Vector, is_fred_entry, vector_of};
 use crate::code::{Catalog, FunctionId, Pattern};
 use crate::flow::Pause;
 use crate::profile::{ByFunction, Matcher};
@@ -317,12 +317,14 @@ impl Spending {
     }
 }
 
-/// `Some` if `name` is one of the kernel's entry points for faults and interrupts.
-fn kind_of_handler(name: &str) -> Option<Kind> {
-    if name.strip_suffix("_[k]").or(name.strip_suffix("_[g]")).is_some_and(is_page_fault_entry) {
-        return Some(Kind::PageFaults);
-    }
-    (is_exception_entry(name) || is_interrupt_entry(name) || is_interrupt_stub(name)).then_some(Kind::Interrupts)
+/// Where the first fault or interrupt begins in `path`, which is a call's frames from the outermost, and its kind.
+fn first_handler(path: &[Arc<str>]) -> Option<(usize, Kind)> {
+    let in_kernel = |index: usize| path[index].strip_suffix("_[k]").or(path[index].strip_suffix("_[g]"));
+    let (index, vector) = (1..path.len()).find_map(|index| Some((index, vector_of(in_kernel(index)?)?)))?;
+    // FRED's entry point and its dispatchers come first. A system call passes them too, and then has other frames.
+    let is_shared = |index: &usize| in_kernel(*index).is_some_and(is_fred_entry);
+    let start = (1..index).rev().take_while(is_shared).last().unwrap_or(index);
+    Some((start, if vector == Vector::PageFault { Kind::PageFaults } else { Kind::Interrupts }))
 }
 
 /// Where a call's time went. A fault or an interrupt counts for the function that it interrupted.
@@ -332,7 +334,7 @@ fn costs(spent: &Spent, tree: &Tree, catalog: &mut Catalog) -> Vec<Spending> {
         let mut path: Vec<Arc<str>> =
             own.filter_map(|node| Some(StackFrame::of(tree.edge(node), tree, catalog)?.name)).collect();
         path.reverse();
-        let handler = path.iter().enumerate().skip(1).find_map(|(index, name)| Some((index, kind_of_handler(name)?)));
+        let handler = first_handler(&path);
         if let Some((index, _)) = handler {
             path.truncate(index);
         }
@@ -343,4 +345,26 @@ fn costs(spent: &Spent, tree: &Tree, catalog: &mut Catalog) -> Vec<Spending> {
         Spending { path, kind, ticks }
     };
     spent.iter().filter(|(_, ticks)| ticks.0 != 0).map(describe).collect()
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    /// The paths are those of arch/x86/entry/entry_fred.c and entry_64.S.
+    #[test]
+    fn a_fault_or_an_interrupt_begins_at_its_entry_point_with_fred_too() {
+        let handler = |kernel: &str| {
+            let frames = kernel.split(' ').map(|name| format!("{name}_[k]").into());
+            first_handler(&Vec::from_iter(["handle".into(), "exc_of_ours".into()].into_iter().chain(frames)))
+        };
+        let from_user = |rest| handler(&format!("asm_fred_entrypoint_user fred_entry_from_user {rest}"));
+        assert_eq!(handler("asm_exc_page_fault exc_page_fault"), Some((2, Kind::PageFaults)));
+        assert_eq!(handler("irq_entries_start asm_common_interrupt"), Some((2, Kind::Interrupts)));
+        assert_eq!(from_user("fred_hwexc exc_page_fault"), Some((2, Kind::PageFaults)));
+        assert_eq!(from_user("fred_extint fred_sysvec_apic_timer_interrupt"), Some((2, Kind::Interrupts)));
+        assert_eq!(from_user("do_syscall_64 ksys_read"), None);
+        let in_read = "do_syscall_64 ksys_read asm_fred_entrypoint_kernel fred_entry_from_kernel exc_page_fault";
+        assert_eq!(from_user(in_read), Some((6, Kind::PageFaults)));
+    }
 }

@@ -11,6 +11,7 @@ use super::elf::{Extent, Headers, Symbol, SymbolTable, unpack};
 use super::function::Alias;
 use super::go_symbols;
 use super::identify::memory_file;
+use super::kernel_names::{PADDING, TYPE_CHECK};
 use super::name::Name;
 use super::plt::{Stub, stubs};
 use super::role::{Go, Role};
@@ -208,8 +209,8 @@ impl Functions {
     /// If this is the padding that the kernel keeps before a function: that function.
     pub fn owner_of_padding(&self, index: usize) -> Option<usize> {
         let name = self.symbol_name(index)?;
-        let owner = name.strip_prefix(b"__pfx_").or_else(|| name.strip_prefix(b"__cfi_"));
-        (owner.is_some() && index + 1 < self.len()).then_some(index + 1)
+        let is_padding = [PADDING, TYPE_CHECK].iter().any(|start| name.starts_with(start.as_bytes()));
+        (is_padding && index + 1 < self.len()).then_some(index + 1)
     }
 
     /// Whether the compiler split this off another function, which jumps to it without calling it.

@@ -3,6 +3,7 @@
 use std::ops::Range;
 use std::path::Path;
 
+use super::kernel_names::PADDING;
 use super::module::drop_aliases;
 use crate::stream::{BuildId, Code, Content, KernelCopy, Map, Memory, Owner, Part, Symbol, Whose};
 use crate::units::{Address, FileOffset, ObjectAddress, Thread};
@@ -23,7 +24,7 @@ pub struct KernelSymbol<'a> {
 
 /// Parses kallsyms. It leaves out the `__pfx_` symbols, which name the padding before functions.
 pub fn symbols(kallsyms: &[u8]) -> impl Iterator<Item = KernelSymbol<'_>> {
-    with_padding(kallsyms).filter(|symbol| !symbol.name.starts_with("__pfx_"))
+    with_padding(kallsyms).filter(|symbol| !symbol.name.starts_with(PADDING))
 }
 
 fn with_padding(kallsyms: &[u8]) -> impl Iterator<Item = KernelSymbol<'_>> {
@@ -98,7 +99,7 @@ pub fn load(copy: &KernelCopy, whose: Whose) -> Vec<Map> {
     let mut named: Vec<KernelSymbol<'_>> =
         with_padding(&copy.kallsyms).filter(|symbol| symbol.is_code && symbol.address.0 >= BASE).collect();
     // Padding is a run of NOPs that nothing reaches, unless a mitigation has put an instruction at its end.
-    named.retain(|symbol| !symbol.name.starts_with("__pfx_") || is_used_padding(copy, symbol.address));
+    named.retain(|symbol| !symbol.name.starts_with(PADDING) || is_used_padding(copy, symbol.address));
     named.sort_by_key(|symbol| symbol.address);
     let mut memory = Memory::default();
     let owners = owners(copy, &named, whose);

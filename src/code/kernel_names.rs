@@ -4,6 +4,20 @@ pub const SCHEDULE: &[u8] = b"__schedule";
 /// It writes the switch record, just before the kernel leaves a thread.
 pub const SWITCH_OUT: &[u8] = b"__perf_event_task_sched_out";
 pub const SWITCH_TO: &[u8] = b"__switch_to";
+/// The symbol of the padding before a function is this and the function's name.
+pub const PADDING: &str = "__pfx_";
+/// The same for the part of that padding which checks the type of an indirect call.
+pub const TYPE_CHECK: &str = "__cfi_";
+/// The trampoline of a static call is this and the call's name.
+pub const STATIC_CALL: &str = "__SCT__";
+/// The thunks against indirect target selection are this and a register's name.
+pub const ITS_THUNK: &str = "__x86_indirect_its_thunk_";
+
+/// A retpoline or a return thunk. Compilers give those of user code the same names.
+pub fn is_thunk(name: &[u8]) -> bool {
+    [&b"__x86_indirect_"[..], b"__llvm_retpoline_"].iter().any(|start| name.starts_with(start))
+        || [&b"_return_thunk"[..], b"_safe_ret"].iter().any(|end| name.ends_with(end))
+}
 
 /// A thread waits in these, whatever it waits for.
 pub fn is_scheduler(name: &str) -> bool {
@@ -24,26 +38,49 @@ pub fn is_scheduler(name: &str) -> bool {
     )
 }
 
-/// Every system call passes these after `entry_SYSCALL_64`.
+/// Every system call passes these after `entry_SYSCALL_64`, or after FRED's entry point.
 pub fn is_syscall_dispatcher(name: &str) -> bool {
-    matches!(name, "entry_SYSCALL_64_safe_stack" | "entry_SYSCALL_64_after_hwframe" | "do_syscall_64" | "x64_sys_call")
+    matches!(
+        name,
+        "entry_SYSCALL_64_safe_stack"
+            | "entry_SYSCALL_64_after_hwframe"
+            | "fred_entry_from_user"
+            | "fred_other"
+            | "do_syscall_64"
+            | "x64_sys_call"
+    )
 }
 
-pub fn is_page_fault_entry(name: &str) -> bool {
-    name == "asm_exc_page_fault"
+/// What has entered the kernel, other than a system call.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Vector {
+    PageFault,
+    OtherException,
+    Interrupt,
 }
 
-pub fn is_exception_entry(name: &str) -> bool {
-    name.starts_with("asm_exc_")
+/// What `name` is the entry point for. With FRED all events share theirs, so it is the handler that tells.
+pub fn vector_of(name: &str) -> Option<Vector> {
+    let handler = name.strip_prefix("asm_").or(name.strip_prefix("fred_")).unwrap_or(name);
+    let is_interrupt = matches!(handler, "common_interrupt" | "spurious_interrupt" | "extint");
+    match handler {
+        "exc_page_fault" => Some(Vector::PageFault),
+        _ if handler.starts_with("exc_") => Some(Vector::OtherException),
+        _ if is_interrupt || handler.starts_with("sysvec_") || is_interrupt_stub(name) => Some(Vector::Interrupt),
+        _ => None,
+    }
 }
 
-pub fn is_interrupt_entry(name: &str) -> bool {
-    name.starts_with("asm_sysvec_") || name.starts_with("asm_common_interrupt")
+/// With FRED, every event passes some of these before its own handler.
+pub fn is_fred_entry(name: &str) -> bool {
+    name.starts_with("asm_fred_entry")
+        || name.trim_start_matches('_').starts_with("fred_entry_from_")
+        || matches!(name, "fred_hwexc" | "fred_swexc")
 }
 
-/// The stubs that push a device's vector, and jump to the common entry.
+/// The stubs that push a device's vector, and jump to the common entry. They share one symbol.
 pub fn is_interrupt_stub(name: &str) -> bool {
-    name.starts_with("irq_entries_start")
+    matches!(name, "irq_entries_start" | "spurious_entries_start")
 }
 
 /// KVM calls the handler for a VM exit's reason from one of these.

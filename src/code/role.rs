@@ -60,8 +60,6 @@ impl Role {
         if let Some(name) = name.strip_prefix(b"runtime.") {
             return Go::of_symbol(name.strip_suffix(b".abi0").unwrap_or(name)).map_or(Role::Ordinary, Role::Go);
         }
-        let is_thunk = [&b"__x86_indirect_"[..], b"__llvm_retpoline_"].iter().any(|start| name.starts_with(start))
-            || [&b"_return_thunk"[..], b"_safe_ret"].iter().any(|end| name.ends_with(end));
         match name {
             b"main" | b"__libc_start_call_main" | b"__libc_start_main" | b"start_thread" => Role::Startup,
             kernel_names::SCHEDULE => Role::Schedule,
@@ -72,7 +70,7 @@ impl Role {
             b"__morestack" => Role::SplitStack,
             b"make_fcontext" => Role::Trampoline,
             _ if name.starts_with(b"_Unwind_") => Role::Unwinder,
-            _ if is_thunk => Role::Thunk,
+            _ if kernel_names::is_thunk(name) => Role::Thunk,
             _ if name.ends_with(STUB_SUFFIX.as_bytes()) => Role::Stub,
             _ => Role::Ordinary,
         }

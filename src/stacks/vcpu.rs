@@ -2,7 +2,7 @@
 
 use super::tally::{Run, Runs};
 use super::wait::Wait;
-use crate::code::kernel_names::{is_exit_dispatcher, is_exit_fast_path, is_exit_handler, is_interrupt_entry};
+use crate::code::kernel_names::{Vector, is_exit_dispatcher, is_exit_fast_path, is_exit_handler, vector_of};
 use crate::code::{Catalog, FunctionId};
 use crate::units::{Pid, Thread};
 
@@ -59,7 +59,7 @@ impl Vcpu {
             let clue = match &*catalog.function(callee).name.text {
                 name if is_exit_dispatcher(name) => Clue::Dispatcher,
                 name if is_dispatched && is_exit_handler(name) => Clue::Dispatched,
-                name if is_interrupt_entry(name) || is_exit_fast_path(name) => Clue::Undispatched,
+                name if vector_of(name) == Some(Vector::Interrupt) || is_exit_fast_path(name) => Clue::Undispatched,
                 _ => continue,
             };
             if clue > exit.handler.0 {

@@ -18,6 +18,7 @@ pub use watch::KernelWatch;
 
 use super::sys::{PerfEvent, this_thread};
 use crate::code::kernel::{self, KernelSymbol};
+use crate::code::kernel_names::STATIC_CALL;
 use crate::host::Host;
 use crate::privilege::KernelFile;
 use crate::stream::{KernelCopy, KernelMetadata, ModuleSection, Patchable};
@@ -168,7 +169,7 @@ impl Survey {
                 patchable.extend(self.core.sites(start..end, entry_size).into_iter().map(|site| (site, why)));
             }
         }
-        let trampolines = kernel::symbols(&self.kallsyms).filter(|symbol| symbol.name.starts_with("__SCT__"));
+        let trampolines = kernel::symbols(&self.kallsyms).filter(|symbol| symbol.name.starts_with(STATIC_CALL));
         patchable.extend(trampolines.map(|symbol| (symbol.address, Patchable::StaticCall)));
         patchable
     }

@@ -9,6 +9,7 @@ use std::path::{Path, PathBuf};
 use rustc_hash::FxHashMap;
 
 use super::core::{Core, PAGE, build_id};
+use crate::code::kernel_names::PADDING;
 use crate::code::module::ModuleFile;
 use crate::code::open_regular;
 use crate::privilege::{KernelDirectories, Lookup, Root, read_kernel_directories};
@@ -189,7 +190,7 @@ impl Module {
         let symbol = |(name, address): (u32, u64)| {
             let name = str::from_utf8(Fields(names.get(name as usize..)?).text())
                 .ok()
-                .filter(|name| !name.starts_with("__pfx_"))?;
+                .filter(|name| !name.starts_with(PADDING))?;
             Some(Symbol { offset: FileOffset(address), size: 0, name: name.to_owned() })
         };
         Some(functions.into_iter().filter_map(symbol).collect())

@@ -8,6 +8,7 @@ use std::ops::Range;
 use std::time::{Duration, Instant};
 
 use super::core::{Core, PAGE};
+use crate::code::kernel_names::ITS_THUNK;
 use crate::pt::clock::{Clock, Rates};
 use crate::pt::scan::{Dialect, Engine, PsbPeriod, Scanner, TraceEvent};
 use crate::stream::{Chunk, Joint, Map, Memory, Record, Ring, RuntimeCode};
@@ -86,7 +87,7 @@ impl Found {
             [0x41, 0xff, jump @ 0xe0..=0xe7] => jump - 0xe0 + 8,
             _ => return None,
         };
-        Some(format!("__x86_indirect_its_thunk_{}", REGISTERS[usize::from(register)]))
+        Some(format!("{ITS_THUNK}{}", REGISTERS[usize::from(register)]))
     }
 
     pub fn into_code(self, since: Nanos) -> RuntimeCode {

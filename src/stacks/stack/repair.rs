@@ -7,6 +7,7 @@ use super::entry::{Link, StackEntry, in_kernel};
 use super::frames::{Found, Wanted};
 use super::proofs::Finding;
 use super::{Scene, Stack};
+use crate::code::kernel_names::is_interrupt_stub;
 use crate::code::{Go, Place, Role, Space};
 use crate::flow::{Arrival, Opening, TailCall};
 use crate::stacks::called::Called;
@@ -32,6 +33,10 @@ impl Stack {
             self.forget(Outcome::Gap, scene);
         }
         match how {
+            // After a VM exit, KVM calls the handler of the host's interrupt, which leaves by IRET as always.
+            Arrival::SystemReturn if in_kernel(at) && self.frames.top_link() == (Link::Call { returns_to: at }) => {
+                self.pop(scene)
+            }
             Arrival::SystemReturn => self.return_from_system(at, Outcome::Ended, called, scene),
             _ if self.is_leaving_kernel(at) => self.return_from_system(at, Outcome::Edge, called, scene),
             _ if self.function().is_none() => self.enter_first_function(how, at, scene),
@@ -137,10 +142,8 @@ impl Stack {
     /// A VM entry. If the guest does not go on where it exited but at the start of a kernel function, the hypervisor
     /// has injected an interrupt or a fault.
     fn enter_guest(&mut self, at: Place, called: &Called, scene: &mut Scene<'_>) {
-        // The stubs of all devices' vectors share one symbol.
-        let is_stub = |scene: &mut Scene<'_>| {
-            scene.timer.info.catalog.function(at.function).name.text.ends_with("_entries_start")
-        };
+        let is_stub =
+            |scene: &mut Scene<'_>| is_interrupt_stub(&scene.timer.info.catalog.function(at.function).name.text);
         match self.left_at {
             Some(returns_to) if returns_to != at && in_kernel(at) && (at.is_entry() || is_stub(scene)) => {
                 self.enter(Link::System { returns_to }, at, scene.tree);
