@@ -31,6 +31,7 @@ pub struct Program {
 fn encode(instruction: &str) -> (&'static [u8], Option<&str>) {
     match instruction.split(' ').collect::<Vec<_>>()[..] {
         ["nop"] => (b"\x90", None),
+        ["int3"] => (b"\xcc", None),
         ["ret"] => (b"\xc3", None),
         ["call", "*"] => (b"\xff\xd0", None),
         ["jmp", "*"] => (b"\xff\xe0", None),

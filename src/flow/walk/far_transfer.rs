@@ -89,6 +89,8 @@ impl Walk {
         let has_same_code = timeslice == self.running.index() && cursor == self.running.guest_cursor;
         match self.running.locate(to.address, blocks).ok().filter(|_| has_same_code) {
             Some(id) if self.pop_frame(id, true, blocks, sink) => {}
+            // After a VM exit, KVM calls the handler of the host's interrupt, which leaves by IRET as always.
+            Some(id) if to.address.is_kernel() && self.pop_frame(id, false, blocks, sink) => {}
             // The kernel also uses IRET to the next instruction, only to serialise.
             Some(id) if blocks[id].place.function == blocks[from].place.function => self.state = State::At(id),
             _ => {
