@@ -3,7 +3,7 @@
 //! Each thread, or each whole CPU, has two events: the PT event, and a dummy event, its tracker, for side-band
 //! records. Those must go on while a full ring keeps the PT event disabled.
 
-use std::collections::BTreeSet;
+use std::collections::{BTreeMap, BTreeSet};
 
 use anyhow::{Result, bail};
 use nix::errno::Errno;
@@ -62,6 +62,8 @@ pub struct PerfEvents {
     /// For each traced thread, an event that only counts its time on any CPU, and that of its descendants.
     pub clocks: Vec<PerfEvent>,
     pub opener: Opener,
+    /// The [`Host::topology_inode`] of each CPU that was online, from before its events were opened.
+    pub topology_inodes: BTreeMap<Cpu, Option<u64>>,
     pub gate: Option<Gate>,
     pub gate_events: Vec<GateEvents>,
 }
@@ -107,6 +109,7 @@ impl PerfEvents {
         let pmu =
             if request.keep == Keep::GuestSideband { Pmu::absent() } else { host.pmu().ok_or(Refusal::NoDevice)? };
         let online = host.online_cpus().ok_or(Refusal::NoDevice)?;
+        let topology_inodes = online.iter().map(|&cpu| (cpu, host.topology_inode(cpu))).collect();
         let (watched, traced) = match &request.scope {
             Scope::Cpus(Some(cpus)) => {
                 if let Some(cpu) = cpus.iter().find(|cpu| !online.contains(cpu)) {
@@ -193,7 +196,20 @@ impl PerfEvents {
         if setup.can_be_audited() {
             setup.mode = TraceMode::Audited;
         }
-        Ok((setup, PerfEvents { cpus, aux_size, has_module_events, tracepoints, clocks, opener, gate, gate_events }))
+        Ok((
+            setup,
+            PerfEvents {
+                cpus,
+                aux_size,
+                has_module_events,
+                tracepoints,
+                clocks,
+                opener,
+                topology_inodes,
+                gate,
+                gate_events,
+            },
+        ))
     }
 }
 

@@ -10,6 +10,7 @@ mod vmx;
 
 use std::fs::File;
 use std::io;
+use std::os::unix::fs::MetadataExt;
 use std::path::{Path, PathBuf};
 
 pub use diagnosis::{Demand, Diagnosis, Finding, Proof, Refusal, Status, Trial};
@@ -62,6 +63,17 @@ impl Host {
 
     pub fn online_cpus(&self) -> Option<Vec<Cpu>> {
         parse_cpu_list(&self.read("sys/devices/system/cpu/online")?)
+    }
+
+    /// The CPUs that the kernel has been told to keep from disturbance, by `isolcpus` or `nohz_full`.
+    pub fn isolated_cpus(&self) -> Vec<Cpu> {
+        let list = |name| parse_cpu_list(&self.read(format!("sys/devices/system/cpu/{name}"))?);
+        ["isolated", "nohz_full"].into_iter().filter_map(list).flatten().collect()
+    }
+
+    /// It is another each time that `cpu` has come online, after a suspend too. Asking does not wake the CPU.
+    pub fn topology_inode(&self, cpu: Cpu) -> Option<u64> {
+        Some(self.path(format!("sys/devices/system/cpu/cpu{cpu}/topology")).metadata().ok()?.ino())
     }
 }
 

@@ -1,9 +1,10 @@
 //! Follows CPUs as they go offline and come online.
 //!
-//! A CPU that goes offline loses its CPU-wide events for good, and no record says so. Their time stops, which also
-//! shows a CPU that was back before we looked. Events that follow a thread last, and need nothing here.
+//! A CPU that goes offline loses its CPU-wide events for good, and no record says so. Reading an event would
+//! show it, but interrupts its CPU. So sysfs is asked, which also shows a CPU that was back before we looked. Events
+//! that follow a thread last, and need nothing here.
 
-use std::collections::{BTreeMap, BTreeSet};
+use std::collections::BTreeMap;
 use std::time::{Duration, Instant};
 
 use anyhow::Result;
@@ -23,15 +24,13 @@ pub struct Hotplug {
     last_look: Instant,
     /// When the last look began, on perf's clock.
     last_look_at: Nanos,
-    /// For how long each CPU's events had been on at the last look.
-    times: BTreeMap<Cpu, Nanos>,
-    /// The CPUs that have been seen offline, and have had no new events since.
-    dead: BTreeSet<Cpu>,
+    /// The CPUs whose events were alive at the last look, each with its [`Host::topology_inode`].
+    alive: BTreeMap<Cpu, Option<u64>>,
 }
 
 impl Hotplug {
-    pub fn new(opener: Opener, now: Nanos) -> Hotplug {
-        Hotplug { opener, last_look: Instant::now(), last_look_at: now, times: BTreeMap::new(), dead: BTreeSet::new() }
+    pub fn new(opener: Opener, alive: BTreeMap<Cpu, Option<u64>>, now: Nanos) -> Hotplug {
+        Hotplug { opener, last_look: Instant::now(), last_look_at: now, alive }
     }
 
     /// Gives each CPU that is online its CPU-wide events, if it is time to look.
@@ -41,38 +40,31 @@ impl Hotplug {
         }
         self.last_look = Instant::now();
         let since = std::mem::replace(&mut self.last_look_at, drain.now());
-        let Some(online) = Host::this_machine().online_cpus() else { return };
-        for offline in trackers.iter().filter(|trackers| !online.contains(&trackers.cpu)) {
-            self.dead.insert(offline.cpu);
+        let host = Host::this_machine();
+        let Some(online) = host.online_cpus() else { return };
+        for offline in trackers.iter().filter(|trackers| online.binary_search(&trackers.cpu).is_err()) {
+            self.alive.remove(&offline.cpu);
             if self.opener.traces_whole(offline.cpu) {
                 drain.note_offline(offline.cpu);
             }
         }
         for cpu in online {
-            let index = trackers.iter().position(|trackers| trackers.cpu == cpu);
-            if index.is_some_and(|index| self.is_alive(&trackers[index])) {
+            let inode = host.topology_inode(cpu);
+            if self.alive.get(&cpu) == Some(&inode) {
                 continue;
             }
             if self.opener.traces_whole(cpu) {
                 drain.note_online(cpu, since);
             }
             // A CPU that is still coming up refuses events. Its gap goes on, and the next look tries again.
-            let outcome = match index {
+            let outcome = match trackers.iter().position(|trackers| trackers.cpu == cpu) {
                 Some(index) => self.renew(&mut trackers[index], drain),
                 None => self.add(cpu, trackers, drain),
             };
-            if let Err(error) = outcome {
-                tracing::debug!("CPU {cpu} is online, but cannot be traced: {error:#}");
+            match outcome {
+                Ok(()) => drop(self.alive.insert(cpu, inode)),
+                Err(error) => tracing::debug!("CPU {cpu} is online, but cannot be traced: {error:#}"),
             }
-        }
-    }
-
-    fn is_alive(&mut self, trackers: &Trackers) -> bool {
-        let cpu_wide = if self.opener.is_cpu_wide() { &trackers.of_target } else { &trackers.of_kernel };
-        let Some(event) = cpu_wide.first().filter(|_| !self.dead.contains(&trackers.cpu)) else { return false };
-        match event.time_running() {
-            Ok(Nanos(0)) | Err(_) => true,
-            Ok(time) => self.times.insert(trackers.cpu, time) != Some(time),
         }
     }
 
@@ -88,8 +80,6 @@ impl Hotplug {
         }
         of_kernel.iter().try_for_each(PerfEvent::enable)?;
         trackers.of_kernel = of_kernel;
-        self.times.remove(&cpu);
-        self.dead.remove(&cpu);
         Ok(())
     }
 

@@ -122,7 +122,7 @@ pub fn run(
     if starts_off {
         drain.start_off(request.is_paused);
     }
-    let mut hotplug = Hotplug::new(events.opener, drain.now());
+    let mut hotplug = Hotplug::new(events.opener, events.topology_inodes, drain.now());
     let mut outbox = Outbox::new(batches, gate, retainer);
     let earlier_user_time = children_user_time();
     priority::raise();
