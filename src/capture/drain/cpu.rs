@@ -6,6 +6,7 @@
 //! 3. from then on, a thread's event is enabled again whenever the thread has left the CPU.
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 use std::time::{Duration, Instant};
 
 use nix::sched::{CpuSet, sched_setaffinity};
@@ -25,14 +26,33 @@ const REENABLES: u8 = 2;
 /// For how long after a full ring the threads are watched closely.
 const CLOSE_WATCH: Duration = Duration::from_secs(10);
 
+/// How long the trace of an idle CPU's interrupts may stay unpublished. Each flush wakes that CPU.
+const IDLE_FLUSH_PERIOD: Duration = Duration::from_secs(2);
+
+/// What a CPU can have in its ring while it is idle.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub enum WhileIdle {
+    Nothing,
+    /// The kernel's trace, or the flag that VMX has blinded the trace unit.
+    Something,
+}
+
 pub struct CpuDrain<E> {
     pub id: Cpu,
     rings: Rings,
     pub events: TraceEvents<E>,
     /// The thread on this CPU, as of the last side-band record.
     running: Option<Thread>,
-    /// Whether any task but the idle one may have run since the last flush.
+    /// Whether the kernel has been told to keep this CPU from disturbance.
+    is_isolated: bool,
+    /// Whether any task but the idle one may have run since the last flush was due.
     has_run: bool,
+    /// Whether the kernel has published any trace by itself since then.
+    has_published: bool,
+    last_flush: Instant,
+    is_flush_due: bool,
+    /// Whether the next AUX record is taken for that of the last flush.
+    awaits_flush: bool,
     reenables_left: u8,
     /// Whether the AUX ring has been full since the events were last restarted.
     needs_restart: bool,
@@ -61,7 +81,12 @@ impl<E: Ioctls> CpuDrain<E> {
             rings,
             events: TraceEvents::new(events),
             running: None,
+            is_isolated: false,
             has_run: true,
+            has_published: false,
+            last_flush: Instant::now(),
+            is_flush_due: false,
+            awaits_flush: false,
             reenables_left: 0,
             needs_restart: false,
             last_full: None,
@@ -72,6 +97,10 @@ impl<E: Ioctls> CpuDrain<E> {
             was_full: false,
             window: None,
         }
+    }
+
+    pub fn isolated_if(self, is_isolated: bool) -> CpuDrain<E> {
+        CpuDrain { is_isolated, ..self }
     }
 
     /// From now on, only the retained window releases the ring's trace.
@@ -96,7 +125,8 @@ impl<E: Ioctls> CpuDrain<E> {
     /// Has the running thread publish its trace without losing any. No flush reaches an inherited event, but it
     /// publishes when its thread leaves the CPU. So a thread of ours asks for that CPU.
     pub fn publish(&mut self) {
-        self.flush(false);
+        self.read_records();
+        self.is_flush_due = true;
         let mut cpu = CpuSet::new();
         if self.running.is_some_and(|thread| self.events.is_inherited_by(thread.tid))
             && cpu.set(self.id.0 as usize).is_ok()
@@ -125,38 +155,52 @@ impl<E: Ioctls> CpuDrain<E> {
         self.sideband(time, SidebandKind::Aux(Aux { offset: self.rings.trace_tail(), size: 0, flags: Aux::PARTIAL }))
     }
 
-    /// A flush interrupts whoever runs, so it is made only where trace can be waiting. A thread's own event publishes
-    /// all as the thread leaves the CPU, and the idle task has no user code.
-    pub fn flush(&mut self, even_if_idle: bool) {
+    /// A flush interrupts the CPU, so one is due only where trace may have waited for a whole period.
+    pub fn end_flush_period(&mut self, while_idle: WhileIdle, now: Instant) {
         self.read_records();
         let is_busy = self.running.is_some_and(|thread| thread.tid != Tid(0));
         let has_run = std::mem::replace(&mut self.has_run, is_busy);
-        if self.events.follows_threads() {
-            if let Some(thread) = self.running {
-                self.events.flush(Some(thread.tid));
-            }
-        } else if has_run || is_busy || even_if_idle {
-            self.events.flush(None);
-        }
+        let has_published = std::mem::take(&mut self.has_published);
+        let is_overdue = while_idle == WhileIdle::Something && now >= self.last_flush + IDLE_FLUSH_PERIOD;
+        // A busy CPU comes to the watermark by itself, and an isolated one is left to do so.
+        self.is_flush_due |= match is_busy {
+            true => !has_published && !self.is_isolated,
+            false => has_run || (is_overdue && !self.is_isolated),
+        };
     }
 
-    /// Enables the events if a full ring may have disabled them.
-    pub fn reenable(&mut self) {
+    /// The event to flush, if that is due. A thread's own event has published all as the thread left the CPU.
+    pub fn take_flush(&mut self) -> Option<Arc<E>> {
+        if !std::mem::take(&mut self.is_flush_due) {
+            return None;
+        }
+        self.last_flush = Instant::now();
+        let event = self.events.of(if self.events.follows_threads() { Some(self.running?.tid) } else { None });
+        self.awaits_flush = event.is_some();
+        event
+    }
+
+    /// Enables the events if a full ring may have disabled them. False if there was nothing to do.
+    pub fn reenable(&mut self) -> bool {
         if std::mem::take(&mut self.needs_restart) {
             self.halt();
         }
-        if self.reenables_left > 0 {
+        let is_due = self.reenables_left > 0;
+        if is_due {
             self.reenables_left -= 1;
             self.events.switch(Request::Reenable);
             self.switched_out.clear();
         }
+        is_due
     }
 
-    /// Enables the events that the kernel may have disabled as their threads left the CPU.
-    pub fn reenable_switched_out(&mut self) {
-        if !self.switched_out.is_empty() {
-            self.events.reenable_those_of(&std::mem::take(&mut self.switched_out));
+    /// Enables the events that the kernel may have disabled as their threads left the CPU. False if there are none.
+    pub fn reenable_switched_out(&mut self) -> bool {
+        let threads = std::mem::take(&mut self.switched_out);
+        if !threads.is_empty() {
+            self.events.reenable_those_of(&threads);
         }
+        !threads.is_empty()
     }
 
     /// A full ring can leave an event stopped but enabled, which an enable does not mend. So it is disabled first.
@@ -184,8 +228,8 @@ impl<E: Ioctls> CpuDrain<E> {
         if let Some(range) = range.filter(|_| self.window.is_none()) {
             self.rings.release(range.end);
         }
-        self.full_at = self.rings.take_full_at();
-        if self.full_at.is_some() {
+        if let Some(full_at) = self.rings.take_full_at() {
+            self.full_at = Some(full_at);
             self.note_full_ring();
         }
         published.map(|published| self.chunk(published))
@@ -236,7 +280,7 @@ impl<E: Ioctls> CpuDrain<E> {
         }
     }
 
-    fn read_records(&mut self) {
+    pub fn read_records(&mut self) {
         let bytes = self.rings.take_records();
         if !bytes.is_empty() {
             self.may_have_lost_records = self.rings.is_filled_by(bytes.len());
@@ -255,6 +299,8 @@ impl<E: Ioctls> CpuDrain<E> {
                 }
                 SidebandKind::Exit(thread) => drop(self.running.take_if(|running| running.tid == thread.tid)),
                 SidebandKind::Aux(aux) => {
+                    // The record of a flush is no sign that the ring comes to its watermark.
+                    self.has_published |= !std::mem::take(&mut self.awaits_flush);
                     if self.full_at.take_if(|full_at| *full_at == aux.end()).is_some() {
                         aux.flags |= Aux::TRUNCATED;
                     }

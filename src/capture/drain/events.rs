@@ -4,6 +4,7 @@
 //! module or a seccomp filter forbids them (EACCES, EPERM), or if the driver has gone (ENODEV).
 
 use std::collections::BTreeSet;
+use std::sync::Arc;
 
 use nix::errno::Errno;
 
@@ -55,7 +56,7 @@ pub struct Failure {
 struct TraceEvent<E> {
     /// `None` if the event covers the whole CPU.
     thread: Option<Tid>,
-    ioctls: E,
+    ioctls: Arc<E>,
     /// Whether we or a full ring have disabled it, and no enable has succeeded since.
     is_off: bool,
     /// The last enable or disable, if it failed. It is tried again in every pass.
@@ -72,8 +73,12 @@ pub struct TraceEvents<E> {
 impl<E: Ioctls> TraceEvents<E> {
     /// The events are on, or will go on at the exec.
     pub fn new(events: Vec<(Option<Tid>, E)>) -> TraceEvents<E> {
-        let events =
-            events.into_iter().map(|(thread, ioctls)| TraceEvent { thread, ioctls, is_off: false, failed: None });
+        let events = events.into_iter().map(|(thread, ioctls)| TraceEvent {
+            thread,
+            ioctls: Arc::new(ioctls),
+            is_off: false,
+            failed: None,
+        });
         TraceEvents { events: events.collect(), failures: Vec::new() }
     }
 
@@ -130,14 +135,10 @@ impl<E: Ioctls> TraceEvents<E> {
         }
     }
 
-    /// Flushes the event of `thread`, or else that of the whole CPU. One that has been inherited cannot be reached, so
-    /// a thread that was born while tracing publishes only at the watermark and when it leaves the CPU.
-    pub fn flush(&mut self, thread: Option<Tid>) {
-        if let Some(event) = self.events.iter().find(|event| event.thread == thread)
-            && let Err(errno) = event.ioctls.request(Request::Flush)
-        {
-            self.failures.push(Failure { request: Request::Flush, errno });
-        }
+    /// The event of `thread`, or else that of the whole CPU. One that has been inherited cannot be reached, so a thread
+    /// that was born while tracing publishes only at the watermark and when it leaves the CPU.
+    pub fn of(&self, thread: Option<Tid>) -> Option<Arc<E>> {
+        self.events.iter().find(|event| event.thread == thread).map(|event| Arc::clone(&event.ioctls))
     }
 
     /// The ring filled. The kernel does not say which events it disabled, so all count as off.

@@ -6,6 +6,7 @@ mod cpu;
 mod descendants;
 mod detached;
 mod events;
+mod flusher;
 mod hotplug;
 mod outbox;
 mod retained;
@@ -25,6 +26,7 @@ use std::time::{Duration, Instant};
 use anyhow::{Context, Result, bail};
 use cpu::CpuDrain;
 use descendants::Descendants;
+use flusher::Flusher;
 use hotplug::Hotplug;
 use outbox::{Outbox, RETAINING_PERIOD};
 pub use retained::{CutStage, PassTime, Retained, Wanted};
@@ -43,6 +45,7 @@ use super::supervise::{Ending, Supervisor};
 use super::sys::PerfEvent;
 use super::vmx::VmxWatch;
 use super::{Batches, Scope, batches, guest, priority, synthesize, target_files};
+use crate::host::Host;
 use crate::stream::{Fact, Record, Setup, Sideband, SidebandKind, TaskEvent};
 use crate::units::{Cpu, Nanos, Pid, Thread};
 
@@ -53,7 +56,7 @@ const LONGEST_SLEEP: Duration = Duration::from_millis(20);
 const CLOSE_WATCH_SLEEP: Duration = Duration::from_millis(2);
 
 /// In bytes a second. Rings that retain their trace are looked at often enough for a core that writes this fast.
-const FASTEST_RING: f64 = 400e6;
+const FASTEST_RING: f64 = 1e9;
 
 /// What a capture is made of, apart from its events.
 pub struct Job<'a> {
@@ -98,21 +101,11 @@ pub fn run(
     }
     batches.send(first);
     let starts_off = request.is_paused || awaits_enable;
-    // A launched command's events go on at its exec.
-    if request.scope != Scope::Command {
-        for (_, trace) in events.cpus.iter().flat_map(|cpu| &cpu.traces).filter(|_| !starts_off) {
-            trace.enable().context("cannot enable tracing")?;
-        }
-        // These go on last and are read first, so they never count more than the PT events should.
-        for clock in &events.clocks {
-            clock.enable().context("cannot enable the target's clock")?;
-        }
-    }
-
+    let isolated = Host::this_machine().isolated_cpus();
     let mut cpus = Vec::new();
     let mut trackers = Vec::new();
     for CpuEvents { cpu, rings, traces, trackers: of_target, kernel_trackers, .. } in events.cpus {
-        cpus.push(CpuDrain::new(cpu, rings, traces));
+        cpus.push(CpuDrain::new(cpu, rings, traces).isolated_if(isolated.contains(&cpu)));
         trackers.push(Trackers::new(cpu, of_target, kernel_trackers));
     }
     let mut drain = Drain::new(setup.clone(), cpus, vmx).with_pool(pool);
@@ -122,10 +115,21 @@ pub fn run(
     if starts_off {
         drain.start_off(request.is_paused);
     }
+    priority::raise();
+    // A launched command's events go on at its exec.
+    if request.scope != Scope::Command {
+        if !starts_off {
+            drain.start().context("cannot enable tracing")?;
+        }
+        // These go on last and are read first, so they never count more than the PT events should.
+        for clock in &events.clocks {
+            clock.enable().context("cannot enable the target's clock")?;
+        }
+    }
+    let flusher = Flusher::start();
     let mut hotplug = Hotplug::new(events.opener, events.topology_inodes, drain.now());
     let mut outbox = Outbox::new(batches, gate, retainer);
     let earlier_user_time = children_user_time();
-    priority::raise();
     let mut supervisor = supervisor();
     let flush_period = request.flush_period();
     let mut last_flush = Instant::now();
@@ -165,13 +169,14 @@ pub fn run(
         }
         if last_flush.elapsed() >= flush_period && drain.is_streaming() {
             last_flush = Instant::now();
-            drain.flush();
+            drain.end_flush_period();
         }
         let round = drain.round();
         if is_command {
             descendants.observe(&round);
         }
         outbox.send(round, &mut drain);
+        flusher.serve(&mut drain);
         drain.reenable();
         hotplug.look(&mut trackers, &mut drain);
     };

@@ -1,8 +1,11 @@
 //! Passes over all rings. Each gives one round of records, with the gaps and warnings that it found.
 
+use std::sync::Arc;
 use std::time::Instant;
 
-use super::cpu::CpuDrain;
+use nix::errno::Errno;
+
+use super::cpu::{CpuDrain, WhileIdle};
 use super::detached::Detached;
 use super::events::{Failure, Ioctls, Request, TraceEvents};
 use super::retained::{PassTime, Retained, Retention};
@@ -54,6 +57,8 @@ pub struct Drain<E> {
     /// The failures that have had their warning.
     warned_of: Vec<Failure>,
     pool: Pool,
+    /// Trace that was read between two passes.
+    read_early: Vec<Record>,
     /// When the capture began, if it did so with tracing off and that has lasted; and whether that is a gap.
     off_since: Option<(Nanos, bool)>,
     /// Since when tracing has been on without a stop.
@@ -83,6 +88,7 @@ impl<E: Ioctls> Drain<E> {
             is_stopped: false,
             warned_of: Vec::new(),
             pool: Pool::default(),
+            read_early: Vec::new(),
             off_since: None,
             traced_since: Nanos(0),
             pass_time: None,
@@ -92,6 +98,13 @@ impl<E: Ioctls> Drain<E> {
 
     pub fn with_pool(self, pool: Pool) -> Drain<E> {
         Drain { pool, ..self }
+    }
+
+    /// The events are in fact off, and go on now.
+    pub fn start(&mut self) -> nix::Result<()> {
+        self.switch(Request::Enable);
+        self.coverage.note_first_enable(self.now());
+        self.cpus.iter().flat_map(|cpu| &cpu.events.failures).try_for_each(|failure| Err(failure.errno))
     }
 
     /// The events are in fact off, and stay so until the first toggle. If the user has asked for that, it is a gap.
@@ -181,11 +194,20 @@ impl<E: Ioctls> Drain<E> {
         self.unread != 0
     }
 
-    pub fn flush(&mut self) {
-        // Where VMX can blind the trace unit, the flushes tell when it did.
-        let even_if_idle = self.setup.traces_kernel || self.vmx.is_some();
-        for cpu in &mut self.cpus {
-            cpu.flush(even_if_idle);
+    pub fn end_flush_period(&mut self) {
+        let is_empty = !self.setup.traces_kernel && self.vmx.is_none();
+        let (while_idle, now) = (if is_empty { WhileIdle::Nothing } else { WhileIdle::Something }, Instant::now());
+        self.cpus.iter_mut().for_each(|cpu| cpu.end_flush_period(while_idle, now));
+    }
+
+    /// The events that are due to be flushed.
+    pub fn take_flushes(&mut self) -> Vec<(Cpu, Arc<E>)> {
+        self.cpus.iter_mut().filter_map(|cpu| Some((cpu.id, cpu.take_flush()?))).collect()
+    }
+
+    pub fn note_failed_flush(&mut self, id: Cpu, errno: Errno) {
+        if let Some(cpu) = self.cpus.iter_mut().find(|cpu| cpu.id == id) {
+            cpu.events.failures.push(Failure { request: Request::Flush, errno });
         }
     }
 
@@ -198,15 +220,11 @@ impl<E: Ioctls> Drain<E> {
         if self.is_stopped {
             return;
         }
-        for cpu in &mut self.cpus {
-            cpu.reenable();
-        }
+        self.call_each_cpu(CpuDrain::reenable);
         // With many threads and CPUs this is slow, so it gets at most a quarter of the time.
         let start = Instant::now();
         if start >= self.next_sweep {
-            for cpu in &mut self.cpus {
-                cpu.reenable_switched_out();
-            }
+            self.call_each_cpu(CpuDrain::reenable_switched_out);
             self.next_sweep = start + 4 * start.elapsed();
         }
         self.note_rings_that_are_off();
@@ -282,8 +300,23 @@ impl<E: Ioctls> Drain<E> {
     }
 
     fn switch(&mut self, request: Request) {
-        for cpu in &mut self.cpus {
+        self.call_each_cpu(|cpu| {
             cpu.events.switch(request);
+            true
+        });
+    }
+
+    /// `call` says whether it has waited for its CPU. To wait for each of some hundreds takes longer than a ring takes
+    /// to fill, so those that are filling are read in between.
+    fn call_each_cpu(&mut self, mut call: impl FnMut(&mut CpuDrain<E>) -> bool) {
+        let can_read = self.is_streaming() && self.retention.is_none();
+        for index in 0..self.cpus.len() {
+            if call(&mut self.cpus[index]) && can_read {
+                for cpu in self.cpus.iter_mut().filter(|cpu| cpu.is_filling()) {
+                    self.read_early.extend(cpu.take_chunk(Some(&mut self.pool)).map(Record::Trace));
+                    cpu.read_records();
+                }
+            }
         }
     }
 
@@ -374,7 +407,7 @@ impl<E: Ioctls> Drain<E> {
     }
 
     fn take_chunks(&mut self, pass: Pass) -> Vec<Record> {
-        let mut chunks = Vec::new();
+        let mut chunks = std::mem::take(&mut self.read_early);
         let mut size = 0;
         let mut rings_read = 0;
         let is_copied = self.is_streaming();

@@ -40,6 +40,9 @@ const LIVE_SETTLE_PERIOD: Nanos = Nanos(10_000_000);
 /// How long a live view waits for a ring that owes it trace.
 const MAX_LIVE_LAG: Nanos = Nanos(500_000_000);
 
+/// How much of a file's trace waits for the interrupts of an idle CPU. After that, those come out of order.
+const MAX_WAITING_FOR_IDLE: usize = 32 << 20;
+
 /// Calls `consume` with all that comes of `records`, for as long as it returns true.
 /// A live source comes with a `skipper`.
 pub fn run(
@@ -78,6 +81,8 @@ struct Sequencer<'a> {
     /// How much trace has been taken in since the rings were last settled.
     unsettled_bytes: usize,
     last_settled: Nanos,
+    /// The time up to which the idle CPUs are settled too, and how much trace has come since that last moved.
+    waiting_for_idle: (Nanos, usize),
 }
 
 impl<'a> Sequencer<'a> {
@@ -96,6 +101,7 @@ impl<'a> Sequencer<'a> {
             chunks_of_last_round: Vec::new(),
             unsettled_bytes: 0,
             last_settled: Nanos(0),
+            waiting_for_idle: (Nanos(0), 0),
         }
     }
 
@@ -201,10 +207,16 @@ impl<'a> Sequencer<'a> {
 
     /// Hands out every ring's tail, and says up to when all of them are complete.
     fn settle(&mut self, limit: Nanos) {
-        let mut settled = self.rings.values_mut().map(|ring| ring.settle(&mut self.outlet)).fold(limit, Ord::min);
-        if self.outlet.is_live() {
-            settled = settled.max(limit - MAX_LIVE_LAG);
-        }
+        let rings = Vec::from_iter(self.rings.values_mut().map(|ring| ring.settle(&mut self.outlet)));
+        let all = rings.iter().map(|ring| ring.all).fold(limit, Ord::min);
+        let apart_from_idle = rings.iter().map(|ring| ring.apart_from_idle).fold(limit, Ord::min);
+        let (stuck_at, waiting) = self.waiting_for_idle;
+        self.waiting_for_idle = (all, if all == stuck_at { waiting + self.unsettled_bytes } else { 0 });
+        let settled = match self.outlet.is_live() {
+            true => apart_from_idle.max(limit - MAX_LIVE_LAG),
+            false if self.waiting_for_idle.1 > MAX_WAITING_FOR_IDLE => apart_from_idle,
+            false => all,
+        };
         self.unsettled_bytes = 0;
         self.last_settled = limit;
         // Without a clock there is no order among rings to wait for.

@@ -16,6 +16,14 @@ const REVIVAL: Nanos = Nanos(200_000_000);
 /// How many bytes go into the cutter at a time. Each ring has one, and it holds little more than a piece.
 const STEP: usize = 64 << 10;
 
+/// The time before which nothing more will happen on a ring.
+#[derive(Clone, Copy)]
+pub struct Settled {
+    pub all: Nanos,
+    /// An idle CPU is seldom flushed, and no other CPU's stacks depend on its idle task.
+    pub apart_from_idle: Nanos,
+}
+
 #[derive(Debug)]
 pub struct RingSequencer {
     ring: Ring,
@@ -192,8 +200,8 @@ impl RingSequencer {
         }
     }
 
-    /// Hands out everything received. Returns the time before which nothing more will happen on this ring.
-    pub fn settle(&mut self, outlet: &mut Outlet<'_>) -> Nanos {
+    /// Hands out everything received.
+    pub fn settle(&mut self, outlet: &mut Outlet<'_>) -> Settled {
         self.acknowledge(outlet.applied_until, outlet);
         self.hand_out_all(outlet);
         // The kernel publishes a task's event whenever the task stops running.
@@ -202,7 +210,10 @@ impl RingSequencer {
             && self.schedule.running().is_none()
             && self.announced.is_empty();
         let published = self.published.filter(|_| !is_idle);
-        published.and_then(|time| self.schedule.first_running_from(time)).unwrap_or(Nanos::NEVER)
+        Settled {
+            all: published.and_then(|time| self.schedule.first_running_from(time)).unwrap_or(Nanos::NEVER),
+            apart_from_idle: published.and_then(|time| self.schedule.first_busy_from(time)).unwrap_or(Nanos::NEVER),
+        }
     }
 
     /// The stream has ended, at `end`.

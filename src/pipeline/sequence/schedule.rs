@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::outlet::Outlet;
 use crate::flow::{GuestTimeslice, Timeslice};
 use crate::pipeline::epoch::{Epoch, Epochs};
-use crate::units::{Nanos, Thread, Tsc};
+use crate::units::{Nanos, Thread, Tid, Tsc};
 
 /// Bounds the schedule of a ring on which threads run but no trace appears.
 const MAX_TIMESLICES: usize = 1 << 18;
@@ -157,6 +157,12 @@ impl Schedule {
     /// The first moment from `time` on at which a thread runs.
     pub fn first_running_from(&self, time: Nanos) -> Option<Nanos> {
         self.0.get(self.count_ended_by(time)).map(|timeslice| timeslice.start.max(time))
+    }
+
+    /// The same for any thread but the idle task.
+    pub fn first_busy_from(&self, time: Nanos) -> Option<Nanos> {
+        let mut later = self.0.range(self.count_ended_by(time)..);
+        later.find(|timeslice| timeslice.thread.tid != Tid(0)).map(|timeslice| timeslice.start.max(time))
     }
 
     pub fn forget_ended_by(&mut self, time: Nanos) {
