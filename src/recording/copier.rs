@@ -7,7 +7,6 @@ use std::os::unix::fs::FileExt;
 use std::path::Path;
 use std::thread::JoinHandle;
 
-use crossbeam::channel::{Receiver, Sender, unbounded};
 use nix::fcntl::renameat;
 use nix::unistd::{UnlinkatFlags, unlinkat};
 use rustc_hash::FxHashSet;
@@ -16,11 +15,14 @@ use super::destination::create_file;
 use super::format::*;
 use super::{kcore, runtime_code};
 use crate::code::split_files;
-use crate::stage;
+use crate::stage::{self, queue};
 use crate::stream::{BuildId, Code, CodeFile, Content, Map, Record, Sideband, SidebandKind, Whose, printable_path};
 
 /// A larger file of debug information stays where it is, to be looked for when the recording is read.
 const MAX_DEBUG_FILE: u64 = 256 << 20;
+
+/// How many bytes of code in memory may wait to be copied. After that, the writer waits for the disk.
+const MAX_WAITING: usize = 64 << 20;
 
 /// How many bytes have been copied.
 #[derive(Clone, Copy, Debug, Default)]
@@ -35,22 +37,23 @@ pub struct Copier(Option<CopyThread>);
 
 #[derive(Debug)]
 struct CopyThread {
-    records: Sender<Record>,
+    records: queue::Sender<Record>,
     handle: JoinHandle<io::Result<Copied>>,
 }
 
 impl Copier {
     pub fn start(directory: OwnedFd) -> Copier {
-        let (records, queue) = unbounded();
-        let handle = stage::spawn("copy", move || run(&directory, &queue));
+        let (records, queue) = queue::new();
+        let handle = stage::spawn("copy", move || run(&directory, queue));
         Copier(Some(CopyThread { records, handle }))
     }
 
     /// Queues the code that `record` holds or names.
     pub fn copy(&self, record: &Record) {
         if let Some(thread) = &self.0 {
+            thread.records.wait_for_room(MAX_WAITING);
             // Sending fails only if the thread has failed, which `check` reports.
-            let _ = thread.records.send(record.clone());
+            thread.records.send(record.clone(), record.footprint());
         }
     }
 
@@ -70,7 +73,7 @@ impl Copier {
     }
 }
 
-fn run(directory: &OwnedFd, queue: &Receiver<Record>) -> io::Result<Copied> {
+fn run(directory: &OwnedFd, queue: queue::Receiver<Record>) -> io::Result<Copied> {
     let mut copied = Copied::default();
     let mut runtime_code_file = None;
     let (mut written, mut supplements) = (FxHashSet::default(), FxHashSet::default());

@@ -11,15 +11,19 @@ use std::ops::Range;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
-use crossbeam::channel::{Receiver, Sender, bounded, unbounded};
+use crossbeam::channel::{Receiver, Sender, bounded};
 use window::Window;
 
 use super::recorder::write_failure;
 use crate::recording::{Destination, Writer, Written};
-use crate::stage;
-use crate::stream::{Chunk, Record, Setup, Sideband, SidebandKind, TraceMode};
+use crate::stage::{self, queue};
+use crate::stream::{Chunk, Record, Setup, Sideband, SidebandKind, TraceMode, footprint};
 use crate::units::Nanos;
 
+/// How many bytes of records may wait while a cut is being made. After that, whoever brings more waits too.
+const MAX_WAITING: usize = 64 << 20;
+
+#[derive(Debug)]
 enum Request {
     Push(Vec<Record>),
     Shrink(usize),
@@ -31,7 +35,7 @@ enum Request {
 #[derive(Clone, Debug)]
 pub struct History {
     setup: Setup,
-    requests: Sender<Request>,
+    requests: queue::Sender<Request>,
 }
 
 /// A part of the history that has been asked for.
@@ -44,7 +48,7 @@ pub struct HistoryCut {
 impl History {
     /// It holds about `capacity` bytes of records.
     pub fn start(setup: &Setup, capacity: usize) -> History {
-        let (requests, queue) = unbounded();
+        let (requests, queue) = queue::new();
         let own_setup = setup.clone();
         stage::spawn("history", move || {
             let mut window = Window::new(own_setup, capacity);
@@ -107,8 +111,12 @@ impl History {
     }
 
     fn request(&self, request: Request) {
+        let bytes = if let Request::Push(records) = &request { footprint(records) } else { 0 };
+        if bytes != 0 {
+            self.requests.wait_for_room(MAX_WAITING);
+        }
         // If the thread has panicked, every cut says so.
-        let _ = self.requests.send(request);
+        self.requests.send(request, bytes);
     }
 }
 
