@@ -174,7 +174,7 @@ fn the_gate_gives_a_verdict_only_where_that_is_proved() {
     let script = "record() { name=$1; shift; ptscope record --no-probe -o $name \"$@\" || true; }
         record old -- ./tiny-gap 1000; record cut --max-size 200kB -- ./tiny-gap 5000; record crashed -- ./tiny-gap
         record failed -- sh -c './tiny-gap 900; exit 1'; record part --under work -- ./tiny-gap 1000
-        record same -- ./tiny-gap 1000 gap; record twice -- ./tiny-gap 2000 gap
+        record same -e noretcomp -- ./tiny-gap 1000 gap; record twice -- ./tiny-gap 2000 gap
         record of-job --filter job -- ./tiny-gap 10; record of-work --filter work -- ./tiny-gap 10";
     scratch.build("tiny-gap", "tiny-gap.c", "").lab("", script).succeeded();
     let diff = |arguments: &str| scratch.sh(&format!("ptscope diff --fail-above {arguments}"));
@@ -190,5 +190,10 @@ fn the_gate_gives_a_verdict_only_where_that_is_proved() {
     diff("2% of-job of-work").exited(4).said("only NEW has --filter \"work\"");
     diff("2% --under job old same").exited(0);
     diff("2% --under job old twice").exited(3);
-    diff("0.02% --under job old same").exited(4).said("in NEW may hide");
+    // This limit leaves room for what was decoded and one instruction more, and any gap may hide two.
+    let [old, same] =
+        ["old", "same"].map(|name| scratch.report(&format!("-i {name} --under job")).instructions() as f64);
+    diff(&format!("{:.8}% --under job old same", 100.0 * (same + 1.0 - old).max(0.0) / old))
+        .exited(4)
+        .said("in NEW may hide");
 }
