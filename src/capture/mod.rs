@@ -195,7 +195,7 @@ impl Capture {
     }
 }
 
-/// Each thread takes two descriptors for each CPU. Says so if that is too many.
+/// Each thread takes two descriptors for each CPU, and a third for the uprobes of a trigger. Says so if that is too many.
 fn descriptor_shortage(request: &Request) -> Option<String> {
     const SPARE_DESCRIPTORS: usize = 256;
     let threads = match &request.scope {
@@ -203,7 +203,8 @@ fn descriptor_shortage(request: &Request) -> Option<String> {
         Scope::Threads(tids) => tids.len(),
         Scope::Command | Scope::Cpus(_) => 0,
     };
-    let needed = threads * (2 * Host::this_machine().present_cpus().map_or(1, |cpus| cpus.len()) + 1);
+    let per_cpu = if request.keep == Keep::Retained { 3 } else { 2 };
+    let needed = threads * (per_cpu * Host::this_machine().present_cpus().map_or(1, |cpus| cpus.len()) + 1);
     let limit = getrlimit(Resource::RLIMIT_NOFILE).map_or(usize::MAX, |(limit, _)| limit as usize);
     (threads > 1 && needed + SPARE_DESCRIPTORS.min(limit / 4) > limit).then(|| {
         let target = request.describe_target();

@@ -15,17 +15,28 @@ use crate::view::format::{bytes, call_duration, count, counted, duration, percen
 use crate::view::latency::{flags, reasons};
 
 const MAX_FUNCTIONS: usize = 10;
+/// A smaller cost for each context switch is not mentioned.
+const NOTICEABLE: Nanos = Nanos(1000);
 const MAY_MISS: &str = "calls may be missed where trace comes faster than it can be decoded";
 
 pub fn tell_news(pattern: &Pattern, news: News) {
     match news {
-        News::Armed { functions, method, sites, cost } => {
+        News::Armed { functions, method, sites, cost, events } => {
             let names: Vec<String> = functions.iter().take(MAX_FUNCTIONS).map(|function| function.label()).collect();
             let object = functions.first().map_or("", |function| &function.object);
             let cost =
                 cost.map(|cost| format!("; each call passes two, and takes about {} longer", duration(cost + cost)));
             let probes = counted(sites as u64, method.noun());
-            say(format_args!("armed on {} in {object}, by {probes}{}", names.join(", "), cost.unwrap_or_default()));
+            let switches =
+                events.map(|events| (events.0, events.switch_cost())).filter(|&(_, cost)| cost >= NOTICEABLE);
+            let switches = switches.map(|(count, cost)| {
+                format!(
+                    "; each thread has {count} perf events, which add about {} to its context switches",
+                    duration(cost)
+                )
+            });
+            let costs = cost.unwrap_or_default() + &switches.unwrap_or_default();
+            say(format_args!("armed on {} in {object}, by {probes}{costs}", names.join(", ")));
         }
         News::Refused { reason, is_decoded: true } => {
             say(format_args!("armed on {}, by decoding, since {reason}; {MAY_MISS}", pattern.text));

@@ -20,7 +20,12 @@ pub enum Request {
     /// Allocates the rings of the event that comes with it, as locked memory of the broker. Gives a handle.
     MapRings(RingSizes),
     /// Gives the id of the new tracepoint.
-    DefineProbe(Probe),
+    /// Gives the id of its tracepoint. Its samples carry the number `site`. Site 0 begins a new tracepoint, and any
+    /// other joins the latest.
+    DefineProbe {
+        probe: Probe,
+        site: u32,
+    },
     /// Gives a link to a process that removes the probes' definitions once that link is closed.
     StartProbeRemover,
     OpenKernelFile(KernelFile),

@@ -10,6 +10,8 @@ use crate::units::{Address, Nanos, Pid, Tid};
 pub struct ProbeSample {
     /// The id of the probe's event.
     pub event: u64,
+    /// Which of that event's probes it is. A breakpoint has only one.
+    pub site: u32,
     pub ip: Address,
     /// Zero in the kernel, where it is not sampled.
     pub top_of_stack: u64,
@@ -22,8 +24,8 @@ impl ProbeSample {
     /// Those registers, by perf's numbers.
     pub const REGISTERS: u64 = 0b11_1111 | 1 << 7 | 1 << 16 | 1 << 17 | 1 << 22;
 
-    /// `fields` start at the registers' ABI. `None` if that is none, as in the sample of a tracepoint's raw data.
-    pub(super) fn read(event: u64, ip: Address, mut fields: Fields<'_>) -> Option<ProbeSample> {
+    /// `fields` start at the registers' ABI. `None` if that is none.
+    pub(super) fn read(event: u64, site: u32, ip: Address, mut fields: Fields<'_>) -> Option<ProbeSample> {
         let is_32_bit = fields.u64().filter(|abi| (1..=2).contains(abi))? == 1;
         let mut registers = [0; 10];
         for register in &mut registers {
@@ -31,7 +33,7 @@ impl ProbeSample {
         }
         let word = fields.u64().filter(|&size| size != 0).and_then(|_| fields.u64()).unwrap_or(0);
         let top_of_stack = if is_32_bit { word & 0xffff_ffff } else { word };
-        Some(ProbeSample { event, ip, top_of_stack, is_32_bit, registers })
+        Some(ProbeSample { event, site, ip, top_of_stack, is_32_bit, registers })
     }
 
     pub fn stack_pointer(&self) -> u64 {

@@ -121,11 +121,14 @@ fn decode_sample(mut fields: Fields<'_>) -> Option<Sideband> {
     let thread = fields.thread()?;
     let time = Nanos(fields.u64()?);
     let cpu = Cpu(fields.u64()? as u32);
-    let kind = match ProbeSample::read(event, ip, Fields(fields.0)) {
+    let kind = match ProbeSample::read(event, 0, ip, Fields(fields.0)) {
         Some(sample) => SidebandKind::Probe(sample.into()),
         None => {
             let size = fields.u32()?;
-            SidebandKind::Tracepoint(fields.take(size as usize)?.into())
+            let raw = fields.take(size as usize)?;
+            // A uprobe's or a kprobe's raw data has the common fields, the address, and then our argument.
+            let probe = raw.get(16..).and_then(|rest| ProbeSample::read(event, Fields(rest).u32()?, ip, fields));
+            probe.map_or_else(|| SidebandKind::Tracepoint(raw.into()), |sample| SidebandKind::Probe(sample.into()))
         }
     };
     Some(Sideband { time, cpu: Some(cpu), thread, kind })

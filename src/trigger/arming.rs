@@ -1,6 +1,7 @@
 //! Finds the named functions as their code is mapped, and sets probes on them in each traced thread.
 
 use std::collections::BTreeSet;
+use std::collections::hash_map::Entry;
 use std::io;
 use std::sync::Arc;
 use std::thread::JoinHandle;
@@ -10,6 +11,7 @@ use nix::errno::Errno;
 use perf_event_open_sys::bindings::perf_event_attr;
 use rustc_hash::FxHashMap;
 
+use super::budget::{self, FEW_BREAKPOINTS, MAX_EVENTS, ThreadEvents};
 use super::cost;
 use super::news::{Method, News, Unwatched};
 use super::plan::{Plan, Site};
@@ -28,8 +30,8 @@ const MAX_OBJECTS: usize = 256;
 /// What `waiting` needs to know, on the drain's thread, to pair the samples.
 #[derive(Debug)]
 pub enum Update {
-    /// By the ids of their events. They come before those are enabled.
-    Sites(Vec<(u64, Arc<Site>)>),
+    /// By the ids of their events.
+    Sites(Vec<(u64, Arc<EventSites>)>),
     Closed(Vec<u64>),
     /// Probes have been set by this time. If that `is_late`, calls may be under way that they have not seen begin.
     Armed {
@@ -39,6 +41,17 @@ pub enum Update {
     Unwatched(Unwatched),
     /// What one probe adds to a call.
     Cost(Nanos),
+}
+
+/// What the samples of an event mean.
+#[derive(Debug)]
+pub struct EventSites {
+    /// By the number that a sample carries.
+    pub sites: Vec<Site>,
+    /// By then the events of all threads and CPUs were on. A call that began earlier could end unseen.
+    pub since: Nanos,
+    /// For a breakpoint, which stays at its address whatever comes there: the mapping that it is meant for.
+    pub map: Option<Map>,
 }
 
 /// What the thread starts with.
@@ -71,7 +84,7 @@ enum Outcome {
     NothingNew,
     /// Its process ended first.
     TooLate,
-    Armed(Method),
+    Armed(Method, Option<ThreadEvents>),
 }
 
 struct Armer {
@@ -85,7 +98,8 @@ struct Armer {
     programs: FxHashMap<Pid, Vec<Probes>>,
     /// Those of programs that have ended, whose children may have inherited them.
     orphans: Vec<Probes>,
-    tracepoints: FxHashMap<(BuildId, FileOffset), u64>,
+    /// By the object and the offsets of their probes.
+    tracepoints: FxHashMap<(BuildId, Vec<FileOffset>), u64>,
     costs: Vec<(Method, Option<(Nanos, PerfEvent)>)>,
     /// The objects that the user has been told of.
     told: BTreeSet<BuildId>,
@@ -224,24 +238,30 @@ impl Armer {
                 .iter_mut()
                 .filter(|objects| objects.len() < MAX_OBJECTS)
                 .for_each(|all| all.push(object.clone()));
-            plan.map(|plan| Arc::new(plan.filled()))
+            plan.map(|plan| Arc::new(plan.filled(budget::breakpoints_on(self.given.owners.len()))))
         });
         let outcome = plan.clone().and_then(|plan| Ok((self.arm(map, &plan, &code)?, plan)));
         // Until the first probes are set, the decoders watch.
         let is_unwatched = self.is_late && self.is_armed;
-        if is_unwatched && matches!(outcome, Ok((Outcome::TooLate | Outcome::Armed(_), _))) {
+        if is_unwatched && matches!(outcome, Ok((Outcome::TooLate | Outcome::Armed(..), _))) {
             let _ = self.updates.send(Update::Unwatched(Unwatched::BeforeProbes));
         }
         let news = match outcome {
             Ok((Outcome::NothingNew | Outcome::TooLate, _)) => return,
-            Ok((Outcome::Armed(method), plan)) => {
+            Ok((Outcome::Armed(method, events), plan)) => {
                 self.is_armed = true;
                 if self.is_late {
                     let _ = self.updates.send(Update::Armed { since: self.now(), is_late: true });
                 }
                 let cost = self.cost(method);
                 let _ = self.updates.send(Update::Cost(cost.unwrap_or_default()));
-                News::Armed { functions: plan.functions().cloned().collect(), method, sites: plan.sites.len(), cost }
+                News::Armed {
+                    functions: plan.functions().cloned().collect(),
+                    method,
+                    sites: plan.sites.len(),
+                    cost,
+                    events,
+                }
             }
             Err(reason) => {
                 self.has_given_up = !is_unwatched;
@@ -290,57 +310,76 @@ impl Armer {
         if sites.is_empty() || earlier.iter().any(covers) {
             return Ok(Outcome::NothingNew);
         }
-        let breakpoints_left = BREAKPOINTS - earlier.iter().map(|probes| probes.breakpoints).sum::<usize>();
-        let keep = |programs: &mut FxHashMap<Pid, Vec<Probes>>, events: Vec<_>, method| {
-            if events.is_empty() {
-                return Outcome::TooLate;
+        let cpus = self.given.owners.len();
+        let taken: usize = earlier.iter().map(|probes| probes.breakpoints).sum();
+        let earlier_events: usize = earlier.iter().map(|probes| probes.breakpoints.max(1)).sum();
+        let count = sites.len();
+        let obstacle = match () {
+            () if in_kernel => Some(String::new()),
+            () if is_cpu_wide => Some("breakpoints cannot follow whole CPUs; ".into()),
+            () if taken + count > BREAKPOINTS => {
+                Some(format!("it takes {count} probes, and a thread has {BREAKPOINTS} breakpoints; "))
             }
-            let breakpoints = if method == Method::Breakpoints { sites.len() } else { 0 };
-            programs.entry(owner).or_default().push(Probes { map: map.clone(), file: code.id, events, breakpoints });
-            Outcome::Armed(method)
+            () if earlier_events + count > budget::breakpoints_on(cpus) => {
+                Some(format!("on {cpus} CPUs, {count} breakpoints would give each thread over {MAX_EVENTS} events; "))
+            }
+            () => None,
         };
+        let tracepoint = if in_kernel { Method::Kprobes } else { Method::Uprobes };
+        let methods: &[Method] = match obstacle {
+            Some(_) => &[tracepoint],
+            None if self.threads(owner).len() * cpus * count > FEW_BREAKPOINTS => &[tracepoint, Method::Breakpoints],
+            None => &[Method::Breakpoints, tracepoint],
+        };
+        let mut refusals = Vec::new();
+        for &method in methods {
+            let breakpoints = if method == Method::Breakpoints { count } else { 0 };
+            match self.open(method, owner, (map, code), &sites) {
+                Ok(events) if events.is_empty() => return Ok(Outcome::TooLate),
+                Ok(events) => {
+                    let probes = Probes { map: map.clone(), file: code.id, events, breakpoints };
+                    self.programs.entry(owner).or_default().push(probes);
+                    let of_thread = ThreadEvents::on(cpus, earlier_events + breakpoints.max(1));
+                    return Ok(Outcome::Armed(method, (!is_cpu_wide).then_some(of_thread)));
+                }
+                Err(error) if method == Method::Uprobes && error.kind() == io::ErrorKind::PermissionDenied => {
+                    refusals.push("uprobes need root".into())
+                }
+                Err(error) => refusals.push(format!("{}s were refused ({error})", method.noun())),
+            }
+        }
+        Err(obstacle.unwrap_or_default() + &refusals.join("; "))
+    }
+
+    /// Sets probes at the `sites` of a mapping. Each breakpoint is an event, and all uprobes or kprobes share one.
+    fn open(
+        &mut self,
+        method: Method,
+        owner: Pid,
+        (map, code): (&Map, &Code),
+        sites: &[(&FileOffset, &Site)],
+    ) -> io::Result<Vec<(u64, PerfEvent)>> {
         let address = |offset: FileOffset| map.start.plus(offset.0 - map.offset.0);
-        let mut why_not_breakpoints =
-            format!("it takes {} probes, and a thread has {BREAKPOINTS} breakpoints", sites.len());
-        if is_cpu_wide {
-            why_not_breakpoints = "breakpoints cannot follow whole CPUs".into();
-        } else if !in_kernel && sites.len() <= breakpoints_left {
-            let placed = |site: &Site| Site { map: Some(map.clone().into()), ..site.clone() };
-            let attrs: Vec<_> =
-                sites.iter().map(|&(&offset, site)| (attrs::breakpoint(address(offset)), placed(site))).collect();
-            match self.attach(owner, &attrs) {
-                Ok(events) => return Ok(keep(&mut self.programs, events, Method::Breakpoints)),
-                Err(errno) => why_not_breakpoints = format!("breakpoints were refused ({})", errno.desc()),
-            }
+        if method == Method::Breakpoints {
+            let event = |&(&offset, site): &(_, &Site)| (attrs::breakpoint(address(offset)), vec![site.clone()]);
+            return Ok(self.attach(owner, sites.iter().map(event).collect(), Some(map))?);
         }
-        let mut define = |offset: FileOffset| -> io::Result<u64> {
-            if let Some(&id) = self.tracepoints.get(&(code.id, offset)) {
-                return Ok(id);
+        let (offsets, sites): (Vec<_>, Vec<_>) = sites.iter().map(|&(&offset, site)| (offset, site.clone())).unzip();
+        let id = match self.tracepoints.entry((code.id, offsets)) {
+            Entry::Occupied(known) => *known.get(),
+            Entry::Vacant(new) => {
+                let tracefs = self.tracefs.take().map_or_else(Tracefs::open, Ok)?;
+                let (tracefs, offsets) = (self.tracefs.insert(tracefs), new.key().1.iter().copied());
+                let id = if let Content::Memory(_) = code.content {
+                    tracefs.define(offsets.map(address).map(Probe::Kernel), None)?
+                } else {
+                    let found = self.given.files.peek(map).ok_or(io::ErrorKind::NotFound)?;
+                    tracefs.define(offsets.map(Probe::User), Some(found.opened.original()))?
+                };
+                *new.insert(id)
             }
-            let tracefs = self.tracefs.take().map_or_else(Tracefs::open, Ok)?;
-            let tracefs = self.tracefs.insert(tracefs);
-            let id = if let Content::Memory(_) = code.content {
-                tracefs.define(Probe::Kernel(address(offset)), None)?
-            } else {
-                let found = self.given.files.peek(map).ok_or(io::ErrorKind::NotFound)?;
-                tracefs.define(Probe::User(offset), Some(found.opened.original()))?
-            };
-            Ok(*self.tracepoints.entry((code.id, offset)).or_insert(id))
         };
-        let attrs: io::Result<Vec<_>> = sites
-            .iter()
-            .map(|&(&offset, site)| Ok((attrs::tracepoint(define(offset)?, in_kernel), site.clone())))
-            .collect();
-        match attrs.and_then(|attrs| Ok(self.attach(owner, &attrs)?)) {
-            Ok(events) => {
-                Ok(keep(&mut self.programs, events, if in_kernel { Method::Kprobes } else { Method::Uprobes }))
-            }
-            Err(error) if in_kernel => Err(format!("kprobes were refused ({error})")),
-            Err(error) if error.kind() == io::ErrorKind::PermissionDenied => {
-                Err(format!("{why_not_breakpoints}; uprobes need root"))
-            }
-            Err(error) => Err(format!("{why_not_breakpoints}; uprobes were refused ({error})")),
-        }
+        Ok(self.attach(owner, vec![(attrs::tracepoint(id, method == Method::Kprobes), sites)], None)?)
     }
 
     /// The traced threads of `process`, or of all processes for pid 0. `None` stands for a whole CPU.
@@ -360,16 +399,20 @@ impl Armer {
     }
 
     /// Opens all probes or none, and gives each with its id. There are none if `owner` has gone.
-    fn attach(&self, owner: Pid, attrs: &[(perf_event_attr, Site)]) -> nix::Result<Vec<(u64, PerfEvent)>> {
+    fn attach(
+        &self,
+        owner: Pid,
+        attrs: Vec<(perf_event_attr, Vec<Site>)>,
+        map: Option<&Map>,
+    ) -> nix::Result<Vec<(u64, PerfEvent)>> {
         const MAX_PASSES: usize = 4;
-        let sites: Vec<Arc<Site>> = attrs.iter().map(|(_, site)| Arc::new(site.clone())).collect();
         let inherits = matches!(self.given.scope, Scope::Command | Scope::Processes(_));
         let mut seen = BTreeSet::new();
         let mut opened = Vec::new();
         for pass in 0..MAX_PASSES {
             for thread in self.threads(owner).into_iter().filter(|&thread| seen.insert(thread)) {
-                for ((cpu, rings), (&(mut attr, _), site)) in
-                    self.given.owners.iter().flat_map(|owner| attrs.iter().zip(&sites).map(move |probe| (owner, probe)))
+                for ((cpu, rings), (index, &(mut attr, _))) in
+                    self.given.owners.iter().flat_map(|owner| attrs.iter().enumerate().map(move |probe| (owner, probe)))
                 {
                     attr.set_inherit(inherits.into());
                     let event = match thread.filter(|_| owner != Pid(0)) {
@@ -383,16 +426,19 @@ impl Armer {
                         event => {
                             let event = event?;
                             event.share_rings(rings)?;
-                            opened.push((event.id()?, event, site));
+                            opened.push((event.id()?, event, index));
                         }
                     }
                 }
             }
         }
-        let _ = self.updates.send(Update::Sites(opened.iter().map(|(id, _, site)| (*id, Arc::clone(site))).collect()));
-        // Exits first, so that no call is seen to begin whose end would be missed.
-        opened.sort_by_key(|(_, _, site)| site.enters.is_some());
         opened.iter().try_for_each(|(_, event, _)| event.enable())?;
+        let since = self.now();
+        let sites = Vec::from_iter(
+            attrs.into_iter().map(|(_, sites)| Arc::new(EventSites { sites, since, map: map.cloned() })),
+        );
+        let by_id = opened.iter().map(|&(id, _, index)| (id, Arc::clone(&sites[index])));
+        let _ = self.updates.send(Update::Sites(by_id.collect()));
         Ok(opened.into_iter().map(|(id, event, _)| (id, event)).collect())
     }
 }

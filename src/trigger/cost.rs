@@ -33,9 +33,9 @@ pub fn measure(method: Method, tracefs: Option<&Tracefs>) -> Option<(Nanos, Perf
             let map = ours.iter().find(|map| (map.start..map.start.plus(map.length)).contains(&address))?;
             let probe = Probe::User(FileOffset(map.offset.0 + (address.0 - map.start.0)));
             let program = File::open("/proc/self/exe").ok()?;
-            attrs::tracepoint(tracefs?.define(probe, Some(program.as_fd())).ok()?, false)
+            attrs::tracepoint(tracefs?.define([probe], Some(program.as_fd())).ok()?, false)
         }
-        Method::Kprobes => attrs::tracepoint(tracefs?.define(Probe::Getppid, None).ok()?, true),
+        Method::Kprobes => attrs::tracepoint(tracefs?.define([Probe::Getppid], None).ok()?, true),
     };
     let alone = median_time(function);
     let probe = PerfEvent::open(&attr, Some(this_thread()), None).ok()?;

@@ -5,6 +5,7 @@
 //! (`decoded`). `hits` holds each candidate against its trace, and saves it.
 
 mod arming;
+mod budget;
 mod calls;
 mod condition;
 mod cost;

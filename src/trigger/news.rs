@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::budget::ThreadEvents;
 use crate::code::{Function, Object};
 use crate::units::Nanos;
 
@@ -42,6 +43,8 @@ pub enum News {
         sites: usize,
         /// What one probe adds to a call.
         cost: Option<Nanos>,
+        /// `None` if whole CPUs are traced.
+        events: Option<ThreadEvents>,
     },
     /// Probes cannot serve. If none have been set, the trace `is_decoded` instead.
     Refused { reason: String, is_decoded: bool },

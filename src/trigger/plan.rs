@@ -3,12 +3,10 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use crate::capture::probes::attrs::BREAKPOINTS;
 use crate::code::{Function, Object, Pattern, Space};
-use crate::stream::Map;
 use crate::units::FileOffset;
 
-/// Each takes a descriptor for each thread on each CPU.
+/// Each is defined by a request of its own, while the target waits.
 const MAX_SITES: usize = 64;
 
 /// A function whose calls are timed.
@@ -29,8 +27,6 @@ pub struct Site {
     pub is_return: bool,
     /// Whether calls are told apart by their goroutine, since Go moves its stacks.
     pub is_go: bool,
-    /// For a breakpoint, which stays at its address whatever comes there: the mapping that it is meant for.
-    pub map: Option<Arc<Map>>,
 }
 
 #[derive(Debug, Default)]
@@ -79,9 +75,9 @@ impl Plan {
         }
     }
 
-    /// With the further sites for which there is room: among the breakpoints if it has so few, or else at all.
-    pub fn filled(mut self) -> Plan {
-        let room = if self.sites.len() <= BREAKPOINTS { BREAKPOINTS } else { MAX_SITES };
+    /// With the further sites for which there is room: among the `breakpoints` if it has so few, or else at all.
+    pub fn filled(mut self, breakpoints: usize) -> Plan {
+        let room = if self.sites.len() <= breakpoints { breakpoints } else { MAX_SITES };
         for sites in std::mem::take(&mut self.further) {
             if self.sites.len() + sites.len() <= room {
                 self.add(sites);

@@ -6,11 +6,10 @@ use std::sync::{Arc, OnceLock};
 use crossbeam::channel::{Receiver, Sender};
 use rustc_hash::{FxHashMap, FxHashSet};
 
-use super::arming::Update;
+use super::arming::{EventSites, Update};
 use super::calls::{End, OpenCall, OpenCalls};
 use super::hits::Candidate;
 use super::news::News;
-use super::plan::Site;
 use super::tail::Tail;
 use super::watched::Watched;
 use crate::capture::{CutStage, PassTime, Retained, Wanted};
@@ -70,7 +69,8 @@ pub struct Waiting {
     limit: Nanos,
     news: Sender<News>,
     updates: Receiver<Update>,
-    sites: FxHashMap<u64, Arc<Site>>,
+    /// By the ids of their events.
+    sites: FxHashMap<u64, Arc<EventSites>>,
     /// The events that have been closed. Their last samples may come with the next pass.
     closed: Vec<u64>,
     calls: OpenCalls,
@@ -163,7 +163,8 @@ impl Waiting {
             match kind {
                 Probe(sample) if thread.pid != Pid(std::process::id()) && time >= watched_since => {
                     self.heat.iter_mut().for_each(|(samples, _)| *samples += 1);
-                    if let Some(site) = self.sites.get(&sample.event) {
+                    let sites = self.sites.get(&sample.event).filter(|sites| time >= sites.since);
+                    if let Some(site) = sites.and_then(|sites| sites.sites.get(sample.site as usize)) {
                         self.calls.sample(site, &sample, thread, cpu, time);
                     }
                 }
@@ -175,7 +176,7 @@ impl Waiting {
                     self.calls.end_all(|open| is_own(open) || is_last(open), End::Open, time);
                 }
                 Comm { thread, .. } => self.calls.end_all(|open| open.call.pid == thread.pid, End::Open, time),
-                Map(new) => self.sites.retain(|_, site| site.map.as_ref().is_none_or(|map| !new.replaces(map))),
+                Map(new) => self.sites.retain(|_, sites| sites.map.as_ref().is_none_or(|map| !new.replaces(map))),
                 Lost { .. } => self.calls.iter_mut().for_each(|open| open.is_in_doubt = true),
                 _ => {}
             }

@@ -39,7 +39,8 @@ pub fn breakpoint(address: Address) -> perf_event_attr {
 }
 
 pub fn tracepoint(id: u64, in_kernel: bool) -> perf_event_attr {
-    perf_event_attr { config: id, ..sampling(abi::PERF_TYPE_TRACEPOINT, in_kernel) }
+    let attr = sampling(abi::PERF_TYPE_TRACEPOINT, in_kernel);
+    perf_event_attr { config: id, sample_type: attr.sample_type | u64::from(abi::PERF_SAMPLE_RAW), ..attr }
 }
 
 /// Opens a probe that belongs to one program, and goes at an exec. Before Linux 5.13 it stays.

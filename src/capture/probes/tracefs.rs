@@ -20,9 +20,12 @@ impl Tracefs {
         Ok(Tracefs { remover: ask(&Request::StartProbeRemover, None)?.into_link()? })
     }
 
-    /// Returns the id of the new tracepoint. A uprobe goes into `file`.
-    pub fn define(&self, probe: Probe, file: Option<BorrowedFd<'_>>) -> io::Result<u64> {
-        Ok(ask(&Request::DefineProbe(probe), file)?.number)
+    /// Returns the id of a new tracepoint, whose samples say which of `probes` has fired. Uprobes go into `file`.
+    pub fn define(&self, probes: impl IntoIterator<Item = Probe>, file: Option<BorrowedFd<'_>>) -> io::Result<u64> {
+        probes
+            .into_iter()
+            .zip(0..)
+            .try_fold(0, |_, (probe, site)| Ok(ask(&Request::DefineProbe { probe, site }, file)?.number))
     }
 }
 

@@ -100,9 +100,9 @@ impl Broker {
                 self.rings.insert(handle, rings);
                 Ok(Reply::number(handle.0))
             }
-            Request::DefineProbe(probe) => {
+            Request::DefineProbe { probe, site } => {
                 require(probes && (kernel || matches!(probe, Probe::User(_))))?;
-                let id = self.tracefs()?.define(probe, file)?;
+                let id = self.tracefs()?.define(probe, site, file)?;
                 self.guard.probe_ids.push(id);
                 Ok(Reply::number(id))
             }

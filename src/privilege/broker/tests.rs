@@ -60,7 +60,7 @@ fn tracing_one_process_grants_nothing_of_another_or_of_the_kernel() {
         Request::TakeRoot(Some(other.tid())),
         Request::TakeRoot(None),
         Request::MapRings(RingSizes { data: 4096, aux: None, overwrites: false }),
-        Request::DefineProbe(Probe::User(FileOffset(0))),
+        Request::DefineProbe { probe: Probe::User(FileOffset(0)), site: 0 },
         Request::StartProbeRemover,
         Request::OpenKernelFile(KernelFile::Kcore),
         Request::OpenKernelFile(KernelFile::Format(Tracepoint::Switch)),
@@ -74,7 +74,7 @@ fn tracing_one_process_grants_nothing_of_another_or_of_the_kernel() {
     refused.iter().for_each(|request| assert_refused(&mut broker, request));
 
     let mut broker = Broker::new(Grant { probes: true, ..target.as_target() });
-    assert_refused(&mut broker, &Request::DefineProbe(Probe::Kernel(Address(u64::MAX))));
+    assert_refused(&mut broker, &Request::DefineProbe { probe: Probe::Kernel(Address(u64::MAX)), site: 0 });
     let mut broker = Broker::new(Grant { kernel: true, ..target.as_target() });
     assert_refused(&mut broker, &Request::ReadKernelDirectories(KernelDirectories::ModuleSections("../..".into())));
 }

@@ -1,7 +1,9 @@
 //! Defines uprobes and kprobes as tracepoints, and removes them.
 //!
-//! The `uprobe` PMU would do without tracefs, but its events cannot be inherited, and it sets one probe for each CPU.
+//! The `uprobe` PMU would do without tracefs, but its events cannot be inherited, and each has only one probe. A
+//! tracepoint can have many, so that a thread needs only one event for each CPU.
 
+use std::collections::BTreeSet;
 use std::fs::{self, File};
 use std::io::{self, Seek, Write};
 use std::os::fd::{BorrowedFd, OwnedFd, RawFd};
@@ -50,16 +52,16 @@ impl Tracefs {
         Ok((File::open(&path)?, read_id(&path.with_file_name("id"))?))
     }
 
-    /// Returns the id of the new tracepoint. A uprobe goes into `file`.
-    pub fn define(&mut self, probe: Probe, file: Option<BorrowedFd<'_>>) -> io::Result<u64> {
+    /// See [`Request::DefineProbe`](crate::privilege::Request::DefineProbe). A uprobe goes into `file`.
+    pub fn define(&mut self, probe: Probe, site: u32, file: Option<BorrowedFd<'_>>) -> io::Result<u64> {
         let (list, place) = match probe {
             Probe::User(offset) => (UPROBES, format!("{}:{offset}", path_of(file.ok_or(Errno::EBADF)?).display())),
             Probe::Kernel(address) => (KPROBES, address.to_string()),
             Probe::Getppid => (KPROBES, "__x64_sys_getppid".to_owned()),
         };
-        let name = format!("{GROUP}{}/site{}", self.worker, self.defined);
-        write(&self.open_list(list)?, &format!("p:{name} {place}"))?;
-        self.defined += 1;
+        self.defined += usize::from(site == 0);
+        let name = format!("{GROUP}{}/probes{}", self.worker, self.defined);
+        write(&self.open_list(list)?, &format!("p:{name} {place} site=\\{site}:u32"))?;
         read_id(&self.root.join("events").join(name).join("id"))
     }
 
@@ -119,8 +121,8 @@ impl Definitions {
         for mut list in &self.lists {
             let mut lines = Vec::new();
             let _ = list.rewind().and_then(|()| io::copy(&mut list, &mut lines));
-            for name in
-                String::from_utf8_lossy(&lines).lines().filter_map(|line| line.strip_prefix("p:")?.split(' ').next())
+            let lines = String::from_utf8_lossy(&lines);
+            for name in BTreeSet::from_iter(lines.lines().filter_map(|line| line.strip_prefix("p:")?.split(' ').next()))
             {
                 if name.strip_prefix(GROUP).and_then(|rest| rest.split('/').next()).is_some_and(&is_wanted) {
                     are_gone &= write(list, &format!("-:{name}")).is_ok();
