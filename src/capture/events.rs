@@ -15,7 +15,7 @@ use super::request::{Keep, Request};
 use super::ring::{PAGE_SIZE, Rings};
 use super::sys::PerfEvent;
 use super::tracepoints::Tracepoints;
-use super::{Scope, filter, synthesize};
+use super::{Scope, filter, guest_clock, synthesize};
 use crate::host::{Host, Pmu, Refusal};
 use crate::pt::config::Config;
 use crate::stream::wire::Layout;
@@ -163,7 +163,7 @@ impl PerfEvents {
         let ranges = filters.iter().map(|located| located.filter.clone()).collect();
         filter::apply(&filters, cpus.iter().flat_map(|events| &events.traces).map(|(_, trace)| trace))?;
         let tracepoints = if request.kernel { Tracepoints::read() } else { Tracepoints::default() };
-        let kernel = request.kernel.then(|| KernelTrackers::new(&tracepoints));
+        let kernel = request.kernel.then(|| KernelTrackers::new(&tracepoints, &plan.tracker));
         let mut has_module_events = request.kernel;
         if let Some(kernel) = &kernel {
             for events in cpus.iter_mut().filter(|events| online.contains(&events.cpu)) {
@@ -175,7 +175,10 @@ impl PerfEvents {
         let opener = Opener { plan, scope: request.scope.clone(), filters, kernel };
         let mut setup = Setup {
             pmu_type: pmu.kind,
-            conversion: cpus.first().and_then(|events| events.rings.conversion()),
+            conversion: match request.keep {
+                Keep::GuestSideband => guest_clock::conversion(),
+                _ => cpus.first().and_then(|events| events.rings.conversion()),
+            },
             rates: pmu.rates,
             switches: if matches!(request.scope, Scope::Cpus(_)) { Switches::CpuWide } else { Switches::PerTask },
             cpu_id: processor.id(),
@@ -275,6 +278,10 @@ impl Plan {
         common.set_exclude_kernel(1);
         common.set_exclude_hv(1);
         common.set_disabled(1);
+        if request.keep == Keep::GuestSideband {
+            common.set_use_clockid(1);
+            common.clockid = guest_clock::EVENT_CLOCK;
+        }
         common.set_inherit(matches!(request.scope, Scope::Command | Scope::Processes(_)).into());
 
         // A flush does not reach inherited events. They publish at the watermark, so a live view needs it low.

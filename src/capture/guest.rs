@@ -3,38 +3,83 @@
 use anyhow::{Context, Result, ensure};
 use nix::sched::{CpuSet, sched_setaffinity};
 
+use super::guest_clock::{Reading, Readings};
 use super::sys::read_tsc;
 use super::vcpus::wall_clock;
 use crate::host::Host;
 use crate::pt::clock::Conversion;
-use crate::stream::{Fact, Record, Setup};
-use crate::units::Cpu;
+use crate::stream::{Fact, Record, Setup, Sideband, SidebandKind, Warning};
+use crate::units::{Cpu, Nanos, Thread};
 
-/// The host can place a record in its trace only by the time-stamp counter.
-pub fn require_clock(setup: &Setup) -> Result<Conversion> {
-    setup.conversion.context(
-        "this guest's perf clock does not follow the time-stamp counter, so its records cannot be placed in the \
-         host's trace\n  fix: boot the guest with `no-kvmclock`, and with `tsc=reliable` if `dmesg` calls the TSC unstable",
-    )
+pub struct InGuest {
+    conversion: Conversion,
+    readings: Readings,
+    apic_ids: Vec<(Cpu, u32)>,
+    /// The CPU whose counter is read.
+    home: Cpu,
+    is_in_doubt: bool,
+    has_warned: bool,
 }
 
-/// The side-band is complete from now on. A switch on each CPU then says which thread runs there.
-pub fn begin(setup: &Setup) -> Result<Vec<Record>> {
-    let now = require_clock(setup)?.nanos(read_tsc()).unwrap_or_default();
-    let mut records = vec![Record::Fact(Fact::Start { time_ns: now }), wall_clock(now)];
-    let apic_ids = Host::this_machine().apic_ids();
-    ensure!(!apic_ids.is_empty(), "/proc/cpuinfo has no APIC ids, by which the host knows these CPUs; mount /proc");
-    records.extend(apic_ids.iter().map(|&(cpu, apic_id)| Record::Fact(Fact::ApicId { cpu, apic_id })));
-    std::thread::scope(|scope| {
-        scope.spawn(|| apic_ids.iter().for_each(|&(cpu, _)| visit(cpu)));
-    });
-    Ok(records)
-}
-
-/// A CPU that we may not run on is known only from its own next switch.
-fn visit(cpu: Cpu) {
-    let mut only = CpuSet::new();
-    if only.set(cpu.0 as usize).is_ok() && sched_setaffinity(nix::unistd::Pid::from_raw(0), &only).is_ok() {
-        std::thread::sleep(std::time::Duration::from_micros(100));
+impl InGuest {
+    /// Keeps the calling thread to one CPU, since the vCPUs' counters need not agree.
+    pub fn new(setup: &Setup) -> Result<InGuest> {
+        let conversion = setup.conversion.context(
+            "this guest's clock or its time-stamp counter stands still, so its records cannot be placed in the host's \
+             trace\n  fix: choose `kvm-clock` or `tsc` in /sys/devices/system/clocksource/clocksource0",
+        )?;
+        let apic_ids = Host::this_machine().apic_ids();
+        ensure!(!apic_ids.is_empty(), "/proc/cpuinfo has no APIC ids, by which the host knows these CPUs; mount /proc");
+        let home = apic_ids.iter().map(|&(cpu, _)| cpu).find(|&cpu| move_to(cpu));
+        let home = home.context("cannot keep a thread to one CPU; allow `sched_setaffinity`")?;
+        let readings = Readings::start(conversion);
+        Ok(InGuest { conversion, readings, apic_ids, home, is_in_doubt: false, has_warned: false })
     }
+
+    /// The side-band is complete from now on.
+    pub fn begin(&self) -> Vec<Record> {
+        let now = self.conversion.nanos(read_tsc()).unwrap_or_default();
+        let ids = self.apic_ids.iter().map(|&(cpu, apic_id)| Fact::ApicId { cpu, apic_id });
+        let facts = [Fact::Start { time_ns: now }, Fact::Counter { cpu: self.home }].into_iter().chain(ids);
+        let records = facts.map(Record::Fact).chain([wall_clock(now)]).collect();
+        self.visit_cpus();
+        records
+    }
+
+    /// Puts the records of a pass on the counter's clock. If that cannot be done, nobody is known to run meanwhile.
+    pub fn restamp(&mut self, round: &mut Vec<Record>) {
+        let since = self.readings.on_counter(self.readings.latest());
+        let is_steady = self.readings.add(Reading::take(self.conversion));
+        for record in round.iter_mut() {
+            if let Record::Sideband(Sideband { time: time @ Nanos(1..), .. }) = record {
+                *time = self.readings.on_counter(*time);
+            }
+        }
+        if !is_steady {
+            round.retain(|record| {
+                !matches!(record, Record::Sideband(Sideband { kind: SidebandKind::Switch { .. }, .. }))
+            });
+            let unknown = self.apic_ids.iter().map(|&(cpu, _)| Sideband::end_of_switches(cpu, Thread::UNKNOWN, since));
+            let warning = (!std::mem::replace(&mut self.has_warned, true)).then(Warning::clock_stepped);
+            round.splice(..0, unknown.map(Record::Sideband).chain(warning.map(Record::Warning)));
+        }
+        if std::mem::replace(&mut self.is_in_doubt, !is_steady) && is_steady {
+            self.visit_cpus();
+        }
+    }
+
+    /// A switch on each CPU says which thread runs there. One that we may not run on is known only from its next.
+    fn visit_cpus(&self) {
+        let visit = || {
+            let reached = self.apic_ids.iter().filter(|&&(cpu, _)| move_to(cpu));
+            reached.for_each(|_| std::thread::sleep(std::time::Duration::from_micros(100)));
+        };
+        std::thread::scope(|scope| drop(scope.spawn(visit)));
+    }
+}
+
+/// False if the calling thread may not run on `cpu`.
+fn move_to(cpu: Cpu) -> bool {
+    let mut only = CpuSet::new();
+    only.set(cpu.0 as usize).is_ok() && sched_setaffinity(nix::unistd::Pid::from_raw(0), &only).is_ok()
 }

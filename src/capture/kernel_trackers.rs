@@ -19,11 +19,14 @@ pub struct KernelTrackers {
 }
 
 impl KernelTrackers {
-    pub fn new(tracepoints: &Tracepoints) -> KernelTrackers {
+    /// They get the clock of `tracker`, whose rings they share.
+    pub fn new(tracepoints: &Tracepoints, tracker: &perf_event_attr) -> KernelTrackers {
         let mut common = perf_event_attr { sample_type: Layout::OURS.0, ..Default::default() };
         common.sample_period = 1;
         common.set_sample_id_all(1);
         common.set_disabled(1);
+        common.set_use_clockid(tracker.use_clockid());
+        common.clockid = tracker.clockid;
         let mut pokes =
             perf_event_attr { type_: abi::PERF_TYPE_SOFTWARE, config: abi::PERF_COUNT_SW_DUMMY.into(), ..common };
         pokes.set_ksymbol(1);

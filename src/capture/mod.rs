@@ -12,6 +12,7 @@ mod filter;
 mod generated;
 mod generated_region;
 mod guest;
+mod guest_clock;
 mod hypervisors;
 mod identities;
 mod kernel;
@@ -127,9 +128,6 @@ impl Capture {
             false => open_events(&mut request, child.as_ref().map(Child::pid), shortage, &mut notes)
                 .map(|(setup, events)| (setup, Some(events)))?,
         };
-        if request.keep == Keep::GuestSideband {
-            guest::require_clock(&setup)?;
-        }
         setup.cpus = if matches!(request.scope, Scope::Cpus(Some(_))) { Cpus::Some } else { Cpus::All };
         setup.under = request.under.as_ref().map(|pattern| pattern.text.clone());
         let mut survey = request.kernel.then(Survey::take).transpose()?;

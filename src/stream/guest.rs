@@ -15,6 +15,8 @@ pub enum Fact {
     Vcpu(Vcpu),
     /// In a guest: what the host calls `cpu`.
     ApicId { cpu: Cpu, apic_id: u32 },
+    /// In a guest: all its times follow the counter of `cpu`. Without this, each follows that of its own CPU.
+    Counter { cpu: Cpu },
     /// In a guest: its side-band is complete from this time on.
     Start { time_ns: Nanos },
     /// The same up to this time.

@@ -149,6 +149,12 @@ pub struct Sideband {
 }
 
 impl Sideband {
+    /// From `time` until the next switch record, it is not known who runs on `cpu`.
+    pub fn end_of_switches(cpu: Cpu, unknown: Thread, time: Nanos) -> Sideband {
+        let kind = SidebandKind::Switch { out: true, other: None, is_preempted: false };
+        Sideband { time, cpu: Some(cpu), thread: unknown, kind }
+    }
+
     /// Undoes [`Sideband::mapping`], if that made it.
     pub fn into_record(self) -> Record {
         match self.kind {

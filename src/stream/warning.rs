@@ -110,6 +110,12 @@ impl Warning {
         Warning::verbatim(&format!("in the guest's side-band {}: {caveat}", printable_path(path)))
     }
 
+    pub fn clock_stepped() -> Warning {
+        Warning::verbatim(
+            "the guest's clock has jumped against its time-stamp counter, so what its threads ran around then is a gap",
+        )
+    }
+
     pub fn kernel_from_cache(copy: &Path, distance: Duration, is_earlier: bool) -> Warning {
         let distance = humantime::format_duration(Duration::from_secs(distance.as_secs()));
         let when = if is_earlier { "before" } else { "after" };

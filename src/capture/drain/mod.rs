@@ -38,13 +38,14 @@ use trackers::{Trackers, wait};
 use super::control::{Command, Commands, Control};
 use super::events::{CpuEvents, PerfEvents};
 use super::files::MappedFiles;
+use super::guest::InGuest;
 use super::pool::Pool;
 use super::probes::{GateThread, Launched};
 use super::request::{Keep, Request};
 use super::supervise::{Ending, Supervisor};
 use super::sys::PerfEvent;
 use super::vmx::VmxWatch;
-use super::{Batches, Scope, batches, guest, priority, synthesize, target_files};
+use super::{Batches, Scope, batches, priority, synthesize, target_files};
 use crate::host::Host;
 use crate::stream::{Fact, Record, Setup, Sideband, SidebandKind, TaskEvent};
 use crate::units::{Cpu, Nanos, Pid, Thread};
@@ -82,14 +83,13 @@ pub fn run(
     let is_copied = request.keep == Keep::Everything;
     let pool_size = if is_copied { (events.aux_size * events.cpus.len() / 4).min(batches::MAX_WAITING) } else { 0 };
     let pool = Pool::touched(pool_size);
+    let in_guest = (request.keep == Keep::GuestSideband).then(|| InGuest::new(setup)).transpose()?;
     // Tracking starts before /proc is read and the kernel copied, so that nothing falls between the two.
     for tracker in events.cpus.iter().flat_map(|cpu| cpu.trackers.iter().chain(&cpu.kernel_trackers)) {
         tracker.enable().context("cannot enable the side-band events")?;
     }
     let mut first = first()?;
-    if request.keep == Keep::GuestSideband {
-        first.extend(guest::begin(setup)?);
-    }
+    first.extend(in_guest.iter().flat_map(InGuest::begin));
     let launched = || child.map(|pid| Launched { pid, is_set_id: target_files::is_program_set_id(request) });
     let gate_events = std::mem::take(&mut events.gate_events);
     let gate = events.gate.take().map(|gate| GateThread::start(gate, gate_events, launched(), control));
@@ -128,7 +128,7 @@ pub fn run(
     }
     let flusher = Flusher::start();
     let mut hotplug = Hotplug::new(events.opener, events.topology_inodes, drain.now());
-    let mut outbox = Outbox::new(batches, gate, retainer);
+    let mut outbox = Outbox::new(batches, in_guest, gate, retainer);
     let earlier_user_time = children_user_time();
     let mut supervisor = supervisor();
     let flush_period = request.flush_period();

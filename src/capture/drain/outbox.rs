@@ -6,6 +6,7 @@ use super::retainer::Retainer;
 use super::rounds::Drain;
 use crate::capture::batches::{Batch, Batches};
 use crate::capture::control::Control;
+use crate::capture::guest::InGuest;
 use crate::capture::probes::GateThread;
 use crate::capture::sys::PerfEvent;
 use crate::stream::Record;
@@ -19,6 +20,7 @@ const LINGER: Duration = Duration::from_millis(500);
 
 pub struct Outbox<'a> {
     batches: &'a Batches,
+    in_guest: Option<InGuest>,
     gate: Option<GateThread>,
     retainer: Option<Box<dyn Retainer>>,
     pub is_disarmed: bool,
@@ -30,9 +32,15 @@ pub struct Outbox<'a> {
 }
 
 impl<'a> Outbox<'a> {
-    pub fn new(batches: &'a Batches, gate: Option<GateThread>, retainer: Option<Box<dyn Retainer>>) -> Outbox<'a> {
+    pub fn new(
+        batches: &'a Batches,
+        in_guest: Option<InGuest>,
+        gate: Option<GateThread>,
+        retainer: Option<Box<dyn Retainer>>,
+    ) -> Outbox<'a> {
         Outbox {
             batches,
+            in_guest,
             gate,
             retainer,
             is_disarmed: false,
@@ -44,6 +52,9 @@ impl<'a> Outbox<'a> {
 
     /// `round` is the latest of `drain`.
     pub fn send(&mut self, mut round: Vec<Record>, drain: &mut Drain<PerfEvent>) {
+        if let Some(in_guest) = &mut self.in_guest {
+            in_guest.restamp(&mut round);
+        }
         if let Some(gate) = &mut self.gate {
             gate.observe(&mut round);
         }

@@ -148,6 +148,9 @@ fn pair_cpus(matched: &mut Matched, guest: &GuestSurvey, vcpus: &[Vcpu]) -> Resu
         matched.runners.push((runner.ok_or(Mismatch::NoThreads(pid))?, cpu));
         matched.counters.insert(cpu, vcpu.counter);
     }
+    if let Some(common) = guest.counter_cpu.and_then(|cpu| matched.counters.get(&cpu).copied()) {
+        matched.counters.values_mut().for_each(|counter| *counter = common);
+    }
     Ok(())
 }
 

@@ -99,6 +99,8 @@ pub struct GuestSurvey {
     pub end: Nanos,
     pub wall_lead: Option<i128>,
     pub apic_ids: BTreeMap<Cpu, u32>,
+    /// The CPU whose counter all of its times follow, if there is one.
+    pub counter_cpu: Option<Cpu>,
     pub is_cut_short: bool,
     pub has_lost_records: bool,
     /// What is wrong with the code that it holds.
@@ -122,6 +124,7 @@ impl GuestSurvey {
                 Record::Fact(Fact::ApicId { cpu, apic_id }) if survey.apic_ids.len() < MAX_VCPUS => {
                     survey.apic_ids.insert(cpu, apic_id);
                 }
+                Record::Fact(Fact::Counter { cpu }) => survey.counter_cpu = Some(cpu),
                 Record::Fact(Fact::Start { time_ns }) => survey.start = Some(time_ns),
                 Record::Fact(Fact::End { time_ns }) => last_time = Some(time_ns),
                 Record::Sideband(Sideband { time, kind, .. }) => {

@@ -29,7 +29,7 @@ fn with_guest() -> Option<Scratch> {
 
 /// Returns the flags that name both recordings.
 fn trace_guest(scratch: &Scratch, name: &str, vcpus: u32, arguments: &str) -> String {
-    let script = format!("'{ROOT}/tests/programs/trace-guest' {name} {vcpus} 'no-kvmclock {arguments}'");
+    let script = format!("'{ROOT}/tests/programs/trace-guest' {name} {vcpus} '{arguments}'");
     scratch.lab("--kvm --cpus=1 --timeout=400", &script).succeeded();
     format!("-i {name}/host --guest {name}/sideband")
 }
@@ -112,6 +112,7 @@ fn assert_durations_are_true(scratch: &Scratch, name: &str, input: &str) {
 fn follow_guest(scratch: &Scratch, name: &str, vcpus: u32, arguments: &str) {
     let input = trace_guest(scratch, name, vcpus, arguments);
     assert_only_the_broker_is_privileged(&scratch.read(&format!("{name}/console")), 1000);
+    assert!(scratch.read(&format!("{name}/console")).contains("clock: kvm-clock"));
     assert_counts_are_true(scratch, &input);
     assert_stacks_are_true(scratch, &input);
     assert_durations_are_true(scratch, name, &input);
@@ -128,7 +129,7 @@ fn assert_is_refused(scratch: &Scratch, guest: &str, words: &str) {
 fn a_guest_with_two_vcpus_and_pti_is_followed_and_its_sideband_fits_no_other_boot() {
     let Some(scratch) = with_guest() else { return };
     follow_guest(&scratch, "two", 2, "pti=on");
-    trace_guest(&scratch, "one", 1, "nokaslr mitigations=off");
+    trace_guest(&scratch, "one", 1, "no-kvmclock nokaslr mitigations=off");
     assert_is_refused(&scratch, "two/sideband", "is from another boot");
 }
 
