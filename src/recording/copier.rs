@@ -81,7 +81,7 @@ fn run(directory: &OwnedFd, queue: queue::Receiver<Record>) -> io::Result<Copied
         match record {
             Record::Sideband(Sideband { kind: SidebandKind::Map(map), .. }) => {
                 if let Ok(code) = &map.code {
-                    copied.files += copy_code(code, directory, &mut supplements)?;
+                    copied.files += copy_code(code, &mut supplements, |file, path| copy(file, directory, path))?;
                 }
             }
             Record::Kernel(Whose::Host, kernel) => {
@@ -106,17 +106,22 @@ fn run(directory: &OwnedFd, queue: queue::Receiver<Record>) -> io::Result<Copied
     Ok(copied)
 }
 
-/// Puts an ELF file and its debug files into the recording's build-id cache, which has the `supplements` already.
-fn copy_code(code: &Code, directory: &OwnedFd, supplements: &mut FxHashSet<BuildId>) -> io::Result<u64> {
+/// Has an ELF file and its debug files put into a recording's build-id cache, which has the `supplements` already.
+/// `copy` gets each with its path in the recording.
+pub(super) fn copy_code(
+    code: &Code,
+    supplements: &mut FxHashSet<BuildId>,
+    mut copy: impl FnMut(&File, &Path) -> io::Result<u64>,
+) -> io::Result<u64> {
     let Content::Elf(files) = &code.content else { return Ok(0) };
     let open =
         |file: &CodeFile| file.open().map_err(|why| io::Error::other(format!("{} {why}", printable_path(&code.path))));
     let entry = Path::new(CODE_DIR).join(cache_path(code.id));
     let name = if *code.path == *Map::VDSO { "vdso" } else { "elf" };
-    let mut size = copy(&*open(&files.code)?, directory, &entry.join(name))?;
+    let mut size = copy(&*open(&files.code)?, &entry.join(name))?;
     let mut copy_debug = |file: &File, path: &Path| {
         if file.metadata().is_ok_and(|metadata| metadata.len() <= MAX_DEBUG_FILE) {
-            size += copy(file, directory, path)?;
+            size += copy(file, path)?;
         }
         io::Result::Ok(())
     };

@@ -8,10 +8,7 @@ use super::ptscope_record::{BadPtscopeRecord, Origin, PtscopeRecord};
 use super::sample::aux_sample;
 use crate::pt::config::Config;
 use crate::stream::bytes::Fields;
-use crate::stream::{
-    Chunk, Cpus, FileRecord, Joint, Record, Ring, Setup, Sideband, SidebandKind, Source, TraceMode, Warning, printable,
-    wire,
-};
+use crate::stream::{Chunk, Cpus, FileRecord, Joint, Record, Ring, Setup, Source, TraceMode, printable, wire};
 use crate::units::{Cpu, Tid, TraceOffset, Tsc};
 
 pub struct FileRecords {
@@ -134,15 +131,6 @@ impl FileRecords {
                     self.origin = Some(origin);
                     None
                 }
-                Ok(PtscopeRecord::Task { time_ns, cpu, thread, event }) => {
-                    let kind = SidebandKind::Task(event.made_printable().into());
-                    Some(Record::Sideband(Sideband { time: time_ns, cpu, thread, kind }))
-                }
-                Ok(PtscopeRecord::Fact(fact)) => Some(Record::Fact(fact)),
-                Ok(PtscopeRecord::Call(call)) => Some(Record::Call(call.into())),
-                Ok(PtscopeRecord::TargetTime { ns }) => Some(Record::TargetTime(ns)),
-                Ok(PtscopeRecord::Gap(gap)) => Some(Record::Gap(gap.made_printable())),
-                Ok(PtscopeRecord::Warning { text }) => Some(Record::Warning(Warning::verbatim(&text))),
                 Ok(PtscopeRecord::ModuleSection(section)) => {
                     name = "MODULE_SECTION";
                     Some(Record::Section(section))
@@ -151,7 +139,7 @@ impl FileRecords {
                     self.runtime_code_size = Some(size);
                     None
                 }
-                Ok(PtscopeRecord::Unknown) => None,
+                Ok(other) => other.into_record(),
                 Err(BadPtscopeRecord::NewerFormat(version)) => return Err(Damage::NewerFormat(version)),
                 Err(BadPtscopeRecord::Damaged) => return Err(malformed()),
             },

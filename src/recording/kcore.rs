@@ -1,5 +1,6 @@
 //! A copy of a kernel on disk, in perf's form: `kcore`, `kallsyms` and `modules`.
 
+use std::borrow::Cow;
 use std::fs::File;
 use std::io::{self, BufWriter, Read, Write};
 use std::os::fd::AsFd;
@@ -21,19 +22,28 @@ pub const NAMES: [&str; 3] = ["kcore", "kallsyms", "modules"];
 
 /// Writes the three files into the new or empty `path` beneath `directory`. Returns their size.
 pub fn write(copy: &KernelCopy, directory: impl AsFd, path: &Path) -> io::Result<u64> {
-    let head = elf_head(copy)?;
-    create_file(&directory, &path.join("kallsyms"))?.write_all(&copy.kallsyms)?;
-    create_file(&directory, &path.join("modules"))?.write_all(&copy.modules)?;
-    let mut file = BufWriter::new(create_file(&directory, &path.join("kcore"))?);
-    let mut size = copy.kallsyms.len() + copy.modules.len();
-    for bytes in [&head].into_iter().chain(copy.text.iter().map(|(_, bytes)| bytes)) {
-        let padded = bytes.len().next_multiple_of(PAGE);
-        file.write_all(bytes)?;
-        file.write_all(&[0; PAGE][..padded - bytes.len()])?;
-        size += padded;
+    let mut size = 0;
+    for (name, parts) in files(copy)? {
+        let mut file = BufWriter::new(create_file(&directory, &path.join(name))?);
+        parts.iter().try_for_each(|part| file.write_all(part))?;
+        file.flush()?;
+        size += parts.iter().map(|part| part.len() as u64).sum::<u64>();
     }
-    file.flush()?;
-    Ok(size as u64)
+    Ok(size)
+}
+
+/// The bytes of a file, one part after the other.
+type Parts<'a> = Vec<Cow<'a, [u8]>>;
+
+/// The three files, by their names.
+pub(super) fn files(copy: &KernelCopy) -> io::Result<[(&'static str, Parts<'_>); 3]> {
+    let ranges = [Cow::from(elf_head(copy)?)].into_iter().chain(copy.text.iter().map(|(_, bytes)| bytes.into()));
+    let padded = ranges.flat_map(|bytes| {
+        let padding = &[0; PAGE][..bytes.len().next_multiple_of(PAGE) - bytes.len()];
+        [bytes, padding.into()]
+    });
+    let whole = |bytes| vec![Cow::from(bytes)];
+    Ok([("kallsyms", whole(&copy.kallsyms)), ("modules", whole(&copy.modules)), ("kcore", padded.collect())])
 }
 
 /// The start of `kcore`, which is an ELF core file: its header, a program header for our note and for each range of

@@ -4,7 +4,9 @@ use serde::{Deserialize, Serialize};
 
 use super::format::RECORD_PTSCOPE;
 use crate::stream::bytes::{Fields, Put};
-use crate::stream::{Cpus, Fact, Gap, ModuleSection, ProbedCall, Source, TaskEvent, wire};
+use crate::stream::{
+    Cpus, Fact, Gap, ModuleSection, ProbedCall, Record, Sideband, SidebandKind, Source, TaskEvent, Warning, wire,
+};
 use crate::units::{Cpu, Nanos, Thread};
 
 /// Raised only when an older reader could not make sense of a recording.
@@ -84,6 +86,38 @@ pub enum BadPtscopeRecord {
 }
 
 impl PtscopeRecord {
+    /// `None` if `record` has another form, or none.
+    pub fn of(record: &Record) -> Option<PtscopeRecord> {
+        Some(match record {
+            &Record::Sideband(Sideband { time, cpu, thread, kind: SidebandKind::Task(ref event) }) => {
+                PtscopeRecord::Task { time_ns: time, cpu, thread, event: TaskEvent::clone(event) }
+            }
+            Record::Section(section) => PtscopeRecord::ModuleSection(section.clone()),
+            Record::Warning(warning) => PtscopeRecord::Warning { text: warning.to_string() },
+            Record::Fact(fact) => PtscopeRecord::Fact(*fact),
+            Record::Gap(gap) => PtscopeRecord::Gap(gap.clone()),
+            Record::Call(call) => PtscopeRecord::Call(ProbedCall::clone(call)),
+            _ => return None,
+        })
+    }
+
+    /// `None` for one that describes the file.
+    pub fn into_record(self) -> Option<Record> {
+        Some(match self {
+            PtscopeRecord::Task { time_ns, cpu, thread, event } => {
+                let kind = SidebandKind::Task(event.made_printable().into());
+                Record::Sideband(Sideband { time: time_ns, cpu, thread, kind })
+            }
+            PtscopeRecord::Fact(fact) => Record::Fact(fact),
+            PtscopeRecord::Call(call) => Record::Call(call.into()),
+            PtscopeRecord::TargetTime { ns } => Record::TargetTime(ns),
+            PtscopeRecord::Gap(gap) => Record::Gap(gap.made_printable()),
+            PtscopeRecord::Warning { text } => Record::Warning(Warning::verbatim(&text)),
+            PtscopeRecord::ModuleSection(section) => Record::Section(section),
+            PtscopeRecord::Origin(_) | PtscopeRecord::RuntimeCode { .. } | PtscopeRecord::Unknown => return None,
+        })
+    }
+
     pub fn encode(&self, out: &mut Vec<u8>) {
         let mut text = serde_json::to_vec(self).expect("the record is plain data");
         assert!(text.len() <= MAX_TEXT, "the texts in a record are bounded where they are made");

@@ -47,6 +47,12 @@ pub fn encode(runtime_code: &RuntimeCode, written: &mut FxHashSet<BuildId>) -> V
     out
 }
 
+/// Reads what [`encode`] has written. `codes` holds those of the earlier entries. `None` if it is damaged.
+pub fn decode(bytes: &[u8], codes: &mut FxHashMap<BuildId, Code>) -> Option<Vec<RuntimeCode>> {
+    let mut parser = Parser { fields: Fields(bytes), codes, entries: Vec::new() };
+    parser.parse_all().map(|()| parser.entries)
+}
+
 /// What a reader has found in the file.
 #[derive(Debug, Default)]
 pub struct RuntimeCodeFile {
@@ -63,7 +69,7 @@ impl RuntimeCodeFile {
         let mut bytes = Vec::new();
         let read =
             open_regular(&directory.join(RUNTIME_CODE_FILE)).and_then(|mut file| Ok(file.read_to_end(&mut bytes)?));
-        let mut parser = Parser { fields: Fields(&bytes), codes: FxHashMap::default(), entries: Vec::new() };
+        let mut parser = Parser { fields: Fields(&bytes), codes: &mut FxHashMap::default(), entries: Vec::new() };
         let damage = match read {
             // Most recordings have no such code.
             Err(Unavailable::NotFound) => None,
@@ -102,7 +108,7 @@ fn gap(problem: &str) -> Gap {
 
 struct Parser<'a> {
     fields: Fields<'a>,
-    codes: FxHashMap<BuildId, Code>,
+    codes: &'a mut FxHashMap<BuildId, Code>,
     entries: Vec<RuntimeCode>,
 }
 

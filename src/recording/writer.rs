@@ -16,9 +16,7 @@ use super::ptscope_record::{Origin, PtscopeRecord};
 use crate::code::kernel;
 use crate::stream::bytes::Put;
 use crate::stream::wire::{self, Layout, put_record};
-use crate::stream::{
-    BuildId, Chunk, Map, ProbedCall, Record, Ring, Setup, Sideband, SidebandKind, Switches, TaskEvent, TraceMode, Whose,
-};
+use crate::stream::{BuildId, Chunk, Map, Record, Ring, Setup, Sideband, SidebandKind, Switches, TraceMode, Whose};
 use crate::units::{Nanos, Tsc};
 
 /// The size of `perf_event_attr` in the file. perf refuses one that is larger than its own.
@@ -97,10 +95,12 @@ impl Writer {
     pub fn write(&mut self, record: &Record) -> io::Result<()> {
         match record {
             Record::Trace(chunk) => return self.write_chunk(chunk),
-            &Record::Sideband(Sideband { time, cpu, thread, kind: SidebandKind::Task(ref event) }) => {
-                PtscopeRecord::Task { time_ns: time, cpu, thread, event: TaskEvent::clone(event) }
-                    .encode(&mut self.buffer);
-            }
+            Record::Sideband(Sideband { kind: SidebandKind::Task(_), .. })
+            | Record::Section(_)
+            | Record::Warning(_)
+            | Record::Fact(_)
+            | Record::Gap(_)
+            | Record::Call(_) => PtscopeRecord::of(record).iter().for_each(|own| own.encode(&mut self.buffer)),
             Record::Sideband(sideband) => {
                 if let SidebandKind::Map(map) = &sideband.kind
                     && let Ok(code) = &map.code
@@ -123,11 +123,6 @@ impl Writer {
                 }
             }
             Record::RuntimeCode(_) => self.copier.copy(record),
-            Record::Section(section) => PtscopeRecord::ModuleSection(section.clone()).encode(&mut self.buffer),
-            Record::Warning(warning) => PtscopeRecord::Warning { text: warning.to_string() }.encode(&mut self.buffer),
-            Record::Fact(fact) => PtscopeRecord::Fact(*fact).encode(&mut self.buffer),
-            Record::Gap(gap) => PtscopeRecord::Gap(gap.clone()).encode(&mut self.buffer),
-            Record::Call(call) => PtscopeRecord::Call(ProbedCall::clone(call)).encode(&mut self.buffer),
             Record::TargetTime(span) => self.unwritten_target_time += *span,
             Record::Round if self.position == self.round_start => self.copier.check()?,
             Record::Round => {
