@@ -16,6 +16,7 @@ mod runtime_code;
 mod sample;
 mod seek;
 mod snapshots;
+mod streamed;
 mod writer;
 
 pub use destination::Destination;
@@ -24,4 +25,5 @@ pub use format::{DATA_FILE, GUEST_SIDEBAND_DIR, RECORDING_PARTS};
 pub use input::InputFile;
 pub use reader::{Progress, Reader, open_input};
 pub use snapshots::join_snapshots;
+pub use streamed::{StreamReader, StreamWriter};
 pub use writer::{Writer, Written};
