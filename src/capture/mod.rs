@@ -64,6 +64,7 @@ use software::Tracer;
 pub use supervise::Ending;
 use supervise::Supervisor;
 pub use sys::{PerfEvent, duplicate_descriptor, ignore_hangup, is_hangup_ignored, read_tsc, this_thread};
+pub use vcpus::present_vcpus;
 
 use crate::host::Host;
 use crate::privilege::{self, Grant};

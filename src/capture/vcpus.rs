@@ -26,6 +26,13 @@ pub fn wall_clock(now: Nanos) -> Record {
     Record::Fact(Fact::WallClock { time_ns: now, wall_ns })
 }
 
+/// The facts of the virtual CPUs that there are now. `clock` reads perf's clock.
+pub fn present_vcpus(clock: impl Fn() -> Nanos) -> Vec<Record> {
+    let mut facts = Vec::new();
+    VcpuWatch::default().update(clock, true, &mut facts);
+    facts
+}
+
 impl VcpuWatch {
     /// Adds what is new. `clock` reads perf's clock.
     pub fn update(&mut self, clock: impl Fn() -> Nanos, is_last: bool, out: &mut Vec<Record>) {

@@ -134,7 +134,7 @@ impl Capture {
         );
         ensure!(
             decoding.guest.is_empty(),
-            "a guest's side-band is complete only afterwards; record without --guest, and give it to `report` or `store`"
+            "a guest's side-band is complete only afterwards; record without --guest, and give it to `report` or `store`, or use `live -o DIR`"
         );
         let if_blind = if self.fail_if_blind {
             IfBlind::Fail
@@ -203,7 +203,8 @@ pub struct Decoding {
     #[arg(short, long, value_name = "TERMS")]
     pub event: Option<Terms>,
 
-    /// Follow a guest's programs and threads, by what `ptscope guest -o DIR` wrote there; PID is the hypervisor's
+    /// Follow a guest's programs and threads, by what `ptscope guest -o DIR` wrote there, or in `live` by the pipe that
+    /// it writes to; PID is the hypervisor's
     #[arg(long, value_name = "[PID=]DIR", value_parser = guest_path)]
     pub guest: Vec<GuestPath>,
     /// Guests run their hypervisor's own functions, at the same addresses; needs --kernel when tracing

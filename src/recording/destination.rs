@@ -48,6 +48,10 @@ impl Destination {
         Ok(Destination { path, staging: Some(staging), directory: directory.into() })
     }
 
+    pub fn path(&self) -> &Path {
+        &self.path
+    }
+
     pub(super) fn directory(&self) -> io::Result<OwnedFd> {
         self.directory.try_clone()
     }

@@ -15,7 +15,7 @@ mod stored;
 mod tracing;
 
 pub use check::check;
-pub use guests::{GuestPath, store as store_guest};
+pub use guests::{GuestPath, GuestPipe, store as store_guest};
 pub use history::{History, HistoryCut};
 pub use library::{Call, Checkpoint, Instruction, Stack};
 pub use reading::begin_reading;

@@ -1,23 +1,28 @@
 //! A capture, with its recording and its live decoding if they are wanted.
 
+use std::io::{ErrorKind, Write};
 use std::path::{Path, PathBuf};
 use std::time::{Duration, Instant};
 
 use anyhow::{Result, anyhow, bail};
 
 use super::check::{blindness, explain, require_kernel_code};
+use super::guests::{GuestPipe, LiveGuests};
 use super::kernel;
 use super::reading::output_directories;
 use super::recorder::{Recorder, write_failure};
 use super::signals::listen_to_signals;
 use super::stored::Watching;
-use crate::capture::{Batch, Capture, Control, Ending, IfBlind, Keep, Request, Retainer, Running, Unprivileged};
+use crate::capture::{
+    Batch, Capture, Control, Ending, IfBlind, Keep, Request, Retainer, Running, Unprivileged, read_tsc,
+};
 use crate::host::Host;
 use crate::pipeline::{self, Audience, Cadence, Feed, Handoff, Options, Pace, Workers};
 use crate::profile::{IntervalObserver, Report};
-use crate::recording::{Destination, Writer, Written};
+use crate::recording::{Destination, StreamWriter, Writer, Written};
 use crate::stage;
 use crate::stream::{CommandEnd, Fact, FatalSignal, Gap, Record, Setup};
+use crate::units::{Nanos, Pid};
 
 /// As the output, this has the trace taken from the rings and dropped.
 const NULL_SINK: &str = "/dev/null";
@@ -50,6 +55,8 @@ pub struct Session {
     running: Running,
     started: Instant,
     recorder: Recorder,
+    /// With the time before which there is no trace.
+    guests: (LiveGuests, Nanos),
 }
 
 /// The events are open, and a launched command has yet to run.
@@ -59,6 +66,7 @@ pub struct Opened {
     control: Control,
     has_command: bool,
     destination: Option<Destination>,
+    guests: LiveGuests,
     recorder: Recorder,
 }
 
@@ -67,16 +75,37 @@ impl Opened {
         &self.capture.setup
     }
 
+    /// Waits for the start of each guest's stream. [`Session::watch`] will then follow their programs.
+    pub fn follow_guests(mut self, pipes: Vec<GuestPipe>, traced: &[Pid]) -> Result<Opened> {
+        self.guests = LiveGuests::open(pipes, &mut self.capture.setup, traced, &self.control)?;
+        Ok(self)
+    }
+
     pub fn start(self, retainer: Option<Box<dyn Retainer>>) -> Result<Session> {
-        let Opened { capture, blindness, control, has_command, destination, mut recorder } = self;
+        let Opened { capture, blindness, control, has_command, destination, mut guests, mut recorder } = self;
         let (setup, notes) = (capture.setup.clone(), capture.notes.clone());
+        let start = setup.nanos(read_tsc()).unwrap_or_default();
         let running = capture.start(control.clone(), retainer);
         let started = Instant::now();
         // The recording takes its name only if tracing has begun. Otherwise dropping it removes it.
-        if let Some(Err(error)) = destination.filter(|_| running.is_ok()).map(Destination::commit) {
+        let commit = |destination: Destination| {
+            let path = destination.path().to_owned();
+            destination.commit().and_then(|()| guests.keep_in(&path))
+        };
+        if let Some(Err(error)) = destination.filter(|_| running.is_ok()).map(commit) {
             recorder.fail(error);
         }
-        Ok(Session { setup, notes, blindness, control, has_command, running: running?, started, recorder })
+        Ok(Session {
+            setup,
+            notes,
+            blindness,
+            control,
+            has_command,
+            running: running?,
+            started,
+            recorder,
+            guests: (guests, start),
+        })
     }
 }
 
@@ -128,7 +157,15 @@ impl Session {
         let directory = output.filter(|&path| path != NULL_SINK);
         let (destination, writer) = directory.map(create).transpose()?.unzip();
         let recorder = Recorder::new(setup, output.map(|path| (path.to_owned(), writer)), max_size, control.clone());
-        Ok(Opened { capture, blindness, control: control.clone(), has_command, destination, recorder })
+        Ok(Opened {
+            capture,
+            blindness,
+            control: control.clone(),
+            has_command,
+            destination,
+            guests: LiveGuests::default(),
+            recorder,
+        })
     }
 
     /// Records without decoding, until the capture ends.
@@ -136,11 +173,29 @@ impl Session {
         stage::run("collect", || self.collect(drop))
     }
 
+    /// Sends a guest's side-band to `out` until the capture ends, or nobody reads it any more.
+    pub fn stream(self, out: impl Write) -> Result<Finished> {
+        let (control, mut writer) = (self.control.clone(), StreamWriter::new(out, &self.setup));
+        let send = |batch| {
+            if let (Batch::Round(round), Ok(open)) = (batch, &mut writer)
+                && let Err(error) = round.iter().try_for_each(|record| open.write(record))
+            {
+                writer = Err(error);
+                control.stop();
+            }
+        };
+        let finished = stage::run("collect", || self.collect(send));
+        match writer {
+            Err(error) if error.kind() != ErrorKind::BrokenPipe => bail!("cannot send the side-band: {error}"),
+            _ => finished,
+        }
+    }
+
     /// Decodes until the capture ends. The last interval that `observer` gets is the final, partial one.
     ///
     /// Decoding also ends when the rounds have no more trace.
     /// The recording is written and completed on the thread `pt-collect`, whatever the decoders and `observer` do.
-    pub fn watch(self, watching: Watching<'_>, observer: &mut dyn IntervalObserver) -> Result<Finished> {
+    pub fn watch(mut self, watching: Watching<'_>, observer: &mut dyn IntervalObserver) -> Result<Finished> {
         let Watching { jobs, interval, selection, detail, history } = watching;
         let setup = self.setup.clone();
         let control = self.control.clone();
@@ -149,6 +204,8 @@ impl Session {
         // Decoding ends before a command's status is known. The signal with which we end it is no crash.
         let records =
             self.has_command.then_some(Record::Fact(Fact::Command(CommandEnd::CutShort))).into_iter().chain(records);
+        let (guests, start) = std::mem::take(&mut self.guests);
+        let (records, _code_of_guests) = guests.join(&setup, Box::new(records), start);
         let pass_on = move |batch| match (batch, &mut handoff, &history) {
             (Batch::Round(round), Some(handoff), _) => {
                 history.iter().for_each(|history| history.push(&round));

@@ -1,6 +1,8 @@
 //! A queue that knows how many bytes are in it. The sender decides whether to wait for room.
 
-use crossbeam::channel;
+use std::time::Duration;
+
+use crossbeam::channel::{self, RecvTimeoutError};
 
 use super::backlog::{Backlog, Charge};
 
@@ -43,6 +45,10 @@ impl<T> Sender<T> {
 impl<T> Receiver<T> {
     pub fn is_empty(&self) -> bool {
         self.0.is_empty()
+    }
+
+    pub fn next_within(&self, patience: Duration) -> Result<T, RecvTimeoutError> {
+        self.0.recv_timeout(patience).map(|(item, _charge)| item)
     }
 }
 

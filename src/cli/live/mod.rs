@@ -9,13 +9,14 @@ use std::os::fd::AsFd;
 use std::path::PathBuf;
 use std::time::Duration;
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, ensure};
 use clap::Args;
 use console::{Console, Display, FRAME_FUNCTIONS, HeldOutput, Mode};
 use crossbeam::channel::Receiver;
 use feed::{Feed, Focus};
 
 use super::arguments::{Capture, Decoding, Target, Under};
+use super::guest::open_pipes;
 use super::input::{Source, Spaces};
 use super::names::Naming;
 use super::output::{TRACING_FAILED, say, stdout};
@@ -23,7 +24,9 @@ use super::record::{exit_code, tell_ending, tell_start};
 use super::stall::exit_if_stuck;
 use super::values;
 use crate::profile::{IntervalObserver, Report};
-use crate::session::{Control, Finished, History, Session, Streams, Watching, listen_to_signals, replay_lookahead};
+use crate::session::{
+    Control, Finished, History, Scope, Session, Streams, Watching, listen_to_signals, replay_lookahead,
+};
 use crate::stacks::Selection;
 use crate::stage;
 use crate::stream::Setup;
@@ -81,7 +84,7 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<u8> {
-    let Arguments { output, interval, json, naming, spaces, under, target, capture, source, decoding } = arguments;
+    let Arguments { output, interval, json, naming, spaces, under, target, capture, source, mut decoding } = arguments;
     let has_screen = io::stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb");
     let mode = if json {
         Mode::Json
@@ -127,8 +130,15 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     }
     let remote = capture.open_remote()?;
     let streams = display.command_streams().context("cannot set aside the command's output")?;
+    let guests = std::mem::take(&mut decoding.guest);
     let request = capture.request(target, under, &decoding, streams, Some(interval))?;
-    let session = Session::start(request, output.as_deref(), saved.as_deref(), &control)?;
+    ensure!(
+        guests.is_empty() || (request.kernel && request.scope != Scope::Command),
+        "--guest follows a machine that is running; give --kernel, and its hypervisor with -p"
+    );
+    let (pipes, traced) = (open_pipes(guests)?, request.demand().processes);
+    let opened = Session::open(request, output.as_deref(), saved.as_deref(), &control)?;
+    let session = opened.follow_guests(pipes, &traced)?.start(None)?;
     let _listening = remote.map(|remote| remote.listen(&control));
     let jobs = decoding.jobs_while_tracing();
     tell_start(&session);

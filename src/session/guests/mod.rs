@@ -1,13 +1,16 @@
 //! Joins the side-band that `ptscope guest` has recorded in guests to their host's recording.
 
+mod arriving;
 mod interleave;
+mod live;
 mod matching;
 mod survey;
 
 use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result, anyhow, ensure};
-use interleave::{GuestStream, Interleaved};
+use interleave::{GuestStream, Interleaved, Source};
+pub use live::{GuestPipe, LiveGuests};
 use matching::Matched;
 use survey::{GuestSurvey, HostSurvey};
 
@@ -53,18 +56,31 @@ fn survey_host(path: &Path) -> Result<HostSurvey> {
         "--guest reads the recording twice, so it cannot be a pipe; save it first"
     );
     let reader = Reader::open(path, Places::default())?;
-    let Setup { traces_kernel, config, mode, .. } = reader.setup;
     ensure!(
-        mode != TraceMode::GuestSideband,
+        reader.setup.mode != TraceMode::GuestSideband,
         "{} is a guest's side-band, and holds no trace; name the host's recording with -i",
         path.display()
     );
-    ensure!(traces_kernel, "--guest needs a trace that tells a guest from its host; record again with --kernel");
+    require_fit_for_guests(&reader.setup)?;
+    Ok(HostSurvey::take(reader))
+}
+
+fn require_fit_for_guests(host: &Setup) -> Result<()> {
+    ensure!(host.traces_kernel, "--guest needs a trace that tells a guest from its host; record again with --kernel");
     ensure!(
-        config.has(Term::MTC) && reader.setup.sideband_clock().is_some(),
+        host.config.has(Term::MTC) && host.sideband_clock().is_some(),
         "--guest needs `tsc` and `mtc` to tell a guest's threads apart; record again with both, as is the default"
     );
-    Ok(HostSurvey::take(reader))
+    Ok(())
+}
+
+/// Numbers the guest that comes after those of the `earlier` hypervisors, and adds its vCPUs to the `host`'s setup.
+fn add_guest(host: &mut Setup, earlier: &[Pid], matched: &Matched) -> Result<Vm> {
+    let pid = matched.hypervisor;
+    ensure!(!earlier.contains(&pid), "--guest is given twice for the guest of pid {pid}; give one for each");
+    let vm = Vm::new(earlier.len()).with_context(|| format!("give --guest for at most {} guests", Vm::MAX))?;
+    host.vcpus.extend(matched.runners.iter().map(|&(runner, cpu)| (runner, vm.cpu(cpu))));
+    Ok(vm)
 }
 
 /// The outer error is for something that is no guest's side-band, and the inner for one that does not fit.
@@ -114,15 +130,9 @@ impl Guests {
                     continue;
                 }
             };
-            let pid = matched.hypervisor;
-            ensure!(
-                !hypervisors.contains(&pid),
-                "--guest is given twice for the guest of pid {pid}; give one for each"
-            );
-            hypervisors.push(pid);
-            let vm = Vm::new(guests.len()).with_context(|| format!("give --guest for at most {} guests", Vm::MAX))?;
+            let vm = add_guest(&mut setup, &hypervisors, &matched)?;
+            hypervisors.push(matched.hypervisor);
             warnings.extend(matched.caveats.iter().map(|caveat| Warning::of_guest_sideband(&guest.1, caveat)));
-            setup.vcpus.extend(matched.runners.iter().map(|&(runner, cpu)| (runner, vm.cpu(cpu))));
             guests.push((guest.1.clone(), matched, vm));
         }
         Ok((setup, Guests { guests, warnings, start: Some(survey.time.start) }))
@@ -132,13 +142,14 @@ impl Guests {
     pub fn join(&self, host: Reader, places: &Places) -> Result<Records<'static>> {
         let Some(start) = self.start else { return Ok(Box::new(host)) };
         let open = |(path, matched, vm): &(PathBuf, Matched, Vm)| {
-            Ok(GuestStream::new(open_guest(path, places)?, matched.clone(), *vm))
+            let reader = open_guest(path, places)?;
+            Ok(GuestStream::new(&reader.setup.clone(), Source::Stored(reader.into()), matched.clone(), *vm))
         };
         let streams = self.guests.iter().map(open).collect::<Result<_>>()?;
         let lossy = self.guests.iter().filter(|(_, matched, _)| matched.has_lost_records);
         let gaps = lossy.map(|(_, matched, _)| Record::Gap(Gap::lost_guest_records(matched.hypervisor)));
         let first = Vec::from_iter(self.warnings.iter().cloned().map(Record::Warning).chain(gaps));
-        Ok(Box::new(first.into_iter().chain(Interleaved::new(host, streams, start))))
+        Ok(Box::new(first.into_iter().chain(Interleaved::new(&host.setup.clone(), Box::new(host), streams, start))))
     }
 }
 
@@ -151,16 +162,22 @@ pub fn store(path: &Path, guest: &GuestPath) -> Result<(Pid, Vec<Warning>)> {
     );
     let Matched { hypervisor, caveats, .. } =
         find_machine(&survey_host(path)?, guest)?.map_err(|warning| anyhow!("{warning}"))?;
-    let parent = path.join(GUEST_SIDEBAND_DIR);
-    if !privilege::is_dir(&parent) {
-        privilege::create_directory(&parent).map_err(|error| write_failure(path, &error))?;
-    }
     // Writing it anew copies only what is used, and follows no link that a guest has made.
     let mut reader = open_guest(&guest.1, &Places::default())?;
-    let destination = Destination::prepare(&parent.join(hypervisor.to_string()))?;
-    let mut writer = Writer::create(&destination, &reader.setup).map_err(|error| write_failure(path, &error))?;
+    let (destination, mut writer) = start_stored(path, hypervisor, &reader.setup)?;
     let written = reader.try_for_each(|record| writer.write(&record)).and_then(|()| writer.finish());
     written.map_err(|error| write_failure(path, &error))?;
     destination.commit()?;
     Ok((hypervisor, caveats.iter().map(|caveat| Warning::of_guest_sideband(&guest.1, caveat)).collect()))
+}
+
+/// Begins the place for the side-band of a guest within its host's `recording`.
+fn start_stored(recording: &Path, hypervisor: Pid, guest: &Setup) -> Result<(Destination, Writer)> {
+    let parent = recording.join(GUEST_SIDEBAND_DIR);
+    if !privilege::is_dir(&parent) {
+        privilege::create_directory(&parent).map_err(|error| write_failure(recording, &error))?;
+    }
+    let destination = Destination::prepare(&parent.join(hypervisor.to_string()))?;
+    let writer = Writer::create(&destination, guest).map_err(|error| write_failure(recording, &error))?;
+    Ok((destination, writer))
 }

@@ -8,7 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use crate::pipeline::SidebandOrder;
 use crate::pt::clock::Conversion;
 use crate::recording::Reader;
-use crate::stream::{Cause, Cpus, Fact, Record, Sideband, SidebandKind, TraceMode, Vcpu};
+use crate::stream::{Cause, Cpus, Fact, Record, Setup, Sideband, SidebandKind, TraceMode, Vcpu};
 use crate::units::{Cpu, Nanos, Pid, Tid};
 
 /// So many of the vCPUs' switches are enough to hold a guest's records to.
@@ -37,14 +37,18 @@ pub struct HostSurvey {
 
 impl HostSurvey {
     pub fn take(reader: Reader) -> HostSurvey {
-        let has_all_switches = reader.setup.mode != TraceMode::Snapshots && reader.setup.cpus == Cpus::All;
-        let clock = reader.setup.conversion;
+        HostSurvey::of(&reader.setup.clone(), reader.records_without_trace())
+    }
+
+    pub fn of(setup: &Setup, records: impl Iterator<Item = Record>) -> HostSurvey {
+        let has_all_switches = setup.mode != TraceMode::Snapshots && setup.cpus == Cpus::All;
+        let clock = setup.conversion;
         let (mut first, mut last, mut lead) = (Nanos::NEVER, Nanos(0), None);
         let mut machines = BTreeMap::<Pid, Vec<Vec<Vcpu>>>::new();
         let mut changed = FxHashSet::default();
         let mut have_run = FxHashSet::default();
         let mut switches = Vec::new();
-        for record in reader.records_without_trace() {
+        for record in records {
             match record {
                 // This ends each look that has found a change.
                 Record::Fact(Fact::WallClock { time_ns, wall_ns }) => {
@@ -112,11 +116,15 @@ pub struct GuestSurvey {
 impl GuestSurvey {
     pub fn take(reader: Reader) -> GuestSurvey {
         let damage = reader.check_code().err();
-        let mut survey =
-            GuestSurvey { clock: reader.setup.conversion, damage, is_cut_short: true, ..GuestSurvey::default() };
-        let mut order = SidebandOrder::new(&reader.setup);
+        let survey = GuestSurvey::of(&reader.setup.clone(), reader.records_without_trace());
+        GuestSurvey { damage: survey.damage.or(damage), ..survey }
+    }
+
+    pub fn of(setup: &Setup, records: impl Iterator<Item = Record>) -> GuestSurvey {
+        let mut survey = GuestSurvey { clock: setup.conversion, is_cut_short: true, ..GuestSurvey::default() };
+        let mut order = SidebandOrder::new(setup);
         let mut last_time = None;
-        for record in reader.records_without_trace() {
+        for record in records {
             match record {
                 Record::Fact(Fact::WallClock { time_ns, wall_ns }) => {
                     survey.wall_lead = Some(wall_lead(time_ns, wall_ns))
