@@ -182,7 +182,7 @@ impl PerfEvents {
             rates: pmu.rates,
             switches: if matches!(request.scope, Scope::Cpus(_)) { Switches::CpuWide } else { Switches::PerTask },
             cpu_id: processor.id(),
-            is_virtual: processor.has("hypervisor"),
+            is_virtual: processor.has("hypervisor") || !Setup::is_name_of_silicon(processor.name.as_bytes()),
             traces_kernel: request.kernel,
             mode: match request.keep {
                 Keep::Snapshots => TraceMode::Snapshots,

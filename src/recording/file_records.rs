@@ -75,7 +75,7 @@ impl FileRecords {
             switches,
             per_cpu,
             cpu_id: header.cpu_id.clone(),
-            is_virtual: header.is_virtual(),
+            is_virtual: !Setup::is_name_of_silicon(&header.cpu_name),
             target: printable(target.as_bytes()),
             cpus: cpus.unwrap_or(if target.starts_with("CPU ") { Cpus::Some } else { Cpus::All }),
             traces_kernel: attr.traces_kernel,

@@ -87,7 +87,7 @@ pub struct FileHeader {
     pub is_cut_short: bool,
     pub build_ids: FxHashMap<PathBuf, BuildId>,
     pub cpu_id: String,
-    cpu_name: Vec<u8>,
+    pub cpu_name: Vec<u8>,
     online_cpus: usize,
     pub command_line: Vec<Vec<u8>>,
     pub event_names: Vec<String>,
@@ -113,11 +113,6 @@ impl FileHeader {
     pub fn trace_event(&self, pmu_type: u32) -> Option<(&Attr, Option<bool>)> {
         let (index, attr) = self.attrs.iter().enumerate().find(|(_, attr)| attr.kind == pmu_type)?;
         Some((attr, self.follows_threads.get(&index).copied().or(attr.is_enabled_on_exec.then_some(true))))
-    }
-
-    /// A file has no sign of a hypervisor but the processor's name, which on silicon has Intel's mark.
-    pub fn is_virtual(&self) -> bool {
-        memchr::memmem::find(&self.cpu_name, b"(R)").is_none()
     }
 
     pub fn read(file: &File) -> Result<FileHeader, BadHeader> {

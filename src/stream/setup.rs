@@ -114,6 +114,11 @@ impl Setup {
         }
     }
 
+    /// Whether a processor's `name` has Intel's mark. QEMU's own lacks it, and a file has no other sign of a hypervisor.
+    pub fn is_name_of_silicon(name: &[u8]) -> bool {
+        memchr::memmem::find(name, b"(R)").is_some()
+    }
+
     /// Whether the records say when the target ran on each ring, and the rings are meant to hold all of that.
     pub fn can_be_audited(&self) -> bool {
         self.source == Source::Hardware

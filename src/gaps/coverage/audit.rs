@@ -17,6 +17,8 @@ use crate::units::{Cpu, Nanos, TraceOffset};
 const MAX_RESTART: Nanos = Nanos(50_000);
 /// The same where a hypervisor can take the CPU away.
 const MAX_VIRTUAL_RESTART: Nanos = Nanos(500_000_000);
+/// A thread that exits loses its events one by one, hundreds on a large machine, before its EXIT record is written.
+const MAX_EXIT: Nanos = Nanos(20_000_000);
 /// Finding the last timestamp reads up to a PSB period, which for briefer records could be all of a fast ring's trace.
 /// So they are held to it only in each ring's first bytes.
 const BRIEF_RECORD: Nanos = Nanos(1_000_000);
@@ -43,6 +45,9 @@ struct Uncovered {
     time: Range<Nanos>,
     /// Whether it begins as the kernel is about to start or restart tracing.
     is_restart: bool,
+    /// Whether it begins at an AUX record.
+    follows_record: bool,
+    ends_with_exit: bool,
 }
 
 /// What the bytes of an AUX record prove.
@@ -112,13 +117,23 @@ impl Audit {
         {
             self.ran[0].time.start = oldest.time.start;
         }
-        self.ran.push_back(Uncovered { time: time..Nanos::NEVER, is_restart });
+        self.ran.push_back(Uncovered {
+            time: time..Nanos::NEVER,
+            is_restart,
+            follows_record: false,
+            ends_with_exit: false,
+        });
     }
 
     pub fn stop(&mut self, time: Nanos) {
         if let Some(last) = self.ran.back_mut().filter(|last| last.time.end == Nanos::NEVER) {
             last.time.end = time.max(last.time.start);
         }
+    }
+
+    pub fn exit(&mut self, time: Nanos) {
+        self.ran.back_mut().into_iter().for_each(|last| last.ends_with_exit |= last.time.end == Nanos::NEVER);
+        self.stop(time);
     }
 
     fn is_running(&self) -> bool {
@@ -247,8 +262,8 @@ impl Audit {
         let whole = self.ran.iter().take_while(|stretch| stretch.time.end <= time).count();
         let mut taken: Vec<Uncovered> = self.ran.drain(..whole).collect();
         if let Some(first) = self.ran.front_mut().filter(|first| first.time.start < time) {
-            taken.push(Uncovered { time: first.time.start..time, is_restart: first.is_restart });
-            *first = Uncovered { time: time..first.time.end, is_restart: true };
+            taken.push(Uncovered { time: first.time.start..time, ends_with_exit: false, ..*first });
+            *first = Uncovered { time: time..first.time.end, is_restart: true, follows_record: true, ..*first };
         }
         taken
     }
@@ -260,7 +275,10 @@ impl Audit {
         let reason =
             self.reason.as_ref().filter(|(_, until)| holes.first().is_some_and(|hole| hole.time.start < *until));
         if !self.is_full && reason.is_none() {
-            let is_restart = |hole: &Uncovered| hole.is_restart && hole.time.end - hole.time.start < self.max_restart;
+            let longest = |hole: &Uncovered| {
+                self.max_restart.max(if hole.follows_record && hole.ends_with_exit { MAX_EXIT } else { Nanos(0) })
+            };
+            let is_restart = |hole: &Uncovered| hole.is_restart && hole.time.end - hole.time.start < longest(hole);
             let from = if self.has_been_full { Nanos(0) } else { self.window.start };
             let is_within = |hole: &Uncovered| from < hole.time.end && hole.time.start < self.window.end;
             holes.retain(|hole| self.depth == Depth::Everything && !is_restart(hole) && is_within(hole));

@@ -16,6 +16,7 @@ enum Step {
     Start(u64),
     In(u64),
     Out(u64),
+    Exit(u64),
     /// Trace whose TSC packet has the first time, and its AUX record at the second.
     Trace(u64, u64),
     /// The same, with TRUNCATED.
@@ -75,6 +76,7 @@ fn check_on(is_virtual: bool, switches: Switches, steps: &[Step], expected: &[(C
                 }
                 offset.0 += SIZE;
             }
+            Exit(time) => coverage.observe(&record(time, SidebandKind::Exit(Thread::UNKNOWN))),
             Lost(time) => coverage.observe(&record(time, SidebandKind::Lost { records: 1 })),
             Offline(now) => coverage.note_offline(ring, ms(now)),
             Online(since, now) => coverage.note_online(ring, ms(since), ms(now)),
@@ -142,4 +144,5 @@ fn only_under_a_hypervisor_can_a_restart_take_a_millisecond() {
     let steps = [Start(10), Trace(10, 20), Trace(21, 30), End(30)];
     check_on(true, Switches::CpuWide, &steps, &[]);
     check_on(false, Switches::CpuWide, &steps, &[(Cause::Untraced, 20, 21, 1, 1)]);
+    check_on(false, Switches::PerTask, &[Start(10), Trace(10, 20), Exit(25), End(30)], &[]);
 }

@@ -322,7 +322,8 @@ impl Coverage {
         match sideband.kind {
             SidebandKind::TraceStart(_) => audit.start(time, true),
             SidebandKind::Switch { out: false, .. } if is_of_target && has_started => audit.start(time, false),
-            SidebandKind::Switch { out: true, .. } | SidebandKind::Exit(_) if has_threads => audit.stop(time),
+            SidebandKind::Switch { out: true, .. } if has_threads => audit.stop(time),
+            SidebandKind::Exit(_) if has_threads => audit.exit(time),
             SidebandKind::Aux(aux) => audit.announce(aux, time),
             SidebandKind::Lost { .. } => audit.excuse(time, !has_threads),
             _ => {}
