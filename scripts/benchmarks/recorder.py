@@ -78,6 +78,12 @@ def wait_on_rings(rings: int) -> None:
     row(str(rings), f"{size / seconds / 1e9:.2f}", calls[1], str(full), f"{share:.2%}", f"{int(kilobytes) / 976.6:.0f}")
 
 
+def share_in_lab(cpus: int, *flags: str) -> str:
+    lines = output_of(LAB, "run", f"--cpus={cpus}", "--", "env", f"PTSCOPE={PTSCOPE}", "sh", "-c", IN_LAB, "sh", *flags)
+    before, after = map(float, lines.split())
+    return f"{(after - before) / 8e9:.1%}"
+
+
 def waiting(_runs: int) -> None:
     """`record --when` on rings that are filled at 1 GB/s, and in the lab beside `--snapshot`"""
     for program in ("handler", "flood"):
@@ -85,8 +91,6 @@ def waiting(_runs: int) -> None:
     heading("Rings", "GB/s", "Calls timed", "Times a ring was full", "Share of a core", "Anonymous MB")
     for rings in (4, RING_COUNT):
         wait_on_rings(rings)
-    heading("In the lab", "Share of an emulated core")
-    for flags in (["--snapshot"], ["--when", "handle > 9s"]):
-        lines = output_of(LAB, "run", "--cpus=1", "--", "env", f"PTSCOPE={PTSCOPE}", "sh", "-c", IN_LAB, "sh", *flags)
-        before, after = map(float, lines.split())
-        row(f"`{flags[0]}`", f"{(after - before) / 8e9:.1%}")
+    heading("CPUs in the lab", "`--snapshot`, share of an emulated core", "`--when`")
+    for cpus in (1, 4):
+        row(str(cpus), share_in_lab(cpus, "--snapshot"), share_in_lab(cpus, "--when", "handle > 9s"))

@@ -6,6 +6,8 @@
  *     BYTES_PER_SECOND ROUNDS TRACE
  *     ADDRESS SIZE OFFSET FILE         (for each mapping)
  * If ptscope has set two breakpoints, they sample a short call each millisecond.
+ * Whatever the kernel would do on an event's own CPU takes $RINGS_CALL microseconds.
+ * The thread of each event that is opened is added to `opened` there.
  * When all rounds are fed it writes `fed` there (bytes, seconds, times that a ring was full) and sends SIGINT.
  */
 #define _GNU_SOURCE
@@ -45,13 +47,13 @@ struct trace {
 static struct ring {
 	struct perf_event_mmap_page *page;
 	struct trace *trace;
-	double rate;
+	double rate, enabled_at;
 	size_t rounds, cut, stamp;
 	/* As in the kernel, the drain is woken each time that the head has moved by the watermark. */
 	uint64_t watermark, woken_at;
 	int wakeup;
 } rings[MAX_CPUS];
-static int cpus, enabled;
+static int cpus, is_started;
 
 static struct event {
 	enum { UNSEEN, OTHER_FILE, EVENT } kind;
@@ -212,8 +214,6 @@ static void *fill(void *unused)
 	char path[4096];
 
 	pthread_setname_np(pthread_self(), "feeder");
-	for (int cpu = 0; cpu < cpus; cpu++)
-		start(cpu);
 	double started = now();
 	while (left) {
 		usleep(rings[0].rate ? 1000 : 999999);
@@ -223,7 +223,8 @@ static void *fill(void *unused)
 			sample(calls++ % cpus, exit_probe);
 		}
 		for (int cpu = 0; cpu < cpus; cpu++) {
-			full += feed(cpu, rings[cpu].rate * (now() - started));
+			if (rings[cpu].enabled_at)
+				full += feed(cpu, rings[cpu].rate * (now() - rings[cpu].enabled_at));
 			left += rings[cpu].rounds;
 			bytes += rings[cpu].page->aux_head;
 		}
@@ -257,6 +258,12 @@ long syscall(long number, ...)
 	if (ftruncate(fd, SPAN) || pwrite(fd, &page, sizeof(page), 0) < 0 ||
 	    pwrite(fd, &event, sizeof(event), DESCRIPTION_OFFSET) < 0)
 		err(1, "cannot make an event");
+
+	char path[4096];
+	sprintf(path, "%s/opened", getenv("RINGS"));
+	FILE *opened = fopen(path, "a");
+	fprintf(opened, "%d\n", (int)argument[1]);
+	fclose(opened);
 	return fd;
 }
 
@@ -306,9 +313,33 @@ int close(int fd)
 	return syscall(SYS_close, fd);
 }
 
-int ioctl(int fd, unsigned long request, ...)
+static void call_other_cpu(void)
+{
+	if (getenv("RINGS_CALL"))
+		usleep(atoi(getenv("RINGS_CALL")));
+}
+
+ssize_t read(int fd, void *buffer, size_t size)
+{
+	if (is_event(fd))
+		call_other_cpu();
+	return syscall(SYS_read, fd, buffer, size);
+}
+
+static void enable(struct ring *ring)
 {
 	pthread_t thread;
+
+	if (!is_started++) {
+		for (int cpu = 0; cpu < cpus; cpu++)
+			start(cpu);
+		pthread_create(&thread, NULL, fill, NULL);
+	}
+	ring->enabled_at = ring->enabled_at ?: now();
+}
+
+int ioctl(int fd, unsigned long request, ...)
+{
 	va_list list;
 
 	va_start(list, request);
@@ -318,8 +349,10 @@ int ioctl(int fd, unsigned long request, ...)
 		return syscall(SYS_ioctl, fd, request, argument);
 	if (request == PERF_EVENT_IOC_ID)
 		*(uint64_t *)argument = events[fd].id;
-	if (request == PERF_EVENT_IOC_ENABLE && events[fd].type == PT_TYPE && ++enabled == cpus)
-		pthread_create(&thread, NULL, fill, NULL);
+	if (request == PERF_EVENT_IOC_ENABLE || request == PERF_EVENT_IOC_DISABLE || request == PERF_EVENT_IOC_PERIOD)
+		call_other_cpu();
+	if (request == PERF_EVENT_IOC_ENABLE && events[fd].type == PT_TYPE)
+		enable(&rings[events[fd].cpu]);
 	return 0;
 }
 
@@ -348,6 +381,8 @@ static const char *redirect(const char *path)
 	static __thread char moved[4096];
 	const char *rest = strstr(path, "/devices/intel_pt") ?: strstr(path, "/cpu/online") ?: strstr(path, "/cpu/present");
 
+	if (strstr(path, "/tracing/events/ptscope_"))
+		return "/sys/kernel/tracing/id";
 	return rest ? sprintf(moved, "%s%s", getenv("RINGS"), strchr(rest + 1, '/')), moved : path;
 }
 
