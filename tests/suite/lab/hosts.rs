@@ -128,3 +128,17 @@ fn threads_that_broadwell_cannot_tell_apart_get_no_calls_of_others() {
     assert_eq!((threads.len(), report.instructions()), (32, scratch.truth("instructions")));
     assert_eq!(report.of("step", "calls"), threads.iter().map(|(_, calls)| calls_of(calls)).sum::<u64>());
 }
+
+#[test]
+fn an_idle_cpu_takes_under_two_cross_cpu_calls_a_second() {
+    let Some(scratch) = Scratch::with_lab() else { return };
+    let script = "taskset -cp 0 $$ >/dev/null; mkfifo /tmp/said
+        ptscope record --no-probe -a --kernel -o /dev/null 2>/tmp/said & exec 3</tmp/said; read line <&3; sleep 1
+        for pause in 5 0; do grep CAL: /proc/interrupts; sleep $pause; done; kill $!; wait $!";
+    let output = scratch.lab("--cpus=8", script).succeeded().stdout;
+    let counts = |line: &str| Vec::from_iter(line.split_whitespace().filter_map(|word| word.parse::<u64>().ok()));
+    let [before, after] = [0, 1].map(|line| counts(output.lines().nth(line).unwrap()));
+    // The scheduler and RCU call a few idle CPUs for their own ends, whatever keeps CPU 0 busy.
+    let quiet = (1..8).filter(|&cpu| after[cpu] - before[cpu] < 10);
+    assert!(quiet.count() >= 4, "{output}");
+}

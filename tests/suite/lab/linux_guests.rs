@@ -134,6 +134,21 @@ fn a_guest_with_two_vcpus_and_pti_is_followed_and_its_sideband_fits_no_other_boo
 }
 
 #[test]
+#[ignore = "it boots a further guest, and decodes in the lab; scripts/check-kernels runs it"]
+fn live_follows_a_guests_programs_by_the_sideband_that_it_streams() {
+    let Some(scratch) = with_guest() else { return };
+    trace_guest(&scratch, "live", 1, "streams mitigations=off");
+    assert!(scratch.read("live/console").contains("clock: kvm-clock"));
+    let intervals = Report::lines(&scratch.read("live/live.json"));
+    assert_eq!(intervals.iter().map(Report::exact_instructions).sum::<u64>(), scratch.truth("instructions"));
+    let in_live = |name| intervals.iter().map(|interval| interval.of(name, "calls")).sum::<u64>();
+    assert_eq!(["handle", "left", "right", "late_hot"].map(in_live), [20, 900, 900, 101]);
+    // The recording has the side-band too.
+    assert_counts_are_true(&scratch, "-i live/host");
+    assert_stacks_are_true(&scratch, "-i live/host");
+}
+
+#[test]
 fn a_guests_programs_are_followed_by_its_own_sideband() {
     let Some(scratch) = with_guest() else { return };
     follow_guest(&scratch, "one", 1, "mitigations=off");
