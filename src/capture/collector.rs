@@ -8,7 +8,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 use super::files::MappedFiles;
 use super::generated::Generated;
 use super::hypervisors::Hypervisors;
-use super::kernel::KernelWatch;
+use super::kernel::{KernelWatch, LateCopy};
 use super::text_watch::TextWatch;
 use super::tracepoints::Tracepoints;
 use super::vcpus::VcpuWatch;
@@ -17,7 +17,7 @@ use crate::code::jit::JitTime;
 use crate::pt::clock::Conversion;
 use crate::stream::{
     BuildId, Code, Content, Identity, MAX_WARNINGS, Map, Record, Setup, Sideband, SidebandKind, Source, Switches,
-    TraceMode, Unavailable, Warning, Whose,
+    TraceMode, Unavailable, Warning,
 };
 use crate::units::{Nanos, Pid};
 
@@ -37,6 +37,7 @@ pub struct Collector {
     text: TextWatch,
     tracepoints: Tracepoints,
     kernel: Option<KernelWatch>,
+    late_copy: Option<LateCopy>,
     /// `None` unless guests could be taken for their hosts.
     hypervisors: Option<Hypervisors>,
     /// `None` unless guests are traced.
@@ -74,6 +75,10 @@ impl Collector {
     pub fn process(&mut self, mut round: Vec<Record>, is_latest: bool) -> Vec<Record> {
         let mut out = Vec::with_capacity(round.len());
         self.tracepoints.decode(&mut round);
+        let now = self.clock().0();
+        if let Some(kernel) = &mut self.kernel {
+            round = kernel.process(round, now);
+        }
         self.latest_maps.clear();
         if is_latest {
             self.informed_at = self.clock().0();
@@ -85,21 +90,40 @@ impl Collector {
             }
         }
         for mut record in round {
-            match (&mut record, &mut self.kernel) {
-                (Record::Sideband(sideband), _) => self.observe(sideband, &mut out),
-                (Record::Round, _) => self.look(false, &mut out),
-                (Record::Kernel(Whose::Host, copy), Some(kernel)) => kernel.observe_copy(copy),
-                (Record::Trace(chunk), Some(kernel)) => kernel.observe_trace(chunk),
+            match &mut record {
+                Record::Sideband(sideband) => self.observe(sideband, &mut out),
+                Record::Round => self.look(false, &mut out),
                 _ => {}
             }
             out.push(record);
         }
-        out
+        match self.late_copy.as_mut().map(|late| late.hold(std::mem::take(&mut out), is_latest)) {
+            Some(true) => self.finish_late_copy(),
+            _ => out,
+        }
+    }
+
+    /// The rounds will wait until the kernel has been copied.
+    pub(super) fn wait_for(&mut self, copy: LateCopy) {
+        self.late_copy = Some(copy);
+    }
+
+    fn finish_late_copy(&mut self) -> Vec<Record> {
+        let Some(late) = self.late_copy.take() else { return Vec::new() };
+        let (mut records, watch) = late.finish(self.clock().0());
+        match watch {
+            Ok(watch) => self.kernel = Some(watch),
+            // Its flow will be a gap of missing code.
+            Err(error) => records.insert(0, Record::Warning(Warning::verbatim(&format!("{error:#}")))),
+        }
+        records
     }
 
     /// What is still to be had once tracing has ended.
     pub fn finish(&mut self) -> Vec<Record> {
-        let mut out = Vec::new();
+        let mut out = self.finish_late_copy();
+        let now = self.clock().0();
+        self.kernel.iter_mut().for_each(|kernel| kernel.update(now, &mut out));
         self.look(true, &mut out);
         out
     }
@@ -107,9 +131,6 @@ impl Collector {
     fn look(&mut self, is_last: bool, out: &mut Vec<Record>) {
         let (clock, nanos) = self.clock();
         let now = clock();
-        if let Some(kernel) = &mut self.kernel {
-            kernel.update(now, out);
-        }
         if let Some(hypervisors) = &mut self.hypervisors {
             hypervisors.update(now, out);
         }
@@ -140,9 +161,6 @@ impl Collector {
 
     fn observe(&mut self, sideband: &mut Sideband, out: &mut Vec<Record>) {
         self.newest = self.newest.max(sideband.time);
-        if let Some(kernel) = &mut self.kernel {
-            kernel.observe(sideband, out);
-        }
         if let Some(hypervisors) = &mut self.hypervisors {
             hypervisors.observe(sideband);
         }

@@ -53,8 +53,8 @@ pub use drain::{CutStage, PassTime, Retained, Retainer, Target, Wanted};
 pub use events::PerfEvents;
 pub use files::MappedFiles;
 pub use filter::NoSuchFilter;
-use kernel::KernelWatch;
 pub use kernel::Survey;
+use kernel::{KernelWatch, LateCopy};
 use launch::Child;
 pub use launch::{CannotRun, Streams};
 use nix::sys::resource::{Resource, getrlimit, setrlimit};
@@ -131,7 +131,7 @@ impl Capture {
         };
         setup.cpus = if matches!(request.scope, Scope::Cpus(Some(_))) { Cpus::Some } else { Cpus::All };
         setup.under = request.under.as_ref().map(|pattern| pattern.text.clone());
-        let mut survey = request.kernel.then(Survey::take).transpose()?;
+        let mut survey = (request.kernel && !request.copies_kernel_late()).then(Survey::take).transpose()?;
         if let Some(survey) = &mut survey {
             survey.expect(&request.command);
         }
@@ -150,6 +150,7 @@ impl Capture {
         let batches = Batches::new(sender);
         let (ready, is_ready) = bounded(1);
         let pid = child.as_ref().map(Child::pid);
+        let (copying, is_copying) = request.copies_kernel_late().then(|| bounded(0)).unzip();
         let work = move || {
             // The survey goes back once the kernel has been copied, to follow it from there.
             let survey = std::cell::RefCell::new(survey);
@@ -167,6 +168,7 @@ impl Capture {
                         control: &control,
                         batches: &batches,
                         retainer,
+                        kernel_copying: is_copying,
                     };
                     drain::run(events, job, first, supervisor)
                 }
@@ -187,6 +189,9 @@ impl Capture {
             survey.map(|survey| KernelWatch::new(survey, has_module_events)),
             files,
         );
+        if let Some(copying) = copying {
+            running.collector.wait_for(LateCopy::start(has_module_events, copying));
+        }
         match child.map(Child::release) {
             Some(Err(error)) => running.finish().and(Err(error)),
             _ => Ok(running),
@@ -243,8 +248,7 @@ fn starting_records(
 ) -> Result<Vec<Record>> {
     let mut records = guest_kernels;
     if let Some(survey) = survey {
-        records.push(Record::Kernel(Whose::Host, survey.copy()?.into()));
-        records.extend(survey.sections().cloned().map(Record::Section));
+        records.extend(survey.records(survey.copy()?));
         // In the kernel, a command is traced from shortly before it gets its name.
         if request.scope == Scope::Command
             && let Some(child) = child

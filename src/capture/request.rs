@@ -107,6 +107,13 @@ impl Request {
         text.chars().take(MAX_LENGTH).collect()
     }
 
+    /// Whether the kernel is copied once tracing has begun. A command can be held until then, a trigger needs the copy
+    /// for its probes, and whole CPUs would have the copying in their trace.
+    pub(super) fn copies_kernel_late(&self) -> bool {
+        let is_attached = matches!(self.scope, Scope::Processes(_) | Scope::Threads(_)) && self.command.is_empty();
+        self.kernel && is_attached && self.keep == Keep::Everything
+    }
+
     /// How long trace may sit unpublished.
     pub(super) fn flush_period(&self) -> Duration {
         const LONGEST: Duration = Duration::from_millis(50);

@@ -25,6 +25,7 @@ use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
 use cpu::CpuDrain;
+use crossbeam::channel::Receiver;
 use descendants::Descendants;
 use flusher::Flusher;
 use hotplug::Hotplug;
@@ -67,6 +68,8 @@ pub struct Job<'a> {
     pub control: &'a Control,
     pub batches: &'a Batches,
     pub retainer: Option<Box<dyn Retainer>>,
+    /// If the kernel is being copied meanwhile, this ends once that is done.
+    pub kernel_copying: Option<Receiver<()>>,
 }
 
 /// Traces until the supervisor says to stop or the targets are gone. `supervisor` is called once tracing is on.
@@ -77,7 +80,7 @@ pub fn run(
     first: impl FnOnce() -> Result<Vec<Record>>,
     supervisor: impl FnOnce() -> Supervisor,
 ) -> Result<Ending> {
-    let Job { ref setup, request, child, control, batches, mut retainer } = job;
+    let Job { ref setup, request, child, control, batches, mut retainer, kernel_copying } = job;
     let vmx = VmxWatch::start();
     let mut commands = control.listen().context("cannot make a pipe")?;
     let is_copied = request.keep == Keep::Everything;
@@ -197,6 +200,18 @@ pub fn run(
     let has_descendants = outlived.is_some();
     last.extend(outlived.map(|gap| Record::Gap(gap.during(Some(stopped), None))));
     outbox.send(last, &mut drain);
+    // The copy can have any patch up to its own end, and each has to be undone in it.
+    let is_copying =
+        |copying: &Receiver<()>| copying.recv_timeout(LONGEST_SLEEP).is_err_and(|error| error.is_timeout());
+    while let Some(copying) = &kernel_copying {
+        let is_last = !is_copying(copying);
+        let mut patches = drain.round();
+        patches.retain(|record| matches!(record, Record::Sideband(Sideband { kind: SidebandKind::Poke { .. }, .. })));
+        batches.send(patches);
+        if is_last {
+            break;
+        }
+    }
     outbox.finish(control, has_descendants);
     match control.failure() {
         Some(message) => bail!(message),

@@ -1,6 +1,7 @@
 //! Copies the running kernel's text, and nothing else of its memory.
 
 mod core;
+mod late_copy;
 mod modules;
 mod unlisted;
 mod watch;
@@ -12,6 +13,7 @@ use std::io::Read;
 use std::path::Path;
 
 use anyhow::{Context, Result};
+pub use late_copy::LateCopy;
 use modules::{Module, ModuleFiles};
 use perf_event_open_sys::bindings::{self as abi, perf_event_attr};
 pub use watch::KernelWatch;
@@ -21,7 +23,7 @@ use crate::code::kernel::{self, KernelSymbol};
 use crate::code::kernel_names::STATIC_CALL;
 use crate::host::Host;
 use crate::privilege::KernelFile;
-use crate::stream::{KernelCopy, KernelMetadata, ModuleSection, Patchable};
+use crate::stream::{KernelCopy, KernelMetadata, ModuleSection, Patchable, Record, Whose};
 use crate::units::Address;
 
 const MAX_BPF_SIZE: u64 = 4 << 20;
@@ -35,7 +37,7 @@ pub(super) fn read_kernel_file(which: KernelFile) -> Vec<u8> {
     bytes
 }
 
-/// Where the kernel's code lies. Finding that out takes far longer than copying it, so it comes before tracing starts.
+/// Where the kernel's code lies. Finding that out takes far longer than copying it.
 #[derive(Debug)]
 pub struct Survey {
     core: Core,
@@ -79,6 +81,11 @@ impl Survey {
     /// Every executable section of every module, including init sections that have been freed.
     pub fn sections(&self) -> impl Iterator<Item = &ModuleSection> {
         self.modules.iter().flat_map(|module| &module.code)
+    }
+
+    /// The records that put `copy` into a stream.
+    pub fn records(&self, copy: KernelCopy) -> impl Iterator<Item = Record> {
+        [Record::Kernel(Whose::Host, copy.into())].into_iter().chain(self.sections().cloned().map(Record::Section))
     }
 
     /// The text as it stands now.

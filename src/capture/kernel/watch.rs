@@ -13,8 +13,8 @@ use crate::code::module::{Loaded, drop_aliases};
 use crate::privilege::sys::path_of;
 use crate::privilege::{KernelFile, ProcEntry, open_in_proc};
 use crate::stream::{
-    Cause, Chunk, Gap, KernelCopy, Memory, ModuleSection, Owner, Patchable, Record, RuntimeCode, Sideband,
-    SidebandKind, Symbol, printable,
+    Cause, Gap, Memory, ModuleSection, Owner, Patchable, Record, RuntimeCode, Sideband, SidebandKind, Symbol, Whose,
+    printable,
 };
 use crate::units::{Address, FileOffset, Nanos, ObjectAddress, Pid};
 
@@ -60,15 +60,23 @@ impl KernelWatch {
         }
     }
 
-    pub fn observe_copy(&mut self, copy: &KernelCopy) {
-        self.unlisted =
-            Some(Unlisted::new(copy.text.iter().map(|(start, bytes)| *start..start.plus(bytes.len() as u64))));
-    }
-
-    pub fn observe_trace(&mut self, chunk: &Chunk) {
-        if let Some(unlisted) = &mut self.unlisted {
-            unlisted.scan(chunk);
+    /// Adds the code that has come and gone to `records`, whose rounds have ended by `now`.
+    pub fn process(&mut self, records: Vec<Record>, now: Nanos) -> Vec<Record> {
+        let mut out = Vec::with_capacity(records.len());
+        for record in records {
+            match &record {
+                Record::Sideband(sideband) => self.observe(sideband, &mut out),
+                Record::Round => self.update(now, &mut out),
+                Record::Kernel(Whose::Host, copy) => {
+                    let ranges = copy.text.iter().map(|(start, bytes)| *start..start.plus(bytes.len() as u64));
+                    self.unlisted = Some(Unlisted::new(ranges));
+                }
+                Record::Trace(chunk) => self.unlisted.iter_mut().for_each(|unlisted| unlisted.scan(chunk)),
+                _ => {}
+            }
+            out.push(record);
         }
+        out
     }
 
     /// Takes in the text that `records` add or take away.
@@ -80,7 +88,7 @@ impl KernelWatch {
         }
     }
 
-    pub fn observe(&mut self, sideband: &Sideband, out: &mut Vec<Record>) {
+    fn observe(&mut self, sideband: &Sideband, out: &mut Vec<Record>) {
         match sideband.kind {
             // Trampolines and the slots of kprobes come with their bytes.
             SidebandKind::Poke { address, ref new, .. } => {
