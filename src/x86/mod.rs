@@ -142,6 +142,14 @@ pub fn instructions(start: Address, bytes: &[u8], mode: Mode) -> impl Iterator<I
     })
 }
 
+/// Whether `bytes` are one near call, and nothing else.
+pub fn is_call(bytes: &[u8], mode: Mode) -> bool {
+    let is_whole = |insn: Insn| usize::from(insn.length) == bytes.len();
+    Reader::new(bytes, mode)
+        .read()
+        .is_ok_and(|insn| is_whole(insn) && matches!(insn.class, Class::Call | Class::IndirectCall))
+}
+
 /// The constants that `bytes`, which lie at `address`, put into registers as a compiler does with an address.
 pub fn loaded_addresses(bytes: &[u8], address: u64, mode: Mode) -> impl Iterator<Item = u64> {
     let instructions = Decoder::with_ip(mode.bits(), bytes, address, DecoderOptions::NONE).into_iter();

@@ -109,7 +109,8 @@ fn each_loss_is_a_gap_and_decoding_resumes_at_the_next_address() {
         ("overflow", "7400 90 90 0f05", "tnt:N ovf pge:3 pgd", &[0, 3, 4]),
         ("unknown-instruction", "90 06 0f05", "tip:2 pgd", &[0, 2]),
         ("code-mismatch", "7400 0f05", "tip:2 pgd", &[2]),
-        ("code-mismatch", "ebfe 0f05", "tnt:T tip:2 pgd", &[2]),
+        // That TIP may have been deferred.
+        ("code-mismatch", "ebfe 0f05", "tnt:T tip:2 pgd pge:2 pgd", &[2]),
         ("corrupt", "7400 0f05", "tnt:N 02ff tnt:T psb x64 fup:2 psbend pgd", &[0, 2]),
     ];
     for (cause, code, packets, expected) in cases {

@@ -326,6 +326,21 @@ impl Blocks {
         self.regions[self[id].region as usize].is_snapshot
     }
 
+    /// Whether the bytes before `id`, within its function, can be read as a call.
+    pub fn follows_call(&self, id: BlockId) -> bool {
+        /// Without its prefixes, a call has from two to seven bytes.
+        const LENGTHS: std::ops::RangeInclusive<u32> = 2..=7;
+        let Block { region, offset, place, .. } = self[id];
+        let before = |length: u32| {
+            let text = self.regions[region as usize].image().text(FileOffset(offset.0.checked_sub(length.into())?))?;
+            text.bytes.get(..length as usize)
+        };
+        LENGTHS
+            .filter(|&length| length <= place.offset)
+            .filter_map(before)
+            .any(|bytes| x86::is_call(bytes, self.mode(id)))
+    }
+
     pub fn mode(&self, id: BlockId) -> Mode {
         self.regions[self[id].region as usize].mode
     }

@@ -35,12 +35,32 @@ impl Walk {
         }
         self.reader.skip_tnt();
         match self.reader.next_tip() {
+            Some(_) if self.may_be_deferred(blocks) => self.reader.take_item(),
             Some(address) => {
                 self.reader.take_item();
                 self.start(self.running.at(address), blocks, sink);
             }
             None => self.handle_event(None, blocks, sink),
         }
+    }
+
+    /// Whether the next TIP leads into known code, but some of the TNT bits before it may have come after its branch.
+    /// Nothing says how many, so the flow cannot be taken up there.
+    ///
+    /// A TIP is deferred only behind a TNT packet. A return and a change of privilege have that written out first.
+    fn may_be_deferred(&self, blocks: &mut Blocks) -> bool {
+        let Cursor { bit, item } = self.reader.cursor();
+        let items = &self.reader.period().items()[..=item as usize];
+        let mut find =
+            |address| blocks.find(self.running.at(address), self.running.view()).map(|id| blocks.follows_call(id));
+        if items[item as usize].tip().is_none_or(|to| to.is_kernel() != self.running.in_kernel() || find(to).is_none())
+        {
+            return false;
+        }
+        // So that a long row of TIPs does not cost its square.
+        const MAX_ROW: usize = 16;
+        let mut since_tnt = items.iter().rev().take_while(|item| item.bit == bit).take(MAX_ROW);
+        bit != 0 && !since_tnt.any(|item| item.tip().is_none_or(|to| find(to) == Some(true)))
     }
 
     /// Handles the event that is due.
