@@ -56,6 +56,11 @@ pub fn has_exited(pid: Pid) -> bool {
     field("State:").is_none_or(|state| state.starts_with('Z')) && field("Threads:").is_none_or(|threads| threads == "1")
 }
 
+/// It is a child of kthreadd that has no memory of its own.
+pub fn is_kernel_thread(tid: Tid) -> bool {
+    (tid == Tid(2) || status_field(tid, "PPid:").as_deref() == Some("2")) && status_field(tid, "VmSize:").is_none()
+}
+
 pub fn process_of(tid: Tid) -> Option<Pid> {
     Host::this_machine().pid_of(tid)
 }

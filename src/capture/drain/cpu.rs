@@ -12,6 +12,7 @@ use std::time::{Duration, Instant};
 use nix::sched::{CpuSet, sched_setaffinity};
 
 use super::events::{Ioctls, Request, TraceEvents};
+use super::flushes::Flushing;
 use super::window::RetainedWindow;
 use crate::capture::pool::Pool;
 use crate::capture::ring::{Published, Rings};
@@ -26,33 +27,13 @@ const REENABLES: u8 = 2;
 /// For how long after a full ring the threads are watched closely.
 const CLOSE_WATCH: Duration = Duration::from_secs(10);
 
-/// How long the trace of an idle CPU's interrupts may stay unpublished. Each flush wakes that CPU.
-const IDLE_FLUSH_PERIOD: Duration = Duration::from_secs(2);
-
-/// What a CPU can have in its ring while it is idle.
-#[derive(Clone, Copy, PartialEq, Eq)]
-pub enum WhileIdle {
-    Nothing,
-    /// The kernel's trace, or the flag that VMX has blinded the trace unit.
-    Something,
-}
-
 pub struct CpuDrain<E> {
     pub id: Cpu,
     rings: Rings,
     pub events: TraceEvents<E>,
     /// The thread on this CPU, as of the last side-band record.
     running: Option<Thread>,
-    /// Whether the kernel has been told to keep this CPU from disturbance.
-    is_isolated: bool,
-    /// Whether any task but the idle one may have run since the last flush was due.
-    has_run: bool,
-    /// Whether the kernel has published any trace by itself since then.
-    has_published: bool,
-    last_flush: Instant,
-    is_flush_due: bool,
-    /// Whether the next AUX record is taken for that of the last flush.
-    awaits_flush: bool,
+    pub flushing: Flushing,
     reenables_left: u8,
     /// Whether the AUX ring has been full since the events were last restarted.
     needs_restart: bool,
@@ -81,12 +62,7 @@ impl<E: Ioctls> CpuDrain<E> {
             rings,
             events: TraceEvents::new(events),
             running: None,
-            is_isolated: false,
-            has_run: true,
-            has_published: false,
-            last_flush: Instant::now(),
-            is_flush_due: false,
-            awaits_flush: false,
+            flushing: Flushing::default(),
             reenables_left: 0,
             needs_restart: false,
             last_full: None,
@@ -97,10 +73,6 @@ impl<E: Ioctls> CpuDrain<E> {
             was_full: false,
             window: None,
         }
-    }
-
-    pub fn isolated_if(self, is_isolated: bool) -> CpuDrain<E> {
-        CpuDrain { is_isolated, ..self }
     }
 
     /// From now on, only the retained window releases the ring's trace.
@@ -126,7 +98,7 @@ impl<E: Ioctls> CpuDrain<E> {
     /// publishes when its thread leaves the CPU. So a thread of ours asks for that CPU.
     pub fn publish(&mut self) {
         self.read_records();
-        self.is_flush_due = true;
+        self.flushing.is_due = true;
         let mut cpu = CpuSet::new();
         if self.running.is_some_and(|thread| self.events.is_inherited_by(thread.tid))
             && cpu.set(self.id.0 as usize).is_ok()
@@ -155,28 +127,20 @@ impl<E: Ioctls> CpuDrain<E> {
         self.sideband(time, SidebandKind::Aux(Aux { offset: self.rings.trace_tail(), size: 0, flags: Aux::PARTIAL }))
     }
 
-    /// A flush interrupts the CPU, so one is due only where trace may have waited for a whole period.
-    pub fn end_flush_period(&mut self, while_idle: WhileIdle, now: Instant) {
-        self.read_records();
-        let is_busy = self.running.is_some_and(|thread| thread.tid != Tid(0));
-        let has_run = std::mem::replace(&mut self.has_run, is_busy);
-        let has_published = std::mem::take(&mut self.has_published);
-        let is_overdue = while_idle == WhileIdle::Something && now >= self.last_flush + IDLE_FLUSH_PERIOD;
-        // A busy CPU comes to the watermark by itself, and an isolated one is left to do so.
-        self.is_flush_due |= match is_busy {
-            true => !has_published && !self.is_isolated,
-            false => has_run || (is_overdue && !self.is_isolated),
-        };
+    pub fn is_busy(&self) -> bool {
+        self.running.is_some_and(|thread| thread.tid != Tid(0))
     }
 
     /// The event to flush, if that is due. A thread's own event has published all as the thread left the CPU.
     pub fn take_flush(&mut self) -> Option<Arc<E>> {
-        if !std::mem::take(&mut self.is_flush_due) {
+        if !self.flushing.is_due {
             return None;
         }
-        self.last_flush = Instant::now();
-        let event = self.events.of(if self.events.follows_threads() { Some(self.running?.tid) } else { None });
-        self.awaits_flush = event.is_some();
+        let event = match self.events.follows_threads() {
+            true => self.running.and_then(|thread| self.events.of(Some(thread.tid))),
+            false => self.events.of(None),
+        };
+        self.flushing.begin(event.is_some());
         event
     }
 
@@ -286,10 +250,10 @@ impl<E: Ioctls> CpuDrain<E> {
             self.may_have_lost_records = self.rings.is_filled_by(bytes.len());
         }
         for mut sideband in wire::decode_ring(&bytes) {
+            self.flushing.observe(sideband.thread, &sideband.kind);
             match &mut sideband.kind {
                 SidebandKind::Switch { out: false, .. } | SidebandKind::TraceStart(_) => {
                     self.running = Some(sideband.thread);
-                    self.has_run |= sideband.thread.tid != Tid(0);
                 }
                 SidebandKind::Switch { out: true, .. } => {
                     self.running = None;
@@ -299,8 +263,6 @@ impl<E: Ioctls> CpuDrain<E> {
                 }
                 SidebandKind::Exit(thread) => drop(self.running.take_if(|running| running.tid == thread.tid)),
                 SidebandKind::Aux(aux) => {
-                    // The record of a flush is no sign that the ring comes to its watermark.
-                    self.has_published |= !std::mem::take(&mut self.awaits_flush);
                     if self.full_at.take_if(|full_at| *full_at == aux.end()).is_some() {
                         aux.flags |= Aux::TRUNCATED;
                     }

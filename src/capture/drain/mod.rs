@@ -7,6 +7,7 @@ mod descendants;
 mod detached;
 mod events;
 mod flusher;
+mod flushes;
 mod hotplug;
 mod outbox;
 mod retained;
@@ -108,7 +109,7 @@ pub fn run(
     let mut cpus = Vec::new();
     let mut trackers = Vec::new();
     for CpuEvents { cpu, rings, traces, trackers: of_target, kernel_trackers, .. } in events.cpus {
-        cpus.push(CpuDrain::new(cpu, rings, traces).isolated_if(isolated.contains(&cpu)));
+        cpus.push_mut(CpuDrain::new(cpu, rings, traces)).flushing.is_isolated = isolated.contains(&cpu);
         trackers.push(Trackers::new(cpu, of_target, kernel_trackers));
     }
     let mut drain = Drain::new(setup.clone(), cpus, vmx).with_pool(pool);

@@ -5,12 +5,14 @@ use std::time::Instant;
 
 use nix::errno::Errno;
 
-use super::cpu::{CpuDrain, WhileIdle};
+use super::cpu::CpuDrain;
 use super::detached::Detached;
 use super::events::{Failure, Ioctls, Request, TraceEvents};
+use super::flushes::{Flushes, WhileIdle};
 use super::retained::{PassTime, Retained, Retention};
 use super::totals::KernelTotals;
 use crate::capture::pool::Pool;
+use crate::capture::synthesize::is_kernel_thread;
 use crate::capture::sys::{PerfEvent, read_tsc};
 use crate::capture::vmx::VmxWatch;
 use crate::gaps::{Coverage, Depth, Off};
@@ -45,6 +47,7 @@ pub struct Drain<E> {
     cpus: Vec<CpuDrain<E>>,
     coverage: Coverage,
     vmx: Option<VmxWatch>,
+    flushes: Flushes,
     detached: Detached,
     /// The length of the gaps so far in which an event was off.
     reported: Nanos,
@@ -76,7 +79,11 @@ impl<E: Ioctls> Drain<E> {
         if setup.mode == TraceMode::Audited {
             coverage = coverage.audited(Depth::Everything, setup.nanos(read_tsc()));
         }
+        let while_idle = if setup.traces_kernel || vmx.is_some() { WhileIdle::Something } else { WhileIdle::Nothing };
+        // Only the events of whole CPUs see kernel threads.
+        let is_kernel_thread = if setup.switches == Switches::CpuWide { is_kernel_thread } else { |_| false };
         Drain {
+            flushes: Flushes::new(while_idle, is_kernel_thread),
             setup,
             cpus,
             coverage,
@@ -195,9 +202,9 @@ impl<E: Ioctls> Drain<E> {
     }
 
     pub fn end_flush_period(&mut self) {
-        let is_empty = !self.setup.traces_kernel && self.vmx.is_none();
-        let (while_idle, now) = (if is_empty { WhileIdle::Nothing } else { WhileIdle::Something }, Instant::now());
-        self.cpus.iter_mut().for_each(|cpu| cpu.end_flush_period(while_idle, now));
+        self.cpus.iter_mut().for_each(CpuDrain::read_records);
+        let mut cpus = Vec::from_iter(self.cpus.iter_mut().map(|cpu| (cpu.id, cpu.is_busy(), &mut cpu.flushing)));
+        self.flushes.end_period(&mut cpus, Instant::now());
     }
 
     /// The events that are due to be flushed.
@@ -374,6 +381,9 @@ impl<E: Ioctls> Drain<E> {
         }
         for sideband in &sidebands {
             self.coverage.observe(sideband);
+            if let SidebandKind::Exit(thread) = sideband.kind {
+                self.flushes.note_exit(thread.tid);
+            }
         }
         for record in &batch {
             if let Record::Trace(chunk) = record {

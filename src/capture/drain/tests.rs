@@ -4,7 +4,7 @@ use std::cell::Cell;
 
 use nix::errno::Errno;
 
-use super::cpu::{CpuDrain, WhileIdle};
+use super::cpu::CpuDrain;
 use super::events::{Ioctls, Request};
 use super::rounds::{Drain, End};
 use crate::capture::ring::Rings;
@@ -213,29 +213,4 @@ fn a_failed_disable_at_the_end_loses_the_unpublished_tail() {
         assert_eq!(tails, if refuses { vec![true] } else { vec![] });
         check_warnings(&records, if refuses { &["to disable"] } else { &[] });
     }
-}
-
-#[test]
-fn a_cpu_is_flushed_only_where_trace_waits_and_an_isolated_one_only_once_it_is_idle() {
-    let (event, start) = (FakeEvent::default(), std::time::Instant::now());
-    let switch_to = |pid| (pid, SidebandKind::Switch { out: false, other: None, is_preempted: false });
-    let watermark = (7, SidebandKind::Aux(Aux { offset: crate::units::TraceOffset(0), size: 0, flags: 0 }));
-    let flushes = |history: &[(u32, SidebandKind)], is_isolated| {
-        let mut records = Vec::new();
-        for (pid, kind) in history.iter().cloned() {
-            let sideband = Sideband { time: Nanos(1), cpu: Some(CPU), thread: Thread::leader(Pid(pid)), kind };
-            wire::encode(&sideband, 0, &mut records);
-        }
-        let rings = Rings::holding(&records, &[], AUX_SIZE);
-        let mut cpu = CpuDrain::new(CPU, rings, vec![(None, &event)]).isolated_if(is_isolated);
-        [0, 0, 3600].map(|seconds| {
-            cpu.end_flush_period(WhileIdle::Something, start + std::time::Duration::from_secs(seconds));
-            cpu.take_flush().is_some()
-        })
-    };
-    assert_eq!(flushes(&[switch_to(7)], false), [true, true, true]);
-    assert_eq!(flushes(&[switch_to(7), watermark], false), [false, true, true]);
-    assert_eq!(flushes(&[switch_to(7), switch_to(0)], false), [true, false, true]);
-    assert_eq!(flushes(&[switch_to(7)], true), [false, false, false]);
-    assert_eq!(flushes(&[switch_to(7), switch_to(0)], true), [true, false, false]);
 }

@@ -207,7 +207,7 @@ impl<'a> Sequencer<'a> {
 
     /// Hands out every ring's tail, and says up to when all of them are complete.
     fn settle(&mut self, limit: Nanos) {
-        let rings = Vec::from_iter(self.rings.values_mut().map(|ring| ring.settle(&mut self.outlet)));
+        let rings = Vec::from_iter(self.rings.values_mut().map(|ring| ring.settle(&self.last_rings, &mut self.outlet)));
         let all = rings.iter().map(|ring| ring.all).fold(limit, Ord::min);
         let apart_from_idle = rings.iter().map(|ring| ring.apart_from_idle).fold(limit, Ord::min);
         let (stuck_at, waiting) = self.waiting_for_idle;

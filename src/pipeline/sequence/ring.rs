@@ -2,6 +2,8 @@
 
 use std::collections::VecDeque;
 
+use rustc_hash::FxHashMap;
+
 use super::cutter::{Cutter, Tail};
 use super::outlet::Outlet;
 use super::schedule::Schedule;
@@ -9,7 +11,7 @@ use crate::flow::Loss;
 use crate::pt::clock::whole_tsc;
 use crate::pt::sync::PsbPlus;
 use crate::stream::{Aux, Chunk, Gap, Joint, Ring, Switches, TraceMode};
-use crate::units::{Nanos, TraceOffset, Tsc};
+use crate::units::{Nanos, Tid, TraceOffset, Tsc};
 
 /// A full ring disables each thread's event on its own, so some may still be off this long after trace has resumed.
 const REVIVAL: Nanos = Nanos(200_000_000);
@@ -20,7 +22,7 @@ const STEP: usize = 64 << 10;
 #[derive(Clone, Copy)]
 pub struct Settled {
     pub all: Nanos,
-    /// An idle CPU is seldom flushed, and no other CPU's stacks depend on its idle task.
+    /// An idle CPU is seldom flushed, and no other CPU's stacks depend on its idle task or its kernel threads.
     pub apart_from_idle: Nanos,
 }
 
@@ -200,8 +202,8 @@ impl RingSequencer {
         }
     }
 
-    /// Hands out everything received.
-    pub fn settle(&mut self, outlet: &mut Outlet<'_>) -> Settled {
+    /// Hands out everything received. `last_rings` has where each thread last ran.
+    pub fn settle(&mut self, last_rings: &FxHashMap<Tid, Ring>, outlet: &mut Outlet<'_>) -> Settled {
         self.acknowledge(outlet.applied_until, outlet);
         self.hand_out_all(outlet);
         // The kernel publishes a task's event whenever the task stops running.
@@ -210,15 +212,18 @@ impl RingSequencer {
             && self.schedule.running().is_none()
             && self.announced.is_empty();
         let published = self.published.filter(|_| !is_idle);
+        let have_stayed = |thread| last_rings.get(&thread) == Some(&self.ring);
         Settled {
             all: published.and_then(|time| self.schedule.first_running_from(time)).unwrap_or(Nanos::NEVER),
-            apart_from_idle: published.and_then(|time| self.schedule.first_busy_from(time)).unwrap_or(Nanos::NEVER),
+            apart_from_idle: published
+                .and_then(|time| self.schedule.first_busy_from(time, have_stayed))
+                .unwrap_or(Nanos::NEVER),
         }
     }
 
     /// The stream has ended, at `end`.
     pub fn finish(&mut self, end: Nanos, outlet: &mut Outlet<'_>) {
-        self.settle(outlet);
+        self.settle(&FxHashMap::default(), outlet);
         // A trigger saves only what has been published, while the threads run on.
         if outlet.watched_until.is_some() && outlet.setup.mode == TraceMode::Snapshots {
             let since = self.published.unwrap_or_default();

@@ -159,10 +159,14 @@ impl Schedule {
         self.0.get(self.count_ended_by(time)).map(|timeslice| timeslice.start.max(time))
     }
 
-    /// The same for any thread but the idle task.
-    pub fn first_busy_from(&self, time: Nanos) -> Option<Nanos> {
+    /// The same for a thread whose stacks other rings can depend on. That leaves out the idle task, and kernel threads
+    /// for as long as they `have_stayed` on this ring.
+    pub fn first_busy_from(&self, time: Nanos, have_stayed: impl Fn(Tid) -> bool) -> Option<Nanos> {
+        let is_apart = |OpenTimeslice { thread, epochs, .. }: &OpenTimeslice| {
+            thread.tid == Tid(0) || (have_stayed(thread.tid) && epochs.user.snapshot().is_empty())
+        };
         let mut later = self.0.range(self.count_ended_by(time)..);
-        later.find(|timeslice| timeslice.thread.tid != Tid(0)).map(|timeslice| timeslice.start.max(time))
+        later.find(|timeslice| !is_apart(timeslice)).map(|timeslice| timeslice.start.max(time))
     }
 
     pub fn forget_ended_by(&mut self, time: Nanos) {
