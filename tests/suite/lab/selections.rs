@@ -79,7 +79,8 @@ fn a_gap_and_a_span_of_time_keep_their_callers() {
     let job = scratch.report("-i gap --under job");
     assert_eq!(job.of("work", "calls"), whole.of("work", "calls"));
     let stacks = scratch.stacks("-i gap");
-    let uncertain = stacks.iter().filter(|(stack, _)| stack.contains("[uncertain]")).map(|(_, count)| count);
+    let is_undecided = |stack: &str| stack.contains("[uncertain]") && !stack.contains(";job;");
+    let uncertain = stacks.iter().filter(|(stack, _)| is_undecided(stack)).map(|(_, count)| count);
     assert_eq!(job.0["totals"]["undecided_instructions"], uncertain.sum::<u64>());
     assert!(stacks.keys().filter(|stack| stack.ends_with(";work")).all(|stack| stack.ends_with(";main;job;loop;work")));
 
