@@ -44,20 +44,19 @@ fn clock() -> Clock {
     Clock::new(Rates { tsc_per_ctc: (100, 1), max_nonturbo_ratio: 20 }, 3, None)
 }
 
-/// Holds the vector scanner to the scalar one. The first byte picks the processor.
+/// Holds each vector scanner to the scalar one. The first byte picks the processor.
 pub fn packets(bytes: &[u8]) {
     let Some((&model, packets)) = bytes.split_first() else { return };
     let trace = [&PSB[..], &[0x02, 0x23], packets].concat();
-    let mut scalar = Scanner::new(Engine::Scalar, dialect(model), clock(), None);
-    let mut vector = Scanner::new(Engine::best(), dialect(model), clock(), None);
-    let mut expected = PsbPeriod::default();
-    let mut found = PsbPeriod::default();
-    loop {
-        let goes_on = scalar.scan(&trace, &mut expected);
-        assert_eq!(vector.scan(&trace, &mut found), goes_on);
-        assert!(found == expected);
-        if !goes_on {
-            return;
+    for engine in Engine::vectors() {
+        let mut scalar = Scanner::new(Engine::Scalar, dialect(model), clock(), None);
+        let mut vector = Scanner::new(engine, dialect(model), clock(), None);
+        let (mut expected, mut found) = (PsbPeriod::default(), PsbPeriod::default());
+        let mut goes_on = true;
+        while goes_on {
+            goes_on = scalar.scan(&trace, &mut expected);
+            assert_eq!(vector.scan(&trace, &mut found), goes_on);
+            assert!(found == expected);
         }
     }
 }

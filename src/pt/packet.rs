@@ -19,6 +19,11 @@ impl Ip {
     /// Payload bytes by IPBytes field. Forms 5 and 7 are reserved.
     pub const LENGTHS: [u8; 8] = [0, 2, 4, 6, 6, 0, 8, 0];
 
+    /// The bits of the last IP that each form replaces.
+    pub const REPLACED: [u64; 8] = [0, 0xffff, 0xffff_ffff, !0, !0 >> 16, 0, !0, 0];
+    /// How many of the top bits each form fills with the payload's sign.
+    pub const SIGN_BITS: [u64; 8] = [0, 0, 0, 16, 0, 0, 0, 0];
+
     pub fn is_suppressed(self) -> bool {
         self.form == 0
     }
@@ -31,11 +36,9 @@ impl Ip {
     /// The new last IP. Payload bits beyond the form's length are ignored.
     #[inline]
     pub fn expand(self, last: u64) -> u64 {
-        const REPLACED: [u64; 8] = [0, 0xffff, 0xffff_ffff, !0, !0 >> 16, 0, !0, 0];
-        const SIGN_SHIFT: [u8; 8] = [0, 0, 0, 16, 0, 0, 0, 0];
         let form = usize::from(self.form & 7);
-        let extended = ((self.payload << SIGN_SHIFT[form]) as i64 >> SIGN_SHIFT[form]) as u64;
-        last & !REPLACED[form] | extended & REPLACED[form]
+        let extended = ((self.payload << Ip::SIGN_BITS[form]) as i64 >> Ip::SIGN_BITS[form]) as u64;
+        last & !Ip::REPLACED[form] | extended & Ip::REPLACED[form]
     }
 }
 

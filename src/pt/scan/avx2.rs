@@ -7,6 +7,7 @@
 use std::arch::x86_64::*;
 
 use super::PsbPeriod;
+use super::timing::{self, MTC};
 use crate::pt::clock::Clock;
 use crate::pt::packet::Ip;
 use crate::units::Address;
@@ -16,7 +17,6 @@ const WINDOW: usize = 64;
 type Window = [u8; WINDOW + 8];
 /// The bytes of so many windows are listed at a time.
 const BATCH: usize = 32 * WINDOW;
-const MTC: u8 = 0x59;
 
 /// Proof that this processor has the instructions used here.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -232,29 +232,7 @@ fn push_tips(batch: &Batch, count: usize, first_item: u32, last_ip: &mut u64, ou
 #[inline(never)]
 #[target_feature(enable = "avx2,bmi1,bmi2,popcnt")]
 fn push_times<const HAS_CYC: bool>(batch: &Batch, count: usize, clock: &mut Clock, out: &mut PsbPeriod) {
-    // A local copy stays in registers.
-    let mut local = *clock;
-    out.push_times(
-        &batch.timing.all[..count],
-        #[inline(always)]
-        |&offset| {
-            let (header, payload, ordinal) = batch.packet(offset);
-            if !HAS_CYC {
-                local.mtc(payload as u8);
-            } else if header == MTC {
-                std::hint::cold_path();
-                local.mtc(payload as u8);
-            } else {
-                // Each byte's lowest bit, and the header's third, says whether another follows.
-                let second = u64::from(header >> 2 & 1);
-                let more = (payload >> 1 & 0x7f | payload >> 2 & 0x3f80 & (payload & 1).wrapping_neg())
-                    & second.wrapping_neg();
-                local.cyc(u64::from(header >> 3) | more << 5);
-            }
-            (ordinal, local.now())
-        },
-    );
-    *clock = local;
+    timing::push_times::<HAS_CYC, _>(&batch.timing.all[..count], |&offset| batch.packet(offset), clock, out);
 }
 
 /// The top bit of each byte.

@@ -1,11 +1,15 @@
 //! Reads packets into a [`PsbPeriod`]: binds FUPs, expands addresses and keeps the time.
 
 mod avx2;
+mod avx512;
 mod bind;
 mod period;
 mod state;
 #[cfg(test)]
 mod tests;
+mod timing;
+
+use std::sync::LazyLock;
 
 use memchr::memmem;
 pub use period::{Cursor, Guest, Mark, MarkBitmap, NonBranch, Position, PsbPeriod, ScanItem, TraceEvent};
@@ -16,25 +20,62 @@ use super::errata::Errata;
 use super::packet::{BadPacket, OVF, Parser};
 use super::sync::find_psb;
 
-/// Which code reads the common packets. Both give the same [`PsbPeriod`].
+/// Which code reads the common packets. All give the same [`PsbPeriod`].
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Engine {
     Scalar,
-    Vector(avx2::Available),
+    Avx2(avx2::Available),
+    Avx512(avx512::Available),
 }
 
 impl Engine {
-    /// The faster one on this processor.
-    pub fn best() -> Engine {
-        avx2::Available::detect().filter(|_| avx2::is_fast()).map_or(Engine::Scalar, Engine::Vector)
+    /// The vector engines that this processor can run, the fastest first.
+    pub fn vectors() -> impl Iterator<Item = Engine> {
+        let avx512 = avx512::Available::detect().map(Engine::Avx512);
+        avx512.into_iter().chain(avx2::Available::detect().map(Engine::Avx2))
     }
 
-    /// Runs `work` in a function that is compiled for this engine's instructions. Only what is inlined gets them.
+    /// The fastest on this processor. `PTSCOPE_NO_AVX512` lets a server measure what a client processor would run.
+    pub fn best() -> Engine {
+        static BEST: LazyLock<Option<Engine>> = LazyLock::new(|| {
+            Engine::vectors().find(|engine| match engine {
+                Engine::Avx512(_) => std::env::var_os("PTSCOPE_NO_AVX512").is_none(),
+                _ => avx2::is_fast(),
+            })
+        });
+        BEST.unwrap_or(Engine::Scalar)
+    }
+
+    /// Runs `work` in a function that is compiled for AVX2, if the engine has that. Only what is inlined gets them.
     #[inline]
     pub fn with_features<T>(self, work: impl FnOnce() -> T) -> T {
         match self {
             Engine::Scalar => work(),
-            Engine::Vector(avx2) => avx2.run(work),
+            Engine::Avx2(avx2) | Engine::Avx512(avx512::Available(avx2)) => avx2.run(work),
+        }
+    }
+}
+
+/// A vector engine, with the room that it works in.
+#[derive(Clone, Debug)]
+enum Vector {
+    Avx2(avx2::Available, Box<avx2::Batch>),
+    Avx512(avx512::Available, Box<avx512::Batch>),
+}
+
+impl Vector {
+    fn of(engine: Engine) -> Option<Vector> {
+        match engine {
+            Engine::Scalar => None,
+            Engine::Avx2(avx2) => Some(Vector::Avx2(avx2, Box::default())),
+            Engine::Avx512(avx512) => Some(Vector::Avx512(avx512, Box::default())),
+        }
+    }
+
+    fn scan(&mut self, bytes: &[u8], last_ip: &mut u64, clock: &mut Clock, out: &mut PsbPeriod) -> usize {
+        match self {
+            Vector::Avx2(avx2, batch) => avx2.scan(bytes, batch, last_ip, clock, out),
+            Vector::Avx512(avx512, batch) => avx512.scan(bytes, batch, last_ip, clock, out),
         }
     }
 }
@@ -67,7 +108,7 @@ pub struct Scanner {
     position: Position,
     machine: Machine,
     pending: Pending,
-    batch: Box<avx2::Batch>,
+    vector: Option<Vector>,
 }
 
 impl Scanner {
@@ -84,7 +125,7 @@ impl Scanner {
             position: Position::default(),
             machine: Machine::default(),
             pending: Pending::FirstAddress,
-            batch: Box::default(),
+            vector: Vector::of(engine),
         }
     }
 
@@ -110,8 +151,8 @@ impl Scanner {
         out.clear(self.clock.now());
         loop {
             let part = &bytes[..self.cut.map_or(bytes.len(), |cut| cut.clamp(self.offset, bytes.len()))];
-            if let Engine::Vector(avx2) = self.engine
-                && self.is_plain()
+            if self.is_plain()
+                && let Some(vector) = &mut self.vector
             {
                 // Until there has been a CYC, the vector scanner leaves those alone anyway.
                 let has_cycles = self.clock.now().cycles != 0;
@@ -121,7 +162,7 @@ impl Scanner {
                 }
                 let end = if has_cycles { part.len().min(self.next_overflow) } else { part.len() };
                 let before_overflow = &part[self.offset..end];
-                self.offset += avx2.scan(before_overflow, &mut self.batch, &mut self.last_ip, &mut self.clock, out);
+                self.offset += vector.scan(before_overflow, &mut self.last_ip, &mut self.clock, out);
             }
             let event = match self.parser.parse(&part[self.offset..]) {
                 Ok((packet, length)) => {

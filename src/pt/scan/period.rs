@@ -192,6 +192,15 @@ impl Stamps<'_> {
     }
 }
 
+/// The end of a period's arrays, for a scanner that writes whole vectors past it and then moves it.
+pub(super) struct End<'a> {
+    pub bits: &'a mut [u8],
+    pub recent: &'a mut u64,
+    pub length: &'a mut u32,
+    pub items: &'a mut [ScanItem],
+    pub item_count: &'a mut usize,
+}
+
 impl PsbPeriod {
     /// One call of `push_bits` writes within so many.
     const PUSHED_BYTES: usize = 64 + 8;
@@ -216,6 +225,20 @@ impl PsbPeriod {
         if self.marks.len() < marks {
             self.marks.resize(marks + marks / 2, Mark::default());
         }
+    }
+
+    fn reserve_items(&mut self, count: usize) {
+        if self.items.len() < self.item_count + count {
+            self.items.resize(2 * (self.item_count + count), ScanItem { value: 0, bit: 0, is_tip: false });
+        }
+    }
+
+    /// Has room for so many `packets`, of which so many are `tips`.
+    pub(super) fn end_with_room(&mut self, packets: usize, tips: usize) -> End<'_> {
+        self.reserve(packets);
+        self.reserve_items(tips);
+        let PsbPeriod { bits, recent, length, items, item_count, .. } = self;
+        End { bits, recent, length, items, item_count }
     }
 
     fn marks(&self) -> &[Mark] {
@@ -252,11 +275,9 @@ impl PsbPeriod {
     /// before it, and its address.
     #[inline(always)]
     pub(super) fn push_tips<T>(&mut self, packets: &[T], mut read: impl FnMut(&T) -> (u32, Address)) {
+        self.reserve_items(packets.len());
         let first = self.item_count;
         self.item_count += packets.len();
-        if self.items.len() < self.item_count {
-            self.items.resize(2 * self.item_count, ScanItem { value: 0, bit: 0, is_tip: false });
-        }
         for (item, packet) in self.items[first..].iter_mut().zip(packets) {
             let (bit, Address(value)) = read(packet);
             *item = ScanItem { value, bit, is_tip: true };

@@ -112,25 +112,27 @@ proptest! {
     #![proptest_config(ProptestConfig { cases: 500, rng_seed: RngSeed::Fixed(1), failure_persistence: None, ..Default::default() })]
 
     #[test]
-    fn the_vector_scanner_equals_the_scalar_one(packets in prop::collection::vec(packet(), 0..600), repeats in 1..12_usize) {
-        let Some(avx2) = avx2::Available::detect() else {
+    fn each_vector_scanner_of_this_processor_equals_the_scalar_one(packets in prop::collection::vec(packet(), 0..600), repeats in 1..12_usize) {
+        if Engine::vectors().next().is_none() {
             crate::testing::skip("this processor has no AVX2");
             return Ok(());
-        };
+        }
         // Runs of plain packets that are longer than a batch, with and without CYC.
         let plain = |kinds: &[u8]| packets.iter().filter(|packet| kinds.contains(&(packet[0] & 3))).filter(|packet| packet.len() != 38).flatten().copied().collect::<Vec<_>>();
         let bytes = [start(), plain(&[0, 1, 2]).repeat(repeats), start(), packets.concat(), start(), plain(&[0, 2, 3]).repeat(repeats)].concat();
-        let mut scalar = scanner(Engine::Scalar);
-        let mut vector = scanner(Engine::Vector(avx2));
-        let mut expected = PsbPeriod::default();
-        let mut found = PsbPeriod::default();
-        loop {
-            scalar.scan(&bytes, &mut expected);
-            vector.scan(&bytes, &mut found);
-            prop_assert_eq!(&expected, &found);
-            let last = expected.item(Cursor { bit: 0, item: expected.end().item - 1 }).unwrap();
-            if expected.event(last).unwrap().0 == TraceEvent::End {
-                break;
+        for engine in Engine::vectors() {
+            let mut scalar = scanner(Engine::Scalar);
+            let mut vector = scanner(engine);
+            let mut expected = PsbPeriod::default();
+            let mut found = PsbPeriod::default();
+            loop {
+                scalar.scan(&bytes, &mut expected);
+                vector.scan(&bytes, &mut found);
+                prop_assert_eq!(&expected, &found);
+                let last = expected.item(Cursor { bit: 0, item: expected.end().item - 1 }).unwrap();
+                if expected.event(last).unwrap().0 == TraceEvent::End {
+                    break;
+                }
             }
         }
     }
