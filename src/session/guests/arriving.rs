@@ -103,8 +103,9 @@ impl Arriving {
         Next::Round(round)
     }
 
-    /// Nothing more will be taken.
+    /// Nothing more will be taken. The recording still gets the rounds that have come.
     pub fn finish(&mut self) {
+        while self.kept.is_some() && matches!(self.next(Duration::ZERO), Next::Round(_)) {}
         let Some(Kept { mut writer, complete_until, .. }) = self.kept.take() else { return };
         let end = Record::Fact(Fact::End { time_ns: complete_until });
         if let Err(error) = writer.write(&end).and_then(|()| writer.finish()) {
@@ -114,6 +115,13 @@ impl Arriving {
 
     fn note(&mut self, problem: &str) {
         self.problems.push(Warning::of_guest_sideband(&self.path, problem));
+    }
+}
+
+/// The decoders may stop before the host's stream has ended.
+impl Drop for Arriving {
+    fn drop(&mut self) {
+        self.finish();
     }
 }
 

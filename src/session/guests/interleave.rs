@@ -29,6 +29,8 @@ pub struct GuestStream {
     complete_until: Nanos,
     /// Up to when the host's trace has gone on without them. Their switches would come too late.
     passed_over_until: Nanos,
+    /// Whether the last round that was waited for did not come. The host's trace waits again once one has.
+    is_late: bool,
     /// The latest switch on each CPU before the host's first record. A guest may have been recorded for hours by then.
     early_switches: BTreeMap<Option<Cpu>, Sideband>,
 }
@@ -43,6 +45,7 @@ impl GuestStream {
             order,
             complete_until: Nanos(0),
             passed_over_until: Nanos(0),
+            is_late: false,
             early_switches,
         }
     }
@@ -89,11 +92,12 @@ impl GuestStream {
 
     /// False if there is none, for now or for good.
     fn read_round(&mut self, out: &mut VecDeque<Record>) -> bool {
-        let patience = if self.is_behind() { Duration::ZERO } else { PATIENCE };
+        let patience = if self.is_late { Duration::ZERO } else { PATIENCE };
         let next = match &mut self.source {
             Source::Stored(reader) => next_stored(reader),
             Source::Live(guest) => guest.next(patience),
         };
+        self.is_late = matches!(next, Next::Late);
         let round = match next {
             Next::Round(round) => round,
             Next::Late => return false,

@@ -75,7 +75,7 @@ impl LiveGuests {
     }
 }
 
-/// Nothing has been traced yet, so only the two clocks on the wall can tell the machine.
+/// Nothing has been traced yet, so only the wall clocks of host and guest can identify the VM.
 fn find_machine(guest: &Arriving, setup: &Setup, hypervisor: Option<Pid>, traced: &[Pid]) -> Result<Matched, String> {
     let facts = present_vcpus(|| setup.nanos(read_tsc()).unwrap_or_default());
     let mut host = HostSurvey { time: Nanos(0)..Nanos::NEVER, ..HostSurvey::of(setup, facts.into_iter()) };
