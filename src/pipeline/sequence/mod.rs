@@ -14,7 +14,7 @@ mod trampolines;
 mod vcpus;
 mod waits;
 
-use std::collections::BTreeMap;
+use std::collections::{BTreeMap, VecDeque};
 
 pub use grain::Grain;
 use outlet::Outlet;
@@ -81,8 +81,8 @@ struct Sequencer<'a> {
     /// How much trace has been taken in since the rings were last settled.
     unsettled_bytes: usize,
     last_settled: Nanos,
-    /// The time up to which the idle CPUs are settled too, and how much trace has come since that last moved.
-    waiting_for_idle: (Nanos, usize),
+    /// The trace that is later than what the idle CPUs have published: the end of each part, and its size.
+    waiting_for_idle: VecDeque<(Nanos, usize)>,
 }
 
 impl<'a> Sequencer<'a> {
@@ -101,7 +101,7 @@ impl<'a> Sequencer<'a> {
             chunks_of_last_round: Vec::new(),
             unsettled_bytes: 0,
             last_settled: Nanos(0),
-            waiting_for_idle: (Nanos(0), 0),
+            waiting_for_idle: VecDeque::new(),
         }
     }
 
@@ -210,11 +210,12 @@ impl<'a> Sequencer<'a> {
         let rings = Vec::from_iter(self.rings.values_mut().map(|ring| ring.settle(&self.last_rings, &mut self.outlet)));
         let all = rings.iter().map(|ring| ring.all).fold(limit, Ord::min);
         let apart_from_idle = rings.iter().map(|ring| ring.apart_from_idle).fold(limit, Ord::min);
-        let (stuck_at, waiting) = self.waiting_for_idle;
-        self.waiting_for_idle = (all, if all == stuck_at { waiting + self.unsettled_bytes } else { 0 });
+        self.waiting_for_idle.extend((!self.outlet.is_live()).then_some((limit, self.unsettled_bytes)));
+        while self.waiting_for_idle.pop_front_if(|&mut (end, _)| end <= all).is_some() {}
+        let waiting: usize = self.waiting_for_idle.iter().map(|&(_, bytes)| bytes).sum();
         let settled = match self.outlet.is_live() {
             true => apart_from_idle.max(limit - MAX_LIVE_LAG),
-            false if self.waiting_for_idle.1 > MAX_WAITING_FOR_IDLE => apart_from_idle,
+            false if waiting > MAX_WAITING_FOR_IDLE => apart_from_idle,
             false => all,
         };
         self.unsettled_bytes = 0;
