@@ -59,7 +59,7 @@ impl Flushing {
                 // No period ends while trace is not streamed.
                 self.ran.extend((self.ran.len() < MAX_THREADS).then_some(thread.tid));
             }
-            // A thread's last trace must not come after its end.
+            // A reader forgets a thread at its EXIT record, so a kernel thread's trace cannot wait any longer.
             SidebandKind::Exit(_) => self.is_due |= self.holds_kernel_threads,
             SidebandKind::Aux(_) => self.has_published |= !std::mem::take(&mut self.awaits_record),
             _ => {}
@@ -73,22 +73,27 @@ impl Flushing {
     }
 }
 
+/// Picks the CPUs to flush at the end of each period.
+///
 /// The kernel's housekeeping wakes even an idle CPU several times a second. Its threads share no stacks with others,
 /// so their trace can wait until they run elsewhere.
 pub struct Flushes {
     while_idle: WhileIdle,
     is_kernel_thread: fn(Tid) -> bool,
+    /// Its answers so far. Asking reads a file, which the drain cannot afford for each CPU in each period.
+    answers: FxHashMap<Tid, bool>,
     /// The idle CPU on which each has last run.
     kernel_threads: FxHashMap<Tid, Cpu>,
 }
 
 impl Flushes {
     pub fn new(while_idle: WhileIdle, is_kernel_thread: fn(Tid) -> bool) -> Flushes {
-        Flushes { while_idle, is_kernel_thread, kernel_threads: FxHashMap::default() }
+        Flushes { while_idle, is_kernel_thread, answers: FxHashMap::default(), kernel_threads: FxHashMap::default() }
     }
 
-    /// Its id may go to a user's thread.
+    /// The id of a thread that has exited may go to one of the other kind.
     pub fn note_exit(&mut self, thread: Tid) {
+        self.answers.remove(&thread);
         self.kernel_threads.remove(&thread);
     }
 
@@ -100,8 +105,8 @@ impl Flushes {
             for &thread in &state.ran {
                 let earlier = self.kernel_threads.remove(&thread);
                 left.extend(earlier.filter(|earlier| earlier != cpu));
-                has_only_kernel_threads =
-                    has_only_kernel_threads && (earlier.is_some() || (self.is_kernel_thread)(thread));
+                has_only_kernel_threads = has_only_kernel_threads
+                    && *self.answers.entry(thread).or_insert_with(|| (self.is_kernel_thread)(thread));
                 self.kernel_threads.extend(has_only_kernel_threads.then_some((thread, *cpu)));
             }
             state.holds_kernel_threads |= has_only_kernel_threads && !state.ran.is_empty();
