@@ -4,10 +4,12 @@
 //! in memory meanwhile.
 
 use std::thread::JoinHandle;
+use std::time::Duration;
 
 use anyhow::Result;
 use crossbeam::channel::Sender;
 
+use super::watch::replaced_before;
 use super::{KernelWatch, Survey};
 use crate::stage;
 use crate::stream::{KernelCopy, Record, SidebandKind, footprint};
@@ -15,7 +17,7 @@ use crate::units::Nanos;
 
 /// How many bytes of rounds may wait. After that the collector waits too, and the rings fill and say so.
 const MAX_HELD: usize = 1 << 30;
-/// By then the drain has read the record of every patch that the copy can have.
+/// So many rounds after the copy is made, the drain has read the record of every patch that the copy can have.
 const ROUNDS_AFTER_COPY: usize = 2;
 
 #[derive(Debug)]
@@ -43,7 +45,11 @@ impl LateCopy {
         self.held_bytes += footprint(&round);
         self.held.extend(round);
         self.rounds_after_copy += usize::from(is_latest && self.thread.is_finished());
-        self.rounds_after_copy > ROUNDS_AFTER_COPY || self.held_bytes > MAX_HELD
+        while self.held_bytes > MAX_HELD && !self.thread.is_finished() {
+            std::thread::sleep(Duration::from_millis(10));
+        }
+        // The rounds that have queued up during that wait can have patches too.
+        self.rounds_after_copy > ROUNDS_AFTER_COPY || self.held_bytes > MAX_HELD + MAX_HELD / 2
     }
 
     /// Waits for the copy. Returns the stream so far, and what follows the kernel from here on.
@@ -53,7 +59,7 @@ impl LateCopy {
             Err(error) => return (self.held, Err(error)),
         };
         undo_patches(&mut copy, &self.held);
-        let records = survey.records(copy).chain(self.held).collect();
+        let records = survey.records(copy).chain(replaced_before(&self.held)).chain(self.held).collect();
         let mut watch = KernelWatch::new(survey, self.has_module_events);
         (watch.process(records, now), Ok(watch))
     }

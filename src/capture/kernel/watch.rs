@@ -1,6 +1,7 @@
 //! Captures the modules and BPF programs that are loaded during a recording, while they are there.
 
 use std::cell::OnceCell;
+use std::ops::Range;
 use std::path::PathBuf;
 
 use rustc_hash::FxHashMap;
@@ -63,9 +64,10 @@ impl KernelWatch {
     /// Adds the code that has come and gone to `records`, whose rounds have ended by `now`.
     pub fn process(&mut self, records: Vec<Record>, now: Nanos) -> Vec<Record> {
         let mut out = Vec::with_capacity(records.len());
+        let loads = Vec::from_iter(bpf_loads(&records));
         for record in records {
             match &record {
-                Record::Sideband(sideband) => self.observe(sideband, &mut out),
+                Record::Sideband(sideband) => self.observe(sideband, &loads, &mut out),
                 Record::Round => self.update(now, &mut out),
                 Record::Kernel(Whose::Host, copy) => {
                     let ranges = copy.text.iter().map(|(start, bytes)| *start..start.plus(bytes.len() as u64));
@@ -88,7 +90,8 @@ impl KernelWatch {
         }
     }
 
-    fn observe(&mut self, sideband: &Sideband, out: &mut Vec<Record>) {
+    /// `loads` are all those of BPF programs that are known to have happened by now.
+    fn observe(&mut self, sideband: &Sideband, loads: &[(Nanos, Range<Address>)], out: &mut Vec<Record>) {
         match sideband.kind {
             // Trampolines and the slots of kprobes come with their bytes.
             SidebandKind::Poke { address, ref new, .. } => {
@@ -114,7 +117,10 @@ impl KernelWatch {
             }
             SidebandKind::KernelSymbol { address, length, is_bpf: true, is_gone: false, ref name } => {
                 let name = printable(name);
-                let bytes = self.survey.core.read(address, length.into());
+                let is_successor = |(time, place): &(Nanos, Range<Address>)| {
+                    *time > sideband.time && place.start < address.plus(length.into()) && address < place.end
+                };
+                let bytes = self.survey.core.read(address, length.into()).filter(|_| !loads.iter().any(is_successor));
                 // A program that has been freed already reads as zeros or INT3.
                 out.push(Record::RuntimeCode(match bytes.filter(|bytes| !matches!(bytes[..], [] | [0 | 0xcc, ..])) {
                     Some(bytes) => {
@@ -278,6 +284,22 @@ fn section_code(
 }
 
 /// Says that from `since` on, the code at these addresses is not known.
+/// When and where `records` load a BPF program.
+fn bpf_loads(records: &[Record]) -> impl Iterator<Item = (Nanos, Range<Address>)> {
+    records.iter().filter_map(Record::sideband).filter_map(|sideband| match sideband.kind {
+        SidebandKind::KernelSymbol { address, length, is_bpf: true, is_gone: false, .. } => {
+            Some((sideband.time, address..address.plus(length.into())))
+        }
+        _ => None,
+    })
+}
+
+/// A survey that was taken during `records` may have their BPF programs. What had those places before is not known.
+pub fn replaced_before(records: &[Record]) -> Vec<Record> {
+    let unknown = |place: Range<Address>| absent(Nanos(1), place.start, place.end.0 - place.start.0, "[bpf]".into());
+    bpf_loads(records).map(|(_, place)| Record::RuntimeCode(unknown(place))).collect()
+}
+
 fn absent(since: Nanos, start: Address, length: u64, path: String) -> RuntimeCode {
     RuntimeCode { since, pid: Pid(0), start, length, path: path.into(), code: None }
 }
