@@ -16,7 +16,7 @@ use super::ring::{PAGE_SIZE, Rings};
 use super::sys::PerfEvent;
 use super::tracepoints::Tracepoints;
 use super::{Scope, filter, guest_clock, synthesize};
-use crate::host::{Host, Pmu, Refusal};
+use crate::host::{CpuInodes, Host, Pmu, Refusal};
 use crate::pt::config::Config;
 use crate::stream::wire::Layout;
 use crate::stream::{Setup, Switches, TraceMode};
@@ -62,8 +62,8 @@ pub struct PerfEvents {
     /// For each traced thread, an event that only counts its time on any CPU, and that of its descendants.
     pub clocks: Vec<PerfEvent>,
     pub opener: Opener,
-    /// The [`Host::topology_inode`] of each CPU that was online, from before its events were opened.
-    pub topology_inodes: BTreeMap<Cpu, Option<u64>>,
+    /// Those of each CPU that was online, from before its events were opened.
+    pub cpu_inodes: BTreeMap<Cpu, CpuInodes>,
     pub gate: Option<Gate>,
     pub gate_events: Vec<GateEvents>,
 }
@@ -109,7 +109,7 @@ impl PerfEvents {
         let pmu =
             if request.keep == Keep::GuestSideband { Pmu::absent() } else { host.pmu().ok_or(Refusal::NoDevice)? };
         let online = host.online_cpus().ok_or(Refusal::NoDevice)?;
-        let topology_inodes = online.iter().map(|&cpu| (cpu, host.topology_inode(cpu))).collect();
+        let cpu_inodes = online.iter().map(|&cpu| (cpu, host.cpu_inodes(cpu))).collect();
         let (watched, traced) = match &request.scope {
             Scope::Cpus(Some(cpus)) => {
                 if let Some(cpu) = cpus.iter().find(|cpu| !online.contains(cpu)) {
@@ -208,7 +208,7 @@ impl PerfEvents {
                 tracepoints,
                 clocks,
                 opener,
-                topology_inodes,
+                cpu_inodes,
                 gate,
                 gate_events,
             },

@@ -71,9 +71,27 @@ impl Host {
         ["isolated", "nohz_full"].into_iter().filter_map(list).flatten().collect()
     }
 
-    /// It is another each time that `cpu` has come online, after a suspend too. Asking does not wake the CPU.
-    pub fn topology_inode(&self, cpu: Cpu) -> Option<u64> {
-        Some(self.path(format!("sys/devices/system/cpu/cpu{cpu}/topology")).metadata().ok()?.ino())
+    /// Asking does not wake the CPU.
+    pub fn cpu_inodes(&self, cpu: Cpu) -> CpuInodes {
+        let inode = |name| Some(self.path(format!("sys/devices/system/cpu/cpu{cpu}/{name}")).metadata().ok()?.ino());
+        CpuInodes(["topology", "cache"].map(inode))
+    }
+
+    pub fn clock_source(&self) -> Option<String> {
+        self.read("sys/devices/system/clocksource/clocksource0/current_clocksource")
+    }
+}
+
+/// Those of two directories in sysfs that are made anew each time that a CPU comes online, after a suspend too.
+/// Only `cache` is also made anew after a failed attempt to take it offline, but not every CPU has that.
+#[derive(Clone, Copy, Debug)]
+pub struct CpuInodes([Option<u64>; 2]);
+
+impl CpuInodes {
+    /// Takes in a `later` reading. False if the CPU has been down since.
+    pub fn has_stayed(&mut self, later: CpuInodes) -> bool {
+        let mut pairs = self.0.iter_mut().zip(later.0);
+        pairs.all(|(own, later)| later.is_none_or(|later| *own.get_or_insert(later) == later))
     }
 }
 

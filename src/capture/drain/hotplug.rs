@@ -14,7 +14,7 @@ use super::rounds::Drain;
 use super::trackers::Trackers;
 use crate::capture::events::{CpuEvents, Opener};
 use crate::capture::sys::PerfEvent;
-use crate::host::Host;
+use crate::host::{CpuInodes, Host};
 use crate::units::{Cpu, Nanos};
 
 const PERIOD: Duration = Duration::from_millis(100);
@@ -24,12 +24,12 @@ pub struct Hotplug {
     last_look: Instant,
     /// When the last look began, on perf's clock.
     last_look_at: Nanos,
-    /// The CPUs whose events were alive at the last look, each with its [`Host::topology_inode`].
-    alive: BTreeMap<Cpu, Option<u64>>,
+    /// The CPUs whose events were alive at the last look.
+    alive: BTreeMap<Cpu, CpuInodes>,
 }
 
 impl Hotplug {
-    pub fn new(opener: Opener, alive: BTreeMap<Cpu, Option<u64>>, now: Nanos) -> Hotplug {
+    pub fn new(opener: Opener, alive: BTreeMap<Cpu, CpuInodes>, now: Nanos) -> Hotplug {
         Hotplug { opener, last_look: Instant::now(), last_look_at: now, alive }
     }
 
@@ -49,8 +49,8 @@ impl Hotplug {
             }
         }
         for cpu in online {
-            let inode = host.topology_inode(cpu);
-            if self.alive.get(&cpu) == Some(&inode) {
+            let inodes = host.cpu_inodes(cpu);
+            if self.alive.get_mut(&cpu).is_some_and(|known| known.has_stayed(inodes)) {
                 continue;
             }
             if self.opener.traces_whole(cpu) {
@@ -62,7 +62,7 @@ impl Hotplug {
                 None => self.add(cpu, trackers, drain),
             };
             match outcome {
-                Ok(()) => drop(self.alive.insert(cpu, inode)),
+                Ok(()) => drop(self.alive.insert(cpu, inodes)),
                 Err(error) => tracing::debug!("CPU {cpu} is online, but cannot be traced: {error:#}"),
             }
         }

@@ -131,7 +131,7 @@ pub fn run(
         }
     }
     let flusher = Flusher::start();
-    let mut hotplug = Hotplug::new(events.opener, events.topology_inodes, drain.now());
+    let mut hotplug = Hotplug::new(events.opener, events.cpu_inodes, drain.now());
     let mut outbox = Outbox::new(batches, in_guest, gate, retainer);
     let earlier_user_time = children_user_time();
     let mut supervisor = supervisor();

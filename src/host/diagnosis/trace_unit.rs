@@ -134,10 +134,7 @@ impl Case<'_> {
 
     pub(super) fn clock(&self) -> Option<Finding> {
         let Trial::Opened { has_clock, .. } = self.trial else { return None };
-        let source = self
-            .host
-            .read("sys/devices/system/clocksource/clocksource0/current_clocksource")
-            .unwrap_or_else(|| "unknown".into());
+        let source = self.host.clock_source().unwrap_or_else(|| "unknown".into());
         let evidence = format!("cap_user_time_zero is {}, and the clock source is {source}", u8::from(has_clock));
         Some(match has_clock {
             true => Finding::ok("clock", "times in the trace convert to perf's clock", evidence),
