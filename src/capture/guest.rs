@@ -1,6 +1,6 @@
 //! What a capture inside a guest needs beyond the side-band of any other.
 
-use anyhow::{Context, Result, ensure};
+use anyhow::{Context, Result, bail, ensure};
 use nix::sched::{CpuSet, sched_setaffinity};
 
 use super::guest_clock::{Reading, Readings};
@@ -10,6 +10,8 @@ use crate::host::Host;
 use crate::pt::clock::Conversion;
 use crate::stream::{Fact, Record, Setup, Sideband, SidebandKind, Warning};
 use crate::units::{Cpu, Nanos, Thread};
+
+const CLOCK_FIX: &str = "choose `kvm-clock` or `tsc` in /sys/devices/system/clocksource/clocksource0";
 
 pub struct InGuest {
     conversion: Conversion,
@@ -24,10 +26,20 @@ pub struct InGuest {
 impl InGuest {
     /// Keeps the calling thread to one CPU, since the vCPUs' counters need not agree.
     pub fn new(setup: &Setup) -> Result<InGuest> {
-        let conversion = setup.conversion.context(
-            "this guest's clock or its time-stamp counter stands still, so its records cannot be placed in the host's \
-             trace\n  fix: choose `kvm-clock` or `tsc` in /sys/devices/system/clocksource/clocksource0",
-        )?;
+        let conversion = setup.conversion.with_context(|| {
+            format!(
+                "this guest's clock or its time-stamp counter stands still, so its records cannot be placed in the \
+                 host's trace\n  fix: {CLOCK_FIX}"
+            )
+        })?;
+        // Such a device takes microseconds to read. A switch could be misplaced by as much.
+        if let Some(source @ ("hpet" | "acpi_pm" | "pit" | "jiffies" | "refined-jiffies")) =
+            Host::this_machine().clock_source().as_deref()
+        {
+            bail!(
+                "this guest's clock is {source}, which is too coarse to place its records in the host's trace\n  fix: {CLOCK_FIX}"
+            );
+        }
         let apic_ids = Host::this_machine().apic_ids();
         ensure!(!apic_ids.is_empty(), "/proc/cpuinfo has no APIC ids, by which the host knows these CPUs; mount /proc");
         let home = apic_ids.iter().map(|&(cpu, _)| cpu).find(|&cpu| move_to(cpu));
@@ -57,7 +69,7 @@ impl InGuest {
         }
         if !is_steady {
             round.retain(|record| {
-                !matches!(record, Record::Sideband(Sideband { kind: SidebandKind::Switch { .. }, .. }))
+                !matches!(record, Record::Sideband(Sideband { kind: SidebandKind::Switch { .. }, time, .. }) if *time > since)
             });
             let unknown = self.apic_ids.iter().map(|&(cpu, _)| Sideband::end_of_switches(cpu, Thread::UNKNOWN, since));
             let warning = (!std::mem::replace(&mut self.has_warned, true)).then(Warning::clock_stepped);

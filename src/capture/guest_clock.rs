@@ -81,8 +81,8 @@ impl Readings {
         Readings([first, second, second])
     }
 
-    /// False if `new` does not lie in line with the readings before it. The clock has then been stepped, at a time that
-    /// is not known, and so are the times since the last reading.
+    /// False if `new` does not lie in line with the readings before it. The clock has then been stepped since the
+    /// last reading, so no time since then can be converted.
     pub fn add(&mut self, new: Reading) -> bool {
         let [mut older, mut old, last] = self.0;
         if last.time - old.time >= BASELINE.into() {
