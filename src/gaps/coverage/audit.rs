@@ -185,7 +185,7 @@ impl Audit {
         let limit = time - self.max_restart;
         let needs_end = start < limit && (time - start > BRIEF_RECORD || aux.end() <= FIRST_BYTES);
         let end = needs_end.then(|| timestamps.end_before(limit, bytes, chunk.reference)).flatten();
-        // Without `--kernel`, nothing marks the TSC packets of a guest.
+        // An end before the start has been reckoned from a guest's TSC packet, which only `--kernel` marks as such.
         Some(Proof::Traced { start, end: end.filter(|&end| start <= end) })
     }
 

@@ -58,7 +58,7 @@ pub struct Coverage {
     audits: BTreeMap<Ring, Audit>,
     /// `None` unless the target is threads, and the switch records are those of whole CPUs.
     followed: Option<FollowedThreads>,
-    /// `None` unless the events went on at a command's exec. They were still on at its latest exit, which this holds.
+    /// The latest exit among a launched command's threads, when its events were still on. `None` without a command.
     command_ran_until: Option<Nanos>,
     /// When all events had been enabled, if that is known.
     enabled: Option<Nanos>,
