@@ -156,6 +156,12 @@ impl Ticks {
     pub fn between(start: Option<Tsc>, end: Option<Tsc>) -> Option<Ticks> {
         Some(end? - start?)
     }
+
+    /// How long two spans have in common.
+    #[inline]
+    pub fn shared(a: &std::ops::Range<Tsc>, b: &std::ops::Range<Tsc>) -> Ticks {
+        a.end.min(b.end) - a.start.max(b.start)
+    }
 }
 
 impl Nanos {
@@ -175,6 +181,22 @@ impl Sub for Tsc {
 
     fn sub(self, earlier: Tsc) -> Ticks {
         Ticks(self.get().saturating_sub(earlier.get()))
+    }
+}
+
+impl Add for Ticks {
+    type Output = Ticks;
+
+    fn add(self, more: Ticks) -> Ticks {
+        Ticks(self.0.saturating_add(more.0))
+    }
+}
+
+impl Sub for Ticks {
+    type Output = Ticks;
+
+    fn sub(self, less: Ticks) -> Ticks {
+        Ticks(self.0.saturating_sub(less.0))
     }
 }
 

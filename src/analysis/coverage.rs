@@ -7,7 +7,7 @@ use rustc_hash::FxHashMap;
 
 use super::instructions::{InstructionCounts, counts_of, stretches_by_function};
 use crate::code::{Catalog, FunctionId, Level, Place, SourceLine};
-use crate::profile::Profile;
+use crate::profile::{FunctionCounts, Profile};
 use crate::x86::{self, Class, Reader};
 
 #[derive(Debug, Default)]
@@ -77,7 +77,7 @@ impl Files {
 /// The workers must have counted instructions.
 pub fn coverage(profile: &mut Profile, is_wanted: impl Fn(&str) -> bool) -> Vec<FileCoverage> {
     let mut calls = FxHashMap::<FunctionId, u64>::default();
-    for ((id, _), own, _) in profile.by_function() {
+    for FunctionCounts { key: (id, _), own, .. } in profile.by_function() {
         *calls.entry(id).or_default() += own.calls;
     }
     let ran = stretches_by_function(&profile.executions, &profile.selection);

@@ -53,6 +53,8 @@ impl Inlined {
                 self_ns: whole.self_ns.map(|all| Nanos(share(all.0))),
                 total_ns: None,
                 total_is_lower_bound: false,
+                elapsed_ns: None,
+                elapsed_is_lower_bound: false,
                 vm_exits: None,
                 vm_exit_ns: None,
                 inlining: Some(Inlining { inlined: true, hosts: Vec::new(), instructions: with_inlined }),
@@ -121,7 +123,7 @@ pub fn inlined_report(profile: &mut Profile) -> Report {
 
 /// The real functions of `report` that have a tenth of its instructions or more.
 fn busy<'a>(profile: &mut Profile, report: &'a Report) -> Vec<(FunctionId, &'a FunctionTotals)> {
-    let ids: Vec<FunctionId> = profile.by_function().into_iter().map(|((id, _), ..)| id).collect();
+    let ids: Vec<FunctionId> = profile.by_function().into_iter().map(|counts| counts.key.0).collect();
     let busy = report.functions.iter().take_while(|row| row.instructions > report.totals.instructions / 10);
     let with_id = |row: &'a FunctionTotals| {
         let is_row = |id: &&FunctionId| {

@@ -14,6 +14,7 @@ mod line_tree;
 mod probed;
 mod stack_views;
 mod verdict;
+mod weight;
 
 pub use account::Kind;
 pub use coverage::{FileCoverage, coverage};
@@ -28,3 +29,4 @@ pub use line_tree::{InlinedCode, LineTree, Position, inline_stacks, line_tree};
 pub use probed::ProbedCalls;
 pub use stack_views::{Relative, Relatives, StackFrame, for_each_stack, relatives};
 pub use verdict::{Side, Verdict, verdict};
+pub use weight::Weight;

@@ -6,10 +6,10 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
-use crate::code::{Catalog, Function, Pattern, Role};
+use crate::code::{Catalog, Function, Pattern, Role, Space};
 use crate::profile::{ByFunction, Matcher, Profile, ShortNames, titles};
 use crate::stacks::{Counts, Edge, Label, Marker, Node, Tree};
-use crate::units::Nanos;
+use crate::units::{Nanos, Ticks};
 
 const INLINED_SUFFIX: &str = "_[i]";
 
@@ -32,6 +32,10 @@ pub struct Relative {
     pub calls: Option<u64>,
     pub instructions: u64,
     pub total_ns: Option<Nanos>,
+    /// `None` for a guest's function.
+    pub elapsed_ns: Option<Nanos>,
+    /// Whether those calls may have gone on in a gap, or in a suspended coroutine.
+    pub elapsed_is_lower_bound: bool,
     /// Whether stacks that are `[folded]` may hold more of its calls, instructions and time.
     pub is_lower_bound: bool,
 }
@@ -43,7 +47,21 @@ pub struct Relatives {
     pub callees: Vec<Relative>,
 }
 
+impl Relatives {
+    pub fn sort_by_elapsed_time(&mut self) {
+        for list in [&mut self.callers, &mut self.callees] {
+            for of_one in list.chunk_by_mut(|a, b| a.function == b.function) {
+                of_one.sort_by_key(|relative| std::cmp::Reverse(relative.elapsed_ns));
+            }
+        }
+    }
+}
+
 impl StackFrame {
+    pub fn is_off_cpu(&self) -> bool {
+        self.function.is_none() && *self.name == *Marker::OffCpu.name()
+    }
+
     /// `None` for a node that is not shown: a thunk, a site, or the root of a guest's stack.
     pub fn of(edge: Edge, tree: &Tree, catalog: &mut Catalog) -> Option<StackFrame> {
         let other = |name: Arc<str>| Some(StackFrame { name, function: None });
@@ -115,7 +133,7 @@ pub fn for_each_stack<E>(
                 }
             }
         }
-        if counts.instructions != 0 {
+        if counts.instructions != 0 || counts.elapsed() != Ticks(0) {
             visit(&path[1..], counts)?;
         }
         pending.extend(callees.into_values().rev());
@@ -150,8 +168,9 @@ pub fn relatives(profile: &mut Profile, pattern: &Pattern) -> Relatives {
     let inclusive = profile.tree.inclusive();
     // The frames on both sides of a folded recursion are true caller and callee.
     let is_transparent = |node: Node| {
-        profile.tree.edge(node).as_marker() == Some(Marker::Folded)
-            && (node == Node::TOP || profile.tree.depth(node) > 1)
+        let marker = profile.tree.edge(node).as_marker();
+        marker == Some(Marker::OffCpu)
+            || (marker == Some(Marker::Folded) && (node == Node::TOP || profile.tree.depth(node) > 1))
     };
     let mut matcher = Matcher::new(pattern.clone());
     let mut sums = ByFunction::<Sums>::default();
@@ -188,7 +207,8 @@ pub fn relatives(profile: &mut Profile, pattern: &Pattern) -> Relatives {
                 let Sums { open, callers, callees, calling } = &mut sums.all[index].1;
                 if let Some(outer) = calling.last().and_then(|callee| callees.get_mut(callee)) {
                     outer.instructions -= inclusive[node.index()].instructions;
-                    outer.ticks.0 = outer.ticks.0.saturating_sub(inclusive[node.index()].ticks.0);
+                    outer.ticks = outer.ticks - inclusive[node.index()].ticks;
+                    outer.untraced = outer.untraced - inclusive[node.index()].untraced;
                 }
                 callers.entry(caller).or_default().add(counts(*open == 0));
                 *open += 1;
@@ -209,9 +229,14 @@ pub fn relatives(profile: &mut Profile, pattern: &Pattern) -> Relatives {
     }
     all.sort_by_key(|(function, _)| (function.label(), function.object.clone(), function.address));
     let titles = titles(all.iter().map(|(function, _)| &**function));
-    let list = |function: &str, sums: BTreeMap<Arc<str>, Counts>, is_inlined: &dyn Fn(&str) -> bool| {
-        let relative = |(name, Counts { calls, instructions, ticks, .. }): (Arc<str>, Counts)| {
-            let total_ns = profile.setup.clock().map(|clock| clock.span(ticks));
+    let clock = profile.setup.clock();
+    // A caller's share of a suspended call is not known, so any such call puts all figures in doubt.
+    let is_short =
+        profile.has_missed_time() || profile.elapsed.as_ref().is_some_and(|own| !own.lower_bounds.is_empty());
+    let list = |function: &str, space: Space, sums: BTreeMap<Arc<str>, Counts>, is_inlined: &dyn Fn(&str) -> bool| {
+        let relative = |(name, counts @ Counts { calls, instructions, ticks, .. }): (Arc<str>, Counts)| {
+            let total_ns = clock.map(|clock| clock.span(ticks));
+            let elapsed_ns = clock.filter(|_| !space.is_guest()).map(|clock| clock.span(counts.elapsed()));
             let is_lower_bound = profile.tree.is_full;
             let calls = Some(calls).filter(|_| !is_inlined(&name));
             Relative {
@@ -220,6 +245,8 @@ pub fn relatives(profile: &mut Profile, pattern: &Pattern) -> Relatives {
                 calls,
                 instructions,
                 total_ns,
+                elapsed_ns,
+                elapsed_is_lower_bound: elapsed_ns.is_some() && (is_short || is_lower_bound),
                 is_lower_bound,
             }
         };
@@ -230,8 +257,8 @@ pub fn relatives(profile: &mut Profile, pattern: &Pattern) -> Relatives {
     };
     let mut relatives = Relatives::default();
     for (title, (function, Sums { callers, callees, .. })) in titles.iter().zip(all) {
-        relatives.callers.extend(list(title, callers, &|_| function.is_inlined));
-        relatives.callees.extend(list(title, callees, &|callee| callee.ends_with(INLINED_SUFFIX)));
+        relatives.callers.extend(list(title, function.space, callers, &|_| function.is_inlined));
+        relatives.callees.extend(list(title, function.space, callees, &|callee| callee.ends_with(INLINED_SUFFIX)));
     }
     relatives
 }

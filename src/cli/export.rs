@@ -10,9 +10,10 @@ use super::input::{Input, Spaces, clock};
 use super::names::Naming;
 use super::output::{say, tell_caveats};
 use super::values;
-use crate::analysis::{FileCoverage, InlinedCode, coverage, inline_stacks, line_tree};
+use crate::analysis::{FileCoverage, InlinedCode, Weight, coverage, inline_stacks, line_tree};
 use crate::privilege::{User, create_file};
 use crate::profile::{Profile, Report};
+use crate::session::Recording;
 use crate::stacks::Detail;
 use crate::units::Nanos;
 use crate::view::export::perfetto::{Dropped, PerfettoTrace};
@@ -26,6 +27,7 @@ use crate::view::table::{gap_line, totals_line};
 #[command(after_help = "\
 Examples:
   ptscope export --format svg -o flame.svg
+  ptscope export --format svg --weight elapsed -o waits.svg
   ptscope export --format perfetto --min-duration 1us -o trace.pftrace
   ptscope export --format pprof -o profile.pb.gz
   ptscope export --format callgrind -o callgrind.out && kcachegrind callgrind.out
@@ -38,6 +40,10 @@ pub struct Arguments {
     /// The file to write, or - for standard output [default: -]
     #[arg(short, long, value_name = "FILE")]
     output: Option<PathBuf>,
+
+    /// What the stacks of a flame graph are weighted by, and what pprof shows first [default: instructions]
+    #[arg(long, value_name = "WHAT")]
+    weight: Option<Measure>,
 
     /// Leave calls shorter than this out of a timeline
     #[arg(long, value_name = "DURATION", default_value = "0", value_parser = values::span)]
@@ -66,14 +72,41 @@ enum Format {
     Perfetto,
     /// A profile of instructions, calls and time for `go tool pprof`, with lines and inlined functions
     Pprof,
-    /// A line for each stack, with its instructions, as flame graph tools read it
+    /// A line for each stack, with its weight, as flame graph tools read it
     Folded,
-    /// A flame graph of instructions that a browser can zoom and search
+    /// A flame graph that a browser can zoom and search
     Svg,
     /// Instructions and time by line and by call, for KCachegrind
     Callgrind,
     /// Line and branch coverage, for genhtml
     Lcov,
+}
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
+enum Measure {
+    Instructions,
+    /// Nanoseconds on a CPU, with the time in untraced code such as system calls
+    Cpu,
+    /// Nanoseconds on and off the CPUs
+    Elapsed,
+}
+
+impl Arguments {
+    fn weight(&self, recording: &Recording) -> Result<Weight> {
+        ensure!(
+            self.weight.is_none() || matches!(self.format, Format::Folded | Format::Svg | Format::Pprof),
+            "--weight goes with the formats folded, svg and pprof; leave it out"
+        );
+        ensure!(
+            self.weight != Some(Measure::Cpu) || recording.setup.knows_time_off_cpu(),
+            "--weight cpu needs the context switches of all CPUs, and this recording lacks them; use --weight elapsed"
+        );
+        Ok(match self.weight {
+            None | Some(Measure::Instructions) => Weight::Instructions,
+            Some(Measure::Cpu) => Weight::Cpu(clock(recording, "--weight cpu")?),
+            Some(Measure::Elapsed) => Weight::Elapsed(clock(recording, "--weight elapsed")?),
+        })
+    }
 }
 
 pub fn run(mut arguments: Arguments) -> Result<()> {
@@ -85,6 +118,7 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     let output = arguments.output.as_deref().filter(|&path| path != "-" && path != "/dev/stdout");
     input.source.begin_reading(&input.decoding, output)?;
     let recording = input.open_flow()?;
+    let weight = arguments.weight(&recording)?;
     let mut perfetto = None;
     if arguments.format == Format::Perfetto {
         let clock = clock(&recording, "a timeline")?;
@@ -112,17 +146,21 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         let mut out = BufWriter::new(out);
         match (perfetto, arguments.format) {
             (Some(trace), _) => tell_dropped(trace.write(&mut out)?, &arguments),
-            (_, Format::Pprof) => {
-                pprof::write(&mut out, &line_tree(&mut profile, InlinedCode::Apart), clock, &comments)?
-            }
+            (_, Format::Pprof) => pprof::write(
+                &mut out,
+                &line_tree(&mut profile, InlinedCode::Apart),
+                &recording.setup,
+                weight,
+                &comments,
+            )?,
             (_, Format::Callgrind) => {
                 let tree =
                     line_tree(&mut profile, if naming.inline { InlinedCode::Apart } else { InlinedCode::InHost });
                 callgrind::write(&mut out, &tree, &profile.setup.target, clock, &comments)?;
             }
             (_, Format::Lcov) => lcov::write(&mut out, &files)?,
-            (_, Format::Svg) => flame::write(&mut out, &mut profile, &report, &summary)?,
-            _ => folded::write(&mut out, &mut profile, &report.short_names())?,
+            (_, Format::Svg) => flame::write(&mut out, &mut profile, &report, &summary, weight)?,
+            _ => folded::write(&mut out, &mut profile, &report.short_names(), weight)?,
         }
         out.flush()
     };

@@ -90,6 +90,8 @@ enum Order {
     SelfTime,
     /// Total time
     Total,
+    /// Total time, with the time off the CPU and in untraced code
+    Elapsed,
     Cycles,
     /// Instructions with those of the code inlined there, for --inline
     Inlined,
@@ -104,6 +106,7 @@ impl Order {
             Order::Calls => row.calls,
             Order::SelfTime => row.self_ns.map(|span| span.0),
             Order::Total => row.total_ns.map(|span| span.0),
+            Order::Elapsed => row.elapsed_ns.map(|span| span.0),
             Order::Cycles => row.cycles,
             Order::Inlined => row.inlining.as_ref().map(|inlining| inlining.instructions),
             Order::Name => None,
@@ -202,13 +205,22 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     if let Some(order) = arguments.sort {
         objects.iter_mut().chain([&mut report.functions]).for_each(|rows| order.sort(rows));
     }
+    let mut find_relatives = |pattern: &Pattern| {
+        let mut found = relatives(&mut profile, pattern);
+        if matches!(arguments.sort, Some(Order::Elapsed)) {
+            found.sort_by_elapsed_time();
+        }
+        found
+    };
+    let callers = relatives_of_all(&arguments.callers, |pattern| find_relatives(pattern).callers);
+    let callees = relatives_of_all(&arguments.callees, |pattern| find_relatives(pattern).callees);
     let mut findings = Findings {
         objects,
         lines: (arguments.by == Some(Grouping::Line)).then(|| lines(&mut profile)),
         latency: latencies.map(|latencies| latencies.summary()),
         annotations: arguments.annotate.as_ref().map(|pattern| annotations(&mut profile, pattern)),
-        callers: relatives_of_all(&arguments.callers, |pattern| relatives(&mut profile, pattern).callers),
-        callees: relatives_of_all(&arguments.callees, |pattern| relatives(&mut profile, pattern).callees),
+        callers,
+        callees,
         report,
         notes,
     };

@@ -27,6 +27,12 @@ pub struct Sum {
     pub total: Ticks,
 }
 
+impl Sum {
+    pub fn of_time(function: FunctionId, ticks: Ticks, total: Ticks) -> Sum {
+        Sum { function, calls: 0, instructions: 0, ticks, cycles: 0, total }
+    }
+}
+
 /// A call of a watched function that began and ended in one run.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub struct TimedCall {
@@ -65,6 +71,10 @@ pub(super) struct Row {
     pub calls: u32,
     pub is_used: bool,
     function: FunctionId,
+    /// The number of the last pause that `paused` includes.
+    last_pause: u32,
+    /// The time for which it was on the stack while tracing was off.
+    paused: Ticks,
 }
 
 const _: () = assert!(size_of::<Row>() == 1 << Tag::FLAG_BITS);
@@ -96,6 +106,8 @@ pub struct FunctionSums {
     watched: Vec<Watched>,
     /// All the time that has been charged.
     pub(super) elapsed: u64,
+    /// How often tracing has been off since the first frame began.
+    pauses: u32,
     /// In order of their ends. The owner empties it.
     pub timed_calls: Vec<TimedCall>,
 }
@@ -110,6 +122,7 @@ impl Default for FunctionSums {
             top: FIRST,
             watched: Vec::new(),
             elapsed: 0,
+            pauses: 0,
             timed_calls: Vec::new(),
         }
     }
@@ -136,6 +149,28 @@ impl FunctionSums {
         row.ticks = row.ticks.wrapping_add(ticks);
         row.cycles = row.cycles.wrapping_add(cycles);
         self.elapsed = self.elapsed.wrapping_add(ticks);
+    }
+
+    /// Tracing has been off for so long. That is rare, so it can afford to visit each frame.
+    pub fn charge_pause(&mut self, span: Ticks) {
+        self.pauses += 1;
+        for frame in &self.frames[FIRST..=self.top] {
+            let row = &mut self.rows[frame.row.function().index()];
+            if std::mem::replace(&mut row.last_pause, self.pauses) != self.pauses {
+                row.paused += span;
+            }
+        }
+    }
+
+    /// Gives `take` the sums of the pauses, if there have been any. The first function has all of their time as its own.
+    pub fn for_each_paused(&self, mut take: impl FnMut(Sum)) {
+        let used = if self.pauses == 0 { &[] } else { &self.used[..self.used_count] };
+        for (index, row) in used.iter().map(|tag| &self.rows[tag.function().index()]).enumerate() {
+            if row.paused != Ticks(0) {
+                let ticks = if index == 0 { row.paused } else { Ticks(0) };
+                take(Sum::of_time(row.function, ticks, row.paused));
+            }
+        }
     }
 
     #[inline(always)]
@@ -186,7 +221,7 @@ impl FunctionSums {
         for index in (FIRST..=self.top).rev() {
             self.update_total(self.frames[index]);
         }
-        self.top = FIRST;
+        (self.top, self.pauses) = (FIRST, 0);
         self.watched.clear();
         for tag in &self.used[..std::mem::take(&mut self.used_count)] {
             let Row { instructions, ticks, cycles, total, calls, function, .. } =

@@ -172,7 +172,10 @@ struct Profiling<'a, 'b> {
 }
 
 impl<'a, 'b> Profiling<'a, 'b> {
-    fn new(builder: Builder<'b>, audience: Audience<'a>) -> Profiling<'a, 'b> {
+    fn new(mut builder: Builder<'b>, audience: Audience<'a>) -> Profiling<'a, 'b> {
+        if matches!(audience, Audience::Calls(_)) {
+            builder.count_elapsed_time();
+        }
         Profiling { builder, audience, wall_deadline: None, recorded_deadline: None }
     }
 

@@ -4,19 +4,20 @@ use std::sync::Arc;
 
 use super::crashes::Crashes;
 use super::deferred::{Deferred, FirstRun};
+use super::elapsed::Timekeeping;
 use super::result::{Profile, ThreadCount};
 use super::starts::{RunStart, Starts, StartsRecorder};
-use super::table::Table;
+use super::table::Tables;
 use super::unproved::Unproved;
 use super::vm_exits::VmExitCounter;
 use crate::code::{Catalog, FunctionId};
 use crate::flow::{Opening, PieceNumber, Sum};
 use crate::stacks::{
-    Arrived, Breakdown, Change, Counts, Item, Layer, Membership, Node, Nodes, Observer, Run, RunContext, Runs,
-    Selection, StreamEvent, TaskId, Threads, Tree,
+    Arrived, Breakdown, Change, Counts, Item, Layer, LostFrames, Membership, Node, Nodes, Observer, Run, RunContext,
+    Runs, Selection, StreamEvent, TaskId, Threads, Tree,
 };
 use crate::stream::{Gap, Setup};
-use crate::units::{Cpu, Nanos, Tsc};
+use crate::units::{Cpu, Nanos, Ticks, Tsc};
 
 /// Is given the totals of each interval, beside the calls.
 pub trait IntervalObserver: Observer {
@@ -37,11 +38,13 @@ pub enum Hindsight<'a> {
 
 pub struct Builder<'a> {
     pub profile: Profile,
-    hindsight: Hindsight<'a>,
-    unproved: Unproved,
+    pub(super) hindsight: Hindsight<'a>,
+    pub(super) unproved: Unproved,
     /// While it has room, [`Hindsight::OnDemand`] needs no second pass.
-    deferred: Option<Deferred>,
-    threads: Threads,
+    pub(super) deferred: Option<Deferred>,
+    pub(super) threads: Threads,
+    /// `None` unless the time between runs is counted.
+    pub(super) timekeeping: Option<Timekeeping>,
     crashes: Crashes,
     exits: VmExitCounter,
     /// The instructions that may be under the region, if that names a function of the kernel.
@@ -60,6 +63,7 @@ impl<'a> Builder<'a> {
             deferred: None,
             profile: Profile::new(setup.clone(), selection.clone()),
             threads: Threads::new(setup, selection.clone()),
+            timekeeping: None,
             crashes: Crashes::default(),
             exits: VmExitCounter::default(),
             undecided_in_kernel: 0,
@@ -81,7 +85,7 @@ impl<'a> Builder<'a> {
     }
 
     /// From now on, each run starts on the stack that the index has for it.
-    fn learn(&mut self, starts: &'a Starts) {
+    pub(super) fn learn(&mut self, starts: &'a Starts) {
         // A caller's code may be copied only later, as a JIT compiler's is.
         starts.objects.iter().for_each(|object| self.profile.catalog.add(Arc::clone(object)));
         (self.hindsight, self.keeps_code) = (Hindsight::Known(starts), true);
@@ -97,6 +101,7 @@ impl<'a> Builder<'a> {
     }
 
     pub fn event(&mut self, event: StreamEvent, observer: &mut dyn Observer) {
+        self.keep_time(&event);
         let profile = &mut self.profile;
         match event {
             StreamEvent::Object(object) => {
@@ -163,6 +168,9 @@ impl<'a> Builder<'a> {
             Some((_, Item::Run(run))) => self.add_run(runs, run, observer),
             Some(&(time, Item::Lost(thread, part))) => {
                 let id = TaskId::new(thread, cpu);
+                if part == LostFrames::All {
+                    self.end_absence(id, Some(time), None);
+                }
                 self.crashes.lose(id, part);
                 self.exits.lose(id, part, time);
                 self.threads.lose(id, part, &mut self.profile.outputs(observer));
@@ -184,6 +192,8 @@ impl<'a> Builder<'a> {
     }
 
     fn add_run(&mut self, runs: &Runs, run: &Run, observer: &mut dyn Observer) {
+        let host = TaskId::new(run.opening.thread, run.opening.cpu);
+        let before = self.time_before_run(host, run);
         let (arrived, is_joined) = self.arrive(runs, run, observer);
         if let Some((deferred, stretch)) = self.deferred.as_mut().zip(arrived.stretch)
             && let Some((outermost, frames)) =
@@ -194,6 +204,10 @@ impl<'a> Builder<'a> {
                 FirstRun { piece: runs.piece.unwrap_or_default(), number: run.number, outermost, frames },
             );
         }
+        if let Some(timekeeping) = self.timekeeping.as_mut().filter(|_| !runs.is_run_up) {
+            timekeeping.has_tree = runs.breakdown != Breakdown::Functions;
+        }
+        self.time_of_arrival(host, run, arrived, before);
         self.threads.follow(runs, run, arrived, &mut self.profile.outputs(observer));
         self.has_run = true;
         self.crashes.add_run(arrived.task, runs, run);
@@ -266,7 +280,7 @@ impl<'a> Builder<'a> {
             instructions += counts.instructions;
             // The lower bounds depend on which functions have run in the stretch.
             if deferred.add(arrived.stretch, node, counts, tree) && edge.function().is_some() {
-                table.iter_mut().for_each(|table| table.add(node, &[], tree, catalog));
+                table.iter_mut().for_each(|table| table.traced.add(node, &[], tree, catalog));
             }
         }
         self.keeps_code = true;
@@ -318,7 +332,7 @@ impl<'a> Builder<'a> {
 
     /// The one place where flow is selected by its space and its region. `function` is the one that runs in `node`.
     #[inline]
-    fn membership(&mut self, node: Node, function: FunctionId) -> Membership {
+    pub(super) fn membership(&mut self, node: Node, function: FunctionId) -> Membership {
         let selector = &mut self.threads.selector;
         if !selector.selection.has_space(function.space()) {
             return Membership::Outside;
@@ -396,6 +410,7 @@ impl<'a> Builder<'a> {
 
     /// The stream has ended.
     pub fn finish(mut self, observer: &mut dyn Observer) -> Profile {
+        self.finish_time();
         let profile = &mut self.profile;
         // Code that is missing gives a gap, and no run.
         if !self.has_run
@@ -425,20 +440,25 @@ impl<'a> Builder<'a> {
 }
 
 /// Adds a run that has been summed up by function. Returns its instructions.
-fn add_to_table(runs: &Runs, run: &Run, nodes: &Nodes, table: &mut Table, tree: &Tree, catalog: &mut Catalog) -> u64 {
+fn add_to_table(runs: &Runs, run: &Run, nodes: &Nodes, table: &mut Tables, tree: &Tree, catalog: &mut Catalog) -> u64 {
     let mut all = 0;
-    let mut add = |context: u32, sums: &[Sum]| {
-        table.add(nodes.of(context, run), sums, tree, catalog);
+    let mut add = |context: u32, sums: &[Sum], paused: &[Sum]| {
+        table.traced.add(nodes.of(context, run), sums, tree, catalog);
+        if !paused.is_empty() {
+            table.untraced.add(nodes.of(context, run), paused, tree, catalog);
+        }
         all += sums.iter().map(|sum| sum.instructions).sum::<u64>();
     };
     for summary in &runs.summaries[run.summaries.clone()] {
-        add(summary.context, &runs.sums[summary.sums.clone()]);
+        add(summary.context, &runs.sums[summary.sums.clone()], &runs.sums[summary.paused.clone()]);
     }
     // Only a run with tail calls in its first frame has counts here.
     for (index, RunContext { edge, counts, .. }) in run.contexts.clone().zip(&runs.contexts[run.contexts.clone()]) {
         if let Some(function) = edge.function().filter(|_| *counts != Counts::default()) {
-            let Counts { instructions, calls, ticks, cycles } = *counts;
-            add(index as u32, &[Sum { function, calls: calls as u32, instructions, ticks, cycles, total: ticks }]);
+            let Counts { instructions, calls, ticks, cycles, untraced } = *counts;
+            let sum = Sum { function, calls: calls as u32, instructions, ticks, cycles, total: ticks };
+            let paused = (untraced != Ticks(0)).then(|| Sum::of_time(function, untraced, untraced));
+            add(index as u32, &[sum], paused.as_slice());
         }
     }
     all

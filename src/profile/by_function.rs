@@ -8,14 +8,28 @@ use crate::code::{FunctionId, Pattern, Role};
 use crate::stacks::{Counts, Label, Node};
 use crate::units::{Pid, Ticks};
 
+/// What one function ran.
+#[derive(Clone, Copy, Debug)]
+pub struct FunctionCounts {
+    pub key: Key,
+    pub own: Counts,
+    /// The traced time for which it was on a stack.
+    pub total: Ticks,
+    /// The same with the untraced time.
+    pub elapsed: Ticks,
+}
+
+impl FunctionCounts {
+    fn none(key: Key) -> FunctionCounts {
+        FunctionCounts { key, own: Counts::default(), total: Ticks(0), elapsed: Ticks(0) }
+    }
+}
+
 impl Profile {
-    /// For each function: its own counts, and the time for which it was on a stack.
-    pub fn by_function(&mut self) -> Vec<(Key, Counts, Ticks)> {
+    pub fn by_function(&mut self) -> Vec<FunctionCounts> {
         struct Sum {
-            key: Key,
+            counts: FunctionCounts,
             is_thunk: bool,
-            own: Counts,
-            total: Ticks,
             /// How many of its frames the walk is inside.
             open: u32,
         }
@@ -23,13 +37,13 @@ impl Profile {
         enum WalkStep {
             /// `caller` is the index of the sum of the nearest function beneath `node`.
             Enter { node: Node, vm: Option<Pid>, caller: Option<usize> },
-            /// `entered` is what `elapsed` was on entering the node.
-            Leave { index: usize, entered: Ticks },
+            /// `entered` is what `passed` was on entering the node.
+            Leave { index: usize, entered: [Ticks; 2] },
         }
         let tree = &self.tree;
         let children = tree.children();
-        // The own time of all nodes so far. It grows by a node's total time between entering and leaving the node.
-        let mut elapsed = Ticks(0);
+        // The traced and the elapsed time of all nodes so far. Each grows by a node's total while the walk is in it.
+        let mut passed = [Ticks(0); 2];
         let mut sums = Vec::<Sum>::new();
         let mut indices = FxHashMap::<Key, usize>::default();
         let mut pending = vec![WalkStep::Enter { node: Node::TOP, vm: None, caller: None }];
@@ -41,7 +55,8 @@ impl Profile {
                     sum.open -= 1;
                     // Only the outermost frame of a recursive function adds to its total.
                     if sum.open == 0 {
-                        sum.total += Ticks(elapsed.0.wrapping_sub(entered.0));
+                        sum.counts.total += Ticks(passed[0].0.wrapping_sub(entered[0].0));
+                        sum.counts.elapsed += Ticks(passed[1].0.wrapping_sub(entered[1].0));
                     }
                     continue;
                 }
@@ -49,42 +64,51 @@ impl Profile {
             if let Some(id) = tree.function(node) {
                 let index = *indices.entry((id, vm)).or_insert_with(|| {
                     let is_thunk = self.catalog.function(id).role == Role::Thunk;
-                    sums.push(Sum { key: (id, vm), is_thunk, own: Counts::default(), total: Ticks(0), open: 0 });
+                    sums.push(Sum { counts: FunctionCounts::none((id, vm)), is_thunk, open: 0 });
                     sums.len() - 1
                 });
                 if let Some(caller) = caller.filter(|_| sums[index].is_thunk) {
-                    sums[caller].own.add(Counts { calls: 0, ..tree.own(node) });
+                    sums[caller].counts.own.add(Counts { calls: 0, ..tree.own(node) });
                 } else {
-                    sums[index].own.add(tree.own(node));
+                    sums[index].counts.own.add(tree.own(node));
                     sums[index].open += 1;
-                    pending.push(WalkStep::Leave { index, entered: elapsed });
+                    pending.push(WalkStep::Leave { index, entered: passed });
                     caller = Some(index);
                 }
             } else if let Label::Vm(hypervisor) = tree.label(node) {
                 vm = Some(hypervisor);
                 caller = None;
-            } else if let Some(caller) = caller.filter(|_| tree.edge(node).as_site().is_some()) {
-                sums[caller].own.add(tree.own(node));
+            } else if let Some(caller) = caller {
+                sums[caller].counts.own.add(tree.own(node));
             }
-            elapsed.0 = elapsed.0.wrapping_add(tree.own(node).ticks.0);
+            passed[0].0 = passed[0].0.wrapping_add(tree.own(node).ticks.0);
+            passed[1].0 = passed[1].0.wrapping_add(tree.own(node).elapsed().0);
             pending.extend(children.of(node).iter().map(|&node| WalkStep::Enter { node, vm, caller }));
         }
-        let mut all: Vec<_> = sums.into_iter().map(|sum| (sum.key, sum.own, sum.total)).collect();
-        for (key, own, total) in self.table.by_function() {
-            match indices.get(&key) {
-                Some(&index) => {
-                    all[index].1.add(own);
-                    all[index].2 += total;
-                }
-                None => all.push((key, own, total)),
-            }
+        let mut all: Vec<FunctionCounts> = sums.into_iter().map(|sum| sum.counts).collect();
+        let traced = self.table.traced.by_function().map(|(key, own, total)| (key, own, total, total));
+        let untraced =
+            self.table.untraced.by_function().map(|(key, _, total)| (key, Counts::default(), Ticks(0), total));
+        for (key, own, total, elapsed) in traced.chain(untraced) {
+            let index = *indices.entry(key).or_insert(all.len());
+            all.extend((index == all.len()).then(|| FunctionCounts::none(key)));
+            all[index].own.add(own);
+            all[index].total += total;
+            all[index].elapsed += elapsed;
         }
         all
     }
 
+    /// The traced and the untraced time of all threads.
+    pub fn times(&self) -> [Ticks; 2] {
+        let in_tables = [self.table.traced.ticks(), self.table.untraced.ticks()];
+        let in_tree = self.tree.nodes().map(|node| self.tree.own(node));
+        in_tree.fold(in_tables, |[traced, untraced], own| [traced + own.ticks, untraced + own.untraced])
+    }
+
     /// The functions that `pattern` names, among those that have run or been on a stack.
     pub fn functions_named(&mut self, pattern: &Pattern) -> Vec<FunctionId> {
-        let all = self.by_function().into_iter().map(|((id, _), ..)| id);
+        let all = self.by_function().into_iter().map(|counts| counts.key.0);
         all.filter(|&id| pattern.matches(self.catalog.function(id))).collect()
     }
 }

@@ -3,11 +3,13 @@
 //! A [`Builder`] adds up the selected flow, and leaves a [`Profile`]. That is plain data, of which a [`Report`] is
 //! made.
 
+mod absences;
 mod builder;
 mod by_function;
 mod crash;
 mod crashes;
 mod deferred;
+mod elapsed;
 mod named;
 mod region_map;
 mod report;
@@ -19,6 +21,7 @@ mod unproved;
 mod vm_exits;
 
 pub use builder::{Builder, Hindsight, IntervalObserver};
+pub use by_function::FunctionCounts;
 pub use crash::{Crash, CrashKind};
 pub use named::{ByFunction, Matcher, ShortNames, titles};
 pub use region_map::{Overlap, RegionCursor, RegionMap};

@@ -58,6 +58,12 @@ pub struct Totals {
     pub covered: Option<Share>,
     /// The core cycles that the instructions took, if the trace has CYC packets.
     pub cycles: Option<u64>,
+    /// The time of all threads, on and off the CPUs, without the gaps. `None` without a clock, and in `live`.
+    pub elapsed_ns: Option<Nanos>,
+    /// The part of that in which the instructions ran.
+    pub traced_ns: Option<Nanos>,
+    /// The part in which threads were off the CPUs, if the records say. The rest went to code that is not traced.
+    pub off_cpu_ns: Option<Nanos>,
 }
 
 impl Totals {
@@ -120,6 +126,11 @@ pub struct FunctionTotals {
     pub total_ns: Option<Nanos>,
     /// Whether it may also have been among unknown callers, for longer than `total_ns` says.
     pub total_is_lower_bound: bool,
+    /// `total_ns`, and the time for which its thread was off the CPUs or in untraced code meanwhile. `None` for a
+    /// guest's function, for inlined code and in `live`.
+    pub elapsed_ns: Option<Nanos>,
+    /// Whether its calls may have gone on for longer: in a gap, in a suspended coroutine or among unknown callers.
+    pub elapsed_is_lower_bound: bool,
     /// Core cycles in its own code, if the trace has CYC packets.
     pub cycles: Option<u64>,
     /// Its instructions for each of those cycles.
@@ -280,7 +291,13 @@ impl Report {
                 .and_modify(|sum| sum.absorb(function))
                 .or_insert_with(first);
         }
-        let without_total = |sum| FunctionTotals { total_ns: None, total_is_lower_bound: false, ..sum };
+        let without_total = |sum| FunctionTotals {
+            total_ns: None,
+            total_is_lower_bound: false,
+            elapsed_ns: None,
+            elapsed_is_lower_bound: false,
+            ..sum
+        };
         let mut objects: Vec<FunctionTotals> = objects.into_values().map(without_total).collect();
         objects.sort_by(|a, b| (b.instructions, &a.name).cmp(&(a.instructions, &b.name)));
         objects
@@ -322,6 +339,8 @@ impl FunctionTotals {
         self.self_ns = add(self.self_ns, other.self_ns);
         self.total_ns = add(self.total_ns, other.total_ns);
         self.total_is_lower_bound |= other.total_is_lower_bound;
+        self.elapsed_ns = add(self.elapsed_ns, other.elapsed_ns);
+        self.elapsed_is_lower_bound |= other.elapsed_is_lower_bound;
         self.vm_exits = add(self.vm_exits, other.vm_exits);
         self.vm_exit_ns = add(self.vm_exit_ns, other.vm_exit_ns);
         self.set_cycles(add(self.cycles, other.cycles));

@@ -2,10 +2,12 @@
 
 use rustc_hash::FxHashMap;
 
+use super::by_function::FunctionCounts;
 use super::report::{FunctionTotals, Report, ThreadTotals};
 use super::result::Profile;
 use crate::code::{Catalog, FunctionId};
 use crate::gaps::warning_of_function;
+use crate::stream::Cpus;
 use crate::units::{Thread, Ticks};
 
 impl Profile {
@@ -44,18 +46,27 @@ impl Profile {
         let sums = self.by_function();
         let clock = self.setup.clock();
         let nanos = |ticks: Ticks| clock.map(|clock| clock.span(ticks));
-        let cycles = sums.iter().fold(0, |sum: u64, (_, own, _)| sum.saturating_add(own.cycles));
+        let cycles = sums.iter().fold(0, |sum: u64, counts| sum.saturating_add(counts.own.cycles));
         report.totals.cycles = (cycles != 0).then_some(cycles);
+        if let Some(elapsed) = &self.elapsed {
+            let [traced, untraced] = self.times();
+            report.totals.traced_ns = nanos(traced);
+            report.totals.elapsed_ns = nanos(traced + untraced);
+            report.totals.off_cpu_ns = nanos(elapsed.off_cpu).filter(|_| self.setup.knows_time_off_cpu());
+        }
+        let has_elapsed = report.totals.elapsed_ns.is_some();
+        let counted = |total, elapsed| if has_elapsed { elapsed } else { total };
+        let has_missed_time = self.has_missed_time();
         report.resolution_ns = self.setup.resolution();
         let mut ran: Vec<FunctionId> =
-            sums.iter().filter(|(_, own, _)| own.instructions != 0).map(|&((id, _), ..)| id).collect();
+            sums.iter().filter(|counts| counts.own.instructions != 0).map(|counts| counts.key.0).collect();
         ran.sort_unstable();
-        for ((id, vm), own, total) in sums {
+        for FunctionCounts { key: (id, vm), own, total, elapsed } in sums {
             let exits = vm.map(|_| self.exits.get(&(id, vm)).copied().unwrap_or_default());
             // The callers of a region have its time, and nothing else.
             let is_idle = own.instructions == 0
                 && own.calls == 0
-                && (total == Ticks(0) || self.has_region())
+                && if self.has_region() { own.untraced } else { counted(total, elapsed) } == Ticks(0)
                 && exits.is_none_or(|exits| exits.count == 0);
             if is_idle || !self.selection.has_space(id.space()) {
                 continue;
@@ -67,6 +78,9 @@ impl Profile {
             let may_be_low = self.tree.is_full || self.lower_bounds.contains(&id);
             let total_is_lower_bound =
                 clock.is_some() && may_be_low && (total != own.ticks || !self.catalog.is_leaf(id));
+            // Only the vCPU's absences are known, and not those of a guest's own threads.
+            let elapsed_ns = nanos(elapsed).filter(|_| has_elapsed && vm.is_none());
+            let has_gone_on = self.elapsed.as_ref().is_some_and(|elapsed| elapsed.lower_bounds.contains(&id));
             let is_unexplained = own.calls == 0 && own.instructions != 0 && !function.is_cold_part;
             let totals = report.functions.push_mut(FunctionTotals {
                 name: function.name.text.to_string(),
@@ -85,6 +99,9 @@ impl Profile {
                 self_ns: nanos(own.ticks),
                 total_ns: nanos(total),
                 total_is_lower_bound,
+                elapsed_ns,
+                elapsed_is_lower_bound: elapsed_ns.is_some()
+                    && (total_is_lower_bound || has_missed_time || has_gone_on),
                 cycles: None,
                 ipc: None,
                 vm_exits: exits.map(|exits| exits.count),
@@ -100,6 +117,11 @@ impl Profile {
         report.sort();
         report.shorten_names();
         report
+    }
+
+    /// Any function may have been on a stack in a gap, or on a CPU that is not traced.
+    pub fn has_missed_time(&self) -> bool {
+        self.gaps.entries().iter().any(|gap| !gap.is_beside_cut()) || self.setup.cpus == Cpus::Some
     }
 
     /// Looking up lines can add to them.

@@ -6,14 +6,14 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::crash::Crash;
 use super::report::Totals;
-use super::table::{Key, Table};
+use super::table::{Key, Tables};
 use super::vm_exits::VmExits;
 use crate::code::{Catalog, FunctionId, ObjectId};
 use crate::flow::Executions;
 use crate::gaps::{GapList, Warnings};
-use crate::stacks::{Observer, Outputs, Selection, Tree};
+use crate::stacks::{Node, Observer, Outputs, Selection, Tree, Wait};
 use crate::stream::{CommandEnd, Setup, TraceMode};
-use crate::units::{FileOffset, Pid, Thread};
+use crate::units::{FileOffset, Pid, Thread, Ticks};
 
 /// What one thread ran.
 #[derive(Debug)]
@@ -26,6 +26,16 @@ pub struct ThreadCount {
     pub has_exited: bool,
 }
 
+/// What a profile knows of elapsed time, beside the counts of untraced time.
+#[derive(Debug, Default)]
+pub struct Elapsed {
+    pub off_cpu: Ticks,
+    /// The longest wait, by its part in the selected time: that part's length, where the thread was, and the wait.
+    pub longest_wait: Option<(Ticks, Node, Wait)>,
+    /// The functions whose calls have gone on uncounted: in a suspended coroutine, or outside an address filter.
+    pub lower_bounds: FxHashSet<FunctionId>,
+}
+
 #[derive(Debug)]
 pub struct Profile {
     pub setup: Setup,
@@ -33,7 +43,7 @@ pub struct Profile {
     pub catalog: Catalog,
     /// Each count is either in the tree or in the table, by the detail of its run.
     pub tree: Tree,
-    pub table: Table,
+    pub table: Tables,
     /// Empty unless the detail asks for instructions.
     pub executions: Executions,
     /// Where the kernel has rewritten its code, for the same detail.
@@ -42,6 +52,8 @@ pub struct Profile {
     pub exits: FxHashMap<Key, VmExits>,
     /// The functions that may have been among unknown callers, so that their total time may be too low.
     pub lower_bounds: FxHashSet<FunctionId>,
+    /// `None` in the profile of an interval, since a thread's absence is known only once it is over.
+    pub elapsed: Option<Elapsed>,
     pub totals: Totals,
     pub gaps: GapList,
     pub warnings: Warnings,
@@ -61,12 +73,13 @@ impl Profile {
             selection,
             catalog: Catalog::default(),
             tree: Tree::default(),
-            table: Table::default(),
+            table: Tables::default(),
             executions: Executions::default(),
             patched: FxHashSet::default(),
             threads: FxHashMap::default(),
             exits: FxHashMap::default(),
             lower_bounds: FxHashSet::default(),
+            elapsed: None,
             totals: Totals::default(),
             gaps: GapList::default(),
             warnings: Warnings::default(),

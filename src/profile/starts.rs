@@ -4,6 +4,7 @@ use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
 
+use super::absences::Absence;
 use super::result::Profile;
 use crate::code::{Catalog, FunctionId, Object};
 use crate::flow::PieceNumber;
@@ -61,6 +62,9 @@ pub struct Starts {
     /// Each function that has run or been on a stack.
     pub functions: Vec<FunctionId>,
     pub lower_bounds: FxHashSet<FunctionId>,
+    /// Each with its thread's name and stack.
+    pub(super) absences: Vec<(Absence, Arc<str>, StackId)>,
+    pub(super) elapsed_lower_bounds: FxHashSet<FunctionId>,
     pub objects: Vec<Arc<Object>>,
     pub has_crash: bool,
 }
@@ -89,6 +93,8 @@ pub struct StartsRecorder {
     completion: Completion,
     /// The runs whose stacks start unknown: each by its piece and its number, with the stack's layer and stretch.
     incomplete: Vec<(PieceNumber, u32, Layer, StretchId)>,
+    /// The same for absences, each by its index.
+    incomplete_absences: Vec<(usize, StretchId)>,
     /// The piece of each thread's latest run.
     latest: FxHashMap<Thread, PieceNumber>,
     functions: FxHashSet<FunctionId>,
@@ -138,13 +144,20 @@ impl StartsRecorder {
         }
     }
 
+    pub(super) fn add_absence(&mut self, absence: Absence, threads: &mut Threads) {
+        let Some(name) = threads.get(absence.task).map(|task| Arc::clone(&task.name)) else { return };
+        let Some(stack) = threads.stack(absence.task, Layer::Host) else { return };
+        self.incomplete_absences.extend(stack.stretch().map(|stretch| (self.starts.absences.len(), stretch)));
+        self.starts.absences.push((absence, name, stack.keep(&mut self.starts.table)));
+    }
+
     pub fn add_finding(&mut self, finding: &Finding) {
         self.completion.add(finding);
     }
 
     /// `profile` is that of the pass.
     pub fn finish(self, profile: Profile) -> Starts {
-        let StartsRecorder { mut starts, mut completion, incomplete, functions, .. } = self;
+        let StartsRecorder { mut starts, mut completion, incomplete, incomplete_absences, functions, .. } = self;
         for (piece, run, layer, stretch) in incomplete {
             let start = &mut starts.pieces[piece.0].runs[run as usize];
             let stack = if layer == Layer::Host { &mut start.host } else { &mut start.stack };
@@ -152,7 +165,12 @@ impl StartsRecorder {
             *stack = completed;
             start.is_joined |= is_joined;
         }
+        for (index, stretch) in incomplete_absences {
+            let (.., stack) = &mut starts.absences[index];
+            *stack = completion.complete(*stack, stretch, &mut starts.table).0;
+        }
         Starts {
+            elapsed_lower_bounds: profile.elapsed.unwrap_or_default().lower_bounds,
             functions: functions.into_iter().collect(),
             lower_bounds: profile.lower_bounds,
             objects: profile.catalog.objects(),

@@ -34,6 +34,34 @@ struct Level {
     row: Option<usize>,
 }
 
+/// The same flow's two kinds of time.
+#[derive(Debug, Default)]
+pub struct Tables {
+    pub traced: Table,
+    /// Its ticks are those in which nothing of the thread was traced. It has no other counts.
+    pub untraced: Table,
+}
+
+impl Tables {
+    /// `function` has turned out to lie beneath all the flow so far.
+    pub fn add_caller(&mut self, function: FunctionId, catalog: &mut Catalog) {
+        self.traced.add_caller(function, catalog);
+        if self.untraced.elapsed != Ticks(0) {
+            self.untraced.add_caller(function, catalog);
+        }
+    }
+
+    /// Adds flow that is apart from its own.
+    pub fn absorb(&mut self, other: Tables, catalog: &mut Catalog) {
+        self.traced.absorb(other.traced, catalog);
+        self.untraced.absorb(other.untraced, catalog);
+    }
+
+    pub fn functions(&self) -> impl Iterator<Item = FunctionId> {
+        self.traced.functions().chain(self.untraced.functions())
+    }
+}
+
 #[derive(Debug, Default)]
 pub struct Table {
     rows: Vec<Row>,
@@ -53,8 +81,11 @@ impl Table {
         self.rows.len()
     }
 
-    /// `function` has turned out to lie beneath all the flow so far.
-    pub fn add_caller(&mut self, function: FunctionId, catalog: &mut Catalog) {
+    pub fn ticks(&self) -> Ticks {
+        self.elapsed
+    }
+
+    fn add_caller(&mut self, function: FunctionId, catalog: &mut Catalog) {
         self.pop_to(0);
         let index = self.index_of((function, None), catalog);
         if !self.rows[index].is_thunk {
@@ -62,8 +93,7 @@ impl Table {
         }
     }
 
-    /// Adds flow that is apart from its own.
-    pub fn absorb(&mut self, mut other: Table, catalog: &mut Catalog) {
+    fn absorb(&mut self, mut other: Table, catalog: &mut Catalog) {
         self.pop_to(0);
         self.elapsed.0 = self.elapsed.0.wrapping_add(other.elapsed.0);
         for (key, own, total) in other.by_function() {
@@ -82,7 +112,7 @@ impl Table {
             let row = &mut self.rows[index];
             // A thunk counts for the function that uses it, but is no call of that.
             let calls = if row.key.0 == function { calls.into() } else { 0 };
-            row.own.add(Counts { instructions, calls, ticks, cycles });
+            row.own.add(Counts { instructions, calls, ticks, cycles, untraced: Ticks(0) });
             if row.open == 0 {
                 row.total += total;
             }

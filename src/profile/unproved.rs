@@ -5,7 +5,7 @@
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::result::Profile;
-use super::table::Table;
+use super::table::Tables;
 use crate::code::{Catalog, FunctionId};
 use crate::stacks::{Callers, Finding, StretchId};
 use crate::units::Pid;
@@ -13,7 +13,7 @@ use crate::units::Pid;
 #[derive(Debug)]
 struct Held {
     pid: Pid,
-    table: Table,
+    table: Tables,
     instructions: u64,
     /// How many of the instructions rest on a join.
     joined: u64,
@@ -40,11 +40,11 @@ pub struct Unproved {
 
 impl Unproved {
     fn held(&mut self, stretch: StretchId, pid: Pid) -> &mut Held {
-        let new = || Held { pid, table: Table::default(), instructions: 0, joined: 0, is_whole: true };
+        let new = || Held { pid, table: Tables::default(), instructions: 0, joined: 0, is_whole: true };
         self.held.entry(stretch).or_insert_with(new)
     }
 
-    pub fn table(&mut self, stretch: StretchId, pid: Pid) -> &mut Table {
+    pub fn table(&mut self, stretch: StretchId, pid: Pid) -> &mut Tables {
         &mut self.held(stretch, pid).table
     }
 
@@ -84,7 +84,7 @@ impl Unproved {
             held.joined = held.instructions;
         }
         if let Some(mut other) = self.held.remove(&callers.under) {
-            if other.table.len() > held.table.len() {
+            if other.table.traced.len() > held.table.traced.len() {
                 std::mem::swap(&mut held, &mut other);
             }
             held.table.absorb(other.table, catalog);
@@ -99,7 +99,7 @@ impl Unproved {
         if held.instructions != 0 {
             let unknown = self.unknown.entry(held.pid).or_default();
             unknown.stretches += 1;
-            held.table.functions().for_each(|function| *unknown.seen_in.entry(function).or_default() += 1);
+            held.table.traced.functions().for_each(|function| *unknown.seen_in.entry(function).or_default() += 1);
         }
     }
 

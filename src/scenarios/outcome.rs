@@ -10,7 +10,7 @@ use std::time::Duration;
 use serde::Serialize;
 
 use super::input::Input;
-use crate::analysis::{Latencies, Latency, Untimed};
+use crate::analysis::{Latencies, Latency, Untimed, Weight};
 use crate::code::Space;
 use crate::profile::{FunctionTotals, IntervalObserver, Profile, Report};
 use crate::pt::clock::Conversion;
@@ -179,7 +179,7 @@ impl Observer for CallLog {
 
 fn describe(mut profile: Profile) -> Outcome {
     let mut stacks = Vec::new();
-    folded::write(&mut stacks, &mut profile, &Default::default()).unwrap();
+    folded::write(&mut stacks, &mut profile, &Default::default(), Weight::Instructions).unwrap();
     let report = profile.report();
     let functions = || report.functions.iter();
     let instructions: u64 = functions().map(|function| function.instructions).sum();
@@ -190,6 +190,7 @@ fn describe(mut profile: Profile) -> Outcome {
         ("stacks", stack_lines(str::from_utf8(&stacks).unwrap())),
         ("calls", called.map(|function| format!("{} {}", function.name, known(function.calls))).collect()),
         ("times", functions().map(time_line).collect()),
+        ("elapsed", functions().map(elapsed_line).chain(division_line(&report)).collect()),
         ("exits", functions().filter_map(exit_line).collect()),
         ("threads", thread_lines(report.threads.iter().map(|thread| (thread.tid, thread.instructions)))),
         ("gaps", report.gaps.iter().map(gap_line).collect()),
@@ -249,6 +250,15 @@ fn thread_lines(parts: impl Iterator<Item = (Option<Tid>, u64)>) -> Vec<String> 
 
 fn time_line(function: &FunctionTotals) -> String {
     format!("{} self {} total {}", function.name, known(function.self_ns), known(function.total_ns))
+}
+
+fn elapsed_line(function: &FunctionTotals) -> String {
+    let bound = if function.elapsed_is_lower_bound { "at least " } else { "" };
+    format!("{} {bound}{}", function.name, known(function.elapsed_ns))
+}
+
+fn division_line(Report { totals, .. }: &Report) -> Option<String> {
+    Some(format!("all {} traced {} off-cpu {}", totals.elapsed_ns?, known(totals.traced_ns), known(totals.off_cpu_ns)))
 }
 
 fn exit_line(function: &FunctionTotals) -> Option<String> {

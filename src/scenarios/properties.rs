@@ -65,6 +65,10 @@ fn run_at_random(seed: [u8; 32]) -> RandomRun {
                 hidden = rng.random_range(1..5);
                 packets
             }
+            0 if rng.random_bool(0.1) => {
+                time += rng.random_range(1..50);
+                format!("{packets} fup:{at} pgd tsc:{time} pge:{at}")
+            }
             0 if rng.random_bool(0.1) => format!("{packets} psb+:{time},{at}"),
             0 => packets,
             1 => {
@@ -111,6 +115,8 @@ fn figures<'a>(reports: impl IntoIterator<Item = &'a Report>) -> BTreeMap<String
         for function in &report.functions {
             *sums.entry(format!("{} instructions", function.name)).or_default() += function.instructions;
             *sums.entry(format!("{} calls", function.name)).or_default() += function.calls.unwrap();
+            let untraced = function.elapsed_ns.unwrap() - function.total_ns.unwrap();
+            *sums.entry(format!("{} untraced", function.name)).or_default() += untraced.0;
         }
     }
     sums.retain(|_, sum| *sum != 0);

@@ -102,6 +102,9 @@ impl Recording {
         let clock = self.setup.clock();
         let mut profile = self.decode(jobs, Detail::STACKS, &mut ());
         let Ok(()) = for_each_stack(&mut profile, &ShortNames::default(), |frames, counts| {
+            if counts.instructions == 0 {
+                return Ok(());
+            }
             visit(Stack {
                 frames: frames.iter().map(|frame| frame.name.to_string()).collect(),
                 instructions: counts.instructions,

@@ -9,6 +9,8 @@ pub struct Counts {
     pub calls: u64,
     pub ticks: Ticks,
     pub cycles: u64,
+    /// The time that passed while nothing of its thread was traced, as in a system call or a sleep.
+    pub untraced: Ticks,
 }
 
 impl Counts {
@@ -17,6 +19,11 @@ impl Counts {
         self.calls += more.calls;
         self.ticks += more.ticks;
         self.cycles = self.cycles.saturating_add(more.cycles);
+        self.untraced += more.untraced;
+    }
+
+    pub fn elapsed(self) -> Ticks {
+        self.ticks + self.untraced
     }
 
     /// Takes out `part` in `whole` of all but the calls. A whole of zero gives up everything.
@@ -28,6 +35,7 @@ impl Counts {
             share
         };
         let ticks = Ticks(take(&mut self.ticks.0));
-        Counts { instructions: take(&mut self.instructions), calls: 0, ticks, cycles: take(&mut self.cycles) }
+        let untraced = Ticks(take(&mut self.untraced.0));
+        Counts { instructions: take(&mut self.instructions), calls: 0, ticks, cycles: take(&mut self.cycles), untraced }
     }
 }

@@ -14,16 +14,19 @@ pub enum Marker {
     Signal,
     /// Frames that were left out to bound the tree.
     Folded,
+    /// It has the time for which the thread was off the CPUs. It is only ever in the tree, and on no thread's stack.
+    OffCpu,
 }
 
 impl Marker {
-    const ALL: [Marker; 3] = [Marker::Uncertain, Marker::Signal, Marker::Folded];
+    const ALL: [Marker; 4] = [Marker::Uncertain, Marker::Signal, Marker::Folded, Marker::OffCpu];
 
     pub fn name(self) -> &'static str {
         match self {
             Marker::Uncertain => "[uncertain]",
             Marker::Signal => "[signal]",
             Marker::Folded => "[folded]",
+            Marker::OffCpu => "[off CPU]",
         }
     }
 }

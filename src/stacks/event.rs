@@ -41,6 +41,8 @@ pub enum Change {
     Execed(Arc<str>),
     /// It is back on a CPU.
     WasOffCpu(Wait),
+    /// The stream has ended before it was back.
+    IsOffCpu(Wait),
     /// A guest is switching to it.
     Scheduled,
     Crashed(FatalSignal),

@@ -105,6 +105,11 @@ impl Threads {
         self.tasks.values().map(|task| task.thread.pid).collect()
     }
 
+    /// Whether the process has been seen to leave one coroutine for another.
+    pub fn has_coroutines(&self, pid: Pid) -> bool {
+        self.suspended.get(&Some(pid)).is_some_and(Suspended::has_switched)
+    }
+
     pub fn get(&self, id: TaskId) -> Option<&Task> {
         self.tasks.get(&id)
     }
@@ -270,11 +275,11 @@ impl Threads {
                 self.task(thread, out.tree).vcpu.was_away(&wait);
                 self.stage(id, out).into_iter().for_each(|(_, mut scene, _)| scene.timer.was_away(&wait));
             }
-            Change::Crashed(_) => {}
+            Change::Crashed(_) | Change::IsOffCpu(_) => {}
             Change::Exited => {
                 self.finish_task(id, self.now, out);
                 // Finding the last thread takes a search, which only a process with coroutines is worth.
-                let is_last = match self.suspended.get(&Some(thread.pid)).is_some_and(Suspended::has_switched) {
+                let is_last = match self.has_coroutines(thread.pid) {
                     true => self.tasks.values().all(|task| task.thread.pid != thread.pid || task.thread == thread),
                     false => thread == Thread::leader(thread.pid),
                 };

@@ -334,7 +334,7 @@ impl Tree {
     }
 
     /// `node`, and then its callers.
-    fn stack(&self, node: Node) -> impl Iterator<Item = Node> {
+    pub fn stack(&self, node: Node) -> impl Iterator<Item = Node> {
         std::iter::successors(Some(node), |&node| Some(self.caller(node))).take_while(|&node| node != Node::TOP)
     }
 

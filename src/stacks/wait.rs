@@ -13,6 +13,12 @@ pub struct Wait {
     pub woken: Option<Tsc>,
 }
 
+impl Wait {
+    pub fn time(&self) -> std::ops::Range<Tsc> {
+        self.since..self.since.saturating_add(self.span)
+    }
+}
+
 #[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
 pub enum Reason {
     /// The records do not tell the other two apart.

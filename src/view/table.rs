@@ -39,6 +39,18 @@ pub fn totals_line(report: &Report) -> String {
     )
 }
 
+/// How the threads' time divides.
+fn time_line(report: &Report) -> Option<String> {
+    let elapsed = report.totals.elapsed_ns.filter(|&elapsed| elapsed != Nanos(0))?;
+    let (traced, off_cpu) = (report.totals.traced_ns?, report.totals.off_cpu_ns);
+    let rest = if off_cpu.is_some() { "on a CPU, not traced" } else { "not traced, on or off the CPU" };
+    let parts = [(traced, "traced"), (elapsed - traced - off_cpu.unwrap_or_default(), rest)];
+    let parts = parts.into_iter().chain(off_cpu.map(|span| (span, "off the CPU")));
+    let parts = Vec::from_iter(parts.map(|(span, words)| format!("{} {words}", duration(span))));
+    let threads = if report.threads.len() > 1 { ", summed over threads" } else { "" };
+    Some(format!("{} elapsed{threads}: {}", duration(elapsed), parts.join("; ")))
+}
+
 /// What the report's unknown callers leave open.
 pub fn doubt_lines(report: &Report) -> Vec<String> {
     let undecided = Some(report.totals.undecided_instructions).filter(|&undecided| undecided != 0);
@@ -66,9 +78,22 @@ pub fn function_lines<'a>(
     let has_cycles = report.totals.cycles.is_some();
     let has_guests = report.functions.iter().any(|function| function.vm.is_some());
     let has_inlined = functions.clone().any(|function| function.inlining.is_some());
-    let row = |cells: [String; 11]| {
-        let is_shown =
-            [true, true, has_inlined, true, true, true, has_cycles, has_cycles, has_guests, has_guests, true];
+    let has_elapsed = functions.clone().any(|function| function.elapsed_ns.is_some());
+    let row = |cells: [String; 12]| {
+        let is_shown = [
+            true,
+            true,
+            has_inlined,
+            true,
+            true,
+            true,
+            has_elapsed,
+            has_cycles,
+            has_cycles,
+            has_guests,
+            has_guests,
+            true,
+        ];
         cells.into_iter().zip(is_shown).filter_map(|(cell, is_shown)| is_shown.then_some(cell)).collect()
     };
     let cells = |function: &FunctionTotals| {
@@ -78,7 +103,8 @@ pub fn function_lines<'a>(
             percent(function.inlining.as_ref().map_or(0, |inlining| inlining.instructions), report.totals.instructions),
             function.calls.map_or("-".into(), count),
             self_time(function, report.resolution_ns),
-            total_time(function, report.resolution_ns),
+            at_least(function.total_ns, function.total_is_lower_bound, report.resolution_ns),
+            at_least(function.elapsed_ns, function.elapsed_is_lower_bound, report.resolution_ns),
             function.cycles.map_or("-".into(), count),
             function.ipc.map_or("-".into(), |ipc| format!("{ipc:.2}")),
             function.vm_exits.map_or("-".into(), count),
@@ -86,9 +112,21 @@ pub fn function_lines<'a>(
             name(function, report),
         ])
     };
-    let heading =
-        ["share", "instructions", "+inlined", "calls", "self", "total", "cycles", "IPC", "exits", "in host", noun]
-            .map(str::to_owned);
+    let heading = [
+        "share",
+        "instructions",
+        "+inlined",
+        "calls",
+        "self",
+        "total",
+        "elapsed",
+        "cycles",
+        "IPC",
+        "exits",
+        "in host",
+        noun,
+    ]
+    .map(str::to_owned);
     // Minimum widths keep the columns of a live view still.
     columns(&[row(heading)].into_iter().chain(functions.map(cells)).collect::<Vec<_>>(), &[6, 12, 8, 7, 7])
 }
@@ -102,9 +140,9 @@ fn self_time(function: &FunctionTotals, resolution: Option<Nanos>) -> String {
     }
 }
 
-fn total_time(function: &FunctionTotals, resolution: Option<Nanos>) -> String {
-    match function.total_ns {
-        Some(span) if function.total_is_lower_bound => format!("≥{}", duration(span)),
+fn at_least(span: Option<Nanos>, is_lower_bound: bool, resolution: Option<Nanos>) -> String {
+    match span {
+        Some(span) if is_lower_bound => format!("≥{}", duration(span)),
         span => time(span, resolution),
     }
 }
@@ -158,18 +196,22 @@ pub fn source_lines(report: &Report, lines: &[LineTotals], has_full_names: bool)
 pub fn relative_lines(relatives: &[Relative], noun: &str, report: &Report) -> Vec<String> {
     let names = report.short_names();
     let whole = relatives.iter().map(|relative| relative.instructions).sum();
-    let cells = |Relative { name, calls, instructions, total_ns, is_lower_bound, .. }: &Relative| {
-        let marked = |figure: String| if *is_lower_bound { format!("≥{figure}") } else { figure };
-        let name = names.of(name).to_owned();
-        vec![
-            percent(*instructions, whole),
-            marked(count(*instructions)),
-            calls.map_or("-".into(), |calls| marked(count(calls))),
-            marked(time(*total_ns, report.resolution_ns)),
-            name,
-        ]
-    };
-    table(&["share", "instructions", "calls", "total", noun], relatives.iter().map(cells))
+    let cells =
+        |Relative {
+             name, calls, instructions, total_ns, elapsed_ns, elapsed_is_lower_bound, is_lower_bound, ..
+         }: &Relative| {
+            let marked = |figure: String| if *is_lower_bound { format!("≥{figure}") } else { figure };
+            let name = names.of(name).to_owned();
+            vec![
+                percent(*instructions, whole),
+                marked(count(*instructions)),
+                calls.map_or("-".into(), |calls| marked(count(calls))),
+                marked(time(*total_ns, report.resolution_ns)),
+                at_least(*elapsed_ns, *elapsed_is_lower_bound, report.resolution_ns),
+                name,
+            ]
+        };
+    table(&["share", "instructions", "calls", "total", "elapsed", noun], relatives.iter().map(cells))
 }
 
 fn table(heading: &[&str], rows: impl Iterator<Item = Vec<String>>) -> Vec<String> {
@@ -267,6 +309,9 @@ pub fn write_heading(out: &mut impl Write, title: &str, report: &Report) -> io::
         None => String::new(),
     };
     writeln!(out, "{title}\nsource: {}{resolution}\n{}", source_label(report.source), totals_line(report))?;
+    if let Some(line) = time_line(report) {
+        writeln!(out, "{line}")?;
+    }
     for line in doubt_lines(report) {
         writeln!(out, "  {line}")?;
     }

@@ -193,8 +193,8 @@ pub fn run(
         let kind = SidebandKind::Task(TaskEvent::Crashed(signal).into());
         Record::Sideband(Sideband { time: drain.now(), cpu: None, thread: Thread::leader(pid), kind })
     });
-    let end = (request.keep == Keep::GuestSideband).then(|| Record::Fact(Fact::End { time_ns: drain.now() }));
     let stopped = drain.now();
+    let end = [Record::Fact(Fact::End { time_ns: stopped })];
     let mut last: Vec<Record> = crash.into_iter().chain(drain.finish(End { on_cpu, command })).chain(end).collect();
     descendants.observe(&last);
     let outlived = has_exited.then(|| descendants.gap()).flatten();

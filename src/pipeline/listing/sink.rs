@@ -130,7 +130,10 @@ impl<'a, L: Listener> ListingSink<'a, L> {
             StreamEvent::Gap(gap) => self.add_gap(gap),
             StreamEvent::Unordered => self.add_gap(Gap::unordered()),
             StreamEvent::Warning(warning) => self.warn(&warning),
-            StreamEvent::Change(_, Change::Found | Change::WasOffCpu(_) | Change::Scheduled | Change::Crashed(_))
+            StreamEvent::Change(
+                _,
+                Change::Found | Change::WasOffCpu(_) | Change::IsOffCpu(_) | Change::Scheduled | Change::Crashed(_),
+            )
             | StreamEvent::TargetTime(_)
             | StreamEvent::Patched(..)
             | StreamEvent::Call(_)

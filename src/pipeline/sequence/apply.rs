@@ -6,7 +6,7 @@ use std::sync::Arc;
 use super::Sequencer;
 use super::ring::RingSequencer;
 use crate::pipeline::processes::Effect;
-use crate::stacks::{Change, StreamEvent};
+use crate::stacks::{Change, StreamEvent, Wait};
 use crate::stream::{Gap, Ring, Sideband, SidebandKind, Switches, TaskEvent, Vm, Whose};
 use crate::units::{Address, Nanos, Pid, Thread, Tid, Tsc};
 
@@ -154,9 +154,14 @@ impl Sequencer<'_> {
         }
     }
 
-    /// The stream ends at `time`, and a call that hangs has waited until then.
-    pub(super) fn end_times_away(&mut self, time: Nanos) {
-        self.waits.threads().into_iter().for_each(|thread| self.end_time_away(thread, time));
+    /// The stream ends at `time`, and each thread that is away has waited until then.
+    pub(super) fn end_times_away(&mut self, time: Nanos, change: fn(Wait) -> Change) {
+        let setup = self.outlet.setup;
+        for thread in self.waits.threads() {
+            if let Some(wait) = self.waits.end(thread, time, setup) {
+                self.outlet.event(setup.tsc(time), StreamEvent::Change(thread, change(wait)));
+            }
+        }
     }
 
     /// Ends the timeslice of `thread`'s process on `ring` and begins another.

@@ -29,7 +29,7 @@ use waits::Waits;
 use super::order::SidebandOrder;
 use super::processes::Processes;
 use crate::code::{Library, kernel};
-use crate::stacks::StreamEvent;
+use crate::stacks::{Change, StreamEvent};
 use crate::stream::{Cause, Chunk, Fact, Gap, Map, Record, Ring, Setup, Sideband, SidebandKind, Switches, Whose};
 use crate::units::{Nanos, Thread, Tid, Tsc};
 
@@ -81,6 +81,8 @@ struct Sequencer<'a> {
     /// How much trace has been taken in since the rings were last settled.
     unsettled_bytes: usize,
     last_settled: Nanos,
+    /// When the recorder stopped, if it has said. A process that hangs writes no record that would show it.
+    traced_until: Nanos,
     /// The trace that is later than what the idle CPUs have published: the end of each part, and its size.
     waiting_for_idle: VecDeque<(Nanos, usize)>,
 }
@@ -101,6 +103,7 @@ impl<'a> Sequencer<'a> {
             chunks_of_last_round: Vec::new(),
             unsettled_bytes: 0,
             last_settled: Nanos(0),
+            traced_until: Nanos(0),
             waiting_for_idle: VecDeque::new(),
         }
     }
@@ -131,6 +134,7 @@ impl<'a> Sequencer<'a> {
                 self.announce_objects();
             }
             Record::Fact(Fact::Command(end)) => self.outlet.event(None, StreamEvent::Command(end)),
+            Record::Fact(Fact::End { time_ns }) => self.traced_until = time_ns,
             Record::Section(_) | Record::Fact(_) => {}
             Record::Warning(warning) => self.outlet.event(None, StreamEvent::Warning(warning)),
             Record::Gap(gap) => {
@@ -234,9 +238,12 @@ impl<'a> Sequencer<'a> {
             ring.finish(end, &mut self.outlet);
         }
         if self.outlet.watched_until.is_some() {
-            self.end_times_away(end);
+            // The hit's call may hang, and has then spent that time.
+            self.end_times_away(end, Change::WasOffCpu);
             self.outlet.gap(self.outlet.setup.tsc(end), Gap::before_cut().during(Some(end), None));
         }
+        let end = end.max(self.traced_until);
+        self.end_times_away(end, Change::IsOffCpu);
         self.outlet.event(self.outlet.setup.tsc(end), StreamEvent::End);
         self.outlet.sequenced.push(Sequenced::Settled(Tsc::NEVER));
     }

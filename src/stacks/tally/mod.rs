@@ -27,7 +27,7 @@ use crate::gaps::describe;
 use crate::pt::clock::{Conversion, Stamp};
 use crate::pt::scan::PsbPeriod;
 use crate::stream::Gap;
-use crate::units::Tsc;
+use crate::units::{Ticks, Tsc};
 
 /// Each tail call in a run's first frame starts a new summary. After this many, as in a threaded interpreter, contexts
 /// are the cheaper way.
@@ -168,9 +168,11 @@ impl Tally {
 
     /// Keeps the sums of the flow that began in `context`.
     fn end_summary(&mut self, context: u32) {
+        let first_paused = self.runs.sums.len();
+        self.sums.for_each_paused(|sum| self.runs.sums.push(sum));
         let first = self.runs.sums.len();
         self.sums.finish(|sum| self.runs.sums.push(sum));
-        self.runs.summaries.push(Summary { context, sums: first..self.runs.sums.len() });
+        self.runs.summaries.push(Summary { context, sums: first..self.runs.sums.len(), paused: first_paused..first });
     }
 
     /// Makes contexts for the functions that are open in the sums, and goes on in the last.
@@ -327,6 +329,11 @@ impl Sink for Tally {
     }
 
     fn resume(&mut self, now: Stamp) {
+        match self.clock.time.zip(now.time).map(|(start, end)| Ticks::shared(&(start..end), &self.window)) {
+            None | Some(Ticks(0)) => {}
+            Some(span) if self.is_summing => self.sums.charge_pause(span),
+            Some(span) => self.counts().untraced += span,
+        }
         self.clock = now;
         // A PSB resumes a run too, and can come while the kernel handles a fault.
         if self.pause.take().is_some() {
@@ -437,6 +444,8 @@ impl Sink for Tally {
             summaries: first_summary..self.runs.summaries.len(),
             timed_calls: first_timed_call..self.sums.timed_calls.len(),
             last: self.current.context,
+            end: self.clock.time,
+            pause,
             left_at: at,
             kernel_entry: self.kernel_entry.take(),
         };

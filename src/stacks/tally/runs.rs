@@ -59,6 +59,8 @@ pub struct Summary {
     pub context: u32,
     /// A range of [`Runs::sums`]. The first is that of the context's own function.
     pub sums: Range<usize>,
+    /// Another such range, for the time in which tracing was off.
+    pub paused: Range<usize>,
 }
 
 /// Its ranges index the arrays of [`Runs`] that have the same names.
@@ -75,6 +77,10 @@ pub struct Run {
     pub timed_calls: Range<usize>,
     /// The context in which it ended.
     pub last: u32,
+    /// The time of its last instruction.
+    pub end: Option<Tsc>,
+    /// Why tracing was off at its end, if it was.
+    pub pause: Option<Pause>,
     /// Where the thread should go on, if that is known.
     pub left_at: Option<Place>,
     /// How and when it last left user code.

@@ -67,9 +67,9 @@ fn functions(tree: &LineTree) -> Vec<Option<Function<'_>>> {
 
 fn costs(tree: &LineTree) -> BTreeMap<Function<'_>, BTreeMap<Option<&SourceLine>, LineCosts<'_>>> {
     let functions = functions(tree);
+    let has_cost = |&counts: &Counts| Counts { untraced: Default::default(), ..counts } != Counts::default();
     let mut costs = BTreeMap::<_, BTreeMap<_, LineCosts<'_>>>::new();
-    for (node, inclusive) in tree.nodes.iter().zip(tree.inclusive()).filter(|(_, counts)| *counts != Counts::default())
-    {
+    for (node, inclusive) in tree.nodes.iter().zip(tree.inclusive()).filter(|(_, counts)| has_cost(counts)) {
         let Some(function) = functions[node.position as usize] else { continue };
         let line_of = |position: u32| tree.positions[position as usize].line.as_ref();
         costs.entry(function).or_default().entry(line_of(node.position)).or_default().own.add(node.counts);

@@ -1,13 +1,14 @@
-//! A flame graph of instructions, as one SVG file with its own zoom and search.
+//! A flame graph, as one SVG file with its own zoom and search.
 
 use std::convert::Infallible;
 use std::hash::{Hash, Hasher};
 use std::io::{self, Write};
 
-use crate::analysis::{StackFrame, for_each_stack};
+use crate::analysis::{StackFrame, Weight, for_each_stack};
 use crate::code::Space;
 use crate::profile::{Profile, Report};
-use crate::view::format::{count, percent};
+use crate::units::Nanos;
+use crate::view::format::{count, duration, percent};
 
 const WIDTH: f64 = 1200.0;
 const ROW: usize = 16;
@@ -16,7 +17,7 @@ const CHARACTER: f64 = 7.3;
 /// A bar narrower than the whole divided by this is left out, which bounds the size of the file.
 const NARROWEST: u64 = 20_000;
 
-/// One rectangle of the graph. `start` and `width` are in instructions.
+/// One rectangle of the graph. `start` and `width` are weights.
 struct Bar {
     frame: StackFrame,
     depth: usize,
@@ -25,8 +26,13 @@ struct Bar {
 }
 
 /// Each bar comes after the one beneath it.
-fn lay_out(profile: &mut Profile, report: &Report) -> Vec<Bar> {
-    let total = report.totals.instructions;
+fn lay_out(profile: &mut Profile, report: &Report, weight: Weight) -> Vec<Bar> {
+    let elapsed = report.totals.elapsed_ns.unwrap_or_default();
+    let total = match weight {
+        Weight::Instructions => report.totals.instructions,
+        Weight::Cpu(_) => (elapsed - report.totals.off_cpu_ns.unwrap_or_default()).0,
+        Weight::Elapsed(_) => elapsed.0,
+    };
     let all = Bar { frame: StackFrame { name: "all".into(), function: None }, depth: 0, start: 0, width: total };
     let mut bars = vec![all];
     // The bars of the latest stack, whose widths are not known yet.
@@ -37,12 +43,13 @@ fn lay_out(profile: &mut Profile, report: &Report) -> Vec<Bar> {
         bars.extend(closed.filter(|bar| bar.width.saturating_mul(NARROWEST) >= total));
     };
     let Ok(()) = for_each_stack(profile, &report.short_names(), |stack, counts| {
+        let Some(width @ 1..) = stack.last().map(|top| weight.of(top, counts)) else { return Ok(()) };
         let shared = open.iter().zip(stack).take_while(|(bar, frame)| bar.frame.name == frame.name).count();
         close(&mut open, shared, at);
         for frame in &stack[shared..] {
             open.push(Bar { frame: frame.clone(), depth: open.len() + 1, start: at, width: 0 });
         }
-        at += counts.instructions;
+        at += width;
         Ok::<(), Infallible>(())
     });
     close(&mut open, 0, at);
@@ -67,10 +74,15 @@ fn colour(frame: &StackFrame) -> String {
     }
 }
 
-/// `total` is the profile's instructions.
-pub fn write(out: &mut impl Write, profile: &mut Profile, report: &Report, subtitle: &str) -> io::Result<()> {
-    let total = report.totals.instructions;
-    let bars = lay_out(profile, report);
+pub fn write(
+    out: &mut impl Write,
+    profile: &mut Profile,
+    report: &Report,
+    subtitle: &str,
+    weight: Weight,
+) -> io::Result<()> {
+    let bars = lay_out(profile, report, weight);
+    let total = bars[0].width;
     let bottom = ROW * (bars.iter().map(|bar| bar.depth).max().unwrap_or(0) + 4);
     let height = bottom + 2 * ROW;
     let title = escape(&profile.setup.target);
@@ -90,14 +102,18 @@ pub fn write(out: &mut impl Write, profile: &mut Profile, report: &Report, subti
         height - 6
     )?;
     for Bar { frame, depth, start, width } in &bars {
-        let [x, pixels] = [start, width].map(|&instructions| WIDTH * instructions as f64 / total.max(1) as f64);
+        let [x, pixels] = [start, width].map(|&weight| WIDTH * weight as f64 / total.max(1) as f64);
         let y = bottom - ROW * (depth + 1) + ROW / 2;
         let label: String = frame.name.chars().take((pixels / CHARACTER - 0.5) as usize).collect();
         writeln!(
             out,
-            r#"<g class="frame" data-start="{start}" data-width="{width}" data-depth="{depth}"><title>{} ({} instructions, {})</title><rect x="{x:.2}" y="{y}" width="{pixels:.2}" height="15" fill="{}"/><text x="{:.2}" y="{}">{}</text></g>"#,
+            r#"<g class="frame" data-start="{start}" data-width="{width}" data-depth="{depth}"><title>{} ({}, {})</title><rect x="{x:.2}" y="{y}" width="{pixels:.2}" height="15" fill="{}"/><text x="{:.2}" y="{}">{}</text></g>"#,
             escape(&frame.name),
-            count(*width),
+            match weight {
+                Weight::Instructions => format!("{} instructions", count(*width)),
+                Weight::Cpu(_) => format!("{} on a CPU", duration(Nanos(*width))),
+                Weight::Elapsed(_) => format!("{} elapsed", duration(Nanos(*width))),
+            },
             percent(*width, total),
             colour(frame),
             x + 3.0,

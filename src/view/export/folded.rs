@@ -1,12 +1,13 @@
-//! Folded stacks, which flame graph tools read: `comm;outer;inner INSTRUCTIONS`.
+//! Folded stacks, which flame graph tools read: `comm;outer;inner WEIGHT`.
 
 use std::io::{self, Write};
 
-use crate::analysis::for_each_stack;
+use crate::analysis::{Weight, for_each_stack};
 use crate::profile::{Profile, ShortNames};
 
-pub fn write(out: &mut impl Write, profile: &mut Profile, names: &ShortNames<'_>) -> io::Result<()> {
+pub fn write(out: &mut impl Write, profile: &mut Profile, names: &ShortNames<'_>, weight: Weight) -> io::Result<()> {
     for_each_stack(profile, names, |frames, counts| {
+        let Some(width @ 1..) = frames.last().map(|top| weight.of(top, counts)) else { return Ok(()) };
         for (index, frame) in frames.iter().enumerate() {
             out.write_all(if index == 0 { b"" } else { b";" })?;
             // The format has no escape for its separator, which Rust's array types hold.
@@ -16,6 +17,6 @@ pub fn write(out: &mut impl Write, profile: &mut Profile, names: &ShortNames<'_>
                 out.write_all(frame.name.as_bytes())?;
             }
         }
-        writeln!(out, " {}", counts.instructions)
+        writeln!(out, " {width}")
     })
 }

@@ -7,9 +7,9 @@ use flate2::write::GzEncoder;
 use prost::Message;
 use rustc_hash::FxHashMap;
 
-use crate::analysis::{LineTree, Position};
-use crate::pt::clock::Conversion;
+use crate::analysis::{LineTree, Position, Weight};
 use crate::stacks::Counts;
+use crate::stream::Setup;
 
 /// A part of the `Profile` message. Protobuf merges messages that follow one another, so each sample is written as a
 /// part of its own, and the samples are never all in memory.
@@ -152,17 +152,36 @@ impl<'a> Tables<'a> {
     }
 }
 
-/// `comments` go into the file as they are.
-pub fn write(out: &mut impl Write, tree: &LineTree, clock: Option<Conversion>, comments: &[String]) -> io::Result<()> {
+/// The name and the unit of its values.
+fn type_of(weight: &Weight) -> (&'static str, &'static str) {
+    match weight {
+        Weight::Instructions => ("instructions", "count"),
+        Weight::Cpu(_) => ("cpu", "nanoseconds"),
+        Weight::Elapsed(_) => ("elapsed", "nanoseconds"),
+    }
+}
+
+/// `comments` go into the file as they are. It has all weights that `setup` allows, and `default` is shown first.
+pub fn write(
+    out: &mut impl Write,
+    tree: &LineTree,
+    setup: &Setup,
+    default: Weight,
+    comments: &[String],
+) -> io::Result<()> {
     // Each write to the encoder costs as much as a few kilobytes do.
     let mut out = BufWriter::with_capacity(1 << 16, GzEncoder::new(out, Compression::fast()));
     let mut tables = Fragment::default();
     // The format wants the empty string first.
     tables.string("");
-    for (kind, unit) in [("calls", "count"), ("time", "nanoseconds"), ("instructions", "count")] {
+    let clock = setup.clock();
+    let cpu = clock.filter(|_| setup.knows_time_off_cpu()).map(Weight::Cpu);
+    let weights = Vec::from_iter([Some(Weight::Instructions), clock.map(Weight::Elapsed), cpu].into_iter().flatten());
+    for (kind, unit) in [("calls", "count"), ("time", "nanoseconds")].into_iter().chain(weights.iter().map(type_of)) {
         let sample_type = ValueType { kind: tables.string(kind), unit: tables.string(unit) };
-        // The last one stays the default.
-        tables.default_sample_type = sample_type.kind;
+        if kind == type_of(&default).0 {
+            tables.default_sample_type = sample_type.kind;
+        }
         tables.sample_types.push(sample_type);
     }
     tables.comments = comments.iter().map(|comment| tables.string(comment)).collect();
@@ -177,11 +196,14 @@ pub fn write(out: &mut impl Write, tree: &LineTree, clock: Option<Conversion>, c
         let frame = *frames.push_mut((location, host.map_or(node.parent, |(_, caller)| caller)));
         if node.counts != Counts::default() {
             let stack = std::iter::successors(Some(frame), |&(_, caller)| Some(frames[caller? as usize]));
-            let Counts { instructions, calls, ticks, .. } = node.counts;
+            let Counts { calls, ticks, .. } = node.counts;
             let Sample { locations, values } = &mut part.samples[0];
             locations.clear();
             locations.extend(stack.map(|(location, _)| location));
-            values.splice(.., [calls, clock.map_or(0, |clock| clock.span(ticks).0), instructions]);
+            values.splice(.., [calls, clock.map_or(0, |clock| clock.span(ticks).0)]);
+            values.extend(
+                weights.iter().map(|weight| weight.of(&tree.positions[node.position as usize].frame, node.counts)),
+            );
             bytes.clear();
             part.encode(&mut bytes)?;
             out.write_all(&bytes)?;
