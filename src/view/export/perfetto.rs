@@ -1,6 +1,6 @@
-//! A Perfetto trace: a track for each thread with its calls, an arrow for each wake-up, and tracks for the gaps.
+//! A Perfetto trace: a track for each thread with its calls and one with its waits, an arrow for each wake-up, and tracks for the gaps.
 //!
-//! *PackedSlice* is Perfetto's word for a span of time on a track. The messages hold only the fields that we use.
+//! *Slice* is Perfetto's word for a span of time on a track. The messages hold only the fields that we use.
 
 use std::cmp::Reverse;
 use std::collections::{BTreeMap, BinaryHeap};
@@ -13,7 +13,7 @@ use crate::code::FunctionId;
 use crate::pt::clock::Conversion;
 use crate::stacks::{Observer, Peer, Reason, Slice, ThreadInfo, Wait, Waker};
 use crate::stream::{Cause, Gap};
-use crate::units::{Cpu, Nanos, Thread};
+use crate::units::{Cpu, Nanos, Thread, Tid};
 
 /// No slice takes fewer bytes in the file, besides its name. That bounds how many are worth keeping in memory.
 const MIN_SLICE_SIZE: u64 = 30;
@@ -69,8 +69,20 @@ struct Track {
     id: u64,
     #[prost(string, tag = 2)]
     name: String,
+    #[prost(message, optional, tag = 3)]
+    process: Option<ProcessTrack>,
     #[prost(message, optional, tag = 4)]
     thread: Option<ThreadTrack>,
+    #[prost(uint64, optional, tag = 5)]
+    parent: Option<u64>,
+}
+
+#[derive(Message)]
+struct ProcessTrack {
+    #[prost(int32, required, tag = 1)]
+    pid: i32,
+    #[prost(string, tag = 6)]
+    name: String,
 }
 
 #[derive(Message)]
@@ -141,6 +153,16 @@ impl WakeUp {
     }
 }
 
+/// Which of a thread's two tracks. Waits are timed by other records than calls, so they would not nest among those.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+enum Row {
+    Calls,
+    Waits,
+}
+
+/// The names of waits, which come first among the names.
+const WAITS: [&str; 3] = ["off the CPU", "preempted", "blocked"];
+
 /// How many calls the trace leaves out, and why.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Dropped {
@@ -158,9 +180,9 @@ pub struct PerfettoTrace {
     slices: Vec<PackedSlice>,
     /// The slices would take at least so many bytes in the file.
     least_size: u64,
-    track_ids: FxHashMap<Thread, u32>,
+    track_ids: FxHashMap<(Thread, Row), u32>,
     /// Each thread with its latest name.
-    tracks: Vec<(Thread, String)>,
+    tracks: Vec<(Thread, Row, String)>,
     name_ids: FxHashMap<FunctionId, u32>,
     names: Vec<String>,
     gaps: BTreeMap<(Cause, Option<Cpu>), Vec<GapSlice>>,
@@ -180,27 +202,36 @@ impl Observer for PerfettoTrace {
             self.dropped.for_size += 1;
             return;
         }
-        let track = self.track(info.thread, info.name);
+        let track = self.track(info.thread, Row::Calls, info.name);
         let name = *self.name_ids.entry(call.function).or_insert_with(|| {
             self.names.push(info.catalog.function(call.function).label());
             self.names.len() as u32 - 1
         });
         let serial_and_depth = call.serial.0 << DEPTH_BITS | call.depth as u64;
-        self.slices.push(PackedSlice { start, end, serial_and_depth, track, name });
-        self.least_size += self.least_size_from(self.slices.len() - 1);
-        if self.least_size / 5 > self.max_size / 4 {
-            self.drop_some_that_cannot_fit();
-        }
+        self.add(PackedSlice { start, end, serial_and_depth, track, name });
     }
 
     fn wait(&mut self, wait: &Wait, info: &mut ThreadInfo<'_>) {
+        if let Some((start, end)) = self.clock.nanos(wait.since).zip(self.clock.nanos(wait.time().end))
+            && end - start >= self.min_duration.max(self.dropped.longest)
+            && info.thread.tid.own() != Tid(0)
+        {
+            let name = match wait.reason {
+                Reason::Unknown => 0,
+                Reason::Preempted(_) => 1,
+                Reason::Blocked(_) => 2,
+            };
+            let track = self.track(info.thread, Row::Waits, info.name);
+            self.add(PackedSlice { start, end, serial_and_depth: 0, track, name });
+        }
         if let Reason::Blocked(Some(Waker::Thread(Peer { tid, pid: Some(pid), name }))) = &wait.reason
             && let Some(woken) = self.clock.nanos(wait.woken)
             && let Some(back) = self.clock.nanos(wait.since.saturating_add(wait.span))
             && self.clock.span(wait.span) >= self.min_duration
         {
-            let from = (woken, self.track(Thread { pid: *pid, tid: *tid }, name.as_deref().unwrap_or_default()));
-            let to = (back, self.track(info.thread, info.name));
+            let from =
+                (woken, self.track(Thread { pid: *pid, tid: *tid }, Row::Calls, name.as_deref().unwrap_or_default()));
+            let to = (back, self.track(info.thread, Row::Calls, info.name));
             self.wake_ups.push(WakeUp { wait: Reverse(self.clock.span(wait.span)), from, to });
             if self.wake_ups.len() > MAX_WAKE_UPS {
                 self.wake_ups.pop();
@@ -237,20 +268,31 @@ impl PerfettoTrace {
             track_ids: FxHashMap::default(),
             tracks: Vec::new(),
             name_ids: FxHashMap::default(),
-            names: Vec::new(),
+            names: WAITS.map(String::from).to_vec(),
             gaps: BTreeMap::new(),
             wake_ups: BinaryHeap::new(),
             dropped: Dropped::default(),
         }
     }
 
-    fn track(&mut self, thread: Thread, name: &str) -> u32 {
-        let track = *self.track_ids.entry(thread).or_insert_with(|| {
-            self.tracks.push((thread, String::new()));
+    fn track(&mut self, thread: Thread, row: Row, name: &str) -> u32 {
+        if row == Row::Waits {
+            self.track(thread, Row::Calls, name);
+        }
+        let track = *self.track_ids.entry((thread, row)).or_insert_with(|| {
+            self.tracks.push((thread, row, String::new()));
             self.tracks.len() as u32 - 1
         });
-        name.clone_into(&mut self.tracks[track as usize].1);
+        name.clone_into(&mut self.tracks[track as usize].2);
         track
+    }
+
+    fn add(&mut self, slice: PackedSlice) {
+        self.slices.push(slice);
+        self.least_size += self.least_size_from(self.slices.len() - 1);
+        if self.least_size / 5 > self.max_size / 4 {
+            self.drop_some_that_cannot_fit();
+        }
     }
 
     fn least_size_from(&self, first: usize) -> u64 {
@@ -284,15 +326,37 @@ impl PerfettoTrace {
     /// Encodes the tracks, the wake-ups and the gaps. The wake-ups get a tenth of the file, and the gaps at most half:
     /// the last one that fits on a track stretches over all the rest.
     fn preamble(&mut self) -> Vec<u8> {
-        let track = |index: usize, name: String, thread: Option<ThreadTrack>| {
-            encode(Packet { track: Some(Track { id: index as u64 + 1, name, thread }), ..Packet::default() })
+        let track = |index: usize, track: Track| {
+            encode(Packet { track: Some(Track { id: index as u64 + 1, ..track }), ..Packet::default() })
         };
         let mut bytes = encode(Packet { sequence_flags: 1, ..Packet::default() });
-        for (index, (thread, name)) in self.tracks.iter().enumerate() {
+        // A process is named after its first thread, or else after any.
+        let mut processes = BTreeMap::new();
+        for (thread, _, name) in self.tracks.iter().filter(|&&(_, row, _)| row == Row::Calls) {
+            if *thread == Thread::leader(thread.pid) || !processes.contains_key(&thread.pid) {
+                processes.insert(thread.pid, name.clone());
+            }
+        }
+        for (index, (pid, name)) in (self.tracks.len() + self.gaps.len()..).zip(processes) {
+            bytes.extend(track(
+                index,
+                Track { process: Some(ProcessTrack { pid: pid.0 as i32, name }), ..Track::default() },
+            ));
+        }
+        for (index, &(thread, row, ref name)) in self.tracks.iter().enumerate() {
             // A guest's thread keeps the ids that tell it from the host's, and has its own in its name.
             let name = thread.pid.vm().map_or(name.clone(), |_| format!("{name} [guest tid {}]", thread.tid.own()));
-            let thread = ThreadTrack { pid: thread.pid.0 as i32, tid: thread.tid.0 as i32, name };
-            bytes.extend(track(index, String::new(), Some(thread)));
+            let described = match row {
+                Row::Calls => {
+                    let thread = Some(ThreadTrack { pid: thread.pid.0 as i32, tid: thread.tid.0 as i32, name });
+                    Track { thread, ..Track::default() }
+                }
+                Row::Waits => {
+                    let parent = Some(u64::from(self.track_ids[&(thread, Row::Calls)]) + 1);
+                    Track { name: format!("{name} off the CPU"), parent, ..Track::default() }
+                }
+            };
+            bytes.extend(track(index, described));
         }
         let limit = bytes.len() + self.max_size as usize / 10;
         for (wake_up, flow) in std::mem::take(&mut self.wake_ups).into_sorted_vec().iter().zip(1..) {
@@ -304,7 +368,7 @@ impl PerfettoTrace {
         for (index, ((cause, cpu), gaps)) in (self.tracks.len()..).zip(&mut self.gaps) {
             let limit = bytes.len() + share;
             let title = cpu.map_or(format!("gaps: {cause}"), |cpu| format!("gaps: {cause}, CPU {cpu}"));
-            bytes.extend(track(index, title, None));
+            bytes.extend(track(index, Track { name: title, ..Track::default() }));
             gaps.sort();
             let last_end = gaps.iter().map(|gap| gap.end).max().unwrap_or_default();
             // Slices on one track must not overlap.
