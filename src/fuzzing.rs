@@ -123,13 +123,13 @@ pub fn flow(bytes: &[u8]) {
         piece.schedule = schedule(&code, &mut library);
     }
 
-    let mut blocks = Blocks::watching(detail.watched().cloned(), false);
+    let mut blocks = Blocks::watching(detail.interest());
     let mut walk = Walk::new(piece.clone(), Engine::Scalar);
     walk.begin(&mut blocks);
     while walk.step(&mut blocks, &mut tally) {}
     let plain = tally.take();
     let mut decoder = Decoder::new(Engine::best());
-    decoder.watch(detail.watched(), false);
+    decoder.watch(detail.interest());
     decoder.decode(piece, &mut tally);
     assert!(tally.take() == plain);
 

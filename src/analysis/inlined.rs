@@ -128,7 +128,7 @@ fn busy<'a>(profile: &mut Profile, report: &'a Report) -> Vec<(FunctionId, &'a F
     let with_id = |row: &'a FunctionTotals| {
         let is_row = |id: &&FunctionId| {
             let function = profile.catalog.function(**id);
-            function.address == row.address && function.object == row.object
+            function.address == row.address && function.object == row.object && *function.name.text == row.name
         };
         Some((*ids.iter().find(is_row)?, row))
     };

@@ -6,11 +6,12 @@ use std::sync::Arc;
 use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 
+use super::line_tree::{InlinedCode, Position, line_tree};
 use crate::code::{
     Catalog, Function, FunctionId, Language, ObjectId, Pattern, Place, SourceFrame, SourceLine, short_names,
 };
 use crate::flow::{Executions, Stretch, Times};
-use crate::profile::Profile;
+use crate::profile::{HIDDEN, Profile};
 use crate::stacks::Selection;
 use crate::stream::Patchable;
 use crate::units::{Address, FileOffset, ObjectAddress};
@@ -186,10 +187,28 @@ pub fn for_each_instruction(profile: &mut Profile, mut visit: impl FnMut(&Functi
     }
 }
 
-/// The busiest first.
-pub fn lines(profile: &mut Profile) -> Vec<LineTotals> {
-    let mut sums = BTreeMap::<(Option<SourceLine>, Arc<str>), u64>::new();
-    let mut languages = FxHashMap::<Arc<str>, Language>::default();
+/// The instructions by line and by the function's name, and the language of each name.
+type LineSums = (BTreeMap<(Option<SourceLine>, Arc<str>), u64>, FxHashMap<Arc<str>, Language>);
+
+/// A hidden function's work goes to the line that has called it, so this needs the detail of lines.
+fn lines_of_stacks(profile: &mut Profile) -> LineSums {
+    let (mut sums, mut languages) = LineSums::default();
+    let tree = line_tree(profile, InlinedCode::Apart);
+    for node in tree.nodes.iter().filter(|node| node.counts.instructions != 0) {
+        let Position { frame, line, .. } = &tree.positions[node.position as usize];
+        let (name, language): (Arc<str>, _) = match &frame.function {
+            Some(function) if function.is_inlined => (Arc::clone(&function.name.text), function.name.language),
+            Some(function) => (function.label().into(), function.name.language),
+            None => (HIDDEN.into(), Language::Other),
+        };
+        languages.insert(Arc::clone(&name), language);
+        *sums.entry((line.clone(), name)).or_default() += node.counts.instructions;
+    }
+    (sums, languages)
+}
+
+fn lines_of_counters(profile: &mut Profile) -> LineSums {
+    let (mut sums, mut languages) = LineSums::default();
     for (id, stretches) in stretches_by_function(&profile.executions, &profile.selection) {
         let label: Arc<str> = profile.catalog.function(id).label().into();
         languages.insert(Arc::clone(&label), profile.catalog.function(id).name.language);
@@ -208,6 +227,13 @@ pub fn lines(profile: &mut Profile) -> Vec<LineTotals> {
             *sums.entry((None, label)).or_default() += without_line;
         }
     }
+    (sums, languages)
+}
+
+/// The busiest first.
+pub fn lines(profile: &mut Profile) -> Vec<LineTotals> {
+    let (sums, languages) =
+        if profile.selection.visibility.is_some() { lines_of_stacks(profile) } else { lines_of_counters(profile) };
     let names = short_names(sums.keys().map(|(_, name)| (&**name, languages[name])));
     let mut lines = Vec::new();
     for (((line, function), instructions), short_name) in sums.into_iter().zip(names) {

@@ -1,4 +1,4 @@
-//! Sums over the tree: by stack, and by caller and callee. A thunk counts for the function that uses it.
+//! Sums over the tree: by stack, and by caller and callee. A hidden function counts for its nearest shown caller.
 
 use std::collections::BTreeMap;
 use std::sync::Arc;
@@ -6,7 +6,7 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
-use crate::code::{Catalog, Function, Pattern, Role, Space};
+use crate::code::{Catalog, Function, Pattern, Space};
 use crate::profile::{ByFunction, Matcher, Profile, ShortNames, titles};
 use crate::stacks::{Counts, Edge, Label, Marker, Node, Tree};
 use crate::units::{Nanos, Ticks};
@@ -62,7 +62,7 @@ impl StackFrame {
         self.function.is_none() && *self.name == *Marker::OffCpu.name()
     }
 
-    /// `None` for a node that is not shown: a thunk, a site, or the root of a guest's stack.
+    /// `None` for a node that is not shown: a hidden function, a site, or the root of a guest's stack.
     pub fn of(edge: Edge, tree: &Tree, catalog: &mut Catalog) -> Option<StackFrame> {
         let other = |name: Arc<str>| Some(StackFrame { name, function: None });
         match tree.label_of(edge) {
@@ -72,7 +72,7 @@ impl StackFrame {
             Label::Function(id) => {
                 let function = Arc::clone(catalog.function(id));
                 let name = with_suffix(&function.name.text, &function);
-                (function.role != Role::Thunk).then_some(StackFrame { name, function: Some(function) })
+                (!function.is_hidden).then_some(StackFrame { name, function: Some(function) })
             }
         }
     }

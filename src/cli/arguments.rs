@@ -3,21 +3,23 @@
 use std::ffi::OsString;
 use std::num::NonZeroUsize;
 use std::path::Path;
+use std::sync::Arc;
 use std::time::Duration;
 
 use anyhow::{Result, bail, ensure};
 use clap::Args;
 
 use super::look_up::absence_words;
-use super::output::say;
+use super::output::{quoted, say};
 use super::remote::{self, Remote};
 use super::values::{CpuList, cpus, duration, guest_path, id, jobs, ring_size};
 use crate::capture::Request;
-use crate::code::{Absence, Pattern};
+use crate::code::{Absence, Pattern, Visibility};
 use crate::privilege::User;
 use crate::profile::Profile;
 use crate::pt::config::Terms;
 use crate::session::{GuestPath, IfBlind, Keep, Scope, Streams};
+use crate::stream::printable;
 use crate::units::{Pid, Tid};
 
 pub const DEFAULT_RECORDING: &str = "ptscope.data";
@@ -188,6 +190,42 @@ impl Under {
                 say(format_args!("warning: nothing is left: {}", absence_words(&pattern, &absence, false)));
             }
         }
+    }
+}
+
+#[derive(Clone, Debug, Default, Args)]
+#[group(skip)]
+pub struct Hiding {
+    /// Give the work of these functions, or of this object, to the nearest caller that is shown; can be given more
+    /// than once
+    #[arg(long, value_name = "PATTERN")]
+    hide: Vec<Pattern>,
+
+    /// Hide all but these functions or this object, such as 'py::*'; can be given more than once
+    #[arg(long, value_name = "PATTERN")]
+    only: Vec<Pattern>,
+}
+
+impl Hiding {
+    pub fn visibility(&self) -> Option<Arc<Visibility>> {
+        let Hiding { hide, only } = self.clone();
+        (!hide.is_empty() || !only.is_empty()).then(|| Arc::new(Visibility { hide, only }))
+    }
+
+    /// For `view`, which has instructions and no frames.
+    pub fn refuse(&self, view: &str) -> Result<()> {
+        ensure!(
+            self.visibility().is_none(),
+            "--hide and --only choose among frames, and {view} has none; leave them out"
+        );
+        Ok(())
+    }
+
+    /// The same flags, each after a space.
+    pub fn flags(&self) -> String {
+        let all = [("hide", &self.hide), ("only", &self.only)].into_iter();
+        let each = all.flat_map(|(flag, patterns)| patterns.iter().map(move |pattern| (flag, pattern)));
+        each.map(|(flag, pattern)| format!(" --{flag} {}", quoted(&printable(pattern.text.as_bytes())))).collect()
     }
 }
 

@@ -7,7 +7,7 @@ use anyhow::{Result, ensure};
 use clap::Args;
 use serde::Serialize;
 
-use super::arguments::{Decoding, Under};
+use super::arguments::{Decoding, Hiding, Under};
 use super::input::{Input, Spaces};
 use super::names::{Naming, function_help};
 use super::output::{say, stdout};
@@ -48,6 +48,8 @@ pub struct Arguments {
     #[command(flatten)]
     under: Under,
     #[command(flatten)]
+    hiding: Hiding,
+    #[command(flatten)]
     naming: Naming,
     #[command(flatten)]
     spaces: Spaces,
@@ -84,6 +86,7 @@ struct Read {
 impl Arguments {
     fn read(&self, path: &Path) -> Result<Read> {
         let input = Input::of(path, self.under.clone(), self.decoding.clone(), self.spaces.space.clone());
+        let input = Input { hiding: self.hiding.clone(), ..input };
         let recording = input.open_flow()?;
         let detail = self.naming.prepare(&recording, Detail::FUNCTIONS);
         let mut profile = input.decode(&recording, detail, &mut ());

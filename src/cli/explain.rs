@@ -81,7 +81,7 @@ pub fn run(Arguments { function, json, naming, input }: &Arguments) -> Result<()
             let prefix = hypervisor.map_or(String::new(), |pid| format!("{pid}="));
             format!(" --guest {prefix}{}", quoted(&printable_path(path)))
         });
-        let flags: String = path.into_iter().chain(guests).collect();
+        let flags: String = path.into_iter().chain(guests).chain([input.hiding.flags()]).collect();
         let function = quoted(&printable(function.text.as_bytes()));
         let has_kernel = profile.setup.traces_kernel;
         let context = explanation::Context { input: &flags, function: &function, has_kernel, has_guests };

@@ -115,6 +115,9 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         arguments.input.source.refuse_as_output(output)?;
     }
     let Arguments { format, naming, ref input, .. } = arguments;
+    if format == Format::Lcov {
+        input.hiding.refuse("coverage")?;
+    }
     let output = arguments.output.as_deref().filter(|&path| path != "-" && path != "/dev/stdout");
     input.source.begin_reading(&input.decoding, output)?;
     let recording = input.open_flow()?;

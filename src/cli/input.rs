@@ -8,7 +8,7 @@ use std::sync::{Arc, OnceLock};
 use anyhow::{Context, Result, ensure};
 use clap::Args;
 
-use super::arguments::{DEFAULT_RECORDING, Decoding, Under};
+use super::arguments::{DEFAULT_RECORDING, Decoding, Hiding, Under};
 use super::debuginfod::Debuginfod;
 use super::output::say;
 use super::progress::Bar;
@@ -85,10 +85,13 @@ pub struct Input {
 
     /// Only these threads
     #[arg(long, value_name = "TID[,TID]", value_delimiter = ',', value_parser = values::id)]
-    tid: Vec<u32>,
+    pub tid: Vec<u32>,
 
     #[command(flatten)]
     pub under: Under,
+
+    #[command(flatten)]
+    pub hiding: Hiding,
 
     #[command(flatten)]
     pub decoding: Decoding,
@@ -136,15 +139,10 @@ impl Source {
         Ok(())
     }
 
-    pub fn open(&self, decoding: &Decoding, tids: &[u32], spaces: &[Space], under: &Under) -> Result<Recording> {
+    /// Its time is added to `selection`.
+    pub fn open(&self, decoding: &Decoding, selection: Selection) -> Result<Recording> {
         let path = self.path();
-        let selection = Selection {
-            time: self.time.clone(),
-            tids: tids.iter().copied().map(Tid).collect(),
-            spaces: spaces.to_vec(),
-            under: under.under.clone(),
-            ..Selection::default()
-        };
+        let selection = Selection { time: self.time.clone(), ..selection };
         let mut recording = if self.raw.is_some() {
             ensure!(
                 decoding.guest.is_empty(),
@@ -181,7 +179,7 @@ impl Input {
     /// All of the recording at `path`.
     pub fn of(path: &Path, under: Under, decoding: Decoding, spaces: Vec<Space>) -> Input {
         let source = Source { input: Some(path.to_owned()), ..Source::default() };
-        Input { source, tid: Vec::new(), under, decoding, spaces }
+        Input { source, tid: Vec::new(), under, hiding: Hiding::default(), decoding, spaces }
     }
 
     /// Gives up root, in a command that writes no file.
@@ -190,7 +188,14 @@ impl Input {
     }
 
     pub fn open(&self) -> Result<Recording> {
-        self.source.open(&self.decoding, &self.tid, &self.spaces, &self.under)
+        let selection = Selection {
+            tids: self.tid.iter().copied().map(Tid).collect(),
+            spaces: self.spaces.clone(),
+            under: self.under.under.clone(),
+            visibility: self.hiding.visibility(),
+            ..Selection::default()
+        };
+        self.source.open(&self.decoding, selection)
     }
 
     /// Like [`Input::open`], for a command that follows the flow. It warns if the trace was made without branches.

@@ -43,6 +43,9 @@ pub fn look_up(pattern: &Pattern, profile: &mut Profile, report: &Report) -> Res
         let absence = Absence::of(pattern, &profile.catalog.objects());
         bail!(absence_words(pattern, &absence, report.gaps.is_empty() && profile.is_unlimited()));
     }
+    if functions.iter().all(|&id| profile.catalog.function(id).is_hidden) && profile.selection.visibility.is_some() {
+        bail!("{} is hidden; take it out of --hide, or add it to --only", pattern.text);
+    }
     let mut notes: Vec<String> = functions.into_iter().filter_map(|id| profile.catalog.function(id).note()).collect();
     notes.sort();
     notes.dedup();

@@ -171,6 +171,9 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     if wants_relatives {
         detail = detail.with_stacks();
     }
+    if arguments.by == Some(Grouping::Line) && recording.selection.visibility.is_some() {
+        detail = detail.with_lines();
+    }
     let detail = arguments.naming.prepare(&recording, detail);
     let mut profile = match &mut latencies {
         Some(latencies) => input.decode(&recording, detail, latencies),

@@ -61,6 +61,7 @@ fn why_nothing(selection: &Selection, min_duration: Option<Nanos>) -> String {
         ("--tid", !selection.tids.is_empty()),
         ("--space", !selection.spaces.is_empty()),
         ("--under", selection.under.is_some()),
+        ("--hide or --only", selection.visibility.is_some()),
         ("--min-duration", min_duration.is_some()),
     ];
     let flags: Vec<&str> = limits.into_iter().filter(|&(_, is_given)| is_given).map(|(flag, _)| flag).collect();
@@ -78,6 +79,9 @@ pub fn run(Arguments { show, with_source, depth, min_duration, spaces, mut input
         show == Show::Calls || (depth.is_none() && min_duration.is_none()),
         "--depth and --min-duration go with --show calls; leave them out"
     );
+    if show != Show::Calls {
+        input.hiding.refuse("a listing of instructions or branches")?;
+    }
     input.begin_reading()?;
     let recording = if show == Show::Ptwrite { input.open()? } else { input.open_flow()? };
     let mut caveats = Report::empty(recording.setup.source);

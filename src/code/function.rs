@@ -25,6 +25,8 @@ pub struct Function {
     pub is_inlined: bool,
     /// Whether its code may have changed without a gap to say so.
     pub is_unwatched: bool,
+    /// Whether its work counts for its nearest shown caller. That of a thunk always does.
+    pub is_hidden: bool,
 }
 
 /// Another name by which a function is called.
@@ -47,6 +49,15 @@ impl Function {
 
     pub fn is_plt_stub(&self) -> bool {
         self.name.text.ends_with(super::spelling::STUB_SUFFIX)
+    }
+
+    /// Whether it only leads from a caller to a callee, as a PLT stub does.
+    pub fn is_plumbing(&self) -> bool {
+        matches!(self.role, Role::Thunk | Role::Stub | Role::Binder)
+            || self.is_plt_stub()
+            || *self.name.text == *"py_trampoline_evaluator"
+            || self.name.text.starts_with("_dl_runtime_resolve")
+            || (self.name.text.starts_with("Builtin") && self.name.text.contains("Trampoline"))
     }
 
     pub fn alias_names(&self) -> Vec<String> {

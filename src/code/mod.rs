@@ -31,6 +31,7 @@ mod short_names;
 mod space;
 mod spelling;
 mod supplement;
+mod visibility;
 
 pub use absence::Absence;
 pub use catalog::{Catalog, Level};
@@ -56,3 +57,4 @@ pub use short_names::short_names;
 pub use space::{AddressSpace, Mapping, Placement, SpaceId, View};
 pub use spelling::Language;
 pub use supplement::SupplementLink;
+pub use visibility::Visibility;

@@ -94,6 +94,18 @@ impl Pattern {
         written.any(fits) || spellings(name).any(|spelled| fits(&spelled))
     }
 
+    /// Whether it gives the object at `path`: by that, by its file's name, or by the part of that before `.so`.
+    /// A glob must look like a file's name, or one that is meant for functions could take a whole program.
+    pub fn matches_object(&self, path: &str) -> bool {
+        let file = path.rsplit('/').next().unwrap_or_default();
+        let names = [path, file, file.split(".so").next().unwrap_or_default()];
+        let is_like_file = ["/", ".so", ".ko", "["].iter().any(|part| self.text.contains(part));
+        match &self.kind {
+            Kind::Typed { glob, .. } if is_like_file => names.iter().any(|name| glob.matches(&normalised(name))),
+            _ => names.contains(&&*self.text),
+        }
+    }
+
     /// Whether it gives `name` whole, and not only what a compiler's clone of that has in common with it.
     pub fn is_whole_name_of(&self, name: &Name) -> bool {
         let bare = name.text.rsplit_once('(').map(|(bare, _)| bare).filter(|_| !name.text.ends_with(']'));

@@ -5,7 +5,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
-use crate::code::{FunctionId, Pattern, Role};
+use crate::code::{Function, FunctionId, Pattern, Role, Visibility};
 
 /// Means something only to the decoder that gave it, and only within one piece.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
@@ -26,46 +26,72 @@ impl FunctionNumber {
 pub struct MetFunction {
     pub id: FunctionId,
     pub(super) number: FunctionNumber,
-    pub(super) is_thunk: bool,
+    /// Whether it is summed with the function that uses it, as a thunk is.
+    pub(super) is_hidden: bool,
     /// Whether its single calls are to be timed.
     pub(super) is_watched: bool,
     /// Whether the sink is to hear of each of its blocks.
     pub(super) has_sites: bool,
 }
 
+/// What a decoder is to make of some functions. Its generated code depends on that.
+#[derive(Clone, Debug, Default)]
+pub struct Interest {
+    /// [`FunctionSums`](super::FunctionSums) time each call of these.
+    pub watched: Option<Arc<Pattern>>,
+    pub visibility: Option<Arc<Visibility>>,
+    /// Whether sinks hear of each block of the functions that have lines.
+    pub follows_lines: bool,
+}
+
+impl PartialEq for Interest {
+    fn eq(&self, other: &Interest) -> bool {
+        self.watched.as_ref().map(Arc::as_ptr) == other.watched.as_ref().map(Arc::as_ptr)
+            && self.visibility.as_ref().map(Arc::as_ptr) == other.visibility.as_ref().map(Arc::as_ptr)
+            && self.follows_lines == other.follows_lines
+    }
+}
+
 #[derive(Debug)]
 pub struct MetFunctions {
     by_number: Vec<MetFunction>,
     numbers: FxHashMap<FunctionId, FunctionNumber>,
-    pub(super) watched: Option<Arc<Pattern>>,
-    /// Whether functions with DWARF have sites.
-    pub(super) follows_lines: bool,
+    pub(super) interest: Interest,
 }
 
 impl MetFunctions {
-    pub(super) fn new(watched: Option<Arc<Pattern>>, follows_lines: bool) -> MetFunctions {
-        MetFunctions { by_number: vec![MetFunction::default()], numbers: FxHashMap::default(), watched, follows_lines }
+    pub(super) fn new(interest: Interest) -> MetFunctions {
+        MetFunctions { by_number: vec![MetFunction::default()], numbers: FxHashMap::default(), interest }
     }
 
-    /// `matches` says whether a pattern names the function.
+    /// `describe` demangles names, so it is called only if there is a pattern to match.
     pub(super) fn meet(
         &mut self,
         id: FunctionId,
         role: Role,
         has_lines: bool,
-        matches: impl FnOnce(&Pattern) -> bool,
+        describe: impl FnOnce() -> Option<Function>,
     ) -> FunctionNumber {
-        *self.numbers.entry(id).or_insert_with(|| {
-            let number = FunctionNumber(self.by_number.len() as u32);
-            let is_thunk = role == Role::Thunk;
-            let is_watched = !is_thunk && self.watched.as_deref().is_some_and(matches);
-            // The property tests decode their own program, which CI builds without DWARF.
-            #[cfg(test)]
-            let has_lines = has_lines || !id.0.is_multiple_of(4);
-            let has_sites = has_lines && self.follows_lines && !is_thunk;
-            self.by_number.push(MetFunction { id, number, is_thunk, is_watched, has_sites });
-            number
-        })
+        if let Some(&number) = self.numbers.get(&id) {
+            return number;
+        }
+        let Interest { watched, visibility, follows_lines } = &self.interest;
+        let function = (watched.is_some() || visibility.is_some()).then(describe).flatten();
+        let is_hidden = role == Role::Thunk
+            || visibility
+                .as_ref()
+                .zip(function.as_ref())
+                .is_some_and(|(visibility, function)| visibility.hides(function));
+        let is_watched = !is_hidden
+            && watched.as_ref().zip(function.as_ref()).is_some_and(|(pattern, function)| pattern.matches(function));
+        // The property tests decode their own program, which CI builds without DWARF.
+        #[cfg(test)]
+        let has_lines = has_lines || !id.0.is_multiple_of(4);
+        let has_sites = has_lines && *follows_lines && !is_hidden;
+        let number = FunctionNumber(self.by_number.len() as u32);
+        self.by_number.push(MetFunction { id, number, is_hidden, is_watched, has_sites });
+        self.numbers.insert(id, number);
+        number
     }
 }
 

@@ -18,14 +18,12 @@ mod tail_call;
 mod tests;
 mod walk;
 
-use std::sync::Arc;
-
 use blocks::{BlockCounts, Renewal};
 pub use blocks::{Blocks, Times};
 pub use executions::{Executions, Stretch};
 use fast::FastPath;
 pub use fast::try_generated_code;
-pub use functions::{MetFunction, MetFunctions};
+pub use functions::{Interest, MetFunction, MetFunctions};
 pub use loss::{Loss, Outage};
 pub use piece::{Breaks, GuestTimeslice, Piece, PieceNumber, Rules, Timeslice};
 pub use sink::{
@@ -37,7 +35,6 @@ pub use tag::Tag;
 pub use tail_call::{Landing, LastJumps, TailCall};
 pub use walk::Walk;
 
-use crate::code::Pattern;
 use crate::pt::scan::Engine;
 
 /// Decodes whole pieces on the fast path, and keeps what it learns about their code.
@@ -86,15 +83,12 @@ impl Decoder {
         }
     }
 
-    /// From now on, [`FunctionSums`] time each call of the functions that `pattern` names.
-    /// If it `follows_lines`, sinks hear of each block of the functions that have DWARF.
-    pub fn watch(&mut self, pattern: Option<&Arc<Pattern>>, follows_lines: bool) {
-        let functions = self.blocks.functions();
-        let is_same_pattern = pattern.map(Arc::as_ptr) == functions.watched.as_ref().map(Arc::as_ptr);
-        if !is_same_pattern || follows_lines != functions.follows_lines {
+    /// It holds from now on.
+    pub fn watch(&mut self, interest: Interest) {
+        if interest != self.blocks.functions().interest {
             self.forget_code();
             let counts = self.blocks.counts.take();
-            self.blocks = Blocks::watching(pattern.cloned(), follows_lines);
+            self.blocks = Blocks::watching(interest);
             self.blocks.counts = counts;
         }
     }

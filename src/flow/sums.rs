@@ -85,7 +85,7 @@ const _: () = assert!(size_of::<Row>() == 1 << Tag::FLAG_BITS);
 pub(super) struct Frame {
     /// When it was entered: `elapsed` less the row's total time.
     pub elapsed_less_total: u64,
-    /// A call of the function that it counts for. For a thunk, that is the function which uses it.
+    /// A call of the function that it counts for. For a hidden one, that is the function which uses it.
     pub row: Tag,
     /// How it was entered. The first frame has the flag of a return, which keeps generated code from ending it.
     pub tag: Tag,
@@ -262,9 +262,9 @@ impl FunctionSums {
     #[inline(always)]
     fn push(&mut self, function: MetFunction, tail_call: Option<TailCall>, is_counted: bool) {
         self.use_row(function);
-        let row = if function.is_thunk { self.frames[self.top].row } else { Tag::entering(function.number, None) };
+        let row = if function.is_hidden { self.frames[self.top].row } else { Tag::entering(function.number, None) };
         let Row { calls, total, .. } = &mut self.rows[row.function().index()];
-        *calls = calls.wrapping_add(u32::from(is_counted && !function.is_thunk));
+        *calls = calls.wrapping_add(u32::from(is_counted && !function.is_hidden));
         let tag = Tag(Tag::entering(function.number, tail_call).0 | (u32::from(function.is_watched) * Tag::IS_WATCHED));
         self.top += 1;
         if self.top == self.frames.len() {

@@ -283,7 +283,7 @@ impl Generator {
 }
 
 fn walk(piece: Piece, detail: &Detail, sink: &mut impl Sink) {
-    let mut blocks = Blocks::watching(detail.watched().cloned(), detail.has_lines());
+    let mut blocks = Blocks::watching(detail.interest());
     blocks.prepare(&piece.patches, &blocks.renewal_for(&piece.patches));
     let mut walk = Walk::new(piece, Engine::Scalar);
     walk.begin(&mut blocks);
@@ -330,7 +330,7 @@ fn assert_fast_equals_plain(trace: &Trace, detail: &Detail) {
     try_generated_code().expect("the fast path is only the walker without it");
     // Each pass finds the code that the earlier ones have generated. In the last, that is thrown away time and again.
     let mut decoder = Decoder::new(Engine::best());
-    decoder.watch(detail.watched(), detail.has_lines());
+    decoder.watch(detail.interest());
     for pass in 0..4 {
         if pass == 3 {
             decoder.fast_path.forget();
@@ -380,7 +380,7 @@ fn assert_counts_equal_listing(pieces: impl IntoIterator<Item = Piece>, detail: 
     let mut listed = ByInstruction::default();
     let mut decoder = Decoder::new(Engine::best());
     decoder.count_instructions(true);
-    decoder.watch(detail.watched(), detail.has_lines());
+    decoder.watch(detail.interest());
     for piece in pieces {
         walk(piece.clone(), detail, &mut listed);
         let mut tally = Tally::new(Some(Conversion::IDENTITY), piece.rules.window.clone(), detail.clone());
@@ -479,7 +479,7 @@ proptest! {
         let trace = generate(seed, switches);
         let psbs: Vec<PsbPlus> = PsbPlus::backwards(&trace.bytes).collect();
         let mut decoder = Decoder::new(Engine::best());
-        decoder.watch(detail.watched(), detail.has_lines());
+        decoder.watch(detail.interest());
         let mut tally = Tally::new(Some(Conversion::IDENTITY), Tsc::ALWAYS, detail.clone());
         for [later, earlier] in psbs.array_windows() {
             let piece = trace.piece(earlier.start..later.end, 0);

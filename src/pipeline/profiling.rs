@@ -1,14 +1,15 @@
 //! Has the workers tally runs, and merges those into a profile that is reported interval by interval.
 
 use std::ops::Range;
-use std::sync::RwLock;
+use std::sync::{Arc, RwLock};
 use std::time::{Duration, Instant};
 
 use super::feed::Feed;
 use super::merge::{Merge, PieceResult, TraceBytes};
 use super::sequence::{Grain, Sequenced, Skipper};
 use super::workers::{Decoders, PieceSink, Workers};
-use crate::flow::{Decoder, Piece, Timeslice};
+use crate::code::Visibility;
+use crate::flow::{Decoder, Interest, Piece, Timeslice};
 use crate::profile::{
     Builder, Hindsight, IntervalObserver, Overlap, Profile, RegionCursor, RegionMap, Starts, StartsRecorder,
 };
@@ -108,6 +109,7 @@ struct Tallying<'a> {
     tally: Tally,
     detail: &'a RwLock<Detail>,
     window: Range<Tsc>,
+    visibility: Option<Arc<Visibility>>,
     needs_stacks: bool,
     region: Option<&'a RegionMap<'a>>,
 }
@@ -115,7 +117,8 @@ struct Tallying<'a> {
 impl<'a> Tallying<'a> {
     fn new(setup: &Setup, selection: &Selection, detail: &'a RwLock<Detail>) -> Tallying<'a> {
         let tally = Tally::new(setup.clock(), Tsc::ALWAYS, Detail::default());
-        Tallying { tally, detail, window: selection.window(setup), needs_stacks: false, region: None }
+        let visibility = selection.visibility.clone();
+        Tallying { tally, detail, window: selection.window(setup), visibility, needs_stacks: false, region: None }
     }
 }
 
@@ -125,7 +128,7 @@ impl PieceSink for Tallying<'_> {
     fn decode(&mut self, piece: Piece, decoder: &mut Decoder) -> Runs {
         let (number, is_run_up) = (piece.number, piece.is_run_up);
         let detail = if self.needs_stacks { current(self.detail).with_stacks() } else { current(self.detail) };
-        decoder.watch(detail.watched(), detail.has_lines());
+        decoder.watch(Interest { visibility: self.visibility.clone(), ..detail.interest() });
         let overlap = match self.region {
             _ if is_run_up || !detail.instructions => Overlap::None,
             Some(region) => region.overlap(number),

@@ -1,10 +1,10 @@
-//! Sums the tree and the table up by function. A thunk counts for the function that uses it.
+//! Sums the tree and the table up by function. A hidden function counts for its nearest shown caller.
 
 use rustc_hash::FxHashMap;
 
 use super::result::Profile;
 use super::table::Key;
-use crate::code::{FunctionId, Pattern, Role};
+use crate::code::{FunctionId, Pattern};
 use crate::stacks::{Counts, Label, Node};
 use crate::units::{Pid, Ticks};
 
@@ -29,7 +29,7 @@ impl Profile {
     pub fn by_function(&mut self) -> Vec<FunctionCounts> {
         struct Sum {
             counts: FunctionCounts,
-            is_thunk: bool,
+            is_hidden: bool,
             /// How many of its frames the walk is inside.
             open: u32,
         }
@@ -63,11 +63,11 @@ impl Profile {
             };
             if let Some(id) = tree.function(node) {
                 let index = *indices.entry((id, vm)).or_insert_with(|| {
-                    let is_thunk = self.catalog.function(id).role == Role::Thunk;
-                    sums.push(Sum { counts: FunctionCounts::none((id, vm)), is_thunk, open: 0 });
+                    let is_hidden = self.catalog.function(id).is_hidden;
+                    sums.push(Sum { counts: FunctionCounts::none((id, vm)), is_hidden, open: 0 });
                     sums.len() - 1
                 });
-                if let Some(caller) = caller.filter(|_| sums[index].is_thunk) {
+                if let Some(caller) = caller.filter(|_| sums[index].is_hidden) {
                     sums[caller].counts.own.add(Counts { calls: 0, ..tree.own(node) });
                 } else {
                     sums[index].counts.own.add(tree.own(node));

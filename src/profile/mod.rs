@@ -25,6 +25,6 @@ pub use by_function::FunctionCounts;
 pub use crash::{Crash, CrashKind};
 pub use named::{ByFunction, Matcher, ShortNames, titles};
 pub use region_map::{Overlap, RegionCursor, RegionMap};
-pub use report::{FunctionTotals, Inlining, MAX_HOSTS, Report, ThreadTotals, Totals, as_text};
+pub use report::{FunctionTotals, HIDDEN, Inlining, MAX_HOSTS, Report, ThreadTotals, Totals, as_text};
 pub use result::Profile;
 pub use starts::{Starts, StartsRecorder};

@@ -12,6 +12,8 @@ use crate::units::{Nanos, ObjectAddress, Pid, Tid};
 
 /// An inlined function names no more of its hosts.
 pub const MAX_HOSTS: usize = 8;
+/// The name under which hidden functions count if they have no shown caller.
+pub const HIDDEN: &str = "[hidden]";
 
 /// Exact totals by thread and by function, and the gaps in them.
 #[derive(Clone, Debug, PartialEq, Serialize)]
@@ -314,6 +316,35 @@ impl Report {
 }
 
 impl FunctionTotals {
+    /// For hidden functions that have no shown caller. All of these rows merge into one.
+    pub(super) fn of_hidden(instructions: u64, self_ns: Option<Nanos>) -> FunctionTotals {
+        FunctionTotals {
+            name: HIDDEN.into(),
+            short_name: String::new(),
+            language: Language::Other,
+            aliases: Vec::new(),
+            entered_from: None,
+            object: HIDDEN.into(),
+            build_id: None,
+            address: ObjectAddress(0),
+            section: None,
+            space: Space::User,
+            vm: None,
+            instructions,
+            calls: None,
+            self_ns,
+            total_ns: None,
+            total_is_lower_bound: false,
+            elapsed_ns: None,
+            elapsed_is_lower_bound: false,
+            cycles: None,
+            ipc: None,
+            vm_exits: None,
+            vm_exit_ns: None,
+            inlining: None,
+        }
+    }
+
     fn identity(&self) -> impl Ord + std::hash::Hash {
         (self.address, &self.object, &self.section, &self.name, &self.build_id, self.space, self.vm, self.is_inlined())
     }

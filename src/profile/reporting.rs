@@ -68,10 +68,16 @@ impl Profile {
                 && own.calls == 0
                 && if self.has_region() { own.untraced } else { counted(total, elapsed) } == Ticks(0)
                 && exits.is_none_or(|exits| exits.count == 0);
-            if is_idle || !self.selection.has_space(id.space()) {
+            if is_idle || !(self.selection.has_space(id.space()) || own.instructions != 0) {
                 continue;
             }
             let function = std::sync::Arc::clone(self.catalog.function(id));
+            if function.is_hidden && self.selection.visibility.is_some() {
+                let mut row = FunctionTotals::of_hidden(own.instructions, nanos(own.ticks));
+                row.set_cycles(report.totals.cycles.and(Some(own.cycles)));
+                report.functions.extend((own.instructions != 0).then_some(row));
+                continue;
+            }
             if let Some(warning) = warning_of_function(&function, vm).filter(|_| own.instructions != 0) {
                 self.warnings.add(&warning);
             }

@@ -68,10 +68,12 @@ pub struct Profile {
 
 impl Profile {
     pub fn new(setup: Setup, selection: Selection) -> Profile {
+        let mut catalog = Catalog::default();
+        catalog.visibility.clone_from(&selection.visibility);
         Profile {
             setup,
             selection,
-            catalog: Catalog::default(),
+            catalog,
             tree: Tree::default(),
             table: Tables::default(),
             executions: Executions::default(),

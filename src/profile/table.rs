@@ -5,7 +5,7 @@
 
 use rustc_hash::FxHashMap;
 
-use crate::code::{Catalog, FunctionId, Role};
+use crate::code::{Catalog, FunctionId};
 use crate::flow::Sum;
 use crate::stacks::{Counts, Label, Node, Tree};
 use crate::units::{Pid, Ticks};
@@ -16,7 +16,7 @@ pub type Key = (FunctionId, Option<Pid>);
 #[derive(Debug)]
 struct Row {
     key: Key,
-    is_thunk: bool,
+    is_hidden: bool,
     own: Counts,
     total: Ticks,
     /// How many frames of the stack it has.
@@ -30,8 +30,10 @@ struct Row {
 struct Level {
     node: Node,
     vm: Option<Pid>,
-    /// The row of the innermost function. A thunk has that of the function which uses it.
+    /// The row of the innermost function. A hidden one has that of its nearest shown caller.
     row: Option<usize>,
+    /// Whether that is the row of the node's own function.
+    is_own: bool,
 }
 
 /// The same flow's two kinds of time.
@@ -88,9 +90,19 @@ impl Table {
     fn add_caller(&mut self, function: FunctionId, catalog: &mut Catalog) {
         self.pop_to(0);
         let index = self.index_of((function, None), catalog);
-        if !self.rows[index].is_thunk {
+        if !self.rows[index].is_hidden {
             self.rows[index].total = self.elapsed;
         }
+    }
+
+    /// The hidden functions that had no shown caller have turned out to have `caller`.
+    pub fn move_hidden_to(&mut self, caller: FunctionId, catalog: &mut Catalog) {
+        let mut hidden = Counts::default();
+        for row in self.rows.iter_mut().filter(|row| row.is_hidden && row.key.1.is_none()) {
+            hidden.add(Counts { calls: 0, ..std::mem::take(&mut row.own) });
+        }
+        let index = self.index_of((caller, None), catalog);
+        self.rows[index].own.add(hidden);
     }
 
     fn absorb(&mut self, mut other: Table, catalog: &mut Catalog) {
@@ -106,12 +118,12 @@ impl Table {
     /// Adds the `sums` of flow that began in `node`. The first of them is that of the node's own function.
     pub fn add(&mut self, node: Node, sums: &[Sum], tree: &Tree, catalog: &mut Catalog) {
         self.move_to(node, tree, catalog);
-        let Some(&Level { vm, row: first_row, .. }) = self.stack.last() else { return };
+        let Some(&Level { vm, row: first_row, is_own, .. }) = self.stack.last() else { return };
         for (position, &Sum { function, calls, instructions, ticks, cycles, total }) in sums.iter().enumerate() {
             let index = first_row.filter(|_| position == 0).unwrap_or_else(|| self.index_of((function, vm), catalog));
             let row = &mut self.rows[index];
-            // A thunk counts for the function that uses it, but is no call of that.
-            let calls = if row.key.0 == function { calls.into() } else { 0 };
+            // A hidden function counts for its caller, but is no call of that.
+            let calls = if position != 0 || is_own { calls.into() } else { 0 };
             row.own.add(Counts { instructions, calls, ticks, cycles, untraced: Ticks(0) });
             if row.open == 0 {
                 row.total += total;
@@ -144,8 +156,8 @@ impl Table {
     #[inline(never)]
     fn look_up(&mut self, key: Key, catalog: &mut Catalog) -> usize {
         let index = *self.indices.entry(key).or_insert_with(|| {
-            let is_thunk = catalog.function(key.0).role == Role::Thunk;
-            self.rows.push(Row { key, is_thunk, own: Counts::default(), total: Ticks(0), open: 0, entered: Ticks(0) });
+            let is_hidden = catalog.function(key.0).is_hidden;
+            self.rows.push(Row { key, is_hidden, own: Counts::default(), total: Ticks(0), open: 0, entered: Ticks(0) });
             self.rows.len() - 1
         });
         // Each stretch has a table, and there can be thousands, so the guesses grow only with the rows.
@@ -168,13 +180,17 @@ impl Table {
     }
 
     fn push(&mut self, node: Node, tree: &Tree, catalog: &mut Catalog) {
-        let mut level = self.stack.last().map_or(Level { node, vm: None, row: None }, |&level| Level { node, ..level });
+        let mut level = self
+            .stack
+            .last()
+            .map_or(Level { node, vm: None, row: None, is_own: false }, |&level| Level { node, ..level });
         match tree.label(node) {
             Label::Function(id) => {
                 let index = self.index_of((id, level.vm), catalog);
-                level.row = level.row.filter(|_| self.rows[index].is_thunk).or(Some(index));
+                level.row = level.row.filter(|_| self.rows[index].is_hidden).or(Some(index));
+                level.is_own = level.row == Some(index);
             }
-            Label::Vm(hypervisor) => level = Level { node, vm: Some(hypervisor), row: None },
+            Label::Vm(hypervisor) => level = Level { node, vm: Some(hypervisor), row: None, is_own: false },
             _ => {}
         }
         if let Some(row) = level.row.map(|index| &mut self.rows[index]) {

@@ -80,6 +80,12 @@ impl Unproved {
                 None => self.add_unknown(&held),
             }
         }
+        let mut functions = callers.frames.iter().filter_map(|entry| entry.edge.function());
+        if catalog.visibility.is_some()
+            && let Some(nearest) = functions.rfind(|&function| !catalog.function(function).is_hidden)
+        {
+            held.table.traced.move_hidden_to(nearest, catalog);
+        }
         if callers.is_join && held.is_whole {
             held.joined = held.instructions;
         }

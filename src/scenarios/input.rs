@@ -80,6 +80,11 @@ impl Input {
             ["time", span] => self.selection.time = Some(time_span(span)),
             ["tid", tid] => self.selection.tids.push(Tid(id(tid))),
             ["under", function] => self.selection.under = Some(function.into()),
+            [flag @ ("hide" | "only"), ref patterns @ ..] => {
+                let patterns = Vec::from_iter(patterns.iter().map(|&pattern| pattern.into()));
+                let (hide, only) = if flag == "hide" { (patterns, Vec::new()) } else { (Vec::new(), patterns) };
+                self.selection.visibility = Some(crate::code::Visibility { hide, only }.into());
+            }
             ["space", "user"] => self.selection.spaces.push(Space::User),
             ["space", "kernel"] => self.selection.spaces.push(Space::Kernel),
             ["interval", nanos] => self.interval = Some(Duration::from_nanos(number(nanos))),

@@ -9,9 +9,10 @@ use proptest::test_runner::{RngAlgorithm, RngSeed, TestRng};
 
 use super::input::{Cuts, Input};
 use super::text;
-use crate::profile::Report;
+use crate::code::Visibility;
+use crate::profile::{HIDDEN, Report};
 use crate::session::Recording;
-use crate::stacks::Detail;
+use crate::stacks::{Detail, Selection};
 use crate::units::Nanos;
 
 const FUNCTIONS: usize = 6;
@@ -123,9 +124,25 @@ fn figures<'a>(reports: impl IntoIterator<Item = &'a Report>) -> BTreeMap<String
     sums
 }
 
+/// Hiding moves work between functions, and leaves each shown one its calls and its total.
+fn check_hiding(input: &Input, indexed: &Recording, hidden: usize) {
+    let hide = vec![format!("f{hidden}").as_str().into(), format!("f{}", hidden + 1).as_str().into()];
+    let selection =
+        Selection { visibility: Some(Visibility { hide, only: Vec::new() }.into()), ..Selection::default() };
+    let report =
+        agreed_report(|| input.recording().selecting(selection.clone()), &indexed.clone().selecting(selection.clone()));
+    let whole = indexed.profile(JOBS);
+    assert_eq!(report.functions.iter().map(|row| row.instructions).sum::<u64>(), whole.totals.instructions);
+    for row in report.functions.iter().filter(|row| row.name != HIDDEN) {
+        let plain = whole.functions.iter().find(|plain| plain.name == row.name).unwrap();
+        assert_eq!((row.calls, row.total_ns, row.elapsed_ns), (plain.calls, plain.total_ns, plain.elapsed_ns));
+    }
+}
+
 fn check(run: &RandomRun, cuts: Cuts, under: usize, split: u64) {
     let input = Input::new(&text::parse(&run.text)[0], cuts);
     let indexed = input.recording().of_threads(&[]);
+    check_hiding(&input, &indexed, under);
     for under in [None, Some(format!("f{under}"))] {
         let [whole, before, after] = [None, Some(0..split), Some(split..u64::from(u32::MAX))].map(|time| {
             let mut selection = input.selection.clone();

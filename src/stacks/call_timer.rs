@@ -6,7 +6,7 @@ use super::edge::Marker;
 use super::observer::{Activity, Boundary, Call, Observer, Outcome, Passage, Serial, Slice, ThreadInfo};
 use super::selection::Selector;
 use super::wait::Wait;
-use crate::code::{CodeSite, FunctionId, Role};
+use crate::code::{CodeSite, FunctionId};
 use crate::flow::{Pause, TimedCall};
 use crate::units::{Ticks, Tsc};
 
@@ -155,15 +155,15 @@ impl CallTimer<'_> {
         *self.next_serial
     }
 
-    fn is_thunk(&mut self, function: FunctionId) -> bool {
-        self.info.catalog.function(function).role == Role::Thunk
+    fn is_hidden(&mut self, function: FunctionId) -> bool {
+        self.info.catalog.function(function).is_hidden
     }
 
     /// `function` has been called in `frame`. `None` if that call is not to be timed.
     #[inline]
     pub fn begin(&mut self, function: FunctionId, frame: usize) -> Option<Begun> {
         let start = self.clock.now;
-        let is_timed = self.times_calls && self.selector.has_time(start.time) && !self.is_thunk(function);
+        let is_timed = self.times_calls && self.selector.has_time(start.time) && !self.is_hidden(function);
         is_timed.then(|| Begun { frame, function, serial: self.serial(), start })
     }
 
@@ -212,7 +212,7 @@ impl CallTimer<'_> {
         self.observer.call(&Call { off_cpu: self.knows_time_off_cpu.then_some(off_cpu), ..call }, &mut self.info);
     }
 
-    /// `None` for a thunk, which is not shown.
+    /// `None` for a hidden function.
     pub fn open_slice(
         &mut self,
         function: FunctionId,
@@ -220,7 +220,7 @@ impl CallTimer<'_> {
         call: Option<&Begun>,
         opening: Boundary,
     ) -> Option<Slice> {
-        if self.is_thunk(function) {
+        if self.is_hidden(function) {
             return None;
         }
         let slice = Slice {

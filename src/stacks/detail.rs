@@ -3,6 +3,7 @@
 use std::sync::Arc;
 
 use crate::code::Pattern;
+use crate::flow::Interest;
 
 #[derive(Clone, Debug, Default)]
 pub struct Detail {
@@ -69,6 +70,11 @@ impl Detail {
 
     pub fn follows_calls(&self) -> bool {
         !matches!(self.calls, Calls::None)
+    }
+
+    /// With every function shown.
+    pub fn interest(&self) -> Interest {
+        Interest { watched: self.watched().cloned(), visibility: None, follows_lines: self.has_lines() }
     }
 
     /// The functions whose calls the workers time themselves. With stacks, they log every call for the merger instead.

@@ -1,9 +1,10 @@
 //! The part of a stream that the user asks about: a time, threads, spaces and a region.
 
 use std::ops::Range;
+use std::sync::Arc;
 
 use super::region::Region;
-use crate::code::{Pattern, Space};
+use crate::code::{Pattern, Space, Visibility};
 use crate::stream::{Cause, Gap, Runner, Setup};
 use crate::units::{Nanos, Thread, Tid, Tsc};
 
@@ -17,6 +18,8 @@ pub struct Selection {
     pub runners: Vec<Runner>,
     /// Only what ran in the calls of these functions.
     pub under: Option<Pattern>,
+    /// It leaves no flow out, but decides whose frames have it.
+    pub visibility: Option<Arc<Visibility>>,
 }
 
 impl Selection {

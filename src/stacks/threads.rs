@@ -215,9 +215,11 @@ impl Threads {
 
     /// Takes the stack through `run`, and leaves the node of each of its contexts in `nodes`.
     pub fn follow(&mut self, runs: &Runs, run: &Run, arrived: Arrived, out: &mut Outputs<'_>) {
-        let region = &mut self.selector.region;
+        let (region, hides) = (&mut self.selector.region, self.selector.selection.visibility.is_some());
         for (function, calls) in runs.calls(run) {
-            self.called.note(function, calls);
+            // The workers' sums have no calls of a hidden function. It has run, so it must have been entered.
+            let is_hidden = hides && function != run.opening.at.function && out.catalog.function(function).is_hidden;
+            self.called.note(function, calls.max(is_hidden.into()));
             if !region.is_everything() && region.patterns_of(function, out.catalog) != 0 {
                 out.tree.pinned.extend((!out.tree.pinned.contains(&function)).then_some(function));
             }

@@ -16,9 +16,11 @@ use super::feed::Focus;
 use crate::capture::Control;
 use crate::cli::names::Naming;
 use crate::cli::output::{say, stdout};
-use crate::code::Pattern;
+use crate::code::{Pattern, Visibility};
 use crate::session::{History, Streams};
+use crate::stacks::Selection;
 use crate::stream::{Setup, printable};
+use crate::units::Nanos;
 use crate::view::format::bytes;
 use crate::view::screen::{Action, Inspected, Interval, Screen, State};
 use crate::view::table;
@@ -159,6 +161,12 @@ impl Console<'_> {
         }
     }
 
+    /// The history reaches a little beyond `end`, to where its chunk ends.
+    fn selection_until(&self, end: Option<Nanos>) -> Selection {
+        let (under, visibility) = (self.display.under.clone(), self.display.visibility.clone());
+        Selection { time: end.map(|end| Nanos(0)..end), under, visibility, ..Selection::default() }
+    }
+
     fn act<'scope>(
         &mut self,
         action: Action,
@@ -182,8 +190,7 @@ impl Console<'_> {
                 let page = Arc::downgrade(self.details_page.insert(Arc::new(())));
                 let inspection = Inspection {
                     function: name.clone(),
-                    end,
-                    under: self.display.under.clone(),
+                    selection: self.selection_until(end),
                     jobs: self.display.jobs,
                     page,
                 };
@@ -226,6 +233,7 @@ pub(super) struct Display {
     pub(super) naming: Naming,
     /// That of a replay. A capture's is in its setup.
     pub(super) under: Option<Pattern>,
+    pub(super) visibility: Option<Arc<Visibility>>,
     pub(super) held_output: Option<HeldOutput>,
 }
 

@@ -8,7 +8,6 @@ use crate::code::Pattern;
 use crate::session::{Recording, StreamSource};
 use crate::stacks::{Detail, Selection};
 use crate::stream::{Record, Setup, footprint};
-use crate::units::Nanos;
 use crate::view::screen::Details;
 
 /// How much of each ring is decoded again.
@@ -16,9 +15,7 @@ pub const DETAIL_BYTES: usize = 2 << 20;
 
 pub struct Inspection {
     pub function: String,
-    /// Only what ran before this counts. The records reach a little further, to where their chunk ends.
-    pub end: Option<Nanos>,
-    pub under: Option<Pattern>,
+    pub selection: Selection,
     pub jobs: NonZeroUsize,
     /// Dangles once the user has left the page.
     pub page: Weak<()>,
@@ -45,9 +42,7 @@ impl Inspection {
                 }
             })
         };
-        let selection =
-            Selection { time: self.end.map(|end| Nanos(0)..end), under: self.under, ..Selection::default() };
-        let recording = Recording::new(setup.clone(), StreamSource::of(pass)).selecting(selection);
+        let recording = Recording::new(setup.clone(), StreamSource::of(pass)).selecting(self.selection);
         let mut profile = recording.decode(self.jobs, Detail::STACKS.with_instructions(), &mut ());
         self.page.upgrade()?;
         let pattern = Pattern::exact(&self.function);

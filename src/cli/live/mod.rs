@@ -15,7 +15,7 @@ use console::{Console, Display, FRAME_FUNCTIONS, HeldOutput, Mode};
 use crossbeam::channel::Receiver;
 use feed::{Feed, Focus};
 
-use super::arguments::{Capture, Decoding, Target, Under};
+use super::arguments::{Capture, Decoding, Hiding, Target, Under};
 use super::guest::open_pipes;
 use super::input::{Source, Spaces};
 use super::names::Naming;
@@ -30,6 +30,7 @@ use crate::session::{
 use crate::stacks::Selection;
 use crate::stage;
 use crate::stream::Setup;
+use crate::units::Tid;
 use crate::view::screen::Interval;
 use crate::view::{table, write_json};
 
@@ -71,6 +72,9 @@ pub struct Arguments {
     under: Under,
 
     #[command(flatten)]
+    hiding: Hiding,
+
+    #[command(flatten)]
     target: Target,
 
     #[command(flatten)]
@@ -84,7 +88,8 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<u8> {
-    let Arguments { output, interval, json, naming, spaces, under, target, capture, source, mut decoding } = arguments;
+    let Arguments { output, interval, json, naming, spaces, under, hiding, target, capture, source, mut decoding } =
+        arguments;
     let has_screen = io::stdout().is_terminal() && std::env::var_os("TERM").is_none_or(|term| term != "dumb");
     let mode = if json {
         Mode::Json
@@ -103,6 +108,7 @@ pub fn run(arguments: Arguments) -> Result<u8> {
         is_replay: source.is_given(),
         naming: Naming { full_names: naming.full_names && !json, ..naming },
         under: under.under.clone().filter(|_| source.is_given()),
+        visibility: hiding.visibility(),
         held_output: None,
     };
     let focus = Focus::default();
@@ -113,13 +119,14 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     if naming.inline && mode != Mode::Screen {
         say(table::INLINED_NOTE);
     }
-    let selection = Selection { spaces: spaces.space, ..Selection::default() };
+    let selection = Selection { spaces: spaces.space, visibility: hiding.visibility(), ..Selection::default() };
     let detail = &focus.detail;
     // The screen's key saves into the current directory.
     let saved = (mode == Mode::Screen).then(|| console::saved_path(1));
     if display.is_replay {
         source.begin_reading(&decoding, saved.as_deref())?;
-        let recording = source.open(&decoding, &target.tid, &selection.spaces, &under)?;
+        let tids = target.tid.iter().copied().map(Tid).collect();
+        let recording = source.open(&decoding, Selection { tids, under: under.under, ..selection.clone() })?;
         let jobs = decoding.jobs();
         listen_to_signals(&control)?;
         exit_if_stuck(&control, 0, || {});

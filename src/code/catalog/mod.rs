@@ -17,6 +17,8 @@ use super::name::Name;
 use super::object::{Object, ObjectId};
 use super::pattern::Pattern;
 use super::place::{FunctionId, Place, Space};
+use super::role::Role;
+use super::visibility::Visibility;
 use crate::stream::{Patchable, printable, printable_path};
 use crate::units::{Address, FileOffset, ObjectAddress};
 use crate::x86::{self, Class, Insn, Mode, StackUse};
@@ -27,6 +29,8 @@ const MAX_SEARCHED_BYTES: usize = 64 << 10;
 /// Describes functions on demand, since few of an object's ever run.
 #[derive(Debug, Default)]
 pub struct Catalog {
+    /// It must be set before any function is asked for.
+    pub visibility: Option<Arc<Visibility>>,
     unloaded: Vec<Arc<Object>>,
     by_first_function: BTreeMap<u32, Arc<Object>>,
     described: FxHashMap<FunctionId, Arc<Function>>,
@@ -98,9 +102,14 @@ impl Catalog {
         }
         if !self.described.contains_key(&id) {
             let function = self.locate(id).describe(id.space());
-            self.described.insert(id, Arc::new(function));
+            self.described.insert(id, Arc::new(self.with_visibility(function)));
         }
         &self.described[&id]
+    }
+
+    fn with_visibility(&self, function: Function) -> Function {
+        let is_hidden = self.visibility.as_ref().is_some_and(|visibility| visibility.hides(&function));
+        Function { is_hidden: function.is_hidden || is_hidden, ..function }
     }
 
     /// The function's bytes, as they were copied. There are none once its code has been let go.
@@ -274,11 +283,11 @@ fn find(objects: &BTreeMap<u32, Arc<Object>>, id: FunctionId) -> Option<Located<
 }
 
 impl Object {
-    /// Whether `pattern` names the function `id`, which must be one of this object's.
-    pub fn is_named(&self, id: FunctionId, pattern: &Pattern) -> bool {
-        let Some(image) = self.loaded_image() else { return false };
+    /// `id` must be one of this object's functions. `None` unless its code has run.
+    pub fn function(&self, id: FunctionId) -> Option<Function> {
+        let image = self.loaded_image()?;
         let index = (id.index() - image.first_function) as usize;
-        pattern.matches(&Located { object: self, image, index }.describe(id.space()))
+        Some(Located { object: self, image, index }.describe(id.space()))
     }
 
     fn all(&self) -> impl Iterator<Item = Located<'_>> {
@@ -340,6 +349,7 @@ impl Located<'_> {
             is_cold_part: image.functions.is_cold_part(index),
             is_inlined: false,
             is_unwatched: image.is_unwatched(),
+            is_hidden: image.functions.role(index) == Role::Thunk,
         }
     }
 }

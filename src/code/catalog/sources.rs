@@ -38,13 +38,13 @@ impl Catalog {
         lines.as_mut().map_or_else(Vec::new, |lines| lines.frames(address))
     }
 
-    /// The real function, and then each that was inlined into the one before.
+    /// The real function, and then each that was inlined into the one before and is not hidden.
     pub fn levels(&mut self, place: Place) -> Vec<Level> {
         let mut frames = self.source(place);
         let mut levels = vec![Level { function: place.function, line: frames.pop().and_then(|frame| frame.line) }];
         for SourceFrame { function, line } in frames.into_iter().rev() {
-            levels
-                .extend(function.and_then(|name| Some(Level { function: self.inlined(&name, place.function)?, line })));
+            let inlined = function.and_then(|name| self.inlined(&name, place.function));
+            levels.extend(inlined.filter(|&id| !self.function(id).is_hidden).map(|function| Level { function, line }));
         }
         levels
     }
@@ -83,9 +83,10 @@ impl Catalog {
             role: Role::Ordinary,
             is_cold_part: false,
             is_inlined: true,
+            is_hidden: false,
             ..**host
         };
-        self.sources.inlined.push(function.into());
+        self.sources.inlined.push(self.with_visibility(function).into());
         Some(*self.sources.inlined_ids.entry(key).or_insert(id))
     }
 }

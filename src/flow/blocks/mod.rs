@@ -17,9 +17,9 @@ use ip_cache::IpCache;
 pub use ip_cache::IpContext;
 use rustc_hash::FxHashMap;
 
-use super::functions::{FunctionNumber, MetFunction, MetFunctions};
+use super::functions::{FunctionNumber, Interest, MetFunction, MetFunctions};
 use super::loss::Loss;
-use crate::code::{Image, Object, ObjectId, Patches, Pattern, Place, Placement, Role, Space, SpaceId, View};
+use crate::code::{Image, Object, ObjectId, Patches, Place, Placement, Role, Space, SpaceId, View};
 use crate::pt::scan::Position;
 use crate::stream::{Memory, Unavailable};
 use crate::units::{Address, FileOffset};
@@ -195,17 +195,16 @@ pub struct Blocks {
 
 impl Default for Blocks {
     fn default() -> Blocks {
-        Blocks::watching(None, false)
+        Blocks::watching(Interest::default())
     }
 }
 
 impl Blocks {
-    /// The functions that `pattern` names will be marked as watched. Those with DWARF have sites if it `follows_lines`.
-    pub fn watching(pattern: Option<Arc<Pattern>>, follows_lines: bool) -> Blocks {
+    pub fn watching(interest: Interest) -> Blocks {
         Blocks {
             blocks: Vec::new(),
             by_offset: FxHashMap::default(),
-            functions: MetFunctions::new(pattern, follows_lines),
+            functions: MetFunctions::new(interest),
             regions: Vec::new(),
             region_indices: FxHashMap::default(),
             pieces: 0,
@@ -240,7 +239,7 @@ impl Blocks {
         match renewal {
             Renewal::Of(outdated) => self.mend(patches, outdated),
             Renewal::Whole => {
-                let fresh = Blocks::watching(self.functions.watched.take(), self.functions.follows_lines);
+                let fresh = Blocks::watching(self.functions.interest.clone());
                 *self = Blocks { patches: Arc::clone(patches), counts: self.counts.take(), ..fresh };
             }
         }
@@ -418,15 +417,14 @@ impl Blocks {
         let Some(text) = region.image().text(offset) else {
             let block = empty_block(index, offset, Place::default(), Exit::Undecodable(Undecodable::OutOfBytes));
             return Block {
-                number: self.functions.meet(block.place.function, Role::Ordinary, false, |_| false),
+                number: self.functions.meet(block.place.function, Role::Ordinary, false, || None),
                 ..block
             };
         };
         let place = Place { function: text.place.function.in_space(region.space), ..text.place };
         let mut block = empty_block(index, offset, place, Exit::By(Class::Plain));
-        let is_named =
-            |pattern: &Pattern| region.object.upgrade().is_some_and(|object| object.is_named(place.function, pattern));
-        block.number = self.functions.meet(place.function, text.role, region.image().has_lines, is_named);
+        let describe = || region.object.upgrade()?.function(place.function);
+        block.number = self.functions.meet(place.function, text.role, region.image().has_lines, describe);
         block.is_entry = text.is_entry;
         if !text.role.is_scheduling() || place.offset == 0 {
             block.role = text.role;

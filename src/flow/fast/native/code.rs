@@ -218,7 +218,7 @@ impl Code {
     /// in there.
     pub fn callee(&mut self, function: MetFunction) -> (Label, Label) {
         let first = self.here();
-        if !self.is_for_sums || function.is_thunk || function.is_watched {
+        if !self.is_for_sums || function.is_hidden || function.is_watched {
             self.enter(function, None);
             return (first, self.here());
         }
@@ -237,7 +237,7 @@ impl Code {
     pub fn enter(&mut self, function: MetFunction, tail_call: Option<TailCall>) {
         let routines = &self.templates.routines;
         self.load_tag(function, tail_call);
-        self.call_routine(match (tail_call, function.is_thunk) {
+        self.call_routine(match (tail_call, function.is_hidden) {
             _ if function.is_watched => routines.only_log,
             (None, false) => routines.log_call,
             (None, true) => routines.call_thunk,
