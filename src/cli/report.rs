@@ -201,6 +201,7 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     for pattern in arguments.callers.iter().chain(&arguments.callees) {
         notes.extend(look_up(pattern, &mut profile, &report)?);
     }
+    notes.extend(suggestion(&report).filter(|_| arguments.shows_functions() && profile.selection.visibility.is_none()));
     notes.sort();
     notes.dedup();
 
@@ -242,6 +243,12 @@ impl Arguments {
             self.latency.is_some() || self.annotate.is_some() || !self.callers.is_empty() || !self.callees.is_empty();
         !self.json && self.by.map_or(!has_focus, |by| by == Grouping::Function)
     }
+}
+
+/// How to see a script's own profile, if one has run.
+fn suggestion(report: &Report) -> Option<String> {
+    let (pattern, language) = report.functions.iter().find_map(|function| function.language.of_script())?;
+    Some(format!("--only '{pattern}' shows the {language} functions alone, each with the interpreter's work for it"))
 }
 
 /// Those of each function that any of `patterns` names, once.

@@ -1,9 +1,9 @@
 //! A function as people know it.
 
+use super::language::Language;
 use super::name::Name;
 use super::place::Space;
 use super::role::Role;
-use super::spelling::Language;
 use crate::stream::BuildId;
 use crate::units::ObjectAddress;
 
@@ -51,6 +51,15 @@ impl Function {
         self.name.text.ends_with(super::spelling::STUB_SUFFIX)
     }
 
+    pub fn is_script(&self) -> bool {
+        self.name.language.is_script()
+    }
+
+    /// Whether V8 has other code for it, in other tiers. All of those have the same name, and are one function.
+    pub fn has_tiers(&self) -> bool {
+        self.name.language == Language::JavaScript
+    }
+
     /// Whether it only leads from a caller to a callee, as a PLT stub does.
     pub fn is_plumbing(&self) -> bool {
         matches!(self.role, Role::Thunk | Role::Stub | Role::Binder)
@@ -67,7 +76,7 @@ impl Function {
     /// Says why its calls may be more or fewer than the source's name suggests.
     pub fn note(&self) -> Option<String> {
         const MAX_NAMES: usize = 6;
-        if self.name.language != Language::Go && self.name.text.contains(".part.") {
+        if self.name.language != Language::Go && !self.is_script() && self.name.text.contains(".part.") {
             return Some(format!(
                 "{} is a part of a function; calls that end in the rest, which may be inlined, are not its own",
                 self.label()

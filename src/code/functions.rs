@@ -12,10 +12,11 @@ use super::function::Alias;
 use super::go_symbols;
 use super::identify::memory_file;
 use super::kernel_names::{PADDING, TYPE_CHECK};
+use super::language::Language;
 use super::name::Name;
 use super::plt::{Stub, stubs};
 use super::role::{Go, Role};
-use super::spelling::{Language, RESOLVER_SUFFIX, STUB_SUFFIX};
+use super::spelling::{RESOLVER_SUFFIX, STUB_SUFFIX};
 use crate::stream;
 use crate::units::ObjectAddress;
 

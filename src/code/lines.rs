@@ -7,9 +7,9 @@ use gimli::{DwoId, UnitOffset, UnitSectionOffset};
 use rustc_hash::FxHashMap;
 
 use super::dwarf::{Bytes, DebugInfo};
+use super::language::Language;
 use super::name::Name;
 use super::scopes::Scopes;
-use super::spelling::Language;
 use crate::stream::printable;
 use crate::units::ObjectAddress;
 

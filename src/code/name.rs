@@ -3,7 +3,9 @@
 use std::fmt::{self, Write};
 use std::sync::Arc;
 
-use super::spelling::{Language, Spelling};
+use super::language::Language;
+use super::script;
+use super::spelling::Spelling;
 use crate::stream::printable;
 
 /// No name has more bytes than this.
@@ -42,7 +44,8 @@ impl Name {
         // A full symbol table may append the version: `memcpy@@GLIBC_2.14`.
         let is_plain = |name: &&[u8]| !name.is_empty() && !name.contains(&b' ');
         let unversioned = symbol.split(|&byte| byte == b'@').next().filter(is_plain).unwrap_or(symbol);
-        let (text, language) = match str::from_utf8(unversioned).ok().and_then(demangle) {
+        let of_script = str::from_utf8(symbol).ok().and_then(script::read);
+        let (text, language) = match of_script.or_else(|| str::from_utf8(unversioned).ok().and_then(demangle)) {
             Some((text, language)) => (printable(text.as_bytes()), language),
             None => (printable(unversioned), Language::Other),
         };

@@ -5,8 +5,8 @@ use std::ops::Range;
 
 use super::function::Function;
 use super::image::Image;
+use super::language::Language;
 use super::role::Role;
-use super::spelling::Language;
 use crate::units::{Address, FileOffset};
 use crate::x86::{self, Class, Insn};
 

@@ -3,8 +3,10 @@
 use wildmatch::WildMatch;
 
 use super::function::Function;
+use super::language::Language;
 use super::name::Name;
-use super::spelling::{Language, Spelling};
+use super::script;
+use super::spelling::Spelling;
 
 #[derive(Clone, Debug)]
 pub struct Pattern {
@@ -119,13 +121,14 @@ fn spellings(name: &Name) -> impl Iterator<Item = String> {
     let both = |spelling| [spelling, Spelling { has_clone_suffix: false, ..spelling }];
     let text = name.without_checksum();
     let spelled = Spelling::ladder().take(rungs).flat_map(both).map(|spelling| spelling.apply(text, name.language));
-    spelled.flat_map(|spelled| {
+    spelled.flat_map(move |spelled| {
         let mut all = match name.language {
             Language::Cpp => {
                 let visible = spelled.replace("(anonymous namespace)::", "");
                 vec![visible.trim_end_matches([' ', '&']).trim_end_matches(" const").to_owned(), visible]
             }
             Language::Go => go_spellings(&spelled),
+            Language::Python | Language::JavaScript => script::spellings(text, name.language),
             Language::Rust | Language::Other => Vec::new(),
         };
         all.push(spelled);

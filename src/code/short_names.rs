@@ -2,7 +2,8 @@
 
 use rustc_hash::FxHashMap;
 
-use super::spelling::{Language, Spelling};
+use super::language::Language;
+use super::spelling::Spelling;
 
 /// The short form of each of `names`, in their order. Equal names get the same.
 pub fn short_names<'a>(names: impl Iterator<Item = (&'a str, Language)> + Clone) -> Vec<String> {

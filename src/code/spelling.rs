@@ -1,5 +1,7 @@
 //! Spells a demangled name with more or less of its detail.
 
+use super::language::Language;
+
 /// After the name of the function that an IFUNC's resolver chooses.
 pub const RESOLVER_SUFFIX: &str = " [resolver]";
 pub const STUB_SUFFIX: &str = "@plt";
@@ -42,6 +44,8 @@ impl Spelling {
             Language::Rust => self.write_rust(self.unclone(name), 0, 0, &mut out),
             Language::Go if !self.has_clone_suffix => out.push_str(name.strip_suffix(".abi0").unwrap_or(name)),
             Language::Go => out.push_str(name),
+            Language::Python | Language::JavaScript if self.has_parameters => out.push_str(name),
+            Language::Python | Language::JavaScript => out.push_str(&super::script::shortened(name, language)),
             Language::Other => out.push_str(self.unclone(name)),
         }
         out + suffix
@@ -230,16 +234,6 @@ fn parts(text: &str) -> Vec<Component<'_>> {
         None => (start < text.len()).then(|| Component::Text(&text[start..])),
     });
     parts
-}
-
-/// Says how a name is built, and so how it can be shortened.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub enum Language {
-    Cpp,
-    Rust,
-    Go,
-    #[default]
-    Other,
 }
 
 #[cfg(test)]

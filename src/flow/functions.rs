@@ -26,12 +26,22 @@ impl FunctionNumber {
 pub struct MetFunction {
     pub id: FunctionId,
     pub(super) number: FunctionNumber,
+    /// The number under which its time is summed. The tiers of a function share one, so that a recursion through
+    /// several counts once. Only such a function has another than `number`.
+    pub(super) row: FunctionNumber,
     /// Whether it is summed with the function that uses it, as a thunk is.
     pub(super) is_hidden: bool,
     /// Whether its single calls are to be timed.
     pub(super) is_watched: bool,
     /// Whether the sink is to hear of each of its blocks.
     pub(super) has_sites: bool,
+}
+
+impl MetFunction {
+    /// Whether generated code must leave its entry to the sums' own methods.
+    pub(super) fn is_special(self) -> bool {
+        self.is_watched || self.row != self.number
+    }
 }
 
 /// What a decoder is to make of some functions. Its generated code depends on that.
@@ -56,27 +66,31 @@ impl PartialEq for Interest {
 pub struct MetFunctions {
     by_number: Vec<MetFunction>,
     numbers: FxHashMap<FunctionId, FunctionNumber>,
+    /// By the name of their function.
+    rows_of_tiers: FxHashMap<Arc<str>, FunctionNumber>,
     pub(super) interest: Interest,
 }
 
 impl MetFunctions {
     pub(super) fn new(interest: Interest) -> MetFunctions {
-        MetFunctions { by_number: vec![MetFunction::default()], numbers: FxHashMap::default(), interest }
+        let (numbers, rows_of_tiers) = Default::default();
+        MetFunctions { by_number: vec![MetFunction::default()], numbers, rows_of_tiers, interest }
     }
 
-    /// `describe` demangles names, so it is called only if there is a pattern to match.
+    /// `describe` demangles names, so it is called only if there is a pattern to match, or the code `is_generated`.
     pub(super) fn meet(
         &mut self,
         id: FunctionId,
         role: Role,
         has_lines: bool,
+        is_generated: bool,
         describe: impl FnOnce() -> Option<Function>,
     ) -> FunctionNumber {
         if let Some(&number) = self.numbers.get(&id) {
             return number;
         }
         let Interest { watched, visibility, follows_lines } = &self.interest;
-        let function = (watched.is_some() || visibility.is_some()).then(describe).flatten();
+        let function = (is_generated || watched.is_some() || visibility.is_some()).then(describe).flatten();
         let is_hidden = role == Role::Thunk
             || visibility
                 .as_ref()
@@ -89,7 +103,13 @@ impl MetFunctions {
         let has_lines = has_lines || !id.0.is_multiple_of(4);
         let has_sites = has_lines && *follows_lines && !is_hidden;
         let number = FunctionNumber(self.by_number.len() as u32);
-        self.by_number.push(MetFunction { id, number, is_hidden, is_watched, has_sites });
+        self.by_number.push(MetFunction { id, number, row: number, is_hidden, is_watched, has_sites });
+        if let Some(function) = function.filter(|function| function.has_tiers() && !is_hidden) {
+            self.by_number[number.index()].row = *self.rows_of_tiers.entry(function.name.text).or_insert_with(|| {
+                self.by_number.push(MetFunction::default());
+                FunctionNumber(number.0 + 1)
+            });
+        }
         self.numbers.insert(id, number);
         number
     }

@@ -6,7 +6,7 @@
 //!
 //! Generated code pushes and pops plain frames in these very arrays, and leaves all other cases to the methods here.
 
-use super::functions::{MetFunction, MetFunctions};
+use super::functions::{FunctionNumber, MetFunction, MetFunctions};
 use super::tag::Tag;
 use super::tail_call::{Landing, TailCall};
 use crate::code::FunctionId;
@@ -132,8 +132,8 @@ impl FunctionSums {
     /// Starts in `function`, whose entry and exit are the owner's business.
     pub fn begin(&mut self, function: MetFunction) {
         self.use_row(function);
-        let row = Tag::entering(function.number, None);
-        self.frames[FIRST] = Frame { elapsed_less_total: self.elapsed, row, tag: Tag(row.0 | Tag::RETURNS) };
+        let tag = Tag(Tag::entering(function.number, None).0 | Tag::RETURNS);
+        self.frames[FIRST] = Frame { elapsed_less_total: self.elapsed, row: Tag::entering(function.row, None), tag };
     }
 
     #[inline]
@@ -249,11 +249,19 @@ impl FunctionSums {
 
     #[inline(always)]
     fn use_row(&mut self, function: MetFunction) {
-        self.reserve_rows(function.number.index() + 1);
-        let row = &mut self.rows[function.number.index()];
+        if function.row != function.number {
+            self.use_number(function.row, function.id);
+        }
+        self.use_number(function.number, function.id);
+    }
+
+    #[inline(always)]
+    fn use_number(&mut self, number: FunctionNumber, function: FunctionId) {
+        self.reserve_rows(number.index() + 1);
+        let row = &mut self.rows[number.index()];
         if !std::mem::replace(&mut row.is_used, true) {
-            row.function = function.id;
-            self.used[self.used_count] = Tag::entering(function.number, None);
+            row.function = function;
+            self.used[self.used_count] = Tag::entering(number, None);
             self.used_count += 1;
         }
     }
@@ -262,15 +270,16 @@ impl FunctionSums {
     #[inline(always)]
     fn push(&mut self, function: MetFunction, tail_call: Option<TailCall>, is_counted: bool) {
         self.use_row(function);
-        let row = if function.is_hidden { self.frames[self.top].row } else { Tag::entering(function.number, None) };
-        let Row { calls, total, .. } = &mut self.rows[row.function().index()];
+        let row = if function.is_hidden { self.frames[self.top].row } else { Tag::entering(function.row, None) };
+        let total = self.rows[row.function().index()].total;
+        let calls = &mut self.rows[function.number.index()].calls;
         *calls = calls.wrapping_add(u32::from(is_counted && !function.is_hidden));
         let tag = Tag(Tag::entering(function.number, tail_call).0 | (u32::from(function.is_watched) * Tag::IS_WATCHED));
         self.top += 1;
         if self.top == self.frames.len() {
             self.frames.resize(2 * self.top, Frame::default());
         }
-        self.frames[self.top] = Frame { elapsed_less_total: self.elapsed.wrapping_sub(*total), row, tag };
+        self.frames[self.top] = Frame { elapsed_less_total: self.elapsed.wrapping_sub(total), row, tag };
     }
 
     /// `function` is in the top frame.

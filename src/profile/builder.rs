@@ -433,8 +433,10 @@ impl<'a> Builder<'a> {
 
     /// Lets go of the code that nothing maps, and of the names that nothing here can ask for.
     fn release_code(&mut self) {
-        let Profile { tree, table, catalog, .. } = &mut self.profile;
+        let Profile { tree, table, catalog, lower_bounds, elapsed, .. } = &mut self.profile;
         let counted = tree.functions().chain(table.functions()).chain(self.unproved.functions());
+        let marked = lower_bounds.iter().chain(elapsed.iter().flat_map(|elapsed| &elapsed.lower_bounds));
+        let counted = counted.chain(marked.copied());
         catalog.release_unmapped(counted.chain(self.threads.functions()).chain(self.crashes.functions()));
     }
 }

@@ -62,10 +62,15 @@ impl Profile {
                 }
             };
             if let Some(id) = tree.function(node) {
-                let index = *indices.entry((id, vm)).or_insert_with(|| {
-                    let is_hidden = self.catalog.function(id).is_hidden;
-                    sums.push(Sum { counts: FunctionCounts::none((id, vm)), is_hidden, open: 0 });
-                    sums.len() - 1
+                let index = indices.get(&(id, vm)).copied().unwrap_or_else(|| {
+                    let (key, is_hidden) = ((self.catalog.first_tier(id), vm), self.catalog.function(id).is_hidden);
+                    let index = *indices.entry(key).or_insert(sums.len());
+                    sums.extend((index == sums.len()).then(|| Sum {
+                        counts: FunctionCounts::none(key),
+                        is_hidden,
+                        open: 0,
+                    }));
+                    *indices.entry((id, vm)).or_insert(index)
                 });
                 if let Some(caller) = caller.filter(|_| sums[index].is_hidden) {
                     sums[caller].counts.own.add(Counts { calls: 0, ..tree.own(node) });

@@ -34,7 +34,8 @@ pub struct ByFunction<T> {
 impl<T: Default> ByFunction<T> {
     pub fn index_of(&mut self, id: FunctionId, catalog: &mut Catalog) -> usize {
         *self.indices.entry(id).or_insert_with(|| {
-            *self.by_description.entry(Arc::clone(catalog.function(id))).or_insert_with_key(|function| {
+            let first = catalog.first_tier(id);
+            *self.by_description.entry(Arc::clone(catalog.function(first))).or_insert_with_key(|function| {
                 self.all.push((Arc::clone(function), T::default()));
                 self.all.len() - 1
             })

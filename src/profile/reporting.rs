@@ -1,6 +1,6 @@
 //! Makes the report of a profile.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::by_function::FunctionCounts;
 use super::report::{FunctionTotals, Report, ThreadTotals};
@@ -44,6 +44,9 @@ impl Profile {
             });
         }
         let sums = self.by_function();
+        let mut first_tiers = |ids: &FxHashSet<FunctionId>| ids.iter().map(|&id| self.catalog.first_tier(id)).collect();
+        let lower_bounds: FxHashSet<FunctionId> = first_tiers(&self.lower_bounds);
+        let gone_on = self.elapsed.as_ref().map(|elapsed| first_tiers(&elapsed.lower_bounds)).unwrap_or_default();
         let clock = self.setup.clock();
         let nanos = |ticks: Ticks| clock.map(|clock| clock.span(ticks));
         let cycles = sums.iter().fold(0, |sum: u64, counts| sum.saturating_add(counts.own.cycles));
@@ -81,12 +84,12 @@ impl Profile {
             if let Some(warning) = warning_of_function(&function, vm).filter(|_| own.instructions != 0) {
                 self.warnings.add(&warning);
             }
-            let may_be_low = self.tree.is_full || self.lower_bounds.contains(&id);
+            let may_be_low = self.tree.is_full || lower_bounds.contains(&id);
             let total_is_lower_bound =
                 clock.is_some() && may_be_low && (total != own.ticks || !self.catalog.is_leaf(id));
             // Only the vCPU's absences are known, and not those of a guest's own threads.
             let elapsed_ns = nanos(elapsed).filter(|_| has_elapsed && vm.is_none());
-            let has_gone_on = self.elapsed.as_ref().is_some_and(|elapsed| elapsed.lower_bounds.contains(&id));
+            let has_gone_on = gone_on.contains(&id);
             let is_unexplained = own.calls == 0 && own.instructions != 0 && !function.is_cold_part;
             let totals = report.functions.push_mut(FunctionTotals {
                 name: function.name.text.to_string(),

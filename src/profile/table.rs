@@ -155,16 +155,23 @@ impl Table {
 
     #[inline(never)]
     fn look_up(&mut self, key: Key, catalog: &mut Catalog) -> usize {
-        let index = *self.indices.entry(key).or_insert_with(|| {
-            let is_hidden = catalog.function(key.0).is_hidden;
-            self.rows.push(Row { key, is_hidden, own: Counts::default(), total: Ticks(0), open: 0, entered: Ticks(0) });
-            self.rows.len() - 1
-        });
+        let index = self.indices.get(&key).copied().unwrap_or_else(|| self.add_row(key, catalog));
         // Each stretch has a table, and there can be thousands, so the guesses grow only with the rows.
         self.guesses.resize((8 * self.rows.len()).next_power_of_two(), 0);
         let guess = self.guess_of(key);
         self.guesses[guess] = index as u32;
         index
+    }
+
+    /// A further tier of a function gets the row of the first.
+    fn add_row(&mut self, own: Key, catalog: &mut Catalog) -> usize {
+        let key = (catalog.first_tier(own.0), own.1);
+        let index = *self.indices.entry(key).or_insert_with(|| {
+            let is_hidden = catalog.function(key.0).is_hidden;
+            self.rows.push(Row { key, is_hidden, own: Counts::default(), total: Ticks(0), open: 0, entered: Ticks(0) });
+            self.rows.len() - 1
+        });
+        *self.indices.entry(own).or_insert(index)
     }
 
     fn move_to(&mut self, node: Node, tree: &Tree, catalog: &mut Catalog) {

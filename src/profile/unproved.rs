@@ -141,6 +141,7 @@ impl Unproved {
     }
 
     pub fn functions(&self) -> impl Iterator<Item = FunctionId> {
-        self.held.values().flat_map(|held| held.table.functions())
+        let suspects = self.unknown.values().flat_map(|unknown| &unknown.suspects).chain(&self.hidden);
+        self.held.values().flat_map(|held| held.table.functions()).chain(suspects.copied())
     }
 }

@@ -13,6 +13,7 @@ use source_cache::Sources;
 
 use super::function::Function;
 use super::image::Image;
+use super::language::Language;
 use super::name::Name;
 use super::object::{Object, ObjectId};
 use super::pattern::Pattern;
@@ -34,6 +35,8 @@ pub struct Catalog {
     unloaded: Vec<Arc<Object>>,
     by_first_function: BTreeMap<u32, Arc<Object>>,
     described: FxHashMap<FunctionId, Arc<Function>>,
+    /// By their name and space, the first that was met of a function's tiers.
+    first_tiers: FxHashMap<(Arc<str>, Space), FunctionId>,
     sources: Sources,
     stack_uses: FxHashMap<FunctionId, StackUse>,
     /// For each function, the others into whose middle it can jump.
@@ -85,6 +88,7 @@ impl Catalog {
         let in_use: FxHashSet<FunctionId> = in_use.collect();
         self.stack_uses.retain(|id, _| in_use.contains(id));
         self.jumps_into.retain(|id, _| in_use.contains(id));
+        self.first_tiers.retain(|_, id| in_use.contains(id));
         self.described = in_use.into_iter().map(|id| (id, Arc::clone(self.function(id)))).collect();
         // Another thread may map an object again at any moment. Unwrapping either wins that race or fails.
         let keep = |object: Arc<Object>| Arc::try_unwrap(object).err();
@@ -105,6 +109,13 @@ impl Catalog {
             self.described.insert(id, Arc::new(self.with_visibility(function)));
         }
         &self.described[&id]
+    }
+
+    /// The id under which `id` is counted. It is another only for a further tier of a function.
+    pub fn first_tier(&mut self, id: FunctionId) -> FunctionId {
+        let function = self.function(id);
+        let name = function.has_tiers().then(|| Arc::clone(&function.name.text));
+        name.map_or(id, |name| *self.first_tiers.entry((name, id.space())).or_insert(id))
     }
 
     fn with_visibility(&self, function: Function) -> Function {
@@ -335,10 +346,13 @@ impl Located<'_> {
             .map_or(start, |(extent, owner)| ObjectAddress(owner.address.0.wrapping_add(start.0 - extent.address.0)));
         let owner = owner.map(|(_, owner)| owner);
         let object = owner.map_or_else(|| printable_path(&object.path), |owner| printable(owner.object.as_bytes()));
-        let nameless = || format!("{}+{address}", object.rsplit('/').next().unwrap_or_default());
+        let nameless = move |object: &str| format!("{}+{address}", object.rsplit('/').next().unwrap_or_default());
         let (name, aliases) = image.functions.names(index);
+        // The tiers of one function lie apart, and must still be described alike.
+        let has_tiers = name.as_ref().is_some_and(|name| name.language == Language::JavaScript);
+        let address = if has_tiers { ObjectAddress(0) } else { address };
         Function {
-            name: name.unwrap_or_else(|| Name::plain(nameless())),
+            name: name.unwrap_or_else(|| Name::plain(nameless(&object))),
             aliases,
             object,
             build_id: owner.map_or(image.build_id, |owner| owner.build_id),

@@ -417,14 +417,15 @@ impl Blocks {
         let Some(text) = region.image().text(offset) else {
             let block = empty_block(index, offset, Place::default(), Exit::Undecodable(Undecodable::OutOfBytes));
             return Block {
-                number: self.functions.meet(block.place.function, Role::Ordinary, false, || None),
+                number: self.functions.meet(block.place.function, Role::Ordinary, false, false, || None),
                 ..block
             };
         };
         let place = Place { function: text.place.function.in_space(region.space), ..text.place };
         let mut block = empty_block(index, offset, place, Exit::By(Class::Plain));
+        let is_generated = region.image().memory().is_some() && !region.space.is_kernel();
         let describe = || region.object.upgrade()?.function(place.function);
-        block.number = self.functions.meet(place.function, text.role, region.image().has_lines, describe);
+        block.number = self.functions.meet(place.function, text.role, region.image().has_lines, is_generated, describe);
         block.is_entry = text.is_entry;
         if !text.role.is_scheduling() || place.offset == 0 {
             block.role = text.role;

@@ -218,7 +218,7 @@ impl Code {
     /// in there.
     pub fn callee(&mut self, function: MetFunction) -> (Label, Label) {
         let first = self.here();
-        if !self.is_for_sums || function.is_hidden || function.is_watched {
+        if !self.is_for_sums || function.is_hidden || function.is_special() {
             self.enter(function, None);
             return (first, self.here());
         }
@@ -238,7 +238,7 @@ impl Code {
         let routines = &self.templates.routines;
         self.load_tag(function, tail_call);
         self.call_routine(match (tail_call, function.is_hidden) {
-            _ if function.is_watched => routines.only_log,
+            _ if function.is_special() => routines.only_log,
             (None, false) => routines.log_call,
             (None, true) => routines.call_thunk,
             (Some(_), true) => routines.tail_call_thunk,
