@@ -85,6 +85,8 @@ pub fn coverage(profile: &mut Profile, is_wanted: impl Fn(&str) -> bool) -> Vec<
     for &id in ran.keys() {
         if !functions.contains(&id)
             && profile.catalog.has_lines(id)
+            // A jitdump has only the code that was compiled, so it cannot tell which lines never ran.
+            && !profile.catalog.function(id).is_script()
             && profile.catalog.levels(Place { function: id, offset: 0 })[0]
                 .line
                 .as_ref()

@@ -118,7 +118,7 @@ impl Image {
             functions,
             first_function,
             build_id: None,
-            has_lines: false,
+            has_lines: !memory.lines.is_empty(),
             is_cut_short: false,
             mode: Mode::Bits64,
             entry: None,

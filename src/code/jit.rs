@@ -3,13 +3,17 @@
 use std::fs::File;
 use std::os::unix::fs::FileExt;
 
+use super::script;
 use crate::stream::bytes::Fields;
-use crate::stream::{Map, Memory, RuntimeCode, Symbol, printable};
+use crate::stream::{LinesOfFile, Map, Memory, RuntimeCode, Symbol, printable};
 use crate::units::{Address, FileOffset, Nanos, Pid, Tsc};
 
 const MAGIC: u32 = 0x4a69_5444;
 const CODE_LOAD: u32 = 0;
 const CODE_MOVE: u32 = 1;
+const DEBUG_INFO: u32 = 2;
+/// V8 moves the addresses of its lines on by this much, to where `perf inject` puts the code in its ELF files.
+const V8_LINE_SHIFT: u64 = 0x40;
 const FILE_HEADER_SIZE: usize = 40;
 const RECORD_HEADER_SIZE: u32 = 16;
 /// A record of this size or more ends the reading.
@@ -33,8 +37,10 @@ pub struct Jitdump {
     position: u64,
     /// Whether the records' times are from the TSC.
     uses_counter: bool,
-    /// The offset of each load record by its code index, since a move record does not repeat the code.
-    loads: rustc_hash::FxHashMap<u64, u64>,
+    /// The offset of the record with the lines of the next load.
+    next_lines: Option<u64>,
+    /// The offsets of each load record and its lines by its code index, since a move record repeats neither.
+    loads: rustc_hash::FxHashMap<u64, (u64, Option<u64>)>,
 }
 
 struct JitRecord {
@@ -52,7 +58,7 @@ struct Load {
 
 impl Jitdump {
     pub fn new(file: File, pid: Pid) -> Jitdump {
-        Jitdump { file, pid, position: 0, uses_counter: false, loads: Default::default() }
+        Jitdump { file, pid, position: 0, uses_counter: false, next_lines: None, loads: Default::default() }
     }
 
     /// The code of the records that have been completed since the last call.
@@ -113,10 +119,14 @@ impl Jitdump {
     /// The code that a record loads or moves, and its new address.
     fn code(&mut self, kind: u32, body: &[u8]) -> Option<(Address, Memory)> {
         match kind {
+            DEBUG_INFO => {
+                self.next_lines = Some(self.position);
+                None
+            }
             CODE_LOAD => {
-                let Load { start, index, memory } = parse_load(body)?;
-                self.loads.insert(index, self.position);
-                Some((start, memory))
+                let (load, lines) = (parse_load(body)?, self.next_lines.take());
+                self.loads.insert(load.index, (self.position, lines));
+                Some((load.start, self.with_lines(load, lines)))
             }
             CODE_MOVE => {
                 // The pid, the tid, the vma and the old address come first.
@@ -124,12 +134,38 @@ impl Jitdump {
                 let start = Address(fields.u64()?);
                 let _size = fields.u64()?;
                 let index = fields.u64()?;
-                let load = self.record(*self.loads.get(&index)?)?;
-                Some((start, parse_load(&load.body)?.memory))
+                let &(load, lines) = self.loads.get(&index)?;
+                Some((start, self.with_lines(parse_load(&self.record(load)?.body)?, lines)))
             }
             _ => None,
         }
     }
+
+    /// Only V8's functions get their `lines`. Other compilers may or may not move the addresses, and do not say.
+    fn with_lines(&self, Load { start, memory, .. }: Load, lines: Option<u64>) -> Memory {
+        let is_of_v8 = memory.symbols.first().and_then(|symbol| script::read(&symbol.name)).is_some();
+        let record = lines.filter(|_| is_of_v8).and_then(|position| self.record(position));
+        Memory { lines: record.and_then(|record| parse_lines(&record.body, start)).unwrap_or_default(), ..memory }
+    }
+}
+
+/// What a `JIT_CODE_DEBUG_INFO` record says of the code at `start`. `None` if it is damaged, or is about other code.
+fn parse_lines(body: &[u8], start: Address) -> Option<Vec<LinesOfFile>> {
+    let mut fields = Fields(body);
+    let (address, count) = (fields.u64()?, fields.u64()?);
+    let mut entries = Vec::new();
+    for _ in 0..if address == start.0 { count } else { 0 } {
+        let offset = FileOffset(fields.u64()?.checked_sub(address)?.checked_sub(V8_LINE_SHIFT)?);
+        let (line, _column, file) = (fields.u32()?, fields.u32()?, fields.text());
+        fields.take(file.len() + 1)?;
+        entries.push((offset, line, file));
+    }
+    entries.sort_by_key(|&(offset, ..)| offset);
+    let of_file = |same: &[(FileOffset, u32, &[u8])]| LinesOfFile {
+        file: printable(same[0].2),
+        lines: same.iter().map(|&(offset, line, _)| (offset, line)).collect(),
+    };
+    Some(entries.chunk_by(|a, b| a.2 == b.2).map(of_file).collect())
 }
 
 fn parse_load(body: &[u8]) -> Option<Load> {

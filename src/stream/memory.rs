@@ -30,6 +30,17 @@ pub struct Memory {
     /// `None` unless the memory was watched for that.
     #[serde(default, skip_serializing_if = "Option::is_none")]
     pub unsettled: Option<Vec<Range<FileOffset>>>,
+    /// As a jitdump gives them, in order of offset.
+    #[serde(default, skip_serializing_if = "Vec::is_empty")]
+    pub lines: Vec<LinesOfFile>,
+}
+
+/// Consecutive code from one source file.
+#[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
+pub struct LinesOfFile {
+    pub file: String,
+    /// Each line holds from its offset on.
+    pub lines: Vec<(FileOffset, u32)>,
 }
 
 #[derive(Clone, Debug, Default, PartialEq, Eq, Hash, Serialize, Deserialize)]
@@ -89,6 +100,14 @@ impl Memory {
         let ranges = self.unsettled.as_deref().unwrap_or_default();
         let next = ranges.get(ranges.partition_point(|range| range.end <= offset));
         next.map_or(u64::MAX, |range| range.start.0.saturating_sub(offset.0))
+    }
+
+    /// The file and the line of the code at `offset`. The first line holds for the prologue too.
+    pub fn line_at(&self, offset: FileOffset) -> Option<(&str, u32)> {
+        let starts_before = |each: &LinesOfFile| each.lines.first().is_some_and(|&(start, _)| start <= offset);
+        let LinesOfFile { file, lines } =
+            self.lines.get(self.lines.partition_point(starts_before).saturating_sub(1))?;
+        Some((file, lines.get(lines.partition_point(|&(start, _)| start <= offset).saturating_sub(1))?.1))
     }
 
     /// The parts that end after `offset`.

@@ -22,7 +22,9 @@ pub use code::{Code, CodeFile, Content, ElfFiles, FileVersion, Resolver, Unavail
 pub use gap::{Cause, Gap, Holder};
 pub use guest::{CommandEnd, Fact, GuestCounter, Runner, Vcpu, Vm};
 pub use map::{Identity, Map};
-pub use memory::{Fidelity, KernelCopy, KernelMetadata, Memory, ModuleSection, Owner, Part, Patchable, Symbol, Whose};
+pub use memory::{
+    Fidelity, KernelCopy, KernelMetadata, LinesOfFile, Memory, ModuleSection, Owner, Part, Patchable, Symbol, Whose,
+};
 pub use probed::{ProbeSample, ProbedCall};
 pub use runtime_code::RuntimeCode;
 pub use setup::{Cpus, Setup, Source, Switches, TraceMode};

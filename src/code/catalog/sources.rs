@@ -5,16 +5,16 @@ use std::sync::Arc;
 use super::source_cache::{Level, Rows};
 use super::{Catalog, Located, find};
 use crate::code::function::Function;
-use crate::code::lines::{Lines, SourceFrame};
+use crate::code::lines::{Lines, SourceFrame, SourceLine};
 use crate::code::name::Name;
 use crate::code::place::{CodeSite, FunctionId, Place};
 use crate::code::role::Role;
-use crate::stream::Warning;
-use crate::units::{Address, ObjectAddress};
+use crate::stream::{Warning, printable};
+use crate::units::{Address, FileOffset, ObjectAddress};
 use crate::x86;
 
 impl Catalog {
-    /// Whether the function's object has DWARF.
+    /// Whether the function's object has DWARF, or lines from a jitdump.
     pub fn has_lines(&mut self, id: FunctionId) -> bool {
         self.try_locate(id).is_some_and(|located| located.image.has_lines)
     }
@@ -33,8 +33,12 @@ impl Catalog {
         let Some(Located { object, image, index }) = find(&self.by_first_function, place.function) else {
             return Vec::new();
         };
-        let lines = self.sources.lines.entry(object.id).or_insert_with(|| object.debug_info().map(Lines::new));
         let address = ObjectAddress(image.functions.range(index).start.0.wrapping_add_signed(place.signed_offset()));
+        if let Some((file, number)) = image.memory().and_then(|memory| memory.line_at(FileOffset(address.0))) {
+            let line = SourceLine { file: printable(file.as_bytes()).into(), number };
+            return vec![SourceFrame { function: None, line: Some(line) }];
+        }
+        let lines = self.sources.lines.entry(object.id).or_insert_with(|| object.debug_info().map(Lines::new));
         lines.as_mut().map_or_else(Vec::new, |lines| lines.frames(address))
     }
 
