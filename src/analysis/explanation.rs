@@ -24,10 +24,6 @@ fn is_kernel_function(frame: &StackFrame, has_name: fn(&str) -> bool) -> bool {
     frame.function.as_ref().is_some_and(|function| function.space.is_kernel() && has_name(&function.name.text))
 }
 
-fn is_plt_stub(frame: &StackFrame) -> bool {
-    frame.function.as_ref().is_some_and(|function| function.is_plt_stub())
-}
-
 /// What ran in some calls, callees included.
 #[derive(Clone, Copy, Debug, Default, Serialize)]
 pub struct Cost {
@@ -43,6 +39,8 @@ pub struct CallCost {
     pub function: String,
     pub space: Space,
     pub inlined: bool,
+    #[serde(skip)]
+    pub is_script: bool,
     pub depth: usize,
     pub slowest: Cost,
     /// `None` if the typical call never came here.
@@ -154,6 +152,7 @@ impl Place {
             function: self.name(),
             space: self.space(),
             inlined,
+            is_script: self.frame.is_script(),
             depth,
             slowest: known(self.sides[0].unwrap_or_default()),
             typical: self.sides[1].map(known),
@@ -219,21 +218,28 @@ impl<'a> Explainer<'a> {
         }
     }
 
-    /// PLT stubs, the way to a system call, the scheduler and the further levels of a recursion are no places of their
-    /// own.
+    /// Plumbing, the way to a system call, the scheduler and the further levels of a recursion are no places of their
+    /// own. A script's function comes straight beneath the one that has called it, without the interpreter's frames.
     fn show(&mut self, node: Node) -> Shown {
         if let Some(&known) = self.shown.get(&node) {
             return known;
         }
         let outer = Shown { is_own: false, ..self.show(self.tree.parent(node)) };
         let frame = StackFrame::of(self.tree.edge(node), self.tree, self.catalog).filter(|_| !outer.is_in_scheduler);
+        let mut callers =
+            std::iter::successors(Some(outer.place), |&place| (place != 0).then(|| self.places[place].parent));
+        let in_script = frame
+            .as_ref()
+            .filter(|frame| frame.is_script())
+            .and_then(|_| callers.find(|&place| self.places[place].frame.is_script()));
+        let outer = Shown { place: in_script.unwrap_or(outer.place), ..outer };
         let shown = match frame {
             None => outer,
             Some(frame) if outer.place != 0 && is_kernel_function(&frame, is_scheduler) => {
                 Shown { is_in_scheduler: true, ..outer }
             }
             Some(frame)
-                if outer.place != 0 && (is_plt_stub(&frame) || is_kernel_function(&frame, is_syscall_dispatcher)) =>
+                if outer.place != 0 && (frame.is_plumbing() || is_kernel_function(&frame, is_syscall_dispatcher)) =>
             {
                 outer
             }

@@ -58,6 +58,14 @@ impl Relatives {
 }
 
 impl StackFrame {
+    pub fn is_plumbing(&self) -> bool {
+        self.function.as_ref().is_some_and(|function| function.is_plumbing())
+    }
+
+    pub fn is_script(&self) -> bool {
+        self.function.as_ref().is_some_and(|function| function.is_script())
+    }
+
     pub fn is_off_cpu(&self) -> bool {
         self.function.is_none() && *self.name == *Marker::OffCpu.name()
     }
@@ -141,19 +149,27 @@ pub fn for_each_stack<E>(
     Ok(())
 }
 
-/// The callers and callees of each function that `pattern` names. Within a recursion every call counts, but
+/// The callers and callees of each function that `pattern` names, without plumbing. Within a recursion every call counts, but
 /// instructions and time count once: for the caller of its outermost frame, and for the callee of its innermost.
 pub fn relatives(profile: &mut Profile, pattern: &Pattern) -> Relatives {
     /// A step of a depth-first walk.
     enum WalkStep {
-        /// `caller` is the nearest frame that is shown, with its index among the named functions if it is one.
         Enter {
             node: Node,
-            caller: Arc<str>,
-            named: Option<usize>,
+            /// The nearest frame that is listed.
+            caller: Caller,
+            /// The nearest of a script's functions.
+            in_script: Option<Caller>,
         },
         Leave(usize),
         LeaveCallee(usize),
+    }
+    #[derive(Clone, Default)]
+    struct Caller {
+        name: Arc<str>,
+        /// Its index among the named functions, if it is one.
+        named: Option<usize>,
+        is_script: bool,
     }
     #[derive(Default)]
     struct Sums {
@@ -174,10 +190,10 @@ pub fn relatives(profile: &mut Profile, pattern: &Pattern) -> Relatives {
     };
     let mut matcher = Matcher::new(pattern.clone());
     let mut sums = ByFunction::<Sums>::default();
-    let mut pending = vec![WalkStep::Enter { node: Node::TOP, caller: "".into(), named: None }];
+    let mut pending = vec![WalkStep::Enter { node: Node::TOP, caller: Caller::default(), in_script: None }];
     while let Some(step) = pending.pop() {
-        let (node, mut caller, mut named) = match step {
-            WalkStep::Enter { node, caller, named } => (node, caller, named),
+        let (node, mut caller, mut in_script) = match step {
+            WalkStep::Enter { node, caller, in_script } => (node, caller, in_script),
             WalkStep::Leave(index) => {
                 sums.all[index].1.open -= 1;
                 continue;
@@ -187,22 +203,26 @@ pub fn relatives(profile: &mut Profile, pattern: &Pattern) -> Relatives {
                 continue;
             }
         };
+        let function = profile.tree.function(node).filter(|&id| matcher.matches(id, &mut profile.catalog));
         if let Some(frame) = StackFrame::of(profile.tree.edge(node), &profile.tree, &mut profile.catalog)
-            .filter(|_| !is_transparent(node))
+            .filter(|frame| !is_transparent(node) && (function.is_some() || !frame.is_plumbing()))
         {
+            // A script's functions call each other through the interpreter, whose frames are passed over.
+            let is_script = frame.is_script();
+            let in_script_before = in_script.clone().filter(|_| is_script);
+            let native = Some(&caller).filter(|caller| !caller.is_script);
             let calls = profile.tree.own(node).calls;
             let counts = |is_outermost: bool| Counts {
                 calls,
                 ..if is_outermost { inclusive[node.index()] } else { Counts::default() }
             };
-            if let Some(index) = named {
+            for index in native.into_iter().chain(&in_script_before).filter_map(|caller| caller.named) {
                 let Sums { callees, calling, .. } = &mut sums.all[index].1;
                 callees.entry(Arc::clone(&frame.name)).or_default().add(counts(true));
                 calling.push(Arc::clone(&frame.name));
                 pending.push(WalkStep::LeaveCallee(index));
             }
-            let function = profile.tree.function(node).filter(|&id| matcher.matches(id, &mut profile.catalog));
-            named = function.map(|id| sums.index_of(id, &mut profile.catalog));
+            let named = function.map(|id| sums.index_of(id, &mut profile.catalog));
             if let Some(index) = named {
                 let Sums { open, callers, callees, calling } = &mut sums.all[index].1;
                 if let Some(outer) = calling.last().and_then(|callee| callees.get_mut(callee)) {
@@ -210,17 +230,15 @@ pub fn relatives(profile: &mut Profile, pattern: &Pattern) -> Relatives {
                     outer.ticks = outer.ticks - inclusive[node.index()].ticks;
                     outer.untraced = outer.untraced - inclusive[node.index()].untraced;
                 }
-                callers.entry(caller).or_default().add(counts(*open == 0));
+                callers.entry(in_script_before.unwrap_or(caller).name).or_default().add(counts(*open == 0));
                 *open += 1;
                 pending.push(WalkStep::Leave(index));
             }
-            caller = frame.name;
+            caller = Caller { name: frame.name, named, is_script };
+            in_script = is_script.then(|| caller.clone()).or(in_script);
         }
-        pending.extend(children.of(node).iter().map(|&node| WalkStep::Enter {
-            node,
-            caller: Arc::clone(&caller),
-            named,
-        }));
+        let enter = |&node| WalkStep::Enter { node, caller: caller.clone(), in_script: in_script.clone() };
+        pending.extend(children.of(node).iter().map(enter));
     }
     let mut all = sums.all;
     // A cold part is entered by its own function alone, which lists it as a callee.

@@ -28,8 +28,8 @@ fn passes_through(rows: &[Row<'_>], index: usize) -> bool {
         rows[index + 1..].iter().take_while(|row| row.indent > indent).filter(|row| row.indent == indent + 1);
     let (Some(callee), None) = (callees.next(), callees.next()) else { return false };
     let caller = rows[..index].iter().rfind(|row| row.indent < indent);
-    // The call leaves the typical path here.
-    if step.typical.is_none() && caller.is_some_and(|caller| caller.step.typical.is_some()) {
+    // A script's function is what the user knows, and the other is where the call leaves the typical path.
+    if step.is_script || step.typical.is_none() && caller.is_some_and(|caller| caller.step.typical.is_some()) {
         return false;
     }
     let is_alike = callee.step.space == step.space && (callee.step.slowest.calls <= step.slowest.calls || step.inlined);
