@@ -21,7 +21,10 @@ pub fn absence_words(pattern: &Pattern, absence: &Absence, is_whole: bool) -> St
                  or build it with noinline; `ptscope report --inline` counts its instructions"
             )
         }
-        Absence::NoSymbol { nearest, without_debug_info } => {
+        Absence::NoSymbol { for_scripts: Some(advice), nearest, .. } if nearest.is_empty() => {
+            format!("no such symbol: {name}; {advice}")
+        }
+        Absence::NoSymbol { nearest, without_debug_info, .. } => {
             let hint = match &nearest[..] {
                 [] => "`ptscope report` lists the functions that ran".into(),
                 _ => format!("did you mean {}?", nearest.join(" or ")),

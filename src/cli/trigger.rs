@@ -47,8 +47,11 @@ pub fn tell_news(pattern: &Pattern, news: News) {
         News::NoMatch(objects) => {
             // Telling a name that is only inlined takes the DWARF, which must not hold up other news.
             let name = pattern.clone();
-            std::thread::spawn(move || {
-                say(format_args!("warning: {}", absence_words(&name, &Absence::of(&name, &objects), false)));
+            std::thread::spawn(move || match Absence::of(&name, &objects) {
+                // A JIT compiler or a library may yet bring it. If none does, that is said at the end.
+                Absence::NoSymbol { nearest, .. } if nearest.is_empty() => {}
+                Absence::NoSymbol { nearest, .. } => say(format_args!("names like it so far: {}", nearest.join(", "))),
+                absence => say(format_args!("warning: {}", absence_words(&name, &absence, false))),
             });
             say(format_args!("armed on {}, by decoding, since no code has it yet; {MAY_MISS}", pattern.text));
         }

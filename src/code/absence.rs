@@ -20,8 +20,11 @@ pub enum Absence {
     Inlined { object: String, has_own_code: bool },
     NoSymbol {
         nearest: Vec<String>,
-        /// An object in which it could have been inlined without our knowing.
+        /// A program in which it could have been inlined without our knowing. Libraries lack debug information as a
+        /// rule, and seldom hold what is looked for.
         without_debug_info: Option<String>,
+        /// How to get names for the scripts of an interpreter that has run.
+        for_scripts: Option<&'static str>,
     },
 }
 
@@ -36,15 +39,40 @@ impl Absence {
                 Some(info) if info.has_inlined(|inlined| names_inlined(pattern, inlined)) => {
                     return Absence::Inlined { object: path(object), has_own_code: owner.is_some() };
                 }
-                None if object.path.is_absolute() => drop(without_debug_info.get_or_insert_with(|| path(object))),
+                None if is_program(object) => drop(without_debug_info.get_or_insert_with(|| path(object))),
                 _ => {}
             }
         }
         match owner {
             Some(owner) => Absence::NotRun { object: path(owner) },
-            None => Absence::NoSymbol { nearest: nearest(pattern, objects), without_debug_info },
+            None => Absence::NoSymbol {
+                nearest: nearest(pattern, objects),
+                without_debug_info,
+                for_scripts: for_scripts(objects),
+            },
         }
     }
+}
+
+fn file_name(object: &Object) -> String {
+    printable_path(object.path.file_name().unwrap_or_default().as_ref())
+}
+
+fn is_program(object: &Object) -> bool {
+    object.path.is_absolute() && !file_name(object).contains(".so") && object.file().is_some()
+}
+
+/// `None` without an interpreter, or if it has named some of its functions.
+fn for_scripts(objects: &[Arc<Object>]) -> Option<&'static str> {
+    let advice = objects.iter().find_map(|object| match file_name(object).trim_start_matches("lib") {
+        name if name.starts_with("python") => Some("Python's own functions have names from 3.12 on, with `-X perf`"),
+        name if name.starts_with("node") => {
+            Some("JavaScript's functions have names with `--perf-prof --interpreted-frames-native-stack`")
+        }
+        _ => None,
+    })?;
+    let mut generated = objects.iter().filter(|object| object.file().is_none());
+    (!generated.any(|object| object.functions().any(|function| function.is_script()))).then_some(advice)
 }
 
 fn names_inlined(pattern: &Pattern, Inlined { name, symbol }: Inlined) -> bool {
