@@ -7,7 +7,7 @@ use anyhow::{Context, Result};
 use clap::Args;
 
 use super::input::{Input, clock};
-use super::look_up::look_up;
+use super::look_up::{follow_to_async_body, look_up};
 use super::names::{Naming, function_help};
 use super::output::{quoted, say, stdout, tell_caveats};
 use crate::analysis::{Comparer, Meanwhile, Waiting};
@@ -60,8 +60,16 @@ fn add_work_of_other_thread(waiting: &mut Waiting, recording: &Recording, jobs: 
 pub fn run(Arguments { function, json, naming, input }: &Arguments) -> Result<()> {
     input.begin_reading()?;
     let recording = input.open_flow()?;
-    let mut comparer = Comparer::new(function.clone(), clock(&recording, "explain")?, recording.setup.resolution());
-    let mut profile = naming.follow_slices(input, &recording, &mut comparer);
+    let function = &mut function.clone();
+    let compare = |function: &Pattern| {
+        let mut comparer = Comparer::new(function.clone(), clock(&recording, "explain")?, recording.setup.resolution());
+        anyhow::Ok((naming.follow_slices(input, &recording, &mut comparer), comparer))
+    };
+    let (mut profile, mut comparer) = compare(function)?;
+    if let Some(note) = recording.can_be_read_again().then(|| follow_to_async_body(function, &mut profile)).flatten() {
+        say(note);
+        (profile, comparer) = compare(function)?;
+    }
     let report = naming.report(&mut profile, false);
     look_up(function, &mut profile, &report)?.iter().for_each(say);
     let mut comparison = comparer.finish(&mut profile.catalog).with_context(|| {

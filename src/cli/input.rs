@@ -210,10 +210,15 @@ impl Input {
     }
 
     pub fn decode(&self, recording: &Recording, detail: Detail, observer: &mut dyn Observer) -> Profile {
-        let _bar = Bar::show(recording);
-        let mut profile = recording.decode(self.decoding.jobs(), detail, observer);
+        let mut profile = self.decode_quietly(recording, detail, observer);
         self.under.explain_absence(&mut profile);
         profile
+    }
+
+    /// The same without a warning for an empty region.
+    pub fn decode_quietly(&self, recording: &Recording, detail: Detail, observer: &mut dyn Observer) -> Profile {
+        let _bar = Bar::show(recording);
+        recording.decode(self.decoding.jobs(), detail, observer)
     }
 }
 

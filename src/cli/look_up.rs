@@ -38,6 +38,23 @@ pub fn absence_words(pattern: &Pattern, absence: &Absence, is_whole: bool) -> St
     }
 }
 
+/// A Rust `async fn` only makes a future. Its body is a function of its own, with a closure's name. If `pattern` names
+/// such a function, this makes it name the body, and says so. The recording must then be decoded again.
+pub fn follow_to_async_body(pattern: &mut Pattern, profile: &mut Profile) -> Option<String> {
+    let bodies = ["{{closure}}", "{closure#0}"].map(|last| Pattern::from(&*format!("{}::{last}", pattern.text)));
+    let named = |body: Pattern| Some((*profile.functions_named(&body).first()?, body));
+    let (function, body) = bodies.into_iter().filter(|_| !pattern.text.contains('*')).find_map(named)?;
+    let kind = match profile.catalog.is_async_body(function) {
+        Some(true) => "is an async fn",
+        None if profile.functions_named(pattern).is_empty() => "is taken for an async fn, since only its closure ran",
+        _ => return None,
+    };
+    let note =
+        format!("{} {kind}; each call of {} is one poll, without the time between polls", pattern.text, body.text);
+    *pattern = body;
+    Some(note)
+}
+
 /// Fails unless `pattern` names a function that ran. Returns what the user should know of those that it names.
 pub fn look_up(pattern: &Pattern, profile: &mut Profile, report: &Report) -> Result<Vec<String>> {
     const MAX_NOTES: usize = 10;

@@ -8,7 +8,7 @@ use clap::{Args, ValueEnum};
 use serde::Serialize;
 
 use super::input::{Input, Spaces, clock};
-use super::look_up::look_up;
+use super::look_up::{follow_to_async_body, look_up};
 use super::names::{Naming, function_help};
 use super::output::stdout;
 use crate::analysis::{
@@ -17,6 +17,7 @@ use crate::analysis::{
 use crate::code::Pattern;
 use crate::profile::{FunctionTotals, Report};
 use crate::pt::config::Term;
+use crate::session::Recording;
 use crate::stacks::Detail;
 use crate::stream::printable;
 use crate::view::format::{counted, fit};
@@ -150,9 +151,14 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         !matches!(arguments.sort, Some(Order::Inlined)) || arguments.naming.inline,
         "--sort inlined needs --inline; add it"
     );
+    arguments.input.begin_reading()?;
+    let recording = arguments.input.open_flow()?;
+    report(arguments, recording, Vec::new())
+}
+
+/// `notes` are those of an earlier attempt, which has changed the functions that `arguments` name.
+fn report(mut arguments: Arguments, mut recording: Recording, mut notes: Vec<String>) -> Result<()> {
     let input = &arguments.input;
-    input.begin_reading()?;
-    let recording = input.open_flow()?;
     ensure!(
         !matches!(arguments.sort, Some(Order::Cycles)) || recording.setup.config.has(Term::CYC),
         "--sort cycles needs CYC packets; record with -e cyc, or use --sort self"
@@ -176,12 +182,21 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     }
     let detail = arguments.naming.prepare(&recording, detail);
     let mut profile = match &mut latencies {
-        Some(latencies) => input.decode(&recording, detail, latencies),
-        None => input.decode(&recording, detail, &mut ()),
+        Some(latencies) => input.decode_quietly(&recording, detail, latencies),
+        None => input.decode_quietly(&recording, detail, &mut ()),
     };
+    if notes.is_empty() && recording.can_be_read_again() {
+        let Arguments { latency, annotate, callers, callees, input, .. } = &mut arguments;
+        let patterns = latency.iter_mut().chain(annotate).chain(callers).chain(callees).chain(&mut input.under.under);
+        notes.extend(patterns.filter_map(|pattern| follow_to_async_body(pattern, &mut profile)));
+        if !notes.is_empty() {
+            recording.selection.under.clone_from(&arguments.input.under.under);
+            return report(arguments, recording, notes);
+        }
+    }
+    arguments.input.under.explain_absence(&mut profile);
     let mut report = arguments.naming.report(&mut profile, arguments.json);
-    super::crash::add_last_calls(&mut report, &recording, input.decoding.jobs());
-    let mut notes = Vec::new();
+    super::crash::add_last_calls(&mut report, &recording, arguments.input.decoding.jobs());
     for pattern in arguments.latency.iter().chain(&arguments.annotate) {
         notes.extend(look_up(pattern, &mut profile, &report)?);
     }

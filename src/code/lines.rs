@@ -106,6 +106,21 @@ impl Lines {
         Lines { context: context.ok(), info, texts: Texts::default() }
     }
 
+    /// Whether the function at `address` is the body of a Rust `async fn`. `None` if the DWARF does not say.
+    pub fn is_async_body(&self, address: ObjectAddress) -> Option<bool> {
+        let context = self.context.as_ref()?;
+        let (mut frames, mut outermost) = (finish(context.find_frames(address.0), &self.info).ok()?, None);
+        while let Some(frame) = frames.next().ok()? {
+            outermost = frame.dw_die_offset;
+        }
+        let unit = finish(context.find_dwarf_and_unit(address.0), &self.info)?;
+        let mut entry = unit.entry(outermost?).ok()?;
+        if let Some(gimli::AttributeValue::UnitRef(origin)) = entry.attr_value(gimli::DW_AT_abstract_origin) {
+            entry = unit.entry(origin).ok()?;
+        }
+        Some(unit.attr_string(entry.attr_value(gimli::DW_AT_name)?).ok()?.starts_with(b"{async_fn"))
+    }
+
     /// The place of `address`, and then that of each call by which it was inlined.
     pub fn frames(&mut self, address: ObjectAddress) -> Vec<SourceFrame> {
         let Lines { context: Some(context), info, texts } = self else { return Vec::new() };

@@ -141,11 +141,15 @@ impl Recording {
     /// One thread's flow in a span of time, in or out of any region, for a view that needs no callers.
     /// `None` if the trace cannot be read again, or has no times.
     pub(crate) fn glimpse(&self, tid: Tid, spaces: &[Space], time: Range<Nanos>) -> Option<Recording> {
-        let can_be_read = !self.shared.source.is_pipe() || self.shared.index.get().is_some();
-        let mut part = self.during(time).ok().filter(|_| can_be_read)?.of_threads(&[tid]).in_spaces(spaces);
+        let mut part =
+            self.during(time).ok().filter(|_| self.can_be_read_again())?.of_threads(&[tid]).in_spaces(spaces);
         part.selection.under = None;
         part.setup.under.take_if(|_| self.setup.mode != TraceMode::Gated);
         Some(part.without_callers())
+    }
+
+    pub(crate) fn can_be_read_again(&self) -> bool {
+        !self.shared.source.is_pipe() || self.shared.index.get().is_some()
     }
 
     pub(crate) fn without_callers(self) -> Recording {

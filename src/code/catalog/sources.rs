@@ -42,6 +42,13 @@ impl Catalog {
         lines.as_mut().map_or_else(Vec::new, |lines| lines.frames(address))
     }
 
+    /// Whether it is the body of a Rust `async fn`. `None` without debug information.
+    pub fn is_async_body(&mut self, function: FunctionId) -> Option<bool> {
+        self.source(Place { function, offset: 0 });
+        let Located { object, image, index } = find(&self.by_first_function, function)?;
+        self.sources.lines.get(&object.id)?.as_ref()?.is_async_body(image.functions.range(index).start)
+    }
+
     /// The real function, and then each that was inlined into the one before and is not hidden.
     pub fn levels(&mut self, place: Place) -> Vec<Level> {
         let mut frames = self.source(place);
