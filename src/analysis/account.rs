@@ -6,9 +6,10 @@ use std::collections::BinaryHeap;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
+use super::goroutines::Park;
 use crate::flow::Pause;
 use crate::stacks::{Activity, Node, Reason, Wait};
-use crate::units::Ticks;
+use crate::units::{Ticks, Tsc};
 
 /// What time went to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
@@ -104,6 +105,7 @@ pub struct Account {
     pub spent: Spent,
     pub work: FxHashMap<Node, Work>,
     pub waits: FxHashMap<(Node, Reason), WaitSum>,
+    pub(super) longest_park: Option<Park>,
     /// The lengths of its longest slices, one more than a screenful.
     pub(super) longest: BinaryHeap<Reverse<Ticks>>,
 }
@@ -112,6 +114,15 @@ impl Account {
     pub(super) fn spend(&mut self, node: Node, activity: Result<Activity, Kind>, ticks: Ticks) {
         if ticks != Ticks(0) {
             *self.spent.entry((node, activity)).or_default() += ticks;
+        }
+    }
+
+    /// Its coroutine was suspended in `stack`.
+    pub(super) fn park(&mut self, stack: Node, since: Option<Tsc>, until: Option<Tsc>) {
+        let Some((since, until)) = since.zip(until) else { return };
+        self.spend(stack, Err(Kind::Parked), until - since);
+        if self.longest_park.as_ref().is_none_or(|park| park.time.end - park.time.start < until - since) {
+            self.longest_park = Some(Park { stack, time: since..until });
         }
     }
 

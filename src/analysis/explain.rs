@@ -8,7 +8,9 @@ use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 use super::account::{Account, Kind, SCREENFUL, Spent, WaitSum};
+use super::chain::Link;
 use super::explanation::{CallCost, Explainer, Waiting};
+use super::goroutines::Goroutines;
 use super::latency::{SingleCall, Spread, Untimed};
 use super::probed::ProbedCalls;
 use super::stack_views::StackFrame;
@@ -57,6 +59,8 @@ pub struct Comparison {
     pub differences: Vec<Difference>,
     pub tree: Vec<CallCost>,
     pub waits: Vec<Waiting>,
+    /// The longest wait of its goroutine, if that is a tenth of the extra time.
+    pub parked: Option<Link>,
     /// A screenful of the calls within the slowest take this long or more. `None` if they all fit.
     #[serde(skip)]
     pub screenful: Option<Nanos>,
@@ -117,10 +121,12 @@ pub struct Comparer {
     waiting: FxHashMap<Serial, Breakdown>,
     functions: ByFunction<Samples>,
     probed: ProbedCalls,
+    goroutines: Goroutines,
 }
 
 impl Observer for Comparer {
     fn enter(&mut self, slice: &Slice, info: &mut ThreadInfo<'_>) {
+        self.goroutines.enter(slice, info, &mut self.tree);
         let edge = Edge::call(slice.function);
         let open = self.on_threads.entry(info.thread).or_default();
         for breakdown in open.iter_mut() {
@@ -140,7 +146,7 @@ impl Observer for Comparer {
         };
         let Some(mut breakdown) = self.waiting.remove(&call).or_else(|| is_outermost.then(new)) else { return };
         if let Some((node, since)) = breakdown.suspended.take() {
-            breakdown.account.spend(node, Err(Kind::Parked), Ticks::between(since, slice.start).unwrap_or_default());
+            breakdown.account.park(node, since, slice.start);
         }
         breakdown.enter(self.tree.child(Node::TOP, edge), slice);
         open.push(breakdown);
@@ -162,6 +168,7 @@ impl Observer for Comparer {
     }
 
     fn exit(&mut self, slice: &Slice, info: &mut ThreadInfo<'_>) {
+        self.goroutines.exit(slice, info);
         let Some(open) = self.on_threads.get_mut(&info.thread) else { return };
         for breakdown in open.iter_mut() {
             if !slice.function.is_inlined() {
@@ -192,7 +199,10 @@ impl Observer for Comparer {
                 let own = self.tree.child(Node::TOP, Edge::call(call.function));
                 Some(suspended.map_or((own, Kind::Missing, rest), |(node, _)| (node, Kind::Unsettled, rest)))
             }
-            None => suspended.map(|(node, since)| (node, Kind::Parked, Ticks::between(since, call.end))),
+            None => {
+                suspended.into_iter().for_each(|(node, since)| account.park(node, since, call.end));
+                None
+            }
             Some(probed) => {
                 let own = self.tree.child(Node::TOP, Edge::call(call.function));
                 let (node, kind, since) =
@@ -231,6 +241,7 @@ impl Comparer {
     pub fn new(pattern: Pattern, clock: Conversion, resolution: Option<Nanos>) -> Comparer {
         Comparer {
             probed: ProbedCalls::new(clock, resolution),
+            goroutines: Goroutines::default(),
             matcher: Matcher::new(pattern),
             clock,
             tree: Tree::default(),
@@ -282,6 +293,11 @@ impl Comparer {
             .map(|((path, _), row)| Difference { path: path.iter().map(|name| name.to_string()).collect(), ..row });
         let mut differences: Vec<Difference> = named.filter(|row| row.slow_ns > row.typical_ns).collect();
         differences.sort_by_key(|row| Reverse(row.slow_ns - row.typical_ns));
+        let extra = slowest.call.duration_ns - typical.as_ref().map_or(Nanos(0), |typical| typical.call.duration_ns);
+        let park = slowest.account.longest_park.as_ref();
+        let park = park.filter(|park| self.clock.span(park.time.end - park.time.start).0 > extra.0 / 10);
+        let parked =
+            park.and_then(|park| self.goroutines.follow(park, slowest.call.pid, &self.tree, catalog, self.clock));
         let accounts = [Some(&slowest.account), typical.as_ref().map(|typical| &typical.account)];
         let mut explainer = Explainer::new(accounts, &self.tree, catalog, self.clock);
         let longest = &slowest.account.longest;
@@ -289,6 +305,7 @@ impl Comparer {
         Some(Comparison {
             tree: explainer.steps(),
             waits: explainer.waits(&slowest.account, accounts[1]),
+            parked,
             screenful: first_left_out.map(|&Reverse(length)| self.clock.span(length) + Nanos(1)),
             calls: count,
             untimed,

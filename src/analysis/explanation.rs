@@ -10,12 +10,13 @@ use rustc_hash::FxHashMap;
 use serde::Serialize;
 
 use super::account::{Account, Kind, WaitSum};
+use super::chain::{OtherThread, WaitKind, time_of};
 use super::stack_views::StackFrame;
 use crate::code::kernel_names::{is_scheduler, is_syscall_dispatcher};
 use crate::code::{Catalog, Space};
 use crate::pt::clock::Conversion;
-use crate::stacks::{Node, Peer, Reason, Tree, Waker};
-use crate::units::{Nanos, Tid};
+use crate::stacks::{Node, Reason, Tree, Waker};
+use crate::units::Nanos;
 
 /// What has less than the extra time divided by this is noise.
 const NOISE: u64 = 50;
@@ -53,40 +54,6 @@ impl CallCost {
     pub fn extra(&self) -> Nanos {
         self.slowest.ns - self.typical.unwrap_or_default().ns
     }
-}
-
-/// What a function did while another thread waited for it.
-#[derive(Clone, Debug, Serialize)]
-pub struct Meanwhile {
-    pub function: String,
-    pub instructions: u64,
-    pub self_ns: Option<Nanos>,
-}
-
-/// The thread that has preempted the call, or woken it.
-#[derive(Clone, Debug, Serialize)]
-pub struct OtherThread {
-    pub tid: Tid,
-    /// Whether the id is a guest's own.
-    pub in_guest: bool,
-    pub comm: Option<String>,
-    /// Its busiest functions during the longest wait. There are none unless it was traced.
-    pub ran: Vec<Meanwhile>,
-}
-
-impl OtherThread {
-    /// What tells it from a thread with the same id on the other side of a VM entry.
-    pub fn spaces(&self) -> [Space; 2] {
-        [false, true].map(|is_kernel| Space::of(is_kernel, self.in_guest))
-    }
-}
-
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
-#[serde(rename_all = "kebab-case")]
-pub enum WaitKind {
-    Unknown,
-    Preempted,
-    Blocked,
 }
 
 /// The slowest call's times off the CPU that have the same place and reason.
@@ -297,20 +264,7 @@ impl<'a> Explainer<'a> {
         let describe = |((place, reason, in_host), sum): ((usize, &Reason, bool), WaitSum)| {
             let outwards = std::iter::successors(Some(place), |&place| (place != 0).then(|| self.places[place].parent));
             let user = outwards.take_while(|&place| place != 0).find(|&place| !self.places[place].space().is_kernel());
-            let (kind, peer) = match reason {
-                Reason::Unknown => (WaitKind::Unknown, None),
-                Reason::Preempted(by) => (WaitKind::Preempted, by.as_ref()),
-                Reason::Blocked(Some(Waker::Thread(waker))) => (WaitKind::Blocked, Some(waker)),
-                Reason::Blocked(_) => (WaitKind::Blocked, None),
-            };
-            let other_thread = |Peer { tid, name, .. }: &Peer| OtherThread {
-                tid: tid.own(),
-                in_guest: tid.own() != *tid,
-                comm: name.as_deref().map(Into::into),
-                ran: Vec::new(),
-            };
-            let nanos = |time| self.clock.nanos(time).unwrap_or_default();
-            let longest = &sum.longest;
+            let (kind, thread) = WaitKind::of(reason);
             Waiting {
                 kind,
                 count: sum.count,
@@ -318,11 +272,10 @@ impl<'a> Explainer<'a> {
                 typical_ns: usual.get(&((place, in_host), discriminant(reason))).copied().unwrap_or_default(),
                 function: self.places[place].name(),
                 from: user.filter(|&user| user != place).map(|user| self.places[user].name()),
-                thread: peer.map(other_thread),
+                thread,
                 in_host,
                 woken_by_interrupt: *reason == Reason::Blocked(Some(Waker::Interrupt)),
-                longest_ns: nanos(longest.since)
-                    ..nanos(longest.woken.unwrap_or(longest.since.saturating_add(longest.span))),
+                longest_ns: time_of(&sum.longest, self.clock),
                 runnable_ns: self.clock.span(sum.runnable),
             }
         };

@@ -2,10 +2,12 @@
 //! one.
 
 mod account;
+mod chain;
 mod coverage;
 mod diff;
 mod explain;
 mod explanation;
+mod goroutines;
 mod inlined;
 mod inliner;
 mod instructions;
@@ -13,14 +15,16 @@ mod latency;
 mod line_tree;
 mod probed;
 mod stack_views;
+mod trail;
 mod verdict;
 mod weight;
 
 pub use account::Kind;
+pub use chain::{Link, OtherThread, WaitKind};
 pub use coverage::{FileCoverage, coverage};
 pub use diff::{FunctionChange, Status, changes};
 pub use explain::{Comparer, Comparison};
-pub use explanation::{CallCost, Cost, Meanwhile, OtherThread, WaitKind, Waiting};
+pub use explanation::{CallCost, Cost, Waiting};
 pub use inlined::{busy_object_without_lines, inlined_report, mostly_inlined};
 pub use inliner::Inliner;
 pub use instructions::{AnnotatedInstruction, Annotation, LineTotals, annotations, for_each_instruction, lines};
@@ -28,5 +32,6 @@ pub use latency::{Latencies, Latency, Percentiles, SingleCall, Spread, Untimed};
 pub use line_tree::{InlinedCode, LineTree, Position, inline_stacks, line_tree};
 pub use probed::ProbedCalls;
 pub use stack_views::{Relative, Relatives, StackFrame, for_each_stack, relatives};
+pub use trail::Trail;
 pub use verdict::{Side, Verdict, verdict};
 pub use weight::Weight;

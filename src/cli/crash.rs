@@ -28,10 +28,11 @@ impl Observer for LastCalls {
 pub fn add_last_calls(report: &mut Report, recording: &Recording, jobs: NonZeroUsize) {
     if let Some(crash) = report.crash.as_mut().filter(|crash| crash.function.is_some())
         && let Some(tid) = crash.tid
-        && let Some(last_stretch) = recording.glimpse(tid, &[], crash.calls_since.unwrap_or_default()..Nanos::NEVER)
+        && let Some(last_stretch) =
+            recording.of_one_thread(tid, &[], crash.calls_since.unwrap_or_default()..Nanos::NEVER)
     {
         let mut calls = LastCalls::default();
-        last_stretch.decode(jobs, Detail::ALL_CALLS, &mut calls);
+        last_stretch.without_callers().decode(jobs, Detail::ALL_CALLS, &mut calls);
         crash.last_calls = calls.0.iter().map(ToString::to_string).collect();
     }
 }

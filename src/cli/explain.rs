@@ -1,21 +1,19 @@
 //! `ptscope explain`
 
 use std::io::Write;
-use std::num::NonZeroUsize;
 
 use anyhow::{Context, Result};
 use clap::Args;
 
+use super::chain::Follower;
 use super::input::{Input, clock};
 use super::look_up::{follow_to_async_body, look_up};
 use super::names::{Naming, function_help};
 use super::output::{quoted, say, stdout, tell_caveats};
-use crate::analysis::{Comparer, Meanwhile, Waiting};
+use crate::analysis::Comparer;
 use crate::code::Pattern;
-use crate::session::Recording;
-use crate::stacks::Detail;
 use crate::stream::{printable, printable_path};
-use crate::view::{explanation, write_json};
+use crate::view::{chain, explanation, write_json};
 
 /// Set a function's slowest call beside a typical one, and say what makes up the difference
 #[derive(Debug, Args)]
@@ -38,25 +36,6 @@ pub struct Arguments {
     input: Input,
 }
 
-/// For so many waits, the other thread's flow is decoded again.
-const MAX_LOOKS: usize = 3;
-
-fn add_work_of_other_thread(waiting: &mut Waiting, recording: &Recording, jobs: NonZeroUsize, naming: Naming) {
-    const MAX_FUNCTIONS: usize = 5;
-    let Some(thread) = &mut waiting.thread else { return };
-    let detail = if naming.inline { Detail::LINES } else { Detail::FUNCTIONS };
-    let spaces = if !recording.setup.vcpus.is_empty() { &thread.spaces()[..] } else { &[] };
-    let Some(part) = recording.glimpse(thread.tid, spaces, waiting.longest_ns.clone()) else { return };
-    let mut profile = part.decode(jobs, detail, &mut ());
-    let mut functions = naming.report(&mut profile, false).functions;
-    functions.retain(|function| function.instructions != 0);
-    functions.sort_by_key(|function| std::cmp::Reverse(function.self_ns));
-    let busiest = functions.into_iter().take(MAX_FUNCTIONS);
-    thread.ran = busiest
-        .map(|row| Meanwhile { function: row.short_name, instructions: row.instructions, self_ns: row.self_ns })
-        .collect();
-}
-
 pub fn run(Arguments { function, json, naming, input }: &Arguments) -> Result<()> {
     input.begin_reading()?;
     let recording = input.open_flow()?;
@@ -76,9 +55,7 @@ pub fn run(Arguments { function, json, naming, input }: &Arguments) -> Result<()
         format!("no call of {} begins in the trace; record for longer, or name a function that it calls", function.text)
     })?;
     let has_guests = !profile.setup.vcpus.is_empty();
-    for waiting in comparison.waits.iter_mut().take(MAX_LOOKS) {
-        add_work_of_other_thread(waiting, &recording, input.decoding.jobs(), *naming);
-    }
+    Follower { recording: &recording, jobs: input.decoding.jobs(), naming: *naming }.follow(&mut comparison);
 
     let mut out = stdout();
     if *json {
@@ -92,7 +69,7 @@ pub fn run(Arguments { function, json, naming, input }: &Arguments) -> Result<()
         let flags: String = path.into_iter().chain(guests).chain([input.hiding.flags()]).collect();
         let function = quoted(&printable(function.text.as_bytes()));
         let has_kernel = profile.setup.traces_kernel;
-        let context = explanation::Context { input: &flags, function: &function, has_kernel, has_guests };
+        let context = chain::Context { input: Some(&flags), function: &function, has_kernel, has_guests };
         writeln!(out, "{}", explanation::lines(&comparison, &report, &context).join("\n"))?;
     }
     out.flush()?;

@@ -1,6 +1,7 @@
 //! The command line: one file for each command. Arguments become validated types before work starts.
 
 mod arguments;
+mod chain;
 mod check;
 mod crash;
 mod debuginfod;

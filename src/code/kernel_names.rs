@@ -98,3 +98,8 @@ pub fn is_exit_handler(name: &str) -> bool {
 pub fn is_exit_fast_path(name: &str) -> bool {
     name.starts_with("handle_fastpath_")
 }
+
+/// Whether the tracepoint `sched_waking` fires in it.
+pub fn wakes(name: &str) -> bool {
+    name.split('.').next() == Some("try_to_wake_up")
+}

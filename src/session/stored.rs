@@ -138,14 +138,14 @@ impl Recording {
         self.part(|selection| selection.under = Some(function.into()))
     }
 
-    /// One thread's flow in a span of time, in or out of any region, for a view that needs no callers.
+    /// One thread's flow in a span of time, in or out of any region, with its callers.
     /// `None` if the trace cannot be read again, or has no times.
-    pub(crate) fn glimpse(&self, tid: Tid, spaces: &[Space], time: Range<Nanos>) -> Option<Recording> {
+    pub(crate) fn of_one_thread(&self, tid: Tid, spaces: &[Space], time: Range<Nanos>) -> Option<Recording> {
         let mut part =
             self.during(time).ok().filter(|_| self.can_be_read_again())?.of_threads(&[tid]).in_spaces(spaces);
         part.selection.under = None;
         part.setup.under.take_if(|_| self.setup.mode != TraceMode::Gated);
-        Some(part.without_callers())
+        Some(part)
     }
 
     pub(crate) fn can_be_read_again(&self) -> bool {

@@ -2,14 +2,15 @@
 
 use std::collections::BTreeMap;
 
-use super::format::{call_duration, columns, count, counted, duration, percent, seconds};
+use super::chain::{Context, park_lines, wait_lines};
+use super::format::{call_duration, columns, count, counted, duration};
 use super::latency::{calls_and_reasons, flags};
-use crate::analysis::{CallCost, Comparison, Cost, Kind, OtherThread, SingleCall, WaitKind, Waiting};
+use crate::analysis::{CallCost, Comparison, Cost, Kind, SingleCall};
 use crate::code::Space;
 use crate::profile::{Report, ShortNames};
 use crate::units::Nanos;
 
-/// With the rest, that fills 24 lines.
+/// With the rest and a short chain of waits, that fills 24 lines.
 const MAX_ROWS: usize = 12;
 const MAX_WAITS: usize = 2;
 
@@ -121,73 +122,6 @@ fn tree_lines(steps: &[CallCost], names: &ShortNames<'_>, resolution: Option<Nan
     lines
 }
 
-fn thread_words(OtherThread { tid, comm, .. }: &OtherThread) -> String {
-    comm.as_ref().map_or(format!("thread {tid}"), |comm| format!("{comm} (tid {tid})"))
-}
-
-fn wait_lines(waiting: &Waiting, names: &ShortNames<'_>, context: &Context<'_>) -> Vec<String> {
-    let Waiting {
-        kind,
-        count: times,
-        ns,
-        function,
-        from,
-        thread,
-        woken_by_interrupt,
-        in_host,
-        longest_ns,
-        runnable_ns,
-        ..
-    } = waiting;
-    let length = if *times == 1 { duration(*ns) } else { format!("{} times, {} in all", count(*times), duration(*ns)) };
-    let from = from.as_ref().map_or(String::new(), |from| format!(", from {}", names.of(from)));
-    let place = format!("{length} in {}{from}", names.of(function));
-    let or_kernel = |words: &str| if context.has_kernel { String::new() } else { format!("; --kernel tells {words}") };
-    let mut lines = match (kind, thread) {
-        (WaitKind::Unknown, _) => vec![format!("off the CPU {place}; the recording does not say why")],
-        (WaitKind::Preempted, Some(by)) => vec![format!("preempted {length}, by {}", thread_words(by))],
-        (WaitKind::Preempted, None) => {
-            vec![format!("preempted {length}, by a thread that was not traced{}", or_kernel("which"))]
-        }
-        (WaitKind::Blocked, Some(waker)) => {
-            vec![format!("blocked {place}"), format!("  woken by {}", thread_words(waker))]
-        }
-        (WaitKind::Blocked, None) if *woken_by_interrupt => vec![format!("blocked {place}; woken by an interrupt")],
-        (WaitKind::Blocked, None) => vec![format!("blocked {place}{}", or_kernel("who woke it"))],
-    };
-    if *in_host {
-        lines[0].insert_str(0, "in the host, its vCPU was ");
-    }
-    let mut go_on = |words: String| lines.last_mut().into_iter().for_each(|line| line.push_str(&words));
-    match thread.as_ref().map(|thread| (thread, &thread.ran[..])) {
-        None => {}
-        Some((_, [])) => go_on(", whose work is not in the trace".into()),
-        Some((thread @ OtherThread { tid, .. }, [busiest, ..])) => {
-            let spaces = context.has_guests.then(|| format!(" --space {}", thread.spaces().map(Space::name).join(",")));
-            let spaces = spaces.unwrap_or_default();
-            let share = percent(busiest.self_ns.unwrap_or_default().0, (longest_ns.end - longest_ns.start).0);
-            let whole = if *times == 1 { "that" } else { "the longest" };
-            go_on(format!(", which ran {} for {share} of {whole}", busiest.function));
-            let (start, end) = (seconds(longest_ns.start), seconds(longest_ns.end));
-            lines.push(format!("  ptscope report{} --top 10 --tid {tid}{spaces} --time {start},{end}", context.input));
-        }
-    }
-    if runnable_ns.0 >= ns.0 / 5 {
-        lines.push(format!("  {} of that was a wait for a CPU, after being woken", duration(*runnable_ns)));
-    }
-    lines
-}
-
-/// What the explanation needs to suggest commands.
-pub struct Context<'a> {
-    /// The flags that name the recording, each after a space.
-    pub input: &'a str,
-    /// The function, as a shell takes it.
-    pub function: &'a str,
-    pub has_kernel: bool,
-    pub has_guests: bool,
-}
-
 pub fn lines(comparison: &Comparison, report: &Report, context: &Context<'_>) -> Vec<String> {
     let Comparison {
         calls,
@@ -240,12 +174,10 @@ pub fn lines(comparison: &Comparison, report: &Report, context: &Context<'_>) ->
     let elsewhere = if less.0 > more.0 / 10 { format!("; {} less elsewhere", duration(less)) } else { String::new() };
     lines.push(format!("extra time: {}{elsewhere}", kinds(totals.into_iter())));
     lines.extend(waits.iter().take(MAX_WAITS).flat_map(|waiting| wait_lines(waiting, &names, context)));
+    lines.extend(comparison.parked.iter().flat_map(|link| park_lines(link, context)));
     let limit = screenful.map_or(String::new(), |least| format!(" --min-duration {least}ns"));
-    lines.push(format!(
-        "its calls: ptscope script{} --under {}{limit} {}",
-        context.input,
-        context.function,
-        flags(slowest)
-    ));
+    let command =
+        |input| format!("its calls: ptscope script{input} --under {}{limit} {}", context.function, flags(slowest));
+    lines.extend(context.input.map(command));
     lines
 }

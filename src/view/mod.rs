@@ -1,6 +1,7 @@
 //! What people and programs read: the live screen, tables, listings and exports.
 
 pub mod annotation;
+pub mod chain;
 pub mod crash;
 pub mod diagnosis;
 pub mod diff;
