@@ -11,13 +11,13 @@ use std::time::{Duration, Instant};
 
 use crossbeam::channel::{Receiver, Sender, TryRecvError, unbounded};
 
-use super::details::{DETAIL_BYTES, Inspection};
+use super::details::{DETAIL_BYTES, Inspection, explanation_lines};
 use super::feed::Focus;
 use crate::capture::Control;
 use crate::cli::names::Naming;
 use crate::cli::output::{say, stdout};
 use crate::code::{Pattern, Visibility};
-use crate::session::{History, Streams};
+use crate::session::{History, Recording, Streams};
 use crate::stacks::Selection;
 use crate::stream::{Setup, printable};
 use crate::units::Nanos;
@@ -74,6 +74,7 @@ impl HeldOutput {
 /// What came of work that a key started.
 enum Outcome {
     Details(String, Inspected),
+    Explanation(String, Vec<String>),
     Saved(String),
 }
 
@@ -142,6 +143,7 @@ impl Console<'_> {
             for outcome in outcomes.try_iter() {
                 match outcome {
                     Outcome::Details(name, details) => state.set_details(&name, details),
+                    Outcome::Explanation(name, lines) => state.set_explanation(&name, lines),
                     Outcome::Saved(message) => state.message.clone_from(saved.push_mut(message)),
                 }
                 is_stale = true;
@@ -202,6 +204,19 @@ impl Console<'_> {
                     Ok(Some(details)) => tell(Inspected::Done(details)),
                     Ok(None) => {}
                     Err(error) => tell(Inspected::Failed(error.to_string())),
+                });
+            }
+            Action::Explain(name) => {
+                self.focus.set(None);
+                let (cut, selection) =
+                    (self.history.before(state.shown_until(), usize::MAX), self.selection_until(state.shown_until()));
+                let Display { jobs, naming, .. } = *self.display;
+                scope.spawn(move || {
+                    let recording =
+                        cut.wait().map(|records| Recording::of(cut.setup.clone(), records).selecting(selection));
+                    let lines = recording.map(|recording| explanation_lines(&recording, &name, jobs, naming));
+                    let _ =
+                        done.send(Outcome::Explanation(name, lines.unwrap_or_else(|error| vec![error.to_string()])));
                 });
             }
             Action::Save => {

@@ -1,14 +1,34 @@
-//! Decodes the last stretch again, for one function's instructions, callers and callees.
+//! Decodes the last stretch again, for one function's instructions, callers and callees, or for its slowest call.
 
 use std::num::NonZeroUsize;
 use std::sync::{Arc, Weak};
 
-use crate::analysis::{annotations, relatives};
+use crate::analysis::{Comparer, annotations, relatives};
+use crate::cli::chain::Follower;
+use crate::cli::names::Naming;
 use crate::code::Pattern;
 use crate::session::{Recording, StreamSource};
 use crate::stacks::{Detail, Selection};
 use crate::stream::{Record, Setup, footprint};
+use crate::view::chain::Context;
+use crate::view::explanation;
 use crate::view::screen::Details;
+
+/// The slowest call of `function` in `recording`, as `explain` gives it.
+pub fn explanation_lines(recording: &Recording, function: &str, jobs: NonZeroUsize, naming: Naming) -> Vec<String> {
+    let Some(clock) = recording.setup.clock() else { return vec!["this trace has no times".into()] };
+    let mut comparer = Comparer::new(Pattern::exact(function), clock, recording.setup.resolution());
+    let naming = Naming { inline: false, ..naming };
+    let mut profile = recording.decode(jobs, Detail::ALL_CALLS, &mut comparer);
+    let Some(mut comparison) = comparer.finish(&mut profile.catalog) else {
+        return vec![format!("no call of {function} begins in the last stretch; `record --when` waits for one")];
+    };
+    Follower { recording, jobs, naming }.follow(&mut comparison);
+    let context = Context { input: None, function, has_kernel: recording.setup.traces_kernel, has_guests: false };
+    let mut lines = explanation::lines(&comparison, &naming.report(&mut profile, false), &context);
+    lines.push("this is the last stretch; w saves it, and `record --when` waits for a slower call".into());
+    lines
+}
 
 /// How much of each ring is decoded again.
 pub const DETAIL_BYTES: usize = 2 << 20;

@@ -142,7 +142,11 @@ fn page_lines(state: &State, width: usize) -> Vec<String> {
             let latencies = state.latest.as_ref().map_or(&[][..], |latest| &latest.latencies);
             let lines = latency::titled(latencies, &names)
                 .flat_map(|(title, each)| latency::spread_lines(each, &title, state.whole.resolution_ns));
-            or_else(lines.collect(), format!("waiting for a call of {} to end", names.of(name)))
+            let hint = (!latencies.is_empty()).then(|| "e explains the slowest call of the last stretch".to_owned());
+            or_else(lines.chain(hint).collect(), format!("waiting for a call of {} to end", names.of(name)))
+        }
+        Page::Explanation(name, lines) => {
+            or_else(lines.clone(), format!("decoding the last stretch for {}", names.of(name)))
         }
         Page::Output => or_else(state.output.clone(), "there is no output so far".into()),
         Page::Gaps => {

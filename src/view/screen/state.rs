@@ -10,13 +10,14 @@ use crate::profile::{FunctionTotals, Report};
 use crate::stream::Source;
 use crate::units::Nanos;
 
-pub(super) const KEYS: [(&str, &str); 15] = [
+pub(super) const KEYS: [(&str, &str); 16] = [
     ("Up Down", "select a row, or scroll; also k j, PgUp PgDn, Home End"),
     ("Tab", "switch between functions, threads and objects"),
     ("s", "sort by instructions, calls, self time or total time"),
     ("/", "search; Enter keeps the filter, and Esc clears it"),
     ("Enter", "callers, callees and hot instructions of the selected function"),
     ("l", "watch the selected function's latency histogram"),
+    ("e", "explain its slowest call in the last stretch"),
     ("i", "show inlined functions, and back; it takes debug information"),
     ("c", "show the whole run instead of the last interval, and back"),
     ("f", "freeze the screen while tracing goes on, and thaw it; also Space"),
@@ -60,6 +61,7 @@ pub enum Action {
     Inline,
     Inspect(String),
     Watch(Option<String>),
+    Explain(String),
     Save,
 }
 
@@ -83,6 +85,8 @@ pub(super) enum Page {
     Table,
     Details(String, Inspected),
     Latency(String),
+    /// It has no lines until the last stretch has been decoded.
+    Explanation(String, Vec<String>),
     Output,
     Gaps,
     Help,
@@ -160,6 +164,14 @@ impl State {
         }
     }
 
+    pub fn set_explanation(&mut self, name: &str, lines: Vec<String>) {
+        if let Page::Explanation(wanted, slot) = &mut self.page
+            && wanted == name
+        {
+            *slot = lines;
+        }
+    }
+
     /// Whether the user is looking at something that the end of tracing should not take away.
     pub fn is_being_read(&self) -> bool {
         self.frozen.is_some() || !matches!(self.page, Page::Table)
@@ -214,7 +226,7 @@ impl State {
 
     fn selected(&self) -> Option<String> {
         match &self.page {
-            Page::Details(name, _) | Page::Latency(name) => Some(name.clone()),
+            Page::Details(name, _) | Page::Latency(name) | Page::Explanation(name, _) => Some(name.clone()),
             Page::Table if self.grouping == Grouping::Functions => self
                 .arrange(&self.report().functions)
                 .get(self.row)
@@ -269,9 +281,12 @@ impl State {
                 self.shows_inlined ^= true;
                 return Action::Inline;
             }
-            KeyCode::Enter | KeyCode::Char('l') => match self.selected() {
+            KeyCode::Enter | KeyCode::Char('l' | 'e') => match self.selected() {
                 Some(name) if key.code == KeyCode::Enter => {
                     return self.turn_to(Page::Details(name, Inspected::Partly { percent: 0 }));
+                }
+                Some(name) if key.code == KeyCode::Char('e') => {
+                    return self.turn_to(Page::Explanation(name, Vec::new()));
                 }
                 Some(name) => return self.turn_to(Page::Latency(name)),
                 None => self.message = "select a function first, and one that is not inlined".into(),
@@ -295,6 +310,7 @@ impl State {
         match &self.page {
             Page::Details(name, _) => Action::Inspect(name.clone()),
             Page::Latency(name) => Action::Watch(Some(name.clone())),
+            Page::Explanation(name, _) => Action::Explain(name.clone()),
             _ => Action::Watch(None),
         }
     }
