@@ -12,7 +12,7 @@ use super::arguments::{DEFAULT_RECORDING, Decoding, Hiding, Under};
 use super::debuginfod::Debuginfod;
 use super::output::say;
 use super::progress::Bar;
-use super::values;
+use super::values::{self, Moment};
 use crate::code::Space;
 use crate::profile::Profile;
 use crate::pt::clock::Conversion;
@@ -21,6 +21,7 @@ use crate::session::{Places, RECORDING_PARTS, Recording, StreamSource, Supplied,
 use crate::stacks::{Detail, Observer, Selection};
 use crate::stream::{Setup, printable_path};
 use crate::units::{Nanos, Tid};
+use crate::view::format::duration;
 
 #[derive(Clone, Debug, Default, Args)]
 #[command(next_help_heading = "Input")]
@@ -50,9 +51,10 @@ pub struct Source {
     #[arg(long, value_name = "START:SIZE", value_parser = values::address_range, requires = "raw")]
     range: Vec<Range<u64>>,
 
-    /// Only this span, in seconds as listings print them; END is left out
-    #[arg(long, value_name = "START,END", value_parser = values::time_range)]
-    time: Option<Range<Nanos>>,
+    /// Only this span, in seconds as listings print them, or as offsets: +2s from the first instruction, -1ms from the
+    /// last; END is left out
+    #[arg(long, value_name = "START,END", value_parser = values::time_range, allow_hyphen_values = true)]
+    time: Option<Range<Moment>>,
 
     /// Look for code in this build-id cache too, as made by `perf --buildid-dir`
     #[arg(long, value_name = "DIR")]
@@ -142,7 +144,6 @@ impl Source {
     /// Its time is added to `selection`.
     pub fn open(&self, decoding: &Decoding, selection: Selection) -> Result<Recording> {
         let path = self.path();
-        let selection = Selection { time: self.time.clone(), ..selection };
         let mut recording = if self.raw.is_some() {
             ensure!(
                 decoding.guest.is_empty(),
@@ -171,8 +172,27 @@ impl Source {
         }
         recording.setup.guest_code |= decoding.guest_code;
         recording.guest_kernels = kernel::read_guests(&decoding.guest_kernel)?;
-        Ok(recording.selecting(selection))
+        let time = self.time.as_ref().map(|time| resolve(time, &recording, decoding)).transpose()?;
+        Ok(recording.selecting(Selection { time, ..selection }))
     }
+}
+
+/// An offset takes a pass over the recording, which then has its index.
+fn resolve(time: &Range<Moment>, recording: &Recording, decoding: &Decoding) -> Result<Range<Nanos>> {
+    if let Range { start: Moment::At(start), end: Moment::At(end) } = *time {
+        return Ok(start..end);
+    }
+    let _bar = Bar::show(recording);
+    let extent = recording
+        .extent(decoding.jobs())
+        .context("no instruction has a time for --time to count from; leave it out")?;
+    let (start, end) = (time.start.within(&extent), time.end.within(&extent));
+    ensure!(
+        start <= end,
+        "--time ends before it starts, since the trace lasts only {}; widen it",
+        duration(extent.end - extent.start)
+    );
+    Ok(start..end)
 }
 
 impl Input {

@@ -78,17 +78,43 @@ pub fn span(text: &str) -> Result<Nanos, &'static str> {
     if is_zero { Ok(Nanos(0)) } else { duration(text).map(Nanos::from) }
 }
 
+/// One end of `--time`.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Moment {
+    At(Nanos),
+    AfterStart(Nanos),
+    BeforeEnd(Nanos),
+}
+
+impl Moment {
+    /// In a trace that has this `extent`.
+    pub fn within(self, extent: &Range<Nanos>) -> Nanos {
+        match self {
+            Moment::At(time) => time,
+            Moment::AfterStart(offset) => extent.start + offset,
+            Moment::BeforeEnd(offset) => extent.end - offset,
+        }
+    }
+}
+
 /// Seconds are read digit by digit, since a float cannot hold a long uptime to the nanosecond.
-pub fn time_range(text: &str) -> Result<Range<Nanos>, &'static str> {
-    let time = |text: &str, default: Nanos| {
-        let (whole, fraction) = text.trim().split_once('.').unwrap_or((text.trim(), ""));
-        let nanos = format!("{whole}{fraction:0<9}").parse().ok().filter(|_| fraction.len() <= 9).map(Nanos);
-        if text.trim().is_empty() { Some(default) } else { nanos }
+pub fn time_range(text: &str) -> Result<Range<Moment>, &'static str> {
+    let moment = |text: &str, default: Nanos| match text.trim() {
+        "" => Some(Moment::At(default)),
+        text if let Some(offset) = text.strip_prefix('+') => span(offset).ok().map(Moment::AfterStart),
+        text if let Some(offset) = text.strip_prefix('-') => span(offset).ok().map(Moment::BeforeEnd),
+        text => {
+            let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
+            format!("{whole}{fraction:0<9}").parse().ok().filter(|_| fraction.len() <= 9).map(Nanos).map(Moment::At)
+        }
     };
-    let range = text.split_once(',').and_then(|(start, end)| Some(time(start, Nanos(0))?..time(end, Nanos::NEVER)?));
-    range
-        .filter(|range| range.start <= range.end)
-        .ok_or("expected START,END in seconds as listings print them, such as 12.5,12.75; either may be left out")
+    let range =
+        text.split_once(',').and_then(|(start, end)| Some(moment(start, Nanos(0))?..moment(end, Nanos::NEVER)?));
+    let is_backwards = |range: &Range<Moment>| matches!(*range, Range { start: Moment::At(start), end: Moment::At(end) } if end < start);
+    range.filter(|range| !is_backwards(range)).ok_or(
+        "expected START,END: seconds as listings print them, such as 12.5,12.75, or offsets from the trace's start and \
+         end, such as +2s,-1ms; either may be left out",
+    )
 }
 
 pub fn space(text: &str) -> Result<Space, &'static str> {
@@ -175,10 +201,14 @@ mod tests {
     fn times_keep_their_nanoseconds() {
         assert_eq!(
             time_range("17000000.000000001,17000000.5"),
-            Ok(Nanos(17_000_000_000_000_001)..Nanos(17_000_000_500_000_000))
+            Ok(Moment::At(Nanos(17_000_000_000_000_001))..Moment::At(Nanos(17_000_000_500_000_000)))
         );
-        assert_eq!(time_range("3,"), Ok(Nanos(3_000_000_000)..Nanos::NEVER));
-        assert!(["3", "2,1", "a,b", "1.0000000001,2"].map(time_range).iter().all(Result::is_err));
+        assert_eq!(time_range("3,"), Ok(Moment::At(Nanos(3_000_000_000))..Moment::At(Nanos::NEVER)));
+        assert_eq!(
+            time_range("+2,-1ms"),
+            Ok(Moment::AfterStart(Nanos(2_000_000_000))..Moment::BeforeEnd(Nanos(1_000_000)))
+        );
+        assert!(["3", "2,1", "a,b", "-,", "-soon,", "1.0000000001,2"].map(time_range).iter().all(Result::is_err));
     }
 
     #[test]

@@ -1,5 +1,6 @@
 //! The stack on which each run of a stream starts, with all the callers that the whole stream shows.
 
+use std::ops::RangeInclusive;
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -67,6 +68,8 @@ pub struct Starts {
     pub(super) elapsed_lower_bounds: FxHashSet<FunctionId>,
     pub objects: Vec<Arc<Object>>,
     pub has_crash: bool,
+    /// From the first instruction that has a time to the last.
+    pub time: Option<RangeInclusive<Tsc>>,
 }
 
 impl Starts {
@@ -129,6 +132,10 @@ impl StartsRecorder {
         instruction: u64,
         threads: &mut Threads,
     ) {
+        if let Some((start, end)) = run.opening.stamp.time.or(run.end).zip(run.end) {
+            let (first, last) = self.starts.time.take().map_or((start, end), RangeInclusive::into_inner);
+            self.starts.time = Some(first.min(start)..=last.max(end));
+        }
         let mut keep = |task: TaskId, layer: Layer| {
             let stack = threads.stack(task, layer)?;
             self.incomplete.extend(stack.stretch().map(|stretch| (piece, run.number, layer, stretch)));

@@ -148,6 +148,17 @@ impl Recording {
         Some(part)
     }
 
+    /// From its first instruction until just after its last, whatever is selected. This makes the index.
+    pub(crate) fn extent(&self, jobs: NonZeroUsize) -> Option<Range<Nanos>> {
+        let time = self.index(jobs, Grain::COARSE).starts.time.as_ref()?;
+        Some(self.setup.nanos(*time.start())?..self.setup.nanos(*time.end())? + Nanos(1))
+    }
+
+    /// False if a query has used up the records of a pipe.
+    pub(crate) fn is_unread(&self) -> bool {
+        !self.shared.source.is_pipe() || self.shared.index.get().is_none()
+    }
+
     pub(crate) fn can_be_read_again(&self) -> bool {
         !self.shared.source.is_pipe() || self.shared.index.get().is_some()
     }

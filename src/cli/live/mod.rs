@@ -127,6 +127,10 @@ pub fn run(arguments: Arguments) -> Result<u8> {
         source.begin_reading(&decoding, saved.as_deref())?;
         let tids = target.tid.iter().copied().map(Tid).collect();
         let recording = source.open(&decoding, Selection { tids, under: under.under, ..selection.clone() })?;
+        ensure!(
+            recording.is_unread(),
+            "a pipe can be replayed only once, and offsets in --time take a pass; give seconds"
+        );
         let jobs = decoding.jobs();
         listen_to_signals(&control)?;
         exit_if_stuck(&control, 0, || {});
