@@ -2,12 +2,14 @@
 
 mod calls;
 mod flow;
+mod last;
 mod sieve;
 
 use std::io::{self, Write};
 
 pub use calls::Calls;
 pub use flow::{Listing, Show};
+pub use last::LastItems;
 pub use sieve::{Limits, Sieve};
 
 use super::format::push_digits;
