@@ -30,6 +30,8 @@ pub struct Crash {
     pub kind: Option<CrashKind>,
     /// The instruction pointer, which for a jump to nowhere is where that led.
     pub address: Option<String>,
+    /// When the thread left its own code there.
+    pub time_ns: Option<Nanos>,
     /// The last one with code that the thread was in.
     pub function: Option<String>,
     pub object: Option<String>,

@@ -342,6 +342,7 @@ impl Crashes {
         crash.tid = signal.names_thread().then_some(thread.tid);
         if let [(kind, first), others @ ..] = &suspects[..] {
             first.describe(*kind, &mut crash, &mut profile.catalog);
+            crash.time_ns = profile.setup.nanos(first.last.and_then(|last| last.time));
             crash.calls_since = profile.setup.nanos(first.calls_since);
             crash.other_tids =
                 others.iter().filter(|(other, _)| other == kind).map(|(_, other)| other.thread.tid).collect();

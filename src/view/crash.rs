@@ -1,6 +1,6 @@
 //! A crash, as the first thing that a report says.
 
-use super::format::counted;
+use super::format::{counted, seconds};
 use crate::profile::{Crash, CrashKind, ShortNames};
 use crate::x86::Class;
 
@@ -21,6 +21,7 @@ pub fn lines(crash: &Crash, names: &ShortNames<'_>) -> Vec<String> {
         Some(signal) => format!("CRASH: {signal} in {who}"),
         None => format!("CRASH or kill: a signal has ended {who}; --kernel would say which"),
     }];
+    lines[0].extend(crash.time_ns.map(|time| format!(", at {}", seconds(time))));
     if crash.earlier_crashes != 0 {
         lines[0] += &format!(", after {} in other processes", counted(crash.earlier_crashes, "other"));
     }
