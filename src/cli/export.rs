@@ -17,7 +17,7 @@ use crate::session::Recording;
 use crate::stacks::Detail;
 use crate::units::Nanos;
 use crate::view::export::perfetto::{Dropped, PerfettoTrace};
-use crate::view::export::{callgrind, flame, folded, lcov, pprof};
+use crate::view::export::{callgrind, flame, folded, lcov, pprof, size};
 use crate::view::format::{bytes, counted, duration};
 use crate::view::source_label;
 use crate::view::table::{gap_line, totals_line};
@@ -144,6 +144,12 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
     if naming.inline && matches!(format, Format::Folded | Format::Svg) {
         inline_stacks(&mut profile);
     }
+    tell_if_large(match format {
+        Format::Folded => size::folded(&mut profile, &report.short_names(), weight),
+        Format::Pprof => size::pprof(&mut profile),
+        Format::Perfetto => perfetto.as_ref().map_or(0, PerfettoTrace::least_size),
+        Format::Svg | Format::Callgrind | Format::Lcov => 0,
+    });
     let clock = profile.setup.clock();
     let write = |out: &mut dyn Write| -> io::Result<()> {
         let mut out = BufWriter::new(out);
@@ -194,6 +200,16 @@ fn covered_files(profile: &mut Profile, keeps_all: bool) -> Result<Vec<FileCover
         say(format_args!("left out {} not on this machine, which --all-sources keeps", counted(absent, "source file")));
     }
     Ok(files)
+}
+
+fn tell_if_large(size: u64) {
+    const LARGE: u64 = 1_000_000_000;
+    if size > LARGE {
+        say(format_args!(
+            "this export will take about {} uncompressed; Ctrl-C stops it, and --under, --time, --tid or --hide narrows it",
+            bytes(size)
+        ));
+    }
 }
 
 fn tell_dropped(Dropped { too_short, for_size, longest }: Dropped, arguments: &Arguments) {

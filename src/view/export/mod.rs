@@ -6,3 +6,4 @@ pub mod folded;
 pub mod lcov;
 pub mod perfetto;
 pub mod pprof;
+pub mod size;

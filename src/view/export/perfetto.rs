@@ -275,6 +275,11 @@ impl PerfettoTrace {
         }
     }
 
+    /// The file will take so many bytes at least.
+    pub fn least_size(&self) -> u64 {
+        self.least_size.min(self.max_size)
+    }
+
     fn track(&mut self, thread: Thread, row: Row, name: &str) -> u32 {
         if row == Row::Waits {
             self.track(thread, Row::Calls, name);
