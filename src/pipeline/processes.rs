@@ -117,6 +117,13 @@ impl Processes {
         Some(printable(self.processes.get(&thread.pid)?.threads.get(&thread.tid)?.as_ref()?).into())
     }
 
+    pub fn thread_of(&self, tid: Tid) -> Option<Thread> {
+        self.processes
+            .iter()
+            .find(|(_, process)| process.threads.contains_key(&tid))
+            .map(|(&pid, _)| Thread { pid, tid })
+    }
+
     /// The code that `thread` can run now.
     pub fn epochs(&mut self, thread: Thread) -> Epochs {
         let guest = |pid: Option<Pid>| self.kernels.get(&Whose::Guest(pid));

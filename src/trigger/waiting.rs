@@ -59,10 +59,10 @@ impl Slow {
     }
 }
 
-/// The trace of `open` up to `until`.
-fn trace_of(open: &OpenCall, until: Nanos) -> Wanted {
+/// The trace of `open` up to `until`. Only a call that is or may become slow comes `with_others`.
+fn trace_of(open: &OpenCall, until: Nanos, with_others: bool) -> Wanted {
     let thread = Thread { pid: open.call.pid, tid: open.call.tid };
-    Wanted { thread, is_whole_process: open.can_move, time: open.call.start_ns..until }
+    Wanted { thread, is_whole_process: open.can_move, time: open.call.start_ns..until, with_others }
 }
 
 pub struct Waiting {
@@ -205,9 +205,9 @@ impl Waiting {
         if self.decodes_until.is_some_and(|until| now >= until) {
             rings.stop_streaming();
         }
-        let ordinary = self.ordinary.iter().map(|open| trace_of(open, open.call.end_ns));
-        let slow = self.slow.iter().map(|slow| trace_of(&slow.open, slow.until));
-        let open = self.calls.iter().filter(|open| !open.is_reported).map(|open| trace_of(open, Nanos::NEVER));
+        let ordinary = self.ordinary.iter().map(|open| trace_of(open, open.call.end_ns, false));
+        let slow = self.slow.iter().map(|slow| trace_of(&slow.open, slow.until, true));
+        let open = self.calls.iter().filter(|open| !open.is_reported).map(|open| trace_of(open, Nanos::NEVER, true));
         rings.retain(ordinary.chain(slow).chain(open));
         cuts
     }
@@ -273,8 +273,8 @@ fn cut(
     rings: &mut Retained<'_>,
 ) -> Option<(Candidate, Vec<(Nanos, Chunk)>)> {
     let ordinary = || ordinary.iter().filter(|other| other.function() == slow.open.function());
-    let earlier: Vec<Wanted> = ordinary().map(|other| trace_of(other, other.call.end_ns)).collect();
-    let chunks = rings.cut(&trace_of(&slow.open, slow.until), &earlier, &mut slow.stage)?;
+    let earlier: Vec<Wanted> = ordinary().map(|other| trace_of(other, other.call.end_ns, false)).collect();
+    let chunks = rings.cut(&trace_of(&slow.open, slow.until, true), &earlier, &mut slow.stage)?;
     let (function, ordinary) = (Arc::clone(slow.open.function()), ordinary().map(|other| other.call.clone()).collect());
     Some((Candidate { function, call: slow.open.call.clone(), end: slow.end, ordinary }, chunks))
 }

@@ -6,14 +6,16 @@ use super::cpu::CpuDrain;
 use super::window::Segment;
 use crate::capture::sys::PerfEvent;
 use crate::stream::{Chunk, Setup};
-use crate::units::{Nanos, Thread};
+use crate::units::{Nanos, Thread, Tid};
 
 /// How much retained trace is copied once the rings have no room for it.
-const MAX_SAVED: u64 = 128 << 20;
+const MAX_SAVED: u64 = 256 << 20;
 /// How often the copies are searched for those that are no longer wanted.
 const REVIEW_PERIOD: Nanos = Nanos(20_000_000);
 /// How long each [`CutStage`] of a cut is waited for.
 const PATIENCE: Nanos = Nanos(1_000_000_000);
+/// The same for the trace of other threads.
+const OTHERS_PATIENCE: Nanos = Nanos(100_000_000);
 
 /// The trace of one thread, or of its whole process, in a span of time.
 #[derive(Clone, Debug)]
@@ -21,6 +23,8 @@ pub struct Wanted {
     pub thread: Thread,
     pub is_whole_process: bool,
     pub time: Range<Nanos>,
+    /// Whether the trace of all other threads is wanted too, as far as there is room. The thread may wait for them.
+    pub with_others: bool,
 }
 
 impl Wanted {
@@ -28,10 +32,17 @@ impl Wanted {
         *thread == self.thread || (self.is_whole_process && thread.pid == self.thread.pid)
     }
 
+    fn overlaps(&self, segment: &Segment) -> bool {
+        self.time.start <= segment.time.end && segment.time.start <= self.time.end
+    }
+
     fn needs(&self, segment: &Segment) -> bool {
-        self.time.start <= segment.time.end
-            && segment.time.start <= self.time.end
-            && segment.threads.iter().any(|each| self.has(each))
+        self.overlaps(segment) && segment.threads.iter().any(|each| self.has(each))
+    }
+
+    /// Whether `segment` may show what the thread has waited for.
+    fn can_use(&self, segment: &Segment) -> bool {
+        self.with_others && self.overlaps(segment)
     }
 }
 
@@ -89,17 +100,21 @@ impl Retained<'_> {
     /// Makes room in the rings, and keeps `wanted`. It must be called after every pass.
     pub fn retain(&mut self, wanted: impl Iterator<Item = Wanted> + Clone) {
         let is_wanted = |segment: &Segment| wanted.clone().any(|each| each.needs(segment));
+        let is_useful = |segment: &Segment| wanted.clone().any(|each| each.needs(segment) || each.can_use(segment));
         let Retention { room, next_review, .. } = self.retention;
         if self.time.now >= *next_review {
             *next_review = self.time.now + REVIEW_PERIOD;
             *room = MAX_SAVED;
             for (window, _) in self.cpus.iter_mut().filter_map(CpuDrain::window) {
-                window.drop_unwanted(is_wanted);
+                window.drop_unwanted(is_useful);
                 *room = room.saturating_sub(window.saved_bytes());
             }
         }
         for (window, rings) in self.cpus.iter_mut().filter_map(CpuDrain::window) {
-            window.make_room(rings, rings.aux_size() / 8, is_wanted, room);
+            // Other threads' trace must not take the room that the calls' own needs.
+            let has_spare_room = *room > MAX_SAVED / 2;
+            let is_kept = |segment: &Segment| if has_spare_room { is_useful(segment) } else { is_wanted(segment) };
+            window.make_room(rings, rings.aux_size() / 8, is_kept, room);
         }
     }
 
@@ -112,7 +127,7 @@ impl Retained<'_> {
         }
         let all = || earlier.iter().chain([latest]);
         let since = all().map(|wanted| wanted.time.start).min().unwrap_or_default();
-        let is_wanted = |segment: &Segment| all().any(|wanted| wanted.needs(segment));
+        let is_wanted = |segment: &Segment| all().any(|wanted| wanted.needs(segment) || wanted.can_use(segment));
         let windows = self.cpus.iter_mut().filter_map(CpuDrain::window);
         Some(windows.flat_map(|(window, rings)| window.cut(rings, is_wanted, since, self.setup)).collect())
     }
@@ -120,7 +135,10 @@ impl Retained<'_> {
     /// Takes the next step that is due to get `wanted` published. True if there is nothing more to wait for.
     fn publish(&mut self, wanted: &Wanted, stage: &mut CutStage) -> bool {
         let (now, end) = (self.time.now, wanted.time.end);
-        let mut lacking = self.cpus.iter_mut().filter(|cpu| cpu.lacks(|thread| wanted.has(thread), end)).peekable();
+        // The others' rings are flushed too, but not waited for at length, and never restarted.
+        let with_others = wanted.with_others && (matches!(stage, CutStage::Waiting) || now < end + OTHERS_PATIENCE);
+        let is_awaited = |thread: &Thread| wanted.has(thread) || (with_others && thread.tid != Tid(0));
+        let mut lacking = self.cpus.iter_mut().filter(|cpu| cpu.lacks(is_awaited, end)).peekable();
         if lacking.peek().is_none() {
             return true;
         }

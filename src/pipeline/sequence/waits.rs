@@ -1,10 +1,10 @@
 //! Follows each thread from leaving a CPU until it is back, to say why it was away.
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::pipeline::processes::Processes;
 use crate::stacks::{Peer, Reason, Wait, Waker};
-use crate::stream::{Ring, Setup, Sideband, SidebandKind, TaskEvent};
+use crate::stream::{Ring, Setup, Sideband, SidebandKind, TaskEvent, TraceMode};
 use crate::units::{Nanos, Thread, Ticks, Tid};
 
 /// A thread that comes onto a CPU so soon after another has left it has taken that one's place.
@@ -32,6 +32,9 @@ impl Away {
 #[derive(Debug, Default)]
 pub struct Waits {
     away: FxHashMap<Tid, Away>,
+    /// In snapshots: from when on no switch is missing, and the threads that have had any.
+    complete_since: Option<Nanos>,
+    have_run: FxHashSet<Tid>,
     /// By ring, the thread that a tracepoint has seen being preempted, and by which. Its switch record comes next.
     announced: FxHashMap<Option<Ring>, (Tid, Peer)>,
     /// By ring, the threads that were preempted there by one that is not known, each with the time at which it left.
@@ -44,6 +47,14 @@ impl Waits {
     pub fn observe(&mut self, sideband: &Sideband, setup: &Setup, processes: &Processes) {
         let &Sideband { thread, time, .. } = sideband;
         let ring = setup.ring_of(sideband);
+        match sideband.kind {
+            SidebandKind::Switch { .. } | SidebandKind::TraceStart(_) if setup.mode == TraceMode::Snapshots => {
+                self.complete_since.get_or_insert(time);
+                self.have_run.insert(thread.tid);
+            }
+            SidebandKind::Lost { .. } => self.complete_since = None,
+            _ => {}
+        }
         let peer = |thread: Thread| Peer { tid: thread.tid, pid: Some(thread.pid), name: processes.name_of(thread) };
         match &sideband.kind {
             &SidebandKind::Switch { out: true, other, is_preempted }
@@ -81,6 +92,13 @@ impl Waits {
                         .insert(ring, (thread.tid, Peer { tid: *by, pid: None, name: Some(name.as_str().into()) }));
                 }
                 TaskEvent::Woke { woken, name, in_interrupt } => {
+                    // A hit lacks the record of a thread that has gone to sleep before it.
+                    if let Some(since) = self.complete_since.filter(|_| !self.have_run.contains(woken))
+                        && let Some(thread) = processes.thread_of(*woken)
+                    {
+                        let (reason, rivals) = (Reason::Blocked(None), FxHashMap::default());
+                        self.away.entry(*woken).or_insert(Away { thread, ring, since, reason, woken: None, rivals });
+                    }
                     if let Some(Away { reason: Reason::Blocked(waker @ None), woken, .. }) = self.away.get_mut(woken) {
                         let name = processes.name_of(thread).or_else(|| name.as_deref().map(Into::into));
                         *waker = Some(if *in_interrupt {
@@ -127,6 +145,7 @@ impl Waits {
 
     pub fn forget(&mut self, thread: Thread) {
         self.away.remove(&thread.tid);
+        self.have_run.remove(&thread.tid);
     }
 
     /// In order.
