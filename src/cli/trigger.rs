@@ -65,18 +65,27 @@ pub fn tell_news(pattern: &Pattern, news: News) {
     }
 }
 
-pub fn tell_hit(Hit { call, length, arguments, has_gap, resolution }: &Hit, saved: &Result<(PathBuf, Written)>) {
+pub fn tell_hit(
+    Hit { call, length, arguments, has_gap, awaited_for, resolution }: &Hit,
+    saved: &Result<(PathBuf, Written)>,
+) {
     let span = match length {
-        Length::Timed => format!("taking {}", call_duration(call.duration_ns, *resolution)),
+        Length::Timed | Length::Completed => format!("taking {}", call_duration(call.duration_ns, *resolution)),
         Length::AtLeast => format!("taking at least {}", duration(call.duration_ns)),
         Length::StillOpen => format!("still open after {}", duration(call.duration_ns)),
     };
-    let caught = format!("caught {} {span} in {}", call.function, call.comm);
+    let caught = match length {
+        Length::Completed => format!("{} has ended, {span} in {}", call.function, call.comm),
+        _ => format!("caught {} {span} in {}", call.function, call.comm),
+    };
     let (path, written) = match saved {
         Ok(saved) => saved,
         Err(error) => return say(format_args!("{caught}, but {error:#}")),
     };
     say(format_args!("{caught}; saved {} of trace to {}", bytes(written.trace_bytes), path.display()));
+    if let Some(wait) = awaited_for {
+        say(format_args!("if it ends within {}, it will be saved again, whole; Ctrl-C stops waiting", duration(*wait)));
+    }
     if !arguments.is_empty() {
         let word = |&value: &u64| if value < 1 << 16 { value.to_string() } else { format!("{value:#x}") };
         say(format_args!("its integer arguments: {}", arguments.iter().map(word).collect::<Vec<_>>().join(", ")));

@@ -27,6 +27,8 @@ pub struct Destination {
     /// The hidden path, until the recording has its own.
     staging: Option<PathBuf>,
     directory: OwnedFd,
+    /// Whether a recording of that name is kept as `NAME.old`.
+    keeps_old: bool,
 }
 
 impl Destination {
@@ -45,7 +47,14 @@ impl Destination {
                 User::writer()
             )
         })?;
-        Ok(Destination { path, staging: Some(staging), directory: directory.into() })
+        Ok(Destination { path, staging: Some(staging), directory: directory.into(), keeps_old: true })
+    }
+
+    /// For a fuller form of the recording at `path`, which must not push an older one out of `NAME.old`.
+    pub fn in_place_of(path: &Path) -> Result<Destination> {
+        let mut destination = Destination::prepare(path)?;
+        destination.keeps_old = false;
+        Ok(destination)
     }
 
     pub fn path(&self) -> &Path {
@@ -59,7 +68,9 @@ impl Destination {
     /// Gives the recording its name. An older recording of that name becomes `NAME.old`.
     pub fn commit(mut self) -> Result<()> {
         let (path, old) = (&self.path, old_path(&self.path));
-        if check_replaceable(path)? {
+        if !self.keeps_old && check_replaceable(path)? {
+            privilege::remove_directory(path).with_context(|| format!("cannot remove {}", path.display()))?;
+        } else if check_replaceable(path)? {
             if exists(&old) {
                 privilege::remove_directory(&old).with_context(|| format!("cannot remove {}", old.display()))?;
             }

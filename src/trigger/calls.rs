@@ -48,8 +48,16 @@ pub struct OpenCall {
     pub can_move: bool,
     /// Whether samples have been lost since it began. Only its trace can then say when it ended.
     pub is_in_doubt: bool,
-    /// Whether it has been reported as still open.
-    pub is_reported: bool,
+    pub reported: Reported,
+}
+
+/// Whether a call has been made a candidate while it was still open.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Reported {
+    No,
+    /// Its trace is still retained, so that its hit can be completed.
+    AwaitingEnd,
+    GivenUp,
 }
 
 impl OpenCall {
@@ -104,7 +112,7 @@ impl OpenCalls {
                 returned_callee: None,
                 can_move: site.is_go || self.has_moved,
                 is_in_doubt: false,
-                is_reported: false,
+                reported: Reported::No,
             };
             self.enter(key, open, site.is_go);
         }

@@ -76,7 +76,14 @@ impl Observer for Decoded<'_> {
         };
         let call = SingleCall::new(call, info, self.clock);
         let cut = self.history.around(call.start_ns..call.end_ns + Nanos(1), RUN_UP);
-        let hit = Hit { call, length, arguments: Vec::new(), has_gap: false, resolution: self.watched.resolution };
+        let hit = Hit {
+            call,
+            length,
+            arguments: Vec::new(),
+            has_gap: false,
+            awaited_for: None,
+            resolution: self.watched.resolution,
+        };
         self.finds.send(Find::Decoded(hit, cut), 0);
     }
 

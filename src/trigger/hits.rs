@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
+use rustc_hash::FxHashMap;
 
 use super::calls::End;
 use super::condition::Condition;
@@ -14,11 +15,14 @@ use super::finder::Finder;
 use super::watched::Watched;
 use crate::analysis::SingleCall;
 use crate::code::Function;
-use crate::recording::{Written, join_snapshots};
+use crate::recording::{Destination, Written, join_snapshots};
 use crate::session::{HistoryCut, Recording};
 use crate::stacks::{Detail, Outcome};
 use crate::stream::{ProbedCall, Record, Setup};
-use crate::units::Nanos;
+use crate::units::{Nanos, Tid};
+
+/// A hit that has been saved while still open is saved again if its call ends within this much longer.
+pub const COMPLETION_WAIT: Nanos = Nanos(10_000_000_000);
 
 /// A call that has met the condition.
 #[derive(Debug)]
@@ -29,6 +33,8 @@ pub struct Hit {
     pub arguments: Vec<u64>,
     /// Whether probes saw more of it than its trace has.
     pub has_gap: bool,
+    /// For how long its end is waited for, if it is still open and may end.
+    pub awaited_for: Option<Nanos>,
     pub resolution: Option<Nanos>,
 }
 
@@ -38,6 +44,8 @@ pub enum Length {
     Timed,
     AtLeast,
     StillOpen,
+    /// It was still open, and has been timed since.
+    Completed,
 }
 
 /// Hears of each hit once it has been saved.
@@ -51,6 +59,10 @@ pub struct Candidate {
     pub end: End,
     /// Some calls within the limit, to compare it with.
     pub ordinary: Vec<ProbedCall>,
+    /// Whether it has been a candidate before, while it was open. If it has not returned now, it will not be again.
+    pub is_sequel: bool,
+    /// Whether a sequel will come. There is none once its thread or the tracing has ended.
+    pub may_end: bool,
 }
 
 pub enum Find {
@@ -70,6 +82,8 @@ pub struct Hits<'a> {
     output: &'a Path,
     on_hit: &'a OnHit,
     watched: Watched,
+    /// The hits that have been saved while still open, by their thread and their start.
+    incomplete: FxHashMap<(Tid, Nanos), PathBuf>,
 }
 
 impl<'a> Hits<'a> {
@@ -81,25 +95,40 @@ impl<'a> Hits<'a> {
         output: &'a Path,
         on_hit: &'a OnHit,
     ) -> Hits<'a> {
-        Hits { setup: setup.clone(), condition, jobs, wanted, output, on_hit, watched: Watched::default() }
+        Hits {
+            setup: setup.clone(),
+            condition,
+            jobs,
+            wanted,
+            output,
+            on_hit,
+            watched: Watched::default(),
+            incomplete: FxHashMap::default(),
+        }
     }
 
-    /// Calls `end` at the last hit.
+    /// Calls `end` once the last hit is complete.
     pub fn run(mut self, finds: impl Iterator<Item = Find>, end: impl Fn()) -> Watched {
         for find in finds {
             let is_wanted = self.watched.hits < self.wanted;
             let (hit, setup, records) = match find {
+                Find::Probed(Candidate { is_sequel: true, .. }, _)
+                | Find::Dropped(Candidate { is_sequel: true, .. }) => {
+                    if self.complete(find) && !is_wanted && self.incomplete.is_empty() {
+                        end();
+                    }
+                    continue;
+                }
                 Find::Decoded(hit, cut) if is_wanted => {
                     let records = cut.wait().map(|records| still_open(&hit).into_iter().chain(records).collect());
                     (hit, cut.setup, records)
                 }
                 Find::Probed(candidate, cut) if is_wanted => {
-                    let calls = [&candidate.call].into_iter().chain(&candidate.ordinary);
-                    let calls = calls.map(|call| Record::Call(call.clone().into()));
-                    let records: Result<Vec<Record>> = cut.wait().map(|records| calls.chain(records).collect());
-                    let traced =
-                        records.as_ref().ok().and_then(|records| self.find(&candidate.call, &cut.setup, records));
-                    let Some(hit) = self.judge(candidate, traced) else { continue };
+                    let key = (candidate.call.tid, candidate.call.start_ns);
+                    let (Some(hit), records) = self.examine(candidate, &cut) else { continue };
+                    if hit.awaited_for.is_some() {
+                        self.incomplete.insert(key, self.path(self.watched.hits + 1));
+                    }
                     (hit, cut.setup, records)
                 }
                 Find::Probed(Candidate { function, call, end, .. }, _)
@@ -114,22 +143,59 @@ impl<'a> Hits<'a> {
                 Find::Decoded(..) => continue,
             };
             self.watched.hits += 1;
-            if self.watched.hits == self.wanted {
+            if self.watched.hits == self.wanted && self.incomplete.is_empty() {
                 end();
             }
-            let saved = records.and_then(|records| HistoryCut::save_records(&setup, &records, &self.path()));
+            let path = self.path(self.watched.hits);
+            let saved =
+                records.and_then(|records| HistoryCut::save_records(&setup, &records, Destination::prepare(&path)?));
             self.watched.has_failed |= saved.is_err();
             (self.on_hit)(&hit, &saved);
         }
         self.watched
     }
 
-    /// That of the latest hit.
-    fn path(&self) -> PathBuf {
+    /// Gives the records to save too.
+    fn examine(&mut self, candidate: Candidate, cut: &HistoryCut) -> (Option<Hit>, Result<Vec<Record>>) {
+        let calls =
+            [&candidate.call].into_iter().chain(&candidate.ordinary).map(|call| Record::Call(call.clone().into()));
+        let records: Result<Vec<Record>> = cut.wait().map(|records| calls.chain(records).collect());
+        let traced = records.as_ref().ok().and_then(|records| self.find(&candidate.call, &cut.setup, records));
+        (self.judge(candidate, traced), records)
+    }
+
+    /// Takes the last word on a call that was a candidate while it was open. False if that was not saved.
+    fn complete(&mut self, sequel: Find) -> bool {
+        let (candidate, cut) = match sequel {
+            Find::Probed(candidate, cut) => (candidate, Some(cut)),
+            Find::Dropped(candidate) => (candidate, None),
+            Find::Decoded(..) | Find::Rest(_) => return false,
+        };
+        let path = self.incomplete.remove(&(candidate.call.tid, candidate.call.start_ns));
+        match (path.as_ref().zip(cut), candidate.end) {
+            (Some((path, cut)), End::Returned) => {
+                if let (Some(hit), records) = self.examine(Candidate { end: End::ReturnedLate, ..candidate }, &cut) {
+                    let replace = |records: Vec<Record>| {
+                        HistoryCut::save_records(&cut.setup, &records, Destination::in_place_of(path)?)
+                    };
+                    (self.on_hit)(&Hit { length: Length::Completed, ..hit }, &records.and_then(replace));
+                }
+            }
+            (None, End::Returned) => {
+                let limit = self.condition.limit();
+                self.watched.count_unsaved(&candidate.function, End::ReturnedLate, candidate.call.duration(), limit);
+            }
+            _ => {}
+        }
+        path.is_some()
+    }
+
+    /// That of the hit with this `number`, from 1 on.
+    fn path(&self, number: u32) -> PathBuf {
         // This drops a trailing slash, which the number must not follow.
         let mut path = self.output.components().as_path().as_os_str().to_owned();
-        if self.watched.hits > 1 {
-            path.push(format!(".{}", self.watched.hits));
+        if number > 1 {
+            path.push(format!(".{number}"));
         }
         path.into()
     }
@@ -147,7 +213,7 @@ impl<'a> Hits<'a> {
 
     /// Counts the candidate, and says what kind of hit it is, if any.
     fn judge(&mut self, candidate: Candidate, traced: Option<(SingleCall, Outcome)>) -> Option<Hit> {
-        let Candidate { function, call: probed, end, .. } = candidate;
+        let Candidate { function, call: probed, end, may_end, .. } = candidate;
         let (limit, resolution) = (self.condition.limit(), self.setup.resolution());
         let is_slow = |call: &SingleCall| self.condition.longer_than.is_none_or(|limit| call.duration_ns > limit);
         let has_gap =
@@ -156,8 +222,8 @@ impl<'a> Hits<'a> {
         let seen = self.watched.of(&function);
         let (call, length) = match (end, traced) {
             // The RET that a probe saw can be a later call's, with the same stack pointer and return address.
-            (_, Some((call, Outcome::Ended))) if end != End::Returned || call.duration_ns < probed.duration() => {
-                seen.timed.add(call.duration_ns);
+            (_, Some((call, Outcome::Ended))) if !probed.has_ended || call.duration_ns < probed.duration() => {
+                seen.count(if end == End::ReturnedLate { end } else { End::Returned }, call.duration_ns, limit);
                 (Some(call).filter(is_slow)?, Length::Timed)
             }
             (_, traced) => {
@@ -170,7 +236,8 @@ impl<'a> Hits<'a> {
                 }
             }
         };
-        Some(Hit { call, length, arguments: probed.arguments, has_gap, resolution })
+        let awaited_for = (may_end && length == Length::StillOpen).then_some(COMPLETION_WAIT);
+        Some(Hit { call, length, arguments: probed.arguments, has_gap, awaited_for, resolution })
     }
 }
 

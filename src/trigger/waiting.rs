@@ -7,8 +7,8 @@ use crossbeam::channel::{Receiver, Sender};
 use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::arming::{EventSites, Update};
-use super::calls::{End, OpenCall, OpenCalls};
-use super::hits::Candidate;
+use super::calls::{End, OpenCall, OpenCalls, Reported};
+use super::hits::{COMPLETION_WAIT, Candidate};
 use super::news::News;
 use super::tail::Tail;
 use super::watched::Watched;
@@ -36,6 +36,8 @@ struct Slow {
     /// Where its trace ends, once there is no tail.
     until: Nanos,
     stage: CutStage,
+    /// Whether it is still among the open calls.
+    may_end: bool,
 }
 
 impl Slow {
@@ -46,6 +48,7 @@ impl Slow {
             end,
             tail,
             stage: CutStage::default(),
+            may_end: false,
         }
     }
 
@@ -198,8 +201,13 @@ impl Waiting {
             self.check_heat(now);
         }
         let mut cuts = Vec::new();
+        let mut held_up = FxHashSet::default();
         self.slow.retain_mut(|slow| {
-            let cut = (slow.has_run_out(now) || has_stopped).then(|| cut(slow, &self.ordinary, rings)).flatten();
+            // A sequel must not overtake the candidate that it follows.
+            let key = (slow.open.call.tid, slow.open.call.start_ns);
+            let is_due = (slow.has_run_out(now) || has_stopped) && !held_up.contains(&key);
+            let cut = is_due.then(|| cut(slow, &self.ordinary, rings)).flatten();
+            held_up.extend(cut.is_none().then_some(key));
             cut.map(|cut| cuts.push(cut)).is_none()
         });
         if self.decodes_until.is_some_and(|until| now >= until) {
@@ -207,7 +215,11 @@ impl Waiting {
         }
         let ordinary = self.ordinary.iter().map(|open| trace_of(open, open.call.end_ns, false));
         let slow = self.slow.iter().map(|slow| trace_of(&slow.open, slow.until, true));
-        let open = self.calls.iter().filter(|open| !open.is_reported).map(|open| trace_of(open, Nanos::NEVER, true));
+        let open = self
+            .calls
+            .iter()
+            .filter(|open| open.reported != Reported::GivenUp)
+            .map(|open| trace_of(open, Nanos::NEVER, true));
         rings.retain(ordinary.chain(slow).chain(open));
         cuts
     }
@@ -225,13 +237,14 @@ impl Waiting {
             // A call that was left unseen is seldom slow, and must not take the place of one that is known to be.
             let has_room =
                 self.slow.len() < if matches!(end, End::Unseen | End::Lost) { MAX_SLOW / 2 } else { MAX_SLOW };
-            if duration > self.limit && !open.is_reported && has_room {
+            let is_reported = open.reported != Reported::No;
+            if open.reported == Reported::AwaitingEnd || (duration > self.limit && !is_reported && has_room) {
                 let tail = by.filter(|_| has_tail).map(|tid| Tail::after_probe(tid, open.call.end_ns));
                 self.slow.push(Slow::new(open, end, tail));
                 continue;
             }
-            if !open.is_reported || end == End::Returned {
-                let end = if open.is_reported { End::ReturnedLate } else { end };
+            if !is_reported || end == End::Returned {
+                let end = if is_reported { End::ReturnedLate } else { end };
                 self.watched.count_unsaved(open.function(), end, duration, self.limit);
             }
             let is_due =
@@ -246,11 +259,17 @@ impl Waiting {
     /// A call that has been open for too long is a candidate, although it has not ended.
     fn report_overdue(&mut self, now: Nanos) {
         let longest = self.longest();
-        let overdue = self.calls.iter_mut().filter(|open| !open.is_reported && open.call.start_ns + longest <= now);
-        for open in overdue.take(MAX_SLOW.saturating_sub(self.slow.len())) {
+        let mut room = MAX_SLOW.saturating_sub(self.slow.len());
+        for open in self.calls.iter_mut() {
+            let next = match open.reported {
+                Reported::No if room != 0 && open.call.start_ns + longest <= now => Reported::AwaitingEnd,
+                Reported::AwaitingEnd if open.call.end_ns + COMPLETION_WAIT <= now => Reported::GivenUp,
+                _ => continue,
+            };
             open.call.end_ns = now;
-            self.slow.push(Slow::new(open.clone(), if open.is_in_doubt { End::Lost } else { End::Open }, None));
-            open.is_reported = true;
+            let slow = Slow::new(open.clone(), if open.is_in_doubt { End::Lost } else { End::Open }, None);
+            self.slow.push(Slow { may_end: next == Reported::AwaitingEnd, ..slow });
+            (open.reported, room) = (next, room.saturating_sub(1));
         }
     }
 
@@ -274,7 +293,14 @@ fn cut(
 ) -> Option<(Candidate, Vec<(Nanos, Chunk)>)> {
     let ordinary = || ordinary.iter().filter(|other| other.function() == slow.open.function());
     let earlier: Vec<Wanted> = ordinary().map(|other| trace_of(other, other.call.end_ns, false)).collect();
-    let chunks = rings.cut(&trace_of(&slow.open, slow.until, true), &earlier, &mut slow.stage)?;
+    let is_sequel = slow.open.reported != Reported::No;
+    let chunks = match is_sequel && slow.end != End::Returned {
+        true => Vec::new(),
+        false => rings.cut(&trace_of(&slow.open, slow.until, true), &earlier, &mut slow.stage)?,
+    };
     let (function, ordinary) = (Arc::clone(slow.open.function()), ordinary().map(|other| other.call.clone()).collect());
-    Some((Candidate { function, call: slow.open.call.clone(), end: slow.end, ordinary }, chunks))
+    Some((
+        Candidate { function, call: slow.open.call.clone(), end: slow.end, ordinary, is_sequel, may_end: slow.may_end },
+        chunks,
+    ))
 }

@@ -126,18 +126,18 @@ impl HistoryCut {
     }
 
     pub fn save(self, path: &Path) -> Result<(PathBuf, Written)> {
-        HistoryCut::save_records(&self.setup, &self.wait()?, path)
+        HistoryCut::save_records(&self.setup, &self.wait()?, Destination::prepare(path)?)
     }
 
-    pub fn save_records(setup: &Setup, records: &[Record], path: &Path) -> Result<(PathBuf, Written)> {
-        let destination = Destination::prepare(path)?;
+    pub fn save_records(setup: &Setup, records: &[Record], destination: Destination) -> Result<(PathBuf, Written)> {
+        let path = destination.path().to_owned();
         let write = || {
             let mut writer = Writer::create(&destination, setup)?;
             records.iter().try_for_each(|record| writer.write(record))?;
             writer.finish()
         };
-        let written = write().map_err(|error| write_failure(path, &error))?;
+        let written = write().map_err(|error| write_failure(&path, &error))?;
         destination.commit()?;
-        Ok((path.to_owned(), written))
+        Ok((path, written))
     }
 }
