@@ -144,7 +144,7 @@ fn check(run: &RandomRun, cuts: Cuts, under: usize, split: u64) {
     let indexed = input.recording().of_threads(&[]);
     check_hiding(&input, &indexed, under);
     for under in [None, Some(format!("f{under}"))] {
-        let [whole, before, after] = [None, Some(0..split), Some(split..u64::from(u32::MAX))].map(|time| {
+        let [whole, before, after] = [None, Some(0..split), Some(split..1 << 40)].map(|time| {
             let mut selection = input.selection.clone();
             selection.time = time.map(|time| Nanos(time.start)..Nanos(time.end));
             selection.under = under.as_deref().map(Into::into);
