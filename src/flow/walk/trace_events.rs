@@ -53,8 +53,10 @@ impl Walk {
         let items = &self.reader.period().items()[..=item as usize];
         let mut find =
             |address| blocks.find(self.running.at(address), self.running.view()).map(|id| blocks.follows_call(id));
-        if items[item as usize].tip().is_none_or(|to| to.is_kernel() != self.running.in_kernel() || find(to).is_none())
-        {
+        // TIPs that have been passed over may have changed the privilege.
+        let last_tip = items.iter().nth_back(1).and_then(|item| item.tip());
+        let in_kernel = last_tip.map_or(self.running.in_kernel(), |address| address.is_kernel());
+        if items[item as usize].tip().is_none_or(|to| to.is_kernel() != in_kernel || find(to).is_none()) {
             return false;
         }
         // So that a long row of TIPs does not cost its square.
