@@ -41,12 +41,11 @@ fn every_thread_comes_back_after_a_full_ring() {
 #[test]
 fn the_covered_share_is_that_of_the_calls_seen_and_the_same_in_record_and_report() {
     let Some(scratch) = Scratch::with_lab() else { return };
-    let script = format!(
-        "{AWAIT_RUNNING}; ptscope record --aux-size 128K -- ./rounds 300 10000 &
+    let script = "ptscope record --aux-size 128K -- ./rounds 300 10000 &
         until target=$(pgrep -x rounds); do sleep 0.1; done
-        kill -STOP $!; await_running $target 10; kill -CONT $!; wait $!"
-    );
-    let recorded = scratch.build("rounds", "rounds.c", "").lab("", &script).succeeded();
+        naps() { awk '/^voluntary/ { print $2 }' /proc/$target/status; }
+        kill -STOP $!; goal=$(($(naps) + 60)); while [ $(naps) -lt $goal ]; do sleep 0.1; done; kill -CONT $!; wait $!";
+    let recorded = scratch.build("rounds", "rounds.c", "").lab("", script).succeeded();
     let report = scratch.report("");
     only_gaps(&report, "buffer-full");
     let seen = report.of("leaf", "calls") as f64 / (300.0 * 20_000.0);
