@@ -48,6 +48,8 @@ struct Left {
 
 #[derive(Debug, Default)]
 pub struct Absences {
+    /// With the kernel's trace, a thread that is not seen again has either ended or been off the CPUs.
+    traces_kernel: bool,
     left: FxHashMap<TaskId, Left>,
     /// The latest wait of each thread whose stack is not known. Its next run shows where it has waited.
     unplaced: FxHashMap<TaskId, Wait>,
@@ -56,6 +58,10 @@ pub struct Absences {
 }
 
 impl Absences {
+    pub fn new(traces_kernel: bool) -> Absences {
+        Absences { traces_kernel, ..Absences::default() }
+    }
+
     /// `run` has ended, in task `id`. An idle task is not absent while others run.
     #[inline]
     pub fn begin(&mut self, id: TaskId, run: &Run) {
@@ -95,6 +101,10 @@ impl Absences {
             Some(Pause::Filtered) if at.is_none() || at != left.at => return Ended::Unknown,
             _ => {}
         }
+        let until = match at {
+            None if self.traces_kernel => left.waits.last().map_or(left.since, |wait| wait.time().end).min(until),
+            _ => until,
+        };
         let stop = self.stopped.get(self.stopped.partition_point(|stop| stop.end <= left.since));
         let time = left.since..stop.map_or(until, |stop| stop.start.min(until));
         Ended::Counted(Absence { task: id, thread: left.thread, time, waits: left.waits })

@@ -29,7 +29,8 @@ impl Builder<'_> {
     pub fn count_elapsed_time(&mut self) {
         self.profile.elapsed = Some(Elapsed::default());
         // A thread that seems absent may be running on a CPU that is not traced.
-        self.timekeeping = (self.profile.setup.cpus == Cpus::All).then(Timekeeping::default);
+        let (setup, absences) = (&self.profile.setup, Absences::new(self.profile.setup.traces_kernel));
+        self.timekeeping = (setup.cpus == Cpus::All).then(|| Timekeeping { absences, ..Timekeeping::default() });
     }
 
     /// Comes before the threads hear of `event`.
@@ -132,7 +133,18 @@ impl Builder<'_> {
         let Some(parts) = self.parts_of(&absence, span, node) else { return };
         let tree = &mut self.profile.tree;
         match (self.deferred.as_mut().filter(|_| starts_unknown), is_in_table) {
-            (Some(deferred), _) => parts.into_iter().for_each(|(node, own)| _ = deferred.add(stretch, node, own, tree)),
+            (Some(deferred), _) => {
+                parts.into_iter().for_each(|(node, own)| _ = deferred.add(stretch, node, own, tree));
+                // A run that comes to this node later is no longer the first there, and would not note its functions.
+                if let Some(stretch) = stretch {
+                    self.unproved.table(stretch, absence.thread.pid).traced.add(
+                        node,
+                        &[],
+                        tree,
+                        &mut self.profile.catalog,
+                    );
+                }
+            }
             (None, Some(stretch)) => {
                 let sum = tree.stack(node).find_map(|node| Some(Sum::of_time(tree.function(node)?, span, span)));
                 let table = &mut self.unproved.table(stretch, absence.thread.pid).untraced;

@@ -4,7 +4,7 @@ use rustc_hash::{FxHashMap, FxHashSet};
 
 use crate::pipeline::processes::Processes;
 use crate::stacks::{Peer, Reason, Wait, Waker};
-use crate::stream::{Ring, Setup, Sideband, SidebandKind, TaskEvent, TraceMode};
+use crate::stream::{Ring, Setup, Sideband, SidebandKind, Switches, TaskEvent, TraceMode};
 use crate::units::{Nanos, Thread, Ticks, Tid};
 
 /// A thread that comes onto a CPU so soon after another has left it has taken that one's place.
@@ -35,6 +35,8 @@ pub struct Waits {
     /// In snapshots: from when on no switch is missing, and the threads that have had any.
     complete_since: Option<Nanos>,
     have_run: FxHashSet<Tid>,
+    /// They can still be traced for a while. Their last switch begins no wait.
+    exiting: FxHashSet<Tid>,
     /// By ring, the thread that a tracepoint has seen being preempted, and by which. Its switch record comes next.
     announced: FxHashMap<Option<Ring>, (Tid, Peer)>,
     /// By ring, the threads that were preempted there by one that is not known, each with the time at which it left.
@@ -72,6 +74,10 @@ impl Waits {
                 }
                 let rivals = FxHashMap::default();
                 self.away.insert(thread.tid, Away { thread, ring, since: time, reason, woken: None, rivals });
+            }
+            &SidebandKind::Exit(gone) if setup.traces_kernel && setup.switches == Switches::CpuWide => {
+                self.exiting.insert(gone.tid);
+                self.end_timeslice(ring, time);
             }
             SidebandKind::Exit(_) => self.end_timeslice(ring, time),
             SidebandKind::Switch { out: false, .. } => {
@@ -146,11 +152,13 @@ impl Waits {
     pub fn forget(&mut self, thread: Thread) {
         self.away.remove(&thread.tid);
         self.have_run.remove(&thread.tid);
+        self.exiting.remove(&thread.tid);
     }
 
     /// In order.
     pub fn threads(&self) -> Vec<Thread> {
         let mut threads: Vec<Thread> = self.away.values().map(|away| away.thread).collect();
+        threads.retain(|thread| !self.exiting.contains(&thread.tid));
         threads.sort();
         threads
     }
