@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::sync::Arc;
 
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 use serde::Serialize;
 
 use crate::code::{Catalog, Function, Pattern, Space};
@@ -248,15 +248,19 @@ pub fn relatives(profile: &mut Profile, pattern: &Pattern) -> Relatives {
     all.sort_by_key(|(function, _)| (function.label(), function.object.clone(), function.address));
     let titles = titles(all.iter().map(|(function, _)| &**function));
     let clock = profile.setup.clock();
-    // A caller's share of a suspended call is not known, so any such call puts all figures in doubt.
-    let is_short =
-        profile.has_missed_time() || profile.elapsed.as_ref().is_some_and(|own| !own.lower_bounds.is_empty());
-    let list = |function: &str, space: Space, sums: BTreeMap<Arc<str>, Counts>, is_inlined: &dyn Fn(&str) -> bool| {
+    // A row has the time of its inner function. Which caller's share of that has gone on uncounted is not known.
+    let gone_on = profile.elapsed.iter().flat_map(|elapsed| &elapsed.lower_bounds).chain(&profile.lower_bounds);
+    let gone_on = gone_on.filter_map(|&id| StackFrame::of(Edge::call(id), &profile.tree, &mut profile.catalog));
+    let gone_on = FxHashSet::from_iter(gone_on.map(|frame| frame.name));
+    let has_missed_time = profile.has_missed_time();
+    let is_short = |inner: &str| has_missed_time || gone_on.contains(inner);
+    let list = |function: &str, space: Space, sums: BTreeMap<Arc<str>, Counts>, inner: Option<&str>| {
         let relative = |(name, counts @ Counts { calls, instructions, ticks, .. }): (Arc<str>, Counts)| {
             let total_ns = clock.map(|clock| clock.span(ticks));
             let elapsed_ns = clock.filter(|_| !space.is_guest()).map(|clock| clock.span(counts.elapsed()));
             let is_lower_bound = profile.tree.is_full;
-            let calls = Some(calls).filter(|_| !is_inlined(&name));
+            let inner = inner.unwrap_or(&name);
+            let calls = Some(calls).filter(|_| !inner.ends_with(INLINED_SUFFIX));
             Relative {
                 function: function.to_owned(),
                 name: name.to_string(),
@@ -264,7 +268,7 @@ pub fn relatives(profile: &mut Profile, pattern: &Pattern) -> Relatives {
                 instructions,
                 total_ns,
                 elapsed_ns,
-                elapsed_is_lower_bound: elapsed_ns.is_some() && (is_short || is_lower_bound),
+                elapsed_is_lower_bound: elapsed_ns.is_some() && (is_short(inner) || is_lower_bound),
                 is_lower_bound,
             }
         };
@@ -275,8 +279,13 @@ pub fn relatives(profile: &mut Profile, pattern: &Pattern) -> Relatives {
     };
     let mut relatives = Relatives::default();
     for (title, (function, Sums { callers, callees, .. })) in titles.iter().zip(all) {
-        relatives.callers.extend(list(title, function.space, callers, &|_| function.is_inlined));
-        relatives.callees.extend(list(title, function.space, callees, &|callee| callee.ends_with(INLINED_SUFFIX)));
+        relatives.callers.extend(list(
+            title,
+            function.space,
+            callers,
+            Some(&with_suffix(&function.name.text, &function)),
+        ));
+        relatives.callees.extend(list(title, function.space, callees, None));
     }
     relatives
 }
