@@ -86,7 +86,7 @@ pub fn tell_hit(
     if let Some(wait) = awaited_for {
         say(format_args!("if it ends within {}, it will be saved again, whole; Ctrl-C stops waiting", duration(*wait)));
     }
-    if !arguments.is_empty() {
+    if !arguments.is_empty() && *length != Length::Completed {
         let word = |&value: &u64| if value < 1 << 16 { value.to_string() } else { format!("{value:#x}") };
         say(format_args!("its integer arguments: {}", arguments.iter().map(word).collect::<Vec<_>>().join(", ")));
     }

@@ -62,11 +62,12 @@ impl Function {
 
     /// Whether it only leads from a caller to a callee, as a PLT stub does.
     pub fn is_plumbing(&self) -> bool {
+        const V8_PLUMBING: [&str; 3] = ["Trampoline", "Call_Receiver", "CallFunction_Receiver"];
         matches!(self.role, Role::Thunk | Role::Stub | Role::Binder)
             || self.is_plt_stub()
             || *self.name.text == *"py_trampoline_evaluator"
             || self.name.text.starts_with("_dl_runtime_resolve")
-            || (self.name.text.starts_with("Builtin") && self.name.text.contains("Trampoline"))
+            || (self.name.text.starts_with("Builtin") && V8_PLUMBING.iter().any(|part| self.name.text.contains(part)))
     }
 
     pub fn alias_names(&self) -> Vec<String> {

@@ -28,7 +28,10 @@ fn thread_words(OtherThread { tid, comm, goroutine, .. }: &OtherThread) -> Strin
 
 /// Empty if the stack is not known.
 fn place(trail: &Trail) -> String {
-    if trail.brief.is_empty() { String::new() } else { format!(" in {}", trail.brief.join(" > ")) }
+    const MAX_LENGTH: usize = 80;
+    let forms = (0..trail.brief.len()).map(|first| trail.brief[first..].join(" > "));
+    let fitting = forms.reduce(|longer, shorter| if longer.len() <= MAX_LENGTH { longer } else { shorter });
+    fitting.map_or(String::new(), |frames| format!(" in {frames}"))
 }
 
 /// How a wait has ended.
@@ -100,11 +103,13 @@ impl Ending<'_> {
         let Some(busiest) = thread.ran.first() else {
             return lines.last_mut().into_iter().for_each(|line| line.push_str(", whose work is not in the trace"));
         };
+        let away = thread.off_cpu_ns.filter(|away| away.0 > length.0 / 10);
+        let rest = away.map_or(String::new(), |away| format!("; {} was off the CPU", share(away))) + &missing;
         let is_shown = thread.running_in.brief.last() == Some(&busiest.function);
         let own = busiest.self_ns.filter(|own| !is_shown && own.0 > length.0 / 10);
         let own = own.map_or(String::new(), |own| format!(", with {} in {}", share(own), busiest.function));
         lines.push(format!(
-            "    which ran for {} of {whole}{}{own}{missing}",
+            "    which ran for {} of {whole}{}{own}{rest}",
             share(thread.running_ns),
             place(&thread.running_in)
         ));
