@@ -4,7 +4,7 @@ use crate::support::Scratch;
 
 /// What `command` prints, which must fit 24 lines.
 #[track_caller]
-fn screen(scratch: &Scratch, command: &str) -> String {
+pub fn screen(scratch: &Scratch, command: &str) -> String {
     let text = scratch.sh(command).succeeded().stdout;
     assert!(text.lines().count() <= 24, "{text}");
     text
@@ -12,7 +12,7 @@ fn screen(scratch: &Scratch, command: &str) -> String {
 
 /// Explains `function`, and runs each command that this suggests.
 #[track_caller]
-fn story(scratch: &Scratch, recording: &str, function: &str) -> String {
+pub fn story(scratch: &Scratch, recording: &str, function: &str) -> String {
     let story = screen(scratch, &format!("ptscope explain -i {recording} {function}"));
     let start = |line: &str| line.find("ptscope script ").or(line.find("ptscope report "));
     for suggestion in story.lines().filter_map(|line| Some(&line[start(line)?..])) {
@@ -23,7 +23,7 @@ fn story(scratch: &Scratch, recording: &str, function: &str) -> String {
 }
 
 #[track_caller]
-fn assert_has(text: &str, words: &[&str]) {
+pub fn assert_has(text: &str, words: &[&str]) {
     assert!(text.lines().any(|line| words.iter().all(|word| line.contains(word))), "no line has {words:?}:\n{text}");
 }
 
@@ -74,7 +74,8 @@ fn a_wait_is_told_with_its_cause() {
 
     let lock = story(&scratch, "lock", "handle");
     assert_has(&lock, &["blocked", "in futex_wait"]);
-    assert_has(&lock, &["woken by compactor", "which ran compact "]);
+    assert_has(&lock, &["woken by compactor", "pthread_mutex_unlock"]);
+    assert_has(&lock, &["which ran for", "> compact"]);
     scratch.sh("ptscope export -i lock --format perfetto | grep -q wakes").succeeded();
     assert_has(&story(&scratch, "sleep", "handle"), &["blocked 3", "in do_nanosleep", "woken by an interrupt"]);
     // Which steps between these two find room on the screen depends on the interrupts.
@@ -84,7 +85,9 @@ fn a_wait_is_told_with_its_cause() {
     // Every call takes the long nap.
     let waits = scratch.sh("ptscope explain --json -i naps handle").succeeded().json_lines().remove(0);
     assert!((70e6..140e6).contains(&waits.list("waits")[0]["ns"].as_f64().unwrap()), "{}", waits.0);
-    assert_has(&story(&scratch, "rival", "handle"), &["preempted", "by rival", "which ran hog "]);
+    let rival = story(&scratch, "rival", "handle");
+    assert_has(&rival, &["preempted", "by rival"]);
+    assert_has(&rival, &["which ran for", "hog"]);
 }
 
 #[test]
@@ -99,6 +102,11 @@ fn a_crash_is_told_with_its_thread_and_its_instruction() {
     let report = scratch.report("-i smash.data");
     let crash = &report.0["crash"];
     assert!(crash["tid"] == crash["pid"] && crash["address"] == "0x4141414141414141", "{crash}");
+    // Its return leads nowhere, and is the last instruction.
+    let last = scratch.sh("ptscope script -i smash.data --show insns --last 1").succeeded().stdout;
+    assert_has(&last, &["parse_header", "ret"]);
+    let seconds: f64 = last.split_whitespace().find_map(|word| word.strip_suffix(':')?.parse().ok()).unwrap();
+    assert!((seconds * 1e9 - crash["time_ns"].as_f64().unwrap()).abs() < 50e6, "{last} {crash}");
     assert_eq!(crash["stack"].as_array().unwrap()[..3], ["parse_header", "handle", "main"]);
     assert!(
         crash["last_calls"].as_array().unwrap().contains(&"copy_field".into())

@@ -32,19 +32,3 @@ fn a_program_that_rewrites_its_code_is_never_profiled_in_silence() {
     let own = record(&scratch, "own");
     assert!(own.instructions() == scratch.truth("instructions") || !own.gaps("code-mismatch").is_empty(), "{own:?}");
 }
-
-#[test]
-fn a_hot_javascript_function_shows_by_name() {
-    let (Some(scratch), Some(_)) = (Scratch::with_lab(), Scratch::with(&["node"])) else { return };
-    let program = "function collatz() {
-        let steps = 0;
-        for (let start = 1; start < 1000; start++) for (let n = start; n != 1; steps++) n = n & 1 ? 3 * n + 1 : n >> 1;
-        return steps;
-    }
-    for (let round = 0; round < 100; round++) collatz();";
-    std::fs::write(scratch.path("hot.js"), program).unwrap();
-    scratch.lab("", "ptscope record -- env -i $(command -v node) --perf-prof --no-turbo-inlining hot.js").succeeded();
-    let report = scratch.report("");
-    assert!(report.hottest().contains("collatz"), "{}", report.hottest());
-    assert!(report.instructions() > scratch.truth("instructions") / 100 * 99, "{:?}", report.list("gaps"));
-}

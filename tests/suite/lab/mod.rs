@@ -22,9 +22,11 @@ mod perf;
 mod privilege;
 mod regions;
 mod running;
+mod scripts;
 mod selections;
 mod stacks;
 mod triggers;
+mod waits;
 
 use crate::support::{Output, Scratch};
 
