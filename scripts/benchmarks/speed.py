@@ -94,13 +94,14 @@ def libipt(name: str, runs: int) -> Timing:
 def peers(runs: int) -> None:
     """`report --jobs 1` beside the last release, libipt's block decoder and `perf report`"""
     output_of("gcc", "-O2", "-Wall", "-o", "ipt-blocks", HERE / "ipt-blocks.c", "-lipt")
-    heading("Workload", "MB of trace", "Million instructions", "ptscope", "The last release", "libipt", "perf",
-            "Cores for one busy core")
-    ratios: list[dict[str, float]] = [{}, {}, {}]
+    heading("Workload", "MB of trace", "Million instructions", "ptscope", "With AVX2 alone", "The last release",
+            "libipt", "perf", "Cores for one busy core")
+    ratios: list[dict[str, float]] = [{}, {}, {}, {}]
     for name in WORKLOADS:
         size, ours = checked_size(name) / 1e6, measure(report(name, "--jobs=1"), runs).cpu
         cells = [name, f"{size:.0f}", f"{truth(name) / 1e6:.0f}", f"{ours:.2f} s, {size / ours:.0f} MB/s"]
-        others = [measure_last_release(report(name, "--jobs=1"), runs),
+        others = [measure(["env", "PTSCOPE_NO_AVX512=1", *report(name, "--jobs=1")], runs),
+                  measure_last_release(report(name, "--jobs=1"), runs),
                   None if name == "kernel" else libipt(name, min(runs, 2)),
                   measure(perf(name, "report", "--itrace=i1000i", "--stdio"), 1)]
         for peer, column in zip(others, ratios):

@@ -36,6 +36,31 @@ def views(runs: int) -> None:
         row(name, f"{plain:.2f} s", *(f"{other / plain:.2f}×" for other in others))
 
 
+def options(runs: int) -> None:
+    """what each option adds to its view, on a small recording and on large ones"""
+    report, folded, listing = ["report", "--json"], ["export", "--format=folded"], ["script", "--show=calls"]
+    views = {
+        "`--sort elapsed`": (report, "--sort=elapsed"),
+        "`--hide`": (report, "--hide=libc"),
+        "`--only`": (report, "--only=*a*"),
+        "`--time -1ms,`": (report, "--time=-1ms,"),
+        "`--weight elapsed`": (folded, "--weight=elapsed"),
+        "the tree with `--hide`": (folded, "--hide=libc"),
+        "`--last`": (listing, "--last=100"),
+    }
+    heading("Workload", *views)
+    for name in ["ls", "python3", "kernel"]:
+        flags: list[Argument] = ["--jobs=1", "-i", recording(name)]
+        # A listing of all calls takes too long on the largest.
+        cells = ["" if view == listing and name == "kernel" else ratio([PTSCOPE, *view, *flags], option, runs)
+                 for view, option in views.values()]
+        row(name, *cells)
+
+
+def ratio(command: list[Argument], option: str, runs: int) -> str:
+    return f"{measure([*command, option], runs).cpu / measure(command, runs).cpu:.2f}×"
+
+
 def calls(runs: int) -> None:
     """the speed of views that need stacks or single calls, beside the last release"""
     titles = ["the tree", "a timeline", "`explain`", "`script --show calls`"]

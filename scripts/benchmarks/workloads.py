@@ -67,6 +67,8 @@ def command_of(name: str) -> list[Argument]:
     if name.startswith("python3"):
         terms = {"python3": "", "python3-cyc": "cyc", "python3-mtc6": "mtc_period=6"}[name]
         return ["-e", terms, "--", "/usr/bin/python3", "-c", PYTHON_PROGRAM]
+    if name == "ls":
+        return ["--", "sh", "-c", "ls -lR /usr/include >/dev/null"]
     if name == "ptscope":
         return ["--", last_release(), "report", "--jobs=1", "-i", recording("gzip")]
     if name == "kernel":
