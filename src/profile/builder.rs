@@ -383,6 +383,12 @@ impl<'a> Builder<'a> {
         self.take_findings();
         let profile = &mut self.profile;
         self.threads.take_gaps().for_each(|gap| profile.gaps.add(gap));
+        let region = &mut self.threads.selector.region;
+        if !region.is_everything() {
+            let Profile { tree, catalog, in_region, .. } = profile;
+            let inside = tree.nodes().filter(|&node| region.membership_of(node, tree, catalog) == Membership::Inside);
+            in_region.extend(inside.filter_map(|node| tree.function(node)));
+        }
         let region = &self.threads.selector.region;
         self.unproved.flush(profile, &self.threads.pids());
         if let Hindsight::Known(starts) = self.hindsight {

@@ -46,6 +46,7 @@ impl Profile {
         let sums = self.by_function();
         let mut first_tiers = |ids: &FxHashSet<FunctionId>| ids.iter().map(|&id| self.catalog.first_tier(id)).collect();
         let lower_bounds: FxHashSet<FunctionId> = first_tiers(&self.lower_bounds);
+        let in_region = first_tiers(&self.in_region);
         let gone_on = self.elapsed.as_ref().map(|elapsed| first_tiers(&elapsed.lower_bounds)).unwrap_or_default();
         let clock = self.setup.clock();
         let nanos = |ticks: Ticks| clock.map(|clock| clock.span(ticks));
@@ -69,7 +70,7 @@ impl Profile {
             // The callers of a region have its time, and nothing else.
             let is_idle = own.instructions == 0
                 && own.calls == 0
-                && if self.has_region() { own.untraced } else { counted(total, elapsed) } == Ticks(0)
+                && (counted(total, elapsed) == Ticks(0) || (self.has_region() && !in_region.contains(&id)))
                 && exits.is_none_or(|exits| exits.count == 0);
             if is_idle || !(self.selection.has_space(id.space()) || own.instructions != 0) {
                 continue;

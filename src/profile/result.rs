@@ -64,6 +64,8 @@ pub struct Profile {
     pub has_lines: bool,
     /// False if some pattern of `--under` names no function that was seen.
     pub has_entered_region: bool,
+    /// The functions that have had a frame within the region, if there is one.
+    pub in_region: FxHashSet<FunctionId>,
 }
 
 impl Profile {
@@ -89,6 +91,7 @@ impl Profile {
             command_end: None,
             has_lines: true,
             has_entered_region: false,
+            in_region: FxHashSet::default(),
         }
     }
 
