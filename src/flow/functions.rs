@@ -5,6 +5,7 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use super::tail_call::TailCall;
 use crate::code::{Function, FunctionId, Pattern, Role, Visibility};
 
 /// Means something only to the decoder that gave it, and only within one piece.
@@ -38,6 +39,15 @@ pub struct MetFunction {
 }
 
 impl MetFunction {
+    /// What an indirect jump to the start of `to` is. With a change of tier, a function goes on with the same call.
+    pub(super) fn jump_to(self, to: MetFunction, role: Role) -> TailCall {
+        if self.row == to.row && self.number != to.number {
+            TailCall::IntoMiddle
+        } else {
+            TailCall::indirect_from(role)
+        }
+    }
+
     /// Whether generated code must leave its entry to the sums' own methods.
     pub(super) fn is_special(self) -> bool {
         self.is_watched || self.row != self.number

@@ -7,7 +7,6 @@ use super::stops::{Cause, Stops};
 use super::tokens::{Token, Tokens};
 use crate::flow::blocks::{BlockId, Blocks, Exit};
 use crate::flow::tag::Tag;
-use crate::flow::tail_call::TailCall;
 use crate::flow::walk::Walk;
 use crate::units::Address;
 use crate::x86::Class;
@@ -107,7 +106,8 @@ impl Program {
     fn learn_target(&mut self, stub: Stub, walk: &Walk, ahead: &[Token], blocks: &mut Blocks) -> Option<()> {
         let (address, id) = self.next_target(stub, walk, blocks)?;
         let (from, to) = (&blocks[stub.block], &blocks[id]);
-        let (jump, how) = (TargetKey::jump_from(from.number), TailCall::indirect_from(from.role));
+        let (jump, how) =
+            (TargetKey::jump_from(from.number), blocks.function(stub.block).jump_to(blocks.function(id), from.role));
         let (key, entry) = match (to.is_entry, from.number == to.number) {
             _ if from.exit == Exit::By(Class::IndirectCall) => (TargetKey::CALL, Entry::Call),
             (false, true) => (jump, Entry::Plain),

@@ -49,7 +49,7 @@ impl Walk {
                 self.open_run(Arrival::Return, to, blocks, sink);
             }
             Class::IndirectJump if blocks[to].is_entry => {
-                sink.tail(function, TailCall::indirect_from(blocks[from].role))
+                sink.tail(function, blocks.function(from).jump_to(function, blocks[from].role))
             }
             _ if function.id == blocks[from].place.function => {}
             // Perhaps a longjmp or an exception's landing, which leave any number of frames.

@@ -59,7 +59,7 @@ fn the_tiers_of_a_javascript_function_are_one_function_with_lines() {
         ["calls", "total_ns"].map(|field| rows[0][field].as_u64().unwrap())
     };
     assert_eq!(fib(""), fib("--callers fib"), "the table needs no stacks");
-    assert!((242_785..242_800).contains(&fib("")[0]), "{:?}", fib(""));
+    assert_eq!(fib("")[0], 242_785);
 }
 
 #[test]
