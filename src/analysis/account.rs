@@ -6,10 +6,10 @@ use std::collections::BinaryHeap;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
-use super::goroutines::Park;
+use super::goroutines::Parked;
 use crate::flow::Pause;
 use crate::stacks::{Activity, Node, Reason, Wait};
-use crate::units::{Ticks, Tsc};
+use crate::units::{Thread, Ticks, Tsc};
 
 /// What time went to.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize)]
@@ -99,13 +99,21 @@ impl WaitSum {
     }
 }
 
+/// Where and when a call's stack was left.
+#[derive(Clone, Copy, Debug)]
+pub(super) struct Suspension {
+    pub stack: Node,
+    pub thread: Thread,
+    pub since: Option<Tsc>,
+}
+
 /// All that is kept of one call, by context.
 #[derive(Clone, Debug, Default)]
 pub struct Account {
     pub spent: Spent,
     pub work: FxHashMap<Node, Work>,
     pub waits: FxHashMap<(Node, Reason), WaitSum>,
-    pub(super) longest_park: Option<Park>,
+    pub(super) longest_park: Option<Parked>,
     /// The lengths of its longest slices, one more than a screenful.
     pub(super) longest: BinaryHeap<Reverse<Ticks>>,
 }
@@ -117,12 +125,12 @@ impl Account {
         }
     }
 
-    /// Its coroutine was suspended in `stack`.
-    pub(super) fn park(&mut self, stack: Node, since: Option<Tsc>, until: Option<Tsc>) {
+    /// Its coroutine has been suspended until then.
+    pub(super) fn park(&mut self, Suspension { stack, thread, since }: Suspension, until: Option<Tsc>) {
         let Some((since, until)) = since.zip(until) else { return };
         self.spend(stack, Err(Kind::Parked), until - since);
         if self.longest_park.as_ref().is_none_or(|park| park.time.end - park.time.start < until - since) {
-            self.longest_park = Some(Park { stack, time: since..until });
+            self.longest_park = Some(Parked { thread, time: since..until });
         }
     }
 

@@ -63,6 +63,7 @@ pub struct Link {
     pub thread: Option<OtherThread>,
     pub woken_by_interrupt: bool,
     /// The trace does not say which goroutine is readied. `thread` is the last of so many that could have done it.
+    /// `None` for a thread's wait, or if a gap may hide more.
     #[serde(skip_serializing_if = "Option::is_none")]
     pub candidates: Option<usize>,
 }
@@ -102,12 +103,12 @@ impl OtherThread {
     pub fn add_work(&mut self, profile: &mut Profile, report: Report, time: &Range<Nanos>) {
         const MAX_FUNCTIONS: usize = 5;
         let Report { totals, mut functions, .. } = report;
+        self.running_ns = Nanos(functions.iter().filter_map(|function| function.self_ns).map(|span| span.0).sum());
         functions.retain(|function| function.instructions != 0);
         functions.sort_by_key(|function| std::cmp::Reverse(function.self_ns));
         self.ran = (functions.into_iter().take(MAX_FUNCTIONS))
             .map(|row| Meanwhile { function: row.short_name, instructions: row.instructions, self_ns: row.self_ns })
             .collect();
-        self.running_ns = totals.traced_ns.unwrap_or_default();
         self.running_in = Trail::of(busiest_stack(&profile.tree), &profile.tree, &mut profile.catalog);
         let is_followed = self.goroutine.is_none() && !self.in_guest;
         let Some((elapsed, off_cpu)) = totals.elapsed_ns.zip(totals.off_cpu_ns).filter(|_| is_followed) else { return };

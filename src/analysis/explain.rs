@@ -7,10 +7,10 @@ use std::sync::Arc;
 use rustc_hash::FxHashMap;
 use serde::Serialize;
 
-use super::account::{Account, Kind, SCREENFUL, Spent, WaitSum};
+use super::account::{Account, Kind, SCREENFUL, Spent, Suspension, WaitSum};
 use super::chain::Link;
 use super::explanation::{CallCost, Explainer, Waiting};
-use super::goroutines::Goroutines;
+use super::goroutines::Parked;
 use super::latency::{SingleCall, Spread, Untimed};
 use super::probed::ProbedCalls;
 use super::stack_views::StackFrame;
@@ -21,7 +21,7 @@ use crate::profile::{ByFunction, Matcher};
 use crate::pt::clock::Conversion;
 use crate::stacks::{Activity, Boundary, Call, Edge, Node, Observer, Outcome, Serial, Slice, ThreadInfo, Tree, Wait};
 use crate::stream::ProbedCall;
-use crate::units::{Nanos, Thread, Ticks, Tsc};
+use crate::units::{Nanos, Thread, Ticks};
 
 /// Between this many calls and twice as many are kept, evenly spaced. The one nearest the median is the typical call.
 const SAMPLES: usize = 128;
@@ -59,7 +59,10 @@ pub struct Comparison {
     pub differences: Vec<Difference>,
     pub tree: Vec<CallCost>,
     pub waits: Vec<Waiting>,
-    /// The longest wait of its goroutine, if that is a tenth of the extra time.
+    /// The longest wait of its coroutine, if that is a tenth of the extra time.
+    #[serde(skip)]
+    pub longest_park: Option<Parked>,
+    /// What has ended that wait, once it has been followed.
     pub parked: Option<Link>,
     /// A screenful of the calls within the slowest take this long or more. `None` if they all fit.
     #[serde(skip)]
@@ -73,8 +76,8 @@ struct Breakdown {
     call: Serial,
     /// The contexts of its own slice and of those above it.
     path: Vec<Node>,
-    /// Where and when its stack was left, until it is resumed again.
-    suspended: Option<(Node, Option<Tsc>)>,
+    /// Until it is resumed again.
+    suspended: Option<Suspension>,
     account: Account,
 }
 
@@ -121,12 +124,10 @@ pub struct Comparer {
     waiting: FxHashMap<Serial, Breakdown>,
     functions: ByFunction<Samples>,
     probed: ProbedCalls,
-    goroutines: Goroutines,
 }
 
 impl Observer for Comparer {
     fn enter(&mut self, slice: &Slice, info: &mut ThreadInfo<'_>) {
-        self.goroutines.enter(slice, info, &mut self.tree);
         let edge = Edge::call(slice.function);
         let open = self.on_threads.entry(info.thread).or_default();
         for breakdown in open.iter_mut() {
@@ -145,8 +146,8 @@ impl Observer for Comparer {
             account: Account::default(),
         };
         let Some(mut breakdown) = self.waiting.remove(&call).or_else(|| is_outermost.then(new)) else { return };
-        if let Some((node, since)) = breakdown.suspended.take() {
-            breakdown.account.park(node, since, slice.start);
+        if let Some(suspension) = breakdown.suspended.take() {
+            breakdown.account.park(suspension, slice.start);
         }
         breakdown.enter(self.tree.child(Node::TOP, edge), slice);
         open.push(breakdown);
@@ -168,14 +169,14 @@ impl Observer for Comparer {
     }
 
     fn exit(&mut self, slice: &Slice, info: &mut ThreadInfo<'_>) {
-        self.goroutines.exit(slice, info);
         let Some(open) = self.on_threads.get_mut(&info.thread) else { return };
         for breakdown in open.iter_mut() {
             if !slice.function.is_inlined() {
                 breakdown.account.note_slice(Ticks::between(slice.start, slice.end).unwrap_or_default());
             }
             let node = breakdown.path.pop().filter(|_| slice.closing == Boundary::Switch);
-            breakdown.suspended = breakdown.suspended.or(node.zip(Some(slice.end)));
+            breakdown.suspended =
+                breakdown.suspended.or(node.map(|stack| Suspension { stack, thread: info.thread, since: slice.end }));
         }
         self.waiting.extend(open.pop_if(|breakdown| breakdown.path.is_empty()).map(|left| (left.call, left)));
     }
@@ -197,16 +198,16 @@ impl Observer for Comparer {
                 let spent = Ticks(account.spent.values().map(|ticks| ticks.0).sum());
                 let rest = call.age().map(|age| Ticks(age.0.saturating_sub(spent.0)));
                 let own = self.tree.child(Node::TOP, Edge::call(call.function));
-                Some(suspended.map_or((own, Kind::Missing, rest), |(node, _)| (node, Kind::Unsettled, rest)))
+                Some(suspended.map_or((own, Kind::Missing, rest), |left| (left.stack, Kind::Unsettled, rest)))
             }
             None => {
-                suspended.into_iter().for_each(|(node, since)| account.park(node, since, call.end));
+                suspended.into_iter().for_each(|left| account.park(left, call.end));
                 None
             }
             Some(probed) => {
                 let own = self.tree.child(Node::TOP, Edge::call(call.function));
                 let (node, kind, since) =
-                    suspended.map_or((own, Kind::Missing, call.end), |(node, since)| (node, Kind::Unsettled, since));
+                    suspended.map_or((own, Kind::Missing, call.end), |left| (left.stack, Kind::Unsettled, left.since));
                 Some((node, kind, Ticks::between(since, self.clock.tsc(probed.end_ns))))
             }
         };
@@ -241,7 +242,6 @@ impl Comparer {
     pub fn new(pattern: Pattern, clock: Conversion, resolution: Option<Nanos>) -> Comparer {
         Comparer {
             probed: ProbedCalls::new(clock, resolution),
-            goroutines: Goroutines::default(),
             matcher: Matcher::new(pattern),
             clock,
             tree: Tree::default(),
@@ -296,8 +296,6 @@ impl Comparer {
         let extra = slowest.call.duration_ns - typical.as_ref().map_or(Nanos(0), |typical| typical.call.duration_ns);
         let park = slowest.account.longest_park.as_ref();
         let park = park.filter(|park| self.clock.span(park.time.end - park.time.start).0 > extra.0 / 10);
-        let parked =
-            park.and_then(|park| self.goroutines.follow(park, slowest.call.pid, &self.tree, catalog, self.clock));
         let accounts = [Some(&slowest.account), typical.as_ref().map(|typical| &typical.account)];
         let mut explainer = Explainer::new(accounts, &self.tree, catalog, self.clock);
         let longest = &slowest.account.longest;
@@ -305,7 +303,8 @@ impl Comparer {
         Some(Comparison {
             tree: explainer.steps(),
             waits: explainer.waits(&slowest.account, accounts[1]),
-            parked,
+            longest_park: park.cloned(),
+            parked: None,
             screenful: first_left_out.map(|&Reverse(length)| self.clock.span(length) + Nanos(1)),
             calls: count,
             untimed,

@@ -2,6 +2,8 @@
 //!
 //! The trace does not say which goroutine is readied. The kind of wait narrows it down, and of the calls that are left
 //! the last one is taken, since a readied goroutine runs next.
+//!
+//! This takes a pass of its own, with every thread and every frame, whatever the user has selected or hidden.
 
 use std::ops::Range;
 use std::sync::Arc;
@@ -13,11 +15,10 @@ use super::trail::Trail;
 use crate::code::{Catalog, FunctionId};
 use crate::profile::Matcher;
 use crate::pt::clock::Conversion;
-use crate::stacks::{Boundary, Edge, Node, Serial, Slice, ThreadInfo, Tree};
-use crate::units::{Pid, Thread, Ticks, Tsc};
+use crate::stacks::{Boundary, Edge, Node, Observer, Serial, Slice, ThreadInfo, Tree};
+use crate::stream::Gap;
+use crate::units::{Thread, Ticks, Tsc};
 
-/// After so many calls of `runtime.ready`, later waits are not followed.
-const MAX_READIES: usize = 1 << 20;
 const MAX_LINKS: usize = 8;
 
 /// Where a goroutine can wait, and where its wait can be ended. The network poller does not call `runtime.ready`.
@@ -33,9 +34,16 @@ const ENDED_BY: [(&str, &[&str]); 7] = [
 
 /// A time for which a goroutine was on no thread.
 #[derive(Clone, Debug)]
-pub struct Park {
-    pub stack: Node,
+pub struct Parked {
+    /// The one that it has left.
+    pub thread: Thread,
     pub time: Range<Tsc>,
+}
+
+#[derive(Clone, Debug)]
+struct Park {
+    stack: Node,
+    time: Range<Tsc>,
 }
 
 #[derive(Debug)]
@@ -50,7 +58,7 @@ struct Ready {
 
 #[derive(Debug, Default)]
 struct OnThread {
-    /// By depth. Those that were entered before the first switch are not known.
+    /// By depth.
     open: Vec<Option<FunctionId>>,
     /// When the running goroutine was last away.
     away: Option<Range<Tsc>>,
@@ -58,35 +66,30 @@ struct OnThread {
     parked_in: Vec<Option<FunctionId>>,
 }
 
+/// The observer that finds the chain of one wait.
 #[derive(Debug)]
 pub struct Goroutines {
+    parked: Parked,
+    /// Where that goroutine has parked.
+    stack: Option<Node>,
+    tree: Tree,
     ready: Matcher,
-    /// Nothing is followed until a stack has been left, so other programs pay nothing.
-    has_switched: bool,
     threads: FxHashMap<Thread, OnThread>,
     /// When each suspended call was left.
     left: FxHashMap<Serial, Tsc>,
     readies: Vec<Ready>,
-}
-
-impl Default for Goroutines {
-    fn default() -> Goroutines {
-        let (threads, left, readies) = Default::default();
-        Goroutines { ready: Matcher::new("runtime.ready".into()), has_switched: false, threads, left, readies }
-    }
+    /// Whether a call of `runtime.ready` may have been missed during the wait.
+    has_gap: bool,
+    is_past_wait: bool,
+    clock: Conversion,
 }
 
 fn node_of(frames: &[Option<FunctionId>], tree: &mut Tree) -> Node {
     frames.iter().flatten().fold(Node::TOP, |caller, &function| tree.child(caller, Edge::call(function)))
 }
 
-impl Goroutines {
-    /// Stacks go into `tree`.
-    #[inline]
-    pub fn enter(&mut self, slice: &Slice, info: &mut ThreadInfo<'_>, tree: &mut Tree) {
-        if !self.has_switched {
-            return;
-        }
+impl Observer for Goroutines {
+    fn enter(&mut self, slice: &Slice, info: &mut ThreadInfo<'_>) {
         let own = self.threads.entry(info.thread).or_default();
         own.open.resize(slice.depth, None);
         own.open.push(Some(slice.function));
@@ -96,41 +99,73 @@ impl Goroutines {
             own.away = Some(since..until);
             own.parked_in.clone_from(&own.open);
         }
-        if let Some(time) = slice.start.filter(|_| self.readies.len() < MAX_READIES)
+        if let Some(time) = slice.start.filter(|time| (self.parked.time.start..=self.parked.time.end).contains(time))
             && self.ready.matches(slice.function, info.catalog)
         {
-            let park = own.away.clone().map(|time| Park { stack: node_of(&own.parked_in, tree), time });
-            let (name, stack) = (info.name.into(), node_of(&own.open, tree));
+            let park = own.away.clone().map(|time| Park { stack: node_of(&own.parked_in, &mut self.tree), time });
+            let (name, stack) = (info.name.into(), node_of(&own.open, &mut self.tree));
             self.readies.push(Ready { time, thread: info.thread, name, stack, park });
         }
+        // Runs come in the order of their starts, and a stack is resumed only at the start of one.
+        self.is_past_wait |= slice.opening == Boundary::Switch && slice.start > Some(self.parked.time.end);
     }
 
-    #[inline]
-    pub fn exit(&mut self, slice: &Slice, info: &ThreadInfo<'_>) {
+    fn exit(&mut self, slice: &Slice, info: &mut ThreadInfo<'_>) {
+        let own = self.threads.entry(info.thread).or_default();
         if slice.closing == Boundary::Switch {
-            self.has_switched = true;
             self.left.extend(slice.call.map(|(call, _)| call).zip(slice.end));
+            if self.stack.is_none() && info.thread == self.parked.thread && slice.end == Some(self.parked.time.start) {
+                self.stack = Some(node_of(&own.open[..own.open.len().min(slice.depth + 1)], &mut self.tree));
+            }
         }
-        if self.has_switched && (slice.closing != Boundary::Seen || slice.depth == 0) {
-            self.threads.entry(info.thread).or_default().away = None;
+        if slice.closing != Boundary::Seen || slice.depth == 0 {
+            own.away = None;
         }
     }
 
-    /// The chain that starts with `park`, in the process `pid`. `None` if the goroutine was only preempted.
-    pub fn follow(&self, park: &Park, pid: Pid, tree: &Tree, catalog: &mut Catalog, clock: Conversion) -> Option<Link> {
-        self.link(park, pid, (tree, catalog, clock), MAX_LINKS)
+    fn gap(&mut self, gap: &Gap) {
+        let Range { start, end } = self.parked.time;
+        self.has_gap |= gap.start_ns <= self.clock.nanos(end)
+            && gap.end_ns.is_none_or(|until| Some(until) >= self.clock.nanos(start));
     }
 
-    fn link(&self, park: &Park, pid: Pid, names: (&Tree, &mut Catalog, Conversion), links: usize) -> Option<Link> {
-        let (tree, catalog, clock) = names;
+    fn wants_more(&self) -> bool {
+        !self.is_past_wait
+    }
+}
+
+impl Goroutines {
+    pub fn new(parked: Parked, clock: Conversion) -> Goroutines {
+        let (tree, threads, left, readies) = Default::default();
+        let ready = Matcher::new("runtime.ready".into());
+        Goroutines {
+            parked,
+            stack: None,
+            tree,
+            ready,
+            threads,
+            left,
+            readies,
+            has_gap: false,
+            is_past_wait: false,
+            clock,
+        }
+    }
+
+    /// `None` if the goroutine was only preempted, or the coroutine is none of Go's.
+    pub fn chain(&self, catalog: &mut Catalog) -> Option<Link> {
+        self.link(&Park { stack: self.stack?, time: self.parked.time.clone() }, catalog, MAX_LINKS)
+    }
+
+    fn link(&self, park: &Park, catalog: &mut Catalog, links: usize) -> Option<Link> {
+        let (tree, clock, pid) = (&self.tree, self.clock, self.parked.thread.pid);
         let mut has = |stack: Node, name: &str| {
             tree.stack(stack).filter_map(|node| tree.function(node)).any(|id| *catalog.function(id).name.text == *name)
         };
         let (_, enders) = ENDED_BY.into_iter().find(|(place, _)| has(park.stack, place))?;
-        let is_complete = self.readies.len() < MAX_READIES && links != 0;
         let mut candidates = Vec::from_iter(self.readies.iter().filter(|ready| {
             let is_in_time = ready.thread.pid == pid && (park.time.start..=park.time.end).contains(&ready.time);
-            is_complete && is_in_time && enders.iter().any(|ender| has(ready.stack, ender))
+            links != 0 && is_in_time && enders.iter().any(|ender| has(ready.stack, ender))
         }));
         candidates.sort_by_key(|ready| ready.time);
         let time = park.time.start..candidates.last().map_or(park.time.end, |ready| ready.time);
@@ -145,7 +180,7 @@ impl Goroutines {
                 comm: Some(ready.name.to_string()),
                 goroutine: outermost.map(|id| catalog.function(id).name.text.to_string()),
                 woke_from: Trail::of(ready.stack, tree, catalog),
-                wait: own.and_then(|own| self.link(&own, pid, (tree, catalog, clock), links - 1)).map(Box::new),
+                wait: own.and_then(|own| self.link(&own, catalog, links - 1)).map(Box::new),
                 ..OtherThread::default()
             }
         });
@@ -155,7 +190,7 @@ impl Goroutines {
             stack: Trail::of(park.stack, tree, catalog),
             thread,
             woken_by_interrupt: false,
-            candidates: Some(candidates.len()),
+            candidates: Some(candidates.len()).filter(|_| !self.has_gap && links != 0),
         })
     }
 }

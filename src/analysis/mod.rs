@@ -25,6 +25,7 @@ pub use coverage::{FileCoverage, coverage};
 pub use diff::{FunctionChange, Status, changes};
 pub use explain::{Comparer, Comparison};
 pub use explanation::{CallCost, Cost, Waiting};
+pub use goroutines::Goroutines;
 pub use inlined::{busy_object_without_lines, inlined_report, mostly_inlined};
 pub use inliner::Inliner;
 pub use instructions::{AnnotatedInstruction, Annotation, LineTotals, annotations, for_each_instruction, lines};

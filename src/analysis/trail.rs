@@ -20,7 +20,7 @@ pub struct Trail {
 fn kind(function: &Function) -> (&str, bool) {
     let is_runtime =
         ["runtime.", "sync.", "internal/", "time."].iter().any(|package| function.name.text.starts_with(package));
-    (&function.object, function.name.language == Language::Go && is_runtime)
+    (&function.object, (function.name.language == Language::Go || function.is_inlined) && is_runtime)
 }
 
 impl Trail {

@@ -4,11 +4,11 @@ use std::num::NonZeroUsize;
 use std::ops::Range;
 
 use super::names::Naming;
-use crate::analysis::{Comparison, OtherThread, WaitKind};
+use crate::analysis::{Comparison, Goroutines, OtherThread, WaitKind};
 use crate::code::Pattern;
 use crate::profile::Profile;
 use crate::session::Recording;
-use crate::stacks::Detail;
+use crate::stacks::{Detail, Selection};
 use crate::units::Nanos;
 
 /// So many of a call's waits are followed, each through so many threads.
@@ -24,9 +24,17 @@ pub struct Follower<'a> {
 }
 
 impl Follower<'_> {
-    pub fn follow(&self, Comparison { waits, parked, .. }: &mut Comparison) {
+    pub fn follow(&self, Comparison { waits, longest_park, parked, .. }: &mut Comparison) {
         for waiting in waits.iter_mut().take(MAX_WAITS) {
             self.follow_chain(waiting.kind, waiting.thread.as_mut(), waiting.longest_ns.clone());
+        }
+        if let Some((park, clock)) = longest_park.clone().zip(self.recording.setup.clock())
+            && self.recording.can_be_read_again()
+        {
+            let mut goroutines = Goroutines::new(park, clock);
+            let whole = self.recording.clone().selecting(Selection::default());
+            let mut profile = whole.decode(self.jobs, Detail::ALL_CALLS, &mut goroutines);
+            *parked = goroutines.chain(&mut profile.catalog);
         }
         if let Some(link) = parked {
             self.follow_chain(link.kind, link.thread.as_mut(), link.time_ns.clone());

@@ -64,11 +64,14 @@ impl Ending<'_> {
             (WaitKind::Preempted, None) => format!(", by a thread that was not traced{}", or_kernel("which")),
             (WaitKind::Blocked, None) if self.by_interrupt => "; woken by an interrupt".into(),
             (WaitKind::Blocked, None) => or_kernel("who woke it"),
+            (WaitKind::Parked, None) if self.candidates.is_none() => "; what readied it is not known".into(),
             (WaitKind::Parked, None) => "; no goroutine is seen to ready it, as with a timer or the network".into(),
             (WaitKind::Blocked | WaitKind::Parked, Some(waker)) => {
                 let doubt = self.candidates.filter(|&candidates| candidates > 1);
                 let doubt =
                     doubt.map(|candidates| format!(" (probably: it is the last of {candidates} that could have)"));
+                let is_partial = self.kind == WaitKind::Parked && self.candidates.is_none();
+                let doubt = doubt.or(is_partial.then(|| " (probably: a gap may hide another)".into()));
                 let verb = if self.kind == WaitKind::Parked { "readied" } else { "woken" };
                 lines.push(format!("  {verb} by {}{}", thread_words(waker), place(&waker.woke_from)));
                 doubt.unwrap_or_default()
@@ -105,6 +108,8 @@ impl Ending<'_> {
         };
         let away = thread.off_cpu_ns.filter(|away| away.0 > length.0 / 10);
         let rest = away.map_or(String::new(), |away| format!("; {} was off the CPU", share(away))) + &missing;
+        let is_vague = thread.goroutine.is_some() && thread.running_ns.0 < length.0 / 2;
+        let rest = if is_vague { "; for the rest it was not on that thread".into() } else { rest };
         let is_shown = thread.running_in.brief.last() == Some(&busiest.function);
         let own = busiest.self_ns.filter(|own| !is_shown && own.0 > length.0 / 10);
         let own = own.map_or(String::new(), |own| format!(", with {} in {}", share(own), busiest.function));

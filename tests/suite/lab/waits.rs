@@ -92,11 +92,13 @@ fn a_hit_that_was_saved_while_open_is_completed_and_leaves_the_older_recording()
 fn a_goroutines_wait_is_followed_through_two_others() {
     let (Some(scratch), Some(_)) = (Scratch::with_lab(), Scratch::with(&["go"])) else { return };
     scratch.build("relay", "relay.go", "").lab("", "GOMAXPROCS=1 ptscope record -- ./relay").succeeded();
-    let story = scratch.sh("ptscope explain main.handle").succeeded().stdout;
-    assert_has(&story, &["readied by the goroutine main.holder"]);
-    assert_has(&story, &["which was parked", "main.flushLog"]);
-    assert_has(&story, &["readied by the goroutine main.shipper"]);
-    assert_has(&story, &["which ran", "main.compress"]);
+    for flags in ["", "--under main.handle", "--only 'main.*'"] {
+        let story = scratch.sh(&format!("ptscope explain main.handle {flags}")).succeeded().stdout;
+        assert_has(&story, &["readied by the goroutine main.holder"]);
+        assert_has(&story, &["which was parked", "main.flushLog"]);
+        assert_has(&story, &["readied by the goroutine main.shipper"]);
+        assert_has(&story, &["which ran", "main.compress"]);
+    }
     let report = scratch.report("");
     let handle = report.list("functions").iter().find(|function| function["name"] == "main.handle").unwrap();
     assert_eq!(handle["elapsed_is_lower_bound"], true);
