@@ -28,6 +28,19 @@ impl Absence {
     }
 }
 
+/// What ends an absence.
+#[derive(Clone, Copy, Debug)]
+pub enum Next {
+    Run {
+        time: Option<Tsc>,
+        at: Place,
+    },
+    /// The thread's stack is not seen again: the thread, its program or the trace ends, or its flow is lost.
+    Nothing {
+        after: Option<Tsc>,
+    },
+}
+
 /// What has become of a thread's stack since its last run.
 pub enum Ended {
     Counted(Absence),
@@ -87,9 +100,12 @@ impl Absences {
         }
     }
 
-    /// Task `id` goes on `at` a place, or else will not be seen to go on.
     #[inline]
-    pub fn end(&mut self, id: TaskId, time: Option<Tsc>, at: Option<Place>) -> Ended {
+    pub fn end(&mut self, id: TaskId, next: Next) -> Ended {
+        let (time, at) = match next {
+            Next::Run { time, at } => (time, Some(at)),
+            Next::Nothing { after } => (after, None),
+        };
         if at.is_none() {
             self.unplaced.remove(&id);
         }

@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::absences::Next;
 use super::crashes::Crashes;
 use super::deferred::{Deferred, FirstRun};
 use super::elapsed::Timekeeping;
@@ -169,7 +170,7 @@ impl<'a> Builder<'a> {
             Some(&(time, Item::Lost(thread, part))) => {
                 let id = TaskId::new(thread, cpu);
                 if part == LostFrames::All {
-                    self.end_absence(id, Some(time), None);
+                    self.end_absence(id, Next::Nothing { after: Some(time) });
                 }
                 self.crashes.lose(id, part);
                 self.exits.lose(id, part, time);

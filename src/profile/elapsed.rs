@@ -5,10 +5,10 @@
 
 use rustc_hash::FxHashMap;
 
-use super::absences::{Absence, Absences, Ended};
+use super::absences::{Absence, Absences, Ended, Next};
 use super::builder::{Builder, Hindsight};
 use super::result::Elapsed;
-use crate::code::Place;
+use crate::code::Space;
 use crate::flow::{Arrival, Sum};
 use crate::stacks::{Arrived, Change, Counts, Edge, Layer, Marker, Membership, Node, Run, StreamEvent, TaskId};
 use crate::stream::Cpus;
@@ -27,6 +27,10 @@ pub struct Timekeeping {
 impl Builder<'_> {
     /// Only for a profile that is reported once, at the end.
     pub fn count_elapsed_time(&mut self) {
+        // A thread waits in the kernel's frames, where those are traced.
+        if self.profile.setup.traces_kernel && !self.profile.selection.has_space(Space::Kernel) {
+            return;
+        }
         self.profile.elapsed = Some(Elapsed::default());
         // A thread that seems absent may be running on a CPU that is not traced.
         let (setup, absences) = (&self.profile.setup, Absences::new(self.profile.setup.traces_kernel));
@@ -39,9 +43,11 @@ impl Builder<'_> {
         match event {
             StreamEvent::Change(thread, change) => match (TaskId::new(*thread, None), change) {
                 (id, Change::WasOffCpu(wait) | Change::IsOffCpu(wait)) => absences.add_wait(id, wait),
-                (id, Change::Born { .. }) => self.end_absence(id, None, None),
-                (id, Change::Execed(_)) if !setup.traces_kernel => self.end_absence(id, self.threads.now, None),
-                (id, Change::Exited) => self.end_absence(id, self.threads.now, None),
+                (id, Change::Born { .. }) => self.end_absence(id, Next::Nothing { after: None }),
+                (id, Change::Execed(_)) if !setup.traces_kernel => {
+                    self.end_absence(id, Next::Nothing { after: self.threads.now })
+                }
+                (id, Change::Exited) => self.end_absence(id, Next::Nothing { after: self.threads.now }),
                 _ => {}
             },
             StreamEvent::Gap(gap) => {
@@ -54,10 +60,9 @@ impl Builder<'_> {
         }
     }
 
-    /// Task `id` goes on `at` a place, or else will not be seen to go on.
     #[inline]
-    pub(super) fn end_absence(&mut self, id: TaskId, time: Option<Tsc>, at: Option<Place>) {
-        match self.timekeeping.as_mut().map(|timekeeping| timekeeping.absences.end(id, time, at)) {
+    pub(super) fn end_absence(&mut self, id: TaskId, next: Next) {
+        match self.timekeeping.as_mut().map(|timekeeping| timekeeping.absences.end(id, next)) {
             Some(Ended::Counted(absence)) => self.add_absence(absence),
             Some(Ended::Unknown) => self.top(id).into_iter().for_each(|top| self.mark_frames(top, Node::TOP)),
             Some(Ended::Nothing) | None => {}
@@ -66,7 +71,7 @@ impl Builder<'_> {
 
     fn end_absences(&mut self) {
         for id in self.timekeeping.as_ref().map(|timekeeping| timekeeping.absences.tasks()).unwrap_or_default() {
-            self.end_absence(id, self.threads.now, None);
+            self.end_absence(id, Next::Nothing { after: self.threads.now });
         }
     }
 
@@ -77,7 +82,7 @@ impl Builder<'_> {
     /// Comes before `run` arrives in task `id`. Returns the stack that it may suspend.
     #[inline]
     pub(super) fn time_before_run(&mut self, id: TaskId, Run { opening, .. }: &Run) -> Option<Node> {
-        self.end_absence(id, opening.stamp.time, Some(opening.at));
+        self.end_absence(id, Next::Run { time: opening.stamp.time, at: opening.at });
         matches!(opening.how, Arrival::Yield | Arrival::StackSwitch { .. }).then(|| self.top(id)).flatten()
     }
 
