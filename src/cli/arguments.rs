@@ -212,6 +212,20 @@ impl Hiding {
         (!hide.is_empty() || !only.is_empty()).then(|| Arc::new(Visibility { hide, only }))
     }
 
+    /// Warns of each pattern that names nothing in `profile`. It may still name inlined code.
+    pub fn tell_unused(&self, profile: &mut Profile) {
+        let patterns = Vec::from_iter(self.hide.iter().chain(&self.only));
+        let functions = if patterns.is_empty() { Vec::new() } else { profile.by_function() };
+        for pattern in patterns {
+            if !functions.iter().any(|counts| Visibility::names(pattern, profile.catalog.function(counts.key.0))) {
+                say(format_args!(
+                    "warning: {} names no object or function that ran, inlined ones apart",
+                    printable(pattern.text.as_bytes())
+                ));
+            }
+        }
+    }
+
     /// For `view`, which has instructions and no frames.
     pub fn refuse(&self, view: &str) -> Result<()> {
         ensure!(

@@ -21,7 +21,7 @@ use crate::session::{Places, RECORDING_PARTS, Recording, StreamSource, Supplied,
 use crate::stacks::{Detail, Observer, Selection};
 use crate::stream::{Setup, printable_path};
 use crate::units::{Nanos, Tid};
-use crate::view::format::duration;
+use crate::view::format::{duration, seconds};
 
 #[derive(Clone, Debug, Default, Args)]
 #[command(next_help_heading = "Input")]
@@ -189,7 +189,9 @@ fn resolve(time: &Range<Moment>, recording: &Recording, decoding: &Decoding) -> 
     let (start, end) = (time.start.within(&extent), time.end.within(&extent));
     ensure!(
         start <= end,
-        "--time ends before it starts, since the trace lasts only {}; widen it",
+        "--time runs backwards, from {} to {}, in a trace of {}; give the earlier end first",
+        seconds(start),
+        seconds(end),
         duration(extent.end - extent.start)
     );
     Ok(start..end)
@@ -231,11 +233,17 @@ impl Input {
 
     pub fn decode(&self, recording: &Recording, detail: Detail, observer: &mut dyn Observer) -> Profile {
         let mut profile = self.decode_quietly(recording, detail, observer);
-        self.under.explain_absence(&mut profile);
+        self.tell_unused(&mut profile);
         profile
     }
 
-    /// The same without a warning for an empty region.
+    /// Warns of a region or a pattern that has named nothing.
+    pub fn tell_unused(&self, profile: &mut Profile) {
+        self.under.explain_absence(profile);
+        self.hiding.tell_unused(profile);
+    }
+
+    /// [`Input::decode`] without those warnings.
     pub fn decode_quietly(&self, recording: &Recording, detail: Detail, observer: &mut dyn Observer) -> Profile {
         let _bar = Bar::show(recording);
         recording.decode(self.decoding.jobs(), detail, observer)

@@ -151,6 +151,10 @@ pub fn run(mut arguments: Arguments) -> Result<()> {
         !matches!(arguments.sort, Some(Order::Inlined)) || arguments.naming.inline,
         "--sort inlined needs --inline; add it"
     );
+    ensure!(
+        !matches!((arguments.sort, arguments.by), (Some(Order::Elapsed), Some(Grouping::Object))),
+        "an object has no elapsed time, since calls within it would count twice; leave --sort out"
+    );
     arguments.input.begin_reading()?;
     let recording = arguments.input.open_flow()?;
     report(arguments, recording, Vec::new())
@@ -194,7 +198,7 @@ fn report(mut arguments: Arguments, mut recording: Recording, mut notes: Vec<Str
             return report(arguments, recording, notes);
         }
     }
-    arguments.input.under.explain_absence(&mut profile);
+    arguments.input.tell_unused(&mut profile);
     let mut report = arguments.naming.report(&mut profile, arguments.json);
     super::crash::add_last_calls(&mut report, &recording, arguments.input.decoding.jobs());
     for pattern in arguments.latency.iter().chain(&arguments.annotate) {

@@ -135,7 +135,7 @@ impl Arguments {
             let limits = Limits { depth, min_duration: min_duration.zip(clock), spaces: input.spaces.clone() };
             let mut profile =
                 recording.decode(input.decoding.jobs(), Detail::ALL_CALLS, &mut Sieve::new(limits, &mut calls));
-            input.under.explain_absence(&mut profile);
+            input.tell_unused(&mut profile);
             caveats.warnings = profile.report().warnings;
             calls.finish()?
         };

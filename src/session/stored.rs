@@ -154,11 +154,12 @@ impl Recording {
         Some(self.setup.nanos(*time.start())?..self.setup.nanos(*time.end())? + Nanos(1))
     }
 
-    /// False if a query has used up the records of a pipe.
-    pub(crate) fn is_unread(&self) -> bool {
+    /// Whether the records themselves are still to be had, as a replay needs them. Indexing a pipe uses those up.
+    pub(crate) fn has_records(&self) -> bool {
         !self.shared.source.is_pipe() || self.shared.index.get().is_none()
     }
 
+    /// Whether another query can follow the first. That of a pipe needs its index.
     pub(crate) fn can_be_read_again(&self) -> bool {
         !self.shared.source.is_pipe() || self.shared.index.get().is_some()
     }

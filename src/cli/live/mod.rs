@@ -128,7 +128,7 @@ pub fn run(arguments: Arguments) -> Result<u8> {
         let tids = target.tid.iter().copied().map(Tid).collect();
         let recording = source.open(&decoding, Selection { tids, under: under.under, ..selection.clone() })?;
         ensure!(
-            recording.is_unread(),
+            recording.has_records(),
             "a pipe can be replayed only once, and offsets in --time take a pass; give seconds"
         );
         let jobs = decoding.jobs();
