@@ -68,9 +68,9 @@ impl Destination {
     /// Gives the recording its name. An older recording of that name becomes `NAME.old`.
     pub fn commit(mut self) -> Result<()> {
         let (path, old) = (&self.path, old_path(&self.path));
-        if !self.keeps_old && check_replaceable(path)? {
-            privilege::remove_directory(path).with_context(|| format!("cannot remove {}", path.display()))?;
-        } else if check_replaceable(path)? {
+        // One that is not kept still stays whole until the new one has its name.
+        let old = self.staging.as_deref().filter(|_| !self.keeps_old).map_or(old, old_path);
+        if check_replaceable(path)? {
             if exists(&old) {
                 privilege::remove_directory(&old).with_context(|| format!("cannot remove {}", old.display()))?;
             }
@@ -80,6 +80,9 @@ impl Destination {
             privilege::rename(staging, path).with_context(|| format!("cannot create {}", path.display()))?;
         }
         self.staging = None;
+        if !self.keeps_old && exists(&old) {
+            privilege::remove_directory(&old).with_context(|| format!("cannot remove {}", old.display()))?;
+        }
         Ok(())
     }
 }

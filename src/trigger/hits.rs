@@ -112,11 +112,12 @@ impl<'a> Hits<'a> {
         for find in finds {
             let is_wanted = self.watched.hits < self.wanted;
             let (hit, setup, records) = match find {
-                Find::Probed(Candidate { is_sequel: true, .. }, _)
-                | Find::Dropped(Candidate { is_sequel: true, .. }) => {
-                    if self.complete(find) && !is_wanted && self.incomplete.is_empty() {
-                        end();
-                    }
+                Find::Probed(sequel, cut) if sequel.is_sequel => {
+                    self.complete(sequel, Some(cut), &end);
+                    continue;
+                }
+                Find::Dropped(sequel) if sequel.is_sequel => {
+                    self.complete(sequel, None, &end);
                     continue;
                 }
                 Find::Decoded(hit, cut) if is_wanted => {
@@ -164,14 +165,12 @@ impl<'a> Hits<'a> {
         (self.judge(candidate, traced), records)
     }
 
-    /// Takes the last word on a call that was a candidate while it was open. False if that was not saved.
-    fn complete(&mut self, sequel: Find) -> bool {
-        let (candidate, cut) = match sequel {
-            Find::Probed(candidate, cut) => (candidate, Some(cut)),
-            Find::Dropped(candidate) => (candidate, None),
-            Find::Decoded(..) | Find::Rest(_) => return false,
-        };
+    /// Saves the hit of `candidate` again, if that has been saved while it was open, and has returned since.
+    fn complete(&mut self, candidate: Candidate, cut: Option<HistoryCut>, end: impl Fn()) {
         let path = self.incomplete.remove(&(candidate.call.tid, candidate.call.start_ns));
+        if path.is_some() && self.watched.hits == self.wanted && self.incomplete.is_empty() {
+            end();
+        }
         match (path.as_ref().zip(cut), candidate.end) {
             (Some((path, cut)), End::Returned) => {
                 if let (Some(hit), records) = self.examine(Candidate { end: End::ReturnedLate, ..candidate }, &cut) {
@@ -187,7 +186,6 @@ impl<'a> Hits<'a> {
             }
             _ => {}
         }
-        path.is_some()
     }
 
     /// That of the hit with this `number`, from 1 on.
