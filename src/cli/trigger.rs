@@ -49,8 +49,7 @@ pub fn tell_news(pattern: &Pattern, news: News) {
             let name = pattern.clone();
             std::thread::spawn(move || match Absence::of(&name, &objects) {
                 // A JIT compiler or a library may yet bring it. If none does, that is said at the end.
-                Absence::NoSymbol { nearest, .. } if nearest.is_empty() => {}
-                Absence::NoSymbol { nearest, .. } => say(format_args!("names like it so far: {}", nearest.join(", "))),
+                Absence::NoSymbol { nearest, for_scripts, .. } if nearest.is_empty() || for_scripts.is_some() => {}
                 absence => say(format_args!("warning: {}", absence_words(&name, &absence, false))),
             });
             say(format_args!("armed on {}, by decoding, since no code has it yet; {MAY_MISS}", pattern.text));

@@ -69,6 +69,7 @@ fn for_scripts(objects: &[Arc<Object>]) -> Option<&'static str> {
         name if name.starts_with("node") => {
             Some("JavaScript's functions have names with `--perf-prof --interpreted-frames-native-stack`")
         }
+        name if name.starts_with("jvm.") => Some("Java's methods have names with perf's `-agentpath:libperf-jvmti.so`"),
         _ => None,
     })?;
     let mut generated = objects.iter().filter(|object| object.file().is_none());
