@@ -53,6 +53,7 @@ fn the_json_has_the_fields_of_the_contract() {
         "short_name": "spin", "aliases": [], "entered_from": null,
         "section": ".text", "space": "user", "vm": null, "instructions": LENGTH - 8, "calls": 1,
         "self_ns": spin["self_ns"].as_u64().unwrap(), "total_ns": spin["self_ns"], "total_is_lower_bound": false,
+        "elapsed_ns": spin["elapsed_ns"].as_u64().unwrap(), "elapsed_is_lower_bound": false,
         "cycles": null, "ipc": null, "vm_exits": null, "vm_exit_ns": null,
     });
     assert_eq!(spin, &expected);

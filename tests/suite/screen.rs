@@ -90,6 +90,7 @@ fn each_key_does_what_the_help_says() {
         "{details}"
     );
     assert!(terminal.press("l", "off the CPU").contains('#'));
+    assert!(terminal.press("e", "this is the last stretch").contains("slowest"));
     terminal.press("Escape", "search: HANDLE");
     terminal.press("Escape", "work  (server)");
 
