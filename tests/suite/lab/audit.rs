@@ -4,10 +4,6 @@ use serde_json::Value;
 
 use crate::support::{AS_NOBODY, PTSCOPE, ROOT, Report, Scratch};
 
-/// Until the process $1 has run its own code for $2 more hundredths of a second.
-const AWAIT_RUNNING: &str = r#"user_ticks() { cut -d' ' -f14 /proc/$1/stat; }
-    await_running() { goal=$(($(user_ticks $1) + $2)); until [ $(user_ticks $1) -ge $goal ]; do sleep 0.1; done; }"#;
-
 fn covered(report: &Report) -> f64 {
     report.0["totals"]["covered"].as_f64().unwrap()
 }
@@ -26,13 +22,12 @@ fn coverage_line(text: &str) -> &str {
 #[test]
 fn every_thread_comes_back_after_a_full_ring() {
     let Some(scratch) = Scratch::with_lab() else { return };
-    let script = format!(
-        "{AWAIT_RUNNING}; mkfifo /tmp/said; nice -n 19 ./burst & target=$!
+    let script = "mkfifo /tmp/said; nice -n 19 ./burst & target=$!
         until [ $(ls /proc/$target/task | wc -l) = 17 ]; do sleep 0.1; done
         ptscope record --aux-size 1M -p $target 2>/tmp/said & exec 3</tmp/said; read line <&3
-        kill -STOP $!; touch /tmp/go; await_running $target 20; kill -CONT $!; wait $!; cat <&3 >&2"
-    );
-    scratch.build("burst", "burst.c", "").lab_with_aslr("", &script).succeeded().said("buffer-full");
+        kill -STOP $!; touch /tmp/go; until [ -e /tmp/flooded ]; do sleep 0.1; done
+        kill -CONT $!; wait $!; cat <&3 >&2";
+    scratch.build("burst", "burst.c", "").lab_with_aslr("", script).succeeded().said("buffer-full");
     let report = scratch.report("");
     only_gaps(&report, "buffer-full");
     assert_eq!(report.of("calm", "calls"), 1600, "{:?} {:?}", report.list("gaps"), report.list("warnings"));
