@@ -10,7 +10,7 @@ use std::ops::Range;
 
 use super::timestamps::Timestamps;
 use crate::stream::{Aux, Chunk, Gap, Setup};
-use crate::units::{Cpu, Nanos, TraceOffset};
+use crate::units::{Cpu, Nanos, Tid, TraceOffset};
 
 /// The kernel stops and restarts tracing at each watermark and flush, with interrupts off. None of the target's code
 /// runs meanwhile. In real traces that takes about 2 µs.
@@ -48,6 +48,15 @@ struct Uncovered {
     /// Whether it begins at an AUX record.
     follows_record: bool,
     ends_with_exit: bool,
+    /// Set if the thread is only taken to have events. Its EXIT record may yet be read from another ring.
+    presumed: Option<Tid>,
+}
+
+/// A gap, and the stretches that it is made of.
+#[derive(Debug)]
+struct Finding {
+    gap: Gap,
+    holes: Vec<Uncovered>,
 }
 
 /// What the bytes of an AUX record prove.
@@ -84,7 +93,7 @@ pub struct Audit {
     uncounted_fill: Option<Nanos>,
     /// What the recorder knows of the holes that start before the given time.
     reason: Option<(Gap, Nanos)>,
-    pub gaps: Vec<Gap>,
+    findings: Vec<Finding>,
 }
 
 impl Audit {
@@ -103,7 +112,7 @@ impl Audit {
             has_been_full: false,
             uncounted_fill: None,
             reason: None,
-            gaps: Vec::new(),
+            findings: Vec::new(),
         }
     }
 
@@ -122,7 +131,29 @@ impl Audit {
             is_restart,
             follows_record: false,
             ends_with_exit: false,
+            presumed: None,
         });
+    }
+
+    /// `thread` runs from `time` on, and has events unless it turns out to have exited before.
+    pub fn start_presumed(&mut self, time: Nanos, thread: Tid) {
+        let was_running = self.is_running();
+        self.start(time, false);
+        self.ran.back_mut().into_iter().filter(|_| !was_running).for_each(|new| new.presumed = Some(thread));
+    }
+
+    /// The gaps that have been found since the last call. `had_events` confirms a presumed thread at a time.
+    pub fn take_gaps(&mut self, had_events: impl Fn(Tid, Nanos) -> bool) -> Vec<Gap> {
+        let confirm = |Finding { gap, mut holes }| {
+            if holes.is_empty() {
+                return Some(gap);
+            }
+            holes.retain(|hole| hole.presumed.is_none_or(|thread| had_events(thread, hole.time.start)));
+            let duration = holes.iter().fold(Nanos(0), |sum, hole| sum + (hole.time.end - hole.time.start));
+            let gap = gap.during(Some(holes.first()?.time.start), Some(holes.last()?.time.end));
+            Some(Gap { duration_ns: Some(duration), ..gap })
+        };
+        self.findings.drain(..).filter_map(confirm).collect()
     }
 
     pub fn stop(&mut self, time: Nanos) {
@@ -231,7 +262,8 @@ impl Audit {
     /// A full ring is a gap even if the target did not run again before it was drained.
     fn count_fill(&mut self) {
         if let Some(time) = self.uncounted_fill.take() {
-            self.gaps.push(Gap::buffer_full().on(self.cpu).during(Some(time), Some(time)));
+            let gap = Gap::buffer_full().on(self.cpu).during(Some(time), Some(time));
+            self.findings.push(Finding { gap, holes: Vec::new() });
         }
     }
 
@@ -283,15 +315,15 @@ impl Audit {
             let is_within = |hole: &Uncovered| from < hole.time.end && hole.time.start < self.window.end;
             holes.retain(|hole| self.depth == Depth::Everything && !is_restart(hole) && is_within(hole));
         }
-        let Some((first, last)) = holes.first().zip(holes.last()) else { return };
+        if holes.is_empty() {
+            return;
+        }
         let gap = match reason {
             Some((reason, _)) if !self.is_full => reason.clone(),
             // Only the first part of a full ring's gap counts. The others continue it.
             _ if self.has_been_full => Gap { count: self.uncounted_fill.take().is_some().into(), ..Gap::buffer_full() },
             _ => Gap::untraced(),
         };
-        let duration = holes.iter().fold(Nanos(0), |sum, hole| sum + (hole.time.end - hole.time.start));
-        let gap = gap.on(self.cpu).during(Some(first.time.start), Some(last.time.end));
-        self.gaps.push(Gap { duration_ns: Some(duration), ..gap });
+        self.findings.push(Finding { gap: gap.on(self.cpu), holes });
     }
 }

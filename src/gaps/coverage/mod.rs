@@ -186,7 +186,8 @@ impl Coverage {
 
     /// The gaps that the audit has found since the last call.
     pub fn take_audit_gaps(&mut self) -> impl Iterator<Item = Gap> {
-        self.audits.values_mut().flat_map(|audit| audit.gaps.drain(..))
+        let had_events = |thread, time| self.followed.as_ref().is_none_or(|followed| followed.has(thread, time));
+        self.audits.values_mut().flat_map(move |audit| audit.take_gaps(had_events))
     }
 
     /// `chunk` has `size` bytes, which may have been left unread. It should come after its AUX records.
@@ -321,7 +322,9 @@ impl Coverage {
         let Some(audit) = self.audit(id) else { return };
         match sideband.kind {
             SidebandKind::TraceStart(_) => audit.start(time, true),
-            SidebandKind::Switch { out: false, .. } if is_of_target && has_started => audit.start(time, false),
+            SidebandKind::Switch { out: false, .. } if is_of_target && has_started => {
+                audit.start_presumed(time, sideband.thread.tid)
+            }
             SidebandKind::Switch { out: true, .. } if has_threads => audit.stop(time),
             SidebandKind::Exit(_) if has_threads => audit.exit(time),
             SidebandKind::Aux(aux) => audit.announce(aux, time),
