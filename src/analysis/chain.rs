@@ -9,7 +9,7 @@ use crate::code::{Space, kernel_names};
 use crate::profile::{Profile, Report};
 use crate::pt::clock::Conversion;
 use crate::stacks::{Counts, Node, Peer, Reason, Tree, Wait, Waker};
-use crate::units::{Nanos, Tid};
+use crate::units::{Nanos, Ticks, Tid};
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Serialize)]
 #[serde(rename_all = "kebab-case")]
@@ -49,7 +49,7 @@ pub struct OtherThread {
     pub off_cpu_ns: Option<Nanos>,
     /// The time in which the trace does not have it.
     pub missing_ns: Option<Nanos>,
-    /// Its own longest wait, if that is longer than it ran.
+    /// Its own longest wait, if that is longer than it ran, or if it was blocked for most of the time.
     pub wait: Option<Box<Link>>,
 }
 
@@ -115,8 +115,12 @@ impl OtherThread {
         (self.running_ns, self.off_cpu_ns) = (elapsed - off_cpu, Some(off_cpu));
         self.missing_ns = Some(time.end - time.start - elapsed);
         let longest = profile.elapsed.as_ref().and_then(|elapsed| elapsed.longest_wait.as_ref());
-        if let Some(((_, node, wait), clock)) = longest.zip(profile.setup.clock()).filter(|_| off_cpu > self.running_ns)
-        {
+        // A thread that is often preempted for a moment is still the one that works.
+        let matters = |&(&(part, _, ref wait), clock): &(&(Ticks, Node, Wait), Conversion)| {
+            clock.span(part) > self.running_ns
+                || (matches!(wait.reason, Reason::Blocked(_)) && off_cpu.0 / 4 > self.running_ns.0)
+        };
+        if let Some(((_, node, wait), clock)) = longest.zip(profile.setup.clock()).filter(matters) {
             let ((kind, thread), own) = (WaitKind::of(&wait.reason), time_of(wait, clock));
             self.wait = Some(Box::new(Link {
                 kind,
