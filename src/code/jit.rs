@@ -143,14 +143,14 @@ impl Jitdump {
 
     /// Only V8's functions get their `lines`. Other compilers may or may not move the addresses, and do not say.
     fn with_lines(&self, Load { start, memory, .. }: Load, lines: Option<u64>) -> Memory {
-        let is_of_v8 = memory.symbols.first().and_then(|symbol| script::read(&symbol.name)).is_some();
-        let record = lines.filter(|_| is_of_v8).and_then(|position| self.record(position));
-        Memory { lines: record.and_then(|record| parse_lines(&record.body, start)).unwrap_or_default(), ..memory }
+        let file = memory.symbols.first().and_then(|symbol| script::file_of_v8(&symbol.name));
+        let parse = |(file, position): (String, u64)| parse_lines(&self.record(position)?.body, start, &file);
+        Memory { lines: file.zip(lines).and_then(parse).unwrap_or_default(), ..memory }
     }
 }
 
-/// What a `JIT_CODE_DEBUG_INFO` record says of the code at `start`. `None` if it is damaged, or is about other code.
-fn parse_lines(body: &[u8], start: Address) -> Option<Vec<LinesOfFile>> {
+/// What a `JIT_CODE_DEBUG_INFO` record says of the code at `start`, which is in `own_file`. `None` if it is damaged, or is about other code.
+fn parse_lines(body: &[u8], start: Address, own_file: &str) -> Option<Vec<LinesOfFile>> {
     let mut fields = Fields(body);
     let (address, count) = (fields.u64()?, fields.u64()?);
     let mut entries = Vec::new();
@@ -161,9 +161,15 @@ fn parse_lines(body: &[u8], start: Address) -> Option<Vec<LinesOfFile>> {
         entries.push((offset, line, file));
     }
     entries.sort_by_key(|&(offset, ..)| offset);
-    let of_file = |same: &[(FileOffset, u32, &[u8])]| LinesOfFile {
-        file: printable(same[0].2),
-        lines: same.iter().map(|&(offset, line, _)| (offset, line)).collect(),
+    // V8 can write stray bytes for a file's name. The first line is still in the function's own file, and line 0 is none.
+    let of_file = |same: &[(FileOffset, u32, &[u8])]| {
+        let name = printable(same[0].2);
+        let file = if same[0].2 == entries[0].2 { own_file.to_owned() } else { name };
+        let is_known = file == own_file || (script::is_place(&file) && !file.contains('\\'));
+        LinesOfFile {
+            file,
+            lines: same.iter().map(|&(offset, line, _)| (offset, if is_known { line } else { 0 })).collect(),
+        }
     };
     Some(entries.chunk_by(|a, b| a.2 == b.2).map(of_file).collect())
 }

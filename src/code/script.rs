@@ -45,7 +45,7 @@ impl Parts<'_> {
 
     fn without_directory(&self) -> String {
         let Parts { function, separator, place, .. } = self;
-        let is_path = place.starts_with('/') || place.starts_with("file:");
+        let is_path = is_place(place) && !place.starts_with("node:");
         let file = place.rsplit('/').next().filter(|_| is_path).unwrap_or(place);
         if file.is_empty() { function.to_string() } else { format!("{function}{separator}{file}") }
     }
@@ -55,6 +55,17 @@ impl Parts<'_> {
 pub fn shortened(name: &str, language: Language) -> String {
     let parts = Parts::of(name, language);
     format!("{}{}", parts.prefix, parts.without_directory())
+}
+
+/// The file of the function that V8 has called `symbol`.
+pub fn file_of_v8(symbol: &str) -> Option<String> {
+    let (name, language) = read(symbol).filter(|&(_, language)| language == Language::JavaScript)?;
+    Parts::of(&name, language).place.rsplitn(3, ':').nth(2).map(str::to_owned)
+}
+
+/// Whether it looks like a script's path or URL.
+pub fn is_place(text: &str) -> bool {
+    ["/", "file:", "node:"].iter().any(|start| text.starts_with(start))
 }
 
 /// The other ways in which a programmer may write `name`.

@@ -39,7 +39,7 @@ pub struct Memory {
 #[derive(Clone, Debug, PartialEq, Eq, Hash, Serialize, Deserialize)]
 pub struct LinesOfFile {
     pub file: String,
-    /// Each line holds from its offset on.
+    /// Each line holds from its offset on. Zero stands for one that is not known.
     pub lines: Vec<(FileOffset, u32)>,
 }
 

@@ -36,7 +36,7 @@ impl Catalog {
         let address = ObjectAddress(image.functions.range(index).start.0.wrapping_add_signed(place.signed_offset()));
         if let Some((file, number)) = image.memory().and_then(|memory| memory.line_at(FileOffset(address.0))) {
             let line = SourceLine { file: printable(file.as_bytes()).into(), number };
-            return vec![SourceFrame { function: None, line: Some(line) }];
+            return vec![SourceFrame { function: None, line: Some(line).filter(|_| number != 0) }];
         }
         let lines = self.sources.lines.entry(object.id).or_insert_with(|| object.debug_info().map(Lines::new));
         lines.as_mut().map_or_else(Vec::new, |lines| lines.frames(address))
