@@ -103,7 +103,10 @@ fn a_crash_is_told_with_its_thread_and_its_instruction() {
     let crash = &report.0["crash"];
     assert!(crash["tid"] == crash["pid"] && crash["address"] == "0x4141414141414141", "{crash}");
     // Its return leads nowhere, and is the last instruction.
-    let last = scratch.sh("ptscope script -i smash.data --show insns --last 1").succeeded().stdout;
+    let last = scratch
+        .sh(&format!("ptscope script -i smash.data --show insns --last 1 --tid {}", crash["tid"]))
+        .succeeded()
+        .stdout;
     assert_has(&last, &["parse_header", "ret"]);
     let seconds: f64 = last.split_whitespace().find_map(|word| word.strip_suffix(':')?.parse().ok()).unwrap();
     assert!((seconds * 1e9 - crash["time_ns"].as_f64().unwrap()).abs() < 50e6, "{last} {crash}");

@@ -22,9 +22,10 @@ fn the_whole_system_decodes_to_the_truth_here_and_in_perf() {
 fn one_cpu_is_traced_with_the_mappings_made_on_another() {
     let Some(scratch) = Scratch::with_lab() else { return };
     let script = format!(
-        "ptscope record -C 1 -- taskset -c 0 sh -c '{START_PHASES}; taskset -cp 1 $target; ./calls; kill $target'"
+        "ptscope record -C 1 -- taskset -c 0 sh -c '{START_PHASES}; taskset -cp 1 $target
+        . ./waits; await_running $target 5; ./calls; kill $target'"
     );
-    scratch.build("phases", "phases.c", "").build("calls", "calls.c", "").lab("", &script).succeeded();
+    lab_with_waits(scratch.build("phases", "phases.c", "").build("calls", "calls.c", ""), "", &script).succeeded();
     let report = scratch.report("");
     assert_eq!(report.exact_instructions(), scratch.truth("instructions"));
     assert!(report.of("first_phase", "instructions") > 0 && report.of("counted", "calls") == 0);
