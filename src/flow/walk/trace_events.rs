@@ -5,6 +5,7 @@
 
 use super::whose::Choice;
 use super::{State, Walk};
+use crate::code::View;
 use crate::flow::blocks::Blocks;
 use crate::flow::loss::{Loss, Outage};
 use crate::flow::sink::{Arrival, BranchKind, Pause, Sink};
@@ -50,12 +51,17 @@ impl Walk {
     /// A TIP is deferred only behind a TNT packet. A return and a change of privilege have that written out first.
     fn may_be_deferred(&self, blocks: &mut Blocks) -> bool {
         let Cursor { bit, item } = self.reader.cursor();
-        let items = &self.reader.period().items()[..=item as usize];
-        let mut find =
-            |address| blocks.find(self.running.at(address), self.running.view()).map(|id| blocks.follows_call(id));
-        // TIPs that have been passed over may have changed the privilege.
-        let last_tip = items.iter().nth_back(1).and_then(|item| item.tip());
-        let in_kernel = last_tip.map_or(self.running.in_kernel(), |address| address.is_kernel());
+        let period = self.reader.period();
+        let items = &period.items()[..=item as usize];
+        // What has been passed over may have changed the thread and the privilege.
+        let view = match self.running.timeslice_by_time(self.reader.now()) {
+            timeslice if timeslice == self.running.index() => self.running.view(),
+            later => View { user: &self.piece.schedule[later].space, kernel: &self.piece.schedule[later].kernel },
+        };
+        let last_target =
+            items.iter().nth_back(1).and_then(|&item| item.tip().or_else(|| period.event(item)?.0.target()));
+        let in_kernel = last_target.map_or(self.running.in_kernel(), |address| address.is_kernel());
+        let mut find = |address| blocks.find(self.running.at(address), view).map(|id| blocks.follows_call(id));
         if items[item as usize].tip().is_none_or(|to| to.is_kernel() != in_kernel || find(to).is_none()) {
             return false;
         }

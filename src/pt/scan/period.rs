@@ -79,6 +79,17 @@ pub enum TraceEvent {
     End,
 }
 
+impl TraceEvent {
+    /// Where the flow is after this event, if it says.
+    pub fn target(self) -> Option<Address> {
+        match self {
+            TraceEvent::Start(to) | TraceEvent::Far(to) => Some(to.address),
+            TraceEvent::Async { to, .. } | TraceEvent::Sync(to) => Some(to?.address),
+            _ => None,
+        }
+    }
+}
+
 /// A TIP or an event, and its place among the TNT bits.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 #[repr(C)]
