@@ -10,6 +10,16 @@ use crate::stacks::{Run, TaskId, Wait};
 use crate::stream::{Cause, Gap};
 use crate::units::{Thread, Ticks, Tid, Tsc};
 
+/// What a builder keeps in order to count elapsed time.
+#[derive(Debug, Default)]
+pub struct Timekeeping {
+    pub absences: Absences,
+    /// Up to when each task's absences have been counted, in case the index has to give the rest.
+    pub counted_until: FxHashMap<TaskId, Tsc>,
+    /// Whether the latest run has gone into the tree.
+    pub has_tree: bool,
+}
+
 /// A time in which a thread's stack stood still.
 #[derive(Clone, Debug)]
 pub struct Absence {

@@ -3,9 +3,9 @@
 use std::sync::Arc;
 
 use super::absences::Next;
+use super::absences::Timekeeping;
 use super::crashes::Crashes;
 use super::deferred::{Deferred, FirstRun};
-use super::elapsed::Timekeeping;
 use super::result::{Profile, ThreadCount};
 use super::starts::{RunStart, Starts, StartsRecorder};
 use super::table::Tables;

@@ -5,7 +5,7 @@
 
 use rustc_hash::FxHashMap;
 
-use super::absences::{Absence, Absences, Ended, Next};
+use super::absences::{Absence, Absences, Ended, Next, Timekeeping};
 use super::builder::{Builder, Hindsight};
 use super::result::Elapsed;
 use crate::code::Space;
@@ -13,16 +13,6 @@ use crate::flow::{Arrival, Sum};
 use crate::stacks::{Arrived, Change, Counts, Edge, Layer, Marker, Membership, Node, Run, StreamEvent, TaskId};
 use crate::stream::Cpus;
 use crate::units::{Ticks, Tsc};
-
-/// What a builder keeps in order to count elapsed time.
-#[derive(Debug, Default)]
-pub struct Timekeeping {
-    absences: Absences,
-    /// Up to when each task's absences have been counted, in case the index has to give the rest.
-    counted_until: FxHashMap<TaskId, Tsc>,
-    /// Whether the latest run has gone into the tree.
-    pub has_tree: bool,
-}
 
 impl Builder<'_> {
     /// Only for a profile that is reported once, at the end.
