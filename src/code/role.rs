@@ -32,6 +32,10 @@ pub enum Role {
     /// `__morestack` of `-fsplit-stack`, which runs the rest of its caller by calling into the middle of it.
     SplitStack,
     Go(Go),
+    /// A builtin of V8 that returns into another tier of the function that is running.
+    OnStackReplacement,
+    /// A part of V8's interpreter, which runs one bytecode.
+    BytecodeHandler,
 }
 
 /// What a function does in Go's runtime.
@@ -70,6 +74,10 @@ impl Role {
             b"__morestack" => Role::SplitStack,
             b"make_fcontext" => Role::Trampoline,
             _ if name.starts_with(b"_Unwind_") => Role::Unwinder,
+            b"Builtin:InterpreterOnStackReplacement"
+            | b"Builtin:InterpreterOnStackReplacement_ToBaseline"
+            | b"Builtin:BaselineOnStackReplacement" => Role::OnStackReplacement,
+            _ if name.starts_with(b"BytecodeHandler:") => Role::BytecodeHandler,
             _ if kernel_names::is_thunk(name) => Role::Thunk,
             _ if name.ends_with(STUB_SUFFIX.as_bytes()) => Role::Stub,
             _ => Role::Ordinary,

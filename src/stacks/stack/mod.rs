@@ -1,8 +1,8 @@
 //! One thread's call stack, with the calls that are being timed on it.
 //!
-//! [`Stack::arrive`] finds the frame in which a run starts, by the rules in `repair.rs`, `coroutines.rs` and `go.rs`.
-//! The run's own moves follow. This file has the steps that all of them are made of. A frame leaves the stack only by
-//! one of those, which says what became of its call, so each call is reported once.
+//! [`Stack::arrive`] finds the frame in which a run starts, by the rules in `repair.rs`, `coroutines.rs`, `go.rs` and
+//! `v8.rs`. The run's own moves follow. This file has the steps that all of them are made of. A frame leaves the stack
+//! only by one of those, which says what became of its call, so each call is reported once.
 
 mod callers;
 mod completion;
@@ -15,6 +15,7 @@ mod proofs;
 mod repair;
 mod suspended;
 mod table;
+mod v8;
 
 pub use completion::Completion;
 use entry::Link;

@@ -46,6 +46,7 @@ impl Stack {
             Arrival::Unfiltered => self.come_into_filter(at, scene),
             Arrival::Resume if in_kernel(at) && self.left_at != Some(at) => self.resume_elsewhere_in_kernel(at, scene),
             Arrival::Resume | Arrival::Switch | Arrival::UnknownThread => self.resume(at, called, scene),
+            Arrival::Return | Arrival::StackSwitch { .. } if self.replace_on_stack(at, scene) => {}
             Arrival::Return => self.return_to(at, scene),
             Arrival::Jump { same_object } => self.jump(at, same_object, scene),
             Arrival::StackSwitch { is_return } => self.switch_stack(at, is_return, scene),

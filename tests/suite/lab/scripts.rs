@@ -63,6 +63,22 @@ fn the_tiers_of_a_javascript_function_are_one_function_with_lines() {
 }
 
 #[test]
+fn a_javascript_call_that_changes_tiers_in_its_loop_is_timed() {
+    let (Some(scratch), Some(_)) = (Scratch::with_lab(), Scratch::with(&["node"])) else { return };
+    let program = "function sum(n) { let all = 0; while (n--) all ^= n; return all; }
+    function outer(n) { return sum(n); }
+    [200000, 10, 10].forEach(outer);";
+    std::fs::write(scratch.path("loop.js"), program).unwrap();
+    // Optimised code would be thrown away where the loop ends.
+    let flags = "--perf-prof --interpreted-frames-native-stack --no-opt --no-baseline-batch-compilation";
+    scratch.lab("", &format!("ptscope record -- env -i $(command -v node) {flags} loop.js")).succeeded();
+    assert!(scratch.report("").of("Builtin:InterpreterOnStackReplacement_ToBaseline", "calls") > 0);
+    for function in ["JS:sum", "JS:outer"] {
+        assert_eq!(scratch.report(&format!("--latency {function}")).latency()["count"], 3, "{function}");
+    }
+}
+
+#[test]
 fn an_async_fn_is_found_by_its_name_and_its_calls_are_polls() {
     let Some(scratch) = Scratch::with_lab() else { return };
     scratch.build("polled", "polled.rs", "-g").build("bare", "polled.rs", "");
