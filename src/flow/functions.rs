@@ -39,13 +39,9 @@ pub struct MetFunction {
 }
 
 impl MetFunction {
-    /// What an indirect jump to the start of `to` is. With a change of tier, a function goes on with the same call.
+    /// What an indirect jump to the start of `to` is. V8 has no tail calls, but starts a call over in any tier.
     pub(super) fn jump_to(self, to: MetFunction, role: Role) -> TailCall {
-        if self.row == to.row && self.number != to.number {
-            TailCall::IntoMiddle
-        } else {
-            TailCall::indirect_from(role)
-        }
+        if self.row == to.row && to.row != to.number { TailCall::IntoMiddle } else { TailCall::indirect_from(role) }
     }
 
     /// Whether generated code must leave its entry to the sums' own methods.
