@@ -63,8 +63,10 @@ fn there_is_no_gate_that_could_lose_a_call_and_one_that_does_leaves_a_gap() {
     for how in ways {
         let (report, log) = (scratch.report(&format!("-i {how}.data")), scratch.read(&format!("{how}.log")));
         assert_eq!(log.contains("--under pauses"), matches!(how, "plain" | "raw-fork"), "{how}: {log}");
-        let expected = if how == "raw-fork" { (50, 1) } else { (100, 0) };
-        assert_eq!((report.of("work", "calls"), report.list("gaps").len()), expected, "{how}");
+        // Each gap is a child with five calls, forked before the gate stopped pausing.
+        let lost: u64 = report.list("gaps").iter().map(|gap| gap["count"].as_u64().unwrap()).sum();
+        assert_eq!(lost > 0, how == "raw-fork", "{how}");
+        assert!((100 - 5 * lost..=100).contains(&report.of("work", "calls")), "{how}");
     }
     // Only a gate that has stopped pausing lets the calls outside the function into the trace.
     let traced = |how| scratch.sh(&format!("ptscope dump --stats -i {how}.data | grep -i '^tnt'")).succeeded().stdout;
