@@ -331,6 +331,10 @@ static void enable(struct ring *ring)
 	pthread_t thread;
 
 	if (!is_started++) {
+		/* An event is adopted when it is first used, and this may be the first use of any. */
+		for (int fd = 0; fd < MAX_FDS; fd++)
+			if (fcntl(fd, F_GETFD) >= 0)
+				is_event(fd);
 		for (int cpu = 0; cpu < cpus; cpu++)
 			start(cpu);
 		pthread_create(&thread, NULL, fill, NULL);
