@@ -119,11 +119,12 @@ pub fn run(
     if starts_off {
         drain.start_off(request.is_paused);
     }
+    let mut outbox = Outbox::new(batches, in_guest, gate, retainer);
     priority::raise();
     // A launched command's events go on at its exec.
     if request.scope != Scope::Command {
         if !starts_off {
-            drain.start().context("cannot enable tracing")?;
+            drain.start(|round, drain| outbox.send(round, drain)).context("cannot enable tracing")?;
         }
         // These go on last and are read first, so they never count more than the PT events should.
         for clock in &events.clocks {
@@ -132,7 +133,6 @@ pub fn run(
     }
     let flusher = Flusher::start();
     let mut hotplug = Hotplug::new(events.opener, events.cpu_inodes, drain.now());
-    let mut outbox = Outbox::new(batches, in_guest, gate, retainer);
     let earlier_user_time = children_user_time();
     let mut supervisor = supervisor();
     let flush_period = request.flush_period();

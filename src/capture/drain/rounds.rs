@@ -107,11 +107,22 @@ impl<E: Ioctls> Drain<E> {
         Drain { pool, ..self }
     }
 
-    /// The events are in fact off, and go on now.
-    pub fn start(&mut self) -> nix::Result<()> {
-        self.switch(Request::Enable);
+    /// The events are in fact off, and go on now. The first CPUs can write more than the queue holds before the last
+    /// has answered, so `send` gets rounds meanwhile.
+    pub fn start(&mut self, mut send: impl FnMut(Vec<Record>, &mut Self)) -> nix::Result<()> {
+        self.coverage.note_first_enable(Nanos::NEVER);
+        // A pass changes the order of the CPUs.
+        for id in Vec::from_iter(self.cpus.iter().map(|cpu| cpu.id)) {
+            for cpu in self.cpus.iter_mut().filter(|cpu| cpu.id == id) {
+                cpu.events.switch(Request::Enable);
+                cpu.events.failures.iter().try_for_each(|failure| Err(failure.errno))?;
+            }
+            if self.can_read_early() && self.is_any_ring_filling() {
+                send(self.round(), self);
+            }
+        }
         self.coverage.note_first_enable(self.now());
-        self.cpus.iter().flat_map(|cpu| &cpu.events.failures).try_for_each(|failure| Err(failure.errno))
+        Ok(())
     }
 
     /// The events are in fact off, and stay so until the first toggle. If the user has asked for that, it is a gap.
@@ -316,7 +327,7 @@ impl<E: Ioctls> Drain<E> {
     /// `call` says whether it has waited for its CPU. To wait for each of some hundreds takes longer than a ring takes
     /// to fill, so those that are filling are read in between.
     fn call_each_cpu(&mut self, mut call: impl FnMut(&mut CpuDrain<E>) -> bool) {
-        let can_read = self.is_streaming() && self.retention.is_none();
+        let can_read = self.can_read_early();
         for index in 0..self.cpus.len() {
             if call(&mut self.cpus[index]) && can_read {
                 for cpu in self.cpus.iter_mut().filter(|cpu| cpu.is_filling()) {
@@ -325,6 +336,10 @@ impl<E: Ioctls> Drain<E> {
                 }
             }
         }
+    }
+
+    fn can_read_early(&self) -> bool {
+        self.is_streaming() && self.retention.is_none()
     }
 
     fn nanos(&self, time: Tsc) -> Option<Nanos> {

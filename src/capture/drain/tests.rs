@@ -104,6 +104,15 @@ fn a_head_that_has_lapped_the_tail_is_a_full_ring_and_yields_no_bytes() {
 }
 
 #[test]
+fn a_ring_that_fills_while_the_events_go_on_is_read_at_once() {
+    for (size, expected) in [(AUX_SIZE / 2, true), (100, false)] {
+        let (event, mut records) = (FakeEvent::default(), Vec::new());
+        drain(&event, false, size).start(|round, _| records.extend(round)).unwrap();
+        assert_eq!(has_trace(&records), expected);
+    }
+}
+
+#[test]
 fn a_failed_enable_is_one_gap_until_a_retry_succeeds() {
     let event = FakeEvent::default();
     let mut drain = drain(&event, false, 0);
