@@ -20,6 +20,10 @@ WITHOUT_TRACEFS: list[Argument] = ["unshare", "--mount", "sh", "-ec", """
 
 def take_all(busy: int) -> None:
     environment = prepare([("gzip", CPUS // busy)] * busy + [("gzip", 0)] * (CPUS - busy), 2e9) | SLOW_CALLS
+    # The simulated processes do not exist, and to look for the files of all would hold up the start.
+    for cpu in range(1, CPUS):
+        plan = RINGS / f"cpu{cpu}"
+        plan.write_text(plan.read_text().splitlines(keepends=True)[0])
     subprocess.run([*RECORD, "-a", "-o", "/dev/null"], env=environment, check=True, stderr=subprocess.DEVNULL)
     size, seconds, full = fed()
     row(str(busy), f"{size / 1e9:.1f}", f"{size / seconds / 1e9:.2f}", str(full))
@@ -33,7 +37,7 @@ def count_events(cpus: int) -> None:
         said = subprocess.run([*WITHOUT_TRACEFS, "env", *preload, *command], stderr=subprocess.PIPE, text=True,
                               check=False).stderr
         target.kill()
-    probes = re.search(r"armed on handle in handler, by (\d+ \w+)", said)
+    probes = re.search(r"armed on handle in \S+, by (\d+ \w+)", said)
     if not probes:
         sys.exit(f"bench: no probes were set; this part needs root:\n{said}")
     row(str(cpus), probes[1], str((RINGS / "opened").read_text().split().count(str(target.pid))))
