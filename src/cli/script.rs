@@ -132,7 +132,7 @@ impl Arguments {
             listing.finish()?
         } else {
             let mut calls = Calls::new(out, clock, recording.setup.resolution());
-            let limits = Limits { depth, min_duration: min_duration.zip(clock), spaces: input.spaces.clone() };
+            let limits = Limits { depth, min_duration: min_duration.zip(clock) };
             let mut profile =
                 recording.decode(input.decoding.jobs(), Detail::ALL_CALLS, &mut Sieve::new(limits, &mut calls));
             input.tell_unused(&mut profile);

@@ -212,7 +212,7 @@ impl CallTimer<'_> {
         self.observer.call(&Call { off_cpu: self.knows_time_off_cpu.then_some(off_cpu), ..call }, &mut self.info);
     }
 
-    /// `None` for a hidden function.
+    /// `None` for a hidden function, and for one in a space that is not selected.
     pub fn open_slice(
         &mut self,
         function: FunctionId,
@@ -220,7 +220,7 @@ impl CallTimer<'_> {
         call: Option<&Begun>,
         opening: Boundary,
     ) -> Option<Slice> {
-        if self.is_hidden(function) {
+        if self.is_hidden(function) || !self.selector.selection.has_space(function.space()) {
             return None;
         }
         let slice = Slice {
