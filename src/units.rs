@@ -52,6 +52,10 @@ unit! {
     Nanos(u64), "{}"
 }
 unit! {
+    /// How many instructions of one thread the trace has before this one.
+    InstructionNumber(u64), "{}"
+}
+unit! {
     /// A process id.
     Pid(u32), "{}"
 }
@@ -101,6 +105,16 @@ impl Address {
     /// Wraps as the processor does.
     pub(crate) fn plus(self, bytes: u64) -> Address {
         Address(self.0.wrapping_add(bytes))
+    }
+}
+
+impl InstructionNumber {
+    pub(crate) fn plus(self, instructions: u64) -> InstructionNumber {
+        InstructionNumber(self.0.saturating_add(instructions))
+    }
+
+    pub(crate) fn since(self, earlier: InstructionNumber) -> u64 {
+        self.0.saturating_sub(earlier.0)
     }
 }
 

@@ -72,6 +72,8 @@ impl<'a> Inliner<'a> {
                 call: None,
                 start: time,
                 end: time,
+                first_instruction: Default::default(),
+                end_instruction: Default::default(),
                 opening: Boundary::Seen,
                 closing: Boundary::Unseen,
             };

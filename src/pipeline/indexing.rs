@@ -72,7 +72,7 @@ fn bound_tails(sequenced: &mut [Sequenced], starts: &Starts) {
             if time.end == Tsc::NEVER && *time != Tsc::ALWAYS {
                 time.end = time.start.max(*bound);
             }
-            let first_run = starts.pieces().get(piece.number.0).and_then(|piece| piece.threads.first()?.time);
+            let first_run = starts.pieces().get(piece.number.0).and_then(|piece| piece.turns.first()?.time);
             *bound = first_run.unwrap_or(time.end);
         }
     }

@@ -245,9 +245,15 @@ impl<'a> Builder<'a> {
             }
         }
         let arrived = self.threads.arrive(runs, run, &mut self.profile.outputs(observer));
-        if let Hindsight::Recording(recorder) = &mut self.hindsight {
-            let instruction = self.profile.threads.get(&arrived.thread).map_or(0, |count| count.instructions);
-            recorder.add_run(piece, run, arrived, instruction, &mut self.threads);
+        let first_instruction = match &mut self.hindsight {
+            Hindsight::Recording(recorder) => Some(recorder.add_run(runs, run, arrived, &mut self.threads)),
+            Hindsight::Known(starts) if runs.has_slices => {
+                starts.pieces().get(piece.0).and_then(|piece| Some(piece.turn_from(run.number)?.instructions.start))
+            }
+            _ => None,
+        };
+        if runs.has_slices {
+            self.threads.number_instructions(arrived.task, run, first_instruction);
         }
         let is_deferred = guest.is_none() && self.deferred.as_ref().is_some_and(|deferred| !deferred.is_full());
         let is_selected = !runs.is_run_up && self.profile.selection.has_thread(arrived.thread);

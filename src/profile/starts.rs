@@ -1,6 +1,6 @@
 //! The stack on which each run of a stream starts, with all the callers that the whole stream shows.
 
-use std::ops::RangeInclusive;
+use std::ops::{Range, RangeInclusive};
 use std::sync::Arc;
 
 use rustc_hash::{FxHashMap, FxHashSet};
@@ -12,7 +12,7 @@ use crate::flow::PieceNumber;
 use crate::stacks::{
     Arrived, Completion, Finding, Layer, Run, Runs, StackId, StackTable, StreamEvent, StretchId, TaskId, Threads,
 };
-use crate::units::{Thread, Tsc};
+use crate::units::{InstructionNumber, Thread, Tsc};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct RunStart {
@@ -24,21 +24,24 @@ pub struct RunStart {
     pub is_joined: bool,
 }
 
-/// Where a thread is at its first run in a piece.
-#[derive(Clone, Copy, Debug)]
-pub struct ThreadStart {
+/// Runs of one task that follow one another, both in their piece and in the task's own flow.
+#[derive(Clone, Debug)]
+pub struct Turn {
+    pub task: TaskId,
     pub thread: Thread,
     pub time: Option<Tsc>,
-    /// How many of its instructions have been decoded before.
-    pub instruction: u64,
+    pub instructions: Range<InstructionNumber>,
+    /// The number of its first run.
     pub run: u32,
+    /// Whether the task's turn before it is in another piece.
+    pub is_checkpoint: bool,
 }
 
 /// What is kept of one piece.
 #[derive(Debug, Default)]
 pub struct PieceStarts {
     pub runs: Vec<RunStart>,
-    pub threads: Vec<ThreadStart>,
+    pub turns: Vec<Turn>,
     /// The gaps and the warnings that decoding it gives.
     pub events: Vec<StreamEvent>,
     /// A bit for each function that runs in it. Several functions share each bit.
@@ -46,6 +49,11 @@ pub struct PieceStarts {
 }
 
 impl PieceStarts {
+    /// The turn whose first run has this number.
+    pub fn turn_from(&self, run: u32) -> Option<&Turn> {
+        self.turns.binary_search_by_key(&run, |turn| turn.run).ok().map(|index| &self.turns[index])
+    }
+
     fn bit_of(&self, function: FunctionId) -> usize {
         (function.0.wrapping_mul(0x9e37_79b1) as usize * 64 * self.functions.len()) >> 32
     }
@@ -98,8 +106,8 @@ pub struct StartsRecorder {
     incomplete: Vec<(PieceNumber, u32, Layer, StretchId)>,
     /// The same for absences, each by its index.
     incomplete_absences: Vec<(usize, StretchId)>,
-    /// The piece of each thread's latest run.
-    latest: FxHashMap<Thread, PieceNumber>,
+    /// The piece of each task's latest run, and the instruction that comes after that.
+    latest: FxHashMap<TaskId, (PieceNumber, InstructionNumber)>,
     functions: FxHashSet<FunctionId>,
 }
 
@@ -123,15 +131,9 @@ impl StartsRecorder {
         self.functions.extend(functions);
     }
 
-    /// `run` has `arrived`, after so many instructions of its thread.
-    pub fn add_run(
-        &mut self,
-        piece: PieceNumber,
-        run: &Run,
-        arrived: Arrived,
-        instruction: u64,
-        threads: &mut Threads,
-    ) {
+    /// `run` has `arrived`. Returns the number of its first instruction.
+    pub fn add_run(&mut self, runs: &Runs, run: &Run, arrived: Arrived, threads: &mut Threads) -> InstructionNumber {
+        let piece = runs.piece.unwrap_or_default();
         if let Some((start, end)) = run.opening.stamp.time.or(run.end).zip(run.end) {
             let (first, last) = self.starts.time.take().map_or((start, end), RangeInclusive::into_inner);
             self.starts.time = Some(first.min(start)..=last.max(end));
@@ -144,11 +146,18 @@ impl StartsRecorder {
         let stack = keep(arrived.task, Layer::Running).unwrap_or_default();
         let host = arrived.host.and_then(|host| keep(host, Layer::Host)).unwrap_or_default();
         self.piece(piece).runs.push(RunStart { stack, host, is_call: arrived.is_call, is_joined: false });
-        if self.latest.insert(arrived.thread, piece) != Some(piece) {
-            let first =
-                ThreadStart { thread: arrived.thread, time: run.opening.stamp.time, instruction, run: run.number };
-            self.piece(piece).threads.push(first);
+
+        let Arrived { task, thread, .. } = arrived;
+        let latest = self.latest.entry(task).or_insert((PieceNumber(usize::MAX), InstructionNumber(0)));
+        let (is_checkpoint, first) = (latest.0 != piece, latest.1);
+        let end = first.plus(runs.instructions(run));
+        *latest = (piece, end);
+        let (turns, time) = (&mut self.piece(piece).turns, run.opening.stamp.time);
+        match turns.last_mut().filter(|turn| turn.task == task && !is_checkpoint) {
+            Some(turn) => turn.instructions.end = end,
+            None => turns.push(Turn { task, thread, time, instructions: first..end, run: run.number, is_checkpoint }),
         }
+        first
     }
 
     pub(super) fn add_absence(&mut self, absence: Absence, threads: &mut Threads) {

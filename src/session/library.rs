@@ -149,9 +149,10 @@ impl Recording {
         let (mut catalog, window) = (starts.catalog(), self.selection.window(&self.setup));
         let mut checkpoints = Vec::new();
         for (piece, start) in
-            starts.pieces().iter().flat_map(|piece| piece.threads.iter().map(move |start| (piece, start)))
+            starts.pieces().iter().flat_map(|piece| piece.turns.iter().map(move |start| (piece, start)))
         {
-            if !self.selection.has_thread(start.thread) || !window.contains(&Tsc::order(start.time)) {
+            let is_selected = self.selection.has_thread(start.thread) && window.contains(&Tsc::order(start.time));
+            if !start.is_checkpoint || !is_selected {
                 continue;
             }
             let name = |edge: Edge| match edge.function() {
@@ -162,7 +163,7 @@ impl Recording {
             let mut frames: Vec<String> = edges.filter_map(name).collect();
             frames.reverse();
             let (thread, time_ns) = (start.thread.own(), self.setup.nanos(start.time));
-            checkpoints.push(Checkpoint { thread, time_ns, instruction: start.instruction, frames });
+            checkpoints.push(Checkpoint { thread, time_ns, instruction: start.instructions.start.0, frames });
         }
         checkpoints.sort_by_key(|checkpoint| (checkpoint.thread, checkpoint.instruction));
         checkpoints

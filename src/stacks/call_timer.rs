@@ -8,7 +8,7 @@ use super::selection::Selector;
 use super::wait::Wait;
 use crate::code::{CodeSite, FunctionId};
 use crate::flow::{Pause, TimedCall};
-use crate::units::{Ticks, Tsc};
+use crate::units::{InstructionNumber, Ticks, Tsc};
 
 /// What a thread's clocks show.
 #[derive(Clone, Copy, Debug, Default)]
@@ -22,6 +22,8 @@ pub struct Reading {
 #[derive(Debug, Default)]
 pub struct ThreadClock {
     now: Reading,
+    /// That of the next instruction, while slices are followed.
+    pub instruction: InstructionNumber,
     /// Why tracing has been off since `now`, if it has.
     pause: Option<Pause>,
     /// The time off the CPU since `now`.
@@ -102,6 +104,7 @@ impl CallTimer<'_> {
         let away = if time > start { std::mem::take(&mut self.clock.unspent).min(span) } else { Ticks(0) };
         self.clock.now.time = time.max(start);
         self.clock.now.off_cpu += away;
+        self.clock.instruction = self.clock.instruction.plus(instructions);
         if self.clock.open_slices != 0 {
             let ticks = Ticks(span.0 - away.0);
             match site.filter(|_| self.selector.has_time(time)) {
@@ -231,6 +234,8 @@ impl CallTimer<'_> {
             call: call.and_then(|call| Some((call.serial, call.start.time?))),
             start: self.clock.now.time,
             end: self.clock.now.time,
+            first_instruction: self.clock.instruction,
+            end_instruction: self.clock.instruction,
             opening,
             closing: Boundary::Unseen,
         };
@@ -250,6 +255,7 @@ impl CallTimer<'_> {
             let clipped = Slice {
                 start: slice.start.map(|start| start.max(from)),
                 end: self.clock.now.time.map(|end| end.min(until)),
+                end_instruction: self.clock.instruction,
                 opening: if start >= from { slice.opening } else { Boundary::Unseen },
                 closing: if end < until { closing } else { Boundary::Unseen },
                 ..slice

@@ -7,7 +7,7 @@ use super::wait::Wait;
 use crate::code::{Catalog, CodeSite, FunctionId, Object};
 use crate::flow::Pause;
 use crate::stream::{Gap, ProbedCall};
-use crate::units::{Cpu, Thread, Ticks, Tsc};
+use crate::units::{Cpu, InstructionNumber, Thread, Ticks, Tsc};
 
 /// Numbers calls and slices in the order in which they were merged.
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -72,6 +72,9 @@ pub struct Slice {
     pub start: Option<Tsc>,
     /// The same as `start` while it is open.
     pub end: Option<Tsc>,
+    /// The numbers of its task's next instruction at those two times. They hold only in a pass that has an index.
+    pub first_instruction: InstructionNumber,
+    pub end_instruction: InstructionNumber,
     pub opening: Boundary,
     pub closing: Boundary,
 }

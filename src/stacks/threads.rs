@@ -20,7 +20,7 @@ use crate::code::{Catalog, FunctionId};
 use crate::flow::Arrival;
 use crate::pt::config::Term;
 use crate::stream::{Cpus, Gap, Setup, Source, TraceMode};
-use crate::units::{Cpu, Nanos, Pid, Thread, Tsc};
+use crate::units::{Cpu, InstructionNumber, Nanos, Pid, Thread, Tsc};
 
 /// Whether timestamps are fine enough to show that one CPU suspended a stack before another took it up.
 fn can_order_cpus(setup: &Setup) -> bool {
@@ -204,6 +204,13 @@ impl Threads {
     /// The stack that a run has arrived on, or else the task's own stack beneath its guest.
     pub fn stack(&mut self, id: TaskId, layer: Layer) -> Option<&mut Stack> {
         Some(self.tasks.get_mut(&id)?.stacks.at(layer))
+    }
+
+    /// `run` has arrived in task `id`. It starts with the instruction `first`, or else follows on the task's last run.
+    pub fn number_instructions(&mut self, id: TaskId, run: &Run, first: Option<InstructionNumber>) {
+        if let Some(Task { clock, .. }) = self.tasks.get_mut(&id) {
+            clock.instruction = first.unwrap_or(clock.instruction).plus(run.earlier_instructions);
+        }
     }
 
     /// Makes that stack the one that an earlier pass has found.

@@ -68,6 +68,8 @@ pub struct Tally {
     clock: Stamp,
     /// Since the latest moment.
     unlogged_instructions: u64,
+    /// Those of the open run, before the window.
+    earlier_instructions: u64,
     /// Where the current function would make a call now, if it has sites.
     call_site: Option<CodeSite>,
 }
@@ -100,6 +102,7 @@ impl Tally {
             repeats: Repeats::default(),
             clock: Stamp::default(),
             unlogged_instructions: 0,
+            earlier_instructions: 0,
             call_site: None,
         }
     }
@@ -277,6 +280,8 @@ impl Sink for Tally {
                 charge(self.counts(), instructions, since, now);
                 self.unlogged_instructions += if self.detail.follows_calls() { instructions } else { 0 };
             }
+        } else if Tsc::order(now.time) < self.window.start {
+            self.earlier_instructions += instructions;
         }
         self.clock = now;
     }
@@ -443,6 +448,7 @@ impl Sink for Tally {
             moments: first_moment..self.runs.moments.len(),
             summaries: first_summary..self.runs.summaries.len(),
             timed_calls: first_timed_call..self.sums.timed_calls.len(),
+            earlier_instructions: std::mem::take(&mut self.earlier_instructions),
             last: self.current.context,
             end: self.clock.time,
             pause,

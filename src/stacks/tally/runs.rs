@@ -75,6 +75,8 @@ pub struct Run {
     pub moments: Range<usize>,
     pub summaries: Range<usize>,
     pub timed_calls: Range<usize>,
+    /// How many of its instructions ran before the selected time. No context or moment has those.
+    pub earlier_instructions: u64,
     /// The context in which it ended.
     pub last: u32,
     /// The time of its last instruction.
@@ -151,9 +153,18 @@ impl Runs {
     /// Each function that `run` has come to, with its calls. A function can come more than once.
     pub fn calls(&self, run: &Run) -> impl Iterator<Item = (FunctionId, u64)> {
         let contexts = self.contexts[run.contexts.clone()].iter();
-        let sums = self.summaries[run.summaries.clone()].iter().flat_map(|summary| &self.sums[summary.sums.clone()]);
         let in_contexts = contexts.filter_map(|context| Some((context.edge.function()?, context.counts.calls)));
-        in_contexts.chain(sums.map(|sum| (sum.function, sum.calls.into())))
+        in_contexts.chain(self.sums_of(run).map(|sum| (sum.function, sum.calls.into())))
+    }
+
+    /// Those that `run` has in the selected time.
+    pub fn instructions(&self, run: &Run) -> u64 {
+        let in_contexts = self.contexts[run.contexts.clone()].iter().map(|context| context.counts.instructions);
+        in_contexts.chain(self.sums_of(run).map(|sum| sum.instructions)).sum()
+    }
+
+    fn sums_of(&self, run: &Run) -> impl Iterator<Item = &Sum> {
+        self.summaries[run.summaries.clone()].iter().flat_map(|summary| &self.sums[summary.sums.clone()])
     }
 
     /// When item `index` happened; `None` past the last.
