@@ -31,7 +31,7 @@ pub struct MetFunction {
     /// several counts once. Only such a function has another than `number`.
     pub(super) row: FunctionNumber,
     /// Whether it is summed with the function that uses it, as a thunk is.
-    pub(super) is_hidden: bool,
+    pub is_hidden: bool,
     /// Whether its single calls are to be timed.
     pub(super) is_watched: bool,
     /// Whether the sink is to hear of each of its blocks.

@@ -77,6 +77,12 @@ impl Tag {
         self.0 & Tag::RETURNS != 0
     }
 
+    /// One for a call, minus one for a return, and zero for a tail call.
+    #[inline]
+    pub fn change_of_depth(self) -> i32 {
+        i32::from(self.is_call()) - i32::from(self.is_return())
+    }
+
     /// Whether it is a call, or a jump to a function's entry.
     #[inline]
     pub fn counts_as_call(self) -> bool {

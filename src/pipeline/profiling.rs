@@ -8,7 +8,7 @@ use super::feed::Feed;
 use super::merge::{Merge, PieceResult, TraceBytes};
 use super::sequence::{Grain, Sequenced, Skipper};
 use super::workers::{Decoders, PieceSink, Workers};
-use crate::code::Visibility;
+use crate::code::{Space, Visibility};
 use crate::flow::{Decoder, Interest, Piece, Timeslice};
 use crate::profile::{
     Builder, Hindsight, IntervalObserver, Overlap, Profile, RegionCursor, RegionMap, Starts, StartsRecorder,
@@ -116,7 +116,8 @@ struct Tallying<'a> {
 
 impl<'a> Tallying<'a> {
     fn new(setup: &Setup, selection: &Selection, detail: &'a RwLock<Detail>) -> Tallying<'a> {
-        let tally = Tally::new(setup.clock(), Tsc::ALWAYS, Detail::default());
+        let mut tally = Tally::new(setup.clock(), Tsc::ALWAYS, Detail::default());
+        tally.has_space = Space::ALL.map(|space| selection.has_space(space));
         let visibility = selection.visibility.clone();
         Tallying { tally, detail, window: selection.window(setup), visibility, needs_stacks: false, region: None }
     }

@@ -200,6 +200,12 @@ impl CallTimer<'_> {
         }
     }
 
+    pub fn report_short_calls(&mut self, time: Tsc, calls: u64) {
+        if self.follows_slices {
+            self.observer.short_calls(time, calls, &mut self.info);
+        }
+    }
+
     fn report(&mut self, Begun { function, serial, start, .. }: Begun, end: Reading, outcome: Outcome) {
         let is_outside = start.time.is_none() || Tsc::order(end.time) >= self.selector.window.end;
         let call = Call {

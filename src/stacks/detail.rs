@@ -2,6 +2,7 @@
 
 use std::sync::Arc;
 
+use super::grid::Grid;
 use crate::code::Pattern;
 use crate::flow::Interest;
 
@@ -32,6 +33,9 @@ pub enum Calls {
     Of(Arc<Pattern>),
     /// The end of every call, and every slice.
     All,
+    /// The slices that cross a line of the grid, and how many calls there are besides. It may hear of other slices too.
+    /// Without a grid, these are all slices in the selected time.
+    Drawn(Option<Grid>),
 }
 
 impl Detail {
@@ -42,6 +46,10 @@ impl Detail {
 
     pub fn calls_of(pattern: &Pattern) -> Detail {
         Detail { calls: Calls::Of(Arc::new(pattern.clone())), ..Detail::default() }
+    }
+
+    pub fn drawn(grid: Option<Grid>) -> Detail {
+        Detail { calls: Calls::Drawn(grid), ..Detail::STACKS }
     }
 
     pub fn with_stacks(self) -> Detail {
@@ -64,8 +72,16 @@ impl Detail {
         self.breakdown == Breakdown::Lines
     }
 
+    pub fn has_slices(&self) -> bool {
+        matches!(self.calls, Calls::All | Calls::Drawn(_))
+    }
+
+    pub fn is_drawn(&self) -> bool {
+        matches!(self.calls, Calls::Drawn(_))
+    }
+
     pub fn has_all_calls(&self) -> bool {
-        matches!(self.calls, Calls::All)
+        matches!(self.calls, Calls::All | Calls::Drawn(None))
     }
 
     pub fn follows_calls(&self) -> bool {

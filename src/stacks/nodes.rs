@@ -42,7 +42,11 @@ impl Nodes {
         for call in &runs.timed_calls[run.timed_calls.clone()] {
             scene.timer.report_inner(call);
         }
+        let mut short_calls = runs.short_calls[run.short_calls.clone()].iter().peekable();
         for moment in &runs.moments[run.moments.clone()] {
+            while let Some(&(time, calls)) = short_calls.next_if(|&&(time, _)| Some(time) <= moment.time) {
+                scene.timer.report_short_calls(time, calls);
+            }
             let RunContext { edge, parent, .. } = runs.contexts[moment.context as usize];
             let node = self.of(moment.context, run);
             let in_function = |site| Some((runs.contexts[parent as usize].edge.function()?, site));

@@ -7,6 +7,7 @@
 mod context_index;
 mod repeats;
 mod runs;
+mod thinning;
 
 use std::ops::Range;
 
@@ -14,6 +15,7 @@ use context_index::{Context, ContextIndex};
 use repeats::{Repeats, Row};
 use runs::Moment;
 pub use runs::{Item, LostFrames, Move, Run, RunContext, Runs, Summary};
+use thinning::Thinning;
 
 use super::counts::Counts;
 use super::detail::Detail;
@@ -50,6 +52,9 @@ pub struct Tally {
     /// This and `detail` may change between pieces.
     pub window: Range<Tsc>,
     pub detail: Detail,
+    /// By space, whether its calls count among those that are too short to draw.
+    pub has_space: [bool; 4],
+    thinning: Thinning,
     open_run: Option<OpenRun>,
     closed_runs: u32,
     /// Whether the open run goes into `sums`. `current` then stays in its first frame.
@@ -89,6 +94,8 @@ impl Tally {
             conversion,
             window,
             detail,
+            has_space: [true; 4],
+            thinning: Thinning::default(),
             open_run: None,
             closed_runs: 0,
             is_summing: false,
@@ -117,7 +124,7 @@ impl Tally {
         let copy = runs.contexts.clone();
         self.runs.contexts = std::mem::replace(&mut runs.contexts, copy);
         self.runs.contexts.clear();
-        (runs.breakdown, runs.has_slices) = (self.detail.breakdown, self.detail.has_all_calls());
+        (runs.breakdown, runs.has_slices) = (self.detail.breakdown, self.detail.has_slices());
         runs.timed_calls = std::mem::take(&mut self.sums.timed_calls);
         runs
     }
@@ -154,11 +161,16 @@ impl Tally {
 
     /// A call of `function`, or else a `tail_call`.
     fn descend(&mut self, function: FunctionId, tail_call: Option<TailCall>) {
+        self.enter_context(function, tail_call);
+        self.log(tail_call.map_or(Move::Enter, Move::Tail));
+    }
+
+    /// The same without a moment.
+    fn enter_context(&mut self, function: FunctionId, tail_call: Option<TailCall>) {
         self.call_site = None;
         self.current = self.index.child(self.current, Edge::of(function, tail_call), &mut self.runs.contexts);
         let is_call = tail_call.is_none_or(TailCall::is_call);
         self.counts().calls += u64::from(is_call && self.is_in_window(self.clock));
-        self.log(tail_call.map_or(Move::Enter, Move::Tail));
     }
 
     #[inline]
@@ -239,8 +251,33 @@ impl Tally {
         self.depth = depth;
         self.clock = clock;
         if let Some((function, tag)) = missed {
-            self.descend(function, tag.tail_call());
+            self.enter_context(function, tag.tail_call());
         }
+    }
+
+    #[inline(always)]
+    fn count_all_transfers(&mut self, transfers: &[Transfer], period: &PsbPeriod, functions: &MetFunctions) {
+        self.reserve_callers(transfers.len());
+        let mut transfers = transfers.iter();
+        while transfers.len() != 0 {
+            self.count_transfers(&mut transfers, period, functions);
+        }
+    }
+
+    /// Gives `callee` a frame among the contexts.
+    #[inline]
+    fn push_frame(&mut self, callee: MetFunction, is_counted: bool) {
+        self.reserve_callers(1);
+        self.depth += 1;
+        self.callers[self.depth] = self.current;
+        if self.detail.is_drawn() {
+            self.open_logged_frame();
+            self.note_logged_call(callee, is_counted);
+        }
+        if self.call_site.is_some_and(|site| self.enter_site(site)) {
+            self.log(Move::CodeSite);
+        }
+        self.descend(callee.id, None);
     }
 
     fn reserve_callers(&mut self, calls: usize) {
@@ -257,6 +294,7 @@ impl Sink for Tally {
             first_summary: self.runs.summaries.len(),
             first_timed_call: self.sums.timed_calls.len(),
         });
+        self.begin_thinning();
         self.is_summing = !self.detail.has_stacks();
         if self.is_summing {
             self.sums.begin(function);
@@ -351,14 +389,13 @@ impl Sink for Tally {
 
     #[inline(always)]
     fn transfers(&mut self, transfers: &[Transfer], period: &PsbPeriod, functions: &MetFunctions) {
+        if self.detail.is_drawn() {
+            return self.thin_transfers(transfers, period, functions);
+        }
         if self.is_summing || self.detail.follows_calls() || !self.is_in_window(self.clock) {
             return transfers.iter().for_each(|transfer| transfer.tell(period, functions, self));
         }
-        self.reserve_callers(transfers.len());
-        let mut transfers = transfers.iter();
-        while transfers.len() != 0 {
-            self.count_transfers(&mut transfers, period, functions);
-        }
+        self.count_all_transfers(transfers, period, functions);
     }
 
     #[inline]
@@ -374,20 +411,14 @@ impl Sink for Tally {
         if self.is_summing {
             return self.sums.call(callee, self.is_in_window(self.clock), self.clock.time);
         }
-        self.reserve_callers(1);
-        self.depth += 1;
-        self.callers[self.depth] = self.current;
-        if self.call_site.is_some_and(|site| self.enter_site(site)) {
-            self.log(Move::CodeSite);
-        }
-        self.descend(callee.id, None);
+        self.push_frame(callee, true);
     }
 
     fn reenter(&mut self, function: MetFunction) {
         if self.is_summing {
             return self.sums.call(function, false, self.clock.time);
         }
-        self.call(function);
+        self.push_frame(function, false);
         let was_counted = self.is_in_window(self.clock);
         self.counts().calls -= u64::from(was_counted);
     }
@@ -406,6 +437,7 @@ impl Sink for Tally {
                 self.sums.begin(to);
             }
         }
+        self.note_logged_call(to, how.is_call());
         self.descend(to.id, Some(how));
     }
 
@@ -417,7 +449,9 @@ impl Sink for Tally {
         self.current = self.callers[self.depth];
         self.depth -= 1;
         self.call_site = None;
-        self.log(Move::Back);
+        if !self.leave_out_call() {
+            self.log(Move::Back);
+        }
     }
 
     fn close(&mut self, at: Option<Place>, calls: impl Iterator<Item = OpenCall>) {
@@ -448,6 +482,7 @@ impl Sink for Tally {
             moments: first_moment..self.runs.moments.len(),
             summaries: first_summary..self.runs.summaries.len(),
             timed_calls: first_timed_call..self.sums.timed_calls.len(),
+            short_calls: self.thinning.first_count..self.runs.short_calls.len(),
             earlier_instructions: std::mem::take(&mut self.earlier_instructions),
             last: self.current.context,
             end: self.clock.time,
@@ -476,7 +511,7 @@ impl Sink for Tally {
         // The gap list makes one entry of gaps that repeat, so those outside the window cannot be taken out later.
         let is_outside = start >= self.window.end || outage.end.is_some_and(|end| end < self.window.start);
         let mut gap = describe(&outage, affected, self.conversion).filter(|_| !is_outside);
-        if self.detail.has_all_calls()
+        if self.detail.has_slices()
             && let Some(gap) = gap.take()
         {
             self.runs.items.push((start, Item::Gap(gap.into())));

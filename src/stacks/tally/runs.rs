@@ -75,6 +75,7 @@ pub struct Run {
     pub moments: Range<usize>,
     pub summaries: Range<usize>,
     pub timed_calls: Range<usize>,
+    pub short_calls: Range<usize>,
     /// How many of its instructions ran before the selected time. No context or moment has those.
     pub earlier_instructions: u64,
     /// The context in which it ended.
@@ -99,6 +100,7 @@ pub enum LostFrames {
 }
 
 #[derive(Clone, Debug, PartialEq, Eq)]
+#[expect(clippy::large_enum_variant, reason = "nearly all items are runs")]
 pub enum Item {
     Run(Run),
     /// Part of the thread's flow is missing, so that part of its stack is no longer known.
@@ -120,6 +122,8 @@ pub struct Runs {
     pub sums: Vec<Sum>,
     /// The watched calls that have no moments, since they began and ended within a summary.
     pub timed_calls: Vec<TimedCall>,
+    /// For each cell of a grid, how many calls have no moments since they lie within it.
+    pub short_calls: Vec<(Tsc, u64)>,
     /// `None` if it stands for trace that is not decoded.
     pub piece: Option<PieceNumber>,
     /// Whether its piece is only followed for the sake of the stacks after it.
@@ -182,5 +186,6 @@ impl Runs {
             + size_of_val(&self.summaries[..])
             + size_of_val(&self.sums[..])
             + size_of_val(&self.timed_calls[..])
+            + size_of_val(&self.short_calls[..])
     }
 }
