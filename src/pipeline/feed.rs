@@ -5,6 +5,7 @@ use super::picker::{Earlier, Picker};
 use super::read::Records;
 use super::sequence;
 use super::sequence::{Grain, Sequenced, Skipper};
+use super::work::Work;
 use crate::code::Library;
 use crate::profile::{Hindsight, RegionMap, Starts};
 use crate::stacks::Selection;
@@ -12,7 +13,7 @@ use crate::stream::{Record, Setup};
 
 pub enum Feed<'a> {
     Records { records: Records<'a>, library: Library, callers: CallersFrom<'a> },
-    Index(&'a Index),
+    Index(&'a Index, &'a Work),
 }
 
 /// How hard a pass over records looks for callers.
@@ -33,12 +34,12 @@ impl<'a> Feed<'a> {
     }
 
     pub(super) fn index(&self) -> Option<&'a Index> {
-        if let Feed::Index(index) = self { Some(index) } else { None }
+        if let Feed::Index(index, _) = self { Some(index) } else { None }
     }
 
     pub(super) fn hindsight(&self) -> Hindsight<'a> {
         match *self {
-            Feed::Index(index) => Hindsight::Known(&index.starts),
+            Feed::Index(index, _) => Hindsight::Known(&index.starts),
             Feed::Records { callers: CallersFrom::Index(find), .. } => Hindsight::OnDemand(find),
             Feed::Records { .. } => Hindsight::None,
         }
@@ -54,7 +55,7 @@ impl<'a> Feed<'a> {
         mut consume: impl FnMut(Sequenced) -> bool,
     ) {
         match self {
-            Feed::Index(index) => index.replay(setup, selection, outside, consume),
+            Feed::Index(index, work) => index.replay((setup, selection), outside, work, consume),
             Feed::Records { records, library, callers } => {
                 let earlier = if let CallersFrom::Selection = callers { Earlier::Skipped } else { Earlier::Followed };
                 let mut picker = Picker::new(setup, selection, earlier);

@@ -1,7 +1,7 @@
 //! The pass that makes an index.
 
 use std::fs::File;
-use std::sync::Arc;
+use std::sync::{Arc, RwLock};
 
 use rustc_hash::FxHashMap;
 
@@ -14,7 +14,8 @@ use super::traces::Traces;
 use super::workers::{Decoders, Workers};
 use crate::code::Library;
 use crate::flow::{Piece, Timeslice};
-use crate::profile::Starts;
+use crate::profile::{Profile, Starts};
+use crate::stacks::{Detail, Observer};
 use crate::stream::{Ring, Setup};
 use crate::units::Tsc;
 
@@ -23,14 +24,14 @@ use crate::units::Tsc;
 const SPARE_TIMESLICES: usize = 256;
 
 impl Index {
-    /// Decodes all of `records`, which have been read from `file`.
+    /// Decodes all of `records`, which have been read from `file`. `observer` hears of what `detail` asks for.
     pub fn build(
         setup: &Setup,
         (records, library): (Records<'_>, Library),
         file: Option<Arc<File>>,
-        workers: Workers,
+        (workers, detail, observer): (Workers, &RwLock<Detail>, &mut dyn Observer),
         grain: Grain,
-    ) -> Index {
+    ) -> (Index, Profile) {
         let mut kept = Vec::new();
         let mut traces = Traces::new(file);
         let decoders = Decoders::default();
@@ -49,9 +50,9 @@ impl Index {
                 consume(next)
             });
         };
-        let starts = find_starts(setup, workers, source, &decoders);
+        let (starts, profile) = find_starts(setup, (workers, detail, observer), source, &decoders);
         bound_tails(&mut kept, &starts);
-        Index { sequenced: kept, traces, starts, decoders }
+        (Index { sequenced: kept, traces, starts, decoders }, profile)
     }
 }
 

@@ -5,6 +5,7 @@
 //! a file ────► read ────┘    an index ─┘           └─► list ─────────────► a listing
 //! ```
 
+mod counting;
 mod epoch;
 mod feed;
 mod handoff;
@@ -22,6 +23,7 @@ mod sequence;
 mod tests;
 mod traces;
 mod unmerged;
+mod work;
 mod workers;
 
 pub use feed::{CallersFrom, Feed};
@@ -33,4 +35,5 @@ pub use processes::Processes;
 pub use profiling::{Audience, Cadence, Options, profile};
 pub use read::{MAX_READ_AHEAD, Records, read_ahead};
 pub use sequence::Grain;
+pub use work::Work;
 pub use workers::{Pace, Workers};

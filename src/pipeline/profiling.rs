@@ -76,7 +76,9 @@ pub fn profile(setup: &Setup, feed: Feed<'_>, options: Options<'_>, audience: Au
         feed.run((setup, selection), (Grain::of(&first_detail), skipper), outside, consume);
     };
     let cold = Decoders::default();
-    let executions = workers.run(source, index.map_or(&cold, |index| &index.decoders), new_sink, &mut profiling);
+    // A decoder that is given functions to watch forgets its code, which the next query would miss.
+    let decoders = index.filter(|_| first_detail.watched().is_none()).map_or(&cold, |index| &index.decoders);
+    let executions = workers.run(source, decoders, new_sink, &mut profiling);
     let mut profile = profiling.builder.finish(profiling.audience.observer());
     executions.into_iter().for_each(|executions| profile.executions.absorb(executions));
     if let Audience::Intervals(_, observer) = profiling.audience {
@@ -85,20 +87,21 @@ pub fn profile(setup: &Setup, feed: Feed<'_>, options: Options<'_>, audience: Au
     profile
 }
 
-/// Follows the stacks through all that `source` hands on.
+/// Follows the stacks through all that `source` hands on. The profile lacks the callers that are found late, and unless
+/// `detail` has stacks, the time between runs.
 pub(super) fn find_starts(
     setup: &Setup,
-    workers: Workers,
+    (workers, detail, observer): (Workers, &RwLock<Detail>, &mut dyn Observer),
     source: impl FnOnce(Option<Skipper>, &mut dyn FnMut(Sequenced) -> bool) + Send,
     decoders: &Decoders,
-) -> Starts {
-    let (everything, detail, mut nobody) = (Selection::default(), RwLock::new(Detail::FUNCTIONS), ());
+) -> (Starts, Profile) {
+    let everything = Selection::default();
     let mut recorder = StartsRecorder::default();
     let builder = Builder::new(setup, &everything, Hindsight::Recording(&mut recorder));
-    let mut profiling = Profiling::new(builder, Audience::Calls(&mut nobody));
-    workers.run(source, decoders, || Tallying::new(setup, &everything, &detail), &mut profiling);
-    let profile = profiling.builder.finish(&mut ());
-    recorder.finish(profile)
+    let mut profiling = Profiling::new(builder, Audience::Calls(observer));
+    workers.run(source, decoders, || Tallying::new(setup, &everything, detail), &mut profiling);
+    let profile = profiling.builder.finish(profiling.audience.observer());
+    (recorder.finish(&profile), profile)
 }
 
 fn current(detail: &RwLock<Detail>) -> Detail {

@@ -15,7 +15,7 @@ use crate::code::{Catalog, FunctionId};
 use crate::flow::{Opening, PieceNumber, Sum};
 use crate::stacks::{
     Arrived, Breakdown, Change, Counts, Item, Layer, LostFrames, Membership, Node, Nodes, Observer, Run, RunContext,
-    Runs, Selection, StreamEvent, TaskId, Threads, Tree,
+    Runs, Selection, StreamEvent, TaskId, ThreadInfo, Threads, Tree,
 };
 use crate::stream::{Gap, Setup};
 use crate::units::{Cpu, Nanos, Ticks, Tsc};
@@ -211,6 +211,9 @@ impl<'a> Builder<'a> {
         self.time_of_arrival(host, run, arrived, before);
         self.threads.follow(runs, run, arrived, &mut self.profile.outputs(observer));
         self.has_run = true;
+        if matches!(self.hindsight, Hindsight::Recording(_)) {
+            self.tell_of_first_pass(runs, run, arrived, observer);
+        }
         self.crashes.add_run(arrived.task, runs, run);
 
         let is_selected = self.profile.selection.has_thread(arrived.thread);
@@ -231,6 +234,18 @@ impl<'a> Builder<'a> {
             let in_contexts =
                 || runs.contexts[run.contexts.clone()].iter().map(|context| context.counts.instructions).sum();
             self.profile.totals.joined_instructions += if in_region { in_contexts() } else { instructions };
+        }
+    }
+
+    /// A view can show this much of a run while the index is being made.
+    fn tell_of_first_pass(&mut self, runs: &Runs, run: &Run, arrived: Arrived, observer: &mut dyn Observer) {
+        if arrived.stretch.is_some() {
+            observer.unknown_callers();
+        }
+        if let Some((task, time)) = self.threads.get(arrived.task).zip(run.end).filter(|_| !runs.has_slices) {
+            let catalog = &mut self.profile.catalog;
+            let info = &mut ThreadInfo { thread: task.thread, name: &task.name, cpu: task.cpu, catalog };
+            observer.short_calls(time, runs.calls(run).map(|(_, calls)| calls).sum(), info);
         }
     }
 

@@ -118,6 +118,9 @@ impl Builder<'_> {
         let can_defer = self.deferred.as_ref().is_some_and(|deferred| !deferred.is_full());
         let Some(timekeeping) = &mut self.timekeeping else { return };
         match &mut self.hindsight {
+            Hindsight::Recording(recorder) if timekeeping.has_tree => {
+                recorder.add_absence(absence.clone(), &mut self.threads)
+            }
             Hindsight::Recording(recorder) => return recorder.add_absence(absence, &mut self.threads),
             Hindsight::Known(_) => return,
             &mut Hindsight::OnDemand(find) if stretch.is_some() && !can_defer => return self.learn(find()),

@@ -27,4 +27,4 @@ pub use named::{ByFunction, Matcher, ShortNames, titles};
 pub use region_map::{Overlap, RegionCursor, RegionMap};
 pub use report::{FunctionTotals, HIDDEN, Inlining, MAX_HOSTS, Report, ThreadTotals, Totals, as_text};
 pub use result::Profile;
-pub use starts::{Starts, StartsRecorder};
+pub use starts::{PieceStarts, Starts, StartsRecorder, Turn};

@@ -44,7 +44,7 @@ pub struct PieceStarts {
     pub turns: Vec<Turn>,
     /// The gaps and the warnings that decoding it gives.
     pub events: Vec<StreamEvent>,
-    /// A bit for each function that runs in it. Several functions share each bit.
+    /// A bit for each function that runs in it, and another for each that is called. Several share each bit.
     functions: Vec<u64>,
 }
 
@@ -54,13 +54,29 @@ impl PieceStarts {
         self.turns.binary_search_by_key(&run, |turn| turn.run).ok().map(|index| &self.turns[index])
     }
 
-    fn bit_of(&self, function: FunctionId) -> usize {
-        (function.0.wrapping_mul(0x9e37_79b1) as usize * 64 * self.functions.len()) >> 32
+    /// Its word in `functions`, and its mask there.
+    fn bit_of(&self, function: FunctionId, is_called: bool) -> (usize, u64) {
+        let key = function.0 << 1 | u32::from(is_called);
+        let bit = (key.wrapping_mul(0x9e37_79b1) as usize * 64 * self.functions.len()) >> 32;
+        (bit / 64, 1 << (bit % 64))
+    }
+
+    fn note(&mut self, function: FunctionId, is_called: bool) {
+        let (word, mask) = self.bit_of(function, is_called);
+        self.functions[word] |= mask;
+    }
+
+    fn may_have(&self, function: FunctionId, is_called: bool) -> bool {
+        let (word, mask) = self.bit_of(function, is_called);
+        self.functions.get(word).is_some_and(|word| word & mask != 0)
     }
 
     pub fn may_run(&self, function: FunctionId) -> bool {
-        let bit = self.bit_of(function);
-        self.functions.get(bit / 64).is_some_and(|word| word >> (bit % 64) & 1 != 0)
+        self.may_have(function, false)
+    }
+
+    pub fn may_call(&self, function: FunctionId) -> bool {
+        self.may_have(function, true)
     }
 }
 
@@ -119,16 +135,20 @@ impl StartsRecorder {
     }
 
     pub fn add_piece(&mut self, number: PieceNumber, runs: &Runs) {
-        let in_contexts = runs.contexts.iter().filter_map(|context| context.edge.function());
-        let functions: FxHashSet<FunctionId> = in_contexts.chain(runs.sums.iter().map(|sum| sum.function)).collect();
+        let in_contexts =
+            runs.contexts.iter().filter_map(|context| Some((context.edge.function()?, context.counts.calls)));
+        let mut functions = FxHashMap::<FunctionId, bool>::default();
+        for (function, calls) in in_contexts.chain(runs.sums.iter().map(|sum| (sum.function, sum.calls.into()))) {
+            *functions.entry(function).or_default() |= calls != 0;
+        }
         let piece = self.piece(number);
-        piece.functions = vec![0; functions.len().div_ceil(4)];
-        for &function in &functions {
-            let bit = piece.bit_of(function);
-            piece.functions[bit / 64] |= 1 << (bit % 64);
+        piece.functions = vec![0; functions.len().div_ceil(2)];
+        for (&function, &is_called) in &functions {
+            piece.note(function, false);
+            piece.note(function, is_called);
         }
         piece.events = runs.gap_list.entries().iter().cloned().map(StreamEvent::Gap).collect();
-        self.functions.extend(functions);
+        self.functions.extend(functions.into_keys());
     }
 
     /// `run` has `arrived`. Returns the number of its first instruction.
@@ -146,6 +166,7 @@ impl StartsRecorder {
         let stack = keep(arrived.task, Layer::Running).unwrap_or_default();
         let host = arrived.host.and_then(|host| keep(host, Layer::Host)).unwrap_or_default();
         self.piece(piece).runs.push(RunStart { stack, host, is_call: arrived.is_call, is_joined: false });
+        self.piece(piece).note(run.opening.at.function, arrived.is_call);
 
         let Arrived { task, thread, .. } = arrived;
         let latest = self.latest.entry(task).or_insert((PieceNumber(usize::MAX), InstructionNumber(0)));
@@ -172,7 +193,7 @@ impl StartsRecorder {
     }
 
     /// `profile` is that of the pass.
-    pub fn finish(self, profile: Profile) -> Starts {
+    pub fn finish(self, profile: &Profile) -> Starts {
         let StartsRecorder { mut starts, mut completion, incomplete, incomplete_absences, functions, .. } = self;
         for (piece, run, layer, stretch) in incomplete {
             let start = &mut starts.pieces[piece.0].runs[run as usize];
@@ -186,9 +207,9 @@ impl StartsRecorder {
             *stack = completion.complete(*stack, stretch, &mut starts.table).0;
         }
         Starts {
-            elapsed_lower_bounds: profile.elapsed.unwrap_or_default().lower_bounds,
+            elapsed_lower_bounds: profile.elapsed.iter().flat_map(|elapsed| elapsed.lower_bounds.clone()).collect(),
             functions: functions.into_iter().collect(),
-            lower_bounds: profile.lower_bounds,
+            lower_bounds: profile.lower_bounds.clone(),
             objects: profile.catalog.objects(),
             has_crash: profile.crash.is_some(),
             ..starts

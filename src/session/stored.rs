@@ -12,7 +12,7 @@ use crate::capture::Control;
 use crate::code::{Library, Space};
 use crate::flow::Executed;
 use crate::pipeline::{
-    self, Audience, Cadence, CallersFrom, Feed, Grain, Index, Listed, Listener, Names, Options, Pace, Workers,
+    self, Audience, Cadence, CallersFrom, Feed, Grain, Index, Listed, Listener, Names, Options, Pace, Work, Workers,
 };
 use crate::profile::{IntervalObserver, Profile, Report};
 use crate::recording::{Places, Progress, Reader};
@@ -48,6 +48,8 @@ pub struct Recording {
     plan: Plan,
     /// They take the place of any that the recording holds for the same guests.
     pub(crate) guest_kernels: Vec<(Whose, Arc<KernelCopy>)>,
+    /// It follows the queries that use the index.
+    pub(crate) work: Arc<Work>,
     shared: Arc<Shared>,
 }
 
@@ -95,6 +97,7 @@ impl Recording {
             selection: Selection::default(),
             plan: Plan::OneQuery,
             guest_kernels: Vec::new(),
+            work: Arc::default(),
             shared,
         };
         recording.selecting(Selection::default())
@@ -168,6 +171,10 @@ impl Recording {
         Recording { plan: Plan::NoCallers, ..self }
     }
 
+    pub(crate) fn doing(&self, work: &Arc<Work>) -> Recording {
+        Recording { work: Arc::clone(work), ..self.clone() }
+    }
+
     pub(crate) fn progress(&self) -> Option<Arc<Progress>> {
         self.shared.source.progress.clone()
     }
@@ -185,7 +192,19 @@ impl Recording {
 
     /// `observer` hears of the single calls that `detail` asks for.
     pub(crate) fn decode(&self, jobs: NonZeroUsize, detail: Detail, observer: &mut dyn Observer) -> Profile {
+        self.decode_changing(jobs, &RwLock::new(detail), observer)
+    }
+
+    /// The same for an observer that changes the detail on the way.
+    pub(crate) fn decode_changing(
+        &self,
+        jobs: NonZeroUsize,
+        changing: &RwLock<Detail>,
+        observer: &mut dyn Observer,
+    ) -> Profile {
+        let detail = changing.read().expect("nothing panics while it holds the lock").clone();
         let (grain, is_pipe) = (Grain::of(&detail), self.shared.source.is_pipe());
+        let indexed = || Feed::Index(self.index(jobs, grain), &self.work);
         let find_starts = || &self.index(jobs, grain).starts;
         // Only the table of all the flow can give the callers that it finds late their due, without an index.
         let is_whole_table = !detail.has_stacks()
@@ -193,28 +212,26 @@ impl Recording {
             && self.selection.is_everything()
             && self.setup.vcpus.is_empty();
         let feed = match self.plan {
-            _ if self.shared.index.get().is_some() => Feed::Index(self.index(jobs, grain)),
+            _ if self.shared.index.get().is_some() => indexed(),
             Plan::NoCallers => self.pass(CallersFrom::Selection),
-            Plan::ManyQueries => Feed::Index(self.index(jobs, grain)),
-            Plan::OneQuery if self.has_region() && (detail.instructions || is_pipe) => {
-                Feed::Index(self.index(jobs, grain))
-            }
+            Plan::ManyQueries => indexed(),
+            Plan::OneQuery if self.has_region() && (detail.instructions || is_pipe) => indexed(),
             Plan::OneQuery if is_pipe || is_whole_table => self.pass(CallersFrom::EarlierFlow),
             Plan::OneQuery => self.pass(CallersFrom::Index(&find_starts)),
         };
-        let options = Options {
-            workers: Workers { jobs, pace: Pace::File },
-            selection: &self.selection,
-            detail: &RwLock::new(detail),
-        };
+        let options =
+            Options { workers: Workers { jobs, pace: Pace::File }, selection: &self.selection, detail: changing };
         pipeline::profile(&self.setup, feed, options, Audience::Calls(observer))
     }
 
     /// The listing itself runs on this thread. `jobs` is for an index that it may need.
     pub(crate) fn list(&self, jobs: NonZeroUsize, listener: &mut impl Listener) -> Listed {
         let is_indexed = self.shared.index.get().is_some() || self.plan == Plan::ManyQueries || self.has_region();
-        let feed =
-            if is_indexed { Feed::Index(self.index(jobs, Grain::COARSE)) } else { self.pass(CallersFrom::Selection) };
+        let feed = if is_indexed {
+            Feed::Index(self.index(jobs, Grain::COARSE), &self.work)
+        } else {
+            self.pass(CallersFrom::Selection)
+        };
         pipeline::list(&self.setup, feed, &self.selection, listener)
     }
 
@@ -223,13 +240,43 @@ impl Recording {
     }
 
     /// Makes it if there is none yet.
-    pub(super) fn index(&self, jobs: NonZeroUsize, grain: Grain) -> &Index {
-        let Shared { source, library, index } = &*self.shared;
-        index.get_or_init(|| {
-            let records = Box::new(pipeline::read_ahead(self.records(None), |_| {}));
-            let workers = Workers { jobs, pace: Pace::File };
-            Index::build(&self.setup, (records, library.for_another_pass()), source.file.clone(), workers, grain)
-        })
+    pub(crate) fn index(&self, jobs: NonZeroUsize, grain: Grain) -> &Index {
+        self.shared.index.get_or_init(|| self.build_index(jobs, grain, &RwLock::new(Detail::FUNCTIONS), &mut ()).0)
+    }
+
+    pub(crate) fn index_if_made(&self) -> Option<&Index> {
+        self.shared.index.get()
+    }
+
+    /// Makes the index, and on the way decodes all of the flow, whatever is selected. `None` if there is one already.
+    /// The result holds only if `observer` has heard of no unknown callers.
+    pub(crate) fn decode_and_index(
+        &self,
+        jobs: NonZeroUsize,
+        detail: &RwLock<Detail>,
+        observer: &mut dyn Observer,
+    ) -> Option<Profile> {
+        let mut found = None;
+        self.shared.index.get_or_init(|| {
+            let (index, profile) = self.build_index(jobs, Grain::COARSE, detail, observer);
+            found = Some(profile);
+            index
+        });
+        found
+    }
+
+    fn build_index(
+        &self,
+        jobs: NonZeroUsize,
+        grain: Grain,
+        detail: &RwLock<Detail>,
+        observer: &mut dyn Observer,
+    ) -> (Index, Profile) {
+        let Shared { source, library, .. } = &*self.shared;
+        let records = Box::new(pipeline::read_ahead(self.records(None), |_| {}));
+        let workers = Workers { jobs, pace: Pace::File };
+        let file = source.file.clone();
+        Index::build(&self.setup, (records, library.for_another_pass()), file, (workers, detail, observer), grain)
     }
 
     fn pass<'a>(&self, callers: CallersFrom<'a>) -> Feed<'a> {
