@@ -121,7 +121,7 @@ impl<'a> Hits<'a> {
                     continue;
                 }
                 Find::Decoded(hit, cut) if is_wanted => {
-                    let records = cut.wait().map(|records| still_open(&hit).into_iter().chain(records).collect());
+                    let records = cut.wait().map(|records| record_of(&hit).into_iter().chain(records).collect());
                     (hit, cut.setup, records)
                 }
                 Find::Probed(candidate, cut) if is_wanted => {
@@ -239,9 +239,10 @@ impl<'a> Hits<'a> {
     }
 }
 
-/// The record that tells `explain` which call is the hit, for a decoded one that has not ended.
-fn still_open(Hit { call, length, .. }: &Hit) -> Option<Record> {
+/// The record that says which call is the hit, for one that was found by decoding. It cannot say "at least".
+fn record_of(Hit { call, length, .. }: &Hit) -> Option<Record> {
     let SingleCall { function, pid, tid, start_ns, end_ns, .. } = call.clone();
-    let call = ProbedCall { function, pid, tid, start_ns, end_ns, has_ended: false, arguments: Vec::new() };
-    (*length == Length::StillOpen).then(|| Record::Call(call.into()))
+    let has_ended = *length != Length::StillOpen;
+    let call = ProbedCall { function, pid, tid, start_ns, end_ns, has_ended, arguments: Vec::new() };
+    (*length != Length::AtLeast).then(|| Record::Call(call.into()))
 }
