@@ -141,12 +141,12 @@ pub(super) fn copy_code(
 ///
 /// An original that cannot be read is left out, and its code becomes a gap. Its owner must not end the recording.
 fn copy(original: &File, directory: &OwnedFd, path: &Path) -> io::Result<u64> {
-    let Ok(size) = original.metadata().map(|metadata| metadata.len()) else { return Ok(0) };
+    let Ok(metadata) = original.metadata() else { return Ok(0) };
     let partial = path.with_extension("part");
     let mut copy = create_file(directory, &partial)?;
     let mut offset = 0;
-    let mut buffer = vec![0; size.min(1 << 20) as usize];
-    while offset < size {
+    let mut buffer = vec![0; metadata.len().min(1 << 20) as usize];
+    while offset < metadata.len() {
         let Ok(length) = original.read_at(&mut buffer, offset) else {
             unlinkat(directory, &partial, UnlinkatFlags::NoRemoveDir)?;
             return Ok(0);
@@ -157,6 +157,8 @@ fn copy(original: &File, directory: &OwnedFd, path: &Path) -> io::Result<u64> {
         copy.write_all(&buffer[..length])?;
         offset += length as u64;
     }
+    // It only tells whether a source file is newer than the build, so a file system may refuse it.
+    let _ = metadata.modified().and_then(|time| copy.set_modified(time));
     renameat(directory, &partial, directory, path)?;
     Ok(offset)
 }
