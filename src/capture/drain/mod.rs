@@ -19,6 +19,7 @@ mod totals;
 mod trackers;
 mod window;
 
+use std::cell::LazyCell;
 use std::os::fd::AsFd;
 use std::path::Path;
 use std::sync::atomic::Ordering;
@@ -73,7 +74,7 @@ pub struct Job<'a> {
     pub kernel_copying: Option<Receiver<()>>,
 }
 
-/// Traces until the supervisor says to stop or the targets are gone. `supervisor` is called once tracing is on.
+/// Traces until the supervisor says to stop or the targets are gone. `supervisor` is called once tracing is on, or sooner if the first CPUs have much trace by then.
 /// `first` gives the records of the threads, mappings and kernel code that exist already.
 pub fn run(
     mut events: PerfEvents,
@@ -120,11 +121,17 @@ pub fn run(
         drain.start_off(request.is_paused);
     }
     let mut outbox = Outbox::new(batches, in_guest, gate, retainer);
+    let mut supervisor = LazyCell::new(supervisor);
     priority::raise();
     // A launched command's events go on at its exec.
     if request.scope != Scope::Command {
         if !starts_off {
-            drain.start(|round, drain| outbox.send(round, drain)).context("cannot enable tracing")?;
+            let send = |round, drain: &mut Drain<PerfEvent>| {
+                // Nobody takes a round until then.
+                LazyCell::force(&supervisor);
+                outbox.send(round, drain);
+            };
+            drain.start(send).context("cannot enable tracing")?;
         }
         // These go on last and are read first, so they never count more than the PT events should.
         for clock in &events.clocks {
@@ -134,7 +141,7 @@ pub fn run(
     let flusher = Flusher::start();
     let mut hotplug = Hotplug::new(events.opener, events.cpu_inodes, drain.now());
     let earlier_user_time = children_user_time();
-    let mut supervisor = supervisor();
+    LazyCell::force(&supervisor);
     let flush_period = request.flush_period();
     let mut last_flush = Instant::now();
     let is_command = request.scope == Scope::Command;
