@@ -1,10 +1,9 @@
 //! A flame graph, as one SVG file with its own zoom and search.
 
-use std::convert::Infallible;
 use std::hash::{Hash, Hasher};
 use std::io::{self, Write};
 
-use crate::analysis::{StackFrame, Weight, for_each_stack};
+use crate::analysis::{FlameBar, StackFrame, Weight, flame_graphs};
 use crate::code::Space;
 use crate::profile::{Profile, Report};
 use crate::units::Nanos;
@@ -14,51 +13,18 @@ const WIDTH: f64 = 1200.0;
 const ROW: usize = 16;
 /// The width of one character of a label, in pixels.
 const CHARACTER: f64 = 7.3;
-/// A bar narrower than the whole divided by this is left out, which bounds the size of the file.
-const NARROWEST: u64 = 20_000;
-
-/// One rectangle of the graph. `start` and `width` are weights.
-struct Bar {
-    frame: StackFrame,
-    depth: usize,
-    start: u64,
-    width: u64,
-}
-
-/// Each bar comes after the one beneath it.
-fn lay_out(profile: &mut Profile, report: &Report, weight: Weight) -> Vec<Bar> {
-    let elapsed = report.totals.elapsed_ns.unwrap_or_default();
-    let total = match weight {
-        Weight::Instructions => report.totals.instructions,
-        Weight::Cpu(_) => (elapsed - report.totals.off_cpu_ns.unwrap_or_default()).0,
-        Weight::Elapsed(_) => elapsed.0,
-    };
-    let all = Bar { frame: StackFrame { name: "all".into(), function: None }, depth: 0, start: 0, width: total };
-    let mut bars = vec![all];
-    // The bars of the latest stack, whose widths are not known yet.
-    let mut open = Vec::<Bar>::new();
-    let mut at = 0;
-    let mut close = |open: &mut Vec<Bar>, kept: usize, at: u64| {
-        let closed = open.drain(kept..).map(|bar| Bar { width: at - bar.start, ..bar });
-        bars.extend(closed.filter(|bar| bar.width.saturating_mul(NARROWEST) >= total));
-    };
-    let Ok(()) = for_each_stack(profile, &report.short_names(), |stack, counts| {
-        let Some(width @ 1..) = stack.last().map(|top| weight.of(top, counts)) else { return Ok(()) };
-        let shared = open.iter().zip(stack).take_while(|(bar, frame)| bar.frame.name == frame.name).count();
-        close(&mut open, shared, at);
-        for frame in &stack[shared..] {
-            open.push(Bar { frame: frame.clone(), depth: open.len() + 1, start: at, width: 0 });
-        }
-        at += width;
-        Ok::<(), Infallible>(())
-    });
-    close(&mut open, 0, at);
-    bars.sort_by_key(|bar| (bar.start, bar.depth));
-    bars
-}
 
 fn escape(text: &str) -> String {
     text.replace('&', "&amp;").replace('<', "&lt;").replace('>', "&gt;").replace(['\u{fffe}', '\u{ffff}'], "?")
+}
+
+/// The `width` of a bar, in words.
+pub fn amount(width: u64, weight: Weight) -> String {
+    match weight {
+        Weight::Instructions => format!("{} instructions", count(width)),
+        Weight::Cpu(_) => format!("{} on a CPU", duration(Nanos(width))),
+        Weight::Elapsed(_) => format!("{} elapsed", duration(Nanos(width))),
+    }
 }
 
 /// A hue for each space, and a shade for each name.
@@ -81,7 +47,7 @@ pub fn write(
     subtitle: &str,
     weight: Weight,
 ) -> io::Result<()> {
-    let bars = lay_out(profile, report, weight);
+    let bars = flame_graphs(profile, report, &[weight]).remove(0);
     let total = bars[0].width;
     let bottom = ROW * (bars.iter().map(|bar| bar.depth).max().unwrap_or(0) + 4);
     let height = bottom + 2 * ROW;
@@ -101,7 +67,7 @@ pub fn write(
 <text id="details" x="4" y="{}"></text>"#,
         height - 6
     )?;
-    for Bar { frame, depth, start, width } in &bars {
+    for FlameBar { frame, depth, start, width } in &bars {
         let [x, pixels] = [start, width].map(|&weight| WIDTH * weight as f64 / total.max(1) as f64);
         let y = bottom - ROW * (depth + 1) + ROW / 2;
         let label: String = frame.name.chars().take((pixels / CHARACTER - 0.5) as usize).collect();
@@ -109,11 +75,7 @@ pub fn write(
             out,
             r#"<g class="frame" data-start="{start}" data-width="{width}" data-depth="{depth}"><title>{} ({}, {})</title><rect x="{x:.2}" y="{y}" width="{pixels:.2}" height="15" fill="{}"/><text x="{:.2}" y="{}">{}</text></g>"#,
             escape(&frame.name),
-            match weight {
-                Weight::Instructions => format!("{} instructions", count(*width)),
-                Weight::Cpu(_) => format!("{} on a CPU", duration(Nanos(*width))),
-                Weight::Elapsed(_) => format!("{} elapsed", duration(Nanos(*width))),
-            },
+            amount(*width, weight),
             percent(*width, total),
             colour(frame),
             x + 3.0,
