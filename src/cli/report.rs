@@ -83,7 +83,7 @@ enum Grouping {
 }
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq, ValueEnum)]
-enum Order {
+pub(super) enum Order {
     Instructions,
     Calls,
     /// Self time
@@ -101,7 +101,7 @@ enum Order {
 
 impl Order {
     /// The largest first, and what is not known last.
-    fn sort(self, rows: &mut [FunctionTotals]) {
+    pub fn sort(self, rows: &mut [FunctionTotals]) {
         let size = |row: &FunctionTotals| match self {
             Order::Instructions => Some(row.instructions),
             Order::Calls => row.calls,
@@ -168,9 +168,7 @@ fn report(mut arguments: Arguments, mut recording: Recording, mut notes: Vec<Str
         "--sort cycles needs CYC packets; record with -e cyc, or use --sort self"
     );
     let instructions = arguments.annotate.is_some() || arguments.by == Some(Grouping::Line);
-    let under = recording.selection.patterns_under(&recording.setup);
-    let under: String = under.iter().map(|pattern| format!(", under {}", printable(pattern.text.as_bytes()))).collect();
-    let title = format!("target: {}{under}", recording.setup.target);
+    let title = title(&recording);
     let latencies = arguments
         .latency
         .clone()
@@ -262,6 +260,12 @@ impl Arguments {
             self.latency.is_some() || self.annotate.is_some() || !self.callers.is_empty() || !self.callees.is_empty();
         !self.json && self.by.map_or(!has_focus, |by| by == Grouping::Function)
     }
+}
+
+pub(super) fn title(recording: &Recording) -> String {
+    let under = recording.selection.patterns_under(&recording.setup);
+    let under: String = under.iter().map(|pattern| format!(", under {}", printable(pattern.text.as_bytes()))).collect();
+    format!("target: {}{under}", recording.setup.target)
 }
 
 /// How to see a script's own profile, if one has run.

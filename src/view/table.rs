@@ -75,6 +75,16 @@ pub fn function_lines<'a>(
     functions: impl Iterator<Item = &'a FunctionTotals> + Clone,
     noun: &str,
 ) -> Vec<String> {
+    // Minimum widths keep the columns of a live view still.
+    columns(&function_cells(report, functions, noun), &[6, 12, 8, 7, 7])
+}
+
+/// The cells of those lines.
+pub fn function_cells<'a>(
+    report: &Report,
+    functions: impl Iterator<Item = &'a FunctionTotals> + Clone,
+    noun: &str,
+) -> Vec<Vec<String>> {
     let has_cycles = report.totals.cycles.is_some();
     let has_guests = report.functions.iter().any(|function| function.vm.is_some());
     let has_inlined = functions.clone().any(|function| function.inlining.is_some());
@@ -127,8 +137,7 @@ pub fn function_lines<'a>(
         noun,
     ]
     .map(str::to_owned);
-    // Minimum widths keep the columns of a live view still.
-    columns(&[row(heading)].into_iter().chain(functions.map(cells)).collect::<Vec<_>>(), &[6, 12, 8, 7, 7])
+    [row(heading)].into_iter().chain(functions.map(cells)).collect()
 }
 
 /// One that has been shared out by instructions is marked.
