@@ -17,7 +17,9 @@ use crate::code::Space;
 use crate::profile::Profile;
 use crate::pt::clock::Conversion;
 use crate::pt::config::{Config, Filter};
-use crate::session::{Places, RECORDING_PARTS, Recording, StreamSource, Supplied, begin_reading, kernel};
+use crate::session::{
+    Places, RECORDING_PARTS, Recording, StreamSource, Supplied, begin_reading, begin_serving, kernel,
+};
 use crate::stacks::{Detail, Observer, Selection};
 use crate::stream::{Setup, printable_path};
 use crate::units::{Nanos, Tid};
@@ -117,11 +119,20 @@ impl Source {
 
     /// Gives up root, which must come before anything is read. `output` is a file that the command will write.
     pub fn begin_reading(&self, decoding: &Decoding, output: Option<&Path>) -> Result<()> {
+        begin_reading(self.prepare_inputs(decoding)?, output.as_slice())
+    }
+
+    /// The same for a command that listens on a port.
+    pub fn begin_serving(&self, decoding: &Decoding) -> Result<()> {
+        begin_serving(self.prepare_inputs(decoding)?)
+    }
+
+    fn prepare_inputs<'a>(&'a self, decoding: &'a Decoding) -> Result<Vec<&'a Path>> {
         if self.debuginfod {
             let _ = self.fetcher.set(Arc::new(Debuginfod::new()?));
         }
         let code = self.code_files().chain(&self.buildid_dir).chain(&self.symfs).map(PathBuf::as_path);
-        begin_reading([self.path()].into_iter().chain(code).chain(decoding.inputs()).collect(), output.as_slice())
+        Ok([self.path()].into_iter().chain(code).chain(decoding.inputs()).collect())
     }
 
     /// Fails if writing `output` would destroy any of the input, by whatever name.

@@ -31,7 +31,7 @@ use nix::sched::{CloneFlags, unshare};
 pub use request::{Device, Handle, KernelDirectories, KernelFile, Lookup, Probe, ProcEntry, Request, Tracepoint};
 pub use rights::Rights;
 pub use root::{Opened, Root};
-pub use user::{User, give_up, is_privileged};
+pub use user::{User, give_up, give_up_user_zero, is_privileged};
 
 use crate::units::Pid;
 

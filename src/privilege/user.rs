@@ -79,8 +79,7 @@ pub fn give_up() -> Result<()> {
     if !is_privileged() {
         return Ok(());
     }
-    // This takes CAP_SETPCAP. Without that, `no_new_privs` alone keeps the capabilities from coming back.
-    CapabilitySet::all().iter().for_each(|capability| _ = remove_capability_from_bounding_set(capability));
+    empty_bounding_set();
     match User::invoking() {
         Some(User { rights, .. }) => rights
             .assume()
@@ -91,4 +90,20 @@ pub fn give_up() -> Result<()> {
             same.assume().context("cannot give up the capabilities; allow capset and prctl in this sandbox")
         }
     }
+}
+
+/// The same for a process that listens on a port, and so must not even keep user id 0. Without sudo it becomes nobody.
+pub fn give_up_user_zero() -> Result<()> {
+    if User::invoking().is_some() || !Uid::effective().is_root() {
+        return give_up();
+    }
+    empty_bounding_set();
+    Rights::of_nobody()
+        .assume()
+        .context("cannot become the user nobody, and will not serve as root; run it as another user")
+}
+
+/// This takes CAP_SETPCAP. Without that, `no_new_privs` alone keeps the capabilities from coming back.
+fn empty_bounding_set() {
+    CapabilitySet::all().iter().for_each(|capability| _ = remove_capability_from_bounding_set(capability));
 }

@@ -18,7 +18,7 @@ pub use check::check;
 pub use guests::{GuestPath, GuestPipe, store as store_guest};
 pub use history::{History, HistoryCut};
 pub use library::{Call, Checkpoint, Instruction, Stack};
-pub use reading::begin_reading;
+pub use reading::{begin_reading, begin_serving};
 pub use signals::listen_to_signals;
 pub use source::StreamSource;
 pub use stored::{Error, Recording, Watching, file_records, replay_lookahead};

@@ -21,9 +21,18 @@ pub fn output_directories<'a>(outputs: impl IntoIterator<Item = &'a Path>) -> Ve
 /// A broker stays only if the user's own rights do not reach the `inputs` or the `outputs` that the command line names.
 ///
 /// Plain root keeps a broker for all of `/`, since a recording may name programs in any user's home.
-pub fn begin_reading(mut inputs: Vec<&Path>, outputs: &[&Path]) -> Result<()> {
+pub fn begin_reading(inputs: Vec<&Path>, outputs: &[&Path]) -> Result<()> {
+    begin(inputs, outputs, privilege::give_up)
+}
+
+/// The same for a command that listens on a port.
+pub fn begin_serving(inputs: Vec<&Path>) -> Result<()> {
+    begin(inputs, &[], privilege::give_up_user_zero)
+}
+
+fn begin(mut inputs: Vec<&Path>, outputs: &[&Path], give_up: fn() -> Result<()>) -> Result<()> {
     if !privilege::is_privileged() {
-        return Ok(());
+        return give_up();
     }
     inputs.extend((User::invoking().is_none() && Uid::effective().is_root()).then_some(Path::new("/")));
     // A recording can be named by its file of records, and has its code beside that.
@@ -34,7 +43,7 @@ pub fn begin_reading(mut inputs: Vec<&Path>, outputs: &[&Path]) -> Result<()> {
     let directories = output_directories(outputs.iter().copied());
     // If no broker can be started, the user's own rights may still be enough. If they are not, the input says so.
     let _ = privilege::start_broker(Grant { inputs: inputs.clone(), outputs: directories.clone(), ..Grant::default() });
-    privilege::give_up()?;
+    give_up()?;
     let is_allowed = |path: &Path, wish| {
         access(path, wish).is_ok() || path.metadata().is_err_and(|error| error.kind() == ErrorKind::NotFound)
     };
