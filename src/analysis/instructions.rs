@@ -29,6 +29,9 @@ pub struct AnnotatedInstruction {
     /// Whether the kernel rewrote it during the recording. Each form that ran is then listed.
     pub patched: bool,
     pub source: Option<String>,
+    /// The line of the function itself. For inlined code, that is the one which calls it.
+    #[serde(skip)]
+    pub own_line: Option<SourceLine>,
     /// The functions that it was inlined from, the outermost first.
     pub inlined: Vec<String>,
     /// Where it calls or jumps to, if that is known and in another function.
@@ -148,6 +151,7 @@ fn annotate(
             patchable: catalog.patchable(place),
             patched: catalog.origin(place).is_some_and(|site| patched.contains(&site)),
             source: levels.last().and_then(|level| Some(level.line.as_ref()?.to_string())),
+            own_line: levels[0].line.clone(),
             inlined: levels[1..].iter().map(|level| catalog.function(level.function).name.shortest()).collect(),
             target: insn.and_then(|insn| target_of(insn, place, catalog)),
         }
@@ -156,6 +160,17 @@ fn annotate(
     let instructions: Vec<AnnotatedInstruction> = in_padding.into_iter().chain(counts).map(describe).collect();
     let total = instructions.iter().map(|instruction| instruction.count).sum();
     Annotation { function: function.label(), object: function.object.clone(), total, instructions }
+}
+
+/// The function `id`, with the counts that `executions` have of it.
+pub fn annotation_of(
+    id: FunctionId,
+    executions: &Executions,
+    patched: &FxHashSet<(ObjectId, FileOffset)>,
+    catalog: &mut Catalog,
+) -> Annotation {
+    let stretches = Vec::from_iter(executions.iter().filter(|(stretch, _)| stretch.place.function == id));
+    annotate(id, &stretches, patched, catalog)
 }
 
 /// Each function that `pattern` names and that ran, the busiest first.

@@ -215,7 +215,7 @@ impl Calls {
 #[derive(Debug)]
 pub struct Latencies {
     pub matcher: Matcher,
-    clock: Conversion,
+    pub(super) clock: Conversion,
     functions: ByFunction<Calls>,
     /// By function, the longest call that probes have timed.
     probed: FxHashMap<String, Nanos>,

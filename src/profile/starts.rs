@@ -12,7 +12,7 @@ use crate::flow::PieceNumber;
 use crate::stacks::{
     Arrived, Completion, Finding, Layer, Run, Runs, StackId, StackTable, StreamEvent, StretchId, TaskId, Threads,
 };
-use crate::units::{InstructionNumber, Thread, Tsc};
+use crate::units::{InstructionNumber, Thread, Ticks, Tsc};
 
 #[derive(Clone, Copy, Debug, Default)]
 pub struct RunStart {
@@ -104,6 +104,12 @@ impl Starts {
     /// `None` only if the file has changed between two passes.
     pub fn of_run(&self, piece: PieceNumber, run: u32) -> Option<RunStart> {
         self.pieces.get(piece.0)?.runs.get(run as usize).copied()
+    }
+
+    /// For how much of `time` the records have `task` off the CPUs.
+    pub fn time_off_cpu(&self, task: TaskId, time: &Range<Tsc>) -> Ticks {
+        let own = self.absences.iter().filter(|(absence, ..)| absence.task == task);
+        own.flat_map(|(absence, ..)| absence.waits_in(time)).fold(Ticks(0), |sum, (part, _)| sum + part)
     }
 
     pub fn catalog(&self) -> Catalog {

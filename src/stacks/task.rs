@@ -28,6 +28,16 @@ impl TaskId {
     pub fn new(thread: Thread, cpu: Option<Cpu>) -> TaskId {
         TaskId(thread.tid, cpu.filter(|_| thread.tid == Tid(0) || thread == Thread::UNKNOWN))
     }
+
+    /// The CPU of an idle task or an unknown thread.
+    pub fn cpu(self) -> Option<Cpu> {
+        self.1
+    }
+
+    /// It is the thread's id, unless the task has a CPU.
+    pub fn number(self) -> u64 {
+        u64::from(self.0.0) | self.1.map_or(0, |cpu| u64::from(cpu.0) + 1) << 32
+    }
 }
 
 #[derive(Debug)]

@@ -16,8 +16,18 @@ pub fn lines<'a>(annotation: &Annotation, instructions: impl Iterator<Item = &'a
     let mut rows = vec![["share", "count", "taken", "address", "instruction"].map(str::to_owned).to_vec()];
     let mut last_source = None;
     for instruction in instructions {
-        let AnnotatedInstruction { address, text, count: executed, taken, patchable, patched, source, inlined, target } =
-            instruction;
+        let AnnotatedInstruction {
+            address,
+            text,
+            count: executed,
+            taken,
+            patchable,
+            patched,
+            source,
+            inlined,
+            target,
+            ..
+        } = instruction;
         let from = inlined.last().map_or(String::new(), |function| format!(" in {function}"));
         let comment = match source {
             Some(new) if last_source != Some((new, inlined)) => {

@@ -1,6 +1,7 @@
 //! What DWARF says of a catalog's code: lines, and the functions that were inlined.
 
 use std::sync::Arc;
+use std::time::SystemTime;
 
 use super::source_cache::{Level, Rows};
 use super::{Catalog, Located, find};
@@ -17,6 +18,11 @@ impl Catalog {
     /// Whether the function's object has DWARF, or lines from a jitdump.
     pub fn has_lines(&mut self, id: FunctionId) -> bool {
         self.try_locate(id).is_some_and(|located| located.image.has_lines)
+    }
+
+    /// When the file that holds the function was written, or else when it was copied.
+    pub fn build_time(&mut self, id: FunctionId) -> Option<SystemTime> {
+        self.try_locate(id)?.object.file()?.metadata().ok()?.modified().ok()
     }
 
     /// What has cost names or lines so far.
