@@ -25,6 +25,7 @@ mod script;
 mod stall;
 mod trigger;
 mod values;
+mod view;
 
 use std::io::{self};
 use std::process::ExitCode;
@@ -60,6 +61,7 @@ enum Command {
     Record(record::Arguments),
     Live(live::Arguments),
     Report(report::Arguments),
+    View(view::Arguments),
     Script(script::Arguments),
     Dump(dump::Arguments),
     Export(export::Arguments),
@@ -121,6 +123,7 @@ fn run(command: Command) -> Result<u8> {
         Command::Record(arguments) => record::run(arguments),
         Command::Live(arguments) => live::run(arguments),
         Command::Report(arguments) => report::run(arguments).map(|()| 0),
+        Command::View(arguments) => view::run(arguments).map(|()| 0),
         Command::Script(arguments) => script::run(arguments).map(|()| 0),
         Command::Dump(arguments) => dump::run(&arguments).map(|()| 0),
         Command::Export(arguments) => export::run(arguments).map(|()| 0),

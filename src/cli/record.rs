@@ -11,6 +11,7 @@ use super::output::{TRACING_FAILED, say, tell_caveats};
 use super::stall::exit_if_stuck;
 use super::trigger::{tell_hit, tell_news, tell_watched};
 use super::values;
+use super::view::WaitingViewer;
 use crate::capture::Request;
 use crate::session::{Control, Ending, Finished, Keep, Session, Streams};
 use crate::stacks::Detail;
@@ -33,7 +34,7 @@ Examples:
   ptscope record --snapshot -- ./crashes-now-and-then
   ptscope record --when 'handle_request > 2ms' -p $(pidof server)
   ptscope record --under parse -- ./compiler big.c
-  ptscope record --software -- ls")]
+  ptscope record --software --view -- ls")]
 pub struct Arguments {
     /// The directory to create; a recording that is already there is kept as DIR.old, and /dev/null takes none
     #[arg(short, long, value_name = "DIR", default_value = DEFAULT_RECORDING)]
@@ -60,6 +61,10 @@ pub struct Arguments {
     #[arg(long, value_name = "SIZE", value_parser = values::recording_size, conflicts_with_all = ["when", "snapshot"])]
     max_size: Option<u64>,
 
+    /// Open the recording in a browser afterwards, as `ptscope view` does; with --when, the first hit
+    #[arg(long)]
+    view: bool,
+
     #[command(flatten)]
     under: Under,
 
@@ -74,7 +79,9 @@ pub struct Arguments {
 }
 
 pub fn run(arguments: Arguments) -> Result<u8> {
-    let Arguments { output, snapshot, when, hits, require_hit, max_size, under, target, capture, decoding } = arguments;
+    let Arguments { output, snapshot, when, hits, require_hit, max_size, view, under, target, capture, decoding } =
+        arguments;
+    let viewer = view.then(|| WaitingViewer::start(&output, &decoding)).transpose()?;
     let remote = capture.open_remote()?;
     let request = capture.request(target, under, &decoding, Streams::default(), None)?;
     let request = Request { keep: if snapshot { Keep::Snapshots } else { Keep::Everything }, max_size, ..request };
@@ -93,11 +100,13 @@ pub fn run(arguments: Arguments) -> Result<u8> {
         listening
     };
     let _listening;
-    let (finished, is_missed) = match when {
+    let (finished, is_saved, is_missed) = match when {
         None => {
             let session = Session::start(request, Some(&output), None, &control)?;
             _listening = announce(&session);
-            (session.record()?, false)
+            let finished = session.record()?;
+            let is_saved = finished.recording.is_some();
+            (finished, is_saved, false)
         }
         Some(condition) => {
             let (news, all_news) = crossbeam::channel::unbounded();
@@ -109,7 +118,7 @@ pub fn run(arguments: Arguments) -> Result<u8> {
             pending.try_iter().for_each(|news| tell_news(&condition.function, news));
             tell_watched(&condition.function, condition.longer_than, &watched);
             anyhow::ensure!(!watched.has_failed, "a hit could not be saved; see above");
-            (finished, require_hit && watched.hits == 0)
+            (finished, watched.hits != 0, require_hit && watched.hits == 0)
         }
     };
     let status = exit_code(&finished).map(|status| if is_missed { NO_HIT } else { status });
@@ -121,6 +130,9 @@ pub fn run(arguments: Arguments) -> Result<u8> {
     }
     tell_ending(&finished);
     tell_caveats(&finished.caveats);
+    if let Some(viewer) = viewer.filter(|_| is_saved && status.is_ok()) {
+        viewer.show(*status.as_ref().unwrap_or(&TRACING_FAILED))?;
+    }
     status
 }
 

@@ -1,0 +1,179 @@
+//! The first pass: the index, the timeline's summary, and the table and the flame graph of the whole selection.
+
+use std::sync::{Arc, RwLock};
+
+use rustc_hash::FxHashSet;
+use serde::Serialize;
+
+use super::viewer::Viewer;
+use crate::analysis::timeline::{Summary, TimedGaps};
+use crate::cli::crash::add_last_calls;
+use crate::code::{Catalog, Object, ObjectId};
+use crate::pipeline::Grain;
+use crate::profile::Profile;
+use crate::session::Recording;
+use crate::stacks::{Calls, Detail, Grid, Observer, Slice, ThreadInfo, Wait};
+use crate::stream::{Gap, ProbedCall, Setup};
+use crate::units::{FileOffset, Nanos, Ticks, Tsc};
+
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Serialize)]
+#[serde(rename_all = "kebab-case")]
+pub enum Stage {
+    /// The index is being made, and the summary with it.
+    Decoding,
+    /// The index is being made, and the summary gets only the numbers of calls, since it needs the index's callers.
+    FindingCallers,
+    DecodingAgain,
+    /// The summary is complete, and the table is being made.
+    Summing,
+    Complete,
+}
+
+pub struct Overview {
+    pub stage: Stage,
+    pub summary: Summary,
+    pub gaps: TimedGaps,
+    /// The call for which a trigger has saved the recording.
+    pub hit: Option<ProbedCall>,
+    /// The first time that was seen. It stays, so that positions do.
+    pub origin: Option<Nanos>,
+    pub catalog: Catalog,
+    pub patched: FxHashSet<(ObjectId, FileOffset)>,
+}
+
+/// A grid that is finer than the clock would keep no more.
+fn finest_grid(setup: &Setup) -> Grid {
+    const LEAST_STEP: Ticks = Ticks(256);
+    Grid::of(setup.mtc_period().unwrap_or_default().max(LEAST_STEP))
+}
+
+impl Overview {
+    pub fn new(recording: &Recording) -> Overview {
+        let mut catalog = Catalog::default();
+        catalog.visibility.clone_from(&recording.selection.visibility);
+        Overview {
+            stage: Stage::Decoding,
+            summary: Summary::new(Some(finest_grid(&recording.setup))),
+            gaps: TimedGaps::default(),
+            hit: None,
+            origin: None,
+            catalog,
+            patched: FxHashSet::default(),
+        }
+    }
+}
+
+/// The observer that fills the overview, while questions read it.
+struct Filler<'a> {
+    viewer: &'a Viewer,
+    detail: &'a RwLock<Detail>,
+}
+
+impl Filler<'_> {
+    fn change_detail(&self, change: impl FnOnce(&mut Detail)) {
+        change(&mut self.detail.write().expect("nothing panics while it holds the lock"));
+    }
+
+    fn tell_summary(&self, needs_callers: bool, tell: impl FnOnce(&mut Summary)) {
+        let overview = &mut *self.viewer.overview();
+        if needs_callers && overview.stage == Stage::FindingCallers {
+            return;
+        }
+        tell(&mut overview.summary);
+        if overview.origin.is_none() {
+            overview.origin =
+                self.viewer.recording.setup.nanos(overview.summary.time.as_ref().map(|time| *time.start()));
+        }
+        if let Some(coarser) = overview.summary.make_room() {
+            self.change_detail(|detail| {
+                if let Calls::Drawn(Some(grid)) = &mut detail.calls {
+                    *grid = coarser;
+                }
+            });
+        }
+    }
+}
+
+impl Observer for Filler<'_> {
+    fn enter(&mut self, slice: &Slice, info: &mut ThreadInfo<'_>) {
+        self.tell_summary(true, |summary| summary.enter(slice, info));
+    }
+
+    fn exit(&mut self, slice: &Slice, info: &mut ThreadInfo<'_>) {
+        self.tell_summary(true, |summary| summary.exit(slice, info));
+    }
+
+    fn wait(&mut self, wait: &Wait, info: &mut ThreadInfo<'_>) {
+        self.tell_summary(true, |summary| summary.wait(wait, info));
+    }
+
+    fn short_calls(&mut self, time: Tsc, calls: u64, info: &mut ThreadInfo<'_>) {
+        self.tell_summary(false, |summary| summary.short_calls(time, calls, info));
+    }
+
+    fn unknown_callers(&mut self) {
+        if std::mem::replace(&mut self.viewer.overview().stage, Stage::FindingCallers) == Stage::Decoding {
+            self.change_detail(|detail| *detail = Detail::FUNCTIONS);
+        }
+    }
+
+    fn gap(&mut self, gap: &Gap) {
+        self.viewer.overview().gaps.add(gap);
+    }
+
+    fn probed_call(&mut self, call: &ProbedCall) {
+        self.viewer.overview().hit.get_or_insert_with(|| call.clone());
+    }
+
+    fn object(&mut self, object: &Arc<Object>) {
+        self.viewer.overview().catalog.add(Arc::clone(object));
+    }
+}
+
+impl Viewer {
+    /// The workers cannot tell which of the calls that they keep back are in a region, so there they keep none back.
+    pub fn detail_for(&self, grid: Option<Grid>) -> Detail {
+        Detail::drawn(grid.filter(|_| !self.recording.has_region()))
+    }
+
+    /// `None` if the index has to come first.
+    fn decode_once(&self) -> Option<Profile> {
+        let Recording { selection, setup, .. } = &self.recording;
+        if !selection.is_everything() || selection.needs_stacks(setup) || selection.visibility.is_some() {
+            self.overview().stage = Stage::FindingCallers;
+            self.recording.index(self.jobs(), Grain::of(&self.detail_for(Some(finest_grid(setup)))));
+            return None;
+        }
+        let detail = &RwLock::new(self.detail_for(Some(finest_grid(setup))));
+        let profile = self.recording.decode_and_index(self.jobs(), detail, &mut Filler { viewer: self, detail });
+        profile.filter(|_| self.overview().stage == Stage::Decoding)
+    }
+
+    fn decode_again(&self) -> Profile {
+        let grid = finest_grid(&self.recording.setup);
+        let mut overview = self.overview();
+        overview.summary.begin_again(grid);
+        (overview.stage, overview.gaps) = (Stage::DecodingAgain, TimedGaps::default());
+        drop(overview);
+        let detail = &RwLock::new(self.detail_for(Some(grid)));
+        self.recording.decode_changing(self.jobs(), detail, &mut Filler { viewer: self, detail })
+    }
+
+    pub fn make_overview(&self) {
+        let mut profile = self.decode_once().unwrap_or_else(|| self.decode_again());
+        self.input.tell_unused(&mut profile);
+        let mut overview = self.overview();
+        overview.summary.finish();
+        overview.origin = overview.origin.or(overview.gaps.time().map(|time| *time.start()));
+        (overview.stage, overview.patched) = (Stage::Summing, std::mem::take(&mut profile.patched));
+        drop(overview);
+
+        if self.naming.inline {
+            profile = self.recording.decode(self.jobs(), Detail::LINES, &mut ());
+        }
+        let mut span = self.span_of(profile, None);
+        add_last_calls(&mut span.report, &self.recording, self.jobs());
+        self.whole.get_or_init(|| Arc::new(span));
+        self.overview().stage = Stage::Complete;
+    }
+}
