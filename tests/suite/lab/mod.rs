@@ -26,6 +26,7 @@ mod scripts;
 mod selections;
 mod stacks;
 mod triggers;
+mod viewer;
 mod waits;
 
 use crate::support::{Output, Scratch};
