@@ -2,6 +2,7 @@
 
 import json
 import os
+import shlex
 import struct
 import subprocess
 import sys
@@ -30,6 +31,9 @@ for _ in range(4):
 # In memory, since waiting for the lab's shared files would fill the trace with timing packets.
 FILES_BEFORE = "mount -t tmpfs none /mnt; cp -r /usr/lib/python3.11/[a-e]* /mnt; tar cf /dev/null /mnt 2>/dev/null"
 FILES = "for n in $(seq 12); do cp -r /mnt /dev/shm/a; tar cC /dev/shm a | cat >/dev/null; rm -r /dev/shm/a; done"
+
+# Each repeats a workload so many times, for a gigabyte of trace.
+GIGABYTE = {"gzip-1gb": ("gzip", 24), "python3-1gb": ("python3", 9), "kernel-1gb": ("kernel", 5)}
 
 Argument = str | Path
 
@@ -60,6 +64,11 @@ def last_release() -> Path:
 
 def command_of(name: str) -> list[Argument]:
     """Writes the workload's input, and returns what `record` is to be given."""
+    if name in GIGABYTE:
+        once, times = GIGABYTE[name]
+        flags = command_of(once)
+        command = shlex.join(map(str, flags[flags.index("--") + 1:]))
+        return [*flags[:flags.index("--") + 1], "sh", "-c", f"for round in $(seq {times}); do {command}; done"]
     if name == "gzip":
         sources = sorted(Path("/usr/lib/python3.11").rglob("*.py"))
         (CACHE / "text").write_bytes(b"".join(path.read_bytes() for path in sources)[:8_000_000])
@@ -83,7 +92,7 @@ def recording(name: str) -> Path:
     path, truth_file = CACHE / f"{name}.data", CACHE / f"{name}.truth.json"
     if not (path.exists() and truth_file.exists() and truth_file.stat().st_size):
         print(f"recording {name} in the lab", file=sys.stderr)
-        cpus, before = (2, FILES_BEFORE) if name == "kernel" else (1, ":")
+        cpus, before = (2, FILES_BEFORE) if name.startswith("kernel") else (1, ":")
         lab: list[Argument] = [LAB, "run", f"--cpus={cpus}", f"--truth={truth_file}", "--"]
         record: list[Argument] = [PTSCOPE, "record", "--as-root", "-o", path, *command_of(name)]
         output_of(*lab, "sh", "-c", f'{before}; "$@"', "sh", *record)
