@@ -38,7 +38,7 @@ function tile(colour, size, [fromX, fromY, toX, toY]) {
 }
 
 function readPalette() {
-  const names = /** @type {const} */ (["paper", "chrome", "line", "ink", "faint", "accent", "alarm"]);
+  const names = /** @type {const} */ (["paper", "chrome", "line", "ink", "faint", "accent", "alarm", "match"]);
   const colours = /** @type {Record<typeof names[number], string>} */ (
     Object.fromEntries(names.map((name) => [name, styleValue(`--${name}`)])));
   const shade = `${styleValue("--saturation")} ${styleValue("--lightness")}`;
@@ -70,7 +70,7 @@ export function ticksOf([from, to], width) {
 }
 
 /** While a function's panel is open, its calls stand out. @param {FunctionName} name */
-const isDimmed = ({ name }) => state.tab === "function" && state.name !== "" && name !== state.name;
+const standsOut = ({ name }) => state.tab === "function" && name === state.name;
 
 class Painter {
   /** @param {HTMLCanvasElement} canvas @param {Scene} scene */
@@ -123,11 +123,10 @@ class Painter {
     const { call } = bar;
     const [left, right] = [this.x(bar.from), this.x(bar.to)];
     const width = Math.max(right - left - (call && right - left > 3 ? 1 : 0), 1);
-    context.globalAlpha = isDimmed(name) ? 0.45 : 1;
-    context.fillStyle = palette.of(name);
+    context.fillStyle = standsOut(name) ? palette.match : palette.of(name);
     context.fillRect(left, top, width, ROW - 1);
     if (!call || call.marker === "[uncertain]") {
-      context.globalAlpha *= 0.55;
+      context.globalAlpha = 0.55;
       context.fillStyle = call ? palette.hatching : palette.stripes;
       context.fillRect(left, top, width, ROW - 1);
     }
@@ -151,10 +150,9 @@ class Painter {
     const room = Math.min(this.x(to), this.width) - start - (call?.closing ? 7 : 2);
     if (room < 18) return;
     const text = call?.marker ? `${call.marker} › ${name.label}` : name.label;
-    context.globalAlpha = isDimmed(name) ? 0.7 : 1;
     const rest = this.write(text, start, top + ROW / 2, room, palette.barInk) - 8;
     const more = call ? lengthOf(call, status.resolution_ns) : "many calls";
-    context.globalAlpha *= 0.7;
+    context.globalAlpha = 0.7;
     if (rest > 6.5 * more.length) context.fillText(more, start + room - rest, top + ROW / 2);
     context.globalAlpha = 1;
   }
