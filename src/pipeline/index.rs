@@ -12,17 +12,28 @@ use super::work::Work;
 use super::workers::Decoders;
 use crate::flow::Piece;
 use crate::profile::{Overlap, PieceStarts, RegionMap, Starts};
-use crate::stacks::{Selection, StreamEvent};
+use crate::stacks::{Change, Selection, StreamEvent, Wait};
 use crate::stream::{Cause, Gap, Setup};
-use crate::units::Tsc;
+use crate::units::{Thread, Tsc};
 
 pub struct Index {
     /// The pieces among them have no bytes.
     pub(super) sequenced: Vec<Sequenced>,
+    /// They would be most of those, and take far less memory apart.
+    pub(super) waits: Vec<KeptWait>,
     pub(super) traces: Traces,
     pub starts: Starts,
     /// The decoders that earlier queries have warmed.
     pub(super) decoders: Decoders,
+}
+
+/// A [`Change::WasOffCpu`].
+pub(super) struct KeptWait {
+    /// The index of what it comes before, in [`Index::sequenced`].
+    pub before: usize,
+    pub time: Option<Tsc>,
+    pub thread: Thread,
+    pub wait: Wait,
 }
 
 /// What the index has of one piece.
@@ -50,6 +61,29 @@ impl Index {
         Ok(Piece { bytes: self.traces.read(piece.number, in_file)?, ..Piece::clone(piece) })
     }
 
+    /// All that has been handed on, without most of what cannot concern `window`. So a short query of a long trace is quick.
+    fn near(&self, window: &Range<Tsc>) -> impl Iterator<Item = Sequenced> {
+        let overlaps = |time: &Range<Tsc>| time.start < window.end && window.start <= time.end;
+        let times = self.pieces().map(|piece| piece.time.clone()).filter(overlaps);
+        let flow = times.fold(window.clone(), |all, time| all.start.min(time.start)..all.end.max(time.end));
+        let is_needed = move |next: &Sequenced| match next {
+            // A piece that ends before all that is decoded can end no call.
+            Sequenced::Piece { time, .. } => flow.start <= time.end && time.start < window.end,
+            &Sequenced::Settled(time) => (flow.start..=flow.end).contains(&time) || time == Tsc::NEVER,
+            Sequenced::Lost { .. } | Sequenced::StreamEvent(..) => true,
+        };
+        let mut waits = self.waits.iter().filter(move |kept| overlaps(&kept.wait.time())).peekable();
+        let mut others = self.sequenced.iter().enumerate().filter(move |(_, next)| is_needed(next)).peekable();
+        std::iter::from_fn(move || {
+            match waits.next_if(|kept| others.peek().is_none_or(|&(index, _)| kept.before <= index)) {
+                Some(KeptWait { time, thread, wait, .. }) => {
+                    Some(Sequenced::StreamEvent(*time, StreamEvent::Change(*thread, Change::WasOffCpu(wait.clone()))))
+                }
+                None => others.next().map(|(_, next)| next.clone()),
+            }
+        })
+    }
+
     pub(super) fn replay(
         &self,
         (setup, selection): (&Setup, &Selection),
@@ -59,7 +93,7 @@ impl Index {
     ) {
         let mut picker = Picker::new(setup, selection, Earlier::Skipped);
         let window = selection.window(setup);
-        for mut next in self.sequenced.iter().filter_map(|next| picker.pick(next.clone())) {
+        for mut next in self.near(&window).filter_map(|next| picker.pick(next)) {
             if work.is_abandoned() {
                 return;
             }

@@ -5,7 +5,7 @@ use std::sync::{Arc, RwLock};
 
 use rustc_hash::FxHashMap;
 
-use super::index::Index;
+use super::index::{Index, KeptWait};
 use super::profiling::find_starts;
 use super::read::Records;
 use super::sequence;
@@ -15,7 +15,7 @@ use super::workers::{Decoders, Workers};
 use crate::code::Library;
 use crate::flow::{Piece, Timeslice};
 use crate::profile::{Profile, Starts};
-use crate::stacks::{Detail, Observer};
+use crate::stacks::{Change, Detail, Observer, StreamEvent};
 use crate::stream::{Ring, Setup};
 use crate::units::Tsc;
 
@@ -32,7 +32,7 @@ impl Index {
         (workers, detail, observer): (Workers, &RwLock<Detail>, &mut dyn Observer),
         grain: Grain,
     ) -> (Index, Profile) {
-        let mut kept = Vec::new();
+        let (mut kept, mut waits) = (Vec::new(), Vec::new());
         let mut traces = Traces::new(file);
         let decoders = Decoders::default();
         let source = |skipper, consume: &mut dyn FnMut(Sequenced) -> bool| {
@@ -43,7 +43,12 @@ impl Index {
                     traces.keep(piece, in_file.is_some());
                     bytes = std::mem::take(&mut piece.bytes);
                 }
-                kept.push(next.clone());
+                match next.clone() {
+                    Sequenced::StreamEvent(time, StreamEvent::Change(thread, Change::WasOffCpu(wait))) => {
+                        waits.push(KeptWait { before: kept.len(), time, thread, wait });
+                    }
+                    other => kept.push(other),
+                }
                 if let Sequenced::Piece { piece, .. } = &mut next {
                     piece.bytes = bytes;
                 }
@@ -52,7 +57,7 @@ impl Index {
         };
         let (starts, profile) = find_starts(setup, (workers, detail, observer), source, &decoders);
         bound_tails(&mut kept, &starts);
-        (Index { sequenced: kept, traces, starts, decoders }, profile)
+        (Index { sequenced: kept, waits, traces, starts, decoders }, profile)
     }
 }
 

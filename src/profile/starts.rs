@@ -10,7 +10,7 @@ use super::result::Profile;
 use crate::code::{Catalog, FunctionId, Object};
 use crate::flow::PieceNumber;
 use crate::stacks::{
-    Arrived, Completion, Finding, Layer, Run, Runs, StackId, StackTable, StreamEvent, StretchId, TaskId, Threads,
+    Arrived, Completion, Finding, Item, Layer, Run, Runs, StackId, StackTable, StreamEvent, StretchId, TaskId, Threads,
 };
 use crate::units::{InstructionNumber, Thread, Ticks, Tsc};
 
@@ -148,6 +148,7 @@ impl StartsRecorder {
             *functions.entry(function).or_default() |= calls != 0;
         }
         let piece = self.piece(number);
+        piece.runs.reserve_exact(runs.items.iter().filter(|(_, item)| matches!(item, Item::Run(_))).count());
         piece.functions = vec![0; functions.len().div_ceil(2)];
         for (&function, &is_called) in &functions {
             piece.note(function, false);
@@ -187,7 +188,8 @@ impl StartsRecorder {
         first
     }
 
-    pub(super) fn add_absence(&mut self, absence: Absence, threads: &mut Threads) {
+    pub(super) fn add_absence(&mut self, mut absence: Absence, threads: &mut Threads) {
+        absence.waits.shrink_to_fit();
         let Some(name) = threads.get(absence.task).map(|task| Arc::clone(&task.name)) else { return };
         let Some(stack) = threads.stack(absence.task, Layer::Host) else { return };
         self.incomplete_absences.extend(stack.stretch().map(|stretch| (self.starts.absences.len(), stretch)));

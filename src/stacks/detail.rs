@@ -12,6 +12,8 @@ pub struct Detail {
     pub calls: Calls,
     /// Whether each instruction is counted too.
     pub instructions: bool,
+    /// Whether only the observer is served. The profile then lacks the calls that a timeline does not draw.
+    pub is_observed_only: bool,
 }
 
 /// How finely the counts are kept apart.
@@ -39,10 +41,14 @@ pub enum Calls {
 }
 
 impl Detail {
-    pub const FUNCTIONS: Detail = Detail { breakdown: Breakdown::Functions, calls: Calls::None, instructions: false };
-    pub const STACKS: Detail = Detail { breakdown: Breakdown::Stacks, calls: Calls::None, instructions: false };
-    pub const LINES: Detail = Detail { breakdown: Breakdown::Lines, calls: Calls::None, instructions: false };
-    pub const ALL_CALLS: Detail = Detail { breakdown: Breakdown::Stacks, calls: Calls::All, instructions: false };
+    pub const FUNCTIONS: Detail = Detail::new(Breakdown::Functions, Calls::None);
+    pub const STACKS: Detail = Detail::new(Breakdown::Stacks, Calls::None);
+    pub const LINES: Detail = Detail::new(Breakdown::Lines, Calls::None);
+    pub const ALL_CALLS: Detail = Detail::new(Breakdown::Stacks, Calls::All);
+
+    const fn new(breakdown: Breakdown, calls: Calls) -> Detail {
+        Detail { breakdown, calls, instructions: false, is_observed_only: false }
+    }
 
     pub fn calls_of(pattern: &Pattern) -> Detail {
         Detail { calls: Calls::Of(Arc::new(pattern.clone())), ..Detail::default() }
@@ -62,6 +68,10 @@ impl Detail {
 
     pub fn with_instructions(self) -> Detail {
         Detail { instructions: true, ..self }
+    }
+
+    pub fn observed_only(self) -> Detail {
+        Detail { is_observed_only: true, ..self }
     }
 
     pub fn has_stacks(&self) -> bool {

@@ -213,7 +213,7 @@ impl Viewer {
             let time = time.start.max(left.start)..time.end.min(left.end);
             if !time.is_empty() && nearest.found.is_none() && !work.is_abandoned() {
                 let _turn = lock(&self.window_turn);
-                self.during(time.clone(), work)?.decode(self.jobs(), Detail::drawn(None), &mut nearest);
+                self.during(time.clone(), work)?.decode(self.jobs(), Detail::drawn(None).observed_only(), &mut nearest);
                 left = if is_forward { time.end..left.end } else { left.start..time.start };
             }
         }

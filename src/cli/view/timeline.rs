@@ -207,7 +207,7 @@ impl Viewer {
         let part = part.of_threads(&Vec::from_iter(tracks.iter().map(|track| track.thread.tid.own())));
         let mut finer = Summary::new(grid);
         let turn = lock(&self.window_turn);
-        part.decode(self.jobs(), self.detail_for(grid), &mut finer);
+        part.decode(self.jobs(), self.detail_for(grid).observed_only(), &mut finer);
         drop(turn);
         ensure!(!work.is_abandoned(), "abandoned");
         finer.finish();

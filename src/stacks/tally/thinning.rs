@@ -137,12 +137,13 @@ impl Tally {
             calls += u64::from(transfer.tag.counts_as_call() & self.is_shown(functions[transfer.tag.function()]));
         }
         let start = period.stamp(first.ordinal);
-        if !self.is_in_window(start) {
-            return self.retire(instructions, period.stamp(last.ordinal));
+        if self.is_in_window(start) && !self.detail.is_observed_only {
+            self.retire(0, start);
+            self.count_all_transfers(transfers, period, functions);
+            self.unlogged_instructions += instructions;
+        } else {
+            self.retire(instructions, period.stamp(last.ordinal));
         }
-        self.retire(0, start);
-        self.count_all_transfers(transfers, period, functions);
-        self.unlogged_instructions += instructions;
         self.count_short_calls(calls);
     }
 }
