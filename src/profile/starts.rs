@@ -10,7 +10,8 @@ use super::result::Profile;
 use crate::code::{Catalog, FunctionId, Object};
 use crate::flow::PieceNumber;
 use crate::stacks::{
-    Arrived, Completion, Finding, Item, Layer, Run, Runs, StackId, StackTable, StreamEvent, StretchId, TaskId, Threads,
+    Arrived, Between, Completion, Finding, Item, Layer, Run, Runs, StackId, StackTable, StreamEvent, StretchId, TaskId,
+    Threads,
 };
 use crate::units::{InstructionNumber, Thread, Ticks, Tsc};
 
@@ -30,6 +31,10 @@ pub struct Turn {
     pub task: TaskId,
     pub thread: Thread,
     pub time: Option<Tsc>,
+    /// The time of its last instruction.
+    pub end: Option<Tsc>,
+    /// What lies between it and its task's turn before.
+    pub after: Between,
     pub instructions: Range<InstructionNumber>,
     /// The number of its first run.
     pub run: u32,
@@ -180,10 +185,20 @@ impl StartsRecorder {
         let (is_checkpoint, first) = (latest.0 != piece, latest.1);
         let end = first.plus(runs.instructions(run));
         *latest = (piece, end);
+        let after = threads.take_between(task);
         let (turns, time) = (&mut self.piece(piece).turns, run.opening.stamp.time);
-        match turns.last_mut().filter(|turn| turn.task == task && !is_checkpoint) {
-            Some(turn) => turn.instructions.end = end,
-            None => turns.push(Turn { task, thread, time, instructions: first..end, run: run.number, is_checkpoint }),
+        match turns.last_mut().filter(|turn| turn.task == task && !is_checkpoint && after == Between::Nothing) {
+            Some(turn) => (turn.instructions.end, turn.end) = (end, turn.end.max(run.end)),
+            None => turns.push(Turn {
+                task,
+                thread,
+                time,
+                end: run.end,
+                after,
+                instructions: first..end,
+                run: run.number,
+                is_checkpoint,
+            }),
         }
         first
     }

@@ -24,6 +24,8 @@ pub struct ThreadClock {
     now: Reading,
     /// That of the next instruction, while slices are followed.
     pub instruction: InstructionNumber,
+    /// That of its first instruction in the selected time, if it has run before that.
+    pub first_selected: InstructionNumber,
     /// Why tracing has been off since `now`, if it has.
     pause: Option<Pause>,
     /// The time off the CPU since `now`.
@@ -261,6 +263,7 @@ impl CallTimer<'_> {
             let clipped = Slice {
                 start: slice.start.map(|start| start.max(from)),
                 end: self.clock.now.time.map(|end| end.min(until)),
+                first_instruction: slice.first_instruction.max(self.clock.first_selected),
                 end_instruction: self.clock.instruction,
                 opening: if start >= from { slice.opening } else { Boundary::Unseen },
                 closing: if end < until { closing } else { Boundary::Unseen },

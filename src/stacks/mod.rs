@@ -35,7 +35,7 @@ pub use region::{Membership, Region, Within};
 pub use selection::Selection;
 pub use stack::{Callers, Completion, Finding, StackEntry, StackId, StackTable, StretchId, Top};
 pub use tally::{Item, LostFrames, Run, RunContext, Runs, Tally};
-pub use task::{Layer, Task, TaskId};
+pub use task::{Between, Layer, Task, TaskId};
 pub use threads::{Arrived, Outputs, Threads};
 pub use tree::{Node, Tree};
 pub use wait::{Peer, Reason, Wait, Waker};

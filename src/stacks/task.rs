@@ -40,6 +40,15 @@ impl TaskId {
     }
 }
 
+/// What lies between a task's last run and its next.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum Between {
+    Nothing,
+    /// It is a new task, though its thread's id may have been in use before.
+    Birth,
+    Gap,
+}
+
 #[derive(Debug)]
 pub struct Task {
     pub thread: Thread,
@@ -50,6 +59,8 @@ pub struct Task {
     /// For one of a guest's own threads. Its stack is then `stacks.host`.
     pub in_vm: InGuest,
     pub clock: ThreadClock,
+    /// Only the pass that makes the index sets it back.
+    pub between: Between,
 }
 
 impl Task {
@@ -63,6 +74,7 @@ impl Task {
             vcpu: Vcpu::default(),
             in_vm: InGuest::default(),
             clock: ThreadClock::default(),
+            between: Between::Birth,
         }
     }
 

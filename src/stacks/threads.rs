@@ -14,7 +14,7 @@ use super::observer::{Observer, Outcome, Serial, ThreadInfo};
 use super::selection::{Selection, Selector};
 use super::stack::{Findings, Scene, Stack, StackId, StackTable, StretchId, Suspended, SuspendedByProcess};
 use super::tally::{LostFrames, Run, Runs};
-use super::task::{Layer, Stacks, Task, TaskId};
+use super::task::{Between, Layer, Stacks, Task, TaskId};
 use super::tree::Tree;
 use crate::code::{Catalog, FunctionId};
 use crate::flow::Arrival;
@@ -208,9 +208,17 @@ impl Threads {
 
     /// `run` has arrived in task `id`. It starts with the instruction `first`, or else follows on the task's last run.
     pub fn number_instructions(&mut self, id: TaskId, run: &Run, first: Option<InstructionNumber>) {
-        if let Some(Task { clock, .. }) = self.tasks.get_mut(&id) {
-            clock.instruction = first.unwrap_or(clock.instruction).plus(run.earlier_instructions);
+        let (time, window) = (Tsc::order(run.opening.stamp.time), &self.selector.window);
+        let Some(Task { clock, .. }) = self.tasks.get_mut(&id).filter(|_| time < window.end) else { return };
+        clock.instruction = first.unwrap_or(clock.instruction).plus(run.earlier_instructions);
+        if time < window.start {
+            clock.first_selected = clock.instruction;
         }
+    }
+
+    /// What has come before the run that has arrived in task `id`.
+    pub fn take_between(&mut self, id: TaskId) -> Between {
+        self.tasks.get_mut(&id).map_or(Between::Birth, |task| std::mem::replace(&mut task.between, Between::Nothing))
     }
 
     /// Makes that stack the one that an earlier pass has found.
@@ -332,6 +340,9 @@ impl Threads {
     pub fn lose(&mut self, id: TaskId, part: LostFrames, out: &mut Outputs<'_>) {
         if part != LostFrames::Kernel {
             self.lose_vcpu(id, out);
+        }
+        if let Some(task) = self.tasks.get_mut(&id).filter(|_| part == LostFrames::All) {
+            task.between = Between::Gap;
         }
         self.forget_stacks(id, part, out);
     }
