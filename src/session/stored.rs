@@ -248,21 +248,22 @@ impl Recording {
         self.shared.index.get()
     }
 
-    /// Makes the index, and on the way decodes all of the flow, whatever is selected. `None` if there is one already.
-    /// The result holds only if `observer` has heard of no unknown callers.
+    /// Makes the index, and on the way decodes all of the flow, whatever is selected. `None` if there is an index
+    /// already. If `observer` has had enough before the end, there is neither a profile nor an index.
+    ///
+    /// With stacks, both hold only if there are no unknown callers, so `observer` must stop at the first.
     pub(crate) fn decode_and_index(
         &self,
         jobs: NonZeroUsize,
+        grain: Grain,
         detail: &RwLock<Detail>,
         observer: &mut dyn Observer,
     ) -> Option<Profile> {
-        let mut found = None;
-        self.shared.index.get_or_init(|| {
-            let (index, profile) = self.build_index(jobs, Grain::COARSE, detail, observer);
-            found = Some(profile);
-            index
-        });
-        found
+        if self.index_if_made().is_some() {
+            return None;
+        }
+        let (index, profile) = self.build_index(jobs, grain, detail, observer);
+        (observer.wants_more() && self.shared.index.set(index).is_ok()).then_some(profile)
     }
 
     fn build_index(

@@ -67,54 +67,50 @@ impl Overview {
 struct Filler<'a> {
     viewer: &'a Viewer,
     detail: &'a RwLock<Detail>,
+    /// Whether unknown callers have ended the attempt to do with one pass.
+    has_failed: bool,
 }
 
 impl Filler<'_> {
-    fn change_detail(&self, change: impl FnOnce(&mut Detail)) {
-        change(&mut self.detail.write().expect("nothing panics while it holds the lock"));
-    }
-
-    fn tell_summary(&self, needs_callers: bool, tell: impl FnOnce(&mut Summary)) {
+    fn tell_summary(&self, tell: impl FnOnce(&mut Summary)) {
         let overview = &mut *self.viewer.overview();
-        if needs_callers && overview.stage == Stage::FindingCallers {
-            return;
-        }
         tell(&mut overview.summary);
         if overview.origin.is_none() {
             overview.origin =
                 self.viewer.recording.setup.nanos(overview.summary.time.as_ref().map(|time| *time.start()));
         }
-        if let Some(coarser) = overview.summary.make_room() {
-            self.change_detail(|detail| {
-                if let Calls::Drawn(Some(grid)) = &mut detail.calls {
-                    *grid = coarser;
-                }
-            });
+        if let Some(coarser) = overview.summary.make_room()
+            && let Calls::Drawn(Some(grid)) =
+                &mut self.detail.write().expect("nothing panics while it holds the lock").calls
+        {
+            *grid = coarser;
         }
     }
 }
 
 impl Observer for Filler<'_> {
     fn enter(&mut self, slice: &Slice, info: &mut ThreadInfo<'_>) {
-        self.tell_summary(true, |summary| summary.enter(slice, info));
+        self.tell_summary(|summary| summary.enter(slice, info));
     }
 
     fn exit(&mut self, slice: &Slice, info: &mut ThreadInfo<'_>) {
-        self.tell_summary(true, |summary| summary.exit(slice, info));
+        self.tell_summary(|summary| summary.exit(slice, info));
     }
 
     fn wait(&mut self, wait: &Wait, info: &mut ThreadInfo<'_>) {
-        self.tell_summary(true, |summary| summary.wait(wait, info));
+        self.tell_summary(|summary| summary.wait(wait, info));
     }
 
     fn short_calls(&mut self, time: Tsc, calls: u64, info: &mut ThreadInfo<'_>) {
-        self.tell_summary(false, |summary| summary.short_calls(time, calls, info));
+        self.tell_summary(|summary| summary.short_calls(time, calls, info));
     }
 
     fn unknown_callers(&mut self) {
-        if std::mem::replace(&mut self.viewer.overview().stage, Stage::FindingCallers) == Stage::Decoding {
-            self.change_detail(|detail| *detail = Detail::FUNCTIONS);
-        }
+        self.has_failed = self.viewer.overview().stage == Stage::Decoding;
+    }
+
+    fn wants_more(&self) -> bool {
+        !self.has_failed
     }
 
     fn gap(&mut self, gap: &Gap) {
@@ -138,29 +134,48 @@ impl Viewer {
 
     /// `None` if the index has to come first.
     fn decode_once(&self) -> Option<Profile> {
-        let Recording { selection, setup, .. } = &self.recording;
-        if !selection.is_everything() || selection.needs_stacks(setup) || selection.visibility.is_some() {
-            self.overview().stage = Stage::FindingCallers;
-            self.recording.index(self.jobs(), Grain::of(&self.detail_for(Some(finest_grid(setup)))));
-            return None;
-        }
-        let detail = &RwLock::new(self.detail_for(Some(finest_grid(setup))));
-        let profile = self.recording.decode_and_index(self.jobs(), detail, &mut Filler { viewer: self, detail });
-        profile.filter(|_| self.overview().stage == Stage::Decoding)
+        let detail = &RwLock::new(self.detail_for(Some(finest_grid(&self.recording.setup))));
+        let mut filler = Filler { viewer: self, detail, has_failed: false };
+        let may_try = self.is_all_selected() && self.recording.can_be_read_again();
+        may_try.then(|| self.recording.decode_and_index(self.jobs(), Grain::COARSE, detail, &mut filler)).flatten()
     }
 
-    fn decode_again(&self) -> Profile {
+    fn is_all_selected(&self) -> bool {
+        let Recording { selection, setup, .. } = &self.recording;
+        selection.is_everything() && !selection.needs_stacks(setup) && selection.visibility.is_none()
+    }
+
+    fn make_index(&self) {
+        let (setup, origin) = (&self.recording.setup, self.overview().origin);
+        *self.overview() = Overview { stage: Stage::FindingCallers, origin, ..Overview::new(&self.recording) };
+        let (grain, detail) = (Grain::of(&self.detail_for(Some(finest_grid(setup)))), &RwLock::new(Detail::FUNCTIONS));
+        if self.is_all_selected() {
+            self.recording.decode_and_index(
+                self.jobs(),
+                grain,
+                detail,
+                &mut Filler { viewer: self, detail, has_failed: false },
+            );
+        }
+        let first = self.recording.index(self.jobs(), grain).starts.time.as_ref().map(|time| *time.start());
+        if self.recording.selection.time.is_some() {
+            self.overview().origin = setup.nanos(first.max(Some(self.recording.selection.window(setup).start)));
+        }
+    }
+
+    fn decode_in_two_passes(&self) -> Profile {
+        self.make_index();
         let grid = finest_grid(&self.recording.setup);
         let mut overview = self.overview();
         overview.summary.begin_again(grid);
         (overview.stage, overview.gaps) = (Stage::DecodingAgain, TimedGaps::default());
         drop(overview);
         let detail = &RwLock::new(self.detail_for(Some(grid)));
-        self.recording.decode_changing(self.jobs(), detail, &mut Filler { viewer: self, detail })
+        self.recording.decode_changing(self.jobs(), detail, &mut Filler { viewer: self, detail, has_failed: false })
     }
 
     pub fn make_overview(&self) {
-        let mut profile = self.decode_once().unwrap_or_else(|| self.decode_again());
+        let mut profile = self.decode_once().unwrap_or_else(|| self.decode_in_two_passes());
         self.input.tell_unused(&mut profile);
         let mut overview = self.overview();
         overview.summary.finish();
