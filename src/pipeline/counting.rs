@@ -15,13 +15,13 @@ use crate::stacks::TaskId;
 use crate::units::InstructionNumber;
 
 /// A sink that follows one piece, and knows which instruction of which task comes next.
-struct Position<'a> {
+struct NextInstruction<'a> {
     piece: &'a PieceStarts,
     next_run: u32,
     next: Option<(TaskId, InstructionNumber)>,
 }
 
-impl Sink for Position<'_> {
+impl Sink for NextInstruction<'_> {
     fn open(&mut self, _: Opening, _: MetFunction) {
         self.next = self.piece.turn_from(self.next_run).map(|turn| (turn.task, turn.instructions.start)).or(self.next);
         self.next_run += 1;
@@ -33,7 +33,7 @@ impl Sink for Position<'_> {
 }
 
 impl Index {
-    /// Those of `function` are exact. Pieces in which it does not run are left out.
+    /// Only the counts of `function` are complete, since pieces in which it does not run are left out.
     pub fn count_instructions(
         &self,
         (task, wanted): (TaskId, Range<InstructionNumber>),
@@ -52,7 +52,7 @@ impl Index {
             let Some(own) = starts.turns.iter().find(overlaps).filter(|_| starts.may_run(function)) else { continue };
             work.reach(indexed.time.start);
             let (mut piece, tid) = (self.read(&indexed)?, own.thread.tid.own());
-            let mut position = Position { piece: starts, next_run: 0, next: None };
+            let mut follower = NextInstruction { piece: starts, next_run: 0, next: None };
             // Generated code can keep to a thread, but only the walker to some of its instructions. Which of a guest's
             // threads runs is settled only by the index.
             let is_other = |turn: &Turn| turn.thread.tid.own() != tid && own.thread.pid.vm().is_none();
@@ -60,10 +60,10 @@ impl Index {
                 let tids = if starts.turns.iter().all(is_within) { Vec::new() } else { vec![tid] };
                 piece.rules = Arc::new(Rules { tids, ..Rules::clone(&piece.rules) });
                 decoder.count_instructions(true);
-                decoder.decode(piece, &mut position);
+                decoder.decode(piece, &mut follower);
             } else {
-                decoder.count_where(piece, &mut position, |position| {
-                    position.next.is_some_and(|(running, number)| running == task && wanted.contains(&number))
+                decoder.count_where(piece, &mut follower, |follower| {
+                    follower.next.is_some_and(|(running, number)| running == task && wanted.contains(&number))
                 });
             }
         }

@@ -245,7 +245,7 @@ impl<'a> Builder<'a> {
         if let Some((task, time)) = self.threads.get(arrived.task).zip(run.end).filter(|_| !runs.has_slices) {
             let catalog = &mut self.profile.catalog;
             let info = &mut ThreadInfo { thread: task.thread, name: &task.name, cpu: task.cpu, catalog };
-            observer.short_calls(time, runs.calls(run).map(|(_, calls)| calls).sum(), info);
+            observer.count_calls(time, runs.calls(run).map(|(_, calls)| calls).sum(), info);
         }
     }
 

@@ -204,7 +204,7 @@ impl CallTimer<'_> {
 
     pub fn report_short_calls(&mut self, time: Tsc, calls: u64) {
         if self.follows_slices {
-            self.observer.short_calls(time, calls, &mut self.info);
+            self.observer.count_calls(time, calls, &mut self.info);
         }
     }
 

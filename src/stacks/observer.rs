@@ -135,7 +135,7 @@ pub trait Observer {
     fn wait(&mut self, _wait: &Wait, _info: &mut ThreadInfo<'_>) {}
 
     /// So many calls, which have no slices, begin at about this time.
-    fn short_calls(&mut self, _time: Tsc, _calls: u64, _info: &mut ThreadInfo<'_>) {}
+    fn count_calls(&mut self, _time: Tsc, _calls: u64, _info: &mut ThreadInfo<'_>) {}
 
     /// In the pass that makes the index: a thread runs above callers that only a later pass can know.
     fn unknown_callers(&mut self) {}

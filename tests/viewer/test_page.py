@@ -182,7 +182,7 @@ class Page(unittest.TestCase):
     def test_an_empty_or_damaged_recording_and_a_lost_server_get_a_message(self):
         with serving("ptscope", "view", "--no-open", "--tid=999999") as server:
             self.open(server.url)
-            self.text("#problem", "Nothing ran")
+            self.text("#problem", "Nothing was decoded")
         until(lambda: self.element("#lost").is_displayed())
         with serving("ptscope", "view", "--no-open", "-i", "cut.data") as server:
             self.open(server.url)

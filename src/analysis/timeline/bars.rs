@@ -2,10 +2,10 @@
 
 use std::collections::BTreeMap;
 
-use super::positions::Positions;
+use super::positions::{Axis, Positions};
 use super::track::{KeptSlice, Track};
 use crate::code::FunctionId;
-use crate::stacks::Boundary;
+use crate::stacks::{Boundary, Grid};
 use crate::units::Tsc;
 
 /// The positions that a screen shows.
@@ -20,6 +20,13 @@ pub struct Viewport {
 }
 
 impl Viewport {
+    /// One whose columns are the cells of `grid`.
+    pub fn on_grid(from: f64, to: f64, grid: Grid, axis: &Axis) -> Viewport {
+        // Positions are rounded down to nanoseconds, which must not put a time on a line into the column before.
+        let phase = axis.of(grid.line_before(axis.tsc_at(from.max(0.0)))) - 1.0;
+        Viewport { from, to, least: grid.step().0 as f64 * axis.nanos_for_each_tick(), phase }
+    }
+
     fn column(&self, position: f64) -> i64 {
         ((position - self.phase) / self.least).floor() as i64
     }

@@ -7,7 +7,7 @@ use std::collections::BTreeMap;
 
 use super::track::{KeptSlice, Track};
 use crate::pt::clock::Conversion;
-use crate::units::{InstructionNumber, Nanos, Tsc};
+use crate::units::{InstructionNumber, Nanos, Ticks, Tsc};
 
 /// A *position* on it is in nanoseconds since its origin, and can have a fraction.
 #[derive(Clone, Copy, Debug)]
@@ -27,8 +27,15 @@ impl Axis {
         self.of_nanos(self.clock.nanos(time).unwrap_or(self.origin))
     }
 
+    pub fn nanos_for_each_tick(&self) -> f64 {
+        const MANY: Ticks = Ticks(1 << 32);
+        self.clock.span(MANY).0 as f64 / MANY.0 as f64
+    }
+
     pub fn nanos_at(&self, position: f64) -> Nanos {
-        Nanos(self.origin.0.saturating_add_signed(position.floor() as i64))
+        /// Three years. A time that is much later has no reading of the counter.
+        const FARTHEST: f64 = 1e17;
+        Nanos(self.origin.0.saturating_add_signed(position.floor().clamp(-FARTHEST, FARTHEST) as i64))
     }
 
     /// The first reading of the counter in the nanosecond of `position`.

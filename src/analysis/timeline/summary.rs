@@ -84,7 +84,7 @@ impl Observer for Summary {
         let Some(kept) = self.keep(slice) else { return };
         self.track(kept.start, info).open.push((slice.depth, kept));
         if slice.opening == Boundary::Seen {
-            self.short_calls(kept.start, 1, info);
+            self.count_calls(kept.start, 1, info);
         }
     }
 
@@ -103,7 +103,7 @@ impl Observer for Summary {
         }
     }
 
-    fn short_calls(&mut self, time: Tsc, calls: u64, info: &mut ThreadInfo<'_>) {
+    fn count_calls(&mut self, time: Tsc, calls: u64, info: &mut ThreadInfo<'_>) {
         let grid = self.grid;
         self.items += usize::from(self.track(time, info).add_calls(time, calls, grid));
         self.calls += calls;

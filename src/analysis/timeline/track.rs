@@ -40,6 +40,9 @@ impl KeptSlice {
     }
 
     /// Whether `part` of the same depth is this very slice, as far as a shorter time shows it.
+    ///
+    /// Slices of one depth never overlap, so any time in common settles it. A part that has no length may also be a
+    /// neighbour in the same tick, which its instructions tell apart; or if it has none, its having been seen whole.
     fn is_shown_by(&self, part: &KeptSlice) -> bool {
         let by_time = self.start <= part.start && part.end <= self.end;
         let is_neighbour = part.is_whole() && part.first_instruction == part.end_instruction && part != self;
@@ -192,6 +195,7 @@ impl Track {
         for (row, mut new) in self.rows.iter_mut().zip(finer.rows) {
             new.retain(|slice| {
                 let later = &row[row.partition_point(|kept| kept.end < slice.start)..];
+                // One slice can end in the very tick in which the next begins.
                 !slice.crosses(grid) && !later.iter().take(2).any(|kept| kept.is_shown_by(slice))
             });
             row.extend(new);

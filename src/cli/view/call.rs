@@ -47,7 +47,7 @@ impl Sought {
     }
 }
 
-/// From the call that the last four name. With a start alone, it is from that position.
+/// A step starts at a call, given by the fields of its [`CallId`]. With `start` alone, it starts at that position.
 #[derive(Deserialize)]
 pub struct Step {
     name: String,
@@ -114,7 +114,7 @@ impl Viewer {
     /// With the track around its start.
     pub fn slice(&self, id: CallId, work: &Arc<Work>) -> Result<(TaskId, KeptSlice, Track)> {
         const NO_SUCH_CALL: &str = "this recording has no such call; click on one in the timeline";
-        self.whole.wait();
+        self.wait_for_overview();
         let task = self.overview().summary.tracks.keys().copied().find(|task| task.number() == id.track);
         let (task, axis) = (task.context(NO_SUCH_CALL)?, self.axis()?);
         let track = self.track_at(task, id.start, work)?;
@@ -138,18 +138,19 @@ impl Viewer {
         };
         let [start, end] = [slice.start, slice.end].map(|time| axis.clock.nanos(time).unwrap_or_default());
         let off_cpu = self.index().starts.time_off_cpu(task, &(slice.start..slice.end));
+        let stack = Vec::from_iter((0..=id.depth).rev().take(MAX_FRAMES).map_while(frame));
         Ok(CallAnswer {
             from: at_start.start(&slice),
             to,
             thread: track.name.clone(),
             flags: format!("--tid {} --time {},{}", track.thread.tid.own(), seconds(start), seconds(end + Nanos(1))),
             off_cpu: (off_cpu != Ticks(0)).then(|| duration(axis.clock.span(off_cpu))),
-            stack: (0..=id.depth).rev().take(MAX_FRAMES).filter_map(frame).collect(),
-            more_frames: (id.depth + 1).saturating_sub(MAX_FRAMES),
+            more_frames: id.depth + 1 - stack.len(),
+            stack,
         })
     }
 
-    /// Those that have run, in order.
+    /// The functions with this name that have run, sorted by id.
     pub fn functions_called(&self, name: &str) -> Vec<FunctionId> {
         let all = &self.index().starts.functions;
         let catalog = &mut self.overview().catalog;
@@ -167,7 +168,8 @@ impl Viewer {
         let tasks =
             Vec::from_iter(self.overview().summary.tracks.iter().map(|(&id, track)| (id, track.thread.tid.own())));
         let own = Vec::from_iter(tasks.iter().filter(|&&(_, own)| own == tid).map(|&(id, _)| id));
-        // A probe's times differ a little from the trace's, and a coroutine may have begun in another thread.
+        // A probe's times differ a little from the trace's, so the middle is tried first. A coroutine may be suspended
+        // there, and may have begun in another thread.
         let (middle, all) =
             (start.map_or(end, |start| start.midpoint(end)), Vec::from_iter(tasks.iter().map(|&(id, _)| id)));
         for (tasks, position) in [(&own, middle), (&own, start.unwrap_or(end)), (&all, start.unwrap_or(end))] {
@@ -179,6 +181,7 @@ impl Viewer {
                     candidates.extend(named.map(|slice| (id_of(task, depth, slice, &axis), axis.of(slice.end))));
                 }
             }
+            // The distance in time. Without a start, a tie goes to the call that began last.
             let error = |&(id, its_end): &(CallId, f64)| match start {
                 Some(start) => (((id.start - start).abs() + (its_end - end).abs()) as u64, Reverse(None)),
                 None => ((id.start - end).max(end - its_end).max(0.0) as u64, Reverse(Some(id.first))),
@@ -212,7 +215,7 @@ impl Viewer {
         for time in times {
             let time = time.start.max(left.start)..time.end.min(left.end);
             if !time.is_empty() && nearest.found.is_none() && !work.is_abandoned() {
-                let _turn = lock(&self.window_turn);
+                let _alone = lock(&self.window_decode);
                 self.during(time.clone(), work)?.decode(self.jobs(), Detail::drawn(None).observed_only(), &mut nearest);
                 left = if is_forward { time.end..left.end } else { left.start..time.start };
             }

@@ -16,6 +16,8 @@ use crate::view::annotation::marks;
 pub struct Code {
     /// The function's own instructions during the call, those of its recursive calls included.
     total: u64,
+    /// If not, the counts are of the part of the call that its bar stands for.
+    is_whole: bool,
     instructions: Vec<Instruction>,
     source: Option<Source>,
 }
@@ -63,6 +65,6 @@ impl Viewer {
         let annotation = annotation_of(slice.function, &executions, &patched, catalog);
         let source = Source::of(&annotation, catalog.build_time(slice.function));
         let instructions = annotation.instructions.into_iter().map(|each| Instruction::new(each, source.as_ref()));
-        Ok(Code { total: annotation.total, instructions: instructions.collect(), source })
+        Ok(Code { total: annotation.total, is_whole: slice.is_whole(), instructions: instructions.collect(), source })
     }
 }

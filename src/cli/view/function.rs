@@ -24,7 +24,7 @@ pub struct Named {
 pub struct Durations {
     /// For each function of that name: its calls and percentiles, as `report --latency` prints them.
     summaries: Vec<String>,
-    /// The others are of all those functions together.
+    /// This and `points` have the calls of all those functions together.
     histogram: Vec<Bucket>,
     points: Vec<Point>,
 }
@@ -77,7 +77,7 @@ impl Viewer {
         for function in profile.functions_named(&pattern) {
             scatter.latencies.include(function, &mut profile.catalog);
         }
-        let (latencies, report) = (scatter.latencies.summary(), &self.whole.wait().report);
+        let (latencies, report) = (scatter.latencies.summary(), &self.wait_for_overview().report);
         let names = report.short_names();
         let summary = |(title, latency): (String, &Latency)| {
             let lines = spread_lines(latency, &title, report.resolution_ns).into_iter();
@@ -95,7 +95,7 @@ impl Viewer {
     }
 
     pub fn explain(&self, Named { name }: Named, work: &Arc<Work>) -> Result<Explanation> {
-        self.whole.wait();
+        self.wait_for_overview();
         let explain = || Explained::new(&self.recording.doing(work), &Pattern::exact(&name), self.naming, &self.input);
         let (explained, axis) = (self.at_length(work, self.extent(), explain)?, self.axis()?);
         Ok(Explanation {

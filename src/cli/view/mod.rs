@@ -24,6 +24,7 @@ use viewer::Viewer;
 use super::input::{Input, Spaces};
 use super::names::Naming;
 use super::output::say;
+use crate::stage;
 
 /// Look at a recording in a browser: a timeline of every call, with its source and its instructions
 #[derive(Debug, Args)]
@@ -71,7 +72,9 @@ pub fn run(Arguments { port, no_open, after_record, naming, spaces, input }: Arg
     if !no_open && let Err(error) = open::that_detached(server.url_for_one_visit()) {
         say(format_args!("cannot start a browser ({error}); open the URL yourself"));
     }
-    let surveyor = Arc::clone(&viewer);
-    std::thread::spawn(move || surveyor.make_overview());
-    server.serve(viewer)
+    // If the overview fails, the program ends with this thread, and no question is left waiting.
+    let served = Arc::clone(&viewer);
+    let serving = stage::spawn("serve", move || server.serve(served));
+    viewer.make_overview();
+    stage::outcome(serving.join())
 }

@@ -101,8 +101,8 @@ impl Observer for Filler<'_> {
         self.tell_summary(|summary| summary.wait(wait, info));
     }
 
-    fn short_calls(&mut self, time: Tsc, calls: u64, info: &mut ThreadInfo<'_>) {
-        self.tell_summary(|summary| summary.short_calls(time, calls, info));
+    fn count_calls(&mut self, time: Tsc, calls: u64, info: &mut ThreadInfo<'_>) {
+        self.tell_summary(|summary| summary.count_calls(time, calls, info));
     }
 
     fn unknown_callers(&mut self) {

@@ -82,11 +82,11 @@ pub struct FlameQuestion {
 #[derive(Serialize)]
 pub struct Flame {
     weights: Vec<&'static str>,
-    bars: Vec<DrawnBar>,
+    bars: Vec<FlameBox>,
 }
 
 #[derive(Serialize)]
-struct DrawnBar {
+struct FlameBox {
     index: usize,
     depth: usize,
     /// As shares of the width.
@@ -128,7 +128,7 @@ impl Viewer {
     }
 
     fn span(&self, positions: Option<(f64, f64)>, work: &Arc<Work>) -> Result<Arc<Span>> {
-        let whole = self.whole.wait();
+        let whole = self.wait_for_overview();
         let Some((from, to)) = positions else { return Ok(Arc::clone(whole)) };
         let axis = self.axis()?;
         let time = axis.nanos_at(from)..axis.nanos_at(to.ceil());
@@ -153,8 +153,9 @@ impl Viewer {
 
         let mut heading = Vec::new();
         table::write_heading(&mut heading, &title(&self.recording), report)?;
-        heading
-            .extend(if self.naming.inline { format!("note: {}", table::INLINED_NOTE) } else { String::new() }.bytes());
+        if self.naming.inline {
+            heading.extend(format!("note: {}", table::INLINED_NOTE).bytes());
+        }
         Ok(Table {
             heading: String::from_utf8_lossy(&heading).trim_end().to_owned(),
             totals: table::totals_line(report),
@@ -177,7 +178,7 @@ impl Viewer {
             let shown = bar.start.max(start)..(bar.start + bar.width).min(start + width);
             let is_wide = bar.depth <= depth || bar.width.saturating_mul(NARROWEST) >= width;
             let function = bar.frame.function.as_ref();
-            (!shown.is_empty() && is_wide).then(|| DrawnBar {
+            (!shown.is_empty() && is_wide).then(|| FlameBox {
                 index,
                 depth: bar.depth,
                 left: (shown.start - start) as f64 / width as f64,
@@ -199,7 +200,7 @@ impl Viewer {
         let is_found = |function: &&FunctionTotals| {
             function.calls.is_some() && [&function.name].into_iter().chain(&function.aliases).any(has_words)
         };
-        let mut found = Vec::from_iter(self.whole.wait().report.functions.iter().filter(is_found));
+        let mut found = Vec::from_iter(self.wait_for_overview().report.functions.iter().filter(is_found));
         found.sort_by_cached_key(|function| function.short_name.to_lowercase() != text);
         Ok(found.into_iter().take(MAX_MATCHES).map(Match::new).collect())
     }

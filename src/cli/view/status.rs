@@ -15,9 +15,10 @@ use crate::analysis::timeline::{Axis, Track};
 use crate::pipeline::Work;
 use crate::profile::Crash;
 use crate::stacks::TaskId;
-use crate::stream::{ProbedCall, printable};
+use crate::stream::{ProbedCall, Source, printable};
 use crate::units::{Nanos, Pid, Thread, Tid, Tsc};
 use crate::view::format::{duration, seconds};
+use crate::view::source_label;
 
 #[derive(Deserialize)]
 pub struct Nothing {}
@@ -25,6 +26,8 @@ pub struct Nothing {}
 #[derive(Serialize)]
 pub struct Status {
     target: String,
+    /// What qualifies every time on the page.
+    caveat: Option<&'static str>,
     stage: Stage,
     /// From 0 to 1: that of the stage, or once that is complete, that of the long work.
     progress: Option<f64>,
@@ -145,13 +148,14 @@ impl Viewer {
         let is_empty = self.whole.get().is_some_and(|whole| whole.report.totals.instructions == 0);
         let problem = match &axis {
             _ if is_empty && extent.is_none() => Some(
-                "Nothing ran in this recording, or in the part of it that is selected. The summary below says what is known.".into(),
+                "Nothing was decoded of this recording, or of the part that is selected. The summary below says what is known.".into(),
             ),
             Err(error) if stage == Stage::Complete => Some(format!("There is no timeline: {error}.")),
             _ => None,
         };
         Ok(Status {
             target: setup.target.clone(),
+            caveat: (setup.source == Source::Software).then(|| source_label(setup.source)),
             stage,
             progress: self.progress(stage),
             problem,

@@ -7,14 +7,14 @@ use std::sync::Arc;
 use anyhow::{Context, Result, ensure};
 use serde::{Deserialize, Serialize};
 
-use super::overview::Stage;
+use super::overview::{Overview, Stage};
 use super::viewer::{Viewer, lock};
 use crate::analysis::timeline::{Axis, Bar, KeptSlice, Picture, Positions, Summary, Track, Viewport};
 use crate::code::{FunctionId, Space};
 use crate::pipeline::Work;
 use crate::stacks::{Boundary, Grid, Peer, Reason, TaskId, Wait, Waker};
 use crate::stream::Gap;
-use crate::units::{InstructionNumber, Nanos, Ticks, Tsc};
+use crate::units::{InstructionNumber, Nanos, Thread, Ticks, Tid, Tsc};
 use crate::view::format::duration;
 use crate::view::table::gap_line;
 
@@ -23,6 +23,15 @@ const LEAST_PIXELS: f64 = 2.0;
 /// A window with no more calls gets each of them decoded. Where the summary would do, it must also have little trace.
 const MAX_SINGLE_CALLS: u64 = 60_000;
 const LITTLE_TRACE: u64 = 3 << 20;
+
+/// Where the slices of a window come from.
+#[derive(Clone, Copy, PartialEq, Eq)]
+enum Fineness {
+    /// The summary has all that cross this grid.
+    Sampled(Grid),
+    Decoded(Grid),
+    EveryCall,
+}
 
 #[derive(Deserialize)]
 pub struct Window {
@@ -95,7 +104,7 @@ struct DrawnWait {
     text: String,
     /// When it could run again, and the track of the thread that woke it.
     woken: Option<f64>,
-    waker: Option<u32>,
+    waker: Option<u64>,
 }
 
 #[derive(Serialize)]
@@ -105,7 +114,7 @@ struct DrawnGap {
     cause: &'static str,
     text: String,
     remedy: String,
-    track: Option<u32>,
+    track: Option<u64>,
 }
 
 impl CallFacts {
@@ -137,7 +146,7 @@ impl DrawnWait {
             Reason::Blocked(None) => ("blocked".into(), None),
             Reason::Blocked(Some(Waker::Interrupt)) => ("blocked, and woken by an interrupt".into(), None),
             Reason::Blocked(Some(Waker::Thread(peer))) => {
-                (format!("blocked, and woken by {}", named(peer)), Some(peer.tid.0))
+                (format!("blocked, and woken by {}", named(peer)), Some(track_of(peer.tid)))
             }
         };
         DrawnWait {
@@ -158,10 +167,14 @@ impl DrawnGap {
             to,
             cause: gap.cause.name(),
             text: gap_line(&gap),
-            track: gap.tid.map(|tid| tid.0),
+            track: gap.tid.map(track_of),
             remedy: gap.remedy,
         }
     }
+}
+
+fn track_of(tid: Tid) -> u64 {
+    TaskId::new(Thread { tid, ..Thread::default() }, None).number()
 }
 
 fn parse_rows(text: &str) -> Option<BTreeMap<u64, (usize, usize)>> {
@@ -206,9 +219,9 @@ impl Viewer {
         let part = self.during(start..end + Nanos(1), work)?;
         let part = part.of_threads(&Vec::from_iter(tracks.iter().map(|track| track.thread.tid.own())));
         let mut finer = Summary::new(grid);
-        let turn = lock(&self.window_turn);
+        let alone = lock(&self.window_decode);
         part.decode(self.jobs(), self.detail_for(grid).observed_only(), &mut finer);
-        drop(turn);
+        drop(alone);
         ensure!(!work.is_abandoned(), "abandoned");
         finer.finish();
         for (id, track) in tasks.iter().zip(&mut tracks) {
@@ -229,42 +242,65 @@ impl Viewer {
         during.map(|piece| piece.trace_bytes).sum::<u64>() <= LITTLE_TRACE
     }
 
+    /// `grid` is as fine as the pixels.
+    fn fineness(&self, overview: &Overview, tasks: &[TaskId], time: &RangeInclusive<Tsc>, grid: Grid) -> Fineness {
+        let (summary, coarse) = (&overview.summary, overview.summary.grid.expect("the overview has a grid"));
+        if overview.stage < Stage::Summing {
+            return Fineness::Sampled(grid.max(coarse));
+        }
+        let calls: u64 = tasks.iter().map(|id| summary.tracks[id].count_calls(&whole_cells(time, coarse))).sum();
+        // However many calls a cell has, there must be a way to each.
+        let is_within_two_cells = coarse.cell(*time.end()) - coarse.cell(*time.start()) < 2;
+        let is_few = calls <= MAX_SINGLE_CALLS && (grid < coarse || self.has_little_trace(time));
+        match (is_few || is_within_two_cells, grid < coarse) {
+            (true, _) => Fineness::EveryCall,
+            (false, true) => Fineness::Decoded(grid),
+            (false, false) => Fineness::Sampled(grid),
+        }
+    }
+
     pub fn timeline(&self, Window { from, to, pixels, tracks }: Window, work: &Arc<Work>) -> Result<Timeline> {
         ensure!((to - from).is_finite() && from < to && pixels != 0, "the window must have a length and a width");
         let (axis, wanted) = (self.axis()?, parse_rows(&tracks).context("the list of tracks is damaged")?);
         let (time, least) = (time_around(&axis, from, to), LEAST_PIXELS * (to - from) / f64::from(pixels));
-        let nanos_for_each_tick = axis.clock.span(Ticks(1 << 32)).0 as f64 / (1_u64 << 32) as f64;
-        let grid = Grid::of(Ticks((least / nanos_for_each_tick) as u64));
 
         let overview = self.overview();
-        let (summary, is_complete) = (&overview.summary, overview.stage >= Stage::Summing);
-        let coarse = summary.grid.expect("the overview has a grid");
-        let cells = whole_cells(&time, coarse);
-        let tasks = Vec::from_iter(summary.tracks.keys().copied().filter(|id| wanted.contains_key(&id.number())));
-        let calls: u64 = tasks.iter().map(|id| summary.tracks[id].count_calls(&cells)).sum();
-        let is_within_two_cells = coarse.cell(*time.end()) - coarse.cell(*time.start()) < 2;
-        let is_few = calls <= MAX_SINGLE_CALLS && (grid < coarse || self.has_little_trace(&time));
-        let is_by_instruction = is_complete && (is_few || is_within_two_cells);
-        let is_decoded = is_by_instruction || (is_complete && grid < coarse);
-        let grid = if is_decoded { grid } else { grid.max(coarse) };
-        let sample = |id: &TaskId| summary.tracks[id].excerpt(&whole_cells(&time, grid), Some(grid));
-        let sampled = (!is_decoded).then(|| Vec::from_iter(tasks.iter().map(sample)));
+        let all = &overview.summary.tracks;
+        let tasks = Vec::from_iter(all.keys().copied().filter(|id| wanted.contains_key(&id.number())));
+        let fineness =
+            self.fineness(&overview, &tasks, &time, Grid::of(Ticks((least / axis.nanos_for_each_tick()) as u64)));
+        let depths = all.iter().map(|(id, track)| (id.number(), track.depth(&time))).collect();
         let gaps = overview.gaps.during(&(axis.nanos_at(from)..=axis.nanos_at(to)), Nanos(least as u64));
+        drop(overview);
+
+        let sample = |id: &TaskId, grid| {
+            Some(self.overview().summary.tracks.get(id)?.excerpt(&whole_cells(&time, grid), Some(grid)))
+        };
+        let (tracks, viewport) = match fineness {
+            Fineness::Sampled(grid) => (
+                tasks.iter().map(|id| sample(id, grid).unwrap_or_default()).collect(),
+                Viewport::on_grid(from, to, grid, &axis),
+            ),
+            Fineness::Decoded(grid) => {
+                (self.decode_window(&tasks, &time, Some(grid), work)?, Viewport::on_grid(from, to, grid, &axis))
+            }
+            Fineness::EveryCall => {
+                (self.decode_window(&tasks, &time, None, work)?, Viewport { from, to, least, phase: 0.0 })
+            }
+        };
         let mut timeline = Timeline {
-            is_by_instruction,
-            column: if is_by_instruction { least } else { grid.step().0 as f64 * nanos_for_each_tick },
-            depths: summary.tracks.iter().map(|(id, track)| (id.number(), track.depth(&time))).collect(),
+            is_by_instruction: fineness == Fineness::EveryCall,
+            column: viewport.least,
+            depths,
             gaps: gaps.into_iter().map(|gap| DrawnGap::new(gap, &axis)).collect(),
             ..Timeline::default()
         };
-        drop(overview);
-
-        let decode = || self.decode_window(&tasks, &time, Some(grid).filter(|_| !is_by_instruction), work);
-        let phase = if is_by_instruction { 0.0 } else { axis.of(grid.line_before(axis.tsc_at(from.max(0.0)))) - 1.0 };
-        let viewport = Viewport { from, to, least: timeline.column, phase };
-        for (id, track) in tasks.iter().zip(sampled.map_or_else(decode, Ok)?) {
-            let positions =
-                if is_by_instruction { Positions::by_instruction(axis, &track) } else { Positions::by_time(axis) };
+        for (id, track) in tasks.iter().zip(tracks) {
+            let positions = if timeline.is_by_instruction {
+                Positions::by_instruction(axis, &track)
+            } else {
+                Positions::by_time(axis)
+            };
             let (picture, rows) = (Picture::new(&track, &positions, viewport), wanted[&id.number()]);
             timeline.depths.insert(id.number(), picture.rows.len());
             let drawn = self.draw_track(picture, rows, &track.waits, &axis, &mut timeline.functions);
@@ -282,7 +318,9 @@ impl Viewer {
         functions: &mut BTreeMap<u32, FunctionName>,
     ) -> DrawnTrack {
         let mut draw = |Bar { from, to, slice, function }| {
-            function.into_iter().for_each(|id| _ = functions.entry(id.0).or_insert_with(|| self.name_of(id)));
+            if let Some(id) = function {
+                functions.entry(id.0).or_insert_with(|| self.name_of(id));
+            }
             DrawnBar {
                 from,
                 to,

@@ -1,4 +1,4 @@
-//! What all answers share: the recording, its overview, and the turns that long work takes.
+//! What all answers share: the recording, its overview, and the locks that long work takes.
 
 use std::num::NonZeroUsize;
 use std::ops::Range;
@@ -30,8 +30,8 @@ pub struct Viewer {
     /// The long work that is going on, and the time that it goes through.
     pub long_work: Mutex<Option<(Arc<Work>, Range<Tsc>)>>,
     /// Each decode has its own memory, so there is one of each kind at a time.
-    long_turn: Mutex<()>,
-    pub window_turn: Mutex<()>,
+    long_decode: Mutex<()>,
+    pub window_decode: Mutex<()>,
 }
 
 /// A question that has failed leaves nothing half done that would mislead the next.
@@ -50,8 +50,8 @@ impl Viewer {
             last_span: Mutex::default(),
             sources: Mutex::default(),
             long_work: Mutex::default(),
-            long_turn: Mutex::default(),
-            window_turn: Mutex::default(),
+            long_decode: Mutex::default(),
+            window_decode: Mutex::default(),
         }
     }
 
@@ -63,9 +63,14 @@ impl Viewer {
         lock(&self.overview)
     }
 
+    /// Gives the span of the whole selection.
+    pub fn wait_for_overview(&self) -> &Arc<Span> {
+        self.whole.wait()
+    }
+
     /// Waits for the overview.
     pub fn index(&self) -> &Index {
-        self.whole.wait();
+        self.wait_for_overview();
         self.recording.index_if_made().expect("the overview has made it")
     }
 
@@ -90,10 +95,10 @@ impl Viewer {
         Ok(self.recording.doing(work).during(start..time.end.min(selected.end).max(start))?)
     }
 
-    /// Does what `decode` does in its turn, and lets the page see how far `work` is through `time`.
+    /// Calls `decode` once no other long work goes on, and lets the page see how far `work` is through `time`.
     pub fn at_length<T>(&self, work: &Arc<Work>, time: Range<Tsc>, decode: impl FnOnce() -> Result<T>) -> Result<T> {
-        self.whole.wait();
-        let _turn = lock(&self.long_turn);
+        self.wait_for_overview();
+        let _alone = lock(&self.long_decode);
         ensure!(!work.is_abandoned(), "abandoned");
         *lock(&self.long_work) = Some((Arc::clone(work), time));
         let result = decode();

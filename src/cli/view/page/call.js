@@ -147,7 +147,7 @@ function sourceSide({ path, problem, lines }) {
 }
 
 /** @param {Code} answer */
-function disassemblySide({ total, instructions, source }) {
+function disassemblySide({ total, is_whole, instructions, source }) {
   const busiest = most(instructions.map((each) => each.count));
   const rows = instructions.map(({ address, text, count: ran, taken, line, origin }, index) => ({
     isCold: ran === 0,
@@ -161,7 +161,7 @@ function disassemblySide({ total, instructions, source }) {
   }));
   const lack = source ? "" : " It has no source here, since its object has no debug information; build it with -g.";
   return make("div", { id: "disassembly" }, [
-    make("p", { className: "faint" }, [`The function ran ${counted(total, "instruction")} of its own during this call.${lack}`]),
+    make("p", { className: "faint" }, [`The function ran ${counted(total, "instruction")} of its own during ${is_whole ? "this" : "this part of the"} call.${lack}`]),
     codeTable(["count", "taken", "address", "instruction"], rows, "instruction"),
   ]);
 }

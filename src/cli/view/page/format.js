@@ -5,7 +5,7 @@
 const UNITS = ["ns", "µs", "ms", "s"];
 
 /** The first hue of each space, and how many follow it. @type {Record<Space, [number, number]>} */
-const HUES = { "user": [-12, 68], "kernel": [188, 46], "guest-user": [92, 62], "guest-kernel": [256, 40] };
+const HUES = { "user": [12, 52], "kernel": [188, 46], "guest-user": [92, 62], "guest-kernel": [256, 40] };
 
 /** @param {number} value */
 export const count = (value) => value.toLocaleString("en-US");

@@ -30,9 +30,10 @@ export function toggleTheme() {
 export const showKeys = () => /** @type {HTMLDialogElement} */ (byId("keys")).showModal();
 
 export function refreshHeader() {
-  const { target, stage, problem, marks } = status;
+  const { target, caveat, stage, problem, marks } = status;
   document.title = `${target} – ptscope`;
   Object.assign(byId("target"), { textContent: target, title: target });
+  byId("caveat").textContent = caveat;
   Object.assign(byId("problem"), { textContent: problem, hidden: problem === null });
   fill(byId("stage"), stage in STAGES ? [STAGES[stage], showProgress(make("progress"))] : []);
   fill(byId("marks"), marks.map(({ kind, text, from, to, call }) => {

@@ -11,7 +11,7 @@ import { button, byId, faint, fill, make, row } from "./dom.js";
  * @typedef {{id: number, name: string, calls: number}} TrackName
  * @typedef {{name: string, tracks: TrackName[]}} Process
  * @typedef {{kind: "crash" | "hit", text: string, from: number, to: number, call: Sought | null}} Mark
- * @typedef {{target: string, stage: string, progress: number | null, problem: string | null, origin: string | null,
+ * @typedef {{target: string, caveat: string | null, stage: string, progress: number | null, problem: string | null, origin: string | null,
  *   extent: [number, number] | null, resolution_ns: number | null, processes: Process[], marks: Mark[]}} Status
  *
  * timeline.rs
@@ -37,7 +37,7 @@ import { button, byId, faint, fill, make, row } from "./dom.js";
  *   origin: string | null}} Instruction
  * @typedef {{path: string, problem: string | null,
  *   lines: {number: number, text: string, instructions: number | null}[]}} Source
- * @typedef {{total: number, instructions: Instruction[], source: Source | null}} Code
+ * @typedef {{total: number, is_whole: boolean, instructions: Instruction[], source: Source | null}} Code
  *
  * span.rs
  * @typedef {{name: string | null, label: string, space: Space, calls: number | null}} Match
@@ -63,7 +63,7 @@ const IDLE_PERIOD = 2000;
 
 /** @type {Status} */
 export const status = {
-  target: "", stage: "decoding", progress: null, problem: null, origin: null, extent: null, resolution_ns: null,
+  target: "", caveat: null, stage: "decoding", progress: null, problem: null, origin: null, extent: null, resolution_ns: null,
   processes: [], marks: [],
 };
 

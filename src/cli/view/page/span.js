@@ -4,17 +4,12 @@ import { button, byId, faint, link, make, row } from "./dom.js";
 import { flameGraph } from "./flame.js";
 import { counted, duration } from "./format.js";
 import { Pane, ask } from "./server.js";
-import { choose, state } from "./state.js";
+import { SORT_KEYS, choose, state } from "./state.js";
 import { around } from "./timeline.js";
 
 /** @import { Table } from "./server.js" */
 
 const FIRST_ROWS = 200;
-/** The key of `report --sort` for each column that has one. @type {Record<string, string>} */
-const SORT_KEYS = {
-  "instructions": "instructions", "+inlined": "inlined", "calls": "calls", "self": "self", "total": "total",
-  "elapsed": "elapsed", "cycles": "cycles", "function": "name",
-};
 
 const [heading, table, flame] = ["heading", "table", "flame"].map((id) => new Pane(byId(id)));
 let rows = FIRST_ROWS;

@@ -24,6 +24,12 @@ const DEFAULTS = {
   weight: "instructions", focus: 0, call: null, name: "",
 };
 
+/** The key of `report --sort` for each column that has one. @type {Record<string, string>} */
+export const SORT_KEYS = {
+  "instructions": "instructions", "+inlined": "inlined", "calls": "calls", "self": "self", "total": "total",
+  "elapsed": "elapsed", "cycles": "cycles", "function": "name",
+};
+
 /** Movements with less than so many milliseconds between them are one step of the history. */
 const GESTURE_PAUSE = 1200;
 /** Browsers refuse many changes of the history in a short time. */
@@ -50,10 +56,10 @@ function fromUrl() {
     closed: numbers(text("closed")),
     tab: ["call", "function"].includes(text("tab")) ? text("tab") : "span",
     span: interval(text("span")),
-    sort: text("sort"),
+    sort: Object.values(SORT_KEYS).includes(text("sort")) ? text("sort") : DEFAULTS.sort,
     weight: text("weight"),
     focus: numbers(text("focus"))[0] ?? 0,
-    call: depth === undefined ? null : { start, track, first, depth },
+    call: [track, first, depth].every((part) => Number.isSafeInteger(part) && part >= 0) ? { start, track, first, depth } : null,
     name: text("name"),
   };
 }

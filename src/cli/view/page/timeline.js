@@ -40,7 +40,12 @@ export function wholeRun() {
   return [from - (to - from) / 200, to + (to - from) / 200];
 }
 
-export const currentWindow = () => state.window ?? wholeRun();
+/** A URL can name any window. */
+export function currentWindow() {
+  const [[first, last], chosen] = [wholeRun(), state.window];
+  const isAstray = chosen && status.stage === "complete" && (chosen[1] < first || chosen[0] > last || chosen[1] - chosen[0] > last - first);
+  return (isAstray ? confined(chosen) : chosen) ?? wholeRun();
+}
 
 /** The nearest window that lies within the run. `null` stands for all of it. @param {Interval} window @returns {Interval | null} */
 export function confined([from, to]) {
