@@ -129,8 +129,8 @@ impl Starts {
 pub struct StartsRecorder {
     starts: Starts,
     completion: Completion,
-    /// The runs whose stacks start unknown: each by its piece and its number, with the stack's layer and stretch.
-    incomplete: Vec<(PieceNumber, u32, Layer, StretchId)>,
+    /// The runs whose stacks start unknown: by their piece and their numbers, with the stack's layer and stretch.
+    incomplete: Vec<(PieceNumber, Range<u32>, Layer, StretchId)>,
     /// The same for absences, each by its index.
     incomplete_absences: Vec<(usize, StretchId)>,
     /// The piece of each task's latest run, and the instruction that comes after that.
@@ -172,7 +172,15 @@ impl StartsRecorder {
         }
         let mut keep = |task: TaskId, layer: Layer| {
             let stack = threads.stack(task, layer)?;
-            self.incomplete.extend(stack.stretch().map(|stretch| (piece, run.number, layer, stretch)));
+            match (stack.stretch(), self.incomplete.last_mut()) {
+                (None, _) => {}
+                (Some(stretch), Some(last))
+                    if (last.0, last.1.end, last.2, last.3) == (piece, run.number, layer, stretch) =>
+                {
+                    last.1.end += 1;
+                }
+                (Some(stretch), _) => self.incomplete.push((piece, run.number..run.number + 1, layer, stretch)),
+            }
             Some(stack.keep(&mut self.starts.table))
         };
         let stack = keep(arrived.task, Layer::Running).unwrap_or_default();
@@ -218,7 +226,10 @@ impl StartsRecorder {
     /// `profile` is that of the pass.
     pub fn finish(self, profile: &Profile) -> Starts {
         let StartsRecorder { mut starts, mut completion, incomplete, incomplete_absences, functions, .. } = self;
-        for (piece, run, layer, stretch) in incomplete {
+        let each_run = incomplete
+            .into_iter()
+            .flat_map(|(piece, runs, layer, stretch)| runs.map(move |run| (piece, run, layer, stretch)));
+        for (piece, run, layer, stretch) in each_run {
             let start = &mut starts.pieces[piece.0].runs[run as usize];
             let stack = if layer == Layer::Host { &mut start.host } else { &mut start.stack };
             let (completed, is_joined) = completion.complete(*stack, stretch, &mut starts.table);
