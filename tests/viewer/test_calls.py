@@ -1,4 +1,4 @@
-"""The server's answers, held to those of the commands. ptscope.data has the kernel, and lock-chain.c."""
+"""The server's answers, held to those of the commands. ptscope.data has the kernel, lock-chain.c and reused-id.c."""
 
 import json
 import random
@@ -104,6 +104,15 @@ class Calls(unittest.TestCase):
             longest = max(answer["tracks"][str(ids["holder"])]["waits"], key=lambda wait: wait["to"] - wait["from"])
             self.assertEqual(longest["waker"], ids["shipper"])
             self.assertTrue(longest["from"] < longest["woken"] <= longest["to"], longest)
+
+    def test_two_threads_with_one_id_keep_their_own_counts(self):
+        with serving("ptscope", "view", "--no-open") as server:
+            call = {"start": 0}
+            # Two instructions a round, and the return.
+            for expected in [2001, 15]:
+                call = server.ask("step", name="job", is_forward="true", **call)
+                self.assertEqual((call["track"], server.ask("code", **call)["total"]), (1000, expected))
+                self.assertEqual(server.ask("call", **call)["stack"][1]["function"]["name"], "main")
 
     def test_the_counts_of_a_call_add_up_to_its_instructions_without_those_of_its_callees(self):
         chance, checked = random.Random(2), 0

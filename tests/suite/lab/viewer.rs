@@ -24,7 +24,7 @@ fn the_page_leads_to_single_calls_and_only_for_its_user() {
 #[test]
 fn the_calls_of_any_window_are_those_of_a_listing() {
     let Some(scratch) = Scratch::with_lab() else { return };
-    scratch.build("lock-chain", "lock-chain.c", "");
-    scratch.lab("--cpus=2", "ptscope record --kernel -- sh -c './lock-chain; ls /'").succeeded();
+    scratch.build("lock-chain", "lock-chain.c", "").build("reused-id", "reused-id.c", "");
+    scratch.lab("--cpus=2", "ptscope record --kernel -- sh -c './lock-chain; ./reused-id'").succeeded();
     run(&scratch, "test_calls");
 }
