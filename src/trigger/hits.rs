@@ -17,7 +17,7 @@ use crate::analysis::SingleCall;
 use crate::code::Function;
 use crate::recording::{Destination, Written, join_snapshots};
 use crate::session::{HistoryCut, Recording};
-use crate::stacks::{Detail, Outcome};
+use crate::stacks::{Detail, Outcome, Selection};
 use crate::stream::{ProbedCall, Record, Setup};
 use crate::units::{Nanos, Tid};
 
@@ -57,6 +57,8 @@ pub struct Candidate {
     pub function: Arc<Function>,
     pub call: ProbedCall,
     pub end: End,
+    /// Whether it may go on in another thread than it began in.
+    pub can_move: bool,
     /// Some calls within the limit, to compare it with.
     pub ordinary: Vec<ProbedCall>,
     /// Whether it has been a candidate before, while it was open. If it has not returned now, it will not be again.
@@ -161,7 +163,7 @@ impl<'a> Hits<'a> {
         let calls =
             [&candidate.call].into_iter().chain(&candidate.ordinary).map(|call| Record::Call(call.clone().into()));
         let records: Result<Vec<Record>> = cut.wait().map(|records| calls.chain(records).collect());
-        let traced = records.as_ref().ok().and_then(|records| self.find(&candidate.call, &cut.setup, records));
+        let traced = records.as_ref().ok().and_then(|records| self.find(&candidate, &cut.setup, records));
         (self.judge(candidate, traced), records)
     }
 
@@ -198,14 +200,13 @@ impl<'a> Hits<'a> {
         path.into()
     }
 
-    /// `call` as its trace has it.
-    fn find(&self, call: &ProbedCall, setup: &Setup, records: &[Record]) -> Option<(SingleCall, Outcome)> {
-        let mut finder = Finder::new(self.condition.function.clone(), call, setup)?;
-        Recording::of(setup.clone(), join_snapshots(records.to_vec()).collect()).without_callers().decode(
-            self.jobs,
-            Detail::ALL_CALLS,
-            &mut finder,
-        );
+    /// The call as its trace has it. The other threads' trace is there for its waits, and can be far more.
+    fn find(&self, candidate: &Candidate, setup: &Setup, records: &[Record]) -> Option<(SingleCall, Outcome)> {
+        let mut finder = Finder::new(self.condition.function.clone(), &candidate.call, setup)?;
+        let tids = Vec::from_iter((!candidate.can_move).then_some(candidate.call.tid));
+        let recording = Recording::of(setup.clone(), join_snapshots(records.to_vec()).collect());
+        let own = recording.selecting(Selection { tids, ..Selection::default() });
+        own.without_callers().decode(self.jobs, Detail::ALL_CALLS, &mut finder);
         finder.found
     }
 

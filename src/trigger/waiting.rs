@@ -299,8 +299,6 @@ fn cut(
         false => rings.cut(&trace_of(&slow.open, slow.until, true), &earlier, &mut slow.stage)?,
     };
     let (function, ordinary) = (Arc::clone(slow.open.function()), ordinary().map(|other| other.call.clone()).collect());
-    Some((
-        Candidate { function, call: slow.open.call.clone(), end: slow.end, ordinary, is_sequel, may_end: slow.may_end },
-        chunks,
-    ))
+    let Slow { open: OpenCall { ref call, can_move, .. }, end, may_end, .. } = *slow;
+    Some((Candidate { function, call: call.clone(), end, can_move, ordinary, is_sequel, may_end }, chunks))
 }
