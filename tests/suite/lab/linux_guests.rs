@@ -129,7 +129,7 @@ fn assert_is_refused(scratch: &Scratch, guest: &str, words: &str) {
 fn a_guest_with_two_vcpus_and_pti_is_followed_and_its_sideband_fits_no_other_boot() {
     let Some(scratch) = with_guest() else { return };
     follow_guest(&scratch, "two", 2, "pti=on");
-    trace_guest(&scratch, "one", 1, "no-kvmclock nokaslr mitigations=off");
+    trace_guest(&scratch, "one", 2, "no-kvmclock nokaslr mitigations=off");
     assert_is_refused(&scratch, "two/sideband", "is from another boot");
 }
 
