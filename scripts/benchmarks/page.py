@@ -10,15 +10,13 @@ import urllib.request
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from pathlib import Path
-from typing import Any, TypeVar
-
-Found = TypeVar("Found")
+from typing import Any
 
 CHROMIUM_FLAGS = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking",
                   "--disable-component-update", "--disable-sync", "--window-size=1500,950"]
 
 
-def until(look: Callable[[], Found | None], patience: float = 120) -> Found:
+def until(look: Callable[[], Any], patience: float = 120) -> Any:
     """Returns the first result of `look` that is true."""
     deadline = time.monotonic() + patience
     while not (found := look()):

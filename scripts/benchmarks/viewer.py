@@ -34,7 +34,8 @@ def page_megabytes(browser: Any) -> float:
     """The peak of the largest process that renders for this browser."""
     pids = [browser.service.process.pid]
     for pid in pids:
-        pids += [int(child) for path in Path(f"/proc/{pid}/task").glob("*/children") for child in path.read_text().split()]
+        for children in Path(f"/proc/{pid}/task").glob("*/children"):
+            pids += map(int, children.read_text().split())
     return max(peak_megabytes(pid) for pid in pids if b"--type=renderer" in Path(f"/proc/{pid}/cmdline").read_bytes())
 
 
@@ -74,6 +75,7 @@ def view(runs: int) -> None:
                 moves = [browser.execute_async_script(MOVE, hash_of(server, *window)) for window in windows(status)]
                 answered, drawn = [list(times) for times in zip(*moves)]
                 page = page_megabytes(browser)
-            row(name, f"{size / 1e6:.0f}", f"{plain:.1f} s", f"{first:.2f} s", f"{overview:.1f} s, {overview / plain:.1f}×",
-                f"{statistics.median(answered):.0f} ms", f"{percentile_95(answered):.0f} ms",
-                f"{percentile_95(drawn):.0f} ms", f"{peak_megabytes(server.process.pid):.0f}", f"{page:.0f}")
+            row(name, f"{size / 1e6:.0f}", f"{plain:.1f} s", f"{first:.2f} s",
+                f"{overview:.1f} s, {overview / plain:.1f}×", f"{statistics.median(answered):.0f} ms",
+                f"{percentile_95(answered):.0f} ms", f"{percentile_95(drawn):.0f} ms",
+                f"{peak_megabytes(server.process.pid):.0f}", f"{page:.0f}")

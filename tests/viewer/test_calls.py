@@ -90,7 +90,8 @@ class Calls(unittest.TestCase):
         report = json.loads(ptscope("report", "--json"))
         with serving("ptscope", "view", "--no-open") as server:
             tracks = [track for process in server.complete_status()["processes"] for track in process["tracks"]]
-            self.assertEqual(sum(track["calls"] for track in tracks), sum(each["calls"] for each in report["functions"]))
+            calls = sum(each["calls"] for each in report["functions"])
+            self.assertEqual(sum(track["calls"] for track in tracks), calls)
             table, printed = server.ask("table", sort="instructions", rows=50), ptscope("report", "--top=50")
             self.assertIn(table["heading"], printed)
             for row in table["rows"]:
@@ -124,9 +125,11 @@ class Calls(unittest.TestCase):
                 answer = server.ask("call", **call)
                 facts = answer["stack"][0]["call"]
                 rows = f"{call['track']}:{call['depth'] + 1}:9999"
-                window = server.ask("timeline", **{"from": answer["from"]}, to=answer["to"], pixels=4 * 10**9, tracks=rows)
+                span = {"from": answer["from"], "to": answer["to"]}
+                window = server.ask("timeline", **span, pixels=4 * 10**9, tracks=rows)
                 callees, *deeper = window["tracks"][str(call["track"])]["rows"] or [[]]
-                names = {window["functions"].get(str(bar["function"]), {}).get("name") for row in [callees, *deeper] for bar in row}
+                bars = [bar for row in [callees, *deeper] for bar in row]
+                names = {window["functions"].get(str(bar["function"]), {}).get("name") for bar in bars}
                 if window["is_by_instruction"] and name not in names:
                     inner = [bar["call"] for bar in callees if "call" in bar]
                     own = facts["instructions"] - sum(each["instructions"] for each in inner

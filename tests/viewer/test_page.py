@@ -9,12 +9,14 @@ from benchmarks.page import chromium, serving, until
 from selenium.webdriver import ActionChains, Keys
 from selenium.webdriver.common.by import By
 
-PATIENCE = int(os.environ.get("PATIENCE", 30))
+PATIENCE = 30
 # The middle of the selected call's bar, by where the page itself has drawn it.
 BAR = """
     const done = arguments[0];
-    Promise.all([import("./state.js"), import("./tracks.js")]).then(([{ state }, { layout, STRIP, ROW }]) =>
-        done(layout.lanes.find(({ id }) => id === state.call.track).top + STRIP + (state.call.depth + 0.5) * ROW - state.scroll));
+    Promise.all([import("./state.js"), import("./tracks.js")]).then(([{ state }, { layout, STRIP, ROW }]) => {
+        const lane = layout.lanes.find(({ id }) => id === state.call.track);
+        done(lane.top + STRIP + (state.call.depth + 0.5) * ROW - state.scroll);
+    });
 """
 WINDOW = 'import("./timeline.js").then(({ currentWindow }) => arguments[0](currentWindow()))'
 
@@ -40,7 +42,7 @@ class Page(unittest.TestCase):
 
     def text(self, selector, wanted=""):
         script = "return document.querySelector(arguments[0])?.innerText ?? ''"
-        return until(lambda: wanted in (text := self.browser.execute_script(script, selector)) and text, patience=PATIENCE)
+        return until(lambda: wanted in (text := self.browser.execute_script(script, selector)) and text, PATIENCE)
 
     def press(self, *keys):
         ActionChains(self.browser).send_keys(*keys).perform()
@@ -104,7 +106,8 @@ class Page(unittest.TestCase):
             if last - first < 20 * (end - start):
                 break
             self.browser.execute_cdp_cmd("Input.dispatchMouseEvent", {
-                "type": "mouseWheel", "deltaX": 0, "deltaY": -240, "x": plot["x"] + x * plot["width"], "y": plot["y"] + y})
+                "type": "mouseWheel", "deltaX": 0, "deltaY": -240,
+                "x": plot["x"] + x * plot["width"], "y": plot["y"] + y})
         self.settled()
         self.at(x, y).click().perform()
         # objdump: a load, an addition, a store and the return.
@@ -124,7 +127,7 @@ class Page(unittest.TestCase):
         self.element("#call-tab").click()
         self.assertRegex(self.text("#disassembly", "<odd>"), r"(?m)^15\t\t.*call.*<odd>")
         self.press("m")
-        self.assertRegex(self.text("#table", "request"), r"\t1\t.*\trequest ")
+        until(lambda: re.search(r"\t1\t.*\trequest ", self.text("#table")), PATIENCE)
 
     def test_the_crash_leads_to_its_call_and_a_url_and_back_restore_the_view(self):
         self.go(lambda: self.press_button("Go to the crash"))

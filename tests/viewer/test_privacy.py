@@ -21,13 +21,14 @@ def get(url, path, host=None):
 
 
 def user_ids(pid):
-    return {line for line in Path(f"/proc/{pid}/status").read_text().splitlines() if line.startswith("Uid")}.pop().split()[1:]
+    lines = Path(f"/proc/{pid}/status").read_text().splitlines()
+    return next(line for line in lines if line.startswith("Uid")).split()[1:]
 
 
 class Privacy(unittest.TestCase):
     def setUp(self):
         # It stands in for the desktop's opener, and keeps the URL that a browser would get.
-        Path("xdg-open").write_text(f"#!/bin/sh\necho $1 >{os.getcwd()}/opening && mv {os.getcwd()}/opening {os.getcwd()}/opened\n")
+        Path("xdg-open").write_text(f"#!/bin/sh\ncd {os.getcwd()} && echo $1 >opening && mv opening opened\n")
         Path("xdg-open").chmod(0o755)
         Path("opened").unlink(missing_ok=True)
         self.with_opener = ["env", f"PATH={os.getcwd()}:{os.environ['PATH']}"]
