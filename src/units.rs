@@ -236,6 +236,12 @@ impl Sub for Nanos {
     }
 }
 
+/// Seconds are read digit by digit, since a float cannot hold a long uptime to the nanosecond.
+pub(crate) fn parse_seconds(text: &str) -> Option<Nanos> {
+    let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
+    format!("{whole}{fraction:0<9}").parse().ok().filter(|_| fraction.len() <= 9).map(Nanos)
+}
+
 /// Reads a number as the command line and perf's terms write them: decimal, or hexadecimal after `0x`.
 pub(crate) fn parse_number(text: &str) -> Option<u64> {
     match text.strip_prefix("0x") {

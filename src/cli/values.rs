@@ -9,7 +9,7 @@ use crate::code::Space;
 use crate::host::parse_cpu_list;
 use crate::session::Supplied;
 use crate::trigger::Condition;
-use crate::units::{Address, Cpu, FileOffset, Nanos, Pid, parse_number};
+use crate::units::{Address, Cpu, FileOffset, Nanos, Pid, parse_number, parse_seconds};
 
 #[derive(Clone, Debug)]
 pub struct CpuList(pub Vec<Cpu>);
@@ -97,16 +97,12 @@ impl Moment {
     }
 }
 
-/// Seconds are read digit by digit, since a float cannot hold a long uptime to the nanosecond.
 pub fn time_range(text: &str) -> Result<Range<Moment>, &'static str> {
     let moment = |text: &str, default: Nanos| match text.trim() {
         "" => Some(Moment::At(default)),
         text if let Some(offset) = text.strip_prefix('+') => span(offset).ok().map(Moment::AfterStart),
         text if let Some(offset) = text.strip_prefix('-') => span(offset).ok().map(Moment::BeforeEnd),
-        text => {
-            let (whole, fraction) = text.split_once('.').unwrap_or((text, ""));
-            format!("{whole}{fraction:0<9}").parse().ok().filter(|_| fraction.len() <= 9).map(Nanos).map(Moment::At)
-        }
+        text => parse_seconds(text).map(Moment::At),
     };
     let range =
         text.split_once(',').and_then(|(start, end)| Some(moment(start, Nanos(0))?..moment(end, Nanos::NEVER)?));
