@@ -106,7 +106,7 @@ fn candidates(path: &Path, build_id: Option<BuildId>, link: &[u8]) -> Option<Vec
     Some(paths)
 }
 
-pub(super) fn path_by_build_id(id: BuildId) -> PathBuf {
+pub fn path_by_build_id(id: BuildId) -> PathBuf {
     let hex = id.to_string();
     Path::new(DEBUG_DIR).join(format!(".build-id/{}/{}.debug", &hex[..2], &hex[2..]))
 }

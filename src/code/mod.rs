@@ -39,7 +39,7 @@ pub use absence::Absence;
 pub use catalog::{Catalog, Level};
 pub use debug::{
     checksum, find_cached_debug_file, find_debug_file, find_debug_file_by, find_debug_file_in_stores, find_in_stores,
-    first_that_belongs, lacks_debug_info,
+    first_that_belongs, lacks_debug_info, path_by_build_id,
 };
 pub use dwarf::split_files;
 pub use elf::{Extent, Headers};

@@ -8,7 +8,7 @@ use rustc_hash::FxHashMap;
 
 use super::dwarf::DebugInfo;
 use super::image::{FunctionIds, Image};
-use crate::stream::{BuildId, Code, Content, Fidelity, Unavailable, Vm};
+use crate::stream::{BuildId, Code, Content, ElfFiles, Fidelity, Unavailable, Vm};
 
 /// Tells objects apart within one stream. An object that is let go and mapped again keeps its id.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
@@ -49,14 +49,17 @@ impl Object {
     }
 
     pub(super) fn file(&self) -> Option<Arc<std::fs::File>> {
-        let Content::Elf(files) = &self.content else { return None };
-        files.code.open().ok()
+        self.files()?.code.open().ok()
+    }
+
+    /// `None` for code that is in no file.
+    pub fn files(&self) -> Option<&ElfFiles> {
+        if let Content::Elf(files) = &self.content { Some(files) } else { None }
     }
 
     /// Reads its DWARF, if it has any.
     pub(super) fn debug_info(&self) -> Option<DebugInfo> {
-        let Content::Elf(files) = &self.content else { return None };
-        DebugInfo::read(files, &self.path)
+        DebugInfo::read(self.files()?, &self.path)
     }
 }
 

@@ -1,5 +1,6 @@
 //! The executable mappings of a process.
 
+use std::ops::Range;
 use std::path::Path;
 use std::sync::Arc;
 
@@ -45,6 +46,10 @@ pub struct Mapping {
 impl Mapping {
     pub fn base(&self) -> Address {
         self.base
+    }
+
+    pub fn addresses(&self) -> Range<Address> {
+        self.start..self.end
     }
 
     pub fn offset_of(&self, address: Address) -> FileOffset {

@@ -17,6 +17,13 @@ pub struct Stretch {
     pub instructions: u8,
 }
 
+impl Stretch {
+    pub fn contains(&self, place: Place) -> bool {
+        place.function == self.place.function
+            && (place.offset.wrapping_sub(self.place.offset) as usize) < self.bytes.len()
+    }
+}
+
 /// Stretches may overlap, since the flow can enter and leave straight-line code anywhere.
 #[derive(Debug, Default)]
 pub struct Executions(FxHashMap<Stretch, Times>);

@@ -1,17 +1,19 @@
-//! Counts each instruction in a part of one task's flow, such as a single call.
+//! Counts each instruction in a part of the flow: a single call, or some pieces.
 
 use std::io;
+use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::sync::Arc;
 
-use super::index::Index;
+use super::index::{Index, IndexedPiece};
 use super::work::Work;
-use crate::code::FunctionId;
+use crate::code::{FunctionId, Place};
 use crate::flow::{Decoder, Executions, MetFunction, Opening, Rules, Sink};
 use crate::profile::{PieceStarts, Turn};
 use crate::pt::clock::Stamp;
 use crate::pt::scan::Engine;
 use crate::stacks::TaskId;
+use crate::stage;
 use crate::units::InstructionNumber;
 
 /// A sink that follows one piece, and knows which instruction of which task comes next.
@@ -32,7 +34,31 @@ impl Sink for NextInstruction<'_> {
     }
 }
 
+/// Takes flow whose counters are all that is wanted.
+struct Ignored;
+
+impl Sink for Ignored {}
+
 impl Index {
+    /// Whether any of `pieces` has an instruction at one of `places`. That takes about as long as a report of them.
+    pub fn has_run(&self, pieces: &[&IndexedPiece<'_>], places: &[Place], jobs: NonZeroUsize) -> io::Result<bool> {
+        let look = |pieces: &[&IndexedPiece<'_>]| {
+            let mut decoder = self.decoders.pop().unwrap_or_else(|| Decoder::new(Engine::best()));
+            decoder.count_instructions(true);
+            for indexed in pieces {
+                decoder.decode(self.read(indexed)?, &mut Ignored);
+            }
+            let executions = decoder.take_executions();
+            self.decoders.push(decoder);
+            io::Result::Ok(executions.iter().any(|(stretch, _)| places.iter().any(|&place| stretch.contains(place))))
+        };
+        std::thread::scope(|scope| {
+            let shares = pieces.chunks(pieces.len().div_ceil(jobs.get()).max(1));
+            let workers = Vec::from_iter(shares.map(|share| stage::spawn_in(scope, "decode", move || look(share))));
+            workers.into_iter().try_fold(false, |any, worker| Ok(any | stage::outcome(worker.join())?))
+        })
+    }
+
     /// Only the counts of `function` are complete, since pieces in which it does not run are left out.
     pub fn count_instructions(
         &self,

@@ -10,8 +10,9 @@ use super::sequence::Sequenced;
 use super::traces::Traces;
 use super::work::Work;
 use super::workers::Decoders;
-use crate::flow::Piece;
+use crate::flow::{Blocks, Piece, Sink, Timeslice, Walk};
 use crate::profile::{Overlap, PieceStarts, RegionMap, Starts};
+use crate::pt::scan::Engine;
 use crate::stacks::{Change, Selection, StreamEvent, Wait};
 use crate::stream::{Cause, Gap, Setup};
 use crate::units::{Thread, Tsc};
@@ -46,7 +47,28 @@ pub struct IndexedPiece<'a> {
     in_file: &'a [Range<u64>],
 }
 
+impl IndexedPiece<'_> {
+    pub fn timeslices(&self) -> &[Timeslice] {
+        &self.piece.schedule
+    }
+}
+
 impl Index {
+    /// All but the waits, each with its time.
+    pub fn events(&self) -> impl Iterator<Item = (Option<Tsc>, &StreamEvent)> {
+        self.sequenced.iter().filter_map(|next| match next {
+            Sequenced::StreamEvent(time, event) => Some((*time, event)),
+            _ => None,
+        })
+    }
+
+    /// Tells `sink` of each block of one piece.
+    pub fn walk(&self, indexed: &IndexedPiece<'_>, blocks: &mut Blocks, sink: &mut impl Sink) -> io::Result<()> {
+        let mut walk = Walk::begun(self.read(indexed)?, Engine::best(), blocks);
+        while walk.step(blocks, sink) {}
+        Ok(())
+    }
+
     /// In the order of their numbers.
     pub fn pieces(&self) -> impl Iterator<Item = IndexedPiece<'_>> {
         self.sequenced.iter().filter_map(|next| {

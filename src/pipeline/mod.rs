@@ -28,7 +28,7 @@ mod workers;
 
 pub use feed::{CallersFrom, Feed};
 pub use handoff::Handoff;
-pub use index::Index;
+pub use index::{Index, IndexedPiece};
 pub use listing::{Listed, Listener, Names, list};
 pub use order::SidebandOrder;
 pub use processes::Processes;

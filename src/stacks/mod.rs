@@ -33,7 +33,7 @@ pub use nodes::Nodes;
 pub use observer::{Activity, Boundary, Call, Observer, Outcome, Passage, Serial, Slice, ThreadInfo};
 pub use region::{Membership, Region, Within};
 pub use selection::Selection;
-pub use stack::{Callers, Completion, Finding, StackEntry, StackId, StackTable, StretchId, Top};
+pub use stack::{Callers, Completion, Finding, Link, StackEntry, StackId, StackTable, StretchId, Top};
 pub use tally::{Item, LostFrames, Run, RunContext, Runs, Tally};
 pub use task::{Between, Layer, Task, TaskId};
 pub use threads::{Arrived, Outputs, Threads};

@@ -90,6 +90,14 @@ impl Walk {
         Walk::of_shared(Arc::new(piece), engine)
     }
 
+    /// One that is ready for its first step, on `blocks` that no other walk is using.
+    pub fn begun(piece: Piece, engine: Engine, blocks: &mut Blocks) -> Walk {
+        blocks.prepare(&piece.patches, &blocks.renewal_for(&piece.patches));
+        let mut walk = Walk::new(piece, engine);
+        walk.begin(blocks);
+        walk
+    }
+
     fn of_shared(piece: Arc<Piece>, engine: Engine) -> Walk {
         let mut walk = Walk {
             reader: Reader::new(Arc::clone(&piece), engine),

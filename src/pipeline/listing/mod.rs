@@ -50,10 +50,7 @@ impl LazyWalk<'_> {
     fn walk(&mut self, blocks: &mut Blocks) -> &mut Walk {
         self.walk.get_or_insert_with(|| {
             let piece = self.piece.take().expect("the piece stays until its walk begins");
-            blocks.prepare(&piece.patches, &blocks.renewal_for(&piece.patches));
-            let mut walk = Walk::new(piece, Engine::best());
-            walk.begin(blocks);
-            walk
+            Walk::begun(piece, Engine::best(), blocks)
         })
     }
 }

@@ -18,8 +18,7 @@ mod table;
 mod v8;
 
 pub use completion::Completion;
-use entry::Link;
-pub use entry::StackEntry;
+pub use entry::{Link, StackEntry};
 use frames::{Frame, Frames, Wanted};
 use proofs::Proofs;
 pub use proofs::{Callers, Finding, Findings, StretchId};
