@@ -13,6 +13,7 @@ mod analysis;
 mod capture;
 mod cli;
 mod code;
+mod debugger;
 mod flow;
 #[cfg(any(fuzzing, test))]
 #[doc(hidden)]

@@ -4,6 +4,7 @@ mod arguments;
 mod chain;
 mod check;
 mod crash;
+mod debug;
 mod debuginfod;
 mod diff;
 mod dump;
@@ -66,6 +67,8 @@ enum Command {
     Dump(dump::Arguments),
     Export(export::Arguments),
     Explain(explain::Arguments),
+    Debug(debug::Debug),
+    Gdbserver(debug::Server),
     Diff(diff::Arguments),
     Guest(guest::Record),
     Store(guest::Store),
@@ -128,6 +131,8 @@ fn run(command: Command) -> Result<u8> {
         Command::Dump(arguments) => dump::run(&arguments).map(|()| 0),
         Command::Export(arguments) => export::run(arguments).map(|()| 0),
         Command::Explain(arguments) => explain::run(&arguments).map(|()| 0),
+        Command::Debug(arguments) => debug::debug(arguments),
+        Command::Gdbserver(arguments) => debug::serve(arguments).map(|()| 0),
         Command::Diff(arguments) => diff::run(&arguments),
         Command::Guest(arguments) => guest::record(arguments),
         Command::Store(arguments) => guest::store(&arguments).map(|()| 0),
