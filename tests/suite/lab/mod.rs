@@ -7,6 +7,7 @@ mod calls;
 mod check;
 mod code_that_ran;
 mod coroutines;
+mod debugger;
 mod durations;
 mod exact;
 mod gaps;
