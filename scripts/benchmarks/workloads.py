@@ -76,6 +76,10 @@ def command_of(name: str) -> list[Argument]:
     if name.startswith("python3"):
         terms = {"python3": "", "python3-cyc": "cyc", "python3-mtc6": "mtc_period=6"}[name]
         return ["-e", terms, "--", "/usr/bin/python3", "-c", PYTHON_PROGRAM]
+    if name == "threads":
+        source = ROOT / "tests" / "programs" / "sorting-threads.cc"
+        output_of("g++", "-O1", "-g", "-pthread", "-DROUNDS=17000", source, "-o", "threads")
+        return ["--", "./threads"]
     if name == "ls":
         return ["--", "sh", "-c", "ls -lR /usr/include >/dev/null"]
     if name == "ptscope":
