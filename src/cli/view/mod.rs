@@ -3,6 +3,7 @@
 mod after_record;
 mod call;
 mod code;
+mod first_pass;
 mod function;
 mod overview;
 mod server;
