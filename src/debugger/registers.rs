@@ -8,8 +8,9 @@ use gdbstub::arch::{Arch, RegId, Registers};
 
 use super::layout::Values;
 
-/// In gdb's order, each with its number in DWARF.
+/// Each with its number in DWARF. The first must be known, since lldb tries on it whether single registers can be read.
 const GENERAL: [(&str, usize); 17] = [
+    ("rip", 16),
     ("rax", 0),
     ("rbx", 3),
     ("rcx", 2),
@@ -26,7 +27,6 @@ const GENERAL: [(&str, usize); 17] = [
     ("r13", 13),
     ("r14", 14),
     ("r15", 15),
-    ("rip", 16),
 ];
 
 /// gdb takes a description for Linux only with all of these. Each is a feature, names, their bits and their type.
