@@ -5,6 +5,7 @@
 //! that are open at its end.
 
 mod context_index;
+mod logged;
 mod repeats;
 mod runs;
 mod thinning;
@@ -12,10 +13,10 @@ mod thinning;
 use std::ops::Range;
 
 use context_index::{Context, ContextIndex};
+use logged::Thinning;
 use repeats::{Repeats, Row};
 use runs::Moment;
 pub use runs::{Item, LostFrames, Move, Run, RunContext, Runs, Summary};
-use thinning::Thinning;
 
 use super::counts::Counts;
 use super::detail::Detail;

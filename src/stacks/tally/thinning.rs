@@ -3,29 +3,11 @@
 //! The merger is one thread, and takes several times as long over a call as a worker does.
 
 use super::Tally;
+use super::logged::{Logged, Thinning};
 use crate::flow::{MetFunction, MetFunctions, Sink, Transfer};
 use crate::pt::scan::PsbPeriod;
 use crate::stacks::detail::Calls;
 use crate::units::Tsc;
-
-/// An open call whose moments may yet be taken back.
-#[derive(Clone, Copy, Debug)]
-struct Logged {
-    first_moment: usize,
-    /// [`Thinning::logged_calls`] before it.
-    calls_before: u64,
-}
-
-#[derive(Debug, Default)]
-pub(super) struct Thinning {
-    open: Vec<Logged>,
-    /// How many calls of shown functions have moments.
-    logged_calls: u64,
-    /// The open run's first entry in [`Runs::short_calls`](super::Runs::short_calls).
-    pub first_count: usize,
-    /// It is a field only to keep its allocation.
-    unmatched: Vec<usize>,
-}
 
 /// Finds the transfers in frames that were open before `batch`, or stay open after it. Whole calls lie between those.
 fn find_unmatched(batch: &[Transfer], indices: &mut Vec<usize>) {
