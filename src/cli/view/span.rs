@@ -7,12 +7,12 @@ use anyhow::Result;
 use clap::ValueEnum;
 use serde::{Deserialize, Serialize};
 
-use super::viewer::{Viewer, lock};
+use super::viewer::{Span, Viewer, lock};
 use crate::analysis::{FlameBar, Weight, flame_graphs, inline_stacks};
 use crate::cli::report::{Order, title};
 use crate::code::Space;
 use crate::pipeline::Work;
-use crate::profile::{FunctionTotals, Profile, Report};
+use crate::profile::{FunctionTotals, Profile};
 use crate::stacks::Detail;
 use crate::units::Nanos;
 use crate::view::export::flame::amount;
@@ -22,15 +22,6 @@ use crate::view::table;
 /// A flame graph has no bar that is narrower than its width divided by this.
 const NARROWEST: u64 = 1500;
 const MAX_MATCHES: usize = 30;
-
-/// It is far smaller than the profile that it comes from.
-pub struct Span {
-    /// `None` for the whole selection.
-    time: Option<Range<Nanos>>,
-    pub report: Report,
-    /// By the name of their weight.
-    flames: Vec<(&'static str, Weight, Vec<FlameBar>)>,
-}
 
 #[derive(Deserialize)]
 pub struct TableQuestion {

@@ -7,14 +7,24 @@ use std::sync::{Arc, Mutex, MutexGuard, OnceLock, PoisonError};
 use anyhow::{Context, Result, ensure};
 
 use super::overview::Overview;
-use super::span::Span;
 use crate::analysis::timeline::Axis;
+use crate::analysis::{FlameBar, Weight};
 use crate::cli::input::{Input, clock};
 use crate::cli::names::Naming;
 use crate::code::{Catalog, Function};
 use crate::pipeline::{Index, Work};
+use crate::profile::Report;
 use crate::session::Recording;
 use crate::units::{Nanos, Tsc};
+
+/// It is far smaller than the profile that it comes from.
+pub struct Span {
+    /// `None` for the whole selection.
+    pub time: Option<Range<Nanos>>,
+    pub report: Report,
+    /// By the name of their weight.
+    pub flames: Vec<(&'static str, Weight, Vec<FlameBar>)>,
+}
 
 pub struct Viewer {
     pub recording: Recording,
