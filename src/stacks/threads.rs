@@ -391,8 +391,8 @@ impl Threads {
         if let Some(gate) = self.gate.as_mut().filter(|_| self.selector.selection.time.is_none()) {
             gate.finish();
         }
-        // What comes after the selected time has not all been read.
-        let end = if self.selector.selection.time.is_some() { Some(self.selector.window.end) } else { self.now };
+        // No call is known to have lasted past the stream's end, or past the selected time.
+        let end = self.now.min(Some(self.selector.window.end));
         let tasks: BTreeSet<TaskId> = self.tasks.keys().copied().collect();
         for &id in &tasks {
             self.finish_task(id, end, out);

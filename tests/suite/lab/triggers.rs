@@ -63,6 +63,11 @@ fn a_slow_a_hanging_and_a_deep_call_are_caught_and_explained() {
         assert!(difference["kinds"]["off-cpu"].as_u64() >= Some((least - 50) * MS), "{difference}");
     }
 
+    // An open call does not last until the end of a selected time that outlasts the recording.
+    let longest = |time: &str| scratch.report(&format!("-i hang --latency handle {time}")).latency()["max_ns"].as_u64();
+    assert!(longest("") >= Some(1000 * MS));
+    assert_eq!([longest("--time 1,"), longest("--time 1,9999")], [longest(""); 2]);
+
     let report = scratch.sh("ptscope report -i 3").succeeded().stdout;
     assert!(report.matches("only the stretch around a hit").count() == 1 && !report.contains("PAUSED"), "{report}");
 
