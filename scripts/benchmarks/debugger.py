@@ -34,10 +34,6 @@ class Gdb:
         return float(re.findall(r"at ([\d.]+), in thread", self.run("monitor time"))[0])
 
 
-def child_of(pid: int) -> int:
-    return int(Path(f"/proc/{pid}/task/{pid}/children").read_text().split()[0])
-
-
 def hardest_breakpoint(name: str, gdb: Gdb) -> int:
     """An instruction that never runs, in a function that runs throughout. No piece can be skipped for it."""
     program = Path(re.findall(r'Symbols from "(.*)"', gdb.run("info files"))[0])
@@ -69,9 +65,7 @@ def debug(runs: int) -> None:
             for _ in range(PLACES):
                 gdb.run(f"monitor time {chance.uniform(start, end):.9f}")
                 times += [gdb.seconds_of(way + step) for way in ["", "reverse-"] for step in 2 * steps]
-            server = child_of(child_of(process.pid))
-            while Path(f"/proc/{server}/comm").read_text().strip() != PTSCOPE.name:
-                server = child_of(server)
+            server = int(output_of("pgrep", "--newest", "--full", f"^{PTSCOPE} gdbserver"))
             row(name, f"{truth(name) / 1e9:.2f} billion", f"{plain:.2f} s", f"{prompt:.2f} s, {prompt / plain:.1f}×",
                 f"{percentile_95(times) * 1000:.0f} ms", f"{back:.2f} s, {back / plain:.1f}×",
                 f"{peak_megabytes(server):.0f}")
