@@ -2,7 +2,7 @@
 
 use std::ffi::OsString;
 use std::os::unix::ffi::OsStringExt;
-use std::path::{Path, PathBuf};
+use std::path::PathBuf;
 use std::process::Command;
 use std::sync::Arc;
 
@@ -13,7 +13,7 @@ use super::arguments::{Decoding, Under};
 use super::input::{Input, Source};
 use super::output::say;
 use super::values;
-use crate::debugger::{self, KeepWaiting, Options, RUNS_NOW};
+use crate::debugger::{self, Hook, KeepWaiting, Options};
 use crate::session::Recording;
 
 /// What both commands replay.
@@ -58,28 +58,16 @@ pub struct Debug {
 }
 
 /// They come before gdb connects.
-const SETTINGS: [&str; 4] = [
+const SETTINGS: [&str; 5] = [
     // The server names its own copies of the files.
     "set sysroot /",
     // Each argument would be an error about memory.
     "set print frame-arguments presence",
+    // gdb takes an unavailable return value for 0.
+    "set print finish off",
     "handle SIGSEGV SIGBUS SIGILL SIGFPE SIGABRT SIGSYS nopass",
     "set confirm off",
 ];
-
-/// A `monitor` command moves the replay without gdb's knowing. Only gdb knows its own number for the thread.
-fn monitor_hook(scratch: &Path) -> Result<String> {
-    let scratch = scratch.display().to_string();
-    Ok(format!(
-        r"define hookpost-monitor
-            maintenance flush register-cache
-            pipe thread find {RUNS_NOW}$ | sed -n 's/^Thread \([0-9]*\) .*/thread \1/p' >{}
-            source {scratch}
-        end
-        ",
-        shlex::try_quote(&scratch)?
-    ))
-}
 
 impl Replayed {
     fn open(self) -> Result<(Recording, Input)> {
@@ -103,7 +91,7 @@ pub fn serve(Server { directory, replayed }: Server) -> Result<()> {
     let options = Options {
         jobs: input.decoding.jobs(),
         directory: directory.as_deref().unwrap_or(own.path()),
-        has_hook: directory.is_some(),
+        hook: directory.clone().map(|directory| Hook { directory }),
         say: |text| say(text),
     };
     debugger::serve(&recording, &options, waiting)
@@ -120,7 +108,7 @@ pub fn debug(Debug { replayed, for_gdb }: Debug) -> Result<u8> {
     let server = shlex::bytes::try_join(words.iter().map(|word: &OsString| word.as_encoded_bytes()))?;
     let debug_files = format!("set debug-file-directory {}/usr/lib/debug:/usr/lib/debug", directory.path().display());
     let script = directory.path().join("settings.gdb");
-    let hook = monitor_hook(&directory.path().join("thread.gdb"))?;
+    let hook = Hook { directory: directory.path().into() }.definition();
     std::fs::write(&script, [SETTINGS.join("\n"), debug_files, hook].join("\n"))?;
 
     let mut gdb = Command::new("gdb");

@@ -17,6 +17,7 @@ use nix::poll::{PollFd, PollFlags, PollTimeout, poll};
 
 use super::replay::Direction;
 use super::stub::{Stop, Stub};
+use crate::units::Tid;
 
 const CTRL_C: u8 = 3;
 
@@ -94,7 +95,8 @@ impl Connection for Pipe {
             && let Some(Signal(signal)) = self.first_signal
         {
             let rest = self.output.split_off(start);
-            self.output.extend(packet(&[format!("T{signal:02x}").as_bytes(), &rest[4..rest.len() - 3]].concat()));
+            let fields = &rest["$T05".len()..rest.len() - "#00".len()];
+            self.output.extend(packet(&[format!("T{signal:02x}").as_bytes(), fields].concat()));
         }
         let mut out = io::stdout().lock();
         out.write_all(&std::mem::take(&mut self.output))?;
@@ -127,7 +129,7 @@ fn go_on(stub: &mut Stub<'_>, pipe: &mut Pipe) -> Result<MultiThreadStopReason<u
         Stop::Breakpoint => MultiThreadStopReason::SwBreak(tid),
         Stop::Crash => with(crash_signal(stub)),
         Stop::Interrupted => with(Signal::SIGINT),
-        Stop::Gap(text) => {
+        Stop::Blocked(text) => {
             pipe.print(&text);
             with(Signal::SIGZERO)
         }
@@ -140,15 +142,29 @@ fn go_on(stub: &mut Stub<'_>, pipe: &mut Pipe) -> Result<MultiThreadStopReason<u
     })
 }
 
+/// Follows the packets for `Hc`, which names the thread that goes backward. gdbstub would put a stale thread for "any".
+fn note_resumed_thread(stub: &mut Stub<'_>, request: &mut Vec<u8>, byte: u8) {
+    match byte {
+        b'$' => request.clear(),
+        b'#' if let Some(id) = request.strip_prefix(b"Hc") => {
+            let tid = String::from_utf8_lossy(id).rsplit('.').next().and_then(|tid| u32::from_str_radix(tid, 16).ok());
+            stub.alone = tid.and_then(|tid| stub.replay.thread_with(Tid(tid)));
+        }
+        _ => request.push(byte),
+    }
+}
+
 pub fn run(mut stub: Stub<'_>) -> Result<()> {
     let first_signal = stub.has_crashed.then(|| crash_signal(&stub));
     let pipe = Pipe { input: BufReader::new(io::stdin()), output: Vec::new(), first_signal };
     let failed = |error| anyhow!("gdb's protocol has failed: {error}");
     let mut state = GdbStub::new(pipe).run_state_machine(&mut stub).map_err(failed)?;
+    let mut request = Vec::new();
     loop {
         state = match state {
             GdbStubStateMachine::Idle(mut idle) => {
                 let Some(byte) = idle.borrow_conn().read()? else { return Ok(()) };
+                note_resumed_thread(&mut stub, &mut request, byte);
                 idle.incoming_data(&mut stub, byte)
             }
             GdbStubStateMachine::Running(mut running) => {

@@ -76,18 +76,30 @@ impl Replay<'_> {
         self.find_breakpoint(Search { from, until: None, direction, threads: &[thread] }, entries, &mut || false)
     }
 
-    /// A probe fires just after the call, and timestamps lag. So its call is the last that has begun by then.
+    /// A probe fires between the call and the entry, and timestamps lag. So the entry can be on either side of its time.
     pub fn probed_entry(&mut self, call: &ProbedCall) -> Result<Option<ProbedEntry>> {
         let (Some(thread), (entries, is_go)) = (self.thread_with(call.tid), self.entries_of(&call.function)) else {
             return Ok(None);
         };
-        let from = self.bound(call.start_ns + Nanos(1))?;
-        let Some(position) = self.find_entry(&entries, thread, from, Direction::Backward)? else { return Ok(None) };
+        let (probe, setup) = (self.bound(call.start_ns + Nanos(1))?, &self.process.recording.setup);
+        let max_lag = setup.resolution().map(|tick| tick + tick);
+        let earlier = (self.find_entry(&entries, thread, probe, Direction::Backward)?).filter(|entry| {
+            max_lag.is_none_or(|lag| call.start_ns - setup.nanos(entry.time).unwrap_or_default() <= lag)
+        });
+        let mut later = self.find_entry(&entries, thread, probe, Direction::Forward)?;
+        if let Some(entry) = later {
+            let caller = self.next(entry, Direction::Backward)?;
+            later = later
+                .filter(|_| caller.is_some_and(|caller| caller < probe && self.gap_between(caller, entry).is_none()));
+        }
+        let position = match (earlier, later) {
+            (Some(earlier), Some(later)) if !self.outlasts_its_tick(earlier)? => later,
+            (Some(entry), _) | (None, Some(entry)) => entry,
+            (None, None) => return Ok(None),
+        };
 
-        // The registers must not go to a neighbour in the same tick, or to an earlier call if the trace lacks this one.
-        let setup = &self.process.recording.setup;
-        let lag = call.start_ns - setup.nanos(position.time).unwrap_or_default();
-        let is_sure = setup.resolution().is_some_and(|tick| call.duration() > tick + tick && lag < call.duration());
+        // The registers must not go to a neighbour in the same tick.
+        let is_sure = max_lag.is_some_and(|lag| call.duration() > lag);
         let numbers = if is_go { GO_ARGUMENTS } else { ARGUMENTS };
         let arguments = numbers.into_iter().zip(call.arguments.iter().copied()).filter(|_| is_sure);
         Ok(Some(ProbedEntry { position, arguments: arguments.collect() }))
@@ -108,24 +120,24 @@ impl Replay<'_> {
         Ok(true)
     }
 
-    /// The entry of the slowest call of the functions that `pattern` names, and that call.
-    pub fn slowest(&mut self, pattern: Pattern) -> Result<(Position, SingleCall)> {
+    /// The entry of the slowest call of the functions that `pattern` names, that call, and whether its end was seen.
+    pub fn slowest(&mut self, pattern: Pattern) -> Result<(Position, SingleCall, bool)> {
         let (recording, time) = (self.process.recording, &self.process.time);
         let clock = recording.setup.clock().context("this trace has no times; record with `tsc`")?;
         let start = clock.nanos(time.start).filter(|_| time.start != Tsc::EARLIEST).unwrap_or_default();
+        let end = clock.nanos(time.end).filter(|_| time.end != Tsc::NEVER).unwrap_or(Nanos::NEVER);
         let selection = Selection {
-            time: Some(start..clock.nanos(time.end).unwrap_or(Nanos::NEVER)),
+            time: Some(start..end),
             tids: self.process.threads.iter().map(|thread| thread.tid).collect(),
             ..Selection::default()
         };
         let mut latencies = Latencies::new(pattern.clone(), clock);
         recording.clone().selecting(selection).decode(self.process.jobs, Detail::calls_of(&pattern), &mut latencies);
-        let calls = latencies
-            .summary()
-            .into_iter()
-            .flat_map(|each| [each.slowest, each.still_open, each.longest_untimed])
-            .flatten();
-        let call = (calls.rev().max_by_key(|call| call.duration_ns)).with_context(|| {
+        let calls = latencies.summary().into_iter().flat_map(|each| {
+            let cut = each.still_open.into_iter().chain(each.longest_untimed).map(|call| (call, false));
+            each.slowest.into_iter().map(|call| (call, true)).chain(cut)
+        });
+        let (call, is_timed) = (calls.rev().max_by_key(|(call, _)| call.duration_ns)).with_context(|| {
             format!("no call of {} begins in this process; `ptscope report` lists its functions", pattern.text)
         })?;
 
@@ -140,7 +152,7 @@ impl Replay<'_> {
             if is_begun_then
                 && (call.duration_ns == Nanos(0) || entry.time != called || self.outlasts_its_tick(entry)?)
             {
-                return Ok((entry, call));
+                return Ok((entry, call, is_timed));
             }
             from = entry;
         }

@@ -89,8 +89,10 @@ impl LoadedFile {
 }
 
 pub struct Memory {
-    /// The program comes first. Where one file has taken the place of another, neither is here.
+    /// The program comes first.
     pub files: Vec<LoadedFile>,
+    /// The paths of those that are left out, since one has taken the place of another.
+    pub displaced: Vec<String>,
     mappings: Vec<Mapping>,
     pub catalog: Catalog,
     sigreturn: OnceCell<Option<Address>>,
@@ -106,8 +108,8 @@ impl Memory {
         }
         let is_alone =
             Vec::from_iter(all.iter().map(|file| all.iter().filter(|other| file.overlaps(other)).count() <= 1));
-        let files =
-            Vec::from_iter(all.into_iter().zip(is_alone).filter(|&(_, is_alone)| is_alone).map(|(file, _)| file));
+        let (alone, displaced): (Vec<_>, Vec<_>) = all.into_iter().zip(is_alone).partition(|&(_, is_alone)| is_alone);
+        let files = Vec::from_iter(alone.into_iter().map(|(file, _)| file));
         ensure!(
             !files.is_empty(),
             "process {} has run no 64-bit program whose file is at hand; choose another with --tid, or see `ptscope report` for what is missing",
@@ -115,6 +117,7 @@ impl Memory {
         );
         Ok(Memory {
             files,
+            displaced: displaced.iter().map(|(file, _)| file.object.path.display().to_string()).collect(),
             mappings: process.mappings.clone(),
             catalog: process.index.starts.catalog(),
             sigreturn: OnceCell::new(),

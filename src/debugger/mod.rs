@@ -2,10 +2,14 @@
 //!
 //! A [`Replay`] knows each thread's instructions and return addresses, and nothing else of the machine. The stub makes up
 //! a stack that has those return addresses, and serves the files' read-only parts. All other state cannot be read.
+//!
+//! A piece is the part of a trace that is decoded on its own. A turn is what one thread runs within a piece, until a switch
+//! or a gap. A block is straight-line code. A turn's `index` counts within its piece, and its `number` within its thread.
 
 mod connection;
 mod files;
 mod flow;
+mod hook;
 mod landmarks;
 mod layout;
 mod memory;
@@ -21,10 +25,10 @@ mod unwinding;
 
 use anyhow::Result;
 pub use connection::KeepWaiting;
+pub use hook::Hook;
 use process::Process;
 use replay::Replay;
 pub use stub::Options;
-pub use target::RUNS_NOW;
 
 use crate::session::Recording;
 

@@ -12,6 +12,8 @@ monitor time              says when this instruction ran, as `ptscope script` an
 monitor time SECONDS      goes to the first instruction from that time on
 monitor start, end        go to the first instruction, and to the last
 monitor slowest FUNCTION  goes to the entry of its slowest call";
+const BY_HAND: &str =
+    "to see this, run `maintenance flush register-cache` and select that thread; `ptscope debug` does both";
 
 impl Stub<'_> {
     fn present(&self) -> String {
@@ -32,16 +34,20 @@ impl Stub<'_> {
             ("start", "") => self.replay.first_of_any(&threads, Direction::Forward)?,
             ("end", "") => Some(self.end),
             ("slowest", function) if !function.is_empty() => {
-                let (position, call) = self.replay.slowest(function.into())?;
+                let (position, call, is_timed) = self.replay.slowest(function.into())?;
                 let took = call_duration(call.duration_ns, self.replay.process.report.resolution_ns);
-                words = format!("the slowest call of {} runs for {took}; it begins ", call.function);
+                let bound = if is_timed { "" } else { "at least " };
+                words = format!("the slowest call of {} runs for {bound}{took}; it begins ", call.function);
                 Some(position)
             }
             _ => bail!("there is no such command; these are the ones:\n{HELP}"),
         };
         self.move_to(position.context("nothing ran that late; `monitor end` goes to the last instruction")?);
-        let hint =
-            "\nto see this, run `maintenance flush register-cache` and select that thread; `ptscope debug` does both";
-        Ok(format!("{words}{}{}", self.present(), if self.has_hook { "" } else { hint }))
+        match &self.hook {
+            Some(hook) => {
+                hook.follow(self.replay.process.threads[self.now.thread].tid).map(|()| words + &self.present())
+            }
+            None => Ok(format!("{words}{}\n{BY_HAND}", self.present())),
+        }
     }
 }

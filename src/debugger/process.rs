@@ -5,7 +5,7 @@ use std::num::NonZeroUsize;
 use std::ops::Range;
 use std::sync::{Arc, RwLock};
 
-use anyhow::{Context, Result};
+use anyhow::{Context, Result, bail, ensure};
 use rustc_hash::FxHashSet;
 
 use crate::code::Mapping;
@@ -89,6 +89,11 @@ impl<'a> Process<'a> {
         };
         process.keep_to_one_program();
         process.find_threads();
+        ensure!(!process.threads.is_empty(), "process {pid} has not run in that time; widen --time");
+        let is_of_another = |tid: &&Tid| process.threads.iter().all(|thread| thread.tid != **tid);
+        if let Some(tid) = recording.selection.tids.iter().find(is_of_another) {
+            bail!("thread {tid} has not run in process {pid} in that time; name the threads of one process");
+        }
         process.find_mappings();
         Ok(process)
     }

@@ -15,6 +15,7 @@ const MAX_BATCH: usize = 256;
 pub struct Search<'a> {
     /// Neither of these two is found itself.
     pub from: Position,
+    /// Each hit takes its place, so it ends as the nearest.
     pub until: Option<Position>,
     pub direction: Direction,
     pub threads: &'a [usize],
@@ -50,6 +51,7 @@ impl Search<'_> {
         self.until.is_none_or(|until| !self.direction.precedes(until.time, time))
     }
 
+    /// Into the order of the search. Complements sort the other way round.
     fn sort<T>(&self, items: &mut [T], time: impl Fn(&T) -> Tsc) {
         items.sort_by_key(
             |item| if self.direction == Direction::Forward { time(item).get() } else { !time(item).get() },

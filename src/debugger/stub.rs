@@ -9,6 +9,7 @@ use anyhow::{Context, Result};
 use rustc_hash::FxHashMap;
 
 use super::files::Files;
+use super::hook::Hook;
 use super::landmarks::ProbedEntry;
 use super::layout::{Layout, Layouts};
 use super::replay::{Direction, Position, Replay};
@@ -23,8 +24,8 @@ pub struct Options<'a> {
     pub jobs: NonZeroUsize,
     /// An empty directory, for copies of the files that gdb has to read.
     pub directory: &'a Path,
-    /// Whether gdb has the hook by which it follows a `monitor` command to its new position.
-    pub has_hook: bool,
+    /// `None` unless gdb has been given its definition.
+    pub hook: Option<Hook>,
     /// Shows a message to the user.
     pub say: fn(&str),
 }
@@ -50,8 +51,8 @@ pub enum Stop {
     Stepped,
     Breakpoint,
     Crash,
-    /// With what to tell the user.
-    Gap(String),
+    /// At a gap, or where no step can be taken, with what to tell the user.
+    Blocked(String),
     /// The first or the last instruction.
     End(Direction),
     Interrupted,
@@ -65,10 +66,12 @@ pub struct Stub<'a> {
     pub has_crashed: bool,
     pub breakpoints: BTreeSet<Address>,
     pub resume: Resume,
-    /// The thread that gdb has looked at last. A step backward does not name its thread.
+    /// The thread whose registers or memory gdb has read last. A step backward names no thread, and means this one.
     pub selected: usize,
+    /// The thread that gdb has asked to go backward alone.
+    pub alone: Option<usize>,
     pub files: Files,
-    pub has_hook: bool,
+    pub hook: Option<Hook>,
     pub say: fn(&str),
     /// The gaps that have stopped the replay where it now is. The next command crosses them.
     passed: Vec<Edge>,
@@ -91,11 +94,20 @@ impl<'a> Stub<'a> {
         let place = match (process.crash().filter(|_| crash.is_some()), hit) {
             (Some(crash), _) => crash::lines(crash, &process.report.short_names())[..2].join("\n"),
             (None, Some(_)) => format!("at the entry of the hit, a call of {}", calls[0].function),
+            (None, None) if !calls.is_empty() => {
+                format!("at the end of process {}, since the hit's entry is not in what is replayed", process.pid)
+            }
             (None, None) => format!("at the end of process {}", process.pid),
         };
         (options.say)(&format!(
             "{place}\nA recording has no variables. Go back with reverse-next or reverse-continue; see `monitor help`."
         ));
+        if !replay.memory.displaced.is_empty() {
+            let paths = replay.memory.displaced.join(", ");
+            (options.say)(&format!(
+                "{paths} had the same addresses in turn, so they have no names here; --time picks one"
+            ));
+        }
         Ok(Stub {
             files: Files::export(&replay.memory.files, options.directory)?,
             replay,
@@ -105,7 +117,8 @@ impl<'a> Stub<'a> {
             breakpoints: BTreeSet::new(),
             resume: Resume::CONTINUE,
             selected: now.thread,
-            has_hook: options.has_hook,
+            alone: None,
+            hook: options.hook.clone(),
             say: options.say,
             passed: Vec::new(),
             probed: entries.into_iter().flatten().collect(),
@@ -122,14 +135,14 @@ impl<'a> Stub<'a> {
         (self.now, self.selected) = (position, position.thread);
     }
 
-    /// Those that have begun and have not exited. The selected one comes first, since gdbstub takes that for "any".
+    /// Those that have begun and have not exited. The one that runs next comes first: gdbstub gives it the first stop.
     pub fn living_threads(&self) -> impl Iterator<Item = usize> {
         let is_living = |&index: &usize| {
             let thread = &self.replay.process.threads[index];
             index == self.now.thread || (thread.turns[0].start..thread.exit).contains(&self.now.time)
         };
-        let others = (0..self.replay.process.threads.len()).filter(|&index| index != self.selected);
-        [self.selected].into_iter().chain(others).filter(is_living)
+        let others = (0..self.replay.process.threads.len()).filter(|&index| index != self.now.thread);
+        [self.now.thread].into_iter().chain(others).filter(is_living)
     }
 
     /// It has no registers if the thread has run no user code.
@@ -166,7 +179,7 @@ impl<'a> Stub<'a> {
         };
         let gap = process.report.gaps.iter().filter(may_be_it).min_by_key(distance);
         let why = gap.map_or(String::new(), |gap| format!("\n  {}\n  remedy: {}", gap_line(gap), gap.remedy));
-        Stop::Gap(format!("ptscope: thread {} has a gap here; the next command crosses it{why}\n", thread.tid))
+        Stop::Blocked(format!("ptscope: thread {} has a gap here; the next command crosses it{why}\n", thread.tid))
     }
 
     fn stop_at_end(&mut self, position: Position, direction: Direction) -> Stop {
@@ -196,17 +209,26 @@ impl<'a> Stub<'a> {
         })
     }
 
+    /// gdb hangs if it steps over a breakpoint into the end of the history, so a step gets a signal in its place.
+    fn stop_step_at_end(&mut self, position: Position) -> Stop {
+        self.move_to(position);
+        match self.resume.direction {
+            Direction::Forward if self.has_crashed && position == self.end => Stop::Crash,
+            Direction::Forward => Stop::Blocked("ptscope: the thread's history ends here\n".into()),
+            Direction::Backward => Stop::Blocked("ptscope: the thread's history begins here\n".into()),
+        }
+    }
+
     fn step(&mut self, thread: usize, others: &[usize], is_interrupted: &mut dyn FnMut() -> bool) -> Result<Stop> {
         let direction = self.resume.direction;
-        let Some(from) = self.replay.position_of(thread, self.now)? else { return Ok(Stop::End(direction)) };
+        let Some(from) = self.replay.position_of(thread, self.now)? else { return Ok(self.stop_step_at_end(self.now)) };
         let next = self.replay.next(from, direction)?.filter(|&next| next <= self.end);
         let Some(next) = next else {
-            // The thread ends here, and the others may go on.
-            let is_last = others.is_empty() || direction == Direction::Backward || from >= self.end;
-            return if is_last {
-                Ok(self.stop_at_end(from.min(self.end), direction))
-            } else {
+            let others_go_on = !others.is_empty() && direction == Direction::Forward && from < self.end;
+            return if others_go_on {
                 self.run(others, is_interrupted)
+            } else {
+                Ok(self.stop_step_at_end(from.min(self.end)))
             };
         };
         if let Some(edge) = self.replay.gap_between(from, next).map(|turn| Edge { position: from, turn })
@@ -214,6 +236,7 @@ impl<'a> Stub<'a> {
         {
             return Ok(self.stop_at_gap(edge));
         }
+        // The other threads run for as long as this step takes.
         if next.time != self.now.time
             && direction.precedes(self.now, next)
             && let Some(stop) = self.stop_before(next, others, is_interrupted)?

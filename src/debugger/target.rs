@@ -11,7 +11,8 @@ use gdbstub::target::ext::base::multithread::{
 use gdbstub::target::ext::base::reverse_exec::{ReverseCont, ReverseContOps, ReverseStep, ReverseStepOps};
 use gdbstub::target::ext::base::single_register_access::{SingleRegisterAccess, SingleRegisterAccessOps};
 use gdbstub::target::ext::breakpoints::{
-    Breakpoints, BreakpointsOps, HwWatchpoint, HwWatchpointOps, SwBreakpoint, SwBreakpointOps, WatchKind,
+    Breakpoints, BreakpointsOps, HwBreakpoint, HwBreakpointOps, HwWatchpoint, HwWatchpointOps, SwBreakpoint,
+    SwBreakpointOps, WatchKind,
 };
 use gdbstub::target::ext::exec_file::{ExecFile, ExecFileOps};
 use gdbstub::target::ext::libraries::{LibrariesSvr4, LibrariesSvr4Ops};
@@ -19,14 +20,12 @@ use gdbstub::target::ext::monitor_cmd::{ConsoleOutput, MonitorCmd, MonitorCmdOps
 use gdbstub::target::ext::thread_extra_info::{ThreadExtraInfo, ThreadExtraInfoOps};
 use gdbstub::target::{Target, TargetError, TargetResult};
 
+use super::hook::Hook;
 use super::layout::Layout;
 use super::registers::{Amd64, KnownRegisters, RegisterNumber};
 use super::replay::Direction;
 use super::stub::{Resume, Stub};
 use crate::units::{self, Address};
-
-/// It follows the name of the thread whose instruction is the next of all. No thread's own name is long enough to have it.
-pub const RUNS_NOW: &str = ", which runs next";
 
 /// Copies the part of `bytes` that a request for a transfer names.
 fn part(bytes: &[u8], offset: u64, length: usize, buffer: &mut [u8]) -> usize {
@@ -193,8 +192,8 @@ impl MultiThreadSchedulerLocking for Stub<'_> {
 
 impl ReverseStep<Tid> for Stub<'_> {
     /// gdb may be stepping over a breakpoint that it has taken out, so no other thread may stop.
-    fn reverse_step(&mut self, tid: Tid) -> Result<()> {
-        let stepping = Some(self.thread_of(tid));
+    fn reverse_step(&mut self, _: Tid) -> Result<()> {
+        let stepping = Some(self.alone.unwrap_or(self.selected));
         self.resume = Resume { direction: Direction::Backward, stepping, is_locked: true, ..Resume::CONTINUE };
         Ok(())
     }
@@ -202,13 +201,18 @@ impl ReverseStep<Tid> for Stub<'_> {
 
 impl ReverseCont<Tid> for Stub<'_> {
     fn reverse_cont(&mut self) -> Result<()> {
-        self.resume = Resume { direction: Direction::Backward, ..Resume::CONTINUE };
+        let (threads, is_locked) = (Vec::from_iter(self.alone), self.alone.is_some());
+        self.resume = Resume { direction: Direction::Backward, stepping: None, threads, is_locked };
         Ok(())
     }
 }
 
 impl Breakpoints for Stub<'_> {
     fn support_sw_breakpoint(&mut self) -> Option<SwBreakpointOps<'_, Self>> {
+        Some(self)
+    }
+
+    fn support_hw_breakpoint(&mut self) -> Option<HwBreakpointOps<'_, Self>> {
         Some(self)
     }
 
@@ -229,6 +233,16 @@ impl SwBreakpoint for Stub<'_> {
     }
 }
 
+impl HwBreakpoint for Stub<'_> {
+    fn add_hw_breakpoint(&mut self, address: u64, kind: usize) -> TargetResult<bool, Self> {
+        self.add_sw_breakpoint(address, kind)
+    }
+
+    fn remove_hw_breakpoint(&mut self, address: u64, kind: usize) -> TargetResult<bool, Self> {
+        self.remove_sw_breakpoint(address, kind)
+    }
+}
+
 impl HwWatchpoint for Stub<'_> {
     fn add_hw_watchpoint(&mut self, _: u64, _: u64, _: WatchKind) -> TargetResult<bool, Self> {
         self.refuse("a trace has no reads or writes of memory to watch; set a breakpoint on the code that makes them")
@@ -241,14 +255,13 @@ impl HwWatchpoint for Stub<'_> {
 
 impl ThreadExtraInfo for Stub<'_> {
     fn thread_extra_info(&self, tid: Tid, buffer: &mut [u8]) -> Result<usize> {
-        let thread = self.thread_of(tid);
-        let mark = if thread == self.now.thread { RUNS_NOW } else { "" };
-        Ok(part(format!("{}{mark}", self.replay.process.threads[thread].name).as_bytes(), 0, usize::MAX, buffer))
+        Ok(part(self.replay.process.threads[self.thread_of(tid)].name.as_bytes(), 0, usize::MAX, buffer))
     }
 }
 
 impl MonitorCmd for Stub<'_> {
     fn handle_monitor_cmd(&mut self, command: &[u8], mut out: ConsoleOutput<'_>) -> Result<()> {
+        self.hook.iter().try_for_each(Hook::stay)?;
         let answer = self.monitor(&String::from_utf8_lossy(command)).unwrap_or_else(|error| format!("{error:#}"));
         out.write_raw(format!("{answer}\n").as_bytes());
         Ok(())

@@ -44,6 +44,10 @@ fn a_crash_is_followed_back_to_its_cause_after_its_program_is_gone() {
     let output = debug("break on_timer \n ignore 1 9999 \n reverse-continue \n info breakpoints \n continue");
     assert_has_in_order(&output, &["No more reverse-execution history", "hit 703 times", "received signal SIGSEGV"]);
 
+    let output =
+        debug("break *$pc \n continue \n stepi \n reverse-stepi \n delete \n hbreak on_timer \n reverse-continue");
+    assert_has_in_order(&output, &["signal SIGSEGV", "signal SIGSEGV", "Breakpoint 2, on_timer"]);
+
     let output = debug(
         "print sink \n print connections \n print connection \n print $rax \n set var sink = 1 \n call on_data()
         watch sink \n reverse-continue",
@@ -127,6 +131,12 @@ fn threads_with_callbacks_exceptions_and_signals_are_stepped_as_when_live() {
     assert_steps_are_those_of_the_live_process(&scratch);
     assert_backtraces_are_our_stacks(&scratch);
 
+    let to_another =
+        "break own_work \n monitor start \n continue \n continue \n delete \n thread 1 \n thread 2 \n thread 1";
+    let step_back = "set $before = $pc \n reverse-stepi \n print $_thread == 1 && $pc != $before";
+    let output = gdb(&scratch, "ptscope debug --", &format!("{to_another} \n {step_back}"));
+    assert!(output.contains("$1 = true") && !output.contains("SIGTRAP"), "{output}");
+
     for (function, hits, callers) in [
         ("own_handler", 61, &["own_handler", "own_signal", "main"][..]),
         ("__cxa_throw", 61, &["own_dive", "own_dive", "own_dive", "own_dive", "own_catch", "main"]),
@@ -153,9 +163,21 @@ fn a_gap_stops_the_replay_once_and_a_hit_has_its_arguments() {
     assert_has_in_order(&backward, &[gap, end]);
     assert_eq!(backward.matches(gap).count(), forward.matches(gap).count());
 
-    let output = gdb(&scratch, "ptscope debug --", "print $rdi \n bt \n stepi \n print $rdi");
+    let output = gdb(
+        &scratch,
+        "ptscope debug --",
+        "print $rdi \n bt \n stepi \n print $rdi \n monitor slowest handle \n print $rdi",
+    );
     assert_has_in_order(
         &output,
-        &["at the entry of the hit", "$1 = 10\n", "#0  handle", "descend", "$2 = <unavailable>"],
+        &[
+            "at the entry of the hit",
+            "$1 = 10\n",
+            "#0  handle",
+            "descend",
+            "$2 = <unavailable>",
+            " ms; it begins",
+            "$3 = 10\n",
+        ],
     );
 }
