@@ -150,13 +150,19 @@ fn colour_heeds_no_color_and_a_signal_gives_the_terminal_back() {
 
 #[test]
 fn closing_the_terminal_ends_the_view_and_completes_the_recording() {
-    let Some(scratch) = Scratch::with(&["tmux"]) else { return };
-    let terminal =
-        Terminal::start(scratch, "ptscope live --software -o kept -- sh -c \"echo \\$PPID >pid; sleep 100\"");
-    terminal.wait_for("ptscope live");
-    terminal.0.sh("until [ -s pid ]; do sleep 0.1; done; tmux -S socket kill-server").succeeded();
-    terminal.0.sh("timeout 60 sh -c 'while ps -o stat= -p $(cat pid) | grep -qv Z; do sleep 0.1; done'").succeeded();
-    assert!(terminal.0.report("-i kept").gaps("corrupt").is_empty());
+    // Where the hang-up is ignored, a write to the terminal is the first to fail.
+    for before in ["true", "trap \"\" HUP"] {
+        let Some(scratch) = Scratch::with(&["tmux"]) else { return };
+        let live = "ptscope live --software -o kept -- sh -c \"echo \\$PPID >pid; while :; do :; done\"";
+        let terminal = Terminal::start(scratch, &format!("{before}; exec {live}"));
+        terminal.wait_for("ptscope live");
+        terminal.0.sh("until [ -s pid ]; do sleep 0.1; done; tmux -S socket kill-server").succeeded();
+        terminal
+            .0
+            .sh("timeout 60 sh -c 'while ps -o stat= -p $(cat pid) | grep -qv Z; do sleep 0.1; done'")
+            .succeeded();
+        assert!(terminal.0.report("-i kept").gaps("corrupt").is_empty(), "{before}");
+    }
 }
 
 #[test]

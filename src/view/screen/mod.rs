@@ -4,6 +4,7 @@ mod render;
 mod state;
 
 use std::io;
+use std::mem::ManuallyDrop;
 use std::time::Duration;
 
 use crossbeam::channel::{Receiver, bounded};
@@ -16,14 +17,15 @@ const LISTEN_PERIOD: Duration = Duration::from_millis(200);
 
 /// Owns the terminal, and gives it back as it was when dropped.
 pub struct Screen {
-    terminal: DefaultTerminal,
+    /// Its own `drop` prints an error if the terminal has gone. That print panics, and would cut the recording short.
+    terminal: ManuallyDrop<DefaultTerminal>,
     has_colour: bool,
     events: Receiver<io::Result<Option<Event>>>,
 }
 
 impl Screen {
     pub fn open() -> io::Result<Screen> {
-        let terminal = ratatui::try_init()?;
+        let terminal = ManuallyDrop::new(ratatui::try_init()?);
         let (sender, events) = bounded(0);
         // On a terminal that has been hung up, crossterm never returns, so nothing may wait for this thread.
         let next = || event::poll(LISTEN_PERIOD)?.then(event::read).transpose();
@@ -46,5 +48,6 @@ impl Drop for Screen {
     fn drop(&mut self) {
         // A terminal that has gone needs no restoring.
         let _ = ratatui::try_restore();
+        let _ = self.terminal.show_cursor();
     }
 }
