@@ -166,6 +166,7 @@ fn closing_the_terminal_ends_the_view_and_completes_the_recording() {
 }
 
 #[test]
+#[ignore = "it takes over 20 s; scripts/check-kernels runs it"]
 fn a_key_shows_inlined_functions() {
     let Some(scratch) = Scratch::with(&["tmux", "g++"]) else { return };
     scratch.build("templates", "templates.cc", "-g -static -DPOINTS=100000");

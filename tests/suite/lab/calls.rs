@@ -12,6 +12,7 @@ fn with_server() -> Option<Scratch> {
 }
 
 #[test]
+#[ignore = "it takes over 20 s; scripts/check-kernels runs it"]
 fn the_one_slow_call_is_caught_on_its_worker_and_explained() {
     let Some(scratch) = with_server() else { return };
     for flags in ["", "--kernel"] {

@@ -165,6 +165,7 @@ fn modules_that_share_addresses_keep_their_own_names_sections_and_counts() {
 }
 
 #[test]
+#[ignore = "it takes over 20 s; scripts/check-kernels runs it"]
 fn the_cache_keeps_one_copy_of_each_state_and_serves_perfs_files() {
     let Some(scratch) = Scratch::with_lab() else { return };
     let script = "export HOME=$PWD; ptscope kcore save; ptscope kcore save; ptscope kcore save -o plain

@@ -5,6 +5,7 @@ use crate::support::Scratch;
 const FLAGS: &str = "-O3 -g -fno-builtin -ffunction-sections -fuse-ld=gold -Wl,--icf=all";
 
 #[test]
+#[ignore = "it takes over 20 s; scripts/check-kernels runs it"]
 fn every_flag_finds_a_clone_an_alias_and_an_ifunc_by_the_source_s_name() {
     let Some(scratch) = Scratch::with_lab() else { return };
     let script = "ptscope record -- ./names

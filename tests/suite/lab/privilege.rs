@@ -38,6 +38,7 @@ fn has_text(scratch: &Scratch, recording: &str, text: &str) -> bool {
 }
 
 #[test]
+#[ignore = "it takes over 20 s; scripts/check-kernels runs it"]
 fn live_on_the_whole_system_is_exact_with_only_the_broker_as_root() {
     let Some(scratch) = Scratch::with_lab() else { return };
     let script = "ptscope live -a --kernel --no-probe --json -o out/all -- sh -c './calls; ./census'";
@@ -53,6 +54,7 @@ fn live_on_the_whole_system_is_exact_with_only_the_broker_as_root() {
 }
 
 #[test]
+#[ignore = "it takes over 20 s; scripts/check-kernels runs it"]
 fn a_trigger_on_the_kernel_catches_its_call_with_only_the_broker_as_root() {
     let Some(scratch) = Scratch::with_lab() else { return };
     let script =
@@ -166,6 +168,7 @@ fn code_on_a_fuse_mount_that_only_its_user_can_read_has_names() {
 }
 
 #[test]
+#[ignore = "it takes over 20 s; scripts/check-kernels runs it"]
 fn whichever_half_is_killed_the_probes_go_and_the_recording_opens() {
     let Some(scratch) = Scratch::with_lab() else { return };
     scratch.build("handler", "handler.c", "").build("phases", "phases.c", "");

@@ -76,6 +76,7 @@ fn a_slow_a_hanging_and_a_deep_call_are_caught_and_explained() {
 }
 
 #[test]
+#[ignore = "it takes over 20 s; scripts/check-kernels runs it"]
 fn the_calls_of_fibers_and_goroutines_are_timed_by_their_own_returns() {
     let Some(scratch) = Scratch::with_lab().and(Scratch::with(&["go"])) else { return };
     scratch.build("fibers", "fibers.c", "").build("sleepers", "sleepers.go", "");
@@ -102,6 +103,7 @@ fn a_goroutine_that_is_preempted_at_a_probe_neither_gains_a_call_nor_ends_one() 
 }
 
 #[test]
+#[ignore = "it takes over 20 s; scripts/check-kernels runs it"]
 fn many_exits_exceptions_tail_calls_recursion_and_late_libraries_give_the_one_slow_call() {
     let Some(scratch) = Scratch::with_lab() else { return };
     scratch.build("exits", "exits.cc", "").build("later.so", "exits.cc", "-shared -fPIC");
@@ -122,6 +124,7 @@ fn many_exits_exceptions_tail_calls_recursion_and_late_libraries_give_the_one_sl
 }
 
 #[test]
+#[ignore = "it takes over 20 s; scripts/check-kernels runs it"]
 fn a_probe_that_fires_for_other_code_gives_no_hit_and_what_was_not_watched_is_said() {
     let Some(scratch) = Scratch::with_lab() else { return };
     scratch.build("exits", "exits.cc", "").build("later.so", "exits.cc", "-shared -fPIC");
@@ -146,6 +149,7 @@ fn a_kernel_function_is_caught_and_explained() {
 }
 
 #[test]
+#[ignore = "it takes over 20 s; scripts/check-kernels runs it"]
 fn a_script_is_told_how_it_is_armed_and_whether_there_was_a_hit() {
     let Some(scratch) = Scratch::with_lab() else { return };
     scratch.build("exits", "exits.cc", "").build("handler", "handler.c", "").build("flood", "flood.c", "");
