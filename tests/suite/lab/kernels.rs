@@ -128,10 +128,11 @@ fn a_file_in_an_overlay_is_found_after_it_is_copied_up_and_a_filter_on_it_works_
     let mount = "mkdir /tmp/o; mount -t tmpfs none /tmp/o; mkdir /tmp/o/low /tmp/o/top /tmp/o/root
         mount -t tmpfs none /tmp/o/top; mkdir /tmp/o/top/up /tmp/o/top/work; cp handler /tmp/o/low
         mount -t overlay -o lowerdir=/tmp/o/low,upperdir=/tmp/o/top/up,workdir=/tmp/o/top/work none /tmp/o/root";
+    // System call 230 is clock_nanosleep.
     let script = format!(
         "{mount}
         ptscope record -o filtered --filter handle -- /tmp/o/root/handler 0 0 slow
-        /tmp/o/root/handler 5 0 slow & until grep -q nanosleep /proc/$!/wchan; do sleep 0.1; done
+        /tmp/o/root/handler 5 0 slow & until grep -q '^230 ' /proc/$!/syscall; do sleep 0.1; done
         chmod g+w /tmp/o/root/handler; ptscope record -p $!"
     );
     scratch.build("handler", "handler.c", "-static").lab("", &script).succeeded().said("overlayfs");
