@@ -54,7 +54,10 @@ impl Walk {
         }
         if self.lookahead.starts == 0 && self.lookahead.trial.is_none() {
             // Without MTC, a choice that seems plain can put all flow until the next PSB out of step.
-            let has_rivals = || !self.have_one_thread(&self.possible_timeslices(position));
+            let has_rivals = || {
+                self.timeslices_before(choice.timeslice) != 0
+                    || !self.have_one_thread(&self.possible_timeslices(position))
+            };
             let needs_trial = self.piece.rules.coarse_time && !choice.is_by_time && self.running.guest().is_none();
             if choice.alternative.is_none() && !(needs_trial && has_rivals()) {
                 return Some(choice.timeslice);
@@ -92,6 +95,7 @@ impl Walk {
             // Signals and migrations are far more common than timeslices without user code.
             trial.skipped_timeslices += if choice.is_mismatch && timeslice != choice.timeslice { 3 } else { 0 };
             trial.pass_over(self.timeslices_before(timeslice));
+            trial.pass_over((is_past && !choice.has_fit && self.has_begun_unseen(timeslice, self.reader.now())).into());
             let is_same_timeslice = self.piece.schedule[timeslice].thread == self.running.timeslice().thread;
             trial.has_alternative = choice.alternative.is_some()
                 || (trial.has_alternative && is_same_timeslice)
@@ -130,7 +134,9 @@ impl Walk {
         trials.sort_by_key(|(_, trial)| trial.contradictions());
         let (alternatives, best) = trials[0];
         let has_tie = trials.get(1).is_some_and(|(_, next)| next.contradictions() == best.contradictions());
-        if has_tie || is_untried || best.is_refuted || best.skipped_timeslices != 0 {
+        // Without MTC, nothing tells a signal in one thread from the turn of another.
+        let rests_on_mismatch = self.piece.rules.coarse_time && best.mismatches != 0;
+        if has_tie || is_untried || rests_on_mismatch || best.is_refuted || best.skipped_timeslices != 0 {
             self.unsettled.last_start = Some(best.last_start);
         } else {
             self.lookahead = Lookahead { alternatives, starts: best.starts, trial: None };
@@ -161,7 +167,9 @@ impl Walk {
                 return Trial { is_anchored: true, ..trial };
             }
             if let Some((TraceEvent::End, stamp)) = walk.reader.due_event() {
-                trial.pass_over(walk.timeslices_before(self.piece.timeslice_at(Tsc::order(stamp.time))));
+                let time = Tsc::order(stamp.time);
+                let last = self.piece.timeslice_at(time);
+                trial.pass_over(walk.timeslices_before(last) + usize::from(walk.has_begun_unseen(last, time)));
                 return trial;
             }
             if !walk.step(blocks, &mut Discard) {
@@ -177,6 +185,16 @@ impl Walk {
             (State::At(_), _) => self.reader.stamp().time.filter(|&now| Some(now) > started),
             _ => None,
         }
+    }
+
+    /// Whether another thread's `timeslice` began before the timestamp `time`, though none of the flow until then was
+    /// taken for its own. Only MTC packets would bound how much that can be.
+    fn has_begun_unseen(&self, timeslice: usize, time: Tsc) -> bool {
+        let other = &self.piece.schedule[timeslice];
+        self.piece.rules.coarse_time
+            && other.start < time
+            && other.thread != self.running.timeslice().thread
+            && !other.space.is_empty()
     }
 
     /// How many timeslices of other threads with user code lie between the running one's and `timeslice`.
