@@ -133,9 +133,9 @@ fn threads_with_callbacks_exceptions_and_signals_are_stepped_as_when_live() {
 
     let to_another =
         "break own_work \n monitor start \n continue \n continue \n delete \n thread 1 \n thread 2 \n thread 1";
-    let step_back = "set $before = $pc \n reverse-stepi \n print $_thread == 1 && $pc != $before";
+    let step_back = "set $before = $pc \n reverse-stepi \n printf \"thread %d, moved %d\\n\", $_thread, $pc != $before";
     let output = gdb(&scratch, "ptscope debug --", &format!("{to_another} \n {step_back}"));
-    assert!(output.contains("$1 = true") && !output.contains("SIGTRAP"), "{output}");
+    assert!(output.contains("thread 1, moved 1") && !output.contains("SIGTRAP"), "{output}");
 
     for (function, hits, callers) in [
         ("own_handler", 61, &["own_handler", "own_signal", "main"][..]),
