@@ -7,7 +7,7 @@ use std::path::{Path, PathBuf};
 use std::sync::Arc;
 
 use anyhow::Result;
-use rustc_hash::FxHashMap;
+use rustc_hash::{FxHashMap, FxHashSet};
 
 use super::calls::End;
 use super::condition::Condition;
@@ -86,6 +86,8 @@ pub struct Hits<'a> {
     watched: Watched,
     /// The hits that have been saved while still open, by their thread and their start.
     incomplete: FxHashMap<(Tid, Nanos), PathBuf>,
+    /// The same for calls that the probes had as open, and whose trace has shown their end. They have been counted.
+    timed_early: FxHashSet<(Tid, Nanos)>,
 }
 
 impl<'a> Hits<'a> {
@@ -106,6 +108,7 @@ impl<'a> Hits<'a> {
             on_hit,
             watched: Watched::default(),
             incomplete: FxHashMap::default(),
+            timed_early: FxHashSet::default(),
         }
     }
 
@@ -169,7 +172,11 @@ impl<'a> Hits<'a> {
 
     /// Saves the hit of `candidate` again, if that has been saved while it was open, and has returned since.
     fn complete(&mut self, candidate: Candidate, cut: Option<HistoryCut>, end: impl Fn()) {
-        let path = self.incomplete.remove(&(candidate.call.tid, candidate.call.start_ns));
+        let key = (candidate.call.tid, candidate.call.start_ns);
+        if self.timed_early.remove(&key) {
+            return;
+        }
+        let path = self.incomplete.remove(&key);
         if path.is_some() && self.watched.hits == self.wanted && self.incomplete.is_empty() {
             end();
         }
@@ -223,6 +230,7 @@ impl<'a> Hits<'a> {
             // The RET that a probe saw can be a later call's, with the same stack pointer and return address.
             (_, Some((call, Outcome::Ended))) if !probed.has_ended || call.duration_ns < probed.duration() => {
                 seen.count(if end == End::ReturnedLate { end } else { End::Returned }, call.duration_ns, limit);
+                self.timed_early.extend(may_end.then_some((probed.tid, probed.start_ns)));
                 (Some(call).filter(is_slow)?, Length::Timed)
             }
             (_, traced) => {
@@ -246,4 +254,55 @@ fn record_of(Hit { call, length, .. }: &Hit) -> Option<Record> {
     let has_ended = *length != Length::StillOpen;
     let call = ProbedCall { function, pid, tid, start_ns, end_ns, has_ended, arguments: Vec::new() };
     (*length != Length::AtLeast).then(|| Record::Call(call.into()))
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+    use crate::code::{Name, Pattern, Role, Space};
+    use crate::pt::config::Config;
+    use crate::units::{ObjectAddress, Pid};
+
+    /// That of one call, which has been watched until `end_ns`.
+    fn candidate(end: End, end_ns: Nanos) -> Candidate {
+        let function = Function {
+            name: Name::plain("f".to_owned()),
+            aliases: Vec::new(),
+            object: "app".into(),
+            build_id: None,
+            address: ObjectAddress(0),
+            section: None,
+            space: Space::User,
+            role: Role::Ordinary,
+            is_cold_part: false,
+            is_inlined: false,
+            is_unwatched: false,
+            is_hidden: false,
+        };
+        let (has_ended, start_ns, arguments) = (end == End::Returned, Nanos(1), Vec::new());
+        Candidate {
+            call: ProbedCall { function: "f".into(), pid: Pid(1), tid: Tid(1), start_ns, end_ns, has_ended, arguments },
+            function: function.into(),
+            end,
+            can_move: false,
+            ordinary: Vec::new(),
+            is_sequel: has_ended,
+            may_end: !has_ended,
+        }
+    }
+
+    #[test]
+    fn an_open_call_that_ends_before_its_trace_is_cut_is_counted_once() {
+        let setup = Setup::new(Config::minimal(), String::new());
+        let condition = Condition { function: Pattern::exact("f"), longer_than: Some(Nanos(10)) };
+        let mut hits = Hits::new(&setup, &condition, NonZeroUsize::MIN, 1, Path::new("unused"), &|_, _| {});
+        let sequel = candidate(End::Returned, Nanos(300));
+        let traced = (SingleCall::of_probes(&sequel.call, None), Outcome::Ended);
+        assert_eq!(hits.judge(candidate(End::Open, Nanos(200)), Some(traced)).unwrap().length, Length::Timed);
+        hits.complete(sequel, None, || {});
+        assert_eq!(
+            (hits.watched.functions.values().map(|seen| seen.calls()).sum::<u64>(), hits.watched.dropped),
+            (1, 0)
+        );
+    }
 }
