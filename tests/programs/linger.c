@@ -1,7 +1,14 @@
-/* `linger` sleeps for 2.5 s, which is longer than a trigger waits before it saves an open call. */
+/* `linger` sleeps for 2.5 s, and then until the file `saved` exists. */
 #include "case.h"
 
-KEPT void linger(void) { sleep(2); usleep(500000); sink++; }
+KEPT void linger(void)
+{
+	sleep(2);
+	do
+		usleep(500000);
+	while (access("saved", F_OK));
+	sink++;
+}
 
 int main(void)
 {

@@ -48,7 +48,7 @@ fn a_retpoline_into_the_middle_of_a_function_leaves_the_return_stack_right() {
 fn a_debuggers_breakpoint_is_a_gap_that_names_it() {
     let Some(scratch) = Scratch::with_lab().and(Scratch::with(&["gdb"])) else { return };
     let script = "gdb -q -batch -ex 'break leaf' -ex 'ignore 1 100' -ex run --args ./handler 5 0 slow >/dev/null &
-        until pid=$(pidof handler) && grep -q nanosleep /proc/$pid/wchan; do sleep 0.1; done
+        until pid=$(pidof handler) && grep -q '^230 ' /proc/$pid/syscall; do sleep 0.1; done
         ptscope record --no-probe -p $pid; wait";
     scratch.build("handler", "handler.c", "").lab("", script).succeeded();
     let report = scratch.report("");

@@ -79,7 +79,8 @@ fn a_wait_is_followed_through_two_threads_in_a_recording_and_in_a_hit() {
 #[test]
 fn a_hit_that_was_saved_while_open_is_completed_and_leaves_the_older_recording() {
     let Some(scratch) = Scratch::with_lab() else { return };
-    let script = "ptscope record -- true; ptscope record --when 'linger > 10ms' -- ./linger";
+    let script = "ptscope record -- true; ptscope record --when 'linger > 10ms' -- ./linger 2>/tmp/said &
+        until grep -q 'still open' /tmp/said; do sleep 0.2; done; touch saved; wait $!; cat /tmp/said >&2";
     scratch.build("linger", "linger.c", "").lab("", script).succeeded().said("still open").said("linger has ended");
     let comparison = scratch.sh("ptscope explain --json linger").succeeded().json_lines().remove(0).0;
     assert!(
