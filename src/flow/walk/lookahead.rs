@@ -55,7 +55,7 @@ impl Walk {
         if self.lookahead.starts == 0 && self.lookahead.trial.is_none() {
             // Without MTC, a choice that seems plain can put all flow until the next PSB out of step.
             let has_rivals = || {
-                self.timeslices_before(choice.timeslice) != 0
+                self.timeslices_between(self.running.timeslice_by_time(self.reader.now()), choice.timeslice) != 0
                     || !self.have_one_thread(&self.possible_timeslices(position))
             };
             let needs_trial = self.piece.rules.coarse_time && !choice.is_by_time && self.running.guest().is_none();
@@ -199,10 +199,17 @@ impl Walk {
 
     /// How many timeslices of other threads with user code lie between the running one's and `timeslice`.
     fn timeslices_before(&self, timeslice: usize) -> usize {
-        if !matches!(self.state, State::At(_) | State::Paused(_)) || timeslice <= self.running.index() + 1 {
+        match self.state {
+            State::At(_) | State::Paused(_) => self.timeslices_between(self.running.index(), timeslice),
+            _ => 0,
+        }
+    }
+
+    fn timeslices_between(&self, first: usize, last: usize) -> usize {
+        if last <= first + 1 {
             return 0;
         }
-        let timeslices = &self.piece.schedule[self.running.index()..=timeslice];
+        let timeslices = &self.piece.schedule[first..=last];
         let timeslices =
             timeslices.chunk_by(|a, b| a.thread == b.thread).filter(|timeslice| !timeslice[0].space.is_empty());
         timeslices.count().saturating_sub(2)
