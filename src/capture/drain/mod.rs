@@ -2,6 +2,7 @@
 //!
 //! This file is the loop, which decides when to make a pass over the rings. `rounds` makes the passes.
 
+mod compilers;
 mod cpu;
 mod descendants;
 mod detached;
@@ -26,6 +27,7 @@ use std::sync::atomic::Ordering;
 use std::time::{Duration, Instant};
 
 use anyhow::{Context, Result, bail};
+use compilers::Compilers;
 use cpu::CpuDrain;
 use crossbeam::channel::Receiver;
 use descendants::Descendants;
@@ -56,7 +58,8 @@ use crate::units::{Cpu, Nanos, Pid, Thread};
 /// Side-band records wake nobody until their ring is a quarter full, yet code has to be opened before it vanishes.
 const LONGEST_SLEEP: Duration = Duration::from_millis(20);
 
-/// The same after a full ring. A thread that comes back to the CPU sooner than this may find its event off.
+/// The same while code is being generated, and after a full ring. A thread that comes back to the CPU sooner than this
+/// may find its event off.
 const CLOSE_WATCH_SLEEP: Duration = Duration::from_millis(2);
 
 /// In bytes a second. Rings that retain their trace are looked at often enough for a core that writes this fast.
@@ -146,13 +149,15 @@ pub fn run(
     let mut last_flush = Instant::now();
     let is_command = request.scope == Scope::Command;
     let mut descendants = Descendants::default();
+    let mut compilers = Compilers::default();
     let mut ended = None;
     let ending = loop {
         let needs_close_watch = drain.needs_close_watch() || outbox.needs_pass_soon();
         if drain.is_only_retaining() && !needs_close_watch {
             doze(&drain, &mut trackers, &commands, events.aux_size);
         } else {
-            let longest_sleep = if needs_close_watch { CLOSE_WATCH_SLEEP } else { LONGEST_SLEEP };
+            let is_soon = needs_close_watch || compilers.are_busy(Instant::now());
+            let longest_sleep = if is_soon { CLOSE_WATCH_SLEEP } else { LONGEST_SLEEP };
             let timeout = if drain.has_unread_rings() { Duration::ZERO } else { flush_period.min(longest_sleep) };
             wait(&mut trackers, commands.as_fd(), timeout);
         }
@@ -185,6 +190,10 @@ pub fn run(
         let round = drain.round();
         if is_command {
             descendants.observe(&round);
+        }
+        // Some process of a whole machine is always forking.
+        if !matches!(request.scope, Scope::Cpus(_)) {
+            compilers.observe(&round, Instant::now());
         }
         outbox.send(round, &mut drain);
         flusher.serve(&mut drain);
