@@ -5,7 +5,7 @@ use std::time::{Duration, Instant};
 
 use rustc_hash::FxHashMap;
 
-use super::generated_region::{Look, Region};
+use super::generated_region::{Look, Region, StandIn};
 use super::perf_map::{PerfMap, PerfMapFile};
 use super::synthesize;
 use crate::code::jit::{JitTime, Jitdump};
@@ -46,11 +46,17 @@ pub struct Generated {
 }
 
 impl Generated {
-    /// Starts to watch `map`, which is code that no ELF file holds. `file` is what it maps, if that could be opened.
-    pub fn add(&mut self, map: &Map, file: Option<File>, time: Nanos) {
+    /// Starts to watch `map`, which is code that no ELF file holds.
+    pub fn add(&mut self, map: &Map, stand_in: Option<StandIn>, time: Nanos) {
         let process = self.process(map.thread);
         process.remove_within(map);
-        process.regions.push(Region::new(map, file, time));
+        process.regions.push(Region::new(map, stand_in, time));
+    }
+
+    /// Reads the start of `map` at once. Finding out what it is and what its names are takes far longer.
+    pub fn read_start(&mut self, map: &Map) -> Option<StandIn> {
+        let process = self.process(map.thread);
+        StandIn::start_of(map, process.memory.as_ref().filter(|_| process.jitdump.is_none())?)
     }
 
     /// Starts to follow the jitdump that `map` announces, if its `file` could be opened.

@@ -20,12 +20,39 @@ const MAX_MAPPING: u64 = 1 << 30;
 pub struct Region {
     pub map: Map,
     pub since: Nanos,
-    /// What it maps, if that is a file. It stands in for the memory of a process that has ended.
-    file: Option<Arc<File>>,
+    stand_in: Option<StandIn>,
     /// When the last reading began that found any memory.
     read_at: Option<Nanos>,
     /// By offset: the time from which each part's latest copy is valid, and that copy.
     parts: BTreeMap<u64, (Nanos, Arc<Memory>)>,
+}
+
+/// What takes the place of the first reading, if the process has ended by then.
+#[derive(Clone, Debug)]
+pub enum StandIn {
+    /// The file that is mapped.
+    File(Arc<File>),
+    /// The first bytes of the mapping, as they were as soon as it was announced.
+    Start(Arc<[u8]>),
+}
+
+impl StandIn {
+    pub fn start_of(map: &Map, memory: &File) -> Option<StandIn> {
+        let mut bytes = vec![0; map.length.min(4 * PART_SIZE + OVERLAP) as usize];
+        memory.read_exact_at(&mut bytes, map.start.0).ok().map(|()| StandIn::Start(bytes.into()))
+    }
+
+    /// Reads at `offset` in `map`. What lies past a file's end is zero.
+    fn read(&self, map: &Map, offset: u64, buffer: &mut [u8]) -> bool {
+        buffer.fill(0);
+        match self {
+            StandIn::File(file) => file.read_at(buffer, map.offset.0.saturating_add(offset)).is_ok(),
+            StandIn::Start(bytes) => {
+                let part = bytes.get(offset as usize..offset as usize + buffer.len());
+                part.map(|part| buffer.copy_from_slice(part)).is_some()
+            }
+        }
+    }
 }
 
 /// What a process has to show at one reading.
@@ -45,8 +72,8 @@ fn is_blank(byte: u8) -> bool {
 }
 
 impl Region {
-    pub fn new(map: &Map, file: Option<File>, since: Nanos) -> Region {
-        Region { map: map.clone(), since, file: file.map(Arc::new), read_at: None, parts: BTreeMap::new() }
+    pub fn new(map: &Map, stand_in: Option<StandIn>, since: Nanos) -> Region {
+        Region { map: map.clone(), since, stand_in, read_at: None, parts: BTreeMap::new() }
     }
 
     /// The same memory in a forked `child`.
@@ -54,7 +81,7 @@ impl Region {
         Region {
             map: Map { thread: child, ..self.map.clone() },
             since,
-            file: self.file.clone(),
+            stand_in: None,
             read_at: Some(since),
             parts: self.parts.iter().map(|(&offset, (_, copy))| (offset, (since, Arc::clone(copy)))).collect(),
         }
@@ -84,13 +111,13 @@ impl Region {
     pub fn update(&mut self, look: Look<'_>, now: &impl Fn() -> Nanos, room: &mut usize, out: &mut Vec<Record>) {
         let length = self.map.length.min(MAX_MAPPING);
         let mut buffer = vec![0; (PART_SIZE + OVERLAP) as usize];
-        let is_first = self.is_unread();
+        let stand_in = self.stand_in.take();
         let (last_read, began) = (*self.read_at.get_or_insert(self.since), now());
         for offset in (0..length).step_by(PART_SIZE as usize) {
             let start = self.map.start.plus(offset);
             let buffer = &mut buffer[..(length - offset).min(PART_SIZE + OVERLAP) as usize];
             let is_read = look.memory.is_some_and(|memory| memory.read_exact_at(buffer, start.0).is_ok())
-                || (is_first && self.read_file(offset, buffer));
+                || stand_in.as_ref().is_some_and(|stand_in| stand_in.read(&self.map, offset, buffer));
             if is_read {
                 self.read_at = Some(began);
             }
@@ -130,12 +157,6 @@ impl Region {
             };
             self.keep(offset, since, new, out);
         }
-    }
-
-    /// What lies past the file's end stays zero.
-    fn read_file(&self, offset: u64, buffer: &mut [u8]) -> bool {
-        buffer.fill(0);
-        self.file.as_ref().is_some_and(|file| file.read_at(buffer, self.map.offset.0.saturating_add(offset)).is_ok())
     }
 
     fn copy(&self, offset: u64, bytes: Vec<u8>, symbols: Vec<Symbol>) -> Memory {
@@ -209,6 +230,19 @@ mod tests {
             region.update(look, &|| Nanos(time), &mut { usize::MAX }, &mut out);
         }
         assert!(matches!(out[..], [_, Record::RuntimeCode(RuntimeCode { since: Nanos(10), code: None, .. })]));
+    }
+
+    #[test]
+    fn code_is_kept_if_its_process_ends_before_its_names_have_been_read() {
+        let memory = tempfile::tempfile().unwrap();
+        memory.write_all_at(&[0x90; 64], 0).unwrap();
+        let code = crate::stream::Code::of_memory("//anon".into(), Memory::of(Vec::new()));
+        let map = Map::of(&code, Thread::UNKNOWN, Address(0), 64);
+        let mut region = Region::new(&map, StandIn::start_of(&map, &memory), Nanos(1));
+        let look = Look { memory: None, symbols: &[], is_renamed: false };
+        region.update(look, &|| Nanos(10), &mut { usize::MAX }, &mut Vec::new());
+        let (since, copy) = &region.parts[&0];
+        assert_eq!((*since, &copy.parts[0].bytes[..]), (Nanos(1), &[0x90; 64][..]));
     }
 
     #[test]
