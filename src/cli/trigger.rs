@@ -108,8 +108,10 @@ pub fn tell_watched(pattern: &Pattern, limit: Option<Nanos>, watched: &Watched) 
     };
     if *is_probed {
         say(format_args!("watched by probes, with {calls}"));
+    } else if totals.trace_bytes == 0 {
+        say("there was no trace to examine");
     } else {
-        let share = percent(totals.decoded_bytes.max(1), totals.trace_bytes);
+        let share = percent(totals.decoded_bytes, totals.trace_bytes);
         say(format_args!("examined {share} of {} of trace, with {calls}", bytes(totals.trace_bytes)));
     }
     for &(function, seen, times) in all.iter().take(MAX_FUNCTIONS) {
