@@ -99,6 +99,6 @@ fn whoever_keeps_vmx_on_is_named_where_it_blinds() {
 fn the_hardware_selftest_passes() {
     let Some(scratch) = Scratch::with_lab() else { return };
     let script = format!("{}/scripts/selftest-hardware --ptscope '{PTSCOPE}' --rounds 100000", crate::support::ROOT);
-    let report = scratch.lab("", &script).succeeded().stdout;
+    let report = scratch.lab("--timeout=900", &script).succeeded().stdout;
     assert!(report.ends_with("Result: passed\n"), "{report}");
 }

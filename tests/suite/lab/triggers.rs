@@ -33,7 +33,8 @@ fn under_a_flood_an_ordinary_user_catches_every_slow_call_whole() {
     let Some(scratch) = Scratch::with_lab() else { return };
     let command = "ptscope record --aux-size 2M --when 'handle > 1500ms' --hits 20 -o hit -- ./flood";
     let output = as_nobody(scratch.build("flood", "flood.c", ""), "--cpus=2", command);
-    assert_eq!(first_arguments(&output), (0..20).map(|hit| (5 * hit + 4).to_string()).collect::<Vec<_>>());
+    let slow = Vec::from_iter((0..20).map(|hit| (5 * hit + 4).to_string()));
+    assert_eq!(first_arguments(&output), slow, "{}", output.stderr);
     assert!(!output.stderr.contains("not in its trace"), "{}", output.stderr);
     output.said("by 2 breakpoints").said(": 4, 2, 3, 4, 5, 6\n").said("handle: 100 calls; p50");
     for hit in 1..=20 {
