@@ -41,14 +41,14 @@ impl Replay<'_> {
     /// The instruction that has faulted. After any other crash, it is the last that the thread has run.
     pub fn crash(&mut self) -> Result<Option<Position>> {
         let Some(thread) = self.process.crash().and_then(|crash| self.thread_with(crash.tid?)) else { return Ok(None) };
-        self.first_of(thread, Direction::Backward)
+        self.first_in_thread(thread, Direction::Backward)
     }
 
     /// The first instruction of any thread from `time` on.
     pub fn at_time(&mut self, time: Nanos) -> Result<Option<Position>> {
         let (bound, mut found) = (self.bound(time)?, Vec::new());
         for thread in self.all_threads() {
-            found.extend(self.next_of(thread, bound)?);
+            found.extend(self.first_from(thread, bound)?);
         }
         Ok(found.into_iter().min())
     }

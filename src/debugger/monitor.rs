@@ -31,7 +31,7 @@ impl Stub<'_> {
             ("time", text) => {
                 self.replay.at_time(parse_seconds(text).context("give the time in seconds, such as 812.000431")?)?
             }
-            ("start", "") => self.replay.first_of_any(&threads, Direction::Forward)?,
+            ("start", "") => self.replay.first_in_threads(&threads, Direction::Forward)?,
             ("end", "") => Some(self.end),
             ("slowest", function) if !function.is_empty() => {
                 let (position, call, is_timed) = self.replay.slowest(function.into())?;

@@ -51,7 +51,7 @@ impl Direction {
     }
 
     /// The index at which it enters `length` items.
-    fn first_of(self, length: usize) -> Option<usize> {
+    fn first_index(self, length: usize) -> Option<usize> {
         length.checked_sub(1).map(|last| if self == Direction::Forward { 0 } else { last })
     }
 
@@ -83,12 +83,12 @@ impl TurnFlow {
     }
 
     fn entering(&self, block: usize, direction: Direction) -> Option<Position> {
-        Some(self.position(block, direction.first_of(self.addresses(block).len())?))
+        Some(self.position(block, direction.first_index(self.addresses(block).len())?))
     }
 
     /// The first of its instructions in `direction`.
     pub fn first(&self, direction: Direction) -> Option<Position> {
-        self.entering(direction.first_of(self.blocks().len())?, direction)
+        self.entering(direction.first_index(self.blocks().len())?, direction)
     }
 
     /// The index of the first block whose first instruction comes after `position`.
@@ -160,7 +160,7 @@ impl<'a> Replay<'a> {
     }
 
     /// The first instruction in `direction` among `turns` of a thread. A turn can have the kernel's flow alone.
-    pub fn first_among(
+    pub fn first_in_turns(
         &mut self,
         thread: usize,
         turns: impl Iterator<Item = usize>,
@@ -175,17 +175,17 @@ impl<'a> Replay<'a> {
     }
 
     /// A thread's first instruction in `direction`.
-    pub fn first_of(&mut self, thread: usize, direction: Direction) -> Result<Option<Position>> {
+    pub fn first_in_thread(&mut self, thread: usize, direction: Direction) -> Result<Option<Position>> {
         let length = self.process.threads[thread].turns.len();
         let turns = direction
-            .first_of(length)
+            .first_index(length)
             .into_iter()
             .flat_map(|first| [first].into_iter().chain(direction.beyond(first, length)));
-        self.first_among(thread, turns, direction)
+        self.first_in_turns(thread, turns, direction)
     }
 
     /// The same among `threads`.
-    pub fn first_of_any(&mut self, threads: &[usize], direction: Direction) -> Result<Option<Position>> {
+    pub fn first_in_threads(&mut self, threads: &[usize], direction: Direction) -> Result<Option<Position>> {
         let bound = |&thread: &usize| {
             let turns = &self.process.threads[thread].turns;
             (if direction == Direction::Forward { turns[0].start } else { turns[turns.len() - 1].end }, thread)
@@ -195,7 +195,7 @@ impl<'a> Replay<'a> {
         let mut best = None::<Position>;
         for (time, thread) in bounds {
             if best.is_none_or(|best| !direction.precedes(best.time, time)) {
-                let found = self.first_of(thread, direction)?;
+                let found = self.first_in_thread(thread, direction)?;
                 best = found.filter(|&found| best.is_none_or(|best| direction.precedes(found, best))).or(best);
             }
         }
@@ -211,7 +211,7 @@ impl<'a> Replay<'a> {
         if let Some(block) = direction.beyond(from.block, turn.blocks().len()).next() {
             return Ok(turn.entering(block, direction));
         }
-        self.first_among(
+        self.first_in_turns(
             from.thread,
             direction.beyond(from.turn, self.process.threads[from.thread].turns.len()),
             direction,
@@ -225,7 +225,7 @@ impl<'a> Replay<'a> {
     }
 
     /// The first instruction of `thread` from `now` on.
-    pub fn next_of(&mut self, thread: usize, now: Position) -> Result<Option<Position>> {
+    pub fn first_from(&mut self, thread: usize, now: Position) -> Result<Option<Position>> {
         if thread == now.thread {
             return Ok(Some(now));
         }
@@ -242,7 +242,9 @@ impl<'a> Replay<'a> {
 
     /// Where `thread` stands while the replay is at `now`. Past its end, and in a gap, that is where it was last seen.
     pub fn position_of(&mut self, thread: usize, now: Position) -> Result<Option<Position>> {
-        let Some(next) = self.next_of(thread, now)? else { return self.first_of(thread, Direction::Backward) };
+        let Some(next) = self.first_from(thread, now)? else {
+            return self.first_in_thread(thread, Direction::Backward);
+        };
         let may_be_in_gap = thread != now.thread && (next.block, next.instruction) == (0, 0);
         let before = if may_be_in_gap { self.next(next, Direction::Backward)? } else { None };
         Ok(before.filter(|&before| self.gap_between(before, next).is_some()).or(Some(next)))

@@ -174,7 +174,7 @@ impl Replay<'_> {
             // The turn on the far side of the gap, from which the edge is looked for.
             let far = if direction == Direction::Forward { turn } else { turn - 1 };
             let near = direction.reversed().beyond(far, self.process.threads[thread].turns.len());
-            let Some(position) = self.first_among(thread, near, direction.reversed())? else { continue };
+            let Some(position) = self.first_in_turns(thread, near, direction.reversed())? else { continue };
             let edge = Edge { position, turn };
             if !passed.contains(&edge) && !direction.precedes(position, search.from) {
                 return Ok(Some(edge).filter(|_| search.until.is_none_or(|until| direction.precedes(position, until))));

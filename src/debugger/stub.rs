@@ -83,7 +83,7 @@ pub struct Stub<'a> {
 
 impl<'a> Stub<'a> {
     pub fn new(mut replay: Replay<'a>, options: &Options<'_>) -> Result<Stub<'a>> {
-        let last = (replay.first_of_any(&replay.all_threads(), Direction::Backward)?)
+        let last = (replay.first_in_threads(&replay.all_threads(), Direction::Backward)?)
             .context("no user code of the process has run in what is selected; widen --time or --tid")?;
         let (crash, calls) = (replay.crash()?, replay.process.probed.clone());
         let entries = calls.iter().map(|call| replay.probed_entry(call)).collect::<Result<Vec<_>>>()?;
@@ -249,7 +249,8 @@ impl<'a> Stub<'a> {
 
     fn run(&mut self, threads: &[usize], is_interrupted: &mut dyn FnMut() -> bool) -> Result<Stop> {
         let direction = self.resume.direction;
-        let last = self.replay.first_of_any(threads, direction.reversed())?.map_or(self.now, |last| last.min(self.end));
+        let last =
+            self.replay.first_in_threads(threads, direction.reversed())?.map_or(self.now, |last| last.min(self.end));
         if !direction.precedes(self.now, last) {
             return Ok(Stop::End(direction));
         }
