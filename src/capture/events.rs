@@ -25,8 +25,11 @@ use crate::units::{Cpu, Pid, Tid};
 const DEFAULT_AUX_SIZE: usize = 16 << 20;
 /// The most that Broadwell allows.
 const DEFAULT_SNAPSHOT_SIZE: usize = 4 << 20;
-/// The default shrinks to keep all rings within this, and further if the kernel refuses.
+/// The default shrinks to keep all rings within this, as far as [`LARGE_MACHINE_AUX_SIZE`]. It shrinks further only if
+/// the kernel refuses.
 const MAX_DEFAULT_TOTAL: usize = 512 << 20;
+/// A core that writes 1 GB/s fills this in 8 ms. A drain that has to share its CPU can be kept waiting for half of that.
+const LARGE_MACHINE_AUX_SIZE: usize = 8 << 20;
 const MIN_DEFAULT_AUX_SIZE: usize = 32 << 10;
 /// The bounds of a ring of side-band records.
 const MIN_DATA_SIZE: usize = 32 << 10;
@@ -125,7 +128,7 @@ impl PerfEvents {
             }
         };
 
-        let share = 1 << (MAX_DEFAULT_TOTAL / traced.len()).ilog2();
+        let share = LARGE_MACHINE_AUX_SIZE.max(1 << (MAX_DEFAULT_TOTAL / traced.len()).ilog2());
         let default_size = if request.keep == Keep::Snapshots { DEFAULT_SNAPSHOT_SIZE } else { DEFAULT_AUX_SIZE };
         let mut aux_size = request.aux_size.unwrap_or(default_size.min(share));
         // Locked memory is scarce without privilege, and the side-band gives way before the trace does.
