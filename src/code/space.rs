@@ -68,9 +68,18 @@ impl Mapping {
     }
 
     pub fn follows_syscall(&self, address: Address) -> bool {
-        let before = FileOffset(self.offset_of(address).0.wrapping_sub(2));
+        self.follows(address, b"\x0f\x05")
+    }
+
+    /// Runtimes make that system call right after loading its number, 15. In 32-bit code it is any `int 0x80`.
+    pub fn follows_sigreturn(&self, address: Address) -> bool {
+        self.follows(address, b"\x0f\0\0\0\x0f\x05") || self.follows(address, b"\xcd\x80")
+    }
+
+    fn follows(&self, address: Address, code: &[u8]) -> bool {
+        let before = FileOffset(self.offset_of(address).0.wrapping_sub(code.len() as u64));
         let text = self.code.as_ref().ok().and_then(|(object, _)| object.image().ok()?.text(before));
-        text.is_some_and(|text| text.bytes.starts_with(b"\x0f\x05"))
+        text.is_some_and(|text| text.bytes.starts_with(code))
     }
 
     /// The bytes in which its text differs from its file.
@@ -140,6 +149,14 @@ impl AddressSpace {
 
     pub fn mappings(&self) -> &[Mapping] {
         &self.mappings
+    }
+
+    /// Whether each address that both have mapped means the same in both.
+    pub fn agrees_with(&self, other: &AddressSpace) -> bool {
+        let agrees = |own: &AddressSpace, other: &AddressSpace| {
+            own.mappings.iter().all(|mapping| other.mapping(mapping.start).is_none_or(|its| its.has_same_code(mapping)))
+        };
+        std::ptr::eq(self, other) || (agrees(self, other) && agrees(other, self))
     }
 
     pub fn is_empty(&self) -> bool {

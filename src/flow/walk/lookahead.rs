@@ -7,6 +7,8 @@
 //! A wrong answer puts the flow out of step with the timeslices. The trial then passes over a whole timeslice, or has a
 //! *mismatch*, a thread that resumes where it has not stopped, or it is *refuted* by being in the wrong thread at the
 //! anchor. Unless one trial is better than all others, the flow is *unsettled*, and no guess is taken.
+//!
+//! That holds only with MTC packets. Without them, a trial just finds the anchor for `elimination`.
 
 use super::state::{LastStart, Lookahead, Trial};
 use super::whose::Choice;
@@ -43,6 +45,13 @@ impl Walk {
         if self.unsettled.last_start.is_some() {
             return None;
         }
+        if self.piece.rules.coarse_time && self.lookahead.trial.is_none() && self.running.guest().is_none() {
+            let timeslice = self.eliminate(choice, position, blocks);
+            if timeslice.is_none() {
+                self.unsettled.last_start = Some(self.try_guesses(0, choice, position, blocks).last_start);
+            }
+            return timeslice;
+        }
         // It goes on where it stopped, and to other callers. So the flow before that stop was another thread's.
         let is_other = |timeslice: usize| self.piece.schedule[timeslice].thread != self.running.timeslice().thread;
         let was_mistaken = choice.is_mismatch
@@ -53,13 +62,7 @@ impl Walk {
             self.suspect(choice.timeslice);
         }
         if self.lookahead.starts == 0 && self.lookahead.trial.is_none() {
-            // Without MTC, a choice that seems plain can put all flow until the next PSB out of step.
-            let has_rivals = || {
-                self.timeslices_between(self.running.timeslice_by_time(self.reader.now()), choice.timeslice) != 0
-                    || !self.have_one_thread(&self.possible_timeslices(position))
-            };
-            let needs_trial = self.piece.rules.coarse_time && !choice.is_by_time && self.running.guest().is_none();
-            if choice.alternative.is_none() && !(needs_trial && has_rivals()) {
+            if choice.alternative.is_none() {
                 return Some(choice.timeslice);
             }
             self.look_ahead(choice, position, blocks);
@@ -95,11 +98,8 @@ impl Walk {
             // Signals and migrations are far more common than timeslices without user code.
             trial.skipped_timeslices += if choice.is_mismatch && timeslice != choice.timeslice { 3 } else { 0 };
             trial.pass_over(self.timeslices_before(timeslice));
-            trial.pass_over((is_past && !choice.has_fit && self.has_begun_unseen(timeslice, self.reader.now())).into());
             let is_same_timeslice = self.piece.schedule[timeslice].thread == self.running.timeslice().thread;
-            trial.has_alternative = choice.alternative.is_some()
-                || (trial.has_alternative && is_same_timeslice)
-                || (self.piece.rules.coarse_time && (trial.has_alternative || !choice.has_fit));
+            trial.has_alternative = choice.alternative.is_some() || (trial.has_alternative && is_same_timeslice);
             trial.is_anchored = choice.is_by_time || is_past;
             self.lookahead.trial = Some(trial);
         }
@@ -134,9 +134,7 @@ impl Walk {
         trials.sort_by_key(|(_, trial)| trial.contradictions());
         let (alternatives, best) = trials[0];
         let has_tie = trials.get(1).is_some_and(|(_, next)| next.contradictions() == best.contradictions());
-        // Without MTC, nothing tells a signal in one thread from the turn of another.
-        let rests_on_mismatch = self.piece.rules.coarse_time && best.mismatches != 0;
-        if has_tie || is_untried || rests_on_mismatch || best.is_refuted || best.skipped_timeslices != 0 {
+        if has_tie || is_untried || best.is_refuted || best.skipped_timeslices != 0 {
             self.unsettled.last_start = Some(best.last_start);
         } else {
             self.lookahead = Lookahead { alternatives, starts: best.starts, trial: None };
@@ -167,9 +165,7 @@ impl Walk {
                 return Trial { is_anchored: true, ..trial };
             }
             if let Some((TraceEvent::End, stamp)) = walk.reader.due_event() {
-                let time = Tsc::order(stamp.time);
-                let last = self.piece.timeslice_at(time);
-                trial.pass_over(walk.timeslices_before(last) + usize::from(walk.has_begun_unseen(last, time)));
+                trial.pass_over(walk.timeslices_before(self.piece.timeslice_at(Tsc::order(stamp.time))));
                 return trial;
             }
             if !walk.step(blocks, &mut Discard) {
@@ -187,29 +183,12 @@ impl Walk {
         }
     }
 
-    /// Whether another thread's `timeslice` began before the timestamp `time`, though none of the flow until then was
-    /// taken for its own. Only MTC packets would bound how much that can be.
-    fn has_begun_unseen(&self, timeslice: usize, time: Tsc) -> bool {
-        let other = &self.piece.schedule[timeslice];
-        self.piece.rules.coarse_time
-            && other.start < time
-            && other.thread != self.running.timeslice().thread
-            && !other.space.is_empty()
-    }
-
     /// How many timeslices of other threads with user code lie between the running one's and `timeslice`.
     fn timeslices_before(&self, timeslice: usize) -> usize {
-        match self.state {
-            State::At(_) | State::Paused(_) => self.timeslices_between(self.running.index(), timeslice),
-            _ => 0,
-        }
-    }
-
-    fn timeslices_between(&self, first: usize, last: usize) -> usize {
-        if last <= first + 1 {
+        if !matches!(self.state, State::At(_) | State::Paused(_)) || timeslice <= self.running.index() + 1 {
             return 0;
         }
-        let timeslices = &self.piece.schedule[first..=last];
+        let timeslices = &self.piece.schedule[self.running.index()..=timeslice];
         let timeslices =
             timeslices.chunk_by(|a, b| a.thread == b.thread).filter(|timeslice| !timeslice[0].space.is_empty());
         timeslices.count().saturating_sub(2)

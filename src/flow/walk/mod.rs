@@ -7,6 +7,7 @@ mod block;
 mod branch;
 mod calls;
 mod counting;
+mod elimination;
 mod far_transfer;
 mod foreign;
 mod guest_cursor;

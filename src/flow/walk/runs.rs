@@ -27,6 +27,11 @@ impl Walk {
         {
             self.close_paused_run(blocks, sink);
             self.end_outage(self.reader.stamp().time, sink);
+            // A thread that has been on another ring has stopped elsewhere since.
+            let passed = self.piece.schedule.get(self.running.index() + 1..=timeslice).unwrap_or_default();
+            for moved in passed.iter().filter(|timeslice| timeslice.has_moved) {
+                self.stops.remove(&moved.thread.tid);
+            }
             self.running.enter_timeslice(timeslice);
             if !self.take_guest_cursor(cursor, position) {
                 self.running.move_to(position);
@@ -79,6 +84,9 @@ impl Walk {
 
     /// `at` is where the thread should go on, if that is known.
     pub(super) fn close_run(&mut self, at: Option<BlockId>, blocks: &mut Blocks, sink: &mut impl Sink) {
+        if at.is_none() && !self.running.in_kernel() {
+            self.stops.remove(&self.running.timeslice().thread.tid);
+        }
         let calls = self.returns.open().iter();
         let calls = calls.map(|call| OpenCall { returns_to: blocks[call.block].place, is_system: call.is_system });
         sink.close(at.map(|id| blocks[id].place), calls);
@@ -97,12 +105,18 @@ impl Walk {
 
     /// Gives up the flow until the trace next gives an address.
     pub(super) fn lose(&mut self, loss: Loss, blocks: &mut Blocks, sink: &mut impl Sink) {
+        // Another of the threads in question may have code there.
+        let is_of_rival = self.running.has_unknown_thread && matches!(loss, Loss::Unmapped(..));
+        let loss = if is_of_rival { Loss::UnknownThread } else { loss };
         self.note_loss(&loss);
         match self.state {
             State::At(_) => self.close_run(None, blocks, sink),
             _ => self.close_paused_run(blocks, sink),
         }
         self.returns.lose(&loss);
+        if loss.spans_threads() {
+            self.stops.clear();
+        }
         // It may hide a switch in the guest.
         self.running.guest_cursor = None;
         if matches!(&self.state, State::Lost(outage) if outage.loss == loss) {

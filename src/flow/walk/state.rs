@@ -50,7 +50,6 @@ pub(super) struct Trial {
     /// Those of them at which both threads had the same callers.
     pub(super) lookalikes: u32,
     /// Whether the running thread may have given way to an alternative unseen, since it began its timeslice.
-    /// Without MTC, it also may from the first thread on that was not held to where it had stopped.
     pub(super) has_alternative: bool,
     /// Whether the next timestamp, or the flow until then, contradicts a guessed thread.
     pub(super) is_refuted: bool,

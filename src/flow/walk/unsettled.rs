@@ -53,9 +53,9 @@ impl Walk {
         possible.iter().for_each(|&timeslice| self.suspect(timeslice));
         self.running.has_unknown_thread = true;
 
-        let mapping = |&timeslice: &usize| self.piece.schedule[timeslice].space.mapping(position.address);
-        let mappings = Vec::from_iter(possible.iter().filter_map(mapping));
-        if mappings.windows(2).all(|pair| pair[0].has_same_code(pair[1])) {
+        // The flow can go on from here to any other mapping.
+        let space = |timeslice: usize| &self.piece.schedule[timeslice].space;
+        if possible.iter().all(|&timeslice| space(timeslice).agrees_with(space(earliest))) {
             self.resume_at(position, earliest, Arrival::UnknownThread, blocks, sink);
         } else {
             self.lose(Loss::UnknownThread, blocks, sink);

@@ -19,7 +19,7 @@ const MAX_BLOCKS: usize = 200;
 const MAX_CANDIDATES: usize = 256;
 
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-enum Fit {
+pub(super) enum Fit {
     /// It resumes where the thread was interrupted, or returns from a system call to a caller that the thread had.
     Yes,
     /// It resumes after the thread's system call, which others make too, and no caller can be compared.
@@ -36,8 +36,6 @@ pub(super) struct Choice {
     pub is_by_time: bool,
     /// Whether it was taken only for lack of one that fits.
     pub is_mismatch: bool,
-    /// Whether its thread is known to go on like this.
-    pub has_fit: bool,
     pub alternative: Option<Alternative>,
 }
 
@@ -65,7 +63,8 @@ impl Walk {
     /// Where the thread of `timeslice` last stopped in this piece. It may have run on another ring since.
     pub(super) fn stop_of(&self, timeslice: usize, blocks: &mut Blocks) -> Option<Stopped> {
         let thread = self.piece.schedule[timeslice].thread;
-        let own = (thread == self.running.timeslice().thread).then(|| self.stop_of_running(blocks)).flatten();
+        let own =
+            (thread == self.running.thread_of(self.running.index())).then(|| self.stop_of_running(blocks)).flatten();
         own.or_else(|| self.stops.get(&thread.tid).copied())
     }
 
@@ -136,7 +135,7 @@ impl Walk {
                 )
             }
         };
-        Choice { timeslice, alternative, has_fit: fit == Fit::Yes, ..Choice::default() }
+        Choice { timeslice, alternative, ..Choice::default() }
     }
 
     /// The latest that it can be at `cursor`, where the clock shows `time`.
@@ -154,13 +153,13 @@ impl Walk {
         first..first + 1 + later
     }
 
-    fn starts_function(&self, timeslice: usize, position: Position, blocks: &mut Blocks) -> bool {
+    pub(super) fn starts_function(&self, timeslice: usize, position: Position, blocks: &mut Blocks) -> bool {
         let thread = &self.piece.schedule[timeslice];
         let found = blocks.find(position, View { user: &thread.space, kernel: &thread.kernel });
         found.is_some_and(|id| blocks[id].place.is_entry())
     }
 
-    fn fit(&self, timeslice: usize, position: Position, cursor: Cursor, blocks: &mut Blocks) -> Fit {
+    pub(super) fn fit(&self, timeslice: usize, position: Position, cursor: Cursor, blocks: &mut Blocks) -> Fit {
         // With address filters or a gate, a thread can come back anywhere.
         let is_whole = self.piece.rules.filters.is_empty() && !self.piece.rules.is_gated;
         let has_moved = self.piece.schedule[timeslice].has_moved && timeslice != self.running.index();
