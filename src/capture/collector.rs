@@ -230,7 +230,7 @@ impl Collector {
                 self.text.add(announced, time)
             };
         };
-        let start = (!map.is_file()).then(|| self.generated.read_start(map)).flatten();
+        let first_bytes = (!map.is_file()).then(|| self.generated.read_start(map)).flatten();
         if let Some(original) = moved_text::original(map, &mut self.files) {
             self.generated.remove_within(map);
             self.text.add(Map { code: announced.code, ..original.clone() }, time);
@@ -244,7 +244,7 @@ impl Collector {
         }
         // The process's memory is the next best thing.
         let file = map.is_file().then(|| self.files.peek(map)).flatten();
-        self.generated.add(map, start.or(file.map(|found| StandIn::File(found.opened.file.into()))), time);
+        self.generated.add(map, first_bytes.or(file.map(|found| StandIn::File(found.opened.file.into()))), time);
         // Whoever reads the recording can tell for themselves that a file is not there, but not why.
         let warning = Warning::not_saved(&map.path, why);
         if why != Unavailable::NotFound && self.warned.len() < MAX_WARNINGS && self.warned.insert(warning.clone()) {

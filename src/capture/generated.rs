@@ -54,6 +54,7 @@ impl Generated {
     }
 
     /// Reads the start of `map` at once. Finding out what it is and what its names are takes far longer.
+    /// `None` if its process has ended, or writes a jitdump.
     pub fn read_start(&mut self, map: &Map) -> Option<StandIn> {
         let process = self.process(map.thread);
         StandIn::start_of(map, process.memory.as_ref().filter(|_| process.jitdump.is_none())?)
@@ -142,7 +143,7 @@ impl Generated {
         }
     }
 
-    /// Reads new mappings at once. The others are read again if `is_last`, and otherwise so rarely that reading
+    /// Reads new mappings at once, and until they have code. The others are read again if `is_last`, and otherwise so rarely that reading
     /// takes at most a twentieth of the time. New lines in a perf map raise that to a third.
     pub fn update(
         &mut self,
@@ -167,6 +168,8 @@ impl Generated {
         for process in self.processes.values_mut() {
             if is_due || is_new(process) || (heeds_prompts && process.has_new_names()) {
                 process.update(now, &nanos, &mut room, out);
+            } else if process.jitdump.is_none() && !process.is_gone {
+                process.read(Region::awaits_code, false, now, &mut room, out);
             }
         }
         self.processes.retain(|_, process| !(process.is_gone && is_due));
@@ -220,8 +223,19 @@ impl Process {
             return;
         }
         let is_renamed = self.perf_map_file.as_mut().is_some_and(|file| self.perf_map.update(file));
+        self.read(|_| true, is_renamed, now, room, out);
+    }
+
+    fn read(
+        &mut self,
+        is_wanted: impl Fn(&Region) -> bool,
+        is_renamed: bool,
+        now: &impl Fn() -> Nanos,
+        room: &mut usize,
+        out: &mut Vec<Record>,
+    ) {
         let memory = self.memory.as_ref().filter(|_| !self.is_gone);
-        for region in &mut self.regions {
+        for region in self.regions.iter_mut().filter(|region| is_wanted(region)) {
             region.update(Look { memory, symbols: &self.perf_map.symbols, is_renamed }, now, room, out);
         }
     }

@@ -15,6 +15,10 @@ const PART_SIZE: u64 = 64 << 10;
 const OVERLAP: u64 = 15;
 /// How much of one mapping is read.
 const MAX_MAPPING: u64 = 1 << 30;
+/// So much can be read at any time without holding up the collector.
+const MAX_QUICK: u64 = 4 * PART_SIZE;
+/// A mapping that stays blank for this long is no longer expected to get its code at any moment.
+const BLANK_WAIT: Nanos = Nanos(200_000_000);
 
 #[derive(Debug)]
 pub struct Region {
@@ -27,18 +31,18 @@ pub struct Region {
     parts: BTreeMap<u64, (Nanos, Arc<Memory>)>,
 }
 
-/// What takes the place of the first reading, if the process has ended by then.
+/// What there is of a mapping before its first reading, by when its process may have ended.
 #[derive(Clone, Debug)]
 pub enum StandIn {
     /// The file that is mapped.
     File(Arc<File>),
-    /// The first bytes of the mapping, as they were as soon as it was announced.
+    /// Its first bytes, as they were when the collector came to its record.
     Start(Arc<[u8]>),
 }
 
 impl StandIn {
     pub fn start_of(map: &Map, memory: &File) -> Option<StandIn> {
-        let mut bytes = vec![0; map.length.min(4 * PART_SIZE + OVERLAP) as usize];
+        let mut bytes = vec![0; map.length.min(MAX_QUICK + OVERLAP) as usize];
         memory.read_exact_at(&mut bytes, map.start.0).ok().map(|()| StandIn::Start(bytes.into()))
     }
 
@@ -91,6 +95,11 @@ impl Region {
         self.read_at.is_none()
     }
 
+    /// Whether it is new and small, and was read before any code had been written to it.
+    pub fn awaits_code(&self) -> bool {
+        self.parts.is_empty() && self.map.length <= MAX_QUICK && self.read_at < Some(self.since + BLANK_WAIT)
+    }
+
     /// A forked child shares its parent's copies.
     pub fn held_bytes(&self) -> usize {
         self.parts.values().map(|(_, copy)| PART_SIZE as usize / Arc::strong_count(copy)).sum()
@@ -109,16 +118,31 @@ impl Region {
 
     /// Emits the parts whose bytes or names have changed.
     pub fn update(&mut self, look: Look<'_>, now: &impl Fn() -> Nanos, room: &mut usize, out: &mut Vec<Record>) {
+        let mut stand_in = self.stand_in.take();
+        // That is a reading of its own, and the code may have been rewritten since.
+        if let Some(start) = stand_in.take_if(|stand_in| matches!(stand_in, StandIn::Start(_))) {
+            self.read(Look { memory: None, ..look }, Some(start), now, room, out);
+        }
+        self.read(look, stand_in, now, room, out);
+    }
+
+    fn read(
+        &mut self,
+        look: Look<'_>,
+        stand_in: Option<StandIn>,
+        now: &impl Fn() -> Nanos,
+        room: &mut usize,
+        out: &mut Vec<Record>,
+    ) {
         let length = self.map.length.min(MAX_MAPPING);
         let mut buffer = vec![0; (PART_SIZE + OVERLAP) as usize];
-        let stand_in = self.stand_in.take();
         let (last_read, began) = (*self.read_at.get_or_insert(self.since), now());
         for offset in (0..length).step_by(PART_SIZE as usize) {
             let start = self.map.start.plus(offset);
             let buffer = &mut buffer[..(length - offset).min(PART_SIZE + OVERLAP) as usize];
             let is_read = look.memory.is_some_and(|memory| memory.read_exact_at(buffer, start.0).is_ok())
                 || stand_in.as_ref().is_some_and(|stand_in| stand_in.read(&self.map, offset, buffer));
-            if is_read {
+            if is_read && !matches!(stand_in, Some(StandIn::Start(_))) {
                 self.read_at = Some(began);
             }
             let has_code = is_read && buffer.iter().fold(0, |any, byte| any | byte) != 0;

@@ -86,7 +86,7 @@ pub struct Hits<'a> {
     watched: Watched,
     /// The hits that have been saved while still open, by their thread and their start.
     incomplete: FxHashMap<(Tid, Nanos), PathBuf>,
-    /// The same for calls that the probes had as open, and whose trace has shown their end. They have been counted.
+    /// The calls that the probes had as open, and whose trace has shown their end. Their sequels must not count again.
     timed_early: FxHashSet<(Tid, Nanos)>,
 }
 

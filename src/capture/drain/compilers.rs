@@ -7,7 +7,7 @@ use std::time::{Duration, Instant};
 use crate::stream::{Map, Record, SidebandKind};
 
 /// For how long a sign of new code counts.
-const SPELL: Duration = Duration::from_millis(200);
+const SIGN_LIFETIME: Duration = Duration::from_millis(200);
 
 #[derive(Debug, Default)]
 pub struct Compilers {
@@ -30,7 +30,7 @@ impl Compilers {
     }
 
     pub fn are_busy(&self, now: Instant) -> bool {
-        self.latest_sign.is_some_and(|sign| now < sign + SPELL)
+        self.latest_sign.is_some_and(|sign| now < sign + SIGN_LIFETIME)
     }
 }
 
@@ -53,7 +53,7 @@ mod tests {
         let (mut compilers, mut now) = (Compilers::default(), Instant::now());
         let rounds: [&[Record]; 4] = [&fork, &map, &[], &fork];
         let busy = rounds.map(|round| {
-            now += SPELL;
+            now += SIGN_LIFETIME;
             compilers.observe(round, now);
             compilers.are_busy(now)
         });

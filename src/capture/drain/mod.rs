@@ -58,8 +58,7 @@ use crate::units::{Cpu, Nanos, Pid, Thread};
 /// Side-band records wake nobody until their ring is a quarter full, yet code has to be opened before it vanishes.
 const LONGEST_SLEEP: Duration = Duration::from_millis(20);
 
-/// The same while code is being generated, and after a full ring. A thread that comes back to the CPU sooner than this
-/// may find its event off.
+/// The same while code is being generated, or an event waits to be enabled again after its ring was full.
 const CLOSE_WATCH_SLEEP: Duration = Duration::from_millis(2);
 
 /// In bytes a second. Rings that retain their trace are looked at often enough for a core that writes this fast.
@@ -156,8 +155,8 @@ pub fn run(
         if drain.is_only_retaining() && !needs_close_watch {
             doze(&drain, &mut trackers, &commands, events.aux_size);
         } else {
-            let is_soon = needs_close_watch || compilers.are_busy(Instant::now());
-            let longest_sleep = if is_soon { CLOSE_WATCH_SLEEP } else { LONGEST_SLEEP };
+            let is_urgent = needs_close_watch || compilers.are_busy(Instant::now());
+            let longest_sleep = if is_urgent { CLOSE_WATCH_SLEEP } else { LONGEST_SLEEP };
             let timeout = if drain.has_unread_rings() { Duration::ZERO } else { flush_period.min(longest_sleep) };
             wait(&mut trackers, commands.as_fd(), timeout);
         }
