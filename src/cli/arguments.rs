@@ -62,7 +62,7 @@ pub struct Capture {
     #[arg(long, value_name = "FUNCTION|OBJECT")]
     filter: Vec<String>,
 
-    /// The size of each CPU's trace buffer, such as 64M [default: 16M, or what may be locked]
+    /// The size of each CPU's trace buffer, such as 64M [default: 16M, 8M above 32 CPUs, or what may be locked]
     #[arg(long, value_name = "SIZE", value_parser = ring_size)]
     aux_size: Option<usize>,
 
