@@ -17,7 +17,7 @@ use crate::analysis::SingleCall;
 use crate::code::Function;
 use crate::recording::{Destination, Written, join_snapshots};
 use crate::session::{HistoryCut, Recording};
-use crate::stacks::{Detail, Outcome, Selection};
+use crate::stacks::{Outcome, Selection};
 use crate::stream::{ProbedCall, Record, Setup};
 use crate::units::{Nanos, Tid};
 
@@ -209,12 +209,12 @@ impl<'a> Hits<'a> {
 
     /// The call as its trace has it. The other threads' trace is there for its waits, and can be far more.
     fn find(&self, candidate: &Candidate, setup: &Setup, records: &[Record]) -> Option<(SingleCall, Outcome)> {
-        let mut finder = Finder::new(self.condition.function.clone(), &candidate.call, setup)?;
+        let mut finder = Finder::new(self.condition.function.clone(), &candidate.call, candidate.can_move, setup)?;
         let tids = Vec::from_iter((!candidate.can_move).then_some(candidate.call.tid));
         let recording = Recording::of(setup.clone(), join_snapshots(records.to_vec()).collect());
         let own = recording.selecting(Selection { tids, ..Selection::default() });
-        own.without_callers().decode(self.jobs, Detail::ALL_CALLS, &mut finder);
-        finder.found
+        own.without_callers().decode(self.jobs, finder.detail.clone(), &mut finder);
+        finder.finish()
     }
 
     /// Counts the candidate, and says what kind of hit it is, if any.
