@@ -7,8 +7,6 @@
 //! - A computed jump adds a frame that is *replaceable*. The next computed jump replaces it, with all above it. So an op
 //!   of a threaded interpreter ends when the next one starts.
 //!
-//! The jump out of a thunk that has been called stands for an indirect call, and is taken as a direct jump.
-//!
 //! A direct jump never cuts back past a replaceable frame. A worker can then follow the rule from any computed jump on,
 //! without knowing the frames beneath.
 

@@ -6,7 +6,6 @@ mod counts;
 mod id;
 mod ip_cache;
 mod patched;
-mod thunks;
 
 use std::ops::Index;
 use std::path::Path;
@@ -73,8 +72,6 @@ pub struct Block {
     pub is_endless: bool,
     /// Whether it ends with a return or an indirect jump that may leave the stack.
     pub switches_stack: bool,
-    /// Whether it is the copy of a thunk's block that calls lead to.
-    pub is_in_called_thunk: bool,
     /// The function's role. A role in scheduling is given only to the function's first block.
     pub role: Role,
 }
@@ -191,8 +188,6 @@ pub struct Blocks {
     /// A block for each form that a patched instruction has taken, by its [`Exit::Patched`] block and its bytes.
     variants: FxHashMap<(BlockId, InstructionBytes), BlockId>,
     variant_bytes: FxHashMap<BlockId, InstructionBytes>,
-    /// The copy of each block of a thunk that has been called.
-    called_thunks: FxHashMap<BlockId, BlockId>,
     by_ip: IpCache,
     /// `None` unless instructions are being counted.
     pub(super) counts: Option<BlockCounts>,
@@ -216,7 +211,6 @@ impl Blocks {
             patches: Arc::default(),
             variants: FxHashMap::default(),
             variant_bytes: FxHashMap::default(),
-            called_thunks: FxHashMap::default(),
             by_ip: IpCache::default(),
             counts: None,
         }
@@ -373,8 +367,7 @@ impl Blocks {
         let is_at_edge =
             image.has_holes() && image.text(offset).is_none_or(|text| text.bytes.len() <= MAX_INSTRUCTION_LENGTH);
         let next = if !is_at_edge && image.holds_together(from.offset, offset) && offset.0 <= u32::MAX.into() {
-            let next = self.block_at(from.region, offset);
-            self.as_reached_from(&from, taken, next)
+            self.block_at(from.region, offset)
         } else {
             let place = Place { offset: i32::MAX as u32, ..from.place };
             self.push(Block { number: from.number, ..empty_block(from.region, offset, place, Exit::Outside) })
@@ -536,7 +529,6 @@ fn empty_block(region: u32, offset: FileOffset, place: Place, exit: Exit) -> Blo
         is_entry: false,
         is_endless: false,
         switches_stack: false,
-        is_in_called_thunk: false,
         role: Role::Ordinary,
     }
 }

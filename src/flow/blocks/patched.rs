@@ -75,8 +75,7 @@ impl Blocks {
             self.patches = Arc::clone(patches);
         }
         for &id in outdated {
-            let Block { region, offset, is_in_called_thunk, .. } = self[id];
-            self.blocks[id.0 as usize] = Block { is_in_called_thunk, ..self.disassemble(region, offset) };
+            self.blocks[id.0 as usize] = self.disassemble(self[id].region, self[id].offset);
         }
     }
 }

@@ -279,7 +279,7 @@ impl Compiler<'_> {
                 (back, Lag::default())
             }
             Class::IndirectJump => {
-                self.take_tip(id, TargetKey::jump_from(&self.blocks[id]), lag);
+                self.take_tip(id, TargetKey::jump_from(self.blocks[id].number), lag);
                 self.code.jump_to_target();
                 return Some(After::Nothing);
             }

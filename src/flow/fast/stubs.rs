@@ -106,10 +106,11 @@ impl Program {
     fn learn_target(&mut self, stub: Stub, walk: &Walk, ahead: &[Token], blocks: &mut Blocks) -> Option<()> {
         let (address, id) = self.next_target(stub, walk, blocks)?;
         let (from, to) = (&blocks[stub.block], &blocks[id]);
-        let (jump, how) = (TargetKey::jump_from(from), blocks.indirect_jump(stub.block, id));
+        let (jump, how) =
+            (TargetKey::jump_from(from.number), blocks.function(stub.block).jump_to(blocks.function(id), from.role));
         let (key, entry) = match (to.is_entry, from.number == to.number) {
             _ if from.exit == Exit::By(Class::IndirectCall) => (TargetKey::CALL, Entry::Call),
-            (false, true) if !from.is_in_called_thunk => (jump, Entry::Plain),
+            (false, true) => (jump, Entry::Plain),
             (true, _) => (jump, Entry::Tail(how)),
             _ => return None,
         };

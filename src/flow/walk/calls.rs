@@ -48,7 +48,9 @@ impl Walk {
                 self.returns.pop_before_run();
                 self.open_run(Arrival::Return, to, blocks, sink);
             }
-            Class::IndirectJump if blocks[to].is_entry => sink.tail(function, blocks.indirect_jump(from, to)),
+            Class::IndirectJump if blocks[to].is_entry => {
+                sink.tail(function, blocks.function(from).jump_to(function, blocks[from].role))
+            }
             _ if function.id == blocks[from].place.function => {}
             // Perhaps a longjmp or an exception's landing, which leave any number of frames.
             _ if class.is_indirect() && !blocks[to].place.is_entry() => {

@@ -15,10 +15,10 @@
 //! | `r11` | the label that an indirect branch is about to go to |
 //! | `rax`, `rcx` | nothing that lasts |
 
-use crate::flow::blocks::Block;
+use crate::flow::functions::FunctionNumber;
 
 /// Generated code holds only blocks and functions whose numbers are below this.
-pub const MAX_NUMBER: u32 = TargetKey::COUNT - 2;
+pub const MAX_NUMBER: u32 = (1 << 21) - 1;
 /// So many address spaces can be told apart among the targets.
 pub const MAX_CONTEXTS: usize = (1 << 11) - 1;
 pub(super) const TARGET_BITS: u32 = 14;
@@ -29,13 +29,11 @@ pub(super) const MIX: u32 = 0x9e37_79b1;
 pub struct TargetKey(pub(super) u32);
 
 impl TargetKey {
-    pub const COUNT: u32 = 1 << 21;
     pub const CALL: TargetKey = TargetKey(0);
     pub const RETURN: TargetKey = TargetKey(MAX_NUMBER);
-    const OUT_OF_CALLED_THUNK: TargetKey = TargetKey(MAX_NUMBER + 1);
 
-    pub fn jump_from(block: &Block) -> TargetKey {
-        if block.is_in_called_thunk { TargetKey::OUT_OF_CALLED_THUNK } else { TargetKey(block.number.0) }
+    pub fn jump_from(function: FunctionNumber) -> TargetKey {
+        TargetKey(function.0)
     }
 }
 

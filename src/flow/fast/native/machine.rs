@@ -5,7 +5,7 @@ use std::arch::asm;
 use std::io;
 
 use super::code::{Code, Label};
-use super::layout::{MAX_CONTEXTS, Registers, TARGET_BITS, Target, TargetKey};
+use super::layout::{MAX_CONTEXTS, MAX_NUMBER, Registers, TARGET_BITS, Target, TargetKey};
 use super::stack::{MAX_DEPTH, Stack};
 use crate::flow::blocks::{BlockId, Times};
 use crate::flow::fast::tokens::Token;
@@ -95,7 +95,7 @@ impl Machine {
     pub fn start(&mut self, cursor: Cursor, context: usize) {
         assert!(context < MAX_CONTEXTS);
         (self.ordinal, self.item) = (cursor.ordinal(), cursor.item);
-        self.registers.context = (context as u64 + 1) * u64::from(TargetKey::COUNT);
+        self.registers.context = (context as u64 + 1) * u64::from(MAX_NUMBER + 1);
         self.registers.instructions = 0;
         self.registers.next_mark = 0;
     }
