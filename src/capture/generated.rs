@@ -169,7 +169,7 @@ impl Generated {
             if is_due || is_new(process) || (heeds_prompts && process.has_new_names()) {
                 process.update(now, &nanos, &mut room, out);
             } else if process.jitdump.is_none() && !process.is_gone {
-                process.read(Region::awaits_code, false, now, &mut room, out);
+                process.read(|region| region.awaits_code(now()), false, now, &mut room, out);
             }
         }
         self.processes.retain(|_, process| !(process.is_gone && is_due));

@@ -95,9 +95,9 @@ impl Region {
         self.read_at.is_none()
     }
 
-    /// Whether it is new and small, and was read before any code had been written to it.
-    pub fn awaits_code(&self) -> bool {
-        self.parts.is_empty() && self.map.length <= MAX_QUICK && self.read_at < Some(self.since + BLANK_WAIT)
+    /// Whether it is new and small, and no code has been found in it yet.
+    pub fn awaits_code(&self, now: Nanos) -> bool {
+        self.parts.is_empty() && self.map.length <= MAX_QUICK && now < self.since + BLANK_WAIT
     }
 
     /// A forked child shares its parent's copies.
