@@ -27,9 +27,12 @@ impl Walk {
                 self.reader.take_item();
             }
         }
-        // A guest is left only by way of the kernel.
-        while matches!(self.state, State::Lost(Outage { loss: Loss::MaybeGuest, .. }))
-            && self.reader.next_tip().is_some()
+        // A guest is left only by way of the kernel. Where threads take turns unseen, the flow is lost too often to
+        // rely on telling a deferred TIP from its target.
+        while matches!(
+            self.state,
+            State::Lost(Outage { loss: Loss::MaybeGuest, .. } | Outage { loss: Loss::UnknownThread, guest: None, .. })
+        ) && self.reader.next_tip().is_some()
         {
             self.reader.skip_tnt();
             self.reader.take_item();
