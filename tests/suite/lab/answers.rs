@@ -91,6 +91,7 @@ fn a_wait_is_told_with_its_cause() {
 }
 
 #[test]
+#[ignore = "it takes over 20 s; scripts/check-kernels runs it"]
 fn a_crash_is_told_with_its_thread_and_its_instruction() {
     let Some(scratch) = Scratch::with_lab() else { return };
     scratch.build("smash", "smash.c", "-g -fno-stack-protector").build("crashes", "crashes.c", "");

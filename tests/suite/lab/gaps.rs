@@ -98,6 +98,7 @@ fn a_pause_without_evidence_blames_nobody() {
 }
 
 #[test]
+#[ignore = "it takes over 20 s; scripts/check-kernels runs it"]
 fn sigusr1_stops_tracing_and_no_call_is_timed_across_the_stop() {
     let Some(scratch) = Scratch::with_lab() else { return };
     let script = format!(

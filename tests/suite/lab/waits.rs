@@ -62,6 +62,7 @@ fn ten_naps_of_50_ms_have_half_a_second_elapsed_in_every_view() {
 }
 
 #[test]
+#[ignore = "it takes over 20 s; scripts/check-kernels runs it"]
 fn a_wait_is_followed_through_two_threads_in_a_recording_and_in_a_hit() {
     let Some(scratch) = Scratch::with_lab() else { return };
     let script = "ptscope record --kernel -o whole -- ./lock-chain
