@@ -143,8 +143,8 @@ impl Generated {
         }
     }
 
-    /// Reads new mappings at once, and until they have code. The others are read again if `is_last`, and otherwise so rarely that reading
-    /// takes at most a twentieth of the time. New lines in a perf map raise that to a third.
+    /// Reads new mappings at once, and small ones again until they have code. The others are read again if `is_last`,
+    /// and otherwise so rarely that it takes at most a twentieth of the time, or a third while a perf map grows.
     pub fn update(
         &mut self,
         now: &impl Fn() -> Nanos,

@@ -15,9 +15,9 @@ const PART_SIZE: u64 = 64 << 10;
 const OVERLAP: u64 = 15;
 /// How much of one mapping is read.
 const MAX_MAPPING: u64 = 1 << 30;
-/// So much can be read at any time without holding up the collector.
+/// So many bytes of a mapping can be read in every round without holding up the collector.
 const MAX_QUICK: u64 = 4 * PART_SIZE;
-/// A mapping that stays blank for this long is no longer expected to get its code at any moment.
+/// For so long, a new mapping that holds only zeros is read again in every round.
 const BLANK_WAIT: Nanos = Nanos(200_000_000);
 
 #[derive(Debug)]
@@ -31,7 +31,7 @@ pub struct Region {
     parts: BTreeMap<u64, (Nanos, Arc<Memory>)>,
 }
 
-/// What there is of a mapping before its first reading, by when its process may have ended.
+/// A source of a mapping's bytes that remains if its process ends before the first reading.
 #[derive(Clone, Debug)]
 pub enum StandIn {
     /// The file that is mapped.
@@ -119,7 +119,7 @@ impl Region {
     /// Emits the parts whose bytes or names have changed.
     pub fn update(&mut self, look: Look<'_>, now: &impl Fn() -> Nanos, room: &mut usize, out: &mut Vec<Record>) {
         let mut stand_in = self.stand_in.take();
-        // That is a reading of its own, and the code may have been rewritten since.
+        // The first bytes count as an earlier reading, so that code which has been rewritten since becomes a gap.
         if let Some(start) = stand_in.take_if(|stand_in| matches!(stand_in, StandIn::Start(_))) {
             self.read(Look { memory: None, ..look }, Some(start), now, room, out);
         }

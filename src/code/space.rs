@@ -71,7 +71,7 @@ impl Mapping {
         self.follows(address, b"\x0f\x05")
     }
 
-    /// Runtimes make that system call right after loading its number, 15. In 32-bit code it is any `int 0x80`.
+    /// Whether `address` may follow `rt_sigreturn`: a SYSCALL right after a load of 15, or any `int 0x80`.
     pub fn follows_sigreturn(&self, address: Address) -> bool {
         self.follows(address, b"\x0f\0\0\0\x0f\x05") || self.follows(address, b"\xcd\x80")
     }

@@ -8,12 +8,12 @@ use crate::stacks::{Call, Detail, Observer, Outcome, Slice, ThreadInfo};
 use crate::stream::{ProbedCall, Setup};
 
 pub struct Finder {
-    /// Only slices say in which thread a call has begun that ends in another. They cost several times as much.
+    /// What to decode. A call that can move between threads needs slices, which cost several times as much.
     pub detail: Detail,
     matcher: Matcher,
     clock: Conversion,
     probed: ProbedCalls,
-    /// The latest call that has fitted.
+    /// The last call that was taken for the candidate. One that began later can still rule it out.
     fitting: Option<(Call, SingleCall)>,
 }
 

@@ -105,7 +105,7 @@ impl Walk {
 
     /// Gives up the flow until the trace next gives an address.
     pub(super) fn lose(&mut self, loss: Loss, blocks: &mut Blocks, sink: &mut impl Sink) {
-        // Another of the threads in question may have code there.
+        // The flow is decoded with one possible thread's mappings. Another may have code at that address.
         let is_of_rival = self.running.has_unknown_thread && matches!(loss, Loss::Unmapped(..));
         let loss = if is_of_rival { Loss::UnknownThread } else { loss };
         self.note_loss(&loss);

@@ -27,8 +27,8 @@ impl Walk {
                 self.reader.take_item();
             }
         }
-        // A guest is left only by way of the kernel. Where threads take turns unseen, the flow is lost too often to
-        // rely on telling a deferred TIP from its target.
+        // After these losses, no TIP takes the flow up. A guest is left only by way of the kernel. An unknown thread is
+        // so common that the rare mistakes of `may_be_deferred` would show.
         while matches!(
             self.state,
             State::Lost(Outage { loss: Loss::MaybeGuest, .. } | Outage { loss: Loss::UnknownThread, guest: None, .. })
