@@ -185,16 +185,13 @@ impl FunctionSums {
         let chain = self.frames[self.start_of_chain()..=self.top].iter().rev();
         let Landing { dropped, adds_frame } =
             how.land(to.number, chain.map(|frame| (frame.tag.function(), frame.tag.is_computed())));
-        self.pop_from(self.top + 1 - dropped, time);
-        let mut entered_by = Some(how);
-        if !adds_frame {
-            if !how.is_call() {
-                return;
-            }
-            // The function's earlier call ends, and the new one takes over its frame.
-            entered_by = self.frames[self.top].tag.tail_call();
-            self.pop_from(self.top, time);
+        if !adds_frame && !how.is_call() {
+            return self.pop_from(self.top + 1 - dropped, time);
         }
+        // Where no frame is added, the function's earlier call ends, and the new one replaces its frame.
+        let index = self.top + usize::from(adds_frame) - dropped;
+        let entered_by = if index > self.top { Some(how) } else { self.frames[index].tag.tail_call() };
+        self.pop_from(index, time);
         self.push(to, entered_by, is_in_window && how.is_call());
         if how.is_call() {
             self.begin_call(to, time);

@@ -6,6 +6,10 @@
 //!   back to that frame, so a cycle does not grow it.
 //! - A computed jump adds a frame that is *replaceable*. The next computed jump replaces it, with all above it. So an op
 //!   of a threaded interpreter ends when the next one starts.
+//! - A thunk stands for an indirect call if it was called, and for a computed jump if it was jumped to. So the jump out
+//!   of a called thunk replaces the thunk's own frame.
+//!
+//! A frame that replaces another counts as entered in the same way as that one.
 //!
 //! A direct jump never cuts back past a replaceable frame. A worker can then follow the rule from any computed jump on,
 //! without knowing the frames beneath.
@@ -18,6 +22,8 @@ pub enum TailCall {
     Direct,
     /// A jump through a pointer to the start of a function, be it the running one. It counts as a call.
     Computed,
+    /// The same, from a thunk.
+    OutOfThunk,
     /// Any way into the middle of a function, or into a cold part. It is no call.
     IntoMiddle,
 }
@@ -34,7 +40,11 @@ pub struct Landing {
 impl TailCall {
     /// An indirect jump to the start of a function, from one whose role is `from`. A PLT always leads to the same.
     pub fn indirect_from(from: Role) -> TailCall {
-        if matches!(from, Role::Stub | Role::Binder) { TailCall::Direct } else { TailCall::Computed }
+        match from {
+            Role::Stub | Role::Binder => TailCall::Direct,
+            Role::Thunk => TailCall::OutOfThunk,
+            _ => TailCall::Computed,
+        }
     }
 
     pub fn direct(is_to_start: bool) -> TailCall {
@@ -48,16 +58,21 @@ impl TailCall {
     /// `chain` has each frame's function and whether the frame is replaceable, the innermost first.
     #[inline]
     pub fn land<F: PartialEq>(self, to: F, chain: impl Iterator<Item = (F, bool)>) -> Landing {
+        let mut length = 0;
         for (above, (function, is_replaceable)) in chain.enumerate() {
+            length += 1;
             match self {
-                TailCall::Computed if is_replaceable => return Landing { dropped: above + 1, adds_frame: true },
-                TailCall::Computed => {}
+                TailCall::Computed | TailCall::OutOfThunk if is_replaceable => {
+                    return Landing { dropped: length, adds_frame: true };
+                }
+                TailCall::Computed | TailCall::OutOfThunk => {}
                 _ if function == to => return Landing { dropped: above, adds_frame: false },
                 _ if is_replaceable => break,
                 _ => {}
             }
         }
-        Landing { dropped: 0, adds_frame: true }
+        let is_called_thunk = self == TailCall::OutOfThunk && length == 1;
+        Landing { dropped: usize::from(is_called_thunk), adds_frame: true }
     }
 }
 

@@ -132,8 +132,7 @@ impl Sink for RegionCursor<'_> {
             how.land(Some(to.id), Edge::chain(self.frames.iter().rev().map(|&(edge, _)| edge)));
         let first_dropped = self.frames.drain(self.frames.len() - dropped..).next();
         if adds_frame {
-            let is_called_frame = first_dropped.is_some_and(|(edge, _)| !edge.is_tail());
-            self.push(if is_called_frame { Edge::found(to.id) } else { Edge::of(to.id, Some(how)) });
+            self.push(first_dropped.map_or(Edge::of(to.id, Some(how)), |(edge, _)| edge.replaced_by(to.id)));
         }
     }
 

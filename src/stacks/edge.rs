@@ -45,6 +45,9 @@ impl Edge {
     const SITE: u32 = 1 << 31;
     /// Without `OTHER`: a computed tail call replaces the frame.
     const REPLACEABLE: u32 = 1 << 31;
+    /// Without `OTHER`, and with `TAIL` and `REPLACEABLE`.
+    const OUT_OF_THUNK: u32 = 1 << 28;
+    const FUNCTION: u32 = Edge::OUT_OF_THUNK - 1;
     const SITE_INSTRUCTION_BITS: u32 = 7;
 
     #[inline]
@@ -58,6 +61,7 @@ impl Edge {
         match tail_call {
             None => Edge::call(function),
             Some(TailCall::Computed) => Edge(function.0 | Edge::TAIL | Edge::REPLACEABLE),
+            Some(TailCall::OutOfThunk) => Edge(function.0 | Edge::TAIL | Edge::REPLACEABLE | Edge::OUT_OF_THUNK),
             Some(_) => Edge(function.0 | Edge::TAIL),
         }
     }
@@ -65,8 +69,15 @@ impl Edge {
     /// The same for a transfer of the fast path.
     #[inline]
     pub fn of_tag(function: FunctionId, tag: Tag) -> Edge {
-        let is_tail = u32::from(tag.is_tail());
-        Edge(function.0 | (is_tail * Edge::TAIL) | (u32::from(tag.is_computed()) * Edge::REPLACEABLE))
+        let flags = (u32::from(tag.is_tail()) * Edge::TAIL)
+            | (u32::from(tag.is_computed()) * Edge::REPLACEABLE)
+            | (u32::from(tag.is_out_of_thunk()) * Edge::OUT_OF_THUNK);
+        Edge(function.0 | flags)
+    }
+
+    /// That of the frame which replaces this one's, in a tail call to `function`.
+    pub fn replaced_by(self, function: FunctionId) -> Edge {
+        if self.function().is_some() { Edge(self.0 & !Edge::FUNCTION | function.0) } else { Edge::found(function) }
     }
 
     /// `function` was found running. It may have been jumped to, so it is not given what follows a computed jump.
@@ -129,7 +140,7 @@ impl Edge {
 
     #[inline]
     pub fn function(self) -> Option<FunctionId> {
-        (self.0 & Edge::OTHER == 0).then_some(FunctionId(self.0 % Edge::OTHER))
+        (self.0 & Edge::OTHER == 0).then_some(FunctionId(self.0 & Edge::FUNCTION))
     }
 
     /// The call of the same function.
@@ -155,7 +166,11 @@ impl Edge {
 
     /// The kind of tail call that adds a frame like this. `None` for any other edge.
     pub fn tail_call(self) -> Option<TailCall> {
-        self.is_tail().then_some(if self.is_replaceable() { TailCall::Computed } else { TailCall::Direct })
+        self.is_tail().then_some(match self.is_replaceable() {
+            true if self.0 & Edge::OUT_OF_THUNK != 0 => TailCall::OutOfThunk,
+            true => TailCall::Computed,
+            false => TailCall::Direct,
+        })
     }
 }
 

@@ -346,8 +346,7 @@ impl Tree {
             return self.stack(parent).nth(dropped);
         }
         let replaced = self.stack(parent).nth(dropped.checked_sub(1)?)?;
-        let edge = if self.edge(replaced).is_tail() { edge } else { Edge::found(edge.function()?) };
-        Some(self.child(self.parent(replaced), edge))
+        Some(self.child(self.parent(replaced), self.edge(replaced).replaced_by(edge.function()?)))
     }
 
     /// Sorts the nodes by parent, with a counting sort.

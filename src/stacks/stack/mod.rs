@@ -197,8 +197,8 @@ impl Stack {
         let Landing { dropped, adds_frame } = how.land(Some(function), chain);
         let length = self.frames.len() - dropped;
         let entry = match self.frames.get(length).map(|frame| frame.entry) {
-            Some(StackEntry { edge, link }) if !edge.is_tail() => StackEntry { edge: Edge::found(function), link },
-            _ => StackEntry { edge: Edge::of(function, Some(how)), link: Link::Tail },
+            Some(StackEntry { edge, link }) => StackEntry { edge: edge.replaced_by(function), link },
+            None => StackEntry { edge: Edge::of(function, Some(how)), link: Link::Tail },
         };
         if length > 1 {
             self.cut(length, Outcome::Ended, scene);

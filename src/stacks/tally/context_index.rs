@@ -153,15 +153,25 @@ impl ContextIndex {
         if let Some(&context) = self.landings.get(&(parent, edge)) {
             return Some(context);
         }
+        if parent == self.root && how == TailCall::OutOfThunk {
+            // Only the merger knows whether the thunk was called, and so whether the new frame is replaceable.
+            self.first_chain.insert(contexts.len() as u32, Some(LastJumps::default()));
+            return None;
+        }
         let context = if parent == self.root || self.first_chain.contains_key(&parent) {
             // What a computed jump replaces there is for the merger to say.
-            (how != TailCall::Computed).then(|| self.same_in_first_chain(parent, edge.function()?, contexts))??
+            (how == TailCall::Direct).then(|| self.same_in_first_chain(parent, edge.function()?, contexts))??
         } else {
             let ancestors = || std::iter::successors(Some(parent), |&context| Some(contexts[context as usize].parent));
             let chain = Edge::chain(ancestors().map(|context| contexts[context as usize].edge));
             let Landing { dropped, adds_frame } = how.land(edge.function(), chain);
             let kept = ancestors().nth(dropped).filter(|_| dropped != 0 || !adds_frame)?;
-            if adds_frame { self.child(self.context(kept), edge, contexts).context } else { kept }
+            if adds_frame {
+                let replaced = contexts[ancestors().nth(dropped - 1)? as usize].edge;
+                self.child(self.context(kept), replaced.replaced_by(edge.function()?), contexts).context
+            } else {
+                kept
+            }
         };
         self.landings.insert((parent, edge), context);
         Some(context)

@@ -39,7 +39,7 @@ pub enum Move {
 
 impl Move {
     pub fn is_call(self) -> bool {
-        matches!(self, Move::Enter | Move::Tail(TailCall::Direct | TailCall::Computed))
+        matches!(self, Move::Enter | Move::Tail(TailCall::Direct | TailCall::Computed | TailCall::OutOfThunk))
     }
 }
 

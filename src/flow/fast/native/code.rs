@@ -241,6 +241,8 @@ impl Code {
             _ if function.is_special() => routines.only_log,
             (None, false) => routines.log_call,
             (None, true) => routines.call_thunk,
+            (Some(TailCall::OutOfThunk), true) => routines.only_log,
+            (Some(TailCall::OutOfThunk), false) => routines.out_of_thunk,
             (Some(_), true) => routines.tail_call_thunk,
             (Some(TailCall::IntoMiddle), false) => routines.fall_into,
             (Some(_), false) => routines.tail_call,

@@ -54,6 +54,7 @@ pub(super) struct Routines {
     pub tail_call: Routine,
     pub tail_call_thunk: Routine,
     pub fall_into: Routine,
+    pub out_of_thunk: Routine,
     /// For what the sums cannot take: a path, or the entry of a watched function.
     pub only_log: Routine,
     /// Jumped to, in place of a return.
@@ -95,12 +96,14 @@ pub(super) fn assemble() -> Result<(CodeAssemblerResult, Routines), IcedError> {
     let shared =
         Shared { leave, log: routine(&|a| log(a, leave).and_then(|()| a.ret()))?, read_clock: routine(&read_clock)? };
     let (call, go_back) = (routine(&|a| enter(a, WayIn::Call, shared))?, routine(&|a| go_back(a, shared))?);
+    let tail_call = routine(&|a| enter(a, WayIn::TailCall, shared))?;
     let routines = Routines {
         resume: routine(&resume)?,
         leave,
         call,
         call_thunk: routine(&|a| enter(a, WayIn::CallThunk, shared))?,
-        tail_call: routine(&|a| enter(a, WayIn::TailCall, shared))?,
+        tail_call,
+        out_of_thunk: routine(&|a| out_of_thunk(a, call, tail_call))?,
         tail_call_thunk: routine(&|a| enter(a, WayIn::TailCallThunk, shared))?,
         fall_into: routine(&|a| enter(a, WayIn::FallInto, shared))?,
         only_log: routine(&|a| log_or(a, leave, leave).and_then(|()| a.ret()))?,
@@ -250,6 +253,17 @@ fn enter(a: &mut CodeAssembler, way_in: WayIn, Shared { leave, log, read_clock }
     a.mov(dword_ptr(r11), callee32)?;
     a.add(register!(used), size_of::<Tag>() as i32)?;
     a.jmp(is_used)
+}
+
+/// A called thunk gives its frame up to a call. That frame has the row of the one beneath, so it has no total to update.
+fn out_of_thunk(a: &mut CodeAssembler, call: CodeLabel, tail_call: CodeLabel) -> Assembled {
+    a.cmp(register!(is_logging), 0)?;
+    a.jne(tail_call)?;
+    a.test(byte_ptr(frame!(tag)), Tag::FLAGS)?;
+    a.jne(tail_call)?;
+    a.sub(r14, size_of::<Frame>() as i32)?;
+    a.and(eax, !Tag::FLAGS as i32)?;
+    a.jmp(call)
 }
 
 /// `callee` holds the offset of the function's row.
