@@ -69,7 +69,7 @@ unit! {
 }
 
 /// A reading of the time-stamp counter. A time that may be unknown is an `Option<Tsc>`, which is no larger.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 #[repr(transparent)]
 pub struct Tsc(NonZeroU64);
 

@@ -5,6 +5,8 @@
 use std::io;
 use std::ops::Range;
 
+use serde::{Deserialize, Serialize};
+
 use super::picker::{Earlier, Picker};
 use super::sequence::Sequenced;
 use super::traces::Traces;
@@ -13,7 +15,7 @@ use super::workers::Decoders;
 use crate::flow::{Blocks, Piece, Sink, Timeslice, Walk};
 use crate::profile::{Overlap, PieceStarts, RegionMap, Starts};
 use crate::pt::scan::Engine;
-use crate::stacks::{Change, Selection, StreamEvent, Wait};
+use crate::stacks::{Change, Packed, Selection, StreamEvent, Wait};
 use crate::stream::{Cause, Gap, Setup};
 use crate::units::{Thread, Tsc};
 
@@ -21,7 +23,7 @@ pub struct Index {
     /// The pieces among them have no bytes.
     pub(super) sequenced: Vec<Sequenced>,
     /// They would be most of those, and take far less memory apart.
-    pub(super) waits: Vec<KeptWait>,
+    pub(super) waits: Packed<KeptWait>,
     pub(super) traces: Traces,
     pub starts: Starts,
     /// The decoders that earlier queries have warmed.
@@ -29,6 +31,7 @@ pub struct Index {
 }
 
 /// A [`Change::WasOffCpu`].
+#[derive(Clone, Serialize, Deserialize)]
 pub(super) struct KeptWait {
     /// The index of what it comes before, in [`Index::sequenced`].
     pub before: usize,
@@ -94,12 +97,12 @@ impl Index {
             &Sequenced::Settled(time) => (flow.start..=flow.end).contains(&time) || time == Tsc::NEVER,
             Sequenced::Lost { .. } | Sequenced::StreamEvent(..) => true,
         };
-        let mut waits = self.waits.iter().filter(move |kept| overlaps(&kept.wait.time())).peekable();
+        let mut waits = self.waits.during(window.clone()).peekable();
         let mut others = self.sequenced.iter().enumerate().filter(move |(_, next)| is_needed(next)).peekable();
         std::iter::from_fn(move || {
             match waits.next_if(|kept| others.peek().is_none_or(|&(index, _)| kept.before <= index)) {
                 Some(KeptWait { time, thread, wait, .. }) => {
-                    Some(Sequenced::StreamEvent(*time, StreamEvent::Change(*thread, Change::WasOffCpu(wait.clone()))))
+                    Some(Sequenced::StreamEvent(time, StreamEvent::Change(thread, Change::WasOffCpu(wait))))
                 }
                 None => others.next().map(|(_, next)| next.clone()),
             }

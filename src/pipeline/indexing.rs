@@ -15,7 +15,7 @@ use super::workers::{Decoders, Workers};
 use crate::code::Library;
 use crate::flow::{Piece, Timeslice};
 use crate::profile::{Profile, Starts};
-use crate::stacks::{Change, Detail, Observer, StreamEvent};
+use crate::stacks::{Change, Detail, Observer, Packed, StreamEvent};
 use crate::stream::{Ring, Setup};
 use crate::units::Tsc;
 
@@ -32,7 +32,7 @@ impl Index {
         (workers, detail, observer): (Workers, &RwLock<Detail>, &mut dyn Observer),
         grain: Grain,
     ) -> (Index, Profile) {
-        let (mut kept, mut waits) = (Vec::new(), Vec::new());
+        let (mut kept, mut waits) = (Vec::new(), Packed::default());
         let mut traces = Traces::new(file);
         let decoders = Decoders::default();
         let source = |skipper, consume: &mut dyn FnMut(Sequenced) -> bool| {
@@ -45,7 +45,7 @@ impl Index {
                 }
                 match next.clone() {
                     Sequenced::StreamEvent(time, StreamEvent::Change(thread, Change::WasOffCpu(wait))) => {
-                        waits.push(KeptWait { before: kept.len(), time, thread, wait });
+                        waits.push(wait.time(), KeptWait { before: kept.len(), time, thread, wait });
                     }
                     other => kept.push(other),
                 }

@@ -3,6 +3,7 @@
 use std::ops::Range;
 
 use rustc_hash::FxHashMap;
+use serde::{Deserialize, Serialize};
 
 use crate::code::Place;
 use crate::flow::Pause;
@@ -21,7 +22,7 @@ pub struct Timekeeping {
 }
 
 /// A time in which a thread's stack stood still.
-#[derive(Clone, Debug)]
+#[derive(Clone, Debug, Serialize, Deserialize)]
 pub struct Absence {
     pub task: TaskId,
     pub thread: Thread,

@@ -178,15 +178,15 @@ impl Builder<'_> {
         let starts = *starts;
         self.profile.elapsed.iter_mut().for_each(|own| own.lower_bounds.clone_from(&starts.elapsed_lower_bounds));
         let mut nodes = FxHashMap::default();
-        for (absence, name, stack) in &starts.absences {
+        for (absence, name, stack) in starts.absences(self.threads.selector.window.clone()) {
             let is_counted = timekeeping.counted_until.get(&absence.task) >= Some(&absence.time.end);
-            let Some(span) = self.selected_time(absence).filter(|_| !is_counted) else { continue };
+            let Some(span) = self.selected_time(&absence).filter(|_| !is_counted) else { continue };
             let tree = &mut self.profile.tree;
-            let node = *nodes.entry((name, stack)).or_insert_with(|| {
-                let (tops, root) = (Vec::from_iter(starts.table.unwind(*stack)), tree.root(name));
+            let node = *nodes.entry((name, stack)).or_insert_with_key(|(name, _)| {
+                let (tops, root) = (Vec::from_iter(starts.table.unwind(stack)), tree.root(name));
                 tops.iter().rev().fold(root, |caller, (_, top)| top.entry.node_under(caller, tree))
             });
-            for (node, own) in self.parts_of(absence, span, node).into_iter().flatten() {
+            for (node, own) in self.parts_of(&absence, span, node).into_iter().flatten() {
                 self.profile.tree.counts(node).add(own);
             }
         }

@@ -10,8 +10,8 @@ use super::result::Profile;
 use crate::code::{Catalog, FunctionId, Object};
 use crate::flow::PieceNumber;
 use crate::stacks::{
-    Arrived, Between, Completion, Finding, Item, Layer, Run, Runs, StackId, StackTable, StreamEvent, StretchId, TaskId,
-    Threads,
+    Arrived, Between, Completion, Finding, Item, Layer, Packed, Run, Runs, StackId, StackTable, StreamEvent, StretchId,
+    TaskId, Threads,
 };
 use crate::units::{InstructionNumber, Thread, Ticks, Tsc};
 
@@ -92,8 +92,9 @@ pub struct Starts {
     /// Each function that has run or been on a stack.
     pub functions: Vec<FunctionId>,
     pub lower_bounds: FxHashSet<FunctionId>,
-    /// Each with its thread's name and stack.
-    pub(super) absences: Vec<(Absence, Arc<str>, StackId)>,
+    /// Each with its thread's name, and the index of its stack.
+    absences: Packed<(Absence, Arc<str>, usize)>,
+    stacks_of_absences: Vec<StackId>,
     pub(super) elapsed_lower_bounds: FxHashSet<FunctionId>,
     pub objects: Vec<Arc<Object>>,
     pub has_crash: bool,
@@ -111,10 +112,15 @@ impl Starts {
         self.pieces.get(piece.0)?.runs.get(run as usize).copied()
     }
 
+    /// Those that overlap `time`, each with its thread's name and stack.
+    pub(super) fn absences(&self, time: Range<Tsc>) -> impl Iterator<Item = (Absence, Arc<str>, StackId)> {
+        self.absences.during(time).map(|(absence, name, index)| (absence, name, self.stacks_of_absences[index]))
+    }
+
     /// For how much of `time` the records have `task` off the CPUs.
     pub fn time_off_cpu(&self, task: TaskId, time: &Range<Tsc>) -> Ticks {
-        let own = self.absences.iter().filter(|(absence, ..)| absence.task == task);
-        own.flat_map(|(absence, ..)| absence.waits_in(time)).fold(Ticks(0), |sum, (part, _)| sum + part)
+        let own = self.absences(time.clone()).filter(|(absence, ..)| absence.task == task);
+        own.fold(Ticks(0), |sum, (absence, ..)| absence.waits_in(time).fold(sum, |sum, (part, _)| sum + part))
     }
 
     pub fn catalog(&self) -> Catalog {
@@ -211,12 +217,13 @@ impl StartsRecorder {
         first
     }
 
-    pub(super) fn add_absence(&mut self, mut absence: Absence, threads: &mut Threads) {
-        absence.waits.shrink_to_fit();
+    pub(super) fn add_absence(&mut self, absence: Absence, threads: &mut Threads) {
         let Some(name) = threads.get(absence.task).map(|task| Arc::clone(&task.name)) else { return };
         let Some(stack) = threads.stack(absence.task, Layer::Host) else { return };
-        self.incomplete_absences.extend(stack.stretch().map(|stretch| (self.starts.absences.len(), stretch)));
-        self.starts.absences.push((absence, name, stack.keep(&mut self.starts.table)));
+        let Starts { absences, stacks_of_absences: stacks, table, .. } = &mut self.starts;
+        self.incomplete_absences.extend(stack.stretch().map(|stretch| (stacks.len(), stretch)));
+        absences.push(absence.time.clone(), (absence, name, stacks.len()));
+        stacks.push(stack.keep(table));
     }
 
     pub fn add_finding(&mut self, finding: &Finding) {
@@ -237,9 +244,11 @@ impl StartsRecorder {
             start.is_joined |= is_joined;
         }
         for (index, stretch) in incomplete_absences {
-            let (.., stack) = &mut starts.absences[index];
+            let stack = &mut starts.stacks_of_absences[index];
             *stack = completion.complete(*stack, stretch, &mut starts.table).0;
         }
+        starts.table.finish();
+        starts.pieces.iter_mut().for_each(|piece| piece.turns.shrink_to_fit());
         Starts {
             elapsed_lower_bounds: profile.elapsed.iter().flat_map(|elapsed| elapsed.lower_bounds.clone()).collect(),
             functions: functions.into_iter().collect(),

@@ -4,6 +4,8 @@ use std::sync::Arc;
 
 use rustc_hash::FxHashMap;
 
+use serde::{Deserialize, Serialize};
+
 use super::call_timer::ThreadClock;
 use super::edge::Edge;
 use super::event::unannounced_name;
@@ -21,7 +23,7 @@ use crate::units::{Cpu, Thread, Tid, Tsc};
 const MAX_GUEST_STACKS: usize = 4096;
 
 /// Each CPU has an idle task and an unknown thread of its own, though they share their ids.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct TaskId(Tid, Option<Cpu>);
 
 impl TaskId {

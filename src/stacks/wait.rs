@@ -2,9 +2,11 @@
 
 use std::sync::Arc;
 
+use serde::{Deserialize, Serialize};
+
 use crate::units::{Pid, Ticks, Tid, Tsc};
 
-#[derive(Clone, Debug, PartialEq, Eq)]
+#[derive(Clone, Debug, PartialEq, Eq, Serialize, Deserialize)]
 pub struct Wait {
     pub since: Tsc,
     pub span: Ticks,
@@ -19,7 +21,7 @@ impl Wait {
     }
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Reason {
     /// The records do not tell the other two apart.
     Unknown,
@@ -28,7 +30,7 @@ pub enum Reason {
     Blocked(Option<Waker>),
 }
 
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub enum Waker {
     /// Such as that of a timer or a device.
     Interrupt,
@@ -36,7 +38,7 @@ pub enum Waker {
 }
 
 /// Another thread, which may not be traced.
-#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash)]
+#[derive(Clone, Debug, PartialEq, Eq, PartialOrd, Ord, Hash, Serialize, Deserialize)]
 pub struct Peer {
     pub tid: Tid,
     pub pid: Option<Pid>,

@@ -41,6 +41,11 @@ impl StackTable {
         })
     }
 
+    /// Frees what only `push` needs.
+    pub fn finish(&mut self) {
+        self.ids = FxHashMap::default();
+    }
+
     /// `None` for the empty stack.
     pub fn get(&self, id: StackId) -> Option<Top> {
         Some(self.tops[id.index().checked_sub(1)?])
