@@ -64,6 +64,9 @@ pub fn profile(setup: &Setup, feed: Feed<'_>, options: Options<'_>, audience: Au
     if first_detail.has_stacks() && !first_detail.follows_calls() {
         builder.defer_stacks();
     }
+    if matches!(audience, Audience::Calls(_)) && !first_detail.is_observed_only {
+        builder.count_elapsed_time();
+    }
     let mut profiling = Profiling::new(builder, audience);
 
     // Calls, gates, VM exits and crashes are followed through the flow outside a region too.
@@ -97,7 +100,8 @@ pub(super) fn find_starts(
 ) -> (Starts, Profile) {
     let everything = Selection::default();
     let mut recorder = StartsRecorder::default();
-    let builder = Builder::new(setup, &everything, Hindsight::Recording(&mut recorder));
+    let mut builder = Builder::new(setup, &everything, Hindsight::Recording(&mut recorder));
+    builder.count_elapsed_time();
     let mut profiling = Profiling::new(builder, Audience::Calls(observer));
     workers.run(source, decoders, || Tallying::new(setup, &everything, detail), &mut profiling);
     let profile = profiling.builder.finish(profiling.audience.observer());
@@ -121,6 +125,8 @@ impl<'a> Tallying<'a> {
     fn new(setup: &Setup, selection: &Selection, detail: &'a RwLock<Detail>) -> Tallying<'a> {
         let mut tally = Tally::new(setup.clock(), Tsc::ALWAYS, Detail::default());
         tally.has_space = Space::ALL.map(|space| selection.has_space(space));
+        // A guest's thread hangs on the stack of its vCPU's thread, which is not among these.
+        tally.tids = if setup.vcpus.is_empty() { selection.tids.clone() } else { Vec::new() };
         let visibility = selection.visibility.clone();
         Tallying { tally, detail, window: selection.window(setup), visibility, needs_stacks: false, region: None }
     }
@@ -145,7 +151,7 @@ impl PieceSink for Tallying<'_> {
         decoder.count_instructions(overlap == Overlap::Whole);
         // A run-up only has to leave the stacks right, which takes the least detail.
         (self.tally.detail, self.tally.window) = match is_run_up {
-            true if !detail.has_lines() && detail.watched().is_none() => (Detail::FUNCTIONS, Tsc::ALWAYS),
+            true if detail.can_be_lowered() => (Detail::FUNCTIONS, Tsc::ALWAYS),
             _ => (detail, self.window.clone()),
         };
         // An index leaves out the trace of a piece outside the region.
@@ -179,10 +185,7 @@ struct Profiling<'a, 'b> {
 }
 
 impl<'a, 'b> Profiling<'a, 'b> {
-    fn new(mut builder: Builder<'b>, audience: Audience<'a>) -> Profiling<'a, 'b> {
-        if matches!(audience, Audience::Calls(_)) {
-            builder.count_elapsed_time();
-        }
+    fn new(builder: Builder<'b>, audience: Audience<'a>) -> Profiling<'a, 'b> {
         Profiling { builder, audience, wall_deadline: None, recorded_deadline: None }
     }
 

@@ -98,6 +98,11 @@ impl Detail {
         !matches!(self.calls, Calls::None)
     }
 
+    /// Whether the same generated code serves [`Detail::FUNCTIONS`] too.
+    pub fn can_be_lowered(&self) -> bool {
+        !self.has_lines() && self.watched().is_none()
+    }
+
     /// With every function shown.
     pub fn interest(&self) -> Interest {
         Interest { watched: self.watched().cloned(), visibility: None, follows_lines: self.has_lines() }

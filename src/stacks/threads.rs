@@ -165,7 +165,7 @@ impl Threads {
         }
         let task = self.tasks.entry(host).or_insert_with(|| Task::unannounced(opening.thread, out.tree));
         task.cpu = opening.cpu;
-        (self.times_calls, self.follows_slices) = (!run.moments.is_empty(), runs.has_slices);
+        (self.times_calls, self.follows_slices) = (runs.follows_calls, runs.has_slices);
         match (opening.guest_thread, opening.guest) {
             (Some(thread), _) => opening = self.enter_guest_thread(host, &run.opening, thread, out),
             (None, Some(_)) => self.lose_vcpu(host, out),

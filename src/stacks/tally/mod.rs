@@ -30,7 +30,7 @@ use crate::gaps::describe;
 use crate::pt::clock::{Conversion, Stamp};
 use crate::pt::scan::PsbPeriod;
 use crate::stream::Gap;
-use crate::units::{Ticks, Tsc};
+use crate::units::{Ticks, Tid, Tsc};
 
 /// Each tail call in a run's first frame starts a new summary. After this many, as in a threaded interpreter, contexts
 /// are the cheaper way.
@@ -55,6 +55,10 @@ pub struct Tally {
     pub detail: Detail,
     /// By space, whether its calls count among those that are too short to draw.
     pub has_space: [bool; 4],
+    /// The run of any other thread only has to leave its stack right, which takes the least detail. Empty stands for all.
+    pub tids: Vec<Tid>,
+    /// The window and the detail, while such a run is open.
+    set_aside: Option<(Range<Tsc>, Detail)>,
     thinning: Thinning,
     open_run: Option<OpenRun>,
     closed_runs: u32,
@@ -96,6 +100,8 @@ impl Tally {
             window,
             detail,
             has_space: [true; 4],
+            tids: Vec::new(),
+            set_aside: None,
             thinning: Thinning::default(),
             open_run: None,
             closed_runs: 0,
@@ -126,6 +132,7 @@ impl Tally {
         self.runs.contexts = std::mem::replace(&mut runs.contexts, copy);
         self.runs.contexts.clear();
         (runs.breakdown, runs.has_slices) = (self.detail.breakdown, self.detail.has_slices());
+        runs.follows_calls = self.detail.follows_calls();
         runs.timed_calls = std::mem::take(&mut self.sums.timed_calls);
         runs
     }
@@ -295,6 +302,10 @@ impl Sink for Tally {
             first_summary: self.runs.summaries.len(),
             first_timed_call: self.sums.timed_calls.len(),
         });
+        if !self.tids.is_empty() && !self.tids.contains(&opening.thread.tid.own()) && self.detail.can_be_lowered() {
+            let window = std::mem::replace(&mut self.window, Tsc::ALWAYS);
+            self.set_aside = Some((window, std::mem::replace(&mut self.detail, Detail::FUNCTIONS)));
+        }
         self.begin_thinning();
         self.is_summing = !self.detail.has_stacks();
         if self.is_summing {
@@ -470,6 +481,9 @@ impl Sink for Tally {
             self.log(pause.map_or(Move::Pass, Move::Pause));
         } else if pause.is_none() {
             self.log(Move::Pass);
+        }
+        if let Some(set_aside) = self.set_aside.take() {
+            (self.window, self.detail) = set_aside;
         }
         let first_call = self.runs.open_calls.len();
         self.runs.open_calls.extend(calls);

@@ -129,6 +129,8 @@ pub struct Runs {
     /// Whether its piece is only followed for the sake of the stacks after it.
     pub is_run_up: bool,
     pub breakdown: Breakdown,
+    /// Whether calls are timed.
+    pub follows_calls: bool,
     /// Whether the observer is to be told of slices.
     pub has_slices: bool,
     pub gap_list: GapList,
