@@ -23,6 +23,8 @@ const LEAST_PIXELS: f64 = 2.0;
 /// A window with no more calls gets each of them decoded. Where the summary would do, it must also have little trace.
 const MAX_SINGLE_CALLS: u64 = 60_000;
 const LITTLE_TRACE: u64 = 3 << 20;
+/// So much is not decoded just to make the shortest bars half as wide.
+const MUCH_TRACE: u64 = 12 << 20;
 
 /// Where the slices of a window come from.
 #[derive(Clone, Copy, PartialEq, Eq)]
@@ -236,10 +238,10 @@ impl Viewer {
         FunctionName { label: self.label(&function), name, object, space: function.space }
     }
 
-    fn has_little_trace(&self, time: &RangeInclusive<Tsc>) -> bool {
+    fn trace_bytes(&self, time: &RangeInclusive<Tsc>) -> u64 {
         let pieces = self.recording.index_if_made().into_iter().flat_map(|index| index.pieces());
         let during = pieces.filter(|piece| piece.time.start <= *time.end() && *time.start() <= piece.time.end);
-        during.map(|piece| piece.trace_bytes).sum::<u64>() <= LITTLE_TRACE
+        during.map(|piece| piece.trace_bytes).sum()
     }
 
     /// `grid` is as fine as the pixels.
@@ -251,9 +253,12 @@ impl Viewer {
         let calls: u64 = tasks.iter().map(|id| summary.tracks[id].count_calls(&whole_cells(time, coarse))).sum();
         // However many calls a cell has, there must be a way to each.
         let is_within_two_cells = coarse.cell(*time.end()) - coarse.cell(*time.start()) < 2;
-        let is_few = calls <= MAX_SINGLE_CALLS && (grid < coarse || self.has_little_trace(time));
+        let is_few = calls <= MAX_SINGLE_CALLS && (grid < coarse || self.trace_bytes(time) <= LITTLE_TRACE);
         match (is_few || is_within_two_cells, grid < coarse) {
             (true, _) => Fineness::EveryCall,
+            (false, true) if grid.coarser() == coarse && self.trace_bytes(time) > MUCH_TRACE => {
+                Fineness::Sampled(coarse)
+            }
             (false, true) => Fineness::Decoded(grid),
             (false, false) => Fineness::Sampled(grid),
         }
