@@ -20,7 +20,7 @@ use crate::view::format::percent;
 use crate::view::table;
 
 /// A flame graph has no bar that is narrower than its width divided by this.
-const NARROWEST: u64 = 1500;
+const NARROWEST: u64 = 1000;
 const MAX_MATCHES: usize = 30;
 
 #[derive(Deserialize)]

@@ -42,8 +42,8 @@ function readPalette() {
   const colours = /** @type {Record<typeof names[number], string>} */ (
     Object.fromEntries(names.map((name) => [name, styleValue(`--${name}`)])));
   const shade = `${styleValue("--saturation")} ${styleValue("--lightness")}`;
-  /** @type {Map<FunctionName, string>} */
-  const known = new Map();
+  /** @type {WeakMap<FunctionName, string>} */
+  const known = new WeakMap();
   return {
     ...colours,
     barInk: styleValue("--bar-ink"),
@@ -56,6 +56,9 @@ function readPalette() {
     },
   };
 }
+
+/** By the colour of the paper. Each has canvases of its own. @type {Record<string, ReturnType<typeof readPalette>>} */
+const palettes = {};
 
 /** The ruler counts from `base`, in steps that are never finer than the clock. @param {Interval} window @param {number} width */
 export function ticksOf([from, to], width) {
@@ -79,7 +82,7 @@ class Painter {
     this.width = canvas.clientWidth;
     this.height = canvas.clientHeight;
     this.scene = scene;
-    this.palette = readPalette();
+    this.palette = palettes[styleValue("--paper")] ??= readPalette();
     this.ticks = ticksOf(scene.window, this.width);
   }
 
@@ -125,12 +128,7 @@ class Painter {
     const width = Math.max(right - left - (call && right - left > 3 ? 1 : 0), 1);
     context.fillStyle = standsOut(name) ? palette.match : palette.of(name);
     context.fillRect(left, top, width, ROW - 1);
-    if (!call || call.marker === "[uncertain]") {
-      context.globalAlpha = 0.55;
-      context.fillStyle = call ? palette.hatching : palette.stripes;
-      context.fillRect(left, top, width, ROW - 1);
-    }
-    context.globalAlpha = 1;
+    if (call?.marker === "[uncertain]") this.band(bar, top, ROW - 1, palette.hatching, 0.55);
     if (width > 8 && call) {
       if (call.opening) this.tear(left, top, 1);
       if (call.closing) this.tear(left + width, top, -1);
@@ -181,12 +179,17 @@ class Painter {
       .filter(({ depth, y }) => depth < lane.rows && y > -ROW && y < this.height);
     const nameOf = (/** @type {Bar} */ bar) => (bar.function === null ? null : answer.functions[bar.function]);
     for (const { bars, y } of rows) {
-      // Bars of short calls are wider than those calls, so single calls go over them.
-      for (const bar of [...bars.filter(({ call }) => !call), ...bars.filter(({ call }) => call)]) {
+      const draw = (/** @type {Bar} */ bar) => {
         const name = nameOf(bar);
         if (name) this.bar(bar, name, y);
         else this.band(bar, y, ROW / 2, palette.faint, 0.35);
-      }
+      };
+      const short = bars.filter(({ call }) => !call);
+      short.forEach(draw);
+      // The stripes have the colour of the paper, so one band serves the whole row.
+      if (short.length > 0) this.band({ from, to }, y, ROW - 1, palette.stripes, 0.55);
+      // Bars of short calls are wider than those calls, so single calls go over them.
+      bars.filter(({ call }) => call).forEach(draw);
     }
     for (const wait of track.waits.filter(isInSight)) {
       this.band(wait, top + STRIP, lane.bottom - lane.top - STRIP, palette.paper, 0.5);

@@ -15,7 +15,7 @@ export const plot = /** @type {HTMLCanvasElement} */ (byId("plot"));
 export const ruler = /** @type {HTMLCanvasElement} */ (byId("ruler"));
 const scroller = byId("scroller");
 
-const MAX_ANSWERS = 8;
+const MAX_ANSWERS = 5;
 /** So many pixels above and below the screen are asked for too. */
 const SPARE_HEIGHT = 200;
 /** In nanoseconds. It has room for a single instruction of a fast processor. */

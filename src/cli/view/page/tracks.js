@@ -20,53 +20,59 @@ const OPEN_AT_FIRST = 12;
 /** `headings` has the top of each process. */
 export const layout = { lanes: /** @type {Lane[]} */ ([]), headings: /** @type {number[]} */ ([]) };
 
-let labelled = "";
+/** Those that have labels. @type {typeof status.processes | null} */
+let labelled = null;
+/** The ids of the tracks that are open. @type {Set<number>} */
+let open = new Set();
 
-/** @param {TrackName[]} tracks @param {boolean} isOpen */
-function setOpen(tracks, isOpen) {
-  const ids = tracks.map(({ id }) => id);
+/** @param {TrackName[]} tracks */
+const isAnyOpen = (tracks) => tracks.some(({ id }) => open.has(id));
+
+/** @param {TrackName[]} tracks */
+function toggle(tracks) {
+  const [ids, isOpen] = [tracks.map(({ id }) => id), !isAnyOpen(tracks)];
   const changed = (/** @type {number[]} */ list, /** @type {boolean} */ hasThem) =>
     [...list.filter((id) => !ids.includes(id)), ...(hasThem ? ids : [])];
   choose({ opened: changed(state.opened, isOpen), closed: changed(state.closed, !isOpen) });
 }
 
-/** @param {string} className @param {string} name @param {TrackName[]} tracks @param {boolean} isOpen */
-function label(className, name, tracks, isOpen) {
+/** @param {string} className @param {string} name @param {TrackName[]} tracks */
+function label(className, name, tracks) {
   const title = `${name}: ${counted(tracks.reduce((sum, { calls }) => sum + calls, 0), "call")}`;
-  const onclick = () => setOpen(tracks, !isOpen);
-  return make("div", { className }, [make("button", { title, onclick, ariaExpanded: String(isOpen) }, [name])]);
+  return make("div", { className }, [make("button", { title, onclick: () => toggle(tracks) }, [name])]);
 }
 
 /** @param {Record<number, number>} depths How many rows each track has in the window. */
 export function layOut(depths) {
   const all = status.processes.flatMap(({ tracks }) => tracks);
   const busiest = all.toSorted((a, b) => b.calls - a.calls).slice(0, OPEN_AT_FIRST).map(({ id }) => id);
-  const open = new Set([...busiest, ...state.opened].filter((id) => !state.closed.includes(id)));
+  open = new Set([...busiest, ...state.opened].filter((id) => !state.closed.includes(id)));
 
   const labels = byId("labels");
-  const subject = JSON.stringify([status.processes, [...open]]);
-  if (subject !== labelled) {
-    labelled = subject;
+  if (status.processes !== labelled && JSON.stringify(status.processes) !== JSON.stringify(labelled)) {
     fill(labels, status.processes.flatMap(({ name, tracks }) => [
-      label("process", name, tracks, tracks.some(({ id }) => open.has(id))),
-      ...tracks.map((track) => label("track", track.name, [track], open.has(track.id))),
+      label("process", name, tracks),
+      ...tracks.map((track) => label("track", track.name, [track])),
     ]));
   }
+  labelled = status.processes;
 
   let [top, index] = [0, 0];
-  const place = (/** @type {number} */ height) => {
-    /** @type {HTMLElement} */ (labels.children[index++]).style.height = `${height}px`;
+  const place = (/** @type {number} */ height, /** @type {boolean} */ isOpen) => {
+    const element = /** @type {HTMLElement} */ (labels.children[index++]);
+    element.style.height = `${height}px`;
+    if (element.children[0].ariaExpanded !== String(isOpen)) element.children[0].ariaExpanded = String(isOpen);
     top += height;
   };
   Object.assign(layout, { lanes: [], headings: [] });
   for (const { tracks } of status.processes) {
     layout.headings.push(top);
-    place(HEADING);
+    place(HEADING, isAnyOpen(tracks));
     for (const { id } of tracks) {
       const rows = open.has(id) ? depths[id] ?? 0 : 0;
       const height = STRIP + (rows === 0 ? 0 : rows * ROW + MARGIN);
       layout.lanes.push({ id, top, bottom: top + height, rows, isOpen: open.has(id) });
-      place(height);
+      place(height, open.has(id));
     }
   }
 }
