@@ -15,6 +15,8 @@ from typing import Any
 CHROMIUM_FLAGS = ["--headless", "--disable-gpu", "--disable-quic", "--no-first-run", "--disable-background-networking",
                   "--disable-component-update", "--disable-sync", "--window-size=1500,950"]
 
+DIRECT = urllib.request.build_opener(urllib.request.ProxyHandler({}))
+
 
 def until(look: Callable[[], Any], patience: float = 120) -> Any:
     """Returns the first result of `look` that is true."""
@@ -33,8 +35,7 @@ class Server:
         self.url = process.stdout.readline().strip()
 
     def ask(self, question: str, **parameters: object) -> Any:
-        opener = urllib.request.build_opener(urllib.request.ProxyHandler({}))
-        with opener.open(f"{self.url}{question}?{urllib.parse.urlencode(parameters)}") as answer:
+        with DIRECT.open(f"{self.url}{question}?{urllib.parse.urlencode(parameters)}") as answer:
             return json.load(answer)
 
     def complete_status(self) -> Any:
