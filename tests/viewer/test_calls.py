@@ -106,6 +106,11 @@ class Calls(unittest.TestCase):
             self.assertEqual(longest["waker"], ids["shipper"])
             self.assertTrue(longest["from"] < longest["woken"] <= longest["to"], longest)
 
+    def test_a_thread_is_listed_the_same_without_the_others(self):
+        listed = listed_calls([], 0)
+        for tid in listed:
+            self.assertEqual(listed_calls([f"--tid={tid}"], 0), {tid: listed[tid]})
+
     def test_two_threads_with_one_id_keep_their_own_counts(self):
         with serving("ptscope", "view", "--no-open") as server:
             call = {"start": 0}
