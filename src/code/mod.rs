@@ -12,6 +12,7 @@ mod functions;
 mod go_symbols;
 mod identify;
 mod image;
+mod inline_retpoline;
 pub mod jit;
 pub mod kernel;
 pub mod kernel_names;

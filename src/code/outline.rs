@@ -49,7 +49,8 @@ impl Image {
         let step = |(at, insn): (Address, Insn)| {
             let next = at.plus(insn.length.into());
             let target = FileOffset(next.plus(insn.displacement as u64).0);
-            Instruction { at: FileOffset(at.0), next: FileOffset(next.0), class: insn.class, target }
+            let class = self.class_in_inline_retpoline(FileOffset(at.0), insn.class).unwrap_or(insn.class);
+            Instruction { at: FileOffset(at.0), next: FileOffset(next.0), class, target }
         };
         let steps: Vec<Instruction> = x86::instructions(Address(range.start.0), bytes, self.mode).map(step).collect();
         let rest = &bytes[(steps.last()?.next.0 - range.start.0) as usize..];

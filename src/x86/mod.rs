@@ -11,7 +11,10 @@ pub use faults::{Fault, can_raise};
 pub use format::Disassembler;
 use iced_x86::{Code, Decoder, DecoderError, DecoderOptions, FlowControl, Instruction, Mnemonic, Register};
 use lengths::Newer;
-pub use stack::{INLINE_TRAP, StackTop, StackUse, ends_inline_retpoline, replaces_return_address};
+pub use stack::{
+    INLINE_CALL_LENGTH, INLINE_TRAP, StackTop, StackUse, calls_inline_retpoline, ends_inline_retpoline,
+    replaces_return_address,
+};
 
 use crate::units::Address;
 

@@ -62,6 +62,14 @@ pub fn ends_inline_retpoline(before: &[u8; 11]) -> bool {
     (is_store(before) && before[7] != 0x89) || is_store(&before[1..])
 }
 
+/// Whether `code` starts with the CALL that GCC puts after an inline retpoline's RET, to make an indirect call of it.
+pub fn calls_inline_retpoline(code: &[u8]) -> bool {
+    matches!(code, [0xe8, 0xea | 0xeb, 0xff, 0xff, 0xff, ..])
+}
+
+/// The length of that CALL.
+pub const INLINE_CALL_LENGTH: u8 = 5;
+
 /// What the instructions of a block so far have left on top of the stack.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum StackTop {

@@ -72,6 +72,9 @@ pub struct Block {
     pub is_endless: bool,
     /// Whether it ends with a return or an indirect jump that may leave the stack.
     pub switches_stack: bool,
+    /// Whether it ends with the RET of an inline retpoline that stands for a call. The callee returns past the CALL
+    /// that comes next.
+    is_retpoline_call: bool,
     /// The function's role. A role in scheduling is given only to the function's first block.
     pub role: Role,
 }
@@ -360,7 +363,8 @@ impl Blocks {
 
     fn link(&mut self, id: BlockId, taken: bool) -> BlockId {
         let from = self[id];
-        let distance = i64::from(from.length) + if taken { from.displacement.into() } else { 0 };
+        let skipped = if from.is_retpoline_call { x86::INLINE_CALL_LENGTH } else { 0 };
+        let distance = i64::from(from.length) + if taken { from.displacement.into() } else { i64::from(skipped) };
         let offset = FileOffset(from.offset.0.wrapping_add_signed(distance));
         let image = self.regions[from.region as usize].image();
         // An instruction at the end of a snapshot of memory may go on in the next snapshot.
@@ -445,11 +449,12 @@ impl Blocks {
                     // The kernel changes stacks all the time, but its threads are followed in another way.
                     block.switches_stack = stack.is_left_by(insn.class) && !region.space.is_kernel();
                     stack = stack.after(insn.stack);
-                    // Its call was not pushed, so it pops nothing, and is the jump that it stands for.
-                    if insn.class == Class::Return && text.role != Role::Thunk {
-                        let before = region.image().text(FileOffset((offset.0 + end).saturating_sub(12)));
-                        if before.and_then(|text| text.bytes.first_chunk()).is_some_and(x86::ends_inline_retpoline) {
-                            block.exit = Exit::By(Class::IndirectJump);
+                    // An inline retpoline's CALL is the one that leads backward by a little.
+                    if insn.class == Class::Return || (-32..0).contains(&insn.displacement) {
+                        let at = FileOffset(offset.0 + end - u64::from(insn.length));
+                        if let Some(class) = region.image().class_in_inline_retpoline(at, insn.class) {
+                            block.exit = Exit::By(class);
+                            block.is_retpoline_call = class == Class::IndirectCall;
                         }
                     }
                 }
@@ -529,6 +534,7 @@ fn empty_block(region: u32, offset: FileOffset, place: Place, exit: Exit) -> Blo
         is_entry: false,
         is_endless: false,
         switches_stack: false,
+        is_retpoline_call: false,
         role: Role::Ordinary,
     }
 }
