@@ -49,3 +49,18 @@ fn a_command_that_outlives_sigterm_is_let_go_unharmed() {
     let output = scratch.sh(script);
     assert_eq!(output.succeeded().said("runs on untraced").stdout, "alive\n");
 }
+
+#[test]
+fn thunks_change_neither_stacks_nor_calls() {
+    let scratch = Scratch::new();
+    for kind in ["keep", "thunk", "thunk-inline"] {
+        let thunks = format!("-mindirect-branch={kind} -mfunction-return={kind} -fcf-protection=none");
+        scratch.build("app", "through-pointers.c", &format!("-O2 -static -nostdlib {thunks}"));
+        scratch.sh("ptscope record --software -- ./app").succeeded();
+        let names = ["calls", "jumps_on", "goes_cold", "rare", "last"];
+        let report = scratch.report("");
+        assert_eq!(names.map(|name| report.of(name, "calls")), [3, 3, 3, 3, 6], "{kind}");
+        let stacks = Vec::from_iter(scratch.stacks("").into_keys().filter(|stack| stack.ends_with(";last")));
+        assert_eq!(stacks, ["app;_start;calls;jumps_on;last", "app;_start;goes_cold;goes_cold.cold;last"], "{kind}");
+    }
+}

@@ -109,6 +109,11 @@ impl Block {
         });
     }
 
+    /// Whether a direct branch from here to `next` leaves the stack as it is. A thunk that leads to another is one thunk.
+    pub fn shares_frame_with(&self, next: &Block) -> bool {
+        self.number == next.number || (self.role == Role::Thunk && next.role == Role::Thunk)
+    }
+
     pub fn in_same_object(&self, other: &Block) -> bool {
         self.region == other.region
     }

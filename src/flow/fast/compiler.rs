@@ -331,7 +331,7 @@ impl Compiler<'_> {
     /// The flow goes `from` one block `to` another by a direct branch, which is a tail call if they differ in function.
     #[inline]
     fn cross(&mut self, from: BlockId, to: BlockId, lag: Lag) -> Lag {
-        if self.blocks[from].number == self.blocks[to].number {
+        if self.blocks[from].shares_frame_with(&self.blocks[to]) {
             return lag;
         }
         let lag = self.catch_up(lag);

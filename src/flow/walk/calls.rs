@@ -52,12 +52,13 @@ impl Walk {
                 sink.tail(function, blocks.function(from).jump_to(function, blocks[from].role))
             }
             _ if function.id == blocks[from].place.function => {}
-            // Perhaps a longjmp or an exception's landing, which leave any number of frames.
-            _ if class.is_indirect() && !blocks[to].place.is_entry() => {
+            // Perhaps a longjmp or an exception's landing, which leave any number of frames. Repair also ends a thunk's.
+            _ if class.is_indirect() && (!blocks[to].place.is_entry() || blocks[from].role == Role::Thunk) => {
                 let same_object = blocks[from].in_same_object(&blocks[to]);
                 self.close_run(None, blocks, sink);
                 self.open_run(Arrival::Jump { same_object }, to, blocks, sink);
             }
+            _ if blocks[from].shares_frame_with(&blocks[to]) => {}
             _ => sink.tail(function, TailCall::direct(blocks[to].is_entry)),
         }
     }

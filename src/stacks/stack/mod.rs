@@ -200,15 +200,20 @@ impl Stack {
             Some(StackEntry { edge, link }) => StackEntry { edge: edge.replaced_by(function), link },
             None => StackEntry { edge: Edge::of(function, Some(how)), link: Link::Tail },
         };
+        self.end_tail_calls(length, scene);
+        if !adds_frame && is_call {
+            self.end_calls(length - 1, Outcome::Ended, scene);
+        }
+        adds_frame.then_some(entry)
+    }
+
+    /// Ends frames of the innermost chain, until `length` are left. The next return still leads to the same caller.
+    fn end_tail_calls(&mut self, length: usize, scene: &mut Scene<'_>) {
         if length > 1 {
             self.cut(length, Outcome::Ended, scene);
         } else {
             self.keeping_stretch(|stack| stack.cut(length, Outcome::Ended, scene));
         }
-        if !adds_frame && is_call {
-            self.end_calls(length - 1, Outcome::Ended, scene);
-        }
-        adds_frame.then_some(entry)
     }
 
     /// Drops all but the outermost `length` frames.

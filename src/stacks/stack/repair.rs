@@ -366,13 +366,23 @@ impl Stack {
 
     /// An indirect jump to another function.
     fn jump(&mut self, at: Place, same_object: bool, scene: &mut Scene<'_>) {
+        let is_cold_start = at.is_entry() && scene.timer.info.catalog.function(at.function).is_cold_part;
+        let is_call = at.is_entry() && !is_cold_start;
+        // If a thunk's frame stayed, the next jump to that thunk would cut the chain back to it.
+        let is_tail = self.frames.last().is_some_and(|top| top.entry.link == Link::Tail);
+        if is_tail && !is_call && self.running_role(scene) == Role::Thunk {
+            self.end_tail_calls(self.frames.len() - 1, scene);
+        }
         if self.frames.top_link() == (Link::Call { returns_to: at }) {
             // A return, written as a pop and a jump.
             self.return_to(at, scene);
-        } else if at.is_entry() {
+        } else if is_call {
             self.tail(at.function, TailCall::indirect_from(self.running_role(scene)), scene);
-        } else if self.frames.find_in_chain(at.function).is_some() || scene.role(at.function) == Role::Binder {
-            // Back into a function that shares this frame, as from its cold part; or on within a PLT.
+        } else if is_cold_start
+            || self.frames.find_in_chain(at.function).is_some()
+            || scene.role(at.function) == Role::Binder
+        {
+            // Between a function and its cold part, which share a frame; or on within a PLT.
         } else if scene.suspended.get().has_any_at(at) {
             self.switch_stacks(at, scene);
         } else if !self.stays_in_frame(at, same_object, scene) {
