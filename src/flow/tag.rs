@@ -14,8 +14,9 @@ impl Tag {
     /// A jump or a fall into another function.
     pub(super) const IS_TAIL: u32 = 1;
     pub(super) const IS_COMPUTED: u32 = 2;
-    /// With `IS_COMPUTED`, the jump is out of a thunk. Without it, the jump is into the middle of a function.
-    const IS_UNUSUAL: u32 = 4;
+    /// Only without `IS_COMPUTED`, since it shares its bit with `IS_OUT_OF_THUNK`.
+    const IS_INTO_MIDDLE: u32 = 4;
+    const IS_OUT_OF_THUNK: u32 = Tag::IS_COMPUTED | 4;
     pub(super) const RETURNS: u32 = 8;
     /// Only in a frame: its call is being timed.
     pub(super) const IS_WATCHED: u32 = 16;
@@ -31,8 +32,8 @@ impl Tag {
             None => 0,
             Some(TailCall::Direct) => Tag::IS_TAIL,
             Some(TailCall::Computed) => Tag::IS_TAIL | Tag::IS_COMPUTED,
-            Some(TailCall::OutOfThunk) => Tag::IS_TAIL | Tag::IS_COMPUTED | Tag::IS_UNUSUAL,
-            Some(TailCall::IntoMiddle) => Tag::IS_TAIL | Tag::IS_UNUSUAL,
+            Some(TailCall::OutOfThunk) => Tag::IS_TAIL | Tag::IS_OUT_OF_THUNK,
+            Some(TailCall::IntoMiddle) => Tag::IS_TAIL | Tag::IS_INTO_MIDDLE,
         };
         Tag(function.0 << Tag::FLAG_BITS | flags)
     }
@@ -55,10 +56,10 @@ impl Tag {
     /// `None` for a call or a return.
     #[inline]
     pub fn tail_call(self) -> Option<TailCall> {
-        self.is_tail().then_some(match (self.is_computed(), self.0 & Tag::IS_UNUSUAL != 0) {
-            (true, false) => TailCall::Computed,
-            (true, true) => TailCall::OutOfThunk,
-            (false, is_into_middle) => TailCall::direct(!is_into_middle),
+        self.is_tail().then_some(match self.is_computed() {
+            true if self.is_out_of_thunk() => TailCall::OutOfThunk,
+            true => TailCall::Computed,
+            false => TailCall::direct(self.counts_as_call()),
         })
     }
 
@@ -79,7 +80,7 @@ impl Tag {
 
     #[inline]
     pub fn is_out_of_thunk(self) -> bool {
-        !self.0 & (Tag::IS_COMPUTED | Tag::IS_UNUSUAL) == 0
+        !self.0 & Tag::IS_OUT_OF_THUNK == 0
     }
 
     #[inline]
@@ -96,6 +97,6 @@ impl Tag {
     /// Whether it is a call, or a jump to a function's entry.
     #[inline]
     pub fn counts_as_call(self) -> bool {
-        (self.0 & (Tag::RETURNS | Tag::IS_UNUSUAL) == 0) | self.is_computed()
+        (self.0 & (Tag::RETURNS | Tag::IS_INTO_MIDDLE) == 0) | self.is_computed()
     }
 }

@@ -98,7 +98,8 @@ impl Detail {
         !matches!(self.calls, Calls::None)
     }
 
-    /// Whether the same generated code serves [`Detail::FUNCTIONS`] too.
+    /// Whether a worker can change to [`Detail::FUNCTIONS`] and back. Lines and watched functions are compiled into its
+    /// generated code, so with those it cannot.
     pub fn can_be_lowered(&self) -> bool {
         !self.has_lines() && self.watched().is_none()
     }

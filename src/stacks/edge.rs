@@ -45,7 +45,7 @@ impl Edge {
     const SITE: u32 = 1 << 31;
     /// Without `OTHER`: a computed tail call replaces the frame.
     const REPLACEABLE: u32 = 1 << 31;
-    /// Without `OTHER`, and with `TAIL` and `REPLACEABLE`.
+    /// Without `OTHER`: the computed tail call comes from a thunk.
     const OUT_OF_THUNK: u32 = 1 << 28;
     const FUNCTION: u32 = Edge::OUT_OF_THUNK - 1;
     const SITE_INSTRUCTION_BITS: u32 = 7;
@@ -75,7 +75,7 @@ impl Edge {
         Edge(function.0 | flags)
     }
 
-    /// That of the frame which replaces this one's, in a tail call to `function`.
+    /// The edge of the frame that a tail call to `function` puts in place of this edge's frame.
     pub fn replaced_by(self, function: FunctionId) -> Edge {
         if self.function().is_some() { Edge(self.0 & !Edge::FUNCTION | function.0) } else { Edge::found(function) }
     }

@@ -7,13 +7,13 @@ use serde::de::DeserializeOwned;
 
 use crate::units::Tsc;
 
-/// One long item makes a query unpack its whole block, so blocks are short.
+/// Any query within a long wait has to unpack the whole block of that wait, so a block has few items.
 const BLOCK_LENGTH: usize = 256;
 const FASTEST_LEVEL: i32 = 1;
 
 #[derive(Debug)]
 pub struct Packed<T> {
-    /// Each with a time that holds those of all its items.
+    /// Each with the time from the earliest start among its items to the latest end.
     blocks: Vec<(Range<Tsc>, Box<[u8]>)>,
     /// Those that do not fill a block yet.
     latest: Vec<(Range<Tsc>, T)>,

@@ -23,7 +23,7 @@ const LEAST_PIXELS: f64 = 2.0;
 /// A window with no more calls gets each of them decoded. Where the summary would do, it must also have little trace.
 const MAX_SINGLE_CALLS: u64 = 60_000;
 const LITTLE_TRACE: u64 = 3 << 20;
-/// So much is not decoded just to make the shortest bars half as wide.
+/// A window with more trace is sampled from the summary, if decoding it would only halve the width of the shortest bars.
 const MUCH_TRACE: u64 = 12 << 20;
 
 /// Where the slices of a window come from.

@@ -55,9 +55,10 @@ pub struct Tally {
     pub detail: Detail,
     /// By space, whether its calls count among those that are too short to draw.
     pub has_space: [bool; 4],
-    /// The run of any other thread only has to leave its stack right, which takes the least detail. Empty stands for all.
+    /// The selected threads; empty stands for all. A run of another thread only has to leave its stack right, which takes
+    /// the least detail.
     pub tids: Vec<Tid>,
-    /// The window and the detail, while such a run is open.
+    /// The window and the detail, while a run of another thread is open.
     set_aside: Option<(Range<Tsc>, Detail)>,
     thinning: Thinning,
     open_run: Option<OpenRun>,

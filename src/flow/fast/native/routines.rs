@@ -255,7 +255,9 @@ fn enter(a: &mut CodeAssembler, way_in: WayIn, Shared { leave, log, read_clock }
     a.jmp(is_used)
 }
 
-/// A called thunk gives its frame up to a call. That frame has the row of the one beneath, so it has no total to update.
+/// If the thunk has been called, its frame has no flags. That frame is dropped, and the target is entered as a call.
+/// A thunk counts for its caller, so it has no total time to update. While logging there are no frames, and the sink
+/// applies the rule.
 fn out_of_thunk(a: &mut CodeAssembler, call: CodeLabel, tail_call: CodeLabel) -> Assembled {
     a.cmp(register!(is_logging), 0)?;
     a.jne(tail_call)?;
