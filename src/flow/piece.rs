@@ -19,6 +19,8 @@ pub struct Rules {
     pub coarse_time: bool,
     /// Otherwise, by how much a timestamp can lag.
     pub lag: Ticks,
+    /// Whether that is long enough for many switches.
+    pub is_lag_long: bool,
     pub traces_kernel: bool,
     /// Whether the trace unit pauses between the calls of some function.
     pub is_gated: bool,
@@ -44,6 +46,7 @@ impl Default for Rules {
             filters: Vec::new(),
             coarse_time: false,
             lag: Ticks(0),
+            is_lag_long: false,
             traces_kernel: false,
             is_gated: false,
             guest_code: false,

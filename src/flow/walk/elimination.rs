@@ -1,4 +1,4 @@
-//! Which thread resumes, where there are no MTC packets: the one that is left once the others are ruled out.
+//! Which thread resumes, where MTC packets are rare or missing: the one that is left once the others are ruled out.
 //!
 //! Many switches can lie between two timestamps then. Their order proves nothing, since a timeslice can be over before
 //! any user code has run.

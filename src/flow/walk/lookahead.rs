@@ -8,7 +8,7 @@
 //! *mismatch*, a thread that resumes where it has not stopped, or it is *refuted* by being in the wrong thread at the
 //! anchor. Unless one trial is better than all others, the flow is *unsettled*, and no guess is taken.
 //!
-//! That holds only with MTC packets. Without them, a trial just finds the anchor for `elimination`.
+//! That holds only with frequent MTC packets. Otherwise, a trial just finds the anchor for `elimination`.
 
 use super::state::{LastStart, Lookahead, Trial};
 use super::whose::Choice;
@@ -45,7 +45,8 @@ impl Walk {
         if self.unsettled.last_start.is_some() {
             return None;
         }
-        if self.piece.rules.coarse_time && self.lookahead.trial.is_none() && self.running.guest().is_none() {
+        let may_have_many_switches = self.piece.rules.coarse_time || self.piece.rules.is_lag_long;
+        if may_have_many_switches && self.lookahead.trial.is_none() && self.running.guest().is_none() {
             let timeslice = self.eliminate(choice, position, blocks);
             if timeslice.is_none() {
                 self.unsettled.last_start = Some(self.try_guesses(0, choice, position, blocks).last_start);

@@ -16,6 +16,9 @@ use crate::stacks::StreamEvent;
 use crate::stream::{Cause, Gap, Ring, Setup, Switches, TraceMode};
 use crate::units::{Nanos, Pid, Thread, Tsc};
 
+/// A timeslice takes a few microseconds at least, so few fit into this time.
+const MAX_SHORT_LAG: Nanos = Nanos(10_000);
+
 #[derive(Clone, Debug)]
 pub enum Sequenced {
     Piece {
@@ -73,6 +76,7 @@ impl<'a> Outlet<'a> {
             filters: setup.filters.clone(),
             coarse_time: !setup.config.has(Term::MTC) || setup.sideband_clock().is_none(),
             lag: setup.mtc_period().unwrap_or_default(),
+            is_lag_long: setup.resolution().is_some_and(|resolution| resolution > MAX_SHORT_LAG),
             traces_kernel: setup.traces_kernel,
             is_gated: setup.mode == TraceMode::Gated,
             guest_code: setup.guest_code,
