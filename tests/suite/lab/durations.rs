@@ -67,8 +67,10 @@ fn time_whose_place_is_not_known_gets_no_cause() {
         let explain = format!("ptscope explain --json -i {recording} --buildid-dir cache whole");
         let explained = scratch.sh(&explain).succeeded().json_lines().remove(0);
         let duration = explained.0["slowest"]["duration_ns"].as_u64().unwrap();
-        let missing = explained.list("differences").iter().filter_map(|each| each["kinds"]["missing"].as_u64());
-        assert!(missing.sum::<u64>() > duration / 2 && explained.list("waits").is_empty(), "{}", explained.0);
+        let [running, missing]: [u64; 2] = ["running", "missing"]
+            .map(|kind| explained.list("differences").iter().filter_map(|each| each["kinds"][kind].as_u64()).sum());
+        // How long the traced part runs depends on the load of the lab's host.
+        assert!(missing > (duration - running) / 2 && explained.list("waits").is_empty(), "{}", explained.0);
     }
     let report = scratch.report("-i naps.data --buildid-dir cache --latency nap");
     let latency = report.latency();
