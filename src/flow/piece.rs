@@ -19,7 +19,7 @@ pub struct Rules {
     pub coarse_time: bool,
     /// Otherwise, by how much a timestamp can lag.
     pub lag: Ticks,
-    /// Whether that is long enough for many switches.
+    /// Whether many context switches can fit into `lag`.
     pub is_lag_long: bool,
     pub traces_kernel: bool,
     /// Whether the trace unit pauses between the calls of some function.

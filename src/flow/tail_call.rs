@@ -22,7 +22,7 @@ pub enum TailCall {
     Direct,
     /// A jump through a pointer to the start of a function, be it the running one. It counts as a call.
     Computed,
-    /// The same, from a thunk.
+    /// A thunk's jump to the start of a function. It counts as a call.
     OutOfThunk,
     /// Any way into the middle of a function, or into a cold part. It is no call.
     IntoMiddle,

@@ -125,7 +125,7 @@ impl<'a> Tallying<'a> {
     fn new(setup: &Setup, selection: &Selection, detail: &'a RwLock<Detail>) -> Tallying<'a> {
         let mut tally = Tally::new(setup.clock(), Tsc::ALWAYS, Detail::default());
         tally.has_space = Space::ALL.map(|space| selection.has_space(space));
-        // A guest's thread hangs on the stack of its vCPU's thread, which is not among these.
+        // A guest's thread hangs on the stack of its vCPU's thread, so that one is needed although it is not selected.
         tally.tids = if setup.vcpus.is_empty() { selection.tids.clone() } else { Vec::new() };
         let visibility = selection.visibility.clone();
         Tallying { tally, detail, window: selection.window(setup), visibility, needs_stacks: false, region: None }

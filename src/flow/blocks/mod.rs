@@ -454,7 +454,7 @@ impl Blocks {
                     // The kernel changes stacks all the time, but its threads are followed in another way.
                     block.switches_stack = stack.is_left_by(insn.class) && !region.space.is_kernel();
                     stack = stack.after(insn.stack);
-                    // An inline retpoline's CALL is the one that leads backward by a little.
+                    // Only a RET or a short backward CALL can be part of an inline retpoline, so others need no look-up.
                     if insn.class == Class::Return || (-32..0).contains(&insn.displacement) {
                         let at = FileOffset(offset.0 + end - u64::from(insn.length));
                         if let Some(class) = region.image().class_in_inline_retpoline(at, insn.class) {

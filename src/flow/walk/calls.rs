@@ -52,7 +52,8 @@ impl Walk {
                 sink.tail(function, blocks.function(from).jump_to(function, blocks[from].role))
             }
             _ if function.id == blocks[from].place.function => {}
-            // Perhaps a longjmp or an exception's landing, which leave any number of frames. Repair also ends a thunk's.
+            // Perhaps a longjmp or an exception's landing, which leave any number of frames.
+            // A jump from a thunk into a cold part ends the run too, so that stack repair drops the thunk's frame.
             _ if class.is_indirect() && (!blocks[to].place.is_entry() || blocks[from].role == Role::Thunk) => {
                 let same_object = blocks[from].in_same_object(&blocks[to]);
                 self.close_run(None, blocks, sink);

@@ -57,7 +57,7 @@ function readPalette() {
   };
 }
 
-/** By the colour of the paper. Each has canvases of its own. @type {Record<string, ReturnType<typeof readPalette>>} */
+/** One for each theme, by its paper colour. They are kept, since each allocates canvases. @type {Record<string, ReturnType<typeof readPalette>>} */
 const palettes = {};
 
 /** The ruler counts from `base`, in steps that are never finer than the clock. @param {Interval} window @param {number} width */
